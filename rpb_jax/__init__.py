@@ -1,0 +1,1 @@
+"""Train a classifier and certify its true error with Recursive PAC-Bayes."""
