@@ -1,0 +1,27 @@
+"""From a named data set, a file or arrays to shuffled, encoded examples.
+
+`load` and `from_arrays` give a raw `Dataset`. `prepare` shuffles it and fits an `Encoder` on a
+reserved first slice, which gives a `Sample`. Nothing here imports JAX.
+"""
+
+from rpb_jax.data.dataset import Dataset, from_arrays
+from rpb_jax.data.encoder import Encoder, Examples
+from rpb_jax.data.hashing import row_hashes
+from rpb_jax.data.options import ReadOptions
+from rpb_jax.data.predictions import write_predictions
+from rpb_jax.data.sample import Sample, prepare
+from rpb_jax.data.sources import load, load_inputs
+
+__all__ = [
+    "Dataset",
+    "Encoder",
+    "Examples",
+    "ReadOptions",
+    "Sample",
+    "from_arrays",
+    "load",
+    "load_inputs",
+    "prepare",
+    "row_hashes",
+    "write_predictions",
+]

@@ -1,0 +1,116 @@
+"""How the rows of an array become a model's inputs."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from rpb_jax.data import limits, stored
+from rpb_jax.data.dataset import Inputs, check_finite
+from rpb_jax.data.messages import warn
+from rpb_jax.data.standardizing import fit_moments, standardize
+from rpb_jax.data.table import Table
+from rpb_jax.errors import RpbError
+
+KINDS = ("floats", "integers", "pixels", "standardized")
+
+
+def is_image_array(x: np.ndarray) -> bool:
+    return x.dtype == np.uint8 and x.ndim >= 3
+
+
+@dataclasses.dataclass(frozen=True)
+class ArrayEncoding:
+    """Floats and integers pass as they are; the other kinds become (x - mean) / scale.
+
+    Pixels have one mean and scale; standardized arrays have one for each entry of the last axis.
+    """
+
+    kind: str
+    shape: tuple[int, ...]
+    mean: tuple[float, ...] = ()
+    scale: tuple[float, ...] = ()
+
+    @classmethod
+    def unscaled(cls, x: np.ndarray) -> Self:
+        is_index = x.dtype.kind in "iu" and not is_image_array(x)
+        return cls("integers" if is_index else "floats", x.shape[1:])
+
+    @classmethod
+    def pixels(cls, x: np.ndarray, mean: float, std: float) -> Self:
+        """For constants that refer to pixels in [0, 1]."""
+        return cls("pixels", x.shape[1:], (255 * mean,), (255 * std,))
+
+    @classmethod
+    def fit(cls, x: np.ndarray, rows: np.ndarray) -> Self:
+        def blocks() -> Iterator[np.ndarray]:
+            for block in limits.row_blocks(len(rows), math.prod(x.shape[1:])):
+                yield np.ascontiguousarray(x[rows[block]], np.float64).reshape(-1, x.shape[-1])
+
+        mean, scale = fit_moments(blocks)
+        return cls("standardized", x.shape[1:], tuple(mean.tolist()), tuple(scale.tolist()))
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(np.int32 if self.kind == "integers" else np.float32)
+
+    def check(self, x: Inputs, where: str) -> None:
+        expected = f"({', '.join(map(str, ('n', *self.shape)))})"
+        if isinstance(x, Table):
+            raise RpbError(
+                f"{x.source} is a table, but the model takes arrays of shape {expected}: give an "
+                "array, or a .npy or .npz file."
+            )
+        # Equal sizes are not enough: (3, 32, 32) is not (32, 32, 3).
+        given, wanted = ([n for n in shape if n != 1] for shape in (x.shape[1:], self.shape))
+        if math.prod(given) != math.prod(wanted) or (
+            given != wanted and len(given) > 1 < len(wanted)
+        ):
+            raise RpbError(
+                f"{where} has shape {x.shape}, but the model takes {expected}: give one example "
+                "a row, even if there is only one."
+            )
+        check_finite(x, where, allow_gaps=self.kind == "standardized")
+        if self.kind == "integers":
+            for rows in limits.row_blocks(len(x), math.prod(self.shape)):
+                with np.errstate(invalid="ignore"):
+                    if not np.array_equal(x[rows].astype(np.int32), x[rows]):
+                        raise RpbError(
+                            f"{where} has values that are not 32-bit integers, which the model "
+                            "takes: renumber them from 0."
+                        )
+        if self.kind == "pixels" and x.dtype.kind == "f" and 0 < x.max() <= 1:
+            warn(f"{where} has no value above 1, but the model takes pixels from 0 to 255.")
+
+    def encode(self, x: Inputs, rows: np.ndarray) -> np.ndarray:
+        assert not isinstance(x, Table)
+        encoded = np.empty((len(rows), *self.shape), self.dtype)
+        mean, scale = np.array(self.mean), np.array(self.scale)
+        for block in limits.row_blocks(len(rows), math.prod(self.shape)):
+            values = np.asarray(x[rows[block]]).reshape(-1, *self.shape)
+            encoded[block] = (
+                standardize(values, mean, scale) if self.kind == "standardized" else values
+            )
+            if self.kind == "pixels":
+                encoded[block] -= self.mean[0]
+                encoded[block] /= self.scale[0]
+        return encoded
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "kind": self.kind,
+            "shape": list(self.shape),
+            "mean": list(self.mean),
+            "scale": list(self.scale),
+        }
+
+    @classmethod
+    def from_json(cls, record: object) -> Self:
+        kind = stored.field(record, "kind", lambda kind: kind in KINDS)
+        shape = stored.field(record, "shape", lambda s: s and stored.list_of(stored.is_count)(s))
+        length = {"pixels": 1, "standardized": shape[-1]}.get(kind, 0)
+        mean = stored.field(record, "mean", stored.list_of(stored.is_number, length))
+        scale = stored.field(record, "scale", stored.list_of(stored.is_scale, length))
+        return cls(kind, tuple(shape), tuple(map(float, mean)), tuple(map(float, scale)))

@@ -1,0 +1,134 @@
+"""Raw examples in their source's order, checked but not yet shuffled or encoded."""
+
+import dataclasses
+import math
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rpb_jax.data import limits
+from rpb_jax.data.labels import Label, as_labels
+from rpb_jax.data.messages import refusing
+from rpb_jax.data.table import FLOAT32_MAX, Table
+from rpb_jax.errors import RpbError
+
+Inputs = np.ndarray | Table
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Dataset:
+    """Raw examples, as `load` and `from_arrays` return them.
+
+    Attributes:
+      name: The data set's name, the file's name without its folder, or "arrays".
+      x: The inputs, one example a row: an array, a memory map or an opaque table.
+      y: The user's own labels.
+      x_test: Test inputs, or None.
+      y_test: Test labels, or None.
+      classes: The classes, if the data set defines them.
+      pixel_moments: The published mean and standard deviation of pixels scaled to [0, 1], if any.
+    """
+
+    name: str
+    x: Inputs
+    y: np.ndarray
+    x_test: Inputs | None = None
+    y_test: np.ndarray | None = None
+    classes: tuple[Label, ...] | None = None
+    pixel_moments: tuple[float, float] | None = None
+
+    def __repr__(self) -> str:
+        n_test = 0 if self.y_test is None else len(self.y_test)
+        return f"<Dataset {self.name!r}: {len(self.y)} examples, {n_test} test examples>"
+
+
+def from_arrays(x: Any, y: Any, x_test: Any = None, y_test: Any = None) -> Dataset:
+    """Makes a data set of examples that are in memory or memory-mapped, without copying arrays.
+
+    Args:
+      x: One example a row: an array or nested list of numbers, or a table (a pandas frame, a
+        pyarrow table or a dict of columns). NaN and None are gaps.
+      y: A number or string for each row.
+      x_test: Test inputs, like `x`.
+      y_test: Their labels.
+    """
+    return checked_dataset("arrays", x, y, x_test, y_test, prefix="")
+
+
+def checked_dataset(
+    name: str, x: Any, y: Any, x_test: Any = None, y_test: Any = None, *, prefix: str
+) -> Dataset:
+    """`prefix` starts each message, to say where the arrays came from."""
+    if (x_test is None) != (y_test is None):
+        raise RpbError(f"{prefix}x_test and y_test belong together: give both or neither.")
+    x, y = _checked_pair(x, y, prefix, "")
+    if x_test is not None:
+        x_test, y_test = _checked_pair(x_test, y_test, prefix, "_test")
+    return Dataset(name, x, y, x_test, y_test)
+
+
+def _checked_pair(x: Any, y: Any, prefix: str, suffix: str) -> tuple[Inputs, np.ndarray]:
+    inputs = as_inputs(x, f"{prefix}x{suffix}")
+    labels = as_labels(y, f"{prefix}y{suffix}")
+    if len(inputs) != len(labels):
+        raise RpbError(
+            f"{prefix}x{suffix} has {len(inputs):,} rows but y{suffix} has {len(labels):,}: give "
+            "one label for each example."
+        )
+    if isinstance(inputs, Table):
+        for column in inputs.columns.values():
+            inputs.check_finite(column)
+    else:
+        check_finite(inputs, f"{prefix}x{suffix}", allow_gaps=True)
+    return inputs, labels
+
+
+def as_inputs(x: Any, where: str) -> Inputs:
+    """An array of numbers with at least two axes, or a table."""
+    if isinstance(x, Table):
+        return x
+    # Whoever holds a frame has imported its library; arrays must not pay for that import.
+    libraries = (("pandas", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch"))
+    frames = tuple(getattr(sys.modules[m], name) for m, name in libraries if m in sys.modules)
+    if isinstance(x, (Mapping, *frames)):
+        from rpb_jax.data import arrow_tables
+
+        return arrow_tables.from_memory(x, where)
+
+    fix = "give numbers in rows of equal length, or a dict of columns for text"
+    with refusing((ValueError, TypeError), f"{where} is not an array of numbers", fix):
+        if np.ma.is_masked(x):
+            x = x.astype(np.float64).filled(np.nan)
+        array = x if isinstance(x, np.memmap) else np.asarray(x)
+        if array.dtype == object and array.ndim:
+            array = array.astype(np.float64)
+        elif array.dtype.name == "bfloat16":
+            array = array.astype(np.float32)
+    if array.dtype.kind not in "biuf" or array.ndim == 0:
+        raise RpbError(f"{where} has type {array.dtype} and shape {array.shape}: {fix}.")
+    if array.size == 0:
+        raise RpbError(f"{where} is empty (shape {array.shape}): give at least one example.")
+    if len(array) > limits.MAX_ROWS:
+        raise RpbError(f"{where} is over the limit of {limits.MAX_ROWS:,} rows: use a part of it.")
+    return array[:, None] if array.ndim == 1 else array
+
+
+def check_finite(x: np.ndarray, where: str, *, allow_gaps: bool) -> None:
+    if x.dtype.kind != "f":
+        return
+    for rows in limits.row_blocks(len(x), math.prod(x.shape[1:])):
+        bad = np.abs(x[rows]) > np.float32(FLOAT32_MAX)
+        if not allow_gaps:
+            bad |= np.isnan(x[rows])
+        if bad.any():
+            index = np.argwhere(bad)[0]
+            index[0] += rows.start
+            value = x[tuple(index)]
+            cause = (
+                "a gap, and this encoding fills none"
+                if np.isnan(value)
+                else "infinite or too large for float32"
+            )
+            raise RpbError(f"{where}{index.tolist()} is {value}, which is {cause}: replace it.")

@@ -1,0 +1,134 @@
+"""The frozen map from raw examples to what a model takes, and examples seen through it."""
+
+import dataclasses
+from typing import Any, Self
+
+import numpy as np
+
+from rpb_jax.data import labels, stored
+from rpb_jax.data.array_encoding import ArrayEncoding
+from rpb_jax.data.dataset import Inputs, as_inputs
+from rpb_jax.data.table_encoding import TableEncoding
+from rpb_jax.errors import RpbError
+
+FORMAT_VERSION = 1
+
+Encoding = ArrayEncoding | TableEncoding
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Examples:
+    """Examples in a fixed order, encoded only when they are taken. `Encoder.examples` makes them."""
+
+    _encoding: Encoding
+    _x: Inputs
+    _y: np.ndarray
+    _order: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __repr__(self) -> str:
+        return f"<Examples: {len(self)} of shape {self.input_shape}>"
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self._encoding.shape
+
+    @property
+    def input_dtype(self) -> np.dtype:
+        return self._encoding.dtype
+
+    def take(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The encoded inputs and labels at a vector of positions."""
+        rows = self._order[positions]
+        return self._encoding.encode(self._x, rows), self._y[rows]
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoder:
+    """A run's preprocessing. Each row's encoding depends on that row alone.
+
+    `prepare` fits one, and `from_json` restores one.
+
+    Attributes:
+      classes: The user's labels in the order of the model's outputs; None for a regression.
+    """
+
+    _encoding: Encoding = dataclasses.field(repr=False)
+    classes: tuple[labels.Label, ...] | None
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape of one encoded example."""
+        return self._encoding.shape
+
+    @property
+    def input_dtype(self) -> np.dtype:
+        return self._encoding.dtype
+
+    def encode_inputs(self, raw_x: Any) -> np.ndarray:
+        """Encodes rows of any kind that `from_arrays` takes or `load_inputs` returns."""
+        examples = self.examples(raw_x)
+        return examples.take(np.arange(len(examples)))[0]
+
+    def encode_labels(self, raw_y: Any) -> np.ndarray:
+        """Int32 class indices, -1 for a label outside the classes; float32 for a regression."""
+        y = labels.as_labels(raw_y, "y")
+        if self.classes is None:
+            return labels.regression_targets(y)
+        return labels.class_indices(y, self.classes)
+
+    def decode_labels(self, indices: Any) -> np.ndarray:
+        """The user's labels for class indices. A regression's values come back as they are."""
+        indices = np.asarray(indices)
+        if self.classes is None:
+            return indices
+        if indices.dtype.kind not in "iu" or np.any((indices < 0) | (indices >= len(self.classes))):
+            raise RpbError(f"Class indices must be integers from 0 to {len(self.classes) - 1}.")
+        return labels.label_array(self.classes)[indices]
+
+    def examples(self, raw_x: Any, raw_y: Any = None, order: Any = None) -> Examples:
+        """Checks raw rows now and encodes them when they are taken.
+
+        Args:
+          raw_x: The inputs.
+          raw_y: Their labels; without them every encoded label is 0.
+          order: The row that stands at each position; by default the rows' own order.
+        """
+        x = as_inputs(raw_x, "x")
+        self._encoding.check(x, "x")
+        if raw_y is None:
+            y = np.zeros(len(x), np.float32 if self.classes is None else np.int32)
+        else:
+            y = self.encode_labels(raw_y)
+        if len(y) != len(x):
+            raise RpbError(f"There are {len(x):,} inputs but {len(y):,} labels: give one for each.")
+        rows = np.arange(len(x)) if order is None else np.asarray(order)
+        if rows.ndim != 1 or rows.dtype.kind not in "iu" or np.any((rows < 0) | (rows >= len(x))):
+            raise RpbError(f"order must be a vector of row numbers from 0 to {len(x) - 1}.")
+        return Examples(self._encoding, x, y, rows)
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain data for `json.dumps`, in a format that every later release reads."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "inputs": self._encoding.to_json(),
+            "classes": None if self.classes is None else list(self.classes),
+        }
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> Self:
+        """Restores an encoder from the result of `to_json`, and refuses a damaged one."""
+        version = stored.field(record, "format_version", stored.is_count)
+        if version > FORMAT_VERSION:
+            raise RpbError(
+                f"The stored encoder has format {version}, and this release reads up to "
+                f"{FORMAT_VERSION}: upgrade rpb_jax."
+            )
+        inputs = stored.field(record, "inputs", lambda value: isinstance(value, dict))
+        kind = TableEncoding if inputs.get("kind") == "table" else ArrayEncoding
+        classes = stored.field(record, "classes", lambda c: c is None or isinstance(c, list))
+        return cls(
+            kind.from_json(inputs), None if classes is None else labels.checked_classes(classes)
+        )

@@ -1,0 +1,39 @@
+"""Pieces of one-line errors and warnings."""
+
+import contextlib
+import warnings
+from collections.abc import Iterable, Iterator
+
+from rpb_jax.errors import RpbError, RpbWarning
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, RpbWarning, stacklevel=2)
+
+
+def quote(value: object) -> str:
+    """A value from the user's file, short and without line breaks or control characters."""
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def listing(values: Iterable[object], most: int = 8) -> str:
+    values = list(values)
+    rest = f" and {len(values) - most:,} more" if len(values) > most else ""
+    return ", ".join(map(quote, values[:most])) + rest
+
+
+def first_line(error: BaseException) -> str:
+    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+    return (text.strip().splitlines() or [type(error).__name__])[0][:200].rstrip(".")
+
+
+@contextlib.contextmanager
+def refusing(kinds: tuple[type[Exception], ...], problem: str, fix: str) -> Iterator[None]:
+    """Turns a library's exceptions into "problem (its reason): fix."."""
+    try:
+        yield
+    except RpbError:
+        raise
+    except kinds as error:
+        raise RpbError(f"{problem} ({first_line(error)}): {fix}.") from error

@@ -1,0 +1,86 @@
+"""Data sets that are asked for by name."""
+
+import dataclasses
+import os
+import pathlib
+import re
+import zlib
+
+import numpy as np
+
+from rpb_jax.data import idx, numpy_files, tfds_download, tfds_prepared
+from rpb_jax.data.dataset import Dataset, checked_dataset
+from rpb_jax.data.messages import warn
+from rpb_jax.data.options import ReadOptions
+from rpb_jax.errors import RpbError
+
+
+@dataclasses.dataclass(frozen=True)
+class _IdxDataset:
+    torchvision_folder: str
+    pixel_moments: tuple[float, float]
+    labels_crc: int
+
+
+_IDX_DATASETS = {
+    "mnist": _IdxDataset("MNIST", (0.1307, 0.3081), 0xBA07E8EF),
+    "fashion_mnist": _IdxDataset("FashionMNIST", (0.286, 0.353), 0x2ED6E46A),
+}
+_EMBEDDED = pathlib.Path(__file__).parent / "embedded" / "mnist_sample.npz"
+# name[/config][:version]. TFDS would fetch and run remote code for namespace:name.
+_TFDS_NAME = re.compile(r"[a-z][a-z0-9_]*(/\w[\w-]*)?(:\d+\.\d+\.\d+)?")
+
+BUILT_IN = ("mnist_sample", *_IDX_DATASETS)
+
+
+def load_named(name: str, options: ReadOptions) -> Dataset:
+    if name == "mnist_sample":
+        arrays = numpy_files.read_npz(_EMBEDDED, list(idx.FILE_NAMES))
+        return _ten_classes(name, arrays, _IDX_DATASETS["mnist"])
+    root = _data_dir(options)
+    if name in _IDX_DATASETS:
+        return _load_idx_dataset(name, root, options)
+    if not _TFDS_NAME.fullmatch(name):
+        raise RpbError(
+            f"{name!r} is neither a file nor a data set's name: give --dataset an existing file, "
+            f"{', '.join(BUILT_IN)}, or a prepared TFDS set without a namespace."
+        )
+    if not tfds_prepared.is_prepared(name, root):
+        raise RpbError(
+            f"{name!r} is no file, not one of {', '.join(BUILT_IN)}, and no TFDS set prepared in "
+            f"{root}: check --dataset and --data_dir, or run `tfds build {name} "
+            "--file_format=array_record`."
+        )
+    return tfds_prepared.load_prepared(name, root)
+
+
+def _data_dir(options: ReadOptions) -> pathlib.Path:
+    # TFDS's own default, found without the seconds that importing it takes.
+    folder = options.data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
+    if "://" in folder:
+        raise RpbError(f"{folder} is not a local folder: copy the data and pass --data_dir.")
+    return pathlib.Path(folder).expanduser()
+
+
+def _load_idx_dataset(name: str, root: pathlib.Path, options: ReadOptions) -> Dataset:
+    known = _IDX_DATASETS[name]
+    downloaded = root / "rpb_jax" / name
+    own_folders = (known.torchvision_folder, name, name.replace("_", "-"))
+    candidates = [root / own / raw for own in own_folders for raw in ("raw", "")]
+    candidates += [root, root / "raw"]
+    folder = next((path for path in candidates if idx.find_files(path)), downloaded)
+    if folder == downloaded and len(idx.find_files(folder)) < len(idx.FILE_NAMES):
+        if tfds_prepared.is_prepared(name, root):
+            dataset = tfds_prepared.load_prepared(name, root)
+            return dataclasses.replace(dataset, pixel_moments=known.pixel_moments)
+        tfds_download.download(name, folder, options.mirror)
+    arrays = idx.read_folder(folder)
+    # Both sets use the same file names, so one is easily taken for the other.
+    if zlib.crc32(arrays["y"].tobytes()) != known.labels_crc:
+        warn(f"The labels in {folder} are not those of the published {name}: check --data_dir.")
+    return _ten_classes(name, arrays, known)
+
+
+def _ten_classes(name: str, arrays: dict[str, np.ndarray], known: _IdxDataset) -> Dataset:
+    dataset = checked_dataset(name, **arrays, prefix=f"{name}: ")
+    return dataclasses.replace(dataset, classes=tuple(range(10)), pixel_moments=known.pixel_moments)

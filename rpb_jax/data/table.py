@@ -1,0 +1,69 @@
+"""A table whose cells are each a number, a text or a gap, whatever format it came from."""
+
+import dataclasses
+import unicodedata
+from collections.abc import Mapping
+
+import numpy as np
+
+from rpb_jax.errors import RpbError
+
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def clean_text(text: str) -> str:
+    """Text without stray spaces or invisible marks, and with accents in one form."""
+    visible = text.replace("\ufeff", "").replace("\u200b", "")
+    return " ".join(unicodedata.normalize("NFC", visible).split())
+
+
+def column_key(name: str) -> str:
+    """The form in which column names are compared and stored."""
+    return clean_text(name.replace("_", " ")).casefold()
+
+
+def number_text(number: float) -> str:
+    return str(int(number)) if number.is_integer() else repr(number)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Column:
+    """Cells without a common type: that is decided later, from the reserved rows alone."""
+
+    name: str
+    numbers: np.ndarray  # float64; NaN at texts and gaps
+    codes: np.ndarray  # positions in `texts`; -1 at numbers and gaps
+    texts: tuple[str, ...]
+    declared_categorical: bool = False
+
+    def values(self, rows: np.ndarray) -> tuple[list[str | None], np.ndarray]:
+        """The distinct cells of `rows` as text (None for a gap), and which one each row holds."""
+        codes, numbers = self.codes[rows], self.numbers[rows]
+        distinct_codes, by_code = np.unique(codes, return_inverse=True)
+        distinct_numbers, by_number = np.unique(numbers, return_inverse=True)
+        values = [self.texts[code] if code >= 0 else None for code in distinct_codes]
+        values += [None if np.isnan(x) else number_text(x) for x in distinct_numbers.tolist()]
+        return values, np.where(codes >= 0, by_code, len(distinct_codes) + by_number)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Table:
+    """Columns by `column_key`, in the keys' order, so that a file's own order has no effect."""
+
+    source: str
+    columns: Mapping[str, Column]
+    row_numbers: np.ndarray  # as the user counts them, for messages
+
+    def __len__(self) -> int:
+        return len(self.row_numbers)
+
+    def place(self, row: int, column: Column) -> str:
+        return f"{self.source}, row {self.row_numbers[row]}, column {column.name!r}"
+
+    def check_finite(self, column: Column) -> None:
+        rows = np.flatnonzero(np.abs(column.numbers) > FLOAT32_MAX)
+        if rows.size:
+            raise RpbError(
+                f"{self.place(rows[0], column)}: {column.numbers[rows[0]]} is infinite or too "
+                "large for float32; correct it or leave the cell empty."
+            )

@@ -1,0 +1,166 @@
+"""How the rows of a table become a model's inputs."""
+
+import collections
+import dataclasses
+from typing import Any, Self
+
+import numpy as np
+
+from rpb_jax.data import stored
+from rpb_jax.data.dataset import Inputs
+from rpb_jax.data.messages import listing, quote, warn
+from rpb_jax.data.standardizing import fit_moments, standardize
+from rpb_jax.data.table import Column, Table
+from rpb_jax.errors import RpbError
+
+MAX_CATEGORIES = 100
+# Beside a text, this few different numbers are taken for codes, as in 2, 3, 4, "more".
+_MOST_NUMERIC_CODES = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class NumericFeature:
+    """A standard score, then a gap indicator if there is one. A text counts as a gap."""
+
+    name: str
+    marks_gaps: bool
+    mean: float
+    scale: float
+
+    @property
+    def width(self) -> int:
+        return 1 + self.marks_gaps
+
+    def write(self, column: Column, rows: np.ndarray, out: np.ndarray) -> None:
+        numbers = column.numbers[rows]
+        out[:, 0] = standardize(numbers, self.mean, self.scale)
+        if self.marks_gaps:
+            out[:, 1] = np.isnan(numbers)
+
+
+@dataclasses.dataclass(frozen=True)
+class CategoricalFeature:
+    """An indicator for each category, then one for gaps if there is one. Others give zeros."""
+
+    name: str
+    marks_gaps: bool
+    categories: tuple[str, ...]
+
+    @property
+    def width(self) -> int:
+        return len(self.categories) + self.marks_gaps
+
+    def write(self, column: Column, rows: np.ndarray, out: np.ndarray) -> None:
+        exact = {category: index for index, category in enumerate(self.categories)}
+        folded = {category.casefold(): index for category, index in exact.items()}
+        gap = len(self.categories) if self.marks_gaps else -1
+        values, which = column.values(rows)
+        slots = [gap if v is None else exact.get(v, folded.get(v.casefold(), -1)) for v in values]
+        out[:] = np.array(slots, int)[which, None] == np.arange(self.width)
+
+
+Feature = NumericFeature | CategoricalFeature
+
+
+def _fit_feature(name: str, column: Column, rows: np.ndarray) -> Feature:
+    numbers = column.numbers[rows]
+    present = numbers[~np.isnan(numbers)]
+    n_texts = int(np.sum(column.codes[rows] >= 0))
+    mostly_measured = len(present) > n_texts and len(np.unique(present)) > _MOST_NUMERIC_CODES
+    if not column.declared_categorical and (n_texts == 0 or mostly_measured):
+        mean, scale = fit_moments(lambda: [numbers[:, None]])
+        return NumericFeature(name, len(present) < len(rows), float(mean[0]), float(scale[0]))
+
+    values, which = column.values(rows)
+    counts = collections.Counter(value for i in which if (value := values[i]) is not None)
+    categories = sorted(counts, key=lambda value: (-counts[value], value))
+    if len(counts) > max(20, 0.9 * counts.total()):
+        warn(
+            f"Column {column.name!r} has another value in almost every row, like an identifier, a "
+            "date or free text, and teaches little: convert it to numbers or pass --ignore_columns."
+        )
+        categories = [value for value in categories if counts[value] > 1]
+    kept = tuple(sorted(categories[:MAX_CATEGORIES]))
+    return CategoricalFeature(name, counts.total() < len(rows), kept)
+
+
+def _feature_from_json(record: Any) -> Feature:
+    name = stored.field(record, "name", stored.is_text)
+    marks_gaps = stored.field(record, "marks_gaps", lambda value: isinstance(value, bool))
+    if "categories" in record:
+        categories = stored.field(record, "categories", stored.list_of(stored.is_text))
+        return CategoricalFeature(name, marks_gaps, tuple(categories))
+    mean = stored.field(record, "mean", stored.is_number)
+    scale = stored.field(record, "scale", stored.is_scale)
+    return NumericFeature(name, marks_gaps, float(mean), float(scale))
+
+
+@dataclasses.dataclass(frozen=True)
+class TableEncoding:
+    """One feature for each column, side by side."""
+
+    features: tuple[Feature, ...]
+
+    @classmethod
+    def fit(cls, table: Table, rows: np.ndarray) -> Self:
+        encoding = cls(tuple(_fit_feature(*item, rows) for item in table.columns.items()))
+        if encoding.shape == (0,):
+            raise RpbError(
+                f"{table.source} has no column of numbers or repeated categories: add one, or "
+                "check --decimal and --delimiter."
+            )
+        return encoding
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (sum(feature.width for feature in self.features),)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(np.float32)
+
+    def check(self, x: Inputs, where: str) -> None:
+        names = [feature.name for feature in self.features]
+        if not isinstance(x, Table):
+            raise RpbError(
+                f"{where} is an array, but the model takes a table: give a file, frame or dict "
+                f"with the columns {listing(names)}."
+            )
+        if absent := [name for name in names if name not in x.columns]:
+            raise RpbError(
+                f"{x.source} lacks the columns {listing(absent)}; it has "
+                f"{listing(c.name for c in x.columns.values())}: add them, or check --header_row "
+                "and --delimiter."
+            )
+        for feature in self.features:
+            column = x.columns[feature.name]
+            x.check_finite(column)
+            rows = np.flatnonzero(column.codes >= 0)
+            # Not refused: a rare category may first show up late, and no row may be dropped.
+            if isinstance(feature, NumericFeature) and rows.size:
+                warn(
+                    f"{x.place(rows[0], column)}: {quote(column.texts[column.codes[rows[0]]])} is "
+                    f"not a number and counts as a gap ({rows.size:,} of {len(x):,} cells); correct "
+                    "it, or pass --missing, --decimal or --categorical_columns."
+                )
+
+    def encode(self, x: Inputs, rows: np.ndarray) -> np.ndarray:
+        assert isinstance(x, Table)
+        encoded = np.empty((len(rows), *self.shape), self.dtype)
+        start = 0
+        for feature in self.features:
+            feature.write(x.columns[feature.name], rows, encoded[:, start : start + feature.width])
+            start += feature.width
+        return encoded
+
+    def to_json(self) -> dict[str, Any]:
+        columns = [dataclasses.asdict(feature) for feature in self.features]
+        for column in columns:
+            if "categories" in column:
+                column["categories"] = list(column["categories"])
+        return {"kind": "table", "columns": columns}
+
+    @classmethod
+    def from_json(cls, record: object) -> Self:
+        columns = stored.field(record, "columns", lambda value: value and isinstance(value, list))
+        return cls(tuple(map(_feature_from_json, columns)))

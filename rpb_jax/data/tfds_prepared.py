@@ -1,0 +1,103 @@
+"""Reading classification sets that tensorflow-datasets has prepared, and caching them as arrays."""
+
+import contextlib
+import dataclasses
+import hashlib
+import importlib.util
+import math
+import pathlib
+from typing import Any
+
+import numpy as np
+
+from rpb_jax.data import files, limits, numpy_files
+from rpb_jax.data.dataset import Dataset, checked_dataset
+from rpb_jax.data.messages import refusing
+from rpb_jax.errors import RpbError
+
+
+def is_prepared(name: str, root: pathlib.Path) -> bool:
+    folder = root / name.partition(":")[0]
+    return any(folder.glob("*/dataset_info.json")) or any(folder.glob("*/*/dataset_info.json"))
+
+
+def load_prepared(name: str, root: pathlib.Path) -> Dataset:
+    cache = _cache_path(name, root)
+    try:
+        arrays = numpy_files.read_npz(cache, ["x", "y", "classes"], ["x_test", "y_test"])
+    except RpbError:  # absent or damaged
+        fix = f"prepare it again with `tfds build {name} --file_format=array_record`"
+        # TFDS and its readers raise exceptions of many kinds.
+        with refusing((Exception,), f"The TFDS set {name} in {root} cannot be read", fix):
+            arrays = _read(name, root, fix)
+        # Shared data folders are often read-only; then every run reads the records.
+        with contextlib.suppress(OSError), files.replacing(cache) as file:
+            np.savez(file, **arrays)
+    classes = tuple(arrays.pop("classes").tolist())
+    return dataclasses.replace(checked_dataset(name, **arrays, prefix=f"{name}: "), classes=classes)
+
+
+def _cache_path(name: str, root: pathlib.Path) -> pathlib.Path:
+    """A name that changes when the set is prepared again, or in another version."""
+    folder = root / name.partition(":")[0]
+    infos = sorted(folder.rglob("dataset_info.json"))
+    state = [name, *((str(p.relative_to(root)), p.stat().st_mtime_ns) for p in infos)]
+    digest = hashlib.sha256(repr(state).encode()).hexdigest()[:16]
+    return root / "rpb_jax" / f"{folder.relative_to(root).parts[0]}-{digest}.npz"
+
+
+def _read(name: str, root: pathlib.Path, fix: str) -> dict[str, Any]:
+    import tensorflow_datasets as tfds
+
+    # From files alone: `tfds.builder` may look a name up in the cloud.
+    builder = tfds.core.read_only_builder.builder_from_files(name, data_dir=root)
+    info = builder.info
+    keys = info.supervised_keys
+    if not (
+        keys
+        and len(keys) == 2
+        and all(isinstance(key, str) for key in keys)
+        and isinstance(info.features[keys[1]], tfds.features.ClassLabel)
+        and "train" in info.splits
+    ):
+        raise RpbError(
+            f"The TFDS set {name} has no train split with one input and one class label: save the "
+            "part that you need as .npz."
+        )
+    inputs = info.features[keys[0]]
+    if (
+        not isinstance(inputs.shape, tuple)
+        or None in inputs.shape
+        or np.dtype(inputs.np_dtype).kind not in "biuf"
+    ):
+        raise RpbError(
+            f"The inputs of the TFDS set {name} are not numbers of one fixed shape: convert them "
+            "and save them as .npz."
+        )
+    file_format = tfds.core.FileFormat
+    random_access = info.file_format in (file_format.ARRAY_RECORD, file_format.PARQUET)
+    if not random_access and importlib.util.find_spec("tensorflow") is None:
+        raise RpbError(f"The TFDS set {name} is stored in a format that needs TensorFlow: {fix}.")
+
+    arrays = {"classes": np.arange(info.features[keys[1]].num_classes)}
+    for split, suffix in (("train", ""), ("test", "_test")):
+        if split not in info.splits:
+            continue
+        shape = (info.splits[split].num_examples, *inputs.shape)
+        size = math.prod(shape) * np.dtype(inputs.np_dtype).itemsize
+        limits.check_array_bytes(size, f"The {split} split of {name}")
+        if random_access:
+            examples = builder.as_data_source(split=split)
+        else:
+            examples = tfds.as_numpy(builder.as_dataset(split=split))
+        x, y = np.empty(shape, inputs.np_dtype), np.empty(shape[0], np.int64)
+        for row, example in zip(range(shape[0]), examples, strict=True):
+            x[row], y[row] = example[keys[0]], example[keys[1]]
+        # TFDS marks a label that is withheld with -1.
+        if (y >= 0).all():
+            arrays |= {f"x{suffix}": x, f"y{suffix}": y}
+        elif split == "train":
+            raise RpbError(
+                f"The TFDS set {name} has examples without a label: save the rest as .npz."
+            )
+    return arrays
