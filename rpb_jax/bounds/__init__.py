@@ -1,0 +1,51 @@
+"""PAC-Bayes and concentration bounds as pure JAX functions.
+
+They broadcast and work under `jit`, `vmap` and `grad`. They compute in float32 or, for float64
+arguments under `jax.enable_x64(True)`, in float64, and they round outwards. NaN, or an argument
+outside its range, gives NaN; a wrong shape raises ValueError.
+"""
+
+from rpb_jax.bounds._bernstein import (
+    bernstein_excess_bound,
+    empirical_bernstein_bound,
+    unexpected_bernstein_bound,
+)
+from rpb_jax.bounds._binomial import binomial_tail_bound
+from rpb_jax.bounds._divergence import bernoulli_kl
+from rpb_jax.bounds._inverse import kl_inverse_lower, kl_inverse_upper
+from rpb_jax.bounds._kl_bounds import kl_bound, pac_bayes_kl_bound, sampled_pac_bayes_kl_bound
+from rpb_jax.bounds._recursion import excess_bound, recursion_step, recursive_bound, tightest_step
+from rpb_jax.bounds._relaxations import (
+    catoni_bound,
+    lambda_bound,
+    mcallester_bound,
+    quadratic_bound,
+)
+from rpb_jax.bounds._sampled import sampled_split_kl_bound, sampled_tail_means
+from rpb_jax.bounds._split_kl import binary_decomposition, pac_bayes_split_kl_bound, split_kl_bound
+
+__all__ = [
+    "bernoulli_kl",
+    "bernstein_excess_bound",
+    "binary_decomposition",
+    "binomial_tail_bound",
+    "catoni_bound",
+    "empirical_bernstein_bound",
+    "excess_bound",
+    "kl_bound",
+    "kl_inverse_lower",
+    "kl_inverse_upper",
+    "lambda_bound",
+    "mcallester_bound",
+    "pac_bayes_kl_bound",
+    "pac_bayes_split_kl_bound",
+    "quadratic_bound",
+    "recursion_step",
+    "recursive_bound",
+    "sampled_pac_bayes_kl_bound",
+    "sampled_split_kl_bound",
+    "sampled_tail_means",
+    "split_kl_bound",
+    "tightest_step",
+    "unexpected_bernstein_bound",
+]

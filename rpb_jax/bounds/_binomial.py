@@ -1,0 +1,101 @@
+"""Binomial probabilities without cancellation, and the bound that inverts their tail."""
+
+import math
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+
+from rpb_jax.bounds._arguments import Numbers, as_floats, compiled, nan_unless
+from rpb_jax.bounds._bisection import bisect
+from rpb_jax.bounds._complexity import complexity
+from rpb_jax.bounds._divergence import divergence
+from rpb_jax.bounds._kl_bounds import kl_bound
+from rpb_jax.bounds._rounding import round_down, round_up, slack, spacing
+
+# From 16 on, five terms of Stirling's series are exact to float64.
+_SMALL_REMAINDERS = [
+    math.log(math.factorial(x) / (math.sqrt(2 * math.pi * x) * (x / math.e) ** x))
+    for x in range(1, 16)
+]
+
+
+def _stirling_remainder(x: jax.Array) -> jax.Array:
+    """ln x! − ln(√(2πx)·(x/e)^x) for whole x ≥ 1."""
+    r = 1 / (x * x)
+    series = (1 / 12 - r * (1 / 360 - r * (1 / 1260 - r * (1 / 1680 - r / 1188)))) / x
+    table = jnp.asarray(_SMALL_REMAINDERS, x.dtype)
+    return jnp.where(x < 16, table[jnp.clip(x, 1, 15).astype(jnp.int32) - 1], series)
+
+
+def log_peak(k: jax.Array, n: jax.Array) -> jax.Array:
+    """ln Binomial(k; n, k/n), rounded up. Less n·kl(k/n‖p), it is ln Binomial(k; n, p)."""
+    hits, misses = jnp.maximum(k, 1), jnp.maximum(n - k, 1)
+    remainders = _stirling_remainder(n) - _stirling_remainder(hits) - _stirling_remainder(misses)
+    value = remainders - jnp.log(2 * math.pi * hits * (misses / n)) / 2
+    return jnp.where((k > 0) & (k < n), round_up(value, 1 - value), 0)
+
+
+def _tail_over_last_term(k: jax.Array, n: jax.Array, p: jax.Array) -> jax.Array:
+    """At least P(X ≤ k)/P(X = k) for X ~ Binomial(n, p), where p > k/n."""
+    odds = (1 - p) / p
+
+    def ratio(j: jax.Array) -> jax.Array:
+        return jnp.maximum(j, 0) / (n - j + 1) * odds
+
+    def is_open(state: tuple[jax.Array, ...]) -> jax.Array:
+        j, term, total = state
+        return (term > spacing(p) * total) & (ratio(j) < 1)
+
+    def add_term(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        j, term, total = state
+        following = term * ratio(j)
+        moved = j - 1, following, total + following
+        return tuple(jnp.where(is_open(state), *pair) for pair in zip(moved, state, strict=True))
+
+    start = k, jnp.ones_like(p), jnp.ones_like(p)
+    j, term, total = jax.lax.while_loop(lambda state: jnp.any(is_open(state)), add_term, start)
+    # The ratios fall, so a geometric series covers the rest. Each term added up to 4 roundings.
+    last = round_up(ratio(j))
+    rest = jnp.where(last < 1, term * last / (1 - last), jnp.inf)
+    return (total + rest) * (1 + 4 * spacing(p) * (k - j))
+
+
+@jax.custom_jvp
+def _invert_tail(k: jax.Array, n: jax.Array, delta: jax.Array) -> jax.Array:
+    rate = jnp.minimum(k / n * (1 + 2 * spacing(k)), 1)
+    ceiling = kl_bound(rate, n=n, delta=delta)
+    peak, surprise = log_peak(k, n), complexity(0.0, delta)
+
+    def is_beyond(p: jax.Array) -> jax.Array:
+        log_terms = jnp.log(_tail_over_last_term(k, n, p))
+        gain = round_down(n * divergence(rate, p)) - round_up(log_terms, log_terms + 1) - peak
+        return gain > surprise
+
+    # Where floats cannot count to n, the bracket starts closed at the kl bound.
+    inner = jnp.where(n * spacing(n) <= 1, rate, ceiling)
+    return bisect(is_beyond, inner, ceiling, tolerance=slack(k) * ceiling)
+
+
+@_invert_tail.defjvp
+def _refuse_gradient(primals: Any, tangents: Any) -> NoReturn:
+    raise TypeError("binomial_tail_bound takes whole counts and has no gradient; use kl_bound.")
+
+
+@compiled
+def binomial_tail_bound(errors: Numbers, *, n: Numbers, delta: Numbers) -> jax.Array:
+    """The Clopper–Pearson bound: the largest p with P(Binomial(n, p) ≤ errors) ≥ δ.
+
+    It holds with probability 1 − δ for one 0-1 outcome on each of n i.i.d. examples, with n fixed
+    beforehand, and is never above `kl_bound`. `errors` and `n` are whole numbers. The result is
+    never below the exact value, nor below errors/n (which matters only for δ > ½). In float32 it
+    is `kl_bound` for n > 2²³. Differentiating it raises an error.
+
+    Source: Clopper and Pearson (1934).
+
+    >>> print(f"{binomial_tail_bound(100, n=1000, delta=0.05):.4f}")
+    0.1170
+    """
+    k, n, delta = jnp.broadcast_arrays(*as_floats(errors, n, delta))
+    valid = (k >= 0) & (k <= n) & (k == jnp.floor(k)) & (n == jnp.floor(n))
+    return _invert_tail(nan_unless(valid, k), n, delta)

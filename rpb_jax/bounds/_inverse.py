@@ -1,0 +1,105 @@
+"""The upper and lower inverses of the Bernoulli kl, and their implicit gradients."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from rpb_jax.bounds._arguments import Numbers, as_floats, compiled, is_probability, nan_unless
+from rpb_jax.bounds._bisection import bisect
+from rpb_jax.bounds._divergence import divergence
+from rpb_jax.bounds._rounding import negligible, round_up, slack, spacing
+
+
+def _estimate(a: jax.Array, b: jax.Array, epsilon: jax.Array) -> jax.Array:
+    """Roughly solves kl(a‖1 − b·exp(−t)) = ε for t ≥ 0, where b = 1 − a.
+
+    In t the kl is convex and nearly linear far out, so Halley's method needs few steps anywhere.
+    """
+    # Start above the root: kl ≥ gap²/(2r(1−r)) at r = a + 2·gap/3, and kl ≥ b·(t − 1).
+    lead, half = 1 + epsilon * (8 / 9), epsilon * (b - a) * (2 / 3)
+    gap = (half + jnp.sqrt(half * half + 2 * epsilon * a * b * lead)) / lead
+    ceiling = epsilon / b + 1
+    t = jnp.where(gap < b, jnp.minimum(-jnp.log1p(-gap / b), ceiling), ceiling)
+    for _ in range(3 if t.dtype == jnp.float64 else 2):
+        gap = -b * jnp.expm1(-t)
+        newton = (b * t - a * jnp.log1p(gap / a) - epsilon) * (1 + a / gap)
+        bend = (a / (a + gap)) * (b - gap) / (2 * gap)
+        step = newton / jnp.clip(1 - newton * bend, 0.5, 2)
+        t = jnp.where(gap > 0, t - jnp.clip(step, -t, 0.9 * t), t)
+    return t
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _invert(p: jax.Array, epsilon: jax.Array, upper: bool) -> jax.Array:
+    """The inverse, for p in [0, 1] and ε ≥ 0 of one shape."""
+    tiny = negligible(p)
+    # p moves by one float, in case it was rounded on its way in. The margin on ε covers the
+    # relative error of `divergence`, so a point that passes the test is truly beyond the root.
+    p = jnp.clip(p * (1 + spacing(p)), tiny, 1) if upper else p * (1 - spacing(p))
+    epsilon = round_up(epsilon)
+
+    a, b = (p, 1 - p) if upper else (1 - p, p)
+    t = _estimate(a, jnp.maximum(b, tiny), jnp.minimum(epsilon, 1e3))
+    t = jnp.where(t >= 0, jnp.minimum(t, 1e3), 0)
+    guess = p - b * jnp.expm1(-t) if upper else p * jnp.exp(-t)
+    reach = guess * (slack(p) / 4 * (1 - guess) * (1 + t) + 2 * spacing(p)) + tiny
+    outwards = reach if upper else -reach
+    return bisect(
+        lambda q: divergence(p, q) > epsilon,
+        inner=p,
+        outer=jnp.full_like(p, 1 if upper else 0),
+        tolerance=3 * reach,
+        first_probes=(guess - outwards, guess + outwards),
+    )
+
+
+@_invert.defjvp
+def _invert_jvp(
+    upper: bool, primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    p, epsilon = primals
+    q = _invert(p, epsilon, upper)
+    low, high = (p, q) if upper else (q, p)
+    # The slopes are infinite at ε = 0 and where p is at the far end; the two maxima clamp them.
+    gap = jnp.maximum(high - low, negligible(p))
+    log_odds_ratio = jnp.log1p(gap / jnp.maximum(low * (1 - high), gap * spacing(p)))
+    steepness = q * (1 - q) / gap
+    by_p, by_epsilon = steepness * log_odds_ratio, steepness if upper else -steepness
+    return q, by_p * tangents[0] + by_epsilon * tangents[1]
+
+
+def kl_inverse(p: jax.Array, epsilon: jax.Array, upper: bool) -> jax.Array:
+    """Either inverse of float arrays; NaN for nonsense, which never enters the loop."""
+    p, epsilon = jnp.broadcast_arrays(p, epsilon)
+    valid = is_probability(p) & (epsilon >= 0)
+    q = _invert(jnp.where(valid, p, 0.5), jnp.where(valid, epsilon, 1), upper)
+    # Adding the arguments carries NaN into the gradient as well.
+    return q + jnp.where(valid, 0, nan_unless(valid, p + epsilon))
+
+
+@compiled
+def kl_inverse_upper(p_hat: Numbers, epsilon: Numbers) -> jax.Array:
+    """kl⁺(p̂, ε) = max{q in [0, 1] : kl(p̂‖q) ≤ ε}, never below the exact value.
+
+    p̂ lies in [0, 1] and ε in [0, ∞]. The gradients are implicit: ∂q/∂ε = q(1−q)/(q−p̂) and
+    ∂q/∂p̂ = ∂q/∂ε·ln(q(1−p̂)/(p̂(1−q))), clamped at ε = 0 and p̂ = 0, and 0 at q = 1.
+
+    >>> print(f"{kl_inverse_upper(0.1, 0.05):.4f}")
+    0.2201
+    """
+    p_hat, epsilon = as_floats(p_hat, epsilon)
+    return kl_inverse(p_hat, epsilon, upper=True)
+
+
+@compiled
+def kl_inverse_lower(p_hat: Numbers, epsilon: Numbers) -> jax.Array:
+    """kl⁻(p̂, ε) = min{q in [0, 1] : kl(p̂‖q) ≤ ε}, never above the exact value.
+
+    The conditions and gradients mirror those of `kl_inverse_upper`.
+
+    >>> print(f"{kl_inverse_lower(0.1, 0.05):.4f}")
+    0.0313
+    """
+    p_hat, epsilon = as_floats(p_hat, epsilon)
+    return kl_inverse(p_hat, epsilon, upper=False)
