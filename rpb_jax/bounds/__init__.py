@@ -5,15 +5,19 @@ arguments under `jax.enable_x64(True)`, in float64, and they round outwards. NaN
 outside its range, gives NaN; a wrong shape raises ValueError.
 """
 
+from rpb_jax.bounds import finite, in_expectation
 from rpb_jax.bounds._bernstein import (
     bernstein_excess_bound,
     empirical_bernstein_bound,
     unexpected_bernstein_bound,
 )
 from rpb_jax.bounds._binomial import binomial_tail_bound
+from rpb_jax.bounds._comparator import comparator_bound
 from rpb_jax.bounds._divergence import bernoulli_kl
 from rpb_jax.bounds._inverse import kl_inverse_lower, kl_inverse_upper
 from rpb_jax.bounds._kl_bounds import kl_bound, pac_bayes_kl_bound, sampled_pac_bayes_kl_bound
+from rpb_jax.bounds._localized import localized_bound
+from rpb_jax.bounds._prior_grid import prior_variance_grid
 from rpb_jax.bounds._recursion import excess_bound, recursion_step, recursive_bound, tightest_step
 from rpb_jax.bounds._relaxations import (
     catoni_bound,
@@ -30,15 +34,20 @@ __all__ = [
     "binary_decomposition",
     "binomial_tail_bound",
     "catoni_bound",
+    "comparator_bound",
     "empirical_bernstein_bound",
     "excess_bound",
+    "finite",
+    "in_expectation",
     "kl_bound",
     "kl_inverse_lower",
     "kl_inverse_upper",
     "lambda_bound",
+    "localized_bound",
     "mcallester_bound",
     "pac_bayes_kl_bound",
     "pac_bayes_split_kl_bound",
+    "prior_variance_grid",
     "quadratic_bound",
     "recursion_step",
     "recursive_bound",

@@ -10,6 +10,8 @@ import numpy as np
 
 Numbers: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
 
+_STATIC = ("side", "chunks")
+
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
@@ -41,10 +43,14 @@ def _cast(values: Sequence[Any]) -> list[Any]:
     return [cast(value) for value in values]
 
 
+def _frozen(value: Any) -> Any:
+    return value if np.ndim(value) == 0 else tuple(np.asarray(value).tolist())
+
+
 def compiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Jits a function of numbers, cast first so that it compiles once per shape and precision.
 
-    A keyword argument named `side` is static.
+    The keyword arguments `side` and `chunks` are static.
     """
 
     @functools.partial(jax.jit, static_argnums=0)
@@ -53,7 +59,7 @@ def compiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
     @functools.wraps(function)
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        static = (("side", kwargs.pop("side")),) if "side" in kwargs else ()
+        static = tuple((name, _frozen(kwargs.pop(name))) for name in _STATIC if name in kwargs)
         values = _cast([*args, *kwargs.values()])
         return run(static, values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True)))
 

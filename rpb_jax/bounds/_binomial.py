@@ -53,7 +53,7 @@ def _tail_over_last_term(k: jax.Array, n: jax.Array, p: jax.Array) -> jax.Array:
         moved = j - 1, following, total + following
         return tuple(jnp.where(is_open(state), *pair) for pair in zip(moved, state, strict=True))
 
-    start = k, jnp.ones_like(p), jnp.ones_like(p)
+    start: tuple[jax.Array, ...] = k, jnp.ones_like(p), jnp.ones_like(p)
     j, term, total = jax.lax.while_loop(lambda state: jnp.any(is_open(state)), add_term, start)
     # The ratios fall, so a geometric series covers the rest. Each term added up to 4 roundings.
     last = round_up(ratio(j))

@@ -16,7 +16,8 @@ def deviance(a: jax.Array, b: jax.Array, gap: jax.Array) -> jax.Array:
     for power in range(33 if s.dtype == jnp.float64 else 15, 1, -2):
         series = (series + 1 / power) * square
     near = s * (gap - 2 * a * series)
-    far = gap - a * jnp.log(jnp.where(a > 0, b / a, 1))
+    # At a = 0 the logarithm is taken of 1/1, which keeps NaN out of values and gradients.
+    far = gap - a * jnp.log(jnp.where(a > 0, b, 1) / jnp.where(a > 0, a, 1))
     return jnp.where(square < 1 / 9, near, far)
 
 

@@ -10,6 +10,9 @@ from rpb_jax.bounds._bisection import bisect
 from rpb_jax.bounds._divergence import divergence
 from rpb_jax.bounds._rounding import negligible, round_up, slack, spacing
 
+# A CPU solves large arrays two to three times faster in blocks whose temporaries stay in cache.
+_BLOCK = 2**15
+
 
 def _estimate(a: jax.Array, b: jax.Array, epsilon: jax.Array) -> jax.Array:
     """Roughly solves kl(a‖1 − b·exp(−t)) = ε for t ≥ 0, where b = 1 − a.
@@ -18,20 +21,23 @@ def _estimate(a: jax.Array, b: jax.Array, epsilon: jax.Array) -> jax.Array:
     """
     # Start above the root: kl ≥ gap²/(2r(1−r)) at r = a + 2·gap/3, and kl ≥ b·(t − 1).
     lead, half = 1 + epsilon * (8 / 9), epsilon * (b - a) * (2 / 3)
-    gap = (half + jnp.sqrt(half * half + 2 * epsilon * a * b * lead)) / lead
+    constant = 2 * epsilon * a * b
+    larger = jnp.abs(half) + jnp.sqrt(half * half + constant * lead)
+    gap = jnp.where(half >= 0, larger / lead, constant / larger)
     ceiling = epsilon / b + 1
-    t = jnp.where(gap < b, jnp.minimum(-jnp.log1p(-gap / b), ceiling), ceiling)
-    for _ in range(3 if t.dtype == jnp.float64 else 2):
+    start = jnp.where(gap < b, jnp.minimum(-jnp.log1p(-gap / b), ceiling), ceiling)
+
+    def improve(_: int, t: jax.Array) -> jax.Array:
         gap = -b * jnp.expm1(-t)
         newton = (b * t - a * jnp.log1p(gap / a) - epsilon) * (1 + a / gap)
         bend = (a / (a + gap)) * (b - gap) / (2 * gap)
         step = newton / jnp.clip(1 - newton * bend, 0.5, 2)
-        t = jnp.where(gap > 0, t - jnp.clip(step, -t, 0.9 * t), t)
-    return t
+        return jnp.where(gap > 0, t - jnp.clip(step, -t, 0.9 * t), t)
+
+    return jax.lax.fori_loop(0, 3 if a.dtype == jnp.float64 else 2, improve, start)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _invert(p: jax.Array, epsilon: jax.Array, upper: bool) -> jax.Array:
+def _solve(p: jax.Array, epsilon: jax.Array, upper: bool) -> jax.Array:
     """The inverse, for p in [0, 1] and ε ≥ 0 of one shape."""
     tiny = negligible(p)
     # p moves by one float, in case it was rounded on its way in. The margin on ε covers the
@@ -51,6 +57,24 @@ def _invert(p: jax.Array, epsilon: jax.Array, upper: bool) -> jax.Array:
         outer=jnp.full_like(p, 1 if upper else 0),
         tolerance=3 * reach,
         first_probes=(guess - outwards, guess + outwards),
+    )
+
+
+def _solve_in_blocks(p: jax.Array, epsilon: jax.Array, upper: bool) -> jax.Array:
+    blocks = [jnp.pad(x.ravel(), (0, -p.size % _BLOCK)).reshape(-1, _BLOCK) for x in (p, epsilon)]
+    roots = jax.lax.map(lambda block: _solve(block[0], block[1], upper), blocks)
+    return roots.ravel()[: p.size].reshape(p.shape)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _invert(p: jax.Array, epsilon: jax.Array, upper: bool) -> jax.Array:
+    if p.size <= 4 * _BLOCK:
+        return _solve(p, epsilon, upper)
+    return jax.lax.platform_dependent(
+        p,
+        epsilon,
+        cpu=functools.partial(_solve_in_blocks, upper=upper),
+        default=functools.partial(_solve, upper=upper),
     )
 
 
