@@ -56,7 +56,7 @@ class ArrayEncoding:
     def dtype(self) -> np.dtype:
         return np.dtype(np.int32 if self.kind == "integers" else np.float32)
 
-    def check(self, x: Inputs, where: str) -> None:
+    def checked(self, x: Inputs, where: str) -> np.ndarray:
         expected = f"({', '.join(map(str, ('n', *self.shape)))})"
         if isinstance(x, Table):
             raise RpbError(
@@ -83,6 +83,7 @@ class ArrayEncoding:
                         )
         if self.kind == "pixels" and x.dtype.kind == "f" and 0 < x.max() <= 1:
             warn(f"{where} has no value above 1, but the model takes pixels from 0 to 255.")
+        return x
 
     def encode(self, x: Inputs, rows: np.ndarray) -> np.ndarray:
         assert not isinstance(x, Table)

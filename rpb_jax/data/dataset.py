@@ -79,7 +79,8 @@ def _checked_pair(x: Any, y: Any, prefix: str, suffix: str) -> tuple[Inputs, np.
         )
     if isinstance(inputs, Table):
         for column in inputs.columns.values():
-            inputs.check_finite(column)
+            if not column.declared_categorical:
+                inputs.check_finite(column)
     else:
         check_finite(inputs, f"{prefix}x{suffix}", allow_gaps=True)
     return inputs, labels

@@ -18,7 +18,7 @@ Encoding = ArrayEncoding | TableEncoding
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Examples:
-    """Examples in a fixed order, encoded only when they are taken. `Encoder.examples` makes them."""
+    """Examples in a fixed order, encoded only when taken. `Encoder.examples` makes them."""
 
     _encoding: Encoding
     _x: Inputs
@@ -96,8 +96,7 @@ class Encoder:
           raw_y: Their labels; without them every encoded label is 0.
           order: The row that stands at each position; by default the rows' own order.
         """
-        x = as_inputs(raw_x, "x")
-        self._encoding.check(x, "x")
+        x = self._encoding.checked(as_inputs(raw_x, "x"), "x")
         if raw_y is None:
             y = np.zeros(len(x), np.float32 if self.classes is None else np.int32)
         else:

@@ -59,7 +59,9 @@ def _canonical(values: np.ndarray) -> np.ndarray:
 
 def _rounded(values: np.ndarray) -> np.ndarray:
     values = values.astype(np.float64)
-    return _canonical(np.where(np.abs(values) < 2**24, values.astype(np.float32), values))
+    small = np.abs(values) < 2**24
+    values[small] = values[small].astype(np.float32)
+    return _canonical(values)
 
 
 def _array_row_words(block: np.ndarray) -> np.ndarray:

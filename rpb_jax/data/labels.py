@@ -126,7 +126,8 @@ def declared_classes(classes: Iterable[object], labels: np.ndarray) -> tuple[Lab
 
 def observed_classes(labels: np.ndarray) -> tuple[Label, ...]:
     _check_one_a_row(labels)
-    distinct = np.unique(labels).tolist()
+    values, counts = np.unique(labels, return_counts=True)
+    distinct = values.tolist()
     if labels.dtype.kind == "f":
         if all(label.is_integer() for label in distinct):
             distinct = [int(label) for label in distinct]
@@ -146,13 +147,22 @@ def observed_classes(labels: np.ndarray) -> tuple[Label, ...]:
             f"The labels take {len(classes):,} values, over the limit of {limits.MAX_CLASSES:,} "
             "classes: check --label_column."
         )
-    folded: dict[str, Label] = {}
-    for label in classes:
-        other = folded.setdefault(label_key(label).casefold(), label)
-        if other is not label:
-            warn(f"The labels {listing([other, label])} differ only in case and are two classes.")
-            break
+    if labels.dtype.kind == "U":
+        _warn_of_stray_labels(distinct, counts)
     return classes
+
+
+def _warn_of_stray_labels(texts: list[str], counts: np.ndarray) -> None:
+    folded: dict[str, str] = {}
+    for text in texts:
+        if (other := folded.setdefault(text.casefold(), text)) != text:
+            warn(f"The labels {listing([other, text])} differ only in case and are two classes.")
+            break
+    if counts.min() == 1 and counts.mean() >= 10:
+        warn(
+            f"The label {quote(texts[counts.argmin()])} occurs once and is a class of its own: "
+            "correct it if it is a typo, a row of units or totals, or the end of a truncated file."
+        )
 
 
 def class_indices(labels: np.ndarray, classes: Sequence[Label]) -> np.ndarray:

@@ -47,7 +47,8 @@ def _as_csv(values: np.ndarray) -> str:
     header = ["prediction"] if width == 1 else [f"prediction_{i}" for i in range(width)]
     csv.writer(text, lineterminator="\n").writerow(header)
     # Quoted, so that a spreadsheet that splits at semicolons finds no formula inside a label.
-    quoting = csv.QUOTE_ALL if is_text else csv.QUOTE_MINIMAL
-    writer = csv.writer(text, lineterminator="\n", quoting=quoting)
+    writer = csv.writer(
+        text, lineterminator="\n", quoting=csv.QUOTE_ALL if is_text else csv.QUOTE_MINIMAL
+    )
     writer.writerows(values.reshape(len(values), width).astype(str).tolist())
     return text.getvalue()

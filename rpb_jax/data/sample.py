@@ -86,6 +86,8 @@ def prepare(
             raise RpbError(f"In the test set: {error}") from error
         test_fingerprint = hashing.fingerprint(dataset.x_test, dataset.y_test)
     _warn_of_duplicates(dataset)
+    if isinstance(dataset.x, Table):
+        _warn_of_row_counters(dataset.x)
     return Sample(
         name=dataset.name,
         seed=int(seed),
@@ -153,3 +155,14 @@ def _warn_of_duplicates(dataset: Dataset) -> None:
             "oversampling or a join, say), the examples are not independent and the certificate "
             "is void."
         )
+
+
+def _warn_of_row_counters(table: Table) -> None:
+    for column in table.columns.values():
+        if len(table) >= 50 and np.array_equal(
+            column.numbers, column.numbers[0] + np.arange(len(table))
+        ):
+            warn(
+                f"Column {column.name!r} counts the rows. In a sorted file it gives away the label, "
+                "which it will not do for new examples: pass --ignore_columns."
+            )

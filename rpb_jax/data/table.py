@@ -1,14 +1,21 @@
 """A table whose cells are each a number, a text or a gap, whatever format it came from."""
 
+import contextlib
 import dataclasses
+import functools
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Self
 
 import numpy as np
 
 from rpb_jax.errors import RpbError
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+MISSING_LABELS = ("na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?")
+# "none" and "-" are plausible classes, but among inputs they mean that there is no value.
+MISSING_INPUTS = (*MISSING_LABELS, "none", "nat", "-", "--", "–", "—", ".")
 
 
 def clean_text(text: str) -> str:
@@ -36,6 +43,17 @@ class Column:
     texts: tuple[str, ...]
     declared_categorical: bool = False
 
+    def with_gaps(self, markers: Sequence[str]) -> Self:
+        """The column with gaps in place of the markers; -999 also stands for -999.0."""
+        numbers, codes = self.numbers, self.codes
+        for marker in markers:
+            with contextlib.suppress(ValueError):
+                if (marked := numbers == float(marker)).any():
+                    numbers = np.where(marked, np.nan, numbers)
+        if gaps := [i for i, text in enumerate(self.texts) if text.casefold() in markers]:
+            codes = np.where(np.isin(codes, gaps), -1, codes)
+        return dataclasses.replace(self, numbers=numbers, codes=codes)
+
     def values(self, rows: np.ndarray) -> tuple[list[str | None], np.ndarray]:
         """The distinct cells of `rows` as text (None for a gap), and which one each row holds."""
         codes, numbers = self.codes[rows], self.numbers[rows]
@@ -46,13 +64,23 @@ class Column:
         return values, np.where(codes >= 0, by_code, len(distinct_codes) + by_number)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Table:
     """Columns by `column_key`, in the keys' order, so that a file's own order has no effect."""
 
     source: str
-    columns: Mapping[str, Column]
+    # Markers of gaps stay in these, so that a stored encoder can apply those of its own run.
+    unmarked_columns: Mapping[str, Column]
     row_numbers: np.ndarray  # as the user counts them, for messages
+    missing: tuple[str, ...] | None = None  # declared markers, in lower case
+
+    @functools.cached_property
+    def columns(self) -> dict[str, Column]:
+        markers = MISSING_INPUTS if self.missing is None else self.missing
+        return {key: column.with_gaps(markers) for key, column in self.unmarked_columns.items()}
+
+    def __repr__(self) -> str:
+        return f"<Table {self.source!r}: {len(self)} rows, columns {list(self.unmarked_columns)}>"
 
     def __len__(self) -> int:
         return len(self.row_numbers)
@@ -65,5 +93,5 @@ class Table:
         if rows.size:
             raise RpbError(
                 f"{self.place(rows[0], column)}: {column.numbers[rows[0]]} is infinite or too "
-                "large for float32; correct it or leave the cell empty."
+                "large for float32; correct it, leave the cell empty or list it in --missing."
             )

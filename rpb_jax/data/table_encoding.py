@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import re
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +17,7 @@ from rpb_jax.errors import RpbError
 MAX_CATEGORIES = 100
 # Beside a text, this few different numbers are taken for codes, as in 2, 3, 4, "more".
 _MOST_NUMERIC_CODES = 10
+_DATE = re.compile(r"\d{1,4}([-./ ])(\d\d?|[A-Za-z]{3,9})\1\d{1,4}\b|[A-Za-z]{3,9} \d\d?, \d{4}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,12 +76,19 @@ def _fit_feature(name: str, column: Column, rows: np.ndarray) -> Feature:
     values, which = column.values(rows)
     counts = collections.Counter(value for i in which if (value := values[i]) is not None)
     categories = sorted(counts, key=lambda value: (-counts[value], value))
-    if len(counts) > max(20, 0.9 * counts.total()):
+    guessed = not column.declared_categorical
+    if guessed and len(counts) > max(20, 0.9 * counts.total()):
         warn(
-            f"Column {column.name!r} has another value in almost every row, like an identifier, a "
-            "date or free text, and teaches little: convert it to numbers or pass --ignore_columns."
+            f"Column {column.name!r} has another text in almost every row, such as "
+            f"{quote(categories[0])}, and teaches little: convert it to numbers, check --decimal, "
+            "or pass --ignore_columns."
         )
         categories = [value for value in categories if counts[value] > 1]
+    elif guessed and all(_DATE.match(value) for value in categories):
+        warn(
+            f"Column {column.name!r} holds dates, which count as categories, each in its own "
+            "spelling: convert it to numbers, or pass --ignore_columns or --categorical_columns."
+        )
     kept = tuple(sorted(categories[:MAX_CATEGORIES]))
     return CategoricalFeature(name, counts.total() < len(rows), kept)
 
@@ -100,10 +109,13 @@ class TableEncoding:
     """One feature for each column, side by side."""
 
     features: tuple[Feature, ...]
+    missing: tuple[str, ...] | None
 
     @classmethod
     def fit(cls, table: Table, rows: np.ndarray) -> Self:
-        encoding = cls(tuple(_fit_feature(*item, rows) for item in table.columns.items()))
+        encoding = cls(
+            tuple(_fit_feature(*item, rows) for item in table.columns.items()), table.missing
+        )
         if encoding.shape == (0,):
             raise RpbError(
                 f"{table.source} has no column of numbers or repeated categories: add one, or "
@@ -119,13 +131,15 @@ class TableEncoding:
     def dtype(self) -> np.dtype:
         return np.dtype(np.float32)
 
-    def check(self, x: Inputs, where: str) -> None:
+    def checked(self, x: Inputs, where: str) -> Table:
         names = [feature.name for feature in self.features]
         if not isinstance(x, Table):
             raise RpbError(
                 f"{where} is an array, but the model takes a table: give a file, frame or dict "
                 f"with the columns {listing(names)}."
             )
+        if self.missing is not None and x.missing != self.missing:
+            x = dataclasses.replace(x, missing=(*self.missing, *(x.missing or ())))
         if absent := [name for name in names if name not in x.columns]:
             raise RpbError(
                 f"{x.source} lacks the columns {listing(absent)}; it has "
@@ -134,15 +148,18 @@ class TableEncoding:
             )
         for feature in self.features:
             column = x.columns[feature.name]
+            if isinstance(feature, CategoricalFeature):
+                continue
             x.check_finite(column)
             rows = np.flatnonzero(column.codes >= 0)
             # Not refused: a rare category may first show up late, and no row may be dropped.
-            if isinstance(feature, NumericFeature) and rows.size:
+            if rows.size:
                 warn(
                     f"{x.place(rows[0], column)}: {quote(column.texts[column.codes[rows[0]]])} is "
-                    f"not a number and counts as a gap ({rows.size:,} of {len(x):,} cells); correct "
-                    "it, or pass --missing, --decimal or --categorical_columns."
+                    f"not a number and counts as a gap ({rows.size:,} of {len(x):,} cells); "
+                    "correct it, or pass --missing, --decimal or --categorical_columns."
                 )
+        return x
 
     def encode(self, x: Inputs, rows: np.ndarray) -> np.ndarray:
         assert isinstance(x, Table)
@@ -158,9 +175,14 @@ class TableEncoding:
         for column in columns:
             if "categories" in column:
                 column["categories"] = list(column["categories"])
-        return {"kind": "table", "columns": columns}
+        missing = None if self.missing is None else list(self.missing)
+        return {"kind": "table", "columns": columns, "missing": missing}
 
     @classmethod
     def from_json(cls, record: object) -> Self:
         columns = stored.field(record, "columns", lambda value: value and isinstance(value, list))
-        return cls(tuple(map(_feature_from_json, columns)))
+        is_texts = stored.list_of(stored.is_text)
+        missing = stored.field(record, "missing", lambda value: value is None or is_texts(value))
+        return cls(
+            tuple(map(_feature_from_json, columns)), None if missing is None else tuple(missing)
+        )

@@ -24,7 +24,9 @@ def is_prepared(name: str, root: pathlib.Path) -> bool:
 def load_prepared(name: str, root: pathlib.Path) -> Dataset:
     cache = _cache_path(name, root)
     try:
-        arrays = numpy_files.read_npz(cache, ["x", "y", "classes"], ["x_test", "y_test"])
+        arrays: dict[str, Any] = numpy_files.read_npz(
+            cache, ["x", "y", "classes"], ["x_test", "y_test"]
+        )
     except RpbError:  # absent or damaged
         fix = f"prepare it again with `tfds build {name} --file_format=array_record`"
         # TFDS and its readers raise exceptions of many kinds.

@@ -1,0 +1,52 @@
+"""Small files for the tests of readers."""
+
+import gzip
+import struct
+
+import numpy as np
+import pytest
+
+from rpb_jax import data
+
+
+@pytest.fixture
+def encoded():
+    """All of a sample's training examples, encoded."""
+    return lambda sample: sample.train.take(np.arange(len(sample.train)))
+
+
+@pytest.fixture
+def shuffle():
+    """The source row at each position of the default shuffle of n rows."""
+
+    def order(n):
+        numbered = data.from_arrays(np.arange(n), np.arange(n) % 2)
+        return data.prepare(numbered, scaling="none").train.take(np.arange(n))[0][:, 0]
+
+    return order
+
+
+@pytest.fixture
+def digits():
+    rng = np.random.default_rng(0)
+    return {
+        "train-images-idx3-ubyte": rng.integers(0, 256, (20, 28, 28), np.uint8),
+        "train-labels-idx1-ubyte": np.arange(20, dtype=np.uint8) % 10,
+        "t10k-images-idx3-ubyte": rng.integers(0, 256, (5, 28, 28), np.uint8),
+        "t10k-labels-idx1-ubyte": np.arange(5, dtype=np.uint8),
+    }
+
+
+@pytest.fixture
+def write_idx(digits):
+    def write(folder, zipped=True):
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, array in digits.items():
+            content = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape)
+            content += array.tobytes()
+            if zipped:
+                name, content = f"{name}.gz", gzip.compress(content)
+            (folder / name).write_bytes(content)
+        return folder
+
+    return write

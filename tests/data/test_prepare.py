@@ -1,0 +1,183 @@
+"""Shuffling, and that nothing fitted depends on rows after the reserved ones."""
+
+import numpy as np
+import pytest
+
+from rpb_jax import data
+from rpb_jax.errors import RpbError, RpbWarning
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+N = 600
+RESERVED = 60
+Y = np.arange(N) % 2
+X = np.random.default_rng(0).normal([0, 1e9, -5], [1e-6, 10, 100], (N, 3))
+
+
+def test_shuffle_is_pinned_and_ignores_the_values(shuffle):
+    assert shuffle(8).tolist() == [3, 2, 1, 6, 0, 7, 4, 5]
+    sorted_by_label = data.from_arrays(X, np.sort(Y))
+    sample = data.prepare(sorted_by_label)
+    np.testing.assert_array_equal(sample.train.take(np.arange(N))[1], np.sort(Y)[shuffle(N)])
+    other = data.prepare(sorted_by_label, seed=1)
+    assert other.fingerprint == sample.fingerprint and other.encoder != sample.encoder
+
+
+def test_array_scaling_comes_from_the_reserved_rows(shuffle, encoded):
+    sample = data.prepare(data.from_arrays(X, Y))
+    assert sample.n_reserved == RESERVED
+    first = encoded(sample)[0][:RESERVED]
+    np.testing.assert_allclose(first.mean(axis=0), 0, atol=1e-5)
+    np.testing.assert_allclose(first.std(axis=0), 1, atol=1e-5)
+
+    changed = X.copy()
+    changed[shuffle(N)[RESERVED:]] *= 1e20
+    changed[shuffle(N)[-1]] = np.nan
+    other = data.prepare(data.from_arrays(changed, Y, changed[:5], Y[:5]))
+    assert other.encoder == sample.encoder and other.fingerprint != sample.fingerprint
+    x = encoded(other)[0]
+    assert np.abs(x).max() == 10 and not x[-1].any()
+
+
+def test_later_rows_never_change_a_tables_encoding(shuffle, encoded):
+    table = {"size": X[:, 2].tolist(), "doors": [2, 4] * (N // 2), "color": ["a", "b", "c"] * 200}
+    sample = data.prepare(data.from_arrays(table, Y))
+    for row in shuffle(N)[RESERVED:]:
+        table["size"][row], table["doors"][row], table["color"][row] = None, f"x{row}", f"new{row}"
+    table["color"][shuffle(N)[RESERVED]] = None
+    with pytest.warns(RpbWarning, match=r"column 'doors': 'x\d+' is not a number"):
+        other = data.prepare(data.from_arrays(table, Y))
+    assert other.encoder == sample.encoder and other.train.input_shape == (5,)
+    np.testing.assert_array_equal(encoded(other)[0][:RESERVED], encoded(sample)[0][:RESERVED])
+    assert not encoded(other)[0][RESERVED:].any()
+
+
+def test_column_types_and_gap_indicators():
+    table = {
+        "a gaps": [None if i % 3 == 0 else i for i in range(N)],
+        "b codes": [2, 4, "more"] * 200,
+        "c stray": ["oops" if i % 5 == 0 else i for i in range(N)],
+        "d empty": [None] * N,
+    }
+    with pytest.warns(RpbWarning, match="'oops' is not a number"):
+        encoder = data.prepare(data.from_arrays(table, Y)).encoder
+    row = {"a gaps": [None], "b codes": ["4.0"], "c stray": [None], "d empty": [None]}
+    assert encoder.encode_inputs(row).tolist() == [[0, 1, 0, 1, 0, 0, 1, 0, 1]]
+
+
+def test_identifiers_and_dates_get_a_warning():
+    with pytest.warns(RpbWarning, match="'id' has another text in almost every row"):
+        sample = data.prepare(data.from_arrays({"id": [f"u{i}" for i in range(N)], "a": Y}, Y))
+    assert sample.train.input_shape == (1,)
+    with pytest.warns(RpbWarning, match="'day' holds dates"):
+        data.prepare(data.from_arrays({"day": ["1.2.2024", "2.2.2024"] * 300, "a": X[:, 0]}, Y))
+
+
+def test_a_row_counter_gets_a_warning():
+    with pytest.warns(RpbWarning, match="'id' counts the rows"):
+        data.prepare(data.from_arrays({"id": range(1, N + 1)}, np.sort(Y)))
+
+
+def test_constant_columns_stay_tame():
+    x = np.column_stack([np.full(N, 0.1), np.zeros(N), X[:, 0]])
+    encoder = data.prepare(data.from_arrays(x, Y)).encoder
+    np.testing.assert_allclose(encoder.encode_inputs([[0.11, 2, 0]])[0, :2], [0.1, 2], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "scaling", "expected"),
+    [
+        (np.uint8, (2, 2), "auto", np.float32(-127.5 / 63.75)),
+        (np.uint8, (2, 2), "none", np.float32(0)),
+        (np.float64, (4,), "none", np.float32(0)),
+        (np.int64, (4,), "none", np.int32(0)),
+    ],
+)
+def test_nothing_is_reserved_when_nothing_is_fitted(dtype, shape, scaling, expected):
+    x = np.arange(40).reshape(10, *shape).astype(dtype)
+    sample = data.prepare(data.from_arrays(x, Y[:10]), scaling=scaling)
+    first = sample.encoder.encode_inputs(x).flat[0]
+    assert (sample.n_reserved, first, first.dtype) == (0, expected, expected.dtype)
+    assert sample.train.input_dtype == expected.dtype
+
+
+def test_declared_classes(encoded, shuffle):
+    y = np.array([30, -1, 7])[np.arange(N) % 3]
+    with pytest.warns(RpbWarning, match=r"200 of 600 examples.*\(7\)"):
+        sample = data.prepare(data.from_arrays(X, y), classes=["30", "-1", "5"])
+    assert sample.encoder.classes == (30, -1, 5) and "declared" in sample.assumptions[0]
+    np.testing.assert_array_equal(encoded(sample)[1], np.array([0, 1, -1])[shuffle(N) % 3])
+
+
+def test_test_labels_add_no_class():
+    with pytest.warns(RpbWarning, match="not among the classes"):
+        sample = data.prepare(data.from_arrays(X, Y, X[:2], [1, 9]))
+    assert sample.encoder.classes == (0, 1) and "read from" in sample.assumptions[0]
+    assert sample.test.take(np.arange(2))[1].tolist() == [1, -1]
+
+
+def test_regression_keeps_its_targets(encoded, shuffle):
+    sample = data.prepare(data.from_arrays(X, X[:, 2]), regression=True)
+    assert sample.encoder.classes is None
+    np.testing.assert_array_equal(encoded(sample)[1], X[shuffle(N), 2].astype("f4"), strict=True)
+
+
+def test_many_duplicates_get_a_warning():
+    with pytest.warns(RpbWarning, match="600 of 1,200 examples repeat"):
+        data.prepare(data.from_arrays(np.vstack([X, X]), np.tile(Y, 2)))
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "settings", "message"),
+    [
+        ([[1], [2]], [0], {}, "2 rows but y has 1"),
+        ([], [], {}, "empty"),
+        ([[1, 2], [3]], [0, 1], {}, "equal length"),
+        ([["a"], ["b"]], [0, 1], {}, "dict of columns"),
+        ({"a": [1], "b": [1, 2]}, [0, 1], {}, "lengths 1, 2"),
+        ([[1, 2], [3, np.inf]], [0, 1], {}, r"x\[1, 1\] is inf"),
+        ([1, 1e300], [0, 1], {}, "too large for float32"),
+        ([1, np.nan], [0, 1], {"scaling": "none"}, "a gap"),
+        ([1, 2**40], [0, 1], {"scaling": "none"}, "32-bit"),
+        ([1, 2], [0, np.nan], {}, r"y\[1\]: the label is missing"),
+        ([1, 2], ["a", np.nan], {}, r"y\[1\]: the label is missing"),
+        ([1, 2], np.ma.array([0, 1], mask=[0, 1]), {}, r"y\[1\]: the label is missing"),
+        ([1, 2], np.eye(2), {}, "argmax"),
+        ([1, 2], [3, 3], {}, "Every example has the label 3"),
+        (X, X[:, 2], {}, "look like measurements"),
+        ([1, 2], ["a", "b"], {"regression": True}, "not numbers"),
+        ([1, 2], [0, 1], {"classes": [0, 1, "1"]}, "different"),
+        ([1, 2], [0, 1], {"scaling": "max"}, "--scaling"),
+        ([1, 2], [0, 1], {"seed": -1}, "--seed"),
+    ],
+)
+def test_bad_examples_and_settings(x, y, settings, message):
+    with pytest.raises(RpbError, match=message):
+        data.prepare(data.from_arrays(x, y), **settings)
+
+
+def test_pandas_frame_equals_its_columns():
+    pd = pytest.importorskip("pandas")
+    columns = {"a": [None, *X[1:, 0]], "b": ["u", None, "v"] * 200, "c": [1, None] * 300}
+    frame = pd.DataFrame(columns, index=np.arange(N)[::-1]).astype({"b": "category", "c": "Int64"})
+    one = data.prepare(data.from_arrays(frame, pd.Series(Y).map({0: "no", 1: "yes"})))
+    other = data.prepare(data.from_arrays(columns, np.array(["no", "yes"])[Y]))
+    assert (one.fingerprint, one.encoder) == (other.fingerprint, other.encoder)
+
+
+def test_row_hashes_follow_the_content_alone():
+    def hashes(x, y=Y[:4]):
+        return data.row_hashes(data.from_arrays(x, y)).tolist()
+
+    images = np.arange(16, dtype=np.uint8).reshape(4, 2, 2)
+    assert hashes(images) == hashes(images.reshape(4, 4).astype(float), ["0", "1"] * 2)
+    assert hashes(images)[::-1] == hashes(images[::-1], Y[:4][::-1])
+    assert hashes(X[:4, ::2]) == hashes(X[:4, ::2].astype(np.float32))
+    assert not set(hashes(images)) & set(hashes(images, 1 - Y[:4]))
+    assert len(set(hashes(10**9 + np.arange(4), [0] * 4))) == 4
+    # Streams store these.
+    assert [hashes(x, [1])[0] for x in ([[7]], [[0.5]], {"a": [0.5], "b": ["c"]})] == [
+        1407172886058936025,
+        15605255541866524183,
+        8039130867296882184,
+    ]

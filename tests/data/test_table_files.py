@@ -1,0 +1,240 @@
+"""CSV, TSV and Parquet files, clean and as people save them."""
+
+import gzip
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from rpb_jax import data
+from rpb_jax.data import limits
+from rpb_jax.errors import RpbError, RpbWarning
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+COLUMNS = {
+    "net price": [1000.25 + 37.5 * i for i in range(40)],
+    "age": [None if i % 3 == 0 else 20 + i for i in range(40)],
+    "city": ["Zürich", "São Paulo", "New York", "Oslo"] * 10,
+    "kind": ["café", "tea"] * 20,
+}
+ROWS = [list(COLUMNS), *zip(*COLUMNS.values(), strict=True)]
+CLEAN = "".join(",".join("" if c is None else str(c) for c in row) + "\n" for row in ROWS)
+HEADER, BODY = CLEAN.split("\n", 1)
+SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
+
+SAVES = {
+    "tabs": CLEAN.replace(",", "\t"),
+    "semicolons and decimal commas": SEMICOLONS,
+    "semicolons and points": CLEAN.replace(",", ";"),
+    "thousands points": re.sub(r"(?m)^(\d)", r"\1.", SEMICOLONS),
+    "money": re.sub(r"(?m)^(\d)([\d.]+)", r'"$\1,\2"', CLEAN),
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "windows": SEMICOLONS.replace("\n", "\r\n").encode("cp1252"),
+    "old mac line ends": CLEAN.replace("\n", "\r"),
+    "no last line end": CLEAN.rstrip(),
+    "blank rows": "\n" + CLEAN.replace("\n", "\n\n,,,\n"),
+    "title": "Sales, by city\n\n" + CLEAN,
+    "padded title": "Report;;;\nAs of;2024;;\n" + SEMICOLONS,
+    "excel hint": "sep=;\n" + SEMICOLONS,
+    "stray spaces": CLEAN.replace(",", "\u00a0 , "),
+    "header case": "NET_PRICE,Age,CITY,Kind\n" + BODY,
+    "trailing delimiter": CLEAN.replace("\n", ",\n"),
+    "quoted": re.sub(r"[^,\n]+", r'"\g<0>"', CLEAN),
+    "gap markers": CLEAN.replace(",,", ",N/A,"),
+    "decomposed accents": CLEAN.replace("é", "e\u0301"),
+    "repeated header": CLEAN.replace("\n1750.25", f"\n{HEADER}\n1750.25"),
+    "column order": "\n".join(",".join(line.split(",")[::-1]) for line in CLEAN.splitlines()),
+    "gzipped": gzip.compress(CLEAN.encode()),
+}
+
+
+@pytest.fixture
+def save(tmp_path):
+    def write(content, name="table.csv"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def assert_as_clean(encoded):
+    inputs = {name: values for name, values in COLUMNS.items() if name != "kind"}
+    clean = data.from_arrays(inputs, COLUMNS["kind"])
+    expected = data.prepare(clean)
+
+    def check(path, **options):
+        dataset = data.load(path, label_column="kind", **options)
+        sample = data.prepare(dataset)
+        assert (sample.fingerprint, sample.encoder) == (expected.fingerprint, expected.encoder)
+        np.testing.assert_equal(encoded(sample), encoded(expected))
+        np.testing.assert_array_equal(data.row_hashes(dataset), data.row_hashes(clean))
+        np.testing.assert_array_equal(
+            sample.encoder.encode_inputs(data.load_inputs(path)),
+            sample.encoder.encode_inputs(inputs),
+        )
+
+    return check
+
+
+@pytest.mark.parametrize("way", SAVES)
+def test_messy_save_equals_the_clean_table(save, assert_as_clean, way):
+    assert_as_clean(save(SAVES[way]))
+
+
+def test_parquet_equals_the_clean_table(tmp_path, assert_as_clean):
+    table = pa.table(COLUMNS | {"net price": pa.array(COLUMNS["net price"], pa.float32())})
+    pq.write_table(table, tmp_path / "table.parquet")
+    assert_as_clean(tmp_path / "table.parquet")
+
+
+def test_saved_row_numbers_are_no_input(save, assert_as_clean):
+    lines = [f"{i - 1 if i else ''},{line}\n" for i, line in enumerate(CLEAN.splitlines())]
+    with pytest.warns(RpbWarning, match="column 1 has no name"):
+        assert_as_clean(save("".join(lines)))
+
+
+def number(dataset, column, row):
+    return dataset.x.columns[column].numbers[row]
+
+
+@pytest.mark.parametrize(
+    ("cell", "value"),
+    [
+        ("1 234,5", 1234.5),
+        ("1'234.5", 1234.5),
+        ("1,234,567", 1234567),
+        ("12,34,567", 1234567),
+        ("1,234", 1.234),
+        ("−3", -3),
+        ("(3)", -3),
+        ("12,5 %", 0.125),
+        ("1,5E-3", 0.0015),
+        ("+.5", 0.5),
+        ("－１．５", -1.5),
+        ("TRUE", 1),
+        ("1.2.3", np.nan),
+    ],
+)
+def test_numerals(save, cell, value):
+    np.testing.assert_equal(number(data.load(save(f"a;label\n{cell};x\n")), "a", 0), value)
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("cell", ["1.234", "1,234"])
+def test_a_later_row_never_changes_an_earlier_value(save, delimiter, cell):
+    values = set()
+    for later in ("7", "2.5", "2,5", "1.000.000", "1,000,000", "5.678", "5,678"):
+        text = f'a|label\n"{cell}"|x\n"{later}"|y\n'.replace("|", delimiter)
+        try:
+            values.add(number(data.load(save(text)), "a", 0))
+        except RpbError as error:
+            assert re.search(r"row [23], column 'a': '[\d.,]+'.*--decimal", str(error))
+    assert len(values) == 1
+
+
+def test_decimal_settles_an_ambiguous_number(save):
+    path = save("a;label\n1.234;x\n850;y\n")
+    with pytest.raises(RpbError, match="--decimal"):
+        data.load(path)
+    assert number(data.load(path, decimal=","), "a", 0) == 1234
+    assert number(data.load(path, decimal="."), "a", 0) == 1.234
+
+
+def test_a_later_row_never_changes_an_earlier_encoding(save):
+    path = save("a,label\n1,café\n".encode() + "2,thé\n".encode("cp1252"))
+    assert data.load(path).y.tolist() == ["café", "thé"]
+
+
+def test_declared_layout(save):
+    path = save("1 да\n2  нет\n".encode("koi8-r"))
+    dataset = data.load(path, header_row=0, label_column=2, delimiter="space", encoding="koi8-r")
+    assert dataset.y.tolist() == ["да", "нет"]
+    assert data.load(save("label,old\na,label\n1,x\n"), header_row=2).y.tolist() == ["x"]
+
+
+def test_declared_columns_and_test_file(save):
+    train = save("id,zip,label\n" + "".join(f"{i},{i % 2},{i % 3}\n" for i in range(6)))
+    test = save("label;zip;id\n0;1;7\n", "test.csv")
+    dataset = data.load(train, ignore_columns="ID", categorical_columns=["zip"], test_file=test)
+    sample = data.prepare(dataset)
+    [column] = sample.encoder.to_json()["inputs"]["columns"]
+    assert column["name"] == "zip" and "categories" in column
+    assert len(sample.test) == 1
+
+
+def test_declared_gap_markers_stay_with_the_encoder(save):
+    rows = "".join(f"{i if i % 2 else '-999.0'},NA,{i % 7}\n" for i in range(14))
+    sample = data.prepare(data.load(save("a,region,label\n" + rows), missing="-999"))
+    encoder = data.Encoder.from_json(sample.encoder.to_json())
+    marked, gap = encoder.encode_inputs({"a": [-999, None], "region": ["NA", "NA"]})
+    np.testing.assert_array_equal(marked, gap)
+    assert marked[0] == 0 and marked[-1] == 1
+
+
+@pytest.mark.parametrize(
+    ("cells", "labels"),
+    [
+        (["1.0", "-2"], [1, -2]),
+        (["9007199254740993", "9007199254740992"], [9007199254740993, 9007199254740992]),
+        (["007", "7"], ["007", "7"]),
+        (["TRUE", "false"], [True, False]),
+        (["none", "10%"], ["none", "10%"]),
+        (["0,5", "2"], [0.5, 2.0]),
+    ],
+)
+def test_labels_keep_their_meaning(save, cells, labels):
+    y = data.load(save("a;label\n" + "".join(f"1;{cell}\n" for cell in cells))).y.tolist()
+    assert y == labels and list(map(type, y)) == list(map(type, labels))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is empty"),
+        ("\n\n", "no rows"),
+        ("a,label\n", "no rows of data"),
+        ("a,b\n1,2\n", "no column 'label': set --label_column to one of 'a', 'b'"),
+        ("label\n1\n", "no column of inputs"),
+        ("a,A,label\n1,2,x\n", "two columns named"),
+        ("Title\na,label\n1,x\n\n2,\n", "row 5, column 'label': '' is a missing"),
+        ("a,label\n1,x\n-inf,y\n", "row 3, column 'a': -inf is infinite"),
+        ("a,b,label\n1,2,x\n1,2", "row 3 has 2 cells where the header has 3"),
+        ("a,label\n1,x\n1,5,y\n", "row 3 has 3 cells"),
+        ('a,label\n1,"x\n2,y\n', "row 2: a quote is never closed"),
+        (b"PK\x03\x04\x14\x00\x00\x00", "is binary"),
+        (gzip.compress(CLEAN.encode())[:-20], "cannot be read"),
+    ],
+)
+def test_bad_tables_get_one_clear_line(save, content, message):
+    with pytest.raises(RpbError, match=message) as error:
+        data.load(save(content))
+    assert "\n" not in str(error.value)
+
+
+def test_bad_parquet(tmp_path):
+    path = tmp_path / "table.parquet"
+    pq.write_table(pa.table({"a": [1.5], "tags": [[1, 2]], "label": [0]}), path)
+    with pytest.raises(RpbError, match=r"'tags' has the type.*--ignore_columns"):
+        data.load(path)
+    assert number(data.load(path, ignore_columns="tags"), "a", 0) == 1.5
+    path.write_bytes(path.read_bytes()[:-10])
+    with pytest.raises(RpbError, match="no complete Parquet"):
+        data.load(path)
+
+
+def test_tables_over_the_limit_are_refused(save, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_CELLS", 100)
+    pq.write_table(pa.table(COLUMNS), tmp_path / "table.parquet")
+    for path in (save(CLEAN), tmp_path / "table.parquet"):
+        with pytest.raises(RpbError, match="over the limit"):
+            data.load(path, label_column="kind")
+
+
+def test_a_cut_off_last_label_gets_a_warning(save):
+    with pytest.warns(RpbWarning, match="'te' occurs once"):
+        data.prepare(data.load(save(CLEAN[:-2]), label_column="kind"))
