@@ -33,6 +33,12 @@ _TFDS_NAME = re.compile(r"[a-z][a-z0-9_]*(/\w[\w-]*)?(:\d+\.\d+\.\d+)?")
 BUILT_IN = ("mnist_sample", *_IDX_DATASETS)
 
 
+def usable_options(name: str) -> tuple[str, ...]:
+    if name == "mnist_sample":
+        return ()
+    return ("data_dir", "mirror") if name in _IDX_DATASETS else ("data_dir",)
+
+
 def load_named(name: str, options: ReadOptions) -> Dataset:
     if name == "mnist_sample":
         arrays = numpy_files.read_npz(_EMBEDDED, list(idx.FILE_NAMES))

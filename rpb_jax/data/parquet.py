@@ -23,4 +23,5 @@ def read(path: pathlib.Path) -> RawTable:
         groups = map(metadata.row_group, range(metadata.num_row_groups))
         limits.check_array_bytes(sum(group.total_byte_size for group in groups), path)
         table = file.read()
+        table.validate(full=True)
     return RawTable(str(path), table.column_names, table.columns, np.arange(1, len(table) + 1))

@@ -163,6 +163,6 @@ def _warn_of_row_counters(table: Table) -> None:
             column.numbers, column.numbers[0] + np.arange(len(table))
         ):
             warn(
-                f"Column {column.name!r} counts the rows. In a sorted file it gives away the label, "
-                "which it will not do for new examples: pass --ignore_columns."
+                f"Column {column.name!r} counts the rows. In a sorted file it gives away the "
+                "label, which it will not do for new examples: pass --ignore_columns."
             )

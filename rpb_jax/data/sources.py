@@ -19,7 +19,6 @@ _FORMATS = {".npy": "npy", ".npz": "npz", ".parquet": "parquet", ".pq": "parquet
 _CELL_OPTIONS = ("label_column", "ignore_columns", "categorical_columns", "missing", "decimal")
 # An option that has no effect is refused: the user would trust a test file that was never read.
 _OPTIONS = {
-    "name": ("data_dir", "mirror"),
     "idx": (),
     "npy": ("labels_file", "test_file", "test_labels_file"),
     "npz": ("test_file",),
@@ -39,10 +38,14 @@ def load(source: str | os.PathLike[str] = "mnist_sample", **options: Any) -> Dat
     settings = _read_options(options)
     kind = _kind(source)
     test_kind = None if settings.test_file is None else _kind(pathlib.Path(settings.test_file))
-    usable = (*_OPTIONS[kind], *(_OPTIONS[test_kind] if test_kind else ()))
+    usable = named.usable_options(os.fspath(source)) if kind == "name" else _OPTIONS[kind]
+    if test_kind is not None and "test_file" in usable:
+        usable += _OPTIONS[test_kind]
     for name, value in dataclasses.asdict(settings).items():
-        if value is not None and name not in (_OPTIONS[kind] if name == "test_file" else usable):
-            raise RpbError(f"--{name} has no meaning for {source}: leave it out.")
+        if value is not None and name not in usable:
+            raise RpbError(
+                f"--{name} has no meaning for {source}: leave it out, or check --dataset."
+            )
     if settings.test_labels_file is not None and test_kind != "npy":
         raise RpbError("--test_labels_file belongs to a .npy file: name that in --test_file.")
     if kind == "name":

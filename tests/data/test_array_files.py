@@ -155,6 +155,7 @@ def test_damaged_npz_is_refused(tmp_path):
         ("other.npz", {}, "needs one array named x and has 'arr_0'"),
         ("a.npz", {"label_column": "y"}, "--label_column has no meaning"),
         ("mnist_sample", {"test_file": "a.npz"}, "--test_file has no meaning"),
+        ("mnist_sample", {"data_dir": "."}, "--data_dir has no meaning"),
         ("a.npz", {"test_file": "a.npz"}, "the data set itself"),
         ("a.npz", {"lable_column": "y"}, "no option 'lable_column'"),
     ],

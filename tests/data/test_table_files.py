@@ -222,9 +222,12 @@ def test_bad_parquet(tmp_path):
     with pytest.raises(RpbError, match=r"'tags' has the type.*--ignore_columns"):
         data.load(path)
     assert number(data.load(path, ignore_columns="tags"), "a", 0) == 1.5
-    path.write_bytes(path.read_bytes()[:-10])
-    with pytest.raises(RpbError, match="no complete Parquet"):
-        data.load(path)
+    pq.write_table(pa.table({"a": ["word"], "label": [0]}), path, compression="none")
+    whole = path.read_bytes()
+    for damaged in (whole[:-10], whole.replace(b"word", b"w\xa9rd")):
+        path.write_bytes(damaged)
+        with pytest.raises(RpbError, match="no complete Parquet"):
+            data.load(path)
 
 
 def test_tables_over_the_limit_are_refused(save, tmp_path, monkeypatch):
