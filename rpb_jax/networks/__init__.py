@@ -1,0 +1,17 @@
+"""Bayesian networks: a factorized Gaussian over the parameters of any Flax model."""
+
+from rpb_jax.networks.gaussian import Gaussian, kl_divergence
+from rpb_jax.networks.network import Model, Network, build_network
+from rpb_jax.networks.sampling import exactly_sampled
+from rpb_jax.networks.stock import CNN, MLP
+
+__all__ = [
+    "CNN",
+    "MLP",
+    "Gaussian",
+    "Model",
+    "Network",
+    "build_network",
+    "exactly_sampled",
+    "kl_divergence",
+]

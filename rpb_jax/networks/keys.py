@@ -1,0 +1,33 @@
+"""Random keys by purpose and stage, so that resuming or adding devices changes no draw."""
+
+import enum
+
+import jax
+import jax.numpy as jnp
+
+
+class Purpose(enum.IntEnum):
+    """What a key is for. Stored runs are measured again from these numbers: never change one."""
+
+    INITIALISE = 0
+    TRAIN = 1
+    TRAIN_REFERENCE = 2
+    MEASURE = 3
+    MEASURE_TEST = 4
+    COIN = 5
+    COIN_TEST = 6
+    PREDICT = 7
+
+
+def derive(key: jax.Array, purpose: Purpose, stage: int = 0) -> jax.Array:
+    """A Threefry key that is independent of those for other purposes and stages."""
+    return jax.random.fold_in(jax.random.fold_in(threefry_key(key), purpose), stage)
+
+
+def threefry_key(key: jax.Array) -> jax.Array:
+    """A typed Threefry key from a key of any generator, typed or raw."""
+    if key.dtype.name == "key<fry>":
+        return key
+    if key.dtype.name != "uint32" or key.shape != (2,):
+        key = jax.random.bits(key, (2,), jnp.uint32)
+    return jax.random.wrap_key_data(key, impl="threefry2x32")

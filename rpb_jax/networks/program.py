@@ -1,0 +1,75 @@
+"""A function as a flat list of JAX operations, which can be inspected and run piece by piece."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, Literal, Var
+
+# Computes one operation from its inputs, or declines with None.
+Rule = Callable[..., jax.Array | None]
+Values = dict[Var, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A traced function of PyTrees that returns one array."""
+
+    operations: tuple[JaxprEqn, ...]
+    inputs: tuple[Var, ...]
+    output: Var | Literal
+    constants: Values
+
+
+def trace(function: Callable[..., jax.Array], *args: Any) -> Program:
+    """Traces `function` with nested `jit` calls written out, so that none hides a use."""
+    nested = jax.make_jaxpr(function)(*args)
+    flat = jax.make_jaxpr(lambda *leaves: _inline(nested, leaves))(*jax.tree.leaves(args))
+    (output,) = flat.jaxpr.outvars
+    constants = dict(zip(flat.jaxpr.constvars, flat.consts, strict=True))
+    return Program(tuple(flat.jaxpr.eqns), tuple(flat.jaxpr.invars), output, constants)
+
+
+def run(operations: Iterable[JaxprEqn], values: Values, rules: Mapping[str, Rule]) -> None:
+    """Runs the operations, each by its rule if it has one, and adds the results to `values`."""
+    for operation in operations:
+        arguments = [read(values, variable) for variable in operation.invars]
+        rule = rules.get(operation.primitive.name)
+        result = None if rule is None else rule(*arguments, **operation.params)
+        results = bind(operation, *arguments) if result is None else [result]
+        values.update(zip(operation.outvars, results, strict=True))
+
+
+def call(rules: Mapping[str, Rule], function: Callable[..., jax.Array], *args: Any) -> jax.Array:
+    """`function(*args)`, with the rules standing in for JAX's own operations."""
+    program = trace(function, *args)
+    values = program.constants | dict(zip(program.inputs, jax.tree.leaves(args), strict=True))
+    run(program.operations, values, rules)
+    return read(values, program.output)
+
+
+def read(values: Values, variable: Var | Literal) -> Any:
+    """The value of a variable or of a literal."""
+    return variable.val if isinstance(variable, Literal) else values[variable]
+
+
+def bind(operation: JaxprEqn, *arguments: Any) -> list[Any]:
+    """Applies one operation as JAX would."""
+    primitive = operation.primitive
+    with operation.ctx.manager:
+        result = primitive.bind(*arguments, **primitive.get_bind_params(operation.params))
+    return list(result) if primitive.multiple_results else [result]
+
+
+def _inline(closed: Any, arguments: Iterable[Any]) -> list[Any]:
+    values = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
+    values.update(zip(closed.jaxpr.invars, arguments, strict=True))
+    for operation in closed.jaxpr.eqns:
+        if operation.primitive.name == "jit":
+            inputs = [read(values, variable) for variable in operation.invars]
+            results = _inline(operation.params["jaxpr"], inputs)
+            values.update(zip(operation.outvars, results, strict=True))
+        else:
+            run([operation], values, {})
+    return [read(values, variable) for variable in closed.jaxpr.outvars]

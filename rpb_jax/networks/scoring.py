@@ -1,0 +1,109 @@
+"""Runs a fresh classifier on each example of a data set, a chunk at a time."""
+
+import collections
+import functools
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from rpb_jax.networks import sampling
+from rpb_jax.networks.devices import Devices, Feed
+from rpb_jax.networks.gaussian import Gaussian
+from rpb_jax.networks.network import Network
+
+_CHUNK_BYTES = 256 * 2**20
+_MAX_CHUNK = {"cpu": 1024}
+_MAX_CHUNK_ON_ACCELERATORS = 8192
+# Chunks in flight: enough to keep the devices busy while the host reads results.
+_QUEUE = 3
+
+
+class Scorer:
+    """Scores examples with classifiers that depend on (key, draw, position) alone.
+
+    So neither the chunk size nor the number of devices changes which classifiers are drawn.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        devices: Devices,
+        *,
+        chunk_bytes: int = _CHUNK_BYTES,
+        sample_activations: bool = True,
+    ) -> None:
+        self._network = devices.replicate(network)
+        self._devices, self._sample_activations = devices, sample_activations
+        each = sampling.bytes_per_example(network, sample_activations=sample_activations)
+        most = _MAX_CHUNK.get(devices.platform, _MAX_CHUNK_ON_ACCELERATORS)
+        fitting = max(1, min(most, chunk_bytes // each))
+        self._chunk = 2 ** (fitting.bit_length() - 1) * devices.mesh.size
+
+    def scores(
+        self,
+        key: jax.Array,
+        gaussian: Gaussian,
+        feed: Feed,
+        positions: range,
+        score: Callable[[jax.Array, jax.Array], jax.Array],
+        *,
+        draw: int = 0,
+        offset: int = 0,
+    ) -> np.ndarray:
+        """`score(outputs, label)` for each position. `offset` shifts the positions' keys."""
+        gaussian = self._devices.replicate(gaussian)
+        words = np.asarray(jax.random.key_data(jax.random.fold_in(key, draw)))
+        pending: collections.deque[jax.Array] = collections.deque()
+        done = []
+        for start in range(positions.start, positions.stop, self._chunk):
+            # The last chunk repeats its last example, so that one compiled program serves all.
+            rows = np.minimum(np.arange(start, start + self._chunk), positions.stop - 1)
+            x, y = feed.batch(rows.astype(np.int32))
+            outputs = chunk_outputs(
+                words,
+                self._network,
+                gaussian,
+                x,
+                (rows + offset).astype(np.uint32),
+                devices=self._devices,
+                sample_activations=self._sample_activations,
+            )
+            pending.append(_score_each(score, outputs, y))
+            if len(pending) > _QUEUE:
+                done.append(np.array(pending.popleft()))
+        return np.concatenate([*done, *map(np.asarray, pending)])[: len(positions)]
+
+
+@functools.partial(jax.jit, static_argnames=("devices", "sample_activations"))
+def chunk_outputs(
+    key_words: jax.Array,
+    network: Network,
+    gaussian: Gaussian,
+    x: jax.Array,
+    positions: jax.Array,
+    *,
+    devices: Devices,
+    sample_activations: bool,
+) -> jax.Array:
+    """The outputs of one chunk, each from the classifier of its own position."""
+
+    def on_device(shared: tuple, divided: tuple) -> jax.Array:
+        (key_words, network, gaussian), (x, positions) = shared, divided
+        key = jax.random.wrap_key_data(key_words, impl="threefry2x32")
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, positions)
+        return sampling.fresh_outputs(
+            keys,
+            network,
+            gaussian,
+            x,
+            platform=devices.platform,
+            sample_activations=sample_activations,
+        )
+
+    return devices.over_examples(on_device, (key_words, network, gaussian), (x, positions))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _score_each(score: Callable, outputs: jax.Array, y: jax.Array) -> jax.Array:
+    return jax.vmap(score)(outputs, y)

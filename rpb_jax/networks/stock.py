@@ -1,0 +1,86 @@
+"""The stock models, for any input shape and number of classes."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+
+def _cut_normal(key: jax.Array, shape: Sequence[int], dtype: jnp.dtype = jnp.float32) -> jax.Array:
+    """Standard deviation 1/√fan_in, cut at two deviations."""
+    return jax.random.truncated_normal(key, -2, 2, shape, dtype) / math.sqrt(math.prod(shape[:-1]))
+
+
+def _uniform(fan_in: int) -> Callable[..., jax.Array]:
+    limit = 1 / math.sqrt(fan_in)
+    return lambda key, shape, dtype=jnp.float32: jax.random.uniform(
+        key, shape, dtype, -limit, limit
+    )
+
+
+class MLP(nn.Module):
+    """Dense layers with ReLU on the flattened input. With no hidden layer it is linear."""
+
+    num_classes: int
+    hidden: Sequence[int] = (100,)
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = x.reshape(len(x), -1).astype(jnp.float32)
+        for width in self.hidden:
+            x = nn.relu(nn.Dense(width, kernel_init=_cut_normal)(x))
+        return nn.Dense(self.num_classes, kernel_init=_cut_normal)(x)
+
+
+class CNN(nn.Module):
+    """Convolutions without padding, max pooling, one hidden dense layer.
+
+    Inputs are images with channels last; a vector counts as an image one pixel wide. Kernels and
+    pooling shrink to fit small images. Weights and biases start uniform in ±1/√fan_in.
+
+    Attributes:
+      num_classes: The number of logits.
+      filters: The channels of each convolution.
+      kernel: The side of the kernels.
+      pool_each: Whether 2×2 pooling follows each convolution, or only the last.
+      hidden: The width of the dense layer.
+    """
+
+    num_classes: int
+    filters: Sequence[int] = (16, 32)
+    kernel: int = 5
+    pool_each: bool = True
+    hidden: int = 128
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        height, width, *_ = (*x.shape[1:], 1, 1)
+        x = x.reshape(len(x), height, width, -1).astype(jnp.float32)
+        for index, filters in enumerate(self.filters, 1):
+            window = tuple(min(self.kernel, side) for side in x.shape[1:3])
+            init = _uniform(math.prod(window) * x.shape[-1])
+            x = nn.Conv(filters, window, padding="VALID", kernel_init=init, bias_init=init)(x)
+            if self.pool_each or index == len(self.filters):
+                pool = tuple(min(2, side) for side in x.shape[1:3])
+                x = nn.max_pool(x, pool, pool)
+            # ReLU commutes with the maximum, and after it has a quarter of the work.
+            x = nn.relu(x)
+        x = nn.relu(self._dense(self.hidden, x.reshape(len(x), -1)))
+        return self._dense(self.num_classes, x)
+
+    def _dense(self, width: int, x: jax.Array) -> jax.Array:
+        init = _uniform(x.shape[-1])
+        return nn.Dense(width, kernel_init=init, bias_init=init)(x)
+
+
+# Stored runs name their model by these keys, so what a key builds can never change.
+STOCK_MODELS: dict[str, Callable[..., nn.Module]] = {
+    "linear": functools.partial(MLP, hidden=()),
+    "mlp": MLP,
+    "cnn": CNN,
+    "paper_mlp": functools.partial(MLP, hidden=(600, 600, 600)),
+    "paper_cnn": functools.partial(CNN, filters=(32, 64), kernel=3, pool_each=False),
+}

@@ -1,0 +1,130 @@
+"""Presets: a model, a plan and a recipe that go together.
+
+They may depend on the data's size and shape, and on the name of a published data set. They never
+look at an example.
+"""
+
+import dataclasses
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from rpb_jax.certificates import methods
+from rpb_jax.certificates.plan import Plan
+from rpb_jax.errors import RpbError
+from rpb_jax.training.recipe import Recipe
+
+METHODS: dict[str, Callable[..., Plan]] = {
+    "recursive": methods.recursive,
+    "uninformed": methods.uninformed,
+    "informed": methods.informed,
+    "informed_excess": methods.informed_excess,
+    "holdout": methods.holdout,
+}
+
+
+class Task(NamedTuple):
+    """All that a preset may know of the data."""
+
+    name: str
+    n: int
+    n_reserved: int
+    input_shape: tuple[int, ...]
+
+    @property
+    def is_images(self) -> bool:
+        return len(self.input_shape) >= 2 and min(self.input_shape[:2]) >= 16
+
+
+class Preset(NamedTuple):
+    """Defaults. `plans` has arguments by method; `models` says what a stock name stands for."""
+
+    model: str
+    recipe: Recipe
+    plans: Mapping[str, Mapping[str, Any]]
+    models: Mapping[str, str] = {}
+
+
+def _paper(task: Task, method: str) -> Preset:
+    recipe = Recipe(
+        surrogate="paper",
+        objective="mcallester",
+        excess="always",
+        optimizer="sgd",
+        learning_rate=0.005,
+        point_learning_rate=0.005,
+        schedule="constant",
+        parameterization="softplus",
+        prior_std=0.03,
+        epochs=50,
+        batch_size=250,
+        sample_activations=False,
+    )
+    model = "cnn" if task.name == "fashion_mnist" else "mlp"
+    plans = {"recursive": {"stages": min(6, task.n)}}
+    return Preset(model, recipe, plans, {"mlp": "paper_mlp", "cnn": "paper_cnn"})
+
+
+def _neurips(task: Task, method: str) -> Preset:
+    paper = _paper(task, method)
+    recipe = dataclasses.replace(paper.recipe, surrogate="neurips", excess="later", epochs=200)
+    return paper._replace(recipe=recipe, plans={"recursive": {"stages": min(8, task.n)}})
+
+
+def _fast(task: Task, method: str) -> Preset:
+    recipe = Recipe(min_steps=500, kl_discount=0.7)
+    # The first chunk keeps a few hundred examples of a large data set, a few dozen of a small one.
+    stages = max(1, min(8, round(math.log2(task.n / 600)) + 3))
+    return Preset("mlp", recipe, {"recursive": {"stages": stages}})
+
+
+def _tight(task: Task, method: str) -> Preset:
+    recipe = Recipe(warm_start=True, prior_std=0.003, epochs=20, shift=2 * task.is_images)
+    split = {"split": (0.7, 0.3), "draws": 10}
+    plans = {"recursive": {**split, "shares": (0, 1), "gamma": 0.0}, "informed": split}
+    return Preset("cnn" if task.is_images else "mlp", recipe, plans)
+
+
+PRESETS = {"fast": _fast, "tight": _tight, "paper": _paper, "neurips": _neurips}
+
+
+def preset_for(name: str, task: Task, method: str) -> Preset:
+    """The preset's defaults for this task and method."""
+    for what, value, known in (("preset", name, PRESETS), ("method", method, METHODS)):
+        if value not in known:
+            raise RpbError(f"{what} must be one of {', '.join(known)}, not {value!r}")
+    return PRESETS[name](task, method)
+
+
+def recipe_with(preset: Preset, settings: Mapping[str, Any]) -> tuple[Recipe, dict[str, Any]]:
+    """The preset's recipe with the settings that belong to it, and the other settings."""
+    names = {field.name for field in dataclasses.fields(Recipe)}
+    own = {name: value for name, value in settings.items() if name in names}
+    if "epochs" in own:
+        own.setdefault("min_steps", 0)  # The passes that were asked for are the passes made.
+    rest = {name: value for name, value in settings.items() if name not in names}
+    return dataclasses.replace(preset.recipe, **own), rest
+
+
+def plan_with(preset: Preset, task: Task, method: str, settings: Mapping[str, Any]) -> Plan:
+    """The preset's plan with these settings. One that the method would ignore is refused."""
+    accepted = set(inspect.signature(METHODS[method]).parameters) - {"n", "n_reserved"}
+    for name in settings:
+        if name not in accepted:
+            raise RpbError(
+                f"the method {method} has no setting {name}; it takes {', '.join(sorted(accepted))}"
+            )
+    defaults = dict(preset.plans.get(method, {}))
+    # Defaults that are tied to a number of stages give way when the user sets another.
+    if not isinstance(settings.get("split", ""), str):
+        defaults.pop("stages", None)
+    if "stages" in settings and "split" not in settings:
+        defaults.pop("split", None)
+    if "shares" in defaults and settings.keys() & {"stages", "split"}:
+        split = settings.get("split", "")
+        stages = settings.get("stages", 2) if isinstance(split, str) else len(split)
+        defaults["shares"] = (0,) * (stages - 1) + (1,)
+        if isinstance(split, str):
+            defaults["stages"] = stages
+    return METHODS[method](task.n, n_reserved=task.n_reserved, **{**defaults, **settings})

@@ -1,0 +1,188 @@
+"""A stage from start to end: many steps in each compiled call, resumable between calls."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rpb_jax.errors import RpbError
+from rpb_jax.networks.devices import Feed
+from rpb_jax.networks.gaussian import Gaussian
+from rpb_jax.networks.sampling import Outputs
+from rpb_jax.networks.scoring import Scorer
+from rpb_jax.training import surrogates
+from rpb_jax.training.batches import Batches
+from rpb_jax.training.losses import Loss
+from rpb_jax.training.step import Batch, Goal, Info, State, Trainer
+
+# A stage's diagnostics are averaged over this many equal stretches of it.
+WINDOWS = 40
+_MAX_STEPS_PER_CALL = 256
+_SECONDS_PER_CALL = 2.0
+_PIECE_BYTES = 32 * 2**20
+# The reference is fixed, so its losses are drawn ahead; the passes take turns with them.
+_REFERENCE_DRAWS = 4
+
+
+class DivergedError(RpbError):
+    """Training left the range of finite numbers."""
+
+
+class Carry(NamedTuple):
+    """All that a stage needs to go on. `sums` has a row for each window: `Info`, then steps."""
+
+    state: State
+    sums: jax.Array
+
+    def curves(self) -> list[dict[str, float]]:
+        """The mean diagnostics of each window, with the step at which it ends."""
+        sums = np.asarray(self.sums, np.float64)
+        sums = sums[sums[:, -1] > 0]
+        return [
+            {
+                "step": int(end),
+                **dict(zip(Info._fields, (row[:-1] / row[-1]).tolist(), strict=True)),
+            }
+            for end, row in zip(np.cumsum(sums[:, -1]), sums, strict=True)
+        ]
+
+
+def train_stage(
+    key: jax.Array,
+    trainer: Trainer,
+    prior: Gaussian,
+    feed: Feed,
+    positions: range,
+    goal: Goal,
+    *,
+    reference: Gaussian | None = None,
+    restore: Callable[[Carry], Carry] = lambda start: start,
+    observe: Callable[[Carry, int], None] = lambda carry, step: None,
+) -> tuple[Gaussian, Carry]:
+    """Trains on the examples at `positions`, and reads no others.
+
+    Args:
+      key: The stage's key.
+      trainer: The step.
+      prior: Where training starts, and what the KL is measured from.
+      feed: The data.
+      positions: The examples to train on.
+      goal: The stage's numbers.
+      reference: What the excess loss compares with, if `goal.gamma` is not 0.
+      restore: Given the stage's start, may return a later `Carry` to go on from.
+      observe: Is called between compiled calls, with a `Carry` that is valid until it returns.
+    """
+    devices = feed.devices
+    order_key, noise_key, reference_key = jax.random.split(key, 3)
+    batch_size, total = trainer.recipe.batch_size, int(goal.steps)
+    batches = Batches(order_key, positions, batch_size, devices.round_up(batch_size))
+    draws = min(_REFERENCE_DRAWS, -(-total // batches.per_epoch))
+    reference_losses = _reference_losses(reference_key, trainer, reference, feed, positions, draws)
+
+    trainer = dataclasses.replace(devices.replicate(trainer), devices=devices)
+    prior = devices.replicate(prior)
+    carry = devices.replicate(restore(jax.device_get(_start(trainer, prior, goal))))
+    key_words = np.asarray(jax.random.key_data(noise_key))
+    length = _MAX_STEPS_PER_CALL
+    if not feed.resident:
+        length = min(length, max(1, _PIECE_BYTES // (feed.row_bytes * batch_size)))
+
+    done, pace = int(carry.state.count), min(length, 4)
+    while done < total:
+        steps = range(done, min(done + pace, total))
+        started = time.monotonic()
+        at, weights = batches.at(steps, length)
+        epochs = (done + np.arange(length)) // batches.per_epoch
+        references = reference_losses[epochs[:, None] % draws, at - positions.start]
+        pool, rows = feed.pool(at)
+        carry = run_steps(
+            carry, key_words, trainer, prior, pool, (rows, weights, references), len(steps)
+        )
+        done = steps.stop
+        if not np.isfinite(np.asarray(carry.sums)).all():
+            raise DivergedError(f"training diverged within {done} steps: lower the learning rate")
+        observe(carry, done)
+        pace = min(length, _next_pace(len(steps), time.monotonic() - started))
+
+    posterior = jax.device_get(_posterior(trainer, carry.state, prior))
+    scales = jax.tree.leaves(posterior.std) if trainer.kind != "point" else []
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(posterior)) or not all(
+        (leaf > 0).all() for leaf in scales
+    ):
+        raise DivergedError("training diverged in its last steps: lower the learning rate")
+    return posterior, carry
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def run_steps(
+    carry: Carry,
+    key_words: jax.Array,
+    trainer: Trainer,
+    prior: Gaussian,
+    pool: tuple[jax.Array, jax.Array],
+    schedule: tuple[jax.Array, jax.Array, jax.Array],
+    steps: jax.Array,
+) -> Carry:
+    """Takes the first `steps` batches of the schedule. How a stage is cut changes no result."""
+    key = jax.random.wrap_key_data(key_words, impl="threefry2x32")
+
+    def take_step(index: jax.Array, carry: Carry) -> Carry:
+        rows, weight, reference = (array[index] for array in schedule)
+        batch = Batch(pool[0][rows], pool[1][rows], weight, reference)
+        count, goal = carry.state.count, carry.state.goal
+        state, info = trainer.step(jax.random.fold_in(key, count), carry.state, prior, batch)
+        window = jnp.minimum((count / goal.steps * WINDOWS).astype(jnp.int32), WINDOWS - 1)
+        return Carry(state, carry.sums.at[window].add(jnp.array([*info, 1], jnp.float32)))
+
+    carry = jax.lax.fori_loop(0, steps, take_step, carry)
+    return carry if trainer.devices is None else trainer.devices.everywhere(carry)
+
+
+@jax.jit
+def _start(trainer: Trainer, prior: Gaussian, goal: Goal) -> Carry:
+    return Carry(
+        trainer.init(prior, goal), jnp.zeros((WINDOWS, len(Info._fields) + 1), jnp.float32)
+    )
+
+
+_posterior = jax.jit(Trainer.posterior)
+
+
+def _next_pace(steps: int, seconds: float) -> int:
+    """Short calls keep progress and checkpoints timely."""
+    if jax.process_count() > 1:
+        return 32  # All processes must make the same calls, whatever their clocks say.
+    return max(1, int(steps * _SECONDS_PER_CALL / max(seconds, 1e-6)))
+
+
+@dataclasses.dataclass(frozen=True)
+class _SurrogateLoss:
+    """Equal for equal arguments, so that `jit` compiles it once."""
+
+    name: str
+    loss: Loss
+
+    def __call__(self, outputs: jax.Array, label: jax.Array) -> jax.Array:
+        return surrogates.surrogate_for(self.name, self.loss).loss(Outputs(outputs), label)
+
+
+def _reference_losses(
+    key: jax.Array,
+    trainer: Trainer,
+    reference: Gaussian | None,
+    feed: Feed,
+    positions: range,
+    draws: int,
+) -> np.ndarray:
+    if reference is None:
+        return np.zeros((draws, len(positions)), np.float32)
+    scorer = Scorer(trainer.network, feed.devices)
+    score = _SurrogateLoss(trainer.recipe.surrogate, trainer.loss)
+    return np.stack(
+        [scorer.scores(key, reference, feed, positions, score, draw=draw) for draw in range(draws)]
+    )

@@ -1,0 +1,98 @@
+"""How posteriors are trained. No choice here can make a certificate false, only looser."""
+
+import dataclasses
+import math
+import numbers
+from typing import Any
+
+import optax
+
+from rpb_jax.errors import RpbError
+
+_CHOICES = {
+    "surrogate": ("margin", "paper", "neurips"),
+    "objective": ("kl", "mcallester", "quadratic", "lambda", "bbb"),
+    "excess": ("never", "later", "always"),
+    "schedule": ("cosine", "constant"),
+    "parameterization": ("relative", "softplus"),
+}
+_POSITIVE = ("learning_rate", "point_learning_rate", "prior_std", "kl_weight", "kl_discount")
+_AT_LEAST = {"epochs": 1, "batch_size": 1, "min_steps": 0, "shift": 0}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The settings of training.
+
+    Attributes:
+      surrogate: What stands in for the 0-1 loss: "margin", the probability that the true class's
+        logit falls below the best other one; or the bounded cross-entropy of the "paper" or of
+        its "neurips" version.
+      objective: The bound that is minimised: "kl", "mcallester", "quadratic", "lambda", or "bbb"
+        (Bayes by backprop: risk + KL/n).
+      excess: Which stages are trained on the excess over their reference instead of the plain
+        loss: "never"; "later", those with a reference; "always", stage 1 too, against π_0.
+      optimizer: "adam", "sgd" (with momentum 0.95), or any optax optimizer, which then brings its
+        own learning rate.
+      learning_rate: The step size for distributions.
+      point_learning_rate: The step size for single networks: h*, hold-out and warm starts.
+      schedule: Whether updates shrink to zero over a stage ("cosine") or stay "constant".
+      parameterization: "relative" trains the mean's shift in units of the prior's σ and the log
+        of σ's ratio; "softplus" trains the mean and ρ, with σ = softplus(ρ).
+      prior_std: σ₀, the standard deviation of every weight under π_0.
+      epochs: The passes over a stage's training examples.
+      min_steps: Small chunks get more passes, until they have had this many steps.
+      batch_size: The examples of a step.
+      sample_activations: Whether dense layers get fresh noise for each example, instead of one
+        draw of the weights for each batch.
+      revisit: Whether a stage trains on the earlier chunks as well as on its own.
+      kl_weight: A factor on the KL in the objective.
+      kl_discount: A further factor for each stage that follows, since early stages matter less
+        to the last bound.
+      warm_start: Whether a first stage without a bound fits one network, and puts σ₀ around it.
+      shift: Images are moved at random by up to this many pixels, in training only.
+    """
+
+    surrogate: str = "margin"
+    objective: str = "kl"
+    excess: str = "never"
+    optimizer: Any = "adam"
+    learning_rate: float = 0.03
+    point_learning_rate: float = 0.003
+    schedule: str = "cosine"
+    parameterization: str = "relative"
+    prior_std: float = 0.06
+    epochs: int = 10
+    min_steps: int = 0
+    batch_size: int = 128
+    sample_activations: bool = True
+    revisit: bool = False
+    kl_weight: float = 1.0
+    kl_discount: float = 1.0
+    warm_start: bool = False
+    shift: int = 0
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise RpbError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+        for name in _POSITIVE:
+            if not 0 < (value := getattr(self, name)) < math.inf:
+                raise RpbError(f"{name} must be positive and finite, not {value}")
+        for name, least in _AT_LEAST.items():
+            if not isinstance(value := getattr(self, name), numbers.Integral) or value < least:
+                raise RpbError(f"{name} must be a whole number of at least {least}, not {value}")
+        if self.optimizer not in ("adam", "sgd") and not hasattr(self.optimizer, "update"):
+            raise RpbError(f"optimizer must be adam, sgd or from optax, not {self.optimizer!r}")
+
+    def steps(self, examples: int) -> int:
+        """The steps of a stage with this many training examples: always whole passes."""
+        per_epoch = -(-examples // self.batch_size)
+        return per_epoch * max(self.epochs, -(-self.min_steps // per_epoch))
+
+    def make_optimizer(self, *, point: bool) -> optax.GradientTransformation:
+        """The optimizer for a distribution, or for a single network."""
+        rate = self.point_learning_rate if point else self.learning_rate
+        if self.optimizer == "adam":
+            return optax.adam(rate)
+        return optax.sgd(rate, momentum=0.95) if self.optimizer == "sgd" else self.optimizer

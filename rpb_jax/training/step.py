@@ -1,0 +1,199 @@
+"""One stateless optimizer step on a stage's objective."""
+
+import dataclasses
+import math
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from rpb_jax.networks import sampling
+from rpb_jax.networks.devices import Devices
+from rpb_jax.networks.gaussian import Gaussian
+from rpb_jax.networks.keys import threefry_key
+from rpb_jax.networks.network import Network
+from rpb_jax.training import parameterizations, surrogates
+from rpb_jax.training.losses import ZERO_ONE, Loss
+from rpb_jax.training.objectives import OBJECTIVES
+from rpb_jax.training.parameterizations import Variables
+from rpb_jax.training.recipe import Recipe
+
+
+class Goal(NamedTuple):
+    """All that differs between stages. These are arrays, so one compiled step serves them all.
+
+    Attributes:
+      n_eval: The size of the stage's evaluation set, n_t, which divides the KL.
+      steps: The stage's length, for the schedule.
+      gamma: The weight of the reference's loss; 0 trains on the plain loss.
+      kl_weight: A factor on the KL.
+      delta: The δ in the objective's confidence term.
+    """
+
+    n_eval: float
+    steps: float
+    gamma: float = 0.0
+    kl_weight: float = 1.0
+    delta: float = 0.025
+
+
+class Batch(NamedTuple):
+    """Inputs and labels; `weight` 0 marks padding; `reference` is the reference's surrogate loss."""
+
+    x: jax.Array
+    y: jax.Array
+    weight: jax.Array | None = None
+    reference: jax.Array | None = None
+
+
+class State(NamedTuple):
+    """The state of a stage between steps."""
+
+    variables: Variables
+    optimizer: optax.OptState
+    count: jax.Array
+    goal: Goal
+
+
+class Info(NamedTuple):
+    """Diagnostics of a step, in float32 and before its update. No certificate reads them."""
+
+    objective: jax.Array
+    risk: jax.Array
+    kl: jax.Array
+    error: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Trainer:
+    """The pure functions of a stage: `init`, `step` and `posterior`. It can pass through `jit`.
+
+    Attributes:
+      network: What is trained.
+      recipe: How.
+      loss: The loss that will be certified.
+      kind: "posterior"; "posterior_and_prior_std", where the prior's one σ follows the posterior;
+        or "point", a single network fitted by its plain loss.
+      devices: Divides each batch among these; by default the step runs where its arguments are.
+    """
+
+    network: Network
+    recipe: Recipe = dataclasses.field(metadata={"static": True})
+    loss: Loss = dataclasses.field(default=ZERO_ONE, metadata={"static": True})
+    kind: Literal["posterior", "posterior_and_prior_std", "point"] = dataclasses.field(
+        default="posterior", metadata={"static": True}
+    )
+    devices: Devices | None = dataclasses.field(default=None, metadata={"static": True})
+
+    def init(self, prior: Gaussian, goal: Goal) -> State:
+        """Starts at the prior, with a fresh optimizer."""
+        variables = self._parameterization.start(prior)
+        goal = jax.tree.map(lambda value: jnp.asarray(value, jnp.float32), goal)
+        return State(variables, self._optimizer.init(variables), jnp.zeros((), jnp.int32), goal)
+
+    def step(
+        self, key: jax.Array, state: State, prior: Gaussian, batch: Batch
+    ) -> tuple[State, Info]:
+        """One update from one batch."""
+        gradient, info = jax.grad(self._objective, has_aux=True)(
+            state.variables, threefry_key(key), prior, state.goal, batch
+        )
+        updates, optimizer = self._optimizer.update(gradient, state.optimizer, state.variables)
+        if self.recipe.schedule == "cosine":
+            factor = (1 + jnp.cos(math.pi * state.count / state.goal.steps)) / 2
+            updates = jax.tree.map(lambda update: factor * update, updates)
+        variables = optax.apply_updates(state.variables, updates)
+        return State(variables, optimizer, state.count + 1, state.goal), info
+
+    def posterior(self, state: State, prior: Gaussian) -> Gaussian:
+        """The distribution that the state stands for: the next stage's prior."""
+        return self._parameterization.posterior(state.variables, prior)
+
+    @property
+    def _parameterization(self) -> parameterizations.Parameterization:
+        if self.kind == "point":
+            return parameterizations.POINT
+        return parameterizations.PARAMETERIZATIONS[self.recipe.parameterization]
+
+    @property
+    def _optimizer(self) -> optax.GradientTransformation:
+        return self.recipe.make_optimizer(point=self.kind == "point")
+
+    def _objective(
+        self, variables: Variables, key: jax.Array, prior: Gaussian, goal: Goal, batch: Batch
+    ) -> tuple[jax.Array, Info]:
+        posterior = self._parameterization.posterior(variables, prior)
+        outputs = self._outputs(key, posterior, batch.x)
+        weight = jnp.ones(len(batch.y), jnp.float32) if batch.weight is None else batch.weight
+        weight = weight / jnp.sum(weight)
+        error = jnp.sum(weight * jax.vmap(self.loss)(outputs.values, batch.y))
+
+        surrogate = surrogates.surrogate_for(self.recipe.surrogate, self.loss)
+        if self.kind == "point" and not self.loss.regression and self.loss.surrogate is None:
+            losses = jax.vmap(surrogates.cross_entropy)(outputs.values, batch.y)
+        else:
+            losses = jax.vmap(surrogate.loss)(outputs, batch.y)
+        if self.kind == "point":
+            risk = jnp.sum(weight * losses)
+            return risk, Info(risk, risk, 0 * risk, error)
+
+        # With γ = 0 only the middle event has weight, and the plain loss takes its place.
+        gamma = goal.gamma
+        reference = 0 * losses if batch.reference is None else batch.reference
+        events = jnp.where(
+            gamma > 0,
+            jax.vmap(surrogate.events, (0, 0, None))(losses, reference, gamma),
+            surrogate.plain(losses, outputs.values.shape[-1])[:, None],
+        )
+        risks = jnp.sum(weight[:, None] * events, axis=0)
+        kl = self._kl(variables, posterior, prior)
+        confidence = jnp.log(2 * jnp.sqrt(goal.n_eval) / goal.delta)
+        epsilon = (goal.kl_weight * kl + confidence) / goal.n_eval
+        steps = jnp.stack([gamma, 1 - gamma, gamma])
+        objective = jnp.sum(steps * OBJECTIVES[self.recipe.objective](risks, epsilon)) - gamma
+        return objective, Info(objective, jnp.sum(steps * risks) - gamma, kl, error)
+
+    def _kl(self, variables: Variables, posterior: Gaussian, prior: Gaussian) -> jax.Array:
+        if self.kind == "posterior":
+            return self._parameterization.kl(variables, posterior, prior)
+        std = jnp.sqrt(parameterizations.best_prior_variance(posterior, prior.mean))
+        fitted = Gaussian(prior.mean, jax.tree.map(lambda _: std, prior.std))
+        return parameterizations.training_kl(posterior, fitted)
+
+    def _outputs(self, key: jax.Array, posterior: Gaussian, x: jax.Array) -> sampling.Outputs:
+        platform = jax.default_backend() if self.devices is None else self.devices.platform
+        if self.recipe.shift and x.ndim >= 3:
+            shift_key, key = jax.random.split(key)
+            x = _shifted(shift_key, x, self.recipe.shift)
+
+        def on_device(shared: tuple, divided: tuple) -> sampling.Outputs:
+            (key, network, posterior), (x, rows) = shared, divided
+            if self.kind == "point":
+                values = sampling.point_outputs(network, posterior.mean, x, platform=platform)
+                return sampling.Outputs(values)
+            return sampling.training_outputs(
+                key,
+                network,
+                posterior,
+                x,
+                rows,
+                platform=platform,
+                sample_activations=self.recipe.sample_activations,
+            )
+
+        arguments = (key, self.network, posterior), (x, np.arange(len(x), dtype=np.uint32))
+        if self.devices is None:
+            return on_device(*arguments)
+        return self.devices.over_examples(on_device, *arguments)
+
+
+def _shifted(key: jax.Array, images: jax.Array, most: int) -> jax.Array:
+    """Moves each image by up to `most` pixels each way, repeating its edge."""
+    margins = [(0, 0), (most, most), (most, most)] + [(0, 0)] * (images.ndim - 3)
+    corners = jax.random.randint(key, (len(images), 2), 0, 2 * most + 1, jnp.int32)
+    corners = jnp.pad(corners, ((0, 0), (0, images.ndim - 3)))
+    crop = jax.vmap(lambda image, corner: jax.lax.dynamic_slice(image, corner, images.shape[1:]))
+    return crop(jnp.pad(images, margins, mode="edge"), corners)
