@@ -78,7 +78,7 @@ def is_size(n: jax.Array) -> jax.Array:
 
 def nan_unless(valid: jax.Array, value: jax.Array) -> jax.Array:
     """`value` where valid, NaN elsewhere. A product, so that the gradient is NaN there too."""
-    return value * jnp.where(valid, 1, jnp.nan).astype(value.dtype)
+    return value * jnp.where(valid, jnp.ones((), value.dtype), jnp.nan)
 
 
 def require_last_axis(name: str, value: jax.Array, length: int) -> None:

@@ -17,8 +17,8 @@ from rpb_jax.bounds._inverse import kl_inverse
 from rpb_jax.bounds._recursion import tail_frequencies
 from rpb_jax.bounds._rounding import round_up
 
-# The grids depend on nothing, not even n. Halving steps lose at most 6% of a bound's width, and
-# twelve of them reach the best η for tens of millions of examples.
+# The grids depend on nothing, not even n. Within their range halving steps lose about 6% of a
+# bound's width at most, and twelve of them reach the best η for tens of millions of examples.
 _HALVINGS = 0.5 ** np.arange(12)
 _UNEXPECTED_GRID = 0.75 * _HALVINGS
 _UNEXPECTED_WEIGHTS = -np.log1p(-_UNEXPECTED_GRID) / _UNEXPECTED_GRID - 1
@@ -118,7 +118,7 @@ def bernstein_excess_bound(
     """
     counts, gamma, kl, n, delta, delta_mc = as_floats(counts, gamma, kl, n, delta, delta_mc)
     frequencies, m = tail_frequencies(counts)
-    events = jnp.where(gamma == 0, 1, jnp.where(gamma == 1, 2, 3)).astype(gamma.dtype)
+    events = 2 * (gamma > 0).astype(gamma.dtype) + (gamma < 1)
     raised = kl_inverse(frequencies, sampling_radius(m, delta_mc, events)[..., None], upper=True)
     first, second, third = jnp.unstack(raised, axis=-1)
     mean = gamma * (first + third - 1) + (1 - gamma) * second

@@ -10,7 +10,7 @@ from rpb_jax.bounds._bisection import bisect
 from rpb_jax.bounds._divergence import divergence
 from rpb_jax.bounds._rounding import negligible, round_up, slack, spacing
 
-# A CPU solves large arrays two to three times faster in blocks whose temporaries stay in cache.
+# A CPU solves large arrays faster in blocks whose temporaries stay in cache.
 _BLOCK = 2**15
 
 
@@ -61,9 +61,9 @@ def _solve(p: jax.Array, epsilon: jax.Array, upper: bool) -> jax.Array:
 
 
 def _solve_in_blocks(p: jax.Array, epsilon: jax.Array, upper: bool) -> jax.Array:
-    blocks = [jnp.pad(x.ravel(), (0, -p.size % _BLOCK)).reshape(-1, _BLOCK) for x in (p, epsilon)]
+    blocks = [jnp.pad(x, (0, -p.size % _BLOCK)).reshape(-1, _BLOCK) for x in (p, epsilon)]
     roots = jax.lax.map(lambda block: _solve(block[0], block[1], upper), blocks)
-    return roots.ravel()[: p.size].reshape(p.shape)
+    return roots.ravel()[: p.size]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
@@ -97,9 +97,10 @@ def kl_inverse(p: jax.Array, epsilon: jax.Array, upper: bool) -> jax.Array:
     """Either inverse of float arrays; NaN for nonsense, which never enters the loop."""
     p, epsilon = jnp.broadcast_arrays(p, epsilon)
     valid = is_probability(p) & (epsilon >= 0)
-    q = _invert(jnp.where(valid, p, 0.5), jnp.where(valid, epsilon, 1), upper)
+    # Flat arrays compile several times faster.
+    q = _invert(jnp.where(valid, p, 0.5).ravel(), jnp.where(valid, epsilon, 1).ravel(), upper)
     # Adding the arguments carries NaN into the gradient as well.
-    return q + jnp.where(valid, 0, nan_unless(valid, p + epsilon))
+    return q.reshape(p.shape) + jnp.where(valid, 0, nan_unless(valid, p + epsilon))
 
 
 @compiled

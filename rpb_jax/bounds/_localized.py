@@ -54,7 +54,7 @@ def localized_bound(
     growth = (1 + xi) * n * jnp.expm1(lam / n)
     denominator = round_down(2 * lam - growth, 2 * lam + growth)
     ratio = round_up(numerator / jnp.where(denominator > 0, denominator, 1))
-    bound = ratio + jnp.where(denominator > 0, 0, jnp.inf).astype(ratio.dtype)
+    bound = ratio + jnp.where(denominator > 0, jnp.zeros_like(ratio), jnp.inf)
 
     valid = is_probability(risk, xi) & (xi < 1) & (kl >= 0) & is_size(n)
     valid &= (lam > 0) & jnp.isfinite(lam)

@@ -1,0 +1,1 @@
+"""Studies of the bounds on problems whose true risk is known exactly."""

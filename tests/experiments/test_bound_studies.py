@@ -1,0 +1,86 @@
+"""A quick, seeded part of each study of the bounds."""
+
+import json
+import pathlib
+
+import jax
+import numpy as np
+import pytest
+
+from experiments.bound_studies import (
+    checks,
+    localized_prior,
+    problems,
+    two_classifiers,
+    validity,
+    variance,
+)
+
+RESULTS = pathlib.Path(__file__).parents[2] / "experiments/results/bound_studies"
+
+
+@pytest.fixture(autouse=True)
+def compile_quickly():
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+def stored(name):
+    return json.loads((RESULTS / f"{name}.json").read_bytes())
+
+
+def test_bounds_survive_the_overfitting_that_exposes_the_planted_faults():
+    chosen = checks.exact_averages, checks.exact_recursion, checks.dropped_kl, checks.leaked_prior
+    outcomes = validity.measure(validity.noise_problem(40), dict.fromkeys(chosen, checks.DELTA))
+    exceeded = {name for name, outcome in outcomes.items() if outcome.rate > outcome.allowed}
+    assert exceeded == {"dropped KL term", "prior that saw the evaluation data"}
+    assert all(outcomes[name].is_caught for name in exceeded)
+
+
+def test_shared_draws_are_caught_only_when_counted_as_independent():
+    both = dict.fromkeys(
+        [checks.shared_draws, checks.miscounted_draws], checks.DELTA + checks.DELTA_MC
+    )
+    honest, miscounted = validity.measure(validity.graded_problem(100), both).values()
+    assert honest.rate <= honest.allowed and miscounted.is_caught
+
+
+def test_exact_failure_probabilities_reach_delta_and_do_not_pass_it():
+    outcomes = validity.single_classifier(12, ["upper"])
+    assert not any(outcome.is_caught for outcome in outcomes.values())
+    assert outcomes["binomial_tail_bound"].rate > 0.999 * checks.DELTA
+
+
+def test_enumeration_lists_every_sample_with_its_probability():
+    problem = problems.enumerated((0.5, 0.35, 0.15), (2, 3))
+    means = problem.probabilities @ problem.losses.astype(float).mean(-1)
+    np.testing.assert_allclose(means, problem.risks)
+
+
+def test_bounds_in_expectation_are_above_the_exact_regret():
+    results = two_classifiers.run()
+    for sweep in "by_n", "by_gap":
+        for name, values in results[sweep].items():
+            assert (values >= results[sweep]["exact regret"]).all()
+            np.testing.assert_allclose(values, stored("two_classifiers")[sweep][name], 1e-5, 1e-300)
+    two_classifiers.plot(results)
+
+
+def test_variance_study_reproduces_its_stored_results():
+    results = variance.run()
+    for title in variance.PANELS:
+        for name, values in results[title].items():
+            np.testing.assert_allclose(values, stored("variance")[title][name], atol=1e-5)
+    variance.plot(results)
+
+
+@pytest.mark.parametrize("problem", [localized_prior.thresholds, localized_prior.needle])
+def test_localized_study_gives_a_certificate_for_every_stored_curve(problem):
+    shapes = jax.eval_shape(
+        lambda key: localized_prior.certificates(problem(key, 128)), jax.random.key(0)
+    )
+    assert shapes.keys() == stored("localized_prior")[problem.__name__].keys()
+    assert all(shape.shape == () for shape in shapes.values())
+    localized_prior.plot(stored("localized_prior"))
