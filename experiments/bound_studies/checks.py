@@ -1,6 +1,7 @@
 """Which bounds are false on one sample of a finite class, under posteriors that overfit."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -73,7 +74,7 @@ def exact_averages(problem: Problem, key: jax.Array, losses: jax.Array) -> Failu
     n, posteriors = losses.shape[1], _posteriors(problem, losses)
     truth, risk = posteriors @ problem.risks, finite.empirical_risk(losses, posteriors)
     tails = posteriors @ bounds.binary_decomposition(losses, problem.support).mean(1)
-    given = {"kl": _kl(posteriors), "n": n, "delta": DELTA}
+    given: dict[str, Any] = {"kl": _kl(posteriors), "n": n, "delta": DELTA}
     kl_interval = bounds.pac_bayes_kl_bound(risk, **given, side="both")
     split_interval = bounds.pac_bayes_split_kl_bound(
         tails.clip(0, 1), problem.support, **given, side="both"
@@ -115,7 +116,7 @@ def sampled_averages(problem: Problem, key: jax.Array, losses: jax.Array) -> Fai
     prior = jnp.full(count, 1 / count)
     posterior = (_adversary(problem, losses) + prior) / 2
     truth = posterior @ problem.risks
-    given = {"kl": _kl(posterior), "delta": DELTA, "delta_mc": DELTA_MC}
+    given: dict[str, Any] = {"kl": _kl(posterior), "delta": DELTA, "delta_mc": DELTA_MC}
     counts = _counts(key, losses, posterior, prior)
 
     def loss_fn(key: jax.Array, column: jax.Array) -> jax.Array:

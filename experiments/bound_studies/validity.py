@@ -5,6 +5,7 @@ Exits with status 1 if a bound fails more often than its δ allows, or a planted
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,8 @@ from scipy import stats
 
 from experiments.bound_studies import checks, output, problems
 from rpb_jax import bounds
+
+Side = Literal["upper", "lower", "both"]
 
 _SAMPLES = flags.DEFINE_integer("samples", 1000, "Samples of each simulated problem.", 1)
 
@@ -58,17 +61,19 @@ def measure(
     }
 
 
-def _worst(bound: np.ndarray, side: str, truths: np.ndarray, chances: np.ndarray) -> Outcome:
+def _worst(bound: np.ndarray, side: Side, truths: np.ndarray, chances: np.ndarray) -> Outcome:
     """The largest failure probability, given each sample's chance (columns) under each truth."""
-    low, high = {"upper": (-np.inf, bound), "lower": (bound, np.inf), "both": bound}[side]
+    low = bound[0] if side == "both" else bound if side == "lower" else -np.inf
+    high = bound[1] if side == "both" else bound if side == "upper" else np.inf
     holds = (low <= truths[:, None]) & (truths[:, None] <= high)
     return Outcome(float((chances * ~holds).sum(-1).max()), checks.DELTA)
 
 
-def single_classifier(n: int, sides: Sequence[str]) -> dict[str, Outcome]:
+def single_classifier(n: int, sides: Sequence[Side]) -> dict[str, Outcome]:
     """Bounds on one mean: exact failure probabilities at the worst of many distributions."""
     errors = np.arange(n + 1)
-    coins = {f"kl_bound, {side}": side for side in sides} | {"binomial_tail_bound": "upper"}
+    coins: dict[str, Side] = {f"kl_bound, {side}": side for side in sides}
+    coins["binomial_tail_bound"] = "upper"
     outcomes = {}
     for name, side in coins.items():
         if name == "binomial_tail_bound":
@@ -106,7 +111,8 @@ def run(samples: int) -> dict[str, dict[str, Outcome]]:
     noise, graded = noise_problem(samples), graded_problem(samples)
     halves = problems.independent(2, np.linspace(0, 0.5, 128), (100, 100), samples, halves=0.8)
     faults = dict(checks.FAULTY)
-    miscounted = {checks.miscounted_draws: faults.pop(checks.miscounted_draws)}
+    miscounting: checks.Check = checks.miscounted_draws
+    miscounted = {miscounting: faults.pop(miscounting)}
     return {
         "one classifier": single_classifier(30, ("upper", "lower", "both")),
         "enumerated": measure(
