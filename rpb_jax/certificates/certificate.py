@@ -59,6 +59,15 @@ class MeanNetworkBound:
     bound: float
     confidence: float
 
+    def statement(self) -> str:
+        """The statement in words."""
+        percent = _percent(self.confidence)
+        return (
+            f"The network of mean weights is not the certified classifier. As a separate statement "
+            f"at {percent} confidence, its {self.test_error:.4f} on {self.n_test} test examples "
+            f"bounds its own true error by {rounded_up(self.bound)}."
+        )
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Certificate:
@@ -93,27 +102,27 @@ class Certificate:
         """The text of `certificate.json`."""
         return json.dumps(dataclasses.asdict(self), indent=1, allow_nan=False) + "\n"
 
-    def statement(self) -> str:
+    def statement(self, stage: int | None = None) -> str:
         """What is guaranteed, of which classifier and at what confidence, in one sentence."""
-        if self.stages[-1].kl is None:
-            classifier = "the trained network"
-        else:
-            classifier = (
-                f"the randomized classifier of stage {len(self.stages)} "
-                "(fresh weights for every prediction)"
-            )
-        return guarantee(classifier, self.tightest, self.confidence, self.loss)
+        t = stage or len(self.stages)
+        certified = self.stages[t - 1]
+        classifier = "the trained network" if certified.kl is None else randomized_classifier(t)
+        return guarantee(classifier, certified.tightest, self.confidence, self.loss)
 
     def __str__(self) -> str:
         return self.statement()
 
 
+def randomized_classifier(t: int) -> str:
+    """Names π_t in a sentence."""
+    return f"the randomized classifier of stage {t} (fresh weights for every prediction)"
+
+
 def guarantee(classifier: str, bound: float, confidence: float, loss: str = "zero_one") -> str:
     """The sentence that states a bound, rounded so that it claims no more than was shown."""
     risk = "error rate" if loss == "zero_one" else f"expected loss ({loss})"
-    percent = (decimal.Decimal(str(confidence)) * 100).normalize()
     return (
-        f"With {percent:f}% confidence, {classifier} has a true {risk} of at most "
+        f"With {_percent(confidence)} confidence, {classifier} has a true {risk} of at most "
         f"{rounded_up(bound)} on new examples from the same distribution."
     )
 
@@ -121,3 +130,7 @@ def guarantee(classifier: str, bound: float, confidence: float, loss: str = "zer
 def rounded_up(bound: float) -> str:
     """An upper bound to four decimals: rounding to the nearest could print a false one."""
     return str(decimal.Decimal(bound).quantize(decimal.Decimal("0.0001"), decimal.ROUND_CEILING))
+
+
+def _percent(confidence: float) -> str:
+    return f"{(decimal.Decimal(str(confidence)) * 100).normalize():f}%"

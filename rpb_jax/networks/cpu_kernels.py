@@ -5,7 +5,6 @@ Each rule computes what the operation that it replaces computes, or declines.
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -68,12 +67,12 @@ def _patches(window: _Window, images: jax.Array) -> jax.Array:
     return gathered.reshape(count, len(rows), len(columns), -1)
 
 
-def _in_groups(window: _Window, *batches: jax.Array) -> list[jax.Array]:
-    """Divides the leading axis into equal groups whose patches fit the cache."""
-    count, *image_shape = batches[0].shape
-    fitting = max(1, _PATCH_BYTES // (4 * math.prod(image_shape) * math.prod(window.size)))
-    group = max(size for size in range(1, min(count, fitting) + 1) if count % size == 0)
-    return [batch.reshape(-1, group, *batch.shape[1:]) for batch in batches]
+def _in_groups(window: _Window, images: jax.Array, *others: jax.Array) -> list[jax.Array]:
+    """Divides the leading axes into equal groups whose patches fit the cache."""
+    patch_bytes = 4 * math.prod(images.shape[1:]) * math.prod(window.size)
+    fitting = max(1, min(len(images), _PATCH_BYTES // patch_bytes))
+    group = max(size for size in range(1, fitting + 1) if len(images) % size == 0)
+    return [batch.reshape(-1, group, *batch.shape[1:]) for batch in (images, *others)]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -83,10 +82,7 @@ def _convolve(window: _Window, images: jax.Array, kernel: jax.Array) -> jax.Arra
         product = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])
         return product.reshape(*patches.shape[:-1], -1)
 
-    (groups,) = _in_groups(window, images)
-    if len(groups) == 1:
-        return convolve_group(images)
-    outputs = lax.map(convolve_group, groups)
+    outputs = lax.map(convolve_group, *_in_groups(window, images))
     return outputs.reshape(-1, *outputs.shape[2:])
 
 
@@ -96,21 +92,21 @@ def _convolve_forward(window: _Window, images: jax.Array, kernel: jax.Array) -> 
 
 def _convolve_backward(window: _Window, saved: Any, cotangent: jax.Array) -> Any:
     images, kernel = saved
+    matrix = kernel.reshape(-1, kernel.shape[-1])
+    groups, cotangents = _in_groups(window, images, cotangent)
 
-    def add_group(total: jax.Array, group: Sequence[jax.Array]) -> tuple[jax.Array, None]:
-        patches = _patches(window, group[0]).reshape(-1, len(total))
-        return total + patches.T @ group[1].reshape(len(patches), -1), None
+    def add_group(total: jax.Array, pair: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        patches = _patches(window, pair[0]).reshape(-1, len(matrix))
+        return total + patches.T @ pair[1].reshape(len(patches), -1), None
 
-    zero = jnp.zeros_like(kernel).reshape(-1, kernel.shape[-1])
-    of_kernel, _ = lax.scan(add_group, zero, _in_groups(window, images, cotangent))
-    # XLA's gradient with respect to the images is as fast as a matrix product already.
-    (of_images,) = jax.linear_transpose(
-        lambda x: lax.conv_general_dilated(
-            x, kernel, window.strides, window.padding, dimension_numbers=_CHANNELS_LAST
-        ),
-        images,
-    )(cotangent)
-    return of_images, of_kernel.reshape(kernel.shape)
+    def spread_back(outer: jax.Array) -> jax.Array:
+        shares = outer.reshape(-1, outer.shape[-1]) @ matrix.T
+        scatter = jax.linear_transpose(functools.partial(_patches, window), groups[0])
+        return scatter(shares.reshape(*outer.shape[:-1], -1))[0]
+
+    # Two loops, so that XLA can drop the second where the images are the network's input.
+    of_kernel, _ = lax.scan(add_group, jnp.zeros_like(matrix), (groups, cotangents))
+    return lax.map(spread_back, cotangents).reshape(images.shape), of_kernel.reshape(kernel.shape)
 
 
 _convolve.defvjp(_convolve_forward, _convolve_backward)
@@ -120,43 +116,46 @@ def _max_pool_rule(images: jax.Array, **params: Any) -> jax.Array | None:
     window = tuple(params["window_dimensions"])
     tiles = (
         window == tuple(params["window_strides"])
+        and len(window) >= 3
+        and {*window[:-3], window[-1]} == {1}
         and math.prod(window) <= 16
-        and jnp.issubdtype(images.dtype, jnp.floating)
+        and images.dtype == jnp.float32
         and all(pads == (0, 0) for pads in params["padding"])
         and {*params["base_dilation"], *params["window_dilation"]} == {1}
-        and all(extent % size == 0 for extent, size in zip(images.shape, window, strict=True))
     )
-    return _max_pool(window, images) if tiles else None
+    if not tiles:
+        return None
+    *leading, height, width, channels = images.shape
+    rows, columns = height // window[-3], width // window[-2]
+    whole = images[..., : rows * window[-3], : columns * window[-2], :]
+    pooled = _max_of_tiles(
+        window[-3:-1], whole.reshape(-1, window[-3], columns, window[-2], channels)
+    )
+    return pooled.reshape(*leading, rows, columns, channels)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _max_pool(window: tuple[int, ...], images: jax.Array) -> jax.Array:
-    return _max_pool_forward(window, images)[0]
+def _max_of_tiles(window: tuple[int, ...], tiles: jax.Array) -> jax.Array:
+    """The maximum over axes 1 and 3."""
+    return _max_of_tiles_forward(window, tiles)[0]
 
 
-def _max_pool_forward(window: tuple[int, ...], images: jax.Array) -> tuple[jax.Array, jax.Array]:
-    corners = [lax.slice(images, start, images.shape, window) for start in np.ndindex(*window)]
-    largest = functools.reduce(jnp.maximum, corners)
+def _max_of_tiles_forward(window: tuple[int, ...], tiles: jax.Array) -> tuple[jax.Array, jax.Array]:
+    entries = [tiles[:, row, :, column] for row, column in np.ndindex(*window)]
+    largest = jnp.max(tiles, axis=(1, 3))
+    winner = jnp.zeros_like(largest)
     # Of equal entries the first wins, as in XLA's gradient.
-    winner = jnp.zeros(largest.shape, jnp.int8)
-    for index in reversed(range(len(corners))):
-        winner = jnp.where(corners[index] == largest, np.int8(index), winner)
+    for index, entry in reversed(list(enumerate(entries))):
+        winner = jnp.where(entry == largest, index, winner)
     return largest, winner
 
 
-def _max_pool_backward(window: tuple[int, ...], winner: jax.Array, cotangent: jax.Array) -> Any:
-    tile_axes = tuple(range(1, 2 * len(window), 2))
-    within_tile = np.arange(math.prod(window), dtype=np.int8).reshape(window)
-    spread = jnp.where(
-        jnp.expand_dims(winner, tile_axes)
-        == np.expand_dims(within_tile, [a - 1 for a in tile_axes]),
-        jnp.expand_dims(cotangent, tile_axes),
-        0,
-    )
-    return (spread.reshape(np.multiply(winner.shape, window)),)
+def _max_of_tiles_backward(window: tuple[int, ...], winner: jax.Array, cotangent: jax.Array) -> Any:
+    places = np.arange(math.prod(window), dtype=np.float32).reshape(1, window[0], 1, window[1], 1)
+    return (jnp.where(winner[:, None, :, None] == places, cotangent[:, None, :, None], 0),)
 
 
-_max_pool.defvjp(_max_pool_forward, _max_pool_backward)
+_max_of_tiles.defvjp(_max_of_tiles_forward, _max_of_tiles_backward)
 
 
 def rules_for(platform: str) -> dict[str, Rule]:

@@ -1,7 +1,7 @@
 """Outputs of classifiers drawn from a Gaussian: a fresh one for each example, or one a batch."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
@@ -13,10 +13,11 @@ from rpb_jax.networks import cpu_kernels, exactness, noise
 from rpb_jax.networks import program as programs
 from rpb_jax.networks.gaussian import Gaussian, by_path
 from rpb_jax.networks.network import Network
-from rpb_jax.networks.program import Program, Rule, Values
+from rpb_jax.networks.program import Program, Values
 
-# On a CPU, examples with their own weights go through in groups that fit the cache.
-_GROUP_BYTES = 12 * 2**20
+# Examples with their own weights share no work. On a CPU, past this size, they go through those
+# layers one by one, in the cache.
+_ONE_BY_ONE_BYTES = 64 * 2**10
 
 
 class Outputs(NamedTuple):
@@ -60,6 +61,9 @@ class _Layout:
             zip(frozen, jax.tree.leaves(network.frozen), strict=True)
         )
 
+    def drawn_values(self, weights: list[jax.Array]) -> Values:
+        return {self.leaves[leaf]: w for leaf, w in zip(self.drawn, weights, strict=True)}
+
     def bytes_per_example(self, stop: int | None = None) -> int:
         results = [out for op in self.program.operations[:stop] for out in op.outvars]
         drawn = [self.leaves[leaf] for leaf in self.drawn]
@@ -82,15 +86,17 @@ def fresh_outputs(
     """
     with jax.default_matmul_precision("highest"):
         layout = _Layout.of(network, sample_activations=sample_activations)
-        sampler = _Sampler(layout, gaussian, cpu_kernels.rules_for(platform), noise.STANDARD_ROUNDS)
+        sampler = _Sampler(layout, gaussian, noise.STANDARD_ROUNDS)
         program, cut = layout.program, layout.first_product
         fixed = layout.fixed_values(network)
         later = [var for op in program.operations[cut:] for var in op.invars] + [program.output]
         needed = list(dict.fromkeys(var for var in later if isinstance(var, Var)))
         handed_on: list[Var] = []
 
-        def before_products(key: jax.Array, example: jax.Array) -> list[jax.Array]:
-            values = fixed | {program.inputs[-1]: example} | sampler.draw(key)
+        def before_products(
+            key: jax.Array, drawn: list[jax.Array], example: jax.Array
+        ) -> list[jax.Array]:
+            values = fixed | layout.drawn_values(drawn) | {program.inputs[-1]: example}
             sampler.run(key, values, range(cut))
             handed_on[:] = [var for var in needed if var in values and var not in fixed]
             return [values[var] for var in handed_on]
@@ -100,11 +106,12 @@ def fresh_outputs(
             sampler.run(key, values, range(cut, len(program.operations)))
             return programs.read(values, program.output)
 
-        group = len(x)
-        if platform == "cpu":
-            fitting = max(1, min(len(x), _GROUP_BYTES // layout.bytes_per_example(cut)))
-            group = max(size for size in range(1, fitting + 1) if len(x) % size == 0)
-        return jax.vmap(from_products)(keys, _map_in_groups(before_products, group, keys, x))
+        rows = (keys, jax.vmap(sampler.draw)(keys), x)
+        if platform == "cpu" and layout.bytes_per_example(cut) > _ONE_BY_ONE_BYTES:
+            handed = lax.map(lambda row: before_products(*row), rows)
+        else:
+            handed = jax.vmap(before_products)(*rows)
+        return jax.vmap(from_products)(keys, handed)
 
 
 def training_outputs(
@@ -123,9 +130,9 @@ def training_outputs(
     `rows` numbers the examples, for the activations that are sampled.
     """
     layout = _Layout.of(network, sample_activations=sample_activations)
-    sampler = _Sampler(layout, gaussian, {}, noise.TRAINING_ROUNDS)
+    sampler = _Sampler(layout, gaussian, noise.TRAINING_ROUNDS)
     program = layout.program
-    shared = layout.fixed_values(network) | sampler.draw(key)
+    shared = layout.fixed_values(network) | layout.drawn_values(sampler.draw(key))
     last = max(layout.products, default=None)
     last_is_gaussian = last is not None and exactness.gives_outputs(program, last, layout.leaves)
 
@@ -164,19 +171,16 @@ def bytes_per_example(network: Network, *, sample_activations: bool = True) -> i
 class _Sampler:
     """Runs a layout's operations on one example. Leaf i always takes stream i of a key."""
 
-    def __init__(
-        self, layout: _Layout, gaussian: Gaussian, rules: Mapping[str, Rule], rounds: int
-    ) -> None:
-        self._layout, self._rules, self._rounds = layout, rules, rounds
+    def __init__(self, layout: _Layout, gaussian: Gaussian, rounds: int) -> None:
+        self._layout, self._rounds = layout, rounds
         self._means, self._stds = jax.tree.leaves(gaussian.mean), jax.tree.leaves(gaussian.std)
         self._skipped = {i for product in layout.products.values() for i in product.rearrangements}
 
-    def draw(self, key: jax.Array) -> Values:
-        return {
-            self._layout.leaves[leaf]: self._means[leaf]
-            + self._stds[leaf] * self._normal(key, leaf, self._means[leaf].shape)
+    def draw(self, key: jax.Array) -> list[jax.Array]:
+        return [
+            self._means[leaf] + self._stds[leaf] * self._normal(key, leaf, self._means[leaf].shape)
             for leaf in self._layout.drawn
-        }
+        ]
 
     def run(self, key: jax.Array, values: Values, indices: Iterable[int]) -> list[jax.Array]:
         """Returns the scale and the standard noise of the last product that it sampled."""
@@ -186,7 +190,7 @@ class _Sampler:
             if index in self._skipped:
                 continue
             if (product := self._layout.products.get(index)) is None:
-                programs.run([operations[index]], values, self._rules)
+                programs.run([operations[index]], values, {})
                 continue
             inputs = programs.read(values, operations[index].invars[1 - product.side])
             mean = self._multiply(index, inputs, self._means[product.leaf])
@@ -204,17 +208,10 @@ class _Sampler:
         return lax.dot_general(*operands, operations[index].params["dimension_numbers"])
 
     def _normal(self, key: jax.Array, leaf: int, shape: tuple[int, ...]) -> jax.Array:
-        # Without the barrier, XLA draws the noise again wherever it is used.
-        return lax.optimization_barrier(noise.normal(key, leaf + 1, shape, self._rounds))
+        return noise.normal(key, leaf + 1, shape, self._rounds)
 
 
 def _safe_sqrt(variance: jax.Array) -> jax.Array:
     """A square root whose gradient at 0 (an input of all zeros) is 0, not NaN."""
     zero = variance == 0
     return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, variance)))
-
-
-def _map_in_groups(function: Callable, group: int, *batches: jax.Array) -> list[jax.Array]:
-    if group == len(batches[0]):
-        return jax.vmap(function)(*batches)
-    return lax.map(lambda rows: function(*rows), batches, batch_size=group)

@@ -12,9 +12,9 @@ from rpb_jax.networks.devices import Devices, Feed
 from rpb_jax.networks.gaussian import Gaussian
 from rpb_jax.networks.network import Network
 
-_CHUNK_BYTES = 256 * 2**20
-_MAX_CHUNK = {"cpu": 1024}
-_MAX_CHUNK_ON_ACCELERATORS = 8192
+# For each device: the bytes of a chunk, and its examples at most. A CPU's should fit its cache.
+_LIMITS_ON_CPU = (128 * 2**20, 256)
+_LIMITS_ON_ACCELERATORS = (2**30, 8192)
 # Chunks in flight: enough to keep the devices busy while the host reads results.
 _QUEUE = 3
 
@@ -30,14 +30,14 @@ class Scorer:
         network: Network,
         devices: Devices,
         *,
-        chunk_bytes: int = _CHUNK_BYTES,
+        chunk_bytes: int | None = None,
         sample_activations: bool = True,
     ) -> None:
         self._network = devices.replicate(network)
         self._devices, self._sample_activations = devices, sample_activations
         each = sampling.bytes_per_example(network, sample_activations=sample_activations)
-        most = _MAX_CHUNK.get(devices.platform, _MAX_CHUNK_ON_ACCELERATORS)
-        fitting = max(1, min(most, chunk_bytes // each))
+        budget, most = _LIMITS_ON_CPU if devices.platform == "cpu" else _LIMITS_ON_ACCELERATORS
+        fitting = max(1, min(most, (chunk_bytes or budget) // each))
         self._chunk = 2 ** (fitting.bit_length() - 1) * devices.mesh.size
 
     def scores(

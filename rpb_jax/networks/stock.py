@@ -35,6 +35,28 @@ class MLP(nn.Module):
         return nn.Dense(self.num_classes, kernel_init=_cut_normal)(x)
 
 
+class _Conv(nn.Module):
+    """Convolution, bias, ReLU and max pooling."""
+
+    filters: int
+    side: int
+    pool: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        shape = (*(min(self.side, side) for side in x.shape[1:3]), x.shape[-1], self.filters)
+        init = _uniform(math.prod(shape[:-1]))
+        kernel, bias = self.param("kernel", init, shape), self.param("bias", init, shape[-1:])
+        x = jax.lax.conv_general_dilated(
+            x, kernel, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
+        )
+        if self.pool > 1:
+            window = tuple(min(self.pool, side) for side in x.shape[1:3])
+            x = nn.max_pool(x, window, window)
+        # Bias and ReLU commute with the maximum, and after it have a quarter of the work.
+        return nn.relu(x + bias)
+
+
 class CNN(nn.Module):
     """Convolutions without padding, max pooling, one hidden dense layer.
 
@@ -60,14 +82,8 @@ class CNN(nn.Module):
         height, width, *_ = (*x.shape[1:], 1, 1)
         x = x.reshape(len(x), height, width, -1).astype(jnp.float32)
         for index, filters in enumerate(self.filters, 1):
-            window = tuple(min(self.kernel, side) for side in x.shape[1:3])
-            init = _uniform(math.prod(window) * x.shape[-1])
-            x = nn.Conv(filters, window, padding="VALID", kernel_init=init, bias_init=init)(x)
-            if self.pool_each or index == len(self.filters):
-                pool = tuple(min(2, side) for side in x.shape[1:3])
-                x = nn.max_pool(x, pool, pool)
-            # ReLU commutes with the maximum, and after it has a quarter of the work.
-            x = nn.relu(x)
+            pool = self.pool_each or index == len(self.filters)
+            x = _Conv(filters, self.kernel, 2 if pool else 1, name=f"Conv_{index - 1}")(x)
         x = nn.relu(self._dense(self.hidden, x.reshape(len(x), -1)))
         return self._dense(self.num_classes, x)
 

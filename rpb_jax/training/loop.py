@@ -23,7 +23,7 @@ from rpb_jax.training.step import Batch, Goal, Info, State, Trainer
 # A stage's diagnostics are averaged over this many equal stretches of it.
 WINDOWS = 40
 _MAX_STEPS_PER_CALL = 256
-_SECONDS_PER_CALL = 2.0
+_SECONDS_PER_CALL = 5.0
 _PIECE_BYTES = 32 * 2**20
 # The reference is fixed, so its losses are drawn ahead; the passes take turns with them.
 _REFERENCE_DRAWS = 4

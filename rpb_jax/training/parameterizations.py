@@ -27,8 +27,9 @@ def softplus(rho: jax.Array) -> jax.Array:
 
 @softplus.defjvp
 def _softplus_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    # The barrier keeps XLA from computing the logarithm again at each use.
-    return jax.lax.optimization_barrier(softplus(*primals)), jax.nn.sigmoid(*primals) * tangents[0]
+    std = softplus(*primals)
+    # The slope e^ρ/(1 + e^ρ), from the value that is at hand.
+    return std, jnp.exp(primals[0] - std) * tangents[0]
 
 
 def inverse_softplus(std: jax.Array) -> jax.Array:

@@ -1,0 +1,108 @@
+"""The paper's recipe in plain PyTorch: one weight draw a batch, one an example in evaluation."""
+
+import copy
+import itertools
+import math
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+PRIOR_STD = 0.03
+P_MIN = 1e-5
+SLOPE = 3.0
+GAMMA = 0.5
+
+
+class GaussianWeights(nn.Module):
+    """A tensor of independent normal weights, with σ = softplus(ρ)."""
+
+    def __init__(self, *shape: int, fan_in: int) -> None:
+        super().__init__()
+        self.mean = nn.Parameter(torch.randn(shape) / math.sqrt(fan_in))
+        self.rho = nn.Parameter(torch.full(shape, math.log(math.expm1(PRIOR_STD))))
+        self.register_buffer("prior_mean", self.mean.detach().clone())
+        self.register_buffer("prior_std", torch.full(shape, PRIOR_STD))
+
+    def forward(self) -> torch.Tensor:
+        std = functional.softplus(self.rho)
+        if self.training:
+            ratio, shift = std / self.prior_std, (self.mean - self.prior_mean) / self.prior_std
+            self.kl = ((ratio**2 + shift**2 - 1) / 2 - ratio.log()).sum()
+        return self.mean + std * torch.randn_like(std)
+
+
+class Layer(nn.Module):
+    """A dense layer, or a 3×3 convolution."""
+
+    def __init__(self, inputs: int, outputs: int, *, convolution: bool = False) -> None:
+        super().__init__()
+        shape = (outputs, inputs, 3, 3) if convolution else (outputs, inputs)
+        self.kernel = GaussianWeights(*shape, fan_in=math.prod(shape[1:]))
+        self.bias = GaussianWeights(outputs, fan_in=math.prod(shape[1:]))
+        self.operation = functional.conv2d if convolution else functional.linear
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.operation(x, self.kernel(), self.bias())
+
+
+def dense_network() -> nn.Module:
+    """784-600-600-600-10."""
+    layers: list[nn.Module] = [nn.Flatten()]
+    for inputs, outputs in itertools.pairwise((784, 600, 600, 600)):
+        layers += [Layer(inputs, outputs), nn.ReLU()]
+    return nn.Sequential(*layers, Layer(600, 10))
+
+
+def convolutional_network() -> nn.Module:
+    """Two convolutions, pooling and two dense layers, in the order that rpb_jax uses."""
+    return nn.Sequential(
+        Layer(1, 32, convolution=True),
+        nn.ReLU(),
+        Layer(32, 64, convolution=True),
+        nn.MaxPool2d(2),
+        nn.ReLU(),
+        nn.Flatten(),
+        Layer(9216, 128),
+        nn.ReLU(),
+        Layer(128, 10),
+    )
+
+
+def bounded_cross_entropy(logits: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    clamped = functional.log_softmax(logits, -1).clamp(min=math.log(P_MIN))
+    return functional.cross_entropy(SLOPE * clamped, y, reduction="none")
+
+
+class Stage:
+    """One stage of the recursion, trained on the excess loss over its prior."""
+
+    def __init__(self, network: nn.Module, n_eval: int = 60000, delta: float = 0.025) -> None:
+        self.posterior, self.reference = network, copy.deepcopy(network).eval()
+        self.optimizer = torch.optim.SGD(network.parameters(), lr=0.005, momentum=0.95)
+        self.n_eval, self.confidence = n_eval, math.log(2 * math.sqrt(n_eval) / delta)
+        self.weights = [part for part in network.modules() if isinstance(part, GaussianWeights)]
+
+    def step(self, x: torch.Tensor, y: torch.Tensor) -> None:
+        self.posterior.train()
+        with torch.no_grad():
+            reference = bounded_cross_entropy(self.reference(x), y)
+        excess = bounded_cross_entropy(self.posterior(x), y) - GAMMA * reference
+        kl = sum(part.kl for part in self.weights)
+        penalty = ((kl + self.confidence) / (2 * self.n_eval)).sqrt()
+        objective = sum(
+            weight * (torch.sigmoid(SLOPE * (excess - threshold)).mean() + penalty)
+            for threshold, weight in ((0, GAMMA), (1 - GAMMA, 1 - GAMMA), (1, GAMMA))
+        )
+        self.optimizer.zero_grad()
+        objective.backward()
+        self.optimizer.step()
+
+    @torch.inference_mode()
+    def errors(self, x: torch.Tensor, y: torch.Tensor) -> int:
+        """Counts errors, with fresh weights for each example."""
+        self.posterior.eval()
+        return sum(
+            int(self.posterior(one[None]).argmax() != label)
+            for one, label in zip(x, y, strict=True)
+        )

@@ -1,0 +1,5 @@
+"""`python -m rpb_jax` is the `rpb` command."""
+
+from rpb_jax.cli.main import run
+
+run()

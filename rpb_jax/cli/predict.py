@@ -1,0 +1,38 @@
+"""Predict with the certified classifier: a fresh draw of the weights for each example."""
+
+import pathlib
+import secrets
+
+from absl import flags
+
+from rpb_jax.cli import common_flags
+from rpb_jax.errors import RpbError
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    common_flags.define_workdir(values)
+    common_flags.define_data(values, None, "The file of inputs; labels are ignored.", required=True)
+    flags.DEFINE_string("output", None, "The .csv or .npy file to write.", values, required=True)
+    common_flags.define_own_model(values)
+    stage = "The stage that predicts (default: the certified one)."
+    flags.DEFINE_integer("stage", None, stage, flag_values=values)
+    seed = "Repeats the draws. Reusing it reuses classifiers (default: fresh entropy)."
+    flags.DEFINE_integer("seed", None, seed, 0, 2**64 - 1, flag_values=values)
+
+
+def run(values: flags.FlagValues) -> None:
+    import jax
+    import numpy as np
+
+    import rpb_jax
+
+    if pathlib.Path(values.output).resolve() == pathlib.Path(values.dataset).resolve():
+        raise RpbError("--output is the file of inputs, which would be lost: choose another")
+    run = rpb_jax.load_run(values.workdir, common_flags.named_model(values))
+    inputs = rpb_jax.data.load_inputs(values.dataset, **common_flags.read_options(values))
+    seed = secrets.randbits(64) if values.seed is None else values.seed
+    key = jax.random.wrap_key_data(np.array(divmod(seed, 2**32), np.uint32), impl="threefry2x32")
+    labels = run.predict(key, inputs, stage=values.stage)
+    rpb_jax.data.write_predictions(values.output, labels)
+    print(f"Wrote {len(labels)} predictions to {values.output}.")
+    print(run.certificate.statement(values.stage))
