@@ -1,7 +1,7 @@
 """Train a classifier and certify its true error with Recursive PAC-Bayes.
 
 The public names are those in `__all__` here and in the `__all__` of `bounds`, `certificates`,
-`networks`, `training` and `data`. Each is imported when it is first used, so that
+`networks`, `training`, `data` and `streams`. Each is imported when it is first used, so that
 `import rpb_jax.bounds` and `rpb --help` do not wait for Flax.
 """
 
@@ -9,7 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rpb_jax import bounds, certificates, data, networks, training
+    from rpb_jax import bounds, certificates, data, networks, streams, training
     from rpb_jax.certificates import Certificate, certify
     from rpb_jax.errors import RpbError, RpbWarning
     from rpb_jax.networks import Model
@@ -57,6 +57,7 @@ __all__ = [
     "load_run",
     "measure",
     "networks",
+    "streams",
     "train",
     "training",
     "verify",

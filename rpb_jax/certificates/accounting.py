@@ -80,7 +80,7 @@ def stage_bounds(
     m = counts.total
     with float64_on_host():
         events = [m - counts.reference_only, counts.posterior_only + counts.both]
-        frequencies = np.array([_fraction_up(k, m) for k in (*events, counts.posterior_only)])
+        frequencies = np.array([fraction_up(k, m) for k in (*events, counts.posterior_only)])
         # An event without a share gets delta = 0, and so the trivial bound 1.
         tails = bounds.sampled_pac_bayes_kl_bound(
             frequencies,
@@ -95,7 +95,7 @@ def stage_bounds(
 
         test_set = 1.0
         if share := shares.get("reference_test_set"):
-            error = _fraction_up(counts.reference_only + counts.both, m)
+            error = fraction_up(counts.reference_only + counts.both, m)
             test_set = float(bounds.kl_bound(error, n=n, delta=share.delta))
         carried, best_carried = min(reference.bound, test_set), min(reference.tightest, test_set)
 
@@ -190,7 +190,8 @@ def _after_choosing_prior(shares: Mapping[Claim, Share], index: int) -> dict[Cla
     }
 
 
-def _fraction_up(count: int, total: int) -> float:
+def fraction_up(count: int, total: int) -> float:
+    """count/total, rounded up."""
     return abs(round_down(Fraction(-count, total)))
 
 
@@ -207,13 +208,23 @@ def _check_fit(plan: Plan, evidence: Evidence) -> None:
             raise RpbError(
                 f"stage {t} must have a KL unless it is deterministic, and none if it is"
             )
-        if measured.kl is not None and not 0 <= measured.kl < math.inf:
-            raise RpbError(
-                f"the KL of stage {t} is {measured.kl}: it must be finite and at least 0"
-            )
-        counts = measured.counts or Counts()
+        if measured.kl is not None:
+            check_kl(t, measured.kl)
         expected = 0 if stage.evaluate is None else len(stage.evaluate) * plan.draws
-        if counts.total != expected:
-            raise RpbError(f"the counts of stage {t} sum to {counts.total}, not to {expected}")
-        if stage.reference == "none" and counts.reference_only + counts.both:
-            raise RpbError(f"the counts of stage {t} show errors of a reference that it has not")
+        check_counts(
+            t, measured.counts or Counts(), expected, has_reference=stage.reference != "none"
+        )
+
+
+def check_kl(t: int, kl: float) -> None:
+    """Refuses a number that is no KL."""
+    if not 0 <= kl < math.inf:
+        raise RpbError(f"the KL of stage {t} is {kl}: it must be finite and at least 0")
+
+
+def check_counts(t: int, counts: Counts, expected: int, *, has_reference: bool) -> None:
+    """Refuses counts that the stage's draws cannot have given."""
+    if counts.total != expected:
+        raise RpbError(f"the counts of stage {t} sum to {counts.total}, not to {expected}")
+    if not has_reference and counts.reference_only + counts.both:
+        raise RpbError(f"the counts of stage {t} show errors of a reference, but it has none")

@@ -2,7 +2,8 @@
 
 import dataclasses
 import decimal
-import json
+
+import msgspec
 
 from rpb_jax.certificates.evidence import Counts
 from rpb_jax.certificates.ledger import Share
@@ -100,7 +101,7 @@ class Certificate:
 
     def to_json(self) -> str:
         """The text of `certificate.json`."""
-        return json.dumps(dataclasses.asdict(self), indent=1, allow_nan=False) + "\n"
+        return to_json(self)
 
     def statement(self, stage: int | None = None) -> str:
         """What is guaranteed, of which classifier and at what confidence, in one sentence."""
@@ -111,6 +112,12 @@ class Certificate:
 
     def __str__(self) -> str:
         return self.statement()
+
+
+def to_json(record: object) -> str:
+    """Dataclasses and plain data as indented JSON. NumPy's scalars count as Python's."""
+    compact = msgspec.json.encode(record, enc_hook=lambda scalar: scalar.item())
+    return msgspec.json.format(compact, indent=1).decode() + "\n"
 
 
 def randomized_classifier(t: int) -> str:

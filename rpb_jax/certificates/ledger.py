@@ -93,8 +93,7 @@ class Ledger:
     @property
     def confidence(self) -> float:
         """The probability with which all of the ledger's inequalities hold together."""
-        # In decimal, as the budgets were typed: 1 - 0.025 - 0.01 is then 0.965 exactly.
-        return float(1 - Fraction(str(self.delta)) - Fraction(str(self.delta_mc)))
+        return confidence_of(self.delta, self.delta_mc)
 
     def of_stage(self, stage: int) -> dict[Claim, Share]:
         """The shares of one stage, by claim."""
@@ -108,6 +107,11 @@ def check_budget(delta: float, delta_mc: float) -> None:
             raise RpbError(f"{name} must lie strictly between 0 and 1, not {value}")
     if delta + delta_mc >= 1:
         raise RpbError(f"delta + delta_mc must be below 1, but it is {delta + delta_mc:g}")
+
+
+def confidence_of(delta: float, delta_mc: float) -> float:
+    """1 − δ − δ′ in decimal, as the budgets were typed, so that it reads 0.965."""
+    return float(1 - Fraction(str(delta)) - Fraction(str(delta_mc)))
 
 
 def round_down(value: Fraction) -> float:

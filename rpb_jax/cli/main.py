@@ -9,10 +9,10 @@ from typing import Any
 
 from absl import flags
 
-from rpb_jax.cli import predict, train, verify
+from rpb_jax.cli import predict, train, update, verify
 from rpb_jax.errors import RpbError
 
-COMMANDS: dict[str, Any] = {"train": train, "verify": verify, "predict": predict}
+COMMANDS: dict[str, Any] = {"train": train, "verify": verify, "predict": predict, "update": update}
 _HELP = {"-h", "--help", "-help", "help"}
 _REFUSED, _MISUSED, _INTERRUPTED = 1, 2, 130
 
@@ -23,7 +23,12 @@ def run() -> None:
     for stream in (sys.stdout, sys.stderr):
         # A user's label or a Greek letter must not end a run on a terminal that lacks it.
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    sys.exit(main(sys.argv[1:]))
+    try:
+        sys.exit(main(sys.argv[1:]))
+    except BrokenPipeError:
+        # The reader, such as `head`, has gone; the flush at exit would fail once more.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(_REFUSED)
 
 
 def main(arguments: Sequence[str]) -> int:

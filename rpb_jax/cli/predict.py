@@ -25,10 +25,12 @@ def run(values: flags.FlagValues) -> None:
     import numpy as np
 
     import rpb_jax
+    from rpb_jax.streams.stored import is_stream
 
     if pathlib.Path(values.output).resolve() == pathlib.Path(values.dataset).resolve():
         raise RpbError("--output is the file of inputs, which would be lost: choose another")
-    run = rpb_jax.load_run(values.workdir, common_flags.named_model(values))
+    load = rpb_jax.streams.load if is_stream(values.workdir) else rpb_jax.load_run
+    run = load(values.workdir, common_flags.named_model(values))
     inputs = rpb_jax.data.load_inputs(values.dataset, **common_flags.read_options(values))
     seed = secrets.randbits(64) if values.seed is None else values.seed
     key = jax.random.wrap_key_data(np.array(divmod(seed, 2**32), np.uint32), impl="threefry2x32")

@@ -3,7 +3,20 @@
 from collections.abc import Sequence
 
 from rpb_jax.certificates.certificate import Certificate, rounded_up
+from rpb_jax.certificates.stream import StreamCertificate
 
+_STREAM_HEADER = (
+    "t",
+    "n_train",
+    "n_eval",
+    "error",
+    "KL",
+    "B_t",
+    "held_out",
+    "tightest",
+    "test",
+    "",
+)
 _HEADER = ("t", "n_train", "n_eval", "error", "excess", "KL/n", "E_t", "B_t", "tightest", "test")
 
 
@@ -30,6 +43,26 @@ def describe(certificate: Certificate) -> str:
     return "\n".join([*lines, certificate.statement()])
 
 
+def describe_stream(certificate: StreamCertificate) -> str:
+    """Every stage's current bounds, and the guarantee of the best."""
+    rows = [
+        (
+            str(t),
+            str(stage.n_train),
+            str(stage.n_eval),
+            _number(stage.counts.posterior_error if stage.n_eval else None),
+            f"{stage.kl:.1f}",
+            *map(rounded_up, (stage.bound, stage.held_out_bound, stage.tightest)),
+            _number(stage.test_error),
+            "best" if t == certificate.best_stage else "retired" * stage.retired,
+        )
+        for t, stage in enumerate(certificate.stages, 1)
+    ]
+    batches, n = len(certificate.history), certificate.history[-1].n_seen
+    deploy = f"After batch {batches} and {n} examples, deploy stage {certificate.best_stage}."
+    return "\n".join([_aligned([_STREAM_HEADER, *rows]), "", deploy, certificate.statement()])
+
+
 def _number(value: float | None) -> str:
     return "-" if value is None else f"{value:.4f}"
 
@@ -37,6 +70,6 @@ def _number(value: float | None) -> str:
 def _aligned(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
-        "  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True))
+        "  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
         for row in rows
     )

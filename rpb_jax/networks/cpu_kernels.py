@@ -33,7 +33,7 @@ def _convolution_rule(images: jax.Array, kernel: jax.Array, **params: Any) -> ja
         and images.dtype == kernel.dtype == jnp.float32
         and params["preferred_element_type"] in (None, jnp.float32)
         and all(
-            0 <= min(pads) and max(pads) < size <= extent + sum(pads)
+            min(pads) >= 0 and max(pads) < size <= extent + sum(pads)
             for pads, size, extent in zip(
                 params["padding"], kernel.shape, images.shape[1:], strict=False
             )

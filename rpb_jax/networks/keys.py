@@ -17,6 +17,7 @@ class Purpose(enum.IntEnum):
     COIN = 5
     COIN_TEST = 6
     PREDICT = 7
+    SHUFFLE = 8
 
 
 def derive(key: jax.Array, purpose: Purpose, stage: int = 0) -> jax.Array:

@@ -19,6 +19,7 @@ from rpb_jax.runs.fitting import REFERENCE, stage_name
 from rpb_jax.runs.journal import Journal, Progress, Tree
 
 MANIFEST = "run.json"
+STREAM_MANIFEST = "stream.json"
 CERTIFICATE = "certificate.json"
 EVIDENCE = "evidence.json"
 PREPROCESSING = "preprocessing.json"

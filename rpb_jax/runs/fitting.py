@@ -87,10 +87,8 @@ def fit_with(
             delta=plan.ledger.delta,
         )
         posterior = _train(key, t, task, trainer, prior, goal, compared_with, feed, journal)
-        if task.kind == "posterior" and (
-            kl_divergence(posterior, prior) > _RUNAWAY_KL_PER_EXAMPLE * max(goal.n_eval, 1000)
-        ):
-            raise DivergedError(f"training diverged in stage {t}: lower the learning rate")
+        if task.kind == "posterior":
+            check_kl_is_sane(t, posterior, prior, goal)
         stages.append(posterior)
 
     if plan.prior_grid is not None:
@@ -126,6 +124,12 @@ def check_sample(plan: Plan, sample: Sample) -> None:
             f"preprocessing was fitted on {sample.n_reserved} examples, but the plan keeps only "
             f"{plan.n_reserved} out of evaluation: pass n_reserved=sample.n_reserved"
         )
+
+
+def check_kl_is_sane(t: int, posterior: Gaussian, prior: Gaussian, goal: Goal) -> None:
+    """Counts a runaway that stayed finite as divergence too."""
+    if not kl_divergence(posterior, prior) < _RUNAWAY_KL_PER_EXAMPLE * max(goal.n_eval, 1000):
+        raise DivergedError(f"training diverged in stage {t}: lower the learning rate")
 
 
 def grid_std(grid: PriorGrid, index: int) -> float:

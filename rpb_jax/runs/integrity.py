@@ -1,9 +1,11 @@
 """Checks a run directory against its certificate, without the data or the model."""
 
+import contextlib
 import dataclasses
+import importlib.metadata
 import math
 import pathlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -23,20 +25,15 @@ _PROBLEMS_SHOWN = 4
 
 def check_files(workdir: pathlib.Path) -> tuple[Manifest, Certificate]:
     """Recomputes the hashes, the KLs from the weights, and the bounds from the counts."""
+    if (workdir / directory.STREAM_MANIFEST).exists():
+        raise RpbError(f"{workdir} holds a stream: open it with rpb_jax.streams")
     if not (workdir / directory.CERTIFICATE).exists():
         if (workdir / directory.MANIFEST).exists():
             raise RpbError(f"the run in {workdir} is unfinished: repeat its `rpb train` command")
         raise RpbError(f"{workdir} holds no run: there is no {directory.CERTIFICATE}")
     certificate = storage.read_record(workdir / directory.CERTIFICATE, Certificate)
     manifest = storage.read_record(workdir / directory.MANIFEST, Manifest)
-    refuse(
-        workdir,
-        [
-            f"{name} is not the file that was certified"
-            for name in directory.certified_files(manifest.plan)
-            if storage.sha256(workdir / name) != certificate.files.get(name)
-        ],
-    )
+    check_hashes(workdir, directory.certified_files(manifest.plan), certificate.files)
     evidence = storage.read_record(workdir / directory.EVIDENCE, Evidence)
     refuse(workdir, list(_against_weights(workdir, manifest, evidence)))
     recomputed = dataclasses.replace(
@@ -44,6 +41,21 @@ def check_files(workdir: pathlib.Path) -> tuple[Manifest, Certificate]:
     )
     refuse(workdir, mismatches(certificate, recomputed))
     return manifest, certificate
+
+
+def check_hashes(workdir: pathlib.Path, names: Iterable[str], hashes: Mapping[str, str]) -> None:
+    """Refuses files that have changed since they were certified."""
+    changed = [name for name in names if storage.sha256(workdir / name) != hashes.get(name)]
+    refuse(workdir, [f"{name} is not the file that was certified" for name in changed])
+
+
+def versions() -> dict[str, str]:
+    """The versions of the packages that a result depends on."""
+    found = {}
+    for package in ("rpb_jax", "jax", "flax", "optax", "numpy"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    return found
 
 
 def mismatches(stated: Any, recomputed: Any) -> list[str]:

@@ -1,9 +1,7 @@
 """From data and a model to a certificate, in memory or resumably in a run directory."""
 
-import contextlib
 import dataclasses
 import hashlib
-import importlib.metadata
 import os
 import pathlib
 import re
@@ -19,12 +17,21 @@ from rpb_jax.certificates.accounting import certify
 from rpb_jax.certificates.certificate import Certificate
 from rpb_jax.certificates.evidence import Evidence
 from rpb_jax.certificates.plan import Plan
-from rpb_jax.data import Dataset, Sample
+from rpb_jax.data import Sample
 from rpb_jax.errors import RpbError
 from rpb_jax.networks.devices import Devices, Feed
 from rpb_jax.networks.gaussian import Gaussian
 from rpb_jax.networks.network import Model, Network
-from rpb_jax.runs import directory, fitting, integrity, measuring, presets, storage, stored_model
+from rpb_jax.runs import (
+    directory,
+    fitting,
+    inputs,
+    integrity,
+    measuring,
+    presets,
+    storage,
+    stored_model,
+)
 from rpb_jax.runs.directory import Manifest
 from rpb_jax.runs.fitting import Posteriors
 from rpb_jax.runs.journal import Journal, Progress
@@ -71,9 +78,9 @@ def train(
       **settings: Arguments of the method, such as `stages`, `gamma`, `draws` and `delta`, and
         fields of `Recipe`, such as `epochs` and `optimizer`.
     """
-    key, dataset = stored_model.seed_key(seed), as_dataset(data)
+    key, dataset = stored_model.seed_key(seed), inputs.as_dataset(data)
     model = model if isinstance(model, Model) else Model(model)
-    scaling = scaling or default_scaling(model, dataset)
+    scaling = scaling or inputs.default_scaling(model, dataset)
     sample = data_sets.prepare(
         dataset, seed=seed, classes=classes, scaling=scaling, regression=loss.regression
     )
@@ -88,7 +95,7 @@ def train(
         planned = plan(task.n, n_reserved=task.n_reserved, **settings)
     fitting.check_sample(planned, sample)
 
-    model = with_default(model, defaults)
+    model = inputs.with_default(model, defaults)
     network = stored_model.network_for(key, model, sample.encoder)
     is_stock = isinstance(model.definition, str)
     manifest = Manifest(
@@ -110,36 +117,6 @@ def train(
     return _train_in(pathlib.Path(workdir), job, model)
 
 
-def as_dataset(data: Any) -> Dataset:
-    """A `Dataset` from anything that `train` takes as `data`."""
-    if isinstance(data, Dataset):
-        return data
-    if isinstance(data, str | os.PathLike):
-        return data_sets.load(data)
-    if isinstance(data, tuple | list) and len(data) in (2, 4):
-        return data_sets.from_arrays(*data)
-    raise RpbError(
-        "data must be a name, a file, a Dataset, (x, y) or (x, y, x_test, y_test), "
-        f"not a {type(data).__name__}"
-    )
-
-
-def default_scaling(model: Model, dataset: Dataset) -> str:
-    """See `train`."""
-    is_own = not isinstance(model.definition, str | None)
-    x = dataset.x
-    indices = isinstance(x, np.ndarray) and x.dtype.kind in "iu" and x.dtype != np.uint8
-    return "none" if is_own and (indices or model.never_saw_data) else "auto"
-
-
-def with_default(model: Model, preset: presets.Preset) -> Model:
-    """The model, with the preset's choice if it is unnamed, and the preset's size if it is stock."""
-    name = preset.model if model.definition is None else model.definition
-    if not isinstance(name, str):
-        return model
-    return dataclasses.replace(model, definition=preset.models.get(name, name))
-
-
 def recipe_record(recipe: Recipe, network: Network) -> dict[str, Any]:
     """The recipe as plain data. A user's optimizer is known by a hash of what it computes."""
     record = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(recipe)}
@@ -149,15 +126,6 @@ def recipe_record(recipe: Recipe, network: Network) -> dict[str, Any]:
         digest = hashlib.sha256(re.sub(r"0x[0-9a-f]+", "", program).encode()).hexdigest()
         record["optimizer"] = f"optax {digest[:12]}"
     return record
-
-
-def versions() -> dict[str, str]:
-    """The versions of the packages that a result depends on."""
-    found = {}
-    for package in ("rpb_jax", "jax", "flax", "optax", "numpy"):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found[package] = importlib.metadata.version(package)
-    return found
 
 
 @dataclasses.dataclass(frozen=True)
@@ -185,7 +153,7 @@ class _Job:
 
     def finish(self, posteriors: Posteriors, evidence: Evidence) -> Run:
         plan = self.manifest.plan
-        certificate = dataclasses.replace(certify(plan, evidence), versions=versions())
+        certificate = dataclasses.replace(certify(plan, evidence), versions=integrity.versions())
         return Run(certificate, plan, self.trainer.network, posteriors, self.sample.encoder)
 
 
@@ -218,7 +186,12 @@ def _start_or_resume(workdir: pathlib.Path, job: _Job) -> None:
             workdir, dataclasses.replace(stored, dataset=job.manifest.dataset), job.manifest
         )
     else:
-        for name in (directory.CERTIFICATE, directory.POSTERIORS, directory.CHECKPOINT):
+        for name in (
+            directory.STREAM_MANIFEST,
+            directory.CERTIFICATE,
+            directory.POSTERIORS,
+            directory.CHECKPOINT,
+        ):
             if (workdir / name).exists():
                 raise RpbError(
                     f"{workdir} holds {name} but no {directory.MANIFEST}, so it is no run that "

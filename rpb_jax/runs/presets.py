@@ -97,6 +97,18 @@ def preset_for(name: str, task: Task, method: str) -> Preset:
     return PRESETS[name](task, method)
 
 
+def stream_preset_for(name: str, task: Task) -> Preset:
+    """The preset's defaults for one batch of a stream."""
+    preset = preset_for(name, task, "recursive")
+    if name in ("paper", "neurips"):
+        return preset
+    # Later batches bound a stage without its KL, so the KL need only keep it from forgetting.
+    recipe = Recipe(
+        epochs=10, min_steps=min(200, 10 * task.n), kl_weight=0.1, shift=preset.recipe.shift
+    )
+    return preset._replace(recipe=recipe)
+
+
 def recipe_with(preset: Preset, settings: Mapping[str, Any]) -> tuple[Recipe, dict[str, Any]]:
     """The preset's recipe with the settings that belong to it, and the other settings."""
     names = {field.name for field in dataclasses.fields(Recipe)}

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import json
 import os
 import pathlib
 import zipfile
@@ -13,7 +12,7 @@ import filelock
 import msgspec
 import numpy as np
 
-from rpb_jax.certificates.certificate import FORMAT_VERSION
+from rpb_jax.certificates.certificate import FORMAT_VERSION, to_json
 from rpb_jax.errors import RpbError
 from rpb_jax.networks.gaussian import Gaussian, by_path
 
@@ -71,12 +70,12 @@ def write_text(path: pathlib.Path, text: str) -> None:
 
 def write_record(path: pathlib.Path, record: Any) -> None:
     """Stores dataclasses and plain data as JSON."""
-    write_text(path, json.dumps(as_plain(record), indent=1, allow_nan=False) + "\n")
+    write_text(path, to_json(record))
 
 
 def as_plain(record: Any) -> Any:
     """A record as JSON would give it back."""
-    return json.loads(msgspec.json.encode(record, enc_hook=lambda scalar: scalar.item()))
+    return msgspec.json.decode(to_json(record))
 
 
 def read_record(path: pathlib.Path, kind: type[Record]) -> Record:
