@@ -2,6 +2,9 @@
 
 import os
 import pathlib
+import shutil
+
+import pytest
 
 ROOT = pathlib.Path(__file__).parent.parent
 
@@ -9,3 +12,30 @@ os.environ["NO_GCE_CHECK"] = "true"
 # Compiling is most of the suite's time, and many tests compile the same programs.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(ROOT / ".jax_cache"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+
+
+@pytest.fixture(scope="session")
+def data_file(tmp_path_factory):
+    from tests import helpers
+
+    return helpers.save_npz(
+        tmp_path_factory.mktemp("data") / "blobs.npz", *helpers.blobs_with_test()
+    )
+
+
+@pytest.fixture(scope="session")
+def finished_run(tmp_path_factory, data_file):
+    """A run directory that no test may change."""
+    from tests import helpers
+
+    workdir = tmp_path_factory.mktemp("finished") / "run"
+    assert (
+        helpers.rpb("train", f"--workdir={workdir}", f"--dataset={data_file}", *helpers.QUICK_FLAGS)
+        == 0
+    )
+    return workdir
+
+
+@pytest.fixture
+def run_copy(finished_run, tmp_path):
+    return shutil.copytree(finished_run, tmp_path / "copy")

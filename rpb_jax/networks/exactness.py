@@ -57,9 +57,9 @@ def gives_outputs(program: Program, index: int, leaves: Sequence[Var]) -> bool:
     uses = _uses(program)
     biases = set(leaves)
     for operation in program.operations:
-        if operation.primitive.name in ("reshape", "broadcast_in_dim"):
-            if isinstance(operation.invars[0], Var) and operation.invars[0] in biases:
-                biases.update(operation.outvars)
+        spreads = operation.primitive.name in ("reshape", "broadcast_in_dim")
+        if spreads and isinstance(operation.invars[0], Var) and operation.invars[0] in biases:
+            biases.update(operation.outvars)
     (variable,) = program.operations[index].outvars
     while variable is not program.output:
         if len(uses[variable]) != 1:

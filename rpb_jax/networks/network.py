@@ -165,7 +165,9 @@ def _adapt(
     if params is not None:
         return model, adapters.from_function(definition, params), name, True
 
-    wanted = inspect.signature(definition).parameters
+    # NNX's metaclass hides a class's own signature.
+    is_class = inspect.isclass(definition)
+    wanted = inspect.signature(definition.__init__ if is_class else definition).parameters
 
     def construct(key: jax.Array) -> Any:
         offered = {"num_classes": num_classes, "input_shape": example.shape, "rngs": nnx.Rngs(key)}

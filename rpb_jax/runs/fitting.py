@@ -62,7 +62,7 @@ def fit_with(
 ) -> Posteriors:
     """`fit`, with the data in place and a journal to resume from."""
     network, recipe = trainer.network, trainer.recipe
-    stages = [Gaussian.around(network.mean, recipe.prior_std)]
+    stages = [recipe.first_prior(network)]
     reference = None
     if (span := plan.reference_train) is not None:
         start = network.restarted(derive(key, Purpose.INITIALISE, 1))
@@ -153,7 +153,7 @@ class _Task(NamedTuple):
     title: str
     positions: range
     kind: str
-    spread: float = 0.0
+    keeps_prior_std: bool = False
 
 
 def _task_of(plan: Plan, t: int, recipe: Recipe) -> _Task:
@@ -163,7 +163,7 @@ def _task_of(plan: Plan, t: int, recipe: Recipe) -> _Task:
     if stage.deterministic:
         return task._replace(kind="point")
     if t == 1 and recipe.warm_start and stage.evaluate is None:
-        return task._replace(kind="point", spread=recipe.prior_std)
+        return task._replace(kind="point", keeps_prior_std=True)
     if t == 1 and plan.prior_grid is not None:
         return task._replace(kind="posterior_and_prior_std")
     return task
@@ -199,8 +199,8 @@ def _train(
             restore=lambda start: journal.restore(task.name, start),
             observe=observe,
         )
-        if task.spread:
-            posterior = Gaussian.around(posterior.mean, task.spread)
+        if task.keeps_prior_std:
+            posterior = Gaussian(posterior.mean, prior.std)
         journal.keep(task.name, posterior, carry.curves())
     journal.count(goal.steps * batch_size)
     return jax.tree.map(np.asarray, posterior)

@@ -36,7 +36,7 @@ def default_scaling(model: Model, dataset: Dataset) -> str:
 
 
 def with_default(model: Model, preset: presets.Preset) -> Model:
-    """The model, with the preset's choice if it is unnamed, and the preset's size if it is stock."""
+    """The preset's model if none is named, and the preset's size of a stock model."""
     name = preset.model if model.definition is None else model.definition
     if not isinstance(name, str):
         return model

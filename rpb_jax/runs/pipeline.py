@@ -20,7 +20,6 @@ from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Sample
 from rpb_jax.errors import RpbError
 from rpb_jax.networks.devices import Devices, Feed
-from rpb_jax.networks.gaussian import Gaussian
 from rpb_jax.networks.network import Model, Network
 from rpb_jax.runs import (
     directory,
@@ -212,7 +211,7 @@ def _write_or_compare_start(workdir: pathlib.Path, job: _Job, encoding: dict[str
     network = job.trainer.network
     if not (workdir / _PRIOR).exists():
         storage.write_record(workdir / directory.PREPROCESSING, encoding)
-        prior = Gaussian.around(network.mean, job.trainer.recipe.prior_std)
+        prior = job.trainer.recipe.first_prior(network)
         stored_model.write_start(workdir, network, prior, _PRIOR)
         return
     stored = stored_model.with_stored_start(workdir, network, _PRIOR)

@@ -89,7 +89,7 @@ def read_record(path: pathlib.Path, kind: type[Record]) -> Record:
             f"{FORMAT_VERSION}: upgrade rpb_jax"
         )
     with _reading(path):
-        return msgspec.convert(plain, kind)
+        return msgspec.convert(plain, kind, str_keys=True)
 
 
 def write_arrays(path: pathlib.Path, arrays: Mapping[str, Any]) -> None:

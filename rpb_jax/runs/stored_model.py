@@ -1,6 +1,7 @@
 """Storing what a model starts from, and rebuilding the same network later."""
 
 import dataclasses
+import functools
 import pathlib
 from typing import Any
 
@@ -29,12 +30,26 @@ def seed_key(seed: int) -> jax.Array:
 def network_for(key: jax.Array, model: Model, encoder: Encoder) -> Network:
     """The network of a model, which may be a stock model's name, for these inputs and classes."""
     classes = None if encoder.classes is None else len(encoder.classes)
-    if isinstance(name := model.definition, str):
-        if name not in STOCK_MODELS:
-            raise RpbError(f"the stock models are {', '.join(STOCK_MODELS)}, not {name!r}")
-        model = dataclasses.replace(model, definition=STOCK_MODELS[name](classes or 1))
     key = derive(key, Purpose.INITIALISE)
-    return build_network(key, model, encoder.input_shape, classes, encoder.input_dtype)
+    if not isinstance(name := model.definition, str):
+        return build_network(key, model, encoder.input_shape, classes, encoder.input_dtype)
+    if name not in STOCK_MODELS:
+        raise RpbError(
+            f"a model is one of {', '.join(STOCK_MODELS)} or package.module:factory, not {name!r}"
+        )
+    if model.frozen or model.params is not None:
+        model = dataclasses.replace(model, definition=STOCK_MODELS[name](classes or 1))
+        return build_network(key, model, encoder.input_shape, classes, encoder.input_dtype)
+    network = _stock_network(name, encoder.input_shape, classes, encoder.input_dtype)
+    return dataclasses.replace(network, mean=network.restarted(key))
+
+
+@functools.lru_cache(maxsize=8)
+def _stock_network(
+    name: str, shape: tuple[int, ...], classes: int | None, dtype: np.dtype
+) -> Network:
+    """Shared between runs, so that they share their compiled programs."""
+    return build_network(seed_key(0), STOCK_MODELS[name](classes or 1), shape, classes, dtype)
 
 
 def write_start(workdir: pathlib.Path, network: Network, prior: Gaussian, first: str) -> None:

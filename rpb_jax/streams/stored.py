@@ -1,10 +1,13 @@
 """A stream in a directory. Replacing `certificate.json` is the moment at which an update counts."""
 
 import dataclasses
+import hashlib
 import os
 import pathlib
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+import numpy as np
 
 from rpb_jax.certificates.certificate import FORMAT_VERSION
 from rpb_jax.certificates.stream import (
@@ -59,6 +62,16 @@ def seen_file(number: int) -> str:
     return f"batches/seen_{number}.npz"
 
 
+def seal(certificate: StreamCertificate) -> np.ndarray:
+    """A hash of the sums that the next update adds to, which spares it a replay of all batches."""
+    sums = [
+        (*dataclasses.astuple(s.counts), s.n_eval, s.n_first, s.n_held_out, s.held_out_errors)
+        + (s.kl, s.gamma, s.draws, s.retired, s.bound, s.tightest)
+        for s in certificate.stages
+    ]
+    return np.frombuffer(hashlib.sha256(np.array(sums, "<f8").tobytes()).digest(), np.uint8)
+
+
 def is_stream(workdir: str | os.PathLike[str]) -> bool:
     """Whether the directory holds a stream rather than a run."""
     return pathlib.Path(workdir, MANIFEST).exists()
@@ -101,6 +114,9 @@ def open_stream(workdir: pathlib.Path, model: Any, loss: Loss) -> tuple[StreamMa
     network = stored_model.rebuild(
         workdir, manifest.model, manifest.stock_model, model, encoder, posterior_file(0)
     )
+    arrays = storage.read_arrays(workdir / seen)
+    if not np.array_equal(arrays.pop("seal", ()), seal(certificate)):
+        integrity.refuse(workdir, ["its stages are not those that the last update left"])
     return manifest, Stream(
         certificate=certificate,
         posteriors=_StoredPosteriors(workdir, certificate, network),
@@ -112,7 +128,7 @@ def open_stream(workdir: pathlib.Path, model: Any, loss: Loss) -> tuple[StreamMa
         scaling=manifest.scaling,
         preset=manifest.preset,
         settings=manifest.settings,
-        seen=Seen(**storage.read_arrays(workdir / seen)),
+        seen=Seen(**arrays),
     )
 
 

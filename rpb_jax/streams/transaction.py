@@ -108,8 +108,8 @@ def _counts_already(workdir: pathlib.Path, pending: _Pending) -> bool:
         return earlier.batch == pending.batch
     if (earlier.batch, earlier.settings) != (pending.batch, storage.as_plain(pending.settings)):
         raise RpbError(
-            f"the update with {earlier.dataset} and the settings {earlier.settings} was interrupted, "
-            "and must be finished before any other: repeat its command"
+            f"the update with {earlier.dataset} and the settings {earlier.settings} was "
+            "interrupted, and must be finished before any other: repeat its command"
         )
     return False
 
@@ -168,7 +168,7 @@ def _commit(workdir: pathlib.Path, stream: Stream, evidence: BatchEvidence) -> S
     number, t = len(certificate.history), len(certificate.stages)
     written = [stored.evidence_file(number), stored.seen_file(number)]
     storage.write_record(workdir / written[0], evidence)
-    storage.write_arrays(workdir / written[1], stream.seen._asdict())
+    storage.write_arrays(workdir / written[1], {**stream.seen._asdict(), "seal": stored.seal(certificate)})
     if evidence.kl is not None:
         written.append(stored.posterior_file(t))
         storage.write_gaussian(workdir / written[-1], stream.posteriors[t])

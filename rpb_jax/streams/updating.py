@@ -98,9 +98,6 @@ def admit(
         return _admit_first(key, stream, dataset, hashes, max_scored, settings)
     examples = encoder.examples(dataset.x, dataset.y)
     test = None if dataset.x_test is None else encoder.examples(dataset.x_test, dataset.y_test)
-    if encoder.classes is not None and (unknown := np.sum(encoder.encode_labels(dataset.y) < 0)):
-        message = f"{unknown} of the batch's labels are not among the classes, and count as errors."
-        warnings.warn(message, RpbWarning, stacklevel=3)
     _, recipe = _defaults(stream, dataset, encoder.input_shape, settings)
     return Admitted(
         stream, network, examples, test, 0, hashes, None if score_only else recipe, max_scored
@@ -190,7 +187,7 @@ def _admit_first(
     stream = dataclasses.replace(
         stream,
         certificate=dataclasses.replace(stream.certificate, assumptions=assumptions),
-        posteriors={0: Gaussian.around(network.mean, recipe.prior_std)},
+        posteriors={0: recipe.first_prior(network)},
         network=network,
         encoder=sample.encoder,
         model=model,

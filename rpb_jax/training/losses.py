@@ -35,7 +35,7 @@ class Loss:
 
     @classmethod
     def from_costs(cls, costs: ArrayLike) -> "Loss":
-        """`costs[true][predicted]`, each in [0, 1], with the classes in sorted or declared order."""
+        """`costs[true][predicted]`, each in [0, 1], with classes sorted or as declared."""
         matrix = np.asarray(costs, np.float64)
         if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
             raise RpbError(f"a cost matrix is square, but this one has shape {matrix.shape}")

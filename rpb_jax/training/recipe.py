@@ -5,9 +5,13 @@ import math
 import numbers
 from typing import Any
 
+import jax
+import numpy as np
 import optax
 
 from rpb_jax.errors import RpbError
+from rpb_jax.networks.gaussian import Gaussian
+from rpb_jax.networks.network import Network
 
 _CHOICES = {
     "surrogate": ("margin", "paper", "neurips"),
@@ -16,7 +20,9 @@ _CHOICES = {
     "schedule": ("cosine", "constant"),
     "parameterization": ("relative", "softplus"),
 }
-_POSITIVE = ("learning_rate", "point_learning_rate", "prior_std", "kl_weight", "kl_discount")
+_POSITIVE = ("learning_rate", "point_learning_rate", "prior_scale", "kl_weight", "kl_discount")
+_PRETRAINED_SCALE = 0.25
+_SPREAD_OF_CONSTANTS = 0.1
 _AT_LEAST = {"epochs": 1, "batch_size": 1, "min_steps": 0, "shift": 0}
 
 
@@ -36,10 +42,14 @@ class Recipe:
         own learning rate.
       learning_rate: The step size for distributions.
       point_learning_rate: The step size for single networks: h*, hold-out and warm starts.
+      weight_decay: AdamW's decay for single networks. Distributions have the KL instead.
       schedule: Whether updates shrink to zero over a stage ("cosine") or stay "constant".
       parameterization: "relative" trains the mean's shift in units of the prior's σ and the log
         of σ's ratio; "softplus" trains the mean and ρ, with σ = softplus(ρ).
-      prior_std: σ₀, the standard deviation of every weight under π_0.
+      prior_std: σ₀, the standard deviation of every weight under π_0. By default each array of
+        weights gets its own, from `prior_scale`.
+      prior_scale: σ₀ as a multiple of the spread of an array's starting values. Deep models and
+        those that bring their own weights get a part of it.
       epochs: The passes over a stage's training examples.
       min_steps: Small chunks get more passes, until they have had this many steps.
       batch_size: The examples of a step.
@@ -59,9 +69,11 @@ class Recipe:
     optimizer: Any = "adam"
     learning_rate: float = 0.03
     point_learning_rate: float = 0.003
+    weight_decay: float = 0.0
     schedule: str = "cosine"
     parameterization: str = "relative"
-    prior_std: float = 0.06
+    prior_std: float | None = None
+    prior_scale: float = 1.5
     epochs: int = 10
     min_steps: int = 0
     batch_size: int = 128
@@ -76,14 +88,32 @@ class Recipe:
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 raise RpbError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-        for name in _POSITIVE:
+        for name in _POSITIVE + ("prior_std",) * (self.prior_std is not None):
             if not 0 < (value := getattr(self, name)) < math.inf:
                 raise RpbError(f"{name} must be positive and finite, not {value}")
         for name, least in _AT_LEAST.items():
             if not isinstance(value := getattr(self, name), numbers.Integral) or value < least:
                 raise RpbError(f"{name} must be a whole number of at least {least}, not {value}")
+        if not 0 <= self.weight_decay < math.inf:
+            raise RpbError(f"weight_decay must be finite and at least 0, not {self.weight_decay}")
         if self.optimizer not in ("adam", "sgd") and not hasattr(self.optimizer, "update"):
             raise RpbError(f"optimizer must be adam, sgd or from optax, not {self.optimizer!r}")
+
+    def first_prior(self, network: Network) -> Gaussian:
+        """π_0. It depends on the model's starting values alone."""
+        if self.prior_std is not None:
+            return Gaussian.around(network.mean, self.prior_std)
+        layers = sum(leaf.ndim > 1 for leaf in jax.tree.leaves(network.mean))
+        # Noise adds up over the layers, and must not drown what pretrained weights know.
+        scale = self.prior_scale * math.sqrt(2 / max(layers, 2))
+        scale *= _PRETRAINED_SCALE if network.brings_weights else 1
+
+        def std(leaf: np.ndarray) -> np.ndarray:
+            # Rounded, so that the last digits of a sum cannot change it.
+            spread = float(f"{np.std(leaf, dtype=np.float64):.3g}") or _SPREAD_OF_CONSTANTS
+            return np.full(leaf.shape, scale * spread, np.float32)
+
+        return Gaussian(network.mean, jax.tree.map(std, network.mean))
 
     def steps(self, examples: int) -> int:
         """The steps of a stage with this many training examples: always whole passes."""
@@ -94,5 +124,5 @@ class Recipe:
         """The optimizer for a distribution, or for a single network."""
         rate = self.point_learning_rate if point else self.learning_rate
         if self.optimizer == "adam":
-            return optax.adam(rate)
+            return optax.adamw(rate, weight_decay=self.weight_decay) if point else optax.adam(rate)
         return optax.sgd(rate, momentum=0.95) if self.optimizer == "sgd" else self.optimizer

@@ -40,7 +40,7 @@ class Goal(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Inputs and labels; `weight` 0 marks padding; `reference` is the reference's surrogate loss."""
+    """Inputs and labels; `weight` 0 marks padding; `reference` is the reference's loss."""
 
     x: jax.Array
     y: jax.Array

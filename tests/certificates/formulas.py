@@ -1,0 +1,23 @@
+"""The certificate's formulas once more, with SciPy, to compare with."""
+
+import math
+
+from scipy import optimize, special
+
+
+def upper(p, epsilon):
+    def excess(q):
+        return special.rel_entr(p, q) + special.rel_entr(1 - p, 1 - q) - epsilon
+
+    return optimize.brentq(excess, p, 1 - 1e-15, xtol=1e-15)
+
+
+def raised(count, *, kl, n, m, d, d_mc):
+    sampled = upper(count / m, math.log(1 / d_mc) / m)
+    return upper(sampled, (kl + math.log(2 * math.sqrt(n) / d)) / n)
+
+
+def three_events(counts, **sizes):
+    errs = counts.posterior_only + counts.both
+    events = (counts.total - counts.reference_only, errs, counts.posterior_only)
+    return [raised(count, m=counts.total, **sizes) for count in events]

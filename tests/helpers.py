@@ -1,0 +1,92 @@
+"""Small problems that many tests share, so that they share compiled programs too."""
+
+import json
+import os
+import pathlib
+import subprocess
+import sys
+
+import numpy as np
+
+from rpb_jax.cli.main import main
+
+ROOT = pathlib.Path(__file__).parent.parent
+QUICK = {"model": "linear", "stages": 3, "epochs": 5, "scaling": "none", "learning_rate": 0.3}
+QUICK_FLAGS = [f"--{name}={value}" for name, value in QUICK.items()]
+
+
+def blobs(n=600, seed=0):
+    """Three overlapping classes in four dimensions; the best error rate is about 0.03."""
+    rng = np.random.default_rng(seed)
+    y = rng.integers(3, size=n)
+    return (3 * np.eye(4)[y] + rng.normal(size=(n, 4))).astype(np.float32), y
+
+
+def blobs_with_test():
+    return (*blobs(), *blobs(300, seed=1))
+
+
+def save_npz(path, *arrays):
+    np.savez(path, **dict(zip(("x", "y", "x_test", "y_test"), arrays, strict=False)))
+    return str(path)
+
+
+def rpb(*arguments):
+    """Runs a command in this process."""
+    return main([str(argument) for argument in arguments])
+
+
+def spawn(*arguments, prelude="", env=None, cwd=None):
+    """Starts a command in a process of its own, after the Python statements of `prelude`."""
+    code = f"{prelude}\nfrom rpb_jax.cli.main import run\nrun()"
+    return subprocess.Popen(
+        [sys.executable, "-c", code, *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": str(ROOT), **(env or {})},
+        cwd=cwd,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process, status=0):
+    try:
+        out, err = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    assert process.returncode == status, err
+    return out, err
+
+
+def killed_at_write(name, *, times=1, signal="SIGKILL", after=False):
+    """A prelude: the process signals itself when a file of this name is about to be in place."""
+    return f"""
+import os, signal
+from rpb_jax.runs import directory
+directory.CHECKPOINT_SECONDS = 0
+replace, left = os.replace, [{times}]
+def replace_or_die(source, target):
+    left[0] -= os.path.basename(target) == {name!r}
+    if left[0] or {after}:
+        replace(source, target)
+    if not left[0]:
+        left[0] = -1
+        os.kill(os.getpid(), signal.{signal})
+os.replace = replace_or_die
+"""
+
+
+def read_json(path):
+    return json.loads(pathlib.Path(path).read_text())
+
+
+def edit_json(path, change):
+    record = read_json(path)
+    change(record)
+    pathlib.Path(path).write_text(json.dumps(record))
+
+
+def contents(directory):
+    """Every file's bytes by name."""
+    files = (path for path in pathlib.Path(directory).rglob("*") if path.is_file())
+    return {str(p.relative_to(directory)): p.read_bytes() for p in files if p.name != ".lock"}

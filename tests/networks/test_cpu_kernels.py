@@ -1,0 +1,48 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from rpb_jax.networks import cpu_kernels, program
+
+
+def convolution(strides, padding, **more):
+    numbers = ("NHWC", "HWIO", "NHWC")
+    return lambda x, w: jax.lax.conv_general_dilated(
+        x, w, strides, padding, dimension_numbers=numbers, **more
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "replaced"),
+    [
+        (convolution((1, 1), "VALID"), True),
+        (convolution((2, 3), "SAME"), True),
+        (convolution((1, 1), "SAME", rhs_dilation=(2, 1)), False),
+        # Rounding makes ties, and the sides are not multiples of the window.
+        (
+            lambda x, w: nn.max_pool(jnp.floor(x) + x - jax.lax.stop_gradient(x), (2, 3), (2, 3)),
+            True,
+        ),
+        (lambda x, w: nn.max_pool(x, (3, 3), (2, 2)), False),
+    ],
+)
+def test_values_and_gradients_are_xlas(function, replaced, monkeypatch):
+    monkeypatch.setattr(cpu_kernels, "_PATCH_BYTES", 10_000)
+    rng = np.random.default_rng(0)
+    arguments = [
+        np.round(8 * rng.normal(size=s)).astype("f") / 8 for s in ((6, 9, 7, 2), (3, 2, 2, 4))
+    ]
+
+    def rewritten(*args):
+        return program.call(cpu_kernels.rules_for("cpu"), function, *args)
+
+    def with_gradients(f):
+        outputs, back = jax.vjp(f, *arguments)
+        return outputs, *back(jnp.cos(jnp.arange(outputs.size, dtype="f")).reshape(outputs.shape))
+
+    assert ("custom_vjp" in str(jax.make_jaxpr(rewritten)(*arguments))) == replaced
+    pair = jax.jit(lambda: (with_gradients(rewritten), with_gradients(function)))()
+    for ours, theirs in zip(*pair, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)

@@ -1,0 +1,61 @@
+import jax
+import mpmath
+import numpy as np
+import pytest
+from scipy import stats
+
+from rpb_jax import RpbError
+from rpb_jax.networks import Gaussian, kl_divergence, noise
+from rpb_jax.networks.keys import Purpose, derive
+
+
+def test_kl_is_summed_within_and_over_layers():
+    prior = Gaussian.around({"a": np.zeros((10, 6)), "b": np.zeros(40)}, 0.25)
+    posterior = Gaussian(jax.tree.map(lambda mean: mean + 0.25, prior.mean), prior.std)
+    assert kl_divergence(posterior, prior) == pytest.approx(50, rel=1e-10)
+
+
+@pytest.mark.parametrize("scale", [1e-20, 0.03, 1e10])
+def test_kl_is_never_below_the_true_value_even_between_near_equals(scale):
+    prior_std = np.float32(scale)
+    ratios = [1 + sign * 2.0**-k for k in range(1, 24) for sign in (1, -1)] + [1e-9, 1e6]
+    for std in (np.float32(prior_std * ratio) for ratio in ratios):
+        with mpmath.workdps(60):
+            ratio = mpmath.mpf(float(std)) / mpmath.mpf(float(prior_std))
+            exact = (ratio**2 - 1) / 2 - mpmath.log(ratio)
+            found = kl_divergence(
+                Gaussian(np.zeros(1), np.array([std])), Gaussian(np.zeros(1), np.array([prior_std]))
+            )
+            assert exact <= found <= exact * (1 + 1e-9)
+
+
+def test_kl_of_equals_is_zero_and_of_nonsense_is_not_finite():
+    prior = Gaussian.around(np.zeros(3), 0.1)
+    assert kl_divergence(prior, prior) == 0
+    for mean, std in ((np.nan, 0.1), (0, np.nan), (0, -0.1), (0, 0)):
+        assert not np.isfinite(kl_divergence(Gaussian.around(np.full(3, mean), std), prior))
+    negative = Gaussian.around(np.zeros(3), -0.1)
+    assert np.isnan(kl_divergence(negative, negative))
+    with pytest.raises(RpbError, match="same parameters"):
+        kl_divergence(Gaussian.around(np.zeros(1), 0.1), prior)
+
+
+def test_noise_is_jaxs_own_generator():
+    key = jax.random.key(7)
+    np.testing.assert_array_equal(noise.bits(key, 0, (5, 7)), jax.random.bits(key, (5, 7)))
+
+
+@pytest.mark.parametrize("rounds", [noise.STANDARD_ROUNDS, noise.TRAINING_ROUNDS])
+def test_streams_are_standard_normal_and_uncorrelated(rounds):
+    draw = jax.jit(lambda key: [noise.normal(key, stream, (200_000,), rounds) for stream in (1, 2)])
+    first, second = map(np.asarray, draw(jax.random.key(0)))
+    assert stats.kstest(first, "norm").pvalue > 0.01
+    assert abs(np.corrcoef(first, second)[0, 1]) < 0.01
+    assert abs(np.corrcoef(first[1:], first[:-1])[0, 1]) < 0.01
+
+
+def test_keys_differ_by_purpose_and_stage_and_come_from_any_key():
+    keys = [derive(jax.random.key(0), purpose, t) for purpose in Purpose for t in range(3)]
+    assert len({tuple(jax.random.key_data(key).tolist()) for key in keys}) == len(keys)
+    assert derive(jax.random.PRNGKey(0), Purpose.INITIALISE) == keys[0]
+    assert derive(jax.random.key(0, impl="rbg"), Purpose.TRAIN).dtype == keys[0].dtype

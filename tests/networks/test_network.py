@@ -1,0 +1,146 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from rpb_jax import Model, RpbError
+from rpb_jax.networks import MLP, build_network
+from rpb_jax.networks.gaussian import by_path
+from rpb_jax.networks.stock import STOCK_MODELS
+from tests.networks import models
+
+KEY = jax.random.key(0)
+X = np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32)
+
+
+def build(model, classes=3):
+    return build_network(KEY, model, (4,), classes)
+
+
+def shapes(name, input_shape, classes):
+    module = STOCK_MODELS[name](classes)
+    outputs, variables = jax.eval_shape(module.init_with_output, KEY, jnp.zeros((2, *input_shape)))
+    assert outputs.shape == (2, classes)
+    return [leaf.shape for path, leaf in by_path(variables).items() if path.endswith("kernel")]
+
+
+def test_the_papers_networks():
+    assert shapes("paper_mlp", (28, 28, 1), 10) == [(784, 600), (600, 600), (600, 600), (600, 10)]
+    assert shapes("paper_cnn", (28, 28, 1), 10) == [
+        (3, 3, 1, 32),
+        (3, 3, 32, 64),
+        (9216, 128),
+        (128, 10),
+    ]
+
+
+@pytest.mark.parametrize("name", STOCK_MODELS)
+def test_stock_models_take_any_input_shape(name):
+    for input_shape in ((1,), (30,), (5, 40), (32, 32, 3), (4, 6, 6, 2)):
+        assert shapes(name, input_shape, 7)[-1][-1] == 7
+
+
+def test_every_leaf_is_random_or_frozen():
+    network = build(Model(models.Regularised(), frozen=["Dense_0", "*/scale"]))
+    assert set(by_path(network.mean)) == {"BatchNorm_0/bias", "Dense_1/bias", "Dense_1/kernel"}
+    assert set(by_path(network.frozen)) == {
+        "params/BatchNorm_0/scale",
+        "params/Dense_0/bias",
+        "params/Dense_0/kernel",
+        "state/batch_stats/BatchNorm_0/mean",
+        "state/batch_stats/BatchNorm_0/var",
+    }
+
+
+def test_linen_uses_the_given_statistics_and_no_dropout():
+    variables = models.Regularised().init(KEY, X, train=False)
+    variables["batch_stats"]["BatchNorm_0"] = {"mean": np.ones(8, "f"), "var": np.full(8, 4, "f")}
+    layers = variables["params"]
+    expected = (
+        np.maximum((X @ layers["Dense_0"]["kernel"] - 1) / 2, 0) @ layers["Dense_1"]["kernel"]
+    )
+    for definition in (models.Regularised(), models.Regularised().apply):
+        network = build(Model(definition, variables, never_saw_data=True))
+        assert not any("batch_stats" in path for path in by_path(network.mean))
+        np.testing.assert_allclose(network.apply(network.mean, X), expected, atol=1e-4)
+
+
+def test_nnx_is_put_in_evaluation_mode_and_left_unchanged():
+    module = models.RegularisedNnx(3, nnx.Rngs(1))
+    module(X + 5)  # Moves the running statistics.
+    network = build(Model(module, never_saw_data=True))
+    assert not module.dropout.deterministic
+    module.eval()
+    np.testing.assert_allclose(network.apply(network.mean, X), module(X), atol=1e-5)
+    assert set(by_path(network.frozen)) == {"state/norm/mean", "state/norm/var"}
+
+
+def test_a_bare_function_with_one_logit_and_integer_parameters():
+    params = ([np.ones(4)], {"order": np.array([3, 2, 1, 0])})
+    model = Model(lambda p, x: x[:, p[1]["order"]] @ p[0][0], params, never_saw_data=True)
+    network = build(model, classes=2)
+    assert list(by_path(network.mean)) == ["0/0"]
+    np.testing.assert_allclose(
+        network.apply(network.mean, X), np.c_[np.zeros(5), X.sum(1)], atol=1e-5
+    )
+
+
+class TrainingBatchNorm(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.BatchNorm(use_running_average=False)(nn.Dense(3)(x))
+
+
+class OwnBatchStatistics(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(3)(x - x.mean(0))
+
+
+class Noisy(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(3)(x + jax.random.normal(self.make_rng("noise"), x.shape))
+
+
+class Pair(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(3)(x), x
+
+
+class RunningMean(nnx.Module):
+    def __init__(self, rngs):
+        self.layer, self.mean = nnx.Linear(4, 3, rngs=rngs), nnx.Variable(jnp.zeros(4))
+
+    def __call__(self, x):
+        self.mean[...] = self.mean[...] + x.mean(0)
+        return self.layer(x)
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        (TrainingBatchNorm(), "fitted on evaluation data"),
+        (RunningMean, "fitted on evaluation data"),
+        (OwnBatchStatistics(), "depends on the others in its batch"),
+        (Noisy(), "random numbers of its own"),
+        (Pair(), "one array"),
+        (MLP(5), "5 logits, but there are 3 classes"),
+        (Model(MLP(3), frozen="Dense_9"), "the parameters are Dense_0/bias"),
+        (Model(MLP(3), frozen="*"), "no parameter left"),
+        (Model(lambda p, x: x @ p, np.ones((4, 3))), "never_saw_data"),
+        (lambda: models.TiedNnx(nnx.Rngs(0)), "never_saw_data"),
+        (
+            Model(lambda p, x: x @ p, np.ones((9, 3)), never_saw_data=True),
+            "fails on inputs of shape",
+        ),
+        (lambda: 3, "must return a Flax module"),
+        (3, "not a int"),
+    ],
+)
+def test_unsound_or_unfit_models_are_refused_with_the_reason(model, cause):
+    with pytest.raises(RpbError, match=cause):
+        build(model)

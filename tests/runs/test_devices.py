@@ -1,0 +1,132 @@
+"""Several devices, several processes, and programs for accelerators that are not here."""
+
+import dataclasses
+import re
+import socket
+
+import jax
+import numpy as np
+import pytest
+
+import rpb_jax
+from rpb_jax.networks import CNN, Gaussian, build_network, sampling
+from rpb_jax.networks.devices import Devices
+from rpb_jax.runs import presets
+from rpb_jax.training import Goal, Trainer, loop
+from tests.helpers import QUICK_FLAGS, blobs, finish, read_json, rpb, save_npz, spawn
+
+FOUR_DEVICES = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+# Measuring again must give the very same counts.
+NO_TIES = """
+import jax
+from rpb_jax.runs import verification
+verification._TIES = verification._TIES_PER_DRAW = 0
+assert jax.device_count() == 4
+"""
+
+
+def assert_same_training(workdir, other):
+    for one, two in zip(
+        *(read_json(w / "certificate.json")["stages"] for w in (workdir, other)), strict=True
+    ):
+        assert one["kl"] == pytest.approx(two["kl"], rel=1e-3)
+        assert one["bound"] == pytest.approx(two["bound"], abs=0.01)
+
+
+def test_four_devices_measure_the_same_counts(finished_run, data_file):
+    verify = ("verify", f"--workdir={finished_run}", f"--dataset={data_file}")
+    finish(spawn(*verify, prelude=NO_TIES, env=FOUR_DEVICES))
+
+
+def test_four_devices_train_a_convolutional_network_like_one(tmp_path):
+    x, y = blobs(120)
+    images = save_npz(tmp_path / "images.npz", np.tile(x.reshape(-1, 2, 2, 1), (1, 5, 5, 1)), y)
+    train = (
+        "train",
+        f"--dataset={images}",
+        "--model=cnn",
+        "--stages=2",
+        "--epochs=2",
+        "--batch_size=30",
+        "--optimizer=sgd",
+    )
+    process = spawn(*train, f"--workdir={tmp_path / 'four'}", prelude=NO_TIES, env=FOUR_DEVICES)
+    assert rpb(*train, f"--workdir={tmp_path / 'one'}") == 0
+    finish(process)
+    assert_same_training(tmp_path / "four", tmp_path / "one")
+
+
+def test_two_processes_train_together_and_only_the_first_writes(tmp_path, data_file, finished_run):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    together = (
+        f"--dataset={data_file}",
+        *QUICK_FLAGS,
+        f"--coordinator={address}",
+        "--num_processes=2",
+    )
+    processes = [
+        spawn(
+            "train",
+            f"--workdir={tmp_path / str(i)}",
+            f"--process_id={i}",
+            *together,
+            env={"JAX_PLATFORMS": "cpu"},
+        )
+        for i in range(2)
+    ]
+    try:
+        outputs = [finish(process)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert ["96.5% confidence" in output for output in outputs] == [True, False]
+    assert not (tmp_path / "1").exists()
+    rpb_jax.verify(tmp_path / "0", data_file)
+    assert_same_training(tmp_path / "0", finished_run)
+
+
+@dataclasses.dataclass(frozen=True)
+class Accelerator(Devices):
+    platform = "tpu"
+
+
+def lowered(function, *arguments):
+    text = jax.export.export(jax.jit(function), platforms=["tpu", "cuda"])(*arguments).mlir_module()
+    assert "f64" not in text
+    assert "callback" not in text
+    return text
+
+
+@pytest.fixture(scope="module")
+def network():
+    return build_network(jax.random.key(0), CNN(3, (2,), 3, hidden=5), (16, 16, 1), 3)
+
+
+@pytest.mark.parametrize("preset", presets.PRESETS)
+def test_training_lowers_for_tpu_and_cuda(network, preset):
+    recipe = presets.preset_for(preset, presets.Task("", 1000, 0, (16, 16, 1)), "recursive").recipe
+    trainer = Trainer(network, recipe, devices=Accelerator(Devices.all().mesh))
+    prior = Gaussian.around(network.mean, 0.1)
+    carry = jax.eval_shape(loop._start, trainer, prior, Goal(100, 10))
+    pool = np.zeros((50, 16, 16, 1), np.float32), np.zeros(50, np.int32)
+    schedule = np.zeros((4, 8), np.int32), np.ones((4, 8), np.float32), np.ones((4, 8), np.float32)
+    text = lowered(
+        lambda carry: loop.run_steps(
+            carry, np.zeros(2, np.uint32), trainer, prior, pool, schedule, 4
+        ),
+        carry,
+    )
+    assert "stablehlo.convolution" in text  # The stock one, not the CPU's.
+
+
+def test_measuring_lowers_for_tpu_and_cuda_in_full_precision(network):
+    def measure(x):
+        keys, gaussian = jax.random.split(jax.random.key(0), 8), Gaussian.around(network.mean, 0.1)
+        return sampling.fresh_outputs(keys, network, gaussian, x, platform="tpu")
+
+    text = lowered(measure, np.zeros((8, 16, 16, 1), np.float32))
+    products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
+    assert len(products) >= 5
+    assert all("HIGHEST" in product for product in products)

@@ -1,0 +1,125 @@
+import dataclasses
+import warnings
+
+import jax
+import numpy as np
+import pytest
+
+from rpb_jax import RpbError, RpbWarning, streams
+from rpb_jax.networks import scoring
+from rpb_jax.streams import repeats
+from rpb_jax.training import loop
+from tests.helpers import blobs
+
+KEY = jax.random.key(0)
+
+
+def started(**settings):
+    settings = {"scaling": "none", "epochs": 5, "learning_rate": 0.3, **settings}
+    return streams.start("linear", classes=[0, 1, 2], **settings)
+
+
+def after(stream, *sizes, **options):
+    for size in sizes:
+        batch = blobs(size, seed=100 + len(stream.certificate.history))
+        stream, _ = streams.update(KEY, stream, batch, **options)
+    return stream
+
+
+def test_bounds_tighten_and_hold_on_fresh_examples():
+    early = after(started(), 300, 300)
+    late = after(after(early, 300), 2000, score_only=True)
+    assert [stage.n_eval for stage in late.certificate.stages] == [2900, 2600, 2300]
+    assert [stage.n_held_out for stage in late.certificate.stages] == [2600, 2300, 2000]
+    x, y = blobs(20_000, seed=9)
+    for t, stage in enumerate(late.certificate.stages, 1):
+        assert np.mean(late.predict(KEY, x, stage=t) != y) < stage.tightest
+    assert late.certificate.stages[0].tightest < early.certificate.stages[0].tightest
+    assert late.certificate.tightest < 0.15
+    assert len(early.certificate.stages) == 2  # Updating changed no earlier state.
+    assert after(early, 300).certificate == after(early, 300).certificate
+
+
+def test_any_batch_size_without_a_new_compilation():
+    stream = after(started(), 40)
+    before = loop.run_steps._cache_size(), scoring.chunk_outputs._cache_size()
+    stream = after(stream, 1, 2, 777, 130)
+    assert (loop.run_steps._cache_size(), scoring.chunk_outputs._cache_size()) == before
+    assert stream.certificate.stages[0].n_eval == 950
+
+
+def test_rows_that_preprocessing_saw_are_never_scored():
+    stream = after(started(scaling="auto"), 1)
+    assert (stream.certificate.stages[0].n_eval, stream.certificate.tightest) == (0, 1)
+    assert after(stream, 50).certificate.stages[0].n_first == 50
+    assert after(started(scaling="auto"), 600).certificate.stages[0].n_eval == 540
+
+
+def test_retiring_bounds_the_work_and_keeps_the_best_deployable():
+    stream = after(started(), 2000, 2000)
+    stream = after(stream, *[5] * 10, max_scored=2)
+    certificate = stream.certificate
+    assert [stage.retired for stage in certificate.stages] == [True] * 10 + [False] * 2
+    assert certificate.stages[certificate.best_stage - 1].retired
+    assert len(stream.posteriors) <= 5
+    assert len(stream.predict(KEY, blobs(3)[0])) == 3
+
+
+def test_an_undeclared_label_counts_as_an_error():
+    stream = after(started(), 300)
+    with pytest.warns(RpbWarning) as caught:
+        _, certificate = streams.update(KEY, stream, (blobs(50)[0], np.full(50, 7)))
+    assert "50 of 50 examples" in str(caught[0].message)
+    assert certificate.stages[1].counts.both == 50
+
+
+def test_divergence_repeats_the_last_stage_and_the_batch_counts():
+    with pytest.warns(RpbWarning, match="Stage 2 repeats stage 1"):
+        stream = after(after(started(), 300), 300, learning_rate=1e6)
+    assert (stream.certificate.stages[1].kl, stream.certificate.stages[0].n_eval) == (0, 600)
+
+
+def test_drift_raises_an_alarm_and_ordinary_batches_do_not():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RpbWarning)
+        stream = after(started(), 500, 500, 500)
+    x, y = blobs(200, seed=50)
+    with pytest.warns(RpbWarning, match=r"may have drifted.*at most 0.1% of batches"):
+        streams.update(KEY, stream, (x, (y + 1) % 3))
+
+
+def test_refusals():
+    stream = after(started(horizon=2), 100, 100)
+    x, y = blobs(100, seed=100)
+    with pytest.raises(RpbError, match="those of batch 1"):
+        streams.update(KEY, stream, (x[::-1], y[::-1]), score_only=True)
+    with pytest.raises(RpbError, match="horizon of 2"):
+        after(stream, 10)
+    with pytest.raises(RpbError, match="delta is fixed"):
+        after(stream, 10, score_only=True, delta=0.5)
+    with pytest.raises(RpbError, match="first batch must train"):
+        after(started(), 10, score_only=True)
+    assert dataclasses.astuple(after(stream, 10, score_only=True).certificate.history[-1])[0] == 210
+
+
+def hashes(n, seed, values=2**63):
+    return np.random.default_rng(seed).integers(values, size=n).astype(np.uint64)
+
+
+def test_partial_overlap_warns_even_after_the_sketch_is_full():
+    seen = repeats.remember(repeats.Seen(), old := hashes(100_000, 0))
+    assert len(seen.rows) == 2**14
+    with pytest.warns(RpbWarning, match="came in earlier batches"):
+        repeats.check(seen, np.concatenate([old[:300], hashes(700, 1)]))
+
+
+def test_chance_repeats_of_discrete_data_are_never_refused_and_copies_are():
+    seen = repeats.Seen()
+    with pytest.warns(RpbWarning, match="may repeat by chance"):
+        for seed in range(300):
+            batch = hashes(1 + seed % 8, seed, values=4)
+            repeats.check(seen, batch)
+            seen = repeats.remember(seen, batch)
+    seen = repeats.remember(seen, large := hashes(2000, 0, values=30))
+    with pytest.raises(RpbError, match="sent again"):
+        repeats.check(seen, large[::-1])

@@ -1,0 +1,78 @@
+import ast
+import doctest
+import importlib
+import subprocess
+import sys
+
+import pytest
+
+import rpb_jax
+from tests.helpers import ROOT
+
+# A layer imports only from those before it.
+LAYERS = [
+    "errors",
+    "bounds",
+    "certificates",
+    "networks",
+    "training",
+    "data",
+    "runs",
+    "streams",
+    "reports",
+    "cli",
+]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way():
+    for index, layer in enumerate(LAYERS[1:], 1):
+        paths = list((ROOT / "rpb_jax" / layer).glob("*.py"))
+        assert paths
+        for path in paths:
+            used = {name.split(".")[1] for name in imports(path) if name.startswith("rpb_jax.")}
+            assert used <= set(LAYERS[: index + 1]), path
+
+
+def test_experiments_use_the_public_api_alone():
+    for path in (ROOT / "experiments").rglob("*.py"):
+        for name in (name for name in imports(path) if name.startswith("rpb_jax.")):
+            owner = rpb_jax
+            for part in name.split(".")[1:]:
+                assert part in owner.__all__, f"{path} imports {name}"
+                owner = getattr(owner, part)
+
+
+def test_every_public_name_exists_and_is_documented():
+    manual = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "docs").glob("*.md"))
+    packages = [
+        getattr(rpb_jax, name)
+        for name in ("certificates", "networks", "training", "data", "streams")
+    ]
+    for package in (rpb_jax, *packages):
+        for name in package.__all__:
+            assert getattr(package, name).__doc__, name
+            assert name in manual, name
+
+
+def test_importing_changes_no_jax_setting():
+    code = (
+        "import jax; before = dict(jax.config.values); import rpb_jax.bounds, rpb_jax.certificates;"
+        "assert before == dict(jax.config.values); import flax.nnx;"
+        "before = dict(jax.config.values);"
+        "from rpb_jax import *; assert before == dict(jax.config.values)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
+
+
+@pytest.mark.parametrize("name", ["certificates.splits", "networks.gaussian"])
+def test_doctests(name):
+    result = doctest.testmod(importlib.import_module(f"rpb_jax.{name}"))
+    assert result.attempted and not result.failed

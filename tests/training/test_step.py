@@ -1,0 +1,135 @@
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from scipy import special
+
+from rpb_jax import Loss, Recipe, RpbError, bounds
+from rpb_jax.networks import MLP, Gaussian, build_network, kl_divergence
+from rpb_jax.training import Batch, Goal, Trainer
+from rpb_jax.training.objectives import OBJECTIVES
+from rpb_jax.training.parameterizations import inverse_softplus, softplus
+from tests.helpers import blobs
+
+KEY = jax.random.key(0)
+X, Y = blobs(32)
+PAPER = Recipe(
+    surrogate="paper",
+    objective="mcallester",
+    optimizer="sgd",
+    schedule="constant",
+    parameterization="softplus",
+    sample_activations=False,
+)
+step = jax.jit(Trainer.step)
+
+
+@pytest.fixture(scope="module")
+def network():
+    return build_network(KEY, MLP(3, ()), (4,), 3)
+
+
+def test_softplus_and_its_inverse_do_not_overflow():
+    rho = jnp.array([-40.0, -3.5, 0.0, 1000.0])
+    np.testing.assert_allclose(softplus(rho), np.logaddexp(0, np.asarray(rho, float)), rtol=1e-5)
+    np.testing.assert_allclose(jax.vmap(jax.grad(softplus))(rho), special.expit(rho), rtol=1e-5)
+    std = jnp.array([1e-20, 0.03, 1.0, 1000.0])
+    np.testing.assert_allclose(softplus(inverse_softplus(std)), std, rtol=1e-5)
+
+
+def cross_entropies(name, logits):
+    if name == "paper":
+        clamped = np.maximum(special.log_softmax(logits, 1), math.log(1e-5))
+        return -special.log_softmax(3 * clamped, 1)[np.arange(32), Y], math.log(1e5), 3
+    probability = (1 - 1e-5) * special.softmax(5 * logits, 1) + 1e-5 / 3
+    return -np.log(probability[np.arange(32), Y]), math.log(3e5), 5
+
+
+@pytest.mark.parametrize("name", ["paper", "neurips"])
+def test_the_objective_is_the_papers(network, name):
+    trainer = Trainer(network, dataclasses.replace(PAPER, surrogate=name))
+    prior = Gaussian.around(network.mean, 1e-7)
+    losses, scale, slope = cross_entropies(
+        name, np.asarray(network.apply(network.mean, 4 * X), float)
+    )
+    reference = np.linspace(0, 3, 32, dtype=np.float32)
+    penalty = math.sqrt(math.log(2 * math.sqrt(5000) / 0.025) / (2 * 5000))
+
+    def objective(gamma):
+        state = trainer.init(prior, Goal(n_eval=5000, steps=1, gamma=gamma))
+        return float(
+            step(trainer, KEY, state, prior, Batch(4 * X, Y, reference=reference))[1].objective
+        )
+
+    assert objective(0) == pytest.approx(losses.mean() / scale + penalty, abs=1e-4)
+    terms = [
+        weight * (special.expit(slope * (losses - 0.3 * reference - threshold)).mean() + penalty)
+        for threshold, weight in ((0, 0.3), (0.7, 0.7), (1, 0.3))
+    ]
+    assert objective(0.3) == pytest.approx(sum(terms) - 0.3, abs=1e-4)
+
+
+@pytest.mark.parametrize("recipe", [PAPER, Recipe(optimizer=optax.lion(0.05), excess="later")])
+def test_steps_start_at_the_prior_learn_and_report_the_true_kl(network, recipe):
+    trainer, prior = Trainer(network, recipe), Gaussian.around(network.mean, 0.3)
+    state = trainer.init(prior, Goal(n_eval=1e5, steps=100))
+    assert kl_divergence(trainer.posterior(state, prior), prior) < 1e-9
+    infos = []
+    for key in jax.random.split(KEY, 100):
+        before = trainer.posterior(state, prior) if len(infos) == 99 else None
+        state, info = step(trainer, key, state, prior, Batch(X, Y))
+        infos.append(info)
+    assert np.mean([info.error for info in infos[-10:]]) < infos[0].error / 2
+    assert float(info.kl) == pytest.approx(kl_divergence(before, prior), rel=1e-3)
+
+
+def test_padding_has_no_influence(network):
+    trainer, prior = Trainer(network, Recipe()), Gaussian.around(network.mean, 0.3)
+    state, weight = trainer.init(prior, Goal(1000, 10)), (np.arange(32) < 5).astype(np.float32)
+    other = np.where(weight[:, None] > 0, X, 99).astype(np.float32)
+    one, two = (step(trainer, KEY, state, prior, Batch(x, Y, weight)) for x in (X, other))
+    jax.tree.map(np.testing.assert_array_equal, one, two)
+
+
+def test_objectives_are_their_bounds_and_keep_a_gradient_when_vacuous():
+    sizes = {"kl": 40.0, "n": 1000, "delta": 0.025}
+    epsilon = (40 + math.log(2 * math.sqrt(1000) / 0.025)) / 1000
+    for name in ("mcallester", "quadratic", "lambda", "kl"):
+        bound = getattr(bounds, "pac_bayes_kl_bound" if name == "kl" else f"{name}_bound")
+        assert OBJECTIVES[name](0.1, epsilon) == pytest.approx(float(bound(0.1, **sizes)), abs=1e-4)
+    for objective in OBJECTIVES.values():
+        slopes = jax.jit(jax.vmap(jax.grad(objective, (0, 1))))(
+            jnp.array([0.0, 0.1, 2.5]), jnp.array([0.01, 0.1, 30.0])
+        )
+        assert np.all(np.isfinite(slopes)) and np.all(np.asarray(slopes) > 0)
+
+
+def test_losses():
+    zero_one, costs = Trainer.loss, Loss.from_costs([[0, 0.25], [1, 0]])
+    outputs = jnp.array([0.0, 1.0])
+    assert [float(zero_one(outputs, label)) for label in (0, 1, -1)] == [1, 0, 1]
+    assert [float(costs(outputs, label)) for label in (0, 1, -1)] == [0.25, 0, 1]
+    assert zero_one(jnp.array([jnp.nan, 0.0]), 0) == 1
+    assert [float(Loss.clipped_error(2)(jnp.ones(1), y)) for y in (0.0, -7.0)] == [0.5, 1]
+    with pytest.raises(RpbError, match=r"\[0, 1\]"):
+        Loss.from_costs([[0, 5], [1, 0]])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"epochs": 0},
+        {"batch_size": 2.5},
+        {"prior_std": 0},
+        {"learning_rate": math.nan},
+        {"objective": "x"},
+        {"optimizer": "x"},
+    ],
+)
+def test_bad_recipes_are_refused(settings):
+    with pytest.raises(RpbError, match=next(iter(settings))):
+        Recipe(**settings)
