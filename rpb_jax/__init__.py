@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from rpb_jax.certificates import Certificate, certify
     from rpb_jax.errors import RpbError, RpbWarning
     from rpb_jax.networks import Model
+    from rpb_jax.reports.page import report
     from rpb_jax.runs.fitting import Posteriors, fit
     from rpb_jax.runs.journal import Progress
     from rpb_jax.runs.measuring import measure
@@ -35,6 +36,7 @@ _HOMES = {
     "fit": "runs.fitting",
     "load_run": "runs.run",
     "measure": "runs.measuring",
+    "report": "reports.page",
     "train": "runs.pipeline",
     "verify": "runs.verification",
 }
@@ -57,6 +59,7 @@ __all__ = [
     "load_run",
     "measure",
     "networks",
+    "report",
     "streams",
     "train",
     "training",

@@ -83,13 +83,16 @@ class Stage:
         self.n_eval, self.confidence = n_eval, math.log(2 * math.sqrt(n_eval) / delta)
         self.weights = [part for part in network.modules() if isinstance(part, GaussianWeights)]
 
+    def kl(self) -> torch.Tensor:
+        """As of the last forward pass."""
+        return sum(part.kl for part in self.weights)
+
     def step(self, x: torch.Tensor, y: torch.Tensor) -> None:
         self.posterior.train()
         with torch.no_grad():
             reference = bounded_cross_entropy(self.reference(x), y)
         excess = bounded_cross_entropy(self.posterior(x), y) - GAMMA * reference
-        kl = sum(part.kl for part in self.weights)
-        penalty = ((kl + self.confidence) / (2 * self.n_eval)).sqrt()
+        penalty = ((self.kl() + self.confidence) / (2 * self.n_eval)).sqrt()
         objective = sum(
             weight * (torch.sigmoid(SLOPE * (excess - threshold)).mean() + penalty)
             for threshold, weight in ((0, GAMMA), (1 - GAMMA, 1 - GAMMA), (1, GAMMA))

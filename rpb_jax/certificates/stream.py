@@ -92,6 +92,7 @@ class StreamStage:
     """One stage of a stream, as of the last batch that it was scored on.
 
     Attributes:
+      n_before: The examples that the stream had seen before its batch.
       n_train: The size of the batch that it was trained on.
       n_eval: The examples that it has been scored on: that batch and the later ones.
       n_first: `n_eval` at its first evaluation.
@@ -108,6 +109,7 @@ class StreamStage:
       test_error: Its error on a test set. It is no guarantee.
     """
 
+    n_before: int
     n_train: int
     n_eval: int = 0
     n_first: int = 0
@@ -187,10 +189,12 @@ def certify_update(previous: StreamCertificate, batch: BatchEvidence) -> StreamC
     """Adds one batch's evidence to a stream's certificate. A pure function."""
     budget, stages = previous.budget, list(previous.stages)
     _check_fit(previous, batch)
+    n_before = previous.history[-1].n_seen if previous.history else 0
     if batch.kl is not None:
         budget.weight(len(stages) + 1)
         stages.append(
             StreamStage(
+                n_before=n_before,
                 n_train=batch.n,
                 draws=budget.draws,
                 kl=batch.kl,
@@ -208,7 +212,7 @@ def certify_update(previous: StreamCertificate, batch: BatchEvidence) -> StreamC
     # Of equal bounds the later stage wins: it has seen more data.
     best_stage = min(range(len(stages), 0, -1), key=lambda t: stages[t - 1].tightest)
     best = stages[best_stage - 1]
-    n_seen = batch.n + (previous.history[-1].n_seen if previous.history else 0)
+    n_seen = n_before + batch.n
     return dataclasses.replace(
         previous,
         bound=best.bound,

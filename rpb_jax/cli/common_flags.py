@@ -58,7 +58,7 @@ def define_training(values: flags.FlagValues) -> None:
     """What `train` and `update` share: the model, the budget and the recipe."""
     string = flags.DEFINE_string
     string("preset", None, "Defaults: fast (the default), tight, paper or neurips.", values)
-    string("model", None, "linear, mlp, cnn, or package.module:factory.", values)
+    string("model", None, "linear, mlp, cnn, edges, or package.module:factory.", values)
     flags.DEFINE_list("frozen", None, "Paths or patterns of parameters to keep fixed.", values)
     declaration = "Declares that weights which come with the model never saw these examples."
     flags.DEFINE_bool("never_saw_data", False, declaration, values)

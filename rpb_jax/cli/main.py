@@ -9,10 +9,16 @@ from typing import Any
 
 from absl import flags
 
-from rpb_jax.cli import predict, train, update, verify
+from rpb_jax.cli import predict, report, train, update, verify
 from rpb_jax.errors import RpbError
 
-COMMANDS: dict[str, Any] = {"train": train, "verify": verify, "predict": predict, "update": update}
+COMMANDS: dict[str, Any] = {
+    "train": train,
+    "verify": verify,
+    "predict": predict,
+    "update": update,
+    "report": report,
+}
 _HELP = {"-h", "--help", "-help", "help"}
 _REFUSED, _MISUSED, _INTERRUPTED = 1, 2, 130
 

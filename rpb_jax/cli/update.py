@@ -32,10 +32,10 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> None:
     import rpb_jax
-    from rpb_jax.cli.table import describe_stream
+    from rpb_jax.cli.table import describe
 
     def announce(certificate: Any) -> None:
-        print(describe_stream(certificate), flush=True)
+        print(describe(certificate), flush=True)
 
     rpb_jax.streams.update_stored(
         values.workdir,

@@ -153,6 +153,7 @@ STOCK_MODELS: dict[str, Callable[..., nn.Module]] = {
     "mlp": MLP,
     "cnn": CNN,
     "edges": EdgeMLP,
+    "wide_edges": functools.partial(EdgeMLP, hidden=(512,), grid=10),
     "paper_mlp": functools.partial(MLP, hidden=(600, 600, 600)),
     "paper_cnn": functools.partial(CNN, filters=(32, 64), kernel=3, pool_each=False),
 }

@@ -67,7 +67,7 @@ def fit_with(
     if (span := plan.reference_train) is not None:
         start = network.restarted(derive(key, Purpose.INITIALISE, 1))
         task = _Task(REFERENCE, "the reference", range(span.start, span.stop), "point")
-        goal = Goal(len(span), recipe.steps(len(span)))
+        goal = Goal(len(span), task.steps(recipe))
         reference = _train(
             key, 0, task, trainer, Gaussian.around(start, 0), goal, None, feed, journal
         )
@@ -81,7 +81,7 @@ def fit_with(
             compared_with = choices[stage.reference]
         goal = Goal(
             n_eval=len(stage.evaluate or stage.train),
-            steps=recipe.steps(len(task.positions)),
+            steps=task.steps(recipe),
             gamma=0.0 if compared_with is None else stage.gamma,
             kl_weight=recipe.kl_weight * recipe.kl_discount ** (len(plan.stages) - t),
             delta=plan.ledger.delta,
@@ -98,9 +98,10 @@ def fit_with(
 
 def training_work(plan: Plan, recipe: Recipe) -> int:
     """The examples that all steps of training go through."""
-    sizes = [len(_task_of(plan, t, recipe).positions) for t in range(1, len(plan.stages) + 1)]
-    sizes += [len(plan.reference_train)] if plan.reference_train else []
-    return recipe.batch_size * sum(map(recipe.steps, sizes))
+    steps = sum(_task_of(plan, t + 1, recipe).steps(recipe) for t in range(len(plan.stages)))
+    if plan.reference_train is not None:
+        steps += recipe.steps(len(plan.reference_train), point=True)
+    return recipe.batch_size * steps
 
 
 def stage_name(t: int) -> str:
@@ -154,6 +155,9 @@ class _Task(NamedTuple):
     positions: range
     kind: str
     keeps_prior_std: bool = False
+
+    def steps(self, recipe: Recipe) -> int:
+        return recipe.steps(len(self.positions), point=self.kind == "point")
 
 
 def _task_of(plan: Plan, t: int, recipe: Recipe) -> _Task:

@@ -58,6 +58,7 @@ def _paper(task: Task, method: str) -> Preset:
         parameterization="softplus",
         prior_std=0.03,
         epochs=50,
+        point_epochs=50,
         batch_size=250,
         sample_activations=False,
     )
@@ -68,22 +69,42 @@ def _paper(task: Task, method: str) -> Preset:
 
 def _neurips(task: Task, method: str) -> Preset:
     paper = _paper(task, method)
-    recipe = dataclasses.replace(paper.recipe, surrogate="neurips", excess="later", epochs=200)
+    recipe = dataclasses.replace(
+        paper.recipe, surrogate="neurips", excess="later", epochs=200, point_epochs=200
+    )
     return paper._replace(recipe=recipe, plans={"recursive": {"stages": min(8, task.n)}})
 
 
 def _fast(task: Task, method: str) -> Preset:
-    recipe = Recipe(min_steps=500, kl_discount=0.7)
-    # The first chunk keeps a few hundred examples of a large data set, a few dozen of a small one.
-    stages = max(1, min(8, round(math.log2(task.n / 600)) + 3))
-    return Preset("mlp", recipe, {"recursive": {"stages": stages}})
+    recipe = Recipe(
+        epochs=4,
+        min_steps=400,
+        batch_size=256 if task.n >= 5000 else 128,
+        revisit=True,
+        kl_discount=0.8,
+        weight_decay=0.1,
+    )
+    # As many stages as leave the first chunk a few dozen examples, and at most the paper's 8.
+    stages = max(1, min(8, round(math.log2(task.n / 16))))
+    return Preset("edges" if task.is_images else "mlp", recipe, {"recursive": {"stages": stages}})
 
 
 def _tight(task: Task, method: str) -> Preset:
-    recipe = Recipe(warm_start=True, prior_std=0.003, epochs=20, shift=2 * task.is_images)
-    split = {"split": (0.7, 0.3), "draws": 10}
-    plans = {"recursive": {**split, "shares": (0, 1), "gamma": 0.0}, "informed": split}
-    return Preset("cnn" if task.is_images else "mlp", recipe, plans)
+    recipe = Recipe(
+        epochs=4, point_epochs=40, point_learning_rate=0.002, min_steps=500, weight_decay=0.1
+    )
+    if task.is_images:
+        recipe = dataclasses.replace(recipe, shift=round(min(task.input_shape[:2]) / 14))
+    # A warm start needs only a narrow prior around it; without one the prior must reach far.
+    if method in ("recursive", "informed", "informed_excess"):
+        recipe = dataclasses.replace(recipe, warm_start=True, prior_scale=0.02)
+    # A small data set keeps more of itself for evaluation, where it is short of examples.
+    fitted = 0.7 if task.n >= 5000 else 0.5
+    split = {"split": (fitted, 1 - fitted)}
+    plans = {name: {**split, "draws": 30} for name in ("informed", "informed_excess")}
+    plans["recursive"] = {**plans["informed"], "shares": (0, 1), "gamma": 0.0}
+    plans["holdout"] = dict(split)
+    return Preset("wide_edges" if task.is_images else "mlp", recipe, plans, {"edges": "wide_edges"})
 
 
 PRESETS = {"fast": _fast, "tight": _tight, "paper": _paper, "neurips": _neurips}
@@ -114,7 +135,8 @@ def recipe_with(preset: Preset, settings: Mapping[str, Any]) -> tuple[Recipe, di
     names = {field.name for field in dataclasses.fields(Recipe)}
     own = {name: value for name, value in settings.items() if name in names}
     if "epochs" in own:
-        own.setdefault("min_steps", 0)  # The passes that were asked for are the passes made.
+        # The passes that were asked for are the passes made.
+        own = {"min_steps": 0, "point_epochs": own["epochs"], **own}
     rest = {name: value for name, value in settings.items() if name not in names}
     return dataclasses.replace(preset.recipe, **own), rest
 
@@ -131,7 +153,7 @@ def plan_with(preset: Preset, task: Task, method: str, settings: Mapping[str, An
     # Defaults that are tied to a number of stages give way when the user sets another.
     if not isinstance(settings.get("split", ""), str):
         defaults.pop("stages", None)
-    if "stages" in settings and "split" not in settings:
+    if "stages" in settings and "split" not in settings and settings["stages"] != 2:
         defaults.pop("split", None)
     if "shares" in defaults and settings.keys() & {"stages", "split"}:
         split = settings.get("split", "")

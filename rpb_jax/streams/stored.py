@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import operator
 import os
 import pathlib
 from collections.abc import Iterator, Mapping
@@ -27,6 +28,18 @@ from rpb_jax.streams.state import Stream
 from rpb_jax.training.losses import ZERO_ONE, Loss
 
 MANIFEST = directory.STREAM_MANIFEST
+_SEALED = (
+    "n_eval",
+    "n_first",
+    "n_held_out",
+    "held_out_errors",
+    "kl",
+    "gamma",
+    "draws",
+    "retired",
+    "bound",
+    "tightest",
+)
 STARTING_FILES = (MANIFEST, directory.PREPROCESSING, directory.FROZEN, directory.PROBE)
 
 
@@ -64,11 +77,8 @@ def seen_file(number: int) -> str:
 
 def seal(certificate: StreamCertificate) -> np.ndarray:
     """A hash of the sums that the next update adds to, which spares it a replay of all batches."""
-    sums = [
-        (*dataclasses.astuple(s.counts), s.n_eval, s.n_first, s.n_held_out, s.held_out_errors)
-        + (s.kl, s.gamma, s.draws, s.retired, s.bound, s.tightest)
-        for s in certificate.stages
-    ]
+    fields = operator.attrgetter(*_SEALED)
+    sums = [(*dataclasses.astuple(stage.counts), *fields(stage)) for stage in certificate.stages]
     return np.frombuffer(hashlib.sha256(np.array(sums, "<f8").tobytes()).digest(), np.uint8)
 
 

@@ -123,7 +123,7 @@ def _refuse_changes(
         asked["classes"] = tuple(map(str, asked["classes"]))
     if model.frozen:
         asked["frozen"] = model.frozen
-    if isinstance(model.definition, str) and f"paper_{model.definition}" != manifest.model:
+    if isinstance(model.definition, str) and not manifest.model.endswith(f"_{model.definition}"):
         asked["model"] = model.definition
     for name, value in asked.items():
         if value != started[name]:
@@ -168,7 +168,9 @@ def _commit(workdir: pathlib.Path, stream: Stream, evidence: BatchEvidence) -> S
     number, t = len(certificate.history), len(certificate.stages)
     written = [stored.evidence_file(number), stored.seen_file(number)]
     storage.write_record(workdir / written[0], evidence)
-    storage.write_arrays(workdir / written[1], {**stream.seen._asdict(), "seal": stored.seal(certificate)})
+    storage.write_arrays(
+        workdir / written[1], {**stream.seen._asdict(), "seal": stored.seal(certificate)}
+    )
     if evidence.kl is not None:
         written.append(stored.posterior_file(t))
         storage.write_gaussian(workdir / written[-1], stream.posteriors[t])

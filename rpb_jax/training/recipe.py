@@ -21,9 +21,9 @@ _CHOICES = {
     "parameterization": ("relative", "softplus"),
 }
 _POSITIVE = ("learning_rate", "point_learning_rate", "prior_scale", "kl_weight", "kl_discount")
-_PRETRAINED_SCALE = 0.25
+_PRETRAINED_SCALE = 0.2
 _SPREAD_OF_CONSTANTS = 0.1
-_AT_LEAST = {"epochs": 1, "batch_size": 1, "min_steps": 0, "shift": 0}
+_AT_LEAST = {"epochs": 1, "point_epochs": 1, "batch_size": 1, "min_steps": 0, "shift": 0}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,6 +51,7 @@ class Recipe:
       prior_scale: σ₀ as a multiple of the spread of an array's starting values. Deep models and
         those that bring their own weights get a part of it.
       epochs: The passes over a stage's training examples.
+      point_epochs: Those for a single network.
       min_steps: Small chunks get more passes, until they have had this many steps.
       batch_size: The examples of a step.
       sample_activations: Whether dense layers get fresh noise for each example, instead of one
@@ -73,8 +74,9 @@ class Recipe:
     schedule: str = "cosine"
     parameterization: str = "relative"
     prior_std: float | None = None
-    prior_scale: float = 1.5
+    prior_scale: float = 2.0
     epochs: int = 10
+    point_epochs: int = 20
     min_steps: int = 0
     batch_size: int = 128
     sample_activations: bool = True
@@ -115,10 +117,12 @@ class Recipe:
 
         return Gaussian(network.mean, jax.tree.map(std, network.mean))
 
-    def steps(self, examples: int) -> int:
+    def steps(self, examples: int, *, point: bool = False) -> int:
         """The steps of a stage with this many training examples: always whole passes."""
         per_epoch = -(-examples // self.batch_size)
-        return per_epoch * max(self.epochs, -(-self.min_steps // per_epoch))
+        return per_epoch * max(
+            self.point_epochs if point else self.epochs, -(-self.min_steps // per_epoch)
+        )
 
     def make_optimizer(self, *, point: bool) -> optax.GradientTransformation:
         """The optimizer for a distribution, or for a single network."""

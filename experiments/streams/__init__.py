@@ -1,0 +1,1 @@
+"""Studies of streams: their validity, their certificates on MNIST, and their cost."""

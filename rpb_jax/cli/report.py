@@ -1,0 +1,18 @@
+"""Write one HTML page about a run or a stream, or compare several."""
+
+import os
+
+from absl import flags
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    text = "A run or stream directory. Repeat the flag, or use commas, to compare several."
+    flags.DEFINE_multi_string("workdir", None, text, values, required=True)
+    flags.DEFINE_string("output", None, "The HTML file (default: in the first directory).", values)
+
+
+def run(values: flags.FlagValues) -> None:
+    import rpb_jax
+
+    lists = ([value] if os.path.exists(value) else value.split(",") for value in values.workdir)
+    print(f"Wrote {rpb_jax.report([path for paths in lists for path in paths], values.output)}.")

@@ -1,0 +1,1 @@
+"""One self-contained HTML page about runs and streams. `rpb_jax.report` writes it."""
