@@ -4,7 +4,9 @@ On a CPU `jax.random` runs the rounds as a loop over whole arrays, which costs a
 matrix products of a training step. Written out, they are one vectorized pass, twice as fast.
 """
 
+import functools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +18,9 @@ STANDARD_ROUNDS = 20
 TRAINING_ROUNDS = 13
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
+# A minimax fit of √2·erf⁻¹(u)/u in w = −ln(1 − u²), with a relative error below 1e-8.
+_NUMERATOR = (3.5171377e-05, 0.000908044285, 0.0109355382, 0.0839079992, 0.432065903, 1.25331415)
+_DENOMINATOR = (1.33275583e-06, 0.000181725392, 0.00185074469, 0.0322021853, 0.0829395758, 1.0)
 
 
 def bits(
@@ -43,4 +48,21 @@ def normal(
     """Standard normal float32 values, by the inverse distribution function."""
     odd = (bits(key, stream, shape, rounds) >> 8 | 1).astype(jnp.int32) - 2**23
     # The midpoints of 2^23 equal cells of (-1, 1): symmetric, and exact in float32.
-    return np.float32(math.sqrt(2)) * lax.erf_inv(odd.astype(jnp.float32) * np.float32(2.0**-23))
+    return quantile(odd.astype(jnp.float32) * np.float32(2.0**-23))
+
+
+def quantile(u: jax.Array) -> jax.Array:
+    """√2·erf⁻¹(u) for |u| ≤ 1 − 2⁻²³, to float32's precision.
+
+    Faster than XLA's, and the same in every version. It ends in a division, which XLA will not
+    compute twice, so a training step draws its noise once for both passes.
+    """
+    w = -jnp.log((1 - u) * (1 + u))
+    return u * horner(_NUMERATOR, w) / horner(_DENOMINATOR, w)
+
+
+def horner(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
+    """A polynomial, highest power first, written out so that XLA fuses it."""
+    return functools.reduce(
+        lambda total, c: total * x + c, coefficients[1:], jnp.full_like(x, coefficients[0])
+    )

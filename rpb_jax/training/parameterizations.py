@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from rpb_jax.networks.gaussian import Gaussian, PyTree
+from rpb_jax.networks.noise import horner
 
 Variables = dict[str, PyTree]
 
@@ -22,7 +23,10 @@ class Parameterization(NamedTuple):
 @jax.custom_jvp
 def softplus(rho: jax.Array) -> jax.Array:
     """ln(1 + e^ρ), without overflow or underflow."""
-    return jnp.maximum(rho, 0) + jnp.log1p(jnp.exp(-jnp.abs(rho)))
+    # ln(1 + e) = 2·artanh(e/(2 + e)), whose series is short here and faster than XLA's log1p.
+    e = jnp.exp(-jnp.abs(rho))
+    series = horner([2 / power for power in range(13, 0, -2)], (e / (2 + e)) ** 2)
+    return (jnp.maximum(rho, 0) * (2 + e) + e * series) / (2 + e)
 
 
 @softplus.defjvp
@@ -39,12 +43,26 @@ def inverse_softplus(std: jax.Array) -> jax.Array:
 
 def training_kl(posterior: Gaussian, prior: Gaussian) -> jax.Array:
     """KL(posterior‖prior) in float32, for gradients. Certificates use `kl_divergence`."""
+    return jnp.maximum(_total(jax.tree.map(_leaf_kl, *posterior, *prior)), 0)
 
-    def of_leaf(mean: jax.Array, std: jax.Array, center: jax.Array, scale: jax.Array) -> jax.Array:
-        shift, ratio = (mean - center) / scale, std / scale
-        return jnp.sum((shift**2 + (ratio - 1) * (ratio + 1)) / 2 - jnp.log(ratio))
 
-    return jnp.maximum(_total(jax.tree.map(of_leaf, *posterior, *prior)), 0)
+@jax.custom_vjp
+def _leaf_kl(mean: jax.Array, std: jax.Array, center: jax.Array, scale: jax.Array) -> jax.Array:
+    shift, ratio = (mean - center) / scale, std / scale
+    terms = (shift**2 + (ratio - 1) * (ratio + 1)) / 2 - jnp.log(ratio)
+    # As a product with ones: XLA's sum on a CPU would first store every intermediate array.
+    rows = jnp.atleast_1d(terms)
+    return jnp.sum(jnp.dot(rows, jnp.ones(rows.shape[-1], rows.dtype), precision="highest"))
+
+
+def _leaf_kl_backward(saved: tuple, cotangent: jax.Array) -> tuple:
+    """The closed form. The prior is fixed, or at its optimum, and needs no gradient."""
+    mean, std, center, scale = saved
+    precision = cotangent / scale**2
+    return precision * (mean - center), precision * std - cotangent / std, None, None
+
+
+_leaf_kl.defvjp(lambda *leaves: (_leaf_kl(*leaves), leaves), _leaf_kl_backward)
 
 
 def best_prior_variance(posterior: Gaussian, prior_mean: PyTree) -> jax.Array:

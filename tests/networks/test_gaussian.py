@@ -54,6 +54,14 @@ def test_streams_are_standard_normal_and_uncorrelated(rounds):
     assert abs(np.corrcoef(first[1:], first[:-1])[0, 1]) < 0.01
 
 
+def test_every_cell_has_its_normal_quantile():
+    u = (np.arange(1, 2**23, 2) * 2.0**-23).astype(np.float32)
+    exact = stats.norm.isf((1 - u.astype(float)) / 2)
+    np.testing.assert_allclose(
+        jax.jit(noise.quantile)(np.stack([u, -u])), [exact, -exact], rtol=1e-6
+    )
+
+
 def test_keys_differ_by_purpose_and_stage_and_come_from_any_key():
     keys = [derive(jax.random.key(0), purpose, t) for purpose in Purpose for t in range(3)]
     assert len({tuple(jax.random.key_data(key).tolist()) for key in keys}) == len(keys)

@@ -12,7 +12,7 @@ from rpb_jax import Loss, Recipe, RpbError, bounds
 from rpb_jax.networks import MLP, Gaussian, build_network, kl_divergence
 from rpb_jax.training import Batch, Goal, Trainer
 from rpb_jax.training.objectives import OBJECTIVES
-from rpb_jax.training.parameterizations import inverse_softplus, softplus
+from rpb_jax.training.parameterizations import inverse_softplus, softplus, training_kl
 from tests.helpers import blobs
 
 KEY = jax.random.key(0)
@@ -39,6 +39,14 @@ def test_softplus_and_its_inverse_do_not_overflow():
     np.testing.assert_allclose(jax.vmap(jax.grad(softplus))(rho), special.expit(rho), rtol=1e-5)
     std = jnp.array([1e-20, 0.03, 1.0, 1000.0])
     np.testing.assert_allclose(softplus(inverse_softplus(std)), std, rtol=1e-5)
+
+
+def test_the_kls_gradient_is_that_of_the_certified_kl():
+    prior, at = Gaussian(np.array([0.5]), np.array([0.3])), np.array([[0.7], [0.2]])
+    slopes = jax.grad(lambda point: training_kl(Gaussian(*point), prior))(at)
+    for slope, step in zip(slopes, 1e-6 * np.eye(2)[..., None], strict=True):
+        rise = kl_divergence(Gaussian(*(at + step)), prior) - kl_divergence(Gaussian(*at), prior)
+        assert float(slope[0]) == pytest.approx(rise / 1e-6, rel=1e-4)
 
 
 def cross_entropies(name, logits):
