@@ -12,10 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from rpb_jax.networks import winograd
 from rpb_jax.networks.program import Rule
 
-# The patches of one group of images should stay in the cache.
-_PATCH_BYTES = 4 * 2**20
+# The patches of one group of images: few enough for the cache, enough for XLA to use its threads.
+_PATCH_BYTES = 10 * 2**20
+# With fewer input channels, Winograd's transforms cost more than they save.
+_WINOGRAD_CHANNELS = 16
 _CHANNELS_LAST = lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
 
 
@@ -25,7 +28,45 @@ class _Window(NamedTuple):
     padding: tuple[tuple[int, int], ...]
 
 
-def _convolution_rule(images: jax.Array, kernel: jax.Array, **params: Any) -> jax.Array | None:
+class _Rules:
+    """The rules for one program. They remember which arrays are a convolution's outputs."""
+
+    def __init__(self) -> None:
+        # By `id`; each entry keeps its array alive, so that the id stays its own.
+        self._origins: dict[int, tuple[jax.Array, _Window, jax.Array, jax.Array]] = {}
+
+    def convolution(self, images: jax.Array, kernel: jax.Array, **params: Any) -> jax.Array | None:
+        if (window := _plain_window(images, kernel, params)) is None:
+            return None
+        outputs = _convolve(window, images, kernel)
+        self._origins[id(outputs)] = (outputs, window, images, kernel)
+        return outputs
+
+    def reshape(self, array: jax.Array, *_: Any, **params: Any) -> jax.Array | None:
+        """`vmap` reshapes the batch axes between a convolution and its pooling."""
+        shape, origin = params["new_sizes"], self._origins.get(id(array))
+        if origin is None or params["dimensions"] is not None or shape[-3:] != array.shape[-3:]:
+            return None
+        reshaped = array.reshape(shape)
+        self._origins[id(reshaped)] = (reshaped, *origin[1:])
+        return reshaped
+
+    def max_pool(self, outputs: jax.Array, **params: Any) -> jax.Array | None:
+        if (tile := _pooling_tile(outputs, params)) is None:
+            return None
+        if tile == (2, 2) and id(outputs) in self._origins:
+            _, window, images, kernel = self._origins[id(outputs)]
+            if (window.size, window.strides) == ((3, 3), (1, 1)) and images.shape[
+                -1
+            ] >= _WINOGRAD_CHANNELS:
+                # The plain convolution is then unused, and is dropped from the program.
+                (groups,) = _in_groups(window, jnp.pad(images, ((0, 0), *window.padding, (0, 0))))
+                pooled = winograd.convolve_and_pool(groups, kernel)
+                return pooled.reshape(*outputs.shape[:-3], *pooled.shape[1:])
+        return _max_pool(tile, outputs)
+
+
+def _plain_window(images: jax.Array, kernel: jax.Array, params: dict[str, Any]) -> _Window | None:
     plain = (
         params["dimension_numbers"] == _CHANNELS_LAST
         and params["feature_group_count"] == params["batch_group_count"] == 1
@@ -42,8 +83,7 @@ def _convolution_rule(images: jax.Array, kernel: jax.Array, **params: Any) -> ja
     if not plain:
         return None
     size = (kernel.shape[0], kernel.shape[1])
-    window = _Window(size, tuple(params["window_strides"]), tuple(params["padding"]))
-    return _convolve(window, images, kernel)
+    return _Window(size, tuple(params["window_strides"]), tuple(params["padding"]))
 
 
 def _patches(window: _Window, images: jax.Array) -> jax.Array:
@@ -112,7 +152,8 @@ def _convolve_backward(window: _Window, saved: Any, cotangent: jax.Array) -> Any
 _convolve.defvjp(_convolve_forward, _convolve_backward)
 
 
-def _max_pool_rule(images: jax.Array, **params: Any) -> jax.Array | None:
+def _pooling_tile(images: jax.Array, params: dict[str, Any]) -> tuple[int, ...] | None:
+    """The window's height and width, if windows tile the images without overlap."""
     window = tuple(params["window_dimensions"])
     tiles = (
         window == tuple(params["window_strides"])
@@ -123,14 +164,14 @@ def _max_pool_rule(images: jax.Array, **params: Any) -> jax.Array | None:
         and all(pads == (0, 0) for pads in params["padding"])
         and {*params["base_dilation"], *params["window_dilation"]} == {1}
     )
-    if not tiles:
-        return None
+    return window[-3:-1] if tiles else None
+
+
+def _max_pool(tile: tuple[int, ...], images: jax.Array) -> jax.Array:
     *leading, height, width, channels = images.shape
-    rows, columns = height // window[-3], width // window[-2]
-    whole = images[..., : rows * window[-3], : columns * window[-2], :]
-    pooled = _max_of_tiles(
-        window[-3:-1], whole.reshape(-1, window[-3], columns, window[-2], channels)
-    )
+    rows, columns = height // tile[0], width // tile[1]
+    whole = images[..., : rows * tile[0], : columns * tile[1], :]
+    pooled = _max_of_tiles(tile, whole.reshape(-1, tile[0], columns, tile[1], channels))
     return pooled.reshape(*leading, rows, columns, channels)
 
 
@@ -141,13 +182,8 @@ def _max_of_tiles(window: tuple[int, ...], tiles: jax.Array) -> jax.Array:
 
 
 def _max_of_tiles_forward(window: tuple[int, ...], tiles: jax.Array) -> tuple[jax.Array, jax.Array]:
-    entries = [tiles[:, row, :, column] for row, column in np.ndindex(*window)]
-    largest = jnp.max(tiles, axis=(1, 3))
-    winner = jnp.zeros_like(largest)
-    # Of equal entries the first wins, as in XLA's gradient.
-    for index, entry in reversed(list(enumerate(entries))):
-        winner = jnp.where(entry == largest, index, winner)
-    return largest, winner
+    _, winner = winograd.first_largest([tiles[:, i, :, j] for i, j in np.ndindex(*window)])
+    return jnp.max(tiles, axis=(1, 3)), winner
 
 
 def _max_of_tiles_backward(window: tuple[int, ...], winner: jax.Array, cotangent: jax.Array) -> Any:
@@ -162,4 +198,9 @@ def rules_for(platform: str) -> dict[str, Rule]:
     """The replacements that pay on this platform: none on accelerators."""
     if platform != "cpu":
         return {}
-    return {"conv_general_dilated": _convolution_rule, "reduce_window_max": _max_pool_rule}
+    rules = _Rules()
+    return {
+        "conv_general_dilated": rules.convolution,
+        "reshape": rules.reshape,
+        "reduce_window_max": rules.max_pool,
+    }

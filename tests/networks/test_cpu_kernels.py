@@ -20,6 +20,14 @@ def convolution(strides, padding, **more):
         (convolution((1, 1), "VALID"), True),
         (convolution((2, 3), "SAME"), True),
         (convolution((1, 1), "SAME", rhs_dilation=(2, 1)), False),
+        (lambda x, w: nn.max_pool(convolution((1, 1), "VALID")(x, w), (2, 2), (2, 2)), True),
+        (
+            jax.vmap(
+                lambda x, w: nn.max_pool(convolution((1, 1), "SAME")(x[None], w), (2, 2), (2, 2)),
+                (0, None),
+            ),
+            True,
+        ),
         # Rounding makes ties, and the sides are not multiples of the window.
         (
             lambda x, w: nn.max_pool(jnp.floor(x) + x - jax.lax.stop_gradient(x), (2, 3), (2, 3)),
@@ -31,9 +39,10 @@ def convolution(strides, padding, **more):
 def test_values_and_gradients_are_xlas(function, replaced, monkeypatch):
     monkeypatch.setattr(cpu_kernels, "_PATCH_BYTES", 10_000)
     rng = np.random.default_rng(0)
-    arguments = [
-        np.round(8 * rng.normal(size=s)).astype("f") / 8 for s in ((6, 9, 7, 2), (3, 2, 2, 4))
-    ]
+    monkeypatch.setattr(cpu_kernels, "_WINOGRAD_CHANNELS", 2)
+    # Eighths, so that sums are exact and both sides see the same ties.
+    shapes = (6, 9, 8, 2), (3, 3, 2, 4)
+    arguments = [np.round(8 * rng.normal(size=shape)).astype("f") / 8 for shape in shapes]
 
     def rewritten(*args):
         return program.call(cpu_kernels.rules_for("cpu"), function, *args)
