@@ -64,6 +64,7 @@ def killed_at_write(name, *, times=1, signal="SIGKILL", after=False):
 import os, signal
 from rpb_jax.runs import directory
 directory.CHECKPOINT_SECONDS = 0
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts deaf to it.
 replace, left = os.replace, [{times}]
 def replace_or_die(source, target):
     left[0] -= os.path.basename(target) == {name!r}

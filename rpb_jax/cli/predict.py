@@ -17,14 +17,12 @@ def define_flags(values: flags.FlagValues) -> None:
     stage = "The stage that predicts (default: the certified one)."
     flags.DEFINE_integer("stage", None, stage, flag_values=values)
     seed = "Repeats the draws. Reusing it reuses classifiers (default: fresh entropy)."
-    flags.DEFINE_integer("seed", None, seed, 0, 2**64 - 1, flag_values=values)
+    flags.DEFINE_integer("seed", None, seed, flag_values=values)
 
 
 def run(values: flags.FlagValues) -> None:
-    import jax
-    import numpy as np
-
     import rpb_jax
+    from rpb_jax.networks.keys import seed_key
     from rpb_jax.streams.stored import is_stream
 
     if pathlib.Path(values.output).resolve() == pathlib.Path(values.dataset).resolve():
@@ -32,8 +30,7 @@ def run(values: flags.FlagValues) -> None:
     load = rpb_jax.streams.load if is_stream(values.workdir) else rpb_jax.load_run
     run = load(values.workdir, common_flags.named_model(values))
     inputs = rpb_jax.data.load_inputs(values.dataset, **common_flags.read_options(values))
-    seed = secrets.randbits(64) if values.seed is None else values.seed
-    key = jax.random.wrap_key_data(np.array(divmod(seed, 2**32), np.uint32), impl="threefry2x32")
+    key = seed_key(secrets.randbits(64) if values.seed is None else values.seed)
     labels = run.predict(key, inputs, stage=values.stage)
     rpb_jax.data.write_predictions(values.output, labels)
     print(f"Wrote {len(labels)} predictions to {values.output}.")

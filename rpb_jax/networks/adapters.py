@@ -110,7 +110,7 @@ def _filled(layout: nnx.State, values: PyTree) -> nnx.State:
     return jax.tree.unflatten(jax.tree.structure(layout), jax.tree.leaves(values))
 
 
-def _switches(call: Callable, already_set: Mapping[str, Any] | None = None) -> dict[str, bool]:
+def _switches(call: Callable, already_set: Mapping[str, Any] | None = None) -> dict[str, Any]:
     names = inspect.signature(call).parameters
     # Flax refuses a switch that is given both to the constructor and to the call.
     return {

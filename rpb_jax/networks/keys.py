@@ -4,6 +4,9 @@ import enum
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+from rpb_jax.errors import RpbError
 
 
 class Purpose(enum.IntEnum):
@@ -18,6 +21,14 @@ class Purpose(enum.IntEnum):
     COIN_TEST = 6
     PREDICT = 7
     SHUFFLE = 8
+
+
+def seed_key(seed: int) -> jax.Array:
+    """The Threefry key of a seed, with all its 64 bits, whatever JAX's settings are."""
+    if not 0 <= seed < 2**64:
+        raise RpbError(f"seed must be from 0 to 2^64 - 1, not {seed}")
+    words = np.array(divmod(int(seed), 2**32), np.uint32)
+    return jax.random.wrap_key_data(jnp.asarray(words), impl="threefry2x32")
 
 
 def derive(key: jax.Array, purpose: Purpose, stage: int = 0) -> jax.Array:

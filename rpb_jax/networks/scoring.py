@@ -49,9 +49,8 @@ class Scorer:
         score: Callable[[jax.Array, jax.Array], jax.Array],
         *,
         draw: int = 0,
-        offset: int = 0,
     ) -> np.ndarray:
-        """`score(outputs, label)` for each position. `offset` shifts the positions' keys."""
+        """`score(outputs, label)` for each position."""
         gaussian = self._devices.replicate(gaussian)
         words = np.asarray(jax.random.key_data(jax.random.fold_in(key, draw)))
         pending: collections.deque[jax.Array] = collections.deque()
@@ -65,7 +64,7 @@ class Scorer:
                 self._network,
                 gaussian,
                 x,
-                (rows + offset).astype(np.uint32),
+                rows.astype(np.uint32),
                 devices=self._devices,
                 sample_activations=self._sample_activations,
             )

@@ -20,6 +20,7 @@ from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Sample
 from rpb_jax.errors import RpbError
 from rpb_jax.networks.devices import Devices, Feed
+from rpb_jax.networks.keys import seed_key
 from rpb_jax.networks.network import Model, Network
 from rpb_jax.runs import (
     directory,
@@ -77,7 +78,7 @@ def train(
       **settings: Arguments of the method, such as `stages`, `gamma`, `draws` and `delta`, and
         fields of `Recipe`, such as `epochs` and `optimizer`.
     """
-    key, dataset = stored_model.seed_key(seed), inputs.as_dataset(data)
+    key, dataset = seed_key(seed), inputs.as_dataset(data)
     model = model if isinstance(model, Model) else Model(model)
     scaling = scaling or inputs.default_scaling(model, dataset)
     sample = data_sets.prepare(

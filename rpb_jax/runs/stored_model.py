@@ -11,20 +11,13 @@ import numpy as np
 from rpb_jax.data import Encoder
 from rpb_jax.errors import RpbError
 from rpb_jax.networks.gaussian import Gaussian, by_path, shaped_like
-from rpb_jax.networks.keys import Purpose, derive
+from rpb_jax.networks.keys import Purpose, derive, seed_key
 from rpb_jax.networks.network import Model, Network, build_network
 from rpb_jax.networks.stock import STOCK_MODELS
 from rpb_jax.runs import directory, storage
 
 # Relative to the largest output: above rounding on other hardware, below a change of code.
 _PROBE_TOLERANCE = 1e-3
-
-
-def seed_key(seed: int) -> jax.Array:
-    """The key of a run, whatever JAX's default generator is."""
-    if not 0 <= seed < 2**32:
-        raise RpbError(f"seed must be from 0 to {2**32 - 1}, not {seed}")
-    return jax.random.wrap_key_data(np.array([0, seed], np.uint32), impl="threefry2x32")
 
 
 def network_for(key: jax.Array, model: Model, encoder: Encoder) -> Network:
@@ -88,14 +81,17 @@ def rebuild(
     first: str,
 ) -> Network:
     """The network of a stored run. A user's model must be handed in: no file gets code run."""
-    if model is None and not is_stock:
-        raise RpbError(
-            f"{workdir} was made with a model of the user's own ({name}): name it with --model, "
-            "or pass it as `model`"
-        )
-    if is_stock and (model is None or isinstance(model, str)):
-        model = name
     model = model if isinstance(model, Model) else Model(model)
+    if isinstance(asked := model.definition, str | None):
+        if not is_stock:
+            raise RpbError(
+                f"{workdir} was made with a model of the user's own ({name}): name it with "
+                "--model, or pass it as `model`"
+            )
+        # A preset may have stored "mlp" as "paper_mlp".
+        if asked not in (None, name, name.partition("_")[2]):
+            raise RpbError(f"{workdir} was made with model = {name}, not {asked}")
+        model = Model(name)
     # The stored run says which parameters are frozen, and its weights replace the model's.
     network = network_for(seed_key(0), dataclasses.replace(model, never_saw_data=True), encoder)
     random = storage.read_gaussian(workdir / first).mean.keys()

@@ -10,11 +10,11 @@ from rpb_jax import data as data_sets
 from rpb_jax.certificates.certificate import Certificate
 from rpb_jax.certificates.evidence import Counts, Evidence
 from rpb_jax.errors import RpbError
+from rpb_jax.networks.keys import seed_key
 from rpb_jax.runs import directory, integrity, storage
 from rpb_jax.runs.inputs import as_dataset
 from rpb_jax.runs.measuring import measure
 from rpb_jax.runs.run import load_run
-from rpb_jax.runs.stored_model import seed_key
 from rpb_jax.training.losses import ZERO_ONE, Loss
 
 # The same classifiers are drawn again, but other hardware may break near-ties the other way.

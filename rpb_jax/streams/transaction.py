@@ -9,6 +9,7 @@ from typing import Any
 from rpb_jax import data as data_sets
 from rpb_jax.certificates.stream import BatchEvidence, StreamCertificate
 from rpb_jax.errors import RpbError
+from rpb_jax.networks.keys import seed_key
 from rpb_jax.networks.network import Model
 from rpb_jax.runs import directory, inputs, integrity, storage, stored_model
 from rpb_jax.streams import repeats, state, stored, updating
@@ -71,9 +72,7 @@ def update_stored(
             declared = {name: value for name, value in fixed.items() if name != "seed"}
             stream = state.start(model, loss=loss, **declared, **settings)
         else:
-            manifest, stream = stored.open_stream(
-                path, None if model.definition is None else model, loss
-            )
+            manifest, stream = stored.open_stream(path, model, loss)
             _refuse_changes(manifest, stream, model, loss, fixed)
             seed = manifest.seed
 
@@ -81,7 +80,7 @@ def update_stored(
         pending = _Pending(len(stream.certificate.history) + 1, dataset.name, digest, choices)
         certificate = stream.certificate
         if not _counts_already(path, pending):
-            key = stored_model.seed_key(seed)
+            key = seed_key(seed)
             admitted = updating.admit(key, stream, dataset, score_only, max_scored, settings)
             if is_first:
                 _write_start(path, admitted, seed)
@@ -123,8 +122,6 @@ def _refuse_changes(
         asked["classes"] = tuple(map(str, asked["classes"]))
     if model.frozen:
         asked["frozen"] = model.frozen
-    if isinstance(model.definition, str) and not manifest.model.endswith(f"_{model.definition}"):
-        asked["model"] = model.definition
     for name, value in asked.items():
         if value != started[name]:
             raise RpbError(

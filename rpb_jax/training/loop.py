@@ -92,7 +92,7 @@ def train_stage(
     if not feed.resident:
         length = min(length, max(1, _PIECE_BYTES // (feed.row_bytes * batch_size)))
 
-    done, pace = int(carry.state.count), min(length, 4)
+    done, pace = int(carry.state.steps_done), min(length, 4)
     while done < total:
         steps = range(done, min(done + pace, total))
         started = time.monotonic()
@@ -134,7 +134,7 @@ def run_steps(
     def take_step(index: jax.Array, carry: Carry) -> Carry:
         rows, weight, reference = (array[index] for array in schedule)
         batch = Batch(pool[0][rows], pool[1][rows], weight, reference)
-        count, goal = carry.state.count, carry.state.goal
+        count, goal = carry.state.steps_done, carry.state.goal
         state, info = trainer.step(jax.random.fold_in(key, count), carry.state, prior, batch)
         window = jnp.minimum((count / goal.steps * WINDOWS).astype(jnp.int32), WINDOWS - 1)
         return Carry(state, carry.sums.at[window].add(jnp.array([*info, 1], jnp.float32)))

@@ -53,7 +53,7 @@ class State(NamedTuple):
 
     variables: Variables
     optimizer: optax.OptState
-    count: jax.Array
+    steps_done: jax.Array
     goal: Goal
 
 
@@ -103,10 +103,10 @@ class Trainer:
         )
         updates, optimizer = self._optimizer.update(gradient, state.optimizer, state.variables)
         if self.recipe.schedule == "cosine":
-            factor = (1 + jnp.cos(math.pi * state.count / state.goal.steps)) / 2
+            factor = (1 + jnp.cos(math.pi * state.steps_done / state.goal.steps)) / 2
             updates = jax.tree.map(lambda update: factor * update, updates)
         variables = optax.apply_updates(state.variables, updates)
-        return State(variables, optimizer, state.count + 1, state.goal), info
+        return State(variables, optimizer, state.steps_done + 1, state.goal), info
 
     def posterior(self, state: State, prior: Gaussian) -> Gaussian:
         """The distribution that the state stands for: the next stage's prior."""
@@ -141,7 +141,7 @@ class Trainer:
             return risk, Info(risk, risk, 0 * risk, error)
 
         # With γ = 0 only the middle event has weight, and the plain loss takes its place.
-        gamma = goal.gamma
+        gamma = jnp.asarray(goal.gamma)
         reference = 0 * losses if batch.reference is None else batch.reference
         events = jnp.where(
             gamma > 0,

@@ -118,15 +118,14 @@ def test_a_plan_of_ones_own():
     assert [(stage.n_train, stage.gamma) for stage in stages] == [(60, 0.25), (540, 0.25)]
 
 
-@pytest.mark.parametrize("preset", ["paper", "neurips"])
-def test_the_papers_presets_train_a_convolutional_network(preset, tmp_path):
+def test_the_paper_preset_trains_its_convolutional_network(tmp_path):
     x, y = blobs(300)
     images = np.tile(x.reshape(-1, 2, 2, 1), (1, 4, 4, 1))
-    run = rpb_jax.train(
-        (images, y), "cnn", workdir=tmp_path, preset=preset, stages=2, epochs=10, batch_size=20
-    )
+    # So few examples would otherwise not pay for any KL.
+    small = {"stages": 2, "epochs": 20, "batch_size": 20, "kl_weight": 1e-3}
+    run = rpb_jax.train((images, y), "cnn", workdir=tmp_path, preset="paper", **small)
     assert read_json(tmp_path / "run.json")["model"] == "paper_cnn"
-    assert run.certificate.train_error < 0.4
+    assert run.certificate.train_error < 0.2
 
 
 def test_presets_give_a_plan_for_any_size_method_and_number_of_stages():

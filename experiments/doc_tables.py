@@ -1,0 +1,244 @@
+"""Rewrites the tables of measured figures in the README and the manual from the stored results."""
+
+import json
+import re
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from absl import app
+
+from experiments import common
+from experiments.paper import published
+
+Rows = Iterable[Sequence[Any]]
+_MARKED = re.compile(r"(<!-- table: (\w+) -->\n)(?:\|.*\n)*")
+_NAMES = {"mnist": "MNIST", "fashion_mnist": "Fashion-MNIST"}
+
+
+def _stored(name: str) -> dict[str, Any]:
+    return json.loads((common.ROOT / f"experiments/results/{name}.json").read_text())
+
+
+def _over_seeds(preset: str, dataset: str, field: str) -> list[float]:
+    cells = _stored("presets/headline").items()
+    return [cell[field] for name, cell in cells if name.startswith(f"{preset} {dataset} seed")]
+
+
+def _time(seconds: float) -> str:
+    for unit, size in (("h", 3600), ("s", 1), ("ms", 1e-3), ("µs", 1e-6)):
+        if seconds >= size:
+            return f"{seconds / size:.3g} {unit}"
+    return f"{seconds * 1e9:.3g} ns"
+
+
+def headline() -> Rows:
+    yield "", *_NAMES.values()
+    yield (
+        "the paper's best bound (T = 8)",
+        *(f"{published.OVERALL[d]['neurips_T8'][2]}" for d in _NAMES),
+    )
+    for title, preset, field in (
+        ("`--preset=fast`: the same accounting, `bound`", "fast", "bound"),
+        ("`--preset=tight`: `tightest`", "tight", "tightest"),
+        ("`--preset=tight --method=holdout`", "tight", "holdout"),
+    ):
+        yield title, *(statistics.mean(_over_seeds(preset, d, field)) for d in _NAMES)
+
+
+def presets() -> Rows:
+    yield "preset", "data", "seeds", "bound", "tightest", "test error", "hold-out", "seconds"
+    for preset in ("fast", "tight"):
+        for dataset, title in _NAMES.items():
+            fields = ("bound", "tightest", "test_error") + ("holdout",) * (preset == "tight")
+            values = [_over_seeds(preset, dataset, field) for field in fields]
+            cells = [f"{statistics.mean(v):.4f} ± {statistics.stdev(v):.4f}" for v in values]
+            seconds = round(statistics.median(_over_seeds(preset, dataset, "seconds")))
+            yield f"`{preset}`", title, len(values[0]), *cells, *[None] * (4 - len(cells)), seconds
+
+
+def ingredients() -> Rows:
+    yield "change", "bound", "tightest", "test error"
+    for name, result in _stored("presets/ingredients").items():
+        yield name, *result.values()
+
+
+def carrying() -> Rows:
+    yield "plan", "own (γ = 0)", "γ = ½", "carried (γ = 1)", "hold-out", "test error"
+    for name, result in _stored("presets/carrying").items():
+        yield name, *result.values()
+
+
+def other_data() -> Rows:
+    yield "data", "`fast`", "its test error", "`tight`", "its test error", "hold-out"
+    for name, ways in _stored("presets/other_data").items():
+        pairs = [
+            ways[way][field] for way in ("fast", "tight") for field in ("tightest", "test_error")
+        ]
+        yield name, *pairs, ways["holdout"]["bound"]
+
+
+def _timed_work() -> Iterable[tuple[str, dict[str, Any]]]:
+    results = _stored("benchmark")
+    for part, title in (
+        ("measuring_draw", "measuring, a draw"),
+        ("training_step", "training, a step"),
+    ):
+        for network in ("dense", "convolutional"):
+            yield f"{title}, {network}", results[network][part]
+
+
+def speed_headline() -> Rows:
+    results = _stored("benchmark")
+    yield "work", "times faster"
+    for name, work in _timed_work():
+        yield f"{name}, against plain PyTorch", f"{work['speedup']['pytorch']:.3g}"
+    whole = results["whole_run"]["speedup"]["pytorch"]
+    yield "the paper's MNIST run, T = 6, against PyTorch's extrapolated time", f"{whole:.3g}"
+
+
+def speed() -> Rows:
+    yield (
+        "work",
+        "rpb_jax",
+        "its compiling",
+        "PyTorch",
+        "pacbb",
+        "share of the matrix rate: rpb_jax, PyTorch",
+    )
+    for name, work in _timed_work():
+        times, ratios, shares = work["seconds"], work["speedup"], work["share_of_matrix_rate"]
+        others = [
+            f"{_time(times[o])} ({ratios[o]:.3g}×)" if o in times else None
+            for o in ("pytorch", "pacbb")
+        ]
+        rates = f"{shares['rpb_jax']:.0%}, {shares['pytorch']:.1%}"
+        yield name, _time(times["rpb_jax"]), _time(work["compile_seconds"]), *others, rates
+    whole = _stored("benchmark")["whole_run"]
+    others = [
+        f"{_time(whole['extrapolated_seconds'][o])} ({whole['speedup'][o]:.3g}×), extrapolated"
+        if o in whole["speedup"]
+        else None
+        for o in ("pytorch", "pacbb")
+    ]
+    yield "whole MNIST run, T = 6", _time(whole["seconds"]), "included", *others, None
+
+
+def inverses() -> Rows:
+    yield "a million kl inverses", "rpb_jax", "its compiling", "a loop of SciPy's `brentq`"
+    for dtype in ("float32", "float64"):
+        work = _stored("benchmark")["inverses"][dtype]
+        ours, theirs = (_time(1e6 * work["seconds"][who]) for who in ("rpb_jax", "scipy"))
+        yield (
+            dtype,
+            ours,
+            _time(work["compile_seconds"]),
+            f"{theirs} ({work['speedup']['scipy']:.0f}×)",
+        )
+
+
+def cost() -> Rows:
+    results = _stored("benchmark")
+    commands = {
+        "the default run": results["start_up"]["rpb train"],
+        "`paper`, MNIST, T = 6": results["whole_run"],
+        "`paper`, Fashion-MNIST, T = 6, shortened to 2 epochs": results["fashion_memory"],
+        **{
+            f"`mlp` on a mapped file, {name}": r
+            for name, r in results["growth"].items()
+            if name != "machine"
+        },
+    }
+    yield "command", "time", "peak memory"
+    for name in ("rpb --help", "import jax", "import rpb_jax.bounds"):
+        yield f"`{name}`", _time(results["start_up"][name]), None
+    for name, result in commands.items():
+        yield name, _time(result["seconds"]), f"{result['peak_gb']} GB"
+
+
+def streams() -> Rows:
+    results = _stored("streams/mnist")
+    points = results.pop("retrained, recursive")["n"]
+    yield "certificate (test error) after", *(f"{n:,}" for n in points)
+    for name, curve in _stored("streams/mnist").items():
+        if "n" in curve:
+            at = map(curve["n"].index, points)
+            yield name, *(f"{curve['tightest'][i]:.4f} ({curve['test_error'][i]:.4f})" for i in at)
+
+
+def stream_cost() -> Rows:
+    results = _stored("streams/mnist")
+    yield "stream", "after batch", "an update", "directory"
+    curve = results["stream, 60 batches"]
+    for end in (10, 35, 60):
+        seconds = statistics.median(curve["seconds"][end - 9 : end])
+        yield (
+            "MNIST, batches of 1,000",
+            end,
+            _time(seconds),
+            f"{curve['kilobytes'][end - 1] / 1000:.1f} MB",
+        )
+    seconds, kilobytes, _ = results["1,000 small batches"].values()
+    for tenth in (0, 4, 9):
+        size = f"{kilobytes[tenth] / 1000:.1f} MB"
+        yield "linear model, batches of 20", 100 * (tenth + 1), _time(seconds[tenth]), size
+
+
+def stream_validity() -> Rows:
+    result = _stored("streams/validity")["gibbs"]
+    yield "accounting", "streams", "allowed", "streams with any false certificate"
+    for name, rate in result["failure_rates"].items():
+        yield name, result["streams"], str(result["allowed"]), f"{rate:.3f}"
+
+
+def pipeline_validity() -> Rows:
+    problems = _stored("pipeline_validity")
+    yield "method", *(f"{name}, {result['trials']} samples" for name, result in problems.items())
+    for method in problems["noise"]["failure_rates"]:
+        rates = (result["failure_rates"].get(method) for result in problems.values())
+        yield method, *(None if rate is None else f"{rate:.3f}" for rate in rates)
+
+
+TABLES: dict[str, Callable[[], Rows]] = {
+    table.__name__: table
+    for table in (
+        headline,
+        presets,
+        ingredients,
+        carrying,
+        other_data,
+        speed_headline,
+        speed,
+        inverses,
+        cost,
+        streams,
+        stream_cost,
+        stream_validity,
+        pipeline_validity,
+    )
+}
+
+
+def filled(text: str) -> str:
+    """The text, with the table after each mark written anew."""
+
+    def cell(value: Any) -> str:
+        return "–" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
+
+    def table(match: re.Match[str]) -> str:
+        header, *rows = TABLES[match[2]]()
+        lines = (
+            f"| {' | '.join(map(cell, row))} |\n" for row in (header, ["---"] * len(header), *rows)
+        )
+        return match[1] + "".join(lines)
+
+    return _MARKED.sub(table, text)
+
+
+def main(_: list[str]) -> None:
+    for page in (common.ROOT / "README.md", *(common.ROOT / "docs").glob("*.md")):
+        page.write_text(filled(page.read_text(encoding="utf-8")), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    app.run(main)
