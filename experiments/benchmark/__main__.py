@@ -27,7 +27,7 @@ def main(_: list[str]) -> None:
         if part in speed.CASES:
             result = speed.compare(part) | {"matrix_gflops": speed.matrix_product_rate() / 1e9}
         elif part == "whole_run":
-            result = paper_run("mnist", "--seed=1", keep_certificate=True)
+            result = paper_run("mnist", keep_certificate=True)
             others = speed.extrapolated_run(results.read()["dense"], result["certificate"])
             speedup = {name: spent / result["seconds"] for name, spent in others.items()}
             result = {"speedup": speedup, "extrapolated_seconds": others, **result}

@@ -56,9 +56,12 @@ class _Rules:
             return None
         if tile == (2, 2) and id(outputs) in self._origins:
             _, window, images, kernel = self._origins[id(outputs)]
-            if (window.size, window.strides) == ((3, 3), (1, 1)) and images.shape[
-                -1
-            ] >= _WINOGRAD_CHANNELS:
+            is_wide = images.shape[-1] >= _WINOGRAD_CHANNELS
+            if (
+                is_wide
+                and min(outputs.shape[-3:-1]) >= 2
+                and (window.size, window.strides) == ((3, 3), (1, 1))
+            ):
                 # The plain convolution is then unused, and is dropped from the program.
                 (groups,) = _in_groups(window, jnp.pad(images, ((0, 0), *window.padding, (0, 0))))
                 pooled = winograd.convolve_and_pool(groups, kernel)

@@ -104,6 +104,7 @@ class DirectoryJournal(Journal):
         lines += [json.dumps({"name": name, **record}) for record in curves]
         storage.write_text(path, "".join(f"{line}\n" for line in lines))
         storage.write_gaussian(self._directory / weights_file(name), gaussian)
+        (self._directory / CHECKPOINT).unlink(missing_ok=True)
 
     def restore(self, name: str, start: Tree) -> Tree:
         found = self._read_checkpoint(name, start) if self._has_files else None

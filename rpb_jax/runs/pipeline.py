@@ -5,7 +5,6 @@ import hashlib
 import os
 import pathlib
 import re
-import shutil
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,35 +12,27 @@ import jax
 import numpy as np
 
 from rpb_jax import data as data_sets
-from rpb_jax.certificates.accounting import certify
-from rpb_jax.certificates.certificate import Certificate
-from rpb_jax.certificates.evidence import Evidence
 from rpb_jax.certificates.plan import Plan
-from rpb_jax.data import Sample
 from rpb_jax.errors import RpbError
-from rpb_jax.networks.devices import Devices, Feed
 from rpb_jax.networks.keys import seed_key
 from rpb_jax.networks.network import Model, Network
 from rpb_jax.runs import (
     directory,
     fitting,
     inputs,
-    integrity,
     measuring,
     presets,
     storage,
     stored_model,
 )
 from rpb_jax.runs.directory import Manifest
-from rpb_jax.runs.fitting import Posteriors
+from rpb_jax.runs.job import Job
 from rpb_jax.runs.journal import Journal, Progress
-from rpb_jax.runs.run import Run, load_run
-from rpb_jax.training.loop import DivergedError
+from rpb_jax.runs.resuming import train_in
+from rpb_jax.runs.run import Run
 from rpb_jax.training.losses import ZERO_ONE, Loss
 from rpb_jax.training.recipe import Recipe
 from rpb_jax.training.step import Trainer
-
-_PRIOR = directory.weights_file(fitting.stage_name(0))
 
 
 def train(
@@ -110,11 +101,11 @@ def train(
         plan=planned,
         recipe=recipe_record(recipe, network),
     )
-    job = _Job(key, manifest, Trainer(network, recipe, loss), sample, progress)
+    job = Job(key, manifest, Trainer(network, recipe, loss), sample, progress)
     _check_processes_agree(manifest)
     if workdir is None:
         return job.finish(*job.work(Journal(progress, job.total_work)))
-    return _train_in(pathlib.Path(workdir), job, model)
+    return train_in(pathlib.Path(workdir), job, model)
 
 
 def recipe_record(recipe: Recipe, network: Network) -> dict[str, Any]:
@@ -126,133 +117,6 @@ def recipe_record(recipe: Recipe, network: Network) -> dict[str, Any]:
         digest = hashlib.sha256(re.sub(r"0x[0-9a-f]+", "", program).encode()).hexdigest()
         record["optimizer"] = f"optax {digest[:12]}"
     return record
-
-
-@dataclasses.dataclass(frozen=True)
-class _Job:
-    key: jax.Array
-    manifest: Manifest
-    trainer: Trainer
-    sample: Sample
-    progress: Callable[[Progress], None] | None
-
-    @property
-    def total_work(self) -> float:
-        plan, test = self.manifest.plan, self.sample.test
-        training = fitting.training_work(plan, self.trainer.recipe)
-        return training + measuring.measuring_work(plan, 0 if test is None else len(test))
-
-    def work(self, journal: Journal) -> tuple[Posteriors, Evidence]:
-        key, plan, trainer, sample = self.key, self.manifest.plan, self.trainer, self.sample
-        feed = Feed(sample.train, Devices.all())
-        posteriors = fitting.fit_with(key, plan, trainer, sample, feed, journal)
-        evidence = measuring.measure_with(
-            key, plan, trainer.network, sample, posteriors, trainer.loss, feed, journal
-        )
-        return posteriors, evidence
-
-    def finish(self, posteriors: Posteriors, evidence: Evidence) -> Run:
-        plan = self.manifest.plan
-        certificate = dataclasses.replace(certify(plan, evidence), versions=integrity.versions())
-        return Run(certificate, plan, self.trainer.network, posteriors, self.sample.encoder)
-
-
-def _train_in(workdir: pathlib.Path, job: _Job, model: Model) -> Run:
-    journal = directory.DirectoryJournal(workdir, job.progress, job.total_work)
-    if jax.process_index() > 0:
-        return job.finish(*job.work(journal))
-    with storage.locked(workdir):
-        _start_or_resume(workdir, job)
-        is_finished = (workdir / directory.CERTIFICATE).exists()
-        if is_finished and jax.process_count() == 1:
-            return load_run(workdir, model)
-        try:
-            posteriors, evidence = job.work(journal)
-        except DivergedError:
-            # The same settings would diverge again, and others would be refused here.
-            _discard(workdir)
-            raise
-        run = job.finish(posteriors, evidence)
-        if is_finished:
-            return dataclasses.replace(run, certificate=integrity.check_files(workdir)[1])
-        return dataclasses.replace(run, certificate=_write_result(workdir, run, evidence))
-
-
-def _start_or_resume(workdir: pathlib.Path, job: _Job) -> None:
-    network, encoding = job.trainer.network, job.sample.encoder.to_json()
-    if (workdir / directory.MANIFEST).exists():
-        stored = storage.read_record(workdir / directory.MANIFEST, Manifest)
-        _refuse_others(
-            workdir, dataclasses.replace(stored, dataset=job.manifest.dataset), job.manifest
-        )
-    else:
-        for name in (
-            directory.STREAM_MANIFEST,
-            directory.CERTIFICATE,
-            directory.POSTERIORS,
-            directory.CHECKPOINT,
-        ):
-            if (workdir / name).exists():
-                raise RpbError(
-                    f"{workdir} holds {name} but no {directory.MANIFEST}, so it is no run that "
-                    "can go on: choose another directory"
-                )
-        storage.write_record(workdir / directory.MANIFEST, job.manifest)
-
-    if (workdir / _PRIOR).exists():
-        stored_encoding = storage.read_record(workdir / directory.PREPROCESSING, dict)
-        _refuse_others(workdir, stored_encoding, encoding)
-        stored_model.with_stored_start(workdir, network, _PRIOR)  # Refuses other frozen parts.
-        stored_model.check_unchanged(workdir, network)
-    if not (workdir / directory.CERTIFICATE).exists():
-        _write_or_compare_start(workdir, job, encoding)
-
-
-def _write_or_compare_start(workdir: pathlib.Path, job: _Job, encoding: dict[str, Any]) -> None:
-    network = job.trainer.network
-    if not (workdir / _PRIOR).exists():
-        storage.write_record(workdir / directory.PREPROCESSING, encoding)
-        prior = job.trainer.recipe.first_prior(network)
-        stored_model.write_start(workdir, network, prior, _PRIOR)
-        return
-    stored = stored_model.with_stored_start(workdir, network, _PRIOR)
-    pairs = zip(jax.tree.leaves(stored), jax.tree.leaves(network), strict=True)
-    if not all(np.array_equal(one, other, equal_nan=True) for one, other in pairs):
-        raise RpbError(
-            f"the run in {workdir} started from other weights: resume it with the same model and "
-            "the same versions of jax and flax"
-        )
-
-
-def _refuse_others(workdir: pathlib.Path, stored: Any, current: Any) -> None:
-    found = list(storage.differences(storage.as_plain(stored), storage.as_plain(current)))
-    if not found:
-        return
-    where, was, now = found[0]
-    cause = "other data" if where.startswith("fingerprints") else f"{where} = {was}, not {now}"
-    raise RpbError(f"{workdir} holds a run with {cause}: choose another directory")
-
-
-def _write_result(workdir: pathlib.Path, run: Run, evidence: Evidence) -> Certificate:
-    if run.plan.prior_grid is not None:
-        storage.write_gaussian(workdir / _PRIOR, run.posteriors.stages[0])
-    storage.write_record(workdir / directory.EVIDENCE, evidence)
-    files = {name: storage.sha256(workdir / name) for name in directory.certified_files(run.plan)}
-    certificate = dataclasses.replace(run.certificate, files=files)
-    storage.write_text(workdir / directory.CERTIFICATE, certificate.to_json())
-    (workdir / directory.CHECKPOINT).unlink(missing_ok=True)
-    return certificate
-
-
-def _discard(workdir: pathlib.Path) -> None:
-    shutil.rmtree(workdir / directory.POSTERIORS)
-    for name in (
-        directory.CHECKPOINT,
-        directory.METRICS,
-        directory.PREPROCESSING,
-        directory.MANIFEST,
-    ):
-        (workdir / name).unlink(missing_ok=True)
 
 
 def _check_processes_agree(manifest: Manifest) -> None:

@@ -52,7 +52,7 @@ class Admitted(NamedTuple):
 
 def update(
     key: jax.Array,
-    stream: Stream,
+    state: Stream,
     batch: Any,
     *,
     score_only: bool = False,
@@ -63,13 +63,13 @@ def update(
 
     Args:
       key: A JAX key. Updates derive independent keys from it, so the same one may be reused.
-      stream: From `start` or from the last update.
+      state: From `start` or from the last update.
       batch: New examples, as for `train`. A test set that comes with them is only reported on.
       score_only: Tightens the existing stages' bounds and trains no new stage.
       max_scored: All but this many of the newest stages are retired, for good.
       **settings: Fields of `Recipe`, for this update.
     """
-    admitted = admit(key, stream, batch, score_only, max_scored, settings)
+    admitted = admit(key, state, batch, score_only, max_scored, settings)
     updated, _ = apply(key, admitted)
     return updated, updated.certificate
 
