@@ -73,6 +73,10 @@ def recursive(
             weight *= 1 - reference_share
         claims = _excess_claims(stage_gamma, inequality) if t > 1 else EVENTS[1:2]
         entries += [(t, claim, weight / len(claims)) for claim in claims]
+    if reference_share and all(claim != "reference_test_set" for _, claim, _ in entries):
+        raise RpbError(
+            "reference_share needs an evaluated stage after the first with gamma above 0"
+        )
     ledger = Ledger.divide(delta, delta_mc, entries)
     return Plan("recursive", n, tuple(planned), ledger, draws, n_reserved, prior_grid=prior_grid)
 

@@ -21,6 +21,8 @@ from rpb_jax.errors import RpbError
 ASSUMPTIONS = (
     "The examples of all batches are independent draws from one distribution, and so are future "
     "ones.",
+    "The budget, the model, its first prior and the seed were fixed before any result on these "
+    "examples was seen.",
     "Every batch entered once: none was dropped, repeated or rolled back because of its contents "
     "or its scores.",
 )

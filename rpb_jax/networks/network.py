@@ -4,6 +4,7 @@ import dataclasses
 import fnmatch
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from rpb_jax.errors import RpbError
+from rpb_jax.errors import RpbError, RpbWarning
 from rpb_jax.networks import adapters, noise
 from rpb_jax.networks.gaussian import PyTree, by_path, path_name
 
@@ -80,7 +81,7 @@ class Network:
         outputs = self.adapted.apply(
             _merged(params, frozen["params"]), frozen["state"], example[None]
         )
-        if not isinstance(outputs, jax.Array) or outputs.shape[:1] != (1,):
+        if not isinstance(outputs, jax.Array) or outputs.shape[:1] not in ((), (1,)):
             raise RpbError(
                 "the model must return one array with a row for each input, but for a batch of "
                 f"one it returns {jax.tree.map(jnp.shape, outputs)}"
@@ -151,6 +152,9 @@ def _adapt(
     if isinstance(getattr(definition, "__self__", None), nn.Module):
         # As a bare function, `module.apply` would have its batch statistics trained.
         definition = definition.__self__ if name == "apply" else definition
+    if isinstance(definition, nn.Module) and definition.scope is not None:
+        definition, variables = definition.unbind()
+        params = variables if params is None else params
     if isinstance(definition, nn.Module):
         adapted = adapters.from_linen(
             definition, params, jnp.zeros((1, *example.shape), example.dtype)
@@ -246,7 +250,10 @@ def _synthetic(network: Network) -> tuple[PyTree, jax.Array]:
     leaves, structure = jax.tree.flatten(network.mean)
     moved = [leaf + 0.05 * noise.normal(key, 1 + i, leaf.shape, 8) for i, leaf in enumerate(leaves)]
     x = noise.normal(key, 0, (_PROBE_EXAMPLES, *network.example.shape))
-    if not jnp.issubdtype(network.example.dtype, jnp.floating):
+    if jnp.issubdtype(network.example.dtype, jnp.floating):
+        # Half lie in (0, 1), for models that take a root or a logarithm.
+        x = x.at[::2].set(jax.nn.sigmoid(x[::2]))
+    else:
         x = x > 0  # The indices 0 and 1 are in every vocabulary.
     return jax.tree.unflatten(structure, moved), x.astype(network.example.dtype)
 
@@ -264,8 +271,12 @@ def _probe(network: Network) -> jax.Array:
 
 def _refuse_batch_statistics(network: Network) -> None:
     alone, together = network.probe()
+    finite = np.isfinite(alone)
+    if not finite.any():
+        message = "The model has no finite output on synthetic inputs: a change of it goes unseen."
+        warnings.warn(message, RpbWarning, stacklevel=2)
     # Loose, because a model may compute in bfloat16; mixing examples changes far more.
-    if np.max(np.abs(alone - together)) > 0.05 * np.max(np.abs(together)):
+    elif not np.allclose(together[finite], alone[finite], 0, 0.05 * np.abs(alone[finite]).max()):
         raise RpbError(
             "the model's output for one example depends on the others in its batch (batch "
             "statistics): freeze the statistics or use LayerNorm"

@@ -33,7 +33,7 @@ class Posteriors(NamedTuple):
     Attributes:
       stages: π_0 … π_T.
       reference: The deterministic reference h*, if the plan has one.
-      provenance: A hash of the data, their order and the chunks that were trained on. `measure`
+      provenance: A hash of the data, their order, the chunks and any prior grid. `measure`
         refuses any others, which could evaluate a stage on what its prior has seen.
     """
 
@@ -113,7 +113,10 @@ def provenance(plan: Plan, fingerprint: str, seed: int) -> str:
     """See `Posteriors`."""
     seen = [stage.train.stop for stage in plan.stages]
     seen += [plan.reference_train.stop] if plan.reference_train else []
-    return hashlib.sha256(" ".join(map(str, [fingerprint, seed, *seen])).encode()).hexdigest()
+    grid = [] if plan.prior_grid is None else map(float, dataclasses.astuple(plan.prior_grid))
+    return hashlib.sha256(
+        " ".join(map(str, [fingerprint, seed, *seen, *grid])).encode()
+    ).hexdigest()
 
 
 def check_sample(plan: Plan, sample: Sample) -> None:

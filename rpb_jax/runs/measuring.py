@@ -69,7 +69,10 @@ def measure_with(
 ) -> Evidence:
     """`measure`, with the data in place and a journal to resume from."""
     if posteriors.provenance != fitting.provenance(plan, sample.fingerprint, sample.seed):
-        raise RpbError("the posteriors were fitted on other data, in another order or other chunks")
+        raise RpbError(
+            "the posteriors were fitted on other data, in another order, or under a plan with "
+            "other chunks or another prior grid"
+        )
     meter = _Meter(key, plan, posteriors, Scorer(network, feed.devices), loss)
     n_test = 0 if sample.test is None else len(sample.test)
     test_feed = None if sample.test is None else Feed(sample.test, feed.devices, resident=False)

@@ -8,14 +8,13 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from rpb_jax import data as data_sets
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.errors import RpbError
 from rpb_jax.networks.keys import seed_key
-from rpb_jax.networks.network import Model, Network
+from rpb_jax.networks.network import Model
 from rpb_jax.runs import (
     directory,
     fitting,
@@ -31,7 +30,6 @@ from rpb_jax.runs.journal import Journal, Progress
 from rpb_jax.runs.resuming import train_in
 from rpb_jax.runs.run import Run
 from rpb_jax.training.losses import ZERO_ONE, Loss
-from rpb_jax.training.recipe import Recipe
 from rpb_jax.training.step import Trainer
 
 
@@ -71,13 +69,23 @@ def train(
     """
     key, dataset = seed_key(seed), inputs.as_dataset(data)
     model = model if isinstance(model, Model) else Model(model)
-    scaling = scaling or inputs.default_scaling(model, dataset)
-    sample = data_sets.prepare(
-        dataset, seed=seed, classes=classes, scaling=scaling, regression=loss.regression
-    )
-    task = presets.Task(
-        sample.name, len(sample.train), sample.n_reserved, sample.encoder.input_shape
-    )
+
+    def prepared(scaling: str) -> data_sets.Sample:
+        return data_sets.prepare(
+            dataset, seed=seed, classes=classes, scaling=scaling, regression=loss.regression
+        )
+
+    used_scaling = scaling or inputs.default_scaling(model, dataset)
+    sample = prepared(used_scaling)
+    task = _task_of(sample)
+    model = inputs.with_default(model, presets.preset_for(preset, task, method))
+    network = stored_model.network_for(key, model, sample.encoder)
+    if network.brings_weights and scaling is None and used_scaling != "none":
+        # Only now is it known that a factory's model brings weights, which expect their own scale.
+        used_scaling = "none"
+        sample = prepared(used_scaling)
+        task, network = _task_of(sample), stored_model.network_for(key, model, sample.encoder)
+
     defaults = presets.preset_for(preset, task, method)
     recipe, settings = presets.recipe_with(defaults, settings)
     if plan is None:
@@ -86,34 +94,40 @@ def train(
         planned = plan(task.n, n_reserved=task.n_reserved, **settings)
     fitting.check_sample(planned, sample)
 
-    model = inputs.with_default(model, defaults)
-    network = stored_model.network_for(key, model, sample.encoder)
+    trainer = Trainer(network, recipe, loss)
+    trainer.check()
     is_stock = isinstance(model.definition, str)
     manifest = Manifest(
         seed=int(seed),
         dataset=sample.name,
         fingerprints=measuring.fingerprints(sample),
-        scaling=scaling,
+        scaling=used_scaling,
         declared_classes=classes is not None,
         model=model.definition if is_stock else network.name,
         stock_model=is_stock,
         loss=loss.name,
         plan=planned,
-        recipe=recipe_record(recipe, network),
+        recipe=_recipe_record(trainer),
     )
-    job = Job(key, manifest, Trainer(network, recipe, loss), sample, progress)
+    job = Job(key, manifest, trainer, sample, progress)
     _check_processes_agree(manifest)
     if workdir is None:
         return job.finish(*job.work(Journal(progress, job.total_work)))
     return train_in(pathlib.Path(workdir), job, model)
 
 
-def recipe_record(recipe: Recipe, network: Network) -> dict[str, Any]:
+def _task_of(sample: data_sets.Sample) -> presets.Task:
+    return presets.Task(
+        sample.name, len(sample.train), sample.n_reserved, sample.encoder.input_shape
+    )
+
+
+def _recipe_record(trainer: Trainer) -> dict[str, Any]:
     """The recipe as plain data. A user's optimizer is known by a hash of what it computes."""
+    recipe = trainer.recipe
     record = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(recipe)}
-    if not isinstance(optimizer := recipe.optimizer, str):
-        first_update = jax.make_jaxpr(lambda v: optimizer.update(v, optimizer.init(v), v))
-        program = str(first_update({"mean": network.mean, "std": network.mean}))
+    if not isinstance(recipe.optimizer, str):
+        program = trainer.optimizer_program()
         digest = hashlib.sha256(re.sub(r"0x[0-9a-f]+", "", program).encode()).hexdigest()
         record["optimizer"] = f"optax {digest[:12]}"
     return record

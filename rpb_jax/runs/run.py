@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import pathlib
+import warnings
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ import numpy as np
 from rpb_jax.certificates.certificate import Certificate
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Encoder
-from rpb_jax.errors import RpbError
+from rpb_jax.errors import RpbError, RpbWarning
 from rpb_jax.networks.devices import Devices, Feed
 from rpb_jax.networks.gaussian import Gaussian
 from rpb_jax.networks.keys import Purpose, derive
@@ -20,6 +21,7 @@ from rpb_jax.networks.network import Network
 from rpb_jax.networks.scoring import Scorer
 from rpb_jax.runs import directory, fitting, integrity, storage, stored_model
 from rpb_jax.runs.fitting import Posteriors
+from rpb_jax.training.losses import reads_best_class_only
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -32,7 +34,9 @@ class Run:
     posteriors: Posteriors
     encoder: Encoder
 
-    def predict(self, key: jax.Array, x: Any, *, stage: int | None = None) -> np.ndarray:
+    def predict(
+        self, key: jax.Array, x: Any, *, stage: int | None = None, outputs: bool = False
+    ) -> np.ndarray:
         """Your own labels for raw inputs, from the certified randomized classifier.
 
         Every row gets its own draw of the weights. Pass a fresh key to every call: a reused key
@@ -42,30 +46,48 @@ class Run:
           key: A JAX key.
           x: Inputs of the kind that the run was trained on.
           stage: The stage whose posterior predicts; by default the last.
+          outputs: Gives the sampled outputs instead of labels, for a loss with its own decision.
         """
         last = len(self.plan.stages)
         if stage is not None and not 1 <= stage <= last:
             raise RpbError(f"stage must be from 1 to {last}, not {stage}")
         posterior = self.posteriors.stages[stage or last]
-        return predict_with(key, self.network, posterior, self.encoder, x)
+        return predict_with(
+            key, self.network, posterior, self.encoder, x, self.certificate.loss, outputs
+        )
 
     def __repr__(self) -> str:
         return f"<Run: {self.certificate}>"
 
 
 def predict_with(
-    key: jax.Array, network: Network, posterior: Gaussian, encoder: Encoder, x: Any
+    key: jax.Array,
+    network: Network,
+    posterior: Gaussian,
+    encoder: Encoder,
+    x: Any,
+    loss: str,
+    outputs: bool,
 ) -> np.ndarray:
     """The labels that a fresh classifier for each row gives; for a regression, its outputs."""
+    outputs = outputs or encoder.classes is None
+    if not (outputs or reads_best_class_only(loss)):
+        warnings.warn(
+            "These labels are each row's largest output. The certificate is about the loss "
+            f"{loss!r}, and covers them only if that loss decides in the same way; otherwise ask "
+            "for the outputs (--outputs) and apply its rule.",
+            RpbWarning,
+            stacklevel=3,
+        )
     examples, devices = encoder.examples(x), Devices.all()
     predictions = Scorer(network, devices).scores(
         derive(key, Purpose.PREDICT),
         posterior,
         Feed(examples, devices, resident=False),
         range(len(examples)),
-        _outputs if encoder.classes is None else _best_class,
+        _outputs if outputs else _best_class,
     )
-    return encoder.decode_labels(predictions)
+    return predictions if outputs else encoder.decode_labels(predictions)
 
 
 def load_run(workdir: str | os.PathLike[str], model: Any = None) -> Run:

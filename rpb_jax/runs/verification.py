@@ -3,13 +3,14 @@
 import dataclasses
 import os
 import pathlib
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from rpb_jax import data as data_sets
 from rpb_jax.certificates.certificate import Certificate
 from rpb_jax.certificates.evidence import Counts, Evidence
-from rpb_jax.errors import RpbError
+from rpb_jax.errors import RpbError, RpbWarning
 from rpb_jax.networks.keys import seed_key
 from rpb_jax.runs import directory, integrity, storage
 from rpb_jax.runs.inputs import as_dataset
@@ -63,6 +64,8 @@ def verify(
         ],
     )
     if sample.test_fingerprint != manifest.fingerprints.get("test"):
+        message = "The test set is absent or another one: the mean network was not measured again."
+        warnings.warn(message, RpbWarning, stacklevel=2)
         sample = dataclasses.replace(sample, test=None, test_fingerprint=None)
     key = seed_key(manifest.seed)
     evidence = measure(key, run.plan, run.network, sample, run.posteriors, loss=loss)

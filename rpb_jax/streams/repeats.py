@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rpb_jax import data
 from rpb_jax.errors import RpbError, RpbWarning
 
 # The row hashes that are kept: the smallest ones, which are a random sample of all.
@@ -14,6 +15,7 @@ _SKETCH = 2**14
 # Refusing a batch that repeats by chance would drop it for its contents, so that must be rare.
 _REFUSE_BELOW = math.log(1e-12)
 _WARN_BELOW = math.log(1e-3)
+_VALUES_AT_ONCE = 2**22
 _FEWEST_TO_TRUST_THE_PAST = 5
 
 
@@ -23,6 +25,15 @@ class Seen(NamedTuple):
     batches: np.ndarray = np.zeros(0, np.uint64)
     rows: np.ndarray = np.zeros(0, np.uint64)
     times: np.ndarray = np.zeros(0, np.int64)
+
+
+def encoded_hashes(examples: data.Examples) -> np.ndarray:
+    """A hash of each example as the model sees it: columns that it ignores hide no repeat."""
+    rows = max(1, _VALUES_AT_ONCE // math.prod(examples.input_shape))
+    blocks = np.array_split(np.arange(len(examples)), -(-len(examples) // rows))
+    return np.concatenate(
+        [data.row_hashes(data.from_arrays(*examples.take(block))) for block in blocks]
+    )
 
 
 def digest(hashes: np.ndarray) -> int:

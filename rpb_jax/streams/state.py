@@ -42,12 +42,16 @@ class Stream:
     settings: Mapping[str, Any]
     seen: Seen
 
-    def predict(self, key: jax.Array, x: Any, *, stage: int | None = None) -> np.ndarray:
+    def predict(
+        self, key: jax.Array, x: Any, *, stage: int | None = None, outputs: bool = False
+    ) -> np.ndarray:
         """As `Run.predict`, by default from the stage with the lowest bound."""
         t = self.certificate.best_stage if stage is None else stage
         if t < 1 or t not in self.posteriors or self.network is None or self.encoder is None:
             raise RpbError(f"the stream holds no stage {t} to predict with")
-        return predict_with(key, self.network, self.posteriors[t], self.encoder, x)
+        return predict_with(
+            key, self.network, self.posteriors[t], self.encoder, x, self.certificate.loss, outputs
+        )
 
     def __repr__(self) -> str:
         return f"<Stream: {self.certificate}>"

@@ -60,6 +60,7 @@ def update_stored(
     path, dataset = pathlib.Path(workdir), inputs.as_dataset(batch)
     model = model if isinstance(model, Model) else Model(model)
     fixed = {name: settings.pop(name) for name in _FIXED if name in settings}
+    fixed = {name: value for name, value in fixed.items() if value is not None}
     if "classes" in fixed:
         fixed["classes"] = tuple(fixed["classes"])
     digest = f"{repeats.digest(data_sets.row_hashes(dataset)):016x}"
@@ -94,8 +95,11 @@ def update_stored(
 
 
 def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that JSON can hold: an optax optimizer must be passed to every call."""
-    return {name: value for name, value in settings.items() if not hasattr(value, "update")}
+    """The settings as JSON can hold them."""
+    return {
+        name: updating.OWN_OPTIMIZER if hasattr(value, "update") else value
+        for name, value in settings.items()
+    }
 
 
 def _counts_already(workdir: pathlib.Path, pending: _Pending) -> bool:

@@ -14,7 +14,7 @@ from rpb_jax import data as data_sets
 from rpb_jax.certificates.accounting import float64_on_host
 from rpb_jax.certificates.evidence import Counts
 from rpb_jax.certificates.stream import BatchEvidence, StreamCertificate, certify_update
-from rpb_jax.data import Dataset, Examples
+from rpb_jax.data import Dataset, Examples, Sample
 from rpb_jax.errors import RpbError, RpbWarning
 from rpb_jax.networks.devices import Devices, Feed
 from rpb_jax.networks.gaussian import Gaussian, kl_divergence
@@ -28,13 +28,17 @@ from rpb_jax.runs.outcomes import coins, sampled_losses
 from rpb_jax.streams import repeats
 from rpb_jax.streams.state import BUDGET_FIELDS, Stream
 from rpb_jax.training.loop import DivergedError, train_stage
+from rpb_jax.training.losses import Loss
 from rpb_jax.training.recipe import Recipe
 from rpb_jax.training.step import Goal, Trainer
 
 MAX_SCORED = 32
+# Stands for an optax optimizer among stored settings.
+OWN_OPTIMIZER = "optax"
 FALSE_ALARM_RATE = 0.001
 # A stage is trained as if it will be scored on this many batches like its own.
 _BATCHES_AHEAD = 8
+_SHAPE_THE_FIRST_PRIOR = ("prior_std", "prior_scale")
 
 
 class Admitted(NamedTuple):
@@ -90,17 +94,33 @@ def admit(
         raise RpbError("a stream's first batch must train a stage: there is none to score yet")
     if not score_only:
         certificate.budget.weight(len(certificate.stages) + 1)
-    hashes = data_sets.row_hashes(dataset)
-    repeats.check(stream.seen, hashes)
+    if stream.loss.name != certificate.loss:
+        raise RpbError(f"the stream certifies the loss {certificate.loss!r}: pass it as `loss`")
+    for name in _SHAPE_THE_FIRST_PRIOR if certificate.stages else ():
+        if name in settings and settings[name] != stream.settings.get(name):
+            raise RpbError(f"{name} is fixed when a stream starts")
 
-    encoder, network = stream.encoder, stream.network
-    if encoder is None or network is None:
-        return _admit_first(key, stream, dataset, hashes, max_scored, settings)
-    examples = encoder.examples(dataset.x, dataset.y)
-    test = None if dataset.x_test is None else encoder.examples(dataset.x_test, dataset.y_test)
-    _, recipe = _defaults(stream, dataset, encoder.input_shape, settings)
+    if stream.encoder is None:
+        stream, sample = _begun(key, stream, dataset, settings)
+        examples, test, n_reserved = sample.train, sample.test, sample.n_reserved
+    else:
+        examples, n_reserved = stream.encoder.examples(dataset.x, dataset.y), 0
+        has_test = dataset.x_test is not None
+        test = stream.encoder.examples(dataset.x_test, dataset.y_test) if has_test else None
+    hashes = repeats.encoded_hashes(examples)
+    repeats.check(stream.seen, hashes)
+    assert stream.network is not None
+    _, recipe = _defaults(stream, dataset, examples.input_shape, settings)
+    Trainer(stream.network, recipe, stream.loss).check()
     return Admitted(
-        stream, network, examples, test, 0, hashes, None if score_only else recipe, max_scored
+        stream,
+        stream.network,
+        examples,
+        test,
+        n_reserved,
+        hashes,
+        None if score_only else recipe,
+        max_scored,
     )
 
 
@@ -123,12 +143,7 @@ def apply(key: jax.Array, batch: Admitted) -> tuple[Stream, BatchEvidence]:
         posteriors[newest] = _trained(key, newest, trainer, posteriors[newest - 1], feed, previous)
         kl = kl_divergence(posteriors[newest], posteriors[newest - 1])
         if batch.test is not None:
-            test_key, everything = derive(key, Purpose.MEASURE_TEST), range(len(batch.test))
-            test_feed = Feed(batch.test, feed.devices, resident=False)
-            losses = sampled_losses(
-                test_key, scorer, posteriors[newest], test_feed, everything, stream.loss
-            )
-            test_error = float(losses.mean(dtype=np.float64))
+            test_error = _test_error(key, scorer, posteriors[newest], batch.test, stream.loss)
 
     rows = range(batch.n_reserved, len(batch.examples))
     counts, errors = dict.fromkeys(scored, Counts()), 0.0
@@ -165,14 +180,10 @@ def apply(key: jax.Array, batch: Admitted) -> tuple[Stream, BatchEvidence]:
     ), evidence
 
 
-def _admit_first(
-    key: jax.Array,
-    stream: Stream,
-    dataset: Dataset,
-    hashes: np.ndarray,
-    max_scored: int,
-    settings: Mapping[str, Any],
-) -> Admitted:
+def _begun(
+    key: jax.Array, stream: Stream, dataset: Dataset, settings: Mapping[str, Any]
+) -> tuple[Stream, Sample]:
+    """The stream with the preprocessing, the network and π_0 that its first batch gives it."""
     sample = data_sets.prepare(
         dataset,
         seed=int(jax.random.bits(derive(key, Purpose.SHUFFLE), dtype=np.uint32)),
@@ -183,6 +194,8 @@ def _admit_first(
     preset, recipe = _defaults(stream, dataset, sample.encoder.input_shape, settings)
     model = inputs.with_default(stream.model, preset)
     network = stored_model.network_for(key, model, sample.encoder)
+    if network.brings_weights and stream.scaling is None:
+        return _begun(key, dataclasses.replace(stream, scaling="none"), dataset, settings)
     assumptions = (*stream.certificate.assumptions, *sample.assumptions, model_assumption(network))
     stream = dataclasses.replace(
         stream,
@@ -192,9 +205,20 @@ def _admit_first(
         encoder=sample.encoder,
         model=model,
     )
-    return Admitted(
-        stream, network, sample.train, sample.test, sample.n_reserved, hashes, recipe, max_scored
-    )
+    return stream, sample
+
+
+def _test_error(
+    key: jax.Array, scorer: Scorer, posterior: Gaussian, test: Examples, loss: Loss
+) -> float | None:
+    feed, test_key = Feed(test, Devices.all(), resident=False), derive(key, Purpose.MEASURE_TEST)
+    try:
+        losses = sampled_losses(test_key, scorer, posterior, feed, range(len(test)), loss)
+    except RpbError as error:
+        # No bound uses the test set, so it must not hold up an update that has begun.
+        warnings.warn(f"On the test set, {error}.", RpbWarning, stacklevel=4)
+        return None
+    return float(losses.mean(dtype=np.float64))
 
 
 def _defaults(
@@ -202,7 +226,10 @@ def _defaults(
 ) -> tuple[presets.Preset, Recipe]:
     task = presets.Task(dataset.name, len(dataset.y), 0, input_shape)
     preset = presets.stream_preset_for(stream.preset, task)
-    recipe, others = presets.recipe_with(preset, {**stream.settings, **settings})
+    chosen = {**stream.settings, **settings}
+    if chosen.get("optimizer") == OWN_OPTIMIZER:
+        raise RpbError("the stream started with an optax optimizer: pass `optimizer` in every call")
+    recipe, others = presets.recipe_with(preset, chosen)
     for name in others:
         reason = (
             "is fixed when a stream starts"
@@ -238,9 +265,10 @@ def _trained(
             stage_key, trainer, prior, feed, range(n), goal, reference=reference
         )
         check_kl_is_sane(t, posterior, prior, goal)
-    except DivergedError as error:
-        # Trying again with other settings would be a rollback, so the batch counts as it is.
-        warnings.warn(f"{error}. Stage {t} repeats stage {t - 1}.", RpbWarning, stacklevel=4)
+    except (DivergedError, MemoryError, jax.errors.JaxRuntimeError) as error:
+        # The update has begun and its settings are fixed, so the batch counts as it is.
+        cause = str(error).partition("\n")[0]
+        warnings.warn(f"{cause}. Stage {t} repeats stage {t - 1}.", RpbWarning, stacklevel=4)
         return prior
     return posterior
 

@@ -12,6 +12,8 @@ from jax.typing import ArrayLike
 
 from rpb_jax.errors import RpbError
 
+_COST_MATRIX = "cost matrix"
+
 PerExample = Callable[[jax.Array, jax.Array], jax.Array]
 
 
@@ -55,7 +57,7 @@ class Loss:
 
         small = matrix.size <= 25
         described = matrix.tolist() if small else hashlib.sha256(matrix.tobytes()).hexdigest()[:16]
-        return cls(f"cost matrix {described}", cost, expected_cost)
+        return cls(f"{_COST_MATRIX} {described}", cost, expected_cost)
 
     @classmethod
     def clipped_error(cls, scale: float) -> "Loss":
@@ -69,7 +71,7 @@ class Loss:
             return jnp.abs(outputs[0] - target) / scale
 
         def clipped(outputs: jax.Array, target: jax.Array) -> jax.Array:
-            return jnp.minimum(distance(outputs, target), 1)
+            return jnp.fmin(distance(outputs, target), 1)  # NaN costs 1.
 
         # Unclipped in training, or far-off predictions would have no gradient.
         return cls(f"absolute error clipped at {scale}", clipped, distance, regression=True)
@@ -87,3 +89,8 @@ def _zero_one(outputs: jax.Array, label: jax.Array) -> jax.Array:
 
 
 ZERO_ONE = Loss("zero_one", _zero_one)
+
+
+def reads_best_class_only(name: str) -> bool:
+    """Whether the loss of this name is known to depend on the largest output alone."""
+    return name == ZERO_ONE.name or name.startswith(_COST_MATRIX)

@@ -1,4 +1,4 @@
-"""How posteriors are trained. No choice here can make a certificate false, only looser."""
+"""How posteriors are trained. Fixed beforehand, no choice here can make a certificate false."""
 
 import dataclasses
 import math

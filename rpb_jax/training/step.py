@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
+from rpb_jax.errors import RpbError
 from rpb_jax.networks import sampling
 from rpb_jax.networks.devices import Devices
 from rpb_jax.networks.gaussian import Gaussian
@@ -92,7 +93,8 @@ class Trainer:
         """Starts at the prior, with a fresh optimizer."""
         variables = self._parameterization.start(prior)
         goal = jax.tree.map(lambda value: jnp.asarray(value, jnp.float32), goal)
-        return State(variables, self._optimizer.init(variables), jnp.zeros((), jnp.int32), goal)
+        optimizer = _without_typed_keys(self._optimizer.init(variables))
+        return State(variables, optimizer, jnp.zeros((), jnp.int32), goal)
 
     def step(
         self, key: jax.Array, state: State, prior: Gaussian, batch: Batch
@@ -101,7 +103,7 @@ class Trainer:
         gradient, info = jax.grad(self._objective, has_aux=True)(
             state.variables, threefry_key(key), prior, state.goal, batch
         )
-        updates, optimizer = self._optimizer.update(gradient, state.optimizer, state.variables)
+        updates, optimizer = self._update(gradient, state, info.objective)
         if self.recipe.schedule == "cosine":
             factor = (1 + jnp.cos(math.pi * state.steps_done / state.goal.steps)) / 2
             updates = jax.tree.map(lambda update: factor * update, updates)
@@ -111,6 +113,40 @@ class Trainer:
     def posterior(self, state: State, prior: Gaussian) -> Gaussian:
         """The distribution that the state stands for: the next stage's prior."""
         return self._parameterization.posterior(state.variables, prior)
+
+    def optimizer_program(self) -> str:
+        """The traced program of the optimizer's first update. Refuses one that cannot be used."""
+
+        def first_update(prior: Gaussian) -> tuple:
+            state = self.init(prior, Goal(1, 1))
+            return self._update(state.variables, state, jnp.ones(()))
+
+        try:
+            return str(jax.make_jaxpr(first_update)(Gaussian(self.network.mean, self.network.mean)))
+        except (TypeError, ValueError) as error:
+            cause = str(error).partition("\n")[0]
+            raise RpbError(
+                "the optimizer cannot be used: it gets gradients, `value` and parameters "
+                f"like {{'mean': ..., 'std': ...}} alone ({cause})"
+            ) from error
+
+    def check(self) -> None:
+        """Refuses an optimizer or a loss that does not fit the network, before any work."""
+        if not isinstance(self.recipe.optimizer, str):
+            self.optimizer_program()
+        network, label = self.network, np.float32(0) if self.loss.regression else np.int32(0)
+        outputs = jax.eval_shape(network.apply_parts, network.mean, network.frozen, network.example)
+        jax.eval_shape(self.loss, outputs, label)
+
+    def _update(self, gradient: Variables, state: State, value: jax.Array) -> tuple:
+        def typed(like: jax.ShapeDtypeStruct, leaf: jax.Array) -> jax.Array:
+            return jax.random.wrap_key_data(leaf, dtype=like.dtype) if _is_key(like) else leaf
+
+        layout = jax.eval_shape(self._optimizer.init, state.variables)
+        updates, optimizer = optax.with_extra_args_support(self._optimizer).update(
+            gradient, jax.tree.map(typed, layout, state.optimizer), state.variables, value=value
+        )
+        return updates, _without_typed_keys(optimizer)
 
     @property
     def _parameterization(self) -> parameterizations.Parameterization:
@@ -188,6 +224,17 @@ class Trainer:
         if self.devices is None:
             return on_device(*arguments)
         return self.devices.over_examples(on_device, *arguments)
+
+
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key)
+
+
+def _without_typed_keys(optimizer: optax.OptState) -> optax.OptState:
+    """An optimizer's random keys as plain words, which a checkpoint can hold."""
+    return jax.tree.map(
+        lambda leaf: jax.random.key_data(leaf) if _is_key(leaf) else leaf, optimizer
+    )
 
 
 def _shifted(key: jax.Array, images: jax.Array, most: int) -> jax.Array:

@@ -87,6 +87,16 @@ def test_a_bare_function_with_one_logit_and_integer_parameters():
     )
 
 
+def test_a_bound_module_brings_its_weights():
+    bound = nn.Dense(3).bind({"params": {"kernel": np.ones((4, 3)), "bias": np.ones(3)}})
+    np.testing.assert_array_equal(build(Model(bound, never_saw_data=True)).mean["bias"], np.ones(3))
+
+
+def test_a_model_of_positive_inputs_with_a_squeezed_logit_has_a_probe():
+    model = Model(lambda p, x: (jnp.log(x) @ p).squeeze(), np.ones((4, 1)), never_saw_data=True)
+    assert np.isfinite(build(model, classes=2).probe()[0, ::2]).all()
+
+
 class TrainingBatchNorm(nn.Module):
     @nn.compact
     def __call__(self, x):

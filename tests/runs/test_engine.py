@@ -138,6 +138,7 @@ def test_measuring_refuses_another_order_other_chunks_and_unreserved_rows():
     for other_plan, other_sample, cause in (
         (plan, prepared(*blobs(), seed=1), "another order"),
         (certificates.recursive(600, split=(100, 500)), sample, "other chunks"),
+        (dataclasses.replace(plan, prior_grid=certificates.PriorGrid()), sample, "prior grid"),
         (plan, prepared(*blobs(), scaling="auto"), "n_reserved"),
         (plan, prepared(*blobs(500)), "for 600 examples"),
     ):

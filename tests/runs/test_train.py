@@ -110,6 +110,30 @@ def test_a_clipped_regression_error_is_certified():
     assert errors.mean() < run.certificate.tightest < 0.5
 
 
+def test_a_loss_with_its_own_decision_is_true_of_the_outputs_and_labels_warn():
+    loss = Loss("never class 0", lambda outputs, label: 1 + jax.numpy.argmax(outputs[1:]) != label)
+    run, (x, y) = rpb_jax.train(blobs(), loss=loss, **QUICK), blobs(20_000, seed=9)
+    outputs = run.predict(KEY, x, outputs=True)
+    assert np.mean(1 + outputs[:, 1:].argmax(1) != y) < run.certificate.tightest
+    with pytest.warns(rpb_jax.RpbWarning, match="covers them only if"):
+        np.testing.assert_array_equal(run.predict(KEY, x), outputs.argmax(1))
+
+
+def test_weights_from_a_factory_get_their_inputs_unscaled():
+    def factory():
+        return Model(lambda p, x: x @ p, np.eye(4, 3), never_saw_data=True)
+
+    assert rpb_jax.train(blobs(), factory, stages=1, epochs=1).certificate.n_reserved == 0
+
+
+def test_optimizers_with_keys_or_values_work_and_line_searches_are_refused(tmp_path):
+    noisy = optax.chain(optax.noisy_sgd(0.3, key=0), optax.contrib.reduce_on_plateau())
+    assert rpb_jax.train(blobs(), optimizer=noisy, **QUICK).certificate.stages[0].kl > 0
+    with pytest.raises(RpbError, match="optimizer cannot be used"):
+        rpb_jax.train(blobs(), optimizer=optax.lbfgs(), workdir=tmp_path, **QUICK)
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_plan_of_ones_own():
     def plan(n, n_reserved):
         return certificates.recursive(n, split=(0.1, 0.9), gamma=0.25, n_reserved=n_reserved)

@@ -85,6 +85,7 @@ def test_consistently_forged_counts_fail_only_when_measured_again(run_copy, data
 
 
 def test_other_data_is_refused_and_the_test_set_is_optional(finished_run):
-    assert rpb_jax.verify(finished_run, blobs()) == rpb_jax.verify(finished_run)
+    with pytest.warns(rpb_jax.RpbWarning, match="mean network was not measured"):
+        assert rpb_jax.verify(finished_run, blobs()) == rpb_jax.verify(finished_run)
     with pytest.raises(RpbError, match="not the data"):
         rpb_jax.verify(finished_run, blobs(seed=4))

@@ -4,9 +4,10 @@ import signal
 
 import jax
 import numpy as np
+import optax
 import pytest
 
-from rpb_jax import RpbError, streams
+from rpb_jax import Loss, RpbError, streams
 from rpb_jax.runs import storage
 from tests.helpers import (
     blobs,
@@ -81,6 +82,7 @@ def test_what_would_void_the_stream_is_refused_and_changes_nothing(
         (update(stream, batches[2], "--draws=2"), "draws = 1"),
         (update(stream, batches[2], "--model=mlp"), "model = linear"),
         (update(stream, batches[2], "--epochs=0"), "epochs"),
+        (update(stream, batches[2], "--prior_std=0.1"), "prior_std is fixed"),
         (update(finished_run, batches[2]), "a run of `rpb train`"),
         (
             ("train", f"--workdir={stream}", f"--dataset={batches[2]}", "--model=linear"),
@@ -149,3 +151,14 @@ def test_format_1_opens_and_goes_on(tmp_path, batches):
     assert streams.verify(stored).tightest == read_json(stored / "certificate.json")["tightest"]
     assert len(streams.update_stored(stored, batches[2]).stages) == 3
     assert len(streams.load(stored).predict(jax.random.key(0), blobs(3)[0])) == 3
+
+
+def test_a_reopened_stream_keeps_its_loss_and_its_optimizer(tmp_path, batches):
+    loss, start = Loss.from_costs(1 - np.eye(3)), {"classes": None, "epochs": 1}
+    streams.update_stored(
+        tmp_path, batches[0], "linear", loss=loss, optimizer=optax.sgd(0.1), **start
+    )
+    with pytest.raises(RpbError, match="certifies the loss 'cost matrix"):
+        streams.update(jax.random.key(0), streams.load(tmp_path), batches[1])
+    with pytest.raises(RpbError, match="pass `optimizer` in every call"):
+        streams.update_stored(tmp_path, batches[1], loss=loss)

@@ -102,6 +102,14 @@ def test_refusals():
     assert dataclasses.astuple(after(stream, 10, score_only=True).certificate.history[-1])[0] == 210
 
 
+def test_a_column_that_the_model_ignores_hides_no_repeat():
+    x, y = blobs(100)
+    table = dict(zip("abcd", x.T, strict=True))
+    stream, _ = streams.update(KEY, started(), (table, y))
+    with pytest.raises(RpbError, match="those of batch 1"):
+        streams.update(KEY, stream, ({**table, "exported": np.arange(100)}, y))
+
+
 def hashes(n, seed, values=2**63):
     return np.random.default_rng(seed).integers(values, size=n).astype(np.uint64)
 
