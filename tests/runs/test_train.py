@@ -144,7 +144,7 @@ def test_a_plan_of_ones_own():
 
 def test_the_paper_preset_trains_its_convolutional_network(tmp_path):
     x, y = blobs(300)
-    images = np.tile(x.reshape(-1, 2, 2, 1), (1, 4, 4, 1))
+    images = x.reshape(-1, 2, 2, 1).repeat(4, 1).repeat(4, 2)
     # So few examples would otherwise not pay for any KL.
     small = {"stages": 2, "epochs": 20, "batch_size": 20, "kl_weight": 1e-3}
     run = rpb_jax.train((images, y), "cnn", workdir=tmp_path, preset="paper", **small)
