@@ -14,7 +14,6 @@ class Purpose(enum.IntEnum):
 
     INITIALISE = 0
     TRAIN = 1
-    TRAIN_REFERENCE = 2
     MEASURE = 3
     MEASURE_TEST = 4
     COIN = 5

@@ -13,14 +13,7 @@ from rpb_jax.certificates.stream import StreamCertificate
 from rpb_jax.reports.subject import PARTS, Subject, parts_of_bounds
 
 # Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
-BLUE, ORANGE, GREEN, SKY, RED, GREY = (
-    "#0072B2",
-    "#E69F00",
-    "#009E73",
-    "#56B4E9",
-    "#D55E00",
-    "#BBBBBB",
-)
+BLUE, ORANGE, GREEN, SKY, GREY = "#0072B2", "#E69F00", "#009E73", "#56B4E9", "#BBBBBB"
 
 
 def by_stage(certificate: Certificate | StreamCertificate) -> Figure:
