@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rpb_jax.networks.gaussian import PyTree
@@ -48,18 +50,27 @@ class Devices:
 
         return jax.tree.map(put, tree)
 
-    def over_examples(self, function: Callable, shared: PyTree, divided: PyTree) -> PyTree:
-        """Inside `jit`: `function(shared, divided)`, with each device on its own examples."""
+    def on_each(self, function: Callable, *arguments: PyTree) -> PyTree:
+        """Inside `jit`: every device runs `function` on its own copy of the arguments."""
         if self.mesh.size == 1:
-            return function(shared, divided)
-        results = jax.shard_map(
-            function,
-            mesh=self.mesh,
-            in_specs=(PartitionSpec(), PartitionSpec(_AXIS)),
-            out_specs=PartitionSpec(_AXIS),
-            check_vma=False,
-        )(shared, divided)
-        return self.everywhere(results)
+            return function(*arguments)
+        whole = PartitionSpec()
+        return jax.shard_map(
+            function, mesh=self.mesh, in_specs=whole, out_specs=whole, check_vma=False
+        )(*arguments)
+
+    def over_examples(self, function: Callable, weights: PyTree, examples: PyTree) -> PyTree:
+        """Inside `on_each`: `function(weights, examples)`, each device taking some examples.
+
+        The devices talk once on the way forward and once on the way back. Left to itself, XLA
+        makes many independent exchanges, which CPU processes may start in different orders and
+        then wait for each other for ever. The results must be arrays of one shape.
+        """
+        if self.mesh.size == 1:
+            return function(weights, examples)
+        results = function(_with_summed_gradient(weights), jax.tree.map(_own_part, examples))
+        leaves, structure = jax.tree.flatten(results)
+        return jax.tree.unflatten(structure, jnp.unstack(_gathered(jnp.stack(leaves, 1)), axis=1))
 
     def everywhere(self, tree: PyTree) -> PyTree:
         """Inside `jit`: has every device hold all of `tree`, so that every process can read it."""
@@ -69,6 +80,32 @@ class Devices:
         """How much data may stay on each device."""
         limit = (self.mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
         return _RESIDENT_BYTES_ON_CPU if limit is None else limit // 3
+
+
+def _own_part(batch: jax.Array) -> jax.Array:
+    size = len(batch) // jax.lax.axis_size(_AXIS)
+    return jax.lax.dynamic_slice_in_dim(batch, size * jax.lax.axis_index(_AXIS), size)
+
+
+@jax.custom_vjp
+def _gathered(part: jax.Array) -> jax.Array:
+    return jax.lax.all_gather(part, _AXIS, tiled=True)
+
+
+_gathered.defvjp(lambda part: (_gathered(part), None), lambda _, whole: (_own_part(whole),))
+
+
+@jax.custom_vjp
+def _with_summed_gradient(weights: PyTree) -> PyTree:
+    return weights
+
+
+def _sum_over_devices(_: None, gradient: PyTree) -> tuple[PyTree]:
+    flat, restore = ravel_pytree(gradient)
+    return (restore(jax.lax.psum(flat, _AXIS)),)
+
+
+_with_summed_gradient.defvjp(lambda weights: (weights, None), _sum_over_devices)
 
 
 class Source(Protocol):

@@ -87,20 +87,25 @@ def chunk_outputs(
 ) -> jax.Array:
     """The outputs of one chunk, each from the classifier of its own position."""
 
-    def on_device(shared: tuple, divided: tuple) -> jax.Array:
-        (key_words, network, gaussian), (x, positions) = shared, divided
+    def on_device(
+        key_words: jax.Array, network: Network, gaussian: Gaussian, chunk: tuple
+    ) -> jax.Array:
         key = jax.random.wrap_key_data(key_words, impl="threefry2x32")
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, positions)
-        return sampling.fresh_outputs(
-            keys,
-            network,
-            gaussian,
-            x,
-            platform=devices.platform,
-            sample_activations=sample_activations,
-        )
 
-    return devices.over_examples(on_device, (key_words, network, gaussian), (x, positions))
+        def outputs(gaussian: Gaussian, part: tuple) -> jax.Array:
+            keys = jax.vmap(jax.random.fold_in, (None, 0))(key, part[1])
+            return sampling.fresh_outputs(
+                keys,
+                network,
+                gaussian,
+                part[0],
+                platform=devices.platform,
+                sample_activations=sample_activations,
+            )
+
+        return devices.over_examples(outputs, gaussian, chunk)
+
+    return devices.on_each(on_device, key_words, network, gaussian, (x, positions))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -100,6 +100,13 @@ class Trainer:
         self, key: jax.Array, state: State, prior: Gaussian, batch: Batch
     ) -> tuple[State, Info]:
         """One update from one batch."""
+        if self.devices is None:
+            return self._step(key, state, prior, batch)
+        return self.devices.on_each(Trainer._step, self, key, state, prior, batch)
+
+    def _step(
+        self, key: jax.Array, state: State, prior: Gaussian, batch: Batch
+    ) -> tuple[State, Info]:
         gradient, info = jax.grad(self._objective, has_aux=True)(
             state.variables, threefry_key(key), prior, state.goal, batch
         )
@@ -205,8 +212,8 @@ class Trainer:
             shift_key, key = jax.random.split(key)
             x = _shifted(shift_key, x, self.recipe.shift)
 
-        def on_device(shared: tuple, divided: tuple) -> sampling.Outputs:
-            (key, network, posterior), (x, rows) = shared, divided
+        def on_device(posterior: Gaussian, part: tuple) -> sampling.Outputs:
+            network, (x, rows) = self.network, part
             if self.kind == "point":
                 values = sampling.point_outputs(network, posterior.mean, x, platform=platform)
                 return sampling.Outputs(values)
@@ -220,7 +227,7 @@ class Trainer:
                 sample_activations=self.recipe.sample_activations,
             )
 
-        arguments = (key, self.network, posterior), (x, np.arange(len(x), dtype=np.uint32))
+        arguments = posterior, (x, np.arange(len(x), dtype=np.uint32))
         if self.devices is None:
             return on_device(*arguments)
         return self.devices.over_examples(on_device, *arguments)
