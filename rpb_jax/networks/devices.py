@@ -62,9 +62,8 @@ class Devices:
     def over_examples(self, function: Callable, weights: PyTree, examples: PyTree) -> PyTree:
         """Inside `on_each`: `function(weights, examples)`, each device taking some examples.
 
-        The devices talk once on the way forward and once on the way back. Left to itself, XLA
-        makes many independent exchanges, which CPU processes may start in different orders and
-        then wait for each other for ever. The results must be arrays of one shape.
+        The devices talk once on the way forward and once on the way back; left to itself, XLA
+        makes a dozen exchanges. The results must be arrays of one shape.
         """
         if self.mesh.size == 1:
             return function(weights, examples)

@@ -5,6 +5,7 @@ import hashlib
 import os
 import pathlib
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from rpb_jax import data as data_sets
 from rpb_jax.certificates.plan import Plan
-from rpb_jax.errors import RpbError
+from rpb_jax.errors import RpbError, RpbWarning
 from rpb_jax.networks.keys import seed_key
 from rpb_jax.networks.network import Model
 from rpb_jax.runs import (
@@ -110,6 +111,7 @@ def train(
         recipe=_recipe_record(trainer),
     )
     job = Job(key, manifest, trainer, sample, progress)
+    _warn_of_deadlock()
     _check_processes_agree(manifest)
     if workdir is None:
         return job.finish(*job.work(Journal(progress, job.total_work)))
@@ -131,6 +133,17 @@ def _recipe_record(trainer: Trainer) -> dict[str, Any]:
         digest = hashlib.sha256(re.sub(r"0x[0-9a-f]+", "", program).encode()).hexdigest()
         record["optimizer"] = f"optax {digest[:12]}"
     return record
+
+
+def _warn_of_deadlock() -> None:
+    on_several_cpus = jax.process_count() > 1 and jax.default_backend() == "cpu"
+    if on_several_cpus and jax.__version_info__ >= (0, 11):
+        warnings.warn(
+            "Several CPU processes are known to hang in their first training step under jax "
+            "0.12.1. They work under jax 0.10.2.",
+            RpbWarning,
+            stacklevel=3,
+        )
 
 
 def _check_processes_agree(manifest: Manifest) -> None:

@@ -56,6 +56,7 @@ def test_four_devices_train_a_convolutional_network_like_one(tmp_path):
     assert_same_training(tmp_path / "four", tmp_path / "one")
 
 
+@pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="Known fault: hangs under jax 0.12.1.")
 def test_two_processes_train_together_and_only_the_first_writes(tmp_path, data_file, finished_run):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
