@@ -11,6 +11,7 @@ from rpb_jax.networks import sampling
 from rpb_jax.networks.devices import Devices, Feed
 from rpb_jax.networks.gaussian import Gaussian
 from rpb_jax.networks.network import Network
+from rpb_jax.networks.processes import identical_programs
 
 # For each device: the bytes of a chunk, and its examples at most. A CPU's should fit its cache.
 _LIMITS_ON_CPU = (128 * 2**20, 256)
@@ -40,6 +41,7 @@ class Scorer:
         fitting = max(1, min(most, (chunk_bytes or budget) // each))
         self._chunk = 2 ** (fitting.bit_length() - 1) * devices.mesh.size
 
+    @identical_programs()
     def scores(
         self,
         key: jax.Array,

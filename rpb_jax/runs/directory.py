@@ -14,6 +14,7 @@ from rpb_jax.certificates.certificate import FORMAT_VERSION
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.errors import RpbError
 from rpb_jax.networks.gaussian import Gaussian, shaped_like
+from rpb_jax.networks.processes import from_first_process
 from rpb_jax.runs import storage
 from rpb_jax.runs.fitting import REFERENCE, stage_name
 from rpb_jax.runs.journal import Journal, Progress, Tree
@@ -132,21 +133,3 @@ class DirectoryJournal(Journal):
             array.astype(leaf.dtype) for array, leaf in zip(arrays.values(), leaves, strict=True)
         ]
         return jax.tree.unflatten(structure, typed)
-
-
-def from_first_process(tree: Tree | None, template: Tree) -> Tree | None:
-    """Gives every process what the first one found, so that hosts need share no disk."""
-    if jax.process_count() == 1:
-        return tree
-    from jax.experimental import multihost_utils
-
-    if not multihost_utils.broadcast_one_to_all(np.array(tree is not None)):
-        return None
-
-    def broadcast(leaf: np.ndarray) -> np.ndarray:
-        # As bytes: 64-bit numbers would be narrowed on the way.
-        leaf = np.asarray(leaf)
-        sent = multihost_utils.broadcast_one_to_all(np.frombuffer(leaf.tobytes(), np.uint8))
-        return np.asarray(sent, np.uint8).view(leaf.dtype).reshape(leaf.shape)
-
-    return jax.tree.map(broadcast, template if tree is None else tree)

@@ -5,27 +5,18 @@ import hashlib
 import os
 import pathlib
 import re
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from rpb_jax import data as data_sets
 from rpb_jax.certificates.plan import Plan
-from rpb_jax.errors import RpbError, RpbWarning
+from rpb_jax.errors import RpbError
 from rpb_jax.networks.keys import seed_key
 from rpb_jax.networks.network import Model
-from rpb_jax.runs import (
-    directory,
-    fitting,
-    inputs,
-    measuring,
-    presets,
-    storage,
-    stored_model,
-)
+from rpb_jax.networks.processes import from_first_process
+from rpb_jax.runs import fitting, inputs, measuring, presets, storage, stored_model
 from rpb_jax.runs.directory import Manifest
 from rpb_jax.runs.job import Job
 from rpb_jax.runs.journal import Journal, Progress
@@ -112,7 +103,6 @@ def train(
         recipe=_recipe_record(trainer),
     )
     job = Job(key, manifest, trainer, sample, progress)
-    _warn_of_deadlock()
     _check_processes_agree(manifest)
     if workdir is None:
         return job.finish(*job.work(Journal(progress, job.total_work)))
@@ -136,19 +126,8 @@ def _recipe_record(trainer: Trainer) -> dict[str, Any]:
     return record
 
 
-def _warn_of_deadlock() -> None:
-    on_several_cpus = jax.process_count() > 1 and jax.default_backend() == "cpu"
-    if on_several_cpus and jax.__version_info__ >= (0, 11):
-        warnings.warn(
-            "Several CPU processes are known to hang in their first training step under jax "
-            "0.12.1. They work under jax 0.10.2.",
-            RpbWarning,
-            stacklevel=3,
-        )
-
-
 def _check_processes_agree(manifest: Manifest) -> None:
     digest = hashlib.sha256(str(storage.as_plain(manifest)).encode()).digest()
     own = np.frombuffer(digest, np.uint8)
-    if not np.array_equal(directory.from_first_process(own, own), own):  # type: ignore[arg-type]
+    if not np.array_equal(from_first_process(own, own), own):  # type: ignore[arg-type]
         raise RpbError("this process has other data or settings than process 0")

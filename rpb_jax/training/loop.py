@@ -13,6 +13,7 @@ import numpy as np
 from rpb_jax.errors import RpbError
 from rpb_jax.networks.devices import Feed
 from rpb_jax.networks.gaussian import Gaussian
+from rpb_jax.networks.processes import identical_programs
 from rpb_jax.networks.sampling import Outputs
 from rpb_jax.networks.scoring import Scorer
 from rpb_jax.training import surrogates
@@ -52,6 +53,7 @@ class Carry(NamedTuple):
         ]
 
 
+@identical_programs()
 def train_stage(
     key: jax.Array,
     trainer: Trainer,

@@ -11,6 +11,7 @@ import pytest
 import rpb_jax
 from rpb_jax.networks import CNN, Gaussian, build_network, sampling
 from rpb_jax.networks.devices import Devices
+from rpb_jax.networks.processes import identical_programs
 from rpb_jax.runs import presets
 from rpb_jax.training import Goal, Trainer, loop
 from tests.helpers import QUICK_FLAGS, blobs, finish, read_json, rpb, save_npz, spawn
@@ -56,8 +57,8 @@ def test_four_devices_train_a_convolutional_network_like_one(tmp_path):
     assert_same_training(tmp_path / "four", tmp_path / "one")
 
 
-@pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="Known fault: hangs under jax 0.12.1.")
-def test_two_processes_train_together_and_only_the_first_writes(tmp_path, data_file, finished_run):
+def train_in_two_processes(tmp_path, data_file):
+    """Each has a directory and a compilation cache of its own, as on two hosts."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
@@ -73,19 +74,44 @@ def test_two_processes_train_together_and_only_the_first_writes(tmp_path, data_f
             f"--workdir={tmp_path / str(i)}",
             f"--process_id={i}",
             *together,
-            env={"JAX_PLATFORMS": "cpu"},
+            env={"JAX_PLATFORMS": "cpu", "JAX_COMPILATION_CACHE_DIR": str(tmp_path / f"cache{i}")},
         )
         for i in range(2)
     ]
     try:
-        outputs = [finish(process)[0] for process in processes]
+        return [finish(process)[0] for process in processes]
     finally:
         for process in processes:
             process.kill()
+
+
+def test_two_processes_train_and_resume_together_and_only_the_first_writes(
+    tmp_path, data_file, finished_run
+):
+    outputs = train_in_two_processes(tmp_path, data_file)
     assert ["96.5% confidence" in output for output in outputs] == [True, False]
     assert not (tmp_path / "1").exists()
-    rpb_jax.verify(tmp_path / "0", data_file)
-    assert_same_training(tmp_path / "0", finished_run)
+    workdir = tmp_path / "0"
+    rpb_jax.verify(workdir, data_file)
+    assert_same_training(workdir, finished_run)
+
+    certificate = read_json(workdir / "certificate.json")
+    for name in ("certificate.json", "evidence.json", "posteriors/stage_3.npz"):
+        (workdir / name).unlink()
+    train_in_two_processes(tmp_path, data_file)
+    assert read_json(workdir / "certificate.json")["stages"] == certificate["stages"]
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_several_processes_compile_without_their_call_stacks(monkeypatch, processes):
+    def names_this_file():
+        program = jax.jit(lambda x: x + 1).lower(np.float32(0))
+        return "test_devices.py" in program.as_text(debug_info=True)
+
+    monkeypatch.setattr(jax, "process_count", lambda: processes)
+    with identical_programs():
+        assert names_this_file() == (processes == 1)
+    assert names_this_file()
 
 
 @dataclasses.dataclass(frozen=True)
