@@ -3,6 +3,7 @@
 import itertools
 import pathlib
 import re
+import warnings
 from typing import Any, NamedTuple
 
 from absl import app, flags
@@ -51,7 +52,24 @@ def chosen(pattern: str, shard: str) -> list[Cell]:
     cells = (
         Cell(d, row, seed) for seed, d, row in itertools.product(SEEDS, common.DATA_DIRS, ROWS)
     )
-    return [cell for cell in cells if re.search(pattern, cell.name)][int(index) :: int(count)]
+    try:
+        matching = [cell for cell in cells if re.search(pattern, cell.name)]
+    except re.error as error:
+        raise app.UsageError(f"--cells is no regular expression: {error}.") from error
+    if not matching:
+        raise app.UsageError(f"--cells={pattern} matches no cell; --list shows their names.")
+    return matching[int(index) :: int(count)]
+
+
+def published_data(name: str) -> rpb_jax.data.Dataset:
+    """Refuses a part of the data set, or the other one, which has the same file names."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", rpb_jax.RpbWarning)
+        try:
+            return common.load(name)
+        except (rpb_jax.RpbError, rpb_jax.RpbWarning) as error:
+            cause = str(error).replace("--data_dir", f"--{common.DATA_DIRS[name].name}")
+            raise app.UsageError(cause) from error
 
 
 def main(_: list[str]) -> None:
@@ -60,7 +78,7 @@ def main(_: list[str]) -> None:
         if not (_LIST.value or cell.result.exists()):
             workdir = pathlib.Path(_WORKDIRS.value, cell.name)
             run = rpb_jax.train(
-                common.load(cell.dataset), workdir=workdir, seed=cell.seed, **ROWS[cell.row]
+                published_data(cell.dataset), workdir=workdir, seed=cell.seed, **ROWS[cell.row]
             )
             common.write_whole(cell.result, run.certificate.to_json())
 
