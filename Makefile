@@ -1,24 +1,28 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
 
-.PHONY: run test lint
+.PHONY: run test test-studies lint
 
-run: .venv/installed
+run: $(VENV)/installed
 	$(BIN)/rpb train --workdir=runs/quickstart
 
-test: .venv/installed-dev
-	$(BIN)/python -m pytest -n 2 --dist=loadfile
+test: $(VENV)/installed-dev
+	$(BIN)/python -m pytest -n 2 --dist=loadfile -m 'not studies'
 
-lint: .venv/installed-dev
+test-studies: $(VENV)/installed-dev
+	$(BIN)/python -m pytest -n 2 -m studies
+
+lint: $(VENV)/installed-dev
 	$(BIN)/ruff check rpb_jax experiments tests
 	$(BIN)/ruff format --check rpb_jax experiments tests
 	$(BIN)/mypy
 
-.venv/installed: pyproject.toml setup.cfg
-	$(PYTHON) -m venv .venv
+$(VENV)/installed: pyproject.toml setup.cfg
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-.venv/installed-dev: .venv/installed
+$(VENV)/installed-dev: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@

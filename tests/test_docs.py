@@ -1,19 +1,17 @@
-"""Runs the snippets and commands of the README and the manual, page by page."""
+"""Runs the snippets and `rpb` commands of the README and the manual, page by page."""
 
 import re
-import shlex
 import sys
 
 import pytest
 from absl import flags
 
 from experiments import doc_tables
+from experiments.benchmark import cost
 from rpb_jax.cli.main import COMMANDS
+from tests import manual, stand_ins
 from tests.helpers import ROOT, rpb
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# A block after this mark is long, or needs the reader's own files; its flags are still parsed.
-BLOCK = re.compile(r"(<!-- not run -->\n)?```(python|sh)\n(.*?)```", re.DOTALL)
+from tests.manual import PAGES
 
 
 def defined_flags(name):
@@ -26,24 +24,39 @@ def defined_flags(name):
 def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    if page.name == "data.md":
+        monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
+        stand_ins.prepare_cifar10(tmp_path / "tfds")
+        stand_ins.write_loans(tmp_path / "loans.csv")
     namespace = {"__name__": "manual"}
-    for not_run, language, code in BLOCK.findall(page.read_text(encoding="utf-8")):
-        if language == "python":
-            if saved := re.match(r"# (\w+\.py)\n", code):
-                (tmp_path / saved[1]).write_text(code)
-            program = compile(code, page.name, "exec")
-            if not not_run:
-                exec(program, namespace)
-            continue
-        for words in (
-            shlex.split(line, comments=True) for line in code.replace("\\\n", "").splitlines()
-        ):
-            if words[:1] == ["rpb"]:
-                assert defined_flags(words[1])(words[1:]) == words[1:2]
-                assert not_run or rpb(*words[1:]) == 0
-            elif words[:2] == ["python", "-m"]:
-                module = ROOT / words[2].replace(".", "/")
-                assert module.with_suffix(".py").exists() or (module / "__main__.py").exists()
+    for block in manual.blocks(page):
+        if block.language == "python":
+            if saved := re.match(r"# (\w+\.py)\n", block.code):
+                (tmp_path / saved[1]).write_text(block.code)
+            exec(compile(block.code, page.name, "exec"), namespace)
+        elif not block.run_by:
+            for program, *arguments in block.commands:
+                if program == "rpb":
+                    assert rpb(*arguments) == 0
+
+
+def test_every_other_command_is_run_elsewhere():
+    blocks = [block for page in PAGES for block in manual.blocks(page)]
+    assert {block.language for block in blocks} == {"python", "sh"}
+    assert {block.run_by for block in blocks} == {
+        "",
+        "run by the benchmark",
+        "run in two processes",
+    }
+
+    [timed] = manual.commands(run_by="run by the benchmark")
+    assert timed == ["rpb", "train", "--workdir=runs/mnist", "--dataset=mnist", *cost.PAPER_FLAGS]
+    in_ci = re.search(r"^make run .*", (ROOT / ".ci/run").read_text(), re.MULTILINE)[0].split()
+    for words in manual.commands():
+        if words[0] == "make":
+            assert set(words) <= set(in_ci)
+        elif words[0] != "rpb":  # tests/experiments/test_commands.py has these.
+            assert words in manual.experiment_commands()
 
 
 def test_links_lead_somewhere():
@@ -53,10 +66,10 @@ def test_links_lead_somewhere():
 
 
 def test_every_flag_is_in_the_manual():
-    manual = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
     for command in COMMANDS:
         for name in defined_flags(command):
-            assert re.search(rf"--{name}\b", manual), name
+            assert re.search(rf"--{name}\b", text), name
 
 
 def test_tables_show_the_stored_results():

@@ -13,9 +13,7 @@ _PARTS = flags.DEFINE_list("parts", list(_ALL), "The parts to run; whole_run nee
 def paper_run(dataset: str, *more: str, **options: bool) -> dict:
     folder = common.DATA_DIRS[dataset].value
     where = () if folder is None else (f"--data_dir={folder}",)
-    return cost.train(
-        f"--dataset={dataset}", *where, "--preset=paper", "--stages=6", *more, **options
-    )
+    return cost.train(f"--dataset={dataset}", *cost.PAPER_FLAGS, *where, *more, **options)
 
 
 def main(_: list[str]) -> None:

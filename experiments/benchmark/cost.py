@@ -13,6 +13,7 @@ import numpy as np
 
 import rpb_jax
 
+PAPER_FLAGS = ("--preset=paper", "--stages=6")
 # The child reports its own peak: a forked process would inherit this one's.
 _REPORT = """
 import atexit, sys

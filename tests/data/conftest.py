@@ -1,12 +1,12 @@
 """Small files for the tests of readers."""
 
 import gzip
-import struct
 
 import numpy as np
 import pytest
 
 from rpb_jax import data
+from tests.stand_ins import idx_bytes
 
 
 @pytest.fixture
@@ -42,8 +42,7 @@ def write_idx(digits):
     def write(folder, zipped=True):
         folder.mkdir(parents=True, exist_ok=True)
         for name, array in digits.items():
-            content = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape)
-            content += array.tobytes()
+            content = idx_bytes(array)
             if zipped:
                 name, content = f"{name}.gz", gzip.compress(content)
             (folder / name).write_bytes(content)

@@ -14,6 +14,7 @@ from rpb_jax.networks.devices import Devices
 from rpb_jax.networks.processes import identical_programs
 from rpb_jax.runs import presets
 from rpb_jax.training import Goal, Trainer, loop
+from tests import manual
 from tests.helpers import QUICK_FLAGS, blobs, finish, read_json, rpb, save_npz, spawn
 
 FOUR_DEVICES = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
@@ -58,22 +59,20 @@ def test_four_devices_train_a_convolutional_network_like_one(tmp_path):
 
 
 def train_in_two_processes(tmp_path, data_file):
-    """Each has a directory and a compilation cache of its own, as on two hosts."""
+    """The manual's command. Each has its own directory and compilation cache, as on two hosts."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    together = (
-        f"--dataset={data_file}",
-        *QUICK_FLAGS,
-        f"--coordinator={address}",
-        "--num_processes=2",
-    )
+    [command] = manual.commands(run_by="run in two processes")
+    together = [word.replace("HOST:PORT", address) for word in command[1:]]
     processes = [
         spawn(
-            "train",
+            *together,
+            # Of two equal flags the last counts.
+            f"--dataset={data_file}",
             f"--workdir={tmp_path / str(i)}",
             f"--process_id={i}",
-            *together,
+            *QUICK_FLAGS,
             env={"JAX_PLATFORMS": "cpu", "JAX_COMPILATION_CACHE_DIR": str(tmp_path / f"cache{i}")},
         )
         for i in range(2)

@@ -1,0 +1,114 @@
+"""Runs the manual's `python -m experiments…` commands in a copy of the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests import manual, stand_ins
+from tests.helpers import ROOT, edit_json, read_json
+
+# It needs PyTorch and idle cores, and is the runner of what is too long for the tests.
+BENCHMARK = "experiments.benchmark"
+COMMANDS = {
+    words[2].removeprefix("experiments."): words[1:]
+    for words in manual.experiment_commands()
+    if words[2] != BENCHMARK
+}
+# These find their entries stored, but for this one.
+ENTRY_TO_COMPUTE = {
+    "presets.headline": "fast mnist seed 0",
+    "presets.ingredients": "none",
+    "presets.carrying": "n = 600, geometric, T = 2",
+    "presets.other_data": "569 rows of 30 columns (breast cancer)",
+    "streams.mnist": "stream, 12 batches",
+}
+# These compute all their results, with few trials.
+SMALL_FLAGS = {
+    "bound_studies.validity": ["--samples=100"],
+    "bound_studies.two_classifiers": [],
+    "bound_studies.localized_prior": ["--repeats=1"],
+    "bound_studies.variance": [],
+    "streams.validity": ["--streams=10"],
+    "pipeline_validity": ["--trials=12"],
+}
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    for folder in ("experiments", "docs"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    shutil.copy(ROOT / "README.md", tmp_path)
+    return tmp_path
+
+
+def run(checkout, name, *flags, status=0):
+    done = subprocess.run(
+        [sys.executable, *COMMANDS[name], *flags],
+        cwd=checkout,
+        env={**os.environ, "PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def result_of(checkout, name):
+    return checkout / f"experiments/results/{name.replace('.', '/')}.json"
+
+
+def test_every_command_has_a_test():
+    assert COMMANDS.keys() == {
+        *ENTRY_TO_COMPUTE,
+        *SMALL_FLAGS,
+        "paper.grid",
+        "paper.tables",
+        "doc_tables",
+    }
+
+
+@pytest.mark.studies
+@pytest.mark.parametrize(("name", "entry"), ENTRY_TO_COMPUTE.items())
+def test_a_study_computes_the_entry_that_it_lacks(checkout, name, entry):
+    path, digits = result_of(checkout, name), stand_ins.write_mnist(checkout / "digits")
+    stored = read_json(path)
+    edit_json(path, lambda entries: entries.pop(entry))
+    run(checkout, name, f"--mnist_dir={digits}", f"--fashion_dir={digits}")
+    computed = read_json(path)
+    assert computed.pop(entry).keys() == stored.pop(entry).keys()
+    assert computed == stored
+
+
+@pytest.mark.studies
+@pytest.mark.parametrize(("name", "flags"), SMALL_FLAGS.items())
+def test_a_study_writes_all_its_results(checkout, name, flags):
+    path = result_of(checkout, name)
+    stored = read_json(path)
+    path.unlink()
+    run(checkout, name, *flags)
+    assert read_json(path).keys() == stored.keys()
+
+
+def test_the_grid_skips_a_stored_cell_and_takes_no_other_data_for_mnist(checkout):
+    digits = f"--mnist_dir={stand_ins.write_mnist(checkout / 'digits')}"
+    assert run(checkout, "paper.grid", digits).stdout == "mnist/T6_seed0 done\n"
+    cell = checkout / "experiments/results/paper/mnist/T6_seed0.json"
+    cell.unlink()
+    refusal = run(checkout, "paper.grid", digits, status=1).stderr
+    assert "not those of the published mnist: check --mnist_dir" in refusal
+    assert not cell.exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "page"),
+    [("paper.tables", "experiments/results/paper/tables.md"), ("doc_tables", "README.md")],
+)
+def test_tables_are_written_from_the_stored_results(checkout, name, page):
+    stored = (checkout / page).read_text(encoding="utf-8")
+    assert "| 0." in stored
+    (checkout / page).write_text(stored.replace("| 0.", "| 1."), encoding="utf-8")
+    run(checkout, name)
+    assert (checkout / page).read_text(encoding="utf-8") == stored

@@ -1,0 +1,61 @@
+"""Small files in place of those that the manual's reader owns or downloads."""
+
+import struct
+
+import numpy as np
+
+from rpb_jax import data
+
+
+def idx_bytes(array):
+    header = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape)
+    return header + array.astype(np.uint8).tobytes()
+
+
+def write_mnist(folder, n=600):
+    digits = data.load("mnist_sample")
+    folder.mkdir()
+    for split, x, y in (("train", digits.x, digits.y), ("t10k", digits.x_test, digits.y_test)):
+        (folder / f"{split}-images-idx3-ubyte").write_bytes(idx_bytes(x[:n].reshape(n, 28, 28)))
+        (folder / f"{split}-labels-idx1-ubyte").write_bytes(idx_bytes(y[:n]))
+    return folder
+
+
+def write_loans(path):
+    incomes = np.random.default_rng(0).integers(10_000, 90_000, 60)
+    rows = [f"{i},{income},{income > 40_000}" for i, income in enumerate(incomes)]
+    path.write_text("\n".join(["id,income,repaid", *rows]))
+
+
+def prepare_cifar10(root):
+    """What `tfds build cifar10` leaves, with a few random images."""
+    import tensorflow_datasets as tfds
+    from PIL import Image
+    from tensorflow_datasets.core.utils import gcs_utils
+
+    class Cifar10(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+        VERSION = tfds.core.Version("3.0.2")
+
+        def _info(self):
+            features = {
+                "image": tfds.features.Image(shape=(32, 32, 3)),
+                "label": tfds.features.ClassLabel(num_classes=10),
+            }
+            return tfds.core.DatasetInfo(
+                builder=self,
+                features=tfds.features.FeaturesDict(features),
+                supervised_keys=("image", "label"),
+            )
+
+        def _split_generators(self, dl_manager):
+            return {"train": self._generate_examples()}
+
+        def _generate_examples(self):
+            images = np.random.default_rng(0).integers(0, 256, (20, 32, 32, 3), np.uint8)
+            for index, image in enumerate(images):
+                yield index, {"image": Image.fromarray(image), "label": index % 10}
+
+    gcs_utils._is_gcs_disabled = True
+    Cifar10(data_dir=root, file_format="array_record").download_and_prepare(
+        download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+    )
