@@ -65,8 +65,8 @@ class MeanNetworkBound:
         percent = _percent(self.confidence)
         return (
             f"The network of mean weights is not the certified classifier. As a separate statement "
-            f"at {percent} confidence, its {self.test_error:.4f} on {self.n_test} test examples "
-            f"bounds its own true error by {rounded_up(self.bound)}."
+            f"at {percent} confidence, its error of {self.test_error:.4f} on {self.n_test} test "
+            f"examples bounds its own true error by {rounded_up(self.bound)}."
         )
 
 

@@ -25,10 +25,15 @@ def by_stage(certificate: Certificate | StreamCertificate) -> Figure:
         ("test_error", "test error", GREEN, "^:"),
     ):
         values = np.array([getattr(stage, field) for stage in certificate.stages], float)
+        if field != "test_error" and values.min() < 1:
+            values[values == 1] = np.nan  # A trivial bound would flatten all the others.
         if np.isfinite(values).any():
-            axes.plot(stages, values, style, color=colour, label=label, markersize=_dots(stages))
+            # The larger dot still shows where the two bounds are equal.
+            size = _dots(stages) * (1.7 if field == "bound" else 1)
+            axes.plot(stages, values, style, color=colour, label=label, markersize=size)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    axes.set(xlabel="stage", ylabel="error", ylim=(0, None))
+    axes.set(xlabel="stage", ylabel="error", xlim=(0.5, len(stages) + 0.5))
+    axes.set_ylim(0, 1.08 * axes.dataLim.ymax)
     axes.legend()
     return figure
 
@@ -46,7 +51,9 @@ def parts(certificate: Certificate) -> Figure:
             PARTS, (GREEN, SKY, ORANGE, BLUE), heights.T, levels.T, strict=True
         ):
             axes.bar(list(map(str, sums)), height, bottom=top - height, color=colour, label=part)
-        axes.set(title=title, xlabel="stage")
+        # Room for four bars at least, so that a single one does not fill the panel.
+        margin = 0.6 + max(0, 4 - len(sums)) / 2
+        axes.set(title=title, xlabel="stage", xlim=(-margin, len(sums) - 1 + margin))
         axes.set_ylim(0, 1.05 * max(stage["bound"][-1] for stage in sums.values()))
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     return figure

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from rpb_jax.certificates import tables
 from rpb_jax.certificates.certificate import Certificate, rounded_up
 from rpb_jax.errors import RpbError
-from rpb_jax.reports import figures
+from rpb_jax.reports import captions, figures
 from rpb_jax.reports.subject import Subject, read_subject
 from rpb_jax.runs import storage
 
@@ -27,6 +27,7 @@ h2 { margin-top: 2.5rem; border-bottom: 1px solid #ddd }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .2rem .7rem; text-align: right; border-bottom: 1px solid #e5e5e5 }
 th:first-child, td:first-child { text-align: left }
+.caption { font-size: .9rem; color: #555 }
 img { max-width: 100%; height: auto }
 """
 
@@ -97,23 +98,28 @@ class _Page:
         yield image("stages", figures.by_stage(certificate), "Bounds and test error by stage")
         yield _table(tables.stage_rows(certificate))
         if isinstance(certificate, Certificate):
+            yield _caption(captions.RUN_STAGES)
             yield _tag("h3", "What the bounds are made of")
             yield image("parts", figures.parts(certificate), "The parts of each stage's bounds")
+            yield _caption(captions.PARTS)
         else:
+            yield _caption(captions.STREAM_STAGES)
             yield _tag("h3", "The certificate after each batch")
             yield image("history", figures.history(certificate), "The best bound by examples seen")
         if subject.curves:
             yield _tag("h3", "Training")
             yield image("training", figures.training_curves(subject), "Training curves")
+            yield _caption(captions.TRAINING)
         yield _tag("h3", "Which data trained and which evaluated each stage")
         use = figures.data_use(certificate, revisits=bool(subject.settings.get("revisit")))
         yield image("data", use, "Training and evaluation examples by stage")
+        yield _caption(captions.DATA_USE)
         yield _tag("h3", "Ledger")
-        yield _tag(
-            "p",
-            f"The shares sum to at most δ = {certificate.delta} and δ′ = {certificate.delta_mc}.",
-        )
+        yield _tag("p", captions.ledger(certificate.delta, certificate.delta_mc))
         yield _table(tables.ledger_rows(certificate))
+        if isinstance(certificate, Certificate):
+            claims = dict.fromkeys(share.claim for share in certificate.ledger)
+            yield _caption(" ".join(f"{name} bounds {captions.CLAIMS[name]}." for name in claims))
         yield _tag("h3", "Assumptions")
         yield f"<ul>{''.join(_tag('li', sentence) for sentence in certificate.assumptions)}</ul>"
         yield _tag("h3", "Settings")
@@ -131,6 +137,10 @@ class _Page:
 
 def _tag(name: str, text: Any) -> str:
     return f"<{name}>{html.escape(str(text))}</{name}>"
+
+
+def _caption(text: str) -> str:
+    return f'<p class="caption">{html.escape(text)}</p>'
 
 
 def _table(rows: Iterable[Sequence[str]]) -> str:

@@ -1,12 +1,15 @@
 import html.parser
+import typing
 
 import numpy as np
 import pytest
 
 import rpb_jax
+from rpb_jax.certificates.ledger import Claim
+from rpb_jax.reports import captions, figures
 from rpb_jax.reports.subject import parts_of_bounds
 from tests.certificates.formulas import upper
-from tests.helpers import ROOT, edit_json, rpb
+from tests.helpers import QUICK, ROOT, blobs, edit_json, rpb
 
 
 class Page(html.parser.HTMLParser):
@@ -31,8 +34,8 @@ def test_one_page_holds_everything_and_needs_no_other_file(run_copy):
         value for _, attrs in page.tags for name, value in attrs.items() if name in ("src", "href")
     ]
     assert len(links) == 4 and all(link.startswith("data:image/png") for link in links)
-    figures = {path.stem for path in (run_copy / "report_figures").glob("*.png")}
-    assert figures == {"stages", "parts", "training", "data"}
+    saved = {path.stem for path in (run_copy / "report_figures").glob("*.png")}
+    assert saved == {"stages", "parts", "training", "data"}
 
 
 def test_runs_and_streams_are_compared_and_names_stay_text(run_copy, tmp_path):
@@ -62,3 +65,14 @@ def test_the_parts_add_up_to_the_bound(finished_run):
     assert confident == pytest.approx(
         upper(sampled, np.log(2 * 600**0.5 * 3 / 0.025) / 600), abs=1e-6
     )
+
+
+def test_every_claim_is_explained():
+    assert tuple(captions.CLAIMS) == typing.get_args(Claim)
+
+
+def test_a_stage_without_a_bound_does_not_flatten_the_figure():
+    certificate = rpb_jax.train(blobs(), shares=(0, 0, 1), gamma=0.0, **QUICK).certificate
+    assert [stage.bound for stage in certificate.stages[:2]] == [1, 1]
+    [axes] = figures.by_stage(certificate).axes
+    assert certificate.bound < axes.get_ylim()[1] < 0.5
