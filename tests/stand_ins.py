@@ -27,19 +27,19 @@ def write_loans(path):
     path.write_text("\n".join(["id,income,repaid", *rows]))
 
 
-def prepare_cifar10(root):
-    """What `tfds build cifar10` leaves, with a few random images."""
+def prepare_tfds(root, name, *, shape, classes, splits):
+    """What `tfds build` leaves. `splits(downloader)` gives each split's images and labels."""
     import tensorflow_datasets as tfds
     from PIL import Image
     from tensorflow_datasets.core.utils import gcs_utils
 
-    class Cifar10(tfds.core.GeneratorBasedBuilder, skip_registration=True):
-        VERSION = tfds.core.Version("3.0.2")
+    class Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+        VERSION = tfds.core.Version("1.0.0")
 
         def _info(self):
             features = {
-                "image": tfds.features.Image(shape=(32, 32, 3)),
-                "label": tfds.features.ClassLabel(num_classes=10),
+                "image": tfds.features.Image(shape=shape),
+                "label": tfds.features.ClassLabel(num_classes=classes),
             }
             return tfds.core.DatasetInfo(
                 builder=self,
@@ -48,14 +48,19 @@ def prepare_cifar10(root):
             )
 
         def _split_generators(self, dl_manager):
-            return {"train": self._generate_examples()}
+            return {split: self._generate_examples(*xy) for split, xy in splits(dl_manager).items()}
 
-        def _generate_examples(self):
-            images = np.random.default_rng(0).integers(0, 256, (20, 32, 32, 3), np.uint8)
-            for index, image in enumerate(images):
-                yield index, {"image": Image.fromarray(image), "label": index % 10}
+        def _generate_examples(self, images, labels):
+            for index, (image, label) in enumerate(zip(images, labels, strict=True)):
+                yield index, {"image": Image.fromarray(image), "label": label}
 
-    gcs_utils._is_gcs_disabled = True
-    Cifar10(data_dir=root, file_format="array_record").download_and_prepare(
+    Builder.name, gcs_utils._is_gcs_disabled = name, True
+    Builder(data_dir=root, file_format="array_record").download_and_prepare(
         download_config=tfds.download.DownloadConfig(try_download_gcs=False)
     )
+
+
+def prepare_cifar10(root):
+    images = np.random.default_rng(0).integers(0, 256, (20, 32, 32, 3), np.uint8)
+    train = {"train": (images, np.arange(20) % 10)}
+    prepare_tfds(root, "cifar10", shape=(32, 32, 3), classes=10, splits=lambda _: train)

@@ -13,6 +13,7 @@ import pytest
 
 from rpb_jax import data
 from rpb_jax.errors import RpbError
+from tests.stand_ins import prepare_tfds
 
 pytestmark = pytest.mark.filterwarnings("ignore:The labels in .* are not those of the published")
 
@@ -103,43 +104,23 @@ def test_absent_names(tmp_path, name, message):
         data.load(name, data_dir=tmp_path)
 
 
-def prepare_tiny_set(root, mirror, file_format):
-    import tensorflow_datasets as tfds
-    from PIL import Image
+def prepare_tiny_set(root, mirror):
+    def numbered_images(path):
+        pixels = np.frombuffer(gzip.decompress(pathlib.Path(path).read_bytes())[16:], np.uint8)
+        images = pixels.reshape(-1, 28, 28)
+        return images, range(len(images))
 
-    class TinyDigits(tfds.core.GeneratorBasedBuilder, skip_registration=True):
-        VERSION = tfds.core.Version("1.0.0")
+    def splits(downloader):
+        urls = {"train": "train-images-idx3-ubyte.gz", "test": "t10k-images-idx3-ubyte.gz"}
+        paths = downloader.download({split: f"{mirror}/{url}" for split, url in urls.items()})
+        return {split: numbered_images(path) for split, path in paths.items()}
 
-        def _info(self):
-            features = {
-                "image": tfds.features.Image(shape=(28, 28, 1)),
-                "label": tfds.features.ClassLabel(num_classes=21),
-            }
-            return tfds.core.DatasetInfo(
-                builder=self,
-                features=tfds.features.FeaturesDict(features),
-                supervised_keys=("image", "label"),
-            )
-
-        def _split_generators(self, dl_manager):
-            urls = {"train": "train-images-idx3-ubyte.gz", "test": "t10k-images-idx3-ubyte.gz"}
-            paths = dl_manager.download({split: f"{mirror}/{url}" for split, url in urls.items()})
-            return {split: self._generate_examples(path) for split, path in paths.items()}
-
-        def _generate_examples(self, path):
-            pixels = np.frombuffer(gzip.decompress(pathlib.Path(path).read_bytes())[16:], np.uint8)
-            for index, image in enumerate(pixels.reshape(-1, 28, 28)):
-                yield index, {"image": Image.fromarray(image), "label": index}
-
-    builder = TinyDigits(data_dir=root, file_format=file_format)
-    builder.download_and_prepare(
-        download_config=tfds.download.DownloadConfig(try_download_gcs=False)
-    )
+    prepare_tfds(root, "tiny_digits", shape=(28, 28, 1), classes=21, splits=splits)
 
 
 def test_prepared_set_is_read_and_cached(tmp_path, mirror, digits):
     root = tmp_path / "tfds"
-    prepare_tiny_set(root, mirror, "array_record")
+    prepare_tiny_set(root, mirror)
     dataset = data.load("tiny_digits", data_dir=root)
     assert sorted(dataset.y) == list(range(20)) and len(dataset.y_test) == 5
     np.testing.assert_array_equal(dataset.x[..., 0], digits["train-images-idx3-ubyte"][dataset.y])
@@ -157,7 +138,7 @@ def test_prepared_set_is_read_and_cached(tmp_path, mirror, digits):
 
 @pytest.mark.skipif(importlib.util.find_spec("tensorflow") is not None, reason="has TensorFlow")
 def test_tfrecords_name_the_fix(tmp_path, mirror):
-    prepare_tiny_set(tmp_path, mirror, "array_record")
+    prepare_tiny_set(tmp_path, mirror)
     info = tmp_path / "tiny_digits" / "1.0.0" / "dataset_info.json"
     info.write_text(info.read_text().replace("array_record", "tfrecord"))
     with pytest.raises(RpbError, match=r"needs TensorFlow.*--file_format=array_record"):
