@@ -46,6 +46,22 @@ def headline() -> Rows:
         yield title, *(statistics.mean(_over_seeds(preset, d, field)) for d in _NAMES)
 
 
+def reproduced() -> Rows:
+    yield "bound [the paper's]", *_NAMES.values()
+    for title, row in (
+        ("uninformed prior", "uninformed"),
+        *((f"recursive, T = {stages}", f"T{stages}") for stages in (2, 4, 6)),
+    ):
+        yield title, *(_beside_the_paper(dataset, row) for dataset in _NAMES)
+
+
+def _beside_the_paper(dataset: str, row: str) -> str:
+    paths = (common.ROOT / "experiments/results/paper" / dataset).glob(f"{row}_seed*.json")
+    bounds = [json.loads(path.read_text())["bound"] for path in paths]
+    ours = f"{statistics.mean(bounds):.3f}" if bounds else "not run"
+    return f"{ours} [{published.OVERALL[dataset][row][-1]:.3f}]"
+
+
 def presets() -> Rows:
     yield "preset", "data", "seeds", "bound", "tightest", "test error", "hold-out", "seconds"
     for preset in ("fast", "tight"):
@@ -203,6 +219,7 @@ TABLES: dict[str, Callable[[], Rows]] = {
     table.__name__: table
     for table in (
         headline,
+        reproduced,
         presets,
         ingredients,
         carrying,
