@@ -1,0 +1,52 @@
+"""The stored certificates of the paper's grid."""
+
+import itertools
+import statistics
+
+import msgspec
+import pytest
+
+import rpb_jax
+from experiments import common
+from experiments.paper import grid, published
+from rpb_jax.certificates import Evidence, StageEvidence
+from rpb_jax.runs import presets
+
+N = 60_000
+
+
+def stored(dataset, row):
+    paths = (common.ROOT / "experiments/results/paper" / dataset).glob(f"{row}_seed*.json")
+    return [msgspec.json.decode(path.read_bytes(), type=rpb_jax.Certificate) for path in paths]
+
+
+def mean_bound(dataset, row):
+    return statistics.mean(certificate.bound for certificate in stored(dataset, row))
+
+
+ROWS_RUN = [row for row in itertools.product(common.DATA_DIRS, grid.ROWS) if stored(*row)]
+
+
+@pytest.mark.parametrize(("dataset", "row"), ROWS_RUN)
+def test_a_cell_is_what_its_counts_give_under_the_full_plan(dataset, row):
+    settings = dict(grid.ROWS[row])
+    task, method = presets.Task(dataset, N, 0, (28, 28, 1)), settings.pop("method", "recursive")
+    preset = presets.preset_for(settings.pop("preset"), task, method)
+    plan = presets.plan_with(preset, task, method, settings)
+    for certificate in stored(dataset, row):
+        stages = tuple(StageEvidence(stage.kl, stage.counts) for stage in certificate.stages)
+        again = rpb_jax.certify(plan, Evidence(stages))
+        assert again.bound == pytest.approx(certificate.bound, rel=1e-9)
+        assert again.tightest == pytest.approx(certificate.tightest, rel=1e-9)
+        assert certificate.test_error < certificate.tightest
+
+
+@pytest.mark.parametrize(("dataset", "row"), ROWS_RUN)
+def test_a_bound_is_near_the_papers_or_below_it(dataset, row):
+    assert mean_bound(dataset, row) <= published.OVERALL[dataset][row][-1] + 0.02
+
+
+@pytest.mark.parametrize("dataset", common.DATA_DIRS)
+def test_the_recursion_improves_with_more_stages(dataset):
+    bounds = [mean_bound(dataset, row) for row in ("uninformed", "T2", "T4", "T6")]
+    assert bounds == sorted(bounds, reverse=True)
