@@ -14,6 +14,8 @@ LAYERS = [
     "errors",
     "bounds",
     "certificates",
+    "backend",
+    "posteriors",
     "networks",
     "training",
     "data",
@@ -72,7 +74,7 @@ def test_importing_changes_no_jax_setting():
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
 
 
-@pytest.mark.parametrize("name", ["certificates.splits", "networks.gaussian"])
+@pytest.mark.parametrize("name", ["certificates.splits", "posteriors.gaussian"])
 def test_doctests(name):
     result = doctest.testmod(importlib.import_module(f"rpb_jax.{name}"))
     assert result.attempted and not result.failed

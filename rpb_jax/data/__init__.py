@@ -5,12 +5,12 @@ reserved first slice, which gives a `Sample`. Nothing here imports JAX.
 """
 
 from rpb_jax.data.dataset import Dataset, from_arrays
-from rpb_jax.data.encoder import Encoder, Examples
+from rpb_jax.data.encoding.encoder import Encoder, Examples
 from rpb_jax.data.hashing import row_hashes
 from rpb_jax.data.options import ReadOptions
 from rpb_jax.data.predictions import write_predictions
+from rpb_jax.data.readers.sources import load, load_inputs
 from rpb_jax.data.sample import Sample, prepare
-from rpb_jax.data.sources import load, load_inputs
 
 __all__ = [
     "Dataset",

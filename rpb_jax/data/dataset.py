@@ -94,7 +94,7 @@ def as_inputs(x: Any, where: str) -> Inputs:
     libraries = (("pandas", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch"))
     frames = tuple(getattr(sys.modules[m], name) for m, name in libraries if m in sys.modules)
     if isinstance(x, (Mapping, *frames)):
-        from rpb_jax.data import arrow_tables
+        from rpb_jax.data.readers import arrow_tables
 
         return arrow_tables.from_memory(x, where)
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from rpb_jax.data import files
 from rpb_jax.data.labels import as_labels
 from rpb_jax.data.messages import refusing
+from rpb_jax.data.readers import files
 from rpb_jax.errors import RpbError
 
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")

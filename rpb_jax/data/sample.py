@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from rpb_jax.data import hashing, labels
-from rpb_jax.data.array_encoding import ArrayEncoding, is_image_array
 from rpb_jax.data.dataset import Dataset
-from rpb_jax.data.encoder import Encoder, Encoding, Examples
+from rpb_jax.data.encoding.arrays import ArrayEncoding, is_image_array
+from rpb_jax.data.encoding.encoder import Encoder, Encoding, Examples
+from rpb_jax.data.encoding.tables import TableEncoding
 from rpb_jax.data.messages import quote, warn
 from rpb_jax.data.table import Table
-from rpb_jax.data.table_encoding import TableEncoding
 from rpb_jax.errors import RpbError
 
 _MANY_DUPLICATES = 0.1

@@ -9,8 +9,8 @@ import flax.linen as nn
 import jax
 from flax import nnx
 
+from rpb_jax.backend.trees import PyTree
 from rpb_jax.errors import RpbError
-from rpb_jax.networks.gaussian import PyTree
 
 # The usual names of the switch between training and evaluation, with the value for evaluation.
 _EVALUATION_SWITCHES = {

@@ -14,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from rpb_jax.backend import noise
+from rpb_jax.backend.trees import PyTree, by_path, path_name
 from rpb_jax.errors import RpbError, RpbWarning
-from rpb_jax.networks import adapters, noise
-from rpb_jax.networks.gaussian import PyTree, by_path, path_name
+from rpb_jax.networks import adapters
 
 _PROBE_EXAMPLES = 4
 

@@ -10,11 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from rpb_jax.backend.processes import from_first_process
+from rpb_jax.backend.trees import shaped_like
 from rpb_jax.certificates.certificate import FORMAT_VERSION
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.errors import RpbError
-from rpb_jax.networks.gaussian import Gaussian, shaped_like
-from rpb_jax.networks.processes import from_first_process
+from rpb_jax.posteriors.gaussian import Gaussian
 from rpb_jax.runs import storage
 from rpb_jax.runs.fitting import REFERENCE, stage_name
 from rpb_jax.runs.journal import Journal, Progress, Tree

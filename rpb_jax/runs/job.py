@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import jax
 
+from rpb_jax.backend.devices import Devices, Feed
 from rpb_jax.certificates.accounting import certify
 from rpb_jax.certificates.evidence import Evidence
 from rpb_jax.data import Sample
-from rpb_jax.networks.devices import Devices, Feed
 from rpb_jax.runs import (
     fitting,
     integrity,

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import TypeVar
 
-from rpb_jax.networks.gaussian import Gaussian
+from rpb_jax.posteriors.gaussian import Gaussian
 
 Tree = TypeVar("Tree")
 

@@ -8,15 +8,15 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from rpb_jax.backend.devices import Devices, Feed
+from rpb_jax.backend.keys import Purpose, derive
+from rpb_jax.backend.scoring import Scorer
 from rpb_jax.certificates.evidence import Counts, Evidence, StageEvidence
 from rpb_jax.certificates.plan import Plan, Span
 from rpb_jax.data import Sample
 from rpb_jax.errors import RpbError
-from rpb_jax.networks.devices import Devices, Feed
-from rpb_jax.networks.gaussian import Gaussian, kl_divergence
-from rpb_jax.networks.keys import Purpose, derive
 from rpb_jax.networks.network import Network
-from rpb_jax.networks.scoring import Scorer
+from rpb_jax.posteriors.gaussian import Gaussian, kl_divergence
 from rpb_jax.runs import fitting
 from rpb_jax.runs.fitting import Posteriors
 from rpb_jax.runs.journal import Journal

@@ -3,10 +3,10 @@
 import jax
 import numpy as np
 
+from rpb_jax.backend.devices import Feed
+from rpb_jax.backend.scoring import Scorer
 from rpb_jax.errors import RpbError
-from rpb_jax.networks.devices import Feed
-from rpb_jax.networks.gaussian import Gaussian
-from rpb_jax.networks.scoring import Scorer
+from rpb_jax.posteriors.gaussian import Gaussian
 from rpb_jax.training.losses import Loss
 
 

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from rpb_jax import data as data_sets
+from rpb_jax.backend.keys import seed_key
+from rpb_jax.backend.processes import from_first_process
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.errors import RpbError
-from rpb_jax.networks.keys import seed_key
 from rpb_jax.networks.network import Model
-from rpb_jax.networks.processes import from_first_process
 from rpb_jax.runs import fitting, inputs, measuring, presets, storage, stored_model
 from rpb_jax.runs.directory import Manifest
 from rpb_jax.runs.job import Job

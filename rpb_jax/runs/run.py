@@ -10,15 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rpb_jax.backend.devices import Devices, Feed
+from rpb_jax.backend.keys import Purpose, derive
+from rpb_jax.backend.scoring import Scorer
 from rpb_jax.certificates.certificate import Certificate
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Encoder
 from rpb_jax.errors import RpbError, RpbWarning
-from rpb_jax.networks.devices import Devices, Feed
-from rpb_jax.networks.gaussian import Gaussian
-from rpb_jax.networks.keys import Purpose, derive
 from rpb_jax.networks.network import Network
-from rpb_jax.networks.scoring import Scorer
+from rpb_jax.posteriors.gaussian import Gaussian
 from rpb_jax.runs import directory, fitting, integrity, storage, stored_model
 from rpb_jax.runs.fitting import Posteriors
 from rpb_jax.training.losses import reads_best_class_only

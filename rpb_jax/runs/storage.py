@@ -12,9 +12,10 @@ import filelock
 import msgspec
 import numpy as np
 
+from rpb_jax.backend.trees import by_path
 from rpb_jax.certificates.certificate import FORMAT_VERSION, to_json
 from rpb_jax.errors import RpbError
-from rpb_jax.networks.gaussian import Gaussian, by_path
+from rpb_jax.posteriors.gaussian import Gaussian
 
 Record = TypeVar("Record")
 LOCK = ".lock"

@@ -8,12 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from rpb_jax.backend.keys import Purpose, derive, seed_key
+from rpb_jax.backend.trees import by_path, shaped_like
 from rpb_jax.data import Encoder
 from rpb_jax.errors import RpbError
-from rpb_jax.networks.gaussian import Gaussian, by_path, shaped_like
-from rpb_jax.networks.keys import Purpose, derive, seed_key
 from rpb_jax.networks.network import Model, Network, build_network
 from rpb_jax.networks.stock import STOCK_MODELS
+from rpb_jax.posteriors.gaussian import Gaussian
 from rpb_jax.runs import directory, storage
 
 # Relative to the largest output: above rounding on other hardware, below a change of code.

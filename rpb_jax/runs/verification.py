@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from rpb_jax import data as data_sets
+from rpb_jax.backend.keys import seed_key
 from rpb_jax.certificates.certificate import Certificate
 from rpb_jax.certificates.evidence import Counts, Evidence
 from rpb_jax.errors import RpbError, RpbWarning
-from rpb_jax.networks.keys import seed_key
 from rpb_jax.runs import directory, integrity, storage
 from rpb_jax.runs.inputs import as_dataset
 from rpb_jax.runs.measuring import measure

@@ -10,8 +10,8 @@ import numpy as np
 from rpb_jax.certificates.stream import StreamBudget, StreamCertificate
 from rpb_jax.data import Encoder
 from rpb_jax.errors import RpbError
-from rpb_jax.networks.gaussian import Gaussian
 from rpb_jax.networks.network import Model, Network
+from rpb_jax.posteriors.gaussian import Gaussian
 from rpb_jax.runs.run import predict_with
 from rpb_jax.streams.repeats import Seen
 from rpb_jax.training.losses import ZERO_ONE, Loss

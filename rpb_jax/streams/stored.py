@@ -19,8 +19,8 @@ from rpb_jax.certificates.stream import (
 )
 from rpb_jax.data import Encoder
 from rpb_jax.errors import RpbError
-from rpb_jax.networks.gaussian import Gaussian, kl_divergence
 from rpb_jax.networks.network import Model, Network
+from rpb_jax.posteriors.gaussian import Gaussian, kl_divergence
 from rpb_jax.runs import directory, integrity, storage, stored_model
 from rpb_jax.runs.fitting import stage_name
 from rpb_jax.streams.repeats import Seen

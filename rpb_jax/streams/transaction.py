@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from rpb_jax import data as data_sets
+from rpb_jax.backend.keys import seed_key
 from rpb_jax.certificates.stream import BatchEvidence, StreamCertificate
 from rpb_jax.errors import RpbError
-from rpb_jax.networks.keys import seed_key
 from rpb_jax.networks.network import Model
 from rpb_jax.runs import directory, inputs, integrity, storage, stored_model
 from rpb_jax.streams import repeats, state, stored, updating

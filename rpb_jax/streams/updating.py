@@ -11,16 +11,16 @@ import numpy as np
 
 from rpb_jax import bounds
 from rpb_jax import data as data_sets
+from rpb_jax.backend.devices import Devices, Feed
+from rpb_jax.backend.keys import Purpose, derive, threefry_key
+from rpb_jax.backend.scoring import Scorer
 from rpb_jax.certificates.accounting import float64_on_host
 from rpb_jax.certificates.evidence import Counts
 from rpb_jax.certificates.stream import BatchEvidence, StreamCertificate, certify_update
 from rpb_jax.data import Dataset, Examples, Sample
 from rpb_jax.errors import RpbError, RpbWarning
-from rpb_jax.networks.devices import Devices, Feed
-from rpb_jax.networks.gaussian import Gaussian, kl_divergence
-from rpb_jax.networks.keys import Purpose, derive, threefry_key
 from rpb_jax.networks.network import Network
-from rpb_jax.networks.scoring import Scorer
+from rpb_jax.posteriors.gaussian import Gaussian, kl_divergence
 from rpb_jax.runs import inputs, presets, stored_model
 from rpb_jax.runs.fitting import check_kl_is_sane
 from rpb_jax.runs.measuring import model_assumption

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rpb_jax.backend.devices import Feed
+from rpb_jax.backend.processes import identical_programs
+from rpb_jax.backend.sampling import Outputs
+from rpb_jax.backend.scoring import Scorer
 from rpb_jax.errors import RpbError
-from rpb_jax.networks.devices import Feed
-from rpb_jax.networks.gaussian import Gaussian
-from rpb_jax.networks.processes import identical_programs
-from rpb_jax.networks.sampling import Outputs
-from rpb_jax.networks.scoring import Scorer
+from rpb_jax.posteriors.gaussian import Gaussian
 from rpb_jax.training import surrogates
 from rpb_jax.training.batches import Batches
 from rpb_jax.training.losses import Loss

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rpb_jax.networks.gaussian import Gaussian, PyTree
-from rpb_jax.networks.noise import horner
+from rpb_jax.backend.noise import horner
+from rpb_jax.backend.trees import PyTree
+from rpb_jax.posteriors.gaussian import Gaussian
 
 Variables = dict[str, PyTree]
 

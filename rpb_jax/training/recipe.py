@@ -10,8 +10,8 @@ import numpy as np
 import optax
 
 from rpb_jax.errors import RpbError
-from rpb_jax.networks.gaussian import Gaussian
 from rpb_jax.networks.network import Network
+from rpb_jax.posteriors.gaussian import Gaussian
 
 _CHOICES = {
     "surrogate": ("margin", "paper", "neurips"),

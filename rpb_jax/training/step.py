@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from rpb_jax.backend import sampling
+from rpb_jax.backend.devices import Devices
+from rpb_jax.backend.keys import threefry_key
 from rpb_jax.errors import RpbError
-from rpb_jax.networks import sampling
-from rpb_jax.networks.devices import Devices
-from rpb_jax.networks.gaussian import Gaussian
-from rpb_jax.networks.keys import threefry_key
 from rpb_jax.networks.network import Network
+from rpb_jax.posteriors.gaussian import Gaussian
 from rpb_jax.training import parameterizations, surrogates
 from rpb_jax.training.losses import ZERO_ONE, Loss
 from rpb_jax.training.objectives import OBJECTIVES

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rpb_jax.networks.sampling import Outputs
+from rpb_jax.backend.sampling import Outputs
 from rpb_jax.training.losses import Loss
 
 P_MIN = 1e-5

@@ -6,8 +6,8 @@ import pytest
 from flax import nnx
 
 from rpb_jax import Model, RpbError
+from rpb_jax.backend.trees import by_path
 from rpb_jax.networks import MLP, build_network
-from rpb_jax.networks.gaussian import by_path
 from rpb_jax.networks.stock import STOCK_MODELS
 from tests.networks import models
 

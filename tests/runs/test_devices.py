@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 import rpb_jax
-from rpb_jax.networks import CNN, Gaussian, build_network, sampling
-from rpb_jax.networks.devices import Devices
-from rpb_jax.networks.processes import identical_programs
+from rpb_jax.backend import sampling
+from rpb_jax.backend.devices import Devices
+from rpb_jax.backend.processes import identical_programs
+from rpb_jax.networks import CNN, Gaussian, build_network
 from rpb_jax.runs import presets
 from rpb_jax.training import Goal, Trainer, loop
 from tests import manual

@@ -10,7 +10,8 @@ from scipy import stats
 
 import rpb_jax
 from rpb_jax import Loss, Recipe, RpbError, certificates, data
-from rpb_jax.networks import MLP, Gaussian, build_network, devices, kl_divergence, scoring
+from rpb_jax.backend import devices, scoring
+from rpb_jax.networks import MLP, Gaussian, build_network, kl_divergence
 from rpb_jax.runs import measuring
 from rpb_jax.training import loop
 from tests.helpers import blobs

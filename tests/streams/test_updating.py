@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from rpb_jax import RpbError, RpbWarning, streams
-from rpb_jax.networks import scoring
+from rpb_jax.backend import scoring
 from rpb_jax.streams import repeats
 from rpb_jax.training import loop
 from tests.helpers import blobs

@@ -7,10 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from rpb_jax.data import limits, stored
+from rpb_jax.data import limits
 from rpb_jax.data.dataset import Inputs, check_finite
+from rpb_jax.data.encoding import stored
+from rpb_jax.data.encoding.standardizing import fit_moments, standardize
 from rpb_jax.data.messages import warn
-from rpb_jax.data.standardizing import fit_moments, standardize
 from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError
 

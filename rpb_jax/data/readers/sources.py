@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from rpb_jax.data import idx, named, numpy_files
 from rpb_jax.data.dataset import Dataset, Inputs, as_inputs, checked_dataset
 from rpb_jax.data.messages import refusing
 from rpb_jax.data.options import ReadOptions
+from rpb_jax.data.readers import idx, named, numpy_files
 from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError
 
@@ -140,7 +140,7 @@ def _read_table(
     path: pathlib.Path, kind: str, options: ReadOptions, *, labelled: bool
 ) -> tuple[Table, np.ndarray | None]:
     # Imported here, as pyarrow is slow to import and arrays do not need it.
-    from rpb_jax.data import arrow_tables, delimited, parquet
+    from rpb_jax.data.readers import arrow_tables, delimited, parquet
 
     raw = parquet.read(path) if kind == "parquet" else delimited.read(path, options)
     return arrow_tables.interpret(raw, options, labelled=labelled)

@@ -7,11 +7,11 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from rpb_jax.networks import sampling
-from rpb_jax.networks.devices import Devices, Feed
-from rpb_jax.networks.gaussian import Gaussian
-from rpb_jax.networks.network import Network
-from rpb_jax.networks.processes import identical_programs
+from rpb_jax.backend import sampling
+from rpb_jax.backend.devices import Devices, Feed
+from rpb_jax.backend.processes import identical_programs
+from rpb_jax.backend.protocols import Network
+from rpb_jax.posteriors.gaussian import Gaussian
 
 # For each device: the bytes of a chunk, and its examples at most. A CPU's should fit its cache.
 _LIMITS_ON_CPU = (128 * 2**20, 256)

@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 
 from rpb_jax.data import labels, limits
 from rpb_jax.data.messages import listing, quote, refusing, warn
-from rpb_jax.data.numerals import NumeralReader
 from rpb_jax.data.options import ReadOptions
+from rpb_jax.data.readers.numerals import NumeralReader
 from rpb_jax.data.table import MISSING_LABELS, Column, Table, clean_text, column_key, number_text
 from rpb_jax.errors import RpbError
 

@@ -8,10 +8,10 @@ import zlib
 
 import numpy as np
 
-from rpb_jax.data import idx, numpy_files, tfds_download, tfds_prepared
 from rpb_jax.data.dataset import Dataset, checked_dataset
 from rpb_jax.data.messages import warn
 from rpb_jax.data.options import ReadOptions
+from rpb_jax.data.readers import idx, numpy_files, tfds_download, tfds_prepared
 from rpb_jax.errors import RpbError
 
 
@@ -26,7 +26,7 @@ _IDX_DATASETS = {
     "mnist": _IdxDataset("MNIST", (0.1307, 0.3081), 0xBA07E8EF),
     "fashion_mnist": _IdxDataset("FashionMNIST", (0.286, 0.353), 0x2ED6E46A),
 }
-_EMBEDDED = pathlib.Path(__file__).parent / "embedded" / "mnist_sample.npz"
+_EMBEDDED = pathlib.Path(__file__).parent.parent / "embedded" / "mnist_sample.npz"
 # name[/config][:version]. TFDS would fetch and run remote code for namespace:name.
 _TFDS_NAME = re.compile(r"[a-z][a-z0-9_]*(/\w[\w-]*)?(:\d+\.\d+\.\d+)?")
 

@@ -4,8 +4,8 @@ import pathlib
 import shutil
 import tempfile
 
-from rpb_jax.data import files, idx
 from rpb_jax.data.messages import refusing
+from rpb_jax.data.readers import files, idx
 from rpb_jax.errors import RpbError
 
 _PROBE_SECONDS = 4

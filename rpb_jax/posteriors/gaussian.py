@@ -1,15 +1,13 @@
 """A factorized Gaussian over any PyTree of parameters."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from rpb_jax.backend.trees import PyTree, by_path
 from rpb_jax.errors import RpbError
-
-PyTree = Any
 
 # Far above float64's rounding in the terms and their sum, far below anything that matters.
 _KL_MARGIN = 1 + 1e-11
@@ -60,30 +58,3 @@ def _leaf_kl(
         spread = np.where(np.abs(change) < 0.01, series, change - np.log(std / prior_std))
         terms = spread + (change**2 + ((mean - prior_mean) / prior_std) ** 2) / 2
         return float(np.sum(np.where(prior_std > 0, terms, np.nan)))
-
-
-def by_path(tree: PyTree) -> dict[str, Any]:
-    """The leaves of a PyTree by names such as "Dense_0/kernel"."""
-    leaves = jax.tree.leaves_with_path(tree)
-    named = {path_name(path): leaf for path, leaf in leaves}
-    if len(named) < len(leaves):
-        raise RpbError("two of the model's parameters have the same path: rename one")
-    return named
-
-
-def path_name(path: jax.tree_util.KeyPath) -> str:
-    """The name of one leaf."""
-    return jax.tree_util.keystr(path, simple=True, separator="/") or "parameters"
-
-
-def shaped_like(template: PyTree, named: dict[str, Any]) -> PyTree:
-    """Undoes `by_path`, and refuses leaves that are not the template's."""
-    expected = {path: jnp.shape(leaf) for path, leaf in by_path(template).items()}
-    found = {path: jnp.shape(leaf) for path, leaf in named.items()}
-    for path in sorted(expected.keys() | found.keys()):
-        if expected.get(path) != found.get(path):
-            raise RpbError(
-                f"the model does not fit the stored weights: {path} is "
-                f"{expected.get(path, 'absent')} in the model and {found.get(path, 'absent')} there"
-            )
-    return jax.tree.unflatten(jax.tree.structure(template), [named[path] for path in expected])

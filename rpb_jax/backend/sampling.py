@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Var
 
-from rpb_jax.networks import cpu_kernels, exactness, noise
-from rpb_jax.networks import program as programs
-from rpb_jax.networks.gaussian import Gaussian, by_path
-from rpb_jax.networks.network import Network
-from rpb_jax.networks.program import Program, Values
+from rpb_jax.backend import cpu_kernels, exactness, noise
+from rpb_jax.backend import program as programs
+from rpb_jax.backend.program import Program, Values
+from rpb_jax.backend.protocols import Network
+from rpb_jax.backend.trees import by_path
+from rpb_jax.posteriors.gaussian import Gaussian
 
 # Examples with their own weights share no work. On a CPU, past this size, they go through those
 # layers one by one, in the cache.

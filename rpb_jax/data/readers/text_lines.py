@@ -5,8 +5,8 @@ import io
 import pathlib
 from collections.abc import Generator
 
-from rpb_jax.data import files
 from rpb_jax.data.messages import refusing
+from rpb_jax.data.readers import files
 from rpb_jax.errors import RpbError
 
 MAX_LINE_LENGTH = 2**24

@@ -13,10 +13,10 @@ import numpy as np
 import pyarrow as pa
 
 from rpb_jax.data import limits
-from rpb_jax.data.arrow_tables import DEFAULT_LABEL_COLUMN, RawTable
 from rpb_jax.data.options import ReadOptions
+from rpb_jax.data.readers.arrow_tables import DEFAULT_LABEL_COLUMN, RawTable
+from rpb_jax.data.readers.text_lines import read_lines
 from rpb_jax.data.table import clean_text, column_key
-from rpb_jax.data.text_lines import read_lines
 from rpb_jax.errors import RpbError
 
 # A tie goes to the earlier one: commas also stand inside numbers and texts.

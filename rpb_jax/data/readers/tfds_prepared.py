@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from rpb_jax.data import files, limits, numpy_files
+from rpb_jax.data import limits
 from rpb_jax.data.dataset import Dataset, checked_dataset
 from rpb_jax.data.messages import refusing
+from rpb_jax.data.readers import files, numpy_files
 from rpb_jax.errors import RpbError
 
 

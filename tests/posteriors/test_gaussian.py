@@ -5,8 +5,9 @@ import pytest
 from scipy import stats
 
 from rpb_jax import RpbError
-from rpb_jax.networks import Gaussian, kl_divergence, noise
-from rpb_jax.networks.keys import Purpose, derive
+from rpb_jax.backend import noise
+from rpb_jax.backend.keys import Purpose, derive
+from rpb_jax.networks import Gaussian, kl_divergence
 
 
 def test_kl_is_summed_within_and_over_layers():

@@ -6,8 +6,9 @@ import struct
 
 import numpy as np
 
-from rpb_jax.data import files, limits
+from rpb_jax.data import limits
 from rpb_jax.data.messages import refusing
+from rpb_jax.data.readers import files
 from rpb_jax.errors import RpbError
 
 FILE_NAMES = {

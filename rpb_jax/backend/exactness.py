@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
-from rpb_jax.networks.program import Program
+from rpb_jax.backend.program import Program
 
 # These move entries about, and neither copy nor mix them.
 _REARRANGEMENTS = ("reshape", "transpose", "squeeze")

@@ -9,8 +9,9 @@ from typing import IO
 
 import numpy as np
 
-from rpb_jax.data import files, limits
+from rpb_jax.data import limits
 from rpb_jax.data.messages import listing, refusing
+from rpb_jax.data.readers import files
 from rpb_jax.errors import RpbError
 
 _ERRORS = (

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rpb_jax.data import limits
-from rpb_jax.data.arrow_tables import RawTable
 from rpb_jax.data.messages import refusing
+from rpb_jax.data.readers.arrow_tables import RawTable
 
 
 def read(path: pathlib.Path) -> RawTable:

@@ -5,10 +5,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from rpb_jax.data import labels, stored
-from rpb_jax.data.array_encoding import ArrayEncoding
+from rpb_jax.data import labels
 from rpb_jax.data.dataset import Inputs, as_inputs
-from rpb_jax.data.table_encoding import TableEncoding
+from rpb_jax.data.encoding import stored
+from rpb_jax.data.encoding.arrays import ArrayEncoding
+from rpb_jax.data.encoding.tables import TableEncoding
 from rpb_jax.errors import RpbError
 
 FORMAT_VERSION = 1

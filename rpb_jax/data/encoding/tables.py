@@ -7,10 +7,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from rpb_jax.data import stored
 from rpb_jax.data.dataset import Inputs
+from rpb_jax.data.encoding import stored
+from rpb_jax.data.encoding.numbers import NumericFeature, fit_numeric
 from rpb_jax.data.messages import listing, quote, warn
-from rpb_jax.data.standardizing import fit_moments, standardize
 from rpb_jax.data.table import Column, Table
 from rpb_jax.errors import RpbError
 
@@ -18,26 +18,6 @@ MAX_CATEGORIES = 100
 # Beside a text, this few different numbers are taken for codes, as in 2, 3, 4, "more".
 _MOST_NUMERIC_CODES = 10
 _DATE = re.compile(r"\d{1,4}([-./ ])(\d\d?|[A-Za-z]{3,9})\1\d{1,4}\b|[A-Za-z]{3,9} \d\d?, \d{4}")
-
-
-@dataclasses.dataclass(frozen=True)
-class NumericFeature:
-    """A standard score, then a gap indicator if there is one. A text counts as a gap."""
-
-    name: str
-    marks_gaps: bool
-    mean: float
-    scale: float
-
-    @property
-    def width(self) -> int:
-        return 1 + self.marks_gaps
-
-    def write(self, column: Column, rows: np.ndarray, out: np.ndarray) -> None:
-        numbers = column.numbers[rows]
-        out[:, 0] = standardize(numbers, self.mean, self.scale)
-        if self.marks_gaps:
-            out[:, 1] = np.isnan(numbers)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,8 +50,7 @@ def _fit_feature(name: str, column: Column, rows: np.ndarray) -> Feature:
     n_texts = int(np.sum(column.codes[rows] >= 0))
     mostly_measured = len(present) > n_texts and len(np.unique(present)) > _MOST_NUMERIC_CODES
     if not column.declared_categorical and (n_texts == 0 or mostly_measured):
-        mean, scale = fit_moments(lambda: [numbers[:, None]])
-        return NumericFeature(name, len(present) < len(rows), float(mean[0]), float(scale[0]))
+        return fit_numeric(name, numbers)
 
     values, which = column.values(rows)
     counts = collections.Counter(value for i in which if (value := values[i]) is not None)

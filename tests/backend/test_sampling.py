@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from rpb_jax.networks import CNN, MLP, Gaussian, build_network, exactly_sampled, sampling
-from rpb_jax.networks.devices import Devices, Feed
-from rpb_jax.networks.gaussian import by_path
-from rpb_jax.networks.scoring import Scorer
+from rpb_jax.backend import sampling
+from rpb_jax.backend.devices import Devices, Feed
+from rpb_jax.backend.scoring import Scorer
+from rpb_jax.backend.trees import by_path
+from rpb_jax.networks import CNN, MLP, Gaussian, build_network, exactly_sampled
 from tests.networks import models
 
 KEY = jax.random.key(0)

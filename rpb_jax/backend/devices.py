@@ -11,7 +11,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from rpb_jax.networks.gaussian import PyTree
+from rpb_jax.backend.trees import PyTree
 
 _AXIS = "examples"
 _RESIDENT_BYTES_ON_CPU = 2**30

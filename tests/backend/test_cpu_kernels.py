@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rpb_jax.networks import cpu_kernels, program
+from rpb_jax.backend import cpu_kernels, program
 
 
 def convolution(strides, padding, **more):

@@ -1,0 +1,1 @@
+"""From names, files and frames to a raw `Dataset`. A reader fits nothing."""
