@@ -1,6 +1,8 @@
 """Random keys by purpose and stage, so that resuming or adding devices changes no draw."""
 
 import enum
+import hashlib
+import numbers
 
 import jax
 import jax.numpy as jnp
@@ -20,14 +22,30 @@ class Purpose(enum.IntEnum):
     COIN_TEST = 6
     PREDICT = 7
     SHUFFLE = 8
+    FIXED_NETWORK = 9
+    FIRST_PRIOR = 10
+    PILOT = 11
 
 
 def seed_key(seed: int) -> jax.Array:
     """The Threefry key of a seed, with all its 64 bits, whatever JAX's settings are."""
-    if not 0 <= seed < 2**64:
-        raise RpbError(f"seed must be from 0 to 2^64 - 1, not {seed}")
-    words = np.array(divmod(int(seed), 2**32), np.uint32)
-    return jax.random.wrap_key_data(jnp.asarray(words), impl="threefry2x32")
+    if not isinstance(seed, numbers.Integral) or not 0 <= seed < 2**64:
+        raise RpbError(f"seed must be a whole number from 0 to 2^64 - 1, not {seed!r}")
+    return _wrapped(np.array(divmod(int(seed), 2**32), np.uint32))
+
+
+def private_key(key: jax.Array, format_version: int, fingerprint: str = "") -> jax.Array:
+    """The root of our own keys: a cryptographic hash of the user's key, out of reach of `split`.
+
+    The user may have drawn the data from keys split off the same seed, and noise that repeats the
+    data is not independent of them. Keys that a bound's confidence rests on also take the data's
+    `fingerprint`, so that a fixed seed is not lucky or unlucky for every sample alike. Format 1
+    used the key as it came.
+    """
+    if format_version == 1:
+        return threefry_key(key)
+    message = b"rpb_jax key\0" + _words(key).astype("<u4").tobytes() + fingerprint.encode()
+    return _wrapped(np.frombuffer(hashlib.sha256(message).digest()[:8], "<u4"))
 
 
 def derive(key: jax.Array, purpose: Purpose, stage: int = 0) -> jax.Array:
@@ -35,10 +53,27 @@ def derive(key: jax.Array, purpose: Purpose, stage: int = 0) -> jax.Array:
     return jax.random.fold_in(jax.random.fold_in(threefry_key(key), purpose), stage)
 
 
+def host_generator(key: jax.Array, *more: int) -> np.random.PCG64:
+    """NumPy's bit generator, seeded by a key and further whole numbers."""
+    return np.random.PCG64([*_words(key).tolist(), *more])
+
+
 def threefry_key(key: jax.Array) -> jax.Array:
-    """A typed Threefry key from a key of any generator, typed or raw."""
+    """A typed Threefry key from one key of any generator, typed or raw."""
+    is_array = isinstance(key, jax.Array | np.ndarray)
+    is_typed = is_array and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+    is_raw = is_array and not is_typed and key.dtype == np.uint32 and key.shape in ((2,), (4,))
+    if not (is_raw or (is_typed and key.shape == ())):
+        given = f"an array of shape {key.shape} and type {key.dtype}" if is_array else repr(key)
+        raise RpbError(f"key must be one JAX key, such as jax.random.key(0), not {given:.80}")
     if key.dtype.name == "key<fry>":
         return key
-    if key.dtype.name != "uint32" or key.shape != (2,):
-        key = jax.random.bits(key, (2,), jnp.uint32)
-    return jax.random.wrap_key_data(key, impl="threefry2x32")
+    return _wrapped(key if is_raw and key.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32))
+
+
+def _wrapped(words: jax.Array | np.ndarray) -> jax.Array:
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+def _words(key: jax.Array) -> np.ndarray:
+    return np.asarray(jax.random.key_data(threefry_key(key)))

@@ -1,16 +1,21 @@
 """A factorized Gaussian over any PyTree of parameters."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from rpb_jax.backend.trees import PyTree, by_path
+from rpb_jax.backend import noise
+from rpb_jax.backend.keys import host_generator, threefry_key
+from rpb_jax.backend.trees import PyTree, by_path, shaped_like
 from rpb_jax.errors import RpbError
+from rpb_jax.posteriors.parameterizations import PARAMETERIZATIONS
+from rpb_jax.posteriors.protocol import Parameterization
 
 # Far above float64's rounding in the terms and their sum, far below anything that matters.
-_KL_MARGIN = 1 + 1e-11
+_MARGIN = 1e-11
 
 
 class Gaussian(NamedTuple):
@@ -27,6 +32,70 @@ class Gaussian(NamedTuple):
         """The same standard deviation for every weight."""
         return cls(mean, jax.tree.map(lambda leaf: np.full(leaf.shape, std, np.float32), mean))
 
+    @classmethod
+    def start(cls, key: jax.Array, mean: PyTree, std: PyTree) -> "Gaussian":
+        """See `TrainablePosterior`."""
+        return cls(mean, std)
+
+    def moved_to(self, mean: PyTree) -> "Gaussian":
+        """See `TrainablePosterior`."""
+        return self._replace(mean=mean)
+
+    def parameterization(self, name: str) -> Parameterization:
+        """See `TrainablePosterior`."""
+        return PARAMETERIZATIONS[name]
+
+    def factorized(self) -> tuple[PyTree, PyTree]:
+        """The means and standard deviations, which allow sampling activations exactly."""
+        return self.mean, self.std
+
+    def sample(self, key: jax.Array) -> PyTree:
+        """One draw of the parameters."""
+        means, structure = jax.tree.flatten(self.mean)
+        pairs = enumerate(zip(means, jax.tree.leaves(self.std), strict=True), 1)
+        key = threefry_key(key)
+        drawn = [mean + std * noise.normal(key, i, np.shape(mean)) for i, (mean, std) in pairs]
+        return jax.tree.unflatten(structure, drawn)
+
+    def kl(self, prior: "Gaussian") -> float:
+        """See `kl_divergence`."""
+        return kl_divergence(self, prior)
+
+    def sample_with_log_ratio(self, key: jax.Array, prior: "Gaussian") -> tuple[PyTree, float]:
+        """One draw, and its log-ratio of densities. Both come from float64 noise on the host.
+
+        The ratio is that of the draw before it is rounded to float32: rounding is part of the
+        classifier.
+        """
+        generator, drawn, sums, sizes = host_generator(key), {}, [], []
+        for path, (mean, std, prior_mean, prior_std) in sorted(_leaves(self, prior).items()):
+            z = _standard_normal(generator, mean.shape)
+            with np.errstate(all="ignore"):
+                drawn[path] = np.asarray(mean + std * z, np.float32)
+                under_prior = (mean - prior_mean + std * z) / prior_std
+                terms = np.stack([np.log(prior_std / std), -(z**2) / 2, under_prior**2 / 2])
+            sums.append(float(np.sum(np.where(prior_std > 0, terms.sum(0), np.nan))))
+            sizes.append(float(np.abs(terms).sum()))
+        return shaped_like(self.mean, drawn), sum(sums) + _MARGIN * sum(sizes)
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        """The arrays `mean/<path>` and `std/<path>`."""
+        return by_path(self)
+
+    @classmethod
+    def from_arrays(
+        cls, arrays: Mapping[str, np.ndarray], like: PyTree | None = None
+    ) -> "Gaussian":
+        """Undoes `to_arrays`."""
+        parts: dict[str, dict[str, np.ndarray]] = {"mean": {}, "std": {}}
+        for name, array in arrays.items():
+            part, _, path = name.partition("/")
+            if part not in parts or array.dtype.kind != "f":
+                raise RpbError(f"a Gaussian has no array {name} of type {array.dtype}")
+            # Parameters that are one bare array have no path of their own.
+            parts[part] |= {path: array} if path else by_path(array)
+        return cls(*(part if like is None else shaped_like(like, part) for part in parts.values()))
+
 
 def kl_divergence(posterior: Gaussian, prior: Gaussian) -> float:
     """KL(posterior‖prior), summed over all weights in float64 on the host and rounded up.
@@ -37,15 +106,23 @@ def kl_divergence(posterior: Gaussian, prior: Gaussian) -> float:
     >>> round(kl_divergence(Gaussian.around({"w": np.full(100, 0.5)}, 0.5), prior), 6)
     50.0
     """
-    trees = (*posterior, *prior)
-    shapes = [{path: np.shape(leaf) for path, leaf in by_path(tree).items()} for tree in trees]
-    if any(shape != shapes[0] for shape in shapes):
+    sums = [_leaf_kl(*leaves) for leaves in _leaves(posterior, prior).values()]
+    return math.fsum(sums) * (1 + _MARGIN)
+
+
+def _leaves(posterior: Gaussian, prior: Gaussian) -> dict[str, list[np.ndarray]]:
+    """For each path: the mean, the std, the prior's mean and the prior's std, in float64."""
+    trees = [by_path(tree) for tree in (*posterior, *prior)]
+    shapes = [{path: np.shape(leaf) for path, leaf in tree.items()} for tree in trees]
+    if len(trees) != 4 or any(shape != shapes[0] for shape in shapes):
         raise RpbError("the posterior and the prior are not over the same parameters")
-    leaves = [by_path(tree) for tree in trees]
-    sums = [
-        _leaf_kl(*(np.asarray(tree[path], np.float64) for tree in leaves)) for path in shapes[0]
-    ]
-    return math.fsum(sums) * _KL_MARGIN
+    return {path: [np.asarray(tree[path], np.float64) for tree in trees] for path in trees[0]}
+
+
+def _standard_normal(generator: np.random.PCG64, shape: tuple[int, ...]) -> np.ndarray:
+    """Box and Muller's method on the raw stream, which NumPy keeps the same in every version."""
+    radius, angle = ((generator.random_raw((2, *shape)) >> 12) + 0.5) * 2.0**-52
+    return np.sqrt(-2 * np.log(radius)) * np.cos(2 * np.pi * angle)
 
 
 def _leaf_kl(

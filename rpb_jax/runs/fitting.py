@@ -15,10 +15,10 @@ from rpb_jax.data import Sample
 from rpb_jax.errors import RpbError
 from rpb_jax.networks.network import Network
 from rpb_jax.posteriors.gaussian import Gaussian, kl_divergence
+from rpb_jax.posteriors.parameterizations import best_prior_variance
 from rpb_jax.runs.journal import Journal
 from rpb_jax.training.loop import DivergedError, train_stage
 from rpb_jax.training.losses import ZERO_ONE, Loss
-from rpb_jax.training.parameterizations import best_prior_variance
 from rpb_jax.training.recipe import Recipe
 from rpb_jax.training.step import Goal, Trainer
 

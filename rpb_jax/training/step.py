@@ -14,11 +14,12 @@ from rpb_jax.backend.devices import Devices
 from rpb_jax.backend.keys import threefry_key
 from rpb_jax.errors import RpbError
 from rpb_jax.networks.network import Network
+from rpb_jax.posteriors import parameterizations
 from rpb_jax.posteriors.gaussian import Gaussian
-from rpb_jax.training import parameterizations, surrogates
+from rpb_jax.posteriors.parameterizations import Variables
+from rpb_jax.training import surrogates
 from rpb_jax.training.losses import ZERO_ONE, Loss
 from rpb_jax.training.objectives import OBJECTIVES
-from rpb_jax.training.parameterizations import Variables
 from rpb_jax.training.recipe import Recipe
 
 

@@ -1,24 +1,16 @@
-"""The free variables that the optimizer moves, and the posterior that they stand for."""
+"""The free variables that an optimizer moves, and the Gaussian that they stand for."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 
 from rpb_jax.backend.noise import horner
 from rpb_jax.backend.trees import PyTree
-from rpb_jax.posteriors.gaussian import Gaussian
+from rpb_jax.posteriors.protocol import Parameterization, Variables
 
-Variables = dict[str, PyTree]
-
-
-class Parameterization(NamedTuple):
-    """`start(prior)` gives the variables at which `posterior(variables, prior)` is the prior."""
-
-    start: Callable[[Gaussian], Variables]
-    posterior: Callable[[Variables, Gaussian], Gaussian]
-    kl: Callable[[Variables, Gaussian, Gaussian], jax.Array]
+if TYPE_CHECKING:
+    from rpb_jax.posteriors.gaussian import Gaussian
 
 
 @jax.custom_jvp
@@ -42,7 +34,7 @@ def inverse_softplus(std: jax.Array) -> jax.Array:
     return std + jnp.log(-jnp.expm1(-std))
 
 
-def training_kl(posterior: Gaussian, prior: Gaussian) -> jax.Array:
+def training_kl(posterior: "Gaussian", prior: "Gaussian") -> jax.Array:
     """KL(posterior‖prior) in float32, for gradients. Certificates use `kl_divergence`."""
     return jnp.maximum(_total(jax.tree.map(_leaf_kl, *posterior, *prior)), 0)
 
@@ -66,7 +58,7 @@ def _leaf_kl_backward(saved: tuple, cotangent: jax.Array) -> tuple:
 _leaf_kl.defvjp(lambda *leaves: (_leaf_kl(*leaves), leaves), _leaf_kl_backward)
 
 
-def best_prior_variance(posterior: Gaussian, prior_mean: PyTree) -> jax.Array:
+def best_prior_variance(posterior: "Gaussian", prior_mean: PyTree) -> jax.Array:
     """The one variance for all weights of the prior that gives the least KL."""
     squares = jax.tree.map(
         lambda mean, std, center: jnp.sum((mean - center) ** 2 + std**2), *posterior, prior_mean
@@ -78,21 +70,21 @@ def _total(sums: PyTree) -> jax.Array:
     return jnp.sum(jnp.stack(jax.tree.leaves(sums)))
 
 
-def _relative_start(prior: Gaussian) -> Variables:
+def _relative_start(prior: "Gaussian") -> Variables:
     return {
         "mean": jax.tree.map(jnp.zeros_like, prior.mean),
         "std": jax.tree.map(jnp.zeros_like, prior.std),
     }
 
 
-def _relative_posterior(variables: Variables, prior: Gaussian) -> Gaussian:
-    return Gaussian(
-        jax.tree.map(lambda shift, mean, std: mean + std * shift, variables["mean"], *prior),
-        jax.tree.map(lambda log_ratio, std: std * jnp.exp(log_ratio), variables["std"], prior.std),
+def _relative_posterior(variables: Variables, prior: "Gaussian") -> "Gaussian":
+    return prior._replace(
+        mean=jax.tree.map(lambda shift, mean, std: mean + std * shift, variables["mean"], *prior),
+        std=jax.tree.map(lambda log, std: std * jnp.exp(log), variables["std"], prior.std),
     )
 
 
-def _relative_kl(variables: Variables, posterior: Gaussian, prior: Gaussian) -> jax.Array:
+def _relative_kl(variables: Variables, posterior: "Gaussian", prior: "Gaussian") -> jax.Array:
     def of_leaf(shift: jax.Array, log_ratio: jax.Array) -> jax.Array:
         return jnp.sum((shift**2 + (jnp.exp(2 * log_ratio) - 1)) / 2 - log_ratio)
 
@@ -103,7 +95,9 @@ PARAMETERIZATIONS = {
     "relative": Parameterization(_relative_start, _relative_posterior, _relative_kl),
     "softplus": Parameterization(
         lambda prior: {"mean": prior.mean, "std": jax.tree.map(inverse_softplus, prior.std)},
-        lambda variables, _: Gaussian(variables["mean"], jax.tree.map(softplus, variables["std"])),
+        lambda variables, prior: prior._replace(
+            mean=variables["mean"], std=jax.tree.map(softplus, variables["std"])
+        ),
         lambda _, posterior, prior: training_kl(posterior, prior),
     ),
 }
@@ -111,6 +105,8 @@ PARAMETERIZATIONS = {
 # A single network: only the mean moves, and there is no KL to pay.
 POINT = Parameterization(
     lambda prior: {"mean": prior.mean},
-    lambda variables, prior: Gaussian(variables["mean"], jax.tree.map(jnp.zeros_like, prior.std)),
+    lambda variables, prior: prior._replace(
+        mean=variables["mean"], std=jax.tree.map(jnp.zeros_like, prior.std)
+    ),
     lambda *_: jnp.zeros((), jnp.float32),
 )

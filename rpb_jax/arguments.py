@@ -1,0 +1,75 @@
+"""Checks the types of settings, so that a wrong one is refused by name."""
+
+import collections.abc
+import dataclasses
+import functools
+import numbers
+import types
+import typing
+from typing import Any
+
+import msgspec
+
+from rpb_jax.errors import RpbError
+
+
+def check_fields(settings: Any) -> None:
+    """Brings each field of a frozen dataclass to its annotated type, or refuses it."""
+    for name, annotation in _annotations(type(settings)).items():
+        object.__setattr__(settings, name, checked(name, getattr(settings, name), annotation))
+
+
+def checked(name: str, value: Any, annotation: Any) -> Any:
+    """`value` as the annotated type: lists become tuples, and NumPy's numbers Python's."""
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    options = typing.get_args(annotation) if is_union else (annotation,)
+    for option in options:
+        origin = typing.get_origin(option) or option
+        if origin is Any or (origin is collections.abc.Callable and callable(value)):
+            return value
+        if origin is bool and isinstance(value, int) and value in (0, 1):
+            return bool(value)
+        if dataclasses.is_dataclass(origin) and isinstance(value, origin):  # type: ignore[arg-type]
+            return value
+        try:
+            if origin is not collections.abc.Callable:
+                return msgspec.convert(_plain(value), option)
+        except msgspec.ValidationError:
+            continue
+    expected = " or ".join(_in_words(option) for option in options if option is not type(None))
+    raise RpbError(f"{name} must be {expected}, not {value!r:.80}")
+
+
+def check_instance(name: str, value: Any, kind: type) -> None:
+    """Refuses an argument of another class."""
+    if not isinstance(value, kind):
+        raise RpbError(f"{name} must be a {kind.__name__}, not a {type(value).__name__}")
+
+
+@functools.cache
+def _annotations(kind: type) -> dict[str, Any]:
+    hints = typing.get_type_hints(kind)
+    return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist") and not isinstance(value, type):
+        return value.tolist()
+    if isinstance(value, list | tuple | range):
+        return [_plain(item) for item in value]
+    is_fraction = isinstance(value, numbers.Real) and not isinstance(value, int)
+    return float(value) if is_fraction else value
+
+
+def _in_words(annotation: Any) -> str:
+    origin = typing.get_origin(annotation) or annotation
+    words = {
+        int: "a whole number",
+        float: "a number",
+        str: "text",
+        bool: "True or False",
+        tuple: "a list",
+        dict: "a dict",
+        collections.abc.Callable: "a function",
+    }
+    return words.get(origin, f"a {getattr(origin, '__name__', origin)}")
