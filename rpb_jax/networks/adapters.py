@@ -34,6 +34,7 @@ class Adapted(NamedTuple):
 
     apply: Callable[[PyTree, PyTree, jax.Array], jax.Array]
     init: Callable[[jax.Array], tuple[PyTree, PyTree]]
+    variables: Callable[[PyTree, PyTree], PyTree]
 
 
 def from_linen(module: nn.Module, given: PyTree | None, batch: jax.Array) -> Adapted:
@@ -66,7 +67,7 @@ def from_linen(module: nn.Module, given: PyTree | None, batch: jax.Array) -> Ada
                 f"({str(error).split(' (http')[0]}): give it a `train` or `deterministic` argument"
             ) from None
 
-    return Adapted(apply, init)
+    return Adapted(apply, init, lambda params, state: {**state, "params": params})
 
 
 def from_nnx(construct: Callable[[jax.Array], nnx.Module], key: jax.Array) -> Adapted:
@@ -98,12 +99,18 @@ def from_nnx(construct: Callable[[jax.Array], nnx.Module], key: jax.Array) -> Ad
                 )
         return outputs
 
-    return Adapted(apply, init)
+    def variables(params: PyTree, state: PyTree) -> PyTree:
+        parts = _filled(param_layout, params), _filled(state_layout, state)
+        return nnx.to_pure_dict(nnx.merge_state(*parts))
+
+    return Adapted(apply, init, variables)
 
 
 def from_function(apply_fn: Callable[..., jax.Array], params: PyTree) -> Adapted:
     """`apply_fn(params, batch)`. A linen module's own `apply` keeps its collections apart."""
-    return Adapted(lambda params, _, x: apply_fn(params, x), lambda _: (params, {}))
+    return Adapted(
+        lambda params, _, x: apply_fn(params, x), lambda _: (params, {}), lambda params, _: params
+    )
 
 
 def _filled(layout: nnx.State, values: PyTree) -> nnx.State:

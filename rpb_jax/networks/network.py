@@ -13,11 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import ArrayLike
 
 from rpb_jax.backend import noise
 from rpb_jax.backend.trees import PyTree, by_path, path_name
 from rpb_jax.errors import RpbError, RpbWarning
 from rpb_jax.networks import adapters
+from rpb_jax.networks.pinning import Pinned, pin
 
 _PROBE_EXAMPLES = 4
 
@@ -51,7 +53,7 @@ class Model:
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["mean", "frozen"],
-    meta_fields=["adapted", "example", "name", "brings_weights"],
+    meta_fields=["adapted", "example", "name", "brings_weights", "is_stock"],
 )
 @dataclasses.dataclass(frozen=True)
 class Network:
@@ -64,6 +66,7 @@ class Network:
       example: The shape and type of one input.
       name: The model's name, for the record.
       brings_weights: Whether the starting values came with the model.
+      is_stock: Whether the model's code is this package's, which reads nothing that can change.
     """
 
     mean: PyTree
@@ -72,6 +75,7 @@ class Network:
     example: jax.ShapeDtypeStruct
     name: str
     brings_weights: bool
+    is_stock: bool = False
 
     def apply(self, params: PyTree, x: jax.Array) -> jax.Array:
         """The outputs of the network with these values of its random parameters, on a batch."""
@@ -87,7 +91,45 @@ class Network:
                 "the model must return one array with a row for each input, but for a batch of "
                 f"one it returns {jax.tree.map(jnp.shape, outputs)}"
             )
-        return outputs.reshape(-1).astype(jnp.float32)
+        outputs = outputs.reshape(-1).astype(jnp.float32)
+        return outputs + frozen["offsets"] if "offsets" in frozen else outputs
+
+    def variables(self, params: PyTree) -> PyTree:
+        """These values of the random parameters with all frozen arrays, as your model takes them.
+
+        That is the variables of a linen module's `apply`, the parameters of a function, or a pure
+        dict for `nnx.update`. Offsets are no part of your model: add `frozen["offsets"]`, if there
+        are any, to its logits.
+        """
+        return self.adapted.variables(_merged(params, self.frozen["params"]), self.frozen["state"])
+
+    def with_offsets(self, offsets: ArrayLike) -> "Network":
+        """The same model with fixed numbers, one for each output, added to its outputs.
+
+        They are frozen arrays like any other, and replace earlier offsets.
+        """
+        offsets = np.asarray(offsets, np.float32)
+        outputs = jax.eval_shape(Network.apply_parts, self, self.mean, self.frozen, self.example)
+        if offsets.shape != outputs.shape or not np.isfinite(offsets).all():
+            raise RpbError(f"offsets must be {outputs.size} finite numbers, not {offsets}")
+        return dataclasses.replace(self, frozen={**self.frozen, "offsets": offsets})
+
+    def pinned(self) -> "Network":
+        """The network keyed by what the model computes now, so that JAX reuses no older trace."""
+        if self.is_stock:
+            return self
+        params = jax.eval_shape(_merged, self.mean, self.frozen["params"])
+        batch = jax.ShapeDtypeStruct((1, *self.example.shape), self.example.dtype)
+        apply = pin(self.adapted.apply, params, self.frozen["state"], batch)
+        return dataclasses.replace(self, adapted=self.adapted._replace(apply=apply))
+
+    def check_unchanged(self) -> None:
+        """Refuses a model that computes something else now than when it was pinned."""
+        if isinstance(self.adapted.apply, Pinned) and self.adapted.apply.has_changed():
+            raise RpbError(
+                f"the model {self.name} has changed since it was certified: it reads a global "
+                "variable or an array that now has another value. Restore the value, or train again"
+            )
 
     def restarted(self, key: jax.Array) -> PyTree:
         """Another start for the random parameters; the same one if the model brought it."""
@@ -101,7 +143,14 @@ class Network:
 
     def probe(self) -> np.ndarray:
         """Outputs on synthetic inputs. They change when the model's code does."""
-        return np.asarray(_probe(self))
+        fixed = {name: self.frozen[name] for name in ("params", "state")}
+        return np.asarray(_probe(dataclasses.replace(self, frozen=fixed)))
+
+    def matches_probe(self, stored: np.ndarray) -> bool:
+        """Whether `stored`, an earlier `probe()[0]`, differs from today's by rounding alone."""
+        now = self.probe()[0]
+        tolerance = 1e-3 * np.max(np.abs(now), where=np.isfinite(now), initial=0)
+        return stored.shape == now.shape and np.allclose(stored, now, 0, tolerance, equal_nan=True)
 
 
 def build_network(
@@ -133,8 +182,11 @@ def build_network(
         params, state = adapted.init(key)
         mean, frozen = _partition(params, _random_paths(params, model.frozen).__contains__)
         fixed = jax.tree.map(np.asarray, {"params": frozen, "state": state})
-        network = Network(mean, fixed, adapted, example, name, brings_weights)
-        network = _with_logits(network, num_classes)
+        is_stock = isinstance(model.definition, nn.Module) and type(
+            model.definition
+        ).__module__.startswith("rpb_jax.")
+        network = Network(mean, fixed, adapted, example, name, brings_weights, is_stock)
+        network = _with_logits(network, num_classes).pinned()
         _refuse_batch_statistics(network)
     except RpbError:
         raise

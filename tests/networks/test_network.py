@@ -154,3 +154,25 @@ class RunningMean(nnx.Module):
 def test_unsound_or_unfit_models_are_refused_with_the_reason(model, cause):
     with pytest.raises(RpbError, match=cause):
         build(model)
+
+
+def test_variables_are_what_the_users_own_model_takes():
+    linen = build(Model(models.Regularised(), frozen="Dense_0"))
+    moved = jax.tree.map(lambda leaf: leaf + 1, linen.mean)
+    assert set(linen.variables(moved)) == {"params", "batch_stats"}
+    np.testing.assert_array_equal(linen.variables(moved)["params"]["Dense_1"]["bias"], np.ones(3))
+
+    network, module = build(models.RegularisedNnx), models.RegularisedNnx(3, nnx.Rngs(5))
+    nnx.update(module, network.variables(network.mean))
+    module.eval()
+    np.testing.assert_allclose(module(X), network.apply(network.mean, X), atol=1e-5)
+
+
+def test_offsets_move_the_outputs_and_leave_the_probe():
+    network = build(MLP(3))
+    moved = network.with_offsets([9, 9, 9]).with_offsets([0, 1, 2])
+    difference = moved.apply(moved.mean, X) - network.apply(network.mean, X)
+    np.testing.assert_allclose(difference, np.tile([0, 1, 2], (5, 1)), atol=1e-5)
+    assert moved.matches_probe(network.probe()[0])
+    with pytest.raises(RpbError, match="3 finite numbers"):
+        network.with_offsets([1, 2])
