@@ -15,7 +15,7 @@ from rpb_jax.backend.processes import identical_programs
 from rpb_jax.backend.sampling import Outputs
 from rpb_jax.backend.scoring import Scorer
 from rpb_jax.errors import RpbError
-from rpb_jax.posteriors.gaussian import Gaussian
+from rpb_jax.posteriors import Posterior
 from rpb_jax.training import surrogates
 from rpb_jax.training.batches import Batches
 from rpb_jax.training.losses import Loss
@@ -57,15 +57,15 @@ class Carry(NamedTuple):
 def train_stage(
     key: jax.Array,
     trainer: Trainer,
-    prior: Gaussian,
+    prior: Posterior,
     feed: Feed,
     positions: range,
     goal: Goal,
     *,
-    reference: Gaussian | None = None,
+    reference: Posterior | None = None,
     restore: Callable[[Carry], Carry] = lambda start: start,
     observe: Callable[[Carry, int], None] = lambda carry, step: None,
-) -> tuple[Gaussian, Carry]:
+) -> tuple[Posterior, Carry]:
     """Trains on the examples at `positions`, and reads no others.
 
     Args:
@@ -112,10 +112,7 @@ def train_stage(
         pace = min(length, _next_pace(len(steps), time.monotonic() - started))
 
     posterior = jax.device_get(_posterior(trainer, carry.state, prior))
-    scales = jax.tree.leaves(posterior.std) if trainer.kind != "point" else []
-    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(posterior)) or not all(
-        (leaf > 0).all() for leaf in scales
-    ):
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(posterior)):
         raise DivergedError("training diverged in its last steps: lower the learning rate")
     return posterior, carry
 
@@ -125,7 +122,7 @@ def run_steps(
     carry: Carry,
     key_words: jax.Array,
     trainer: Trainer,
-    prior: Gaussian,
+    prior: Posterior,
     pool: tuple[jax.Array, jax.Array],
     schedule: tuple[jax.Array, jax.Array, jax.Array],
     steps: jax.Array,
@@ -146,7 +143,7 @@ def run_steps(
 
 
 @jax.jit
-def _start(trainer: Trainer, prior: Gaussian, goal: Goal) -> Carry:
+def _start(trainer: Trainer, prior: Posterior, goal: Goal) -> Carry:
     return Carry(
         trainer.init(prior, goal), jnp.zeros((WINDOWS, len(Info._fields) + 1), jnp.float32)
     )
@@ -166,7 +163,7 @@ def _next_pace(steps: int, seconds: float) -> int:
 class _SurrogateLoss:
     """Equal for equal arguments, so that `jit` compiles it once."""
 
-    name: str
+    name: str | Callable
     loss: Loss
 
     def __call__(self, outputs: jax.Array, label: jax.Array) -> jax.Array:
@@ -176,7 +173,7 @@ class _SurrogateLoss:
 def _reference_losses(
     key: jax.Array,
     trainer: Trainer,
-    reference: Gaussian | None,
+    reference: Posterior | None,
     feed: Feed,
     positions: range,
     draws: int,

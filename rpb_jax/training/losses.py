@@ -38,7 +38,7 @@ class Loss:
     @classmethod
     def from_costs(cls, costs: ArrayLike) -> "Loss":
         """`costs[true][predicted]`, each in [0, 1], with classes sorted or as declared."""
-        matrix = np.asarray(costs, np.float64)
+        matrix = np.array(costs, np.float64)  # A copy: the name must stay true.
         if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
             raise RpbError(f"a cost matrix is square, but this one has shape {matrix.shape}")
         if not np.all((matrix >= 0) & (matrix <= 1)):

@@ -2,13 +2,15 @@
 
 import dataclasses
 import math
-import numbers
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
+from rpb_jax.arguments import check_fields
 from rpb_jax.errors import RpbError
 from rpb_jax.networks.network import Network
 from rpb_jax.posteriors.gaussian import Gaussian
@@ -23,6 +25,7 @@ _CHOICES = {
 _POSITIVE = ("learning_rate", "point_learning_rate", "prior_scale", "kl_weight", "kl_discount")
 _PRETRAINED_SCALE = 0.2
 _SPREAD_OF_CONSTANTS = 0.1
+_SAME_IN_ALL_STAGES = ("prior_std", "prior_scale", "posterior", "per_stage")
 _AT_LEAST = {"epochs": 1, "point_epochs": 1, "batch_size": 1, "min_steps": 0, "shift": 0}
 
 
@@ -33,17 +36,20 @@ class Recipe:
     Attributes:
       surrogate: What stands in for the 0-1 loss: "margin", the probability that the true class's
         logit falls below the best other one; or the bounded cross-entropy of the "paper" or of
-        its "neurips" version.
+        its "neurips" version; or your own `surrogate(outputs, label)` of one example.
       objective: The bound that is minimised: "kl", "mcallester", "quadratic", "lambda", or "bbb"
-        (Bayes by backprop: risk + KL/n).
+        (Bayes by backprop: risk + KL/n); or your own `objective(risk, epsilon)`, where epsilon is
+        (KL + ln(2√n/δ))/n.
       excess: Which stages are trained on the excess over their reference instead of the plain
         loss: "never"; "later", those with a reference; "always", stage 1 too, against π_0.
       optimizer: "adam", "sgd" (with momentum 0.95), or any optax optimizer, which then brings its
         own learning rate.
-      learning_rate: The step size for distributions.
-      point_learning_rate: The step size for single networks: h*, hold-out and warm starts.
+      learning_rate: The step size for distributions, in the units of `parameterization`. It may
+        be an optax schedule, which starts anew in each stage and takes the place of `schedule`.
+      point_learning_rate: The same for single networks: h*, hold-out and warm starts.
       weight_decay: AdamW's decay for single networks. Distributions have the KL instead.
-      schedule: Whether updates shrink to zero over a stage ("cosine") or stay "constant".
+      schedule: Whether updates shrink to zero over a stage ("cosine") or stay "constant"; or a
+        function of the step's number, such as an optax schedule, that multiplies them.
       parameterization: "relative" trains the mean's shift in units of the prior's σ and the log
         of σ's ratio; "softplus" trains the mean and ρ, with σ = softplus(ρ).
       prior_std: σ₀, the standard deviation of every weight under π_0. By default each array of
@@ -62,16 +68,20 @@ class Recipe:
         to the last bound.
       warm_start: Whether a first stage without a bound fits one network, and puts σ₀ around it.
       shift: Images are moved at random by up to this many pixels, in training only.
+      augment: `augment(key, example)` changes one encoded example at random, in training only.
+      posterior: The family of the posteriors: "gaussian", "low_rank", a name given to
+        `posteriors.register`, or a function `(key, mean, std)` that returns the first prior.
+      per_stage: Other settings for some stages, such as `{1: {"epochs": 50}}`.
     """
 
-    surrogate: str = "margin"
-    objective: str = "kl"
+    surrogate: str | Callable = "margin"
+    objective: str | Callable = "kl"
     excess: str = "never"
     optimizer: Any = "adam"
-    learning_rate: float = 0.03
-    point_learning_rate: float = 0.003
+    learning_rate: float | Callable = 0.03
+    point_learning_rate: float | Callable = 0.003
     weight_decay: float = 0.0
-    schedule: str = "cosine"
+    schedule: str | Callable = "cosine"
     parameterization: str = "relative"
     prior_std: float | None = None
     prior_scale: float = 2.0
@@ -85,21 +95,42 @@ class Recipe:
     kl_discount: float = 1.0
     warm_start: bool = False
     shift: int = 0
+    augment: Callable | None = None
+    posterior: str | Callable = "gaussian"
+    per_stage: Any = ()
 
     def __post_init__(self) -> None:
+        check_fields(self)
         for name, choices in _CHOICES.items():
-            if (value := getattr(self, name)) not in choices:
+            if not callable(value := getattr(self, name)) and value not in choices:
                 raise RpbError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
         for name in _POSITIVE + ("prior_std",) * (self.prior_std is not None):
-            if not 0 < (value := getattr(self, name)) < math.inf:
+            if not callable(value := getattr(self, name)) and not 0 < value < math.inf:
                 raise RpbError(f"{name} must be positive and finite, not {value}")
         for name, least in _AT_LEAST.items():
-            if not isinstance(value := getattr(self, name), numbers.Integral) or value < least:
+            if (value := getattr(self, name)) < least:
                 raise RpbError(f"{name} must be a whole number of at least {least}, not {value}")
         if not 0 <= self.weight_decay < math.inf:
             raise RpbError(f"weight_decay must be finite and at least 0, not {self.weight_decay}")
-        if self.optimizer not in ("adam", "sgd") and not hasattr(self.optimizer, "update"):
+        if self.optimizer not in ("adam", "sgd") and not (
+            hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")
+        ):
             raise RpbError(f"optimizer must be adam, sgd or from optax, not {self.optimizer!r}")
+        object.__setattr__(self, "per_stage", _hashable(self.per_stage))
+        for t, _ in self.per_stage:
+            self.for_stage(t)
+
+    def with_settings(self, settings: Mapping[str, Any]) -> "Recipe":
+        """A copy with these fields changed. `epochs` alone means exactly that many passes."""
+        if "epochs" in settings:
+            settings = {"min_steps": 0, "point_epochs": settings["epochs"], **settings}
+        return dataclasses.replace(self, **settings)
+
+    def for_stage(self, t: int) -> "Recipe":
+        """The recipe of stage t, with its entry of `per_stage` applied."""
+        if not self.per_stage:
+            return self
+        return self.with_settings({**dict(dict(self.per_stage).get(t, ())), "per_stage": ()})
 
     def first_prior(self, network: Network) -> Gaussian:
         """π_0. It depends on the model's starting values alone."""
@@ -130,3 +161,26 @@ class Recipe:
         if self.optimizer == "adam":
             return optax.adamw(rate, weight_decay=self.weight_decay) if point else optax.adam(rate)
         return optax.sgd(rate, momentum=0.95) if self.optimizer == "sgd" else self.optimizer
+
+    def step_factor(self, step: jax.Array, steps: float, *, point: bool) -> jax.Array | None:
+        """What multiplies the optimizer's update at this step of the stage, if anything."""
+        if callable(self.schedule):
+            return self.schedule(step)
+        rate = self.point_learning_rate if point else self.learning_rate
+        if self.schedule == "constant" or callable(rate):
+            return None
+        return (1 + jnp.cos(math.pi * step / steps)) / 2
+
+
+def _hashable(per_stage: Any) -> tuple[tuple[int, tuple[tuple[str, Any], ...]], ...]:
+    """Settings by stage as nested tuples, since `jit` keys its programs by the recipe."""
+    try:
+        by_stage = {t: dict(settings) for t, settings in dict(per_stage).items()}
+    except (TypeError, ValueError):
+        by_stage = {None: {}}
+    if not all(isinstance(t, int) and t >= 1 for t in by_stage):
+        raise RpbError(f"per_stage must look like {{1: {{'epochs': 50}}}}, not {per_stage!r}")
+    allowed = {field.name for field in dataclasses.fields(Recipe)} - set(_SAME_IN_ALL_STAGES)
+    for name in {name for settings in by_stage.values() for name in settings} - allowed:
+        raise RpbError(f"{name} is no setting that one stage can have for itself")
+    return tuple((t, tuple(sorted(by_stage[t].items()))) for t in sorted(by_stage))

@@ -16,7 +16,7 @@ from rpb_jax.errors import RpbError
 from rpb_jax.networks.network import Network
 from rpb_jax.posteriors import parameterizations
 from rpb_jax.posteriors.gaussian import Gaussian
-from rpb_jax.posteriors.parameterizations import Variables
+from rpb_jax.posteriors.protocol import Parameterization, Posterior, Variables
 from rpb_jax.training import surrogates
 from rpb_jax.training.losses import ZERO_ONE, Loss
 from rpb_jax.training.objectives import OBJECTIVES
@@ -80,6 +80,8 @@ class Trainer:
       kind: "posterior"; "posterior_and_prior_std", where the prior's one σ follows the posterior;
         or "point", a single network fitted by its plain loss.
       devices: Divides each batch among these; by default the step runs where its arguments are.
+      widest_prior_std: The limit of the prior's σ, where it follows the posterior.
+      revision: Any text that changes when a function in the recipe does, so that `jit` notices.
     """
 
     network: Network
@@ -89,16 +91,18 @@ class Trainer:
         default="posterior", metadata={"static": True}
     )
     devices: Devices | None = dataclasses.field(default=None, metadata={"static": True})
+    widest_prior_std: float = dataclasses.field(default=math.inf, metadata={"static": True})
+    revision: str = dataclasses.field(default="", metadata={"static": True})
 
-    def init(self, prior: Gaussian, goal: Goal) -> State:
+    def init(self, prior: Posterior, goal: Goal) -> State:
         """Starts at the prior, with a fresh optimizer."""
-        variables = self._parameterization.start(prior)
+        variables = self._parameterization(prior).start(prior)
         goal = jax.tree.map(lambda value: jnp.asarray(value, jnp.float32), goal)
         optimizer = _without_typed_keys(self._optimizer.init(variables))
         return State(variables, optimizer, jnp.zeros((), jnp.int32), goal)
 
     def step(
-        self, key: jax.Array, state: State, prior: Gaussian, batch: Batch
+        self, key: jax.Array, state: State, prior: Posterior, batch: Batch
     ) -> tuple[State, Info]:
         """One update from one batch."""
         if self.devices is None:
@@ -106,26 +110,28 @@ class Trainer:
         return self.devices.on_each(Trainer._step, self, key, state, prior, batch)
 
     def _step(
-        self, key: jax.Array, state: State, prior: Gaussian, batch: Batch
+        self, key: jax.Array, state: State, prior: Posterior, batch: Batch
     ) -> tuple[State, Info]:
         gradient, info = jax.grad(self._objective, has_aux=True)(
             state.variables, threefry_key(key), prior, state.goal, batch
         )
         updates, optimizer = self._update(gradient, state, info.objective)
-        if self.recipe.schedule == "cosine":
-            factor = (1 + jnp.cos(math.pi * state.steps_done / state.goal.steps)) / 2
+        factor = self.recipe.step_factor(
+            state.steps_done, state.goal.steps, point=self.kind == "point"
+        )
+        if factor is not None:
             updates = jax.tree.map(lambda update: factor * update, updates)
         variables = optax.apply_updates(state.variables, updates)
         return State(variables, optimizer, state.steps_done + 1, state.goal), info
 
-    def posterior(self, state: State, prior: Gaussian) -> Gaussian:
+    def posterior(self, state: State, prior: Posterior) -> Posterior:
         """The distribution that the state stands for: the next stage's prior."""
-        return self._parameterization.posterior(state.variables, prior)
+        return self._parameterization(prior).posterior(state.variables, prior)
 
     def optimizer_program(self) -> str:
         """The traced program of the optimizer's first update. Refuses one that cannot be used."""
 
-        def first_update(prior: Gaussian) -> tuple:
+        def first_update(prior: Posterior) -> tuple:
             state = self.init(prior, Goal(1, 1))
             return self._update(state.variables, state, jnp.ones(()))
 
@@ -156,27 +162,27 @@ class Trainer:
         )
         return updates, _without_typed_keys(optimizer)
 
-    @property
-    def _parameterization(self) -> parameterizations.Parameterization:
+    def _parameterization(self, prior: Any) -> Parameterization:
         if self.kind == "point":
             return parameterizations.POINT
-        return parameterizations.PARAMETERIZATIONS[self.recipe.parameterization]
+        return prior.parameterization(self.recipe.parameterization)
 
     @property
     def _optimizer(self) -> optax.GradientTransformation:
         return self.recipe.make_optimizer(point=self.kind == "point")
 
     def _objective(
-        self, variables: Variables, key: jax.Array, prior: Gaussian, goal: Goal, batch: Batch
+        self, variables: Variables, key: jax.Array, prior: Posterior, goal: Goal, batch: Batch
     ) -> tuple[jax.Array, Info]:
-        posterior = self._parameterization.posterior(variables, prior)
+        posterior = self._parameterization(prior).posterior(variables, prior)
         outputs = self._outputs(key, posterior, batch.x)
         weight = jnp.ones(len(batch.y), jnp.float32) if batch.weight is None else batch.weight
         weight = weight / jnp.sum(weight)
         error = jnp.sum(weight * jax.vmap(self.loss)(outputs.values, batch.y))
 
         surrogate = surrogates.surrogate_for(self.recipe.surrogate, self.loss)
-        if self.kind == "point" and not self.loss.regression and self.loss.surrogate is None:
+        is_own = self.loss.regression or self.loss.surrogate or callable(self.recipe.surrogate)
+        if self.kind == "point" and not is_own:
             losses = jax.vmap(surrogates.cross_entropy)(outputs.values, batch.y)
         else:
             losses = jax.vmap(surrogate.loss)(outputs, batch.y)
@@ -197,23 +203,30 @@ class Trainer:
         confidence = jnp.log(2 * jnp.sqrt(goal.n_eval) / goal.delta)
         epsilon = (goal.kl_weight * kl + confidence) / goal.n_eval
         steps = jnp.stack([gamma, 1 - gamma, gamma])
-        objective = jnp.sum(steps * OBJECTIVES[self.recipe.objective](risks, epsilon)) - gamma
+        named = self.recipe.objective
+        bound = jax.vmap(named, (0, None)) if callable(named) else OBJECTIVES[named]
+        objective = jnp.sum(steps * bound(risks, epsilon)) - gamma
         return objective, Info(objective, jnp.sum(steps * risks) - gamma, kl, error)
 
-    def _kl(self, variables: Variables, posterior: Gaussian, prior: Gaussian) -> jax.Array:
+    def _kl(self, variables: Variables, posterior: Posterior, prior: Posterior) -> jax.Array:
         if self.kind == "posterior":
-            return self._parameterization.kl(variables, posterior, prior)
-        std = jnp.sqrt(parameterizations.best_prior_variance(posterior, prior.mean))
+            return self._parameterization(prior).kl(variables, posterior, prior)
+        assert isinstance(posterior, Gaussian)
+        best = jnp.sqrt(parameterizations.best_prior_variance(posterior, prior.mean))
+        std = jnp.minimum(best, self.widest_prior_std)
         fitted = Gaussian(prior.mean, jax.tree.map(lambda _: std, prior.std))
         return parameterizations.training_kl(posterior, fitted)
 
-    def _outputs(self, key: jax.Array, posterior: Gaussian, x: jax.Array) -> sampling.Outputs:
+    def _outputs(self, key: jax.Array, posterior: Posterior, x: jax.Array) -> sampling.Outputs:
         platform = jax.default_backend() if self.devices is None else self.devices.platform
         if self.recipe.shift and x.ndim >= 3:
             shift_key, key = jax.random.split(key)
             x = _shifted(shift_key, x, self.recipe.shift)
+        if self.recipe.augment is not None:
+            augment_key, key = jax.random.split(key)
+            x = jax.vmap(self.recipe.augment)(jax.random.split(augment_key, len(x)), x)
 
-        def on_device(posterior: Gaussian, part: tuple) -> sampling.Outputs:
+        def on_device(posterior: Posterior, part: tuple) -> sampling.Outputs:
             network, (x, rows) = self.network, part
             if self.kind == "point":
                 values = sampling.point_outputs(network, posterior.mean, x, platform=platform)

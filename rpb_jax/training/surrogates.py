@@ -32,9 +32,10 @@ class Surrogate(NamedTuple):
     events: Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 
-def surrogate_for(name: str, loss: Loss) -> Surrogate:
-    """The named surrogate, unless the loss brings its own."""
+def surrogate_for(name: str | Callable, loss: Loss) -> Surrogate:
+    """A recipe's own function; else the loss's own surrogate; else the named one."""
     own = loss.surrogate or (loss.function if loss.regression else None)
+    own = name if callable(name) else own
     if own is not None:
         return Surrogate(lambda out, y: own(out.values, y).reshape(()), _as_it_is, _coin_events)
     if name == "paper":

@@ -1,0 +1,118 @@
+"""The stock learner: gradient descent on a bound, as a `Recipe` says."""
+
+import dataclasses
+import math
+
+import jax
+import numpy as np
+
+from rpb_jax.backend.devices import Feed
+from rpb_jax.certificates.plan import PriorGrid
+from rpb_jax.errors import RpbError
+from rpb_jax.networks.network import Network
+from rpb_jax.posteriors import Gaussian, Posterior
+from rpb_jax.posteriors.families import family_named
+from rpb_jax.training import own_functions
+from rpb_jax.training.learner import StageTask
+from rpb_jax.training.loop import train_stage
+from rpb_jax.training.losses import ZERO_ONE, Loss
+from rpb_jax.training.recipe import Recipe
+from rpb_jax.training.step import Goal, Trainer
+
+
+@dataclasses.dataclass(frozen=True)
+class GradientLearner:
+    """The `Learner` that `train` uses by default. Wrap it to change a part of what it does."""
+
+    network: Network
+    recipe: Recipe
+    loss: Loss = ZERO_ONE
+
+    def check(self) -> None:
+        """Refuses an optimizer, a function or a loss that does not fit the network."""
+        own_functions.described(self._trainer(self.recipe))
+        self._trainer(self.recipe).check()
+
+    def initial(self, key: jax.Array) -> Posterior:
+        """π_0, of the recipe's family, around the model's starting weights."""
+        family = self.recipe.posterior
+        start = family_named(family).start if isinstance(family, str) else family
+        return start(key, *self.recipe.first_prior(self.network))
+
+    def fit(self, key: jax.Array, prior: Posterior, examples: Feed, stage: StageTask) -> Posterior:
+        """See `Learner`."""
+        recipe = self.recipe.for_stage(stage.number)
+        trainer, positions = self._trainer(recipe), _positions(recipe, stage)
+        steps = recipe.steps(len(positions), point=_fits_one_network(recipe, stage))
+        reference, start = None, prior
+        if _fits_one_network(recipe, stage):
+            trainer, start = (
+                dataclasses.replace(trainer, kind="point"),
+                Gaussian.around(prior.mean, 0),
+            )
+        else:
+            own_functions.warn_of_tiny_steps(trainer, steps, stage.number)
+            reference = _training_reference(recipe, prior, stage)
+            if stage.prior_grid is not None:
+                trainer, start = _within_grid(trainer, prior, stage.prior_grid)
+        goal = Goal(
+            n_eval=stage.n_eval,
+            steps=steps,
+            gamma=0.0 if reference is None else stage.gamma,
+            kl_weight=recipe.kl_weight * recipe.kl_discount**stage.stages_left,
+            delta=stage.delta,
+        )
+
+        def observe(carry: object, step: int) -> None:
+            stage.log.checkpoint(carry)
+            stage.log.report(step / steps, carry.curves())  # type: ignore[attr-defined]
+
+        posterior, carry = train_stage(
+            key,
+            trainer,
+            start,
+            examples,
+            positions,
+            goal,
+            reference=reference,
+            restore=stage.log.restore,
+            observe=observe,
+        )
+        stage.log.report(1.0, carry.curves())
+        is_warm_start = trainer.kind == "point" and not stage.deterministic
+        return prior.moved_to(posterior.mean) if is_warm_start else posterior  # type: ignore[attr-defined]
+
+    def work(self, stage: StageTask) -> int:
+        """The examples that all of the stage's steps go through, for estimating the time left."""
+        recipe = self.recipe.for_stage(stage.number)
+        examples, point = len(_positions(recipe, stage)), _fits_one_network(recipe, stage)
+        return recipe.batch_size * recipe.steps(examples, point=point)
+
+    def _trainer(self, recipe: Recipe) -> Trainer:
+        trainer = Trainer(self.network, recipe, self.loss)
+        return dataclasses.replace(trainer, revision=str(own_functions.described(trainer)))
+
+
+def _positions(recipe: Recipe, stage: StageTask) -> range:
+    return range(stage.chunk.stop) if recipe.revisit and stage.number else stage.chunk
+
+
+def _fits_one_network(recipe: Recipe, stage: StageTask) -> bool:
+    return stage.deterministic or (stage.number == 1 and recipe.warm_start and not stage.has_bound)
+
+
+def _training_reference(recipe: Recipe, prior: Posterior, stage: StageTask) -> Posterior | None:
+    """What the objective's excess loss compares with; None trains on the plain loss."""
+    if stage.gamma == 0 or recipe.excess == "never":
+        return None
+    return prior if stage.reference is None and recipe.excess == "always" else stage.reference
+
+
+def _within_grid(trainer: Trainer, prior: Posterior, grid: PriorGrid) -> tuple[Trainer, Gaussian]:
+    """A trainer that expects no wider prior than the grid has, and a start that is no wider."""
+    if not isinstance(prior, Gaussian):
+        raise RpbError("a prior grid needs the posterior family gaussian")
+    widest = math.sqrt(grid.largest * math.exp(-1 / grid.resolution))
+    narrowed = jax.tree.map(lambda std: np.minimum(std, np.float32(widest)), prior.std)
+    trainer = dataclasses.replace(trainer, kind="posterior_and_prior_std", widest_prior_std=widest)
+    return trainer, prior._replace(std=narrowed)
