@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,16 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from rpb_jax.backend.protocols import Source
 from rpb_jax.backend.trees import PyTree
+from rpb_jax.errors import RpbError
 
 _AXIS = "examples"
 _RESIDENT_BYTES_ON_CPU = 2**30
 _ROWS_PER_COPY = 8192
+_SMALLEST_POOL_BYTES = 4 * 2**20
+
+Pair = tuple[jax.Array, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +50,8 @@ class Devices:
         sharding = NamedSharding(self.mesh, PartitionSpec())
 
         def put(leaf: Any) -> jax.Array:
+            if isinstance(leaf, jax.Array) and leaf.sharding == sharding:
+                return leaf
             host = np.asarray(leaf)
             return jax.make_array_from_callback(host.shape, sharding, lambda _: host)
 
@@ -70,6 +77,10 @@ class Devices:
         results = function(_with_summed_gradient(weights), jax.tree.map(_own_part, examples))
         leaves, structure = jax.tree.flatten(results)
         return jax.tree.unflatten(structure, jnp.unstack(_gathered(jnp.stack(leaves, 1)), axis=1))
+
+    def divided(self, function: Callable, shared: PyTree, examples: PyTree) -> PyTree:
+        """Inside `jit`: `function(shared, examples)`, each device taking some examples."""
+        return self.on_each(functools.partial(self.over_examples, function), shared, examples)
 
     def everywhere(self, tree: PyTree) -> PyTree:
         """Inside `jit`: has every device hold all of `tree`, so that every process can read it."""
@@ -107,48 +118,114 @@ def _sum_over_devices(_: None, gradient: PyTree) -> tuple[PyTree]:
 _with_summed_gradient.defvjp(lambda weights: (weights, None), _sum_over_devices)
 
 
-class Source(Protocol):
-    """Encoded examples that can be read by position."""
-
-    def __len__(self) -> int: ...
-
-    def take(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
-
-
 class Feed:
-    """Brings examples to the devices: all at once if they fit, otherwise piece by piece.
+    """Examples by position, on the devices: all at once if they fit, otherwise piece by piece.
 
     Either way the compiled programs see the same examples, and so give the same results.
+
+    Args:
+      source: The encoded examples.
+      devices: Where they go.
+      resident: Whether to keep all of them there; by default, if they fit.
     """
 
     def __init__(self, source: Source, devices: Devices, *, resident: bool | None = None) -> None:
-        self.source, self.devices = source, devices
-        self.row_bytes = sum(array.nbytes for array in source.take(np.arange(1)))
-        fits = self.row_bytes * len(source) <= devices.resident_bytes()
+        self.devices, self._copy, self._length = devices, _Copy(source, devices), len(source)
+        self.row_bytes = self._copy.row_bytes
+        fits = self.row_bytes * self._copy.rows <= devices.resident_bytes()
         self.resident = fits if resident is None else resident
 
-    def pool(self, positions: np.ndarray) -> tuple[tuple[jax.Array, jax.Array], np.ndarray]:
-        """Inputs and labels on the devices, and where in them the `positions` are."""
-        if self.resident:
-            return self._everything, positions
-        rows = np.arange(positions.size, dtype=positions.dtype).reshape(positions.shape)
-        return self.devices.replicate(self.source.take(positions.ravel())), rows
+    def __len__(self) -> int:
+        return self._length
 
-    def batch(self, positions: np.ndarray) -> tuple[jax.Array, jax.Array]:
+    @property
+    def source(self) -> Source:
+        """The examples on the host, as far as this feed may read them."""
+        return self
+
+    def first(self, n: int) -> "Feed":
+        """A view that shares this feed's copy on the devices and refuses positions from n on."""
+        if not 0 <= n <= len(self):
+            raise RpbError(f"there are {len(self)} examples, so no first {n}")
+        view = object.__new__(Feed)
+        vars(view).update(vars(self), _length=n)
+        return view
+
+    def take(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The inputs and labels at `positions`, on the host."""
+        return self._copy.take(self._checked(positions))
+
+    def pool(self, positions: np.ndarray) -> tuple[Pair, np.ndarray]:
+        """Inputs and labels on the devices, and where in them the `positions` are.
+
+        The pool may hold other examples too. Read only the rows that are returned with it.
+        """
+        positions = self._checked(positions)
+        if self.resident:
+            return self._copy.on_devices, positions
+        rows = np.arange(positions.size, dtype=positions.dtype).reshape(positions.shape)
+        return self.devices.replicate(self.take(positions.ravel())), rows
+
+    def batch(self, positions: np.ndarray) -> Pair:
         """The inputs and labels at `positions`, on the devices."""
-        pool, rows = self.pool(positions)
-        return _gather(pool, rows) if self.resident else pool
+        if self.resident and self.devices.platform != "cpu":
+            return _gather(*self.pool(positions))
+        if self.resident:
+            self.pool(positions)  # From now on `take` reads the copy.
+        return self.devices.replicate(self.take(positions))
+
+    def _checked(self, positions: np.ndarray) -> np.ndarray:
+        positions = np.asarray(positions)
+        if positions.size and not 0 <= positions.min() <= positions.max() < len(self):
+            outside = positions[(positions < 0) | (positions >= len(self))][0]
+            raise RpbError(
+                f"position {outside} was asked for, but only the first {len(self)} examples may "
+                "be read here"
+            )
+        return positions
+
+
+class _Copy:
+    """All of a source on the devices, made when it is first needed and shared by all views."""
+
+    def __init__(self, source: Source, devices: Devices) -> None:
+        self._source, self._devices = source, devices
+        self._first = source.take(np.arange(1))
+        self.row_bytes = sum(array.nbytes for array in self._first)
+        # A compiled program knows the pool's size, so data sets of about one size get the same.
+        self.rows = bucket(max(len(source), _SMALLEST_POOL_BYTES // self.row_bytes))
+
+    def take(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if self._devices.platform == "cpu" and "on_devices" in vars(self):
+            # A CPU's copy is host memory, and is encoded already.
+            x, y = (np.asarray(array.addressable_data(0)) for array in self.on_devices)
+            return x[positions], y[positions]
+        return self._source.take(positions)
 
     @functools.cached_property
-    def _everything(self) -> tuple[jax.Array, jax.Array]:
-        n = len(self.source)
-        x, y = (np.empty((n, *a.shape[1:]), a.dtype) for a in self.source.take(np.arange(1)))
+    def on_devices(self) -> Pair:
+        n = len(self._source)
+        x, y = (_aligned_zeros((self.rows, *a.shape[1:]), a.dtype) for a in self._first)
         for start in range(0, n, _ROWS_PER_COPY):
-            rows = np.arange(start, min(start + _ROWS_PER_COPY, n))
-            x[rows], y[rows] = self.source.take(rows)
-        return self.devices.replicate((x, y))
+            stop = min(start + _ROWS_PER_COPY, n)
+            x[start:stop], y[start:stop] = self._source.take(np.arange(start, stop))
+        return self._devices.replicate((x, y))
+
+
+def bucket(size: int) -> int:
+    """The next power of two, or one and a half times one."""
+    power = 1 << (size - 1).bit_length()
+    return power * 3 // 4 if size <= power * 3 // 4 else power
+
+
+def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Zeros that a CPU device adopts without a copy. Rows never written take no memory."""
+    size = int(np.prod(shape)) * dtype.itemsize
+    memory = np.zeros(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 @jax.jit
-def _gather(pool: tuple[jax.Array, jax.Array], rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _gather(pool: Pair, rows: jax.Array) -> Pair:
     return pool[0][rows], pool[1][rows]

@@ -11,9 +11,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jax.extend.core import JaxprEqn, Var
 
-from rpb_jax.backend.program import Program
+from rpb_jax.backend.program import Operation, Program, Variable, is_literal
 
 # These move entries about, and neither copy nor mix them.
 _REARRANGEMENTS = ("reshape", "transpose", "squeeze")
@@ -33,7 +32,7 @@ class ExactProduct(NamedTuple):
     side: int
 
 
-def exact_products(program: Program, leaves: Sequence[Var]) -> dict[int, ExactProduct]:
+def exact_products(program: Program, leaves: Sequence[Variable]) -> dict[int, ExactProduct]:
     """The matrix products that may be sampled exactly, by their index in the program."""
     uses = _uses(program)
     products: dict[int, ExactProduct] = {}
@@ -52,13 +51,13 @@ def exact_products(program: Program, leaves: Sequence[Var]) -> dict[int, ExactPr
     return products
 
 
-def gives_outputs(program: Program, index: int, leaves: Sequence[Var]) -> bool:
+def gives_outputs(program: Program, index: int, leaves: Sequence[Variable]) -> bool:
     """Whether the program's outputs are that operation's results plus a bias, one for one."""
     uses = _uses(program)
     biases = set(leaves)
     for operation in program.operations:
         spreads = operation.primitive.name in ("reshape", "broadcast_in_dim")
-        if spreads and isinstance(operation.invars[0], Var) and operation.invars[0] in biases:
+        if spreads and not is_literal(operation.invars[0]) and operation.invars[0] in biases:
             biases.update(operation.outvars)
     (variable,) = program.operations[index].outvars
     while variable is not program.output:
@@ -68,7 +67,7 @@ def gives_outputs(program: Program, index: int, leaves: Sequence[Var]) -> bool:
         operation = program.operations[index]
         if operation.primitive.name == "add":
             other = operation.invars[1 - side]
-            if not (isinstance(other, Var) and other in biases):
+            if is_literal(other) or other not in biases:
                 return False
         elif operation.primitive.name not in ("reshape", "squeeze"):
             return False
@@ -78,21 +77,21 @@ def gives_outputs(program: Program, index: int, leaves: Sequence[Var]) -> bool:
     return True
 
 
-def size_of(variable: Var) -> int:
+def size_of(variable: Variable) -> int:
     """The number of entries of a variable."""
     return math.prod(getattr(variable.aval, "shape", ()))
 
 
-def _uses(program: Program) -> dict[Var, list[tuple[int, int]]]:
+def _uses(program: Program) -> dict[Variable, list[tuple[int, int]]]:
     uses = collections.defaultdict(list)
     for index, operation in enumerate(program.operations):
         for side, variable in enumerate(operation.invars):
-            if isinstance(variable, Var):
+            if not is_literal(variable):
                 uses[variable].append((index, side))
     return uses
 
 
-def _meets_one_vector(operation: JaxprEqn, side: int) -> bool:
+def _meets_one_vector(operation: Operation, side: int) -> bool:
     if operation.primitive.name != "dot_general":
         return False
     arrays: list = [variable.aval for variable in (*operation.invars, *operation.outvars)]

@@ -51,6 +51,11 @@ def normal(
     return quantile(odd.astype(jnp.float32) * np.float32(2.0**-23))
 
 
+def for_leaf(key: jax.Array, leaf: int, shape: tuple[int, ...], rounds: int) -> jax.Array:
+    """The noise of a model's random leaf of this index, be it for weights or for activations."""
+    return normal(key, leaf + 1, shape, rounds)
+
+
 def quantile(u: jax.Array) -> jax.Array:
     """√2·erf⁻¹(u) for |u| ≤ 1 − 2⁻²³, to float32's precision.
 

@@ -1,24 +1,30 @@
-"""A function as a flat list of JAX operations, which can be inspected and run piece by piece."""
+"""A function as a flat list of JAX operations, which can be inspected and run piece by piece.
+
+JAX promises no compatibility for the classes of a traced program, nor for where they are found.
+So they are not imported, and whoever reads a program has a plain way to fall back on.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Literal, Var
 
+# One step of a traced program (`jax.extend.core.JaxprEqn`), and what it reads and writes.
+Operation = Any
+Variable = Any
 # Computes one operation from its inputs, or declines with None.
 Rule = Callable[..., jax.Array | None]
-Values = dict[Var, Any]
+Values = dict[Variable, Any]
 
 
 @dataclasses.dataclass(frozen=True)
 class Program:
     """A traced function of PyTrees that returns one array."""
 
-    operations: tuple[JaxprEqn, ...]
-    inputs: tuple[Var, ...]
-    output: Var | Literal
+    operations: tuple[Operation, ...]
+    inputs: tuple[Variable, ...]
+    output: Variable
     constants: Values
 
 
@@ -31,7 +37,7 @@ def trace(function: Callable[..., jax.Array], *args: Any) -> Program:
     return Program(tuple(flat.jaxpr.eqns), tuple(flat.jaxpr.invars), output, constants)
 
 
-def run(operations: Iterable[JaxprEqn], values: Values, rules: Mapping[str, Rule]) -> None:
+def run(operations: Iterable[Operation], values: Values, rules: Mapping[str, Rule]) -> None:
     """Runs the operations, each by its rule if it has one, and adds the results to `values`."""
     for operation in operations:
         arguments = [read(values, variable) for variable in operation.invars]
@@ -49,12 +55,17 @@ def call(rules: Mapping[str, Rule], function: Callable[..., jax.Array], *args: A
     return read(values, program.output)
 
 
-def read(values: Values, variable: Var | Literal) -> Any:
+def is_literal(variable: Variable) -> bool:
+    """Whether this is a number written into the program."""
+    return hasattr(variable, "val")
+
+
+def read(values: Values, variable: Variable) -> Any:
     """The value of a variable or of a literal."""
-    return variable.val if isinstance(variable, Literal) else values[variable]
+    return variable.val if is_literal(variable) else values[variable]
 
 
-def bind(operation: JaxprEqn, *arguments: Any) -> list[Any]:
+def bind(operation: Operation, *arguments: Any) -> list[Any]:
     """Applies one operation as JAX would."""
     primitive = operation.primitive
     with operation.ctx.manager:

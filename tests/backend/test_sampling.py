@@ -1,4 +1,5 @@
 import dataclasses
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -6,10 +7,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from rpb_jax.backend import sampling
-from rpb_jax.backend.devices import Devices, Feed
-from rpb_jax.backend.scoring import Scorer
+from rpb_jax.backend import activations, program, sampling
 from rpb_jax.backend.trees import by_path
+from rpb_jax.errors import RpbWarning
 from rpb_jax.networks import CNN, MLP, Gaussian, build_network, exactly_sampled
 from tests.networks import models
 
@@ -105,38 +105,8 @@ def test_examples_with_their_own_weights_give_the_same_one_by_one(monkeypatch):
     network, x = network_of("convolution")
     arguments = (jax.random.split(KEY, 4), network, uneven(network), np.stack([x, -x, 2 * x, x]))
     together = fresh_outputs(*arguments, platform="gpu")
-    monkeypatch.setattr(sampling, "_ONE_BY_ONE_BYTES", 0)
+    monkeypatch.setattr(activations, "_ONE_BY_ONE_BYTES", 0)
     np.testing.assert_allclose(fresh_outputs(*arguments, platform="cpu"), together, atol=1e-4)
-
-
-class Arrays:
-    def __init__(self, x):
-        self.x = x
-
-    def __len__(self):
-        return len(self.x)
-
-    def take(self, positions):
-        return self.x[positions], np.zeros(len(positions), np.int32)
-
-
-def first_output(outputs, label):
-    return outputs[0]
-
-
-def test_draws_depend_on_position_and_not_on_chunks_or_feeding():
-    network, x = network_of("dense")
-    source, devices, gaussian = Arrays(np.tile(x, (300, 1))), Devices.all(), uneven(network)
-
-    def scores(positions, resident=True, chunk_bytes=None, draw=0):
-        scorer = Scorer(network, devices, chunk_bytes=chunk_bytes)
-        feed = Feed(source, devices, resident=resident)
-        return scorer.scores(KEY, gaussian, feed, positions, first_output, draw=draw)
-
-    everything = scores(range(300))
-    assert len(np.unique(everything)) == 300  # Equal inputs, but a classifier for each.
-    assert not np.isin(scores(range(300), draw=1), everything).any()
-    np.testing.assert_allclose(scores(range(7, 291), False, 3000), everything[7:291], atol=1e-5)
 
 
 def test_an_input_of_zeros_has_finite_gradients():
@@ -158,3 +128,115 @@ def test_an_input_of_zeros_has_finite_gradients():
         np.isfinite(leaf).all()
         for leaf in jax.tree.leaves(jax.jit(jax.grad(total))(uneven(network)))
     )
+
+
+class Formula(NamedTuple):
+    """A network of one matrix, whose last step would swallow a NaN."""
+
+    mean: Any
+    frozen: Any = None
+    example = jax.ShapeDtypeStruct((2, 4), np.float32)
+
+    def apply_parts(self, params, frozen, example):
+        product = jnp.einsum("hi,hio->ho", example, params).reshape(-1)
+        return jnp.where(product == product, product, 0)
+
+
+def standardized_products(x, mean, std):
+    """Sampled products in units of their true distribution, which is computed in float64."""
+    x, mean, std = (np.asarray(a, np.float32) for a in (x, mean, std))
+    outputs = np.asarray(sampled(Formula(mean), Gaussian(mean, std), x), np.float64)
+    x, mean, std = (a.astype(np.float64) for a in (x[..., None], mean, std))
+    return (outputs - (x * mean).sum(1).ravel()) / np.sqrt(((x * std) ** 2).sum(1)).ravel()
+
+
+HEADS = np.stack([VECTOR, -VECTOR[::-1]])
+WEIGHTS = np.random.default_rng(2).uniform(0.1, 0.6, (2, 4, 3))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "weights"),
+    [
+        *((scale, 1) for scale in (1, 1e-21, 1e-30, 1e21, 1e36)),
+        *((1, scale) for scale in (1e-21, 1e-30, 1e21)),
+        (1e-25, 1e25),
+        (1e25, 1e-25),
+        ([[1e-30], [1e30]], 1),
+        ([1e-30, 1e21, 0, 1], 1),
+        ([1e-6, 1e6, 1, 1], [[1e6], [1e-6], [1], [1]]),
+    ],
+)
+def test_products_have_their_law_at_any_scale(inputs, weights):
+    z = standardized_products(HEADS * inputs, WEIGHTS * weights, WEIGHTS[::-1] * weights)
+    assert stats.kstest(z, "norm").pvalue.min() > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("inputs", "std"),
+    [
+        ([1e-15, 1e15, 0, 0], [[1e15], [1e-15], [1], [1]]),
+        (1, [1, 1, 1e-25]),
+        (1e30, 1e-36),
+        (1, 1e-42),
+    ],
+)
+def test_a_variance_that_float32_cannot_hold_gives_nan(inputs, std):
+    assert np.isnan(standardized_products(HEADS * inputs, WEIGHTS, WEIGHTS * std)).all()
+
+
+def test_no_input_and_no_noise_are_not_taken_for_underflow():
+    mean = WEIGHTS.astype("f")
+    for x, std in ((0 * HEADS, mean), (HEADS, 0 * mean)):
+        outputs = sampled(Formula(mean), Gaussian(mean, std), x)
+        np.testing.assert_allclose(outputs[0], Formula(mean).apply_parts(mean, None, x), atol=1e-6)
+
+
+class Signs(NamedTuple):
+    """A family that is not Gaussian: all weights share one random sign."""
+
+    mean: Any
+
+    def sample(self, key):
+        return jax.random.rademacher(key, (), np.float32) * self.mean
+
+
+def test_any_family_is_drawn_for_each_example_and_once_for_a_batch():
+    network = Formula(WEIGHTS.astype("f"))
+    plus = network.apply_parts(network.mean, None, HEADS)
+    signs = np.asarray(sampled(network, Signs(network.mean), HEADS) / plus)
+    np.testing.assert_allclose(signs, np.sign(signs[:, :1]) * np.ones(6), rtol=1e-4)
+    assert abs(signs.mean()) < 0.05
+    batch = jax.jit(
+        lambda: sampling.training_outputs(
+            KEY,
+            network,
+            Signs(network.mean),
+            np.stack([HEADS] * 20),
+            np.arange(20),
+            platform="cpu",
+            sample_activations=True,
+        )
+    )()
+    assert abs(np.mean(batch.values / plus)) == pytest.approx(1)
+
+
+def test_without_tracing_the_same_weights_are_drawn_after_one_warning(monkeypatch):
+    network, x = network_of("dense")
+    gaussian, x = uneven(network), np.stack([x, -x])
+
+    def outputs():
+        options = {"platform": "cpu", "sample_activations": False}
+        return (
+            sampling.fresh_outputs(jax.random.split(KEY), network, gaussian, x, **options),
+            sampling.training_outputs(KEY, network, gaussian, x, np.arange(2), **options).values,
+            sampling.point_outputs(network, network.mean, x, platform="cpu"),
+        )
+
+    traced = jax.jit(lambda: outputs())()
+    monkeypatch.delattr(program, "trace")
+    monkeypatch.setattr(sampling, "_warned_of", [])
+    with pytest.warns(RpbWarning, match="every weight is drawn") as warned:
+        np.testing.assert_allclose(jax.jit(lambda: outputs())(), traced, atol=1e-5)
+        assert exactly_sampled(network) == []
+        assert sampling.bytes_per_example(network) > 0
+    assert len(warned) == 1

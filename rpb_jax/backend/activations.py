@@ -1,0 +1,189 @@
+"""Runs a network's traced program, sampling activations in place of weights where that is exact."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from rpb_jax.backend import cpu_kernels, exactness, noise, products
+from rpb_jax.backend import program as programs
+from rpb_jax.backend.program import Program, Values, Variable
+from rpb_jax.backend.protocols import Network
+from rpb_jax.backend.trees import PyTree
+
+# Examples with their own weights share no work. On a CPU, past this size, they go through those
+# layers one by one, in the cache.
+_ONE_BY_ONE_BYTES = 64 * 2**10
+
+# The means and the standard deviations of independent normal weights.
+Factors = tuple[PyTree, PyTree]
+
+
+class Outputs(NamedTuple):
+    """Sampled outputs, with the Gaussian that the last layer drew them from, where it did."""
+
+    values: jax.Array
+    mean: jax.Array | None = None
+    std: jax.Array | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The network's program for one example, and how each random leaf enters it.
+
+    Attributes:
+      program: Takes the random leaves, then the frozen ones, then the example.
+      leaves: The program's variables for the random leaves.
+      products: The matrix products whose results are sampled, by their index in the program.
+    """
+
+    program: Program
+    leaves: tuple[Variable, ...]
+    products: dict[int, exactness.ExactProduct]
+
+    @classmethod
+    def of(cls, network: Network, *, sample_activations: bool = True) -> "Layout":
+        """Traces the network. Without `sample_activations`, every leaf is drawn."""
+        program = programs.trace(network.apply_parts, network.mean, network.frozen, network.example)
+        leaves = program.inputs[: len(jax.tree.leaves(network.mean))]
+        exact = exactness.exact_products(program, leaves) if sample_activations else {}
+        return cls(program, leaves, exact)
+
+    @property
+    def drawn(self) -> list[int]:
+        """The leaves that are drawn weight by weight."""
+        undrawn = {product.leaf for product in self.products.values()}
+        return [leaf for leaf in range(len(self.leaves)) if leaf not in undrawn]
+
+    @property
+    def first_product(self) -> int:
+        """Where examples begin to share matrix products."""
+        return min(self.products, default=len(self.program.operations))
+
+    def fixed_values(self, network: Network) -> Values:
+        """The program's constants and the network's frozen arrays."""
+        frozen = self.program.inputs[len(self.leaves) : -1]
+        return self.program.constants | dict(
+            zip(frozen, jax.tree.leaves(network.frozen), strict=True)
+        )
+
+    def drawn_values(self, weights: list[jax.Array]) -> Values:
+        """One draw of the leaves in `drawn`, by their variables."""
+        return {self.leaves[leaf]: w for leaf, w in zip(self.drawn, weights, strict=True)}
+
+    def bytes_per_example(self, stop: int | None = None) -> int:
+        """An upper estimate of the memory for one example, in the operations before `stop`."""
+        results = [out for op in self.program.operations[:stop] for out in op.outvars]
+        drawn = [self.leaves[leaf] for leaf in self.drawn]
+        return 4 * sum(map(exactness.size_of, [*results, *drawn, self.program.inputs[-1]]))
+
+
+def fresh_outputs(
+    keys: jax.Array, network: Network, factors: Factors, x: jax.Array, platform: str, layout: Layout
+) -> jax.Array:
+    """Independent classifiers' outputs; NaN where float32 cannot hold a product's variance."""
+    sampler = _Sampler(layout, factors, noise.STANDARD_ROUNDS)
+    program, cut = layout.program, layout.first_product
+    fixed = layout.fixed_values(network)
+    later = [var for op in program.operations[cut:] for var in op.invars] + [program.output]
+    needed = list(dict.fromkeys(var for var in later if not programs.is_literal(var)))
+    handed_on: list[Variable] = []
+
+    def before_products(
+        key: jax.Array, drawn: list[jax.Array], example: jax.Array
+    ) -> list[jax.Array]:
+        values = fixed | layout.drawn_values(drawn) | {program.inputs[-1]: example}
+        sampler.run(key, values, range(cut))
+        handed_on[:] = [var for var in needed if var in values and var not in fixed]
+        return [values[var] for var in handed_on]
+
+    def from_products(key: jax.Array, handed: list[jax.Array]) -> jax.Array:
+        values = fixed | dict(zip(handed_on, handed, strict=True))
+        sampled = sampler.run(key, values, range(cut, len(program.operations)))
+        # At the end, because a comparison inside the model would swallow a NaN.
+        trusted = jnp.all(jnp.array([moments.trusted for moments, _ in sampled], bool))
+        return jnp.where(trusted, programs.read(values, program.output), jnp.nan)
+
+    rows = (keys, jax.vmap(sampler.draw)(keys), x)
+    if platform == "cpu" and layout.bytes_per_example(cut) > _ONE_BY_ONE_BYTES:
+        handed = lax.map(lambda row: before_products(*row), rows)
+    else:
+        handed = jax.vmap(before_products)(*rows)
+    return jax.vmap(from_products)(keys, handed)
+
+
+def training_outputs(
+    key: jax.Array,
+    network: Network,
+    factors: Factors,
+    x: jax.Array,
+    rows: jax.Array,
+    platform: str,
+    layout: Layout,
+) -> Outputs:
+    """Outputs for which activations are sampled row by row, and other weights drawn once."""
+    sampler = _Sampler(layout, factors, noise.TRAINING_ROUNDS)
+    program = layout.program
+    shared = layout.fixed_values(network) | layout.drawn_values(sampler.draw(key))
+    last = max(layout.products, default=None)
+    last_is_gaussian = last is not None and exactness.gives_outputs(program, last, layout.leaves)
+
+    def one(row: jax.Array, example: jax.Array) -> jax.Array:
+        values = shared | {program.inputs[-1]: example}
+        sampled = sampler.run(jax.random.fold_in(key, row), values, range(len(program.operations)))
+        outputs = programs.read(values, program.output)
+        if not last_is_gaussian:
+            return outputs[None]
+        moments, standard = sampled[-1]
+        std = (moments.std * moments.unit).reshape(outputs.shape)
+        return jnp.stack([outputs, outputs - std * standard.reshape(outputs.shape), std])
+
+    stacked = programs.call(cpu_kernels.rules_for(platform), jax.vmap(one), rows, x)
+    return Outputs(*jnp.moveaxis(stacked, 1, 0))
+
+
+class _Sampler:
+    """Runs a layout's operations on one example."""
+
+    def __init__(self, layout: Layout, factors: Factors, rounds: int) -> None:
+        self._layout, self._rounds = layout, rounds
+        self._means, self._stds = map(jax.tree.leaves, factors)
+        self._skipped = {i for product in layout.products.values() for i in product.rearrangements}
+
+    def draw(self, key: jax.Array) -> list[jax.Array]:
+        """One draw of the leaves that are drawn weight by weight."""
+        return [
+            self._means[leaf]
+            + self._stds[leaf] * noise.for_leaf(key, leaf, self._means[leaf].shape, self._rounds)
+            for leaf in self._layout.drawn
+        ]
+
+    def run(
+        self, key: jax.Array, values: Values, indices: Iterable[int]
+    ) -> list[tuple[products.Moments, jax.Array]]:
+        """Adds the results to `values`. Returns each sampled product's moments and noise."""
+        operations = self._layout.program.operations
+        sampled = []
+        for index in indices:
+            if index in self._skipped:
+                continue
+            if (product := self._layout.products.get(index)) is None:
+                programs.run([operations[index]], values, {})
+                continue
+            moments = self._moments(index, values)
+            standard = noise.for_leaf(key, product.leaf, moments.mean.shape, self._rounds)
+            values[operations[index].outvars[0]] = moments.sample(standard)
+            sampled.append((moments, standard))
+        return sampled
+
+    def _moments(self, index: int, values: Values) -> products.Moments:
+        operations, product = self._layout.program.operations, self._layout.products[index]
+        mean, std = self._means[product.leaf], self._stds[product.leaf]
+        for rearrangement in product.rearrangements:
+            (mean,), (std,) = (programs.bind(operations[rearrangement], a) for a in (mean, std))
+        inputs = jnp.asarray(programs.read(values, operations[index].invars[1 - product.side]))
+        axes = operations[index].params["dimension_numbers"]
+        return products.moments(inputs, mean, std, product.side, axes)
