@@ -129,7 +129,7 @@ def training_outputs(
     program = layout.program
     shared = layout.fixed_values(network) | layout.drawn_values(sampler.draw(key))
     last = max(layout.products, default=None)
-    last_is_gaussian = last is not None and exactness.gives_outputs(program, last, layout.leaves)
+    last_is_gaussian = last is not None and exactness.gives_outputs(program, last)
 
     def one(row: jax.Array, example: jax.Array) -> jax.Array:
         values = shared | {program.inputs[-1]: example}
