@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rpb_jax.data import limits
-from rpb_jax.data.labels import Label, as_labels
+from rpb_jax.data.labels import Coded, Label, as_labels
 from rpb_jax.data.messages import refusing
 from rpb_jax.data.table import FLOAT32_MAX, Table
 from rpb_jax.errors import RpbError
@@ -29,6 +29,11 @@ class Dataset:
       y_test: Test labels, or None.
       classes: The classes, if the data set defines them.
       pixel_moments: The published mean and standard deviation of pixels scaled to [0, 1], if any.
+      groups: The group of each row, if several rows come from one patient, customer or the like.
+      groups_test: The group of each test row, or None.
+      group_column: What the groups are called, or None.
+      subgroups: For each subgroup column, the value of each row.
+      read_options: The `ReadOptions` that it was read with.
     """
 
     name: str
@@ -38,6 +43,11 @@ class Dataset:
     y_test: np.ndarray | None = None
     classes: tuple[Label, ...] | None = None
     pixel_moments: tuple[float, float] | None = None
+    groups: Coded | None = None
+    groups_test: Coded | None = None
+    group_column: str | None = None
+    subgroups: Mapping[str, Coded] = dataclasses.field(default_factory=dict)
+    read_options: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def __repr__(self) -> str:
         n_test = 0 if self.y_test is None else len(self.y_test)

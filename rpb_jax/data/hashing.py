@@ -3,13 +3,13 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from rpb_jax.data import limits
 from rpb_jax.data.dataset import Dataset, Inputs
-from rpb_jax.data.labels import label_key
+from rpb_jax.data.labels import Coded, label_key
 from rpb_jax.data.table import Table
 
 
@@ -25,6 +25,19 @@ def fingerprint(x: Inputs, y: np.ndarray) -> str:
             digest.update(np.ascontiguousarray(x[rows], x.dtype.newbyteorder("<")).tobytes())
     digest.update(_label_words(y).tobytes())
     return digest.hexdigest()
+
+
+def with_columns(digest: str, columns: Mapping[str, Coded]) -> str:
+    """A fingerprint that also covers columns that are no inputs, such as the groups."""
+    for name, column in sorted(columns.items()):
+        start = json.dumps([digest, name]).encode()
+        digest = hashlib.sha256(start + value_hashes(column)[column.codes].tobytes()).hexdigest()
+    return digest
+
+
+def value_hashes(column: Coded) -> np.ndarray:
+    """A uint64 for each different value, by which groups are recognised in other data."""
+    return _text_words(map(label_key, column.values))
 
 
 def row_hashes(dataset: Dataset) -> np.ndarray:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,13 @@ Label = bool | int | float | str
 _WHOLE_NUMBER = re.compile(r"([+-]?(?:0|[1-9][0-9]{0,99}))(?:\.0*)?")
 _TRUTH_VALUES = {"true": True, "false": False}
 _MOST_FRACTIONAL_CLASSES = 50
+
+
+class Coded(NamedTuple):
+    """A column as its different values and, for each row, the position of its value among them."""
+
+    values: tuple[Any, ...]
+    codes: np.ndarray
 
 
 def label_from_text(text: str) -> Label:

@@ -19,6 +19,8 @@ class ReadOptions:
     label_column: str | None = _option("A table's column of labels (default: label).")
     ignore_columns: str | None = _option("Comma-separated columns that the model must not see.")
     categorical_columns: str | None = _option("Comma-separated columns whose numbers are codes.")
+    group_column: str | None = _option("The column that says whose row it is, if some have many.")
+    subgroup_columns: str | None = _option("Comma-separated columns whose values get own claims.")
     missing: str | None = _option("Comma-separated texts that mark a gap (default: NA, ?, ...).")
     delimiter: str | None = _option("The character between cells, or 'tab' (default: detected).")
     decimal: str | None = _option("The decimal mark, '.' or ',' (default: read from each cell).")

@@ -2,38 +2,44 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from rpb_jax.data import hashing, labels
+from rpb_jax.data import hashing, labels, shuffling, suspicions
 from rpb_jax.data.dataset import Dataset
-from rpb_jax.data.encoding.arrays import ArrayEncoding, is_image_array
-from rpb_jax.data.encoding.encoder import Encoder, Encoding, Examples
+from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding, is_image_array
+from rpb_jax.data.encoding.encoder import FORMAT_VERSION, Encoder, Encoding, Examples
 from rpb_jax.data.encoding.tables import TableEncoding
-from rpb_jax.data.messages import quote, warn
-from rpb_jax.data.table import Table
+from rpb_jax.data.labels import Coded
+from rpb_jax.data.messages import listing, quote
+from rpb_jax.data.shuffling import Units
+from rpb_jax.data.table import Table, column_key
 from rpb_jax.errors import RpbError
-
-_MANY_DUPLICATES = 0.1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sample:
     """A shuffled data set with its frozen preprocessing, as `prepare` returns it.
 
+    A unit is what was drawn independently: a row or, with groups, a group of rows.
+
     Attributes:
       name: The data set's name.
       seed: The seed of the shuffle.
-      train: The shuffled examples.
-      test: The test examples in their own order, or None.
-      n_reserved: The encoder was fitted on this many first examples of `train`. A stage may train
-        on them; none may be evaluated on them.
+      train: One example for each shuffled unit. For a group it is one fixed random row.
+      test: The test examples in their own order (with groups, one row of each), or None.
+      n_reserved: The encoder was fitted on this many first units. A stage may train on them; none
+        may be evaluated on them.
       encoder: The preprocessing.
       fingerprint: The SHA-256 of the parsed training examples in their source's order.
       test_fingerprint: That of the test examples, or None.
       assumptions: What a certificate takes for granted about labels and preprocessing.
+      format_version: The format of the run, which decides how the units were shuffled.
+      group_column: What the groups are called, or None.
+      subgroups: For each subgroup column, its values as texts and the index of the value at each
+        position of `train`.
     """
 
     name: str
@@ -45,6 +51,21 @@ class Sample:
     fingerprint: str
     test_fingerprint: str | None
     assumptions: tuple[str, ...]
+    format_version: int = FORMAT_VERSION
+    group_column: str | None = None
+    subgroups: Mapping[str, Coded] = dataclasses.field(default_factory=dict)
+    _grouped: tuple[Examples, Units] | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def rows(self) -> Examples:
+        """Every row, unit after unit, for training. Without groups it is `train`."""
+        return self.train if self._grouped is None else self._grouped[0]
+
+    def rows_before(self, position: int) -> int:
+        """How many of `rows` belong to the first `position` units."""
+        if self._grouped is None:
+            return min(position, len(self.train))
+        return self._grouped[1].rows_before(position)
 
 
 def prepare(
@@ -54,71 +75,121 @@ def prepare(
     classes: Sequence[Any] | None = None,
     scaling: str = "auto",
     regression: bool = False,
+    n_reserved: int | None = None,
+    bins: int = 0,
+    format_version: int = FORMAT_VERSION,
+    encoder: Encoder | None = None,
 ) -> Sample:
     """Shuffles a data set and fits its preprocessing on a reserved first slice.
 
     Args:
       dataset: From `load` or `from_arrays`.
-      seed: The shuffle depends on this and the number of examples alone.
+      seed: The shuffle depends on this and on the fingerprint of the whole data set.
       classes: The possible labels. By default those that the data set defines, or else those
         that occur among the training examples.
       scaling: "auto" scales uint8 images by constants and standardises other arrays; "none"
         leaves arrays as they are. Tables are encoded in the same way under both.
       regression: Keep the labels as float32 numbers; there are no classes.
+      n_reserved: Fit on this many first units. By default √(6n) of n, and at most a fifth.
+      bins: If above 0, each column of numbers, in a table or in a 2-D array under "auto", is also
+        cut into up to this many ranges.
+      format_version: 1 shuffles and encodes as runs of that format did, to measure them again.
+      encoder: Use this one, which was fitted on other data, and reserve nothing.
     """
-    if scaling not in ("auto", "none"):
+    if not isinstance(dataset, Dataset):
+        raise RpbError(f"prepare takes a Dataset, not {quote(dataset)}: use load or from_arrays.")
+    if not isinstance(scaling, str) or scaling not in ("auto", "none"):
         raise RpbError(f"--scaling must be 'auto' or 'none', not {quote(scaling)}.")
-    if not isinstance(seed, int | np.integer) or seed < 0:
-        raise RpbError(f"--seed must be a whole number from 0 up, not {quote(seed)}.")
     if regression and classes is not None:
         raise RpbError("A regression has no classes: declare none.")
+    if not isinstance(encoder, Encoder | None):
+        raise RpbError(f"encoder must be an Encoder, not {quote(encoder)}.")
+    seed, bins = _whole_number(seed, "--seed", 0), _whole_number(bins, "bins", 0)
+    format_version = _whole_number(format_version, "format_version", 1, FORMAT_VERSION)
 
-    order = _permutation(int(seed), len(dataset.y))
-    encoding, n_reserved, about_inputs = _choose_encoding(dataset, order, scaling)
-    chosen, about_labels = (None, ()) if regression else _choose_classes(dataset, classes)
-    encoder = Encoder(encoding, chosen)
-    train = encoder.examples(dataset.x, dataset.y, order)
-    test, test_fingerprint = None, None
-    if dataset.x_test is not None and dataset.y_test is not None:
-        try:
-            test = encoder.examples(dataset.x_test, dataset.y_test)
-        except RpbError as error:
-            raise RpbError(f"In the test set: {error}") from error
-        test_fingerprint = hashing.fingerprint(dataset.x_test, dataset.y_test)
-    _warn_of_duplicates(dataset)
-    if isinstance(dataset.x, Table):
-        _warn_of_row_counters(dataset.x)
+    suspicions.warn_once(dataset)
+    fingerprint = _fingerprint(dataset)
+    units = _shuffled(dataset, seed, fingerprint, format_version)
+    assumptions: tuple[str, ...] = ()
+    if encoder is None:
+        n_reserved = _reserved_count(n_reserved, len(units))
+        encoding, n_reserved, about_inputs = _choose_encoding(
+            dataset, units, n_reserved, scaling, bins
+        )
+        chosen, about_labels = (None, ()) if regression else _choose_classes(dataset, classes)
+        encoder = Encoder(encoding, chosen, format_version, dict(dataset.read_options))
+        assumptions = (*about_labels, about_inputs)
+    else:
+        n_reserved = 0
+    rows = encoder.examples(dataset.x, dataset.y, units.rows)
+    test, test_fingerprint = _test_examples(dataset, encoder, seed)
     return Sample(
         name=dataset.name,
-        seed=int(seed),
-        train=train,
+        seed=seed,
+        train=rows if units.starts is None else rows.at(units.starts[:-1]),
         test=test,
         n_reserved=n_reserved,
         encoder=encoder,
-        fingerprint=hashing.fingerprint(dataset.x, dataset.y),
+        fingerprint=fingerprint,
         test_fingerprint=test_fingerprint,
-        assumptions=(*about_labels, about_inputs),
+        assumptions=(*assumptions, *_about_groups(dataset, units)),
+        format_version=format_version,
+        group_column=dataset.group_column,
+        subgroups={
+            name: Coded(values, codes[units.representatives])
+            for name, (values, codes) in dataset.subgroups.items()
+        },
+        _grouped=None if units.starts is None else (rows, units),
     )
 
 
-def _permutation(seed: int, n: int) -> np.ndarray:
-    # NumPy keeps the raw stream the same in every version, unlike that of `Generator.permutation`.
-    return np.argsort(np.random.PCG64(seed).random_raw(n), kind="stable")
+def _whole_number(value: object, name: str, least: int, most: int | None = None) -> int:
+    if isinstance(value, int | np.integer) and least <= value and (most is None or value <= most):
+        return int(value)
+    span = f"from {least} up" if most is None else f"from {least} to {most:,}"
+    raise RpbError(f"{name} must be a whole number {span}, not {quote(value)}.")
+
+
+def _reserved_count(asked: int | None, n: int) -> int:
+    if asked is None:
+        return max(1, min(math.isqrt(6 * n), n // 5))
+    return _whole_number(asked, "n_reserved", 1, n)
+
+
+def _fingerprint(dataset: Dataset) -> str:
+    # A subgroup column that is an input is covered already, so asking about it changes no model.
+    inputs = dataset.x.columns if isinstance(dataset.x, Table) else ()
+    others = {
+        f"subgroup {column_key(name)}": column
+        for name, column in dataset.subgroups.items()
+        if column_key(name) not in inputs
+    }
+    if dataset.groups is not None:
+        others["groups"] = dataset.groups
+    return hashing.with_columns(hashing.fingerprint(dataset.x, dataset.y), others)
+
+
+def _shuffled(dataset: Dataset, seed: int, fingerprint: str, format_version: int) -> Units:
+    if format_version == 1:
+        if dataset.groups is not None or dataset.subgroups:
+            raise RpbError("A run of format 1 has no groups or subgroups: start a new run.")
+        return Units(shuffling.format_1_permutation(len(dataset.y), seed))
+    if dataset.groups is None:
+        return Units(shuffling.permutation(len(dataset.y), seed, fingerprint))
+    return shuffling.shuffled_groups(dataset.groups.codes, seed, fingerprint)
 
 
 def _choose_encoding(
-    dataset: Dataset, order: np.ndarray, scaling: str
+    dataset: Dataset, units: Units, n_reserved: int, scaling: str, bins: int
 ) -> tuple[Encoding, int, str]:
-    """The encoding, how many rows it was fitted on, and a sentence that says so."""
+    """The encoding, how many units it was fitted on, and a sentence that says so."""
     x = dataset.x
-    n_reserved = max(1, min(math.isqrt(6 * len(order)), len(order) // 5))
-    reserved = order[:n_reserved]
-    fitted = (
-        f"fitted on the first {n_reserved:,} shuffled examples, on which no stage is evaluated."
-    )
+    reserved = units.rows[: units.rows_before(n_reserved)]
+    unit = "examples" if dataset.groups is None else "groups"
+    fitted = f"fitted on the first {n_reserved:,} shuffled {unit}, on which no stage is evaluated."
     if isinstance(x, Table):
         sentence = f"Column types, scaling, categories and the filling of gaps were {fitted}"
-        return TableEncoding.fit(x, reserved), n_reserved, sentence
+        return TableEncoding.fit(x, reserved, bins), n_reserved, sentence
     if scaling == "none":
         sentence = "The inputs are used as given; nothing in their making was fitted on this data."
         return ArrayEncoding.unscaled(x), 0, sentence
@@ -129,7 +200,10 @@ def _choose_encoding(
             "taken as fixed beforehand."
         )
         return ArrayEncoding.pixels(x, mean, std), 0, sentence
-    return ArrayEncoding.fit(x, reserved), n_reserved, f"The inputs' scaling was {fitted}"
+    sentence = f"The inputs' scaling was {fitted}"
+    if bins and x.ndim == 2:
+        return MatrixEncoding.fit(x, reserved, bins), n_reserved, sentence
+    return ArrayEncoding.fit(x, reserved), n_reserved, sentence
 
 
 def _choose_classes(
@@ -146,23 +220,35 @@ def _choose_classes(
     return classes, (f"The {len(classes):,} classes {origin}.",)
 
 
-def _warn_of_duplicates(dataset: Dataset) -> None:
-    n = len(dataset.y)
-    repeats = n - len(np.unique(hashing.row_hashes(dataset)))
-    if repeats > max(2, _MANY_DUPLICATES * n):
-        warn(
-            f"{repeats:,} of {n:,} examples repeat another one exactly. If they are copies (from "
-            "oversampling or a join, say), the examples are not independent and the certificate "
-            "is void."
+def _test_examples(
+    dataset: Dataset, encoder: Encoder, seed: int
+) -> tuple[Examples | None, str | None]:
+    """The test examples and their fingerprint."""
+    if dataset.x_test is None or dataset.y_test is None:
+        return None, None
+    try:
+        test = encoder.examples(dataset.x_test, dataset.y_test)
+    except RpbError as error:
+        raise RpbError(f"In the test set: {error}") from error
+    fingerprint = hashing.fingerprint(dataset.x_test, dataset.y_test)
+    if dataset.groups_test is None:
+        return test, fingerprint
+    fingerprint = hashing.with_columns(fingerprint, {"groups": dataset.groups_test})
+    units = shuffling.shuffled_groups(dataset.groups_test.codes, seed, fingerprint)
+    return test.at(np.sort(units.representatives)), fingerprint
+
+
+def _about_groups(dataset: Dataset, units: Units) -> list[str]:
+    sentences = []
+    if dataset.groups is not None:
+        sentences.append(
+            f"The {len(units.rows):,} rows form {len(units):,} groups by "
+            f"{dataset.group_column!r}, and the groups are taken as independent. What is certified "
+            "is the error on a random row of a new group, every group weighing the same."
         )
-
-
-def _warn_of_row_counters(table: Table) -> None:
-    for column in table.columns.values():
-        if len(table) >= 50 and np.array_equal(
-            column.numbers, column.numbers[0] + np.arange(len(table))
-        ):
-            warn(
-                f"Column {column.name!r} counts the rows. In a sorted file it gives away the "
-                "label, which it will not do for new examples: pass --ignore_columns."
-            )
+    if dataset.subgroups:
+        sentences.append(
+            f"The subgroups of {listing(dataset.subgroups)} were read from the training examples "
+            "and are taken as known beforehand."
+        )
+    return sentences

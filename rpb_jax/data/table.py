@@ -43,6 +43,10 @@ class Column:
     texts: tuple[str, ...]
     declared_categorical: bool = False
 
+    @classmethod
+    def of_numbers(cls, name: str, numbers: np.ndarray) -> Self:
+        return cls(name, numbers, np.full(len(numbers), -1, np.int32), ())
+
     def with_gaps(self, markers: Sequence[str]) -> Self:
         """The column with gaps in place of the markers; -999 also stands for -999.0."""
         numbers, codes = self.numbers, self.codes

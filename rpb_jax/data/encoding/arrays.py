@@ -3,19 +3,20 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
+import msgspec
 import numpy as np
 
 from rpb_jax.data import limits
 from rpb_jax.data.dataset import Inputs, check_finite
-from rpb_jax.data.encoding import stored
+from rpb_jax.data.encoding.features import StoredColumns, side_by_side
+from rpb_jax.data.encoding.numbers import NumericFeature, fit_numeric, numeric_from_json
+from rpb_jax.data.encoding.restoring import Count, Finite, Scale, damaged, plain, restored
 from rpb_jax.data.encoding.standardizing import fit_moments, standardize
 from rpb_jax.data.messages import warn
-from rpb_jax.data.table import Table
+from rpb_jax.data.table import Column, Table
 from rpb_jax.errors import RpbError
-
-KINDS = ("floats", "integers", "pixels", "standardized")
 
 
 def is_image_array(x: np.ndarray) -> bool:
@@ -29,10 +30,10 @@ class ArrayEncoding:
     Pixels have one mean and scale; standardized arrays have one for each entry of the last axis.
     """
 
-    kind: str
-    shape: tuple[int, ...]
-    mean: tuple[float, ...] = ()
-    scale: tuple[float, ...] = ()
+    kind: Literal["floats", "integers", "pixels", "standardized"]
+    shape: Annotated[tuple[Count, ...], msgspec.Meta(min_length=1)]
+    mean: tuple[Finite, ...] = ()
+    scale: tuple[Scale, ...] = ()
 
     @classmethod
     def unscaled(cls, x: np.ndarray) -> Self:
@@ -101,18 +102,48 @@ class ArrayEncoding:
         return encoded
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "kind": self.kind,
-            "shape": list(self.shape),
-            "mean": list(self.mean),
-            "scale": list(self.scale),
-        }
+        return plain(self)
 
     @classmethod
     def from_json(cls, record: object) -> Self:
-        kind = stored.field(record, "kind", lambda kind: kind in KINDS)
-        shape = stored.field(record, "shape", lambda s: s and stored.list_of(stored.is_count)(s))
-        length = {"pixels": 1, "standardized": shape[-1]}.get(kind, 0)
-        mean = stored.field(record, "mean", stored.list_of(stored.is_number, length))
-        scale = stored.field(record, "scale", stored.list_of(stored.is_scale, length))
-        return cls(kind, tuple(shape), tuple(map(float, mean)), tuple(map(float, scale)))
+        encoding = restored(record, cls)
+        length = {"pixels": 1, "standardized": encoding.shape[-1]}.get(encoding.kind, 0)
+        if not len(encoding.mean) == len(encoding.scale) == length:
+            raise damaged(f"`mean` and `scale` must have {length} entries")
+        return encoding
+
+
+@dataclasses.dataclass(frozen=True)
+class MatrixEncoding:
+    """Each column of a 2-D array, encoded like a table's column of numbers."""
+
+    features: tuple[NumericFeature, ...]
+
+    @classmethod
+    def fit(cls, x: np.ndarray, rows: np.ndarray, bins: int) -> Self:
+        columns = enumerate(np.asarray(x[rows]).T)
+        return cls(tuple(fit_numeric(str(i), c.astype(np.float64), bins) for i, c in columns))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (sum(feature.width for feature in self.features),)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(np.float32)
+
+    def checked(self, x: Inputs, where: str) -> np.ndarray:
+        return ArrayEncoding("standardized", (len(self.features),)).checked(x, where)
+
+    def encode(self, x: Inputs, rows: np.ndarray) -> np.ndarray:
+        assert not isinstance(x, Table)
+        numbers = np.asarray(x[rows], np.float64).reshape(len(rows), len(self.features))
+        columns = (Column.of_numbers(str(i), column) for i, column in enumerate(numbers.T))
+        return side_by_side(self.features, columns, np.arange(len(rows)))
+
+    def to_json(self) -> dict[str, Any]:
+        return {"kind": "matrix", "columns": [feature.to_json() for feature in self.features]}
+
+    @classmethod
+    def from_json(cls, record: object) -> Self:
+        return cls(tuple(map(numeric_from_json, restored(record, StoredColumns).columns)))

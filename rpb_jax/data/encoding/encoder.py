@@ -1,20 +1,35 @@
 """The frozen map from raw examples to what a model takes, and examples seen through it."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from rpb_jax.data import labels
 from rpb_jax.data.dataset import Inputs, as_inputs
-from rpb_jax.data.encoding import stored
-from rpb_jax.data.encoding.arrays import ArrayEncoding
+from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding
+from rpb_jax.data.encoding.restoring import Count, restored
 from rpb_jax.data.encoding.tables import TableEncoding
 from rpb_jax.errors import RpbError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
-Encoding = ArrayEncoding | TableEncoding
+Encoding = ArrayEncoding | MatrixEncoding | TableEncoding
+# By the "kind" in their JSON form; the other kinds are those of `ArrayEncoding`.
+_ENCODINGS: dict[str, type[Encoding]] = {"matrix": MatrixEncoding, "table": TableEncoding}
+
+
+@dataclasses.dataclass(frozen=True)
+class _StoredVersion:
+    format_version: Count
+
+
+@dataclasses.dataclass(frozen=True)
+class _StoredEncoder:
+    inputs: dict[str, Any]
+    classes: list[Any] | None
+    read_options: dict[str, str] = dataclasses.field(default_factory=dict)
+    label_dtype: Literal["float16", "float32"] | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -40,6 +55,19 @@ class Examples:
     def input_dtype(self) -> np.dtype:
         return self._encoding.dtype
 
+    @property
+    def labels(self) -> np.ndarray:
+        """The encoded label at each position."""
+        return self._y[self._order]
+
+    def first(self, n: int) -> Self:
+        """The examples at the first n positions."""
+        return self.at(np.arange(min(n, len(self))))
+
+    def at(self, positions: np.ndarray) -> Self:
+        """The examples at a vector of positions, not yet encoded."""
+        return dataclasses.replace(self, _order=self._order[positions])
+
     def take(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The encoded inputs and labels at a vector of positions."""
         rows = self._order[positions]
@@ -54,10 +82,29 @@ class Encoder:
 
     Attributes:
       classes: The user's labels in the order of the model's outputs; None for a regression.
+      format_version: That of the run. Format 1 reads tables and labels as it did when released.
+      read_options: The `ReadOptions` that the training data was read with. They describe a file,
+        not the encoding, so two encoders that differ only in them are equal.
     """
 
     _encoding: Encoding = dataclasses.field(repr=False)
     classes: tuple[labels.Label, ...] | None
+    format_version: int = FORMAT_VERSION
+    read_options: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
+    # Set for labels in a narrow float type, so that predictions compare equal to them.
+    _label_dtype: str | None = dataclasses.field(default=None, compare=False, repr=False)
+
+    @property
+    def columns(self) -> tuple[str, ...] | None:
+        """The names of a table's input columns, in lower case; None for arrays."""
+        if not isinstance(self._encoding, TableEncoding):
+            return None
+        return tuple(feature.name for feature in self._encoding.features)
+
+    @property
+    def label_column(self) -> str | None:
+        """The name of the labels' column, if they came from a table file."""
+        return self.read_options.get("label_column")
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -87,7 +134,7 @@ class Encoder:
             return indices
         if indices.dtype.kind not in "iu" or np.any((indices < 0) | (indices >= len(self.classes))):
             raise RpbError(f"Class indices must be integers from 0 to {len(self.classes) - 1}.")
-        return labels.label_array(self.classes)[indices]
+        return np.asarray(labels.label_array(self.classes), self._label_dtype)[indices]
 
     def examples(self, raw_x: Any, raw_y: Any = None, order: Any = None) -> Examples:
         """Checks raw rows now and encodes them when they are taken.
@@ -111,24 +158,26 @@ class Encoder:
 
     def to_json(self) -> dict[str, Any]:
         """Plain data for `json.dumps`, in a format that every later release reads."""
-        return {
-            "format_version": FORMAT_VERSION,
+        record = {
+            "format_version": self.format_version,
             "inputs": self._encoding.to_json(),
             "classes": None if self.classes is None else list(self.classes),
         }
+        if self.format_version == 1:
+            return record
+        return record | {"read_options": dict(self.read_options), "label_dtype": self._label_dtype}
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> Self:
         """Restores an encoder from the result of `to_json`, and refuses a damaged one."""
-        version = stored.field(record, "format_version", stored.is_count)
+        version = restored(record, _StoredVersion).format_version
         if version > FORMAT_VERSION:
             raise RpbError(
                 f"The stored encoder has format {version}, and this release reads up to "
                 f"{FORMAT_VERSION}: upgrade rpb_jax."
             )
-        inputs = stored.field(record, "inputs", lambda value: isinstance(value, dict))
-        kind = TableEncoding if inputs.get("kind") == "table" else ArrayEncoding
-        classes = stored.field(record, "classes", lambda c: c is None or isinstance(c, list))
-        return cls(
-            kind.from_json(inputs), None if classes is None else labels.checked_classes(classes)
-        )
+        stored = restored(record, _StoredEncoder)
+        kind = _ENCODINGS.get(str(stored.inputs.get("kind")), ArrayEncoding)
+        classes = None if stored.classes is None else labels.checked_classes(stored.classes)
+        encoding = kind.from_json(stored.inputs)
+        return cls(encoding, classes, version, stored.read_options, stored.label_dtype)

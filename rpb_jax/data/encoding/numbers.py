@@ -1,9 +1,11 @@
 """How a column of numbers becomes a model's inputs."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
+from rpb_jax.data.encoding.restoring import Finite, Scale, plain, restored
 from rpb_jax.data.encoding.standardizing import fit_moments, standardize
 from rpb_jax.data.table import Column
 
@@ -14,8 +16,8 @@ class NumericFeature:
 
     name: str
     marks_gaps: bool
-    mean: float
-    scale: float
+    mean: Finite
+    scale: Scale
 
     @property
     def width(self) -> int:
@@ -27,8 +29,15 @@ class NumericFeature:
         if self.marks_gaps:
             out[:, 1] = np.isnan(numbers)
 
+    def to_json(self) -> dict[str, Any]:
+        return plain(self)
 
-def fit_numeric(name: str, numbers: np.ndarray) -> NumericFeature:
+
+def numeric_from_json(record: object) -> NumericFeature:
+    return restored(record, NumericFeature)
+
+
+def fit_numeric(name: str, numbers: np.ndarray, bins: int = 0) -> NumericFeature:
     """The feature for these values of a column. NaN is a gap."""
     mean, scale = fit_moments(lambda: [numbers[:, None]])
     return NumericFeature(name, bool(np.isnan(numbers).any()), float(mean[0]), float(scale[0]))

@@ -8,8 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from rpb_jax.data.dataset import Inputs
-from rpb_jax.data.encoding import stored
-from rpb_jax.data.encoding.numbers import NumericFeature, fit_numeric
+from rpb_jax.data.encoding.features import Feature, StoredColumns, side_by_side
+from rpb_jax.data.encoding.numbers import fit_numeric, numeric_from_json
+from rpb_jax.data.encoding.restoring import plain, restored
 from rpb_jax.data.messages import listing, quote, warn
 from rpb_jax.data.table import Column, Table
 from rpb_jax.errors import RpbError
@@ -40,17 +41,17 @@ class CategoricalFeature:
         slots = [gap if v is None else exact.get(v, folded.get(v.casefold(), -1)) for v in values]
         out[:] = np.array(slots, int)[which, None] == np.arange(self.width)
 
+    def to_json(self) -> dict[str, Any]:
+        return plain(self)
 
-Feature = NumericFeature | CategoricalFeature
 
-
-def _fit_feature(name: str, column: Column, rows: np.ndarray) -> Feature:
+def _fit_feature(name: str, column: Column, rows: np.ndarray, bins: int) -> Feature:
     numbers = column.numbers[rows]
     present = numbers[~np.isnan(numbers)]
     n_texts = int(np.sum(column.codes[rows] >= 0))
     mostly_measured = len(present) > n_texts and len(np.unique(present)) > _MOST_NUMERIC_CODES
     if not column.declared_categorical and (n_texts == 0 or mostly_measured):
-        return fit_numeric(name, numbers)
+        return fit_numeric(name, numbers, bins)
 
     values, which = column.values(rows)
     counts = collections.Counter(value for i in which if (value := values[i]) is not None)
@@ -72,15 +73,10 @@ def _fit_feature(name: str, column: Column, rows: np.ndarray) -> Feature:
     return CategoricalFeature(name, counts.total() < len(rows), kept)
 
 
-def _feature_from_json(record: Any) -> Feature:
-    name = stored.field(record, "name", stored.is_text)
-    marks_gaps = stored.field(record, "marks_gaps", lambda value: isinstance(value, bool))
+def _feature_from_json(record: dict[str, Any]) -> Feature:
     if "categories" in record:
-        categories = stored.field(record, "categories", stored.list_of(stored.is_text))
-        return CategoricalFeature(name, marks_gaps, tuple(categories))
-    mean = stored.field(record, "mean", stored.is_number)
-    scale = stored.field(record, "scale", stored.is_scale)
-    return NumericFeature(name, marks_gaps, float(mean), float(scale))
+        return restored(record, CategoricalFeature)
+    return numeric_from_json(record)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,9 +87,9 @@ class TableEncoding:
     missing: tuple[str, ...] | None
 
     @classmethod
-    def fit(cls, table: Table, rows: np.ndarray) -> Self:
+    def fit(cls, table: Table, rows: np.ndarray, bins: int) -> Self:
         encoding = cls(
-            tuple(_fit_feature(*item, rows) for item in table.columns.items()), table.missing
+            tuple(_fit_feature(*item, rows, bins) for item in table.columns.items()), table.missing
         )
         if encoding.shape == (0,):
             raise RpbError(
@@ -142,26 +138,14 @@ class TableEncoding:
 
     def encode(self, x: Inputs, rows: np.ndarray) -> np.ndarray:
         assert isinstance(x, Table)
-        encoded = np.empty((len(rows), *self.shape), self.dtype)
-        start = 0
-        for feature in self.features:
-            feature.write(x.columns[feature.name], rows, encoded[:, start : start + feature.width])
-            start += feature.width
-        return encoded
+        return side_by_side(self.features, (x.columns[f.name] for f in self.features), rows)
 
     def to_json(self) -> dict[str, Any]:
-        columns = [dataclasses.asdict(feature) for feature in self.features]
-        for column in columns:
-            if "categories" in column:
-                column["categories"] = list(column["categories"])
+        columns = [feature.to_json() for feature in self.features]
         missing = None if self.missing is None else list(self.missing)
         return {"kind": "table", "columns": columns, "missing": missing}
 
     @classmethod
     def from_json(cls, record: object) -> Self:
-        columns = stored.field(record, "columns", lambda value: value and isinstance(value, list))
-        is_texts = stored.list_of(stored.is_text)
-        missing = stored.field(record, "missing", lambda value: value is None or is_texts(value))
-        return cls(
-            tuple(map(_feature_from_json, columns)), None if missing is None else tuple(missing)
-        )
+        stored = restored(record, StoredColumns)
+        return cls(tuple(map(_feature_from_json, stored.columns)), stored.missing)

@@ -1,0 +1,31 @@
+"""Checked reading of the parts of a stored encoder."""
+
+import sys
+from typing import Annotated, TypeVar
+
+import msgspec
+
+from rpb_jax.errors import RpbError
+
+Finite = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+Scale = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
+Count = Annotated[int, msgspec.Meta(gt=0)]
+
+T = TypeVar("T")
+
+
+def damaged(cause: object) -> RpbError:
+    return RpbError(f"The stored encoder is damaged ({cause}): restore the run's files.")
+
+
+def restored(record: object, kind: type[T]) -> T:
+    """Plain JSON data as the dataclass `kind`, checked against its annotations."""
+    try:
+        return msgspec.convert(record, kind)
+    except msgspec.ValidationError as error:
+        raise damaged(error) from error
+
+
+def plain(value: object) -> dict:
+    """A dataclass as plain JSON data, with lists for its tuples."""
+    return msgspec.json.decode(msgspec.json.encode(value))
