@@ -1,0 +1,225 @@
+"""Makes a `Network` of whatever a user gives as a model."""
+
+import dataclasses
+import fnmatch
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from rpb_jax.backend.trees import PyTree, by_path
+from rpb_jax.errors import RpbError
+from rpb_jax.networks import adapters, checks
+from rpb_jax.networks.calling import Call
+from rpb_jax.networks.model import Model
+from rpb_jax.networks.network import Network, partition
+from rpb_jax.networks.packing import Packing
+
+
+class _Shapes(NamedTuple):
+    """What a model must take and give."""
+
+    example: jax.ShapeDtypeStruct
+    packing: Packing | None
+    num_classes: int | None
+
+    @property
+    def input_shape(self) -> Any:
+        """As the model sees it: for several inputs, a tuple or dict of shapes."""
+        if self.packing is None:
+            return self.example.shape
+        return self.packing.arranged([part.shape for part in self.packing.parts])
+
+    def unpack(self, x: jax.Array) -> Any:
+        return x if self.packing is None else self.packing.unpack(x)
+
+
+class _Resolved(NamedTuple):
+    """A model after its factories have been called."""
+
+    model: Model
+    adapted: adapters.Adapted
+    name: str
+    brings_weights: bool
+
+
+def build_network(
+    key: jax.Array,
+    model: Any,
+    input_shape: Sequence[int],
+    num_classes: int | None,
+    input_dtype: Any = np.float32,
+    *,
+    packing: Packing | None = None,
+) -> Network:
+    """Makes a Bayesian network of a model, or refuses it with the reason.
+
+    Args:
+      key: Initialises the weights, unless they come with the model.
+      model: A `Model`, or anything that is the definition of one.
+      input_shape: The shape of one encoded input.
+      num_classes: The number of logits; None for outputs that a custom loss reads.
+      input_dtype: The type of the encoded inputs.
+      packing: The encoder's `packing`, for a model with several inputs.
+    """
+    model = model if isinstance(model, Model) else Model(model)
+    example = jax.ShapeDtypeStruct(tuple(input_shape), np.dtype(input_dtype))
+    shapes = _Shapes(example, packing, num_classes)
+    try:
+        model, adapted, name, brings_weights = _resolve(key, model, shapes)
+        if brings_weights and not model.never_saw_data:
+            raise RpbError(
+                "the model brings its own weights, and the certificate is false if they ever saw "
+                "these examples: declare that they did not with Model(..., never_saw_data=True) "
+                "or --never_saw_data, or pass a factory that draws them from `rngs` or `key`"
+            )
+        params, state = adapted.init(key)
+        mean, frozen = partition(params, _random_paths(params, model.frozen).__contains__)
+        fixed = jax.tree.map(np.asarray, {"params": frozen, "state": state})
+        is_stock = type(model.definition).__module__.startswith("rpb_jax.")
+        network = Network(mean, fixed, adapted, example, name, brings_weights, is_stock, packing)
+        network = _with_logits(network, num_classes).pinned()
+        checks.check(network, gives_logits=num_classes is not None)
+    except RpbError:
+        raise
+    except Exception as error:
+        # The model is the user's code, and may fail in any way.
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise RpbError(
+            f"the model fails on inputs of shape {shapes.input_shape}: {cause}"
+        ) from error
+    return network
+
+
+def required_inputs(model: Model) -> list[str]:
+    """The names of the inputs that a module, its class or an `apply_fn` cannot do without."""
+    definition = model.definition
+    kind = definition if inspect.isclass(definition) else type(definition)
+    if issubclass(kind, nn.Module | nnx.Module):
+        return Call.of_method(kind.__call__).required_inputs
+    if callable(definition) and model.params is not None:
+        return Call.of_function(definition).required_inputs
+    return []
+
+
+def _resolve(key: jax.Array, model: Model, shapes: _Shapes) -> _Resolved:
+    definition, params = model.definition, model.params
+    name = getattr(definition, "__name__", type(definition).__name__)
+    if isinstance(getattr(definition, "__self__", None), nn.Module):
+        # As a bare function, `module.apply` would have its batch statistics trained.
+        definition = definition.__self__ if name == "apply" else definition
+    if isinstance(definition, nn.Module) and definition.scope is not None:
+        definition, variables = definition.unbind()
+        params = variables if params is None else params
+    if isinstance(definition, nn.Module):
+        adapted = adapters.from_linen(definition, params, shapes.example, shapes.unpack)
+        return _Resolved(model, adapted, type(definition).__name__, params is not None)
+    if isinstance(definition, nnx.Module):
+        if params is not None:
+            raise RpbError("an NNX module carries its own weights: leave `params` out")
+        adapted = adapters.from_nnx(lambda _: definition, definition, shapes.unpack)
+        return _Resolved(model, adapted, name, True)
+    if callable(definition) and params is not None:
+        adapted = adapters.from_function(definition, lambda _: params, shapes.unpack)
+        return _Resolved(model, adapted, name, True)
+    if not callable(definition) or any(map(_is_array, jax.tree.leaves(definition))):
+        raise RpbError(
+            f"a model is a Flax module, a function or a factory, not a {name}. For another "
+            "library, pass a function that takes `key` and returns (apply_fn, params)"
+        )
+    return _from_factory(key, model, name, shapes)
+
+
+def _from_factory(key: jax.Array, model: Model, name: str, shapes: _Shapes) -> _Resolved:
+    factory = model.definition
+    # NNX's metaclass hides a class's own signature.
+    wanted = inspect.signature(factory.__init__ if inspect.isclass(factory) else factory).parameters
+
+    def construct(key: jax.Array) -> Any:
+        offered = {
+            "num_classes": shapes.num_classes,
+            "input_shape": shapes.input_shape,
+            "rngs": nnx.Rngs(key),
+        }
+        if "key" in wanted and wanted["key"].default is inspect.Parameter.empty:
+            offered["key"] = key
+        return factory(**{name: value for name, value in offered.items() if name in wanted})
+
+    made = construct(key)
+    if isinstance(made, nnx.Module) and "rngs" in wanted:
+        adapted = adapters.from_nnx(construct, made, shapes.unpack)
+        return _Resolved(model, adapted, type(made).__name__, False)
+    if isinstance(made, tuple) and len(made) == 2 and callable(made[0]) and not callable(made[1]):
+        adapted = adapters.from_function(made[0], lambda key: construct(key)[1], shapes.unpack)
+        other = construct(jax.random.fold_in(key, 1))[1]
+        return _Resolved(model, adapted, name, _share_an_array(made[1], other))
+    if not isinstance(made, Model | nn.Module | nnx.Module):
+        raise RpbError(
+            f"the factory {name} must return a Flax module, a Model or (apply_fn, params), "
+            f"not {type(made)}"
+        )
+    made = made if isinstance(made, Model) else Model(made)
+    made = dataclasses.replace(
+        made,
+        frozen=(*made.frozen, *model.frozen),
+        never_saw_data=made.never_saw_data or model.never_saw_data,
+    )
+    return _resolve(key, made, shapes)
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray)
+
+
+def _share_an_array(params: PyTree, others: PyTree) -> bool:
+    """Whether an array that is not constant is the same for two keys: it came from elsewhere."""
+    pairs = zip(jax.tree.leaves(params), jax.tree.leaves(others), strict=True)
+    return any(np.unique(one).size > 1 and np.array_equal(one, other) for one, other in pairs)
+
+
+def _random_paths(params: PyTree, frozen: Sequence[str]) -> set[str]:
+    leaves = by_path(params)
+    random = {
+        path for path, leaf in leaves.items() if jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+    }
+    for pattern in frozen:
+        matches = fnmatch.filter(leaves, pattern) + fnmatch.filter(
+            leaves, pattern.rstrip("/") + "/*"
+        )
+        if not matches:
+            raise RpbError(f"frozen names {pattern!r}, but the parameters are {', '.join(leaves)}")
+        random -= set(matches)
+    if not random:
+        raise RpbError("the model has no parameter left to train")
+    return random
+
+
+def _with_logits(network: Network, num_classes: int | None) -> Network:
+    """Checks the number of outputs. A single logit for two classes gets a zero before it."""
+    (width,) = jax.eval_shape(
+        network.apply_parts, network.mean, network.frozen, network.example
+    ).shape
+    if num_classes in (None, width):
+        return network
+    if (width, num_classes) != (1, 2):
+        raise RpbError(f"the model gives {width} logits, but there are {num_classes} classes")
+    adapted = network.adapted
+
+    def padded(logits: jax.Array) -> jax.Array:
+        return jnp.pad(logits.reshape(-1, 1), ((0, 0), (1, 0)))
+
+    def on_a_batch(apply_batch: Callable, *args: Any) -> tuple[jax.Array, PyTree]:
+        logits, state = apply_batch(*args)
+        return padded(logits), state
+
+    two_logits = adapted._replace(
+        apply=lambda *args: padded(adapted.apply(*args)),
+        apply_batch=adapted.apply_batch and functools.partial(on_a_batch, adapted.apply_batch),
+    )
+    return dataclasses.replace(network, adapted=two_logits)

@@ -1,0 +1,164 @@
+"""Models as people write them."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from rpb_jax import Model, RpbError
+from rpb_jax.backend.trees import by_path
+from rpb_jax.networks import build_network, statistics
+from rpb_jax.networks.packing import Packing
+from tests.networks import models
+
+KEY = jax.random.key(0)
+X = np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32)
+TOKENS, LENGTHS = np.array([[1, 2, 4], [3, 0, 0]], np.int32), np.array([3, 1], np.int32)
+PARTS = jax.ShapeDtypeStruct((3,), np.int32), jax.ShapeDtypeStruct((), np.int32)
+
+
+class Recurrent(nnx.Module):
+    def __init__(self, rngs):
+        self.rnn = nnx.RNN(nnx.SimpleCell(1, 3, rngs=rngs), rngs=rngs)
+
+    def __call__(self, x):
+        return self.rnn(x[..., None])[:, -1]
+
+
+class TakesRngs(nnx.Module):
+    def __init__(self, rngs):
+        self.layer, self.dropout = nnx.Linear(4, 3, rngs=rngs), nnx.Dropout(0.5)
+
+    def __call__(self, *, inputs, rngs):
+        return self.dropout(self.layer(inputs), rngs=rngs)
+
+
+class Compiled(nnx.Module):
+    def __init__(self, rngs):
+        self.inner = models.RegularisedNnx(3, rngs)
+
+    def __call__(self, x):
+        state = nnx.state(self.inner)
+        nnx.update(self.inner, jax.jit(lambda state: state)(state))
+        return nnx.jit(lambda inner, x: inner(x))(self.inner, x)
+
+
+@pytest.mark.parametrize(
+    ("kind", "call"),
+    [
+        (Recurrent, lambda module: module(X)),
+        (TakesRngs, lambda module: module(inputs=X, rngs=nnx.Rngs(3))),
+        (Compiled, lambda module: module.inner(X)),
+    ],
+)
+def test_nnx_modules_give_what_they_give_in_evaluation_mode(kind, call):
+    network, module = build_network(KEY, kind, (4,), 3), kind(nnx.Rngs(KEY))
+    module.eval()
+    np.testing.assert_allclose(jax.jit(network.apply)(network.mean, X), call(module), atol=1e-5)
+
+
+class NoisyNnx(TakesRngs):
+    def __call__(self, x, rngs):
+        return self.layer(x) + rngs.normal((3,))
+
+
+class OwnNoise(nnx.Module):
+    def __init__(self, rngs):
+        self.noise = rngs.fork()
+        self.layer = nnx.Linear(4, 3, rngs=rngs)
+
+    def __call__(self, x):
+        return self.layer(x) + self.noise.normal((3,))
+
+
+class NoisyLinen(nn.Module):
+    @nn.compact
+    def __call__(self, x, rng):
+        return nn.Dense(3)(x) + jax.random.normal(rng, (3,))
+
+
+@pytest.mark.parametrize("model", [NoisyNnx, OwnNoise, NoisyLinen()])
+def test_a_model_that_depends_on_its_keys_is_refused(model):
+    with pytest.raises(RpbError, match="random numbers of its own"):
+        build_network(KEY, model, (4,), 3)
+
+
+def test_packing_loses_nothing():
+    batches = [np.array([[-(2**31), 2**31 - 1], [-1, 2**24 + 1]], np.int32), X[:2], X[0, :2] > 0]
+    packing = Packing(tuple(jax.ShapeDtypeStruct(b.shape[1:], b.dtype) for b in batches))
+    rows = packing.pack(batches)
+    assert (rows.shape, rows.dtype) == ((2, packing.size), np.float32)
+    for batch, unpacked in zip(batches, jax.jit(packing.unpack)(rows), strict=True):
+        np.testing.assert_array_equal(unpacked, batch, strict=True)
+
+
+def pooled(table, tokens, lengths):
+    return (table[tokens] * (jnp.arange(3) < lengths[:, None])[..., None]).sum(1) / lengths[:, None]
+
+
+@pytest.mark.parametrize(
+    ("apply_fn", "names"),
+    [
+        (pooled, None),
+        (lambda table, both: pooled(table, *both), None),
+        (lambda table, lengths, *, tokens: pooled(table, tokens, lengths), ("tokens", "lengths")),
+        (lambda table, batch: pooled(table, **batch), ("tokens", "lengths")),
+    ],
+)
+def test_several_inputs_reach_the_model_as_it_asks_for_them(apply_fn, names):
+    packing, table = Packing(PARTS, names), jnp.asarray(X[:, :3])
+    model = Model(apply_fn, table, never_saw_data=True)
+    network = build_network(KEY, model, (packing.size,), 3, packing=packing)
+    outputs = jax.jit(network.apply)(network.mean, packing.pack([TOKENS, LENGTHS]))
+    np.testing.assert_allclose(outputs, [X[[1, 2, 4], :3].mean(0), X[3, :3]], atol=1e-6)
+
+
+def test_a_missing_input_is_named():
+    with pytest.raises(RpbError, match="takes the inputs tokens, lengths: give x as a tuple"):
+        build_network(KEY, Model(pooled, X, never_saw_data=True), (3,), 4, np.int32)
+
+
+def test_only_weights_that_are_drawn_from_the_key_need_no_declaration():
+    def drawn(key):
+        return lambda p, x: x @ p[0] + p[1], [jax.random.normal(key, (4, 3)), jnp.zeros(3)]
+
+    def partly_loaded(key):
+        return drawn(key)[0], [drawn(key)[1][0], X[0, :3]]
+
+    network = build_network(KEY, drawn, (4,), 3)
+    assert not network.brings_weights
+    assert not np.array_equal(network.restarted(jax.random.key(1))[0], network.mean[0])
+    with pytest.raises(RpbError, match="never_saw_data"):
+        build_network(KEY, partly_loaded, (4,), 3)
+
+
+class ExplicitAverage(models.RegularisedNnx):
+    def __call__(self, x, train=True):
+        return self.layers[1](self.norm(self.layers[0](x), use_running_average=not train))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        models.Regularised(),
+        nn.Sequential([nn.Dense(8), nn.BatchNorm(True, axis_name="batch"), nn.Dense(3)]),
+        models.RegularisedNnx,
+        ExplicitAverage,
+    ],
+)
+def test_fitted_statistics_are_those_of_all_batches_together(model):
+    network = build_network(KEY, model, (4,), 3)
+    x = np.concatenate([X, 3 + 2 * X])
+    assert statistics.are_unfitted(network)
+    halves = [(network.mean, half) for half in np.split(x, 2)]
+    fitted = statistics.with_fitted_statistics(network, halves)
+    assert statistics.are_unfitted(network) and not statistics.are_unfitted(fitted)
+
+    (kernel,) = (leaf for leaf in jax.tree.leaves(network.mean) if leaf.shape == (4, 8))
+    mean, variance = by_path(fitted.frozen).values()
+    np.testing.assert_allclose(mean, (x @ kernel).mean(0), atol=1e-4)
+    np.testing.assert_allclose(variance, (x @ kernel).var(0), rtol=1e-3)
+    on_the_batch = jax.jit(statistics.batch_outputs)(network, network.mean, x)
+    np.testing.assert_allclose(jax.jit(fitted.apply)(fitted.mean, x), on_the_batch, atol=1e-3)
