@@ -32,7 +32,12 @@ def candidates(x: pd.DataFrame, seed: int) -> dict[str, Pipeline]:
 
 
 def certify(
-    x: pd.DataFrame, y: np.ndarray, x_test: pd.DataFrame, y_test: np.ndarray, seed: int, delta: float
+    x: pd.DataFrame,
+    y: np.ndarray,
+    x_test: pd.DataFrame,
+    y_test: np.ndarray,
+    seed: int,
+    delta: float,
 ) -> dict[str, Any]:
     """Picks a model by cross-validation on 70% of shuffled rows; Clopper–Pearson on the rest."""
     cut = round(_FITTED_FRACTION * len(y))
