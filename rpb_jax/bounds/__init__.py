@@ -11,14 +11,23 @@ from rpb_jax.bounds._bernstein import (
     empirical_bernstein_bound,
     unexpected_bernstein_bound,
 )
+from rpb_jax.bounds._betting import betting_bound
 from rpb_jax.bounds._binomial import binomial_tail_bound
 from rpb_jax.bounds._comparator import comparator_bound
+from rpb_jax.bounds._counting import excess_counts, loss_coins
 from rpb_jax.bounds._divergence import bernoulli_kl
+from rpb_jax.bounds._gaussian import gaussian_kl
 from rpb_jax.bounds._inverse import kl_inverse_lower, kl_inverse_upper
 from rpb_jax.bounds._kl_bounds import kl_bound, pac_bayes_kl_bound, sampled_pac_bayes_kl_bound
 from rpb_jax.bounds._localized import localized_bound
 from rpb_jax.bounds._prior_grid import prior_variance_grid
-from rpb_jax.bounds._recursion import excess_bound, recursion_step, recursive_bound, tightest_step
+from rpb_jax.bounds._recursion import (
+    excess_bound,
+    recursion_step,
+    recursive_bound,
+    tightest_bound,
+    tightest_step,
+)
 from rpb_jax.bounds._relaxations import (
     catoni_bound,
     lambda_bound,
@@ -31,19 +40,23 @@ from rpb_jax.bounds._split_kl import binary_decomposition, pac_bayes_split_kl_bo
 __all__ = [
     "bernoulli_kl",
     "bernstein_excess_bound",
+    "betting_bound",
     "binary_decomposition",
     "binomial_tail_bound",
     "catoni_bound",
     "comparator_bound",
     "empirical_bernstein_bound",
     "excess_bound",
+    "excess_counts",
     "finite",
+    "gaussian_kl",
     "in_expectation",
     "kl_bound",
     "kl_inverse_lower",
     "kl_inverse_upper",
     "lambda_bound",
     "localized_bound",
+    "loss_coins",
     "mcallester_bound",
     "pac_bayes_kl_bound",
     "pac_bayes_split_kl_bound",
@@ -55,6 +68,7 @@ __all__ = [
     "sampled_split_kl_bound",
     "sampled_tail_means",
     "split_kl_bound",
+    "tightest_bound",
     "tightest_step",
     "unexpected_bernstein_bound",
 ]

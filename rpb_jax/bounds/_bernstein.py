@@ -117,7 +117,7 @@ def bernstein_excess_bound(
     0.0862
     """
     counts, gamma, kl, n, delta, delta_mc = as_floats(counts, gamma, kl, n, delta, delta_mc)
-    frequencies, m = tail_frequencies(counts)
+    frequencies, m = tail_frequencies(counts, n)
     events = 2 * (gamma > 0).astype(gamma.dtype) + (gamma < 1)
     raised = kl_inverse(frequencies, sampling_radius(m, delta_mc, events)[..., None], upper=True)
     first, second, third = jnp.unstack(raised, axis=-1)

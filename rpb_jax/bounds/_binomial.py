@@ -11,7 +11,8 @@ from rpb_jax.bounds._bisection import bisect
 from rpb_jax.bounds._complexity import complexity
 from rpb_jax.bounds._divergence import divergence
 from rpb_jax.bounds._kl_bounds import kl_bound
-from rpb_jax.bounds._rounding import round_down, round_up, slack, spacing
+from rpb_jax.bounds._rounding import clip_to_unit, round_down, round_up, slack, spacing
+from rpb_jax.bounds._sides import Side, on_side, tails
 
 # From 16 on, five terms of Stirling's series are exact to float64.
 _SMALL_REMAINDERS = [
@@ -83,13 +84,16 @@ def _refuse_gradient(primals: Any, tangents: Any) -> NoReturn:
 
 
 @compiled
-def binomial_tail_bound(errors: Numbers, *, n: Numbers, delta: Numbers) -> jax.Array:
+def binomial_tail_bound(
+    errors: Numbers, *, n: Numbers, delta: Numbers, side: Side = "upper"
+) -> jax.Array:
     """The Clopper–Pearson bound: the largest p with P(Binomial(n, p) ≤ errors) ≥ δ.
 
     It holds with probability 1 − δ for one 0-1 outcome on each of n i.i.d. examples, with n fixed
     beforehand, and is never above `kl_bound`. `errors` and `n` are whole numbers. The result is
     never below the exact value, nor below errors/n (which matters only for δ > ½). In float32 it
-    is `kl_bound` for n > 2²³. Differentiating it raises an error.
+    is `kl_bound` for n > 2²³. Differentiating it raises an error. `side="lower"` gives the least p
+    with P(Binomial(n, p) ≥ errors) ≥ δ, and `side="both"` stacks lower and upper, each with δ/2.
 
     Source: Clopper and Pearson (1934).
 
@@ -98,4 +102,12 @@ def binomial_tail_bound(errors: Numbers, *, n: Numbers, delta: Numbers) -> jax.A
     """
     k, n, delta = jnp.broadcast_arrays(*as_floats(errors, n, delta))
     valid = (k >= 0) & (k <= n) & (k == jnp.floor(k)) & (n == jnp.floor(n))
-    return _invert_tail(nan_unless(valid, k), n, delta)
+    k, share = nan_unless(valid, k), nan_unless(delta <= 1, delta / tails(side))
+
+    def bound(upper: bool) -> jax.Array:
+        if upper:
+            return _invert_tail(k, n, share)
+        # 1 − x is exact for x ≥ ½, and elsewhere the margin covers its rounding.
+        return clip_to_unit(round_down(1 - _invert_tail(n - k, n, share)))
+
+    return on_side(side, bound)

@@ -1,6 +1,7 @@
 """The kl and PAC-Bayes-kl inequalities."""
 
 import jax
+import jax.numpy as jnp
 
 from rpb_jax.bounds._arguments import Numbers, as_floats, compiled
 from rpb_jax.bounds._complexity import pac_bayes_radius, sampling_radius
@@ -49,7 +50,8 @@ def pac_bayes_kl_bound(
     return on_side(side, lambda upper: kl_inverse(risk, radius, upper))
 
 
-def sampled_bound(
+@jax.jit
+def split_kl_kernel(
     frequency: jax.Array,
     kl: jax.Array,
     n: jax.Array,
@@ -58,9 +60,17 @@ def sampled_bound(
     delta_mc: jax.Array,
     ways: jax.Array | float = 1,
 ) -> jax.Array:
-    """`sampled_pac_bayes_kl_bound` for one of `ways` events that share δ and δ′ equally."""
-    risk = kl_inverse(frequency, sampling_radius(m, delta_mc, ways), upper=True)
-    return kl_inverse(risk, pac_bayes_radius(kl, n, delta, ways), upper=True)
+    """Bounds each event's probability from its frequency among m drawn classifiers.
+
+    Every split-kl bound of a run, a stream or the toolbox comes from here. The frequency is raised
+    twice: for the sampling of classifiers, then for that of examples. `ways` events share δ and δ′.
+    """
+    radii = sampling_radius(m, delta_mc, ways), pac_bayes_radius(kl, n, delta, ways)
+    frequency, *each = jnp.broadcast_arrays(frequency, *radii)
+    # As a loop, the inverse is compiled once and not twice.
+    return jax.lax.scan(
+        lambda p, radius: (kl_inverse(p, radius, upper=True), None), frequency, jnp.stack(each)
+    )[0]
 
 
 @compiled
@@ -81,4 +91,4 @@ def sampled_pac_bayes_kl_bound(
     >>> print(f"{bound:.4f}")
     0.1346
     """
-    return sampled_bound(*as_floats(frequency, kl, n, m, delta, delta_mc))
+    return split_kl_kernel(*as_floats(frequency, kl, n, m, delta, delta_mc))

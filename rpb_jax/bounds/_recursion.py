@@ -1,5 +1,7 @@
 """The Recursive PAC-Bayes bound, from the counts of each stage."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 
@@ -11,18 +13,32 @@ from rpb_jax.bounds._arguments import (
     nan_unless,
     require_last_axis,
 )
-from rpb_jax.bounds._kl_bounds import sampled_bound
-from rpb_jax.bounds._rounding import clip_to_unit, round_up
+from rpb_jax.bounds._kl_bounds import split_kl_kernel
+from rpb_jax.bounds._rounding import clip_to_unit, round_up, spacing
 
 
-def tail_frequencies(counts: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The three events' frequencies on the last axis, rounded up, and the number m of draws."""
+class Recursion(NamedTuple):
+    """For each stage: B_t, the lowest bound, E_t, and the reference's bound that B_t builds on."""
+
+    bound: jax.Array
+    tightest: jax.Array
+    excess_bound: jax.Array
+    reference_bound: jax.Array
+
+
+def tail_frequencies(counts: jax.Array, n: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The three events' frequencies on the last axis, rounded up, and the number m of draws.
+
+    They are NaN unless the counts can come from n examples, each of which has at least one draw.
+    """
     require_last_axis("counts", counts, 4)
     neither, posterior_only, _, both = jnp.unstack(counts, axis=-1)
     m = counts.sum(-1)
     hits = jnp.stack([neither + posterior_only + both, posterior_only + both, posterior_only], -1)
-    valid = jnp.all((counts >= 0) & (counts == jnp.floor(counts)), -1, keepdims=True)
-    return nan_unless(valid, clip_to_unit(round_up(hits / m[..., None]))), m
+    valid = jnp.all((counts >= 0) & (counts == jnp.floor(counts)), -1)
+    # Counts beyond the floats' whole numbers were rounded, so their sum may fall just short.
+    valid &= n <= m * (1 + 2 * spacing(m))
+    return nan_unless(valid[..., None], clip_to_unit(round_up(hits / m[..., None]))), m
 
 
 @compiled
@@ -88,19 +104,72 @@ def events_per_stage(stages: int, like: jax.Array) -> jax.Array:
     return jnp.asarray([stages] + [3 * stages] * (stages - 1), like.dtype)
 
 
-def unroll(tail_bounds: jax.Array, gamma: jax.Array) -> jax.Array:
-    """B_1 … B_T from tail bounds of shape (..., T, 3) and γ that broadcasts to (..., T)."""
-    # The first stage is a step with γ = 0. Its given γ is unused, but nonsense is still refused.
-    is_first = jnp.arange(tail_bounds.shape[-2]) == 0
-    gamma = jnp.where(is_first & is_probability(gamma), 0, gamma)
-    excess, gamma = jnp.broadcast_arrays(excess_bound(tail_bounds, gamma=gamma), gamma)
+def unroll(
+    tail_bounds: jax.Array,
+    gamma: jax.Array,
+    *,
+    follows: jax.Array | bool = True,
+    known_reference: jax.Array | float = 1.0,
+    known_excess: jax.Array | float = 1.0,
+    known_bound: jax.Array | float = 1.0,
+    known_tightest: jax.Array | float = 1.0,
+) -> Recursion:
+    """The recursion of every run, stream and toolbox function.
 
-    def step(previous: jax.Array, stage: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-        bound = recursion_step(stage[0], previous, gamma=stage[1])
-        return bound, bound
+    Args:
+      tail_bounds: Shape (..., T, 3), as for `excess_bound`. An event without a share has 1.
+      gamma: Broadcasts to (..., T), as do all that follow.
+      follows: Whether the stage's reference is the stage before it.
+      known_reference: A bound on the reference's error that another inequality paid for.
+      known_excess: Likewise on the excess loss at this γ.
+      known_bound: Likewise on the stage's error, to replace B_t where it is lower.
+      known_tightest: Likewise, but it lowers only `tightest`.
+    """
+    excess = jnp.minimum(excess_bound(tail_bounds, gamma=gamma), known_excess)
+    columns = excess, gamma, follows, known_reference, known_bound, known_tightest
+    stages = [jnp.moveaxis(jnp.broadcast_to(column, excess.shape), -1, 0) for column in columns]
+    tails = jnp.moveaxis(jnp.broadcast_to(tail_bounds, (*excess.shape, 3)), -2, 0)
 
-    stages = jnp.moveaxis(excess, -1, 0), jnp.moveaxis(gamma, -1, 0)
-    return jnp.moveaxis(jax.lax.scan(step, jnp.ones_like(excess[..., 0]), stages)[1], 0, -1)
+    def step(previous: jax.Array, stage: tuple[jax.Array, ...]) -> tuple[jax.Array, Recursion]:
+        # `previous` and `carried` stack the value for B_t and the one for `tightest`.
+        tails, excess, gamma, follows, reference, bound, tightest = stage
+        carried = jnp.minimum(jnp.where(follows, previous, 1), reference)
+        stepped = jnp.minimum(recursion_step(excess, carried, gamma=gamma), bound)
+        tightest = jnp.minimum(jnp.minimum(stepped[1], tightest), tightest_step(tails, carried[1]))
+        return jnp.stack([stepped[0], tightest]), Recursion(
+            stepped[0], tightest, excess, carried[0]
+        )
+
+    start = jnp.ones((2, *excess.shape[:-1]), excess.dtype)
+    results = jax.lax.scan(step, start, (tails, *stages))[1]
+    return Recursion(*(jnp.moveaxis(result, 0, -1) for result in results))
+
+
+def first_without_reference(gamma: jax.Array, stages: int) -> jax.Array:
+    """γ with 0 for the first stage. Its given γ is unused, but nonsense is still refused."""
+    return jnp.where((jnp.arange(stages) == 0) & is_probability(gamma), 0, gamma)
+
+
+def _theorem_5(*arguments: Numbers) -> Recursion:
+    counts, kl, n, gamma, delta, delta_mc = as_floats(*arguments)
+    if counts.ndim < 2 or counts.shape[-2] == 0:
+        raise ValueError(f"counts needs shape (..., T, 4) with T ≥ 1, not {counts.shape}.")
+    stages = counts.shape[-2]
+    for name, value in {"kl": kl, "n": n, "gamma": gamma}.items():
+        # One stage would otherwise broadcast to several, with δ divided for one.
+        if value.shape[-1:] not in ((), (1,)):
+            require_last_axis(name, value, stages)
+    frequencies, m = tail_frequencies(counts, n)
+    tail_bounds = split_kl_kernel(
+        frequencies,
+        kl[..., None],
+        n[..., None],
+        m[..., None],
+        delta[..., None, None],
+        delta_mc[..., None, None],
+        events_per_stage(stages, counts)[:, None],
+    )
+    return unroll(tail_bounds, first_without_reference(gamma, stages))
 
 
 @compiled
@@ -113,7 +182,8 @@ def recursive_bound(
     one from π_{t−1} and the same number of fresh pairs for each evaluation example, in which:
     neither errs, only the posterior errs, only the reference errs, both err. `kl` (from π_t to
     π_{t−1}), `n` (examples evaluated) and `gamma` broadcast to (..., T); δ and δ′ to (...).
-    π_{t−1} must be independent of the examples that evaluate stage t.
+    π_{t−1} must be independent of the examples that evaluate stage t. An n above the sum of its
+    stage's counts gives NaN.
 
     B_1 is `sampled_pac_bayes_kl_bound` with δ/T and δ′/T. Later stages apply that bound to three
     events with δ/(3T) and δ′/(3T), then `excess_bound` and `recursion_step`.
@@ -127,22 +197,22 @@ def recursive_bound(
     >>> print(f"{first:.4f} {second:.4f}")
     0.4708 0.4027
     """
-    counts, kl, n, gamma, delta, delta_mc = as_floats(counts, kl, n, gamma, delta, delta_mc)
-    if counts.ndim < 2 or counts.shape[-2] == 0:
-        raise ValueError(f"counts needs shape (..., T, 4) with T ≥ 1, not {counts.shape}.")
-    stages = counts.shape[-2]
-    for name, value in {"kl": kl, "n": n, "gamma": gamma}.items():
-        # One stage would otherwise broadcast to several, with δ divided for one.
-        if value.shape[-1:] not in ((), (1,)):
-            require_last_axis(name, value, stages)
-    frequencies, m = tail_frequencies(counts)
-    tail_bounds = sampled_bound(
-        frequencies,
-        kl[..., None],
-        n[..., None],
-        m[..., None],
-        delta[..., None, None],
-        delta_mc[..., None, None],
-        events_per_stage(stages, counts)[:, None],
-    )
-    return unroll(tail_bounds, gamma)
+    return _theorem_5(counts, kl, n, gamma, delta, delta_mc).bound
+
+
+@compiled
+def tightest_bound(
+    counts: Numbers, *, kl: Numbers, n: Numbers, delta: Numbers, delta_mc: Numbers
+) -> jax.Array:
+    """`recursive_bound` with the best γ at every stage, which costs nothing; see `tightest_step`.
+
+    The arguments and the shapes are those of `recursive_bound`. The two hold together.
+
+    >>> first, second = tightest_bound(
+    ...     [[40357, 19643, 0, 0], [17500, 2679, 6546, 3275]],
+    ...     kl=[2309.36, 649.168], n=[60_000, 30_000], delta=0.025, delta_mc=0.01,
+    ... )
+    >>> print(f"{first:.4f} {second:.4f}")
+    0.4708 0.3000
+    """
+    return _theorem_5(counts, kl, n, 0.0, delta, delta_mc).tightest

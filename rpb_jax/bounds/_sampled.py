@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from rpb_jax.bounds._arguments import Numbers, as_floats, compiled
-from rpb_jax.bounds._kl_bounds import sampled_bound
+from rpb_jax.bounds._kl_bounds import split_kl_kernel
 from rpb_jax.bounds._split_kl import count_tails, mean_tails, recombine, widen
 
 LossFn: TypeAlias = Callable[[jax.Array, Any], jax.typing.ArrayLike]
@@ -56,7 +56,7 @@ def _bound(
     losses, support, kl, delta, delta_mc = as_floats(losses, support, kl, delta, delta_mc)
     n, m = (jnp.asarray(float(size), losses.dtype) for size in (len(losses), losses.size))
     means = widen(mean_tails(losses.ravel(), support), upper=True)
-    tail_bounds = sampled_bound(
+    tail_bounds = split_kl_kernel(
         means, kl[..., None], n, m, delta[..., None], delta_mc[..., None], count_tails(support)
     )
     return recombine(tail_bounds, support, upper=True)

@@ -24,7 +24,7 @@ from rpb_jax.bounds._arguments import (
 from rpb_jax.bounds._complexity import pac_bayes_radius
 from rpb_jax.bounds._divergence import deviance
 from rpb_jax.bounds._inverse import kl_inverse
-from rpb_jax.bounds._recursion import events_per_stage, tightest_step, unroll
+from rpb_jax.bounds._recursion import events_per_stage, first_without_reference, unroll
 from rpb_jax.bounds._rounding import blocked_sum, clip_to_unit, round_down, round_up
 
 __all__ = [
@@ -274,12 +274,5 @@ def recursive_bound(
     kl, ways = kl_divergence(posteriors, chain[:-1]), events_per_stage(len(starts), losses)
     radius = pac_bayes_radius(kl[:, None], n_eval, delta, ways[:, None])
     tail_bounds = kl_inverse(frequencies, radius, upper=True)
-
-    def step(previous: jax.Array, tails: jax.Array) -> tuple[jax.Array, jax.Array]:
-        bound = tightest_step(tails, previous)
-        return bound, bound
-
-    bound, first = unroll(tail_bounds, gamma), tail_bounds[0, 1]
-    tightest = jnp.append(first, jax.lax.scan(step, first, tail_bounds[1:])[1])
-    # Both are valid; the minimum keeps rounding from putting `tightest` above `bound`.
-    return RecursiveBounds(bound, jnp.minimum(tightest, bound))
+    result = unroll(tail_bounds, first_without_reference(gamma, len(starts)))
+    return RecursiveBounds(result.bound, result.tightest)

@@ -1,23 +1,34 @@
 """Plans, evidence, and the pure function that turns the two into a certificate."""
 
 from rpb_jax.certificates.accounting import certify
+from rpb_jax.certificates.alarms import Alarm
+from rpb_jax.certificates.asking import questions
+from rpb_jax.certificates.bets import Bets
 from rpb_jax.certificates.certificate import Certificate, StageCertificate
+from rpb_jax.certificates.claims import Claim
+from rpb_jax.certificates.confusion import Confusion, tabulate
 from rpb_jax.certificates.evidence import Counts, Evidence, StageEvidence
-from rpb_jax.certificates.ledger import Ledger, Share
+from rpb_jax.certificates.ledger import Ledger, Share, deltas_for
 from rpb_jax.certificates.methods import holdout, informed, informed_excess, recursive, uninformed
 from rpb_jax.certificates.plan import Plan, PriorGrid, Span, Stage
+from rpb_jax.certificates.predictions import certify_tables
 from rpb_jax.certificates.splits import chunk_sizes
-from rpb_jax.certificates.stream import (
+from rpb_jax.certificates.stream_records import (
     BatchEvidence,
     StreamBudget,
     StreamCertificate,
     StreamStage,
-    certify_update,
 )
+from rpb_jax.certificates.stream import certify_update
+from rpb_jax.certificates.summary import closing_words
 
 __all__ = [
+    "Alarm",
     "BatchEvidence",
+    "Bets",
     "Certificate",
+    "Claim",
+    "Confusion",
     "Counts",
     "Evidence",
     "Ledger",
@@ -32,11 +43,16 @@ __all__ = [
     "StreamCertificate",
     "StreamStage",
     "certify",
+    "certify_tables",
     "certify_update",
     "chunk_sizes",
+    "closing_words",
+    "deltas_for",
     "holdout",
     "informed",
     "informed_excess",
+    "questions",
     "recursive",
+    "tabulate",
     "uninformed",
 ]

@@ -1,20 +1,31 @@
-"""From a plan and its evidence to a certificate, in float64 on the host."""
+"""From a plan and its evidence to a certificate."""
 
-import contextlib
 import dataclasses
-import math
-from collections.abc import Iterator, Mapping
-from fractions import Fraction
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
-import jax
-import numpy as np
-
-from rpb_jax import bounds
-from rpb_jax.certificates.certificate import Certificate, MeanNetworkBound, StageCertificate
-from rpb_jax.certificates.evidence import Counts, Evidence, StageEvidence
-from rpb_jax.certificates.ledger import EVENTS, Claim, Share, round_down
+from rpb_jax.certificates import arithmetic, checks, claims
+from rpb_jax.certificates.alarms import Alarm, contradicts
+from rpb_jax.certificates.arithmetic import Request
+from rpb_jax.certificates.arithmetic import float64_on_host as float64_on_host
+from rpb_jax.certificates.asking import Questions
+from rpb_jax.certificates.bets import place_bets
+from rpb_jax.certificates.certificate import (
+    Certificate,
+    MeanNetworkBound,
+    StageCertificate,
+    lowest_stage,
+)
+from rpb_jax.certificates.claims import Claim
+from rpb_jax.certificates.evidence import (
+    Counts,
+    Evidence,
+    StageEvidence,
+    check_counts,
+    check_divergence,
+)
+from rpb_jax.certificates.ledger import Share, total_of
 from rpb_jax.certificates.plan import Plan, Stage
+from rpb_jax.certificates.recursion import StageBounds, StageTerms, stage_bounds
 from rpb_jax.errors import RpbError
 
 ASSUMPTIONS = (
@@ -22,126 +33,125 @@ ASSUMPTIONS = (
     "The settings and the seed were fixed before any result on these examples was seen.",
 )
 
-# A rational number just below 6/π², the normaliser of the prior grid's weights.
-_GRID_NORMALISER = Fraction(6079271018, 10**10)
-
-
-class StageBounds(NamedTuple):
-    """B_t and the tightest bound of a stage, with the parts that B_t is made of."""
-
-    bound: float = 1.0
-    tightest: float = 1.0
-    excess_bound: float | None = None
-    reference_bound: float | None = None
-
 
 def certify(plan: Plan, evidence: Evidence) -> Certificate:
-    """Computes every stage's bounds. A pure function: nothing from training enters it."""
+    """Computes all bounds, claims and alarms. A pure function: nothing from training enters it.
+
+    Args:
+      plan: What was fixed before the data were seen, from `recursive` or another method.
+      evidence: The counts and divergences that `measure` found under that plan.
+    """
     _check_fit(plan, evidence)
-    stages = []
-    previous = StageBounds()
-    for t, (stage, measured) in enumerate(zip(plan.stages, evidence.stages, strict=True), 1):
-        shares = plan.ledger.of_stage(t)
-        if t == 1 and evidence.prior_index is not None:
-            shares = _after_choosing_prior(shares, evidence.prior_index)
-        previous = _bounds_of(stage, measured, shares, previous)
-        stages.append(_stage_certificate(plan, stage, measured, previous))
+    terms = stage_terms(plan, evidence)
+    stages = tuple(
+        _stage_certificate(plan, *parts)
+        for parts in zip(plan.stages, evidence.stages, stage_bounds(terms), strict=True)
+    )
+    asked, last = plan.questions or Questions(), stages[-1]
+    confusion = None
+    if asked.count or (asked.classes and evidence.confusions):
+        confusion = claims.check_tables(evidence.confusions, asked, terms[-1].counts.total)
     return Certificate(
         method=plan.method,
         delta=plan.ledger.delta,
         delta_mc=plan.ledger.delta_mc,
         confidence=plan.ledger.confidence,
-        bound=previous.bound,
-        tightest=previous.tightest,
+        bound=last.bound,
+        tightest=last.tightest,
         train_error=evidence.train_error,
-        test_error=stages[-1].test_error,
+        test_error=last.test_error,
         loss=evidence.loss,
         n=plan.n,
         n_reserved=plan.n_reserved,
         prior_index=evidence.prior_index,
-        stages=tuple(stages),
+        stages=stages,
         ledger=plan.ledger.shares,
         mean_network=_mean_network_bound(plan, evidence.mean_network),
         assumptions=(*ASSUMPTIONS, *evidence.assumptions),
         fingerprints=evidence.fingerprints,
+        classifier="single" if plan.is_one_network else "randomized",
+        claims=_claims(plan, evidence, terms[-1], last.tightest),
+        alarms=tuple(_alarms(stages, evidence)),
+        classes=asked.classes,
+        confusion=confusion,
+        baseline=confusion and claims.baseline_of(confusion, asked.classes),
+        unit=evidence.unit,
     )
 
 
-def stage_bounds(
-    counts: Counts,
-    *,
-    kl: float,
-    n: int,
-    gamma: float,
-    shares: Mapping[Claim, Share],
-    reference: StageBounds | None,
-) -> StageBounds:
-    """One step of the recursion. `reference` bounds the reference's error, if there is one."""
-    m = counts.total
-    with float64_on_host():
-        events = [m - counts.reference_only, counts.posterior_only + counts.both]
-        frequencies = np.array([fraction_up(k, m) for k in (*events, counts.posterior_only)])
-        # An event without a share gets delta = 0, and so the trivial bound 1.
-        tails = bounds.sampled_pac_bayes_kl_bound(
-            frequencies,
-            kl=kl,
-            n=n,
-            m=m,
-            delta=np.array([shares[e].delta if e in shares else 0.0 for e in EVENTS]),
-            delta_mc=np.array([shares[e].delta_mc if e in shares else 0.0 for e in EVENTS]),
+def stage_terms(plan: Plan, evidence: Evidence) -> list[StageTerms]:
+    """What each stage's bounds are computed from."""
+    return [
+        StageTerms(
+            counts=measured.counts or Counts(),
+            n=len(stage.evaluate or ()),
+            divergence=(measured.kl if measured.log_ratio is None else measured.log_ratio) or 0.0,
+            single=plan.classifier == "single",
+            gamma=stage.gamma,
+            reference=stage.reference,
+            shares={
+                use: _after_choosing_prior(share, plan, evidence)
+                for use, share in plan.ledger.of_stage(t).items()
+            },
+            loss_bets=stage.loss_bets,
+            excess_bets=stage.excess_bets,
         )
-        if reference is None:
-            return StageBounds(float(tails[1]), float(tails[1]))
-
-        test_set = 1.0
-        if share := shares.get("reference_test_set"):
-            error = fraction_up(counts.reference_only + counts.both, m)
-            test_set = float(bounds.kl_bound(error, n=n, delta=share.delta))
-        carried, best_carried = min(reference.bound, test_set), min(reference.tightest, test_set)
-
-        excess = float(bounds.excess_bound(tails, gamma=gamma))
-        if share := shares.get("bernstein_excess"):
-            bernstein = bounds.bernstein_excess_bound(
-                np.array(dataclasses.astuple(counts)),
-                gamma=gamma,
-                kl=kl,
-                n=n,
-                delta=share.delta,
-                delta_mc=share.delta_mc,
-            )
-            excess = float(np.minimum(excess, bernstein))
-        at_plan_gamma = bounds.recursion_step(
-            excess, np.array([carried, best_carried]), gamma=gamma
-        )
-        tightest = np.min([*at_plan_gamma, bounds.tightest_step(tails, best_carried)])
-        return StageBounds(float(at_plan_gamma[0]), float(tightest), excess, carried)
+        for t, (stage, measured) in enumerate(zip(plan.stages, evidence.stages, strict=True), 1)
+    ]
 
 
-@contextlib.contextmanager
-def float64_on_host() -> Iterator[None]:
-    """Runs the bound functions in float64 on the CPU: accelerators may have no float64."""
-    with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
-        yield
+def _after_choosing_prior(share: Share, plan: Plan, evidence: Evidence) -> Share:
+    """What is left of a share once stage 1 has picked its prior from the grid."""
+    if share.stage > 1 or plan.prior_grid is None or evidence.prior_index is None:
+        return share
+    left = share.times(plan.prior_grid.weight(evidence.prior_index))
+    # A separate sampling step does not involve the prior. Where δ′ joins δ, it pays too.
+    joined = plan.classifier == "single" or plan.stages[0].loss_bets is not None
+    return left if joined else dataclasses.replace(left, delta_mc=share.delta_mc)
 
 
-def _bounds_of(
-    stage: Stage, measured: StageEvidence, shares: Mapping[Claim, Share], previous: StageBounds
-) -> StageBounds:
-    if stage.evaluate is None or measured.counts is None:
-        return StageBounds()
-    if measured.kl is None:
-        share = shares["holdout"]
-        bound = _binomial_tail(measured.counts, share.delta, share.delta_mc)
-        return StageBounds(bound, bound)
-    references = {"none": None, "previous": previous, "deterministic": StageBounds()}
-    return stage_bounds(
-        measured.counts,
-        kl=measured.kl,
-        n=len(stage.evaluate),
-        gamma=stage.gamma,
-        shares=shares,
-        reference=references[stage.reference],
+def _claims(plan: Plan, evidence: Evidence, last: StageTerms, tightest: float) -> tuple[Claim, ...]:
+    """The certified error, then the answers to the plan's questions."""
+    name, asked = f"stage {len(plan.stages)}", plan.questions or Questions()
+    error = Claim(
+        metric="error",
+        n=last.n,
+        estimate=last.counts.posterior_error,
+        upper=tightest,
+        delta=total_of([share for share in plan.ledger.shares if share.index is None]),
+        classifier=name,
     )
+
+    def pac_bayes(mistakes: int, n: int, share: Share) -> Request:
+        """The last stage's bound on a plain loss, for n of its examples."""
+        share = _after_choosing_prior(share, plan, evidence)
+        part = dataclasses.replace(last, counts=Counts(n * plan.draws - mistakes, mistakes), n=n)
+        if last.loss_bets is None and last.excess_bets is None:
+            return part.request(Share(share.stage, "posterior_errs", share.delta, share.delta_mc))
+        bets = place_bets(n, draws=None if last.single else plan.draws, delta=share.total)
+        share = Share(share.stage, "betting_loss", share.delta, share.delta_mc)
+        return dataclasses.replace(part, loss_bets=bets).request(share)
+
+    shares = [share for share in plan.ledger.shares if share.index is not None]
+    others = claims.answer(
+        list(zip(asked, shares, strict=True)),
+        evidence.confusions,
+        asked.classes,
+        claims.exact_tail if plan.stages[-1].deterministic else pac_bayes,
+        classifier=name,
+        draws=plan.draws,
+    )
+    return error, *others
+
+
+def _alarms(stages: Sequence[StageCertificate], evidence: Evidence) -> Iterator[Alarm]:
+    """Checks the stages that may be deployed, the last and the best, against the test set."""
+    # Evidence of format 1 tells the size of the test set only through the mean network.
+    n = evidence.n_test or (evidence.mean_network or Counts()).total
+    for t in dict.fromkeys([len(stages), lowest_stage(stages)]):
+        error, bound = stages[t - 1].test_error, stages[t - 1].tightest
+        if error is not None and contradicts(error, n, bound):
+            yield Alarm(kind="test_error", stage=t, bound=bound, error=error, n=n)
 
 
 def _stage_certificate(
@@ -149,11 +159,11 @@ def _stage_certificate(
 ) -> StageCertificate:
     counts = measured.counts
     empirical_excess = None
-    if counts is not None and stage.reference != "none":
+    if counts is not None and counts.total and stage.reference != "none":
         empirical_excess = counts.posterior_error - stage.gamma * counts.reference_error
     return StageCertificate(
         n_train=len(stage.train),
-        n_eval=0 if stage.evaluate is None else len(stage.evaluate),
+        n_eval=len(stage.evaluate or ()),
         draws=plan.draws,
         kl=measured.kl,
         gamma=stage.gamma,
@@ -163,6 +173,9 @@ def _stage_certificate(
         counts=counts,
         empirical_excess=empirical_excess,
         test_error=measured.test_error,
+        log_ratio=measured.log_ratio,
+        loss_bets=stage.loss_bets,
+        excess_bets=stage.excess_bets,
         **result._asdict(),
     )
 
@@ -170,61 +183,36 @@ def _stage_certificate(
 def _mean_network_bound(plan: Plan, counts: Counts | None) -> MeanNetworkBound | None:
     if counts is None:
         return None
-    bound = _binomial_tail(counts, plan.ledger.delta, plan.ledger.delta_mc)
+    # A separate statement, so it has the whole budget.
+    budget = Share(0, "holdout", plan.ledger.delta, plan.ledger.delta_mc)
+    (bound,) = arithmetic.evaluate(
+        {0: claims.exact_tail(counts.errors, counts.total, budget)}
+    ).values()
     return MeanNetworkBound(counts.total, counts.posterior_error, bound, plan.ledger.confidence)
 
 
-def _binomial_tail(counts: Counts, delta: float, delta_mc: float) -> float:
-    # A single network has no sampling term, so δ′ is free to join δ.
-    budget = round_down(Fraction(delta) + Fraction(delta_mc))
-    errors = counts.posterior_only + counts.both
-    with float64_on_host():
-        return float(bounds.binomial_tail_bound(errors, n=counts.total, delta=budget))
-
-
-def _after_choosing_prior(shares: Mapping[Claim, Share], index: int) -> dict[Claim, Share]:
-    kept = _GRID_NORMALISER / index**2
-    return {
-        claim: dataclasses.replace(share, delta=round_down(Fraction(share.delta) * kept))
-        for claim, share in shares.items()
-    }
-
-
-def fraction_up(count: int, total: int) -> float:
-    """count/total, rounded up."""
-    return abs(round_down(Fraction(-count, total)))
-
-
 def _check_fit(plan: Plan, evidence: Evidence) -> None:
+    checks.instance("plan", plan, Plan)
+    checks.instance("evidence", evidence, Evidence)
     if len(evidence.stages) != len(plan.stages):
         raise RpbError(
             f"the plan has {len(plan.stages)} stages, but the evidence {len(evidence.stages)}"
         )
-    index = evidence.prior_index
-    if (plan.prior_grid is None) != (index is None) or (index is not None and index < 1):
+    if (plan.prior_grid is None) != (evidence.prior_index is None):
         raise RpbError("the evidence needs a prior index from 1 on exactly if the plan has a grid")
+    if evidence.prior_index is not None:
+        checks.whole("the prior index", evidence.prior_index)
     for t, (stage, measured) in enumerate(zip(plan.stages, evidence.stages, strict=True), 1):
         if stage.deterministic != (measured.kl is None):
             raise RpbError(
                 f"stage {t} must have a KL unless it is deterministic, and none if it is"
             )
         if measured.kl is not None:
-            check_kl(t, measured.kl)
-        expected = 0 if stage.evaluate is None else len(stage.evaluate) * plan.draws
+            # A stage without a bound need not draw a network.
+            is_drawn = stage.evaluate is not None or measured.log_ratio is not None
+            single = plan.classifier == "single" and is_drawn
+            check_divergence(t, measured.kl, measured.log_ratio, single=single)
+        expected = len(stage.evaluate or ()) * plan.draws
         check_counts(
             t, measured.counts or Counts(), expected, has_reference=stage.reference != "none"
         )
-
-
-def check_kl(t: int, kl: float) -> None:
-    """Refuses a number that is no KL."""
-    if not 0 <= kl < math.inf:
-        raise RpbError(f"the KL of stage {t} is {kl}: it must be finite and at least 0")
-
-
-def check_counts(t: int, counts: Counts, expected: int, *, has_reference: bool) -> None:
-    """Refuses counts that the stage's draws cannot have given."""
-    if counts.total != expected:
-        raise RpbError(f"the counts of stage {t} sum to {counts.total}, not to {expected}")
-    if not has_reference and counts.reference_only + counts.both:
-        raise RpbError(f"the counts of stage {t} show errors of a reference, but it has none")

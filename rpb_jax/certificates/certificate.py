@@ -1,15 +1,24 @@
 """The certificate, as it is stored, and its wording."""
 
 import dataclasses
-import decimal
+from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 
+from rpb_jax.certificates import checks
+from rpb_jax.certificates.alarms import Alarm
+from rpb_jax.certificates.bets import Bets
+from rpb_jax.certificates.claims import Baseline, Claim
+from rpb_jax.certificates.confusion import Confusion
 from rpb_jax.certificates.evidence import Counts
 from rpb_jax.certificates.ledger import Share
 from rpb_jax.certificates.plan import Reference, Span
+from rpb_jax.certificates.wording import classifier_name, guarantee, percent, rounded_up
+from rpb_jax.errors import RpbError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_NOT_IN_FORMAT_1 = ("classifier", "claims", "alarms", "classes", "confusion", "baseline", "unit")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,6 +41,9 @@ class StageCertificate:
       bound: B_t, at the plan's γ.
       tightest: The bound from the same evidence at the best γ.
       test_error: The posterior's error on the test set. It is no guarantee.
+      log_ratio: What a single network pays in place of the KL.
+      loss_bets: The plan's bets on the loss, if it has any.
+      excess_bets: Its bets on the excess loss, likewise.
     """
 
     n_train: int
@@ -49,6 +61,9 @@ class StageCertificate:
     bound: float
     tightest: float
     test_error: float | None
+    log_ratio: float | None = None
+    loss_bets: Bets | None = None
+    excess_bets: Bets | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,20 +77,34 @@ class MeanNetworkBound:
 
     def statement(self) -> str:
         """The statement in words."""
-        percent = _percent(self.confidence)
+        level = percent(self.confidence)
         return (
             f"The network of mean weights is not the certified classifier. As a separate statement "
-            f"at {percent} confidence, its error of {self.test_error:.4f} on {self.n_test} test "
+            f"at {level} confidence, its error of {self.test_error:.4f} on {self.n_test} test "
             f"examples bounds its own true error by {rounded_up(self.bound)}."
         )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Certificate:
-    """With probability `confidence`, every stage's true error is at most its bounds.
+    """With probability `confidence`, all claims and the bounds of all stages hold together.
 
-    `bound`, `tightest` and `test_error` repeat those of the certified stage, the last one.
-    `files` holds the SHA-256 of every file of the run directory that the statement rests on.
+    Attributes:
+      tightest: The certified error, of the last stage.
+      bound: That stage's B_T, which is never lower.
+      test_error: Its error on the test set. It is no guarantee.
+      stages: Every stage's evidence and bounds. A certificate of stored predictions has none.
+      best_stage: The stage with the lowest bound. It may be used in place of the last.
+      classifier: "randomized", or "single" for a classifier that always answers the same.
+      claims: The guarantees about the last stage. The first is `tightest`.
+      alarms: Evidence that contradicts the certificate. If there is any, do not rely on it.
+      ledger: The shares of δ and δ′.
+      classes: The names of the classes, by index.
+      confusion: The last stage's outcomes on its evaluation examples, over all draws.
+      baseline: The error of always answering the most frequent class, on the same examples.
+      unit: The group column, if what is certified is the error on a random row of a new group.
+      assumptions: What is taken on trust, in sentences.
+      files: The SHA-256 of every file of the run directory that the statement rests on.
     """
 
     format_version: int = FORMAT_VERSION
@@ -98,46 +127,66 @@ class Certificate:
     fingerprints: dict[str, str]
     versions: dict[str, str] = dataclasses.field(default_factory=dict)
     files: dict[str, str] = dataclasses.field(default_factory=dict)
+    best_stage: int = 0
+    classifier: str = "randomized"
+    claims: tuple[Claim, ...] = ()
+    alarms: tuple[Alarm, ...] = ()
+    classes: tuple[str, ...] = ()
+    confusion: Confusion | None = None
+    baseline: Baseline | None = None
+    unit: str | None = None
+
+    def __post_init__(self) -> None:
+        # Format 1 did not store it.
+        object.__setattr__(self, "best_stage", self.best_stage or lowest_stage(self.stages))
 
     def to_json(self) -> str:
         """The text of `certificate.json`."""
         return to_json(self)
 
+    def in_format(self, version: int) -> "Certificate":
+        """This certificate as a file of that format version holds it, for comparing the two."""
+        fields = dataclasses.fields(self) if version == 1 else ()
+        absent: dict[str, Any] = {f.name: f.default for f in fields if f.name in _NOT_IN_FORMAT_1}
+        return dataclasses.replace(self, format_version=version, **absent)
+
+    def guarantee(self, stage: int | None = None) -> str:
+        """What is certified of a stage, by default the last, in one sentence and without alarms."""
+        if not self.stages:
+            name, bound = f'the model behind "{self.claims[0].classifier}"', self.tightest
+        else:
+            t = stage_number(stage, len(self.stages), self.stages)
+            is_fitted, bound = self.stages[t - 1].kl is None, self.stages[t - 1].tightest
+            kind = "randomized" if self.stages[t - 1].log_ratio is None else "single"
+            name = "the trained network" if is_fitted else classifier_name(t, kind)
+        return guarantee(name, bound, self.confidence, self.loss, self.unit, bool(self.alarms))
+
     def statement(self, stage: int | None = None) -> str:
-        """What is guaranteed, of which classifier and at what confidence, in one sentence."""
-        t = stage or len(self.stages)
-        certified = self.stages[t - 1]
-        classifier = "the trained network" if certified.kl is None else randomized_classifier(t)
-        return guarantee(classifier, certified.tightest, self.confidence, self.loss)
+        """Any alarm, then what is guaranteed, of which classifier and at what confidence."""
+        return " ".join([*map(str, self.alarms), self.guarantee(stage)])
 
     def __str__(self) -> str:
         return self.statement()
+
+    def _repr_html_(self) -> str:
+        from rpb_jax.certificates.summary import as_html
+
+        return as_html(self)
+
+
+def lowest_stage(stages: Sequence[Any]) -> int:
+    """The stage with the lowest `tightest`, or 0. Of equals the later wins: it saw more data."""
+    return min(range(len(stages), 0, -1), key=lambda t: stages[t - 1].tightest, default=0)
+
+
+def stage_number(stage: int | None, default: int, stages: Sequence[Any]) -> int:
+    """The stage that was asked for, if there is such a one."""
+    if checks.whole("stage", stage or default) > len(stages):
+        raise RpbError(f"there is no stage {stage}: the stages are 1 to {len(stages)}")
+    return stage or default
 
 
 def to_json(record: object) -> str:
     """Dataclasses and plain data as indented JSON. NumPy's scalars count as Python's."""
     compact = msgspec.json.encode(record, enc_hook=lambda scalar: scalar.item())
     return msgspec.json.format(compact, indent=1).decode() + "\n"
-
-
-def randomized_classifier(t: int) -> str:
-    """Names π_t in a sentence."""
-    return f"the randomized classifier of stage {t} (fresh weights for every prediction)"
-
-
-def guarantee(classifier: str, bound: float, confidence: float, loss: str = "zero_one") -> str:
-    """The sentence that states a bound, rounded so that it claims no more than was shown."""
-    risk = "error rate" if loss == "zero_one" else f"expected loss ({loss})"
-    return (
-        f"With {_percent(confidence)} confidence, {classifier} has a true {risk} of at most "
-        f"{rounded_up(bound)} on new examples from the same distribution."
-    )
-
-
-def rounded_up(bound: float) -> str:
-    """An upper bound to four decimals: rounding to the nearest could print a false one."""
-    return str(decimal.Decimal(bound).quantize(decimal.Decimal("0.0001"), decimal.ROUND_CEILING))
-
-
-def _percent(confidence: float) -> str:
-    return f"{(decimal.Decimal(str(confidence)) * 100).normalize():f}%"

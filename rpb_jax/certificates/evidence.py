@@ -1,9 +1,13 @@
 """Evidence: all that measuring hands to the certificate."""
 
 import dataclasses
+import math
 
 import numpy as np
 
+from rpb_jax import bounds
+from rpb_jax.certificates import checks
+from rpb_jax.certificates.confusion import Confusion
 from rpb_jax.errors import RpbError
 
 
@@ -17,14 +21,16 @@ class Counts:
     both: int = 0
 
     def __post_init__(self) -> None:
-        if not all(count >= 0 and count == int(count) for count in dataclasses.astuple(self)):
-            raise RpbError(f"counts must be whole and not negative: {self}")
+        for name, count in vars(self).items():
+            value = checks.number(name, count)
+            if not (value >= 0 and value.is_integer()):
+                raise RpbError(f"counts must be whole and not negative: {self}")
+            object.__setattr__(self, name, int(count))
 
     @classmethod
     def of(cls, posterior_errs: np.ndarray, reference_errs: np.ndarray) -> "Counts":
-        """Counts the outcomes in two boolean arrays."""
-        outcomes = np.ravel(posterior_errs + 2 * reference_errs.astype(np.uint8))
-        return cls(*np.bincount(outcomes, minlength=4).tolist())
+        """Counts the outcomes in two boolean arrays, through `bounds.excess_counts`."""
+        return cls(*bounds.excess_counts(*map(np.ravel, (posterior_errs, reference_errs))).tolist())
 
     def __add__(self, other: "Counts") -> "Counts":
         pairs = zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)
@@ -36,9 +42,14 @@ class Counts:
         return self.neither + self.posterior_only + self.reference_only + self.both
 
     @property
+    def errors(self) -> int:
+        """The number of the posterior's draws that erred."""
+        return self.posterior_only + self.both
+
+    @property
     def posterior_error(self) -> float:
         """The fraction of the posterior's draws that erred."""
-        return (self.posterior_only + self.both) / self.total
+        return self.errors / self.total
 
     @property
     def reference_error(self) -> float:
@@ -54,11 +65,17 @@ class StageEvidence:
       kl: KL(π_t‖π_{t-1}), recomputed from the final parameters; None for a deterministic stage.
       counts: The outcomes on the stage's evaluation examples; None if it is not evaluated.
       test_error: The posterior's error on the test set. No bound uses it.
+      log_ratio: ln(dπ_t/dπ_{t-1}) at the stage's one drawn network, if that is what is certified.
     """
 
     kl: float | None
     counts: Counts | None
     test_error: float | None = None
+    log_ratio: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.counts is not None:
+            checks.instance("counts", self.counts, Counts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +90,10 @@ class Evidence:
       loss: The name of the loss that was measured.
       fingerprints: Hashes of the data.
       assumptions: What the certificate takes on trust, in sentences.
+      n_test: The number of independent test examples behind each `test_error`.
+      confusions: The last stage's outcomes on its evaluation examples, over all draws: one table
+        for all examples and one for each subgroup. See `tabulate`.
+      unit: The group column, if the examples are groups of rows.
     """
 
     stages: tuple[StageEvidence, ...]
@@ -82,3 +103,29 @@ class Evidence:
     loss: str = "zero_one"
     fingerprints: dict[str, str] = dataclasses.field(default_factory=dict)
     assumptions: tuple[str, ...] = ()
+    n_test: int | None = None
+    confusions: tuple[Confusion, ...] = ()
+    unit: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, kind in (("stages", StageEvidence), ("confusions", Confusion)):
+            object.__setattr__(self, name, checks.listed(name, getattr(self, name), kind))
+
+
+def check_divergence(t: int, kl: float, log_ratio: float | None, *, single: bool) -> None:
+    """Refuses a number that is no KL, and a log-ratio that is missing, not finite or not due."""
+    if not 0 <= checks.number("kl", kl) < math.inf:
+        raise RpbError(f"the KL of stage {t} is {kl}: it must be finite and at least 0")
+    if single != (log_ratio is not None):
+        raise RpbError(f"stage {t} needs a log-ratio exactly if one drawn network is certified")
+    if single and not math.isfinite(checks.number("log_ratio", log_ratio)):
+        raise RpbError(f"the log-ratio of stage {t} is {log_ratio}: it must be finite")
+
+
+def check_counts(t: int, counts: Counts, expected: int, *, has_reference: bool) -> None:
+    """Refuses counts that the stage's draws cannot have given."""
+    checks.instance("counts", counts, Counts)
+    if counts.total != expected:
+        raise RpbError(f"the counts of stage {t} sum to {counts.total}, not to {expected}")
+    if not has_reference and counts.reference_only + counts.both:
+        raise RpbError(f"the counts of stage {t} show errors of a reference, but it has none")

@@ -1,25 +1,35 @@
 """The ledger: which inequality spends how much of the failure probabilities δ and δ′."""
 
 import dataclasses
+import decimal
 import math
 import typing
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Literal
 
+from rpb_jax.certificates import checks
 from rpb_jax.errors import RpbError
 
-Claim = Literal[
+# What a share can be used for.
+Use = Literal[
     "not_reference_only",
     "posterior_errs",
     "posterior_only",
     "bernstein_excess",
+    "betting_loss",
+    "betting_excess",
     "reference_test_set",
     "holdout",
+    "claim",
 ]
+Claim = Use
+
+DELTA = 0.025
+DELTA_MC = 0.01
 
 # The three indicators of the excess loss, by rising threshold.
-EVENTS: tuple[Claim, Claim, Claim] = ("not_reference_only", "posterior_errs", "posterior_only")
+EVENTS: tuple[Use, Use, Use] = ("not_reference_only", "posterior_errs", "posterior_only")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,27 +37,46 @@ class Share:
     """The probability with which one inequality of one stage may fail.
 
     Attributes:
-      stage: The stage, counted from 1.
+      stage: The stage, counted from 1; 0 for stored predictions.
       claim: What is bounded: the probability of one of the three events "not_reference_only",
-        "posterior_errs" and "posterior_only"; the excess loss, by "bernstein_excess"; the
-        reference's error, by "reference_test_set"; a deterministic network's, by "holdout".
+        "posterior_errs" and "posterior_only"; the loss, by "betting_loss"; the excess loss, by
+        "bernstein_excess" or "betting_excess"; the reference's error, by "reference_test_set"; a
+        deterministic network's, by "holdout"; or one more "claim" of the certificate.
       delta: The share of δ, for the sampling of data.
       delta_mc: The share of δ′, for the sampling of classifiers.
+      index: For a "claim", its position in the certificate's claims.
     """
 
     stage: int
-    claim: Claim
+    claim: Use
     delta: float
     delta_mc: float = 0.0
+    index: int | None = None
 
     def __post_init__(self) -> None:
-        if self.claim not in typing.get_args(Claim):
-            raise RpbError(f"a share is for one of {typing.get_args(Claim)}, not {self.claim!r}")
-        if not (0 < self.delta < 1 and 0 <= self.delta_mc < 1):
+        checks.whole("a share's stage", self.stage, least=0)
+        checks.one_of("a share's claim", self.claim, typing.get_args(Use))
+        if (self.claim == "claim") != (self.index is not None):
+            raise RpbError('a share has an index exactly if it is for a "claim"')
+        delta, delta_mc = (
+            checks.number("delta", self.delta),
+            checks.number("delta_mc", self.delta_mc),
+        )
+        if not (0 < delta < 1 and 0 <= delta_mc < 1):
             raise RpbError(
                 f"the share of stage {self.stage} for {self.claim} must lie between 0 and 1, "
                 f"but it is {self.delta} of delta and {self.delta_mc} of delta_mc"
             )
+
+    @property
+    def total(self) -> float:
+        """Both shares together, for an inequality that has no separate sampling step."""
+        return total_of([self])
+
+    def times(self, factor: Fraction) -> "Share":
+        """A fraction of this share, rounded down."""
+        delta, delta_mc = (round_down(Fraction(d) * factor) for d in (self.delta, self.delta_mc))
+        return dataclasses.replace(self, delta=delta, delta_mc=delta_mc)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,8 +89,8 @@ class Ledger:
 
     def __post_init__(self) -> None:
         check_budget(self.delta, self.delta_mc)
-        object.__setattr__(self, "shares", tuple(self.shares))
-        if len({(share.stage, share.claim) for share in self.shares}) < len(self.shares):
+        object.__setattr__(self, "shares", checks.listed("shares", self.shares, Share))
+        if len({(s.stage, s.claim, s.index) for s in self.shares}) < len(self.shares):
             raise RpbError("the ledger lists the same claim of the same stage twice")
         for name in ("delta", "delta_mc"):
             spent = sum(Fraction(getattr(share, name)) for share in self.shares)
@@ -73,7 +102,7 @@ class Ledger:
 
     @classmethod
     def divide(
-        cls, delta: float, delta_mc: float, weights: Sequence[tuple[int, Claim, float]]
+        cls, delta: float, delta_mc: float, weights: Sequence[tuple[int, Use, float]]
     ) -> "Ledger":
         """Divides both budgets in proportion to (stage, claim, weight), rounding down.
 
@@ -95,15 +124,47 @@ class Ledger:
         """The probability with which all of the ledger's inequalities hold together."""
         return confidence_of(self.delta, self.delta_mc)
 
-    def of_stage(self, stage: int) -> dict[Claim, Share]:
-        """The shares of one stage, by claim."""
-        return {share.claim: share for share in self.shares if share.stage == stage}
+    def of_stage(self, stage: int) -> dict[Use, Share]:
+        """The shares of one stage's own bounds, by their use."""
+        return {s.claim: s for s in self.shares if s.stage == stage and s.index is None}
+
+    def with_claims(self, stage: int, count: int) -> "Ledger":
+        """Halves every share, and divides the other half equally among `count` more claims."""
+        if not count:
+            return self
+        kept = [share.times(Fraction(1, 2)) for share in self.shares]
+        # The margin keeps even a floating-point sum of all shares within the budget.
+        part = Fraction(1, 2 * count) * (1 - Fraction(1, 10**12))
+        each = Share(stage, "claim", self.delta, self.delta_mc, 0).times(part)
+        first = max((share.index or 0) for share in self.shares) + 1
+        added = [dataclasses.replace(each, index=first + index) for index in range(count)]
+        return Ledger(self.delta, self.delta_mc, (*kept, *added))
+
+
+def deltas_for(confidence: float) -> tuple[float, float]:
+    """δ and δ′ in the ratio 5:2, such that 1 − δ − δ′ reads exactly as `confidence` was typed.
+
+    >>> deltas_for(0.965)
+    (0.025, 0.01)
+    """
+    if not 0 < checks.number("confidence", confidence) < 1:
+        raise RpbError(f"confidence must lie strictly between 0 and 1, as 0.95 does: {confidence}")
+    # Twelve digits survive the way through a float. Rounding down only raises the confidence.
+    with decimal.localcontext(prec=12, rounding=decimal.ROUND_FLOOR):
+        rest = 1 - decimal.Decimal(str(confidence))
+        delta = (rest * 5 / 7).quantize(decimal.Decimal(1).scaleb(rest.adjusted() - 11))
+        return float(delta), float(rest - delta)
+
+
+def total_of(shares: Sequence[Share]) -> float:
+    """The sum of the shares of both δ and δ′, rounded down."""
+    return round_down(sum((Fraction(s.delta) + Fraction(s.delta_mc) for s in shares), Fraction()))
 
 
 def check_budget(delta: float, delta_mc: float) -> None:
     """Refuses failure probabilities that leave no confidence."""
     for name, value in (("delta", delta), ("delta_mc", delta_mc)):
-        if not 0 < value < 1:
+        if not 0 < checks.number(name, value) < 1:
             raise RpbError(f"{name} must lie strictly between 0 and 1, not {value}")
     if delta + delta_mc >= 1:
         raise RpbError(f"delta + delta_mc must be below 1, but it is {delta + delta_mc:g}")

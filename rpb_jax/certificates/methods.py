@@ -1,20 +1,20 @@
 """The methods. Each is a plan for the one stage engine.
 
-All take `n`, the number of examples; `delta` and `delta_mc`, the probabilities with which the
-sampling of data and of classifiers may mislead; and `n_reserved`, the number of first examples
-that preprocessing was fitted on.
+The arguments that they have in common are described in `recursive`.
 """
 
 import itertools
+import numbers
 from collections.abc import Sequence
+from typing import Any
 
-from rpb_jax.certificates.ledger import EVENTS, Claim, Ledger
-from rpb_jax.certificates.plan import Plan, PriorGrid, Span, Stage
+from rpb_jax.certificates import checks
+from rpb_jax.certificates.ledger import DELTA, DELTA_MC, EVENTS, Ledger, Use
+from rpb_jax.certificates.plan import Plan, PriorGrid, Span, Stage, with_bets
 from rpb_jax.certificates.splits import Split, chunk_sizes
 from rpb_jax.errors import RpbError
 
-DELTA = 0.025
-DELTA_MC = 0.01
+INEQUALITIES = ("split_kl", "bernstein", "betting")
 
 
 def recursive(
@@ -25,8 +25,10 @@ def recursive(
     gamma: float | Sequence[float] = 0.5,
     shares: Sequence[float] | None = None,
     reference_share: float = 0.0,
-    inequality: str = "split_kl",
     prior_grid: PriorGrid | None = None,
+    inequality: str = "split_kl",
+    classifier: str = "randomized",
+    error_guess: float | None = None,
     draws: int = 1,
     delta: float = DELTA,
     delta_mc: float = DELTA_MC,
@@ -42,12 +44,15 @@ def recursive(
       shares: The stages' weights in δ and δ′; equal by default. Weight 0 skips a stage's bound.
       reference_share: The fraction of a stage's weight that pays for a test-set bound on its
         reference, which replaces B_{t-1} where it is smaller.
-      inequality: What bounds the excess loss: "split_kl" or (unexpected) "bernstein".
       prior_grid: Lets stage 1 choose π_0's variance from this grid.
-      draws: The classifiers drawn for each example.
-      delta: δ.
-      delta_mc: δ′.
-      n_reserved: The examples that preprocessing was fitted on.
+      inequality: "split_kl", "betting", or (unexpected) "bernstein" for an excess loss.
+      classifier: "randomized", or "single" for one network drawn from each posterior.
+      error_guess: A guess of the error that centres the bets; other inequalities ignore it. It may
+        rest only on the examples before the first that any stage is evaluated on.
+      draws: The classifiers drawn for each example. A single network always has 1.
+      delta: δ, the probability with which the sampling of examples may mislead.
+      delta_mc: δ′, likewise for the sampling of classifiers.
+      n_reserved: The first examples, which preprocessing or a pilot has read. None is evaluated.
     """
     if stages is None and isinstance(split, str):
         stages = 6
@@ -56,13 +61,11 @@ def recursive(
     weights = _per_stage("shares", 1.0 if shares is None else shares, len(chunks))
     if not all(weight >= 0 for weight in weights) or not weights[-1] > 0:
         raise RpbError(f"shares cannot be negative, and the last must be positive: {weights}")
-    if not 0 <= reference_share < 1:
+    if not 0 <= checks.number("reference_share", reference_share) < 1:
         raise RpbError(f"reference_share must lie in [0, 1), not {reference_share}")
-    if inequality not in ("split_kl", "bernstein"):
-        raise RpbError(f"inequality must be split_kl or bernstein, not {inequality!r}")
 
     planned = []
-    entries: list[tuple[int, Claim, float]] = []
+    entries: list[tuple[int, Use, float]] = []
     for t, (chunk, stage_gamma, weight) in enumerate(zip(chunks, gammas, weights, strict=True), 1):
         evaluate = _from(chunk.start, n, n_reserved) if weight else None
         planned.append(Stage(chunk, evaluate, "previous" if t > 1 else "none", stage_gamma))
@@ -71,51 +74,80 @@ def recursive(
         if t > 1 and reference_share and stage_gamma:
             entries.append((t, "reference_test_set", weight * reference_share))
             weight *= 1 - reference_share
-        claims = _excess_claims(stage_gamma, inequality) if t > 1 else EVENTS[1:2]
-        entries += [(t, claim, weight / len(claims)) for claim in claims]
+        uses = uses_for(inequality, stage_gamma if t > 1 else None)
+        entries += [(t, use, weight / len(uses)) for use in uses]
     if reference_share and all(claim != "reference_test_set" for _, claim, _ in entries):
         raise RpbError(
             "reference_share needs an evaluated stage after the first with gamma above 0"
         )
     ledger = Ledger.divide(delta, delta_mc, entries)
-    return Plan("recursive", n, tuple(planned), ledger, draws, n_reserved, prior_grid=prior_grid)
+    return _plan(
+        "recursive",
+        n,
+        planned,
+        ledger,
+        classifier,
+        error_guess,
+        draws,
+        n_reserved,
+        prior_grid=prior_grid,
+    )
 
 
 def uninformed(
     n: int,
     *,
     prior_grid: PriorGrid | None = None,
+    inequality: str = "split_kl",
+    classifier: str = "randomized",
+    error_guess: float | None = None,
     draws: int = 1,
     delta: float = DELTA,
     delta_mc: float = DELTA_MC,
     n_reserved: int = 0,
 ) -> Plan:
-    """One stage from a data-free prior, with the PAC-Bayes-kl bound on all examples."""
-    stage = Stage(Span(0, n), _from(0, n, n_reserved))
-    ledger = Ledger.divide(delta, delta_mc, [(1, "posterior_errs", 1)])
-    return Plan("uninformed", n, (stage,), ledger, draws, n_reserved, prior_grid=prior_grid)
+    """One stage from a data-free prior, bounded on all examples. Arguments as for `recursive`."""
+    stage = Stage(Span(0, checks.whole("n", n)), _from(0, n, n_reserved))
+    ledger = Ledger.divide(delta, delta_mc, [(1, _plain_use("uninformed", inequality), 1)])
+    return _plan(
+        "uninformed",
+        n,
+        [stage],
+        ledger,
+        classifier,
+        error_guess,
+        draws,
+        n_reserved,
+        prior_grid=prior_grid,
+    )
 
 
 def informed(
     n: int,
     *,
     split: Split = "uniform",
+    inequality: str = "split_kl",
+    classifier: str = "randomized",
+    error_guess: float | None = None,
     draws: int = 1,
     delta: float = DELTA,
     delta_mc: float = DELTA_MC,
     n_reserved: int = 0,
 ) -> Plan:
-    """A prior learnt on the first part, and the PAC-Bayes-kl bound on the second."""
+    """A prior learnt on the first part, and a bound on the second. Arguments as for `recursive`."""
     first, second = _two_parts("informed", n, split)
     stages = (Stage(first, None), Stage(second, _from(second.start, n, n_reserved)))
-    ledger = Ledger.divide(delta, delta_mc, [(2, "posterior_errs", 1)])
-    return Plan("informed", n, stages, ledger, draws, n_reserved)
+    ledger = Ledger.divide(delta, delta_mc, [(2, _plain_use("informed", inequality), 1)])
+    return _plan("informed", n, stages, ledger, classifier, error_guess, draws, n_reserved)
 
 
 def informed_excess(
     n: int,
     *,
     split: Split = "uniform",
+    inequality: str = "split_kl",
+    classifier: str = "randomized",
+    error_guess: float | None = None,
     draws: int = 1,
     delta: float = DELTA,
     delta_mc: float = DELTA_MC,
@@ -127,12 +159,20 @@ def informed_excess(
         Stage(first, None),
         Stage(second, _from(second.start, n, n_reserved), "deterministic", gamma=1.0),
     )
-    ledger = Ledger.divide(
-        delta,
-        delta_mc,
-        [(2, "not_reference_only", 1), (2, "posterior_only", 1), (2, "reference_test_set", 2)],
+    uses = uses_for(inequality, 1.0)
+    entries: list[tuple[int, Use, float]] = [(2, use, 1) for use in uses]
+    ledger = Ledger.divide(delta, delta_mc, [*entries, (2, "reference_test_set", len(uses))])
+    return _plan(
+        "informed_excess",
+        n,
+        stages,
+        ledger,
+        classifier,
+        error_guess,
+        draws,
+        n_reserved,
+        reference_train=first,
     )
-    return Plan("informed_excess", n, stages, ledger, draws, n_reserved, reference_train=first)
 
 
 def holdout(
@@ -150,11 +190,43 @@ def holdout(
     return Plan("holdout", n, (stage,), ledger, n_reserved=n_reserved)
 
 
-def _excess_claims(gamma: float, inequality: str) -> tuple[Claim, ...]:
-    if inequality == "bernstein":
+def uses_for(inequality: str, gamma: float | None) -> tuple[Use, ...]:
+    """The inequalities that divide a stage's share. `gamma` is None if it has no reference."""
+    checks.one_of("inequality", inequality, INEQUALITIES)
+    if inequality == "bernstein" and gamma is not None:
         return ("bernstein_excess",)
-    # An event whose weight in the excess loss is zero needs no share.
-    return {0: EVENTS[1:2], 1: EVENTS[::2]}.get(gamma, EVENTS)  # type: ignore[call-overload]
+    # Whatever has no weight in B_t at this γ needs no share.
+    if inequality == "betting":
+        both: tuple[Use, ...] = ("betting_loss", "betting_excess")
+        return both[:1] if not gamma else both[1:] if gamma == 1 else both
+    return EVENTS[1:2] if not gamma else EVENTS[::2] if gamma == 1 else EVENTS
+
+
+def _plain_use(method: str, inequality: str) -> Use:
+    (use,) = uses_for(inequality, None)
+    if inequality == "bernstein":
+        raise RpbError(f"bernstein bounds an excess loss, and {method} has none: use betting")
+    return use
+
+
+def _plan(
+    method: str,
+    n: int,
+    stages: Sequence[Stage],
+    ledger: Ledger,
+    classifier: str,
+    error_guess: float | None,
+    draws: int,
+    n_reserved: int,
+    **others: Any,
+) -> Plan:
+    checks.whole("draws", draws)
+    draws = 1 if classifier == "single" else draws
+    guess = None if error_guess is None else checks.fraction("error_guess", error_guess)
+    stages = with_bets(stages, ledger, draws, classifier, guess)
+    has_bets = any(stage.loss_bets or stage.excess_bets for stage in stages)
+    others |= {"classifier": classifier, "error_guess": guess if has_bets else None}
+    return Plan(method, n, stages, ledger, draws, n_reserved, **others)
 
 
 def _chunks(n: int, split: Split, stages: int | None) -> list[Span]:
@@ -163,19 +235,20 @@ def _chunks(n: int, split: Split, stages: int | None) -> list[Span]:
 
 
 def _two_parts(method: str, n: int, split: Split) -> list[Span]:
-    if not isinstance(split, str) and len(split) != 2:
+    if not isinstance(split, str) and len(checks.listed("split", split)) != 2:
         raise RpbError(f"{method} splits the data in two, but split has {len(split)} parts")
     return _chunks(n, split, 2)
 
 
 def _from(start: int, n: int, n_reserved: int) -> Span:
-    if n_reserved >= n:
+    if checks.whole("n_reserved", n_reserved, least=0) >= n:
         raise RpbError(f"preprocessing was fitted on all {n} examples: none is left to evaluate")
     return Span(max(start, n_reserved), n)
 
 
 def _per_stage(name: str, value: float | Sequence[float], stages: int) -> list[float]:
-    values = list(value) if isinstance(value, Sequence) else [value] * stages
+    is_one = isinstance(value, numbers.Number | str) or getattr(value, "shape", None) == ()
+    values = (value,) * stages if is_one else checks.listed(name, value)
     if len(values) != stages:
         raise RpbError(f"{name} lists {len(values)} values for {stages} stages")
-    return [float(item) for item in values]
+    return [checks.number(name, item) for item in values]

@@ -1,14 +1,21 @@
 """The plan: all that validity rests on, fixed before the data are seen."""
 
 import dataclasses
-import numbers
+import math
 import typing
+from collections.abc import Sequence
+from fractions import Fraction
 from typing import Literal
 
-from rpb_jax.certificates.ledger import Claim, Ledger
+from rpb_jax import bounds
+from rpb_jax.certificates import arithmetic, checks
+from rpb_jax.certificates.asking import Questions
+from rpb_jax.certificates.bets import Bets, place_bets
+from rpb_jax.certificates.ledger import Ledger, Use
 from rpb_jax.errors import RpbError
 
 Reference = Literal["none", "previous", "deterministic"]
+CLASSIFIERS = ("randomized", "single")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +26,7 @@ class Span:
     stop: int
 
     def __post_init__(self) -> None:
-        if not 0 <= self.start < self.stop:
+        if checks.whole("start", self.start, 0) >= checks.whole("stop", self.stop, 0):
             raise RpbError(f"a span needs 0 <= start < stop, not {self.start} and {self.stop}")
 
     def __len__(self) -> int:
@@ -37,6 +44,8 @@ class Stage:
         "deterministic" network h*.
       gamma: The weight γ of the reference's loss in the excess loss.
       deterministic: Whether the stage fits one network instead of a distribution.
+      loss_bets: The bets for its share "betting_loss", if it has one.
+      excess_bets: The bets for its share "betting_excess", likewise.
     """
 
     train: Span
@@ -44,14 +53,16 @@ class Stage:
     reference: Reference = "none"
     gamma: float = 0.0
     deterministic: bool = False
+    loss_bets: Bets | None = None
+    excess_bets: Bets | None = None
 
     def __post_init__(self) -> None:
-        if not 0 <= self.gamma <= 1:
-            raise RpbError(f"gamma must lie in [0, 1], not {self.gamma}")
-        if self.reference not in typing.get_args(Reference):
-            raise RpbError(
-                f"reference must be one of {typing.get_args(Reference)}, not {self.reference!r}"
-            )
+        checks.fraction("gamma", self.gamma)
+        checks.one_of("reference", self.reference, typing.get_args(Reference))
+        checks.instance("train", self.train, Span)
+        for name, kind in (("evaluate", Span), ("loss_bets", Bets), ("excess_bets", Bets)):
+            if getattr(self, name) is not None:
+                checks.instance(name, getattr(self, name), kind)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,8 +76,21 @@ class PriorGrid:
     resolution: float = 100.0
 
     def __post_init__(self) -> None:
-        if not (self.largest > 0 and self.resolution > 0):
+        if not all(0 < checks.number(*field) < math.inf for field in vars(self).items()):
             raise RpbError("a prior grid needs a positive largest variance and resolution")
+
+    def variance(self, index: int) -> float:
+        """The variance of the grid's point j."""
+        return self._point(index)[0]
+
+    def weight(self, index: int) -> Fraction:
+        """The fraction of its share of δ that stage 1 keeps if it picks j."""
+        return Fraction(self._point(index)[1])
+
+    def _point(self, index: int) -> tuple[float, float]:
+        grid = {"index": index, "delta": 1, "scale": self.largest, "resolution": self.resolution}
+        variance, weight = arithmetic.on_host(bounds.prior_variance_grid, grid)
+        return float(variance), float(weight)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +109,10 @@ class Plan:
       n_reserved: The first examples, which preprocessing was fitted on. None is evaluated.
       reference_train: The examples that the deterministic reference h* is fitted on.
       prior_grid: The grid that π_0's variance is chosen from, or None if it is fixed.
+      classifier: What a stage with a posterior certifies: the "randomized" classifier, or a
+        "single" network that is drawn from it once.
+      error_guess: The guess that the bets are centred on, made without any evaluated example.
+      questions: The classes, and the claims to make about the last stage. See `asking`.
     """
 
     method: str
@@ -95,15 +123,17 @@ class Plan:
     n_reserved: int = 0
     reference_train: Span | None = None
     prior_grid: PriorGrid | None = None
+    classifier: str = "randomized"
+    error_guess: float | None = None
+    questions: Questions | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "stages", tuple(self.stages))
-        if not isinstance(self.draws, numbers.Integral) or self.draws < 1:
-            raise RpbError(f"draws must be a whole number of at least 1, not {self.draws}")
+        object.__setattr__(self, "stages", checks.listed("stages", self.stages, Stage))
+        self._check_types()
         if not self.stages or self.stages[-1].evaluate is None:
             raise RpbError("a plan needs a last stage that is evaluated")
-        if self.n_reserved < 0:
-            raise RpbError(f"n_reserved cannot be negative, but it is {self.n_reserved}")
+        if self.classifier == "single" and self.draws != 1:
+            raise RpbError("a single network has one outcome for each example: draws must be 1")
         for share in self.ledger.shares:
             if not 1 <= share.stage <= len(self.stages):
                 raise RpbError(f"the ledger has a share for stage {share.stage}, which is absent")
@@ -113,6 +143,52 @@ class Plan:
             self._check_claims(t, stage)
             self._check_examples(t, stage, seen)
             seen = max(seen, stage.train.stop)
+        self._check_questions()
+
+    @property
+    def is_one_network(self) -> bool:
+        """Whether the last stage certifies one fixed network, which always answers the same."""
+        return self.classifier == "single" or self.stages[-1].deterministic
+
+    def asking(self, questions: Questions) -> "Plan":
+        """This plan with claims about its last stage.
+
+        If there are any beside the error, the stages keep half of δ and δ′, and the claims divide
+        the other half equally.
+
+        Args:
+          questions: From `certificates.questions`.
+        """
+        checks.instance("questions", questions, Questions)
+        if self.questions is not None and self.questions.count:
+            raise RpbError("the plan has its claims already: ask for all of them at once")
+        ledger = self.ledger.with_claims(len(self.stages), questions.count)
+        stages = self.stages
+        if questions.count and self.error_guess is not None:
+            stages = with_bets(stages, ledger, self.draws, self.classifier, self.error_guess)
+        return dataclasses.replace(self, stages=stages, ledger=ledger, questions=questions)
+
+    def _check_types(self) -> None:
+        checks.instance("ledger", self.ledger, Ledger)
+        checks.whole("n", self.n)
+        checks.whole("draws", self.draws)
+        checks.whole("n_reserved", self.n_reserved, least=0)
+        checks.one_of("classifier", self.classifier, CLASSIFIERS)
+        optional = {"reference_train": Span, "prior_grid": PriorGrid, "questions": Questions}
+        for name, kind in optional.items():
+            if getattr(self, name) is not None:
+                checks.instance(name, getattr(self, name), kind)
+
+    def _check_questions(self) -> None:
+        asked = list(self.questions or ())
+        paid = [(s.stage, s.index) for s in self.ledger.shares if s.index is not None]
+        if paid != [(len(self.stages), index + 1) for index in range(len(asked))]:
+            raise RpbError("every claim needs its own share of the last stage: use Plan.asking")
+        if not self.is_one_network and any(question.metric == "precision" for question in asked):
+            raise RpbError(
+                "the precision of a randomized classifier cannot be certified, as its answers "
+                "change from draw to draw: use --classifier=single or --method=holdout"
+            )
 
     def _check_kind(self, t: int, stage: Stage) -> None:
         if stage.deterministic and t < len(self.stages):
@@ -130,13 +206,16 @@ class Plan:
         claims = set(self.ledger.of_stage(t))
         if (stage.evaluate is None) != (not claims):
             raise RpbError(f"stage {t} must have both examples to evaluate and a share, or neither")
-        allowed: set[Claim]
+        allowed: set[Use]
         if stage.deterministic:
             allowed = {"holdout"}
         elif stage.reference == "none":
-            allowed = {"posterior_errs"}
+            allowed = {"posterior_errs", "betting_loss"}
         else:
-            allowed = set(typing.get_args(Claim)) - {"holdout"}
+            allowed = set(typing.get_args(Use)) - {"holdout"}
+        for use, bets in (("betting_loss", stage.loss_bets), ("betting_excess", stage.excess_bets)):
+            if (use in claims) != (bets is not None):
+                raise RpbError(f"stage {t} must have both a share for {use} and bets, or neither")
         if claims - allowed:
             raise RpbError(
                 f"stage {t} cannot use a share for {', '.join(sorted(claims - allowed))}"
@@ -158,3 +237,35 @@ class Plan:
                 f"stage {t} would be evaluated from example {stage.evaluate.start} on, but its "
                 f"prior, its reference or the preprocessing has seen the first {seen}"
             )
+        if self.error_guess is not None and stage.evaluate and stage.evaluate.start == 0:
+            raise RpbError(
+                f"error_guess must come from examples that no bound uses, but stage {t} is "
+                "evaluated on all: reserve the first ones (n_reserved), or leave the guess out"
+            )
+
+
+def with_bets(
+    stages: Sequence[Stage], ledger: Ledger, draws: int, classifier: str, error_guess: float | None
+) -> tuple[Stage, ...]:
+    """The stages, with bets for each betting share that the ledger gives them."""
+
+    def placed(t: int, stage: Stage, use: Use, gamma: float) -> Bets | None:
+        share = ledger.of_stage(t).get(use)
+        if share is None or stage.evaluate is None:
+            return None
+        return place_bets(
+            len(stage.evaluate),
+            draws=None if classifier == "single" else draws,
+            delta=share.total,
+            error_guess=error_guess,
+            gamma=gamma,
+        )
+
+    return tuple(
+        dataclasses.replace(
+            stage,
+            loss_bets=placed(t, stage, "betting_loss", 0.0),
+            excess_bets=placed(t, stage, "betting_excess", stage.gamma),
+        )
+        for t, stage in enumerate(stages, 1)
+    )

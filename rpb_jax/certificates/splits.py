@@ -2,9 +2,9 @@
 
 import itertools
 import math
-import numbers
 from collections.abc import Sequence
 
+from rpb_jax.certificates import checks
 from rpb_jax.errors import RpbError
 
 Split = str | Sequence[float]
@@ -24,14 +24,15 @@ def chunk_sizes(n: int, split: Split = "geometric", stages: int | None = None) -
     >>> chunk_sizes(10, (0.7, 0.3))
     (7, 3)
     """
+    checks.whole("the number of examples", n, least=0)
     if not isinstance(split, str):
+        split = [checks.number("each part of split", x) for x in checks.listed("split", split)]
         if stages not in (None, len(split)):
             raise RpbError(f"split lists {len(split)} chunks, but stages is {stages}")
         return _listed(n, split)
     if split not in ("geometric", "uniform"):
         raise RpbError(f"split must be geometric, uniform or a list of sizes, not {split!r}")
-    if not isinstance(stages, numbers.Integral) or stages < 1:
-        raise RpbError(f"stages must be a whole number of at least 1, not {stages}")
+    stages = checks.whole("stages", stages)
     _require_enough(n, stages)
     if split == "uniform":
         return _between([n * t // stages for t in range(1, stages)], n)

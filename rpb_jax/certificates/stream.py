@@ -1,286 +1,275 @@
 """The accounting of a stream: bounds that hold after every batch, whatever its size."""
 
+import collections
 import dataclasses
-import numbers
+import math
+from collections.abc import Sequence
 from fractions import Fraction
 
-from rpb_jax import bounds
-from rpb_jax.certificates import accounting
-from rpb_jax.certificates.accounting import StageBounds
-from rpb_jax.certificates.certificate import (
-    FORMAT_VERSION,
-    guarantee,
-    randomized_classifier,
-    to_json,
+from rpb_jax.certificates import arithmetic, checks
+from rpb_jax.certificates.alarms import Alarm, contradicts
+from rpb_jax.certificates.arithmetic import Request
+from rpb_jax.certificates.bets import Bets, betting, place_bets
+from rpb_jax.certificates.certificate import lowest_stage
+from rpb_jax.certificates.claims import Baseline, Claim
+from rpb_jax.certificates.evidence import Counts, check_counts, check_divergence
+from rpb_jax.certificates.ledger import EVENTS, Share, Use, round_down
+from rpb_jax.certificates.methods import uses_for
+from rpb_jax.certificates.recursion import StageBounds, StageTerms, stage_bounds
+from rpb_jax.certificates.stream_records import (
+    BatchEvidence,
+    StreamBudget,
+    StreamCertificate,
+    StreamStage,
+    Update,
 )
-from rpb_jax.certificates.evidence import Counts
-from rpb_jax.certificates.ledger import EVENTS, Share, check_budget, confidence_of, round_down
-from rpb_jax.certificates.methods import DELTA, DELTA_MC
 from rpb_jax.errors import RpbError
 
-ASSUMPTIONS = (
-    "The examples of all batches are independent draws from one distribution, and so are future "
-    "ones.",
-    "The budget, the model, its first prior and the seed were fixed before any result on these "
-    "examples was seen.",
-    "Every batch entered once: none was dropped, repeated or rolled back because of its contents "
-    "or its scores.",
-)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class StreamBudget:
-    """What a stream declares before its first batch, and can never change.
-
-    Attributes:
-      horizon: The most stages that it will have, each with 1/horizon of δ and δ′. With None
-        there is no limit, and stage t gets 1/(t(t+1)).
-      delta: δ, for all stages and dates together.
-      delta_mc: δ′, likewise.
-      draws: The classifiers drawn for each example.
-      gamma: The γ of B_t.
-    """
-
-    horizon: int | None = None
-    delta: float = DELTA
-    delta_mc: float = DELTA_MC
-    draws: int = 1
-    gamma: float = 0.5
-
-    def __post_init__(self) -> None:
-        check_budget(self.delta, self.delta_mc)
-        for name, value in (
-            ("horizon", 1 if self.horizon is None else self.horizon),
-            ("draws", self.draws),
-        ):
-            if not isinstance(value, numbers.Integral) or value < 1:
-                raise RpbError(f"{name} must be a whole number of at least 1, not {value}")
-        if not 0 <= self.gamma <= 1:
-            raise RpbError(f"gamma must lie in [0, 1], not {self.gamma}")
-
-    def weight(self, t: int) -> Fraction:
-        """Stage t's fraction of δ and δ′. Refuses a stage past the horizon."""
-        if self.horizon is None:
-            return Fraction(1, t * (t + 1))
-        if t > self.horizon:
-            raise RpbError(
-                f"the stream declared a horizon of {self.horizon} stages and has them all: more "
-                "batches can only be scored (--score_only)"
-            )
-        return Fraction(1, self.horizon)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class BatchEvidence:
-    """What one update measured.
-
-    Attributes:
-      n: The batch's examples.
-      n_reserved: Those of a first batch that preprocessing was fitted on, and that are not scored.
-      kl: The KL of the stage that was trained on this batch; None if it was only scored.
-      counts: The outcomes on this batch, by stage. A stage that is left out is retired for good.
-      test_error: The new stage's error on a test set. No bound uses it.
-    """
-
-    n: int
-    n_reserved: int = 0
-    kl: float | None
-    counts: dict[int, Counts]
-    test_error: float | None = None
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class StreamStage:
-    """One stage of a stream, as of the last batch that it was scored on.
-
-    Attributes:
-      n_before: The examples that the stream had seen before its batch.
-      n_train: The size of the batch that it was trained on.
-      n_eval: The examples that it has been scored on: that batch and the later ones.
-      n_first: `n_eval` at its first evaluation.
-      n_held_out: Those of the later batches alone, which it has never seen.
-      held_out_errors: The errors of its draws on them.
-      draws: The pairs of classifiers drawn for each example.
-      kl: KL(π_t‖π_{t-1}).
-      gamma: The γ of `bound`.
-      counts: The outcomes on all `n_eval` examples, with π_{t-1} as the reference.
-      retired: Whether scoring it has stopped. Its bounds stay valid.
-      bound: B_t.
-      held_out_bound: The test-set bound from the examples that it has never seen.
-      tightest: The lowest bound that was paid for: the recursion's at the best γ, or that one.
-      test_error: Its error on a test set. It is no guarantee.
-    """
-
-    n_before: int
-    n_train: int
-    n_eval: int = 0
-    n_first: int = 0
-    n_held_out: int = 0
-    held_out_errors: int = 0
-    draws: int
-    kl: float
-    gamma: float
-    counts: Counts = Counts()  # noqa: RUF009 (frozen, so safe to share)
-    retired: bool = False
-    bound: float = 1.0
-    held_out_bound: float = 1.0
-    tightest: float = 1.0
-    test_error: float | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Update:
-    """One line of a stream's history: the examples seen so far, and the best stage then."""
-
-    n_seen: int
-    best_stage: int
-    tightest: float
-    test_error: float | None
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class StreamCertificate:
-    """With probability `confidence`, all bounds of all stages and dates hold together.
-
-    `bound`, `tightest` and `test_error` repeat those of `best_stage`, the one to deploy.
-    """
-
-    format_version: int = FORMAT_VERSION
-    method: str = "stream"
-    delta: float
-    delta_mc: float
-    confidence: float
-    bound: float = 1.0
-    tightest: float = 1.0
-    train_error: float | None = None
-    test_error: float | None = None
-    best_stage: int = 0
-    loss: str = "zero_one"
-    budget: StreamBudget
-    stages: tuple[StreamStage, ...] = ()
-    history: tuple[Update, ...] = ()
-    assumptions: tuple[str, ...] = ASSUMPTIONS
-    versions: dict[str, str] = dataclasses.field(default_factory=dict)
-    files: dict[str, str] = dataclasses.field(default_factory=dict)
-
-    @classmethod
-    def empty(cls, budget: StreamBudget) -> "StreamCertificate":
-        """The certificate before the first batch."""
-        confidence = confidence_of(budget.delta, budget.delta_mc)
-        return cls(
-            delta=budget.delta, delta_mc=budget.delta_mc, confidence=confidence, budget=budget
-        )
-
-    def to_json(self) -> str:
-        """The text of `certificate.json`."""
-        return to_json(self)
-
-    def statement(self, stage: int | None = None) -> str:
-        """What is guaranteed of a stage, by default the best, in one sentence."""
-        t = stage or self.best_stage
-        if not t:
-            return "The stream has had no batch yet, and certifies nothing."
-        bound = self.stages[t - 1].tightest
-        return guarantee(randomized_classifier(t), bound, self.confidence, self.loss)
-
-    def __str__(self) -> str:
-        return self.statement()
+# With betting, the part of a stage's share that goes to its held-out bound, which usually wins.
+_HELD_OUT_PART = Fraction(9, 10)
+# The held-out bets suit this many later batches best, unless the horizon comes first.
+_BATCHES_AHEAD = 4
+# How many streams without drift may ever raise the alarm.
+FALSE_DRIFT_RATE = 0.01
 
 
 def certify_update(previous: StreamCertificate, batch: BatchEvidence) -> StreamCertificate:
-    """Adds one batch's evidence to a stream's certificate. A pure function."""
-    budget, stages = previous.budget, list(previous.stages)
-    _check_fit(previous, batch)
-    n_before = previous.history[-1].n_seen if previous.history else 0
-    if batch.kl is not None:
-        budget.weight(len(stages) + 1)
-        stages.append(
-            StreamStage(
-                n_before=n_before,
-                n_train=batch.n,
-                draws=budget.draws,
-                kl=batch.kl,
-                gamma=budget.gamma,
-                test_error=batch.test_error,
-            )
-        )
-    for t, stage in enumerate(stages, 1):
-        if t in batch.counts:
-            stage = _with_batch(stage, batch.counts[t], is_new=t > len(previous.stages))
-            stages[t - 1] = _with_bounds(budget, t, stage, stages[t - 2] if t > 1 else None)
-        elif not stage.retired:
-            stages[t - 1] = dataclasses.replace(stage, retired=True)
+    """Adds one batch's evidence to a stream's certificate. A pure function.
 
-    # Of equal bounds the later stage wins: it has seen more data.
-    best_stage = min(range(len(stages), 0, -1), key=lambda t: stages[t - 1].tightest)
-    best = stages[best_stage - 1]
-    n_seen = n_before + batch.n
-    return dataclasses.replace(
+    Args:
+      previous: The certificate so far, or `StreamCertificate.empty`. One of format version 1 is
+        updated by that format's rule, which keeps neither lowest bounds nor claims nor alarms.
+      batch: What the update measured.
+    """
+    _check_fit(previous, batch)
+    budget, is_current = previous.budget, previous.format_version > 1
+    n_before = previous.history[-1].n_seen if previous.history else 0
+    stages = [
+        _with_later_batch(stage, batch.counts[t])
+        if t in batch.counts
+        else dataclasses.replace(stage, retired=True)
+        for t, stage in enumerate(previous.stages, 1)
+    ]
+    if batch.kl is not None:
+        stages.append(_new_stage(budget, len(stages) + 1, batch, batch.kl, n_before))
+    stages = _with_bounds(budget, stages, keep_lowest=is_current)
+
+    t = lowest_stage(stages)
+    best = stages[t - 1]
+    update = Update(n_before + batch.n, t, best.tightest, best.test_error)
+    certificate = dataclasses.replace(
         previous,
         bound=best.bound,
         tightest=best.tightest,
         test_error=best.test_error,
-        best_stage=best_stage,
+        best_stage=t,
         stages=tuple(stages),
-        history=(*previous.history, Update(n_seen, best_stage, best.tightest, best.test_error)),
+        history=(*previous.history, update),
+    )
+    if not is_current:
+        return certificate
+    history = (*previous.history, dataclasses.replace(update, error=_new_error(previous, batch)))
+    class_counts = collections.Counter(previous.class_counts)
+    class_counts.update(batch.class_counts)
+    return dataclasses.replace(
+        certificate,
+        history=history,
+        claims=(_error_claim(budget, t, best),),
+        alarms=previous.alarms or _drift(history),
+        class_counts=dict(class_counts),
+        baseline=Baseline.of(class_counts, update.n_seen),
     )
 
 
-def _with_batch(stage: StreamStage, counts: Counts, *, is_new: bool) -> StreamStage:
-    n = counts.total // stage.draws
-    stage = dataclasses.replace(
-        stage, n_eval=stage.n_eval + n, n_first=stage.n_first or n, counts=stage.counts + counts
+def _new_stage(
+    budget: StreamBudget, t: int, batch: BatchEvidence, kl: float, n_before: int
+) -> StreamStage:
+    counts = batch.counts.get(t, Counts())
+    stage = StreamStage(
+        n_before=n_before,
+        n_train=batch.n,
+        n_eval=counts.total // budget.draws,
+        n_first=counts.total // budget.draws,
+        draws=budget.draws,
+        kl=kl,
+        log_ratio=batch.log_ratio,
+        gamma=budget.gamma,
+        counts=counts,
+        retired=t not in batch.counts,
+        test_error=batch.test_error,
     )
-    if is_new:
+    shares, held_out_share = _shares(budget, t, stage)
+    if budget.inequality != "betting":
         return stage
-    errors = stage.held_out_errors + counts.posterior_only + counts.both
-    return dataclasses.replace(stage, n_held_out=stage.n_held_out + n, held_out_errors=errors)
+
+    def wide_bets(use: Use) -> Bets | None:
+        """These bounds use the stage's own batch, so their bets know only its size."""
+        if use not in shares:
+            return None
+        draws = None if budget.classifier == "single" else budget.draws
+        return place_bets(batch.n, draws=draws, delta=shares[use].total, growing=True)
+
+    # The held-out bound starts with the next batch, so its bets may look at this one. The stage
+    # errs less on it than it will later, and the stage before it somewhat more.
+    guess = None
+    if counts.total:
+        guess = (counts.posterior_error + counts.reference_error) / (2 if t > 1 else 1)
+    ahead = max(1, min(_BATCHES_AHEAD, (budget.horizon or math.inf) - t))
+    return dataclasses.replace(
+        stage,
+        loss_bets=wide_bets("betting_loss"),
+        excess_bets=wide_bets("betting_excess"),
+        held_out_bets=place_bets(
+            int(batch.n * ahead), draws=None, delta=held_out_share, error_guess=guess, growing=True
+        ),
+    )
+
+
+def _with_later_batch(stage: StreamStage, counts: Counts) -> StreamStage:
+    n = counts.total // stage.draws
+    return dataclasses.replace(
+        stage,
+        n_eval=stage.n_eval + n,
+        n_first=stage.n_first or n,
+        counts=stage.counts + counts,
+        n_held_out=stage.n_held_out + n,
+        held_out_errors=stage.held_out_errors + counts.errors,
+    )
+
+
+def _shares(budget: StreamBudget, t: int, stage: StreamStage) -> tuple[dict[Use, Share], float]:
+    """The shares of the stage's PAC-Bayes bounds at this date, and that of its held-out bound."""
+    delta, delta_mc = (Fraction(d) * budget.weight(t) for d in (budget.delta, budget.delta_mc))
+    if budget.inequality == "betting":
+        uses = uses_for("betting", budget.gamma if t > 1 else None)
+        each = round_down((delta + delta_mc) * (1 - _HELD_OUT_PART) / len(uses))
+        held_out = round_down((delta + delta_mc) * _HELD_OUT_PART)
+        return {use: Share(t, use, each) for use in uses}, held_out
+    events = EVENTS if t > 1 else EVENTS[1:2]
+    if budget.classifier == "single":
+        delta, delta_mc = delta + delta_mc, Fraction(0)
+    # δ is divided among the events and the held-out bound. Each pays once for all n.
+    each = round_down(delta / (len(events) + 1))
+    # δ′ is divided among the events, and again among all n from the first on.
+    for_this_n = Fraction(stage.n_first, stage.n_eval * (stage.n_eval + 1) or 1)
+    each_mc = round_down(delta_mc / len(events) * for_this_n)
+    return {event: Share(t, event, each, each_mc) for event in events}, each
+
+
+def _held_out(stage: StreamStage, delta: float) -> Request:
+    """The bound from the later batches alone, in a form that may be looked at after each.
+
+    An example's average over its draws is a loss in [0, 1], so the draws cost nothing here.
+    """
+    n, m, errors = stage.n_held_out, stage.n_held_out * stage.draws, stage.held_out_errors
+    if stage.held_out_bets is None:
+        return arithmetic.exact_kl(errors, m, kl=0.0, n=n, delta=delta)
+    mean_errors = arithmetic.fraction_up(errors, stage.draws)
+    counts = n - mean_errors, mean_errors, 0, 0
+    return betting(counts, kl=0.0, n=n, delta=delta, draws=None, bets=stage.held_out_bets)
 
 
 def _with_bounds(
-    budget: StreamBudget, t: int, stage: StreamStage, before: StreamStage | None
-) -> StreamStage:
-    n = stage.n_eval
-    if n == 0:
-        return stage
-    events = EVENTS if t > 1 else EVENTS[1:2]
-    # δ is divided among the events and the held-out bound. Each pays once for all n.
-    delta = round_down(Fraction(budget.delta) * budget.weight(t) / (len(events) + 1))
-    # δ′ is divided among the events, and again among all n from the first on.
-    for_this_n = Fraction(stage.n_first, n * (n + 1))
-    delta_mc = round_down(Fraction(budget.delta_mc) * budget.weight(t) / len(events) * for_this_n)
-    result = accounting.stage_bounds(
-        stage.counts,
-        kl=stage.kl,
-        n=n,
-        gamma=stage.gamma,
-        shares={event: Share(t, event, delta, delta_mc) for event in events},
-        reference=None if before is None else StageBounds(before.bound, before.tightest),
+    budget: StreamBudget, stages: list[StreamStage], *, keep_lowest: bool
+) -> list[StreamStage]:
+    """The stages with new bounds for all that are still scored."""
+    scored = [t for t, stage in enumerate(stages, 1) if stage.n_eval and not stage.retired]
+    if not scored:
+        return stages
+    shares = {t: _shares(budget, t, stages[t - 1]) for t in scored}
+    held_out = arithmetic.evaluate(
+        {t: _held_out(stages[t - 1], shares[t][1]) for t in scored if stages[t - 1].n_held_out}
     )
-    held_out = 1.0
-    if stage.n_held_out:
-        error = accounting.fraction_up(stage.held_out_errors, stage.n_held_out * stage.draws)
-        with accounting.float64_on_host():
-            # With no KL this is the test-set bound that may be looked at after every batch.
-            held_out = float(
-                bounds.pac_bayes_kl_bound(error, kl=0.0, n=stage.n_held_out, delta=delta)
+    # Of the retired stages only the last one before a scored stage still matters.
+    numbers = range(max(scored[0] - 1, 1), scored[-1] + 1)
+    updated, terms = list(stages), []
+    for t in numbers:
+        stage = stages[t - 1]
+        if t not in shares:
+            terms.append(StageTerms(known=StageBounds(stage.bound, stage.tightest)))
+            continue
+        if not keep_lowest:
+            stage = dataclasses.replace(stage, bound=1.0, held_out_bound=1.0, tightest=1.0)
+        lowest = min(stage.held_out_bound, held_out.get(t, 1.0))
+        updated[t - 1] = dataclasses.replace(stage, held_out_bound=lowest)
+        terms.append(
+            StageTerms(
+                counts=stage.counts,
+                n=stage.n_eval,
+                divergence=stage.kl if stage.log_ratio is None else stage.log_ratio,
+                single=budget.classifier == "single",
+                gamma=stage.gamma,
+                reference="previous" if t > 1 else "none",
+                shares=shares[t][0],
+                loss_bets=stage.loss_bets,
+                excess_bets=stage.excess_bets,
+                known=StageBounds(stage.bound, min(stage.tightest, lowest)),
             )
-    return dataclasses.replace(
-        stage, bound=result.bound, held_out_bound=held_out, tightest=min(result.tightest, held_out)
+        )
+    for t, (bound, tightest, *_) in zip(numbers, stage_bounds(terms), strict=True):
+        updated[t - 1] = dataclasses.replace(updated[t - 1], bound=bound, tightest=tightest)
+    return updated
+
+
+def _error_claim(budget: StreamBudget, t: int, stage: StreamStage) -> Claim:
+    return Claim(
+        metric="error",
+        n=stage.n_eval,
+        estimate=stage.counts.posterior_error if stage.n_eval else None,
+        upper=stage.tightest,
+        delta=Share(t, "holdout", budget.delta, budget.delta_mc).total,
+        classifier=f"stage {t}",
     )
+
+
+def _new_error(previous: StreamCertificate, batch: BatchEvidence) -> float | None:
+    """The error on this batch of the stage that was deployed before it."""
+    scored = batch.counts.get(previous.best_stage)
+    errors = batch.deployed_errors if scored is None else scored.errors
+    if errors is None or not previous.stages:
+        return None
+    return errors / (batch.n * previous.budget.draws)
+
+
+def _drift(history: Sequence[Update]) -> tuple[Alarm, ...]:
+    """Tests the last 1, 2, 4, … batches against the bound that was in force before them.
+
+    Bounds only fall, so that one covers every stage deployed since. The longer windows catch a
+    drift that no small batch shows alone. Over all dates and windows the levels sum to less than
+    `FALSE_DRIFT_RATE`.
+    """
+    date, errors, n = len(history), 0.0, 0
+    for length in range(1, date):
+        before, update = history[-length - 1], history[-length]
+        if update.error is None:
+            break
+        errors += update.error * (update.n_seen - before.n_seen)
+        n += update.n_seen - before.n_seen
+        level = FALSE_DRIFT_RATE / (date * (date + 1) * length)
+        if length.bit_count() == 1 and contradicts(errors / n, n, before.tightest, level):
+            facts = {"stage": before.best_stage, "bound": before.tightest, "error": errors / n}
+            return (Alarm(kind="drift", n=n, batch=date, **facts),)  # type: ignore[arg-type]
+    return ()
 
 
 def _check_fit(previous: StreamCertificate, batch: BatchEvidence) -> None:
+    checks.instance("previous", previous, StreamCertificate)
+    checks.instance("batch", batch, BatchEvidence)
+    budget, newest = previous.budget, len(previous.stages) + 1
     scored = {t for t, stage in enumerate(previous.stages, 1) if not stage.retired}
     if batch.kl is not None:
-        accounting.check_kl(len(previous.stages) + 1, batch.kl)
-        scored.add(len(previous.stages) + 1)
+        check_divergence(newest, batch.kl, batch.log_ratio, single=budget.classifier == "single")
+        scored.add(newest)
     elif not previous.stages:
         raise RpbError("a stream's first batch must train a stage: there is none to score yet")
-    if not 0 <= batch.n_reserved <= (0 if previous.stages else batch.n) or batch.n < 1:
+    n, n_reserved = checks.whole("n", batch.n, 0), checks.whole("n_reserved", batch.n_reserved, 0)
+    if n_reserved > (0 if previous.stages else n) or n < 1:
         raise RpbError("a batch needs an example, and only the first can reserve some of its own")
+    outcomes = (n - n_reserved) * budget.draws
+    if checks.whole("deployed_errors", batch.deployed_errors or 0, least=0) > outcomes:
+        raise RpbError(f"the deployed stage cannot err more than {outcomes} times on this batch")
+    checks.instance("counts", batch.counts, dict)
     for t, counts in batch.counts.items():
         if t not in scored:
             raise RpbError(f"stage {t} cannot be scored: it is retired, or does not exist")
-        expected = (batch.n - batch.n_reserved) * previous.budget.draws
-        accounting.check_counts(t, counts, expected, has_reference=t > 1)
+        check_counts(t, counts, outcomes, has_reference=t > 1)

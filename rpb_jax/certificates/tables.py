@@ -1,7 +1,8 @@
 """A certificate's tables as rows of text, the header first."""
 
-from rpb_jax.certificates.certificate import Certificate, rounded_up
-from rpb_jax.certificates.stream import StreamCertificate
+from rpb_jax.certificates.certificate import Certificate
+from rpb_jax.certificates.stream_records import StreamCertificate
+from rpb_jax.certificates.wording import rounded_up
 
 Rows = list[tuple[str, ...]]
 
@@ -53,7 +54,9 @@ def _stream_rows(certificate: StreamCertificate) -> Rows:
             f"{stage.kl:.1f}",
             *map(rounded_up, (stage.bound, stage.held_out_bound, stage.tightest)),
             number(stage.test_error),
-            "best" if t == certificate.best_stage else "retired" * stage.retired,
+            "best"
+            if t == certificate.best_stage and not certificate.alarms
+            else "retired" * stage.retired,
         )
         for t, stage in enumerate(certificate.stages, 1)
     ]

@@ -1,0 +1,64 @@
+"""Alarms: evidence that contradicts a certificate, and so shows that an assumption is false."""
+
+import dataclasses
+import math
+from typing import Literal
+
+from rpb_jax.certificates.wording import rounded_up
+
+# How often a test set that agrees with a true bound may raise the alarm by chance.
+FALSE_ALARM_RATE = 0.001
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Alarm:
+    """An error on new examples that is significantly above the certified bound.
+
+    Attributes:
+      kind: "test_error" if a run's test set showed it, "drift" if a stream's later batches did.
+      stage: The stage whose bound it contradicts.
+      bound: That bound.
+      error: The error that was observed.
+      n: The number of examples that it was observed on.
+      batch: For a stream, the batch that raised the alarm.
+    """
+
+    kind: Literal["test_error", "drift"]
+    stage: int
+    bound: float
+    error: float
+    n: int
+    batch: int | None = None
+
+    def statement(self) -> str:
+        """The alarm and what to do about it, in words."""
+        facts = (
+            f"stage {self.stage} was certified at {rounded_up(self.bound)}, but has an error of "
+            f"{self.error:.4f} on"
+        )
+        if self.kind == "drift":
+            return (
+                f"ALARM: the data may have drifted: {facts} the {self.n} examples up to batch "
+                f"{self.batch}. After a drift no certificate of this stream holds: start a new one."
+            )
+        return (
+            f"ALARM: the test set contradicts the certificate: {facts} {self.n} test examples. "
+            "Either they come from another distribution than the training examples, or those are "
+            "not independent (several rows of one person, or duplicates)."
+        )
+
+    def __str__(self) -> str:
+        return self.statement()
+
+
+def contradicts(error: float, n: int, bound: float, level: float = FALSE_ALARM_RATE) -> bool:
+    """Whether a true error of at most `bound` gives `error` on n examples less often than `level`.
+
+    This is Chernoff's bound, which covers losses in [0, 1] and several draws for each example. No
+    guarantee rests on it, so it needs neither outward rounding nor a compiled program.
+    """
+    if not error > bound:
+        return False
+    pairs = (min(error, 1), max(bound, math.ulp(0))), (1 - error, 1 - bound)
+    divergence = sum(p * (math.log(p) - math.log(q)) for p, q in pairs if p > 0 and q > 0)
+    return n * divergence > -math.log(level)

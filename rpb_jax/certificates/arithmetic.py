@@ -1,0 +1,101 @@
+"""Evaluates many bounds at once, in float64 on the host, with few compiled programs.
+
+A `Request` names a function of `rpb_jax.bounds` and its arguments. `evaluate` stacks the requests
+for one function into blocks of one fixed size, so each function is compiled once in a process,
+whatever the number of stages, claims or examples.
+"""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from fractions import Fraction
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from rpb_jax import bounds
+from rpb_jax.certificates.ledger import round_down
+from rpb_jax.errors import RpbError
+
+Key = TypeVar("Key", bound=Hashable)
+
+_BLOCK = 32
+# With a sample of this size, one of the kernel's two steps adds nothing.
+_ENDLESS = 1e40
+# These programs run for a millisecond, so compiling them is all the cost.
+_QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+
+
+class Request(NamedTuple):
+    """One bound to compute: a function that broadcasts, and its keyword arguments."""
+
+    function: Callable[..., Any]
+    arguments: dict[str, Any]
+
+
+def evaluate(requests: Mapping[Key, Request]) -> dict[Key, float]:
+    """The value of every request, under the same keys."""
+    groups: dict[tuple[Any, ...], list[Key]] = collections.defaultdict(list)
+    for key, (function, arguments) in requests.items():
+        groups[function, *arguments].append(key)
+    values: dict[Key, float] = {}
+    for (function, *names), keys in groups.items():
+        for start in range(0, len(keys), _BLOCK):
+            block = keys[start : start + _BLOCK]
+            rows = [requests[key].arguments for key in block + block[-1:] * (_BLOCK - len(block))]
+            results = on_host(function, {name: [row[name] for row in rows] for name in names})
+            if np.isnan(results).any():
+                raise RpbError("the evidence gives no bound: one of its numbers is out of range")
+            values.update(zip(block, results.tolist(), strict=False))
+    return values
+
+
+def on_host(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+    """Calls a function of `rpb_jax.bounds` as one program, with NumPy arrays in and out."""
+    arrays = {name: np.asarray(value, np.float64) for name, value in arguments.items()}
+    with float64_on_host():
+        return jax.device_get(_program(function)(arrays))
+
+
+@functools.cache
+def _program(function: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.jit(lambda arguments: function(**arguments), compiler_options=_QUICK_COMPILE)
+
+
+@contextlib.contextmanager
+def float64_on_host() -> Iterator[None]:
+    """Runs the bound functions in float64 on the CPU: accelerators may have no float64."""
+    with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
+        yield
+
+
+def fraction_up(count: int, total: int) -> float:
+    """count/total, rounded up."""
+    return abs(round_down(Fraction(-count, total)))
+
+
+def sampled_kl(hits: int, m: int, *, kl: float, n: float, delta: float, delta_mc: float) -> Request:
+    """PAC-Bayes-kl for an event that occurred `hits` times in m draws on n examples."""
+    return _kernel(fraction_up(hits, m), kl, n, m, delta, delta_mc)
+
+
+def exact_kl(hits: int, m: int, *, kl: float, n: float, delta: float) -> Request:
+    """PAC-Bayes-kl without a term for the sampling of classifiers."""
+    return _kernel(fraction_up(hits, m), kl, n, _ENDLESS, delta, 1.0)
+
+
+def held_out_kl(hits: int, m: int, *, n: float, delta: float) -> Request:
+    """The kl inequality, for a classifier that never saw the n examples."""
+    return _kernel(fraction_up(hits, m), 0.0, _ENDLESS, n, 1.0, delta)
+
+
+def binomial_tail(errors: int, n: int, delta: float) -> Request:
+    """The exact binomial tail, for one network that never saw the n examples."""
+    return Request(bounds.binomial_tail_bound, {"errors": errors, "n": n, "delta": delta})
+
+
+def _kernel(*values: float) -> Request:
+    names = "frequency", "kl", "n", "m", "delta", "delta_mc"
+    return Request(bounds.sampled_pac_bayes_kl_bound, dict(zip(names, values, strict=True)))

@@ -1,0 +1,132 @@
+"""The bets of the betting bound. They affect its tightness, and must not depend on its examples."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from rpb_jax import bounds
+from rpb_jax.bounds._betting import LARGEST_STAKE, LARGEST_STAKE_PER_DRAW, WIDE_STAKES, WIDE_WEIGHTS
+from rpb_jax.certificates import checks
+from rpb_jax.certificates.arithmetic import Request
+from rpb_jax.errors import RpbError
+
+MAX_BETS = 32
+# How a guess is hedged: multiples of the stake that would be best if it were right, with weights.
+# What is left of 1 goes to the wide grid.
+_AROUND_A_LOSS = {1.0: 0.86, 0.62: 0.03, 1.6: 0.06}
+# An excess loss's variance is guessed less well, and a stream's final size is unknown.
+_AROUND_A_ROUGH_GUESS = {1.0: 0.36, 0.65: 0.2, 1.55: 0.2, 0.4: 0.06, 2.5: 0.06}
+# A last stage's KL is small, but seldom 0.
+_EXPECTED_KL = 0.3
+_DIGITS = 6
+
+
+@dataclasses.dataclass(frozen=True)
+class Bets:
+    """The bets λ_j of one betting bound, and their weights.
+
+    Attributes:
+      sizes: The λ_j, each strictly between 0 and 1.
+      weights: One for each bet. They are not negative, and sum to at most 1.
+    """
+
+    sizes: tuple[float, ...]
+    weights: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        for name in ("sizes", "weights"):
+            values = checks.listed(name, getattr(self, name))
+            object.__setattr__(self, name, tuple(checks.fraction(name, x) for x in values))
+        if not 1 <= len(self.sizes) == len(self.weights) <= MAX_BETS:
+            raise RpbError(f"give from 1 to {MAX_BETS} bets, and a weight for each")
+        if not all(0 < size < 1 for size in self.sizes):
+            raise RpbError(f"a bet must lie strictly between 0 and 1: {self.sizes}")
+        if math.fsum(self.weights) > 1:
+            raise RpbError(f"the weights of bets must sum to at most 1: {self.weights}")
+
+
+def place_bets(
+    n: int,
+    *,
+    draws: int | None,
+    delta: float,
+    error_guess: float | None = None,
+    gamma: float = 0.0,
+    growing: bool = False,
+) -> Bets:
+    """The wide grid, or with a guess the bet that would be best for it and a hedge.
+
+    Args:
+      n: The number of examples; for a stream, the number that is expected.
+      draws: The classifiers drawn for each example; None if there is no sampling to pay for.
+      delta: The bound's share.
+      error_guess: A guess of the error, made without these examples.
+      gamma: The weight of the reference in the loss that is bounded.
+      growing: Whether n may grow without limit, which calls for smaller bets too.
+    """
+    largest = min(LARGEST_STAKE, LARGEST_STAKE_PER_DRAW * (draws or math.inf))
+    stakes, weights = WIDE_STAKES / math.sqrt(n), WIDE_WEIGHTS
+    if growing:
+        stakes = np.append(stakes, stakes[0] / 2.0 ** np.arange(1, 7))
+        weights = np.append(0.94 * weights, np.full(6, 0.01))
+    if error_guess is not None:
+        hedge = _AROUND_A_ROUGH_GUESS if gamma or growing else _AROUND_A_LOSS
+        best = _best_stake(n, draws, delta, error_guess, gamma, largest)
+        stakes = np.append(stakes, best * np.array(list(hedge)))
+        weights = np.append((1 - sum(hedge.values())) * weights, list(hedge.values()))
+    # Short decimals read well in the stored plan, and come out the same on every machine.
+    merged: dict[float, float] = {}
+    for stake, weight in sorted(zip(np.minimum(stakes, largest), weights, strict=True)):
+        size = float(f"{-math.expm1(-stake):.{_DIGITS}g}")
+        merged[size] = merged.get(size, 0.0) + weight
+    rounded = (math.floor(weight * 10**_DIGITS - 1e-3) / 10**_DIGITS for weight in merged.values())
+    return Bets(tuple(merged), tuple(rounded))
+
+
+def excess_values(gamma: float) -> tuple[float, ...]:
+    """ℓ − γℓ′ for the four outcomes of `Counts`."""
+    return 0.0, 1.0, -gamma, 1 - gamma
+
+
+def betting(
+    counts: Sequence[float | Fraction],
+    *,
+    gamma: float = 0.0,
+    kl: float,
+    n: int,
+    delta: float,
+    draws: int | None,
+    bets: Bets,
+) -> Request:
+    """The betting bound on ℓ − γℓ′, from the four outcomes of `Counts`."""
+    unused = MAX_BETS - len(bets.sizes)
+    arguments = {
+        "counts": counts,
+        "values": excess_values(gamma),
+        "kl": kl,
+        "n": n,
+        "delta": delta,
+        "bets": bets.sizes + bets.sizes[:1] * unused,
+        "weights": bets.weights + (0.0,) * unused,
+    }
+    return Request(bounds.betting_bound, arguments | ({} if draws is None else {"draws": draws}))
+
+
+def _best_stake(
+    n: int, draws: int | None, delta: float, error: float, gamma: float, largest: float
+) -> float:
+    """The stake whose bound would be lowest if the examples showed the guessed error."""
+    # A guess of 0 comes from too few rows, and staking all on it would be costly.
+    error = min(max(error, 1 / (n + 1)), 0.75)
+    # Successive stages are taken to share three quarters of their errors.
+    frequencies = np.array([1 - 1.25 * error, error / 4, error / 4, 0.75 * error])
+    stakes = largest * 1.02 ** -np.arange(600.0)
+    sizes = -np.expm1(-stakes)
+    costs = -np.log1p(-sizes[:, None] * excess_values(gamma))
+    if draws is not None:
+        costs = -draws * np.log1p(-costs / draws)
+    forecasts = -np.expm1(-costs @ frequencies - (_EXPECTED_KL - math.log(delta)) / n) / sizes
+    return float(stakes[forecasts.argmin()])

@@ -1,0 +1,222 @@
+"""Claims: each bounds how often one kind of mistake occurs within one part of the examples."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
+
+import msgspec
+
+from rpb_jax.certificates import arithmetic
+from rpb_jax.certificates.arithmetic import Request
+from rpb_jax.certificates.asking import Question, Questions
+from rpb_jax.certificates.confusion import UNKNOWN, Confusion
+from rpb_jax.certificates.ledger import Share, round_down
+from rpb_jax.certificates.wording import percent_down, percent_up
+from rpb_jax.errors import RpbError
+
+# Given the mistakes, the number of examples and a share: an upper bound on the rate of mistakes.
+Inequality = Callable[[int, int, Share], Request]
+
+# These are stated as 1 minus a rate of mistakes.
+_LOWER_BOUNDED = ("recall", "precision")
+_SENTENCES = {
+    "error": "It is wrong on at most {bound} of the examples{where}.",
+    "balanced_error": "Its error, averaged over the classes{among}, is at most {bound}.",
+    "recall": 'It finds at least {bound} of the examples of class "{name}"{where} (recall).',
+    "precision": 'At least {bound} of its answers "{name}"{among} are right (precision).',
+    "false_positive_rate": (
+        'It answers "{name}" for at most {bound} of the examples of other classes{where} (false '
+        "positives)."
+    ),
+}
+
+
+class Claim(msgspec.Struct, frozen=True, kw_only=True):
+    """One guarantee. All claims of a certificate hold together, at its confidence.
+
+    Attributes:
+      metric: What is bounded: a metric of `questions`, or one of two comparisons with `versus`.
+        "wins" is the fraction that it gets right of the examples on which just one of the two errs,
+        and "advantage" is the other's error less its own.
+      class_: The class that it is about, if any. In JSON the field is "class".
+      subgroup: The column and value that it is about; None for all examples.
+      n: The number of examples, or of groups, that it rests on.
+      estimate: The value on those examples; None if there are none. It is no guarantee.
+      lower: The true value is at least this. None if that side was not paid for.
+      upper: The true value is at most this. None likewise.
+      delta: The probability with which the claim may fail.
+      classifier: Which classifier it is about: "stage t", or the name of stored predictions.
+      versus: The classifier that it is compared with, if any.
+    """
+
+    metric: str
+    class_: str | None = msgspec.field(default=None, name="class")
+    subgroup: dict[str, str] | None = None
+    n: int
+    estimate: float | None
+    lower: float | None = None
+    upper: float | None = None
+    delta: float
+    classifier: str
+    versus: str | None = None
+
+    def statement(self) -> str:
+        """The claim in a plain sentence."""
+        if self.versus is not None:
+            return self._comparison()
+        where = "".join(f' with {key} "{value}"' for key, value in (self.subgroup or {}).items())
+        among = where and f" among the examples{where}"
+        bound = percent_down(self.lower or 0.0) if self.upper is None else percent_up(self.upper)
+        sentence = _SENTENCES[self.metric].format(
+            bound=bound, name=self.class_, where=where, among=among
+        )
+        return sentence + " No example bears on this, so it says nothing." * (self.n == 0)
+
+    def _comparison(self) -> str:
+        one, other, lower = f'"{self.classifier}"', f'"{self.versus}"', self.lower or 0.0
+        if self.metric == "wins":
+            verdict = "has" if lower > 0.5 else "is not shown to have"
+            return f"{one} {verdict} a lower error than {other} (sign test)."
+        if lower > 0:
+            points = percent_down(lower).removesuffix("%")
+            return f"The error of {one} is lower than that of {other} by at least {points} points."
+        points = percent_up(-lower).removesuffix("%")
+        return f"The error of {one} is at most {points} points above that of {other}."
+
+    def __str__(self) -> str:
+        return self.statement()
+
+
+@dataclasses.dataclass(frozen=True)
+class Baseline:
+    """The most frequent class among the examples, and the error of always answering it."""
+
+    label: str
+    error: float
+
+    @classmethod
+    def of(cls, class_counts: Mapping[str, int], total: int) -> "Baseline | None":
+        """The baseline of `total` examples, some of which may have no declared class."""
+        if not any(class_counts.values()):
+            return None
+        label = max(class_counts, key=class_counts.__getitem__)
+        return cls(label, 1 - class_counts[label] / total)
+
+
+class _Margins:
+    """The sums of a confusion table that every metric is made of."""
+
+    def __init__(self, table: Confusion) -> None:
+        self.total, self.errors = table.total, table.errors
+        self.labelled: collections.Counter[int] = collections.Counter()
+        self.answered: collections.Counter[int] = collections.Counter()
+        self.cell: collections.Counter[tuple[int, int]] = collections.Counter()
+        for label, answer, count in table.cells:
+            self.labelled[label] += count
+            self.answered[answer] += count
+            self.cell[label, answer] += count
+
+    def mistakes(self, metric: str, c: int | None) -> tuple[int, int]:
+        """The outcomes that count against the metric of class c, and all that bear on it."""
+        if c is None:
+            return self.errors, self.total
+        if metric == "recall":
+            return self.labelled[c] - self.cell[c, c], self.labelled[c]
+        # An output of NaN might be read as any class, so it counts as a wrong answer c.
+        answered = self.answered[c] + self.answered[UNKNOWN]
+        if metric == "precision":
+            return answered - self.cell[c, c], answered
+        false = answered - self.cell[c, c] - self.cell[c, UNKNOWN]
+        undeclared = self.labelled[UNKNOWN] - self.cell[UNKNOWN, c] - self.cell[UNKNOWN, UNKNOWN]
+        return false + undeclared, self.total - self.labelled[c]
+
+
+def answer(
+    asked: Sequence[tuple[Question, Share]],
+    tables: Sequence[Confusion],
+    classes: Sequence[str],
+    inequality: Inequality,
+    *,
+    classifier: str,
+    draws: int = 1,
+) -> list[Claim]:
+    """Makes the claims. Given which examples lie in a part, they are a sample of that part.
+
+    Args:
+      asked: The questions, each with its share.
+      tables: The confusion tables. A subgroup without one is empty.
+      classes: The names of the classes.
+      inequality: What bounds a rate of mistakes.
+      classifier: The name that the claims carry.
+      draws: The outcomes that the tables hold for each example.
+    """
+    margins = {table.subgroup: _Margins(table) for table in tables}
+    empty = _Margins(Confusion())
+    counted, requests = [], {}
+    for index, (question, share) in enumerate(asked):
+        sums = margins.get(question.subgroup, empty)
+        if question.metric == "balanced_error":
+            parts = [sums.mistakes("recall", label) for label in range(len(classes))]
+        else:
+            parts = [sums.mistakes(question.metric, question.label)]
+        counted.append(parts)
+        each = share.times(Fraction(1, len(parts)))
+        for part, (mistakes, outcomes) in enumerate(parts):
+            if outcomes % draws:
+                raise RpbError(f"a confusion table does not hold {draws} draws for each example")
+            if outcomes:
+                requests[index, part] = inequality(mistakes, outcomes // draws, each)
+    rates = arithmetic.evaluate(requests)
+
+    claims = []
+    for index, ((question, share), parts) in enumerate(zip(asked, counted, strict=True)):
+        # A part without examples has the trivial bound.
+        bound = sum(Fraction(rates.get((index, part), 1)) for part in range(len(parts)))
+        bound = Fraction(bound, len(parts))
+        seen = [Fraction(mistakes, outcomes) for mistakes, outcomes in parts if outcomes]
+        rate = sum(seen) / len(seen) if seen else None
+        is_lower = question.metric in _LOWER_BOUNDED
+        claims.append(
+            Claim(
+                metric=question.metric,
+                class_=None if question.label is None else classes[question.label],
+                subgroup=None if question.subgroup is None else dict([question.subgroup]),
+                n=sum(outcomes for _, outcomes in parts) // draws,
+                estimate=None if rate is None else float(1 - rate if is_lower else rate),
+                lower=round_down(1 - bound) if is_lower else None,
+                upper=None if is_lower else abs(round_down(-bound)),
+                delta=share.total,
+                classifier=classifier,
+            )
+        )
+    return claims
+
+
+def exact_tail(mistakes: int, n: int, share: Share) -> Request:
+    """The `Inequality` for one classifier that never saw the examples."""
+    return arithmetic.binomial_tail(mistakes, n, share.total)
+
+
+def baseline_of(table: Confusion, classes: Sequence[str]) -> Baseline | None:
+    """The majority-class baseline on the examples of a table."""
+    labelled = _Margins(table).labelled
+    return Baseline.of({name: labelled[c] for c, name in enumerate(classes)}, table.total)
+
+
+def check_tables(tables: Sequence[Confusion], asked: Questions, outcomes: int) -> Confusion:
+    """Refuses tables that cannot hold these outcomes, and returns the one of all examples."""
+    by_subgroup = {table.subgroup: table for table in tables}
+    if None not in by_subgroup or len(by_subgroup) < len(tables):
+        raise RpbError("claims need one confusion table of all examples, and one for each subgroup")
+    if (total := by_subgroup[None].total) != outcomes:
+        raise RpbError(f"the confusion table sums to {total}, not to {outcomes}")
+    columns: collections.Counter[str] = collections.Counter()
+    for table in tables:
+        columns.update({table.subgroup[0]: table.total} if table.subgroup else {})
+        if any(max(c + 1, answer) > len(asked.classes) for c, answer, _ in table.cells):
+            raise RpbError(f"a confusion table has more than the {len(asked.classes)} classes")
+    for column, total in columns.items():
+        if total > outcomes:
+            raise RpbError(f"the tables of {column} hold {total} outcomes, of {outcomes} in all")
+    return by_subgroup[None]

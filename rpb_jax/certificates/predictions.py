@@ -1,0 +1,148 @@
+"""Certificates for stored predictions of classifiers that never saw the examples."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+
+from rpb_jax.certificates import arithmetic, checks, claims
+from rpb_jax.certificates.asking import MAX_CLAIMS, Question, Questions
+from rpb_jax.certificates.bets import betting, place_bets
+from rpb_jax.certificates.certificate import Certificate
+from rpb_jax.certificates.claims import Claim
+from rpb_jax.certificates.confusion import Confusion
+from rpb_jax.certificates.evidence import Counts
+from rpb_jax.certificates.ledger import DELTA, DELTA_MC, Ledger, Share, round_down
+from rpb_jax.errors import RpbError
+
+ASSUMPTIONS = (
+    "The examples are independent draws from one distribution, and so are future ones.",
+    "The claims and the number of examples were fixed before any result on them was seen.",
+)
+
+
+def certify_tables(
+    confusions: Mapping[str, Sequence[Confusion]],
+    questions: Questions,
+    *,
+    paired: Counts | None = None,
+    delta: float = DELTA,
+    delta_mc: float = DELTA_MC,
+    unit: str | None = None,
+    assumptions: Sequence[str] = (),
+    fingerprints: Mapping[str, str] | None = None,
+) -> Certificate:
+    """Makes claims by exact binomial tails, and compares two classifiers. A pure function.
+
+    The classifiers' errors come first among the claims, and `tightest` is that of the first. If
+    there are other claims, the errors keep half of δ + δ′ and the others divide the rest equally.
+
+    Args:
+      confusions: For each of one or two classifiers by name, its tables from `tabulate`, with one
+        outcome for each independent example.
+      questions: The claims to make of each classifier.
+      paired: For two classifiers, on how many examples neither errs, only the first, only the
+        second, and both. It gives a sign test and a bound on the difference, in each direction.
+      delta: δ.
+      delta_mc: δ′, which joins δ.
+      unit: The group column, if each example is one random row of a group.
+      assumptions: What else is taken on trust, in sentences.
+      fingerprints: Hashes of the data.
+    """
+    checks.instance("confusions", confusions, Mapping)
+    checks.instance("questions", questions, Questions)
+    names = list(confusions)
+    if len(names) != (1 if paired is None else 2):
+        raise RpbError("give one classifier, or two with the counts of their paired errors")
+    if len(names) * (questions.count + 1) > MAX_CLAIMS:
+        raise RpbError(
+            f"two classifiers make {2 * questions.count + 2} claims, and the limit is "
+            f"{MAX_CLAIMS}: ask for fewer metrics or subgroups"
+        )
+    first = checks.listed("the tables", confusions[names[0]], Confusion)
+    n = checks.whole("the number of examples", max((table.total for table in first), default=0))
+    overall = [claims.check_tables(confusions[name], questions, n) for name in names]
+    if paired is not None:
+        _check_pair(paired, overall)
+
+    whole = Ledger.divide(delta, delta_mc, [(0, "holdout", 1)]).shares[0]
+    errors = [whole.times(Fraction(1, len(names)))] * len(names)
+    errors[1:] = [dataclasses.replace(share, claim="claim", index=1) for share in errors[1:]]
+    others = len(names) * questions.count + (0 if paired is None else 4)
+    ledger = Ledger(float(delta), float(delta_mc), tuple(errors)).with_claims(0, others)
+    shares = iter(ledger.shares)
+    made: list[Claim] = []
+    for asked in ([Question("error")], list(questions)):
+        for name in names:
+            pairs = [(question, next(shares)) for question in asked]
+            made += claims.answer(
+                pairs, confusions[name], questions.classes, claims.exact_tail, classifier=name
+            )
+    if paired is not None:
+        swapped = Counts(paired.neither, paired.reference_only, paired.posterior_only, paired.both)
+        made += _compare(names[0], names[1], paired, next(shares), next(shares))
+        made += _compare(names[1], names[0], swapped, next(shares), next(shares))
+
+    bound = made[0].upper
+    assert bound is not None
+    return Certificate(
+        method="predictions",
+        delta=ledger.delta,
+        delta_mc=ledger.delta_mc,
+        confidence=ledger.confidence,
+        bound=bound,
+        tightest=bound,
+        train_error=None,
+        test_error=None,
+        loss="zero_one",
+        n=n,
+        n_reserved=0,
+        stages=(),
+        ledger=ledger.shares,
+        assumptions=(*ASSUMPTIONS, *assumptions),
+        fingerprints=dict(fingerprints or {}),
+        classifier="single",
+        claims=tuple(made),
+        classes=questions.classes,
+        confusion=overall[0],
+        baseline=claims.baseline_of(overall[0], questions.classes),
+        unit=unit,
+    )
+
+
+def _compare(name: str, versus: str, counts: Counts, sign: Share, margin: Share) -> list[Claim]:
+    """Whether `name`, the posterior of the counts, is the better one, and by at least how much."""
+    lost, won, n = counts.posterior_only, counts.reference_only, counts.total
+    bets = place_bets(n, draws=None, delta=margin.total)
+    outcomes = dataclasses.astuple(counts)
+    requests = {
+        "excess": betting(outcomes, gamma=1, kl=0, n=n, delta=margin.total, draws=None, bets=bets)
+    }
+    if lost + won:
+        requests["lost"] = claims.exact_tail(lost, lost + won, sign)
+    upper = arithmetic.evaluate(requests)
+    wins = Claim(
+        metric="wins",
+        n=lost + won,
+        estimate=won / (lost + won) if lost + won else None,
+        lower=round_down(1 - Fraction(upper.get("lost", 1))),
+        delta=sign.total,
+        classifier=name,
+        versus=versus,
+    )
+    advantage = Claim(
+        metric="advantage",
+        n=n,
+        estimate=(won - lost) / n,
+        lower=-upper["excess"],
+        delta=margin.total,
+        classifier=name,
+        versus=versus,
+    )
+    return [wins, advantage]
+
+
+def _check_pair(paired: Counts, tables: Sequence[Confusion]) -> None:
+    checks.instance("paired", paired, Counts)
+    found = paired.total, paired.errors, paired.reference_only + paired.both
+    if found != (tables[0].total, tables[0].errors, tables[1].errors):
+        raise RpbError("the paired counts and the confusion tables do not show the same errors")

@@ -1,0 +1,143 @@
+"""From the counts of all stages to their bounds. Runs and streams both come through here."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from rpb_jax import bounds
+from rpb_jax.bounds._recursion import unroll
+from rpb_jax.certificates import arithmetic
+from rpb_jax.certificates.arithmetic import Request
+from rpb_jax.certificates.bets import Bets, betting, excess_values
+from rpb_jax.certificates.evidence import Counts
+from rpb_jax.certificates.ledger import EVENTS, Share, Use, round_down
+from rpb_jax.certificates.plan import Reference
+
+_FEWEST_PADDED_STAGES = 16
+
+
+class StageBounds(NamedTuple):
+    """B_t and the tightest bound of a stage, with the parts that B_t is made of."""
+
+    bound: float = 1.0
+    tightest: float = 1.0
+    excess_bound: float | None = None
+    reference_bound: float | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StageTerms:
+    """All that a stage's bounds are computed from. Without shares they are the known ones.
+
+    Attributes:
+      counts: The outcomes of its draws.
+      n: The number of examples.
+      divergence: The KL, or for a single network its log-ratio.
+      single: Whether one drawn network is certified, so that there is no sampling to pay for.
+      gamma: The γ of B_t.
+      reference: What its loss is compared with.
+      shares: What each inequality may spend.
+      loss_bets: The bets of the share "betting_loss".
+      excess_bets: The bets of the share "betting_excess".
+      known: Bounds on the stage that hold already, and are kept where they are lower.
+    """
+
+    counts: Counts = dataclasses.field(default_factory=Counts)
+    n: int = 0
+    divergence: float = 0.0
+    single: bool = False
+    gamma: float = 0.0
+    reference: Reference = "none"
+    shares: Mapping[Use, Share] = dataclasses.field(default_factory=dict)
+    loss_bets: Bets | None = None
+    excess_bets: Bets | None = None
+    known: StageBounds = dataclasses.field(default_factory=StageBounds)
+
+    def request(self, share: Share) -> Request:
+        """The inequality that a share pays for."""
+        counts, m = self.counts, self.counts.total
+        match share.claim:
+            case "holdout":
+                return arithmetic.binomial_tail(counts.errors, m, share.total)
+            case "reference_test_set":
+                errors = counts.reference_only + counts.both
+                return arithmetic.held_out_kl(errors, m, n=self.n, delta=share.delta)
+            case "betting_loss":
+                return self._betting(0.0, share, self.loss_bets)
+            case "betting_excess":
+                return self._betting(self.gamma, share, self.excess_bets)
+            case "bernstein_excess":
+                return self._bernstein(share)
+        events = m - counts.reference_only, counts.errors, counts.posterior_only
+        hits = events[EVENTS.index(share.claim)]
+        if self.single:
+            kl = max(self.divergence, 0.0)
+            return arithmetic.exact_kl(hits, m, kl=kl, n=self.n, delta=share.total)
+        return arithmetic.sampled_kl(
+            hits, m, kl=self.divergence, n=self.n, delta=share.delta, delta_mc=share.delta_mc
+        )
+
+    def _betting(self, gamma: float, share: Share, bets: Bets | None) -> Request:
+        assert bets is not None
+        return betting(
+            dataclasses.astuple(self.counts),
+            gamma=gamma,
+            kl=self.divergence,
+            n=self.n,
+            delta=share.total,
+            draws=None if self.single else self.counts.total // self.n,
+            bets=bets,
+        )
+
+    def _bernstein(self, share: Share) -> Request:
+        counts = dataclasses.astuple(self.counts)
+        common: dict[str, Any] = {"kl": max(self.divergence, 0.0), "n": self.n}
+        if not self.single:
+            common |= {"gamma": self.gamma, "delta": share.delta, "delta_mc": share.delta_mc}
+            return Request(bounds.bernstein_excess_bound, {"counts": counts, **common})
+        pairs = list(zip(counts, map(Fraction, excess_values(self.gamma)), strict=True))
+        mean, moment = (-round_down(-sum(c * f**p for c, f in pairs) / self.n) for p in (1, 2))
+        moments = {"empirical_risk": mean, "second_moment": moment, "delta": share.total}
+        return Request(bounds.unexpected_bernstein_bound, moments | common)
+
+
+def stage_bounds(stages: Sequence[StageTerms]) -> list[StageBounds]:
+    """Evaluates every inequality that has a share, and runs the recursion over the results."""
+    paid = arithmetic.evaluate(
+        {
+            (index, use): stage.request(share)
+            for index, stage in enumerate(stages)
+            for use, share in stage.shares.items()
+        }
+    )
+
+    def inputs(index: int, stage: StageTerms) -> dict[str, Any]:
+        def lowest(*uses: Use) -> float:
+            return min(paid.get((index, use), 1.0) for use in uses)
+
+        plain = lowest("posterior_errs", "betting_loss", "holdout")
+        gamma = 0.0 if stage.reference == "none" else stage.gamma
+        return {
+            "tail_bounds": [lowest(event) for event in EVENTS],
+            "gamma": gamma,
+            "follows": stage.reference == "previous",
+            "known_reference": lowest("reference_test_set"),
+            "known_excess": min(
+                lowest("bernstein_excess", "betting_excess"), 1 if gamma else plain
+            ),
+            "known_bound": min(stage.known.bound, 1 if gamma else plain),
+            "known_tightest": min(stage.known.tightest, plain),
+        }
+
+    padded = max(_FEWEST_PADDED_STAGES, 4 ** math.ceil(math.log(len(stages) or 1, 4)))
+    rows = [
+        inputs(*each) for each in enumerate([*stages, *[StageTerms()] * (padded - len(stages))])
+    ]
+    columns = arithmetic.on_host(unroll, {name: [row[name] for row in rows] for name in rows[0]})
+    results = zip(*(column.tolist() for column in columns), strict=True)
+    return [
+        StageBounds(*result[: 4 if stage.shares and stage.reference != "none" else 2])
+        for stage, result in zip(stages, results, strict=False)
+    ]

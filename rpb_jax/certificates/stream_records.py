@@ -1,0 +1,234 @@
+"""A stream's budget, evidence and certificate, as they are stored."""
+
+import dataclasses
+from fractions import Fraction
+
+from rpb_jax.certificates import checks
+from rpb_jax.certificates.alarms import Alarm
+from rpb_jax.certificates.bets import Bets
+from rpb_jax.certificates.certificate import FORMAT_VERSION, stage_number, to_json
+from rpb_jax.certificates.claims import Baseline, Claim
+from rpb_jax.certificates.evidence import Counts
+from rpb_jax.certificates.ledger import DELTA, DELTA_MC, check_budget, confidence_of
+from rpb_jax.certificates.plan import CLASSIFIERS
+from rpb_jax.certificates.wording import classifier_name, guarantee
+from rpb_jax.errors import RpbError
+
+ASSUMPTIONS = (
+    "The examples of all batches are independent draws from one distribution, and so are future "
+    "ones.",
+    "The budget, the model, its first prior and the seed were fixed before any result on these "
+    "examples was seen.",
+    "Every batch entered once: none was dropped, repeated or rolled back because of its contents "
+    "or its scores.",
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StreamBudget:
+    """What a stream declares before its first batch, and can never change.
+
+    Attributes:
+      horizon: The most stages that it will have, each with 1/horizon of δ and δ′. With None
+        there is no limit, and stage t gets 1/(t(t+1)).
+      delta: δ, for all stages and dates together.
+      delta_mc: δ′, likewise.
+      draws: The classifiers drawn for each example. A single network always has 1.
+      gamma: The γ of B_t.
+      inequality: "split_kl" or "betting".
+      classifier: "randomized", or "single" for one network drawn from each posterior.
+    """
+
+    horizon: int | None = None
+    delta: float = DELTA
+    delta_mc: float = DELTA_MC
+    draws: int = 1
+    gamma: float = 0.5
+    inequality: str = "split_kl"
+    classifier: str = "randomized"
+
+    def __post_init__(self) -> None:
+        check_budget(self.delta, self.delta_mc)
+        checks.whole("horizon", 1 if self.horizon is None else self.horizon)
+        checks.whole("draws", self.draws)
+        checks.fraction("gamma", self.gamma)
+        checks.one_of("a stream's inequality", self.inequality, ("split_kl", "betting"))
+        checks.one_of("classifier", self.classifier, CLASSIFIERS)
+        if self.classifier == "single":
+            object.__setattr__(self, "draws", 1)
+
+    def weight(self, t: int) -> Fraction:
+        """Stage t's fraction of δ and δ′. Refuses a stage past the horizon."""
+        if self.horizon is None:
+            return Fraction(1, t * (t + 1))
+        if t > self.horizon:
+            raise RpbError(
+                f"the stream declared a horizon of {self.horizon} stages and has them all: more "
+                "batches can only be scored (--score_only)"
+            )
+        return Fraction(1, self.horizon)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BatchEvidence:
+    """What one update measured.
+
+    Attributes:
+      n: The batch's examples.
+      n_reserved: Those of a first batch that preprocessing was fitted on, and that are not scored.
+      kl: The KL of the stage that was trained on this batch; None if it was only scored.
+      counts: The outcomes on this batch, by stage. A stage that is left out is retired for good.
+      test_error: The new stage's error on a test set. No bound uses it.
+      log_ratio: That of the new stage's drawn network, if a single network is certified.
+      deployed_errors: The errors, over all draws, of the stage that was the best before this batch.
+        The drift alarm needs them if that stage is not among `counts`.
+      class_counts: How many of the batch's examples have each class, for the baseline.
+      fingerprint: A hash of the batch.
+    """
+
+    n: int
+    n_reserved: int = 0
+    kl: float | None
+    counts: dict[int, Counts]
+    test_error: float | None = None
+    log_ratio: float | None = None
+    deployed_errors: int | None = None
+    class_counts: dict[str, int] = dataclasses.field(default_factory=dict)
+    fingerprint: str | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StreamStage:
+    """One stage of a stream, as of the last batch that it was scored on.
+
+    Attributes:
+      n_before: The examples that the stream had seen before its batch.
+      n_train: The size of the batch that it was trained on.
+      n_eval: The examples that it has been scored on: that batch and the later ones.
+      n_first: `n_eval` at its first evaluation.
+      n_held_out: Those of the later batches alone, which it has never seen.
+      held_out_errors: The errors of its draws on them.
+      draws: The pairs of classifiers drawn for each example.
+      kl: KL(π_t‖π_{t-1}).
+      gamma: The γ of `bound`.
+      counts: The outcomes on all `n_eval` examples, with π_{t-1} as the reference.
+      retired: Whether scoring it has stopped. Its bounds stay valid.
+      bound: B_t. This and the next two are the lowest of all dates.
+      held_out_bound: The test-set bound from the examples that it has never seen.
+      tightest: The lowest bound that was paid for: the recursion's at the best γ, or that one.
+      test_error: Its error on a test set. It is no guarantee.
+      log_ratio: What a single network pays in place of the KL.
+      loss_bets: The bets on its loss, fixed before its own batch.
+      excess_bets: The bets on its excess loss, likewise.
+      held_out_bets: The bets of `held_out_bound`, fixed before the first later batch.
+    """
+
+    n_before: int
+    n_train: int
+    n_eval: int = 0
+    n_first: int = 0
+    n_held_out: int = 0
+    held_out_errors: int = 0
+    draws: int
+    kl: float
+    gamma: float
+    counts: Counts = Counts()  # noqa: RUF009 (frozen, so safe to share)
+    retired: bool = False
+    bound: float = 1.0
+    held_out_bound: float = 1.0
+    tightest: float = 1.0
+    test_error: float | None = None
+    log_ratio: float | None = None
+    loss_bets: Bets | None = None
+    excess_bets: Bets | None = None
+    held_out_bets: Bets | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """One line of a stream's history: the examples seen so far, and the best stage then.
+
+    `error` is what the stage that was the best before the batch showed on it.
+    """
+
+    n_seen: int
+    best_stage: int
+    tightest: float
+    test_error: float | None
+    error: float | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StreamCertificate:
+    """With probability `confidence`, all bounds of all stages and dates hold together.
+
+    `bound`, `tightest` and `test_error` repeat those of `best_stage`, the one to deploy, and
+    `claims` holds its error. An alarm stays in `alarms` for good: after it, rely on no bound.
+    `baseline` and `unit` are as in `Certificate`.
+    """
+
+    format_version: int = FORMAT_VERSION
+    method: str = "stream"
+    delta: float
+    delta_mc: float
+    confidence: float
+    bound: float = 1.0
+    tightest: float = 1.0
+    train_error: float | None = None
+    test_error: float | None = None
+    best_stage: int = 0
+    loss: str = "zero_one"
+    budget: StreamBudget
+    stages: tuple[StreamStage, ...] = ()
+    history: tuple[Update, ...] = ()
+    assumptions: tuple[str, ...] = ASSUMPTIONS
+    versions: dict[str, str] = dataclasses.field(default_factory=dict)
+    files: dict[str, str] = dataclasses.field(default_factory=dict)
+    claims: tuple[Claim, ...] = ()
+    alarms: tuple[Alarm, ...] = ()
+    class_counts: dict[str, int] = dataclasses.field(default_factory=dict)
+    baseline: Baseline | None = None
+    unit: str | None = None
+
+    @classmethod
+    def empty(
+        cls, budget: StreamBudget, format_version: int = FORMAT_VERSION
+    ) -> "StreamCertificate":
+        """The certificate before the first batch."""
+        checks.instance("budget", budget, StreamBudget)
+        return cls(
+            format_version=format_version,
+            delta=budget.delta,
+            delta_mc=budget.delta_mc,
+            confidence=confidence_of(budget.delta, budget.delta_mc),
+            budget=budget,
+        )
+
+    @property
+    def classifier(self) -> str:
+        """What each stage certifies: the "randomized" classifier, or a "single" network."""
+        return self.budget.classifier
+
+    def to_json(self) -> str:
+        """The text of `certificate.json`."""
+        return to_json(self)
+
+    def guarantee(self, stage: int | None = None) -> str:
+        """What is certified of a stage, by default the best, in one sentence and without alarms."""
+        if not self.stages:
+            return "The stream has had no batch yet, and certifies nothing."
+        t = stage_number(stage, self.best_stage, self.stages)
+        name, bound = classifier_name(t, self.classifier), self.stages[t - 1].tightest
+        return guarantee(name, bound, self.confidence, self.loss, self.unit, bool(self.alarms))
+
+    def statement(self, stage: int | None = None) -> str:
+        """Any alarm, then what is guaranteed of a stage, by default the best."""
+        return " ".join([*map(str, self.alarms), self.guarantee(stage)])
+
+    def __str__(self) -> str:
+        return self.statement()
+
+    def _repr_html_(self) -> str:
+        from rpb_jax.certificates.summary import as_html
+
+        return as_html(self)
