@@ -13,13 +13,13 @@ from rpb_jax.certificates.methods import holdout, informed, informed_excess, rec
 from rpb_jax.certificates.plan import Plan, PriorGrid, Span, Stage
 from rpb_jax.certificates.predictions import certify_tables
 from rpb_jax.certificates.splits import chunk_sizes
+from rpb_jax.certificates.stream import certify_update
 from rpb_jax.certificates.stream_records import (
     BatchEvidence,
     StreamBudget,
     StreamCertificate,
     StreamStage,
 )
-from rpb_jax.certificates.stream import certify_update
 from rpb_jax.certificates.summary import closing_words
 
 __all__ = [

@@ -32,7 +32,9 @@ def parts_of_bounds(certificate: Certificate) -> dict[int, dict[str, list[float]
         for t, stage in enumerate(certificate.stages, 1)
     ]
     sums = {}
-    partial = zip(*map(stage_bounds, (list(map(_sampling_alone, without_kl)), without_kl)), strict=True)
+    partial = zip(
+        *map(stage_bounds, (list(map(_sampling_alone, without_kl)), without_kl)), strict=True
+    )
     for t, (stage, pair) in enumerate(zip(certificate.stages, partial, strict=True), 1):
         if stage.counts is None:
             continue
