@@ -11,7 +11,7 @@ import numpy as np
 from rpb_jax.data.dataset import Dataset, checked_dataset
 from rpb_jax.data.messages import warn
 from rpb_jax.data.options import ReadOptions
-from rpb_jax.data.readers import idx, numpy_files, tfds_download, tfds_prepared
+from rpb_jax.data.readers import cifar, idx, numpy_files, tfds_download, tfds_prepared
 from rpb_jax.errors import RpbError
 
 
@@ -19,24 +19,25 @@ from rpb_jax.errors import RpbError
 class _IdxDataset:
     torchvision_folder: str
     pixel_moments: tuple[float, float]
-    labels_crc: int
+    labels_crc: int | None
 
 
 _IDX_DATASETS = {
     "mnist": _IdxDataset("MNIST", (0.1307, 0.3081), 0xBA07E8EF),
     "fashion_mnist": _IdxDataset("FashionMNIST", (0.286, 0.353), 0x2ED6E46A),
+    "kmnist": _IdxDataset("KMNIST", (0.19, 0.35), None),
 }
 _EMBEDDED = pathlib.Path(__file__).parent.parent / "embedded" / "mnist_sample.npz"
-# name[/config][:version]. TFDS would fetch and run remote code for namespace:name.
-_TFDS_NAME = re.compile(r"[a-z][a-z0-9_]*(/\w[\w-]*)?(:\d+\.\d+\.\d+)?")
+# name[/config][:version], as in 3.*.*. TFDS would fetch and run remote code for namespace:name.
+_TFDS_NAME = re.compile(r"[a-z][a-z0-9_]*(/\w[\w.+-]*)?(:(\d+|\*)(\.(\d+|\*)){2})?")
 
-BUILT_IN = ("mnist_sample", *_IDX_DATASETS)
+BUILT_IN = ("mnist_sample", *_IDX_DATASETS, *cifar.LAYOUTS)
 
 
 def usable_options(name: str) -> tuple[str, ...]:
     if name == "mnist_sample":
         return ()
-    return ("data_dir", "mirror") if name in _IDX_DATASETS else ("data_dir",)
+    return ("data_dir", "mirror") if name in BUILT_IN else ("data_dir",)
 
 
 def load_named(name: str, options: ReadOptions) -> Dataset:
@@ -46,6 +47,8 @@ def load_named(name: str, options: ReadOptions) -> Dataset:
     root = _data_dir(options)
     if name in _IDX_DATASETS:
         return _load_idx_dataset(name, root, options)
+    if name in cifar.LAYOUTS:
+        return _load_cifar(name, root, options)
     if not _TFDS_NAME.fullmatch(name):
         raise RpbError(
             f"{name!r} is neither a file nor a data set's name: give --dataset an existing file, "
@@ -54,8 +57,8 @@ def load_named(name: str, options: ReadOptions) -> Dataset:
     if not tfds_prepared.is_prepared(name, root):
         raise RpbError(
             f"{name!r} is no file, not one of {', '.join(BUILT_IN)}, and no TFDS set prepared in "
-            f"{root}: check --dataset and --data_dir, or run `tfds build {name} "
-            "--file_format=array_record`."
+            f"{root}: check --dataset and --data_dir, or "
+            f"{tfds_prepared.how_to_prepare(name, root)}."
         )
     return tfds_prepared.load_prepared(name, root)
 
@@ -79,12 +82,27 @@ def _load_idx_dataset(name: str, root: pathlib.Path, options: ReadOptions) -> Da
         if tfds_prepared.is_prepared(name, root):
             dataset = tfds_prepared.load_prepared(name, root)
             return dataclasses.replace(dataset, pixel_moments=known.pixel_moments)
-        tfds_download.download(name, folder, options.mirror)
+        tfds_download.download_idx(name, folder, options.mirror)
     arrays = idx.read_folder(folder)
-    # Both sets use the same file names, so one is easily taken for the other.
-    if zlib.crc32(arrays["y"].tobytes()) != known.labels_crc:
+    # These sets use the same file names, so one is easily taken for another.
+    crc = zlib.crc32(arrays["y"].tobytes())
+    is_another = any(crc == other.labels_crc for other in _IDX_DATASETS.values())
+    if crc != known.labels_crc and (known.labels_crc is not None or is_another):
         warn(f"The labels in {folder} are not those of the published {name}: check --data_dir.")
     return _ten_classes(name, arrays, known)
+
+
+def _load_cifar(name: str, root: pathlib.Path, options: ReadOptions) -> Dataset:
+    layout = cifar.LAYOUTS[name]
+    downloaded = root / "rpb_jax" / name / layout.archive
+    candidates = (downloaded, root / layout.archive, root / layout.folder)
+    path = next((path for path in candidates if path.exists()), None)
+    if path is None:
+        if tfds_prepared.is_prepared(name, root):
+            return tfds_prepared.load_prepared(name, root)
+        tfds_download.download_cifar(name, downloaded.parent, options.mirror)
+    dataset = checked_dataset(name, **cifar.read(path or downloaded, layout), prefix=f"{name}: ")
+    return dataclasses.replace(dataset, classes=tuple(range(layout.n_classes)))
 
 
 def _ten_classes(name: str, arrays: dict[str, np.ndarray], known: _IdxDataset) -> Dataset:

@@ -22,6 +22,19 @@ def is_prepared(name: str, root: pathlib.Path) -> bool:
     return any(folder.glob("*/dataset_info.json")) or any(folder.glob("*/*/dataset_info.json"))
 
 
+def how_to_prepare(name: str, root: pathlib.Path) -> str:
+    """The way out for a set that is not prepared. `tfds build` needs more packages to start."""
+    # Parquet, because TFDS installs the reader of its other such format only on Linux.
+    builder = f"t.builder({name!r}, data_dir={root.as_posix()!r}, file_format='parquet')"
+    # A copy in TFDS's cloud bucket would come in a format that needs TensorFlow.
+    config = "download_config=t.download.DownloadConfig(try_download_gcs=False)"
+    return (
+        "prepare it in another environment, with `pip install tensorflow tensorflow-datasets "
+        'importlib_resources pillow scipy` and then `python -c "import tensorflow_datasets as t; '
+        f'{builder}.download_and_prepare({config})"`'
+    )
+
+
 def load_prepared(name: str, root: pathlib.Path) -> Dataset:
     cache = _cache_path(name, root)
     try:
@@ -29,7 +42,7 @@ def load_prepared(name: str, root: pathlib.Path) -> Dataset:
             cache, ["x", "y", "classes"], ["x_test", "y_test"]
         )
     except RpbError:  # absent or damaged
-        fix = f"prepare it again with `tfds build {name} --file_format=array_record`"
+        fix = f"delete it and {how_to_prepare(name, root)}"
         # TFDS and its readers raise exceptions of many kinds.
         with refusing((Exception,), f"The TFDS set {name} in {root} cannot be read", fix):
             arrays = _read(name, root, fix)
