@@ -6,6 +6,8 @@ import secrets
 from absl import flags
 
 from rpb_jax.cli import common_flags
+from rpb_jax.data.predictions import check_output
+from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError
 
 
@@ -13,8 +15,12 @@ def define_flags(values: flags.FlagValues) -> None:
     common_flags.define_workdir(values)
     common_flags.define_data(values, None, "The file of inputs; labels are ignored.", required=True)
     flags.DEFINE_string("output", None, "The .csv or .npy file to write.", values, required=True)
+    flags.DEFINE_bool("overwrite", False, "Replace --output whatever it holds.", values)
+    flags.DEFINE_string("id_column", None, "A column to copy next to the predictions.", values)
     common_flags.define_own_model(values)
     flags.DEFINE_bool("outputs", False, "Write the sampled outputs instead of labels.", values)
+    by_class = "With --outputs, name the columns by class instead of by number."
+    flags.DEFINE_bool("class_names", False, by_class, values)
     stage = "The stage that predicts (default: the certified one)."
     flags.DEFINE_integer("stage", None, stage, flag_values=values)
     seed = "Repeats the draws. Reusing it reuses classifiers (default: fresh entropy)."
@@ -28,11 +34,33 @@ def run(values: flags.FlagValues) -> None:
 
     if pathlib.Path(values.output).resolve() == pathlib.Path(values.dataset).resolve():
         raise RpbError("--output is the file of inputs, which would be lost: choose another")
+    if values.class_names and not values.outputs:
+        raise RpbError("--class_names names the columns of --outputs: pass both")
+    id_columns = [] if values.id_column is None else [values.id_column]
+    check_output(
+        values.output, id_columns, with_classes=values.class_names, overwrite=values.overwrite
+    )
     load = rpb_jax.streams.load if is_stream(values.workdir) else rpb_jax.load_run
     run = load(values.workdir, common_flags.named_model(values))
-    inputs = rpb_jax.data.load_inputs(values.dataset, **common_flags.read_options(values))
+    encoder = run.encoder
+    if encoder is None:
+        raise RpbError("the stream has had no batch yet: run `rpb update` first")
+    if values.class_names and encoder.classes is None:
+        raise RpbError("a regression has no classes: leave out --class_names")
+    options = rpb_jax.data.options_for(values.dataset, encoder, common_flags.read_options(values))
+    inputs = rpb_jax.data.load_inputs(values.dataset, **options)
+    ids = {name: _cells(inputs, name) for name in id_columns}
     key = seed_key(secrets.randbits(64) if values.seed is None else values.seed)
     labels = run.predict(key, inputs, stage=values.stage, outputs=values.outputs)
-    rpb_jax.data.write_predictions(values.output, labels)
+    classes = encoder.classes if values.class_names else None
+    rpb_jax.data.write_predictions(values.output, labels, ids=ids, classes=classes)
     print(f"Wrote {len(labels)} predictions to {values.output}.")
     print(run.certificate.statement(values.stage))
+
+
+def _cells(inputs: object, name: str) -> list[str]:
+    """A column's cells as they were written."""
+    if not isinstance(inputs, Table):
+        raise RpbError("--id_column names a column, and --dataset is no table: leave it out")
+    texts, codes = inputs.raw.reader(inputs.raw.key_of(name, "id_column")).spelled()
+    return [texts[code] for code in codes.tolist()]

@@ -9,7 +9,9 @@ from rpb_jax.data.encoding.encoder import Encoder, Examples
 from rpb_jax.data.hashing import row_hashes
 from rpb_jax.data.options import ReadOptions
 from rpb_jax.data.predictions import write_predictions
+from rpb_jax.data.readers.columns import load_columns
 from rpb_jax.data.readers.sources import load, load_inputs
+from rpb_jax.data.remembered import options_for
 from rpb_jax.data.sample import Sample, prepare
 
 __all__ = [
@@ -20,7 +22,9 @@ __all__ = [
     "Sample",
     "from_arrays",
     "load",
+    "load_columns",
     "load_inputs",
+    "options_for",
     "prepare",
     "row_hashes",
     "write_predictions",

@@ -4,15 +4,19 @@ import dataclasses
 import math
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rpb_jax.data import limits
+from rpb_jax.data import limits, roles
 from rpb_jax.data.labels import Coded, Label, as_labels
 from rpb_jax.data.messages import refusing
-from rpb_jax.data.table import FLOAT32_MAX, Table
+from rpb_jax.data.options import CELL_OPTIONS, ReadOptions
+from rpb_jax.data.table import FLOAT32_MAX, Table, column_key
 from rpb_jax.errors import RpbError
+
+if TYPE_CHECKING:
+    from rpb_jax.data.readers.raw_table import RawTable
 
 Inputs = np.ndarray | Table
 
@@ -54,17 +58,101 @@ class Dataset:
         return f"<Dataset {self.name!r}: {len(self.y)} examples, {n_test} test examples>"
 
 
-def from_arrays(x: Any, y: Any, x_test: Any = None, y_test: Any = None) -> Dataset:
+def from_arrays(
+    x: Any,
+    y: Any,
+    x_test: Any = None,
+    y_test: Any = None,
+    *,
+    groups: Any = None,
+    subgroups: Any = None,
+    groups_test: Any = None,
+    **options: Any,
+) -> Dataset:
     """Makes a data set of examples that are in memory or memory-mapped, without copying arrays.
 
     Args:
-      x: One example a row: an array or nested list of numbers, or a table (a pandas frame, a
-        pyarrow table or a dict of columns). NaN and None are gaps.
-      y: A number or string for each row.
+      x: One example a row: an array, sparse matrix or nested list of numbers, or a table (a pandas
+        frame, a pyarrow table or a dict of columns). NaN and None are gaps.
+      y: A number or string for each row; None if `label_column` names them.
       x_test: Test inputs, like `x`.
       y_test: Their labels.
+      groups: A number or string for each row. Rows that share one, such as a patient's visits,
+        are not independent, and are split and counted together.
+      subgroups: A value for each row, or a dict or frame of such columns, for claims of their own.
+      groups_test: The groups of the test rows.
+      **options: For a table, the fields of `ReadOptions` about its columns and cells, such as
+        `ignore_columns`, `categorical_columns`, `group_column` and `subgroup_columns`.
     """
-    return checked_dataset("arrays", x, y, x_test, y_test, prefix="")
+    settings = ReadOptions.parse(options)
+    for name in settings.given():
+        if name not in CELL_OPTIONS or not is_frame(x):
+            kind = "a table in memory" if is_frame(x) else "an array"
+            raise RpbError(f"{name} has no meaning for {kind}: leave it out.")
+    if groups is not None and settings.group_column is not None:
+        raise RpbError("groups and group_column both name the groups: give one of them.")
+    if groups_test is not None and (groups is None or x_test is None):
+        raise RpbError("groups_test belongs with groups and x_test: give them too.")
+    train, test = _parts(x, y, settings, "x"), _parts(x_test, y_test, settings, "x_test")
+    dataset = from_parts("arrays", train, test, settings, prefix="")
+    if groups is not None:
+        name = getattr(groups, "name", None)
+        dataset = dataclasses.replace(
+            dataset,
+            groups=_given_groups(groups, dataset.x, "groups"),
+            group_column=name if isinstance(name, str) else "groups",
+        )
+    if groups_test is not None:
+        coded = _given_groups(groups_test, dataset.x_test, "groups_test")
+        dataset = dataclasses.replace(dataset, groups_test=coded)
+    if subgroups is not None:
+        named = {**dataset.subgroups, **_given_subgroups(subgroups, dataset.x)}
+        dataset = dataclasses.replace(dataset, subgroups=named)
+    return dataset
+
+
+def _parts(x: Any, y: Any, options: ReadOptions, where: str) -> roles.Parts:
+    if not is_frame(x):
+        return roles.Parts(x, y)
+    parts = roles.split(_read_frame(x, where), options)
+    if y is not None and parts.y is not None:
+        raise RpbError("y and label_column both name the labels: pass None for y.")
+    return parts if y is None else dataclasses.replace(parts, y=y)
+
+
+def _row_values(columns: Any, x: Any, where: str) -> "RawTable":
+    raw = _read_frame(columns, where)
+    if len(raw.row_numbers) != len(x):
+        raise RpbError(
+            f"{where} has {len(raw.row_numbers):,} values for {len(x):,} rows: give one for each."
+        )
+    return raw
+
+
+def _given_groups(groups: Any, x: Any, where: str) -> Coded:
+    return roles.groups_in(_row_values({"group": groups}, x, where), "group", ReadOptions())
+
+
+def _given_subgroups(subgroups: Any, x: Inputs) -> dict[str, Coded]:
+    if not is_frame(subgroups):
+        name = getattr(subgroups, "name", None)
+        subgroups = {name if isinstance(name, str) else "subgroup": subgroups}
+    raw = _row_values(subgroups, x, "subgroups")
+    return {name: roles.subgroups_in(raw, column_key(name), ReadOptions()) for name in raw.names}
+
+
+def from_parts(
+    name: str, train: roles.Parts, test: roles.Parts, options: ReadOptions, *, prefix: str
+) -> Dataset:
+    """A checked data set that remembers how it was read. See `checked_dataset` for `prefix`."""
+    return dataclasses.replace(
+        checked_dataset(name, train.x, train.y, test.x, test.y, prefix=prefix),
+        groups=train.groups,
+        groups_test=test.groups,
+        group_column=options.group_column or None,
+        subgroups=train.subgroups,
+        read_options=options.given(),
+    )
 
 
 def checked_dataset(
@@ -96,18 +184,37 @@ def _checked_pair(x: Any, y: Any, prefix: str, suffix: str) -> tuple[Inputs, np.
     return inputs, labels
 
 
+def is_frame(x: Any) -> bool:
+    """Whether it is a pandas frame, a pyarrow table or a dict of columns."""
+    # Whoever holds a frame has imported its library; arrays must not pay for that import.
+    libraries = (("pandas", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch"))
+    frames = tuple(getattr(sys.modules[m], name) for m, name in libraries if m in sys.modules)
+    return isinstance(x, (Mapping, *frames)) and not _is_sparse(x)
+
+
+def _is_sparse(x: Any) -> bool:
+    return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(x)
+
+
+def _read_frame(x: Any, where: str) -> "RawTable":
+    from rpb_jax.data.readers import frames
+
+    return frames.read(x, where)
+
+
 def as_inputs(x: Any, where: str) -> Inputs:
     """An array of numbers with at least two axes, or a table."""
     if isinstance(x, Table):
         return x
-    # Whoever holds a frame has imported its library; arrays must not pay for that import.
-    libraries = (("pandas", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch"))
-    frames = tuple(getattr(sys.modules[m], name) for m, name in libraries if m in sys.modules)
-    if isinstance(x, (Mapping, *frames)):
-        from rpb_jax.data.readers import arrow_tables
-
-        return arrow_tables.from_memory(x, where)
-
+    if is_frame(x):
+        return roles.inputs_of(_read_frame(x, where), ReadOptions())
+    if _is_sparse(x):
+        if (size := math.prod(x.shape) * x.dtype.itemsize) > limits.MAX_ARRAY_BYTES:
+            raise RpbError(
+                f"{where} is sparse, and would take {size / 2**30:,.0f} GiB as the dense array "
+                "that a model needs: keep fewer columns."
+            )
+        x = x.toarray()
     fix = "give numbers in rows of equal length, or a dict of columns for text"
     with refusing((ValueError, TypeError), f"{where} is not an array of numbers", fix):
         if np.ma.is_masked(x):

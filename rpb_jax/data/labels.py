@@ -1,5 +1,6 @@
 """The user's labels, their classes, and how the two are matched."""
 
+import decimal
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -9,13 +10,15 @@ import numpy as np
 
 from rpb_jax.data import limits
 from rpb_jax.data.messages import listing, quote, refusing, warn
-from rpb_jax.data.table import FLOAT32_MAX, clean_text, number_text
+from rpb_jax.data.table import FLOAT32_MAX, WHOLE_NUMBER, clean_text, code_text, number_text
 from rpb_jax.errors import RpbError
 
 Label = bool | int | float | str
 
-# With a leading zero it is a code, such as 007, and stays text.
-_WHOLE_NUMBER = re.compile(r"([+-]?(?:0|[1-9][0-9]{0,99}))(?:\.0*)?")
+_FRACTION = re.compile(r"[+-]?[0-9]*[.,][0-9]+(e[+-]?[0-9]+)?", re.IGNORECASE)
+# As numpy.savetxt writes every number.
+_FULL_PRECISION = re.compile(r"-?[0-9]\.[0-9]{6,}e[+-][0-9]{2,3}")
+_DECIMAL_COMMA = re.compile(r"-?[0-9]+,(?!000$)[0-9]+")
 _TRUTH_VALUES = {"true": True, "false": False}
 _MOST_FRACTIONAL_CLASSES = 50
 
@@ -26,16 +29,52 @@ class Coded(NamedTuple):
     values: tuple[Any, ...]
     codes: np.ndarray
 
+    def merged(self, key: Callable[[Any], object]) -> "Coded":
+        """The column in which values with the same key are one, under its first spelling."""
+        if all(type(value) is int for value in self.values):
+            key = int  # Much faster, for millions of identifiers.
+        positions: dict[object, int] = {}
+        keys = (None if value is None else key(value) for value in self.values)
+        moved = np.fromiter((positions.setdefault(k, len(positions)) for k in keys), np.int32)
+        firsts = np.unique(moved, return_index=True)[1]
+        return Coded(tuple(self.values[i] for i in firsts.tolist()), moved[self.codes])
+
 
 def label_from_text(text: str) -> Label:
     text = clean_text(text)
-    if whole := _WHOLE_NUMBER.fullmatch(text):
+    if whole := WHOLE_NUMBER.fullmatch(text):
         return int(whole[1])
     return _TRUTH_VALUES.get(text.lower(), text)
 
 
+def label_from_number(numeral: str) -> Label:
+    """The label for a number that its source stores as one."""
+    return int(whole[1]) if (whole := WHOLE_NUMBER.fullmatch(numeral)) else float(numeral)
+
+
+def label_from_cell(text: str, decimal_comma: bool) -> Label:
+    """A cell of a text file: a number if it is written as that number would be, or else a text.
+
+    So 1E2, 1.10 and 007 stay what they are, and come back as they were written.
+    """
+    is_comma = decimal_comma and _DECIMAL_COMMA.fullmatch(text)
+    numeral = text.replace(",", ".") if is_comma else text
+    if whole := WHOLE_NUMBER.fullmatch(numeral):
+        return int(whole[1])
+    if _FULL_PRECISION.fullmatch(numeral):
+        return label_from_number(number_text(float(numeral)))
+    if _FRACTION.fullmatch(numeral) and "," not in numeral and repr(float(numeral)) == numeral:
+        return float(numeral)
+    return _TRUTH_VALUES.get(text.lower(), text)
+
+
+def class_key(label: Label) -> str:
+    """What tells classes apart: their spelling, except that 1, 1.0 and "1" are one class."""
+    return code_text(label) if isinstance(label, str) else label_key(label)
+
+
 def label_key(label: Label) -> str:
-    """What labels are compared by: 1, 1.0 and "1" are one class, as file formats blur them."""
+    """What stays of a label in every file format: stray spaces go, and "true" is 1."""
     if isinstance(label, str):
         label = label_from_text(label)
     if isinstance(label, int):
@@ -58,12 +97,18 @@ def label_array(labels: Sequence[Label]) -> np.ndarray:
 
 def _plain(value: object) -> Label | None:
     """A Python label; None for one that is missing or is no label."""
-    if isinstance(value, np.generic):
+    if isinstance(value, np.float16 | np.float32):
+        value = float(str(value))  # 0.1, and not 0.10000000149011612
+    elif isinstance(value, np.generic):
         value = value.item()
+    if isinstance(value, decimal.Decimal):
+        value = label_from_number(str(value)) if value.is_finite() else None
+    if hasattr(value, "closed_left"):  # an interval, as pandas.cut makes them
+        value = str(value)
     if isinstance(value, bytes):
         value = value.decode("utf-8", "backslashreplace")
     if isinstance(value, str):
-        return clean_text(value) or None
+        return value if clean_text(value) else None
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     return value if isinstance(value, int) else None
@@ -113,9 +158,9 @@ def _check_one_a_row(labels: np.ndarray) -> None:
 
 
 def checked_classes(classes: Iterable[object]) -> tuple[Label, ...]:
-    given = [] if isinstance(classes, str) else list(classes)
+    given = list(classes) if isinstance(classes, Iterable) and not isinstance(classes, str) else []
     plain = tuple(label for label in map(_plain, given) if label is not None)
-    if not 2 <= len(given) <= limits.MAX_CLASSES or len(set(map(label_key, plain))) != len(given):
+    if not 2 <= len(given) <= limits.MAX_CLASSES or len(set(map(class_key, plain))) != len(given):
         raise RpbError(
             f"The classes must be a list of 2 to {limits.MAX_CLASSES:,} different numbers or "
             f"strings, not {quote(given or classes)}."
@@ -125,25 +170,35 @@ def checked_classes(classes: Iterable[object]) -> tuple[Label, ...]:
 
 def declared_classes(classes: Iterable[object], labels: np.ndarray) -> tuple[Label, ...]:
     """The declared classes, as numbers if a command line gave numeric labels as text."""
-    plain = checked_classes(classes.tolist() if hasattr(classes, "tolist") else classes)
+    plain = checked_classes(np.atleast_1d(classes) if hasattr(classes, "tolist") else classes)
     if labels.dtype.kind == "U":
         return plain
     return tuple(label_from_text(label) if isinstance(label, str) else label for label in plain)
 
 
-def observed_classes(labels: np.ndarray) -> tuple[Label, ...]:
+def narrow_float_dtype(labels: np.ndarray, classes: Sequence[Label]) -> str | None:
+    """The labels' type, if predictions must have it to compare equal: 0.1 in float32 is not 0.1."""
+    if labels.dtype.name in ("float16", "float32") and label_array(classes).dtype.kind == "f":
+        return labels.dtype.name
+    return None
+
+
+def observed_classes(labels: np.ndarray, format_version: int) -> tuple[Label, ...]:
     _check_one_a_row(labels)
     values, counts = np.unique(labels, return_counts=True)
     distinct = values.tolist()
     if labels.dtype.kind == "f":
         if all(label.is_integer() for label in distinct):
             distinct = [int(label) for label in distinct]
-        elif len(distinct) > _MOST_FRACTIONAL_CLASSES:
-            raise RpbError(
-                f"The labels are {len(distinct):,} different fractions, which look like "
-                "measurements: check --label_column, declare the classes, or use a regression loss."
-            )
-    classes = tuple({label_key(label): label for label in distinct}.values())
+        elif format_version > 1:
+            distinct = [float(str(value)) for value in values]
+    if _look_like_measurements(distinct, format_version):
+        raise RpbError(
+            f"The labels are {len(distinct):,} different fractions, which look like "
+            "measurements: check --label_column, declare the classes, or use a regression loss."
+        )
+    key = label_key if format_version == 1 else class_key
+    classes = tuple({key(label): label for label in distinct}.values())
     if len(classes) < 2:
         raise RpbError(
             f"Every example has the label {quote(classes[0])}: check the labels, or declare the "
@@ -159,11 +214,20 @@ def observed_classes(labels: np.ndarray) -> tuple[Label, ...]:
     return classes
 
 
+def _look_like_measurements(distinct: list[Label], format_version: int) -> bool:
+    if len(distinct) <= _MOST_FRACTIONAL_CLASSES:
+        return False
+    if isinstance(distinct[0], str) and format_version > 1:
+        return 2 * sum(bool(_FRACTION.fullmatch(str(x))) for x in distinct) > len(distinct)
+    return isinstance(distinct[0], float)
+
+
 def _warn_of_stray_labels(texts: list[str], counts: np.ndarray) -> None:
     folded: dict[str, str] = {}
     for text in texts:
-        if (other := folded.setdefault(text.casefold(), text)) != text:
-            warn(f"The labels {listing([other, text])} differ only in case and are two classes.")
+        if (other := folded.setdefault(clean_text(text).casefold(), text)) != text:
+            pair = listing([other, text])
+            warn(f"The labels {pair} differ only in case or spaces, and are two classes.")
             break
     if counts.min() == 1 and counts.mean() >= 10:
         warn(
@@ -175,9 +239,18 @@ def _warn_of_stray_labels(texts: list[str], counts: np.ndarray) -> None:
 def class_indices(labels: np.ndarray, classes: Sequence[Label]) -> np.ndarray:
     """Each label's position among the classes; -1, with a warning, if it has none."""
     _check_one_a_row(labels)
-    positions = {label_key(label): index for index, label in enumerate(classes)}
+    exact = {class_key(label): index for index, label in enumerate(classes)}
+    blurred = {label_key(label): index for index, label in enumerate(classes)}
+
+    def position(value: np.generic) -> int:
+        label = value.item()
+        found = exact.get(class_key(label), blurred.get(label_key(label)))
+        if found is None and isinstance(value, np.floating):
+            found = exact.get(class_key(float(str(value))))
+        return -1 if found is None else found
+
     distinct, which = np.unique(labels, return_inverse=True)
-    known = np.array([positions.get(label_key(x), -1) for x in distinct.tolist()], np.int32)
+    known = np.array([position(value) for value in distinct], np.int32)
     indices = known[which]
     if (known < 0).any():
         warn(

@@ -1,54 +1,126 @@
-"""Writing predicted labels."""
+"""Writing predicted labels and outputs."""
 
 import csv
 import io
 import os
 import pathlib
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from rpb_jax import files
 from rpb_jax.data.labels import as_labels
-from rpb_jax.data.messages import refusing
-from rpb_jax.data.readers import files
+from rpb_jax.data.messages import quote, refusing
 from rpb_jax.errors import RpbError
 
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
+_PREDICTION = re.compile(r"prediction(_.+)?", re.DOTALL)
+_PLAIN_NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
+# After the array, where NumPy ignores it. Nothing else tells predictions from a user's own labels.
+_NPY_MARK = b"\nrpb_jax predictions\n"
 
 
-def write_predictions(path: str | os.PathLike[str], labels: Any) -> None:
+def write_predictions(
+    path: str | os.PathLike[str],
+    labels: Any,
+    *,
+    ids: Mapping[str, Sequence[Any]] | None = None,
+    classes: Sequence[Any] | None = None,
+) -> None:
     """Writes labels atomically, as a .npy array or as a .csv file with the column `prediction`.
 
     In a .csv file, a text that a spreadsheet would run as a formula gets an apostrophe in front.
+
+    Args:
+      path: The file. One that exists is replaced.
+      labels: Shape (n,); or outputs of shape (n, k), whose columns are `prediction_0` and so on.
+      ids: For a .csv file, the name of a column to put first, and its n values.
+      classes: For a .csv file, k classes that name the columns, as in `prediction_yes`.
     """
-    path = pathlib.Path(path)
-    suffix = path.suffix.lower()
-    if suffix not in (".npy", ".csv"):
-        raise RpbError(f"Predictions cannot be written to {path}: end --output in .npy or .csv.")
-    values = np.asarray(labels)
+    if not isinstance(ids, Mapping | None) or len(ids or ()) > 1:
+        raise RpbError(f"ids must be a dict of one column's name and values, not {quote(ids)}.")
+    path = check_output(path, ids or (), with_classes=classes is not None, overwrite=True)
+    with refusing((ValueError, TypeError), "labels is not an array", "give one for each row"):
+        values = np.asarray(labels)
     if values.dtype.kind not in "biuf" or values.ndim == 0:
         values = as_labels(values, "labels")
-    with (
-        refusing((OSError,), f"{path} cannot be written", "choose another --output"),
-        files.replacing(path) as file,
-    ):
-        if suffix == ".npy":
+    with files.replacing(path) as file:
+        if path.suffix.lower() == ".npy":
             np.save(file, values, allow_pickle=False)
+            file.write(_NPY_MARK)
         else:
-            file.write(_as_csv(values).encode())
+            file.write(_as_csv(values, ids or {}, classes).encode())
 
 
-def _as_csv(values: np.ndarray) -> str:
+def check_output(
+    path: str | os.PathLike[str], id_columns: Iterable[str], *, with_classes: bool, overwrite: bool
+) -> pathlib.Path:
+    """Refuses a path of the wrong type and, unless `overwrite`, a file of anything else."""
+    if not isinstance(path, str | os.PathLike):
+        raise RpbError(f"--output must be a path, not {quote(path)}.")
+    with refusing((OSError, RuntimeError), f"{path} cannot be written", "choose another --output"):
+        path, id_columns = pathlib.Path(path).expanduser(), list(id_columns)
+        suffix = path.suffix.lower()
+        if suffix not in (".npy", ".csv"):
+            raise RpbError(f"{path} cannot hold predictions: end --output in .npy or .csv.")
+        if suffix == ".npy" and (id_columns or with_classes):
+            raise RpbError("A .npy file has no named columns: end --output in .csv.")
+        if path.exists() and not (overwrite or _holds_predictions(path, id_columns)):
+            raise RpbError(
+                f"{path} exists and is not recognised as predictions, so replacing it may lose "
+                "data: choose another --output, or pass --overwrite."
+            )
+    return path
+
+
+def _holds_predictions(path: pathlib.Path, id_columns: list[str]) -> bool:
+    with open(path, "rb") as file:
+        start = file.readline(2**24)
+        if not start:
+            return True
+        if path.suffix.lower() == ".npy":
+            file.seek(max(0, path.stat().st_size - len(_NPY_MARK)))
+            return file.read() == _NPY_MARK
+    try:
+        names = next(csv.reader([start.decode("utf-8", "replace")]))
+    except csv.Error:
+        return False
+    # Any other first column may be the user's own work, such as the true labels.
+    if names[:1] == [_inert(name) for name in id_columns]:
+        names = names[1:]
+    return bool(names) and all(map(_PREDICTION.fullmatch, names))
+
+
+def _as_csv(
+    values: np.ndarray, ids: Mapping[str, Sequence[Any]], classes: Sequence[Any] | None
+) -> str:
     is_text = values.dtype.kind == "U"
-    if is_text:
-        values = np.array([f"'{v}" if v.startswith(_FORMULA_STARTS) else v for v in values], str)
     width = int(np.prod(values.shape[1:]))
+    if classes is not None and len(classes) != width:
+        raise RpbError(f"There are {len(classes):,} classes for {width:,} columns of outputs.")
+    header = [f"prediction_{name}" for name in (range(width) if classes is None else classes)]
+    columns = values.reshape(len(values), width).astype(str).T.tolist()
+    if is_text:
+        columns = [list(map(_inert, column)) for column in columns]
+    header = header if width > 1 else ["prediction"]
+    for name, cells in ids.items():
+        if len(cells) != len(values):
+            raise RpbError(f"There are {len(cells):,} ids for {len(values):,} predictions.")
+        header.insert(0, _inert(str(name)))
+        columns.insert(0, [_inert(str(cell)) for cell in cells])
     text = io.StringIO()
-    header = ["prediction"] if width == 1 else [f"prediction_{i}" for i in range(width)]
-    csv.writer(text, lineterminator="\n").writerow(header)
-    # Quoted, so that a spreadsheet that splits at semicolons finds no formula inside a label.
-    writer = csv.writer(
-        text, lineterminator="\n", quoting=csv.QUOTE_ALL if is_text else csv.QUOTE_MINIMAL
-    )
-    writer.writerows(values.reshape(len(values), width).astype(str).tolist())
+    # Quoted, so that a spreadsheet that splits at semicolons finds no formula inside a text.
+    for rows, has_text in (
+        ([header], not all(name.isidentifier() for name in header)),
+        (zip(*columns, strict=True), is_text or bool(ids)),
+    ):
+        quoting = csv.QUOTE_ALL if has_text else csv.QUOTE_MINIMAL
+        csv.writer(text, lineterminator="\n", quoting=quoting).writerows(rows)
     return text.getvalue()
+
+
+def _inert(text: str) -> str:
+    is_formula = text.lstrip().startswith(_FORMULA_STARTS) and not _PLAIN_NUMBER.fullmatch(text)
+    return f"'{text}" if is_formula else text

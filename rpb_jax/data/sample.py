@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rpb_jax.data import hashing, labels, shuffling, suspicions
+from rpb_jax.data import format_1, hashing, labels, shuffling, suspicions
 from rpb_jax.data.dataset import Dataset
 from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding, is_image_array
 from rpb_jax.data.encoding.encoder import FORMAT_VERSION, Encoder, Encoding, Examples
@@ -108,6 +108,10 @@ def prepare(
     format_version = _whole_number(format_version, "format_version", 1, FORMAT_VERSION)
 
     suspicions.warn_once(dataset)
+    if format_version == 1:
+        dataset, bins = format_1.as_released(dataset), 0
+    elif regression:
+        dataset = format_1.with_labels_by_value(dataset)
     fingerprint = _fingerprint(dataset)
     units = _shuffled(dataset, seed, fingerprint, format_version)
     assumptions: tuple[str, ...] = ()
@@ -116,9 +120,12 @@ def prepare(
         encoding, n_reserved, about_inputs = _choose_encoding(
             dataset, units, n_reserved, scaling, bins
         )
-        chosen, about_labels = (None, ()) if regression else _choose_classes(dataset, classes)
-        encoder = Encoder(encoding, chosen, format_version, dict(dataset.read_options))
-        assumptions = (*about_labels, about_inputs)
+        chosen, dtype, assumptions = None, None, (about_inputs,)
+        if not regression:
+            chosen, about_labels = _choose_classes(dataset, classes, format_version)
+            dtype = labels.narrow_float_dtype(dataset.y, chosen)
+            assumptions = (about_labels, about_inputs)
+        encoder = Encoder(encoding, chosen, format_version, dict(dataset.read_options), dtype)
     else:
         n_reserved = 0
     rows = encoder.examples(dataset.x, dataset.y, units.rows)
@@ -158,7 +165,7 @@ def _reserved_count(asked: int | None, n: int) -> int:
 
 def _fingerprint(dataset: Dataset) -> str:
     # A subgroup column that is an input is covered already, so asking about it changes no model.
-    inputs = dataset.x.columns if isinstance(dataset.x, Table) else ()
+    inputs = dataset.x.keys if isinstance(dataset.x, Table) else ()
     others = {
         f"subgroup {column_key(name)}": column
         for name, column in dataset.subgroups.items()
@@ -171,8 +178,6 @@ def _fingerprint(dataset: Dataset) -> str:
 
 def _shuffled(dataset: Dataset, seed: int, fingerprint: str, format_version: int) -> Units:
     if format_version == 1:
-        if dataset.groups is not None or dataset.subgroups:
-            raise RpbError("A run of format 1 has no groups or subgroups: start a new run.")
         return Units(shuffling.format_1_permutation(len(dataset.y), seed))
     if dataset.groups is None:
         return Units(shuffling.permutation(len(dataset.y), seed, fingerprint))
@@ -207,17 +212,19 @@ def _choose_encoding(
 
 
 def _choose_classes(
-    dataset: Dataset, declared: Sequence[Any] | None
-) -> tuple[tuple[labels.Label, ...], tuple[str]]:
+    dataset: Dataset, declared: Sequence[Any] | None, format_version: int
+) -> tuple[tuple[labels.Label, ...], str]:
     if declared is not None:
         classes = labels.declared_classes(declared, dataset.y)
+        if format_version == 1:
+            classes = format_1.declared_classes(classes)
         origin = "were declared by the user"
     elif dataset.classes is not None:
         classes, origin = dataset.classes, "are those that the data set defines"
     else:
-        classes = labels.observed_classes(dataset.y)
+        classes = labels.observed_classes(dataset.y, format_version)
         origin = "were read from the training labels and are taken as known beforehand"
-    return classes, (f"The {len(classes):,} classes {origin}.",)
+    return classes, f"The {len(classes):,} classes {origin}."
 
 
 def _test_examples(

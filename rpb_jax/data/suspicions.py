@@ -2,16 +2,23 @@
 
 import dataclasses
 import math
+import re
 import weakref
 
 import numpy as np
 
-from rpb_jax.data import hashing
+from rpb_jax.data import dates, hashing
 from rpb_jax.data.dataset import Dataset
-from rpb_jax.data.messages import warn
-from rpb_jax.data.table import Table
+from rpb_jax.data.messages import quote, warn
+from rpb_jax.data.options import items_of
+from rpb_jax.data.table import MISSING_INPUTS, Table, column_key, is_marker
+from rpb_jax.errors import RpbError
 
 _MANY_DUPLICATES = 0.1
+_IDENTIFIER = re.compile(
+    r"(?i:(^|[\W_])(id|uuid)([\W_]|$))|[a-z]I[Dd]$|(?i:^(patient|subject|participant|person|"
+    r"customer|client|user|member|account|household)[\W_]?(id|no|nr|num|number|code)?$)"
+)
 
 # One run may prepare its data several times, and hashing every row is slow.
 _inspected: weakref.WeakSet[Dataset] = weakref.WeakSet()
@@ -28,6 +35,8 @@ def warn_once(dataset: Dataset) -> None:
     _warn_of_shared_groups(dataset)
     if isinstance(dataset.x, Table):
         _warn_of_row_counters(dataset.x)
+        if dataset.groups is None:
+            _warn_of_repeated_identifiers(dataset.x)
     _inspected.add(dataset)
 
 
@@ -46,6 +55,11 @@ def _warn_of_shared_rows(dataset: Dataset, hashes: np.ndarray) -> None:
     if dataset.x_test is None or dataset.y_test is None:
         return
     test = dataclasses.replace(dataset, x=dataset.x_test, y=dataset.y_test)
+    if isinstance(dataset.x, Table) and isinstance(test.x, Table):
+        keys = tuple(key for key in dataset.x.keys if key in test.x.keys)
+        if keys != dataset.x.keys:
+            return  # The encoder refuses such a test set.
+        test = dataclasses.replace(test, x=test.x.only(keys))
     n_test, shared = len(test.y), int(np.isin(hashing.row_hashes(test), hashes).sum())
     # A new row equals a training row about as often as a training row equals another one.
     counts = np.unique(hashes, return_counts=True)[1]
@@ -67,6 +81,37 @@ def _warn_of_shared_groups(dataset: Dataset) -> None:
             f"{shared.sum():,} of the test set's {len(shared):,} groups also occur in training, so "
             "the test error is not that of new groups: keep each group on one side."
         )
+
+
+def _warn_of_repeated_identifiers(table: Table) -> None:
+    options, n = table.options, len(table)
+    named = (options.label_column or "", *items_of(options.subgroup_columns))
+    for key, (cells, *namesakes) in table.raw.by_key.items():
+        is_identifier = _IDENTIFIER.search(cells.name) is not None
+        if namesakes or key in map(column_key, named) or (key in table.keys and not is_identifier):
+            continue
+        try:
+            texts, codes = table.raw.reader(key).spelled()
+        except RpbError:
+            continue  # Lists or the like, in a column that is not used.
+        counts = np.bincount(codes)[[not is_marker(t, ("", *MISSING_INPUTS)) for t in texts]]
+        repeats = int(counts.sum()) - len(counts)
+        if not is_identifier and (len(counts) < 20 or _are_measurements(texts[:20])):
+            continue
+        if len(counts) > 1 and repeats > max(2, 0.02 * n):
+            warn(
+                f"Column {quote(cells.name)} has {len(counts):,} different values in {n:,} rows. "
+                "If rows that share one belong to one patient, customer or the like, they are not "
+                "independent and the certificate is void: name it in --group_column."
+            )
+
+
+def _are_measurements(texts: tuple[str, ...]) -> bool:
+    """Whether cells are fractions or dates, which identify nobody."""
+    return any(
+        re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", text) or not np.isnan(dates.readings(text)).all()
+        for text in texts
+    )
 
 
 def _warn_of_row_counters(table: Table) -> None:

@@ -5,11 +5,12 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from rpb_jax.data import labels
+from rpb_jax.data import format_1, labels
 from rpb_jax.data.dataset import Inputs, as_inputs
 from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding
 from rpb_jax.data.encoding.restoring import Count, restored
 from rpb_jax.data.encoding.tables import TableEncoding
+from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError
 
 FORMAT_VERSION = 2
@@ -144,17 +145,35 @@ class Encoder:
           raw_y: Their labels; without them every encoded label is 0.
           order: The row that stands at each position; by default the rows' own order.
         """
-        x = self._encoding.checked(as_inputs(raw_x, "x"), "x")
+        inputs = as_inputs(raw_x, "x")
+        if isinstance(inputs, Table):
+            inputs = self._as_in_training(inputs, for_prediction=raw_y is None)
+        x = self._encoding.checked(inputs, "x")
         if raw_y is None:
             y = np.zeros(len(x), np.float32 if self.classes is None else np.int32)
         else:
-            y = self.encode_labels(raw_y)
+            y = labels.as_labels(raw_y, "y")
+            by_value = self.format_version == 1 or self.classes is None
+            y = self.encode_labels(format_1.labels_by_value(inputs, y) if by_value else y)
         if len(y) != len(x):
             raise RpbError(f"There are {len(x):,} inputs but {len(y):,} labels: give one for each.")
         rows = np.arange(len(x)) if order is None else np.asarray(order)
         if rows.ndim != 1 or rows.dtype.kind not in "iu" or np.any((rows < 0) | (rows >= len(x))):
             raise RpbError(f"order must be a vector of row numbers from 0 to {len(x) - 1}.")
         return Examples(self._encoding, x, y, rows)
+
+    def _as_in_training(self, table: Table, *, for_prediction: bool) -> Table:
+        """The table with the training data's options for cells, where it has none of its own."""
+        own = table.options.given()
+        remembered = {
+            name: self.read_options[name]
+            for name in ("decimal", "date_order", "categorical_columns")
+            if name in self.read_options and name not in own
+        }
+        table = table.read_with(self.format_version, **remembered)
+        if for_prediction and isinstance(self._encoding, TableEncoding):
+            return self._encoding.with_own_date_order(table)
+        return table
 
     def to_json(self) -> dict[str, Any]:
         """Plain data for `json.dumps`, in a format that every later release reads."""

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Protocol
 import msgspec
 import numpy as np
 
-from rpb_jax.data.table import Column
+from rpb_jax.data.messages import quote, warn
+from rpb_jax.data.table import Column, Table
 
 
 class Feature(Protocol):
@@ -45,3 +46,16 @@ def side_by_side(
         feature.write(column, rows, encoded[:, start : start + feature.width])
         start += feature.width
     return encoded
+
+
+def warn_of_unread_cells(
+    table: Table, column: Column, unread: np.ndarray, expected: str, flags: str
+) -> None:
+    """Warns of cells that do not fit their column's kind. `unread` marks their rows."""
+    # Not refused: a rare word may first show up late, and no row may be dropped.
+    if (rows := np.flatnonzero(unread)).size:
+        values, which = column.values(rows[:1])
+        warn(
+            f"{table.place(rows[0], column)}: {quote(values[which[0]])} is not {expected} and "
+            f"counts as a gap ({rows.size:,} of {len(table):,} cells); correct it, or pass {flags}."
+        )

@@ -1,79 +1,51 @@
-"""How the rows of a table become a model's inputs."""
+"""How the rows of a table become a model's inputs: each column by the feature for its kind."""
 
-import collections
 import dataclasses
-import re
 from typing import Any, Self
 
 import numpy as np
 
 from rpb_jax.data.dataset import Inputs
-from rpb_jax.data.encoding.features import Feature, StoredColumns, side_by_side
+from rpb_jax.data.encoding import dates
+from rpb_jax.data.encoding.categories import CategoricalFeature, fit_categorical, why_useless
+from rpb_jax.data.encoding.features import (
+    Feature,
+    StoredColumns,
+    side_by_side,
+    warn_of_unread_cells,
+)
 from rpb_jax.data.encoding.numbers import fit_numeric, numeric_from_json
-from rpb_jax.data.encoding.restoring import plain, restored
-from rpb_jax.data.messages import listing, quote, warn
+from rpb_jax.data.encoding.restoring import restored
+from rpb_jax.data.messages import listing
+from rpb_jax.data.options import joined
 from rpb_jax.data.table import Column, Table
 from rpb_jax.errors import RpbError
 
-MAX_CATEGORIES = 100
 # Beside a text, this few different numbers are taken for codes, as in 2, 3, 4, "more".
 _MOST_NUMERIC_CODES = 10
-_DATE = re.compile(r"\d{1,4}([-./ ])(\d\d?|[A-Za-z]{3,9})\1\d{1,4}\b|[A-Za-z]{3,9} \d\d?, \d{4}")
 
 
-@dataclasses.dataclass(frozen=True)
-class CategoricalFeature:
-    """An indicator for each category, then one for gaps if there is one. Others give zeros."""
-
-    name: str
-    marks_gaps: bool
-    categories: tuple[str, ...]
-
-    @property
-    def width(self) -> int:
-        return len(self.categories) + self.marks_gaps
-
-    def write(self, column: Column, rows: np.ndarray, out: np.ndarray) -> None:
-        exact = {category: index for index, category in enumerate(self.categories)}
-        folded = {category.casefold(): index for category, index in exact.items()}
-        gap = len(self.categories) if self.marks_gaps else -1
-        values, which = column.values(rows)
-        slots = [gap if v is None else exact.get(v, folded.get(v.casefold(), -1)) for v in values]
-        out[:] = np.array(slots, int)[which, None] == np.arange(self.width)
-
-    def to_json(self) -> dict[str, Any]:
-        return plain(self)
+def _fit_feature(table: Table, name: str, rows: np.ndarray, bins: int) -> Feature:
+    """The feature for a column, whose kind is decided by these rows alone."""
+    column = table.columns[name]
+    if not column.declared_categorical:
+        if _holds_numbers(column, rows):
+            return fit_numeric(name, column.numbers[rows], bins)
+        if table.format_version > 1 and dates.holds_dates(column, rows):
+            return dates.fit_dates(name, column, rows)
+    return fit_categorical(name, column, rows, table.format_version)
 
 
-def _fit_feature(name: str, column: Column, rows: np.ndarray, bins: int) -> Feature:
+def _holds_numbers(column: Column, rows: np.ndarray) -> bool:
     numbers = column.numbers[rows]
     present = numbers[~np.isnan(numbers)]
     n_texts = int(np.sum(column.codes[rows] >= 0))
-    mostly_measured = len(present) > n_texts and len(np.unique(present)) > _MOST_NUMERIC_CODES
-    if not column.declared_categorical and (n_texts == 0 or mostly_measured):
-        return fit_numeric(name, numbers, bins)
-
-    values, which = column.values(rows)
-    counts = collections.Counter(value for i in which if (value := values[i]) is not None)
-    categories = sorted(counts, key=lambda value: (-counts[value], value))
-    guessed = not column.declared_categorical
-    if guessed and len(counts) > max(20, 0.9 * counts.total()):
-        warn(
-            f"Column {column.name!r} has another text in almost every row, such as "
-            f"{quote(categories[0])}, and teaches little: convert it to numbers, check --decimal, "
-            "or pass --ignore_columns."
-        )
-        categories = [value for value in categories if counts[value] > 1]
-    elif guessed and all(_DATE.match(value) for value in categories):
-        warn(
-            f"Column {column.name!r} holds dates, which count as categories, each in its own "
-            "spelling: convert it to numbers, or pass --ignore_columns or --categorical_columns."
-        )
-    kept = tuple(sorted(categories[:MAX_CATEGORIES]))
-    return CategoricalFeature(name, counts.total() < len(rows), kept)
+    return n_texts == 0 or (len(present) > n_texts and len(set(present)) > _MOST_NUMERIC_CODES)
 
 
 def _feature_from_json(record: dict[str, Any]) -> Feature:
+    if record.get("kind") == "date":
+        return restored(record, dates.DateFeature)
     if "categories" in record:
         return restored(record, CategoricalFeature)
     return numeric_from_json(record)
@@ -81,20 +53,26 @@ def _feature_from_json(record: dict[str, Any]) -> Feature:
 
 @dataclasses.dataclass(frozen=True)
 class TableEncoding:
-    """One feature for each column, side by side."""
+    """One feature for each column, side by side.
+
+    Attributes:
+      features: In the order of the columns' keys.
+      missing: The markers of gaps that were declared for the training table.
+    """
 
     features: tuple[Feature, ...]
     missing: tuple[str, ...] | None
 
     @classmethod
     def fit(cls, table: Table, rows: np.ndarray, bins: int) -> Self:
-        encoding = cls(
-            tuple(_fit_feature(*item, rows, bins) for item in table.columns.items()), table.missing
-        )
+        features = tuple(_fit_feature(table, name, rows, bins) for name in table.keys)
+        encoding = cls(features, table.missing)
         if encoding.shape == (0,):
+            column = table.columns[table.keys[0]]
+            texts = [text for text in column.spellings(rows)[0] if text is not None]
             raise RpbError(
-                f"{table.source} has no column of numbers or repeated categories: add one, or "
-                "check --decimal and --delimiter."
+                f"{table.source} has no column of numbers, dates or repeated categories. Column "
+                f"{column.name!r} {why_useless(texts)}."
             )
         return encoding
 
@@ -107,34 +85,36 @@ class TableEncoding:
         return np.dtype(np.float32)
 
     def checked(self, x: Inputs, where: str) -> Table:
-        names = [feature.name for feature in self.features]
+        """The columns that the features read. Whatever else the table holds does not matter."""
+        names = tuple(feature.name for feature in self.features)
         if not isinstance(x, Table):
             raise RpbError(
                 f"{where} is an array, but the model takes a table: give a file, frame or dict "
                 f"with the columns {listing(names)}."
             )
         if self.missing is not None and x.missing != self.missing:
-            x = dataclasses.replace(x, missing=(*self.missing, *(x.missing or ())))
-        if absent := [name for name in names if name not in x.columns]:
-            raise RpbError(
-                f"{x.source} lacks the columns {listing(absent)}; it has "
-                f"{listing(c.name for c in x.columns.values())}: add them, or check --header_row "
-                "and --delimiter."
-            )
+            x = x.read_with(missing=joined((*self.missing, *(x.missing or ()))))
+        x = x.only(names)
         for feature in self.features:
             column = x.columns[feature.name]
-            if isinstance(feature, CategoricalFeature):
-                continue
-            x.check_finite(column)
-            rows = np.flatnonzero(column.codes >= 0)
-            # Not refused: a rare category may first show up late, and no row may be dropped.
-            if rows.size:
-                warn(
-                    f"{x.place(rows[0], column)}: {quote(column.texts[column.codes[rows[0]]])} is "
-                    f"not a number and counts as a gap ({rows.size:,} of {len(x):,} cells); "
-                    "correct it, or pass --missing, --decimal or --categorical_columns."
-                )
+            if isinstance(feature, CategoricalFeature | dates.DateFeature):
+                feature.check(x, column)
+            else:
+                x.check_finite(column)
+                flags = "--missing, --decimal or --categorical_columns"
+                warn_of_unread_cells(x, column, column.codes >= 0, "a number", flags)
         return x
+
+    def with_own_date_order(self, table: Table) -> Table:
+        """The table with the order of day and month that its dates prove, unless one is given.
+
+        Only for prediction: among examples, later rows would decide how earlier ones are read.
+        """
+        names = [f.name for f in self.features if isinstance(f, dates.DateFeature)]
+        if not names or table.options.date_order is not None:
+            return table
+        columns = table.only(tuple(names)).columns.values()
+        return table.read_with(date_order=dates.proven_order(columns, np.arange(len(table))))
 
     def encode(self, x: Inputs, rows: np.ndarray) -> np.ndarray:
         assert isinstance(x, Table)

@@ -48,10 +48,6 @@ class NumeralReader:
     _assumed: dict[str, str] = dataclasses.field(default_factory=dict)
     _needs_proof: str | None = None
 
-    def __post_init__(self) -> None:
-        if self.decimal not in (None, ".", ","):
-            raise RpbError(f"--decimal must be '.' or ',', not {self.decimal!r}.")
-
     def read(
         self, texts: list[str], describe: Callable[[int], str] | None, *, decorated: bool
     ) -> np.ndarray:

@@ -18,7 +18,9 @@ _MARKS = (
 )
 
 
-def read_lines(path: pathlib.Path, encoding: str | None) -> Generator[str, None, None]:
+def read_lines(
+    path: pathlib.Path, encoding: str | None, longest: int = MAX_LINE_LENGTH
+) -> Generator[str, None, None]:
     """Yields lines with their ends, as the csv module wants them."""
     fix = "copy it again, or name its encoding in --encoding"
     with (
@@ -29,10 +31,10 @@ def read_lines(path: pathlib.Path, encoding: str | None) -> Generator[str, None,
         file.seek(0)
         errors = "strict" if encoding else "surrogateescape"
         with io.TextIOWrapper(file, encoding or "utf-8", errors, newline="") as text:
-            for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_LENGTH), ""), 1):
-                if "\0" in line or len(line) == MAX_LINE_LENGTH:
+            for number, line in enumerate(iter(lambda: text.readline(longest), ""), 1):
+                if "\0" in line or len(line) == longest:
                     raise RpbError(
-                        f"{path}, row {number} is binary or over {MAX_LINE_LENGTH:,} characters "
+                        f"{path}, row {number} is binary or over {longest:,} characters "
                         "long: save the file as CSV, or name its encoding in --encoding."
                     )
                 if not line.isascii():

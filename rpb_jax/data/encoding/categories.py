@@ -1,0 +1,140 @@
+"""How a column of categories becomes a model's inputs."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import math
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+
+from rpb_jax.data.encoding.restoring import plain
+from rpb_jax.data.messages import listing, quote, warn
+from rpb_jax.data.table import MISSING_INPUTS, Column, Table, clean_text
+
+MAX_CATEGORIES = 100
+_UNRECORDED_UNKNOWN_SHARE = 0.2
+
+
+@dataclasses.dataclass(frozen=True)
+class CategoricalFeature:
+    """An indicator for each category, then one for gaps if there is one. Others give zeros.
+
+    Attributes:
+      unknown_share: The share of new cells that can be expected to be in no category. Format 1
+        has none, and it tells codes apart by their values and not by their spelling.
+    """
+
+    name: str
+    marks_gaps: bool
+    categories: tuple[str, ...]
+    unknown_share: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
+
+    @property
+    def width(self) -> int:
+        return len(self.categories) + self.marks_gaps
+
+    def write(self, column: Column, rows: np.ndarray, out: np.ndarray) -> None:
+        values, which = self._cells(column, rows)
+        out[:] = self._slots(column, values)[which, None] == np.arange(self.width)
+
+    def check(self, table: Table, column: Column) -> None:
+        """Warns if far more cells are in no category than were in training."""
+        values, which = self._cells(column, np.arange(len(table)))
+        unknown = (self._slots(column, values) < 0) & [value is not None for value in values]
+        count, n = int(unknown[which].sum()), len(table)
+        usual = _UNRECORDED_UNKNOWN_SHARE if self.unknown_share is None else self.unknown_share
+        limit = 0.1 + min(2 * usual, (1 + usual) / 2)
+        if limit < 1 and count > n * limit + 2 * math.sqrt(n * limit * (1 - limit)):
+            warn(
+                f"{table.source}: {count:,} of {n:,} cells of column {quote(column.name)} are "
+                f"unknown categories, far more than in training, and count as none: "
+                f"{listing((values[i] for i in np.flatnonzero(unknown)), 3)}. Check their "
+                f"spelling against {listing(self.categories, 3)}."
+            )
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in plain(self).items() if value is not None}
+
+    def _cells(self, column: Column, rows: np.ndarray) -> tuple[list[str | None], np.ndarray]:
+        return column.values(rows) if self.unknown_share is None else column.spellings(rows)
+
+    def _slots(self, column: Column, values: list[str | None]) -> np.ndarray:
+        """The indicator of each value, or -1. The exact spelling comes first."""
+        exact, folded, by_number = self._indices
+        gap = len(self.categories) if self.marks_gaps else -1
+
+        def slot(value: str | None) -> int:
+            if value is None:
+                return gap
+            if (found := exact.get(value, folded.get(_folded(value)))) is not None:
+                return found
+            if self.unknown_share is None:
+                return -1
+            # A frame that holds the code 007 as the number 7 has lost its spelling.
+            if column.holds_numbers:
+                return by_number.get(float(value), -1)
+            return gap if column.missing is None and _folded(value) in MISSING_INPUTS else -1
+
+        return np.array([slot(value) for value in values], int)
+
+    @functools.cached_property
+    def _indices(self) -> tuple[dict[str, int], dict[str, int], dict[float, int]]:
+        exact = {category: index for index, category in enumerate(self.categories)}
+        by_number: dict[float, int] = {}
+        for category, index in exact.items():
+            with contextlib.suppress(ValueError):
+                number = float(category.replace(",", "."))
+                if abs(number) < 2**53:
+                    by_number[number] = -1 if number in by_number else index
+        return exact, {_folded(category): index for category, index in exact.items()}, by_number
+
+
+def _folded(text: str) -> str:
+    return clean_text(text).casefold()
+
+
+def fit_categorical(
+    name: str, column: Column, rows: np.ndarray, format_version: int
+) -> CategoricalFeature:
+    """The feature for the most frequent values among these rows of a column."""
+    values, which = column.values(rows) if format_version == 1 else column.spellings(rows)
+    if not (column.declared_categorical or column.is_typed):
+        # A text file's only spelling of "no value" is its gap. Beside another, NA is a category.
+        gaps = {v for v in values if v is None or (v.casefold() in column.markers)}
+        values = [None if len(gaps) == 1 and value in gaps else value for value in values]
+    counts = collections.Counter(value for i in which if (value := values[i]) is not None)
+    categories = sorted(counts, key=lambda value: (-counts[value], value))
+    if not column.declared_categorical and len(counts) > max(20, 0.9 * counts.total()):
+        warn(f"Column {column.name!r} {why_useless(categories)}.")
+        categories = [value for value in categories if counts[value] > 1]
+    kept = categories[:MAX_CATEGORIES]
+    # A value that was seen once stands for those that were not seen at all (Good and Turing).
+    known = sum(counts[value] for value in kept if counts[value] > 1)
+    unknown_share = (counts.total() - known + 1) / (counts.total() + 1)
+    return CategoricalFeature(
+        name,
+        counts.total() < len(rows),
+        tuple(sorted(kept)),
+        None if format_version == 1 else unknown_share,
+    )
+
+
+def why_useless(texts: list[str]) -> str:
+    """What to say of a column whose texts hardly repeat."""
+    example = quote(texts[0])
+    if 2 * sum(len(text.split()) >= 3 and not _is_numeral(text) for text in texts) > len(texts):
+        return (
+            f"holds sentences, such as {example}, which teach little as categories: name it in "
+            "--text_columns, or in --ignore_columns"
+        )
+    fix = "name it in --ignore_columns if it identifies rows, or in --text_columns if it is prose"
+    if 2 * sum(map(_is_numeral, texts)) > len(texts):
+        fix = "if these are numbers, check --decimal; otherwise name it in --ignore_columns"
+    return f"has another text in almost every row, such as {example}, and teaches little: {fix}"
+
+
+def _is_numeral(text: str) -> bool:
+    return not text.strip("0123456789+-.,' %$€£")

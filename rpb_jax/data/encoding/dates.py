@@ -1,0 +1,106 @@
+"""How a column of dates becomes a model's inputs."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import numpy as np
+
+from rpb_jax.data import dates
+from rpb_jax.data.encoding.features import warn_of_unread_cells
+from rpb_jax.data.encoding.restoring import Finite, Scale, plain
+from rpb_jax.data.encoding.standardizing import fit_moments, standardize
+from rpb_jax.data.messages import quote
+from rpb_jax.data.table import Column, Table
+from rpb_jax.errors import RpbError
+
+_DAY, _WEEK, _YEAR = 1.0, 7.0, 365.2425
+
+
+@dataclasses.dataclass(frozen=True)
+class DateFeature:
+    """The time as a standard score, a sine and a cosine for each period, then a gap indicator.
+
+    Attributes:
+      mean: In days since 1970.
+      scale: In days.
+      periods: In days: of a year, a week and, if there are times, a day.
+      order: That of day and month in 01/02/2024, if the training rows showed it.
+    """
+
+    name: str
+    marks_gaps: bool
+    mean: Finite
+    scale: Scale
+    periods: tuple[Scale, ...]
+    order: Literal["dmy", "mdy"] | None
+
+    @property
+    def width(self) -> int:
+        return 1 + 2 * len(self.periods) + self.marks_gaps
+
+    def write(self, column: Column, rows: np.ndarray, out: np.ndarray) -> None:
+        days = _days(column, rows, self.order)
+        angles = 2 * np.pi * (days[:, None] / np.array(self.periods) % 1)
+        circles = np.nan_to_num(np.hstack([np.sin(angles), np.cos(angles)]))
+        out[:, 0] = standardize(days, self.mean, self.scale)
+        out[:, 1 : 1 + circles.shape[1]] = circles
+        if self.marks_gaps:
+            out[:, -1] = np.isnan(days)
+
+    def check(self, table: Table, column: Column) -> None:
+        """Refuses dates whose day and month are in doubt, and warns of cells that are no dates."""
+        rows = np.arange(len(table))
+        readings, order = column.dates(rows), column.date_order or self.order
+        fits = ~np.isnan(readings)
+        if order is None:
+            doubtful = fits.all(axis=1) & (readings[:, 0] != readings[:, 1])
+            cause = "may have the day or the month first"
+        else:
+            doubtful = fits.any(axis=1) & ~fits[:, dates.ORDERS.index(order)]
+            cause = f"does not have the order {order} that the column is read in"
+        if doubtful.any():
+            row = int(np.argmax(doubtful))
+            raise RpbError(
+                f"{table.place(row, column)}: the date {quote(column.texts[column.codes[row]])} "
+                f"{cause}: pass --date_order=dmy or --date_order=mdy, write dates as 2024-12-31, "
+                "or train with the column in --categorical_columns."
+            )
+        unread = column.is_filled(rows) & ~fits.any(axis=1)
+        warn_of_unread_cells(table, column, unread, "a date", "--missing")
+
+    def to_json(self) -> dict[str, Any]:
+        return {"kind": "date", **plain(self)}
+
+
+def holds_dates(column: Column, rows: np.ndarray) -> bool:
+    is_date = ~np.isnan(column.dates(rows)).all(axis=1)
+    return is_date.sum() > 0.8 * column.is_filled(rows).sum()
+
+
+def proven_order(columns: Iterable[Column], rows: np.ndarray) -> Any:
+    """The order of day and month, if dates such as 31/12/2024 show one and none show the other."""
+    proven = set()
+    for column in columns:
+        fits = ~np.isnan(column.dates(rows))
+        proven |= {
+            order for i, order in enumerate(dates.ORDERS) if (fits[:, i] > fits[:, 1 - i]).any()
+        }
+    return proven.pop() if len(proven) == 1 else None
+
+
+def fit_dates(name: str, column: Column, rows: np.ndarray) -> DateFeature:
+    order = column.date_order or proven_order([column], rows)
+    days = _days(column, rows, order)
+    known = days[~np.isnan(days)]
+    mean, scale = fit_moments(lambda: [days[:, None]])
+    periods = (_YEAR, _WEEK, _DAY) if (known % 1).any() else (_YEAR, _WEEK)
+    return DateFeature(
+        name, len(known) < len(days), float(mean[0]), float(scale[0]), periods, order
+    )
+
+
+def _days(column: Column, rows: np.ndarray, order: str | None) -> np.ndarray:
+    readings, order = column.dates(rows), column.date_order or order
+    # Without an order, `check` lets only dates pass that have a single reading.
+    return np.fmax(*readings.T) if order is None else readings[:, dates.ORDERS.index(order)]

@@ -1,0 +1,60 @@
+"""Reading a few columns of a large table as labels, such as stored predictions."""
+
+import dataclasses
+import pathlib
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from rpb_jax.data import labels
+from rpb_jax.data.dataset import is_frame
+from rpb_jax.data.labels import Coded
+from rpb_jax.data.messages import quote
+from rpb_jax.data.options import ReadOptions
+from rpb_jax.data.readers import formats
+from rpb_jax.data.table import column_key
+from rpb_jax.errors import RpbError
+
+
+def load_columns(
+    source: Any, names: Sequence[str], *, with_gaps: Collection[str] = (), **options: Any
+) -> dict[str, Coded]:
+    """Reads some columns of a table as labels, with their spelling, and skips the others.
+
+    Args:
+      source: A table file that `load` reads, a pandas frame, a pyarrow table or a dict of columns.
+      names: The columns.
+      with_gaps: The names of those that may have gaps. In the others a gap is refused.
+      **options: The fields of `ReadOptions`.
+
+    Returns:
+      For each name, `values` and `codes`: the column's different labels in order of appearance
+      (None for a gap), and for each row the position of its label among them.
+    """
+    from rpb_jax.data.readers import frames, raw_table, table_files
+
+    if not isinstance(names, list | tuple) or not names or {type(n) for n in names} != {str}:
+        raise RpbError(f"names must be a list of column names, not {quote(names)}.")
+    settings = ReadOptions.parse(options)
+    keys = {name: column_key(name) for name in names}
+    if is_frame(source):
+        raw = frames.read(source, "The table")
+        found = raw.names
+    elif formats.kind_of(source) in formats.TABLES:
+        path = pathlib.Path(source).expanduser()
+        # A header is recognised by the label column's name.
+        settings = dataclasses.replace(settings, label_column=settings.label_column or names[0])
+        raw, found = None, table_files.column_names(path, settings)
+    else:
+        raise RpbError(f"{source} is no table: give a .csv, .xlsx, .jsonl or .parquet file.")
+    for name, key in keys.items():
+        if key not in map(column_key, found):
+            where, is_typed = (str(source), False) if raw is None else (raw.source, True)
+            raise raw_table.absent_column(where, name, None, found, is_typed)
+    if raw is None:
+        raw = table_files.read(path, settings, only=set(keys.values()))
+    return {
+        name: raw.read_labels(key, settings, gaps_allowed=name in with_gaps).merged(
+            labels.class_key
+        )
+        for name, key in keys.items()
+    }
