@@ -11,6 +11,7 @@ from rpb_jax.data import format_1, hashing, labels, shuffling, suspicions
 from rpb_jax.data.dataset import Dataset
 from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding, is_image_array
 from rpb_jax.data.encoding.encoder import FORMAT_VERSION, Encoder, Encoding, Examples
+from rpb_jax.data.encoding.numbers import bins_for_each
 from rpb_jax.data.encoding.tables import TableEncoding
 from rpb_jax.data.labels import Coded
 from rpb_jax.data.messages import listing, quote
@@ -206,7 +207,7 @@ def _choose_encoding(
         )
         return ArrayEncoding.pixels(x, mean, std), 0, sentence
     sentence = f"The inputs' scaling was {fitted}"
-    if bins and x.ndim == 2:
+    if x.ndim == 2 and (bins := bins_for_each(bins, x.shape[1])):
         return MatrixEncoding.fit(x, reserved, bins), n_reserved, sentence
     return ArrayEncoding.fit(x, reserved), n_reserved, sentence
 

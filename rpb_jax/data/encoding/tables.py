@@ -14,7 +14,7 @@ from rpb_jax.data.encoding.features import (
     side_by_side,
     warn_of_unread_cells,
 )
-from rpb_jax.data.encoding.numbers import fit_numeric, numeric_from_json
+from rpb_jax.data.encoding.numbers import bins_for_each, fit_numeric, numeric_from_json
 from rpb_jax.data.encoding.restoring import restored
 from rpb_jax.data.messages import listing
 from rpb_jax.data.options import joined
@@ -65,6 +65,7 @@ class TableEncoding:
 
     @classmethod
     def fit(cls, table: Table, rows: np.ndarray, bins: int) -> Self:
+        bins = bins_for_each(bins, len(table.keys))
         features = tuple(_fit_feature(table, name, rows, bins) for name in table.keys)
         encoding = cls(features, table.missing)
         if encoding.shape == (0,):
