@@ -31,8 +31,8 @@ class Coded(NamedTuple):
 
     def merged(self, key: Callable[[Any], object]) -> "Coded":
         """The column in which values with the same key are one, under its first spelling."""
-        if all(type(value) is int for value in self.values):
-            key = int  # Much faster, for millions of identifiers.
+        if set(map(type, self.values)) == {int} and len(set(self.values)) == len(self.values):
+            return self  # Much faster, for millions of identifiers.
         positions: dict[object, int] = {}
         keys = (None if value is None else key(value) for value in self.values)
         moved = np.fromiter((positions.setdefault(k, len(positions)) for k in keys), np.int32)

@@ -119,6 +119,8 @@ class CellReader:
           decimal_comma: 0,5 is the number 0.5.
           gaps_allowed: A gap is None, and not refused. Only declared markers are gaps then.
         """
+        if not missing and (whole := self._whole_numbers()):
+            return whole
         is_number = self.holds_numbers
         is_text = self.is_typed and not (is_number or pa.types.is_boolean(self._value_type()))
         texts, which = self._distinct(tidy=not is_text)
@@ -143,6 +145,22 @@ class CellReader:
             spelled = (text.removeprefix(STORED_NUMBER) for text in texts)
             found = [None if x is None else text for x, text in zip(found, spelled, strict=True)]
         return Coded(tuple(found), which)
+
+    def _whole_numbers(self) -> Coded | None:
+        """A short cut for columns of plain integers, which may be millions of identifiers."""
+        values = self._values()
+        if values.null_count:
+            return None
+        if not pa.types.is_integer(values.type):
+            if self.is_typed:
+                return None
+            values = values.cast(pa.large_string())
+            if not pc.all(pc.match_substring_regex(values, r"^(0|-?[1-9][0-9]{0,17})$")).as_py():
+                return None
+            values = values.cast(pa.int64())
+        distinct = pc.unique(values)
+        codes = np.asarray(pc.index_in(values, value_set=distinct))
+        return Coded(tuple(distinct.to_pylist()), codes)
 
     def _values(self) -> Any:
         values = self.cells.values

@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 
 from rpb_jax.data.options import ReadOptions
-from rpb_jax.data.readers import records
+from rpb_jax.data.readers import plain_csv, records
 from rpb_jax.data.readers.raw_table import RawTable
 from rpb_jax.data.readers.records import Record
 from rpb_jax.data.readers.text_lines import read_lines
@@ -61,6 +61,13 @@ def read(
 ) -> RawTable:
     """The file's columns. The keywords are those of `records.as_table`."""
     layout = find_layout(path, options)
+    is_plain = layout.delimiter != " " and layout.quotes != "literal" and not options.encoding
+    if only is not None and is_plain and not keep_blank_rows:
+        with _open_records(path, options, layout) as rows:
+            names, below = records.read_header(rows, path, options)
+            first_line, _ = next(below, (1, None))
+        if table := plain_csv.read(path, names, only, layout.delimiter, first_line - 1):
+            return table
     with _open_records(path, options, layout) as rows:
         return records.as_table(
             rows,

@@ -1,16 +1,12 @@
-"""Opening files that may be compressed, and writing files atomically."""
+"""Opening files that may be compressed."""
 
 import bz2
-import contextlib
 import gzip
 import lzma
-import os
 import pathlib
 import re
-import uuid
 import zipfile
 import zlib
-from collections.abc import Iterator
 from typing import IO, cast
 
 from rpb_jax.data.messages import listing
@@ -47,18 +43,3 @@ def only_member(archive: zipfile.ZipFile) -> str:
             "one table is read: unpack it, and name a file or folder in --dataset."
         )
     return names[0]
-
-
-@contextlib.contextmanager
-def replacing(path: pathlib.Path) -> Iterator[IO[bytes]]:
-    """Yields a file that takes the place of `path` only once it is complete."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with open(partial, "xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -76,13 +76,16 @@ def _read_part(
         return only is None or column_key(name) in only
 
     with _refusing(path), files.open_unzipped(path) as source:
-        file = pq.ParquetFile(source, page_checksum_verification=True)
-        metadata, names = file.metadata, list(filter(is_wanted, file.schema_arrow.names))
+        names = list(filter(is_wanted, pq.read_schema(source).names))
+        # Columns that are picked are labels, and take far less memory as codes.
+        coded = None if only is None else names
+        file = pq.ParquetFile(source, read_dictionary=coded, page_checksum_verification=True)
+        metadata = file.metadata
         limits.check_table_size(metadata.num_rows, len(names), path)
         if only is None:
             groups = map(metadata.row_group, range(metadata.num_row_groups))
             limits.check_array_bytes(sum(group.total_byte_size for group in groups), path)
-        table = file.read(None if only is None else names, use_threads=False)
+        table = file.read(coded, use_threads=False)
         table.validate(full=True)
     for name, value in partition.items():
         if is_wanted(name) and name not in names:

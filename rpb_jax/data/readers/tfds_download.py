@@ -11,8 +11,9 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
+from rpb_jax import files
 from rpb_jax.data.messages import refusing
-from rpb_jax.data.readers import cifar, files, idx
+from rpb_jax.data.readers import cifar, idx
 from rpb_jax.errors import RpbError
 
 _PROBE_SECONDS = 4

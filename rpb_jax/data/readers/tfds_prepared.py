@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from rpb_jax import files
 from rpb_jax.data import limits
 from rpb_jax.data.dataset import Dataset, checked_dataset
 from rpb_jax.data.messages import refusing
-from rpb_jax.data.readers import files, numpy_files
+from rpb_jax.data.readers import numpy_files
 from rpb_jax.errors import RpbError
 
 
@@ -47,7 +48,7 @@ def load_prepared(name: str, root: pathlib.Path) -> Dataset:
         with refusing((Exception,), f"The TFDS set {name} in {root} cannot be read", fix):
             arrays = _read(name, root, fix)
         # Shared data folders are often read-only; then every run reads the records.
-        with contextlib.suppress(OSError), files.replacing(cache) as file:
+        with contextlib.suppress(RpbError), files.replacing(cache) as file:
             np.savez(file, **arrays)
     classes = tuple(arrays.pop("classes").tolist())
     return dataclasses.replace(checked_dataset(name, **arrays, prefix=f"{name}: "), classes=classes)
