@@ -34,6 +34,7 @@ from rpb_jax.bounds._relaxations import (
     mcallester_bound,
     quadratic_bound,
 )
+from rpb_jax.bounds._sample_size import examples_needed
 from rpb_jax.bounds._sampled import sampled_split_kl_bound, sampled_tail_means
 from rpb_jax.bounds._split_kl import binary_decomposition, pac_bayes_split_kl_bound, split_kl_bound
 
@@ -46,6 +47,7 @@ __all__ = [
     "catoni_bound",
     "comparator_bound",
     "empirical_bernstein_bound",
+    "examples_needed",
     "excess_bound",
     "excess_counts",
     "finite",

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from rpb_jax.bounds._arguments import Numbers, as_floats, compiled, nan_unless
 from rpb_jax.bounds._bisection import bisect
-from rpb_jax.bounds._complexity import complexity
+from rpb_jax.bounds._complexity import complexity, sampling_radius
 from rpb_jax.bounds._divergence import divergence
 from rpb_jax.bounds._kl_bounds import kl_bound
 from rpb_jax.bounds._rounding import clip_to_unit, round_down, round_up, slack, spacing
@@ -62,10 +62,14 @@ def _tail_over_last_term(k: jax.Array, n: jax.Array, p: jax.Array) -> jax.Array:
     return (total + rest) * (1 + 4 * spacing(p) * (k - j))
 
 
+def _rate(k: jax.Array, n: jax.Array) -> jax.Array:
+    return jnp.minimum(k / n * (1 + 2 * spacing(k)), 1)
+
+
 @jax.custom_jvp
-def _invert_tail(k: jax.Array, n: jax.Array, delta: jax.Array) -> jax.Array:
-    rate = jnp.minimum(k / n * (1 + 2 * spacing(k)), 1)
-    ceiling = kl_bound(rate, n=n, delta=delta)
+def _invert_tail(k: jax.Array, n: jax.Array, delta: jax.Array, ceiling: jax.Array) -> jax.Array:
+    """Bisects between the observed rate and `ceiling`, which is known to be a valid bound."""
+    rate = _rate(k, n)
     peak, surprise = log_peak(k, n), complexity(0.0, delta)
 
     def is_beyond(p: jax.Array) -> jax.Array:
@@ -73,7 +77,7 @@ def _invert_tail(k: jax.Array, n: jax.Array, delta: jax.Array) -> jax.Array:
         gain = round_down(n * divergence(rate, p)) - round_up(log_terms, log_terms + 1) - peak
         return gain > surprise
 
-    # Where floats cannot count to n, the bracket starts closed at the kl bound.
+    # Where floats cannot count to n, the bracket starts closed at the ceiling.
     inner = jnp.where(n * spacing(n) <= 1, rate, ceiling)
     return bisect(is_beyond, inner, ceiling, tolerance=slack(k) * ceiling)
 
@@ -81,6 +85,14 @@ def _invert_tail(k: jax.Array, n: jax.Array, delta: jax.Array) -> jax.Array:
 @_invert_tail.defjvp
 def _refuse_gradient(primals: Any, tangents: Any) -> NoReturn:
     raise TypeError("binomial_tail_bound takes whole counts and has no gradient; use kl_bound.")
+
+
+def upper_tail(errors: jax.Array, n: jax.Array, delta: jax.Array) -> jax.Array:
+    """`binomial_tail_bound` for checked float64 arguments, in a program of half the size."""
+    rate, radius = _rate(errors, n), sampling_radius(n, delta)
+    # The quadratic relaxation of the kl bound, which spares compiling the kl inverse.
+    ceiling = round_up(rate + jnp.sqrt(2 * rate * radius) + 2 * radius)
+    return _invert_tail(errors, n, delta, jnp.minimum(ceiling, 1))
 
 
 @compiled
@@ -105,9 +117,9 @@ def binomial_tail_bound(
     k, share = nan_unless(valid, k), nan_unless(delta <= 1, delta / tails(side))
 
     def bound(upper: bool) -> jax.Array:
-        if upper:
-            return _invert_tail(k, n, share)
+        hits = k if upper else n - k
+        tail = _invert_tail(hits, n, share, kl_bound(_rate(hits, n), n=n, delta=share))
         # 1 − x is exact for x ≥ ½, and elsewhere the margin covers its rounding.
-        return clip_to_unit(round_down(1 - _invert_tail(n - k, n, share)))
+        return tail if upper else clip_to_unit(round_down(1 - tail))
 
     return on_side(side, bound)

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+from rpb_jax.arguments import check_instance
 from rpb_jax.certificates import arithmetic, checks, claims
 from rpb_jax.certificates.alarms import Alarm, contradicts
 from rpb_jax.certificates.arithmetic import Request
@@ -106,7 +107,8 @@ def _after_choosing_prior(share: Share, plan: Plan, evidence: Evidence) -> Share
         return share
     left = share.times(plan.prior_grid.weight(evidence.prior_index))
     # A separate sampling step does not involve the prior. Where δ′ joins δ, it pays too.
-    joined = plan.classifier == "single" or plan.stages[0].loss_bets is not None
+    first = plan.stages[0]
+    joined = plan.classifier == "single" or first.loss_bets or first.excess_bets
     return left if joined else dataclasses.replace(left, delta_mc=share.delta_mc)
 
 
@@ -192,8 +194,8 @@ def _mean_network_bound(plan: Plan, counts: Counts | None) -> MeanNetworkBound |
 
 
 def _check_fit(plan: Plan, evidence: Evidence) -> None:
-    checks.instance("plan", plan, Plan)
-    checks.instance("evidence", evidence, Evidence)
+    check_instance("plan", plan, Plan)
+    check_instance("evidence", evidence, Evidence)
     if len(evidence.stages) != len(plan.stages):
         raise RpbError(
             f"the plan has {len(plan.stages)} stages, but the evidence {len(evidence.stages)}"

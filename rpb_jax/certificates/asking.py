@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from rpb_jax.arguments import check_instance
 from rpb_jax.certificates import checks
 from rpb_jax.errors import RpbError
 
@@ -86,7 +87,7 @@ def questions(
     """
     names = tuple(map(str, checks.listed("classes", classes)))
     subgroups = {} if subgroups is None else subgroups
-    checks.instance("subgroups", subgroups, Mapping)
+    check_instance("subgroups", subgroups, Mapping)
     asked: list[tuple[str, int | None]] = [("error", None)]
     texts = metrics.split(",") if isinstance(metrics, str) else metrics
     for text in checks.listed("metrics", texts, str):

@@ -16,7 +16,8 @@ from rpb_jax.errors import RpbError
 MAX_BETS = 32
 # How a guess is hedged: multiples of the stake that would be best if it were right, with weights.
 # What is left of 1 goes to the wide grid.
-_AROUND_A_LOSS = {1.0: 0.86, 0.62: 0.03, 1.6: 0.06}
+# The best stake goes with the root of the error, so for a plain loss one bet covers a fair guess.
+_AROUND_A_LOSS = {1.0: 0.95}
 # An excess loss's variance is guessed less well, and a stream's final size is unknown.
 _AROUND_A_ROUGH_GUESS = {1.0: 0.36, 0.65: 0.2, 1.55: 0.2, 0.4: 0.06, 2.5: 0.06}
 # A last stage's KL is small, but seldom 0.

@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from rpb_jax.arguments import check_instance
 from rpb_jax.errors import RpbError
 
 
@@ -37,12 +38,6 @@ def one_of(name: str, value: Any, choices: Sequence[str]) -> None:
         raise RpbError(f"{name} must be {listed}, not {value!r}")
 
 
-def instance(name: str, value: Any, kind: type) -> None:
-    """Refuses a value of another type."""
-    if not isinstance(value, kind):
-        raise RpbError(f"{name} must be a {kind.__name__}, not a {type(value).__name__}")
-
-
 def listed(name: str, values: Any, kind: type = object) -> tuple[Any, ...]:
     """The items of a list, tuple or array, each of which must be a `kind`."""
     is_list = isinstance(values, Iterable) and getattr(values, "shape", None) != ()
@@ -50,5 +45,5 @@ def listed(name: str, values: Any, kind: type = object) -> tuple[Any, ...]:
         raise RpbError(f"{name} must be a list, not {values!r}")
     items = tuple(values)
     for item in items:
-        instance(f"each of {name}", item, kind)
+        check_instance(f"each of {name}", item, kind)
     return items

@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from rpb_jax import bounds
+from rpb_jax.arguments import check_instance
 from rpb_jax.certificates import checks
 from rpb_jax.certificates.confusion import Confusion
 from rpb_jax.errors import RpbError
@@ -75,7 +76,7 @@ class StageEvidence:
 
     def __post_init__(self) -> None:
         if self.counts is not None:
-            checks.instance("counts", self.counts, Counts)
+            check_instance("counts", self.counts, Counts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,7 +125,7 @@ def check_divergence(t: int, kl: float, log_ratio: float | None, *, single: bool
 
 def check_counts(t: int, counts: Counts, expected: int, *, has_reference: bool) -> None:
     """Refuses counts that the stage's draws cannot have given."""
-    checks.instance("counts", counts, Counts)
+    check_instance("counts", counts, Counts)
     if counts.total != expected:
         raise RpbError(f"the counts of stage {t} sum to {counts.total}, not to {expected}")
     if not has_reference and counts.reference_only + counts.both:

@@ -8,6 +8,7 @@ from fractions import Fraction
 from typing import Literal
 
 from rpb_jax import bounds
+from rpb_jax.arguments import check_instance
 from rpb_jax.certificates import arithmetic, checks
 from rpb_jax.certificates.asking import Questions
 from rpb_jax.certificates.bets import Bets, place_bets
@@ -59,10 +60,10 @@ class Stage:
     def __post_init__(self) -> None:
         checks.fraction("gamma", self.gamma)
         checks.one_of("reference", self.reference, typing.get_args(Reference))
-        checks.instance("train", self.train, Span)
+        check_instance("train", self.train, Span)
         for name, kind in (("evaluate", Span), ("loss_bets", Bets), ("excess_bets", Bets)):
             if getattr(self, name) is not None:
-                checks.instance(name, getattr(self, name), kind)
+                check_instance(name, getattr(self, name), kind)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,7 +160,7 @@ class Plan:
         Args:
           questions: From `certificates.questions`.
         """
-        checks.instance("questions", questions, Questions)
+        check_instance("questions", questions, Questions)
         if self.questions is not None and self.questions.count:
             raise RpbError("the plan has its claims already: ask for all of them at once")
         ledger = self.ledger.with_claims(len(self.stages), questions.count)
@@ -169,7 +170,7 @@ class Plan:
         return dataclasses.replace(self, stages=stages, ledger=ledger, questions=questions)
 
     def _check_types(self) -> None:
-        checks.instance("ledger", self.ledger, Ledger)
+        check_instance("ledger", self.ledger, Ledger)
         checks.whole("n", self.n)
         checks.whole("draws", self.draws)
         checks.whole("n_reserved", self.n_reserved, least=0)
@@ -177,7 +178,7 @@ class Plan:
         optional = {"reference_train": Span, "prior_grid": PriorGrid, "questions": Questions}
         for name, kind in optional.items():
             if getattr(self, name) is not None:
-                checks.instance(name, getattr(self, name), kind)
+                check_instance(name, getattr(self, name), kind)
 
     def _check_questions(self) -> None:
         asked = list(self.questions or ())

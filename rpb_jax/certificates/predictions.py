@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
+from rpb_jax.arguments import check_instance
 from rpb_jax.certificates import arithmetic, checks, claims
 from rpb_jax.certificates.asking import MAX_CLAIMS, Question, Questions
 from rpb_jax.certificates.bets import betting, place_bets
@@ -48,8 +49,8 @@ def certify_tables(
       assumptions: What else is taken on trust, in sentences.
       fingerprints: Hashes of the data.
     """
-    checks.instance("confusions", confusions, Mapping)
-    checks.instance("questions", questions, Questions)
+    check_instance("confusions", confusions, Mapping)
+    check_instance("questions", questions, Questions)
     names = list(confusions)
     if len(names) != (1 if paired is None else 2):
         raise RpbError("give one classifier, or two with the counts of their paired errors")
@@ -142,7 +143,7 @@ def _compare(name: str, versus: str, counts: Counts, sign: Share, margin: Share)
 
 
 def _check_pair(paired: Counts, tables: Sequence[Confusion]) -> None:
-    checks.instance("paired", paired, Counts)
+    check_instance("paired", paired, Counts)
     found = paired.total, paired.errors, paired.reference_only + paired.both
     if found != (tables[0].total, tables[0].errors, tables[1].errors):
         raise RpbError("the paired counts and the confusion tables do not show the same errors")

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
+from rpb_jax.arguments import check_instance
 from rpb_jax.certificates import arithmetic, checks
 from rpb_jax.certificates.alarms import Alarm, contradicts
 from rpb_jax.certificates.arithmetic import Request
@@ -45,9 +46,7 @@ def certify_update(previous: StreamCertificate, batch: BatchEvidence) -> StreamC
     budget, is_current = previous.budget, previous.format_version > 1
     n_before = previous.history[-1].n_seen if previous.history else 0
     stages = [
-        _with_later_batch(stage, batch.counts[t])
-        if t in batch.counts
-        else dataclasses.replace(stage, retired=True)
+        _with_later_batch(stage, batch.counts[t]) if t in batch.counts else _retired(stage)
         for t, stage in enumerate(previous.stages, 1)
     ]
     if batch.kl is not None:
@@ -77,7 +76,7 @@ def certify_update(previous: StreamCertificate, batch: BatchEvidence) -> StreamC
         claims=(_error_claim(budget, t, best),),
         alarms=previous.alarms or _drift(history),
         class_counts=dict(class_counts),
-        baseline=Baseline.of(class_counts, update.n_seen),
+        baseline=Baseline.of(class_counts, class_counts.total()),
     )
 
 
@@ -122,6 +121,15 @@ def _new_stage(
         held_out_bets=place_bets(
             int(batch.n * ahead), draws=None, delta=held_out_share, error_guess=guess, growing=True
         ),
+    )
+
+
+def _retired(stage: StreamStage) -> StreamStage:
+    """Its bets go, so that a long stream's certificate stays small. A replay places them again."""
+    if stage.retired:
+        return stage
+    return dataclasses.replace(
+        stage, retired=True, loss_bets=None, excess_bets=None, held_out_bets=None
     )
 
 
@@ -247,14 +255,14 @@ def _drift(history: Sequence[Update]) -> tuple[Alarm, ...]:
         n += update.n_seen - before.n_seen
         level = FALSE_DRIFT_RATE / (date * (date + 1) * length)
         if length.bit_count() == 1 and contradicts(errors / n, n, before.tightest, level):
-            facts = {"stage": before.best_stage, "bound": before.tightest, "error": errors / n}
-            return (Alarm(kind="drift", n=n, batch=date, **facts),)  # type: ignore[arg-type]
+            t, bound = before.best_stage, before.tightest
+            return (Alarm(kind="drift", stage=t, bound=bound, error=errors / n, n=n, batch=date),)
     return ()
 
 
 def _check_fit(previous: StreamCertificate, batch: BatchEvidence) -> None:
-    checks.instance("previous", previous, StreamCertificate)
-    checks.instance("batch", batch, BatchEvidence)
+    check_instance("previous", previous, StreamCertificate)
+    check_instance("batch", batch, BatchEvidence)
     budget, newest = previous.budget, len(previous.stages) + 1
     scored = {t for t, stage in enumerate(previous.stages, 1) if not stage.retired}
     if batch.kl is not None:
@@ -268,7 +276,7 @@ def _check_fit(previous: StreamCertificate, batch: BatchEvidence) -> None:
     outcomes = (n - n_reserved) * budget.draws
     if checks.whole("deployed_errors", batch.deployed_errors or 0, least=0) > outcomes:
         raise RpbError(f"the deployed stage cannot err more than {outcomes} times on this batch")
-    checks.instance("counts", batch.counts, dict)
+    check_instance("counts", batch.counts, dict)
     for t, counts in batch.counts.items():
         if t not in scored:
             raise RpbError(f"stage {t} cannot be scored: it is retired, or does not exist")

@@ -3,6 +3,7 @@
 import dataclasses
 from fractions import Fraction
 
+from rpb_jax.arguments import check_instance
 from rpb_jax.certificates import checks
 from rpb_jax.certificates.alarms import Alarm
 from rpb_jax.certificates.bets import Bets
@@ -118,7 +119,7 @@ class StreamStage:
       tightest: The lowest bound that was paid for: the recursion's at the best γ, or that one.
       test_error: Its error on a test set. It is no guarantee.
       log_ratio: What a single network pays in place of the KL.
-      loss_bets: The bets on its loss, fixed before its own batch.
+      loss_bets: The bets on its loss, fixed before its own batch. None once it is retired.
       excess_bets: The bets on its excess loss, likewise.
       held_out_bets: The bets of `held_out_bound`, fixed before the first later batch.
     """
@@ -195,7 +196,7 @@ class StreamCertificate:
         cls, budget: StreamBudget, format_version: int = FORMAT_VERSION
     ) -> "StreamCertificate":
         """The certificate before the first batch."""
-        checks.instance("budget", budget, StreamBudget)
+        check_instance("budget", budget, StreamBudget)
         return cls(
             format_version=format_version,
             delta=budget.delta,

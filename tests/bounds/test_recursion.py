@@ -113,3 +113,19 @@ def test_bernstein_excess_is_unexpected_bernstein_at_the_raised_frequencies():
 
     assert (at(delta=0) == 1).all() and (at(delta_mc=0) == 1).all()
     assert np.isnan([at(kl=-1), at(delta_mc=np.nan), at(n=0), at(gamma=gamma + 1.1)]).all()
+
+
+def test_an_n_that_the_counts_cannot_come_from_gives_no_bound():
+    first, second = recursive_bound(RUNS[0], n=[60_000, 30_001])
+    assert first == pytest.approx(RUNS[0]["expected"][0]) and np.isnan(second)
+    given = {"gamma": 0.5, "kl": 1.0, "delta": 0.1, "delta_mc": 0.1}
+    assert np.isnan(bounds.bernstein_excess_bound([7, 1, 1, 1], n=11, **given))
+
+
+@pytest.mark.parametrize("run", RUNS[:2])
+def test_the_tightest_recursion_takes_the_better_end_at_every_stage(run):
+    stages = len(run["counts"])
+    ends = (np.arange(2**stages)[:, None] >> np.arange(stages)) & 1
+    given = {name: run[name] for name in ("counts", "kl", "n", "delta", "delta_mc")}
+    best = recursive_bound(run, gamma=ends).min(0)
+    np.testing.assert_allclose(bounds.tightest_bound(**given), best, atol=1e-11)

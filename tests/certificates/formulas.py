@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 from scipy import optimize, special
 
 
@@ -21,3 +22,17 @@ def three_events(counts, **sizes):
     errs = counts.posterior_only + counts.both
     events = (counts.total - counts.reference_only, errs, counts.posterior_only)
     return [raised(count, m=counts.total, **sizes) for count in events]
+
+
+def betting(counts, bets, *, kl, d, gamma=0, draws=None):
+    outcomes = counts.neither, counts.posterior_only, counts.reference_only, counts.both
+    sizes, n = np.array(bets.sizes), counts.total / (draws or 1)
+    costs = -np.log1p(-np.outer(sizes, [0, 1, -gamma, 1 - gamma]))
+    if draws:
+        costs = -np.log1p(-costs / draws)
+
+    def surplus(mean):
+        logs = -n * np.log1p(-sizes * mean) - costs @ outcomes - kl
+        return special.logsumexp(logs, b=bets.weights) + math.log(d)
+
+    return optimize.brentq(surplus, -1, 1, xtol=1e-15)

@@ -1,15 +1,19 @@
 import dataclasses
+import json
 import math
 
 import jax
+import mpmath
 import pytest
 from scipy import stats
 
 from rpb_jax import RpbError, bounds, certificates
-from rpb_jax.certificates import Counts, Evidence, StageEvidence, certify
-from rpb_jax.certificates.certificate import rounded_up
+from rpb_jax.certificates import Counts, Evidence, StageEvidence, arithmetic, certify
+from rpb_jax.certificates.wording import rounded_up
 from tests.certificates.formulas import raised, three_events, upper
+from tests.helpers import ROOT
 
+AUTHORS = json.loads((ROOT / "tests/bounds/authors_bounds.json").read_bytes())["runs"]
 FIRST = StageEvidence(300.0, Counts(1600, 400))
 SECOND = StageEvidence(9.0, Counts(790, 20, 110, 80))
 UNSCORED = StageEvidence(300.0, None)
@@ -134,3 +138,27 @@ def test_printed_bounds_are_rounded_up():
         "0.2500",
         "-0.0123",
     ]
+
+
+@pytest.mark.parametrize("run", AUTHORS)
+def test_certify_gives_the_values_of_the_authors_code(run):
+    sizes = [n - later for n, later in zip(run["n"], [*run["n"][1:], 0], strict=True)]
+    settings = {name: run[name] for name in ("gamma", "delta", "delta_mc")}
+    draws = sum(run["counts"][0]) // run["n"][0]
+    plan = certificates.recursive(run["n"][0], split=sizes, draws=draws, **settings)
+    stages = map(StageEvidence, run["kl"], (Counts(*counts) for counts in run["counts"]))
+    found = [stage.bound for stage in certified(plan, *stages).stages]
+    assert found == pytest.approx(run["expected"], abs=1e-8)
+
+
+@pytest.mark.parametrize("n", [30, 10**7])
+def test_the_quickly_compiled_programs_round_outwards_too(n):
+    hits = [0, 1, n // 7, round(0.41421 * n), n - 1]
+    requests = {k: arithmetic.held_out_kl(k, n, n=n, delta=1 / 32) for k in hits}
+    with mpmath.workdps(40):
+        for k, q in arithmetic.evaluate(requests).items():
+            p, q = mpmath.mpf(k) / n, mpmath.mpf(q)
+            kl = (p * mpmath.log(p / q) if k else 0) + (1 - p) * mpmath.log((1 - p) / (1 - q))
+            assert 1 <= n * kl / mpmath.log(32) < 1 + 1e-5
+    tails = arithmetic.evaluate({k: arithmetic.binomial_tail(k, n, 1 / 32) for k in hits[:4]})
+    assert all(0.9999 < 32 * stats.binom.cdf(k, n, p) <= 1 for k, p in tails.items())
