@@ -1,16 +1,16 @@
 """Runs a network's traced program, sampling activations in place of weights where that is exact."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from rpb_jax.backend import cpu_kernels, exactness, noise, products
+from rpb_jax.backend import accelerator_kernels, exactness, noise, products
 from rpb_jax.backend import program as programs
-from rpb_jax.backend.program import Program, Values, Variable
+from rpb_jax.backend.program import Program, Rule, Values, Variable
 from rpb_jax.backend.protocols import Network
 from rpb_jax.backend.trees import PyTree
 
@@ -63,6 +63,18 @@ class Layout:
         """Where examples begin to share matrix products."""
         return min(self.products, default=len(self.program.operations))
 
+    @property
+    def drawn_convolutions(self) -> list[int]:
+        """The indices of the convolutions whose kernel differs from draw to draw."""
+        operations = self.program.operations
+        random = programs.dependents(operations, self.leaves)
+        return [
+            index
+            for index, operation in enumerate(operations)
+            if operation.primitive.name == "conv_general_dilated"
+            and not random.isdisjoint(programs.variables(operation.invars[1:]))
+        ]
+
     def fixed_values(self, network: Network) -> Values:
         """The program's constants and the network's frozen arrays."""
         frozen = self.program.inputs[len(self.leaves) : -1]
@@ -80,16 +92,30 @@ class Layout:
         drawn = [self.leaves[leaf] for leaf in self.drawn]
         return 4 * sum(map(exactness.size_of, [*results, *drawn, self.program.inputs[-1]]))
 
+    def patch_bytes(self) -> int:
+        """The further memory for one example where convolutions are patches times a matrix."""
+        total = 0
+        for index in self.drawn_convolutions:
+            operation = self.program.operations[index]
+            kernel, (outputs,) = operation.invars[1], operation.outvars
+            filters = kernel.aval.shape[operation.params["dimension_numbers"].rhs_spec[0]]
+            per_place = (
+                exactness.size_of(kernel) // filters * operation.params["feature_group_count"]
+            )
+            total += 4 * per_place * exactness.size_of(outputs) // filters
+        return total
+
 
 def fresh_outputs(
     keys: jax.Array, network: Network, factors: Factors, x: jax.Array, platform: str, layout: Layout
 ) -> jax.Array:
     """Independent classifiers' outputs; NaN where float32 cannot hold a product's variance."""
-    sampler = _Sampler(layout, factors, noise.STANDARD_ROUNDS)
+    as_products = layout.drawn_convolutions if platform != "cpu" else ()
+    sampler = _Sampler(layout, factors, noise.STANDARD_ROUNDS, as_products)
     program, cut = layout.program, layout.first_product
     fixed = layout.fixed_values(network)
     later = [var for op in program.operations[cut:] for var in op.invars] + [program.output]
-    needed = list(dict.fromkeys(var for var in later if not programs.is_literal(var)))
+    needed = programs.variables(later)
     handed_on: list[Variable] = []
 
     def before_products(
@@ -121,7 +147,7 @@ def training_outputs(
     factors: Factors,
     x: jax.Array,
     rows: jax.Array,
-    platform: str,
+    rules: Mapping[str, Rule],
     layout: Layout,
 ) -> Outputs:
     """Outputs for which activations are sampled row by row, and other weights drawn once."""
@@ -133,7 +159,7 @@ def training_outputs(
 
     def one(row: jax.Array, example: jax.Array) -> jax.Array:
         values = shared | {program.inputs[-1]: example}
-        sampled = sampler.run(jax.random.fold_in(key, row), values, range(len(program.operations)))
+        sampled = sampler.run(noise.fold_in(key, row), values, range(len(program.operations)))
         outputs = programs.read(values, program.output)
         if not last_is_gaussian:
             return outputs[None]
@@ -141,15 +167,19 @@ def training_outputs(
         std = (moments.std * moments.unit).reshape(outputs.shape)
         return jnp.stack([outputs, outputs - std * standard.reshape(outputs.shape), std])
 
-    stacked = programs.call(cpu_kernels.rules_for(platform), jax.vmap(one), rows, x)
+    stacked = programs.call(rules, jax.vmap(one), rows, x)
     return Outputs(*jnp.moveaxis(stacked, 1, 0))
 
 
 class _Sampler:
     """Runs a layout's operations on one example."""
 
-    def __init__(self, layout: Layout, factors: Factors, rounds: int) -> None:
+    def __init__(
+        self, layout: Layout, factors: Factors, rounds: int, as_products: Iterable[int] = ()
+    ) -> None:
         self._layout, self._rounds = layout, rounds
+        rule = {"conv_general_dilated": accelerator_kernels.convolution_as_product}
+        self._rules = dict.fromkeys(as_products, rule)
         self._means, self._stds = map(jax.tree.leaves, factors)
         self._skipped = {i for product in layout.products.values() for i in product.rearrangements}
 
@@ -171,7 +201,7 @@ class _Sampler:
             if index in self._skipped:
                 continue
             if (product := self._layout.products.get(index)) is None:
-                programs.run([operations[index]], values, {})
+                programs.run([operations[index]], values, self._rules.get(index, {}))
                 continue
             moments = self._moments(index, values)
             standard = noise.for_leaf(key, product.leaf, moments.mean.shape, self._rounds)

@@ -151,6 +151,25 @@ class Feed:
         vars(view).update(vars(self), _length=n)
         return view
 
+    @property
+    def capacity(self) -> int:
+        """The rows of the copy on the devices, which all views share."""
+        return bucket(len(self._copy.source))
+
+    def mapped(self, name: bytes, function: Callable[[jax.Array], jax.Array], chunk: int) -> "Feed":
+        """The same examples with `function(inputs)` for their inputs, computed once and kept.
+
+        Args:
+          name: Stands for the function. Only the result for the latest name is kept.
+          function: Maps each of `chunk` inputs on the devices on its own.
+          chunk: How many inputs it takes.
+        """
+        copy, devices = self._copy, self.devices
+        if name not in copy.mapped:
+            source = _Mapped(copy.source, lambda x: function(devices.replicate(x)), chunk)
+            copy.mapped = {name: Feed(source, self.devices, resident=True)}
+        return copy.mapped[name].first(len(self))
+
     def take(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The inputs and labels at `positions`, on the host."""
         return self._copy.take(self._checked(positions))
@@ -189,7 +208,8 @@ class _Copy:
     """All of a source on the devices, made when it is first needed and shared by all views."""
 
     def __init__(self, source: Source, devices: Devices) -> None:
-        self._source, self._devices = source, devices
+        self.source, self._devices = source, devices
+        self.mapped: dict[bytes, Feed] = {}
         self._first = source.take(np.arange(1))
         self.row_bytes = sum(array.nbytes for array in self._first)
         # A compiled program knows the pool's size, so data sets of about one size get the same.
@@ -200,16 +220,39 @@ class _Copy:
             # A CPU's copy is host memory, and is encoded already.
             x, y = (np.asarray(array.addressable_data(0)) for array in self.on_devices)
             return x[positions], y[positions]
-        return self._source.take(positions)
+        return self.source.take(positions)
 
     @functools.cached_property
     def on_devices(self) -> Pair:
-        n = len(self._source)
+        n = len(self.source)
         x, y = (_aligned_zeros((self.rows, *a.shape[1:]), a.dtype) for a in self._first)
         for start in range(0, n, _ROWS_PER_COPY):
             stop = min(start + _ROWS_PER_COPY, n)
-            x[start:stop], y[start:stop] = self._source.take(np.arange(start, stop))
+            x[start:stop], y[start:stop] = self.source.take(np.arange(start, stop))
         return self._devices.replicate((x, y))
+
+
+class _Mapped:
+    """A source whose inputs go through a compiled function, in chunks of one size."""
+
+    def __init__(
+        self, source: Source, function: Callable[[np.ndarray], jax.Array], chunk: int
+    ) -> None:
+        self._source, self._function, self._chunk = source, function, chunk
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def take(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        inputs, labels, last = [], [], len(positions) - 1
+        for start in range(0, len(positions), self._chunk):
+            rows = positions[np.minimum(np.arange(start, start + self._chunk), last)]
+            x, y = self._source.take(rows)
+            inputs.append(self._function(x))
+            labels.append(y)
+            # The host encodes the next chunk meanwhile, but must not run far ahead.
+            jax.block_until_ready(inputs[-3:-2])
+        return np.concatenate(inputs)[: last + 1], np.concatenate(labels)[: last + 1]
 
 
 def bucket(size: int) -> int:

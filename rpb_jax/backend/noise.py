@@ -7,6 +7,7 @@ matrix products of a training step. Written out, they are one vectorized pass, t
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,9 +29,26 @@ def bits(
 ) -> jax.Array:
     """Random words. The streams of one key are independent; stream 0 is `jax.random.bits`."""
     first, second = jax.random.key_data(key)
+    counter = lax.iota(np.uint32, math.prod(shape)).reshape(shape)
+    left, right = threefry(first, second, np.uint32(stream), counter, rounds)
+    return left ^ right
+
+
+def fold_in(key: jax.Array, number: jax.Array) -> jax.Array:
+    """`jax.random.fold_in` for a Threefry key, in a form that is much quicker to compile."""
+    first, second = jax.random.key_data(key)
+    words = threefry(first, second, np.uint32(0), jnp.asarray(number).astype(np.uint32))
+    # Or XLA would compute the key again for every number that is drawn from it.
+    words = lax.optimization_barrier(jnp.stack(words))
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+def threefry(
+    first: Any, second: Any, left: Any, right: Any, rounds: int = STANDARD_ROUNDS
+) -> tuple[Any, Any]:
+    """Enciphers two words under the two of a key. All are uint32 arrays of JAX or NumPy."""
     schedule = (first, second, first ^ second ^ _PARITY)
-    left = first + np.uint32(stream)
-    right = second + lax.iota(np.uint32, math.prod(shape)).reshape(shape)
+    left, right = first + left, second + right
     for index in range(rounds):
         rotation = _ROTATIONS[index % 8]
         left = left + right
@@ -39,7 +57,7 @@ def bits(
             injection = index // 4 + 1
             left = left + schedule[injection % 3]
             right = right + schedule[(injection + 1) % 3] + np.uint32(injection)
-    return left ^ right
+    return left, right
 
 
 def normal(

@@ -1,19 +1,95 @@
 """What several processes need to act as one."""
 
 import contextlib
+import functools
+import os
 from collections.abc import Iterator
 from typing import TypeVar
 
 import jax
 import numpy as np
 
+from rpb_jax.errors import RpbError
+
 Tree = TypeVar("Tree")
+
+# JAX's names for the ways in which processes find each other, and what a Slurm step sets.
+CLUSTERS = {"slurm": "slurm", "tpu": "gcetpu", "gke_tpu": "gketpu"}
+_SLURM = ("SLURM_JOB_ID", "SLURM_STEP_NODELIST", "SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID")
 
 # The second keeps the compilation cache from answering with a program that has call stacks.
 _WITHOUT_CALL_STACKS = {
     "jax_traceback_in_locations_limit": 0,
     "jax_compilation_cache_include_metadata_in_key": True,
 }
+
+
+def join(
+    coordinator: str | None = None,
+    num_processes: int | None = None,
+    process_id: int | None = None,
+    cluster: str | None = None,
+) -> None:
+    """Joins the other processes of a run. With no argument there are none.
+
+    Args:
+      coordinator: HOST:PORT of process 0, which listens on that address alone.
+      num_processes: How many there are.
+      process_id: This one's number, from 0.
+      cluster: One of `CLUSTERS`, which is asked for whichever of the three is not given. Slurm's
+        tasks then get one GPU each. Without it, nothing in the surroundings is probed.
+    """
+    if cluster is None and (coordinator, num_processes, process_id) == (None, None, None):
+        return
+    if cluster is not None and cluster not in CLUSTERS:
+        raise RpbError(f"--cluster must be one of {', '.join(CLUSTERS)}, not {cluster!r}")
+    if cluster == "slurm" and (missing := [name for name in _SLURM if name not in os.environ]):
+        raise RpbError(f"--cluster=slurm needs a task that srun started: {missing[0]} is not set")
+    if cluster is None and not (
+        coordinator and process_id is not None and 0 <= process_id < (num_processes or 0)
+    ):
+        raise RpbError(
+            "several processes need --coordinator, --num_processes and a --process_id below "
+            "that, or --cluster"
+        )
+    if coordinator is not None and not coordinator.rpartition(":")[2].isdigit():
+        raise RpbError(f"--coordinator must be HOST:PORT, not {coordinator!r}")
+    # Only process 0 would write the cache. Next time it would skip compiling, while the others
+    # wait for its share of tuning the GPUs' kernels.
+    jax.config.update("jax_enable_compilation_cache", False)
+    # That service would swallow SIGTERM.
+    jax.config.update("jax_enable_preemption_service", False)
+    try:
+        jax.distributed.initialize(
+            coordinator,
+            num_processes,
+            process_id,
+            cluster_detection_method="deactivate" if cluster is None else CLUSTERS[cluster],
+            coordinator_bind_address=coordinator,
+        )
+    except (ValueError, RuntimeError, OSError) as error:
+        cause = str(error).partition("\n")[0]
+        raise RpbError(f"the processes could not find each other ({cause})") from error
+
+
+def is_first_process() -> bool:
+    """Whether this process reads and writes the files: the one that was started as number 0.
+
+    On a TPU pod `jax.process_index()` may be another number, and may change on a restart.
+    """
+    if not jax.distributed.is_initialized():
+        return jax.process_index() == 0
+    # JAX has no public way to ask for the number that `initialize` was given.
+    from jax._src.distributed import global_state
+
+    return global_state.process_id == 0
+
+
+@contextlib.contextmanager
+def without_users_mesh() -> Iterator[None]:
+    """Suspends a user's `jax.set_mesh`, which would apply to our programs and their own mesh."""
+    with contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None):
+        yield
 
 
 @contextlib.contextmanager
@@ -28,7 +104,8 @@ def identical_programs() -> Iterator[None]:
     for name, value in settings.items():
         jax.config.update(name, value)
     try:
-        yield
+        with without_users_mesh():
+            yield
     finally:
         for name, value in before.items():
             jax.config.update(name, value)
@@ -41,13 +118,24 @@ def from_first_process(tree: Tree | None, template: Tree) -> Tree | None:
         return tree
     from jax.experimental import multihost_utils
 
-    if not multihost_utils.broadcast_one_to_all(np.array(tree is not None)):
+    send = functools.partial(multihost_utils.broadcast_one_to_all, is_source=is_first_process())
+    if not send(np.array(tree is not None)):
         return None
 
     def broadcast(leaf: np.ndarray) -> np.ndarray:
         # As bytes: 64-bit numbers would be narrowed on the way.
         leaf = np.asarray(leaf)
-        sent = multihost_utils.broadcast_one_to_all(np.frombuffer(leaf.tobytes(), np.uint8))
+        sent = send(np.frombuffer(leaf.tobytes(), np.uint8))
         return np.asarray(sent, np.uint8).view(leaf.dtype).reshape(leaf.shape)
 
     return jax.tree.map(broadcast, template if tree is None else tree)
+
+
+@identical_programs()
+def in_any_process(condition: bool) -> bool:
+    """Whether the condition holds in at least one process. All of them must ask."""
+    if jax.process_count() == 1:
+        return condition
+    from jax.experimental import multihost_utils
+
+    return bool(np.any(multihost_utils.process_allgather(np.array(condition))))

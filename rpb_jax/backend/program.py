@@ -5,7 +5,7 @@ So they are not imported, and whoever reads a program has a plain way to fall ba
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -31,7 +31,9 @@ class Program:
 def trace(function: Callable[..., jax.Array], *args: Any) -> Program:
     """Traces `function` with nested `jit` calls written out, so that none hides a use."""
     nested = jax.make_jaxpr(function)(*args)
-    flat = jax.make_jaxpr(lambda *leaves: _inline(nested, leaves))(*jax.tree.leaves(args))
+    flat = nested
+    if any(operation.primitive.name == "jit" for operation in nested.jaxpr.eqns):
+        flat = jax.make_jaxpr(lambda *leaves: _inline(nested, leaves))(*jax.tree.leaves(args))
     (output,) = flat.jaxpr.outvars
     constants = dict(zip(flat.jaxpr.constvars, flat.consts, strict=True))
     return Program(tuple(flat.jaxpr.eqns), tuple(flat.jaxpr.invars), output, constants)
@@ -53,6 +55,47 @@ def call(rules: Mapping[str, Rule], function: Callable[..., jax.Array], *args: A
     values = program.constants | dict(zip(program.inputs, jax.tree.leaves(args), strict=True))
     run(program.operations, values, rules)
     return read(values, program.output)
+
+
+def hoisted(function: Callable[[jax.Array], jax.Array], like: Any) -> Callable:
+    """`function`, for arguments `like` this one, with all that does not depend on them done now."""
+    program = trace(function, like)
+    varying = dependents(program.operations, program.inputs)
+    shared = dict(program.constants)
+    run([op for op in program.operations if varying.isdisjoint(op.outvars)], shared, {})
+
+    def rest(argument: jax.Array) -> jax.Array:
+        values = shared | {program.inputs[0]: argument}
+        run([op for op in program.operations if not varying.isdisjoint(op.outvars)], values, {})
+        return read(values, program.output)
+
+    return rest
+
+
+def dependents(operations: Iterable[Operation], sources: Iterable[Variable]) -> set[Variable]:
+    """The sources, and all variables that are computed from one of them."""
+    found = set(sources)
+    for operation in operations:
+        if not found.isdisjoint(variables(operation.invars)):
+            found.update(operation.outvars)
+    return found
+
+
+def needed(
+    operations: Sequence[Operation], targets: Iterable[Variable], known: Collection[Variable] = ()
+) -> list[Operation]:
+    """The operations that compute the targets, in order, if the `known` variables are given."""
+    wanted, found = {var for var in variables(targets) if var not in known}, []
+    for operation in reversed(operations):
+        if not wanted.isdisjoint(operation.outvars):
+            found.append(operation)
+            wanted.update(var for var in variables(operation.invars) if var not in known)
+    return found[::-1]
+
+
+def variables(operands: Iterable[Variable]) -> list[Variable]:
+    """The operands that are no literals, each once."""
+    return list(dict.fromkeys(var for var in operands if not is_literal(var)))
 
 
 def is_literal(variable: Variable) -> bool:

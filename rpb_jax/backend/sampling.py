@@ -12,11 +12,11 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
-from rpb_jax.backend import activations, cpu_kernels, noise, products
+from rpb_jax.backend import accelerator_kernels, activations, cpu_kernels, noise, products
 from rpb_jax.backend import program as programs
 from rpb_jax.backend.activations import Factors, Layout, Outputs
 from rpb_jax.backend.protocols import Distribution, Network
-from rpb_jax.backend.trees import PyTree, by_path
+from rpb_jax.backend.trees import PyTree, by_path, per_structure
 from rpb_jax.errors import RpbWarning
 
 Result = TypeVar("Result")
@@ -82,33 +82,37 @@ def training_outputs(
     *,
     platform: str,
     sample_activations: bool,
+    bfloat16: bool = False,
 ) -> Outputs:
     """Outputs for a training step. Weights that are drawn are shared by the whole batch.
 
     That makes the examples' losses dependent: fine for a gradient, never for a certificate.
-    `rows` numbers the examples, for the activations that are sampled. The other arguments are
-    those of `fresh_outputs`.
+    `rows` numbers the examples, for the activations that are sampled. With `bfloat16`, matrix
+    products and convolutions round their operands. The other arguments are `fresh_outputs`'s.
     """
     factors = _factors(posterior)
 
     def plain() -> Outputs:
         params = _draw(key, posterior, noise.TRAINING_ROUNDS)
-        return Outputs(point_outputs(network, params, x, platform=platform))
+        return Outputs(point_outputs(network, params, x, platform=platform, bfloat16=bfloat16))
 
     if factors is None:
         return plain()
 
     def fast() -> Outputs:
         layout = Layout.of(network, sample_activations=sample_activations)
-        return activations.training_outputs(key, network, factors, x, rows, platform, layout)
+        rules = _rules(platform, bfloat16)
+        return activations.training_outputs(key, network, factors, x, rows, rules, layout)
 
     return fast_or_plain(fast, plain)
 
 
-def point_outputs(network: Network, params: PyTree, x: jax.Array, *, platform: str) -> jax.Array:
+def point_outputs(
+    network: Network, params: PyTree, x: jax.Array, *, platform: str, bfloat16: bool = False
+) -> jax.Array:
     """The outputs of one network, of shape (examples, outputs)."""
     apply = jax.vmap(lambda example: network.apply_parts(params, network.frozen, example))
-    rules = cpu_kernels.rules_for(platform)
+    rules = _rules(platform, bfloat16)
     return fast_or_plain(lambda: programs.call(rules, apply, x), lambda: apply(x))
 
 
@@ -119,13 +123,17 @@ def exactly_sampled(network: Network) -> list[str]:
     return sorted(paths[product.leaf] for product in exact.values())
 
 
-def bytes_per_example(network: Network, *, sample_activations: bool = True) -> int:
+@per_structure
+def bytes_per_example(network: Network, platform: str, sample_activations: bool) -> int:
     """An upper estimate of the memory that `fresh_outputs` needs for each example."""
+
+    def traced() -> int:
+        layout = Layout.of(network, sample_activations=sample_activations)
+        return layout.bytes_per_example() + (layout.patch_bytes() if platform != "cpu" else 0)
+
     weights = sum(leaf.size for leaf in jax.tree.leaves(network.mean))
-    return fast_or_plain(
-        lambda: Layout.of(network, sample_activations=sample_activations).bytes_per_example(),
-        lambda: 4 * (weights + _ACTIVATIONS_PER_INPUT * network.example.size),
-    )
+    guess = 4 * (weights + _ACTIVATIONS_PER_INPUT * network.example.size)
+    return fast_or_plain(traced, lambda: guess)
 
 
 def is_factorized(posterior: Distribution) -> bool:
@@ -151,6 +159,10 @@ def fast_or_plain(fast: Callable[[], Result], plain: Callable[[], Result]) -> Re
             stacklevel=2,
         )
     return result
+
+
+def _rules(platform: str, bfloat16: bool) -> dict[str, programs.Rule]:
+    return accelerator_kernels.BFLOAT16 if bfloat16 else cpu_kernels.rules_for(platform)
 
 
 def _factors(posterior: Distribution) -> Factors | None:

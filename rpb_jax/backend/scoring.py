@@ -5,10 +5,12 @@ import functools
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from rpb_jax.backend import sampling
-from rpb_jax.backend.devices import Devices, Feed
+from rpb_jax.backend import compiling, fixed_layers, noise, sampling
+from rpb_jax.backend import program as programs
+from rpb_jax.backend.devices import Devices, Feed, bucket
 from rpb_jax.backend.processes import identical_programs
 from rpb_jax.backend.protocols import Distribution, Network
 from rpb_jax.backend.trees import PyTree
@@ -21,6 +23,7 @@ Score = Callable[[jax.Array, jax.Array], PyTree]
 _LIMITS_ON_CPU = (128 * 2**20, 256, 256)
 _LIMITS_ON_ACCELERATORS = (2**30, 1024, 8192)
 _LEAST_BLOCK = 8192
+_MOST_DRAWS = 32
 # Chunks in flight: enough to keep the devices busy while the host reads results.
 _QUEUE = 3
 
@@ -45,21 +48,19 @@ class Scorer:
         chunk_bytes: int | None = None,
         sample_activations: bool = True,
     ) -> None:
-        self._network = devices.replicate(network)
-        self._devices, self._sample_activations = devices, sample_activations
+        self._network, self._devices = devices.replicate(network), devices
+        self._sample_activations = sample_activations
         limits = _LIMITS_ON_CPU if devices.platform == "cpu" else _LIMITS_ON_ACCELERATORS
         self._bytes, self._least, self._most = chunk_bytes or limits[0], *limits[1:]
-        self._example_bytes = functools.cache(
-            lambda fast: sampling.bytes_per_example(network, sample_activations=fast)
-        )
+        # The draws that a compiled program has room for. It only grows, so that one serves all.
+        self._room = 1
 
     @property
     def block(self) -> int:
         """How many examples to hand to `scores` at once, so that every device has work."""
-        chunk = self._chunk(2**40, self._sample_activations)
+        chunk = self._chunk(self._network, 2**40, self._sample_activations)
         return chunk * max(_QUEUE + 1, -(-_LEAST_BLOCK // chunk))
 
-    @identical_programs()
     def scores(
         self,
         key: jax.Array,
@@ -83,33 +84,64 @@ class Scorer:
         Returns:
           What `score` returns, as NumPy arrays with a first axis over `positions`.
         """
+        scores = self.scores_of_draws(key, posterior, feed, positions, score, range(draw, draw + 1))
+        return jax.tree.map(lambda array: array[0], scores)
+
+    @identical_programs()
+    def scores_of_draws(
+        self,
+        key: jax.Array,
+        posterior: Distribution,
+        feed: Feed,
+        positions: range,
+        score: Score,
+        draws: range,
+    ) -> PyTree:
+        """`scores` for consecutive draws, as arrays of shape (draws, positions, ...).
+
+        They share one pass through all that comes before the first noise, the moments of the
+        first product included.
+        """
+        network, feed = fixed_layers.skip(self._network, feed)
         fast = self._sample_activations and sampling.is_factorized(posterior)
-        outputs = functools.partial(
-            _fresh_outputs,
-            np.asarray(jax.random.key_data(key)),
-            np.uint32(draw),
-            self._network,
-            self._devices.replicate(posterior),
-            devices=self._devices,
-            sample_activations=fast,
-        )
-        return _in_chunks(outputs, score, feed, positions, self._chunk(len(positions), fast))
+        chunk = self._chunk(network, len(positions), fast)
+        self._room = max(self._room, min(_MOST_DRAWS, bucket(len(draws))))
+        shared = self._devices.replicate((jax.random.key_data(key), network, posterior))
+
+        def scores_of(part: range) -> PyTree:
+            outputs = functools.partial(
+                _fresh_outputs,
+                *shared,
+                np.array([part.start, len(part)], np.uint32),
+                room=self._room,
+                devices=self._devices,
+                sample_activations=fast,
+            )
+            scores = _in_chunks(outputs, score, feed, positions, chunk)
+            return jax.tree.map(lambda array: array.swapaxes(0, 1)[: len(part)], scores)
+
+        parts = [scores_of(draws[i : i + self._room]) for i in range(0, len(draws), self._room)]
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
 
     @identical_programs()
     def fixed_scores(self, params: PyTree, feed: Feed, positions: range, score: Score) -> PyTree:
         """As `scores`, for the one network with these parameters, in full float32 precision."""
-        params = self._devices.replicate(params)
+        network, feed = fixed_layers.skip(self._network, feed)
+        chunk = self._chunk(network, len(positions), True)
+        shared = self._devices.replicate((network, params))
 
         def outputs(x: jax.Array, _: np.ndarray) -> jax.Array:
-            return _fixed_outputs(self._network, params, x, devices=self._devices)
+            return _fixed_outputs(*shared, x, devices=self._devices)
 
-        return _in_chunks(outputs, score, feed, positions, self._chunk(len(positions), True))
+        scores = _in_chunks(outputs, score, feed, positions, chunk)
+        return jax.tree.map(lambda array: array[:, 0], scores)
 
-    def _chunk(self, examples: int, sample_activations: bool) -> int:
+    def _chunk(self, network: Network, examples: int, sample_activations: bool) -> int:
         """A power of two for each device, so that few programs are compiled."""
         count = self._devices.mesh.size
         share = max(self._least, 1 << (-(-examples // count) - 1).bit_length())
-        fitting = max(1, min(self._most, self._bytes // self._example_bytes(sample_activations)))
+        each = sampling.bytes_per_example(network, self._devices.platform, sample_activations)
+        fitting = max(1, min(self._most, self._bytes // each))
         return min(share, 1 << (fitting.bit_length() - 1)) * count
 
 
@@ -135,46 +167,64 @@ def _in_chunks(
     return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(positions)], *done)
 
 
-@functools.partial(jax.jit, static_argnames=("devices", "sample_activations"))
+@compiling.jit(compiling.Runs.OFTEN, static_argnames=("room", "devices", "sample_activations"))
 def _fresh_outputs(
     key_words: jax.Array,
-    draw: jax.Array,
     network: Network,
     posterior: Distribution,
+    draws: jax.Array,
     x: jax.Array,
     positions: jax.Array,
     *,
+    room: int,
     devices: Devices,
     sample_activations: bool,
 ) -> jax.Array:
-    """The outputs of one chunk, each from the classifier of its own position."""
+    """Shape (examples, room, outputs). `draws` is the first draw, and how many to fill in."""
 
-    def outputs(shared: tuple, part: tuple) -> jax.Array:
-        key_words, draw, network, posterior = shared
-        key = jax.random.fold_in(jax.random.wrap_key_data(key_words, impl="threefry2x32"), draw)
-        return sampling.fresh_outputs(
-            jax.vmap(jax.random.fold_in, (None, 0))(key, part[1]),
-            network,
-            posterior,
-            part[0],
-            platform=devices.platform,
-            sample_activations=sample_activations,
+    def on_device(shared: tuple, part: tuple) -> jax.Array:
+        (key_words, network, posterior, (first, count)), (x, positions) = shared, part
+        key = jax.random.wrap_key_data(key_words, impl="threefry2x32")
+
+        def outputs(draw: jax.Array) -> jax.Array:
+            return sampling.fresh_outputs(
+                jax.vmap(noise.fold_in, (None, 0))(noise.fold_in(key, draw), positions),
+                network,
+                posterior,
+                x,
+                platform=devices.platform,
+                sample_activations=sample_activations,
+            )
+
+        if room == 1:
+            return outputs(first)[:, None]
+        rest = sampling.fast_or_plain(lambda: programs.hoisted(outputs, first), lambda: outputs)
+        one = jax.eval_shape(network.apply_parts, network.mean, network.frozen, network.example)
+        return jax.lax.fori_loop(
+            np.uint32(0),
+            count,
+            lambda index, done: jax.lax.dynamic_update_index_in_dim(
+                done, rest(first + index), index, 1
+            ),
+            jnp.zeros((len(x), room, *one.shape), one.dtype),
         )
 
-    return devices.divided(outputs, (key_words, draw, network, posterior), (x, positions))
+    return devices.divided(on_device, (key_words, network, posterior, draws), (x, positions))
 
 
-@functools.partial(jax.jit, static_argnames="devices")
+@compiling.jit(compiling.Runs.OFTEN, static_argnames="devices")
 def _fixed_outputs(
     network: Network, params: PyTree, x: jax.Array, *, devices: Devices
 ) -> jax.Array:
-    def outputs(shared: tuple, x: jax.Array) -> jax.Array:
+    """Shape (examples, 1, outputs), as for one draw."""
+
+    def on_device(shared: tuple, x: jax.Array) -> jax.Array:
         with jax.default_matmul_precision("highest"):
-            return sampling.point_outputs(*shared, x, platform=devices.platform)
+            return sampling.point_outputs(*shared, x, platform=devices.platform)[:, None]
 
-    return devices.divided(outputs, (network, params), x)
+    return devices.divided(on_device, (network, params), x)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@compiling.jit(compiling.Runs.OFTEN, static_argnums=0)
 def _score_each(score: Score, outputs: jax.Array, y: jax.Array) -> PyTree:
-    return jax.vmap(score)(outputs, y)
+    return jax.vmap(jax.vmap(score, (0, None)))(outputs, y)

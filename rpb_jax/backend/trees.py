@@ -1,6 +1,8 @@
 """The leaves of a PyTree by name."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,7 @@ import jax.numpy as jnp
 from rpb_jax.errors import RpbError
 
 PyTree = Any
+Result = TypeVar("Result")
 
 
 def by_path(tree: PyTree) -> dict[str, Any]:
@@ -35,3 +38,22 @@ def shaped_like(template: PyTree, named: dict[str, Any]) -> PyTree:
                 f"{expected.get(path, 'absent')} in the model and {found.get(path, 'absent')} there"
             )
     return jax.tree.unflatten(jax.tree.structure(template), [named[path] for path in expected])
+
+
+def per_structure(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Remembers `function(tree, *hashable)` as `jit` would: by structure, shapes and types.
+
+    The function is given the tree with a `jax.ShapeDtypeStruct` for each leaf.
+    """
+
+    @functools.lru_cache(maxsize=16)
+    def cached(structure: Any, shapes: tuple, x64: bool, *more: Any) -> Result:
+        return function(structure.unflatten(shapes), *more)
+
+    @functools.wraps(function)
+    def call(tree: PyTree, *more: Any) -> Result:
+        leaves, structure = jax.tree.flatten(tree)
+        shapes = tuple(jax.ShapeDtypeStruct(jnp.shape(a), jnp.result_type(a)) for a in leaves)
+        return cached(structure, shapes, jax.enable_x64.value, *more)
+
+    return call

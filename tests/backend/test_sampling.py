@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from rpb_jax.backend import activations, program, sampling
+from rpb_jax.backend import activations, noise, program, sampling
 from rpb_jax.backend.trees import by_path
 from rpb_jax.errors import RpbWarning
 from rpb_jax.networks import CNN, MLP, Gaussian, build_network, exactly_sampled
@@ -107,6 +107,15 @@ def test_examples_with_their_own_weights_give_the_same_one_by_one(monkeypatch):
     together = fresh_outputs(*arguments, platform="gpu")
     monkeypatch.setattr(activations, "_ONE_BY_ONE_BYTES", 0)
     np.testing.assert_allclose(fresh_outputs(*arguments, platform="cpu"), together, atol=1e-4)
+
+
+def test_our_fold_in_is_jaxs():
+    numbers = np.array([0, 1, 2**32 - 1], np.uint32)
+    ours, theirs = (
+        jax.random.key_data(jax.jit(jax.vmap(fold_in, (None, 0)))(jax.random.key(7), numbers))
+        for fold_in in (noise.fold_in, jax.random.fold_in)
+    )
+    np.testing.assert_array_equal(ours, theirs)
 
 
 def test_an_input_of_zeros_has_finite_gradients():
@@ -238,5 +247,5 @@ def test_without_tracing_the_same_weights_are_drawn_after_one_warning(monkeypatc
     with pytest.warns(RpbWarning, match="every weight is drawn") as warned:
         np.testing.assert_allclose(jax.jit(lambda: outputs())(), traced, atol=1e-5)
         assert exactly_sampled(network) == []
-        assert sampling.bytes_per_example(network) > 0
+        assert sampling.bytes_per_example(network, "cpu", True) > 0
     assert len(warned) == 1

@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+from rpb_jax.backend import scoring
 from rpb_jax.backend.devices import Devices, Feed
 from rpb_jax.backend.scoring import Scorer
 from rpb_jax.errors import RpbError
@@ -40,6 +41,16 @@ def test_draws_depend_on_position_and_not_on_chunks_or_feeding():
     assert len(np.unique(everything)) == 300  # Equal inputs, but a classifier for each.
     assert not np.isin(scores(range(300), draw=1), everything).any()
     np.testing.assert_allclose(scores(range(7, 291), False, 3000), everything[7:291], atol=1e-5)
+
+
+def test_draws_from_one_pass_are_those_made_one_by_one(monkeypatch):
+    monkeypatch.setattr(scoring, "_MOST_DRAWS", 4)
+    network, x = network_of("dense")
+    devices = Devices.all()
+    work = KEY, uneven(network), Feed(Arrays(np.tile(x, (300, 1))), devices), range(3, 300)
+    together = Scorer(network, devices).scores_of_draws(*work, first_output, range(2, 8))
+    apart = [Scorer(network, devices).scores(*work, first_output, draw=d) for d in range(2, 8)]
+    np.testing.assert_allclose(together, apart, atol=1e-5)
 
 
 @pytest.mark.parametrize("positions", [range(5, 1500), range(0)])

@@ -1,0 +1,63 @@
+"""`jax.jit` with the compiler's effort matched to how long a program will run.
+
+On a CPU, compiling takes longer than training on a small table. Accelerators keep XLA's defaults.
+"""
+
+import enum
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+# XLA's older code generator compiles much faster, and its code is about as quick.
+_OLDER_GENERATOR = ("xla_cpu_use_fusion_emitters", False)
+_NOTHING = np.zeros(0, np.float32)
+
+
+class Runs(enum.Enum):
+    """How much a program runs, with the options of XLA's CPU compiler that suit it."""
+
+    ONCE = (
+        _OLDER_GENERATOR,
+        ("xla_backend_optimization_level", 0),
+        ("xla_cpu_parallel_codegen_split_count", 1),
+    )
+    OFTEN = (_OLDER_GENERATOR, ("xla_backend_optimization_level", 1))
+    LONG = ()
+
+
+def jit(runs: Runs, **options: Any) -> Callable[[Callable], Callable]:
+    """A decorator like `jax.jit(**options)`, with only as much optimization as will pay."""
+
+    def decorate(function: Callable) -> Callable:
+        nested = jax.jit(function, **options)
+
+        @functools.cache
+        def outermost() -> Callable:
+            if jax.default_backend() != "cpu":
+                return nested
+            return jax.jit(
+                function, compiler_options=dict(filter(_is_known, runs.value)), **options
+            )
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            # Only the outermost `jit` may have options. Inside another, even this is traced.
+            is_nested = isinstance(jax.device_put(_NOTHING), jax.core.Tracer)
+            return (nested if is_nested else outermost())(*args, **kwargs)
+
+        return call
+
+    return decorate
+
+
+@functools.cache
+def _is_known(option: tuple[str, Any]) -> bool:
+    """XLA's options come and go between versions."""
+    try:
+        jax.jit(lambda: ()).lower().compile(dict([option]))
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True

@@ -1,0 +1,71 @@
+import dataclasses
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from rpb_jax.backend import fixed_layers, sampling
+from rpb_jax.backend.devices import Devices, Feed
+from rpb_jax.backend.scoring import Scorer
+from rpb_jax.networks import Model, build_network
+from tests.backend.test_sampling import KEY, network_of, uneven
+from tests.backend.test_scoring import Arrays, first_output
+
+X = np.random.default_rng(0).normal(size=(300, 4)).astype("f")
+
+
+class Backbone(nn.Module):
+    """Three values cross the cut, one of them a mask, and a frozen layer comes after it."""
+
+    @nn.compact
+    def __call__(self, x):
+        hidden = jnp.tanh(nn.Dense(6, name="first")(x))
+        mixed = jnp.where(hidden > 0, nn.Dense(6, name="head")(hidden), 0)
+        return nn.Dense(3, name="last")(mixed) + x[:, :3]
+
+
+@pytest.fixture(scope="module")
+def network():
+    return build_network(KEY, Model(Backbone(), frozen=("first", "last")), (4,), 3)
+
+
+class Counted(Arrays):
+    read = 0
+
+    def take(self, positions):
+        self.read += len(positions)
+        return super().take(positions)
+
+
+def test_features_are_computed_once_and_change_no_draw(network, monkeypatch):
+    source, devices = Counted(X), Devices.all()
+    feed = Feed(source, devices, resident=False)
+    later, features = fixed_layers.skip(network, feed.first(200))
+    assert (later.example.shape, len(features)) == ((6 + 6 + 3,), 200)
+    assert sampling.exactly_sampled(later) == sampling.exactly_sampled(network) == ["head/kernel"]
+
+    def scores():
+        return Scorer(network, devices).scores(KEY, uneven(network), feed, range(300), first_output)
+
+    skipped, read = scores(), source.read
+    scores()
+    assert source.read == read
+    monkeypatch.setattr(Devices, "resident_bytes", lambda _: 1000)
+    assert fixed_layers.skip(network, feed) == (network, feed)
+    np.testing.assert_allclose(skipped, scores(), atol=1e-5)
+
+
+def test_other_frozen_values_give_other_features(network):
+    feed = Feed(Arrays(X), Devices.all())
+    doubled = dataclasses.replace(network, frozen=jax.tree.map(lambda a: 2 * a, network.frozen))
+    for one in (network, doubled, network):
+        scores = Scorer(one, feed.devices).fixed_scores(one.mean, feed, range(300), first_output)
+        expected = jax.jit(type(one).apply)(one, one.mean, X)[:, 0]
+        np.testing.assert_allclose(scores, expected, atol=1e-5)
+
+
+def test_a_network_that_starts_with_random_weights_is_left_alone():
+    network, feed = network_of("dense")[0], Feed(Arrays(X), Devices.all())
+    assert fixed_layers.skip(network, feed) == (network, feed)
