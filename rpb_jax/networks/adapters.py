@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from rpb_jax.backend import compiling
 from rpb_jax.backend.trees import PyTree, by_path
 from rpb_jax.errors import RpbError
 from rpb_jax.networks.calling import Call
@@ -65,12 +66,13 @@ def from_linen(
         except flax.errors.InvalidRngError as error:
             raise RpbError(RANDOM.format(f" ({str(error).split(' (http')[0]})")) from None
 
+    @compiling.jit(compiling.Runs.ONCE)
     def initialise(key: jax.Array) -> PyTree:
         return run(module.init, key, jnp.zeros((1, *example.shape), example.dtype), fixed_key)
 
     def init(key: jax.Array) -> tuple[PyTree, PyTree]:
         if given is None:
-            start = jax.jit(initialise)(key)
+            start = initialise(key)
         else:
             start = given if isinstance(given, Mapping) and "params" in given else {"params": given}
         state = dict(nn.unbox(flax.core.unfreeze(start)))

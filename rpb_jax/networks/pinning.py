@@ -12,8 +12,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
 
+from rpb_jax.backend.program import is_literal
 from rpb_jax.backend.trees import PyTree
 
 # Part of the key of all JAX's caches, so also of a `jit` or `scan` inside the user's function.
@@ -85,7 +85,7 @@ def _constants(program: Any) -> Iterator[Any]:
     yield from getattr(program, "consts", ())
     body = getattr(program, "jaxpr", program)
     operands = [variable for operation in body.eqns for variable in operation.invars]
-    yield from (var.val for var in (*operands, *body.outvars) if isinstance(var, Literal))
+    yield from (var.val for var in (*operands, *body.outvars) if is_literal(var))
     for operation in body.eqns:
         for setting in jax.tree.leaves(list(operation.params.values())):
             if hasattr(setting, "eqns"):

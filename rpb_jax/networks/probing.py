@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rpb_jax.backend import noise
+from rpb_jax.backend import compiling, noise
 from rpb_jax.backend.trees import PyTree
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ def _inputs(key: jax.Array, example: jax.ShapeDtypeStruct) -> jax.Array:
     return x.astype(example.dtype)
 
 
-@jax.jit
+@compiling.jit(compiling.Runs.ONCE)
 def _outputs(network: "Network") -> jax.Array:
     params, x = synthetic(network)
     with jax.default_matmul_precision("highest"):
