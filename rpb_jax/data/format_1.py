@@ -11,16 +11,15 @@ import numpy as np
 
 from rpb_jax.data import labels, roles
 from rpb_jax.data.dataset import Dataset, Inputs
-from rpb_jax.data.table import Table, clean_text
+from rpb_jax.data.table import Table, clean_text, column_key
 from rpb_jax.errors import RpbError
 
 
 def as_released(dataset: Dataset) -> Dataset:
     if dataset.groups is not None or dataset.subgroups:
         raise RpbError("A run of format 1 has no groups or subgroups: start a new run.")
-    dataset = with_labels_by_value(dataset)
     x_test = None if dataset.x_test is None else _inputs(dataset.x_test)
-    return dataclasses.replace(dataset, x=_inputs(dataset.x), x_test=x_test)
+    return with_labels_by_value(dataclasses.replace(dataset, x=_inputs(dataset.x), x_test=x_test))
 
 
 def _inputs(x: Inputs) -> Inputs:
@@ -46,6 +45,8 @@ def labels_by_value(x: Inputs, y: np.ndarray) -> np.ndarray:
     texts = [clean_text(text) for text in distinct.tolist()]
     if not isinstance(x, Table) or x.options.label_column is None:
         return np.array(texts)[which]
+    if x.format_version > 1:  # Refuses a decimal mark that is in doubt, as among inputs.
+        x.raw.read_inputs((*x.keys, column_key(x.options.label_column)), x.options, 2)
     numbers = x.raw.read_numerals(texts, x.options).tolist()
     return labels.label_array(list(map(_by_value, texts, numbers)))[which]
 

@@ -18,7 +18,8 @@ Label = bool | int | float | str
 _FRACTION = re.compile(r"[+-]?[0-9]*[.,][0-9]+(e[+-]?[0-9]+)?", re.IGNORECASE)
 # As numpy.savetxt writes every number.
 _FULL_PRECISION = re.compile(r"-?[0-9]\.[0-9]{6,}e[+-][0-9]{2,3}")
-_DECIMAL_COMMA = re.compile(r"-?[0-9]+,(?!000$)[0-9]+")
+_DECIMAL_COMMA = re.compile(r"-?[0-9]+,[0-9]+")
+_FRACTION_OR_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _TRUTH_VALUES = {"true": True, "false": False}
 _MOST_FRACTIONAL_CLASSES = 50
 
@@ -57,6 +58,8 @@ def label_from_cell(text: str, decimal_comma: bool) -> Label:
 
     So 1E2, 1.10 and 007 stay what they are, and come back as they were written.
     """
+    if decimal_comma and _FRACTION_OR_THOUSANDS.fullmatch(text):
+        return text
     is_comma = decimal_comma and _DECIMAL_COMMA.fullmatch(text)
     numeral = text.replace(",", ".") if is_comma else text
     if whole := WHOLE_NUMBER.fullmatch(numeral):

@@ -5,7 +5,7 @@ import gzip
 import numpy as np
 import pytest
 
-from rpb_jax import data
+from rpb_jax.data import shuffling
 from tests.stand_ins import idx_bytes
 
 
@@ -16,14 +16,23 @@ def encoded():
 
 
 @pytest.fixture
-def shuffle():
-    """The source row at each position of the default shuffle of n rows."""
+def shuffle(monkeypatch):
+    """Holds the shuffle fixed whatever the data, and gives the source row at each position."""
 
-    def order(n):
-        numbered = data.from_arrays(np.arange(n), np.arange(n) % 2)
-        return data.prepare(numbered, scaling="none").train.take(np.arange(n))[0][:, 0]
+    def order(n, *_):
+        return np.random.default_rng(1).permutation(n)
 
+    monkeypatch.setattr(shuffling, "permutation", order)
     return order
+
+
+@pytest.fixture
+def save(tmp_path):
+    def write(content, name="table.csv"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return write
 
 
 @pytest.fixture

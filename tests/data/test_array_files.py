@@ -150,7 +150,7 @@ def test_damaged_npz_is_refused(tmp_path):
     ("source", "options", "message"),
     [
         ("absent.csv", {}, "no file absent.csv"),
-        ("a.xlsx", {}, "save it as .csv"),
+        ("a.sav", {}, "save it as .csv"),
         ("a.npy", {}, "--labels_file"),
         ("other.npz", {}, "needs one array named x and has 'arr_0'"),
         ("a.npz", {"label_column": "y"}, "--label_column has no meaning"),
@@ -165,6 +165,6 @@ def test_wrong_sources_and_options(tmp_path, monkeypatch, source, options, messa
     np.savez("a.npz", x=X, y=Y)
     np.savez("other.npz", X)
     np.save("a.npy", X)
-    (tmp_path / "a.xlsx").write_text("PK")
+    (tmp_path / "a.sav").write_text("PK")
     with pytest.raises(RpbError, match=message):
         data.load(source, **options)

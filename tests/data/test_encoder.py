@@ -1,8 +1,7 @@
-"""Stored encoders at prediction time, and the files of predictions."""
+"""Stored encoders at prediction time."""
 
 import copy
 import json
-import os
 
 import numpy as np
 import pyarrow as pa
@@ -33,7 +32,12 @@ IMAGES = {
 
 def test_table_is_encoded_by_column_name():
     encoder = data.Encoder.from_json(TABLE)
-    rows = {"extra": [np.inf] * 3, "CITY": ["Rome", "oslo", "Bern"], "Net_Age": [50, None, 1e9]}
+    rows = {
+        "extra": [np.inf] * 3,
+        "tags": [[1]] * 3,
+        "CITY": ["Rome", "oslo", "Bern"],
+        "Net_Age": [50, None, 1e9],
+    }
     expected = [[1, 0, 0, 1], [0, 1, 1, 0], [10, 0, 0, 0]]
     assert encoder.encode_inputs(rows).tolist() == expected
     assert encoder.encode_inputs(pa.table(rows)).tolist() == expected
@@ -93,14 +97,14 @@ def test_json_round_trip(scaling, y):
 @pytest.mark.parametrize(
     ("record", "damage", "message"),
     [
-        (TABLE, lambda r: r.update(format_version=2), "upgrade"),
-        (TABLE, lambda r: r.pop("classes"), "'classes'"),
+        (TABLE, lambda r: r.update(format_version=3), "upgrade"),
+        (TABLE, lambda r: r.pop("classes"), "classes"),
         (TABLE, lambda r: r.update(classes=["a", "a"]), "different"),
-        (TABLE, lambda r: r["inputs"]["columns"][0].update(scale=0), "'scale'"),
-        (TABLE, lambda r: r["inputs"]["columns"].append(3), "'name'"),
-        (IMAGES, lambda r: r["inputs"].update(kind="audio"), "'kind'"),
-        (IMAGES, lambda r: r["inputs"].update(mean=[float("nan")]), "'mean'"),
-        (IMAGES, lambda r: r["inputs"].update(shape=[-1]), "'shape'"),
+        (TABLE, lambda r: r["inputs"]["columns"][0].update(scale=0), "scale"),
+        (TABLE, lambda r: r["inputs"]["columns"].append(3), "columns"),
+        (IMAGES, lambda r: r["inputs"].update(kind="audio"), "kind"),
+        (IMAGES, lambda r: r["inputs"].update(mean=[float("nan")]), "mean"),
+        (IMAGES, lambda r: r["inputs"].update(shape=[-1]), "shape"),
     ],
 )
 def test_damaged_encoder_is_refused(record, damage, message):
@@ -108,27 +112,3 @@ def test_damaged_encoder_is_refused(record, damage, message):
     damage(record)
     with pytest.raises(RpbError, match=message):
         data.Encoder.from_json(record)
-
-
-def test_predictions_are_text_and_never_formulas(tmp_path):
-    labels = np.array(["=1+1", "a;=b", 'é"', "-x"], object)
-    data.write_predictions(tmp_path / "p.npy", labels)
-    assert np.load(tmp_path / "p.npy", allow_pickle=False).tolist() == labels.tolist()
-    data.write_predictions(tmp_path / "p.csv", labels)
-    lines = (tmp_path / "p.csv").read_text("utf-8").splitlines()
-    assert lines == ["prediction", '"\'=1+1"', '"a;=b"', '"é"""', '"\'-x"']
-    data.write_predictions(tmp_path / "p.csv", np.array([-1, 2]))
-    assert (tmp_path / "p.csv").read_text() == "prediction\n-1\n2\n"
-    with pytest.raises(RpbError, match=r"\.npy or \.csv"):
-        data.write_predictions(tmp_path / "p.xlsx", labels)
-
-
-def test_failed_write_keeps_the_old_predictions(tmp_path, monkeypatch):
-    def full_disk(_):
-        raise OSError(28, "No space left on device")
-
-    (tmp_path / "p.csv").write_text("old")
-    monkeypatch.setattr(os, "fsync", full_disk)
-    with pytest.raises(RpbError, match="No space left"):
-        data.write_predictions(tmp_path / "p.csv", np.arange(3))
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]

@@ -14,13 +14,62 @@ Y = np.arange(N) % 2
 X = np.random.default_rng(0).normal([0, 1e9, -5], [1e-6, 10, 100], (N, 3))
 
 
-def test_shuffle_is_pinned_and_ignores_the_values(shuffle):
-    assert shuffle(8).tolist() == [3, 2, 1, 6, 0, 7, 4, 5]
-    sorted_by_label = data.from_arrays(X, np.sort(Y))
-    sample = data.prepare(sorted_by_label)
-    np.testing.assert_array_equal(sample.train.take(np.arange(N))[1], np.sort(Y)[shuffle(N)])
-    other = data.prepare(sorted_by_label, seed=1)
-    assert other.fingerprint == sample.fingerprint and other.encoder != sample.encoder
+def order_of(y, **settings):
+    """The source row at each position."""
+    numbered = data.from_arrays(np.arange(len(y)), y)
+    train = data.prepare(numbered, scaling="none", **settings).train
+    return train.take(np.arange(len(y)))[0][:, 0].tolist()
+
+
+def test_shuffles_are_pinned():
+    assert order_of(Y[:8], format_version=1) == [3, 2, 1, 6, 0, 7, 4, 5]
+    assert order_of(Y[:8]) == [1, 3, 2, 0, 6, 5, 4, 7]
+
+
+def test_one_changed_label_or_another_seed_reshuffles():
+    changed = np.concatenate([Y[:-1], [0]])
+    for other in (order_of(changed), order_of(Y, seed=1)):
+        assert np.mean(np.equal(other, order_of(Y))) < 0.02
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_data_drawn_from_the_runs_own_seed_is_not_sorted(seed):
+    y = np.random.default_rng(seed).random(2000) < 0.1
+    assert not y[order_of(y, seed=seed, format_version=1)[1000:]].any()
+    assert y[order_of(y, seed=seed)[1000:]].mean() == pytest.approx(0.1, abs=0.035)
+
+
+def test_no_row_of_a_sorted_file_keeps_its_half():
+    y, rng = np.arange(40) < 4, np.random.default_rng(0)
+    samples = [data.prepare(data.from_arrays(rng.normal(size=40), y)) for _ in range(200)]
+    late = [sample.train.labels[20:].sum() for sample in samples]
+    # Hypergeometric: a fixed permutation would give the same count every time.
+    assert np.mean(late) == pytest.approx(2, abs=0.25)
+    assert np.var(late) == pytest.approx(0.92, abs=0.3)
+
+
+def test_more_rows_can_be_reserved(encoded):
+    sample = data.prepare(data.from_arrays(X, Y), n_reserved=200)
+    assert sample.n_reserved == 200 and "first 200" in sample.assumptions[1]
+    np.testing.assert_allclose(encoded(sample)[0][:200].mean(axis=0), 0, atol=1e-5)
+    first = sample.train.first(7)
+    np.testing.assert_array_equal(first.labels, encoded(sample)[1][:7])
+    assert sample.rows is sample.train and sample.rows_before(7) == len(first) == 7
+
+
+def test_a_binned_array_is_encoded_like_a_table(shuffle, encoded):
+    sample = data.prepare(data.from_arrays(X, Y), bins=6)
+    table = data.prepare(data.from_arrays(dict(zip("abc", X.T, strict=True)), Y), bins=6)
+    assert sample.train.input_shape[0] > 3 * 6
+    np.testing.assert_array_equal(encoded(sample)[0], encoded(table)[0])
+    stored = data.Encoder.from_json(sample.encoder.to_json())
+    np.testing.assert_array_equal(stored.encode_inputs(X[shuffle(N)]), encoded(sample)[0])
+
+
+def test_a_given_encoder_is_not_fitted_again():
+    encoder = data.prepare(data.from_arrays(X, Y)).encoder
+    later = data.prepare(data.from_arrays(X[:9] * 2, Y[:9]), encoder=encoder)
+    assert (later.encoder, later.n_reserved, len(later.train)) == (encoder, 0, 9)
 
 
 def test_array_scaling_comes_from_the_reserved_rows(shuffle, encoded):
@@ -33,7 +82,7 @@ def test_array_scaling_comes_from_the_reserved_rows(shuffle, encoded):
     changed = X.copy()
     changed[shuffle(N)[RESERVED:]] *= 1e20
     changed[shuffle(N)[-1]] = np.nan
-    other = data.prepare(data.from_arrays(changed, Y, changed[:5], Y[:5]))
+    other = data.prepare(data.from_arrays(changed, Y, changed[:5], 1 - Y[:5]))
     assert other.encoder == sample.encoder and other.fingerprint != sample.fingerprint
     x = encoded(other)[0]
     assert np.abs(x).max() == 10 and not x[-1].any()
@@ -45,7 +94,7 @@ def test_later_rows_never_change_a_tables_encoding(shuffle, encoded):
     for row in shuffle(N)[RESERVED:]:
         table["size"][row], table["doors"][row], table["color"][row] = None, f"x{row}", f"new{row}"
     table["color"][shuffle(N)[RESERVED]] = None
-    with pytest.warns(RpbWarning, match=r"column 'doors': 'x\d+' is not a number"):
+    with pytest.warns(RpbWarning, match=r"'doors': 'x\d+' is not a number|unknown categories"):
         other = data.prepare(data.from_arrays(table, Y))
     assert other.encoder == sample.encoder and other.train.input_shape == (5,)
     np.testing.assert_array_equal(encoded(other)[0][:RESERVED], encoded(sample)[0][:RESERVED])
@@ -65,12 +114,36 @@ def test_column_types_and_gap_indicators():
     assert encoder.encode_inputs(row).tolist() == [[0, 1, 0, 1, 0, 0, 1, 0, 1]]
 
 
-def test_identifiers_and_dates_get_a_warning():
+def test_identifiers_and_sentences_get_their_own_advice():
     with pytest.warns(RpbWarning, match="'id' has another text in almost every row"):
         sample = data.prepare(data.from_arrays({"id": [f"u{i}" for i in range(N)], "a": Y}, Y))
     assert sample.train.input_shape == (1,)
-    with pytest.warns(RpbWarning, match="'day' holds dates"):
-        data.prepare(data.from_arrays({"day": ["1.2.2024", "2.2.2024"] * 300, "a": X[:, 0]}, Y))
+    sentences = data.from_arrays({"note": [f"the card {i} is lost" for i in range(N)]}, Y)
+    advice = "'note' holds sentences.*--text_columns"
+    with pytest.warns(RpbWarning, match=advice), pytest.raises(RpbError, match=advice):
+        data.prepare(sentences)
+
+
+def test_test_rows_that_are_training_rows_get_one_warning():
+    fresh = np.random.default_rng(1).normal(size=(90, 3))
+    dataset = data.from_arrays(X, Y, np.vstack([X[:10], fresh]), Y[:100])
+    with pytest.warns(RpbWarning, match="10 of 100 test examples are also training"):
+        data.prepare(dataset)
+    data.prepare(dataset)
+
+
+def test_rows_that_meet_by_chance_get_no_warning():
+    x = np.random.default_rng(0).integers(0, 6000, 2 * N)
+    assert np.isin(x[N:] * 2 + Y, x[:N] * 2 + Y).sum() > 15
+    data.prepare(data.from_arrays(x[:N], Y, x[N:], Y))
+
+
+def test_sparse_matrices_equal_their_dense_form():
+    sparse = pytest.importorskip("scipy.sparse")
+    for kind in (sparse.csr_matrix, sparse.coo_array, sparse.dok_matrix):
+        np.testing.assert_array_equal(data.from_arrays(kind(X), Y).x, X)
+    with pytest.raises(RpbError, match="is sparse, and would take"):
+        data.from_arrays(sparse.csr_matrix((N, 10**8)), Y)
 
 
 def test_a_row_counter_gets_a_warning():
@@ -149,6 +222,18 @@ def test_many_duplicates_get_a_warning():
         ([1, 2], [0, 1], {"classes": [0, 1, "1"]}, "different"),
         ([1, 2], [0, 1], {"scaling": "max"}, "--scaling"),
         ([1, 2], [0, 1], {"seed": -1}, "--seed"),
+        ([1, 2], [0, 1], {"seed": "1"}, "--seed"),
+        ([1, 2], [0, 1], {"classes": 2}, "a list"),
+        ([1, 2], [0, 1], {"classes": np.int64(2)}, "a list"),
+        ([1, 2], [0, 1], {"scaling": np.ones(2)}, "--scaling"),
+        ([1, 2], [0, 1], {"n_reserved": 3}, "from 1 to 2"),
+        ([1, 2], [0, 1], {"bins": 1.5}, "bins"),
+        ([1, 2], [0, 1], {"format_version": 3}, "format_version"),
+        ([1, 2], [0, 1], {"encoder": {}}, "Encoder"),
+        (None, [0, 1], {}, "x has type"),
+        ([1, 2], None, {}, "y has shape"),
+        ({"a": np.float32(1)}, [0], {}, "single value"),
+        ({"a": np.ones((2, 2))}, [0, 1], {}, "one value a cell"),
     ],
 )
 def test_bad_examples_and_settings(x, y, settings, message):

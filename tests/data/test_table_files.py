@@ -1,7 +1,11 @@
-"""CSV, TSV and Parquet files, clean and as people save them."""
+"""Table files in every format, clean and as people save them."""
 
+import bz2
 import gzip
+import json
+import lzma
 import re
+import zipfile
 
 import numpy as np
 import pyarrow as pa
@@ -36,7 +40,7 @@ SAVES = {
     "windows": SEMICOLONS.replace("\n", "\r\n").encode("cp1252"),
     "old mac line ends": CLEAN.replace("\n", "\r"),
     "no last line end": CLEAN.rstrip(),
-    "blank rows": "\n" + CLEAN.replace("\n", "\n\n,,,\n"),
+    "blank rows": "\n" + CLEAN.replace("\n", "\n\n \n"),
     "title": "Sales, by city\n\n" + CLEAN,
     "padded title": "Report;;;\nAs of;2024;;\n" + SEMICOLONS,
     "excel hint": "sep=;\n" + SEMICOLONS,
@@ -48,17 +52,10 @@ SAVES = {
     "decomposed accents": CLEAN.replace("é", "e\u0301"),
     "repeated header": CLEAN.replace("\n1750.25", f"\n{HEADER}\n1750.25"),
     "column order": "\n".join(",".join(line.split(",")[::-1]) for line in CLEAN.splitlines()),
+    "bzip2": bz2.compress(CLEAN.encode()),
+    "xz": lzma.compress(CLEAN.encode()),
     "gzipped": gzip.compress(CLEAN.encode()),
 }
-
-
-@pytest.fixture
-def save(tmp_path):
-    def write(content, name="table.csv"):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return write
 
 
 @pytest.fixture
@@ -96,6 +93,132 @@ def test_saved_row_numbers_are_no_input(save, assert_as_clean):
     lines = [f"{i - 1 if i else ''},{line}\n" for i, line in enumerate(CLEAN.splitlines())]
     with pytest.warns(RpbWarning, match="column 1 has no name"):
         assert_as_clean(save("".join(lines)))
+
+
+def test_training_skips_rows_of_empty_cells(save):
+    assert data.load(save("a,label\n1,x\n,\n2,y\n,\n")).y.tolist() == ["x", "y"]
+
+
+def test_workbook_equals_the_clean_table(tmp_path, assert_as_clean):
+    workbook = pytest.importorskip("openpyxl").Workbook()
+    sheet = workbook.active
+    for row in [["Sales"], [], *ROWS]:
+        sheet.append([None, *row])
+    workbook.save(tmp_path / "table.xlsx")
+    assert_as_clean(tmp_path / "table.xlsx")
+    # A stored number has no decimal mark to misread, and the notes are not the table.
+    workbook.create_sheet("Notes", 0).append(["made in", "May"])
+    workbook.save(tmp_path / "table.xlsx")
+    dataset = data.load(tmp_path / "table.xlsx", label_column="kind", decimal=",")
+    assert number(dataset, "net price", 0) == 1000.25
+    with pytest.raises(RpbError, match="set --sheet to one of 'Notes', 'Sheet'"):
+        data.load(tmp_path / "table.xlsx", sheet="Data")
+
+
+def test_json_equals_the_clean_table(save, assert_as_clean):
+    rows = [{k: v for k, v in zip(COLUMNS, row, strict=True) if v is not None} for row in ROWS[1:]]
+    assert_as_clean(save("\n".join(map(json.dumps, rows)) + "\n\n", "table.jsonl"))
+    assert_as_clean(save(json.dumps(rows, indent=1), "table.json"))
+    with pytest.raises(RpbError, match="row 2 is no complete JSON"):
+        data.load(save('{"a": 1, "label": 0}\n{"a": 2,', "cut.jsonl"))
+
+
+def test_zipped_table_equals_the_clean_one(tmp_path, assert_as_clean):
+    path = tmp_path / "table.zip"
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("README.txt", "notes")
+        archive.writestr("__MACOSX/._table.csv", "")
+        archive.writestr("sales/table.csv", SEMICOLONS)
+    assert_as_clean(path)
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("other.csv", CLEAN)
+    with pytest.raises(RpbError, match=r"'other\.csv', and only an archive of one table"):
+        data.load(path)
+
+
+def test_parquet_parts_are_one_table(tmp_path, assert_as_clean):
+    table, folder = pa.table(COLUMNS), tmp_path / "spark.parquet"
+    (folder / "_temporary").mkdir(parents=True)
+    for name, part in {"part-0": table[:9], "part-1": table[9:], "_temporary/a": table}.items():
+        pq.write_table(part, folder / f"{name}.parquet")
+    assert_as_clean(folder)
+    pq.write_to_dataset(table, tmp_path / "by_kind", partition_cols=["kind"])
+    assert data.load(tmp_path / "by_kind", label_column="kind").y[[0, -1]].tolist() == [
+        "café",
+        "tea",
+    ]
+    pq.write_table(table.drop_columns("age"), folder / "part-2.parquet")
+    with pytest.raises(RpbError, match="differ in the columns 'age'"):
+        data.load(folder)
+
+
+def test_other_folders_are_refused_for_what_they_hold(tmp_path, save):
+    with pytest.raises(RpbError, match="is empty"):
+        data.load(tmp_path)
+    save(CLEAN)
+    with pytest.raises(RpbError, match=r"holds 'table\.csv'.*name one file"):
+        data.load(tmp_path)
+    for split in ("train", "test"):
+        pq.write_table(pa.table(COLUMNS), tmp_path / f"{split}-00000.parquet")
+    with pytest.raises(RpbError, match="both training and test examples"):
+        data.load(tmp_path)
+
+
+def test_a_named_index_is_no_input(tmp_path, assert_as_clean):
+    frame = pytest.importorskip("pandas").DataFrame(COLUMNS, index=np.arange(40) ** 2)
+    frame.rename_axis("rank").to_parquet(tmp_path / "table.parquet")
+    with pytest.warns(RpbWarning, match="'rank' is the index"):
+        assert_as_clean(tmp_path / "table.parquet")
+    with pytest.warns(RpbWarning, match="'rank' is the index"):
+        dataset = data.from_arrays(pq.read_table(tmp_path / "table.parquet"), COLUMNS["kind"])
+    assert "rank" not in dataset.x.columns
+
+
+@pytest.mark.parametrize("delimiter", ", \t")
+def test_row_names_of_r_are_no_input(save, delimiter):
+    path = save('"a"|"label"\n"1"|0.5|"x"\n"2"|NA|"y"\n'.replace("|", delimiter))
+    with pytest.warns(RpbWarning, match="column 1 has no name"):
+        dataset = data.load(path)
+    assert (dataset.x.keys, number(dataset, "a", 0), dataset.y.tolist()) == (
+        ("a",),
+        0.5,
+        ["x", "y"],
+    )
+
+
+def test_spaces_delimit_only_where_nothing_else_does(save):
+    assert data.load(save("a b label\n1  2 x\n3 4 y\n")).y.tolist() == ["x", "y"]
+    assert data.load_inputs(save("a,old label\n1,b c\n")).keys == ("a", "old label")
+
+
+def test_quotes_can_be_declared(save):
+    path = save('x\titem\tlabel\n1\t"Big\ta\n2\tnut\tb\n3\t12"\tc\n')
+    assert data.load(path, quotes="literal").y.tolist() == ["a", "b", "c"]
+    assert data.load(path, quotes="csv").y.tolist() == ["c"]
+    assert data.load(save('note,label\n"Hi, you\nthere",a\n')).y.tolist() == ["a"]
+
+
+def test_a_first_row_of_data_is_never_lost(save):
+    path = save("4.5,Oslo,yes\n2.5,Rome,no\n1.5,Oslo,yes\n")
+    with pytest.raises(RpbError, match="--header_row=0 --label_column=3"):
+        data.load(path, label_column="yes")
+    assert len(data.load(path, header_row=0, label_column=3).y) == 3
+
+
+def test_a_regression_reads_its_labels_as_numbers(save, encoded):
+    path = save("a;label\n1;1.250\n2;850\n3;0,50\n")
+    sample = data.prepare(data.load(path, decimal=","), regression=True)
+    assert sorted(encoded(sample)[1]) == [0.5, 850, 1250]
+    with pytest.raises(RpbError, match="--decimal"):
+        data.prepare(data.load(path), regression=True)
+
+
+@pytest.mark.parametrize(
+    "options", [{"missing": {}}, {"decimal": ";"}, {"date_order": 1}, {"label_column": ["a"]}]
+)
+def test_options_of_the_wrong_type(save, options):
+    with pytest.raises(RpbError, match=f"--{next(iter(options))} must be"):
+        data.load(save(CLEAN), **options)
 
 
 def number(dataset, column, row):
@@ -185,6 +308,11 @@ def test_declared_gap_markers_stay_with_the_encoder(save):
         (["TRUE", "false"], [True, False]),
         (["none", "10%"], ["none", "10%"]),
         (["0,5", "2"], [0.5, 2.0]),
+        (["1E2", "100", "2E1"], ["1E2", "100", "2E1"]),
+        (["1.1", "1.10"], ["1.1", "1.10"]),
+        (["true", "1.0", "unsure"], ["true", "1.0", "unsure"]),
+        (["1" * 30, "1" * 29 + "2"], ["1" * 30, "1" * 29 + "2"]),
+        (["1.000000000000000000e+00", "0.000000000000000000e+00"], [1, 0]),
     ],
 )
 def test_labels_keep_their_meaning(save, cells, labels):
@@ -206,6 +334,11 @@ def test_labels_keep_their_meaning(save, cells, labels):
         ("a,b,label\n1,2,x\n1,2", "row 3 has 2 cells where the header has 3"),
         ("a,label\n1,x\n1,5,y\n", "row 3 has 3 cells"),
         ('a,label\n1,"x\n2,y\n', "row 2: a quote is never closed"),
+        ('x\titem\tlabel\n1\t"Big\ta\n2\tnut\tb\n3\t12"\tb\n', "row 2: a quote joins.*line 4"),
+        ('x,item,label\n1,"Big,a\n3,12" pipe,b\n', "row 2: a quote joins.*line 3"),
+        ("4.5,Oslo,yes\n2.5,Rome,no\n", "looks like data.*--header_row=0"),
+        ("a,label\n1,5,x\n2,5,y\n", "row 2 has 3 cells"),
+        ("a,label\n1,NA\n", "'NA' is a missing.*--missing="),
         (b"PK\x03\x04\x14\x00\x00\x00", "is binary"),
         (gzip.compress(CLEAN.encode())[:-20], "cannot be read"),
     ],

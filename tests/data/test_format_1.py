@@ -1,0 +1,69 @@
+"""A run on a table, made by the release that wrote format 1. Its files are never regenerated.
+
+The table has all that is now read differently: a named index, the labels 1E2 and 100, the codes
+007 and 7, the category NA, and dates.
+"""
+
+import json
+import pathlib
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+import rpb_jax
+from rpb_jax import data
+from rpb_jax.cli.main import main
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*is the index of the saved frame")
+
+FOLDER = pathlib.Path(__file__).parent / "format_1"
+
+
+def read_json(name):
+    return json.loads((FOLDER / name).read_text())
+
+
+@pytest.fixture
+def table(tmp_path):
+    pd = pytest.importorskip("pandas")
+    frame = pd.read_csv(FOLDER / "table.csv", dtype=str, keep_default_na=False)
+    frame.set_index("visit").to_parquet(tmp_path / "t.parquet")
+    return tmp_path / "t.parquet"
+
+
+@pytest.fixture
+def workdir(tmp_path):
+    return shutil.copytree(FOLDER / "run", tmp_path / "run")
+
+
+def test_the_released_fingerprint_encoding_and_classes_are_found_again(table):
+    dataset = data.load(table)
+    old, new = data.prepare(dataset, format_version=1), data.prepare(dataset)
+    assert old.fingerprint == read_json("run/run.json")["fingerprints"]["train"]
+    assert old.encoder.to_json() == read_json("run/preprocessing.json")
+    assert set(old.assumptions) <= set(read_json("run/certificate.json")["assumptions"])
+    assert old.encoder.classes == (0.5, 20, 100) and "visit" in old.encoder.columns
+    assert len(new.encoder.classes) == 4 and "visit" not in new.encoder.columns
+
+
+def test_it_measures_again_and_predicts_as_it_did(table, workdir):
+    rpb_jax.verify(workdir, table)
+    run, expected = rpb_jax.load_run(workdir), read_json("expected.json")
+    for inputs in (data.load_inputs(table), data.load_inputs(FOLDER / "table.csv")):
+        np.testing.assert_array_equal(run.encoder.encode_inputs(inputs)[:8], expected["inputs"])
+        assert run.predict(jax.random.key(0), inputs).tolist() == expected["predictions"]
+
+
+def test_the_command_predicts_each_row_beside_its_id(workdir, save, tmp_path, capsys):
+    new = save("Ref,visit,size,code,region,day\n007,1,0.1,x,EU,\n,,,,,\n1E2,2,3,7,AS,\n")
+    output = save("my,own\n1,2\n", "out.csv")
+    flags = [f"--workdir={workdir}", f"--dataset={new}", f"--output={output}", "--id_column=ref"]
+    assert main(["predict", *flags]) == 1
+    assert "--overwrite" in capsys.readouterr().err and output.read_text() == "my,own\n1,2\n"
+    assert main(["predict", *flags, "--overwrite"]) == 0
+    ids = [line.split(",")[0] for line in output.read_text().splitlines()]
+    assert ids == ["ref", '"007"', '""', '"1E2"']
+    assert main(["predict", *flags, "--outputs", "--class_names"]) == 0
+    assert output.read_text().startswith('"ref","prediction_0.5","prediction_20.0",')
