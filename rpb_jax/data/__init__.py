@@ -6,6 +6,8 @@ reserved first slice, which gives a `Sample`. Nothing here imports JAX.
 
 from rpb_jax.data.dataset import Dataset, from_arrays
 from rpb_jax.data.encoding.encoder import Encoder, Examples
+from rpb_jax.data.features.backbone import Backbone
+from rpb_jax.data.features.feature_map import FeatureMap
 from rpb_jax.data.hashing import row_hashes
 from rpb_jax.data.options import ReadOptions
 from rpb_jax.data.predictions import write_predictions
@@ -15,9 +17,11 @@ from rpb_jax.data.remembered import options_for
 from rpb_jax.data.sample import Sample, prepare
 
 __all__ = [
+    "Backbone",
     "Dataset",
     "Encoder",
     "Examples",
+    "FeatureMap",
     "ReadOptions",
     "Sample",
     "from_arrays",

@@ -12,13 +12,16 @@ from rpb_jax.data import limits, roles
 from rpb_jax.data.labels import Coded, Label, as_labels
 from rpb_jax.data.messages import refusing
 from rpb_jax.data.options import CELL_OPTIONS, ReadOptions
+from rpb_jax.data.pictures import Pictures, as_pictures, is_list_like
 from rpb_jax.data.table import FLOAT32_MAX, Table, column_key
 from rpb_jax.errors import RpbError
 
 if TYPE_CHECKING:
     from rpb_jax.data.readers.raw_table import RawTable
 
-Inputs = np.ndarray | Table
+Inputs = np.ndarray | Table | Pictures
+
+_TEXT_COLUMN = "text"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -27,7 +30,7 @@ class Dataset:
 
     Attributes:
       name: The data set's name, the file's name without its folder, or "arrays".
-      x: The inputs, one example a row: an array, a memory map or an opaque table.
+      x: The inputs, one example a row: an array, a memory map, or an opaque table or pictures.
       y: The user's own labels.
       x_test: Test inputs, or None.
       y_test: Test labels, or None.
@@ -72,8 +75,9 @@ def from_arrays(
     """Makes a data set of examples that are in memory or memory-mapped, without copying arrays.
 
     Args:
-      x: One example a row: an array, sparse matrix or nested list of numbers, or a table (a pandas
-        frame, a pyarrow table or a dict of columns). NaN and None are gaps.
+      x: One example a row: an array, sparse matrix or nested list of numbers, a table (a pandas
+        frame, a pyarrow table or a dict of columns), or a list of texts, of Pillow images or of
+        paths of pictures. NaN and None are gaps.
       y: A number or string for each row; None if `label_column` names them.
       x_test: Test inputs, like `x`.
       y_test: Their labels.
@@ -85,9 +89,10 @@ def from_arrays(
         `ignore_columns`, `categorical_columns`, `group_column` and `subgroup_columns`.
     """
     settings = ReadOptions.parse(options)
+    usable = CELL_OPTIONS if is_frame(x) else ("image_size",) if as_pictures(x) else ()
     for name in settings.given():
-        if name not in CELL_OPTIONS or not is_frame(x):
-            kind = "a table in memory" if is_frame(x) else "an array"
+        if name not in usable:
+            kind = "a table in memory" if is_frame(x) else "an array or list"
             raise RpbError(f"{name} has no meaning for {kind}: leave it out.")
     if groups is not None and settings.group_column is not None:
         raise RpbError("groups and group_column both name the groups: give one of them.")
@@ -179,7 +184,7 @@ def _checked_pair(x: Any, y: Any, prefix: str, suffix: str) -> tuple[Inputs, np.
         for column in inputs.columns.values():
             if not column.declared_categorical:
                 inputs.check_finite(column)
-    else:
+    elif not isinstance(inputs, Pictures):
         check_finite(inputs, f"{prefix}x{suffix}", allow_gaps=True)
     return inputs, labels
 
@@ -190,6 +195,22 @@ def is_frame(x: Any) -> bool:
     libraries = (("pandas", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch"))
     frames = tuple(getattr(sys.modules[m], name) for m, name in libraries if m in sys.modules)
     return isinstance(x, (Mapping, *frames)) and not _is_sparse(x)
+
+
+def is_list_of_texts(x: Any) -> bool:
+    """Whether it is a list, vector or pandas column of strings and gaps that names no pictures."""
+    if not is_list_like(x) or as_pictures(x):
+        return False
+    filled = x.dropna() if hasattr(x, "dropna") else [item for item in x if item is not None]
+    return len(filled) > 0 and all(isinstance(item, str) for item in filled)
+
+
+def _are_numerals(texts: Any) -> bool:
+    try:
+        np.asarray(texts, object).astype(np.float64)
+    except (ValueError, TypeError):
+        return False
+    return True
 
 
 def _is_sparse(x: Any) -> bool:
@@ -203,11 +224,16 @@ def _read_frame(x: Any, where: str) -> "RawTable":
 
 
 def as_inputs(x: Any, where: str) -> Inputs:
-    """An array of numbers with at least two axes, or a table."""
+    """An array of numbers with at least two axes, a table, or pictures."""
     if isinstance(x, Table):
         return x
     if is_frame(x):
         return roles.inputs_of(_read_frame(x, where), ReadOptions())
+    if pictures := as_pictures(x):
+        return pictures
+    if is_list_of_texts(x) and not _are_numerals(x):
+        table = _read_frame({_TEXT_COLUMN: x}, where)
+        return roles.inputs_of(table, ReadOptions(text_columns=_TEXT_COLUMN))
     if _is_sparse(x):
         if (size := math.prod(x.shape) * x.dtype.itemsize) > limits.MAX_ARRAY_BYTES:
             raise RpbError(

@@ -10,14 +10,16 @@ import numpy as np
 from rpb_jax.data import limits
 from rpb_jax.data.dataset import Dataset, Inputs
 from rpb_jax.data.labels import Coded, label_key
+from rpb_jax.data.pictures import Pictures
 from rpb_jax.data.table import Table
 
 
 def fingerprint(x: Inputs, y: np.ndarray) -> str:
     """The SHA-256 of examples in their order, read a block at a time."""
-    layout = list(x.columns) if isinstance(x, Table) else [x.dtype.name, *x.shape[1:]]
-    digest = hashlib.sha256(json.dumps([len(x), layout]).encode())
-    if isinstance(x, Table):
+    digest = hashlib.sha256(json.dumps([len(x), _layout(x)]).encode())
+    if isinstance(x, Pictures):
+        digest.update(b"".join(x.digests))
+    elif isinstance(x, Table):
         for column in x.columns.values():
             digest.update(_cell_words(column.numbers, column.codes, column.texts).tobytes())
     else:
@@ -25,6 +27,12 @@ def fingerprint(x: Inputs, y: np.ndarray) -> str:
             digest.update(np.ascontiguousarray(x[rows], x.dtype.newbyteorder("<")).tobytes())
     digest.update(_label_words(y).tobytes())
     return digest.hexdigest()
+
+
+def _layout(x: Inputs) -> object:
+    if isinstance(x, Pictures):
+        return "pictures"
+    return list(x.columns) if isinstance(x, Table) else [x.dtype.name, *x.shape[1:]]
 
 
 def with_columns(digest: str, columns: Mapping[str, Coded]) -> str:
@@ -46,7 +54,9 @@ def row_hashes(dataset: Dataset) -> np.ndarray:
     Numbers are compared at float32's precision, except that whole numbers stay exact.
     """
     x = dataset.x
-    if isinstance(x, Table):
+    if isinstance(x, Pictures):
+        inputs = _hash_words(x.digests)
+    elif isinstance(x, Table):
         cells = [_cell_words(_rounded(c.numbers), c.codes, c.texts) for c in x.columns.values()]
         inputs = _hash_words(row.tobytes() for row in np.stack(cells, axis=1))
     else:

@@ -18,13 +18,14 @@ CELL_OPTIONS = (
     "label_column",
     "ignore_columns",
     "categorical_columns",
+    "text_columns",
     "group_column",
     "subgroup_columns",
     "missing",
     "decimal",
     "date_order",
 )
-_LISTS = ("ignore_columns", "categorical_columns", "subgroup_columns", "missing")
+_LISTS = ("ignore_columns", "categorical_columns", "text_columns", "subgroup_columns", "missing")
 
 
 def _option(help_text: str, choices: tuple[str, ...] = ()) -> Any:
@@ -35,14 +36,15 @@ def _option(help_text: str, choices: tuple[str, ...] = ()) -> Any:
 class ReadOptions:
     """The keyword arguments of `load` and `load_inputs`; each is also a command-line flag."""
 
-    data_dir: str | None = _option("Folder of a named data set: its IDX files, or TFDS's folder.")
-    mirror: str | None = _option("URL of a folder to download mnist or fashion_mnist from.")
+    data_dir: str | None = _option("Folder of a named data set: its own files, or TFDS's folder.")
+    mirror: str | None = _option("URL of a folder to download a named data set from.")
     labels_file: str | None = _option("The .npy file with the labels of a .npy data set.")
     test_file: str | None = _option("File with test examples, in the data set's format.")
     test_labels_file: str | None = _option("The .npy file with the labels of a .npy test file.")
     label_column: str | None = _option("A table's column of labels (default: label).")
     ignore_columns: str | None = _option("Comma-separated columns that the model must not see.")
     categorical_columns: str | None = _option("Comma-separated columns whose numbers are codes.")
+    text_columns: str | None = _option("Comma-separated columns of sentences or other free text.")
     group_column: str | None = _option("The column of the patient or customer, if rows share one.")
     subgroup_columns: str | None = _option("Comma-separated columns whose values get own claims.")
     missing: str | None = _option("Comma-separated texts that mark a gap (default: NA, ?, ...).")
@@ -60,6 +62,7 @@ class ReadOptions:
     encoding: str | None = _option("A text file's encoding (default: Unicode or Windows-1252).")
     header_row: str | None = _option("The header's line number; 0 for none (default: detected).")
     sheet: str | None = _option("A workbook's sheet (default: the first with the label column).")
+    image_size: str | None = _option("The side in pixels of a folder's pictures (default: 32).")
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> Self:

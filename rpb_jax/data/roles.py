@@ -59,6 +59,8 @@ def split(raw: "RawTable", options: ReadOptions) -> Parts:
         raise RpbError("--group_column is the label column: name the patient's or customer's.")
     keys("categorical_columns")
     x = inputs_of(raw, options)
+    if unused := [key for key in keys("text_columns") if key not in x.keys]:
+        raise RpbError(f"--text_columns names {quote(unused[0])}, which is no input: leave it out.")
     if not x.keys:
         raise RpbError(f"{raw.source} has no column of inputs: add one, or check --delimiter.")
     _warn_of_left_out(raw, {*x.keys, *label, *group, *keys("ignore_columns")})

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from rpb_jax.data import format_1, hashing, labels, shuffling, suspicions
-from rpb_jax.data.dataset import Dataset
+from rpb_jax.data.dataset import Dataset, Inputs
 from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding, is_image_array
 from rpb_jax.data.encoding.encoder import FORMAT_VERSION, Encoder, Encoding, Examples
+from rpb_jax.data.encoding.mapped import FeatureScaling, TextFeature
 from rpb_jax.data.encoding.numbers import bins_for_each
 from rpb_jax.data.encoding.tables import TableEncoding
+from rpb_jax.data.features.mapping import InputMapping
 from rpb_jax.data.labels import Coded
 from rpb_jax.data.messages import listing, quote
 from rpb_jax.data.shuffling import Units
@@ -80,6 +82,7 @@ def prepare(
     bins: int = 0,
     format_version: int = FORMAT_VERSION,
     encoder: Encoder | None = None,
+    feature_map: Any = None,
 ) -> Sample:
     """Shuffles a data set and fits its preprocessing on a reserved first slice.
 
@@ -96,6 +99,8 @@ def prepare(
         cut into up to this many ranges.
       format_version: 1 shuffles and encodes as runs of that format did, to measure them again.
       encoder: Use this one, which was fitted on other data, and reserve nothing.
+      feature_map: A `FeatureMap`, `Backbone` or function that was not fitted on these examples.
+        Its outputs take the place of the arrays, the pictures or a table's columns of text.
     """
     if not isinstance(dataset, Dataset):
         raise RpbError(f"prepare takes a Dataset, not {quote(dataset)}: use load or from_arrays.")
@@ -118,18 +123,27 @@ def prepare(
     assumptions: tuple[str, ...] = ()
     if encoder is None:
         n_reserved = _reserved_count(n_reserved, len(units))
+        mapping = InputMapping.choose(dataset, feature_map)
+        x = dataset.x if mapping is None else mapping.apply(dataset.x, "x")
+        kind = "" if mapping is None else mapping.recorded.record.kind
         encoding, n_reserved, about_inputs = _choose_encoding(
-            dataset, units, n_reserved, scaling, bins
+            dataset, x, kind, units, n_reserved, scaling, bins
         )
         chosen, dtype, assumptions = None, None, (about_inputs,)
         if not regression:
             chosen, about_labels = _choose_classes(dataset, classes, format_version)
             dtype = labels.narrow_float_dtype(dataset.y, chosen)
             assumptions = (about_labels, about_inputs)
-        encoder = Encoder(encoding, chosen, format_version, dict(dataset.read_options), dtype)
+        if mapping is not None:
+            assumptions += (mapping.assumption(),)
+        options = dict(dataset.read_options)
+        encoder = Encoder(encoding, chosen, format_version, options, dtype, mapping)
+        rows = encoder.mapped_examples(x, dataset.y, units.rows)
     else:
+        if feature_map is not None:
+            encoder = encoder.with_feature_map(feature_map)
         n_reserved = 0
-    rows = encoder.examples(dataset.x, dataset.y, units.rows)
+        rows = encoder.examples(dataset.x, dataset.y, units.rows)
     test, test_fingerprint = _test_examples(dataset, encoder, seed)
     return Sample(
         name=dataset.name,
@@ -186,16 +200,34 @@ def _shuffled(dataset: Dataset, seed: int, fingerprint: str, format_version: int
 
 
 def _choose_encoding(
-    dataset: Dataset, units: Units, n_reserved: int, scaling: str, bins: int
+    dataset: Dataset,
+    x: Inputs,
+    kind: str,
+    units: Units,
+    n_reserved: int,
+    scaling: str,
+    bins: int,
 ) -> tuple[Encoding, int, str]:
-    """The encoding, how many units it was fitted on, and a sentence that says so."""
-    x = dataset.x
+    """The encoding, how many units it was fitted on, and a sentence that says so.
+
+    `x` is the inputs after the feature map, and `kind` that map's kind, or empty without one.
+    """
     reserved = units.rows[: units.rows_before(n_reserved)]
     unit = "examples" if dataset.groups is None else "groups"
     fitted = f"fitted on the first {n_reserved:,} shuffled {unit}, on which no stage is evaluated."
     if isinstance(x, Table):
+        texts = {
+            key: TextFeature(key, FeatureScaling.choose(features, reserved, kind, scaling))
+            for key, features in x.text_features.items()
+        }
         sentence = f"Column types, scaling, categories and the filling of gaps were {fitted}"
-        return TableEncoding.fit(x, reserved, bins), n_reserved, sentence
+        return TableEncoding.fit(x, reserved, bins, texts), n_reserved, sentence
+    assert isinstance(x, np.ndarray)
+    if kind:
+        scaled = FeatureScaling.choose(x, reserved, kind, scaling)
+        if scaled.kind == "standardized":
+            return scaled, n_reserved, f"The features' scaling was {fitted}"
+        return scaled, 0, "Nothing in the scaling of the features was fitted on this data."
     if scaling == "none":
         sentence = "The inputs are used as given; nothing in their making was fitted on this data."
         return ArrayEncoding.unscaled(x), 0, sentence

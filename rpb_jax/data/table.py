@@ -5,7 +5,7 @@ import functools
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -87,6 +87,8 @@ class Column:
       reader: Gives the cells' spelling when it is needed.
       missing: The declared markers of gaps, or None for the usual ones.
       date_order: The declared order of day and month.
+      declared_text: Every cell is free text, even one that spells a number or a gap.
+      features: For free text, a feature map's outputs for each row, once they are computed.
     """
 
     name: str
@@ -97,6 +99,8 @@ class Column:
     reader: "CellReader | None" = None
     missing: tuple[str, ...] | None = None
     date_order: str | None = None
+    declared_text: bool = False
+    features: np.ndarray | None = None
 
     @classmethod
     def of_numbers(cls, name: str, numbers: np.ndarray) -> Self:
@@ -118,6 +122,8 @@ class Column:
 
     def read_with(self, options: ReadOptions) -> Self:
         """The column with gaps in place of the markers, and with the order of its dates."""
+        if self.declared_text:
+            return self
         column = dataclasses.replace(
             self, missing=declared_markers(options), date_order=options.date_order
         )
@@ -180,16 +186,20 @@ class Table:
       options: How cells are read.
       keys: The `column_key` of each input, sorted, so that a file's own order has no effect.
       format_version: That of the run that reads it.
+      text_features: By key, the features that were computed for columns of free text.
     """
 
     raw: "RawTable"
     options: ReadOptions
     keys: tuple[str, ...]
     format_version: int = 2
+    text_features: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def columns(self) -> dict[str, Column]:
         columns = self.raw.read_inputs(self.keys, self.options, self.format_version)
+        for key in columns.keys() & self.text_features.keys():
+            columns[key] = dataclasses.replace(columns[key], features=self.text_features[key])
         return {key: column.read_with(self.options) for key, column in columns.items()}
 
     @property

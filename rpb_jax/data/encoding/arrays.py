@@ -15,6 +15,7 @@ from rpb_jax.data.encoding.numbers import NumericFeature, fit_numeric, numeric_f
 from rpb_jax.data.encoding.restoring import Count, Finite, Scale, damaged, plain, restored
 from rpb_jax.data.encoding.standardizing import fit_moments, standardize
 from rpb_jax.data.messages import warn
+from rpb_jax.data.pictures import Pictures
 from rpb_jax.data.table import Column, Table
 from rpb_jax.errors import RpbError
 
@@ -65,6 +66,11 @@ class ArrayEncoding:
                 f"{x.source} is a table, but the model takes arrays of shape {expected}: give an "
                 "array, or a .npy or .npz file."
             )
+        if isinstance(x, Pictures):
+            raise RpbError(
+                f"{where} is pictures, but the model takes arrays of shape {expected}: convert "
+                "them as its training data was."
+            )
         # Equal sizes are not enough: (3, 32, 32) is not (32, 32, 3).
         given, wanted = ([n for n in shape if n != 1] for shape in (x.shape[1:], self.shape))
         if math.prod(given) != math.prod(wanted) or (
@@ -88,7 +94,7 @@ class ArrayEncoding:
         return x
 
     def encode(self, x: Inputs, rows: np.ndarray) -> np.ndarray:
-        assert not isinstance(x, Table)
+        assert isinstance(x, np.ndarray)
         encoded = np.empty((len(rows), *self.shape), self.dtype)
         mean, scale = np.array(self.mean), np.array(self.scale)
         for block in limits.row_blocks(len(rows), math.prod(self.shape)):
@@ -136,7 +142,7 @@ class MatrixEncoding:
         return ArrayEncoding("standardized", (len(self.features),)).checked(x, where)
 
     def encode(self, x: Inputs, rows: np.ndarray) -> np.ndarray:
-        assert not isinstance(x, Table)
+        assert isinstance(x, np.ndarray)
         numbers = np.asarray(x[rows], np.float64).reshape(len(rows), len(self.features))
         columns = (Column.of_numbers(str(i), column) for i, column in enumerate(numbers.T))
         return side_by_side(self.features, columns, np.arange(len(rows)))

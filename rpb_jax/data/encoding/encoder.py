@@ -6,10 +6,14 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from rpb_jax.data import format_1, labels
-from rpb_jax.data.dataset import Inputs, as_inputs
+from rpb_jax.data.dataset import Inputs, as_inputs, is_list_of_texts
 from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding
+from rpb_jax.data.encoding.mapped import FeatureScaling
 from rpb_jax.data.encoding.restoring import Count, restored
 from rpb_jax.data.encoding.tables import TableEncoding
+from rpb_jax.data.features.feature_map import as_feature_map
+from rpb_jax.data.features.mapping import InputMapping
+from rpb_jax.data.options import joined
 from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError
 
@@ -31,6 +35,7 @@ class _StoredEncoder:
     classes: list[Any] | None
     read_options: dict[str, str] = dataclasses.field(default_factory=dict)
     label_dtype: Literal["float16", "float32"] | None = None
+    feature_map: dict[str, Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -94,6 +99,26 @@ class Encoder:
     read_options: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
     # Set for labels in a narrow float type, so that predictions compare equal to them.
     _label_dtype: str | None = dataclasses.field(default=None, compare=False, repr=False)
+    _mapping: InputMapping | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def feature_map(self) -> dict[str, Any] | None:
+        """What is recorded about the feature map in front of the scaling; None without one."""
+        return None if self._mapping is None else self._mapping.to_json()
+
+    def with_feature_map(self, feature_map: Any = None) -> Self:
+        """The encoder with its feature map at hand, and checked to be the recorded one.
+
+        Args:
+          feature_map: A `FeatureMap` or function. It is needed only for a function of the user's,
+            which is never stored, and for a backbone whose folder has moved.
+        """
+        if self._mapping is None:
+            if feature_map is not None:
+                raise RpbError("The run has no backbone or feature map: leave it out.")
+            return self
+        given = None if feature_map is None else as_feature_map(feature_map)
+        return dataclasses.replace(self, _mapping=self._mapping.using(given))
 
     @property
     def columns(self) -> tuple[str, ...] | None:
@@ -145,10 +170,18 @@ class Encoder:
           raw_y: Their labels; without them every encoded label is 0.
           order: The row that stands at each position; by default the rows' own order.
         """
+        if is_list_of_texts(raw_x) and self._mapping and len(self.columns or ()) == 1:
+            raw_x = dict.fromkeys(self._mapping.text_columns, raw_x)
         inputs = as_inputs(raw_x, "x")
         if isinstance(inputs, Table):
             inputs = self._as_in_training(inputs, for_prediction=raw_y is None)
-        x = self._encoding.checked(inputs, "x")
+        if self._mapping is not None:
+            inputs = self._mapping.apply(inputs, "x")
+        return self.mapped_examples(inputs, raw_y, order)
+
+    def mapped_examples(self, inputs: Inputs, raw_y: Any, order: Any) -> Examples:
+        """As `examples`, for inputs that are read and have been through the feature map."""
+        x = self._encoding.checked(inputs, "x" if self._mapping is None else "features")
         if raw_y is None:
             y = np.zeros(len(x), np.float32 if self.classes is None else np.int32)
         else:
@@ -170,7 +203,8 @@ class Encoder:
             for name in ("decimal", "date_order", "categorical_columns")
             if name in self.read_options and name not in own
         }
-        table = table.read_with(self.format_version, **remembered)
+        free_text = joined(self._mapping.text_columns) if self._mapping else None
+        table = table.read_with(self.format_version, **remembered, text_columns=free_text)
         if for_prediction and isinstance(self._encoding, TableEncoding):
             return self._encoding.with_own_date_order(table)
         return table
@@ -184,6 +218,8 @@ class Encoder:
         }
         if self.format_version == 1:
             return record
+        if self._mapping is not None:
+            record["feature_map"] = self.feature_map
         return record | {"read_options": dict(self.read_options), "label_dtype": self._label_dtype}
 
     @classmethod
@@ -196,7 +232,9 @@ class Encoder:
                 f"{FORMAT_VERSION}: upgrade rpb_jax."
             )
         stored = restored(record, _StoredEncoder)
-        kind = _ENCODINGS.get(str(stored.inputs.get("kind")), ArrayEncoding)
+        mapping = None if stored.feature_map is None else InputMapping.from_json(stored.feature_map)
+        for_arrays = ArrayEncoding if mapping is None else FeatureScaling
+        kind = _ENCODINGS.get(str(stored.inputs.get("kind")), for_arrays)
         classes = None if stored.classes is None else labels.checked_classes(stored.classes)
         encoding = kind.from_json(stored.inputs)
-        return cls(encoding, classes, version, stored.read_options, stored.label_dtype)
+        return cls(encoding, classes, version, stored.read_options, stored.label_dtype, mapping)

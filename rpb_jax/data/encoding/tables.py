@@ -1,6 +1,7 @@
 """How the rows of a table become a model's inputs: each column by the feature for its kind."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from rpb_jax.data.encoding.features import (
     side_by_side,
     warn_of_unread_cells,
 )
+from rpb_jax.data.encoding.mapped import TextFeature
 from rpb_jax.data.encoding.numbers import bins_for_each, fit_numeric, numeric_from_json
 from rpb_jax.data.encoding.restoring import restored
 from rpb_jax.data.messages import listing
@@ -46,6 +48,8 @@ def _holds_numbers(column: Column, rows: np.ndarray) -> bool:
 def _feature_from_json(record: dict[str, Any]) -> Feature:
     if record.get("kind") == "date":
         return restored(record, dates.DateFeature)
+    if record.get("kind") == "text":
+        return TextFeature.from_json(record)
     if "categories" in record:
         return restored(record, CategoricalFeature)
     return numeric_from_json(record)
@@ -64,16 +68,17 @@ class TableEncoding:
     missing: tuple[str, ...] | None
 
     @classmethod
-    def fit(cls, table: Table, rows: np.ndarray, bins: int) -> Self:
+    def fit(cls, table: Table, rows: np.ndarray, bins: int, texts: Mapping[str, Feature]) -> Self:
+        """Fits each column on `rows`, except those of free text, whose features are given."""
         bins = bins_for_each(bins, len(table.keys))
-        features = tuple(_fit_feature(table, name, rows, bins) for name in table.keys)
+        features = tuple(texts.get(k) or _fit_feature(table, k, rows, bins) for k in table.keys)
         encoding = cls(features, table.missing)
         if encoding.shape == (0,):
             column = table.columns[table.keys[0]]
-            texts = [text for text in column.spellings(rows)[0] if text is not None]
+            cells = [text for text in column.spellings(rows)[0] if text is not None]
             raise RpbError(
                 f"{table.source} has no column of numbers, dates or repeated categories. Column "
-                f"{column.name!r} {why_useless(texts)}."
+                f"{column.name!r} {why_useless(cells)}."
             )
         return encoding
 
@@ -90,7 +95,7 @@ class TableEncoding:
         names = tuple(feature.name for feature in self.features)
         if not isinstance(x, Table):
             raise RpbError(
-                f"{where} is an array, but the model takes a table: give a file, frame or dict "
+                f"{where} has no columns, but the model takes a table: give a file, frame or dict "
                 f"with the columns {listing(names)}."
             )
         if self.missing is not None and x.missing != self.missing:
@@ -100,6 +105,8 @@ class TableEncoding:
             column = x.columns[feature.name]
             if isinstance(feature, CategoricalFeature | dates.DateFeature):
                 feature.check(x, column)
+            elif isinstance(feature, TextFeature):
+                feature.check(column)
             else:
                 x.check_finite(column)
                 flags = "--missing, --decimal or --categorical_columns"

@@ -98,6 +98,13 @@ class CellReader:
             column = Column(name, numbers[which], codes[which], words)
         return dataclasses.replace(column, declared_categorical=categorical, reader=self)
 
+    def free_text(self) -> Column:
+        """The cells as sentences, none of which is a number. A gap is an empty text."""
+        texts, which = self._distinct(tidy=True)
+        words = tuple(text.removeprefix(STORED_NUMBER) for text in texts)
+        numbers = np.full(len(which), np.nan)
+        return Column(self.cells.name, numbers, which, words, reader=self, declared_text=True)
+
     def spelled(self) -> Coded:
         """The cells as they were written; "" for an empty one."""
         texts, which = self._distinct(tidy=not self.is_typed)

@@ -4,6 +4,7 @@ import os
 import pathlib
 import zipfile
 
+from rpb_jax.data import pictures
 from rpb_jax.data.messages import listing, quote, refusing
 from rpb_jax.data.options import CELL_OPTIONS
 from rpb_jax.data.readers import files, idx, named
@@ -18,6 +19,7 @@ _TABLE_SUFFIXES = {
 _ARRAY_SUFFIXES = {".npy": "npy", ".npz": "npz"}
 _OPTIONS = {
     "idx": (),
+    "pictures": ("test_file", "image_size"),
     "npy": ("labels_file", "test_file", "test_labels_file"),
     "npz": ("test_file",),
     "parquet": ("test_file", *CELL_OPTIONS),
@@ -36,7 +38,7 @@ def usable_options(source: str | os.PathLike[str]) -> tuple[str, ...]:
 
 
 def kind_of(source: str | os.PathLike[str]) -> str:
-    """One of `TABLES`, or "npy", "npz", "idx", or "name" for a named data set."""
+    """One of `TABLES`, or "npy", "npz", "idx", "pictures", or "name" for a named data set."""
     if not isinstance(source, str | os.PathLike):
         raise RpbError(f"A source is a name or a path, not {type(source)}: use from_arrays.")
     if source in named.BUILT_IN:
@@ -48,6 +50,8 @@ def kind_of(source: str | os.PathLike[str]) -> str:
             return _folder_kind(path)
         is_archive = path.suffix.lower() == ".zip"
         kind = _table_kind(path.name) or _ARRAY_SUFFIXES.get(path.suffix.lower())
+        if path.suffix.lower() in pictures.SUFFIXES:
+            kind = "pictures"
         if not (path.exists() or kind or is_archive) and isinstance(source, str):
             return "name"
         if not path.is_file():
@@ -76,12 +80,15 @@ def _folder_kind(folder: pathlib.Path) -> str:
         return "idx"
     if parquet_parts(folder):
         return "parquet"
+    below = os.walk(folder, followlinks=True)
+    if any(name.lower().endswith(pictures.SUFFIXES) for _, _, names in below for name in names):
+        return "pictures"
     names = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
     if not names:
         raise RpbError(f"The folder {folder} is empty: check --dataset.")
     raise RpbError(
-        f"The folder {folder} holds {listing(names, 4)}, and neither Parquet parts nor IDX files "
-        "under MNIST's names: name one file in --dataset."
+        f"The folder {folder} holds {listing(names, 4)}, and no pictures, Parquet parts or IDX "
+        "files under MNIST's names: name one file in --dataset."
     )
 
 

@@ -96,10 +96,14 @@ class RawTable:
     ) -> dict[str, Column]:
         numerals = NumeralReader(options.decimal, self.delimiter)
         categorical = set(map(column_key, items_of(options.categorical_columns)))
-        columns = {
-            key: self.reader(key).column(numerals, key in categorical, format_version)
-            for key in keys
-        }
+        free_text = set(map(column_key, items_of(options.text_columns)))
+        columns = {}
+        for key in keys:
+            reader = self.reader(key)
+            if key in free_text:
+                columns[key] = reader.free_text()
+            else:
+                columns[key] = reader.column(numerals, key in categorical, format_version)
         numerals.check(self.source)
         return columns
 

@@ -8,7 +8,7 @@ from typing import Any
 from rpb_jax.data import roles
 from rpb_jax.data.dataset import Dataset, Inputs, as_inputs, from_parts
 from rpb_jax.data.options import DEFAULT_LABEL_COLUMN, ReadOptions
-from rpb_jax.data.readers import formats, idx, named, numpy_files
+from rpb_jax.data.readers import formats, idx, named, numpy_files, pictures
 from rpb_jax.errors import RpbError
 
 
@@ -16,9 +16,10 @@ def load(source: str | os.PathLike[str] = "mnist_sample", **options: Any) -> Dat
     """Reads labelled examples.
 
     Args:
-      source: "mnist_sample", "mnist", "fashion_mnist" or the name of a prepared TFDS set; a .npz or
-        .npy file; a table (.csv, .tsv, .xlsx, .jsonl or .parquet, zipped or not); or a folder of
-        Parquet parts or IDX files.
+      source: "mnist_sample", "mnist", "fashion_mnist", "kmnist", "cifar10", "cifar100" or the name
+        of a prepared TFDS set; a .npz or .npy file; a table (.csv, .tsv, .xlsx, .jsonl or .parquet,
+        zipped or not); or a folder of Parquet parts, of IDX files, or of pictures with a subfolder
+        for each class.
       **options: The fields of `ReadOptions`.
     """
     settings = ReadOptions.parse(options)
@@ -45,7 +46,8 @@ def load_inputs(source: str | os.PathLike[str], **options: Any) -> Inputs:
 
     It takes the arguments of `load`, and ignores labels and options that do not apply. Every row of
     a table is kept, even one whose cells are all empty. A named data set or a folder of IDX files
-    gives its test inputs if it has any.
+    gives its test inputs if it has any. A folder of pictures gives all of them, in the order of
+    their paths.
     """
     settings = ReadOptions.parse(options)
     kind = formats.kind_of(source)
@@ -53,6 +55,8 @@ def load_inputs(source: str | os.PathLike[str], **options: Any) -> Inputs:
     if kind in ("name", "idx"):
         dataset = named.load_named(os.fspath(source), settings) if kind == "name" else load(path)
         return dataset.x if dataset.x_test is None else dataset.x_test
+    if kind == "pictures":
+        return pictures.read_inputs(path)
     if kind == "npy":
         return as_inputs(numpy_files.read_npy(path), str(path))
     if kind == "npz":
@@ -94,6 +98,8 @@ def _read_examples(
         ), roles.Parts()
     if kind == "idx":
         arrays = idx.read_folder(path)
+    elif kind == "pictures":
+        arrays = pictures.read_folder(path)
     elif kind == "npz":
         arrays = numpy_files.read_npz(path, ["x", "y"], ["x_test", "y_test"])
     else:

@@ -1,0 +1,78 @@
+"""How the outputs of a feature map become a model's inputs."""
+
+import dataclasses
+import math
+from typing import Any, Self
+
+import numpy as np
+
+from rpb_jax.data.dataset import check_finite
+from rpb_jax.data.encoding.arrays import ArrayEncoding, is_image_array
+from rpb_jax.data.encoding.restoring import damaged, restored
+from rpb_jax.data.table import Column
+
+# How far a fitted mean or scale may move with the rounding of features, in units of the scale.
+_TOLERANCE = 0.01
+_SMALLEST_SHARE_OF_TYPICAL_SCALE = 0.05
+
+
+class FeatureScaling(ArrayEncoding):
+    """An array's encoding that equals another up to rounding, as features differ by machine."""
+
+    @classmethod
+    def choose(cls, features: np.ndarray, rows: np.ndarray, kind: str, scaling: str) -> Self:
+        """The scaling for the outputs of this kind of feature map, fitted on `rows` if at all."""
+        if scaling == "none" or kind == "hashed_ngrams":
+            return cls.unscaled(features)
+        if is_image_array(features):
+            return cls.pixels(features, 0.5, 0.25)
+        check_finite(features, "features", allow_gaps=True)
+        fitted = cls.fit(features, rows)
+        if kind != "backbone":
+            return fitted
+        # Embeddings have dead entries, whose rounding errors must not be blown up into inputs.
+        least = _SMALLEST_SHARE_OF_TYPICAL_SCALE * np.median(fitted.scale)
+        return dataclasses.replace(fitted, scale=tuple(np.maximum(fitted.scale, least).tolist()))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, FeatureScaling):
+            return NotImplemented
+        if (self.kind, self.shape) != (other.kind, other.shape):
+            return False
+        moved = np.abs(np.subtract((self.mean, self.scale), (other.mean, other.scale)))
+        return bool(np.all(moved <= _TOLERANCE * np.array(self.scale)))
+
+
+@dataclasses.dataclass(frozen=True)
+class _StoredText:
+    name: str
+    scaling: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class TextFeature:
+    """A column of text, by the features that were computed for it."""
+
+    name: str
+    scaling: FeatureScaling
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.scaling.shape)
+
+    def check(self, column: Column) -> None:
+        if column.features is None:
+            raise damaged(f"no feature map serves column {column.name!r}")
+        self.scaling.checked(column.features, f"The features of column {column.name!r}")
+
+    def write(self, column: Column, rows: np.ndarray, out: np.ndarray) -> None:
+        assert column.features is not None
+        out[:] = self.scaling.encode(column.features, rows).reshape(len(rows), self.width)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"kind": "text", "name": self.name, "scaling": self.scaling.to_json()}
+
+    @classmethod
+    def from_json(cls, record: object) -> Self:
+        stored = restored(record, _StoredText)
+        return cls(stored.name, FeatureScaling.from_json(stored.scaling))

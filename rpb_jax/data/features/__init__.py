@@ -1,0 +1,1 @@
+"""Fixed functions in front of the model, computed once for each example."""

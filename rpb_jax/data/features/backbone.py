@@ -1,0 +1,65 @@
+"""A pretrained image or text model of the Hugging Face hub as a feature map."""
+
+import functools
+import os
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rpb_jax.data.features import hub
+from rpb_jax.data.features.feature_map import FeatureMap
+from rpb_jax.data.messages import quote
+from rpb_jax.errors import RpbError
+
+if TYPE_CHECKING:
+    from rpb_jax.data.features.embedding import Embedder
+
+
+class Backbone(FeatureMap):
+    """A pretrained image or text model as a `FeatureMap`. It needs the extra `pretrained`.
+
+    Its files are fetched and hashed at once; PyTorch is imported when it is first called.
+
+    Args:
+      source: A folder, or a NAME or NAME@REVISION on the hub.
+    """
+
+    kind = "backbone"
+    takes_pictures = True
+    n_rechecked = 8
+
+    def __init__(self, source: str | os.PathLike[str]) -> None:
+        if not isinstance(source, str | os.PathLike):
+            raise RpbError(f"--backbone is a model's name or folder, not {quote(source)}.")
+        self._files = hub.find_model(os.fspath(source))
+        super().__init__(self._embed, name=self._files.name)
+
+    def identity(self) -> dict[str, Any]:
+        # Without the name: a copy of the files in a folder is the same backbone.
+        return {"kind": self.kind, "files": self._files.hashes}
+
+    def describe(self) -> dict[str, Any]:
+        return {**super().describe(), "revision": self._files.revision}
+
+    def cache_name(self, probe_outputs: np.ndarray) -> str:
+        # The hashes say what it is, so machines that round differently can share a cache.
+        return self.fingerprint
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A pickled estimator holds no copy of the weights, and finds them again when loaded.
+        source = "@".join(filter(None, (self._files.name, self._files.revision)))
+        return {"source": source}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Backbone.__init__(self, state["source"])
+
+    @functools.cached_property
+    def _embedder(self) -> "Embedder":
+        from rpb_jax.data.features.embedding import Embedder
+
+        return Embedder(self._files)
+
+    def _embed(self, batch: list[Any]) -> np.ndarray:
+        if isinstance(batch[0], str):
+            return self._embedder.texts(batch)
+        return self._embedder.pictures(batch)

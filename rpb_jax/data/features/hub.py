@@ -1,0 +1,136 @@
+"""Finding and hashing the files of a pretrained model, none of which may be code or a pickle."""
+
+import dataclasses
+import hashlib
+import importlib.util
+import json
+import pathlib
+from typing import Any
+
+from rpb_jax.data.messages import quote, refusing
+from rpb_jax.errors import RpbError
+
+# The only files that are downloaded. Stored runs hold their hashes, so the list cannot change.
+_PATTERNS = (
+    "config.json",
+    "model.safetensors",
+    "model-*.safetensors",
+    "model.safetensors.index.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "*.model",
+    "modules.json",
+    "sentence_bert_config.json",
+    "1_Pooling/config.json",
+)
+# These settings make transformers load other weights or libraries, or fetch compiled kernels.
+_REDIRECTING = ("quantization_config", "transformers_weights", "_implementation")
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelFiles:
+    """A model on this machine.
+
+    Attributes:
+      name: Its name on the hub, or the absolute path of the user's folder.
+      revision: The hub's commit; None for a folder.
+      folder: Where the files are.
+      hashes: The SHA-256 of each file, by its name.
+    """
+
+    name: str
+    revision: str | None
+    folder: pathlib.Path
+    hashes: dict[str, str]
+
+    def settings(self, file_name: str) -> Any:
+        """The content of one of its JSON files; an empty dict if it has none of that name."""
+        if file_name not in self.hashes:
+            return {}
+        path = self.folder / file_name
+        with refusing((OSError, ValueError), f"{path} cannot be read", "fetch the model again"):
+            return json.loads(path.read_bytes())
+
+
+def find_model(source: str) -> ModelFiles:
+    """The files in a folder, or those of a hub's NAME or NAME@REVISION, downloaded if need be."""
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        raise RpbError(
+            "A backbone needs PyTorch and transformers: install the extra `pretrained`, with "
+            "`pip install '.[pretrained]'` in rpb_jax's folder."
+        )
+    with refusing((OSError, RuntimeError), f"The backbone {source} cannot be read", "check it"):
+        folder = pathlib.Path(source).expanduser()
+        if source and folder.is_dir():
+            name, revision = str(folder.resolve()), None
+        else:
+            name, _, wanted = source.partition("@")
+            folder = _download(name, wanted or None)
+            revision = folder.name
+        hashes = {}
+        for path in sorted({path for pattern in _PATTERNS for path in folder.glob(pattern)}):
+            with open(path, "rb") as file:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
+            hashes[path.relative_to(folder).as_posix()] = digest
+    files = ModelFiles(name, revision, folder, hashes)
+    _check_plain(files)
+    return files
+
+
+def _download(name: str, revision: str | None) -> pathlib.Path:
+    import huggingface_hub
+
+    problem = f"The backbone {quote(name)} is no folder and cannot be had from the Hugging Face hub"
+    # The hub's client raises exceptions of many kinds.
+    with refusing((Exception,), problem, "check --backbone and the network, or give a folder"):
+        folder = huggingface_hub.snapshot_download(
+            name, revision=revision, allow_patterns=list(_PATTERNS)
+        )
+    return pathlib.Path(folder)
+
+
+def _check_plain(files: ModelFiles) -> None:
+    """Refuses a model that would load anything but its own safetensors into known classes."""
+    config, index = files.settings("config.json"), files.settings("model.safetensors.index.json")
+    if not isinstance(config, dict) or "model_type" not in config:
+        raise RpbError(
+            f"The backbone {files.name} has no config.json with a model_type: give a model in the "
+            "format of transformers, such as facebook/dinov2-small or microsoft/resnet-50. "
+            "Models in timm's format are not read."
+        )
+    shards = index.get("weight_map") if isinstance(index, dict) else None
+    weights = map(str, shards.values()) if isinstance(shards, dict) else ["model.safetensors"]
+    if not all(name.endswith(".safetensors") and name in files.hashes for name in weights):
+        raise RpbError(
+            f"The backbone {files.name} has no complete weights as safetensors, and pickled ones "
+            "are never loaded, as they can run code: convert them, or choose another model."
+        )
+    setting = _redirecting_setting(config)
+    if setting or (files.folder / "adapter_config.json").exists():
+        raise RpbError(
+            f"The backbone {files.name} asks for further code or weights "
+            f"({quote(setting or 'adapter_config.json')}), which are never loaded: save a plain "
+            "copy without that, or choose another model."
+        )
+
+
+def _redirecting_setting(config: dict[str, Any]) -> str | None:
+    for key, value in config.items():
+        if any(word in key for word in _REDIRECTING) and value not in (
+            None,
+            False,
+            "eager",
+            "sdpa",
+        ):
+            if not key.endswith("_autoset"):  # only a note that older releases left behind
+                return key
+        elif isinstance(value, dict) and (found := _redirecting_setting(value)):
+            return found
+    return None

@@ -1,0 +1,158 @@
+"""A run's record of its feature map, by which it finds the map again and tells it from another."""
+
+import dataclasses
+from typing import Annotated, Any, Literal, Self
+
+import msgspec
+import numpy as np
+
+from rpb_jax.data.features import raw
+from rpb_jax.data.features.backbone import Backbone
+from rpb_jax.data.features.built_in import MAX_SIZES, HashedNgrams, Resizing
+from rpb_jax.data.features.computing import compute_features
+from rpb_jax.data.features.feature_map import FeatureMap, nearly_equal
+from rpb_jax.data.messages import warn
+from rpb_jax.errors import RpbError
+
+# A probe's features are stored as at most this many sums. Stored runs rely on the value.
+_SUMS = 251
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """What is stored. A backbone's name and revision only say where to look for its files."""
+
+    kind: Literal["function", "backbone", "resizing", "hashed_ngrams"]
+    fingerprint: str
+    takes: Literal["arrays", "pictures", "texts"]
+    name: str = dataclasses.field(compare=False)
+    probe_sums: tuple[tuple[float, ...], ...] = dataclasses.field(compare=False)
+    version: str | None = None
+    revision: str | None = dataclasses.field(default=None, compare=False)
+    files: dict[str, str] | None = None
+    size: Annotated[int, msgspec.Meta(gt=0)] | None = None
+    input_shape: tuple[Annotated[int, msgspec.Meta(gt=0)], ...] = ()
+    input_dtype: Annotated[str, msgspec.Meta(pattern=r"^(|bool|(u?int|float)\d+)$")] = ""
+
+
+class RecordedMap:
+    """A feature map that is held to its record whenever it is used.
+
+    Args:
+      record: What the run knows about it.
+      feature_map: The map itself. Without it, a backbone or built-in map is made from the record
+        when first needed. A user's function never is: a stored run names no code to import.
+    """
+
+    def __init__(self, record: Record, feature_map: FeatureMap | None = None) -> None:
+        self.record = record
+        self._feature_map = feature_map
+        self._probe_outputs: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, feature_map: FeatureMap, x: raw.Raw) -> Self:
+        """Records a feature map for inputs like `x`, and refuses one that is no fixed function."""
+        record = Record(takes=raw.kind_of(x), probe_sums=(), **feature_map.describe())
+        if isinstance(x, np.ndarray):
+            record = dataclasses.replace(record, input_shape=x.shape[1:], input_dtype=x.dtype.name)
+        probes, outputs = _probed(feature_map, record)
+        feature_map.check_rows_alone(probes, np.arange(len(probes)), outputs)
+        if (outputs == outputs[0]).all() or not np.isfinite(outputs).any():
+            warn(
+                f"The feature map {feature_map.name!r} has the same outputs for all its probe "
+                "inputs, so a change to it may go unnoticed: give it a few typical ones as probe."
+            )
+        sums = tuple(tuple(float(f"{s:.6g}") for s in row) for row in _sums(outputs))
+        recorded = cls(dataclasses.replace(record, probe_sums=sums), feature_map)
+        recorded._probe_outputs = outputs
+        return recorded
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, RecordedMap):
+            return NotImplemented
+        return self.record == other.record and _has_sums(self.record, other.record.probe_sums)
+
+    def __call__(self, x: raw.Raw) -> np.ndarray:
+        """The features of all the examples."""
+        return compute_features(*self._checked(), x)
+
+    def using(self, feature_map: FeatureMap | None) -> "RecordedMap":
+        """The record with the given map, or else its own, which must be the recorded one."""
+        recorded = self if feature_map is None else RecordedMap(self.record, feature_map)
+        recorded._checked()
+        return recorded
+
+    def _checked(self) -> tuple[FeatureMap, np.ndarray]:
+        record = self.record
+        feature_map = self._feature_map = self._feature_map or _from_record(record)
+        # A user's function may read variables that have changed since it was last called.
+        if self._probe_outputs is None or record.kind == "function":
+            if feature_map.fingerprint != record.fingerprint:
+                raise _another(record, _difference(record, feature_map.describe()))
+            outputs = _probed(feature_map, record)[1]
+            if not _has_sums(record, _sums(outputs)):
+                raise _another(record, "it computes other features for the probe inputs")
+            self._probe_outputs = outputs
+        return feature_map, self._probe_outputs
+
+
+def _from_record(record: Record) -> FeatureMap:
+    if record.kind == "function":
+        raise RpbError(
+            f"The run takes the features of a function of yours, {record.name!r}, which it does "
+            "not store: use it from Python, and pass that as feature_map."
+        )
+    if record.kind == "backbone":
+        return Backbone(f"{record.name}@{record.revision}" if record.revision else record.name)
+    if record.size is None or record.size > MAX_SIZES[record.kind]:
+        raise RpbError("The stored feature map has no usable size: restore the run's files.")
+    return Resizing(record.size) if record.kind == "resizing" else HashedNgrams(record.size)
+
+
+def _probed(feature_map: FeatureMap, record: Record) -> tuple[raw.Raw, np.ndarray]:
+    """The probe inputs and their features."""
+    if feature_map.probe is not None:
+        probes = raw.given_probes(feature_map.probe, record.takes)
+        return probes, feature_map(raw.batch_of(probes, range(len(probes))))
+    probes = raw.made_up_probes(record.takes, record.input_shape, record.input_dtype)
+    try:
+        return probes, feature_map(raw.batch_of(probes, range(len(probes))))
+    except RpbError as error:
+        if feature_map.kind != "function":
+            raise
+        raise RpbError(
+            f"{error} These were made-up {record.takes}; if it cannot take such, give it a few "
+            "real ones, as FeatureMap(function, probe=...)."
+        ) from error
+
+
+def _sums(outputs: np.ndarray) -> np.ndarray:
+    """Each row folded into a few sums, so that wide features do not swell the run's files."""
+    rows = outputs.reshape(len(outputs), -1).astype(np.float64)
+    rows = np.nan_to_num(rows, posinf=0, neginf=0)
+    return np.stack([rows[:, i::_SUMS].sum(axis=1) for i in range(min(_SUMS, rows.shape[1]))], 1)
+
+
+def _has_sums(record: Record, sums: Any) -> bool:
+    shapes = [[len(row) for row in rows] for rows in (sums, record.probe_sums)]
+    is_matrix = shapes[0] == shapes[1] and len(set(shapes[0])) == 1
+    return is_matrix and nearly_equal(np.array(sums), np.array(record.probe_sums))
+
+
+def _difference(record: Record, found: dict[str, Any]) -> str:
+    if record.files and "files" in found:
+        changed = sorted(name for name, _ in record.files.items() ^ found["files"].items())
+        if changed:
+            weights = (name for name in changed if name.endswith(".safetensors"))
+            return f"{next(weights, changed[0])} differs in {found['name']}"
+    given, stored = found.get("version"), record.version
+    if found["name"] == record.name and given != stored:
+        return f"its version is {given!r}, not {stored!r}"
+    return f"it is {found['name']!r}"
+
+
+def _another(record: Record, difference: str) -> RpbError:
+    return RpbError(
+        f"This is not the feature map that the run was certified with, {record.name!r} "
+        f"({difference}): supply that one, or train a new run."
+    )

@@ -1,0 +1,117 @@
+"""Pictures as raw inputs. They are decoded only when used, so any number fits in memory."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import os
+import pathlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rpb_jax.data.messages import refusing
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp"),
+    *(".tif", ".tiff", ".ppm", ".pgm", ".pbm"),
+)
+# Pillow reads more, some of it by starting other programs (EPS).
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Pictures:
+    """Pictures of any sizes in a fixed order.
+
+    Attributes:
+      sources: Files or Pillow images, or an array of bytes of shape (n, height, width, channels).
+    """
+
+    sources: "tuple[pathlib.Path | Image, ...] | np.ndarray"
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    def __repr__(self) -> str:
+        return f"<Pictures: {len(self)}>"
+
+    @functools.cached_property
+    def digests(self) -> list[bytes]:
+        """A SHA-256 for each. It is a file's own, as JPEG libraries differ in their pixels."""
+        return [hashlib.sha256(self._content(row)).digest() for row in range(len(self))]
+
+    def open(self, row: int) -> "Image":
+        """One picture, upright and in RGB. Of an animation it is the first frame."""
+        from PIL import Image, ImageOps
+
+        source = self.sources[row]
+        with self._naming(row):
+            if isinstance(source, np.ndarray):
+                return _as_rgb(Image.fromarray(source[..., 0] if source.shape[2] == 1 else source))
+            if not isinstance(source, pathlib.Path):
+                return _as_rgb(ImageOps.exif_transpose(source))
+            with Image.open(source, formats=_FORMATS) as picture:
+                return _as_rgb(ImageOps.exif_transpose(picture))
+
+    def _content(self, row: int) -> bytes:
+        from PIL import Image
+
+        source = self.sources[row]
+        if not isinstance(source, pathlib.Path):
+            picture = self.open(row)
+            return repr(picture.size).encode() + picture.tobytes()
+        # Reading the header names most broken files now, and not after an hour of other work.
+        with self._naming(row), Image.open(source, formats=_FORMATS):
+            return source.read_bytes()
+
+    def _naming(self, row: int) -> contextlib.AbstractContextManager[None]:
+        source = self.sources[row]
+        name = source if isinstance(source, pathlib.Path) else f"at position {row}"
+        # Pillow's decoders raise exceptions of many kinds.
+        return refusing((Exception,), f"The picture {name} cannot be read", "repair or remove it")
+
+
+def as_pictures(x: Any) -> Pictures | None:
+    """A list, vector or pandas column of paths or Pillow images as `Pictures`; otherwise None."""
+    if isinstance(x, Pictures):
+        return x
+    if not (is_list_like(x) and len(x) and all(map(_is_picture, x))):
+        return None
+    is_path = (str, os.PathLike)
+    return Pictures(tuple(pathlib.Path(p).expanduser() if isinstance(p, is_path) else p for p in x))
+
+
+def is_list_like(x: Any) -> bool:
+    """Whether it is a list, or a vector or pandas column that holds strings or other objects."""
+    kind = getattr(getattr(x, "dtype", None), "kind", None)
+    return isinstance(x, list | tuple) or (kind in ("O", "U", "T") and x.ndim == 1)
+
+
+def _is_picture(item: object) -> bool:
+    # As a text, a picture's path would give its label away.
+    if isinstance(item, str):
+        return item.lower().endswith(SUFFIXES)
+    # Whoever holds an image has imported Pillow.
+    image = getattr(sys.modules.get("PIL.Image"), "Image", os.PathLike)
+    return isinstance(item, (os.PathLike, image))
+
+
+def _as_rgb(picture: "Image") -> "Image":
+    """A picture of any mode as a viewer shows it on a white page."""
+    from PIL import Image
+
+    if picture.mode.startswith("I"):  # 16 bits, which `convert` would clip to white
+        picture = Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8))
+    elif picture.mode == "F":
+        values = np.nan_to_num(np.asarray(picture))
+        values = values * 255 if values.max() <= 1 else values
+        picture = Image.fromarray(values.clip(0, 255).round().astype(np.uint8))
+    if picture.has_transparency_data:
+        page = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(page, picture.convert("RGBA"))
+    return picture.convert("RGB")

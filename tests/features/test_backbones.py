@@ -1,0 +1,109 @@
+"""Real pretrained models, which are downloaded from the Hugging Face hub."""
+
+import importlib.util
+import json
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from rpb_jax import data
+from rpb_jax.errors import RpbError
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not all(map(importlib.util.find_spec, ("torch", "transformers"))),
+        reason="needs the extra `pretrained`",
+    ),
+]
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+TEXTS = ["My card has not arrived.", "Where is the card you sent?", "", "I love soup. " * 300]
+
+
+@pytest.fixture(scope="module")
+def minilm():
+    return data.Backbone(MINILM)
+
+
+@pytest.fixture
+def folder(minilm, tmp_path):
+    """A copy of MiniLM's files."""
+    return shutil.copytree(minilm._files.folder, tmp_path / "model")
+
+
+def text_encoder(backbone):
+    dataset = data.from_arrays([f"text {i}" for i in range(20)], np.arange(20) % 2)
+    return data.prepare(dataset, feature_map=backbone).encoder
+
+
+def test_sentences_are_embedded_by_meaning_and_apart_from_their_batch(minilm):
+    features = minilm(TEXTS)
+    np.testing.assert_allclose(np.linalg.norm(features, axis=1), 1, rtol=1e-5)
+    assert features[0] @ features[1] > 0.4 > 0.2 > features[0] @ features[3]
+    np.testing.assert_allclose([minilm([text])[0] for text in TEXTS], features, atol=1e-5)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(minilm))(TEXTS), features)
+
+
+@pytest.mark.parametrize(
+    ("name", "width"), [("facebook/dinov2-small", 768), ("microsoft/resnet-50", 2048)]
+)
+def test_pictures_are_embedded_apart_from_their_batch(name, width, restored):
+    digits = data.load("mnist_sample")
+    x, backbone = digits.x[:4], data.Backbone(name)
+    dataset = data.from_arrays(x, [0, 1, 0, 1])
+    sample = data.prepare(dataset, feature_map=backbone, scaling="none")
+    assert sample.train.input_shape == (width,)
+    together = sample.encoder.encode_inputs(x)
+    alone = restored(sample.encoder).encode_inputs([Image.fromarray(x[2].reshape(28, 28))])
+    np.testing.assert_allclose(alone[0], together[2], atol=1e-3)
+    assert np.abs(together[2] - together[3]).max() > 0.1
+    with pytest.raises(RpbError, match="takes no texts"):
+        backbone(["a cat"])
+
+
+def test_the_run_records_the_revision_and_notices_other_weights(minilm, folder, restored):
+    encoder = restored(text_encoder(minilm))
+    record = encoder.feature_map
+    assert len(record["revision"]) == 40 and len(record["files"]["model.safetensors"]) == 64
+    copied = encoder.with_feature_map(data.Backbone(folder))
+    np.testing.assert_array_equal(copied.encode_inputs(TEXTS[:2]), encoder.encode_inputs(TEXTS[:2]))
+
+    from_folder = restored(text_encoder(data.Backbone(folder)))
+    (folder / "model.safetensors").chmod(0o600)
+    with open(folder / "model.safetensors", "r+b") as file:
+        file.seek(-4, 2)
+        file.write(b"\1\0\0\0")
+    with pytest.raises(RpbError, match=r"model\.safetensors differs"):
+        from_folder.encode_inputs(TEXTS)
+
+
+def test_pickled_weights_are_refused(folder):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(RpbError, match="pickled"):
+        data.Backbone(folder)
+    index = {"weight_map": {"weight": "pytorch_model.bin"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(RpbError, match="pickled"):
+        data.Backbone(folder)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model_type": "own", "auto_map": {"AutoConfig": "own.A", "AutoModel": "own.B"}}, "code"),
+        ({"quantization_config": {"bits": 4}}, "further code or weights"),
+        ({"num_hidden_layers": 7}, "lacks the weights"),
+    ],
+)
+def test_a_model_that_needs_more_than_its_weights_is_refused(folder, settings, message):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").unlink()
+    (folder / "config.json").write_text(json.dumps(config | settings))
+    (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w').close()")
+    with pytest.raises(RpbError, match=message):
+        data.Backbone(folder)(TEXTS[:1])
+    assert not (folder / "ran").exists()
