@@ -1,0 +1,53 @@
+"""Runs `tight` and its rival on every table, for five seeds that no tuning used."""
+
+import functools
+import time
+from typing import Any
+
+from absl import app, flags
+
+import rpb_jax
+from experiments import common
+from experiments.tables import rival, sources
+
+WAYS: dict[str, dict[str, Any]] = {
+    "single": {"preset": "tight", "classifier": "single"},
+    "holdout": {"preset": "tight", "method": "holdout"},
+    "fast": {"preset": "fast"},
+}
+# What the presets spend by default: δ = 0.025 and δ′ = 0.01.
+_DELTA = 0.035
+
+_TABLES = flags.DEFINE_list("tables", list(sources.TABLES), "The tables.")
+_WAYS = flags.DEFINE_list("ways", ["rival", "single", "holdout"], f"rival, {', '.join(WAYS)}.")
+# Tuning used seeds from 100 up.
+_SEEDS = flags.DEFINE_list("seeds", ["0", "1", "2", "3", "4"], "The seeds.")
+
+
+def certified(table: str, seed: int, way: str) -> dict[str, Any]:
+    """One way's bound, and the error of what it certifies on rows that it was not given."""
+    data = sources.divided(table, seed)
+    started = time.process_time()
+    if way == "rival":
+        result = rival.certify(*data, seed, _DELTA)
+    else:
+        run = rpb_jax.train(data, seed=seed, **WAYS[way])
+        result = {
+            "bound": run.certificate.tightest,
+            "test_error": run.certificate.test_error,
+            "first_chunk": run.plan.stages[0].train.stop,
+        }
+    return result | {"rows": len(data[1]), "cpu_seconds": round(time.process_time() - started, 1)}
+
+
+def main(_: list[str]) -> None:
+    results = common.Results("tables/benchmark")
+    for seed in map(int, _SEEDS.value):
+        for table in _TABLES.value:
+            for way in _WAYS.value:
+                compute = functools.partial(certified, table, seed, way)
+                results.entry(f"{table} {way} seed {seed}", compute)
+
+
+if __name__ == "__main__":
+    app.run(main)
