@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from experiments.bound_studies.outcome import FAULT
 from experiments.bound_studies.problems import Problem
 from rpb_jax import bounds
 from rpb_jax.bounds import finite
@@ -61,7 +62,7 @@ def _draw_errors(key: jax.Array, losses: jax.Array, *distributions: jax.Array) -
 
 def _counts(key: jax.Array, losses: jax.Array, posterior: jax.Array, ref: jax.Array) -> jax.Array:
     posterior_errs, reference_errs = _draw_errors(key, losses, posterior, ref)
-    return jnp.bincount(posterior_errs + 2 * reference_errs, length=4)
+    return bounds.excess_counts(posterior_errs, reference_errs)
 
 
 def _squared(empirical: jax.Array, true: jax.Array) -> jax.Array:
@@ -85,6 +86,7 @@ def exact_averages(problem: Problem, key: jax.Array, losses: jax.Array) -> Failu
         "quadratic_bound": bounds.quadratic_bound(risk, **given),
         "lambda_bound": bounds.lambda_bound(risk, **given, lam=0.5),
         "catoni_bound": bounds.catoni_bound(risk, **given, c=1.0),
+        "betting_bound": bounds.betting_bound(n * jnp.stack([1 - risk, risk], -1), [0, 1], **given),
         "empirical_bernstein_bound": bounds.empirical_bernstein_bound(
             risk, posteriors @ losses.var(-1, ddof=1), **given
         ),
@@ -130,6 +132,17 @@ def sampled_averages(problem: Problem, key: jax.Array, losses: jax.Array) -> Fai
         "sampled_split_kl_bound": _above(
             truth, bounds.sampled_split_kl_bound(key, loss_fn, losses.T, problem.support, **given)
         ),
+        "betting_bound, on an excess from draws": _above(
+            truth - GAMMA * prior @ problem.risks,
+            bounds.betting_bound(
+                counts,
+                [0, 1, -GAMMA, 1 - GAMMA],
+                kl=given["kl"],
+                n=n,
+                delta=DELTA + DELTA_MC,
+                draws=1,
+            ),
+        ),
         "bernstein_excess_bound": _above(
             truth - GAMMA * prior @ problem.risks,
             bounds.bernstein_excess_bound(counts, gamma=GAMMA, n=n, **given),
@@ -170,15 +183,14 @@ def sampled_recursion(problem: Problem, key: jax.Array, losses: jax.Array) -> Fa
         _counts(jax.random.fold_in(key, stage), losses[:, start:], chain[stage + 1], chain[stage])
         for stage, start in enumerate(starts)
     ]
-    bound = bounds.recursive_bound(
-        counts,
-        kl=finite.kl_divergence(chain[1:], chain[:-1]),
-        n=[losses.shape[1] - start for start in starts],
-        gamma=GAMMA,
-        delta=DELTA,
-        delta_mc=DELTA_MC,
-    )
-    return {"recursive_bound": _above(chain[1:] @ problem.risks, bound)}
+    given: dict[str, Any] = {"delta": DELTA, "delta_mc": DELTA_MC}
+    given["kl"] = finite.kl_divergence(chain[1:], chain[:-1])
+    given["n"] = [losses.shape[1] - start for start in starts]
+    truth = chain[1:] @ problem.risks
+    return {
+        "recursive_bound": _above(truth, bounds.recursive_bound(counts, gamma=GAMMA, **given)),
+        "tightest_bound": _above(truth, bounds.tightest_bound(counts, **given)),
+    }
 
 
 def _shared_draws_fail(problem: Problem, key: jax.Array, losses: jax.Array, m: int) -> jax.Array:
@@ -198,7 +210,9 @@ def shared_draws(problem: Problem, key: jax.Array, losses: jax.Array) -> Failure
 def miscounted_draws(problem: Problem, key: jax.Array, losses: jax.Array) -> Failures:
     """Planted fault: each shared draw is counted once for every example."""
     m = _SHARED_DRAWS * losses.shape[1]
-    return {"shared draws counted as independent": _shared_draws_fail(problem, key, losses, m)}
+    return {
+        FAULT + "shared draws counted as independent": _shared_draws_fail(problem, key, losses, m)
+    }
 
 
 def dropped_kl(problem: Problem, key: jax.Array, losses: jax.Array) -> Failures:
@@ -207,7 +221,7 @@ def dropped_kl(problem: Problem, key: jax.Array, losses: jax.Array) -> Failures:
     posterior = _adversary(problem, losses)
     risk = finite.empirical_risk(losses, posterior)
     bound = bounds.pac_bayes_kl_bound(risk, kl=0.0, n=losses.shape[1], delta=DELTA)
-    return {"dropped KL term": _above(posterior @ problem.risks, bound)}
+    return {FAULT + "dropped KL term": _above(posterior @ problem.risks, bound)}
 
 
 def leaked_prior(problem: Problem, key: jax.Array, losses: jax.Array) -> Failures:
@@ -215,7 +229,9 @@ def leaked_prior(problem: Problem, key: jax.Array, losses: jax.Array) -> Failure
     del key
     leaked = _adversary(problem, losses[:, -problem.chunks[-1] :])
     posteriors = jnp.stack([leaked] * len(problem.chunks))
-    return {"prior that saw the evaluation data": _recursion_fails(problem, losses, posteriors)}
+    return {
+        FAULT + "prior that saw the evaluation data": _recursion_fails(problem, losses, posteriors)
+    }
 
 
 # Each check, with the probability of failure that its bounds allow.

@@ -4,6 +4,7 @@ Exits with status 1 if a bound fails more often than its δ allows, or a planted
 """
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
@@ -13,29 +14,13 @@ import numpy as np
 from absl import app, flags
 from scipy import stats
 
-from experiments.bound_studies import checks, output, problems
+from experiments.bound_studies import checks, claims, output, problems, worst_cases
+from experiments.bound_studies.outcome import FAULT, Outcome
 from rpb_jax import bounds
 
 Side = Literal["upper", "lower", "both"]
 
 _SAMPLES = flags.DEFINE_integer("samples", 1000, "Samples of each simulated problem.", 1)
-
-
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    """How often a bound failed. `samples` is None where all samples were enumerated."""
-
-    rate: float
-    allowed: float
-    samples: int | None = None
-
-    @property
-    def is_caught(self) -> bool:
-        """Whether the rate is above what is allowed, by more than chance explains at 0.1%."""
-        if self.samples is None:
-            return self.rate > self.allowed
-        failures = round(self.rate * self.samples)
-        return bool(stats.binom.sf(failures - 1, self.samples, self.allowed) < 1e-3)
 
 
 def measure(
@@ -72,19 +57,16 @@ def _worst(bound: np.ndarray, side: Side, truths: np.ndarray, chances: np.ndarra
 def single_classifier(n: int, sides: Sequence[Side]) -> dict[str, Outcome]:
     """Bounds on one mean: exact failure probabilities at the worst of many distributions."""
     errors = np.arange(n + 1)
-    coins: dict[str, Side] = {f"kl_bound, {side}": side for side in sides}
-    coins["binomial_tail_bound"] = "upper"
     outcomes = {}
-    for name, side in coins.items():
-        if name == "binomial_tail_bound":
-            bound = np.asarray(bounds.binomial_tail_bound(errors, n=n, delta=checks.DELTA), float)
-        else:
-            bound = np.asarray(
-                bounds.kl_bound(errors / n, n=n, delta=checks.DELTA, side=side), float
-            )
+    for name, side in itertools.product(("kl_bound", "binomial_tail_bound"), sides):
+        observed = errors / n if name == "kl_bound" else errors
+        bound = getattr(bounds, name)(observed, n=n, delta=checks.DELTA, side=side)
+        bound = np.asarray(bound, float)
         # Failure is likeliest for a true risk just beyond one of the possible bounds.
         risks = np.append(bound - 1e-12, bound + 1e-12).clip(0, 1)
-        outcomes[name] = _worst(bound, side, risks, stats.binom.pmf(errors, n, risks[:, None]))
+        outcomes[f"{name}, {side}"] = _worst(
+            bound, side, risks, stats.binom.pmf(errors, n, risks[:, None])
+        )
 
     support, counts = np.array([-1.0, 0.0, 1.0]), problems.all_counts(n, 3)
     values = np.stack([np.repeat(support, row) for row in counts])
@@ -93,6 +75,8 @@ def single_classifier(n: int, sides: Sequence[Side]) -> dict[str, Outcome]:
     for side in sides:
         bound = np.asarray(bounds.split_kl_bound(values, support, delta=checks.DELTA, side=side))
         outcomes[f"split_kl_bound, {side}"] = _worst(bound, side, laws @ support, chances)
+    bound = np.asarray(bounds.betting_bound(counts, support, kl=0, n=n, delta=checks.DELTA))
+    outcomes["betting_bound"] = _worst(bound, "upper", laws @ support, chances)
     return outcomes
 
 
@@ -107,7 +91,7 @@ def graded_problem(samples: int) -> problems.Problem:
 
 
 def run(samples: int) -> dict[str, dict[str, Outcome]]:
-    """The outcomes for each problem, and under "planted faults" those that must be caught."""
+    """The outcomes for each problem, the planted faults among them."""
     noise, graded = noise_problem(samples), graded_problem(samples)
     halves = problems.independent(2, np.linspace(0, 0.5, 128), (100, 100), samples, halves=0.8)
     faults = dict(checks.FAULTY)
@@ -122,10 +106,11 @@ def run(samples: int) -> dict[str, dict[str, Outcome]]:
                 for check in (checks.exact_averages, checks.exact_recursion)
             },
         ),
-        "noise": measure(noise, checks.VALID),
-        "graded": measure(graded, checks.VALID),
+        "noise": measure(noise, checks.VALID | faults),
+        "graded": measure(graded, checks.VALID | miscounted),
         "halves": measure(halves, checks.VALID),
-        "planted faults": measure(noise, faults) | measure(graded, miscounted),
+        "worst cases": worst_cases.run(),
+        "claims": claims.run(max(samples // 3, 1)),
     }
 
 
@@ -136,9 +121,9 @@ def main(argv: Sequence[str]) -> int:
     for problem, outcomes in run(_SAMPLES.value).items():
         for name, outcome in outcomes.items():
             results[f"{problem}: {name}"] = dataclasses.asdict(outcome)
-            surprises += outcome.is_caught != (problem == "planted faults")
+            surprises += outcome.is_caught != name.startswith(FAULT)
             verdict = "INVALID" if outcome.is_caught else "ok"
-            print(f"{problem:15} {name:37} {outcome.rate:9.3g} of {outcome.allowed:.2f}  {verdict}")
+            print(f"{problem:15} {name:60} {outcome.rate:9.3g} of {outcome.allowed:.2f}  {verdict}")
     output.save("validity", results)
     return int(surprises > 0)
 

@@ -152,8 +152,8 @@ def betting_bound(
     costs, bearable = _costs(counts, values, bets, k)
     placed = bearable & (weights > 0)
     discounts = -jnp.log(jnp.where(placed, weights, 1) / jnp.maximum(total_weight, 1)[..., None])
-    charged = (discounts + surprise[..., None], kl[..., None], costs)
-    debts = round_up(sum(charged), sum(map(jnp.abs, charged)))
+    fixed, ratio = discounts + surprise[..., None], kl[..., None]
+    debts = round_up(fixed + ratio + costs, fixed + jnp.abs(ratio) + jnp.abs(costs))
     # No wealth ever pays this debt. Unlike infinity, it keeps gradients finite.
     unpayable = float(jnp.finfo(n.dtype).max) ** 0.75
     debts = jnp.where(placed & (debts < unpayable), debts, unpayable)

@@ -75,7 +75,7 @@ def certify(plan: Plan, evidence: Evidence) -> Certificate:
         alarms=tuple(_alarms(stages, evidence)),
         classes=asked.classes,
         confusion=confusion,
-        baseline=confusion and claims.baseline_of(confusion, asked.classes),
+        baseline=claims.baseline_of(confusion, asked.classes) if confusion else None,
         unit=evidence.unit,
     )
 

@@ -22,7 +22,7 @@ from rpb_jax.errors import RpbError
 
 Key = TypeVar("Key", bound=Hashable)
 
-_BLOCK = 32
+_BLOCK = 8
 # With a sample of this size, one of the kernel's two steps adds nothing.
 _ENDLESS = 1e40
 # These programs run for a millisecond, so compiling them is all the cost. This cuts it fivefold.

@@ -31,7 +31,7 @@ def parts_of_bounds(certificate: Certificate) -> dict[int, dict[str, list[float]
         )
         for t, stage in enumerate(certificate.stages, 1)
     ]
-    sums = {}
+    sums: dict[int, dict[str, list[float]]] = {}
     partial = zip(
         *map(stage_bounds, (list(map(_sampling_alone, without_kl)), without_kl)), strict=True
     )

@@ -98,7 +98,9 @@ class StageTerms:
             common |= {"gamma": self.gamma, "delta": share.delta, "delta_mc": share.delta_mc}
             return Request(bounds.bernstein_excess_bound, {"counts": counts, **common})
         pairs = list(zip(counts, map(Fraction, excess_values(self.gamma)), strict=True))
-        mean, moment = (-round_down(-sum(c * f**p for c, f in pairs) / self.n) for p in (1, 2))
+        mean, moment = (
+            -round_down(-Fraction(sum(c * f**p for c, f in pairs), self.n)) for p in (1, 2)
+        )
         moments = {"empirical_risk": mean, "second_moment": moment, "delta": share.total}
         return Request(bounds.unexpected_bernstein_bound, moments | common)
 

@@ -9,12 +9,15 @@ import pytest
 
 from experiments.bound_studies import (
     checks,
+    claims,
     localized_prior,
     problems,
     two_classifiers,
     validity,
     variance,
+    worst_cases,
 )
+from experiments.bound_studies.outcome import FAULT
 
 RESULTS = pathlib.Path(__file__).parents[2] / "experiments/results/bound_studies"
 
@@ -31,14 +34,16 @@ def stored(name):
     return json.loads((RESULTS / f"{name}.json").read_bytes())
 
 
+@pytest.mark.slow
 def test_bounds_survive_the_overfitting_that_exposes_the_planted_faults():
     chosen = checks.exact_averages, checks.exact_recursion, checks.dropped_kl, checks.leaked_prior
     outcomes = validity.measure(validity.noise_problem(40), dict.fromkeys(chosen, checks.DELTA))
     exceeded = {name for name, outcome in outcomes.items() if outcome.rate > outcome.allowed}
-    assert exceeded == {"dropped KL term", "prior that saw the evaluation data"}
+    assert exceeded == {FAULT + "dropped KL term", FAULT + "prior that saw the evaluation data"}
     assert all(outcomes[name].is_caught for name in exceeded)
 
 
+@pytest.mark.slow
 def test_shared_draws_are_caught_only_when_counted_as_independent():
     both = dict.fromkeys(
         [checks.shared_draws, checks.miscounted_draws], checks.DELTA + checks.DELTA_MC
@@ -47,10 +52,39 @@ def test_shared_draws_are_caught_only_when_counted_as_independent():
     assert honest.rate <= honest.allowed and miscounted.is_caught
 
 
+@pytest.mark.slow
 def test_exact_failure_probabilities_reach_delta_and_do_not_pass_it():
     outcomes = validity.single_classifier(12, ["upper"])
     assert not any(outcome.is_caught for outcome in outcomes.values())
-    assert outcomes["binomial_tail_bound"].rate > 0.999 * checks.DELTA
+    assert outcomes["binomial_tail_bound, upper"].rate > 0.999 * checks.DELTA
+
+
+def assert_only_faults_fail(outcomes):
+    assert any(name.startswith(FAULT) for name in outcomes)
+    for name, outcome in outcomes.items():
+        is_fault = name.startswith(FAULT)
+        assert outcome.is_caught if is_fault else outcome.rate <= outcome.allowed, name
+
+
+def test_the_worst_posterior_brings_a_drawn_network_to_delta_and_each_fault_beyond():
+    outcomes = worst_cases.drawn_network(n=8, steps=8)
+    assert_only_faults_fail(outcomes)
+    assert outcomes["single network, betting"].rate > 0.9 * worst_cases.DELTA
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["best_of_draws", "pilot", "sampled_posterior", "all_dates"])
+def test_exact_failure_probabilities_are_the_stored_ones_and_only_faults_pass_delta(name):
+    outcomes = getattr(worst_cases, name)()
+    assert_only_faults_fail(outcomes)
+    for title, outcome in outcomes.items():
+        rate = stored("validity")[f"worst cases: {title}"]["rate"]
+        assert outcome.rate == pytest.approx(rate, rel=0.02)
+
+
+@pytest.mark.slow
+def test_claims_hold_together_and_miscounted_shares_and_groups_are_caught():
+    assert_only_faults_fail(claims.run(40))
 
 
 def test_enumeration_lists_every_sample_with_its_probability():
@@ -59,6 +93,7 @@ def test_enumeration_lists_every_sample_with_its_probability():
     np.testing.assert_allclose(means, problem.risks)
 
 
+@pytest.mark.slow
 def test_bounds_in_expectation_are_above_the_exact_regret():
     results = two_classifiers.run()
     for sweep in "by_n", "by_gap":
@@ -68,6 +103,7 @@ def test_bounds_in_expectation_are_above_the_exact_regret():
     two_classifiers.plot(results)
 
 
+@pytest.mark.slow
 def test_variance_study_reproduces_its_stored_results():
     results = variance.run()
     for title in variance.PANELS:
@@ -77,6 +113,7 @@ def test_variance_study_reproduces_its_stored_results():
 
 
 @pytest.mark.parametrize("problem", [localized_prior.thresholds, localized_prior.needle])
+@pytest.mark.slow
 def test_localized_study_gives_a_certificate_for_every_stored_curve(problem):
     shapes = jax.eval_shape(
         lambda key: localized_prior.certificates(problem(key, 128)), jax.random.key(0)
