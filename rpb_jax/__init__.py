@@ -1,7 +1,8 @@
 """Train a classifier and certify its true error with Recursive PAC-Bayes.
 
 The public names are those in `__all__` here and in the `__all__` of `bounds`, `certificates`,
-`networks`, `training`, `data` and `streams`. Each is imported when it is first used, so that
+`networks`, `posteriors`, `presets`, `training`, `data` and `streams`.
+Each is imported when it is first used, so that
 `import rpb_jax.bounds` and `rpb --help` do not wait for Flax.
 """
 
@@ -9,36 +10,39 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rpb_jax import bounds, certificates, data, networks, streams, training
+    from rpb_jax import bounds, certificates, data, networks, posteriors, presets, streams, training
+    from rpb_jax.api import train
     from rpb_jax.certificates import Certificate, certify
+    from rpb_jax.engine.config import RunConfig
+    from rpb_jax.engine.fitting import fit
+    from rpb_jax.engine.journal import Progress
+    from rpb_jax.engine.measuring import measure
+    from rpb_jax.engine.provenance import Posteriors
     from rpb_jax.errors import RpbError, RpbWarning
     from rpb_jax.networks import Model
     from rpb_jax.reports.page import report
-    from rpb_jax.runs.fitting import Posteriors, fit
-    from rpb_jax.runs.journal import Progress
-    from rpb_jax.runs.measuring import measure
-    from rpb_jax.runs.pipeline import train
-    from rpb_jax.runs.run import Run, load_run
-    from rpb_jax.runs.verification import verify
+    from rpb_jax.run import Run, load_run
     from rpb_jax.training import Loss, Recipe
+    from rpb_jax.verification import verify
 
 _HOMES = {
     "Certificate": "certificates",
     "Loss": "training",
     "Model": "networks",
-    "Posteriors": "runs.fitting",
-    "Progress": "runs.journal",
+    "Posteriors": "engine.provenance",
+    "Progress": "engine.journal",
     "Recipe": "training",
     "RpbError": "errors",
     "RpbWarning": "errors",
-    "Run": "runs.run",
+    "Run": "run",
+    "RunConfig": "engine.config",
     "certify": "certificates",
-    "fit": "runs.fitting",
-    "load_run": "runs.run",
-    "measure": "runs.measuring",
+    "fit": "engine.fitting",
+    "load_run": "run",
+    "measure": "engine.measuring",
     "report": "reports.page",
-    "train": "runs.pipeline",
-    "verify": "runs.verification",
+    "train": "api",
+    "verify": "verification",
 }
 
 __all__ = [
@@ -51,6 +55,7 @@ __all__ = [
     "RpbError",
     "RpbWarning",
     "Run",
+    "RunConfig",
     "bounds",
     "certificates",
     "certify",
@@ -59,6 +64,8 @@ __all__ = [
     "load_run",
     "measure",
     "networks",
+    "posteriors",
+    "presets",
     "report",
     "streams",
     "train",

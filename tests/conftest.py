@@ -12,6 +12,7 @@ os.environ["NO_GCE_CHECK"] = "true"
 # Compiling is most of the suite's time, and many tests compile the same programs.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(ROOT / ".jax_cache"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+os.environ.setdefault("RPB_CACHE_DIR", str(ROOT / ".jax_cache" / "features"))
 
 
 @pytest.fixture(scope="session")
@@ -39,3 +40,19 @@ def finished_run(tmp_path_factory, data_file):
 @pytest.fixture
 def run_copy(finished_run, tmp_path):
     return shutil.copytree(finished_run, tmp_path / "copy")
+
+
+@pytest.fixture
+def compilations():
+    """The names of the programs that JAX has compiled since the test began."""
+    import jax
+
+    names = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            names.append(details["fun_name"])
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -62,8 +62,8 @@ def killed_at_write(name, *, times=1, signal="SIGKILL", after=False):
     """A prelude: the process signals itself when a file of this name is about to be in place."""
     return f"""
 import os, signal
-from rpb_jax.runs import directory
-directory.CHECKPOINT_SECONDS = 0
+from rpb_jax.store import run_directory
+run_directory.CHECKPOINT_SECONDS = 0
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts deaf to it.
 replace, left = os.replace, [{times}]
 def replace_or_die(source, target):

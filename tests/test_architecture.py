@@ -12,6 +12,8 @@ from tests.helpers import ROOT
 # A layer imports only from those before it.
 LAYERS = [
     "errors",
+    "arguments",
+    "files",
     "bounds",
     "certificates",
     "backend",
@@ -19,7 +21,12 @@ LAYERS = [
     "networks",
     "training",
     "data",
-    "runs",
+    "engine",
+    "presets",
+    "store",
+    "run",
+    "api",
+    "verification",
     "streams",
     "reports",
     "cli",
@@ -35,12 +42,11 @@ def imports(path):
 
 
 def test_imports_point_one_way():
-    for index, layer in enumerate(LAYERS[1:], 1):
-        paths = list((ROOT / "rpb_jax" / layer).glob("*.py"))
-        assert paths
-        for path in paths:
-            used = {name.split(".")[1] for name in imports(path) if name.startswith("rpb_jax.")}
-            assert used <= set(LAYERS[: index + 1]), path
+    package = ROOT / "rpb_jax"
+    for path in set(package.rglob("*.py")) - set(package.glob("__*.py")):
+        layer = path.relative_to(package).parts[0].removesuffix(".py")
+        used = {name.split(".")[1] for name in imports(path) if name.startswith("rpb_jax.")}
+        assert used <= set(LAYERS[: LAYERS.index(layer) + 1]), path
 
 
 def test_experiments_use_the_public_api_alone():

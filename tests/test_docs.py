@@ -4,20 +4,13 @@ import re
 import sys
 
 import pytest
-from absl import flags
 
 from experiments import doc_tables
 from experiments.benchmark import cost
-from rpb_jax.cli.main import COMMANDS
+from rpb_jax.cli.main import COMMANDS, flags_of
 from tests import manual, stand_ins
 from tests.helpers import ROOT, rpb
 from tests.manual import PAGES
-
-
-def defined_flags(name):
-    values = flags.FlagValues()
-    COMMANDS[name].define_flags(values)
-    return values
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -68,7 +61,7 @@ def test_links_lead_somewhere():
 def test_every_flag_is_in_the_manual():
     text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
     for command in COMMANDS:
-        for name in defined_flags(command):
+        for name in flags_of(command):
             assert re.search(rf"--{name}\b", text), name
 
 

@@ -1,7 +1,9 @@
 """Picks the command, parses its flags, and turns a refusal into one line and an exit status."""
 
+import importlib
 import os
 import pathlib
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -9,44 +11,62 @@ from typing import Any
 
 from absl import flags
 
-from rpb_jax.cli import predict, report, train, update, verify
+from rpb_jax.cli import terminal
 from rpb_jax.errors import RpbError
 
-COMMANDS: dict[str, Any] = {
-    "train": train,
-    "verify": verify,
-    "predict": predict,
-    "update": update,
-    "report": report,
-}
+# Each is a module of this package, with `define_flags` and `run`.
+COMMANDS = ("train", "verify", "predict", "update", "report")
 _HELP = {"-h", "--help", "-help", "help"}
-_REFUSED, _MISUSED, _INTERRUPTED = 1, 2, 130
+_REFUSED, _MISUSED = 1, 2
 
 
 def run() -> None:
     """The entry point of `rpb`."""
+    terminal.stop_at_once_on_ctrl_c()
+    terminal.guard_streams()
     _cache_compilations()
-    for stream in (sys.stdout, sys.stderr):
-        # A user's label or a Greek letter must not end a run on a terminal that lacks it.
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    try:
-        sys.exit(main(sys.argv[1:]))
-    except BrokenPipeError:
-        # The reader, such as `head`, has gone; the flush at exit would fail once more.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(_REFUSED)
+    sys.exit(main(sys.argv[1:]))
 
 
 def main(arguments: Sequence[str]) -> int:
     """Runs one command and returns its exit status."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            status = _run_command(arguments)
+        sys.stdout.flush()
+    except RpbError as error:
+        # A reader such as `head` has gone on purpose, and needs no message.
+        is_quiet = isinstance(error.__cause__, BrokenPipeError)
+        return (
+            _REFUSED
+            if is_quiet and isinstance(error, terminal.OutputLostError)
+            else _fail(str(error), _REFUSED)
+        )
+    except KeyboardInterrupt:
+        return _fail(terminal.INTERRUPTED_MESSAGE, terminal.INTERRUPTED)
+    except SystemExit as stop:
+        if stop.code != 128 + signal.SIGTERM:
+            raise
+        return _fail("terminated: the same command goes on from here", 128 + signal.SIGTERM)
+    return status
+
+
+def flags_of(name: str) -> flags.FlagValues:
+    """A command's flags, not yet parsed."""
+    values = flags.FlagValues()
+    _command(name).define_flags(values)
+    return values
+
+
+def _run_command(arguments: Sequence[str]) -> int:
     if not arguments or arguments[0] in _HELP:
         print(_overview())
         return 0 if arguments else _MISUSED
     name, *rest = arguments
     if name not in COMMANDS:
         return _fail(f"there is no command {name!r}: choose from {', '.join(COMMANDS)}", _MISUSED)
-    command, values = COMMANDS[name], flags.FlagValues()
-    command.define_flags(values)
+    values = flags_of(name)
     if _HELP.intersection(rest) - {"help"}:
         print(_help(name, values))
         return 0
@@ -55,29 +75,26 @@ def main(arguments: Sequence[str]) -> int:
             raise flags.Error(f"unexpected argument {extra[0]!r}: flags look like --name=value")
     except flags.Error as error:
         return _fail(f"{error} (see `rpb {name} --help`)", _MISUSED)
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
-            command.run(values)
-    except RpbError as error:
-        return _fail(str(error), _REFUSED)
-    except KeyboardInterrupt:
-        return _fail("interrupted: the same command goes on from here", _INTERRUPTED)
+    _command(name).run(values)
     return 0
 
 
-def _summary(command: Any) -> str:
-    return command.__doc__.splitlines()[0]
+def _command(name: str) -> Any:
+    return importlib.import_module(f"rpb_jax.cli.{name}")
+
+
+def _summary(name: str) -> str:
+    return _command(name).__doc__.splitlines()[0]
 
 
 def _overview() -> str:
-    lines = [f"  rpb {name:<8} {_summary(command)}" for name, command in COMMANDS.items()]
+    lines = [f"  rpb {name:<8} {_summary(name)}" for name in COMMANDS]
     head = "Train a classifier and certify its true error with Recursive PAC-Bayes."
     return "\n".join([head, "", *lines, "", "`rpb COMMAND --help` lists a command's flags."])
 
 
 def _help(name: str, values: flags.FlagValues) -> str:
-    lines = [f"rpb {name}: {_summary(COMMANDS[name])}", ""]
+    lines = [f"rpb {name}: {_summary(name)}", ""]
     for flag in (values[flag_name] for flag_name in values):
         default = "" if flag.default in (None, False) else f" Default: {flag.default}."
         text = flags.text_wrap(flag.help + default, 100, indent=" " * 6)

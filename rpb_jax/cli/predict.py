@@ -41,7 +41,7 @@ def run(values: flags.FlagValues) -> None:
         values.output, id_columns, with_classes=values.class_names, overwrite=values.overwrite
     )
     load = rpb_jax.streams.load if is_stream(values.workdir) else rpb_jax.load_run
-    run = load(values.workdir, common_flags.named_model(values))
+    run = load(values.workdir, values.model)
     encoder = run.encoder
     if encoder is None:
         raise RpbError("the stream has had no batch yet: run `rpb update` first")

@@ -1,59 +1,60 @@
-"""A progress line with the time left."""
+"""Progress on standard error: a bar on a terminal, and a line now and then in a log."""
 
+import io
 import sys
 import time
 from typing import TYPE_CHECKING
 
+from tqdm import tqdm
+
 if TYPE_CHECKING:
-    from rpb_jax.runs.journal import Progress
+    from rpb_jax.engine.journal import Progress
 
 _SECONDS_BETWEEN_LOG_LINES = 30
+_LINE = "{desc}: {percentage:.0f}% of the run, about {remaining} left"
 
 
-class ProgressLine:
-    """Rewrites one line on a terminal; elsewhere adds a line for each activity and now and then."""
+class ProgressBar:
+    """A listener for `train`. `seconds` has the time spent in each phase."""
 
     def __init__(self) -> None:
         self._started = self._last_call = self._last_line = time.monotonic()
-        self._first: tuple[float, float] | None = None
-        self._activity = ""
+        self._bar: tqdm | None = None
         self.seconds: dict[str, float] = {}
 
     def __call__(self, progress: "Progress") -> None:
-        now = time.monotonic()
-        phase = progress.activity.split()[0]
+        now, phase = time.monotonic(), progress.activity.split()[0]
         self.seconds[phase] = self.seconds.get(phase, 0) + now - self._last_call
         self._last_call = now
-        # The pace is taken from the first report on: before it lie loading and compiling.
-        since, done_before = self._first = self._first or (now, progress.done)
-        line = f"{progress.activity}: {progress.done / progress.total:.0%} of the run"
-        if now - since > 1 and progress.done > done_before:
-            left = (progress.total - progress.done) * (now - since) / (progress.done - done_before)
-            line += f", about {duration(left)} left"
+        if self._bar is None:
+            # The pace is taken from the first report on: before it lie loading and compiling.
+            self._bar = tqdm(
+                total=progress.total,
+                initial=progress.done,
+                file=sys.stderr if sys.stderr.isatty() else io.StringIO(),
+                bar_format=_LINE + " |{bar}|" * sys.stderr.isatty(),
+                smoothing=0,
+                leave=False,
+            )
+        is_new = progress.activity != self._bar.desc
+        self._bar.set_description_str(progress.activity, refresh=False)
+        self._bar.n = min(progress.done, progress.total)
         if sys.stderr.isatty():
-            print(f"{line}\x1b[K", end="\r", file=sys.stderr, flush=True)
-        elif (
-            progress.activity != self._activity
-            or now - self._last_line > _SECONDS_BETWEEN_LOG_LINES
-        ):
-            print(line, file=sys.stderr, flush=True)
-            self._activity, self._last_line = progress.activity, now
+            self._bar.refresh()
+        elif is_new or now - self._last_line > _SECONDS_BETWEEN_LOG_LINES:
+            print(str(self._bar).removesuffix(", about ? left"), file=sys.stderr, flush=True)
+            self._last_line = now
 
-    def __enter__(self) -> "ProgressLine":
+    def __enter__(self) -> "ProgressBar":
         return self
 
     def __exit__(self, *_: object) -> None:
-        if sys.stderr.isatty():
-            print("\x1b[K", end="", file=sys.stderr, flush=True)
+        if self._bar is not None:
+            self._bar.close()
 
     def summary(self) -> str:
         """How long the run took, and its phases."""
-        phases = ", ".join(f"{phase} {duration(spent)}" for phase, spent in self.seconds.items())
-        return f"Took {duration(time.monotonic() - self._started)} ({phases})."
-
-
-def duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    if minutes >= 60:
-        return f"{minutes // 60} h {minutes % 60} min"
-    return f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
+        phases = (f"{phase} {tqdm.format_interval(spent)}" for phase, spent in self.seconds.items())
+        return (
+            f"Took {tqdm.format_interval(time.monotonic() - self._started)} ({', '.join(phases)})."
+        )

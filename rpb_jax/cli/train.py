@@ -6,80 +6,54 @@ from typing import Any
 from absl import flags
 
 from rpb_jax.cli import common_flags
-from rpb_jax.cli.progress import ProgressLine
-from rpb_jax.errors import RpbError
+from rpb_jax.cli.common_flags import LIST, NUMBER, SWITCH, TEXT, WHOLE
+from rpb_jax.cli.progress import ProgressBar
+
+_OWN: common_flags.Definitions = {
+    "metrics": (LIST, "Claims: error, recall, precision, false_positive_rate, balanced_error."),
+    "method": (TEXT, "recursive (the default), uninformed, informed, informed_excess or holdout."),
+    "stages": (WHOLE, "The number of stages T."),
+    "split": (TEXT, "geometric, uniform, or sizes or fractions with commas."),
+    "gamma": (TEXT, "The weight of the previous stage, in [0, 1]; or one for each."),
+    "shares": (TEXT, "Each stage's weight in delta and delta_mc, with commas."),
+    "reference_share": (NUMBER, "The part of a stage's share for a test-set bound on the last."),
+    "prior_grid": (SWITCH, "Choose the first prior's variance from a grid."),
+    "cluster": (TEXT, "slurm, tpu or gke_tpu: asks it for the next three flags."),
+    "coordinator": (TEXT, "HOST:PORT of process 0, to run on several hosts."),
+    "num_processes": (WHOLE, "The number of processes."),
+    "process_id": (WHOLE, "This process's number, from 0."),
+}
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    string, integer = flags.DEFINE_string, flags.DEFINE_integer
     common_flags.define_workdir(values)
     sources = "mnist_sample, mnist, fashion_mnist, another TFDS name, or a file."
     common_flags.define_data(values, "mnist_sample", sources)
-    string(
-        "method",
-        None,
-        "recursive (the default), uninformed, informed, informed_excess or holdout.",
-        values,
-    )
-    integer("stages", None, "The number of stages T.", flag_values=values)
-    string("split", None, "geometric, uniform, or sizes or fractions with commas.", values)
-    string("gamma", None, "The weight of the previous stage, in [0, 1]; or one for each.", values)
-    string("shares", None, "Each stage's weight in delta and delta_mc, with commas.", values)
-    paying = "The fraction of a stage's share that pays for a test-set bound on its reference."
-    flags.DEFINE_float("reference_share", None, paying, flag_values=values)
-    string("inequality", None, "What bounds the excess loss: split_kl or bernstein.", values)
-    flags.DEFINE_bool("prior_grid", False, "Choose the first prior's variance from a grid.", values)
-    common_flags.define_training(values)
-    string("coordinator", None, "HOST:PORT of process 0, to run on several hosts.", values)
-    integer("num_processes", None, "The number of processes.", flag_values=values)
-    integer("process_id", None, "This process's number, from 0.", flag_values=values)
+    common_flags.define(values, {**common_flags.TRAINING, **_OWN})
+    common_flags.define_json(values)
 
 
 def run(values: flags.FlagValues) -> None:
     import rpb_jax
-    from rpb_jax.cli.table import describe
+    from rpb_jax.backend.processes import is_first_process
+    from rpb_jax.cli.table import show
 
-    _join_processes(values)
-    settings = _plan_settings(values) | common_flags.training_settings(values)
-    model = common_flags.model_to_train(values)
-    with ProgressLine() as progress:
-        dataset = rpb_jax.data.load(values.dataset, **common_flags.read_options(values))
-        run = rpb_jax.train(dataset, model, workdir=values.workdir, progress=progress, **settings)
-    if values.process_id:
+    with ProgressBar() as progress:
+        run = rpb_jax.train(
+            values.dataset, workdir=values.workdir, progress=progress, **_settings(values)
+        )
+    if not is_first_process():
         return
     finished_before = f"{values.workdir} holds this run already, and it checks out."
-    print(progress.summary() if progress.seconds else finished_before, file=sys.stderr)
-    print(f"\n{describe(run.certificate)}")
+    print(progress.summary() if progress.seconds else finished_before, "\n", file=sys.stderr)
+    show(run.certificate, as_json=values.json)
 
 
-def _plan_settings(values: flags.FlagValues) -> dict[str, Any]:
-    from rpb_jax.certificates import PriorGrid
-
-    names = ("method", "stages", "split", "gamma", "shares", "reference_share", "inequality")
-    settings = common_flags.given(values, names)
-    for name in ("split", "gamma", "shares"):
-        if name in settings and not (name == "split" and settings[name].isalpha()):
+def _settings(values: flags.FlagValues) -> dict[str, Any]:
+    settings = common_flags.given(values, {**common_flags.TRAINING, **_OWN})
+    for name in settings.keys() & {"split", "gamma", "shares"}:
+        if not (name == "split" and settings[name].isalpha()):
             settings[name] = common_flags.numbers(name, settings[name])
     if len(settings.get("gamma", ())) == 1:
         (settings["gamma"],) = settings["gamma"]
-    return settings | ({"prior_grid": PriorGrid()} if values.prior_grid else {})
-
-
-def _join_processes(values: flags.FlagValues) -> None:
-    settings = common_flags.given(values, ("coordinator", "num_processes", "process_id"))
-    if not settings:
-        return
-    if len(settings) < 3 or not 0 <= values.process_id < values.num_processes:
-        raise RpbError(
-            "several processes need --coordinator, --num_processes and a --process_id below that"
-        )
-    import jax
-
-    # Without the last two, JAX probes for a cluster and listens on every interface.
-    jax.distributed.initialize(
-        values.coordinator,
-        values.num_processes,
-        values.process_id,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=values.coordinator,
-    )
+    return settings | common_flags.read_options(values)

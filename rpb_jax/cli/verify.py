@@ -13,31 +13,36 @@ def define_flags(values: flags.FlagValues) -> None:
     common_flags.define_data(values, None, "The run's data, to measure the counts again.")
     common_flags.define_own_model(values)
     common_flags.define_loss(values)
+    common_flags.define_json(values)
 
 
 def run(values: flags.FlagValues) -> None:
-    import rpb_jax
-    from rpb_jax.streams.stored import is_stream
+    from rpb_jax.certificates import closing_words
 
-    options, dataset = common_flags.read_options(values), None
-    if values.dataset is not None:
-        dataset = rpb_jax.data.load(values.dataset, **options)
-    elif options:
-        raise RpbError(f"--{next(iter(options))} is for measuring again, which needs --dataset")
-    model, loss = common_flags.named_model(values), common_flags.loss_setting(values)
-    certificate: Any
-    if not is_stream(values.workdir):
-        certificate = rpb_jax.verify(values.workdir, dataset, model, **loss)
-    elif dataset is not None:
-        raise RpbError("a stream cannot be measured again: leave --dataset out")
-    elif model is not None:
-        certificate = rpb_jax.streams.load(values.workdir, model).certificate
-    else:
-        certificate = rpb_jax.streams.verify(values.workdir)
+    certificate = _verified(values)
+    if values.json:
+        print(certificate.to_json(), end="")
+        return
     print("The certificate checks out: its files, every KL and every bound.")
-    if dataset is None:
+    if values.dataset is None:
         print("The counts were taken as stored: only the data can confirm them.")
     else:
         print("Measuring again gave the same counts.")
     print("It assumes:", *(f"- {sentence}" for sentence in certificate.assumptions), sep="\n")
-    print(certificate.statement())
+    print(*closing_words(certificate), sep="\n")
+
+
+def _verified(values: flags.FlagValues) -> Any:
+    import rpb_jax
+    from rpb_jax.streams.stored import is_stream
+
+    options = common_flags.read_options(values)
+    if not is_stream(values.workdir):
+        loss = common_flags.given(values, ["loss"])
+        return rpb_jax.verify(values.workdir, values.dataset, values.model, **loss, **options)
+    if values.dataset is not None or options:
+        raise RpbError("a stream cannot be measured again: leave --dataset and its options out")
+    certificate = rpb_jax.streams.verify(values.workdir)
+    if values.model is not None:
+        rpb_jax.streams.load(values.workdir, values.model)
+    return certificate

@@ -10,12 +10,12 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from rpb_jax import files
 from rpb_jax.certificates import tables
 from rpb_jax.certificates.certificate import Certificate, rounded_up
 from rpb_jax.errors import RpbError
 from rpb_jax.reports import captions, figures
 from rpb_jax.reports.subject import Subject, read_subject
-from rpb_jax.runs import storage
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1a1a1a; background: #fff;
@@ -61,7 +61,7 @@ def report(workdirs: Paths, output: str | os.PathLike[str] | None = None) -> pat
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>Certificate report</title><style>{_STYLE}</style><h1>Certificate report</h1>"
     )
-    storage.write_text(target, "\n".join([head, *body, "</html>\n"]))
+    files.write_text(target, "\n".join([head, *body, "</html>\n"]))
     return target
 
 
@@ -129,7 +129,7 @@ class _Page:
     def _image(self, name: str, figure: Figure, description: str) -> str:
         png = io.BytesIO()
         figure.savefig(png, format="png", dpi=130)
-        with storage.replacing(self._folder / f"{name}.png") as file:
+        with files.replacing(self._folder / f"{name}.png") as file:
             file.write(png.getvalue())
         source = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
         return f'<p><img alt="{html.escape(description)}" src="{source}"></p>'

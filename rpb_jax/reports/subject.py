@@ -9,7 +9,7 @@ from rpb_jax.certificates.accounting import StageBounds, stage_bounds
 from rpb_jax.certificates.certificate import Certificate
 from rpb_jax.certificates.stream import StreamCertificate
 from rpb_jax.errors import RpbError
-from rpb_jax.runs import directory, integrity, storage
+from rpb_jax.store import finished_runs, layout, records
 from rpb_jax.streams import stored
 
 PARTS = ("error", "sampling of classifiers", "confidence", "KL")
@@ -31,10 +31,10 @@ def read_subject(workdir: pathlib.Path) -> Subject:
     """Refuses a directory that does not pass `verify`."""
     if stored.is_stream(workdir):
         certificate = stored.verify(workdir)
-        start = storage.read_record(workdir / stored.MANIFEST, stored.StreamManifest)
+        start = records.read_record(workdir / layout.STREAM_MANIFEST, stored.StreamManifest)
         settings = {"model": start.model, "preset": start.preset, "seed": start.seed}
         return Subject(str(workdir), certificate, settings | dataclasses.asdict(start.budget), {})
-    manifest, run_certificate = integrity.check_files(workdir)
+    manifest, _, run_certificate = finished_runs.read(workdir)
     settings = {"data": manifest.dataset, "model": manifest.model, "seed": manifest.seed}
     return Subject(str(workdir), run_certificate, settings | manifest.recipe, _curves(workdir))
 
@@ -75,7 +75,7 @@ def parts_of_bounds(certificate: Certificate) -> dict[int, dict[str, list[float]
 
 
 def _curves(workdir: pathlib.Path) -> dict[str, list[dict[str, float]]]:
-    path = workdir / directory.METRICS
+    path = workdir / layout.METRICS
     curves: dict[str, list[dict[str, float]]] = {}
     try:
         for line in path.read_text().splitlines() if path.exists() else ():

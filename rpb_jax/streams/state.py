@@ -4,57 +4,63 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
-import numpy as np
-
-from rpb_jax.certificates.stream import StreamBudget, StreamCertificate
+from rpb_jax.certificates import StreamBudget, StreamCertificate
+from rpb_jax.certificates.certificate import FORMAT_VERSION
 from rpb_jax.data import Encoder
+from rpb_jax.engine import inputs, presets
+from rpb_jax.engine.config import RECIPE_SETTINGS, normalized
+from rpb_jax.engine.predicting import Predictor
+from rpb_jax.engine.stages import Classifier, FixedNetwork
 from rpb_jax.errors import RpbError
-from rpb_jax.networks.network import Model, Network
-from rpb_jax.posteriors.gaussian import Gaussian
-from rpb_jax.runs.run import predict_with
+from rpb_jax.networks import Model, Network
+from rpb_jax.posteriors import Posterior
 from rpb_jax.streams.repeats import Seen
+from rpb_jax.training import Recipe
 from rpb_jax.training.losses import ZERO_ONE, Loss
 
 BUDGET_FIELDS = tuple(field.name for field in dataclasses.fields(StreamBudget))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class Stream:
-    """All that the next update needs. It holds no example.
+class Stream(Predictor):
+    """All that the next update needs. It holds no example, and predicts as a `Run` does.
 
     Attributes:
       certificate: The certificate as of the last batch.
       posteriors: π_t by t, for the stages that are still scored, their references and the best.
+      networks: The networks drawn from them, if the stream certifies single networks.
       network: The Bayesian network; None before the first batch, which gives its input shape.
       encoder: The preprocessing, fitted on a slice of the first batch; None before it.
+      format_version: The format whose keys and presets the stream was started with.
     """
 
     certificate: StreamCertificate
-    posteriors: Mapping[int, Gaussian]
+    posteriors: Mapping[int, Posterior]
+    networks: Mapping[int, FixedNetwork] = dataclasses.field(default_factory=dict)
     network: Network | None = None
     encoder: Encoder | None = None
     model: Model
     loss: Loss
+    learner: Any = None
     classes: Sequence[Any] | None
     scaling: str | None
     preset: str
     settings: Mapping[str, Any]
     seen: Seen
-
-    def predict(
-        self, key: jax.Array, x: Any, *, stage: int | None = None, outputs: bool = False
-    ) -> np.ndarray:
-        """As `Run.predict`, by default from the stage with the lowest bound."""
-        t = self.certificate.best_stage if stage is None else stage
-        if t < 1 or t not in self.posteriors or self.network is None or self.encoder is None:
-            raise RpbError(f"the stream holds no stage {t} to predict with")
-        return predict_with(
-            key, self.network, self.posteriors[t], self.encoder, x, self.certificate.loss, outputs
-        )
+    format_version: int = FORMAT_VERSION
 
     def __repr__(self) -> str:
         return f"<Stream: {self.certificate}>"
+
+    def _repr_html_(self) -> str:
+        return self.certificate._repr_html_()
+
+    def _classifier(self, stage: int | None) -> Classifier:
+        t = self.certificate.best_stage if stage is None else stage
+        held = self.networks if self.certificate.classifier == "single" else self.posteriors
+        if t < 1 or t not in held:
+            raise RpbError(f"the stream holds no stage {t} to predict with")
+        return held[t]
 
 
 def start(
@@ -65,6 +71,7 @@ def start(
     loss: Loss = ZERO_ONE,
     classes: Sequence[Any] | None = None,
     scaling: str | None = None,
+    learner: Any = None,
     **settings: Any,
 ) -> Stream:
     """Declares a stream, before any of its data are seen.
@@ -72,23 +79,43 @@ def start(
     Args:
       model: As for `train`.
       horizon: The most stages that the stream will have, or None for no limit.
-      preset: Gives the default model and recipe.
+      preset: Gives the default model, inequality and recipe.
       loss: The loss to certify.
       classes: The possible labels; by default those of the first batch. Any other is an error.
       scaling: As for `train`.
-      **settings: `delta`, `delta_mc`, `draws` and `gamma`, which can never change, and fields of
-        `Recipe`, which each update may override.
+      learner: As for `train`.
+      **settings: `confidence` (or `delta` and `delta_mc`), `classifier`, `inequality`, `draws`,
+        `gamma`, `frozen` and `never_saw_data`, which can never change; and fields of `Recipe`,
+        which each update may override.
     """
-    fixed = {name: settings.pop(name) for name in BUDGET_FIELDS if name in settings}
+    settings, loss = normalized(settings), inputs.as_loss(loss)
+    model = inputs.as_model(model, **inputs.taken(settings, inputs.MODEL_OPTIONS))
+    fixed = presets.stream_budget_for(preset) | inputs.taken(settings, BUDGET_FIELDS)
     certificate = StreamCertificate.empty(StreamBudget(horizon=horizon, **fixed))
     return Stream(
         certificate=dataclasses.replace(certificate, loss=loss.name),
         posteriors={},
-        model=model if isinstance(model, Model) else Model(model),
+        model=model,
         loss=loss,
+        learner=learner,
         classes=classes,
         scaling=scaling,
         preset=preset,
-        settings=settings,
+        settings=recipe_settings(settings),
         seen=Seen(),
     )
+
+
+def recipe_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Fields of `Recipe`, with a whole `recipe` written out. Any other setting is refused."""
+    settings = normalized(settings)
+    if isinstance(settings.get("recipe"), Recipe):
+        recipe = settings.pop("recipe")
+        whole = {name: getattr(recipe, name) for name in RECIPE_SETTINGS if name != "per_stage"}
+        settings = normalized(whole) | settings
+    for name in settings.keys() - (set(RECIPE_SETTINGS) - {"per_stage"}):
+        is_fixed = name in BUDGET_FIELDS
+        raise RpbError(
+            f"{name} is {'fixed when a stream starts' if is_fixed else 'no setting of a stream'}"
+        )
+    return settings

@@ -1,59 +1,40 @@
-"""A stream in a directory. Replacing `certificate.json` is the moment at which an update counts."""
+"""Reads and checks a stream's directory."""
 
 import dataclasses
 import hashlib
 import operator
 import os
 import pathlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from rpb_jax.certificates.certificate import FORMAT_VERSION
-from rpb_jax.certificates.stream import (
-    BatchEvidence,
-    StreamBudget,
-    StreamCertificate,
-    certify_update,
-)
-from rpb_jax.data import Encoder
+from rpb_jax.backend.keys import seed_key
+from rpb_jax.backend.processes import without_users_mesh
+from rpb_jax.certificates import BatchEvidence, StreamBudget, StreamCertificate, certify_update
+from rpb_jax.certificates.certificate import FORMAT_VERSION, to_json
+from rpb_jax.engine import inputs, stages
 from rpb_jax.errors import RpbError
-from rpb_jax.networks.network import Model, Network
-from rpb_jax.posteriors.gaussian import Gaussian, kl_divergence
-from rpb_jax.runs import directory, integrity, storage, stored_model
-from rpb_jax.runs.fitting import stage_name
+from rpb_jax.store import checks, layout, records, start
 from rpb_jax.streams.repeats import Seen
 from rpb_jax.streams.state import Stream
+from rpb_jax.streams.updating import batch_key
 from rpb_jax.training.losses import ZERO_ONE, Loss
 
-MANIFEST = directory.STREAM_MANIFEST
-_SEALED = (
-    "n_eval",
-    "n_first",
-    "n_held_out",
-    "held_out_errors",
-    "kl",
-    "gamma",
-    "draws",
-    "retired",
-    "bound",
-    "tightest",
-)
-STARTING_FILES = (MANIFEST, directory.PREPROCESSING, directory.FROZEN, directory.PROBE)
+Value = TypeVar("Value")
+
+STARTING_FILES = (layout.STREAM_MANIFEST, *start.FILES)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class StreamManifest:
+class StreamManifest(start.Manifest):
     """All that a stream was started with. `settings` are its own defaults for the recipe."""
 
-    format_version: int = FORMAT_VERSION
-    seed: int
+    FILE = layout.STREAM_MANIFEST
+
     budget: StreamBudget
-    model: str
-    stock_model: bool
     frozen: tuple[str, ...]
-    loss: str
     preset: str
     scaling: str | None
     classes: tuple[str, ...] | None
@@ -61,114 +42,171 @@ class StreamManifest:
     assumptions: tuple[str, ...]
 
 
-def posterior_file(t: int) -> str:
-    return directory.weights_file(stage_name(t))
-
-
 def evidence_file(number: int) -> str:
     """Where the evidence of a batch is kept. Batches count from 1."""
-    return f"batches/batch_{number}.json"
+    return f"{layout.BATCHES}/batch_{number}.json"
 
 
 def seen_file(number: int) -> str:
     """Where the row hashes are kept once this many batches count."""
-    return f"batches/seen_{number}.npz"
+    return f"{layout.BATCHES}/seen_{number}.npz"
 
 
-def seal(certificate: StreamCertificate) -> np.ndarray:
-    """A hash of the sums that the next update adds to, which spares it a replay of all batches."""
-    fields = operator.attrgetter(*_SEALED)
-    sums = [(*dataclasses.astuple(stage.counts), *fields(stage)) for stage in certificate.stages]
-    return np.frombuffer(hashlib.sha256(np.array(sums, "<f8").tobytes()).digest(), np.uint8)
+def checksum(certificate: StreamCertificate) -> np.ndarray:
+    """A hash of all that the next update builds on, which spares it a replay of every batch."""
+    parts = operator.attrgetter("stages", "history", "best_stage", "alarms", "assumptions", "loss")
+    return np.frombuffer(hashlib.sha256(to_json(parts(certificate)).encode()).digest(), np.uint8)
 
 
 def is_stream(workdir: str | os.PathLike[str]) -> bool:
     """Whether the directory holds a stream rather than a run."""
-    return pathlib.Path(workdir, MANIFEST).exists()
+    path = records.as_directory(workdir)
+    return (path / layout.STREAM_MANIFEST).exists() and not (path / layout.RUN_MANIFEST).exists()
 
 
+@without_users_mesh()
 def verify(workdir: str | os.PathLike[str]) -> StreamCertificate:
-    """Recomputes every hash, every KL, and the certificate of every date, or names what differs."""
-    path = pathlib.Path(workdir)
+    """Recomputes every hash, every KL, and the certificate of every date, or names what differs.
+
+    Args:
+      workdir: The stream's directory.
+    """
+    path = records.as_directory(workdir)
     manifest, stated = _read(path)
-    numbers = range(1, len(stated.history) + 1)
-    names = [*map(posterior_file, range(len(stated.stages) + 1)), *map(evidence_file, numbers)]
-    integrity.check_hashes(path, [*names, seen_file(numbers[-1])], stated.files)
-    empty = StreamCertificate.empty(manifest.budget)
-    replayed = dataclasses.replace(empty, loss=manifest.loss, assumptions=manifest.assumptions)
-    prior = storage.read_gaussian(path / posterior_file(0))
-    for number in numbers:
-        evidence = storage.read_record(path / evidence_file(number), BatchEvidence)
-        if evidence.kl is not None:
-            posterior = storage.read_gaussian(path / posterior_file(len(replayed.stages) + 1))
-            evidence = dataclasses.replace(evidence, kl=kl_divergence(posterior, prior))
-            prior = posterior
-        replayed = certify_update(replayed, evidence)
-    replayed = dataclasses.replace(replayed, versions=stated.versions, files=stated.files)
-    integrity.refuse(path, integrity.mismatches(stated, replayed))
-    return stated
+    batches = _checked_batches(path, manifest, stated)
+    checks.checked_certificate(path, stated, _replayed(manifest, batches, stated.format_version))
+    if stated.format_version == FORMAT_VERSION:
+        return stated
+    return dataclasses.replace(stated, alarms=_replayed(manifest, batches).alarms)
 
 
+@without_users_mesh()
 def load(workdir: str | os.PathLike[str], model: Any = None, *, loss: Loss = ZERO_ONE) -> Stream:
-    """Opens a stream, after `verify`. `model` is needed unless it is a stock model."""
+    """Opens a stream, after `verify`.
+
+    Args:
+      workdir: The stream's directory.
+      model: Its model, unless that is a stock model.
+      loss: Its loss, for further updates.
+    """
     verify(workdir)
-    return open_stream(pathlib.Path(workdir), model, loss)[1]
+    return open_stream(records.as_directory(workdir), model, inputs.as_loss(loss))[1]
 
 
 def open_stream(workdir: pathlib.Path, model: Any, loss: Loss) -> tuple[StreamManifest, Stream]:
-    """Opens a stream in bounded time: each file is checked when it is read, and no other."""
+    """Opens a stream in bounded time: each file is checked when it is read, and no other.
+
+    The exception is a certificate of an earlier format, which is computed anew from all batches.
+    """
     manifest, certificate = _read(workdir)
     seen = seen_file(len(certificate.history))
-    integrity.check_hashes(workdir, [posterior_file(0), seen], certificate.files)
-    encoder = Encoder.from_json(storage.read_record(workdir / directory.PREPROCESSING, dict))
-    network = stored_model.rebuild(
-        workdir, manifest.model, manifest.stock_model, model, encoder, posterior_file(0)
-    )
-    arrays = storage.read_arrays(workdir / seen)
-    if not np.array_equal(arrays.pop("seal", ()), seal(certificate)):
-        integrity.refuse(workdir, ["its stages are not those that the last update left"])
+    checks.check_hashes(workdir, [seen], certificate.files)
+    arrays = records.read_arrays(workdir / seen)
+    stored_checksum = arrays.pop("seal", ())
+    if certificate.format_version < FORMAT_VERSION:
+        migrated = _replayed(manifest, _checked_batches(workdir, manifest, verify(workdir)))
+        certificate = dataclasses.replace(
+            migrated, files=certificate.files, versions=certificate.versions
+        )
+    elif not np.array_equal(stored_checksum, checksum(certificate)):
+        checks.refuse(workdir, ["its stages are not those that the last update left"])
+    encoder = start.read_encoder(workdir)
+    network = start.rebuild(workdir, manifest, model, encoder)
+    if loss.name == manifest.loss:
+        start.check_loss(workdir, loss)
+
+    def posterior(t: int) -> Any:
+        checks.check_hashes(workdir, [layout.posterior_file(t)], certificate.files)
+        return records.read_posterior(workdir / layout.posterior_file(t), network.mean)
+
+    def drawn_network(t: int) -> Any:
+        checks.check_hashes(workdir, [layout.network_file(t)], certificate.files)
+        return records.read_network(workdir, t, network.mean)
+
+    numbers = range(len(certificate.stages) + 1)
     return manifest, Stream(
         certificate=certificate,
-        posteriors=_StoredPosteriors(workdir, certificate, network),
+        posteriors=_ReadWhenUsed(numbers, posterior),
+        networks=_ReadWhenUsed(numbers[1:], drawn_network)
+        if certificate.classifier == "single"
+        else {},
         network=network,
         encoder=encoder,
-        model=Model(model),
+        model=inputs.as_model(model),
         loss=loss,
         classes=encoder.classes,
         scaling=manifest.scaling,
         preset=manifest.preset,
         settings=manifest.settings,
         seen=Seen(**arrays),
+        format_version=manifest.format_version,
     )
 
 
 def _read(workdir: pathlib.Path) -> tuple[StreamManifest, StreamCertificate]:
     if not is_stream(workdir):
-        raise RpbError(f"{workdir} holds no stream: there is no {MANIFEST}")
-    if not (workdir / directory.CERTIFICATE).exists():
+        raise RpbError(f"{workdir} holds no stream: there is no {layout.STREAM_MANIFEST}")
+    manifest = records.read_record(workdir / layout.STREAM_MANIFEST, StreamManifest)
+    if not (workdir / layout.CERTIFICATE).exists():
         raise RpbError(f"the first update in {workdir} is unfinished: repeat its command")
-    certificate = storage.read_record(workdir / directory.CERTIFICATE, StreamCertificate)
-    manifest = storage.read_record(workdir / MANIFEST, StreamManifest)
-    integrity.check_hashes(workdir, STARTING_FILES, certificate.files)
-    if not certificate.history or certificate.budget != manifest.budget:
-        integrity.refuse(workdir, ["its budget or its history is not the stream's"])
+    certificate = records.read_record(workdir / layout.CERTIFICATE, StreamCertificate)
+    checks.check_hashes(workdir, STARTING_FILES, certificate.files)
+    is_too_old = certificate.format_version < manifest.format_version
+    if not certificate.history or certificate.budget != manifest.budget or is_too_old:
+        checks.refuse(workdir, ["its budget, its history or its format is not the stream's"])
     return manifest, certificate
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _StoredPosteriors(Mapping[int, Gaussian]):
-    workdir: pathlib.Path
-    certificate: StreamCertificate
-    network: Network
+def _checked_batches(
+    workdir: pathlib.Path, manifest: StreamManifest, stated: StreamCertificate
+) -> list[BatchEvidence]:
+    """The evidence of all batches, after checking it against the hashes and the weights."""
+    numbers, trained = range(1, len(stated.history) + 1), range(1, len(stated.stages) + 1)
+    names = [*map(layout.posterior_file, trained), *map(evidence_file, numbers)]
+    names += map(layout.network_file, trained if stated.classifier == "single" else ())
+    checks.check_hashes(workdir, [*names, seen_file(numbers[-1])], stated.files)
+    batches = [records.read_record(workdir / evidence_file(i), BatchEvidence) for i in numbers]
+    prior = records.read_posterior(workdir / layout.posterior_file(0))
+    training = (
+        (i, batch) for i, batch in zip(numbers, batches, strict=True) if batch.kl is not None
+    )
+    for t, (number, batch) in enumerate(training, 1):
+        posterior = records.read_posterior(workdir / layout.posterior_file(t))
+        key = batch_key(
+            seed_key(manifest.seed), manifest.format_version, number, batch.fingerprint or ""
+        )
+        checks.check_stage(
+            workdir, t, batch, stages.certified(key, t, posterior, prior, stated.classifier)
+        )
+        prior = posterior
+    return batches
 
-    def __getitem__(self, t: int) -> Gaussian:
-        if not 0 <= t < len(self):
+
+def _replayed(
+    manifest: StreamManifest, batches: list[BatchEvidence], format_version: int = FORMAT_VERSION
+) -> StreamCertificate:
+    empty = StreamCertificate.empty(manifest.budget, format_version=format_version)
+    certificate = dataclasses.replace(empty, loss=manifest.loss, assumptions=manifest.assumptions)
+    for batch in batches:
+        certificate = certify_update(certificate, batch)
+    return certificate
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _ReadWhenUsed(Mapping[int, Value], Generic[Value]):
+    numbers: range
+    read: Callable[[int], Value]
+
+    def __getitem__(self, t: int) -> Value:
+        if t not in self.numbers:
             raise KeyError(t)
-        integrity.check_hashes(self.workdir, [posterior_file(t)], self.certificate.files)
-        return directory.read_weights(self.workdir / posterior_file(t), self.network.mean)
+        return self.read(t)
+
+    def __contains__(self, t: object) -> bool:
+        return t in self.numbers
 
     def __iter__(self) -> Iterator[int]:
-        return iter(range(len(self)))
+        return iter(self.numbers)
 
     def __len__(self) -> int:
-        return len(self.certificate.stages) + 1
+        return len(self.numbers)

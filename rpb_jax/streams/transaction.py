@@ -1,4 +1,7 @@
-"""An update of a stored stream that happens wholly or not at all, and exactly once."""
+"""An update of a stored stream that happens wholly or not at all, and exactly once.
+
+Replacing `certificate.json` is the moment at which an update counts.
+"""
 
 import dataclasses
 import os
@@ -7,17 +10,22 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from rpb_jax import data as data_sets
+from rpb_jax import files
 from rpb_jax.backend.keys import seed_key
-from rpb_jax.certificates.stream import BatchEvidence, StreamCertificate
+from rpb_jax.backend.processes import without_users_mesh
+from rpb_jax.certificates import BatchEvidence, StreamCertificate
+from rpb_jax.data.format_1 import as_released
+from rpb_jax.engine import inputs
+from rpb_jax.engine.config import normalized
 from rpb_jax.errors import RpbError
-from rpb_jax.networks.network import Model
-from rpb_jax.runs import directory, inputs, integrity, storage, stored_model
-from rpb_jax.streams import repeats, state, stored, updating
+from rpb_jax.networks import Model
+from rpb_jax.store import checks, layout, records, start
+from rpb_jax.streams import admitting, repeats, state, stored, updating
 from rpb_jax.streams.state import BUDGET_FIELDS, Stream
 from rpb_jax.streams.stored import StreamManifest
+from rpb_jax.training import own_functions
 from rpb_jax.training.losses import ZERO_ONE, Loss
 
-PENDING = "pending.json"
 _FIXED = ("seed", "preset", "scaling", "classes", *BUDGET_FIELDS)
 
 
@@ -31,6 +39,7 @@ class _Pending:
     settings: dict[str, Any]
 
 
+@without_users_mesh()
 def update_stored(
     workdir: str | os.PathLike[str],
     batch: Any,
@@ -38,7 +47,7 @@ def update_stored(
     *,
     score_only: bool = False,
     max_scored: int = updating.MAX_SCORED,
-    loss: Loss = ZERO_ONE,
+    loss: Loss | str = ZERO_ONE,
     announce: Callable[[StreamCertificate], None] | None = None,
     **settings: Any,
 ) -> StreamCertificate:
@@ -53,63 +62,83 @@ def update_stored(
       score_only: As for `update`.
       max_scored: As for `update`.
       loss: The loss to certify, in every call.
-      announce: Is given the new certificate while repeating the call is still harmless.
+      announce: Called with the new certificate before the update is marked finished, so that a
+        crash while printing can be retried.
       **settings: `seed` and the arguments of `start`, which later calls may repeat but not
-        change, and fields of `Recipe`. Those of the first call are the defaults of later ones.
+        change; options for reading the file; and fields of `Recipe`. Those of the first call are
+        the defaults of later ones.
     """
-    path, dataset = pathlib.Path(workdir), inputs.as_dataset(batch)
-    model = model if isinstance(model, Model) else Model(model)
-    fixed = {name: settings.pop(name) for name in _FIXED if name in settings}
-    fixed = {name: value for name, value in fixed.items() if value is not None}
-    if "classes" in fixed:
-        fixed["classes"] = tuple(fixed["classes"])
-    digest = f"{repeats.digest(data_sets.row_hashes(dataset)):016x}"
-    with storage.locked(path):
-        is_first = not (path / directory.CERTIFICATE).exists()
-        if (path / directory.MANIFEST).exists():
-            raise RpbError(f"{path} holds a run of `rpb train`, which no batch can be added to")
-        if is_first:
-            seed = fixed.get("seed", 0)
-            declared = {name: value for name, value in fixed.items() if name != "seed"}
-            stream = state.start(model, loss=loss, **declared, **settings)
+    path, settings, loss = records.as_directory(workdir), normalized(settings), inputs.as_loss(loss)
+    model = inputs.as_model(model, **inputs.taken(settings, inputs.MODEL_OPTIONS))
+    options, fixed = (inputs.taken(settings, names) for names in (inputs.READ_OPTIONS, _FIXED))
+    settings = state.recipe_settings(settings)
+    if (path / layout.RUN_MANIFEST).exists():
+        raise RpbError(f"{path} holds a run of `rpb train`, which no batch can be added to")
+    is_started = stored.is_stream(path) and (path / layout.CERTIFICATE).exists()
+    dataset = inputs.as_dataset(batch, options, start.read_encoder(path) if is_started else None)
+    with records.locked(path):
+        if is_first := not (stored.is_stream(path) and (path / layout.CERTIFICATE).exists()):
+            seed = fixed.pop("seed", 0)
+            stream = _unstarted(path, model, loss, fixed | settings)
         else:
             manifest, stream = stored.open_stream(path, model, loss)
-            _refuse_changes(manifest, stream, model, loss, fixed)
+            _refuse_changes(manifest, model, loss, fixed)
             seed = manifest.seed
 
         choices = {"score_only": score_only, "max_scored": max_scored, **_plain(settings)}
+        hashes = data_sets.row_hashes(
+            as_released(dataset) if stream.format_version == 1 else dataset
+        )
+        digest = f"{repeats.digest(hashes):016x}"
         pending = _Pending(len(stream.certificate.history) + 1, dataset.name, digest, choices)
         certificate = stream.certificate
         if not _counts_already(path, pending):
             key = seed_key(seed)
-            admitted = updating.admit(key, stream, dataset, score_only, max_scored, settings)
+            admitted = admitting.admit(key, stream, dataset, score_only, max_scored, settings)
             if is_first:
-                _write_start(path, admitted, seed)
-            storage.write_record(path / PENDING, pending)
+                _write_start(path, admitted.stream, seed)
+            records.write_record(path / layout.PENDING, pending)
             certificate = _commit(path, *updating.apply(key, admitted))
         (path / stored.seen_file(len(certificate.history) - 1)).unlink(missing_ok=True)
         if announce is not None:
             announce(certificate)
-        (path / PENDING).unlink()
+        (path / layout.PENDING).unlink()
     return certificate
+
+
+def _unstarted(workdir: pathlib.Path, model: Model, loss: Loss, settings: dict[str, Any]) -> Stream:
+    """The stream before its first batch, in the format in which that update may have begun."""
+    if not stored.is_stream(workdir):
+        layout.refuse_foreign_files(workdir)
+        return state.start(model, loss=loss, **settings)
+    try:
+        begun = records.read_record(workdir / layout.STREAM_MANIFEST, StreamManifest)
+    except RpbError as error:
+        raise RpbError(f"{error}. If it is not a stream's, choose another directory") from error
+    if begun.format_version == 1 and (workdir / layout.PENDING).exists():
+        settings.setdefault("inequality", begun.budget.inequality)
+        stream = state.start(model, loss=loss, **settings)
+        return dataclasses.replace(stream, format_version=1)
+    return state.start(model, loss=loss, **settings)
 
 
 def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings as JSON can hold them."""
+    own = {"optimizer": admitting.OWN_OPTIMIZER}
     return {
-        name: updating.OWN_OPTIMIZER if hasattr(value, "update") else value
+        name: own.get(name, admitting.OWN_FUNCTION) if own_functions.is_own(value) else value
         for name, value in settings.items()
     }
 
 
 def _counts_already(workdir: pathlib.Path, pending: _Pending) -> bool:
     """Whether this very update was killed after it counted. Refuses to overtake another."""
-    if not (workdir / PENDING).exists():
+    if not (workdir / layout.PENDING).exists():
         return False
-    earlier = storage.read_record(workdir / PENDING, _Pending)
+    earlier = records.read_record(workdir / layout.PENDING, _Pending)
     if earlier.number < pending.number:
         return earlier.batch == pending.batch
-    if (earlier.batch, earlier.settings) != (pending.batch, storage.as_plain(pending.settings)):
+    if (earlier.batch, earlier.settings) != (pending.batch, records.as_plain(pending.settings)):
         raise RpbError(
             f"the update with {earlier.dataset} and the settings {earlier.settings} was "
             "interrupted, and must be finished before any other: repeat its command"
@@ -118,7 +147,7 @@ def _counts_already(workdir: pathlib.Path, pending: _Pending) -> bool:
 
 
 def _refuse_changes(
-    manifest: StreamManifest, stream: Stream, model: Model, loss: Loss, fixed: Mapping[str, Any]
+    manifest: StreamManifest, model: Model, loss: Loss, fixed: Mapping[str, Any]
 ) -> None:
     started = dataclasses.asdict(manifest) | dataclasses.asdict(manifest.budget)
     asked = {**fixed, "loss": loss.name}
@@ -133,13 +162,14 @@ def _refuse_changes(
             )
 
 
-def _write_start(workdir: pathlib.Path, first: updating.Admitted, seed: int) -> None:
-    stream, network = first.stream, first.network
-    is_stock = isinstance(stream.model.definition, str)
+def _write_start(workdir: pathlib.Path, stream: Stream, seed: int) -> None:
+    assert stream.encoder is not None and stream.network is not None
+    prior, is_stock = stream.posteriors[0], isinstance(stream.model.definition, str)
     manifest = StreamManifest(
+        format_version=stream.format_version,
         seed=seed,
         budget=stream.certificate.budget,
-        model=stream.model.definition if is_stock else network.name,
+        model=stream.model.definition if is_stock else stream.network.name,
         stock_model=is_stock,
         frozen=tuple(stream.model.frozen),
         loss=stream.loss.name,
@@ -149,36 +179,33 @@ def _write_start(workdir: pathlib.Path, first: updating.Admitted, seed: int) -> 
         settings=_plain(stream.settings),
         assumptions=stream.certificate.assumptions,
     )
-    if (workdir / PENDING).exists():
-        started = storage.read_record(workdir / stored.MANIFEST, StreamManifest)
-        for where, was, now in storage.differences(*map(storage.as_plain, (started, manifest))):
+    if (workdir / layout.PENDING).exists():
+        started = records.read_record(workdir / layout.STREAM_MANIFEST, StreamManifest)
+        for where, was, now in records.differences(*map(records.as_plain, (started, manifest))):
             raise RpbError(f"the interrupted first update had {where} = {was}, not {now}")
-        stored_model.check_unchanged(workdir, network)
+        start.check_model(workdir, stream.network)
+        start.check_loss(workdir, stream.loss)
     elif (workdir / stored.evidence_file(1)).exists():
-        raise RpbError(f"{workdir} has had batches, but its {directory.CERTIFICATE} is missing")
-    elif (workdir / directory.POSTERIORS).exists() and not stored.is_stream(workdir):
-        raise RpbError(f"{workdir} holds weights of something else: choose another directory")
-    assert stream.encoder is not None
-    storage.write_record(workdir / stored.MANIFEST, manifest)
-    storage.write_record(workdir / directory.PREPROCESSING, stream.encoder.to_json())
-    stored_model.write_start(workdir, network, stream.posteriors[0], stored.posterior_file(0))
+        raise RpbError(f"{workdir} has had batches, but its {layout.CERTIFICATE} is missing")
+    start.write(workdir, manifest, stream.encoder, stream.network, stream.loss, prior)
 
 
 def _commit(workdir: pathlib.Path, stream: Stream, evidence: BatchEvidence) -> StreamCertificate:
     certificate = stream.certificate
     number, t = len(certificate.history), len(certificate.stages)
     written = [stored.evidence_file(number), stored.seen_file(number)]
-    storage.write_record(workdir / written[0], evidence)
-    storage.write_arrays(
-        workdir / written[1], {**stream.seen._asdict(), "seal": stored.seal(certificate)}
-    )
+    records.write_record(workdir / written[0], evidence)
+    seen = {**stream.seen._asdict(), "seal": stored.checksum(certificate)}
+    records.write_arrays(workdir / written[1], seen)
     if evidence.kl is not None:
-        written.append(stored.posterior_file(t))
-        storage.write_gaussian(workdir / written[-1], stream.posteriors[t])
-    if number == 1:
-        written += [*stored.STARTING_FILES, stored.posterior_file(0)]
-    files = certificate.files | {name: storage.sha256(workdir / name) for name in written}
-    files.pop(stored.seen_file(number - 1), None)
-    certificate = dataclasses.replace(certificate, files=files, versions=integrity.versions())
-    storage.write_text(workdir / directory.CERTIFICATE, certificate.to_json())
+        written.append(layout.posterior_file(t))
+        records.write_posterior(workdir / written[-1], stream.posteriors[t])
+    if evidence.log_ratio is not None:
+        written.append(layout.network_file(t))
+        records.write_arrays(workdir / written[-1], stream.networks[t].to_arrays())
+    hashes = certificate.files | checks.hashes(workdir, written)
+    hashes |= checks.hashes(workdir, stored.STARTING_FILES if number == 1 else ())
+    hashes.pop(stored.seen_file(number - 1), None)
+    certificate = dataclasses.replace(certificate, files=hashes, versions=checks.versions())
+    files.write_text(workdir / layout.CERTIFICATE, certificate.to_json())
     return certificate

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import numpy as np
@@ -30,7 +31,6 @@ class GradientLearner:
 
     def check(self) -> None:
         """Refuses an optimizer, a function or a loss that does not fit the network."""
-        own_functions.described(self._trainer(self.recipe))
         self._trainer(self.recipe).check()
 
     def initial(self, key: jax.Array) -> Posterior:
@@ -88,6 +88,10 @@ class GradientLearner:
         examples, point = len(_positions(recipe, stage)), _fits_one_network(recipe, stage)
         return recipe.batch_size * recipe.steps(examples, point=point)
 
+    def record(self) -> dict[str, Any]:
+        """The recipe as plain data, with a name and a hash in place of each function."""
+        return own_functions.recipe_record(self._trainer(self.recipe))
+
     def _trainer(self, recipe: Recipe) -> Trainer:
         trainer = Trainer(self.network, recipe, self.loss)
         return dataclasses.replace(trainer, revision=str(own_functions.described(trainer)))
@@ -112,7 +116,7 @@ def _within_grid(trainer: Trainer, prior: Posterior, grid: PriorGrid) -> tuple[T
     """A trainer that expects no wider prior than the grid has, and a start that is no wider."""
     if not isinstance(prior, Gaussian):
         raise RpbError("a prior grid needs the posterior family gaussian")
-    widest = math.sqrt(grid.largest * math.exp(-1 / grid.resolution))
+    widest = math.sqrt(grid.variance(1))
     narrowed = jax.tree.map(lambda std: np.minimum(std, np.float32(widest)), prior.std)
     trainer = dataclasses.replace(trainer, kind="posterior_and_prior_std", widest_prior_std=widest)
     return trainer, prior._replace(std=narrowed)

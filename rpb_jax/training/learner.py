@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar, runtime_checkable
 
 import jax
 
-from rpb_jax.backend.devices import Source
+from rpb_jax.backend.devices import Feed
 from rpb_jax.certificates.plan import PriorGrid
 from rpb_jax.posteriors import Posterior
 
@@ -71,9 +71,7 @@ class Learner(Protocol):
     def initial(self, key: jax.Array) -> Posterior:
         """The first prior π_0, made without any example."""
 
-    def fit(
-        self, key: jax.Array, prior: Posterior, examples: Source, stage: StageTask
-    ) -> Posterior:
+    def fit(self, key: jax.Array, prior: Posterior, examples: Feed, stage: StageTask) -> Posterior:
         """Trains one stage.
 
         Args:

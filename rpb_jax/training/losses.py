@@ -10,9 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from rpb_jax.arguments import check_fields
 from rpb_jax.errors import RpbError
+from rpb_jax.networks import Network
+from rpb_jax.networks.pinning import pin
 
 _COST_MATRIX = "cost matrix"
+_PROBE_EXAMPLES = 512
 
 PerExample = Callable[[jax.Array, jax.Array], jax.Array]
 
@@ -35,6 +39,9 @@ class Loss:
     surrogate: PerExample | None = None
     regression: bool = False
 
+    def __post_init__(self) -> None:
+        check_fields(self)
+
     @classmethod
     def from_costs(cls, costs: ArrayLike) -> "Loss":
         """`costs[true][predicted]`, each in [0, 1], with classes sorted or as declared."""
@@ -50,7 +57,7 @@ class Loss:
             return jnp.asarray(matrix, jnp.float32)[label]
 
         def cost(outputs: jax.Array, label: jax.Array) -> jax.Array:
-            return jnp.where(jnp.isnan(outputs).any(), 1, row(outputs, label)[jnp.argmax(outputs)])
+            return row(outputs, label)[jnp.argmax(outputs)]
 
         def expected_cost(outputs: jax.Array, label: jax.Array) -> jax.Array:
             return jnp.sum(row(outputs, label) * jax.nn.softmax(outputs))
@@ -77,15 +84,41 @@ class Loss:
         return cls(f"absolute error clipped at {scale}", clipped, distance, regression=True)
 
     def __call__(self, outputs: jax.Array, label: jax.Array) -> jax.Array:
-        """The loss of one example. A label that is no declared class costs 1."""
+        """The loss of one example. NaN outputs, and a label that is no declared class, cost 1."""
         value = jnp.asarray(self.function(outputs, label), jnp.float32)
         if value.size != 1:
             raise RpbError(f"the loss must give one number for an example, not shape {value.shape}")
-        return value.reshape(()) if self.regression else jnp.where(label < 0, 1, value.reshape(()))
+        is_lost = jnp.isnan(outputs).any() | (False if self.regression else label < 0)
+        return jnp.where(is_lost, 1, value.reshape(()))
+
+    def pinned(self, network: Network) -> "Loss":
+        """The loss keyed by what its functions compute now, so that JAX reuses no older trace."""
+        if self == ZERO_ONE:
+            return self
+        outputs = jax.eval_shape(network.apply_parts, network.mean, network.frozen, network.example)
+        label = np.float32(0) if self.regression else np.int32(0)
+        try:
+            surrogate = self.surrogate and pin(self.surrogate, outputs, label)
+            function = pin(self.function, outputs, label)
+        except RpbError:
+            raise
+        except Exception as error:
+            # The functions are the user's code, and may fail in any way.
+            cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            raise RpbError(f"the loss ({self.name}) fails on one example: {cause}") from error
+        return dataclasses.replace(self, function=function, surrogate=surrogate)
+
+    def probe(self, width: int) -> np.ndarray:
+        """Its values on made-up outputs of this width and many sizes. They tell losses apart."""
+        words = np.random.PCG64(0).random_raw((_PROBE_EXAMPLES, width + 1))
+        sizes = 2.0 ** (np.arange(_PROBE_EXAMPLES)[:, None] % 16 - 5)
+        values = (((words >> 40) * 2.0**-23 - 1) * sizes).astype(np.float32)
+        labels = values[:, -1] if self.regression else (words[:, -1] % width).astype(np.int32)
+        return np.asarray(jax.jit(lambda *pair: jax.vmap(self)(*pair))(values[:, :-1], labels))
 
 
 def _zero_one(outputs: jax.Array, label: jax.Array) -> jax.Array:
-    return (jnp.argmax(outputs) != label) | jnp.isnan(outputs).any()
+    return jnp.argmax(outputs) != label
 
 
 ZERO_ONE = Loss("zero_one", _zero_one)

@@ -7,12 +7,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from rpb_jax.arguments import check_fields
 from rpb_jax.errors import RpbError
-from rpb_jax.networks.network import Network
+from rpb_jax.networks import Network
+from rpb_jax.networks.prior_std import prior_std
 from rpb_jax.posteriors.gaussian import Gaussian
 
 _CHOICES = {
@@ -23,8 +23,6 @@ _CHOICES = {
     "parameterization": ("relative", "softplus"),
 }
 _POSITIVE = ("learning_rate", "point_learning_rate", "prior_scale", "kl_weight", "kl_discount")
-_PRETRAINED_SCALE = 0.2
-_SPREAD_OF_CONSTANTS = 0.1
 _SAME_IN_ALL_STAGES = ("prior_std", "prior_scale", "posterior", "per_stage")
 _AT_LEAST = {"epochs": 1, "point_epochs": 1, "batch_size": 1, "min_steps": 0, "shift": 0}
 
@@ -136,17 +134,7 @@ class Recipe:
         """π_0. It depends on the model's starting values alone."""
         if self.prior_std is not None:
             return Gaussian.around(network.mean, self.prior_std)
-        layers = sum(leaf.ndim > 1 for leaf in jax.tree.leaves(network.mean))
-        # Noise adds up over the layers, and must not drown what pretrained weights know.
-        scale = self.prior_scale * math.sqrt(2 / max(layers, 2))
-        scale *= _PRETRAINED_SCALE if network.brings_weights else 1
-
-        def std(leaf: np.ndarray) -> np.ndarray:
-            # Rounded, so that the last digits of a sum cannot change it.
-            spread = float(f"{np.std(leaf, dtype=np.float64):.3g}") or _SPREAD_OF_CONSTANTS
-            return np.full(leaf.shape, scale * spread, np.float32)
-
-        return Gaussian(network.mean, jax.tree.map(std, network.mean))
+        return Gaussian(network.mean, prior_std(network, self.prior_scale))
 
     def steps(self, examples: int, *, point: bool = False) -> int:
         """The steps of a stage with this many training examples: always whole passes."""

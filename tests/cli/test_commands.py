@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from rpb_jax.cli.main import COMMANDS
-from rpb_jax.cli.progress import ProgressLine
-from rpb_jax.runs.journal import Progress
+from rpb_jax.cli.progress import ProgressBar
+from rpb_jax.engine.journal import Progress
 from tests.certificates.formulas import raised
 from tests.helpers import QUICK_FLAGS, blobs, finish, read_json, rpb, save_npz, spawn
 
@@ -187,11 +187,13 @@ def test_a_factory_is_imported_only_when_the_flag_names_it(tmp_path, monkeypatch
 
 
 def test_progress_estimates_the_time_left(monkeypatch, capsys):
-    clock = iter([0, 10, 70])
-    monkeypatch.setattr(
-        "rpb_jax.cli.progress.time", type("Clock", (), {"monotonic": clock.__next__})
-    )
-    line = ProgressLine()
-    line(Progress("training stage 1/2", 10, 100))
-    line(Progress("training stage 2/2", 50, 100))
-    assert capsys.readouterr().err.endswith("50% of the run, about 1 min 15 s left\n")
+    now = [0]
+    monkeypatch.setattr("tqdm.std.time", lambda: now[0])
+    with ProgressBar() as bar:
+        bar(Progress("training stage 1/2", 10, 100))
+        now[0] = 80
+        bar(Progress("training stage 2/2", 50, 100))
+    assert capsys.readouterr().err.splitlines() == [
+        "training stage 1/2: 10% of the run",
+        "training stage 2/2: 50% of the run, about 01:40 left",
+    ]

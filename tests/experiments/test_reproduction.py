@@ -9,8 +9,8 @@ import pytest
 import rpb_jax
 from experiments import common
 from experiments.paper import grid, published
+from rpb_jax import presets
 from rpb_jax.certificates import Evidence, StageEvidence
-from rpb_jax.runs import presets
 
 N = 60_000
 
@@ -30,9 +30,9 @@ ROWS_RUN = [row for row in itertools.product(common.DATA_DIRS, grid.ROWS) if sto
 @pytest.mark.parametrize(("dataset", "row"), ROWS_RUN)
 def test_a_cell_is_what_its_counts_give_under_the_full_plan(dataset, row):
     settings = dict(grid.ROWS[row])
-    task, method = presets.Task(dataset, N, 0, (28, 28, 1)), settings.pop("method", "recursive")
-    preset = presets.preset_for(settings.pop("preset"), task, method)
-    plan = presets.plan_with(preset, task, method, settings)
+    problem = presets.Problem(name=dataset, n=N, input_shape=(28, 28, 1))
+    preset = getattr(presets, settings.pop("preset"))(problem, settings.pop("method", "recursive"))
+    plan = preset.with_settings(**settings).plan(N)
     for certificate in stored(dataset, row):
         stages = tuple(StageEvidence(stage.kl, stage.counts) for stage in certificate.stages)
         again = rpb_jax.certify(plan, Evidence(stages))

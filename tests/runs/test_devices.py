@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import rpb_jax
+from rpb_jax import presets
 from rpb_jax.backend import sampling
 from rpb_jax.backend.devices import Devices
 from rpb_jax.backend.processes import identical_programs
 from rpb_jax.networks import CNN, Gaussian, build_network
-from rpb_jax.runs import presets
 from rpb_jax.training import Goal, Trainer, loop
 from tests import manual
 from tests.helpers import QUICK_FLAGS, blobs, finish, read_json, rpb, save_npz, spawn
@@ -22,7 +22,7 @@ FOUR_DEVICES = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
 # Measuring again must give the very same counts.
 NO_TIES = """
 import jax
-from rpb_jax.runs import verification
+from rpb_jax import verification
 verification._TIES = verification._TIES_PER_DRAW = 0
 assert jax.device_count() == 4
 """
@@ -131,9 +131,9 @@ def network():
     return build_network(jax.random.key(0), CNN(3, (2,), 3, hidden=5), (16, 16, 1), 3)
 
 
-@pytest.mark.parametrize("preset", presets.PRESETS)
+@pytest.mark.parametrize("preset", ["fast", "tight", "paper", "neurips"])
 def test_training_lowers_for_tpu_and_cuda(network, preset):
-    recipe = presets.preset_for(preset, presets.Task("", 1000, 0, (16, 16, 1)), "recursive").recipe
+    recipe = getattr(presets, preset)(presets.Problem(n=1000, input_shape=(16, 16, 1))).recipe
     trainer = Trainer(network, recipe, devices=Accelerator(Devices.all().mesh))
     prior = Gaussian.around(network.mean, 0.1)
     carry = jax.eval_shape(loop._start, trainer, prior, Goal(100, 10))

@@ -1,4 +1,4 @@
-"""Files that are written whole or not at all, and read without pickle."""
+"""Records and arrays on disk, read without pickle, and the lock on their directory."""
 
 import contextlib
 import hashlib
@@ -6,51 +6,41 @@ import os
 import pathlib
 import zipfile
 from collections.abc import Iterator, Mapping
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 import filelock
+import jax
 import msgspec
 import numpy as np
 
-from rpb_jax.backend.trees import by_path
+from rpb_jax import files
+from rpb_jax.backend.processes import from_first_process
+from rpb_jax.backend.trees import PyTree
 from rpb_jax.certificates.certificate import FORMAT_VERSION, to_json
+from rpb_jax.engine.stages import FixedNetwork
 from rpb_jax.errors import RpbError
-from rpb_jax.posteriors.gaussian import Gaussian
+from rpb_jax.posteriors import Posterior, families
+from rpb_jax.store import layout
 
 Record = TypeVar("Record")
-LOCK = ".lock"
+# The array that names a posterior's family. A Gaussian's file has none.
+_FAMILY, _UNNAMED = "family", "gaussian"
 
 
-@contextlib.contextmanager
-def replacing(path: pathlib.Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is complete and on the disk.
-
-    The caller holds the directory's lock, so one temporary name is enough, and the next attempt
-    overwrites what a killed process left under it.
-    """
-    partial = path.with_name(path.name + ".partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(partial, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-        _sync_directory(path.parent)
-    except OSError as error:
-        raise RpbError(
-            f"cannot write {path} ({error.strerror or error}): mend that, then run the same "
-            "command again to go on"
-        ) from error
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+def as_directory(workdir: Any) -> pathlib.Path:
+    """The path that a `workdir` argument names."""
+    if not isinstance(workdir, str | os.PathLike):
+        raise RpbError(f"workdir must be a path, not {workdir!r}")
+    return pathlib.Path(workdir)
 
 
 @contextlib.contextmanager
 def locked(directory: pathlib.Path) -> Iterator[None]:
     """Creates the directory and keeps other processes out. The lock dies with its process."""
-    lock = filelock.FileLock(directory / LOCK, blocking=False)
+    path = directory / layout.LOCK
+    if path.is_file() and path.stat().st_size:  # Ours is empty, and locking would empty this one.
+        raise RpbError(f"{directory} holds a {layout.LOCK} of something else: choose another")
+    lock = filelock.FileLock(path, blocking=False)
     try:
         directory.mkdir(parents=True, exist_ok=True)
         lock.acquire()
@@ -64,14 +54,9 @@ def locked(directory: pathlib.Path) -> Iterator[None]:
         lock.release()
 
 
-def write_text(path: pathlib.Path, text: str) -> None:
-    with replacing(path) as file:
-        file.write(text.encode())
-
-
 def write_record(path: pathlib.Path, record: Any) -> None:
     """Stores dataclasses and plain data as JSON."""
-    write_text(path, to_json(record))
+    files.write_text(path, to_json(record))
 
 
 def as_plain(record: Any) -> Any:
@@ -95,7 +80,7 @@ def read_record(path: pathlib.Path, kind: type[Record]) -> Record:
 
 def write_arrays(path: pathlib.Path, arrays: Mapping[str, Any]) -> None:
     """Writes an `.npz` whose bytes depend on the arrays alone, not on the time."""
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with files.replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             array = np.asarray(array)
             if array.dtype.kind == "V":  # bfloat16 and its kin, which NumPy cannot read back.
@@ -116,19 +101,38 @@ def read_arrays(path: pathlib.Path) -> dict[str, np.ndarray]:
         }
 
 
-def write_gaussian(path: pathlib.Path, gaussian: Gaussian) -> None:
-    write_arrays(path, by_path(gaussian))
+def write_posterior(path: pathlib.Path, posterior: Posterior) -> None:
+    """Stores a distribution of any registered family."""
+    family = families.name_of(posterior)
+    write_arrays(
+        path, {**posterior.to_arrays(), **({} if family == _UNNAMED else {_FAMILY: family})}
+    )
 
 
-def read_gaussian(path: pathlib.Path) -> Gaussian:
-    """A stored distribution, as two flat dictionaries by path."""
-    parts: dict[str, dict[str, np.ndarray]] = {"mean": {}, "std": {}}
-    for name, array in read_arrays(path).items():
-        part, _, rest = name.partition("/")
-        if part not in parts or array.dtype.kind != "f":
-            raise RpbError(f"{path} is damaged: it holds {name}, of type {array.dtype}")
-        parts[part][rest or by_path(array).popitem()[0]] = array
-    return Gaussian(**parts)
+def read_posterior(path: pathlib.Path, like: PyTree | None = None) -> Posterior:
+    """A stored distribution, in the shape of the parameters `like`, or else by path."""
+    arrays = read_arrays(path)
+    family = families.family_named(str(arrays.pop(_FAMILY, _UNNAMED)))
+    try:
+        return family.from_arrays(arrays, like)
+    except (KeyError, ValueError) as error:
+        raise RpbError(f"{path} cannot be used: {error}") from error
+
+
+def read_network(workdir: pathlib.Path, t: int, like: PyTree) -> FixedNetwork:
+    """The network that was drawn from π_t."""
+    return FixedNetwork.from_arrays(read_arrays(workdir / layout.network_file(t)), like)
+
+
+def shared_between_processes(record: Record | None, kind: type[Record]) -> Record | None:
+    """The first process's record, in every process."""
+    if jax.process_count() == 1:
+        return record
+    text = np.frombuffer(to_json(record).encode(), np.uint8)
+    length = from_first_process(np.array(len(text)), np.array(0))
+    sent = text if len(text) == length else np.zeros(length, np.uint8)
+    plain = msgspec.json.decode(np.asarray(from_first_process(sent, sent)).tobytes())
+    return None if plain is None else msgspec.convert(plain, kind, str_keys=True)
 
 
 def sha256(path: pathlib.Path) -> str:
@@ -159,13 +163,3 @@ def _reading(path: pathlib.Path) -> Iterator[None]:
     except Exception as error:
         # Damage surfaces as zip, NumPy, JSON and memory errors of many types.
         raise RpbError(f"{path} is damaged: {str(error).partition(chr(10))[0]}") from error
-
-
-def _sync_directory(directory: pathlib.Path) -> None:
-    """Makes a rename last through a power cut, where the system can."""
-    with contextlib.suppress(OSError):
-        descriptor = os.open(directory, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -5,9 +5,9 @@ import optax
 import pytest
 
 import rpb_jax
-from rpb_jax import Loss, Model, RpbError, certificates
+from rpb_jax import Loss, Model, RpbError, certificates, presets
+from rpb_jax.engine.config import METHODS
 from rpb_jax.networks import MLP
-from rpb_jax.runs import presets
 from tests.helpers import QUICK, blobs, blobs_with_test, read_json
 from tests.networks import models
 
@@ -154,17 +154,13 @@ def test_the_paper_preset_trains_its_convolutional_network(tmp_path):
 
 def test_presets_give_a_plan_for_any_size_method_and_number_of_stages():
     for n in (2, 5, 600, 60_000, 10**7):
-        task = presets.Task("data", n, n // 5, (20,))
-        for name in presets.PRESETS:
-            for method in presets.METHODS:
-                assert (
-                    presets.plan_with(presets.preset_for(name, task, method), task, method, {}).n
-                    == n
-                )
+        problem = presets.Problem(n=n, input_shape=(20,))
+        for preset in (presets.fast, presets.tight, presets.paper, presets.neurips):
+            for method in METHODS:
+                assert preset(problem, method).plan(n, n // 5).n == n
             for settings in (
                 {"stages": 2},
                 {"split": (0.5, 0.5)},
                 {"stages": 2, "split": "uniform"},
             ):
-                preset = presets.preset_for(name, task, "recursive")
-                assert len(presets.plan_with(preset, task, "recursive", settings).stages) == 2
+                assert len(preset(problem).with_settings(**settings).plan(n).stages) == 2

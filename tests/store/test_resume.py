@@ -1,6 +1,5 @@
 import errno
 import os
-import pathlib
 import signal
 
 import jax
@@ -8,7 +7,7 @@ import pytest
 
 import rpb_jax
 from rpb_jax import RpbError
-from rpb_jax.runs import directory, storage
+from rpb_jax.store import records, run_directory
 from tests import helpers
 from tests.helpers import QUICK, QUICK_FLAGS, contents, finish, killed_at_write, rpb, spawn
 
@@ -17,6 +16,7 @@ def command(workdir, data_file):
     return ("train", f"--workdir={workdir}", f"--dataset={data_file}", *QUICK_FLAGS)
 
 
+@pytest.mark.slow
 def test_real_kills_and_ctrl_c_end_in_the_same_files(tmp_path, data_file, finished_run):
     train = command(tmp_path, data_file)
     for prelude, status in (
@@ -49,7 +49,7 @@ def interrupted(workdir, data_file, activity):
 
 @pytest.mark.parametrize("activity", ["training stage 3/3", "measuring"])
 def test_work_goes_on_from_the_checkpoint(activity, tmp_path, data_file, finished_run, monkeypatch):
-    monkeypatch.setattr(directory, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(run_directory, "CHECKPOINT_SECONDS", 0)
     reached = interrupted(tmp_path, data_file, activity)
     reports = []
     rpb_jax.train(data_file, workdir=tmp_path, progress=reports.append, **QUICK)
@@ -61,7 +61,7 @@ def test_work_goes_on_from_the_checkpoint(activity, tmp_path, data_file, finishe
 
 def test_a_full_disk_loses_nothing(tmp_path, data_file, finished_run, monkeypatch):
     def full(descriptor):
-        if (tmp_path / "posteriors/stage_2.npz.partial").exists():
+        if (tmp_path / "posteriors/.stage_2.npz.rpb_jax.partial").exists():
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:
@@ -74,7 +74,7 @@ def test_a_full_disk_loses_nothing(tmp_path, data_file, finished_run, monkeypatc
 
 
 def test_a_damaged_checkpoint_is_refused_with_the_way_out(tmp_path, data_file, monkeypatch):
-    monkeypatch.setattr(directory, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(run_directory, "CHECKPOINT_SECONDS", 0)
     interrupted(tmp_path, data_file, "training stage 2/3")
     checkpoint = tmp_path / "checkpoint.npz"
     checkpoint.write_bytes(checkpoint.read_bytes()[:-40])
@@ -104,14 +104,14 @@ def test_a_finished_run_is_shown_again_and_never_overwritten(run_copy, data_file
 
 
 def test_a_second_process_is_refused(tmp_path, data_file):
-    with storage.locked(tmp_path):
+    with records.locked(tmp_path):
         _, err = finish(spawn(*command(tmp_path, data_file)), 1)
     assert "another process is working" in err
     assert contents(tmp_path) == {}
 
 
 def test_format_1_opens():
-    stored = pathlib.Path(__file__).parent / "format_1"
+    stored = helpers.ROOT / "tests/runs/format_1"
     certificate = rpb_jax.verify(stored, helpers.blobs_with_test())
     assert certificate.tightest == helpers.read_json(stored / "certificate.json")["tightest"]
     x, y = helpers.blobs(5000, seed=3)

@@ -5,7 +5,7 @@ import pytest
 
 import rpb_jax
 from rpb_jax import RpbError
-from rpb_jax.runs import directory, storage
+from rpb_jax.store import records
 from tests.helpers import blobs, edit_json
 
 
@@ -32,7 +32,7 @@ def move_a_count(stage):
         (lambda c: c["files"].clear(), "run.json is not the file"),
         (lambda c: c.update(bound="low"), "damaged.*bound"),
         (lambda c: c.update(bound=float("nan")), "damaged"),
-        (lambda c: c.update(format_version=2), "format version 2.*upgrade"),
+        (lambda c: c.update(format_version=3), "format version 3.*upgrade"),
     ],
 )
 def test_a_changed_certificate_fails_and_says_where(run_copy, change, named):
@@ -57,15 +57,15 @@ def test_every_changed_or_missing_file_is_named(run_copy):
 def rehash(workdir, name):
     edit_json(
         workdir / "certificate.json",
-        lambda c: c["files"].update({name: storage.sha256(workdir / name)}),
+        lambda c: c["files"].update({name: records.sha256(workdir / name)}),
     )
 
 
 def test_changed_weights_with_a_matching_hash_fail_by_their_kl(run_copy):
     name = "posteriors/stage_3.npz"
-    arrays = storage.read_arrays(run_copy / name)
+    arrays = records.read_arrays(run_copy / name)
     arrays["mean/Dense_0/bias"] += np.float32(0.01)
-    storage.write_arrays(run_copy / name, arrays)
+    records.write_arrays(run_copy / name, arrays)
     rehash(run_copy, name)
     with pytest.raises(RpbError, match=r"stage 3 kl is .* but the weights give"):
         rpb_jax.verify(run_copy)
@@ -73,9 +73,9 @@ def test_changed_weights_with_a_matching_hash_fail_by_their_kl(run_copy):
 
 def test_consistently_forged_counts_fail_only_when_measured_again(run_copy, data_file):
     honest = rpb_jax.verify(run_copy, data_file)
+    plan = rpb_jax.load_run(run_copy).plan
     edit_json(run_copy / "evidence.json", lambda e: move_a_count(e["stages"][1]))
-    plan = storage.read_record(run_copy / "run.json", directory.Manifest).plan
-    evidence = storage.read_record(run_copy / "evidence.json", rpb_jax.certificates.Evidence)
+    evidence = records.read_record(run_copy / "evidence.json", rpb_jax.certificates.Evidence)
     forged = dataclasses.replace(rpb_jax.certify(plan, evidence), files=honest.files)
     (run_copy / "certificate.json").write_text(forged.to_json())
     rehash(run_copy, "evidence.json")

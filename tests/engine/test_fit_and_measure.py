@@ -11,8 +11,8 @@ from scipy import stats
 import rpb_jax
 from rpb_jax import Loss, Recipe, RpbError, certificates, data
 from rpb_jax.backend import devices, scoring
+from rpb_jax.data import shuffling
 from rpb_jax.networks import MLP, Gaussian, build_network, kl_divergence
-from rpb_jax.runs import measuring
 from rpb_jax.training import loop
 from tests.helpers import blobs
 
@@ -29,12 +29,6 @@ def prepared(x, y, **options):
     return data.prepare(data.from_arrays(x, y), **{"scaling": "none", **options})
 
 
-def source_rows(n):
-    """The row of the file that stands at each position of the shuffle."""
-    rows = prepared(np.arange(n, dtype="f"), np.arange(n) % 3).train.take(np.arange(n))[0]
-    return rows[:, 0].astype(int)
-
-
 def equal(one, other):
     return all(map(np.array_equal, jax.tree.leaves(one), jax.tree.leaves(other)))
 
@@ -48,10 +42,14 @@ def equal(one, other):
         ("holdout", {"split": (250, 350)}),
     ],
 )
-def test_later_chunks_leave_earlier_posteriors_bit_for_bit(method, settings):
+def test_later_chunks_leave_earlier_posteriors_bit_for_bit(method, settings, monkeypatch):
+    order = np.random.default_rng(1).permutation(600)
+    # Any change of the data would otherwise give another shuffle.
+    monkeypatch.setattr(shuffling, "permutation", lambda *_: order)
+
     def fitted(changed_from):
         x, y = blobs()
-        later = source_rows(600)[changed_from:]
+        later = order[changed_from:]
         x[later], y[later] = 100 * x[later], (y[later] + 1) % 3
         sample = prepared(x, y, scaling="auto")
         plan = getattr(certificates, method)(600, n_reserved=sample.n_reserved, **settings)
@@ -64,22 +62,22 @@ def test_later_chunks_leave_earlier_posteriors_bit_for_bit(method, settings):
     assert not equal(original.stages[untouched - 1], one_more.stages[untouched - 1])
 
 
-def test_one_compilation_serves_all_stages_and_epochs():
-    before = loop.run_steps._cache_size(), scoring.chunk_outputs._cache_size()
+def test_one_compilation_serves_all_stages_and_epochs(compilations):
     network, sample = build_network(KEY, MLP(3, ()), (4,), 3), prepared(*blobs())
     plan = certificates.recursive(600, stages=5, gamma=(0.5, 0.1, 0, 1, 0.7), draws=2)
     posteriors = rpb_jax.fit(
         KEY, plan, network, sample, dataclasses.replace(RECIPE, excess="later")
     )
     rpb_jax.measure(KEY, plan, network, sample, posteriors)
-    assert loop.run_steps._cache_size() == before[0] + 1
-    assert scoring.chunk_outputs._cache_size() == before[1] + 1
+    for program in ("run_steps", "fresh_outputs"):
+        assert sum(program in name for name in compilations) == 1
 
 
 def test_feeding_in_pieces_and_in_other_calls_changes_nothing(monkeypatch):
-    sample, plan = prepared(*blobs()), certificates.recursive(600, stages=2)
+    plan = certificates.recursive(600, stages=2)
 
     def result():
+        sample = prepared(*blobs())
         posteriors = rpb_jax.fit(KEY, plan, linear(), sample, RECIPE)
         evidence = rpb_jax.measure(KEY, plan, linear(), sample, posteriors)
         return posteriors.stages, [stage.counts for stage in evidence.stages]
@@ -87,15 +85,15 @@ def test_feeding_in_pieces_and_in_other_calls_changes_nothing(monkeypatch):
     resident = result()
     monkeypatch.setattr(devices, "_RESIDENT_BYTES_ON_CPU", 0)
     monkeypatch.setattr(loop, "_SECONDS_PER_CALL", 0)
-    monkeypatch.setattr(measuring, "_BLOCK", 77)
+    monkeypatch.setattr(scoring.Scorer, "block", 77)
     in_pieces = result()
     assert equal(resident[0], in_pieces[0])
     assert resident[1] == in_pieces[1]
 
 
 def with_stages(plan, sample, *stages):
-    fitted = rpb_jax.fit(KEY, plan, linear(), sample, RECIPE)
-    return fitted._replace(stages=(fitted.stages[0], *stages))
+    prior = RECIPE.first_prior(linear())
+    return rpb_jax.Posteriors.from_outside((prior, *stages), kept_to_plan=True)
 
 
 def test_counts_are_those_of_independent_draws_with_known_error_rates():

@@ -1,0 +1,104 @@
+"""The whole job in one call: resolve, fit, measure, certify, save."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from rpb_jax.arguments import checked
+from rpb_jax.backend import processes
+from rpb_jax.backend.keys import seed_key
+from rpb_jax.certificates import Plan, certify
+from rpb_jax.certificates.certificate import FORMAT_VERSION
+from rpb_jax.engine import inputs
+from rpb_jax.engine.config import RunConfig
+from rpb_jax.engine.fitting import fit
+from rpb_jax.engine.journal import Progress
+from rpb_jax.engine.measuring import drawn_networks, measure
+from rpb_jax.engine.preparing import Ingredients
+from rpb_jax.engine.resolving import resolve
+from rpb_jax.run import Run, RunRecord, load_run
+from rpb_jax.store import checks, layout, records, run_directory
+from rpb_jax.store.run_manifest import RunManifest
+from rpb_jax.training.losses import ZERO_ONE, Loss
+
+
+@processes.without_users_mesh()
+def train(
+    data: Any = "mnist_sample",
+    model: Any = None,
+    *,
+    workdir: str | os.PathLike[str] | None = None,
+    preset: str | None = None,
+    method: str | None = None,
+    plan: Callable[..., Plan] | None = None,
+    seed: int | None = None,
+    loss: Loss | str = ZERO_ONE,
+    classes: Sequence[Any] | None = None,
+    scaling: str | None = None,
+    progress: Callable[[Progress], None] | None = None,
+    config: RunConfig | None = None,
+    learner: Any = None,
+    **settings: Any,
+) -> Run:
+    """Trains a classifier and certifies it.
+
+    Args:
+      data: A data set's name, a file, a `Dataset`, `(x, y)` or `(x, y, x_test, y_test)`.
+      model: A stock model's name, a Flax module, a factory or a `Model`; by default the preset's.
+      workdir: Stores the run here. An interrupted run resumes; a finished one is checked and
+        returned; one with other settings or data is refused.
+      preset: "fast" (the default), "tight", "paper" or "neurips": the defaults of all settings.
+      method: "recursive" (the default), "uninformed", "informed", "informed_excess" or "holdout".
+      plan: Your own method, called as `plan(n, n_reserved=...)`, in place of `method`.
+      seed: Decides the shuffle and every draw, together with the data; 0 by default.
+      loss: The loss to certify.
+      classes: The possible labels; by default those that occur.
+      scaling: "auto" or "none"; see `RunConfig`.
+      progress: Is called with a `Progress` every few seconds.
+      config: A `RunConfig` in place of a preset. The other arguments change it.
+      learner: Your own `Learner`, or a class or function that makes one of the `Network`.
+      **settings: Any flag of `rpb train`, such as `label_column`, `classifier`, `confidence` or
+        `frozen`; any field of `RunConfig`, such as a whole `recipe`; any field of `Recipe`.
+    """
+    checked("plan", plan, Callable | None)
+    checked("progress", progress, Callable | None)
+    settings |= {"preset": preset, "method": method, "seed": seed}
+    settings |= {"classes": classes, "scaling": scaling}
+    processes.join(**inputs.taken(settings, inputs.PROCESS_OPTIONS))
+    path = None if workdir is None else records.as_directory(workdir)
+    earlier = run_directory.earlier_manifest(path)
+    ingredients = Ingredients(
+        inputs.as_dataset(
+            settings.pop("dataset", data), inputs.taken(settings, inputs.READ_OPTIONS)
+        ),
+        inputs.as_model(model, **inputs.taken(settings, inputs.MODEL_OPTIONS)),
+        inputs.as_loss(loss),
+        FORMAT_VERSION if earlier is None else earlier.format_version,
+    )
+    resumed = None if earlier is None else (earlier.fingerprints["train"], earlier.choices)
+    setup = resolve(ingredients, config, settings, plan=plan, learner=learner, resumed=resumed)
+    manifest = RunManifest.of(setup)
+
+    with run_directory.opened(path, setup, manifest, progress) as (setup, journal):
+        is_finished = path is not None and (path / layout.CERTIFICATE).exists()
+        if path is not None and is_finished and jax.process_count() == 1:
+            return load_run(path, ingredients.model)
+        key, planned, loss = seed_key(manifest.seed), setup.plan, setup.loss
+        sample, network = setup.prepared.sample, setup.prepared.network
+
+        posteriors = fit(key, planned, network, sample, setup.learner, loss=loss, journal=journal)
+        evidence = measure(key, planned, network, sample, posteriors, loss=loss, journal=journal)
+        certificate = dataclasses.replace(certify(planned, evidence), versions=checks.versions())
+
+        networks = drawn_networks(key, planned, posteriors.stages, manifest.origin)
+        if path is not None and processes.is_first_process():
+            if is_finished:  # The other processes needed this one to go through it all again.
+                return load_run(path, ingredients.model)
+            certificate = run_directory.write_result(
+                path, manifest, posteriors, networks, evidence, certificate
+            )
+    record = RunRecord(manifest, networks, ingredients.model, loss)
+    return Run(certificate, planned, network, posteriors, sample.encoder, evidence, record)

@@ -1,0 +1,79 @@
+"""The process around a command: Ctrl-C, and standard streams that are closed or full."""
+
+import contextlib
+import os
+import signal
+import sys
+from typing import Any, TextIO
+
+from rpb_jax import files
+from rpb_jax.errors import RpbError
+
+INTERRUPTED = 130
+INTERRUPTED_MESSAGE = "interrupted: the same command goes on from here"
+
+
+class OutputLostError(RpbError):
+    """Standard output cannot be written."""
+
+
+def stop_at_once_on_ctrl_c() -> None:
+    """Has Ctrl-C end the process wherever it is. All files are safe against that.
+
+    A `KeyboardInterrupt` would be swallowed when it is raised in an import, a finalizer or a
+    callback of the garbage collector, which is where JAX spends its first seconds.
+    """
+
+    def stop(*_: Any) -> None:
+        files.remove_unfinished()
+        with contextlib.suppress(OSError):
+            os.write(2, f"\nrpb: error: {INTERRUPTED_MESSAGE}\n".encode())
+        os._exit(INTERRUPTED)
+
+    # A background job ignores the signal, and should go on doing so.
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+        signal.signal(signal.SIGINT, stop)
+
+
+def guard_streams() -> None:
+    """Makes lost messages harmless, and a lost result an error with a cause."""
+    for descriptor in range(3):
+        try:
+            os.fstat(descriptor)
+        except OSError:
+            # Otherwise the next file to be opened would get this number, and stray output with it.
+            os.open(os.devnull, os.O_RDWR)
+    sys.stdout = _Guarded(sys.stdout, is_result=True)  # type: ignore[assignment]
+    sys.stderr = _Guarded(sys.stderr, is_result=False)  # type: ignore[assignment]
+
+
+class _Guarded:
+    """A standard stream. Once writing has failed, all that follows is dropped."""
+
+    def __init__(self, stream: TextIO | None, *, is_result: bool) -> None:
+        self._stream = stream or open(os.devnull, "w")  # noqa: SIM115 (open until the exit)
+        self._is_result = is_result
+        # A user's label or a Greek letter must not end a run on a terminal that lacks it.
+        self._stream.reconfigure(errors="backslashreplace")  # type: ignore[attr-defined]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._attempt(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt(self._stream.flush)
+
+    def _attempt(self, action: Any, *arguments: str) -> None:
+        try:
+            action(*arguments)
+        except OSError as error:
+            # Python flushes once more at the exit, which must not fail again.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+            if self._is_result:
+                raise OutputLostError(
+                    f"cannot print the result ({error.strerror}). Nothing is lost: the same "
+                    "command shows it again"
+                ) from error

@@ -1,0 +1,1 @@
+"""The one engine of runs and streams: settings, stages, fitting, measuring, predicting."""

@@ -1,0 +1,179 @@
+"""All settings of a run, in one frozen value. Flags, keywords and `run.json` are views of it."""
+
+import dataclasses
+import difflib
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rpb_jax.arguments import check_fields, check_instance, checked
+from rpb_jax.certificates import methods
+from rpb_jax.certificates.ledger import deltas_for
+from rpb_jax.certificates.plan import Plan, PriorGrid
+from rpb_jax.engine.pilot import Pilot
+from rpb_jax.errors import RpbError
+from rpb_jax.training.recipe import Recipe
+
+METHODS: dict[str, Callable[..., Plan]] = {
+    "recursive": methods.recursive,
+    "uninformed": methods.uninformed,
+    "informed": methods.informed,
+    "informed_excess": methods.informed_excess,
+    "holdout": methods.holdout,
+}
+# The fields that are arguments of the method.
+PLAN_SETTINGS = (
+    "stages",
+    "split",
+    "gamma",
+    "shares",
+    "reference_share",
+    "inequality",
+    "classifier",
+    "prior_grid",
+    "draws",
+    "delta",
+    "delta_mc",
+)
+RECIPE_SETTINGS = tuple(field.name for field in dataclasses.fields(Recipe))
+# With fewer draws for each example, betting pays more for them than the kl inequality does.
+_DRAWS_FOR_BETTING = 10
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    """The settings of a run. A preset returns one, and `with_settings` changes it.
+
+    A setting of the plan that is None takes the method's own default.
+
+    Attributes:
+      preset: The name of the preset that it came from, which says what size a stock model has.
+      model: A stock model's name. A model that is passed to `train` takes its place.
+      seed: Decides the shuffle and every draw, together with the data.
+      classes: The possible labels; by default those that occur.
+      scaling: "auto" or "none", as for `data.prepare`. By default inputs are scaled, unless they
+        are integer indices or the model brings weights that expect their own scale.
+      bins: Numbers are encoded piece by piece over this many bins; 0 only scales them.
+      encode_first_chunk: Whether the encoding is fitted on all the examples that no bound uses,
+        instead of a small first slice.
+      pilot: What the first examples may decide, such as the model and the length of training.
+      method: "recursive", "uninformed", "informed", "informed_excess" or "holdout".
+      stages: The number of stages T.
+      split: "geometric", "uniform", or the chunks' sizes or fractions.
+      gamma: The weight of the previous stage, in [0, 1]; or one for each stage.
+      shares: Each stage's weight in the failure probability; 0 skips its bound.
+      reference_share: The part of a stage's share that pays for a test-set bound on its reference.
+      inequality: "split_kl", "bernstein" or "betting".
+      classifier: "randomized", with fresh weights for each prediction; or "single", one network
+        that is drawn once.
+      prior_grid: Lets stage 1 choose the first prior's variance from this grid.
+      draws: The classifiers drawn for each example in measuring.
+      delta: The probability δ that the data mislead.
+      delta_mc: The probability δ′ that the draws of classifiers mislead.
+      metrics: What is claimed beside the error, such as "recall" or "precision:Yes".
+      recipe: How the stock learner trains.
+    """
+
+    preset: str | None = None
+    model: str = "mlp"
+    seed: int = 0
+    classes: tuple[Any, ...] | None = None
+    scaling: str | None = None
+    bins: int = 0
+    encode_first_chunk: bool = False
+    pilot: Pilot | None = None
+    method: str = "recursive"
+    stages: int | None = None
+    split: str | tuple[float, ...] | None = None
+    gamma: float | tuple[float, ...] | None = None
+    shares: tuple[float, ...] | None = None
+    reference_share: float | None = None
+    inequality: str | None = None
+    classifier: str | None = None
+    prior_grid: PriorGrid | None = None
+    draws: int | None = None
+    delta: float | None = None
+    delta_mc: float | None = None
+    metrics: tuple[str, ...] = ("error",)
+    recipe: Recipe = dataclasses.field(default_factory=Recipe)
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if self.method not in METHODS:
+            raise RpbError(f"method must be one of {', '.join(METHODS)}, not {self.method!r}")
+
+    def with_settings(self, **settings: Any) -> "RunConfig":
+        """A copy with these settings changed, and with those that they contradict given way.
+
+        Args:
+          **settings: Fields of `RunConfig`, fields of `Recipe`, or `confidence`, which stands for
+            `delta` and `delta_mc` together. None leaves a setting as it is.
+        """
+        settings = normalized(settings)
+        for name in settings.keys() - SETTINGS:
+            close = difflib.get_close_matches(name, SETTINGS, 1)
+            raise RpbError(f"there is no setting {name}" + "".join(f": try {c}" for c in close))
+        own = {name: value for name, value in settings.items() if name not in RECIPE_SETTINGS}
+        check_instance("recipe", recipe := own.get("recipe", self.recipe), Recipe)
+        own["recipe"] = recipe.with_settings({n: settings[n] for n in settings.keys() - own})
+        changed = dataclasses.replace(self, **own)
+        if changed.pilot is not None:
+            changed = dataclasses.replace(changed, pilot=changed.pilot.keeping(settings))
+        return dataclasses.replace(changed, **changed._giving_way(settings))
+
+    def plan(self, n: int, n_reserved: int = 0, error_guess: float | None = None) -> Plan:
+        """The method's plan. A setting that the method would ignore is refused.
+
+        Args:
+          n: The number of examples.
+          n_reserved: The first examples, which no stage may be evaluated on.
+          error_guess: A guess of the error from those examples alone, which centres the bets.
+        """
+        method = METHODS[self.method]
+        accepted = inspect.signature(method).parameters
+        settings = {name: getattr(self, name) for name in PLAN_SETTINGS}
+        settings = {name: value for name, value in settings.items() if value is not None}
+        if self.method == "holdout" and self.classifier == "single":
+            del settings["classifier"]  # That is what hold-out certifies anyway.
+        for name in settings.keys() - accepted:
+            takes = ", ".join(sorted(accepted.keys() & PLAN_SETTINGS))
+            raise RpbError(f"the method {self.method} has no setting {name}; it takes {takes}")
+        if self.inequality == "betting":
+            settings["error_guess"] = error_guess
+            settings.setdefault("draws", 1 if self.classifier == "single" else _DRAWS_FOR_BETTING)
+        return method(n, n_reserved=n_reserved, **settings)
+
+    def _giving_way(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """New values for the settings that were not given, where the given ones contradict them."""
+        changes: dict[str, Any] = {}
+        listed = self.split if isinstance(self.split, tuple) else None
+        if listed and "split" in given:
+            changes["stages"] = None
+        elif listed and self.stages not in (None, len(listed)):
+            changes["split"] = listed = None
+        if self.shares and not any(self.shares[:-1]) and given.keys() & {"stages", "split"}:
+            stages = len(listed) if listed else self.stages or len(self.shares)
+            changes["shares"] = (0,) * (stages - 1) + (1,)
+            changes["stages"] = None if listed else stages
+        if given.get("classifier") == "single":
+            changes["draws"] = None
+        return {name: value for name, value in changes.items() if name not in given}
+
+
+SETTINGS = (*(field.name for field in dataclasses.fields(RunConfig)), *RECIPE_SETTINGS)
+
+
+def normalized(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings without those that are None, and with shorthands written out."""
+    # For prior_std, None is a value: a σ₀ of its own for each array.
+    given = {n: value for n, value in settings.items() if value is not None or n == "prior_std"}
+    if "confidence" in given:
+        if given.keys() & {"delta", "delta_mc"}:
+            raise RpbError("confidence stands for delta and delta_mc: give either it or them")
+        confidence = checked("confidence", given.pop("confidence"), float)
+        given["delta"], given["delta_mc"] = deltas_for(confidence)
+    if isinstance(given.get("prior_grid"), bool) and given.pop("prior_grid"):
+        given["prior_grid"] = PriorGrid()
+    if isinstance(given.get("metrics"), str):
+        given["metrics"] = given["metrics"].split(",")
+    return given

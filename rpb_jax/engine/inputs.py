@@ -1,0 +1,93 @@
+"""The many forms in which data, a model and a loss may be given, each brought to one."""
+
+import dataclasses
+import importlib
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from rpb_jax import data as data_sets
+from rpb_jax.arguments import checked
+from rpb_jax.data import Dataset, Encoder, ReadOptions
+from rpb_jax.data.options import CELL_OPTIONS
+from rpb_jax.errors import RpbError
+from rpb_jax.networks import Model
+from rpb_jax.training import Loss
+
+# The fields of `ReadOptions`, and the arrays that `from_arrays` takes in place of two of them.
+READ_OPTIONS = (*(field.name for field in dataclasses.fields(ReadOptions)), "groups", "subgroups")
+MODEL_OPTIONS = ("frozen", "never_saw_data")
+PROCESS_OPTIONS = ("coordinator", "num_processes", "process_id", "cluster")
+
+
+def taken(settings: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    """Removes these names from `settings`, and returns those that had a value."""
+    values = {name: settings.pop(name, None) for name in names}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def as_dataset(
+    data: Any,
+    options: Mapping[str, Any],
+    earlier: Encoder | None = None,
+    *,
+    same_data: bool = False,
+) -> Dataset:
+    """A `Dataset` from anything that `train` takes as `data`.
+
+    Args:
+      data: A name, a file, arrays or a `Dataset`.
+      options: Fields of `ReadOptions`.
+      earlier: The encoder of a run or stream, which remembers the options of its first file.
+      same_data: Whether these are the data that it was fitted on, with their test set.
+    """
+    if isinstance(data, str | os.PathLike):
+        if earlier is not None:
+            options = data_sets.options_for(data, earlier, options, same_data=same_data)
+        return data_sets.load(data, **options)
+    if isinstance(data, tuple | list) and len(data) in (2, 4):
+        if earlier is not None and earlier.columns is not None:
+            about_cells = earlier.read_options.keys() & set(CELL_OPTIONS) - {"label_column"}
+            options = {name: earlier.read_options[name] for name in about_cells} | dict(options)
+        return data_sets.from_arrays(*data, **options)
+    if not isinstance(data, Dataset):
+        raise RpbError(
+            "data must be a name, a file, a Dataset, (x, y) or (x, y, x_test, y_test), "
+            f"not a {type(data).__name__}"
+        )
+    for name in options:
+        raise RpbError(f"{name} says how to read data, but these are read: pass it to data.load")
+    return data
+
+
+def as_model(model: Any, frozen: Any = (), never_saw_data: Any = False) -> Model:
+    """A `Model` from anything that `train` takes as `model`, and the settings that belong to it."""
+    if isinstance(model, str) and ":" in model:
+        model = _imported("model", model)
+    model = model if isinstance(model, Model) else Model(model)
+    more = Model(None, frozen=checked("frozen", frozen, str | tuple[str, ...])).frozen
+    declared = checked("never_saw_data", never_saw_data, bool)
+    return dataclasses.replace(
+        model, frozen=(*model.frozen, *more), never_saw_data=model.never_saw_data or declared
+    )
+
+
+def as_loss(loss: Any) -> Loss:
+    """A `Loss`, or the one that "package.module:name" names."""
+    found = _imported("loss", loss) if isinstance(loss, str) and ":" in loss else loss
+    if not isinstance(found, Loss):
+        raise RpbError(f"loss must name an rpb_jax.Loss or be one, but {loss!r} is {type(found)}")
+    return found
+
+
+def _imported(setting: str, name: str) -> Any:
+    module, _, attribute = name.partition(":")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except Exception as error:
+        # The module is the user's code, and may fail in any way.
+        cause = f"{type(error).__name__}: {error}"
+        raise RpbError(f"--{setting}={name} cannot be imported as module:name ({cause})") from error

@@ -1,0 +1,210 @@
+"""Turns posteriors into evidence: integer counts and recomputed KLs."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import jax
+import msgspec
+import numpy as np
+
+from rpb_jax.backend.devices import Feed
+from rpb_jax.backend.keys import Purpose, private_key
+from rpb_jax.backend.processes import without_users_mesh
+from rpb_jax.backend.scoring import Scorer
+from rpb_jax.certificates import Confusion, Counts, Evidence, StageEvidence, confusion
+from rpb_jax.certificates.plan import Plan, Span
+from rpb_jax.data import Sample
+from rpb_jax.engine import counting, provenance
+from rpb_jax.engine.counting import Comparison, Meter, Scores
+from rpb_jax.engine.feeds import check_sample, feed_of
+from rpb_jax.engine.journal import Journal
+from rpb_jax.engine.preparing import model_assumption
+from rpb_jax.engine.prior_grid import prior_index
+from rpb_jax.engine.provenance import Origin, Posteriors
+from rpb_jax.engine.stages import Certified, Classifier, FixedNetwork, certified
+from rpb_jax.networks import Network
+from rpb_jax.posteriors import Posterior
+from rpb_jax.training.losses import ZERO_ONE, Loss
+
+# Measuring an example takes about this fraction of the time that training on it does.
+_RELATIVE_WORK = 0.5
+# The number under which the deterministic reference h* stands among the stages' classifiers.
+_REFERENCE = 0
+
+
+class _Tally(msgspec.Struct, frozen=True):
+    """The sums so far. `rows_done` runs on through each group of draws in turn."""
+
+    counts: tuple[Counts, ...]
+    rows_done: int = 0
+    confusions: tuple[Confusion, ...] = ()
+    train_loss: float = 0.0
+
+
+@without_users_mesh()
+def measure(
+    key: jax.Array,
+    plan: Plan,
+    network: Network,
+    sample: Sample,
+    posteriors: Posteriors,
+    *,
+    loss: Loss = ZERO_ONE,
+    journal: Journal | None = None,
+) -> Evidence:
+    """Scores every stage's classifier on the examples that the plan gives it, and counts.
+
+    Args:
+      key: A JAX key. It may be the one that `fit` was given: the two derive independent keys.
+        Measuring with several and keeping the best result voids the certificate.
+      plan: The plan that the posteriors were trained under.
+      network: Their network.
+      sample: Their data, from `data.prepare`.
+      posteriors: From `fit`, or from `Posteriors.from_outside`.
+      loss: The loss to certify.
+      journal: Where `train` hears of progress, and keeps checkpoints.
+    """
+    check_sample(plan, network, sample, loss)
+    declared = provenance.assumptions_about(posteriors, plan, sample)
+    stages = certified_stages(key, plan, posteriors.stages, Origin.of(sample))
+    classifiers = {t: stage.classifier for t, stage in enumerate(stages, 1)}
+    if posteriors.reference is not None:
+        classifiers[_REFERENCE] = FixedNetwork(posteriors.reference.mean)
+
+    network, feed = network.pinned(), feed_of(sample.train)
+    scorer, loss = Scorer(network, feed.devices), loss.pinned(network)
+    meter = Meter(measuring_key(key, Origin.of(sample)), scorer, feed, loss)
+    tally = _count(meter, plan, classifiers, sample, journal or Journal())
+
+    test_errors: list[float | None] = [None] * len(stages)
+    mean_network = None
+    if sample.test is not None:
+        meter = Meter(meter.key, scorer, Feed(sample.test, feed.devices, resident=False), loss)
+        test_errors = [test_error(meter, t, classifiers[t]) for t in range(1, len(stages) + 1)]
+        mean_network = _mean_network_counts(meter, stages[-1].classifier)
+    return Evidence(
+        stages=tuple(
+            StageEvidence(
+                kl=stage.kl,
+                counts=None if planned.evaluate is None else counts,
+                test_error=error,
+                log_ratio=stage.log_ratio,
+            )
+            for planned, stage, counts, error in zip(
+                plan.stages, stages, tally.counts, test_errors, strict=True
+            )
+        ),
+        train_error=tally.train_loss / plan.n,
+        prior_index=prior_index(plan.prior_grid, posteriors.stages[0]),
+        mean_network=mean_network,
+        loss=loss.name,
+        fingerprints=fingerprints(sample),
+        assumptions=(*sample.assumptions, model_assumption(network), *declared),
+        n_test=0 if sample.test is None else len(sample.test),
+        confusions=tally.confusions,
+        unit=sample.group_column,
+    )
+
+
+def certified_stages(
+    key: jax.Array, plan: Plan, posteriors: Sequence[Posterior], origin: Origin
+) -> list[Certified]:
+    """Each stage's classifier, KL and log-ratio, from π_0 … π_T and the key that `measure` gets."""
+    key, pairs = measuring_key(key, origin), itertools.pairwise(posteriors)
+    kinds = ["deterministic" if stage.deterministic else plan.classifier for stage in plan.stages]
+    return [
+        certified(key, t, posterior, prior, kind)
+        for t, (kind, (prior, posterior)) in enumerate(zip(kinds, pairs, strict=True), 1)
+    ]
+
+
+def drawn_networks(
+    key: jax.Array, plan: Plan, posteriors: Sequence[Posterior], origin: Origin
+) -> dict[int, FixedNetwork]:
+    """The single networks that `measure` draws with this key, by stage, if the plan has any."""
+    stages = certified_stages(key, plan, posteriors, origin) if plan.classifier == "single" else []
+    return {
+        t: s.classifier for t, s in enumerate(stages, 1) if isinstance(s.classifier, FixedNetwork)
+    }
+
+
+def measuring_key(key: jax.Array, origin: Origin) -> jax.Array:
+    """The root of all draws that a bound's confidence is over. Any other data give another."""
+    return private_key(key, origin.format_version, origin.fingerprint)
+
+
+def measuring_work(plan: Plan) -> float:
+    """The work of measuring, in the units of `training_work`."""
+    evaluated = sum(len(stage.evaluate) for stage in plan.stages if stage.evaluate)
+    return _RELATIVE_WORK * (plan.draws * evaluated + plan.n)
+
+
+def fingerprints(sample: Sample) -> dict[str, str]:
+    """The hashes of the data that a certificate is about."""
+    named = {"train": sample.fingerprint, "test": sample.test_fingerprint}
+    return {name: digest for name, digest in named.items() if digest is not None}
+
+
+def test_error(meter: Meter, t: int, classifier: Classifier) -> float:
+    """A classifier's mean loss on all of the meter's examples. No bound uses it."""
+    scores = meter.scores(Purpose.MEASURE_TEST, t, classifier, range(len(meter.feed)))
+    return float(scores.losses.mean(dtype=np.float64))
+
+
+def _count(
+    meter: Meter, plan: Plan, classifiers: dict[int, Classifier], sample: Sample, journal: Journal
+) -> _Tally:
+    last, groups = len(plan.stages), counting.in_groups(plan.draws)
+    log = journal.begin("tally", "measuring", measuring_work(plan))
+    tally = log.restore(_Tally((Counts(),) * last))
+    while tally.rows_done < len(groups) * plan.n:
+        group, first = divmod(tally.rows_done, plan.n)
+        block = range(first, min(first + meter.scorer.block, plan.n))
+        comparisons = list(_comparisons(plan, block))
+        # The first draw of the last stage also gives its error on all the examples.
+        also_scored = {last: block} if group == 0 else {}
+        counts, scores = meter.count(classifiers, comparisons, groups[group], also_scored)
+        evaluated = comparisons[-1].rows
+        tables = _confusions(sample, scores[last].on(evaluated)) if evaluated else ()
+        losses = float(scores[last].losses.sum(dtype=np.float64)) if group == 0 else 0
+        tally = _Tally(
+            counts=tuple(before + counts[t] for t, before in enumerate(tally.counts, 1)),
+            rows_done=tally.rows_done + len(block),
+            confusions=confusion.merged((*tally.confusions, *tables)),
+            train_loss=tally.train_loss + losses,
+        )
+        log.checkpoint(tally)
+        draws_done = groups[group].start + len(groups[group]) * block.stop / plan.n
+        log.report(draws_done / plan.draws)
+    log.report(1.0)
+    return tally
+
+
+def _confusions(sample: Sample, scores: Scores) -> tuple[Confusion, ...]:
+    """The tables of labels against predictions, overall and by subgroup; none for a regression."""
+    if sample.encoder.classes is None:
+        return ()
+    rows = slice(scores.rows.start, scores.rows.stop)
+    subgroups = {name: (values, at[rows]) for name, (values, at) in sample.subgroups.items()}
+    labels, n_classes = sample.train.labels[rows], len(sample.encoder.classes)
+    return confusion.tabulate(labels, scores.predicted, n_classes, subgroups)
+
+
+def _comparisons(plan: Plan, block: range) -> Iterator[Comparison]:
+    for t, stage in enumerate(plan.stages, 1):
+        reference = {"none": None, "previous": t - 1, "deterministic": _REFERENCE}[stage.reference]
+        yield Comparison(t, reference, _overlap(stage.evaluate, block))
+
+
+def _overlap(span: Span | None, block: range) -> range:
+    return range(max(span.start, block.start), min(span.stop, block.stop)) if span else range(0)
+
+
+def _mean_network_counts(meter: Meter, classifier: Classifier) -> Counts | None:
+    """The test-set outcomes of a randomized classifier's mean weights, as one network."""
+    if isinstance(classifier, FixedNetwork):
+        return None
+    rows = range(len(meter.feed))
+    losses = meter.scores(Purpose.MEASURE_TEST, 0, FixedNetwork(classifier.mean), rows).losses
+    errors = int(np.sum(meter.coins(Purpose.COIN_TEST, 0, rows) < losses))
+    return Counts(len(rows) - errors, errors)

@@ -1,0 +1,142 @@
+"""Predictions of a certified classifier on raw inputs, for runs and streams alike."""
+
+import abc
+import functools
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+
+from rpb_jax.arguments import checked
+from rpb_jax.backend.devices import Devices, Feed
+from rpb_jax.backend.keys import Purpose, derive, private_key
+from rpb_jax.backend.processes import without_users_mesh
+from rpb_jax.backend.scoring import Scorer
+from rpb_jax.backend.trees import PyTree
+from rpb_jax.data import Examples
+from rpb_jax.engine.stages import Classifier, FixedNetwork
+from rpb_jax.errors import RpbError, RpbWarning
+from rpb_jax.networks import Network
+from rpb_jax.training.losses import reads_best_class_only
+
+# Up to this many rows go to a fixed network one by one, which spares the set-up of a chunk.
+_FEW_ROWS = 8
+
+
+class Predictor(abc.ABC):
+    """The methods with which a `Run` and a `Stream` predict."""
+
+    certificate: Any
+    network: Any
+    encoder: Any
+    format_version: int
+
+    def predict(
+        self, key: Any = None, x: Any = None, *, stage: int | None = None, outputs: bool = False
+    ) -> np.ndarray:
+        """Your own labels for raw inputs, from the certified classifier.
+
+        One fixed network needs no key: call `predict(x)`. A randomized classifier draws fresh
+        weights for every row: call `predict(key, x)` with a fresh key each time. The network of
+        its mean weights is not what was certified.
+
+        Args:
+          key: A JAX key, for a randomized classifier.
+          x: Inputs of the kind that it was trained on, one example a row.
+          stage: The stage that predicts; by default the certified one.
+          outputs: Gives the outputs instead of labels, for a loss with a decision of its own.
+        """
+        key, x = (None, key) if x is None else (key, x)
+        values = self._outputs(key, x, stage)
+        if outputs or self.encoder.classes is None:
+            return values[:, 0] if values.shape[1] == 1 else values
+        if not reads_best_class_only(loss := self.certificate.loss):
+            _warn(
+                "These labels are each row's largest output. The certificate is about the loss "
+                f"{loss!r}, and covers them only if that loss decides in the same way; otherwise "
+                "ask for the outputs (--outputs) and apply its rule."
+            )
+        return self.encoder.decode_labels(values.argmax(1))
+
+    def predict_proba(self, x: Any, *, stage: int | None = None) -> np.ndarray:
+        """One fixed network's probabilities, shaped (row, class), in `encoder.classes`' order.
+
+        The certificate is about each row's most probable class, not about their calibration.
+        """
+        self._fixed(stage, "probabilities")
+        if self.encoder.classes is None:
+            raise RpbError("a regression has no classes, and so no probabilities")
+        logits = self._outputs(None, x, stage).astype(np.float64)
+        odds = np.exp(logits - logits.max(1, keepdims=True))
+        return odds / odds.sum(1, keepdims=True)
+
+    def parameters(self, stage: int | None = None) -> PyTree:
+        """One fixed network as a plain PyTree, for `model.apply(parameters, inputs)`.
+
+        The inputs are `encoder.encode_inputs(x)`. If training aimed at a target, the certified
+        classifier adds `network.frozen["offsets"]` to the model's logits.
+        """
+        return self.network.variables(self._fixed(stage, "one set of parameters").params)
+
+    @abc.abstractmethod
+    def _classifier(self, stage: int | None) -> Classifier:
+        """The classifier of this stage, or of the certified one."""
+
+    @functools.cached_property
+    def _on_device(self) -> dict[int | None, PyTree]:
+        """Parameters by stage, and the network under -1, kept there between calls."""
+        return {-1: jax.device_put(self.network)}
+
+    def _fixed(self, stage: int | None, wanted: str) -> FixedNetwork:
+        if not isinstance(classifier := self._classifier(stage), FixedNetwork):
+            raise RpbError(
+                f"a randomized classifier has no {wanted}: train with --classifier=single"
+            )
+        return classifier
+
+    @without_users_mesh()
+    def _outputs(self, key: Any, x: Any, stage: int | None) -> np.ndarray:
+        classifier = self._classifier(None if stage is None else checked("stage", stage, int))
+        if key is None and not isinstance(classifier, FixedNetwork):
+            raise RpbError(
+                "a randomized classifier needs a key: call predict(jax.random.key(seed), x), or "
+                "train with --classifier=single"
+            )
+        examples = self.encoder.examples(x)
+        if isinstance(classifier, FixedNetwork) and len(examples) <= _FEW_ROWS:
+            values = self._row_by_row(classifier, stage, examples)
+        else:
+            self.network.check_unchanged()
+            devices, rows = Devices.all(), range(len(examples))
+            scorer, feed = Scorer(self.network, devices), Feed(examples, devices, resident=False)
+            if isinstance(classifier, FixedNetwork):
+                values = scorer.fixed_scores(classifier.params, feed, rows, _as_they_are)
+            else:
+                key = derive(private_key(key, self.format_version), Purpose.PREDICT)
+                values = scorer.scores(key, classifier, feed, rows, _as_they_are)
+        if undefined := int(np.isnan(values).any(1).sum()):
+            _warn(f"The model's outputs are NaN on {undefined} rows, which count as its errors.")
+        return values
+
+    def _row_by_row(self, fixed: FixedNetwork, stage: int | None, examples: Examples) -> np.ndarray:
+        if stage not in self._on_device:
+            self.network.check_unchanged()
+            self._on_device[stage] = jax.device_put(fixed.params)
+        network, params = self._on_device[-1], self._on_device[stage]
+        inputs = examples.take(np.arange(len(examples)))[0]
+        return np.stack([np.asarray(_apply(network, params, row)) for row in inputs])
+
+
+@jax.jit
+def _apply(network: Network, params: PyTree, example: jax.Array) -> jax.Array:
+    with jax.default_matmul_precision("highest"):
+        return network.apply_parts(params, network.frozen, example)
+
+
+def _as_they_are(outputs: jax.Array, label: jax.Array) -> jax.Array:
+    return outputs
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RpbWarning, stacklevel=3)

@@ -1,0 +1,118 @@
+"""Brings data and a model together: the shuffled sample, and a network that fits its inputs."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from rpb_jax import data
+from rpb_jax.backend.keys import Purpose, derive, private_key, seed_key
+from rpb_jax.data import Dataset, Encoder, Sample
+from rpb_jax.engine import presets
+from rpb_jax.engine.config import RunConfig
+from rpb_jax.engine.problem import Problem
+from rpb_jax.errors import RpbError
+from rpb_jax.networks import Model, Network, build_network
+from rpb_jax.networks.stock import STOCK_MODELS
+from rpb_jax.training import Loss
+
+
+class Prepared(NamedTuple):
+    """A sample and its network, with the model and the scaling that they were made with."""
+
+    sample: Sample
+    network: Network
+    model: Model
+    scaling: str
+
+    @property
+    def is_stock(self) -> bool:
+        return isinstance(self.model.definition, str)
+
+    @property
+    def model_name(self) -> str:
+        return self.model.definition if self.is_stock else self.network.name
+
+
+@dataclasses.dataclass(frozen=True)
+class Ingredients:
+    """What a run, or the first batch of a stream, is made from."""
+
+    dataset: Dataset
+    model: Model
+    loss: Loss
+    format_version: int
+
+    def sample(self, config: RunConfig, n_reserved: int | None = None) -> Sample:
+        """The shuffled examples, with an encoding fitted on the first `n_reserved` of them."""
+        return data.prepare(
+            self.dataset,
+            seed=config.seed,
+            classes=config.classes,
+            scaling=self._scaling(config),
+            regression=self.loss.regression,
+            n_reserved=n_reserved,
+            bins=config.bins,
+            format_version=self.format_version,
+        )
+
+    def problem(self, config: RunConfig) -> Problem:
+        """What a preset is told. Of the config, only what shapes the plain sample is used."""
+        is_own = not isinstance(self.model.definition, str | None) or self.model.params is not None
+        sample = self.sample(dataclasses.replace(config, bins=0))
+        return Problem.of(sample.encoder, len(sample.train), sample.name, own_model=is_own)
+
+    def prepare(self, key: jax.Array, config: RunConfig, n_reserved: int | None = None) -> Prepared:
+        """The sample, and the network with its starting weights."""
+        sample, model = self.sample(config, n_reserved), self.model
+        if isinstance(model.definition, str | None):
+            name = presets.stock_model_in(config.preset, model.definition or config.model)
+            model = dataclasses.replace(model, definition=name)
+        network = network_for(private_key(key, self.format_version), model, sample.encoder)
+        if network.brings_weights and config.scaling is None and self._scaling(config) != "none":
+            # Only now is it known that a factory's model brings weights, with their own scale.
+            return self.prepare(key, dataclasses.replace(config, scaling="none"), n_reserved)
+        return Prepared(sample, network, model, self._scaling(config))
+
+    def _scaling(self, config: RunConfig) -> str:
+        is_own, x = not isinstance(self.model.definition, str | None), self.dataset.x
+        indices = isinstance(x, np.ndarray) and x.dtype.kind in "iu" and x.dtype != np.uint8
+        as_given = is_own and (indices or self.model.never_saw_data)
+        return config.scaling or ("none" if as_given else "auto")
+
+
+def network_for(key: jax.Array, model: Model, encoder: Encoder) -> Network:
+    """The network of a model, which may be a stock model's name, for these inputs and classes."""
+    classes = None if encoder.classes is None else len(encoder.classes)
+    key = derive(key, Purpose.INITIALISE)
+    if not isinstance(name := model.definition, str):
+        return build_network(key, model, encoder.input_shape, classes, encoder.input_dtype)
+    if name not in STOCK_MODELS:
+        raise RpbError(
+            f"a model is one of {', '.join(STOCK_MODELS)} or package.module:factory, not {name!r}"
+        )
+    if model.frozen or model.params is not None:
+        model = dataclasses.replace(model, definition=STOCK_MODELS[name](classes or 1))
+        return build_network(key, model, encoder.input_shape, classes, encoder.input_dtype)
+    network = _stock_network(name, encoder.input_shape, classes, encoder.input_dtype)
+    return dataclasses.replace(network, mean=network.restarted(key))
+
+
+def model_assumption(network: Network) -> str:
+    """What a certificate takes on trust about the model."""
+    if network.brings_weights:
+        return (
+            f"The user declares that the weights which came with the model ({network.name}) were "
+            "made without any of these examples, and so was its code."
+        )
+    return f"Nothing in the code of the model ({network.name}) was fitted on these examples."
+
+
+@functools.lru_cache(maxsize=8)
+def _stock_network(
+    name: str, shape: tuple[int, ...], classes: int | None, dtype: np.dtype
+) -> Network:
+    """Shared between runs, so that they share their compiled programs."""
+    return build_network(seed_key(0), STOCK_MODELS[name](classes or 1), shape, classes, dtype)

@@ -1,0 +1,118 @@
+"""Presets: functions that return a `RunConfig` for a problem of a given size and shape.
+
+They never look at an example. `train(preset=name)` calls the one of that name.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+from rpb_jax.engine import presets_of_format_1
+from rpb_jax.engine.config import RunConfig
+from rpb_jax.engine.problem import Problem
+from rpb_jax.errors import RpbError
+from rpb_jax.training.recipe import Recipe
+
+
+def fast(problem: Problem, method: str = "recursive") -> RunConfig:
+    """The default: a short training, under the paper's accounting."""
+    recipe = Recipe(
+        epochs=4,
+        min_steps=400,
+        batch_size=256 if problem.n >= 5000 else 128,
+        revisit=True,
+        kl_discount=0.8,
+        weight_decay=0.1,
+    )
+    # As many stages as leave the first chunk a few dozen examples, and at most the paper's 8.
+    stages = max(1, min(8, round(math.log2(problem.n / 16))))
+    return RunConfig(
+        preset="fast",
+        model="edges" if problem.is_images else "mlp",
+        method=method,
+        stages=stages if method == "recursive" else None,
+        recipe=recipe,
+    )
+
+
+def tight(problem: Problem, method: str = "recursive") -> RunConfig:
+    """The lowest bound: the preset for your own data."""
+    config = presets_of_format_1.tight(problem, method)
+    inequality = None if method == "holdout" else "betting"
+    return dataclasses.replace(config, inequality=inequality, encode_first_chunk=True)
+
+
+def paper(problem: Problem, method: str = "recursive") -> RunConfig:
+    """The networks and the recipe of the paper's first version."""
+    recipe = Recipe(
+        surrogate="paper",
+        objective="mcallester",
+        excess="always",
+        optimizer="sgd",
+        learning_rate=0.005,
+        point_learning_rate=0.005,
+        schedule="constant",
+        parameterization="softplus",
+        prior_std=0.03,
+        epochs=50,
+        point_epochs=50,
+        batch_size=250,
+        sample_activations=False,
+    )
+    return RunConfig(
+        preset="paper",
+        model="paper_cnn" if problem.name == "fashion_mnist" else "paper_mlp",
+        method=method,
+        stages=min(6, problem.n) if method == "recursive" else None,
+        recipe=recipe,
+    )
+
+
+def neurips(problem: Problem, method: str = "recursive") -> RunConfig:
+    """Those of its final version, at NeurIPS 2024."""
+    config = paper(problem, method).with_settings(surrogate="neurips", excess="later", epochs=200)
+    stages = min(8, problem.n) if method == "recursive" else None
+    return dataclasses.replace(config, preset="neurips", stages=stages)
+
+
+_PRESETS: dict[str, Callable[[Problem, str], RunConfig]] = {
+    "fast": fast,
+    "tight": tight,
+    "paper": paper,
+    "neurips": neurips,
+}
+_PAPER_MODELS = {"mlp": "paper_mlp", "cnn": "paper_cnn"}
+_STOCK_SIZES = {"paper": _PAPER_MODELS, "neurips": _PAPER_MODELS, "tight": {"edges": "wide_edges"}}
+
+
+def preset_for(name: str, problem: Problem, method: str, format_version: int) -> RunConfig:
+    """The named preset, as the release that writes this format has it."""
+    if not isinstance(name, str) or name not in _PRESETS:
+        raise RpbError(f"preset must be one of {', '.join(_PRESETS)}, not {name!r}")
+    earlier = presets_of_format_1.PRESETS if format_version == 1 else {}
+    return earlier.get(name, _PRESETS[name])(problem, method)
+
+
+def stream_preset_for(name: str, problem: Problem, format_version: int) -> RunConfig:
+    """The named preset's model and recipe for one batch of a stream."""
+    config = preset_for(name, problem, "recursive", format_version)
+    if name in ("paper", "neurips"):
+        return config
+    if format_version == 1:
+        return presets_of_format_1.for_stream(config, problem)
+    # Later batches bound a stage without its KL, so the KL need only keep it from forgetting.
+    recipe = Recipe(
+        epochs=10, min_steps=min(200, 10 * problem.n), kl_weight=0.1, shift=config.recipe.shift
+    )
+    return dataclasses.replace(config, recipe=recipe)
+
+
+def stream_budget_for(name: str) -> dict[str, Any]:
+    """The named preset's defaults for what a stream declares before its first batch."""
+    return {"inequality": "betting"} if name == "tight" else {}
+
+
+def stock_model_in(preset: str | None, name: str) -> str:
+    """What a stock model's short name stands for under a preset."""
+    return _STOCK_SIZES.get(preset or "", {}).get(name, name)

@@ -1,0 +1,43 @@
+"""All that a preset may know of a task: sizes and kinds, but no example."""
+
+import dataclasses
+
+from rpb_jax.data import Encoder
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Problem:
+    """The size and shape of a task.
+
+    Attributes:
+      n: The number of examples.
+      input_shape: The shape of one input, plainly encoded.
+      name: The data set's name.
+      num_classes: The number of classes; None for a regression.
+      is_table: Whether the inputs are named columns.
+      own_model: Whether the model or its weights are the user's, and expect the inputs as they are.
+    """
+
+    n: int
+    input_shape: tuple[int, ...]
+    name: str = "arrays"
+    num_classes: int | None = 2
+    is_table: bool = False
+    own_model: bool = False
+
+    @classmethod
+    def of(cls, encoder: Encoder, n: int, name: str, *, own_model: bool = False) -> "Problem":
+        """The problem that n examples with this encoding pose."""
+        return cls(
+            n=n,
+            input_shape=encoder.input_shape,
+            name=name,
+            num_classes=None if encoder.classes is None else len(encoder.classes),
+            is_table=encoder.columns is not None,
+            own_model=own_model,
+        )
+
+    @property
+    def is_images(self) -> bool:
+        """Whether the inputs are large enough in two directions to be taken for pictures."""
+        return len(self.input_shape) >= 2 and min(self.input_shape[:2]) >= 16

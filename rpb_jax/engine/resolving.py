@@ -1,0 +1,171 @@
+"""From what a user asks for to a run whose every setting is decided."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from rpb_jax.arguments import check_instance
+from rpb_jax.backend.keys import Purpose, derive, private_key, seed_key
+from rpb_jax.backend.trees import PyTree
+from rpb_jax.certificates import questions
+from rpb_jax.certificates.plan import Plan
+from rpb_jax.engine import presets
+from rpb_jax.engine.config import PLAN_SETTINGS, SETTINGS, RunConfig, normalized
+from rpb_jax.engine.fitting import training_work
+from rpb_jax.engine.measuring import measuring_work
+from rpb_jax.engine.pilot import Choices, PilotTask
+from rpb_jax.engine.preparing import Ingredients, Prepared, network_for
+from rpb_jax.errors import RpbError
+from rpb_jax.networks import Model, Network
+from rpb_jax.training import GradientLearner, Learner, Loss
+
+# What decides the plain sample, whose size and shape a preset is told.
+_BEFORE_THE_PRESET = ("seed", "classes", "scaling", "method")
+
+
+class Setup(NamedTuple):
+    """A run that is ready to start. `config` is as it was asked for, before the pilot's choices."""
+
+    config: RunConfig
+    choices: Choices
+    n_encoded: int | None
+    prepared: Prepared
+    plan: Plan
+    learner: Learner
+    stock_learner: GradientLearner
+    loss: Loss
+
+    def work(self) -> float:
+        """All the run's work, in the units of `Progress`."""
+        training = training_work(self.plan, self.prepared.sample, self.learner)
+        return training + measuring_work(self.plan)
+
+    def with_frozen(self, frozen: PyTree) -> "Setup":
+        """The setup with these values of the network's frozen arrays."""
+        network = dataclasses.replace(self.prepared.network, frozen=frozen)
+        stock = dataclasses.replace(self.stock_learner, network=network)
+        learner = stock if self.learner is self.stock_learner else self.learner
+        prepared = self.prepared._replace(network=network)
+        return self._replace(prepared=prepared, learner=learner, stock_learner=stock)
+
+
+def resolve(
+    ingredients: Ingredients,
+    config: RunConfig | None,
+    settings: Mapping[str, Any],
+    *,
+    plan: Callable[..., Plan] | None = None,
+    learner: Any = None,
+    resumed: tuple[str, Choices] | None = None,
+) -> Setup:
+    """Decides the config, lets the pilot choose, and makes the sample, the network and the plan.
+
+    Args:
+      ingredients: The data, the model and the loss.
+      config: The settings to start from; by default those of the preset in `settings`.
+      settings: Changes to them. With `plan`, those that a config lacks are that function's.
+      plan: The user's own method.
+      learner: The user's own `Learner`, or a function that makes one of the network.
+      resumed: The data's fingerprint and the pilot's choices, if the run was started before.
+    """
+    settings = normalized(settings)
+    for_plan = {} if plan is None else _arguments_of_plan(settings)
+    config = _config(ingredients, config, {n: settings[n] for n in settings.keys() - for_plan})
+
+    def planned(config: RunConfig, n: int, n_reserved: int, guess: float | None = None) -> Plan:
+        if plan is None:
+            return config.plan(n, n_reserved, guess)
+        check_instance(
+            "the result of plan", made := plan(n, n_reserved=n_reserved, **for_plan), Plan
+        )
+        return made
+
+    plain = ingredients.sample(config)
+    n = len(plain.train)
+    if resumed is not None:
+        # With other data the run will be refused, and the choices might not even fit them.
+        choices = resumed[1] if resumed[0] == plain.fingerprint else Choices()
+    else:
+        unused = _unused(planned(config, n, plain.n_reserved))
+        choices = _pilot_choices(ingredients, config, n, unused)
+    chosen = config.with_settings(**choices.settings)
+    n_reserved = max(plain.n_reserved, choices.n_read)
+    if chosen.encode_first_chunk:
+        n_reserved = _unused(planned(chosen, n, n_reserved))
+    n_encoded = None if n_reserved == plain.n_reserved else n_reserved
+    prepared = ingredients.prepare(seed_key(config.seed), chosen, n_encoded)
+    if choices.offsets is not None:
+        prepared = prepared._replace(network=prepared.network.with_offsets(choices.offsets))
+
+    sample = prepared.sample
+    final = planned(chosen, n, max(sample.n_reserved, choices.n_read), choices.error_guess)
+    subgroups = {column: values for column, (values, _) in sample.subgroups.items()}
+    asked = questions(config.metrics, sample.encoder.classes or (), subgroups)
+    if ingredients.format_version > 1 or asked.count:  # A plan of format 1 lists no claims.
+        final = final.asking(asked)
+    loss = ingredients.loss.pinned(prepared.network)
+    stock = GradientLearner(prepared.network, chosen.recipe, loss)
+    stock.check()
+    learner = stock if learner is None else own_learner(learner, prepared.network)
+    return Setup(config, choices, n_encoded, prepared, final, learner, stock, loss)
+
+
+def _config(ingredients: Ingredients, config: RunConfig | None, settings: dict) -> RunConfig:
+    preset = settings.pop("preset", None)
+    if config is None:
+        early = RunConfig(**{name: settings[name] for name in settings.keys() & _BEFORE_THE_PRESET})
+        problem, version = ingredients.problem(early), ingredients.format_version
+        config = presets.preset_for(preset or "fast", problem, early.method, version)
+    elif preset is not None:
+        raise RpbError("a config holds its preset's settings already: give one of the two")
+    check_instance("config", config, RunConfig)
+    if isinstance(name := ingredients.model.definition, str):
+        settings["model"] = presets.stock_model_in(config.preset, name)
+    return config.with_settings(**settings)
+
+
+def _arguments_of_plan(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {n: value for n, value in settings.items() if n in PLAN_SETTINGS or n not in SETTINGS}
+
+
+def _unused(plan: Plan) -> int:
+    """How many first examples no stage is evaluated on."""
+    return min(stage.evaluate.start for stage in plan.stages if stage.evaluate)
+
+
+def _pilot_choices(ingredients: Ingredients, config: RunConfig, n: int, unused: int) -> Choices:
+    if config.pilot is None or (n_read := config.pilot.reads(n, unused)) < 1:
+        return Choices()
+    key = seed_key(config.seed)
+    prepared = ingredients.prepare(key, config, n_read)
+    sample, key = prepared.sample, private_key(key, ingredients.format_version)
+
+    def network(name: str | None) -> Network:
+        return prepared.network if name is None else network_for(key, Model(name), sample.encoder)
+
+    task = PilotTask(
+        examples=sample.rows.first(sample.rows_before(n_read)),
+        n_read=n_read,
+        n=n,
+        classes=sample.encoder.classes,
+        model=prepared.model_name if prepared.is_stock else None,
+        network=network,
+        recipe=config.recipe,
+        loss=ingredients.loss.pinned(prepared.network),
+        method=config.method,
+    )
+    # What it was shown is reserved, whatever it says.
+    return dataclasses.replace(config.pilot.choose(derive(key, Purpose.PILOT), task), n_read=n_read)
+
+
+def own_learner(given: Any, network: Network) -> Learner:
+    """The user's learner, or the one that their class or function makes of the network."""
+    is_factory = inspect.isclass(given) or (callable(given) and not isinstance(given, Learner))
+    learner = given(network) if is_factory else given
+    if not isinstance(learner, Learner):
+        raise RpbError(
+            "a learner has the methods initial(key) and fit(key, prior, examples, stage), which "
+            f"a {type(learner).__name__} lacks"
+        )
+    return learner

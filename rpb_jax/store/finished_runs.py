@@ -1,0 +1,74 @@
+"""Reads a finished run's directory, and checks it without the data or the model."""
+
+import pathlib
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from rpb_jax.backend.keys import seed_key
+from rpb_jax.certificates import Certificate, Evidence, Plan, certify
+from rpb_jax.engine.fitting import REFERENCE
+from rpb_jax.engine.measuring import certified_stages
+from rpb_jax.engine.prior_grid import prior_index
+from rpb_jax.errors import RpbError
+from rpb_jax.store import checks, layout, records, start
+from rpb_jax.store.run_manifest import RunManifest
+
+
+class FinishedRun(NamedTuple):
+    """The records of a run that checks out."""
+
+    manifest: RunManifest
+    evidence: Evidence
+    certificate: Certificate
+
+
+def read(workdir: pathlib.Path) -> FinishedRun:
+    """Recomputes the hashes, the KLs from the weights, and the bounds from the counts."""
+    if (workdir / layout.STREAM_MANIFEST).exists() and not (workdir / layout.RUN_MANIFEST).exists():
+        raise RpbError(f"{workdir} holds a stream: open it with rpb_jax.streams")
+    if not (workdir / layout.CERTIFICATE).exists():
+        if (workdir / layout.RUN_MANIFEST).exists():
+            raise RpbError(f"the run in {workdir} is unfinished: repeat its `rpb train` command")
+        raise RpbError(f"{workdir} holds no run: there is no {layout.CERTIFICATE}")
+    stated = records.read_record(workdir / layout.CERTIFICATE, Certificate)
+    checks.check_hashes(workdir, [layout.RUN_MANIFEST], stated.files)
+    manifest = records.read_record(workdir / layout.RUN_MANIFEST, RunManifest)
+    checks.check_hashes(workdir, certified_files(manifest.plan), stated.files)
+    evidence = records.read_record(workdir / layout.EVIDENCE, Evidence)
+    _check_weights(workdir, manifest, evidence)
+    certificate = checks.checked_certificate(workdir, stated, certify(manifest.plan, evidence))
+    return FinishedRun(manifest, evidence, certificate)
+
+
+def certified_files(plan: Plan) -> list[str]:
+    """The files that a certificate rests on, and holds the hashes of."""
+    weights = [layout.posterior_file(t + 1) for t in range(len(plan.stages))]
+    weights += [layout.weights_file(REFERENCE)] if plan.reference_train else []
+    weights += map(layout.network_file, drawn_stages(plan))
+    return [layout.RUN_MANIFEST, layout.EVIDENCE, *start.FILES, *weights]
+
+
+def drawn_stages(plan: Plan) -> list[int]:
+    """The stages that one network was drawn from."""
+    random = [t for t, stage in enumerate(plan.stages, 1) if not stage.deterministic]
+    return random if plan.classifier == "single" else []
+
+
+def _check_weights(workdir: pathlib.Path, manifest: RunManifest, evidence: Evidence) -> None:
+    plan = manifest.plan
+    files = map(layout.posterior_file, range(len(plan.stages) + 1))
+    posteriors = [records.read_posterior(workdir / name) for name in files]
+    recomputed = certified_stages(seed_key(manifest.seed), plan, posteriors, manifest.origin)
+    for t, pair in enumerate(zip(evidence.stages, recomputed, strict=False), 1):
+        checks.check_stage(workdir, t, *pair)
+    problems = []
+    spread = jax.tree.leaves(getattr(posteriors[-1], "std", 1))
+    if plan.stages[-1].deterministic and any(map(np.any, spread)):
+        problems.append("the last stage is certified as one network, but its weights are random")
+    if evidence.prior_index != prior_index(plan.prior_grid, posteriors[0]):
+        problems.append("the prior index is not that of the weights of stage 0")
+    if (evidence.fingerprints, evidence.loss) != (manifest.fingerprints, manifest.loss):
+        problems.append("the evidence is of other data or another loss than the run started with")
+    checks.refuse(workdir, problems)

@@ -1,0 +1,58 @@
+"""The names of the files in a run's or a stream's directory."""
+
+import pathlib
+
+from rpb_jax.errors import RpbError
+
+RUN_MANIFEST = "run.json"
+STREAM_MANIFEST = "stream.json"
+CERTIFICATE = "certificate.json"
+EVIDENCE = "evidence.json"
+PREPROCESSING = "preprocessing.json"
+METRICS = "metrics.jsonl"
+CHECKPOINT = "checkpoint.npz"
+PENDING = "pending.json"
+LOCK = ".lock"
+POSTERIORS = "posteriors"
+BATCHES = "batches"
+FROZEN = f"{POSTERIORS}/frozen.npz"
+PROBE = f"{POSTERIORS}/probe.npz"
+
+_OURS = (
+    RUN_MANIFEST,
+    STREAM_MANIFEST,
+    CERTIFICATE,
+    EVIDENCE,
+    PREPROCESSING,
+    METRICS,
+    CHECKPOINT,
+    PENDING,
+    POSTERIORS,
+    BATCHES,
+)
+
+
+def weights_file(name: str) -> str:
+    """Where the distribution of this name is kept."""
+    return f"{POSTERIORS}/{name}.npz"
+
+
+def posterior_file(t: int) -> str:
+    """Where π_t is kept."""
+    return weights_file(f"stage_{t}")
+
+
+def network_file(t: int) -> str:
+    """Where the one network that was drawn from π_t is kept."""
+    return weights_file(f"network_{t}")
+
+
+def refuse_foreign_files(workdir: pathlib.Path) -> None:
+    """Refuses to start in a directory where anything has a name that we might write."""
+    for path in (workdir / name for name in _OURS):
+        is_empty_folder = path.is_dir() and not path.suffix and not any(path.iterdir())
+        if (path.exists() or path.is_symlink()) and not is_empty_folder:
+            raise RpbError(
+                f"{workdir} holds {path.name}, which is not of this run or stream and would be "
+                "overwritten: choose another directory"
+            )

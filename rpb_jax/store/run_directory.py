@@ -1,0 +1,218 @@
+"""A run's directory while it is being written: starting, resuming, checkpoints and the result.
+
+Of several processes, the first alone reads and writes it.
+"""
+
+import contextlib
+import dataclasses
+import json
+import pathlib
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import msgspec
+import numpy as np
+
+from rpb_jax import files
+from rpb_jax.backend import termination
+from rpb_jax.backend.keys import private_key, seed_key
+from rpb_jax.backend.processes import from_first_process, is_first_process
+from rpb_jax.certificates import Certificate, Evidence
+from rpb_jax.engine import stages
+from rpb_jax.engine.journal import Journal, Progress
+from rpb_jax.engine.provenance import Posteriors
+from rpb_jax.engine.resolving import Setup
+from rpb_jax.engine.stages import FixedNetwork
+from rpb_jax.errors import RpbError
+from rpb_jax.posteriors import Posterior
+from rpb_jax.store import checks, finished_runs, layout, records, start
+from rpb_jax.store.run_manifest import RunManifest
+from rpb_jax.training.learner import Curve, State
+from rpb_jax.training.loop import DivergedError
+
+CHECKPOINT_SECONDS = 30.0
+# Relative to an array's largest entry: above other hardware's rounding, below another start.
+_SAME_START = 1e-2
+
+
+def earlier_manifest(workdir: pathlib.Path | None) -> RunManifest | None:
+    """The manifest of a run that was started in this directory before, in every process."""
+    if workdir is None:
+        return None
+    path = workdir / layout.RUN_MANIFEST
+    found = records.read_record(path, RunManifest) if is_first_process() and path.exists() else None
+    return records.shared_between_processes(found, RunManifest)
+
+
+@contextlib.contextmanager
+def opened(
+    workdir: pathlib.Path | None,
+    setup: Setup,
+    manifest: RunManifest,
+    listener: Callable[[Progress], None] | None,
+) -> Iterator[tuple[Setup, Journal]]:
+    """Locks the directory and starts or resumes the run in it.
+
+    Yields:
+      The setup with the stored frozen arrays, and the journal that keeps its work. Without a
+      directory, that is the setup as it came and a journal that keeps nothing.
+    """
+    first = records.shared_between_processes(manifest, RunManifest)
+    if first is None or first.essentials() != manifest.essentials():
+        raise RpbError("this process has other data or settings than process 0")
+    if workdir is None:
+        yield setup, Journal(listener, setup.work())
+        return
+    with records.locked(workdir) if is_first_process() else contextlib.nullcontext():
+        frozen = _start_or_resume(workdir, setup, manifest) if is_first_process() else None
+        frozen = from_first_process(frozen, setup.prepared.network.frozen)
+        try:
+            with termination.deferred():
+                yield setup.with_frozen(frozen), _DirectoryJournal(workdir, listener, setup.work())
+        except DivergedError:
+            # The same settings would diverge again, and others would be refused here.
+            if is_first_process():
+                _discard(workdir, manifest)
+            raise
+
+
+def write_result(
+    workdir: pathlib.Path,
+    manifest: RunManifest,
+    posteriors: Posteriors,
+    networks: Mapping[int, FixedNetwork],
+    evidence: Evidence,
+    certificate: Certificate,
+) -> Certificate:
+    """Stores what is left to store, and last the certificate, which it returns with the hashes."""
+    if manifest.plan.prior_grid is not None:
+        records.write_posterior(workdir / layout.posterior_file(0), posteriors.stages[0])
+    for t in finished_runs.drawn_stages(manifest.plan):
+        records.write_arrays(workdir / layout.network_file(t), networks[t].to_arrays())
+    records.write_record(workdir / layout.EVIDENCE, evidence)
+    hashes = checks.hashes(workdir, finished_runs.certified_files(manifest.plan))
+    certificate = dataclasses.replace(certificate, files=hashes)
+    files.write_text(workdir / layout.CERTIFICATE, certificate.to_json())
+    (workdir / layout.CHECKPOINT).unlink(missing_ok=True)
+    return certificate
+
+
+def _start_or_resume(workdir: pathlib.Path, setup: Setup, manifest: RunManifest) -> Any:
+    """Returns the frozen arrays that the run started with."""
+    if (workdir / layout.RUN_MANIFEST).exists():
+        stored = records.read_record(workdir / layout.RUN_MANIFEST, RunManifest)
+        for where, was, now in records.differences(stored.essentials(), manifest.essentials()):
+            cause = (
+                "other data" if where.startswith("fingerprints") else f"{where} = {was}, not {now}"
+            )
+            raise RpbError(f"{workdir} holds a run with {cause}: choose another directory")
+    else:
+        layout.refuse_foreign_files(workdir)
+
+    key, encoder = seed_key(manifest.seed), setup.prepared.sample.encoder
+    prior = stages.first_prior(private_key(key, manifest.format_version), setup.learner)
+    network = start.starting_at(setup.prepared.network, prior)
+    is_finished = (workdir / layout.CERTIFICATE).exists()
+    if not (is_finished or (workdir / layout.posterior_file(0)).exists()):
+        start.write(workdir, manifest, encoder, network, setup.loss, prior)
+        return network.frozen
+
+    start.check_encoder(workdir, encoder)
+    start.check_loss(workdir, setup.loss)
+    stored_network = start.with_stored_values(workdir, network)
+    start.check_model(workdir, network)
+    pairs = zip(jax.tree.leaves(stored_network), jax.tree.leaves(network), strict=True)
+    if not is_finished and not all(_alike(*pair) for pair in pairs):
+        raise RpbError(f"the run in {workdir} started from other weights: pass the same model")
+    return stored_network.frozen
+
+
+def _alike(stored: Any, now: Any) -> bool:
+    stored, now = np.asarray(stored, np.float64), np.asarray(now, np.float64)
+    slack = _SAME_START * np.max(np.abs(stored), where=np.isfinite(stored), initial=0)
+    return np.allclose(stored, now, 0, slack, equal_nan=True)
+
+
+def _discard(workdir: pathlib.Path, manifest: RunManifest) -> None:
+    """Removes the run's own files, the manifest last, and nothing that the user put beside them."""
+    names = [
+        layout.CHECKPOINT,
+        layout.METRICS,
+        *reversed(finished_runs.certified_files(manifest.plan)),
+    ]
+    for name in names:
+        if name != layout.EVIDENCE:
+            (workdir / name).unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        (workdir / layout.POSTERIORS).rmdir()
+
+
+class _DirectoryJournal(Journal):
+    """Keeps finished stages, their training metrics, and one checkpoint."""
+
+    def __init__(
+        self, workdir: pathlib.Path, listener: Callable[[Progress], None] | None, total: float
+    ) -> None:
+        super().__init__(listener, total)
+        self._workdir, self._last_checkpoint = workdir, time.monotonic()
+
+    def finished(self, name: str, like: Posterior) -> Posterior | None:
+        path = self._workdir / layout.weights_file(name)
+        found = (
+            records.read_posterior(path, like.mean)
+            if is_first_process() and path.exists()
+            else None
+        )
+        return from_first_process(found, like)
+
+    def keep(self, name: str, posterior: Posterior, curve: Curve) -> None:
+        if not is_first_process():
+            return
+        # The metrics go first: if the weights then fail, the stage is redone and replaces them.
+        path = self._workdir / layout.METRICS
+        lines = path.read_text(errors="replace").splitlines() if path.exists() else []
+        lines = [line for line in lines if f'"{name}"' not in line]
+        lines += [json.dumps({"name": name, **point}, default=float) for point in curve]
+        files.write_text(path, "".join(f"{line}\n" for line in lines))
+        records.write_posterior(self._workdir / layout.weights_file(name), posterior)
+        (self._workdir / layout.CHECKPOINT).unlink(missing_ok=True)
+
+    def restore(self, name: str, start: State) -> State:
+        found = self._read_checkpoint(name, start) if is_first_process() else None
+        if isinstance(start, msgspec.Struct):
+            restored = records.shared_between_processes(found, type(start))
+        else:
+            restored = from_first_process(found, start)
+        return start if restored is None else restored
+
+    def checkpoint(self, name: str, state: object) -> None:
+        must_stop = termination.is_requested()
+        is_due = time.monotonic() - self._last_checkpoint >= CHECKPOINT_SECONDS
+        if is_first_process() and (must_stop or is_due):
+            if isinstance(state, msgspec.Struct):
+                state = np.frombuffer(msgspec.json.encode(state), np.uint8)
+            leaves = {f"{name}/{i}": leaf for i, leaf in enumerate(jax.tree.leaves(state))}
+            records.write_arrays(self._workdir / layout.CHECKPOINT, leaves)
+            self._last_checkpoint = time.monotonic()
+        if must_stop:
+            raise termination.Terminated
+
+    def _read_checkpoint(self, name: str, start: State) -> State | None:
+        path = self._workdir / layout.CHECKPOINT
+        try:
+            arrays = records.read_arrays(path) if path.exists() else {}
+        except RpbError as error:
+            raise RpbError(f"{error}; delete it to go on from the last finished stage") from error
+        if f"{name}/0" not in arrays:
+            return None
+        if isinstance(start, msgspec.Struct):
+            return msgspec.json.decode(arrays[f"{name}/0"].tobytes(), type=type(start))
+        leaves, structure = jax.tree.flatten(start)
+        if [array.shape for array in arrays.values()] != [np.shape(leaf) for leaf in leaves]:
+            raise RpbError(f"{path} is of another optimizer; delete it to restart its stage")
+        pairs = zip(arrays.values(), leaves, strict=True)
+        return jax.tree.unflatten(
+            structure, [a.astype(np.asarray(like).dtype) for a, like in pairs]
+        )

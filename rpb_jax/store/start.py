@@ -1,0 +1,139 @@
+"""What a run or a stream starts from (encoding, frozen arrays, probes), and rebuilding it later."""
+
+import dataclasses
+import pathlib
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+from rpb_jax.backend.keys import seed_key
+from rpb_jax.backend.trees import by_path, shaped_like
+from rpb_jax.certificates.certificate import FORMAT_VERSION
+from rpb_jax.data import Encoder
+from rpb_jax.engine.inputs import as_model
+from rpb_jax.engine.preparing import network_for
+from rpb_jax.errors import RpbError
+from rpb_jax.networks import Model, Network
+from rpb_jax.posteriors import Posterior, families
+from rpb_jax.store import checks, layout, records
+from rpb_jax.training.losses import ZERO_ONE, Loss
+
+FILES = (layout.PREPROCESSING, layout.FROZEN, layout.PROBE, layout.posterior_file(0))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """What both a run and a stream record when they start. It is written first, and never changes.
+
+    Attributes:
+      seed: The seed of the shuffle and of all keys.
+      model: The model's name.
+      stock_model: Whether that names a stock model. Any other is never imported from here.
+      loss: The loss's name.
+    """
+
+    FILE: ClassVar[str]
+
+    format_version: int = FORMAT_VERSION
+    seed: int
+    model: str
+    stock_model: bool
+    loss: str
+
+
+def write(
+    workdir: pathlib.Path,
+    manifest: Manifest,
+    encoder: Encoder,
+    network: Network,
+    loss: Loss | None,
+    prior: Posterior,
+) -> None:
+    """Stores the manifest, the encoding, the frozen arrays, the probes, and last of all π_0."""
+    families.name_of(prior)  # Refuses a family that has no name, before anything is written.
+    probes = {"outputs": starting_at(network, prior).probe()[0]}
+    if loss is not None and loss.name != ZERO_ONE.name:
+        probes["losses"] = loss.probe(probes["outputs"].shape[-1])
+    records.write_record(workdir / manifest.FILE, manifest)
+    records.write_record(workdir / layout.PREPROCESSING, encoder.to_json())
+    records.write_arrays(workdir / layout.FROZEN, by_path(network.frozen))
+    records.write_arrays(workdir / layout.PROBE, probes)
+    records.write_posterior(workdir / layout.posterior_file(0), prior)
+
+
+def starting_at(network: Network, prior: Posterior) -> Network:
+    """The network with π_0's centre as its starting values. A learner may have moved it."""
+    return dataclasses.replace(network, mean=jax.tree.map(np.asarray, prior.mean))
+
+
+def read_encoder(workdir: pathlib.Path) -> Encoder:
+    """The stored preprocessing."""
+    return Encoder.from_json(records.read_record(workdir / layout.PREPROCESSING, dict))
+
+
+def check_encoder(workdir: pathlib.Path, encoder: Encoder) -> None:
+    """Refuses another preprocessing than the stored one."""
+    for where in differences_of_encoders(read_encoder(workdir), encoder):
+        raise RpbError(f"{workdir} holds a run with another preprocessing ({where})")
+
+
+def differences_of_encoders(one: Encoder, other: Encoder) -> list[str]:
+    """Where two encodings differ by more than rounding. How their files were read is no matter."""
+    plain = [{name: e.to_json()[name] for name in ("inputs", "classes")} for e in (one, other)]
+    return [where for where, _, _ in checks.mismatches(*plain)]
+
+
+def rebuild(workdir: pathlib.Path, manifest: Manifest, model: Any, encoder: Encoder) -> Network:
+    """The network of a stored run. A user's model must be handed in: no file gets code run."""
+    model, name = as_model(model), manifest.model
+    if isinstance(asked := model.definition, str | None):
+        if not manifest.stock_model:
+            raise RpbError(
+                f"{workdir} was made with a model of the user's own ({name}): name it with "
+                "--model, or pass it as `model`"
+            )
+        # A preset may have stored "mlp" as "paper_mlp".
+        if asked not in (None, name, name.partition("_")[2]):
+            raise RpbError(f"{workdir} was made with model = {name}, not {asked}")
+        model = Model(name)
+    # The stored run says which parameters are frozen, and its weights replace the model's.
+    network = network_for(seed_key(0), dataclasses.replace(model, never_saw_data=True), encoder)
+    random = records.read_posterior(workdir / layout.posterior_file(0)).mean.keys()
+    network = with_stored_values(workdir, network.with_random(random))
+    check_model(workdir, network)
+    return network
+
+
+def with_stored_values(workdir: pathlib.Path, network: Network) -> Network:
+    """The network with the stored starting and frozen values in place of its own."""
+    arrays = records.read_arrays(workdir / layout.FROZEN)
+    if "offsets" in arrays:
+        network = network.with_offsets(arrays["offsets"])
+    stored = shaped_like(network.frozen, arrays)
+    frozen = jax.tree.map(lambda array, like: array.astype(like.dtype), stored, network.frozen)
+    prior = records.read_posterior(workdir / layout.posterior_file(0), network.mean)
+    return starting_at(dataclasses.replace(network, frozen=frozen), prior)
+
+
+def check_model(workdir: pathlib.Path, network: Network) -> None:
+    """Refuses a network that gives other outputs on the synthetic inputs than it once did."""
+    if not network.matches_probe(
+        records.read_arrays(workdir / layout.PROBE).get("outputs", np.zeros(0))
+    ):
+        raise RpbError(
+            f"the model is not the one that {workdir} was made with: its code or its starting "
+            "weights have changed"
+        )
+
+
+def check_loss(workdir: pathlib.Path, loss: Loss) -> None:
+    """Refuses a loss that has the stored name, but computes something else."""
+    probes = records.read_arrays(workdir / layout.PROBE)
+    if "losses" in probes:
+        now = loss.probe(probes["outputs"].shape[-1])
+        if not np.allclose(now, probes["losses"], 0, 1e-4, equal_nan=True):
+            raise RpbError(
+                f"the loss {loss.name!r} is not the one that {workdir} was made with: its "
+                "function gives other values now"
+            )
