@@ -171,7 +171,7 @@ def from_function(
 
 def _fixed_key() -> jax.Array:
     """For models that ask for keys but do not depend on them, as a recurrent cell does."""
-    return jax.random.wrap_key_data(np.zeros(2, np.uint32), impl="threefry2x32")
+    return jax.random.wrap_key_data(jax.device_put(np.zeros(2, np.uint32)), impl="threefry2x32")
 
 
 def _reseeded(rngs: nnx.State, key: jax.Array) -> nnx.State:

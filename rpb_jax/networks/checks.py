@@ -28,7 +28,7 @@ def check(network: Network, *, gives_logits: bool) -> None:
         return
     _refuse_effects(network)
     alone, together = network.probe()
-    finite = np.isfinite(alone)
+    finite: np.ndarray = np.isfinite(alone)
     if not finite.any():
         _warn("The model has no finite output on synthetic inputs: a change of it goes unseen.")
     elif not probing.agrees(network, np.where(finite, together, alone), _BATCH_TOLERANCE):
@@ -91,7 +91,7 @@ def _convolves_with_channels_last(network: Network) -> bool:
     program = programs.trace(network.apply_parts, network.mean, network.frozen, network.example)
     for operation in program.operations:
         if operation.primitive.name == "conv_general_dilated":
-            images = getattr(operation.invars[0].aval, "shape", ())
+            images = operation.invars[0].aval.shape
             channel_axis = operation.params["dimension_numbers"].lhs_spec[1]
             return images[1:] == network.example.shape and channel_axis == 3
     return False

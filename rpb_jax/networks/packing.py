@@ -36,7 +36,7 @@ class Packing:
     def pack(self, batches: Sequence[Any]) -> Any:
         """Rows of shape (n, size), from a NumPy or JAX array (n, *shape) for each input."""
         arrays = batches[0].__array_namespace__()
-        columns = []
+        columns: list[Any] = []
         for part, batch in zip(self.parts, batches, strict=True):
             flat = batch.reshape(len(batch), math.prod(part.shape))
             columns += divmod(flat, _HALF) if part.dtype == np.int32 else [flat]

@@ -5,7 +5,6 @@ import math
 from typing import NamedTuple
 
 import jax
-from jax.extend.core import JaxprEqn, Var
 
 from rpb_jax.backend import program as programs
 from rpb_jax.backend.trees import by_path
@@ -41,7 +40,7 @@ def roles(network: Network) -> list[Role]:
     found: dict[str, Role] = {}
     for operation in program.operations:
         for side, variable in enumerate(operation.invars):
-            if not isinstance(variable, Var) or (path := leaf_of.get(variable)) is None:
+            if programs.is_literal(variable) or (path := leaf_of.get(variable)) is None:
                 continue
             if operation.primitive.name in _PASSING:
                 leaf_of[operation.outvars[0]] = path
@@ -56,8 +55,8 @@ def roles(network: Network) -> list[Role]:
     return [found.get(path, Role(Kind.BIAS)) for path in leaves]
 
 
-def _role(path: str, shape: tuple[int, ...], first_use: JaxprEqn, side: int) -> Role:
-    name, used_as = first_use.primitive.name, getattr(first_use.invars[side].aval, "shape", ())
+def _role(path: str, shape: tuple[int, ...], first_use: programs.Operation, side: int) -> Role:
+    name, used_as = first_use.primitive.name, first_use.invars[side].aval.shape
     if name == "dot_general":
         summed = first_use.params["dimension_numbers"][0][side]
         return Role(Kind.WEIGHTS, math.prod(used_as[axis] for axis in summed))

@@ -1,0 +1,96 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from rpb_jax import Model
+from rpb_jax.backend.trees import by_path
+from rpb_jax.networks import MLP, build_network
+from rpb_jax.networks.freshness import look_fresh
+from rpb_jax.networks.prior_std import prior_std
+from rpb_jax.networks.roles import Kind, roles
+
+KEY = jax.random.key(0)
+
+
+def stds(network):
+    return {path: leaf.flat[0] for path, leaf in by_path(prior_std(network, 2.0)).items()}
+
+
+def test_a_stock_model_gets_twice_its_spread_less_a_part_for_its_depth():
+    network = build_network(KEY, MLP(3, hidden=(5, 5)), (4,), 3)
+    for path, std in stds(network).items():
+        spread = np.std(by_path(network.mean)[path]) or 0.1
+        assert std == pytest.approx(2 * np.sqrt(2 / 3) * spread, rel=0.005)
+
+
+class StartsNearZero(nn.Module):
+    @nn.compact
+    def __call__(self, tokens):
+        tiny = nn.initializers.normal(1e-6)
+        x = nn.Embed(5, 4, name="words")(tokens) + self.param("places", tiny, (3, 4))
+        x = x + nn.MultiHeadDotProductAttention(2, name="attention")(x)
+        branch = nn.Dense(4, kernel_init=tiny, bias_init=tiny, name="hidden")(x)
+        x = x + branch * self.param("gate", nn.initializers.zeros, (4,))
+        return nn.Dense(3, kernel_init=nn.initializers.zeros, name="head")(x.mean(1))
+
+
+def test_parameters_are_told_by_their_use_and_none_is_left_without_room():
+    network = build_network(KEY, StartsNearZero(), (3,), 3, np.int32)
+    found = dict(zip(by_path(network.mean), roles(network), strict=True))
+    assert found["words/embedding"].kind is Kind.TABLE
+    assert found["places"].kind is Kind.POSITIONS
+    assert found["gate"].kind is Kind.GAIN
+    assert found["attention/query/bias"].kind is Kind.BIAS
+    assert found["attention/query/kernel"] == found["attention/out/kernel"] == (Kind.WEIGHTS, 4)
+    assert found["head/kernel"] == (Kind.LAST_WEIGHTS, 4)
+    std = stds(network)
+    assert min(std.values()) > 0.03
+    assert std["head/kernel"] > std["places"] > std["hidden/kernel"]
+
+
+def layers(rng, draw, bias):
+    shapes = {"first": (20, 30), "last": (30, 3)}
+    return {
+        name: {
+            "w": draw(rng, shape) / np.sqrt(shape[0]),
+            "b": bias(rng, shape[1:]) / shape[0] ** 0.5,
+        }
+        for name, shape in shapes.items()
+    }
+
+
+def normal(rng, shape):
+    return rng.normal(size=shape)
+
+
+def uniform(rng, shape):
+    return rng.uniform(-1, 1, shape)
+
+
+def zeros(rng, shape):
+    return np.zeros(shape)
+
+
+def test_fresh_weights_are_told_from_trained_ones():
+    rng = np.random.default_rng(0)
+    for _ in range(30):
+        assert look_fresh(layers(rng, normal, zeros))  # Flax and Haiku
+        assert look_fresh(layers(rng, uniform, uniform))  # Equinox
+    assert not look_fresh(layers(rng, normal, normal))
+    assert not look_fresh({"w": np.eye(4)})
+    # What training does: it adds a few strong directions.
+    trained = rng.normal(size=(20, 30)) + np.outer(rng.normal(size=20), rng.normal(size=30))
+    assert not look_fresh({"w": trained / 10})
+
+
+def test_only_trained_weights_get_a_fifth_of_the_room():
+    def apply_fn(p, x):
+        return jnp.tanh(x @ p["first"]["w"] + p["first"]["b"]) @ p["last"]["w"] + p["last"]["b"]
+
+    for bias, factor in ((zeros, 2), (normal, 0.4)):
+        params = layers(np.random.default_rng(0), normal, bias)
+        network = build_network(KEY, Model(apply_fn, params, never_saw_data=True), (20,), 3)
+        expected = factor * np.std(params["first"]["w"])
+        assert stds(network)["first/w"] == pytest.approx(expected, rel=0.005)
