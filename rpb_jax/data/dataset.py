@@ -101,11 +101,10 @@ def from_arrays(
     train, test = _parts(x, y, settings, "x"), _parts(x_test, y_test, settings, "x_test")
     dataset = from_parts("arrays", train, test, settings, prefix="")
     if groups is not None:
-        name = getattr(groups, "name", None)
         dataset = dataclasses.replace(
             dataset,
             groups=_given_groups(groups, dataset.x, "groups"),
-            group_column=name if isinstance(name, str) else "groups",
+            group_column=_series_name(groups, "groups"),
         )
     if groups_test is not None:
         coded = _given_groups(groups_test, dataset.x_test, "groups_test")
@@ -125,6 +124,11 @@ def _parts(x: Any, y: Any, options: ReadOptions, where: str) -> roles.Parts:
     return parts if y is None else dataclasses.replace(parts, y=y)
 
 
+def _series_name(values: Any, default: str) -> str:
+    name = getattr(values, "name", None)
+    return name if isinstance(name, str) else default
+
+
 def _row_values(columns: Any, x: Any, where: str) -> "RawTable":
     raw = _read_frame(columns, where)
     if len(raw.row_numbers) != len(x):
@@ -140,8 +144,7 @@ def _given_groups(groups: Any, x: Any, where: str) -> Coded:
 
 def _given_subgroups(subgroups: Any, x: Inputs) -> dict[str, Coded]:
     if not is_frame(subgroups):
-        name = getattr(subgroups, "name", None)
-        subgroups = {name if isinstance(name, str) else "subgroup": subgroups}
+        subgroups = {_series_name(subgroups, "subgroup"): subgroups}
     raw = _row_values(subgroups, x, "subgroups")
     return {name: roles.subgroups_in(raw, column_key(name), ReadOptions()) for name in raw.names}
 

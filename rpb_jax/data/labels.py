@@ -173,7 +173,9 @@ def checked_classes(classes: Iterable[object]) -> tuple[Label, ...]:
 
 def declared_classes(classes: Iterable[object], labels: np.ndarray) -> tuple[Label, ...]:
     """The declared classes, as numbers if a command line gave numeric labels as text."""
-    plain = checked_classes(np.atleast_1d(classes) if hasattr(classes, "tolist") else classes)
+    plain = checked_classes(
+        np.ravel(np.asarray(classes)) if hasattr(classes, "tolist") else classes
+    )
     if labels.dtype.kind == "U":
         return plain
     return tuple(label_from_text(label) if isinstance(label, str) else label for label in plain)

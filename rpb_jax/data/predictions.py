@@ -116,7 +116,7 @@ def _as_csv(
         ([header], not all(name.isidentifier() for name in header)),
         (zip(*columns, strict=True), is_text or bool(ids)),
     ):
-        quoting = csv.QUOTE_ALL if has_text else csv.QUOTE_MINIMAL
+        quoting: Any = csv.QUOTE_ALL if has_text else csv.QUOTE_MINIMAL
         csv.writer(text, lineterminator="\n", quoting=quoting).writerows(rows)
     return text.getvalue()
 

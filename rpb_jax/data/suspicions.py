@@ -75,7 +75,9 @@ def _warn_of_shared_rows(dataset: Dataset, hashes: np.ndarray) -> None:
 def _warn_of_shared_groups(dataset: Dataset) -> None:
     if dataset.groups is None or dataset.groups_test is None:
         return
-    shared = np.isin(*map(hashing.value_hashes, (dataset.groups_test, dataset.groups)))
+    shared = np.isin(
+        hashing.value_hashes(dataset.groups_test), hashing.value_hashes(dataset.groups)
+    )
     if shared.any():
         warn(
             f"{shared.sum():,} of the test set's {len(shared):,} groups also occur in training, so "

@@ -90,7 +90,7 @@ def proven_order(columns: Iterable[Column], rows: np.ndarray) -> Any:
 
 
 def fit_dates(name: str, column: Column, rows: np.ndarray) -> DateFeature:
-    order = column.date_order or proven_order([column], rows)
+    order: Any = column.date_order or proven_order([column], rows)
     days = _days(column, rows, order)
     known = days[~np.isnan(days)]
     mean, scale = fit_moments(lambda: [days[:, None]])

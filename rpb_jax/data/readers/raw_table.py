@@ -19,7 +19,7 @@ from rpb_jax.data.readers.numerals import NumeralReader
 from rpb_jax.data.table import Column, column_key, declared_markers
 from rpb_jax.errors import RpbError
 
-_BRACKETS = {"left": "[)", "right": "(]", "both": "[]", "neither": "()"}
+_BRACKETS = {"left": "[{}, {})", "right": "({}, {}]", "both": "[{}, {}]", "neither": "({}, {})"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -149,8 +149,6 @@ def _with_plain_intervals(field: pa.Field, values: Any) -> Any:
         return values
     # Arrow only knows the extension type once pandas has registered it.
     note = re.search(r'"closed": "(\w+)"', str(field.metadata))
-    opening, closing = _BRACKETS[getattr(kind, "closed", note[1] if note else "right")]
-    texts = [
-        ends and f"{opening}{ends['left']}, {ends['right']}{closing}" for ends in values.to_pylist()
-    ]
+    layout = _BRACKETS[getattr(kind, "closed", note[1] if note else "right")]
+    texts = [ends and layout.format(*ends.values()) for ends in values.to_pylist()]
     return pa.array(texts, pa.large_string())
