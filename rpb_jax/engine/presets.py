@@ -14,6 +14,9 @@ from rpb_jax.engine.problem import Problem
 from rpb_jax.errors import RpbError
 from rpb_jax.training.recipe import Recipe
 
+# A model with this many layers is trained in another way.
+_DEEP = 4
+
 
 def fast(problem: Problem, method: str = "recursive") -> RunConfig:
     """The default: a short training, under the paper's accounting."""
@@ -27,6 +30,11 @@ def fast(problem: Problem, method: str = "recursive") -> RunConfig:
     )
     # As many stages as leave the first chunk a few dozen examples, and at most the paper's 8.
     stages = max(1, min(8, round(math.log2(problem.n / 16))))
+    if problem.fresh_layers >= _DEEP:
+        # A deep model memorises a few dozen examples, and has no variance left to learn with
+        # later. It starts on about a thousand, and its early stages may go far.
+        stages = min(stages, max(2, 1 + round(math.log2(problem.n / 1000))))
+        recipe = dataclasses.replace(recipe, kl_discount=0.3)
     return RunConfig(
         preset="fast",
         model="edges" if problem.is_images else "mlp",

@@ -16,6 +16,7 @@ class Problem:
       num_classes: The number of classes; None for a regression.
       is_table: Whether the inputs are named columns.
       own_model: Whether the model or its weights are the user's, and expect the inputs as they are.
+      fresh_layers: How many layers of the user's own model are trained from a random start.
     """
 
     n: int
@@ -24,6 +25,7 @@ class Problem:
     num_classes: int | None = 2
     is_table: bool = False
     own_model: bool = False
+    fresh_layers: int = 0
 
     @classmethod
     def of(cls, encoder: Encoder, n: int, name: str, *, own_model: bool = False) -> "Problem":

@@ -25,7 +25,7 @@ def prior_std(network: Network, scale: float) -> PyTree:
         layers. Deeper models and pretrained ones get a part of it.
     """
     leaves, structure = jax.tree.flatten(network.mean)
-    pretrained = network.brings_weights and not look_fresh(network.mean)
+    pretrained = _is_pretrained(network)
     if network.is_stock or pretrained:
         # Noise adds up over the layers, and must not drown what pretrained weights know.
         scale *= math.sqrt(2 / max(sum(leaf.ndim > 1 for leaf in leaves), 2))
@@ -33,14 +33,26 @@ def prior_std(network: Network, scale: float) -> PyTree:
         sizes = [_spread(leaf) or _SPREAD_OF_CONSTANTS for leaf in leaves]
     else:
         found = roles(network)
-        layers = sum(role.kind in (Kind.WEIGHTS, Kind.LAST_WEIGHTS) for role in found)
-        depth = max(layers / 2, 1)
+        depth = max(_layers(found) / 2, 1)
         sizes = [_size(leaf, role, depth) for leaf, role in zip(leaves, found, strict=True)]
     stds = [
         np.full(leaf.shape, scale * size, np.float32)
         for leaf, size in zip(leaves, sizes, strict=True)
     ]
     return jax.tree.unflatten(structure, stds)
+
+
+def fresh_layers(network: Network) -> int:
+    """How many dense layers and convolutions are trained from a random start."""
+    return 0 if _is_pretrained(network) else _layers(roles(network))
+
+
+def _is_pretrained(network: Network) -> bool:
+    return network.brings_weights and not look_fresh(network.mean)
+
+
+def _layers(found: list[Role]) -> int:
+    return sum(role.kind in (Kind.WEIGHTS, Kind.LAST_WEIGHTS) for role in found)
 
 
 def _size(leaf: np.ndarray, role: Role, depth: float) -> float:

@@ -13,7 +13,7 @@ from rpb_jax.errors import RpbError
 from rpb_jax.networks.network import Network
 from rpb_jax.posteriors import Gaussian, Posterior
 from rpb_jax.posteriors.families import family_named
-from rpb_jax.training import own_functions
+from rpb_jax.training import batch_statistics, own_functions
 from rpb_jax.training.learner import StageTask
 from rpb_jax.training.loop import train_stage
 from rpb_jax.training.losses import ZERO_ONE, Loss
@@ -46,10 +46,9 @@ class GradientLearner:
         steps = recipe.steps(len(positions), point=_fits_one_network(recipe, stage))
         reference, start = None, prior
         if _fits_one_network(recipe, stage):
-            trainer, start = (
-                dataclasses.replace(trainer, kind="point"),
-                Gaussian.around(prior.mean, 0),
-            )
+            normalizes = batch_statistics.are_used_in_training(self.network)
+            trainer = dataclasses.replace(trainer, kind="point", normalizes_batches=normalizes)
+            start = Gaussian.around(prior.mean, 0)
         else:
             own_functions.warn_of_tiny_steps(trainer, steps, stage.number)
             reference = _training_reference(recipe, prior, stage)
@@ -79,6 +78,9 @@ class GradientLearner:
             observe=observe,
         )
         stage.log.report(1.0, carry.curves())
+        if trainer.normalizes_batches:
+            mean = batch_statistics.absorbed(self.network, posterior.mean, examples, positions)
+            posterior = Gaussian.around(mean, 0)
         is_warm_start = trainer.kind == "point" and not stage.deterministic
         return prior.moved_to(posterior.mean) if is_warm_start else posterior  # type: ignore[attr-defined]
 

@@ -17,7 +17,7 @@ from rpb_jax.networks.network import Network
 from rpb_jax.posteriors import parameterizations
 from rpb_jax.posteriors.gaussian import Gaussian
 from rpb_jax.posteriors.protocol import Parameterization, Posterior, Variables
-from rpb_jax.training import surrogates
+from rpb_jax.training import batch_statistics, surrogates
 from rpb_jax.training.losses import ZERO_ONE, Loss
 from rpb_jax.training.objectives import OBJECTIVES
 from rpb_jax.training.recipe import Recipe
@@ -82,6 +82,8 @@ class Trainer:
       devices: Divides each batch among these; by default the step runs where its arguments are.
       widest_prior_std: The limit of the prior's σ, where it follows the posterior.
       revision: Any text that changes when a function in the recipe does, so that `jit` notices.
+      normalizes_batches: Whether a single network's batch normalization uses each batch's own
+        statistics in place of the frozen ones.
     """
 
     network: Network
@@ -93,6 +95,7 @@ class Trainer:
     devices: Devices | None = dataclasses.field(default=None, metadata={"static": True})
     widest_prior_std: float = dataclasses.field(default=math.inf, metadata={"static": True})
     revision: str = dataclasses.field(default="", metadata={"static": True})
+    normalizes_batches: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def init(self, prior: Posterior, goal: Goal) -> State:
         """Starts at the prior, with a fresh optimizer."""
@@ -175,7 +178,10 @@ class Trainer:
         self, variables: Variables, key: jax.Array, prior: Posterior, goal: Goal, batch: Batch
     ) -> tuple[jax.Array, Info]:
         posterior = self._parameterization(prior).posterior(variables, prior)
-        outputs = self._outputs(key, posterior, batch.x)
+        x = batch.x
+        if self.normalizes_batches and batch.weight is not None:
+            x = batch_statistics.without_padding(x, batch.weight)
+        outputs = self._outputs(key, posterior, x)
         weight = jnp.ones(len(batch.y), jnp.float32) if batch.weight is None else batch.weight
         weight = weight / jnp.sum(weight)
         error = jnp.sum(weight * jax.vmap(self.loss)(outputs.values, batch.y))
@@ -225,6 +231,9 @@ class Trainer:
         if self.recipe.augment is not None:
             augment_key, key = jax.random.split(key)
             x = jax.vmap(self.recipe.augment)(jax.random.split(augment_key, len(x)), x)
+        if self.normalizes_batches:
+            values = batch_statistics.outputs(self.network, posterior.mean, x, platform)
+            return sampling.Outputs(values)
 
         def on_device(posterior: Posterior, part: tuple) -> sampling.Outputs:
             network, (x, rows) = self.network, part

@@ -153,7 +153,7 @@ def test_fitted_statistics_are_those_of_all_batches_together(model):
     x = np.concatenate([X, 3 + 2 * X])
     assert statistics.are_unfitted(network)
     halves = [(network.mean, half) for half in np.split(x, 2)]
-    fitted = statistics.with_fitted_statistics(network, halves)
+    fitted = statistics.fitted(network, halves)
     assert statistics.are_unfitted(network) and not statistics.are_unfitted(fitted)
 
     (kernel,) = (leaf for leaf in jax.tree.leaves(network.mean) if leaf.shape == (4, 8))
@@ -162,3 +162,8 @@ def test_fitted_statistics_are_those_of_all_batches_together(model):
     np.testing.assert_allclose(variance, (x @ kernel).var(0), rtol=1e-3)
     on_the_batch = jax.jit(statistics.batch_outputs)(network, network.mean, x)
     np.testing.assert_allclose(jax.jit(fitted.apply)(fitted.mean, x), on_the_batch, atol=1e-3)
+
+    params = jax.tree.map(lambda leaf: leaf + 0.3, network.mean)
+    absorbed = statistics.absorbed(fitted, params, [x])
+    on_the_batch = jax.jit(statistics.batch_outputs)(network, params, x)
+    np.testing.assert_allclose(jax.jit(fitted.apply)(absorbed, x), on_the_batch, atol=1e-3)
