@@ -56,6 +56,16 @@ def test_it_measures_again_and_predicts_as_it_did(table, workdir):
         assert run.predict(jax.random.key(0), inputs).tolist() == expected["predictions"]
 
 
+@pytest.mark.slow
+def test_it_resumes(table, workdir):
+    for name in ("certificate.json", "evidence.json"):
+        (workdir / name).unlink()
+    settings = {"method": "uninformed", "epochs": 30, "min_steps": 30, "learning_rate": 0.05}
+    run = rpb_jax.train(table, model="linear", workdir=workdir, **settings)
+    released = read_json("run/certificate.json")["tightest"]
+    assert run.certificate.tightest == pytest.approx(released, abs=1e-3)
+
+
 def test_the_command_predicts_each_row_beside_its_id(workdir, save, tmp_path, capsys):
     new = save("Ref,visit,size,code,region,day\n007,1,0.1,x,EU,\n,,,,,\n1E2,2,3,7,AS,\n")
     output = save("my,own\n1,2\n", "out.csv")

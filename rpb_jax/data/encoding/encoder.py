@@ -82,7 +82,7 @@ class Examples:
 
 @dataclasses.dataclass(frozen=True)
 class Encoder:
-    """A run's preprocessing. Each row's encoding depends on that row alone.
+    """A run's preprocessing. Each example's encoding depends on its own row alone.
 
     `prepare` fits one, and `from_json` restores one.
 
