@@ -1,0 +1,276 @@
+"""Reading labels and the predictions of a model that was trained elsewhere, as class indices."""
+
+import dataclasses
+import hashlib
+import os
+import pathlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rpb_jax.data import labels, roles, shuffling
+from rpb_jax.data.dataset import is_frame
+from rpb_jax.data.labels import Coded, Label
+from rpb_jax.data.messages import listing, quote, warn
+from rpb_jax.data.options import DEFAULT_LABEL_COLUMN, ReadOptions, items_of
+from rpb_jax.data.readers import formats
+from rpb_jax.data.readers.columns import load_columns
+from rpb_jax.data.table import MISSING_LABELS, column_key, is_marker
+from rpb_jax.errors import RpbError
+
+DEFAULT_PREDICTION_COLUMN = "prediction"
+# The fields of `ReadOptions` that name columns, and those that say how a file is written.
+COLUMN_OPTIONS = ("label_column", "group_column", "subgroup_columns")
+FILE_OPTIONS = ("missing", "delimiter", "decimal", "quotes", "encoding", "header_row", "sheet")
+
+_MISSING = -1
+_NOT_CLASSES = (
+    "turn them into classes first, with argmax or a threshold that was not chosen on these rows"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """Labels and predictions as their source spells them, with any groups and subgroups."""
+
+    source: str
+    label_column: str
+    labels: Coded
+    predictions: dict[str, Coded]
+    group_column: str | None = None
+    groups: Coded | None = None
+    subgroups: dict[str, Coded] = dataclasses.field(default_factory=dict)
+
+
+class Outcomes(NamedTuple):
+    """One outcome for each independent example: every row, or one random row of each group.
+
+    Attributes:
+      labels: Shape (n,). Class indices; −1 for a label that is not among declared classes.
+      predictions: For each column, shape (n,). Class indices; −1 for a missing prediction, and the
+        number of classes for one that is no class.
+      subgroups: For each column, its values and every example's index among them.
+      fingerprint: A hash of all rows, which does not depend on the file's format.
+    """
+
+    labels: np.ndarray
+    predictions: dict[str, np.ndarray]
+    subgroups: dict[str, Coded]
+    fingerprint: str
+
+
+def read(
+    data: Any,
+    *,
+    prediction_columns: str | Sequence[str] | None = None,
+    groups: Any = None,
+    subgroups: Any = None,
+    **options: Any,
+) -> Columns:
+    """Reads a table, or the pair (labels, predictions). `certify_predictions` has the arguments."""
+    settings = ReadOptions.parse(options)
+    if isinstance(data, tuple) and len(data) == 2:
+        for name in [*settings.given(), *["prediction_columns"] * (prediction_columns is not None)]:
+            raise RpbError(f"{name} is for a file or a frame, and these are arrays: leave it out.")
+        columns = _from_arrays(*data)
+    elif is_frame(data) or isinstance(data, str | os.PathLike):
+        columns = _from_table(data, _prediction_names(prediction_columns), settings)
+    else:
+        raise RpbError(
+            f"Give a file, a frame, or labels and predictions, not one {type(data).__name__} alone."
+        )
+    if groups is not None:
+        if columns.groups is not None:
+            raise RpbError("groups and group_column both name the groups: give one of them.")
+        name = _name_of(groups, "groups")
+        columns = dataclasses.replace(columns, group_column=name, groups=_array(name, groups))
+    named = columns.subgroups | ({} if subgroups is None else _named_arrays(subgroups, "subgroup"))
+    n = len(columns.labels.codes)
+    for name, column in (*columns.predictions.items(), *named.items(), ("groups", columns.groups)):
+        if column is not None and len(column.codes) != n:
+            raise RpbError(
+                f"{quote(name)} has {len(column.codes):,} values for {n:,} labels: give one for "
+                "each."
+            )
+    return dataclasses.replace(columns, subgroups=named)
+
+
+def classes_of(columns: Columns, declared: Sequence[Any] | None) -> tuple[Label, ...]:
+    """The declared classes, or else those that occur among the labels."""
+    distinct = labels.label_array(columns.labels.values)
+    if declared is not None:
+        return labels.declared_classes(declared, distinct)
+    # A few rows of each label give the same classes and warnings as millions do.
+    counts = np.minimum(np.bincount(columns.labels.codes), 20)
+    return labels.observed_classes(np.repeat(distinct, counts), format_version=2)
+
+
+def outcomes_of(columns: Columns, classes: Sequence[Label], seed: int) -> Outcomes:
+    """Matches labels and predictions with the classes, and keeps one random row of each group."""
+    values, codes = columns.labels
+    known = labels.class_positions(labels.label_array(values), classes)
+    if (known < 0).all():
+        raise RpbError(
+            f"No label ({listing(values)}) is among the classes ({listing(classes)}): check them."
+        )
+    _warn_of(columns.labels, known < 0, "labels are not among the classes")
+    y = known[codes]
+    answers = {name: _answers(name, c, classes) for name, c in columns.predictions.items()}
+    fingerprint = _digest("", [y, *answers.values()])
+    rows: Any = slice(None)
+    if columns.groups is not None:
+        # One patient under two spellings must not count as two independent ones.
+        group = columns.groups.merged(labels.label_key).codes
+        fingerprint = _digest(fingerprint, [group])
+        rows = shuffling.shuffled_groups(group, seed, fingerprint).representatives
+    # The subgroups come last into the hash, so that asking about them chooses no other rows.
+    subgroups = {name: roles.as_subgroups(column) for name, column in columns.subgroups.items()}
+    return Outcomes(
+        y[rows],
+        {name: answer[rows] for name, answer in answers.items()},
+        {name: Coded(column.values, column.codes[rows]) for name, column in subgroups.items()},
+        _digest(fingerprint, [column.codes for column in subgroups.values()]),
+    )
+
+
+def _prediction_names(given: Any) -> list[str]:
+    names = items_of(given) if isinstance(given, str) else given
+    names = [DEFAULT_PREDICTION_COLUMN] if names is None else names
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise RpbError(f"--prediction_columns must be names of columns, not {quote(given)}.")
+    _check_one_or_two(names)
+    return list(names)
+
+
+def _check_one_or_two(names: Sequence[Any]) -> None:
+    if len(names) not in (1, 2):
+        raise RpbError(
+            f"There are {len(names)} columns of predictions: give one, or two to compare. If they "
+            f"are the probabilities of the classes, {_NOT_CLASSES}."
+        )
+
+
+def _from_table(table: Any, predictions: list[str], settings: ReadOptions) -> Columns:
+    usable: Sequence[str] = (*COLUMN_OPTIONS, *FILE_OPTIONS)
+    if is_frame(table):
+        source, usable = "a table in memory", (*COLUMN_OPTIONS, "missing")
+    else:
+        source = pathlib.Path(table).absolute().name
+        if formats.kind_of(table) in formats.TABLES:
+            usable = [name for name in usable if name in formats.usable_options(table)]
+    for name in settings.given().keys() - usable:
+        raise RpbError(f"--{name} has no meaning for the predictions in {source}: leave it out.")
+
+    label, group = settings.label_column or DEFAULT_LABEL_COLUMN, settings.group_column or None
+    complete = [label, *filter(None, [group])]
+    keys = [column_key(name) for name in (*complete, *predictions)]
+    if len(set(keys)) < len(keys):
+        raise RpbError(
+            f"The columns {listing([*complete, *predictions])} must all be different: one column "
+            "cannot hold two of the labels, the groups and the predictions."
+        )
+    subgroups = list({column_key(n): n for n in items_of(settings.subgroup_columns)}.values())
+    names = [*complete, *predictions, *subgroups]
+    found = load_columns(table, names, with_gaps=set(names) - set(complete), **settings.given())
+    return Columns(
+        source,
+        label,
+        found[label],
+        {name: found[name] for name in predictions},
+        group,
+        None if group is None else found[group],
+        {name: found[name] for name in subgroups},
+    )
+
+
+def _from_arrays(y: Any, predictions: Any) -> Columns:
+    name = _name_of(y, DEFAULT_LABEL_COLUMN)
+    if is_frame(predictions):
+        _check_one_or_two(list(getattr(predictions, "column_names", predictions)))
+    elif len(getattr(predictions, "shape", ())) == 2 and predictions.shape[1] > 1:
+        raise RpbError(
+            f"The predictions have shape {tuple(predictions.shape)}. If they are probabilities, "
+            f"{_NOT_CLASSES}. To compare two models, give a dict of two arrays."
+        )
+    named = _named_arrays(predictions, DEFAULT_PREDICTION_COLUMN)
+    return Columns("arrays", name, _array(name, y, gaps=False), named)
+
+
+def _named_arrays(arrays: Any, default: str) -> dict[str, Coded]:
+    """One array, or a dict or frame of several. They may have gaps."""
+    if not is_frame(arrays):
+        arrays = {_name_of(arrays, default): arrays}
+    names = arrays if isinstance(arrays, Mapping) else getattr(arrays, "column_names", arrays)
+    return {str(name): _array(str(name), arrays[name], gaps=True) for name in names}
+
+
+def _array(name: str, values: Any, *, gaps: bool = False) -> Coded:
+    if tuple(getattr(values, "shape", ()))[1:] == (1,):
+        values = np.asarray(values)[:, 0]
+    return load_columns({name: values}, [name], with_gaps=[name] * gaps)[name]
+
+
+def _name_of(array: Any, default: str) -> str:
+    """A pandas column's own name."""
+    return name if isinstance(name := getattr(array, "name", None), str) and name else default
+
+
+def _answers(name: str, column: Coded, classes: Sequence[Label]) -> np.ndarray:
+    """Each row's prediction, coded as `Outcomes` describes."""
+    is_given = np.array([value is not None for value in column.values])
+    given = [value for value in column.values if value is not None]
+    if len(given) > 100 * len(classes) and all(map(_is_probability, given)):
+        raise _probabilities(name, given)  # Before millions of them are matched one by one.
+    known = np.full(len(column.values), _MISSING, np.int32)
+    known[is_given] = labels.class_positions(labels.label_array(given), classes)
+    is_stray = (known < 0) & np.array(
+        [value is not None and not is_marker(str(value), MISSING_LABELS) for value in column.values]
+    )
+    strays = [column.values[i] for i in np.flatnonzero(is_stray)]
+    answered = [column.values[i] for i in np.flatnonzero(is_stray | (known >= 0))]
+    if all(map(_is_probability, answered)) and any(0 < _number(value) < 1 for value in strays):
+        raise _probabilities(name, strays)
+    if (known < 0).all():
+        raise RpbError(
+            f"No prediction in {quote(name)} ({listing(column.values, 4)}) is among the classes "
+            f"({listing(classes)}): spell them as the labels are spelt. If they are scores, "
+            f"{_NOT_CLASSES}."
+        )
+    known[is_stray] = len(classes)
+    _warn_of(column, is_stray, f"predictions in {quote(name)} are no class")
+    _warn_of(column, known == _MISSING, f"predictions in {quote(name)} are missing")
+    return known[column.codes]
+
+
+def _number(value: Label) -> float:
+    try:
+        return float(value.replace(",", ".") if isinstance(value, str) else value)
+    except ValueError:
+        return float("nan")
+
+
+def _is_probability(value: Label) -> bool:
+    return 0 <= _number(value) <= 1
+
+
+def _probabilities(name: str, values: Sequence[Label]) -> RpbError:
+    return RpbError(
+        f"{quote(name)} holds probabilities ({listing(values, 3)}), not classes: {_NOT_CLASSES}."
+    )
+
+
+def _warn_of(column: Coded, is_wrong: np.ndarray, problem: str) -> None:
+    """`is_wrong` has an entry for each of the column's different values."""
+    if is_wrong.any():
+        values = [v for i in np.flatnonzero(is_wrong) if (v := column.values[i]) is not None]
+        shown = f" ({listing(values, 4)})" if values else ""
+        count, n = is_wrong[column.codes].sum(), len(column.codes)
+        warn(f"{count:,} of {n:,} {problem}{shown}; they count as errors.")
+
+
+def _digest(start: str, arrays: Sequence[np.ndarray]) -> str:
+    digest = hashlib.sha256(f"{start} {len(arrays)}".encode())
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array, "<i4").data)
+    return digest.hexdigest()

@@ -1,0 +1,113 @@
+"""The directory of a certificate for stored predictions: one record of counts, and the result."""
+
+import dataclasses
+import pathlib
+from collections.abc import Iterator
+
+from rpb_jax import files
+from rpb_jax.certificates import Certificate, Confusion, Counts, certify_tables
+from rpb_jax.certificates.asking import Questions
+from rpb_jax.certificates.certificate import FORMAT_VERSION
+from rpb_jax.errors import RpbError
+from rpb_jax.store import checks, layout, records
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PredictionRecord:
+    """What was asked of stored predictions, and what was counted. It holds no row.
+
+    Attributes:
+      dataset: The data's name, for the reader; `fingerprint` identifies them.
+      read_options: The options that the table was read with.
+      label_column: What the labels are called.
+      group_column: What the groups are called, or None.
+      fingerprint: The hash of all rows.
+      rows: Their number.
+      seed: Chooses the row of each group, together with the fingerprint.
+      declared_classes: Whether the user declared the classes.
+      delta: δ.
+      delta_mc: δ′, which joins δ.
+      questions: The claims that were asked for, with the classes and the subgroups.
+      assumptions: What is taken on trust, in sentences.
+      confusions: For each column of predictions, its confusion tables.
+      paired: For two columns, how often neither, only the first, only the second and both err.
+    """
+
+    format_version: int = FORMAT_VERSION
+    dataset: str
+    read_options: dict[str, str]
+    label_column: str
+    group_column: str | None
+    fingerprint: str
+    rows: int
+    seed: int
+    declared_classes: bool
+    delta: float
+    delta_mc: float
+    questions: Questions
+    assumptions: tuple[str, ...]
+    confusions: dict[str, tuple[Confusion, ...]]
+    paired: Counts | None
+
+    def certificate(self) -> Certificate:
+        """The certificate that these counts give."""
+        return certify_tables(
+            self.confusions,
+            self.questions,
+            paired=self.paired,
+            delta=self.delta,
+            delta_mc=self.delta_mc,
+            unit=self.group_column,
+            assumptions=self.assumptions,
+            fingerprints={"predictions": self.fingerprint},
+        )
+
+    def differences(self, other: "PredictionRecord") -> Iterator[str]:
+        """What is not the same in the other record. Where the rows came from is no matter."""
+        said, found = (
+            {
+                "fingerprint": record.fingerprint,
+                "prediction columns": list(record.confusions),
+                "confidence": round(1 - record.delta - record.delta_mc, 12),
+                **records.as_plain(record),
+                **dict.fromkeys(("dataset", "read_options", "label_column")),
+            }
+            for record in (self, other)
+        )
+        for where, was, now in records.differences(said, found):
+            yield "other data" if where == "fingerprint" else f"{where} = {was}, not {now}"
+
+
+def holds_predictions(workdir: pathlib.Path) -> bool:
+    """Whether the directory is of `rpb certify`, rather than a run's or a stream's."""
+    return (workdir / layout.PREDICTIONS).exists()
+
+
+def write(workdir: pathlib.Path, record: PredictionRecord, certificate: Certificate) -> Certificate:
+    """Stores both, or checks that they are there. Returns the certificate with its file's hash."""
+    with records.locked(workdir):
+        if holds_predictions(workdir):
+            stored = records.read_record(workdir / layout.PREDICTIONS, PredictionRecord)
+            for difference in stored.differences(record):
+                raise RpbError(
+                    f"{workdir} holds a certificate with {difference}: choose another directory"
+                )
+            if (workdir / layout.CERTIFICATE).exists():
+                return read(workdir)[1]
+        else:
+            layout.refuse_foreign_files(workdir)
+            records.write_record(workdir / layout.PREDICTIONS, record)
+        hashes = checks.hashes(workdir, [layout.PREDICTIONS])
+        certificate = dataclasses.replace(certificate, files=hashes)
+        files.write_text(workdir / layout.CERTIFICATE, certificate.to_json())
+    return certificate
+
+
+def read(workdir: pathlib.Path) -> tuple[PredictionRecord, Certificate]:
+    """Checks the record's hash, and recomputes every bound from its counts."""
+    if not (workdir / layout.CERTIFICATE).exists():
+        raise RpbError(f"the certificate in {workdir} is unfinished: repeat `rpb certify`")
+    stated = records.read_record(workdir / layout.CERTIFICATE, Certificate)
+    checks.check_hashes(workdir, [layout.PREDICTIONS], stated.files)
+    record = records.read_record(workdir / layout.PREDICTIONS, PredictionRecord)
+    return record, checks.checked_certificate(workdir, stated, record.certificate())
