@@ -241,9 +241,8 @@ def _warn_of_stray_labels(texts: list[str], counts: np.ndarray) -> None:
         )
 
 
-def class_indices(labels: np.ndarray, classes: Sequence[Label]) -> np.ndarray:
-    """Each label's position among the classes; -1, with a warning, if it has none."""
-    _check_one_a_row(labels)
+def class_positions(distinct: np.ndarray, classes: Sequence[Label]) -> np.ndarray:
+    """Each label's position among the classes, or -1. The exact spelling comes first."""
     exact = {class_key(label): index for index, label in enumerate(classes)}
     blurred = {label_key(label): index for index, label in enumerate(classes)}
 
@@ -254,8 +253,14 @@ def class_indices(labels: np.ndarray, classes: Sequence[Label]) -> np.ndarray:
             found = exact.get(class_key(float(str(value))))
         return -1 if found is None else found
 
+    return np.array([position(value) for value in distinct], np.int32)
+
+
+def class_indices(labels: np.ndarray, classes: Sequence[Label]) -> np.ndarray:
+    """Each label's position among the classes; -1, with a warning, if it has none."""
+    _check_one_a_row(labels)
     distinct, which = np.unique(labels, return_inverse=True)
-    known = np.array([position(value) for value in distinct], np.int32)
+    known = class_positions(distinct, classes)
     indices = known[which]
     if (known < 0).any():
         warn(

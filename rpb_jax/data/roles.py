@@ -83,8 +83,12 @@ def groups_in(raw: "RawTable", key: str, options: ReadOptions) -> Coded:
 
 
 def subgroups_in(raw: "RawTable", key: str, options: ReadOptions) -> Coded:
+    return as_subgroups(raw.read_labels(key, options, gaps_allowed=True))
+
+
+def as_subgroups(column: Coded) -> Coded:
     """Each row's subgroup, as a text. Gaps are a subgroup of their own, which comes last."""
-    values, codes = raw.read_labels(key, options, gaps_allowed=True).merged(labels.class_key)
+    values, codes = column.merged(labels.class_key)
     order = sorted(range(len(values)), key=lambda i: (values[i] is None, values[i] or 0))
     texts = tuple(_GAP if values[i] is None else str(values[i]) for i in order)
     return Coded(texts, np.argsort(order)[codes]).merged(str)

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 import weakref
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,7 +15,11 @@ from rpb_jax.data.options import items_of
 from rpb_jax.data.table import MISSING_INPUTS, Table, column_key, is_marker
 from rpb_jax.errors import RpbError
 
+if TYPE_CHECKING:
+    from rpb_jax.data.readers.raw_table import RawTable
+
 _MANY_DUPLICATES = 0.1
+_ROWS_TO_INSPECT = 200_000
 _IDENTIFIER = re.compile(
     r"(?i:(^|[\W_])(id|uuid)([\W_]|$))|[a-z]I[Dd]$|(?i:^(patient|subject|participant|person|"
     r"customer|client|user|member|account|household)[\W_]?(id|no|nr|num|number|code)?$)"
@@ -85,27 +90,37 @@ def _warn_of_shared_groups(dataset: Dataset) -> None:
         )
 
 
+def looks_like_identifier(name: str) -> bool:
+    return _IDENTIFIER.search(name) is not None
+
+
 def _warn_of_repeated_identifiers(table: Table) -> None:
-    options, n = table.options, len(table)
-    named = (options.label_column or "", *items_of(options.subgroup_columns))
-    for key, (cells, *namesakes) in table.raw.by_key.items():
-        is_identifier = _IDENTIFIER.search(cells.name) is not None
-        if namesakes or key in map(column_key, named) or (key in table.keys and not is_identifier):
-            continue
-        try:
-            texts, codes = table.raw.reader(key).spelled()
-        except RpbError:
-            continue  # Lists or the like, in a column that is not used.
-        counts = np.bincount(codes)[[not is_marker(t, ("", *MISSING_INPUTS)) for t in texts]]
-        repeats = int(counts.sum()) - len(counts)
-        if not is_identifier and (len(counts) < 20 or _are_measurements(texts[:20])):
-            continue
-        if len(counts) > 1 and repeats > max(2, 0.02 * n):
-            warn(
-                f"Column {quote(cells.name)} has {len(counts):,} different values in {n:,} rows. "
-                "If rows that share one belong to one patient, customer or the like, they are not "
-                "independent and the certificate is void: name it in --group_column."
-            )
+    named = (table.options.label_column or "", *items_of(table.options.subgroup_columns))
+    for key, (cells, *_) in table.raw.by_key.items():
+        is_suspect = key not in table.keys or looks_like_identifier(cells.name)
+        if is_suspect and key not in map(column_key, named):
+            warn_if_rows_share(table.raw, key)
+
+
+def warn_if_rows_share(raw: "RawTable", key: str) -> None:
+    """Warns if a column may say whose row it is, and repeats in the table's first rows."""
+    try:
+        reader = raw.reader(key).first(_ROWS_TO_INSPECT)
+        texts, codes = reader.spelled()
+    except RpbError:
+        return  # Lists or the like, in a column that is not used.
+    name, n = reader.cells.name, len(codes)
+    counts = np.bincount(codes)[[not is_marker(text, ("", *MISSING_INPUTS)) for text in texts]]
+    if not looks_like_identifier(name) and (len(counts) < 20 or _are_measurements(texts[:20])):
+        return
+    # A part of a long table shows only a part of its repeats.
+    if len(counts) > 1 and counts.sum() - len(counts) > max(2, 0.02 * n * n / len(raw.row_numbers)):
+        first = "the first " if n < len(raw.row_numbers) else ""
+        warn(
+            f"Column {quote(name)} has {len(counts):,} different values in {first}{n:,} rows. If "
+            "rows that share one belong to one patient, customer or the like, they are not "
+            "independent and the certificate is void: name it in --group_column."
+        )
 
 
 def _are_measurements(texts: tuple[str, ...]) -> bool:

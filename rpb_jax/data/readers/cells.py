@@ -105,6 +105,11 @@ class CellReader:
         numbers = np.full(len(which), np.nan)
         return Column(self.cells.name, numbers, which, words, reader=self, declared_text=True)
 
+    def first(self, n: int) -> "CellReader":
+        """The reader of the first n rows."""
+        cells = dataclasses.replace(self.cells, values=self._values()[:n])
+        return dataclasses.replace(self, cells=cells, row_numbers=self.row_numbers[:n])
+
     def spelled(self) -> Coded:
         """The cells as they were written; "" for an empty one."""
         texts, which = self._distinct(tidy=not self.is_typed)

@@ -5,7 +5,7 @@ import pathlib
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from rpb_jax.data import labels
+from rpb_jax.data import labels, suspicions
 from rpb_jax.data.dataset import is_frame
 from rpb_jax.data.labels import Coded
 from rpb_jax.data.messages import quote
@@ -24,7 +24,8 @@ def load_columns(
       source: A table file that `load` reads, a pandas frame, a pyarrow table or a dict of columns.
       names: The columns.
       with_gaps: The names of those that may have gaps. In the others a gap is refused.
-      **options: The fields of `ReadOptions`.
+      **options: The fields of `ReadOptions`. Without `group_column`, another column that looks
+        like an identifier and repeats gets a warning.
 
     Returns:
       For each name, `values` and `codes`: the column's different labels in order of appearance
@@ -50,8 +51,12 @@ def load_columns(
         if key not in map(column_key, found):
             where, is_typed = (str(source), False) if raw is None else (raw.source, True)
             raise raw_table.absent_column(where, name, None, found, is_typed)
+    identifiers = [] if settings.group_column else filter(suspicions.looks_like_identifier, found)
+    suspects = [key for key in map(column_key, identifiers) if key not in keys.values()][:3]
     if raw is None:
-        raw = table_files.read(path, settings, only=set(keys.values()))
+        raw = table_files.read(path, settings, only={*keys.values(), *suspects})
+    for key in suspects:
+        suspicions.warn_if_rows_share(raw, key)
     return {
         name: raw.read_labels(key, settings, gaps_allowed=name in with_gaps).merged(
             labels.class_key
