@@ -77,7 +77,7 @@ class RunManifest(start.Manifest):
     def essentials(self) -> dict[str, Any]:
         """What must be the same for a command to go on with this run, the plainest things first."""
         plain = records.as_plain(self)
-        config, _ = plain.pop("config") or {}, plain.pop("dataset")
+        config, _ = plain.pop("config", None) or {}, plain.pop("dataset")
         # Settings that the run's release did not have yet were at their defaults.
         recipe = dataclasses.asdict(own_functions.recipe_from_record({})) | {"per_stage": {}}
         plain["recipe"] = records.as_plain(recipe) | plain["recipe"]
