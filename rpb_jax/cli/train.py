@@ -11,6 +11,8 @@ from rpb_jax.cli.progress import ProgressBar
 
 _OWN: common_flags.Definitions = {
     "metrics": (LIST, "Claims: error, recall, precision, false_positive_rate, balanced_error."),
+    "class_weights": (TEXT, "How much each class's mistakes count: balanced, or as in Yes=3,No=1."),
+    "target": (TEXT, "A claim to aim at, in quotes, such as 'recall:Yes>=0.8'."),
     "method": (TEXT, "recursive (the default), uninformed, informed, informed_excess or holdout."),
     "stages": (WHOLE, "The number of stages T."),
     "split": (TEXT, "geometric, uniform, or sizes or fractions with commas."),

@@ -36,6 +36,7 @@ PLAN_SETTINGS = (
     "delta_mc",
 )
 RECIPE_SETTINGS = tuple(field.name for field in dataclasses.fields(Recipe))
+PILOT_SETTINGS = ("class_weights", "target")
 # With fewer draws for each example, betting pays more for them than the kl inequality does.
 _DRAWS_FOR_BETTING = 10
 
@@ -106,8 +107,9 @@ class RunConfig:
         """A copy with these settings changed, and with those that they contradict given way.
 
         Args:
-          **settings: Fields of `RunConfig`, fields of `Recipe`, or `confidence`, which stands for
-            `delta` and `delta_mc` together. None leaves a setting as it is.
+          **settings: Fields of `RunConfig`, fields of `Recipe`, `class_weights` and `target` (see
+            `Pilot`), or `confidence`, which stands for `delta` and `delta_mc` together.
+            None leaves a setting as it is.
         """
         settings = normalized(settings)
         for name in settings.keys() - SETTINGS:
@@ -116,7 +118,11 @@ class RunConfig:
         own = {name: value for name, value in settings.items() if name not in RECIPE_SETTINGS}
         check_instance("recipe", recipe := own.get("recipe", self.recipe), Recipe)
         own["recipe"] = recipe.with_settings({n: settings[n] for n in settings.keys() - own})
+        aims = {name: own.pop(name) for name in PILOT_SETTINGS if name in own}
         changed = dataclasses.replace(self, **own)
+        if aims:
+            pilot = dataclasses.replace(changed.pilot or Pilot(effort="none"), **aims)
+            changed = dataclasses.replace(changed, pilot=pilot)
         if changed.pilot is not None:
             changed = dataclasses.replace(changed, pilot=changed.pilot.keeping(settings))
         return dataclasses.replace(changed, **changed._giving_way(settings))
@@ -160,7 +166,11 @@ class RunConfig:
         return {name: value for name, value in changes.items() if name not in given}
 
 
-SETTINGS = (*(field.name for field in dataclasses.fields(RunConfig)), *RECIPE_SETTINGS)
+SETTINGS = (
+    *(field.name for field in dataclasses.fields(RunConfig)),
+    *RECIPE_SETTINGS,
+    *PILOT_SETTINGS,
+)
 
 
 def normalized(settings: Mapping[str, Any]) -> dict[str, Any]:

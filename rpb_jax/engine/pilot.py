@@ -1,15 +1,40 @@
-"""The pilot: what the first examples decide. The plan then evaluates on none of them."""
+"""The pilot: what the first examples decide, before a plan is made that evaluates on none of them.
+
+Its choices can be good or bad, but they cannot make a certificate false: it is handed the first
+examples alone, and every stage's evaluation starts after them.
+"""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from rpb_jax.arguments import check_fields
+from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Examples
+from rpb_jax.engine import cross_validation, thresholds, tuning
+from rpb_jax.engine.cross_validation import FOLDS, Validation
+from rpb_jax.engine.learning_curve import LearningCurve
+from rpb_jax.engine.thresholds import ClassWeights, Target
+from rpb_jax.errors import RpbError
 from rpb_jax.networks import Network
 from rpb_jax.training import Loss, Recipe
+from rpb_jax.training.losses import ZERO_ONE
+
+# With fewer examples cross-validation tells nothing. With more validated ones, it tells no more.
+_FEWEST_EXAMPLES = 40
+_ENOUGH_VALIDATED = 1500
+# For each setting that the pilot may choose, the settings by which a user has decided it.
+_DECIDED_BY = {
+    "model": {"model"},
+    "split": {"split", "stages", "shares", "plan"},
+    "point_epochs": {"point_epochs", "epochs", "recipe", "per_stage"},
+    "point_min_steps": {"point_min_steps", "min_steps", "point_epochs", "epochs", "recipe"},
+    **{name: {name, "recipe"} for name in ("sparsity", "ridge", "dropout")},
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,26 +58,34 @@ class PilotTask(NamedTuple):
     """All that a pilot may know.
 
     Attributes:
-      examples: The rows that it may read.
-      n_read: The independent units among them: as many as there are rows, unless those are grouped.
-      n: The units of the whole data set.
+      examples: The examples that it may read: one for each of the first independent units.
+      plan: The plan that the run would follow without it.
       classes: The classes; None for a regression.
       model: The stock model's name, or None if the model is the user's own.
       network: `network(name)` builds a stock model for these inputs; `network(None)` the run's.
       recipe: The run's recipe.
       loss: The loss that will be certified.
-      method: The run's method.
+      tunable: Whether the run's first stage is one network from the stock learner, as in the
+        pilot's own trials. If not, they say nothing about its settings.
     """
 
     examples: Examples
-    n_read: int
-    n: int
+    plan: Plan
     classes: tuple[Any, ...] | None
     model: str | None
     network: Callable[[str | None], Network]
     recipe: Recipe
     loss: Loss
-    method: str
+    tunable: bool
+
+
+class _Trial(NamedTuple):
+    """A model at one rung of its ladder, and how it did."""
+
+    model: str | None
+    ladder: tuning.Ladder
+    strength: float
+    validation: Validation
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,24 +93,166 @@ class Pilot:
     """Settings of the pilot.
 
     Attributes:
+      effort: "search" cross-validates several settings, and chooses the best one, the split and
+        a guess of the error. "glance" trains once, for the last two. "none" does only what
+        `class_weights` or `target` need.
+      models: The stock models that a search compares; by default only the run's.
       fraction: The part of the shuffled examples that it reads.
+      most_examples: It never reads more than these, or three times as many for a target.
+      most_steps: The length at which it cuts a training short, unless the length is in question.
+      class_weights: How much a mistake on each class counts: "balanced", or weights by class.
+      target: A claim to aim at, such as "recall:Yes>=0.8".
       keeps: The settings that the user gave, which it leaves as they are.
     """
 
+    effort: str = "search"
+    models: tuple[str, ...] = ()
     fraction: float = 0.5
+    most_examples: int = 8000
+    most_steps: int = 600
+    class_weights: ClassWeights | None = None
+    target: str | None = None
     keeps: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        object.__setattr__(
+            self, "class_weights", thresholds.plain_class_weights(self.class_weights)
+        )
         check_fields(self)
+        if self.effort not in ("search", "glance", "none"):
+            raise RpbError(f"a pilot's effort is search, glance or none, not {self.effort!r}")
+        if not 0 < self.fraction < 1 or min(self.most_examples, self.most_steps) < 1:
+            raise RpbError("a pilot needs a fraction between 0 and 1, and limits of at least 1")
+        if self.target is not None:
+            Target.parse(self.target)
+            if self.class_weights is not None:
+                raise RpbError("class_weights and target both set the threshold: give one of them")
 
     def keeping(self, names: Iterable[str]) -> "Pilot":
         """The pilot that leaves these settings alone too."""
-        return dataclasses.replace(self, keeps=tuple(sorted({*self.keeps, *names})))
+        relevant = set(names) & set().union(*_DECIDED_BY.values())
+        return dataclasses.replace(self, keeps=tuple(sorted(relevant.union(self.keeps))))
 
-    def reads(self, n: int, n_unused: int) -> int:
-        """How many of n examples it reads, where the plan's bounds leave `n_unused` unused."""
-        return min(int(self.fraction * n), n_unused)
+    def claims(self, classes: tuple[Any, ...] | None) -> tuple[str, ...]:
+        """The metrics that a certificate must claim to show whether the target was met."""
+        return () if self.target is None else (Target.parse(self.target).claim(classes),)
+
+    def reads(self, plan: Plan) -> int:
+        """How many of the first examples it reads, given the plan that would hold without it."""
+        starts = [stage.evaluate.start for stage in plan.stages if stage.evaluate]
+        spare, most = min(starts), self.most_examples
+        if self.target is not None:
+            # A threshold needs examples even if earlier stages' bounds must give them up.
+            spare, most = max(starts[-1], plan.n // 4), 3 * most
+        elif self.class_weights == "balanced":
+            spare = max(starts[-1], plan.n // 10)
+        return min(int(self.fraction * plan.n), spare, most)
 
     def choose(self, key: jax.Array, task: PilotTask) -> Choices:
         """Makes the choices."""
-        return Choices(n_read=task.n_read)
+        n_read = len(task.examples)
+        offsets, choices = None, Choices(n_read=n_read)
+        if self.class_weights is not None:
+            offsets = thresholds.weight_offsets(
+                self.class_weights, task.classes, task.examples.labels
+            )
+        if self.target is not None and n_read < _FEWEST_EXAMPLES:
+            raise thresholds.too_few_examples(f"{n_read} can be spared for it")
+        tunes = self.effort != "none" and task.tunable and n_read >= _FEWEST_EXAMPLES
+        if tunes or self.target is not None:
+            trial = self._best_trial(key, task, self.effort == "search" and tunes)
+            validation, cut = trial.validation, None
+            if not math.isfinite(validation.score):
+                raise RpbError("training diverged in the pilot: lower the learning rate")
+            if tunes:
+                cut, choices = self._tuned(task, trial)
+            if self.target is not None:
+                assert task.classes is not None
+                last = task.plan.stages[-1].evaluate or ()
+                n_eval = len(last) if cut is None else task.plan.n - cut
+                offsets = Target.parse(self.target).offsets(
+                    task.classes, validation.outputs, validation.labels, n_eval, _nats(task.plan)
+                )
+            if tunes and offsets is not None:
+                errs = np.argmax(validation.outputs + offsets, axis=1) != validation.labels
+                guess = (float(errs.sum()) + 1) / (len(errs) + 2)
+                choices = dataclasses.replace(choices, error_guess=guess)
+        if offsets is None:
+            return choices
+        return dataclasses.replace(choices, offsets=tuple(offsets.round(4).tolist()))
+
+    def _may_choose(self, name: str) -> bool:
+        return _DECIDED_BY[name].isdisjoint(self.keeps)
+
+    def _allowed(self, settings: tuning.Settings) -> tuning.Settings:
+        return {name: value for name, value in settings.items() if self._may_choose(name)}
+
+    def _best_trial(self, key: jax.Array, task: PilotTask, searches: bool) -> _Trial:
+        examples = task.examples.take(np.arange(len(task.examples)))
+        size = cross_validation.training_size(len(task.examples))
+        folds = min(FOLDS, math.ceil(_ENOUGH_VALIDATED * FOLDS / len(task.examples)))
+        if self.target is not None:
+            folds = FOLDS
+        elif not searches:
+            folds = 1
+
+        def climbed(model: str | None) -> _Trial:
+            ladder, most_steps = tuning.UNCHANGED, float(self.most_steps)
+            if searches and model in tuning.PENALTIES and task.loss.name == ZERO_ONE.name:
+                ladder = tuning.PENALTIES[model]
+            elif searches:
+                ladder, most_steps = tuning.lengths(task.recipe), math.inf
+            network = task.network(None if model == task.model else model)
+            tried: dict[Recipe, Validation] = {}
+
+            def validate(strength: float) -> Validation:
+                recipe = task.recipe.with_settings(self._allowed(ladder.settings(strength, size)))
+                if (recipe := recipe.for_stage(1)) not in tried:
+                    steps = int(min(recipe.steps(size, point=True), most_steps))
+                    tried[recipe] = cross_validation.cross_validate(
+                        key, network, recipe, task.loss, examples, steps=steps, folds=folds
+                    )
+                return tried[recipe]
+
+            return _Trial(model, ladder, *ladder.climb(validate))
+
+        compares = searches and self.models and task.model and self._may_choose("model")
+        trials = map(climbed, self.models if compares else [task.model])
+        return min(trials, key=lambda trial: trial.validation.score)
+
+    def _tuned(self, task: PilotTask, trial: _Trial) -> tuple[int | None, Choices]:
+        """Where the first chunk ends if the pilot moves that, and all choices but the offsets."""
+        plan, n_read, validation = task.plan, len(task.examples), trial.validation
+        baseline = validation.error
+        if task.loss.name == ZERO_ONE.name:
+            baseline = 1 - np.unique(validation.labels, return_counts=True)[1].max() / len(
+                validation.labels
+            )
+        curve = LearningCurve.through(
+            cross_validation.training_size(n_read),
+            validation.error,
+            validation.training_error,
+            baseline,
+        )
+        settings: tuning.Settings = {} if trial.model == task.model else {"model": trial.model}
+        cut, first_chunk = None, len(plan.stages[0].train)
+        if self._may_choose("split") and len(plan.stages) <= 2:
+            # Never before the half: a slightly lower bound is not worth a much worse model.
+            cut = first_chunk = curve.best_cut(plan.n, max(n_read, plan.n // 2))
+            settings["split"] = [cut, plan.n - cut]
+        settings |= self._allowed(trial.ladder.settings(trial.strength, first_chunk))
+        guess = round(float(curve.error(first_chunk)), 6)
+        return cut, Choices(n_read=n_read, settings=settings, error_guess=guess)
+
+
+def _nats(plan: Plan) -> float:
+    """About what a claim's bound pays, for its share of δ and its inequality."""
+    ledger = plan.ledger
+    claims = plan.questions.count if plan.questions else 1
+    confidence = math.log(2 * claims / (ledger.delta + ledger.delta_mc))
+    if plan.stages[-1].deterministic:
+        return confidence
+    if plan.stages[-1].loss_bets is not None:
+        return confidence + 2
+    # The kl inequality pays ln(2√n) more, and as much again for its draws and its KL.
+    return 3 * (confidence + math.log(2 * math.sqrt(plan.n)))

@@ -8,14 +8,20 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from rpb_jax.engine import presets_of_format_1
+from rpb_jax.engine import presets_of_format_1, tuning
 from rpb_jax.engine.config import RunConfig
+from rpb_jax.engine.pilot import Pilot
 from rpb_jax.engine.problem import Problem
 from rpb_jax.errors import RpbError
 from rpb_jax.training.recipe import Recipe
 
 # A model with this many layers is trained in another way.
 _DEEP = 4
+# Inputs wider than this are more likely measurements of one kind than a table's columns.
+_WIDE = 256
+# Limits of work: the numbers that a pilot holds, and the examples that all steps go through.
+_PILOT_NUMBERS = 2**26
+_MOST_EXAMPLES_SEEN = 1_000_000
 
 
 def fast(problem: Problem, method: str = "recursive") -> RunConfig:
@@ -45,10 +51,73 @@ def fast(problem: Problem, method: str = "recursive") -> RunConfig:
 
 
 def tight(problem: Problem, method: str = "recursive") -> RunConfig:
-    """The lowest bound: the preset for your own data."""
-    config = presets_of_format_1.tight(problem, method)
-    inequality = None if method == "holdout" else "betting"
-    return dataclasses.replace(config, inequality=inequality, encode_first_chunk=True)
+    """The lowest bound: the preset for your own data.
+
+    One network is fitted on a first chunk, with settings that a pilot chooses inside that chunk.
+    The second stage trains a narrow distribution around it on the rest, and gets all of δ.
+    """
+    fitted = 0.7 if problem.n >= 5000 else 0.5
+    model, recipe, pilot = _one_network(problem, max(1, round(fitted * problem.n)))
+    plan: dict[str, Any] = {} if method == "holdout" else {"inequality": "betting"}
+    if method != "uninformed":
+        plan["split"] = (fitted, 1 - fitted)
+    if method in ("recursive", "informed", "informed_excess"):
+        # A warm start needs only a narrow prior around it. The objective is the kl bound, in which
+        # a nat costs less than in betting's.
+        recipe = dataclasses.replace(
+            recipe, warm_start=True, prior_scale=0.02, epochs=2, min_steps=150, kl_weight=1.5
+        )
+        plan |= {"draws": 30} | ({"shares": (0, 1), "gamma": 0.0} if method == "recursive" else {})
+    return RunConfig(
+        preset="tight",
+        model=model,
+        bins=_bins(problem),
+        encode_first_chunk=True,
+        pilot=pilot,
+        method=method,
+        recipe=recipe,
+        **plan,
+    )
+
+
+def _bins(problem: Problem) -> int:
+    """A model of the user's own expects one input for each number."""
+    return 24 if problem.is_flat and not problem.own_model and not problem.is_embedded else 0
+
+
+def _one_network(problem: Problem, examples: int) -> tuple[str, Recipe, Pilot]:
+    """The model and recipe that fit one network best on so many examples, and their pilot."""
+    recipe = Recipe(
+        epochs=4, point_epochs=40, point_learning_rate=0.002, min_steps=500, weight_decay=0.1
+    )
+    recipe = dataclasses.replace(recipe, point_min_steps=500)
+    width, classes = math.prod(problem.input_shape), problem.num_classes
+    pilot = Pilot(most_examples=max(100, min(8000, _PILOT_NUMBERS // width)))
+    glance = dataclasses.replace(pilot, effort="glance", most_steps=150)
+    if problem.is_images:
+        recipe = dataclasses.replace(recipe, shift=round(min(problem.input_shape[:2]) / 28))
+        recipe = dataclasses.replace(recipe, label_smoothing=0.1 if classes else 0.0)
+        if not problem.own_model:
+            recipe = dataclasses.replace(
+                recipe, point_epochs=20, point_learning_rate=0.003, batch_size=256
+            )
+        return "wide_edges", recipe, glance
+    if problem.own_model or classes is None or not problem.is_flat:
+        return "mlp", recipe, pilot if problem.is_flat else glance
+
+    # Embeddings and other wide inputs want a linear model; a hidden layer is tried if it is cheap.
+    models: tuple[str, ...] = ("mlp",)
+    if problem.is_embedded or width > _WIDE:
+        models = ("linear", "mlp") if width <= 1024 and classes <= 20 else ("linear",)
+    recipe = dataclasses.replace(
+        recipe,
+        point_learning_rate=0.02 if models == ("mlp",) else 0.01,
+        point_epochs=max(5, min(40, _MOST_EXAMPLES_SEEN // examples)),
+        point_min_steps=1000,
+        weight_decay=0.0,
+        **tuning.PENALTIES[models[0]].usual(examples),
+    )
+    return models[0], recipe, dataclasses.replace(pilot, models=models)
 
 
 def paper(problem: Problem, method: str = "recursive") -> RunConfig:

@@ -15,6 +15,7 @@ class Problem:
       name: The data set's name.
       num_classes: The number of classes; None for a regression.
       is_table: Whether the inputs are named columns.
+      is_embedded: Whether the inputs are the features of a pretrained model, or of a text.
       own_model: Whether the model or its weights are the user's, and expect the inputs as they are.
       fresh_layers: How many layers of the user's own model are trained from a random start.
     """
@@ -24,6 +25,7 @@ class Problem:
     name: str = "arrays"
     num_classes: int | None = 2
     is_table: bool = False
+    is_embedded: bool = False
     own_model: bool = False
     fresh_layers: int = 0
 
@@ -36,8 +38,14 @@ class Problem:
             name=name,
             num_classes=None if encoder.classes is None else len(encoder.classes),
             is_table=encoder.columns is not None,
+            is_embedded=encoder.feature_map is not None,
             own_model=own_model,
         )
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether an input is one row of numbers."""
+        return len(self.input_shape) == 1
 
     @property
     def is_images(self) -> bool:

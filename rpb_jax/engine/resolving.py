@@ -72,6 +72,8 @@ def resolve(
     settings = normalized(settings)
     for_plan = {} if plan is None else _arguments_of_plan(settings)
     config = _config(ingredients, config, {n: settings[n] for n in settings.keys() - for_plan})
+    if plan is not None and config.pilot is not None:
+        config = dataclasses.replace(config, pilot=config.pilot.keeping(["plan"]))
 
     def planned(config: RunConfig, n: int, n_reserved: int, guess: float | None = None) -> Plan:
         if plan is None:
@@ -82,13 +84,21 @@ def resolve(
         return made
 
     plain = ingredients.sample(config)
-    n = len(plain.train)
+    n, classes = len(plain.train), plain.encoder.classes
+    metrics = (*config.metrics, *(config.pilot.claims(classes) if config.pilot else ()))
+    subgroups = {column: values for column, (values, _) in plain.subgroups.items()}
+    asked = questions(metrics, classes or (), subgroups)
+
+    def asking(plan: Plan) -> Plan:
+        # A plan of format 1 lists no claims.
+        return plan.asking(asked) if ingredients.format_version > 1 or asked.count else plan
+
     if resumed is not None:
         # With other data the run will be refused, and the choices might not even fit them.
         choices = resumed[1] if resumed[0] == plain.fingerprint else Choices()
     else:
-        unused = _unused(planned(config, n, plain.n_reserved))
-        choices = _pilot_choices(ingredients, config, n, unused)
+        draft = asking(planned(config, n, plain.n_reserved))
+        choices = _pilot_choices(ingredients, config, draft, stock_learner=learner is None)
     chosen = config.with_settings(**choices.settings)
     n_reserved = max(plain.n_reserved, choices.n_read)
     if chosen.encode_first_chunk:
@@ -98,12 +108,8 @@ def resolve(
     if choices.offsets is not None:
         prepared = prepared._replace(network=prepared.network.with_offsets(choices.offsets))
 
-    sample = prepared.sample
-    final = planned(chosen, n, max(sample.n_reserved, choices.n_read), choices.error_guess)
-    subgroups = {column: values for column, (values, _) in sample.subgroups.items()}
-    asked = questions(config.metrics, sample.encoder.classes or (), subgroups)
-    if ingredients.format_version > 1 or asked.count:  # A plan of format 1 lists no claims.
-        final = final.asking(asked)
+    n_reserved = max(prepared.sample.n_reserved, choices.n_read)
+    final = asking(planned(chosen, n, n_reserved, choices.error_guess))
     loss = ingredients.loss.pinned(prepared.network)
     stock = GradientLearner(prepared.network, chosen.recipe, loss)
     stock.check()
@@ -134,26 +140,29 @@ def _unused(plan: Plan) -> int:
     return min(stage.evaluate.start for stage in plan.stages if stage.evaluate)
 
 
-def _pilot_choices(ingredients: Ingredients, config: RunConfig, n: int, unused: int) -> Choices:
-    if config.pilot is None or (n_read := config.pilot.reads(n, unused)) < 1:
+def _pilot_choices(
+    ingredients: Ingredients, config: RunConfig, draft: Plan, *, stock_learner: bool
+) -> Choices:
+    if config.pilot is None:
         return Choices()
+    n_read, first = config.pilot.reads(draft), draft.stages[0]
+    is_warm_start = config.recipe.warm_start and first.evaluate is None
     key = seed_key(config.seed)
-    prepared = ingredients.prepare(key, config, n_read)
+    prepared = ingredients.prepare(key, config, n_read or None)
     sample, key = prepared.sample, private_key(key, ingredients.format_version)
 
     def network(name: str | None) -> Network:
         return prepared.network if name is None else network_for(key, Model(name), sample.encoder)
 
     task = PilotTask(
-        examples=sample.rows.first(sample.rows_before(n_read)),
-        n_read=n_read,
-        n=n,
+        examples=sample.train.first(n_read),
+        plan=draft,
         classes=sample.encoder.classes,
         model=prepared.model_name if prepared.is_stock else None,
         network=network,
         recipe=config.recipe,
         loss=ingredients.loss.pinned(prepared.network),
-        method=config.method,
+        tunable=stock_learner and (first.deterministic or is_warm_start),
     )
     # What it was shown is reserved, whatever it says.
     return dataclasses.replace(config.pilot.choose(derive(key, Purpose.PILOT), task), n_read=n_read)

@@ -60,7 +60,9 @@ class GradientLearner:
             gamma=0.0 if reference is None else stage.gamma,
             kl_weight=recipe.kl_weight * recipe.kl_discount**stage.stages_left,
             delta=stage.delta,
+            regularizers=recipe.regularizers if trainer.kind == "point" else None,
         )
+        trainer = dataclasses.replace(trainer, recipe=recipe.for_compiling())
 
         def observe(carry: object, step: int) -> None:
             stage.log.checkpoint(carry)

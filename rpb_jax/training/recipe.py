@@ -14,6 +14,7 @@ from rpb_jax.errors import RpbError
 from rpb_jax.networks import Network
 from rpb_jax.networks.prior_std import prior_std
 from rpb_jax.posteriors.gaussian import Gaussian
+from rpb_jax.training.regularizers import Regularizers
 
 _CHOICES = {
     "surrogate": ("margin", "paper", "neurips"),
@@ -24,7 +25,13 @@ _CHOICES = {
 }
 _POSITIVE = ("learning_rate", "point_learning_rate", "prior_scale", "kl_weight", "kl_discount")
 _SAME_IN_ALL_STAGES = ("prior_std", "prior_scale", "posterior", "per_stage")
-_AT_LEAST = {"epochs": 1, "point_epochs": 1, "batch_size": 1, "min_steps": 0, "shift": 0}
+_AT_LEAST = {"epochs": 1, "point_epochs": 1, "batch_size": 1, "shift": 0}
+_AT_LEAST |= {"min_steps": 0, "point_min_steps": 0}
+_BELOW = {"weight_decay": math.inf, "sparsity": math.inf, "ridge": math.inf}
+_BELOW |= {"dropout": 1, "label_smoothing": 1}
+# These reach a compiled step as arrays, or decide only how often it is called.
+_LENGTHS = ("epochs", "point_epochs", "min_steps", "point_min_steps")
+_NOT_COMPILED = (*_LENGTHS, "kl_weight", *Regularizers._fields)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,6 +53,11 @@ class Recipe:
         be an optax schedule, which starts anew in each stage and takes the place of `schedule`.
       point_learning_rate: The same for single networks: h*, hold-out and warm starts.
       weight_decay: AdamW's decay for single networks. Distributions have the KL instead.
+      sparsity: For single networks, a penalty on the length of each input's weights in the first
+        layer (the group lasso). It switches off the inputs that do not help.
+      ridge: For single networks, a penalty on half the sum of the squared weights.
+      dropout: For single networks, the part of the last hidden layer that each step leaves out.
+      label_smoothing: For single networks, the part of each label that is spread over all classes.
       schedule: Whether updates shrink to zero over a stage ("cosine") or stay "constant"; or a
         function of the step's number, such as an optax schedule, that multiplies them.
       parameterization: "relative" trains the mean's shift in units of the prior's σ and the log
@@ -57,6 +69,7 @@ class Recipe:
       epochs: The passes over a stage's training examples.
       point_epochs: Those for a single network.
       min_steps: Small chunks get more passes, until they have had this many steps.
+      point_min_steps: The same for a single network, if it differs.
       batch_size: The examples of a step.
       sample_activations: Whether dense layers get fresh noise for each example, instead of one
         draw of the weights for each batch.
@@ -65,6 +78,8 @@ class Recipe:
       kl_discount: A further factor for each stage that follows, since early stages matter less
         to the last bound.
       warm_start: Whether a first stage without a bound fits one network, and puts σ₀ around it.
+      bfloat16: Whether the matrix products of training round their operands to bfloat16, which is
+        faster on accelerators. Measuring stays in float32.
       shift: Images are moved at random by up to this many pixels, in training only.
       augment: `augment(key, example)` changes one encoded example at random, in training only.
       posterior: The family of the posteriors: "gaussian", "low_rank", a name given to
@@ -79,6 +94,10 @@ class Recipe:
     learning_rate: float | Callable = 0.03
     point_learning_rate: float | Callable = 0.003
     weight_decay: float = 0.0
+    sparsity: float = 0.0
+    ridge: float = 0.0
+    dropout: float = 0.0
+    label_smoothing: float = 0.0
     schedule: str | Callable = "cosine"
     parameterization: str = "relative"
     prior_std: float | None = None
@@ -86,12 +105,14 @@ class Recipe:
     epochs: int = 10
     point_epochs: int = 20
     min_steps: int = 0
+    point_min_steps: int | None = None
     batch_size: int = 128
     sample_activations: bool = True
     revisit: bool = False
     kl_weight: float = 1.0
     kl_discount: float = 1.0
     warm_start: bool = False
+    bfloat16: bool = False
     shift: int = 0
     augment: Callable | None = None
     posterior: str | Callable = "gaussian"
@@ -106,10 +127,12 @@ class Recipe:
             if not callable(value := getattr(self, name)) and not 0 < value < math.inf:
                 raise RpbError(f"{name} must be positive and finite, not {value}")
         for name, least in _AT_LEAST.items():
-            if (value := getattr(self, name)) < least:
+            if (value := getattr(self, name)) is not None and value < least:
                 raise RpbError(f"{name} must be a whole number of at least {least}, not {value}")
-        if not 0 <= self.weight_decay < math.inf:
-            raise RpbError(f"weight_decay must be finite and at least 0, not {self.weight_decay}")
+        for name, limit in _BELOW.items():
+            if not 0 <= (value := getattr(self, name)) < limit:
+                allowed = "finite and at least 0" if limit == math.inf else "in [0, 1)"
+                raise RpbError(f"{name} must be {allowed}, not {value}")
         if self.optimizer not in ("adam", "sgd") and not (
             hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")
         ):
@@ -122,7 +145,19 @@ class Recipe:
         """A copy with these fields changed. `epochs` alone means exactly that many passes."""
         if "epochs" in settings:
             settings = {"min_steps": 0, "point_epochs": settings["epochs"], **settings}
+        if settings.keys() & {"min_steps", "point_epochs"}:
+            settings = {"point_min_steps": None, **settings}
         return dataclasses.replace(self, **settings)
+
+    def for_compiling(self) -> "Recipe":
+        """The recipe without what a compiled step does not read, so that more runs share one."""
+        return dataclasses.replace(self, **{name: getattr(Recipe, name) for name in _NOT_COMPILED})
+
+    @property
+    def regularizers(self) -> Regularizers | None:
+        """Those of single networks, if there are any."""
+        strengths = Regularizers(*(getattr(self, name) for name in Regularizers._fields))
+        return strengths if any(strengths) else None
 
     def for_stage(self, t: int) -> "Recipe":
         """The recipe of stage t, with its entry of `per_stage` applied."""
@@ -139,9 +174,12 @@ class Recipe:
     def steps(self, examples: int, *, point: bool = False) -> int:
         """The steps of a stage with this many training examples: always whole passes."""
         per_epoch = -(-examples // self.batch_size)
-        return per_epoch * max(
-            self.point_epochs if point else self.epochs, -(-self.min_steps // per_epoch)
-        )
+        epochs = self.point_epochs if point else self.epochs
+        return per_epoch * max(epochs, -(-self.fewest_steps(point=point) // per_epoch))
+
+    def fewest_steps(self, *, point: bool) -> int:
+        """The steps that even the smallest chunk gets."""
+        return self.min_steps if self.point_min_steps is None or not point else self.point_min_steps
 
     def make_optimizer(self, *, point: bool) -> optax.GradientTransformation:
         """The optimizer for a distribution, or for a single network."""

@@ -21,6 +21,7 @@ from rpb_jax.training import batch_statistics, surrogates
 from rpb_jax.training.losses import ZERO_ONE, Loss
 from rpb_jax.training.objectives import OBJECTIVES
 from rpb_jax.training.recipe import Recipe
+from rpb_jax.training.regularizers import Regularizers
 
 
 class Goal(NamedTuple):
@@ -32,6 +33,7 @@ class Goal(NamedTuple):
       gamma: The weight of the reference's loss; 0 trains on the plain loss.
       kl_weight: A factor on the KL.
       delta: The δ in the objective's confidence term.
+      regularizers: Those of a single network, if it has any.
     """
 
     n_eval: float
@@ -39,6 +41,7 @@ class Goal(NamedTuple):
     gamma: float = 0.0
     kl_weight: float = 1.0
     delta: float = 0.025
+    regularizers: Regularizers | None = None
 
 
 class Batch(NamedTuple):
@@ -178,23 +181,21 @@ class Trainer:
         self, variables: Variables, key: jax.Array, prior: Posterior, goal: Goal, batch: Batch
     ) -> tuple[jax.Array, Info]:
         posterior = self._parameterization(prior).posterior(variables, prior)
-        x = batch.x
         if self.normalizes_batches and batch.weight is not None:
-            x = batch_statistics.without_padding(x, batch.weight)
-        outputs = self._outputs(key, posterior, x)
+            batch = batch._replace(x=batch_statistics.without_padding(batch.x, batch.weight))
         weight = jnp.ones(len(batch.y), jnp.float32) if batch.weight is None else batch.weight
         weight = weight / jnp.sum(weight)
+        if self.kind == "point":
+            return self._point_objective(key, posterior, goal, batch._replace(weight=weight))
+        outputs = self._outputs(key, posterior, batch.x)
         error = jnp.sum(weight * jax.vmap(self.loss)(outputs.values, batch.y))
+        if (offsets := self.network.frozen.get("offsets")) is not None:
+            # Offsets are the logarithms of class weights. Without these, training would undo them.
+            weight *= jnp.exp(offsets - jnp.max(offsets))[batch.y]
+            weight /= jnp.sum(weight)
 
         surrogate = surrogates.surrogate_for(self.recipe.surrogate, self.loss)
-        is_own = self.loss.regression or self.loss.surrogate or callable(self.recipe.surrogate)
-        if self.kind == "point" and not is_own:
-            losses = jax.vmap(surrogates.cross_entropy)(outputs.values, batch.y)
-        else:
-            losses = jax.vmap(surrogate.loss)(outputs, batch.y)
-        if self.kind == "point":
-            risk = jnp.sum(weight * losses)
-            return risk, Info(risk, risk, 0 * risk, error)
+        losses = jax.vmap(surrogate.loss)(outputs, batch.y)
 
         # With γ = 0 only the middle event has weight, and the plain loss takes its place.
         gamma = jnp.asarray(goal.gamma)
@@ -214,6 +215,32 @@ class Trainer:
         objective = jnp.sum(steps * bound(risks, epsilon)) - gamma
         return objective, Info(objective, jnp.sum(steps * risks) - gamma, kl, error)
 
+    def _point_objective(
+        self, key: jax.Array, point: Posterior, goal: Goal, batch: Batch
+    ) -> tuple[jax.Array, Info]:
+        assert isinstance(point, Gaussian) and batch.weight is not None
+        network, regularizers = self.network, goal.regularizers
+        penalty, smoothing = jnp.zeros((), jnp.float32), 0.0
+        if regularizers is not None:
+            dropout_key, key = jax.random.split(key)
+            penalty = regularizers.penalty(point.mean, network.example.shape)
+            smoothing = regularizers.label_smoothing
+            shape = jax.eval_shape(network.apply_parts, point.mean, network.frozen, network.example)
+            point = point._replace(mean=regularizers.thinned(dropout_key, point.mean, shape.size))
+        outputs = self._outputs(key, point, batch.x)
+        error = jnp.sum(batch.weight * jax.vmap(self.loss)(outputs.values, batch.y))
+        # The network learns the plain probabilities, and the offsets then move its decisions.
+        plain = outputs.values - network.frozen.get("offsets", 0)
+        if self.loss.regression or self.loss.surrogate or callable(self.recipe.surrogate):
+            surrogate = surrogates.surrogate_for(self.recipe.surrogate, self.loss)
+            losses = jax.vmap(surrogate.loss)(sampling.Outputs(plain), batch.y)
+        else:
+            losses = jax.vmap(lambda *one: surrogates.cross_entropy(*one, smoothing))(
+                plain, batch.y
+            )
+        risk = jnp.sum(batch.weight * losses)
+        return risk + penalty, Info(risk + penalty, risk, 0 * risk, error)
+
     def _kl(self, variables: Variables, posterior: Posterior, prior: Posterior) -> jax.Array:
         if self.kind == "posterior":
             return self._parameterization(prior).kl(variables, posterior, prior)
@@ -225,6 +252,7 @@ class Trainer:
 
     def _outputs(self, key: jax.Array, posterior: Posterior, x: jax.Array) -> sampling.Outputs:
         platform = jax.default_backend() if self.devices is None else self.devices.platform
+        options: dict[str, Any] = {"platform": platform, "bfloat16": self.recipe.bfloat16}
         if self.recipe.shift and x.ndim >= 3:
             shift_key, key = jax.random.split(key)
             x = _shifted(shift_key, x, self.recipe.shift)
@@ -238,7 +266,7 @@ class Trainer:
         def on_device(posterior: Posterior, part: tuple) -> sampling.Outputs:
             network, (x, rows) = self.network, part
             if self.kind == "point":
-                values = sampling.point_outputs(network, posterior.mean, x, platform=platform)
+                values = sampling.point_outputs(network, posterior.mean, x, **options)
                 return sampling.Outputs(values)
             return sampling.training_outputs(
                 key,
@@ -246,8 +274,8 @@ class Trainer:
                 posterior,
                 x,
                 rows,
-                platform=platform,
                 sample_activations=self.recipe.sample_activations,
+                **options,
             )
 
         arguments = posterior, (x, np.arange(len(x), dtype=np.uint32))

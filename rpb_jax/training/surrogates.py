@@ -45,9 +45,13 @@ def surrogate_for(name: str | Callable, loss: Loss) -> Surrogate:
     return Surrogate(_margin_loss, _as_it_is, _coin_events)
 
 
-def cross_entropy(logits: jax.Array, label: jax.Array) -> jax.Array:
-    """The ordinary cross-entropy of one example."""
-    return -_at(jax.nn.log_softmax(logits), label)
+def cross_entropy(logits: jax.Array, label: jax.Array, smoothing: float = 0.0) -> jax.Array:
+    """The cross-entropy of one example, with the part `smoothing` of its label spread evenly."""
+    log_probabilities = jax.nn.log_softmax(logits)
+    plain = -_at(log_probabilities, label)
+    if isinstance(smoothing, float) and smoothing == 0:
+        return plain
+    return (1 - smoothing) * plain - smoothing * jnp.mean(log_probabilities)
 
 
 def _at(values: jax.Array, label: jax.Array) -> jax.Array:
