@@ -13,13 +13,14 @@ from rpb_jax.data.labels import Coded, Label, as_labels
 from rpb_jax.data.messages import refusing
 from rpb_jax.data.options import CELL_OPTIONS, ReadOptions
 from rpb_jax.data.pictures import Pictures, as_pictures, is_list_like
+from rpb_jax.data.several import Several, are_several
 from rpb_jax.data.table import FLOAT32_MAX, Table, column_key
 from rpb_jax.errors import RpbError
 
 if TYPE_CHECKING:
     from rpb_jax.data.readers.raw_table import RawTable
 
-Inputs = np.ndarray | Table | Pictures
+Inputs = np.ndarray | Table | Pictures | Several
 
 _TEXT_COLUMN = "text"
 
@@ -77,7 +78,8 @@ def from_arrays(
     Args:
       x: One example a row: an array, sparse matrix or nested list of numbers, a table (a pandas
         frame, a pyarrow table or a dict of columns), or a list of texts, of Pillow images or of
-        paths of pictures. NaN and None are gaps.
+        paths of pictures. NaN and None are gaps. For a model with several inputs, a tuple or dict
+        of arrays.
       y: A number or string for each row; None if `label_column` names them.
       x_test: Test inputs, like `x`.
       y_test: Their labels.
@@ -89,6 +91,8 @@ def from_arrays(
         `ignore_columns`, `categorical_columns`, `group_column` and `subgroup_columns`.
     """
     settings = ReadOptions.parse(options)
+    if y is not None and are_several(x, y):
+        x, x_test = Several.of(x, "x"), None if x_test is None else Several.of(x_test, "x_test")
     usable = CELL_OPTIONS if is_frame(x) else ("image_size",) if as_pictures(x) else ()
     for name in settings.given():
         if name not in usable:
@@ -187,7 +191,7 @@ def _checked_pair(x: Any, y: Any, prefix: str, suffix: str) -> tuple[Inputs, np.
         for column in inputs.columns.values():
             if not column.declared_categorical:
                 inputs.check_finite(column)
-    elif not isinstance(inputs, Pictures):
+    elif isinstance(inputs, np.ndarray):
         check_finite(inputs, f"{prefix}x{suffix}", allow_gaps=True)
     return inputs, labels
 
@@ -227,8 +231,8 @@ def _read_frame(x: Any, where: str) -> "RawTable":
 
 
 def as_inputs(x: Any, where: str) -> Inputs:
-    """An array of numbers with at least two axes, a table, or pictures."""
-    if isinstance(x, Table):
+    """An array of numbers with at least two axes, a table, pictures, or several arrays."""
+    if isinstance(x, Table | Several):
         return x
     if is_frame(x):
         return roles.inputs_of(_read_frame(x, where), ReadOptions())

@@ -11,6 +11,7 @@ from rpb_jax.data import limits
 from rpb_jax.data.dataset import Dataset, Inputs
 from rpb_jax.data.labels import Coded, label_key
 from rpb_jax.data.pictures import Pictures
+from rpb_jax.data.several import Several
 from rpb_jax.data.table import Table
 
 
@@ -23,8 +24,10 @@ def fingerprint(x: Inputs, y: np.ndarray) -> str:
         for column in x.columns.values():
             digest.update(_cell_words(column.numbers, column.codes, column.texts).tobytes())
     else:
-        for rows in limits.row_blocks(len(x), math.prod(x.shape[1:])):
-            digest.update(np.ascontiguousarray(x[rows], x.dtype.newbyteorder("<")).tobytes())
+        for array in _arrays(x):
+            dtype = array.dtype.newbyteorder("<")
+            for rows in limits.row_blocks(len(array), math.prod(array.shape[1:])):
+                digest.update(np.ascontiguousarray(array[rows], dtype).tobytes())
     digest.update(_label_words(y).tobytes())
     return digest.hexdigest()
 
@@ -32,7 +35,13 @@ def fingerprint(x: Inputs, y: np.ndarray) -> str:
 def _layout(x: Inputs) -> object:
     if isinstance(x, Pictures):
         return "pictures"
+    if isinstance(x, Several):
+        return [x.names, *map(_layout, x.arrays)]
     return list(x.columns) if isinstance(x, Table) else [x.dtype.name, *x.shape[1:]]
+
+
+def _arrays(x: np.ndarray | Several) -> tuple[np.ndarray, ...]:
+    return x.arrays if isinstance(x, Several) else (x,)
 
 
 def with_columns(digest: str, columns: Mapping[str, Coded]) -> str:
@@ -60,8 +69,11 @@ def row_hashes(dataset: Dataset) -> np.ndarray:
         cells = [_cell_words(_rounded(c.numbers), c.codes, c.texts) for c in x.columns.values()]
         inputs = _hash_words(row.tobytes() for row in np.stack(cells, axis=1))
     else:
-        blocks = limits.row_blocks(len(x), math.prod(x.shape[1:]))
-        inputs = np.concatenate([_array_row_words(np.asarray(x[rows])) for rows in blocks])
+        inputs = np.zeros(len(x), np.uint64)
+        for array in _arrays(x):
+            blocks = limits.row_blocks(len(array), math.prod(array.shape[1:]))
+            words = np.concatenate([_array_row_words(np.asarray(array[rows])) for rows in blocks])
+            inputs = inputs * np.uint64(3) + words
     y = _rounded(dataset.y) if dataset.y.dtype.kind == "f" else dataset.y
     # The product keeps a row that equals its label from cancelling out.
     return (inputs * np.uint64(0x9E3779B97F4A7C15) + _label_words(y)).astype(np.uint64)

@@ -13,10 +13,12 @@ from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding, is_image
 from rpb_jax.data.encoding.encoder import FORMAT_VERSION, Encoder, Encoding, Examples
 from rpb_jax.data.encoding.mapped import FeatureScaling, TextFeature
 from rpb_jax.data.encoding.numbers import bins_for_each
+from rpb_jax.data.encoding.packed import PackedEncoding
 from rpb_jax.data.encoding.tables import TableEncoding
 from rpb_jax.data.features.mapping import InputMapping
 from rpb_jax.data.labels import Coded
 from rpb_jax.data.messages import listing, quote
+from rpb_jax.data.several import Several
 from rpb_jax.data.shuffling import Units
 from rpb_jax.data.table import Table, column_key
 from rpb_jax.errors import RpbError
@@ -222,6 +224,10 @@ def _choose_encoding(
         }
         sentence = f"Column types, scaling, categories and the filling of gaps were {fitted}"
         return TableEncoding.fit(x, reserved, bins, texts), n_reserved, sentence
+    mean, std = dataset.pixel_moments or (0.5, 0.25)
+    if isinstance(x, Several):
+        sentence = "Nothing in the making or the scaling of the inputs was fitted on this data."
+        return PackedEncoding.of(x, (mean, std) if scaling == "auto" else None), 0, sentence
     assert isinstance(x, np.ndarray)
     if kind:
         scaled = FeatureScaling.choose(x, reserved, kind, scaling)
@@ -232,7 +238,6 @@ def _choose_encoding(
         sentence = "The inputs are used as given; nothing in their making was fitted on this data."
         return ArrayEncoding.unscaled(x), 0, sentence
     if is_image_array(x):
-        mean, std = dataset.pixel_moments or (0.5, 0.25)
         sentence = (
             f"Pixels in [0, 1] are standardised with the constants {mean} and {std}, which are "
             "taken as fixed beforehand."

@@ -16,6 +16,7 @@ from rpb_jax.data.encoding.restoring import Count, Finite, Scale, damaged, plain
 from rpb_jax.data.encoding.standardizing import fit_moments, standardize
 from rpb_jax.data.messages import warn
 from rpb_jax.data.pictures import Pictures
+from rpb_jax.data.several import Several
 from rpb_jax.data.table import Column, Table
 from rpb_jax.errors import RpbError
 
@@ -71,6 +72,8 @@ class ArrayEncoding:
                 f"{where} is pictures, but the model takes arrays of shape {expected}: convert "
                 "them as its training data was."
             )
+        if isinstance(x, Several):
+            raise RpbError(f"{where} is several arrays, but the model takes one of {expected}.")
         # Equal sizes are not enough: (3, 32, 32) is not (32, 32, 3).
         given, wanted = ([n for n in shape if n != 1] for shape in (x.shape[1:], self.shape))
         if math.prod(given) != math.prod(wanted) or (

@@ -1,7 +1,7 @@
 """The frozen map from raw examples to what a model takes, and examples seen through it."""
 
 import dataclasses
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
@@ -9,19 +9,28 @@ from rpb_jax.data import format_1, labels
 from rpb_jax.data.dataset import Inputs, as_inputs, is_list_of_texts
 from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding
 from rpb_jax.data.encoding.mapped import FeatureScaling
+from rpb_jax.data.encoding.packed import PackedEncoding
 from rpb_jax.data.encoding.restoring import Count, restored
 from rpb_jax.data.encoding.tables import TableEncoding
 from rpb_jax.data.features.feature_map import as_feature_map
 from rpb_jax.data.features.mapping import InputMapping
 from rpb_jax.data.options import joined
+from rpb_jax.data.several import Several
 from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError
 
+if TYPE_CHECKING:
+    from rpb_jax.networks.packing import Packing
+
 FORMAT_VERSION = 2
 
-Encoding = ArrayEncoding | MatrixEncoding | TableEncoding
+Encoding = ArrayEncoding | MatrixEncoding | PackedEncoding | TableEncoding
 # By the "kind" in their JSON form; the other kinds are those of `ArrayEncoding`.
-_ENCODINGS: dict[str, type[Encoding]] = {"matrix": MatrixEncoding, "table": TableEncoding}
+_ENCODINGS: dict[str, type[Encoding]] = {
+    "matrix": MatrixEncoding,
+    "several": PackedEncoding,
+    "table": TableEncoding,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,6 +150,11 @@ class Encoder:
     def input_dtype(self) -> np.dtype:
         return self._encoding.dtype
 
+    @property
+    def packing(self) -> "Packing | None":
+        """How an encoded example holds a model's several inputs; None if there is only one."""
+        return self._encoding.packing if isinstance(self._encoding, PackedEncoding) else None
+
     def encode_inputs(self, raw_x: Any) -> np.ndarray:
         """Encodes rows of any kind that `from_arrays` takes or `load_inputs` returns."""
         examples = self.examples(raw_x)
@@ -172,7 +186,7 @@ class Encoder:
         """
         if is_list_of_texts(raw_x) and self._mapping and len(self.columns or ()) == 1:
             raw_x = dict.fromkeys(self._mapping.text_columns, raw_x)
-        inputs = as_inputs(raw_x, "x")
+        inputs = as_inputs(raw_x, "x") if self.packing is None else Several.of(raw_x, "x")
         if isinstance(inputs, Table):
             inputs = self._as_in_training(inputs, for_prediction=raw_y is None)
         if self._mapping is not None:

@@ -13,6 +13,7 @@ from rpb_jax.data.features.feature_map import FeatureMap, as_feature_map
 from rpb_jax.data.features.recorded import Record, RecordedMap
 from rpb_jax.data.messages import listing
 from rpb_jax.data.pictures import Pictures
+from rpb_jax.data.several import Several
 from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError
 
@@ -60,6 +61,8 @@ class InputMapping:
             if not isinstance(x, Pictures):
                 return None
             feature_map = Resizing.from_flag(image_size)
+        if isinstance(x, Several):
+            raise RpbError("A backbone or feature map takes one array, but x is several.")
         inputs = _pictures(x, "x") if feature_map.takes_pictures else x
         return cls(RecordedMap.of(feature_map, inputs))
 
