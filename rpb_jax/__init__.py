@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from rpb_jax.networks import Model
     from rpb_jax.reports.page import report
     from rpb_jax.run import Run, load_run
+    from rpb_jax.seeds import SeededRuns, train_seeds
     from rpb_jax.training import Loss, Recipe
     from rpb_jax.verification import verify
 
@@ -41,7 +42,9 @@ _HOMES = {
     "load_run": "run",
     "measure": "engine.measuring",
     "report": "reports.page",
+    "SeededRuns": "seeds",
     "train": "api",
+    "train_seeds": "seeds",
     "verify": "verification",
 }
 
@@ -56,6 +59,7 @@ __all__ = [
     "RpbWarning",
     "Run",
     "RunConfig",
+    "SeededRuns",
     "bounds",
     "certificates",
     "certify",
@@ -69,6 +73,7 @@ __all__ = [
     "report",
     "streams",
     "train",
+    "train_seeds",
     "training",
     "verify",
 ]

@@ -1,5 +1,6 @@
 """Small problems that many tests share, so that they share compiled programs too."""
 
+import hashlib
 import json
 import os
 import pathlib
@@ -85,6 +86,12 @@ def edit_json(path, change):
     record = read_json(path)
     change(record)
     pathlib.Path(path).write_text(json.dumps(record))
+
+
+def rehash(workdir, name):
+    """Forges the certificate's hash of a file that a test has changed."""
+    digest = hashlib.sha256((workdir / name).read_bytes()).hexdigest()
+    edit_json(workdir / "certificate.json", lambda c: c["files"].update({name: digest}))
 
 
 def contents(directory):

@@ -26,6 +26,7 @@ LAYERS = [
     "store",
     "run",
     "api",
+    "seeds",
     "verification",
     "streams",
     "reports",

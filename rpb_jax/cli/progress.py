@@ -26,7 +26,8 @@ class ProgressBar:
         now, phase = time.monotonic(), progress.activity.split()[0]
         self.seconds[phase] = self.seconds.get(phase, 0) + now - self._last_call
         self._last_call = now
-        if self._bar is None:
+        if self._bar is None or progress.done < self._bar.n:  # The next of several runs.
+            self.__exit__()
             # The pace is taken from the first report on: before it lie loading and compiling.
             self._bar = tqdm(
                 total=progress.total,

@@ -8,6 +8,7 @@ from absl import flags
 from rpb_jax.cli import common_flags
 from rpb_jax.cli.common_flags import LIST, NUMBER, SWITCH, TEXT, WHOLE
 from rpb_jax.cli.progress import ProgressBar
+from rpb_jax.errors import RpbError
 
 _OWN: common_flags.Definitions = {
     "metrics": (LIST, "Claims: error, recall, precision, false_positive_rate, balanced_error."),
@@ -32,6 +33,8 @@ def define_flags(values: flags.FlagValues) -> None:
     sources = "mnist_sample, mnist, fashion_mnist, another TFDS name, or a file."
     common_flags.define_data(values, "mnist_sample", sources)
     common_flags.define(values, {**common_flags.TRAINING, **_OWN})
+    LIST("seeds", None, "Several seeds, in place of --seed: one run for each.", values)
+    SWITCH("keep_best", False, "With --seeds, divide delta so that the best may be used.", values)
     common_flags.define_json(values)
 
 
@@ -40,6 +43,11 @@ def run(values: flags.FlagValues) -> None:
     from rpb_jax.backend.processes import is_first_process
     from rpb_jax.cli.table import show
 
+    if values.seeds is not None:
+        _run_seeds(values)
+        return
+    if values.keep_best:
+        raise RpbError("--keep_best chooses among the runs of --seeds: pass both")
     with ProgressBar() as progress:
         run = rpb_jax.train(
             values.dataset, workdir=values.workdir, progress=progress, **_settings(values)
@@ -49,6 +57,24 @@ def run(values: flags.FlagValues) -> None:
     finished_before = f"{values.workdir} holds this run already, and it checks out."
     print(progress.summary() if progress.seconds else finished_before, "\n", file=sys.stderr)
     show(run.certificate, as_json=values.json)
+
+
+def _run_seeds(values: flags.FlagValues) -> None:
+    import rpb_jax
+    from rpb_jax.certificates.certificate import to_json
+
+    seeds = [int(seed) if seed.isdigit() else seed for seed in values.seeds]
+    with ProgressBar() as progress:
+        result = rpb_jax.train_seeds(
+            values.dataset,
+            seeds=seeds,
+            keep_best=values.keep_best,
+            workdir=values.workdir,
+            progress=progress,
+            **_settings(values),
+        )
+    certificates = {seed: run.certificate for seed, run in result.runs.items()}
+    print(to_json(certificates).rstrip() if values.json else result)
 
 
 def _settings(values: flags.FlagValues) -> dict[str, Any]:

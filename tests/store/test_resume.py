@@ -2,7 +2,7 @@ import errno
 import os
 import signal
 
-import jax
+import numpy as np
 import pytest
 
 import rpb_jax
@@ -110,10 +110,17 @@ def test_a_second_process_is_refused(tmp_path, data_file):
     assert contents(tmp_path) == {}
 
 
-def test_format_1_opens():
-    stored = helpers.ROOT / "tests/runs/format_1"
-    certificate = rpb_jax.verify(stored, helpers.blobs_with_test())
-    assert certificate.tightest == helpers.read_json(stored / "certificate.json")["tightest"]
-    x, y = helpers.blobs(5000, seed=3)
-    predictions = rpb_jax.load_run(stored).predict(jax.random.key(0), x)
-    assert (predictions != y).mean() < certificate.tightest
+def test_a_start_that_other_hardware_rounded_differently_is_resumed(tmp_path, data_file):
+    def nudge(by):
+        path = tmp_path / "posteriors/stage_0.npz"
+        arrays = records.read_arrays(path)
+        arrays["mean/Dense_0/kernel"] *= np.float32(1 + by)
+        records.write_arrays(path, arrays)
+
+    interrupted(tmp_path, data_file, "training stage 2/3")
+    nudge(1.0)
+    with pytest.raises(RpbError, match="started from other weights"):
+        rpb_jax.train(data_file, workdir=tmp_path, **QUICK)
+    nudge(-0.5 + 1e-6)
+    run = rpb_jax.train(data_file, workdir=tmp_path, **QUICK)
+    assert rpb_jax.verify(tmp_path, data_file) == run.certificate

@@ -6,7 +6,7 @@ import pytest
 import rpb_jax
 from rpb_jax import RpbError
 from rpb_jax.store import records
-from tests.helpers import blobs, edit_json
+from tests.helpers import blobs, edit_json, rehash
 
 
 def move_a_count(stage):
@@ -52,13 +52,6 @@ def test_every_changed_or_missing_file_is_named(run_copy):
         with pytest.raises(RpbError, match=f"{name} is missing"):
             rpb_jax.verify(run_copy)
         path.write_bytes(original)
-
-
-def rehash(workdir, name):
-    edit_json(
-        workdir / "certificate.json",
-        lambda c: c["files"].update({name: records.sha256(workdir / name)}),
-    )
 
 
 def test_changed_weights_with_a_matching_hash_fail_by_their_kl(run_copy):

@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 
-from rpb_jax import Loss, RpbError, streams
+from rpb_jax import Loss, RpbError, RpbWarning, streams
 from rpb_jax.store import records
 from tests.helpers import (
     blobs,
@@ -99,6 +99,7 @@ def test_what_would_void_the_stream_is_refused_and_changes_nothing(
     assert "horizon of 3" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_killed_update_is_finished_by_the_same_command_and_by_no_other(
     tmp_path, batches, two_batches, capsys
 ):
@@ -150,7 +151,40 @@ def test_format_1_opens_and_goes_on(tmp_path, batches):
     stored = shutil.copytree(pathlib.Path(__file__).parent / "format_1", tmp_path / "stream")
     assert streams.verify(stored).tightest == read_json(stored / "certificate.json")["tightest"]
     assert len(streams.update_stored(stored, batches[2]).stages) == 3
+    assert streams.verify(stored).format_version == 2
     assert len(streams.load(stored).predict(jax.random.key(0), blobs(3)[0])) == 3
+
+
+def test_a_drift_alarm_is_stored_and_shown_by_every_later_command(stream, batches, capsys):
+    x, y = blobs(200, seed=50)
+    with pytest.warns(RpbWarning, match="may have drifted"):
+        streams.update_stored(stream, (x, (y + 1) % 3), score_only=True)
+    capsys.readouterr()
+    predict = ("predict", f"--dataset={batches[3]}", f"--output={stream}/labels.csv")
+    for command in (("update", f"--dataset={batches[2]}"), ("verify",), predict):
+        assert rpb(*command, f"--workdir={stream}") == 0
+        out = capsys.readouterr().out
+        assert "ALARM" in out and "Do not rely" in out and "deploy" not in out
+    edit_json(stream / "certificate.json", lambda c: c["alarms"].clear())
+    with pytest.raises(RpbError, match="alarms"):
+        streams.verify(stream)
+    assert rpb(*update(stream, batches[3], "--score_only")) == 1
+
+
+def test_later_batches_are_read_as_the_first_one_was(tmp_path):
+    def write(name, seed):
+        x, y = blobs(200, seed)
+        rows = [
+            f"{a:.3f};{b:.3f};{c:.3f};{kind}".replace(".", ",")
+            for (a, b, c, _), kind in zip(x, y, strict=True)
+        ]
+        (tmp_path / name).write_text("\n".join(["a;b;c;kind", *rows]))
+        return tmp_path / name
+
+    options = {"label_column": "kind", "decimal": ",", "epochs": 20, "learning_rate": 0.3}
+    streams.update_stored(tmp_path / "stream", write("1.csv", 0), "linear", **options)
+    certificate = streams.update_stored(tmp_path / "stream", write("2.csv", 1), score_only=True)
+    assert certificate.stages[0].held_out_errors < 40
 
 
 def test_a_reopened_stream_keeps_its_loss_and_its_optimizer(tmp_path, batches):

@@ -1,0 +1,110 @@
+"""One experiment under several seeds: to see how much it varies, or to keep the best run."""
+
+import dataclasses
+import decimal
+import os
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from rpb_jax.api import train
+from rpb_jax.arguments import checked
+from rpb_jax.certificates import wording
+from rpb_jax.certificates.ledger import DELTA, DELTA_MC, confidence_of
+from rpb_jax.engine import inputs
+from rpb_jax.engine.config import normalized
+from rpb_jax.errors import RpbError
+from rpb_jax.run import Run
+from rpb_jax.store import records
+
+_DOWNWARDS = decimal.Context(prec=6, rounding=decimal.ROUND_FLOOR)
+
+
+@dataclasses.dataclass(frozen=True)
+class SeededRuns:
+    """What `train_seeds` returns.
+
+    Attributes:
+      runs: The runs by seed.
+      confidence: The probability with which all their certificates hold together, if δ was divided
+        among them. With None, each holds on its own and the lowest is no certificate.
+    """
+
+    runs: dict[int, Run]
+    confidence: float | None
+
+    @property
+    def mean(self) -> float:
+        """The mean of the certified errors."""
+        return statistics.fmean(self._bounds)
+
+    @property
+    def deviation(self) -> float:
+        """Their sample standard deviation."""
+        return statistics.stdev(self._bounds)
+
+    @property
+    def best_seed(self) -> int:
+        """The seed whose run has the lowest certified error."""
+        if self.confidence is None:
+            raise RpbError("picking the best seed voids its certificate: pass keep_best=True")
+        return min(self.runs, key=lambda seed: self.runs[seed].certificate.tightest)
+
+    def __str__(self) -> str:
+        lines = []
+        for seed, run in self.runs.items():
+            lines.append(f"seed {seed}: {wording.rounded_up(run.certificate.tightest)}")
+            lines += map(str, run.certificate.alarms)
+        spread = f"The mean is {self.mean:.4f}, with a standard deviation of {self.deviation:.4f}."
+        if self.confidence is None:
+            caution = "Each bound holds on its own; to use the lowest, train with --keep_best."
+            return "\n".join([*lines, caution, spread])
+        best = self.runs[self.best_seed].certificate
+        guarantee = dataclasses.replace(best, confidence=self.confidence).guarantee()
+        return "\n".join([*lines, spread, f"The best is seed {self.best_seed}.", guarantee])
+
+    @property
+    def _bounds(self) -> list[float]:
+        return [run.certificate.tightest for run in self.runs.values()]
+
+
+def train_seeds(
+    data: Any = "mnist_sample",
+    model: Any = None,
+    *,
+    seeds: Sequence[int],
+    keep_best: bool = False,
+    workdir: str | os.PathLike[str] | None = None,
+    **settings: Any,
+) -> SeededRuns:
+    """Calls `train` for each seed in turn. The runs share the data and the compiled programs.
+
+    Args:
+      data: As for `train`.
+      model: As for `train`.
+      seeds: Two or more seeds, all fixed before any result is seen.
+      keep_best: Divides δ and δ′ equally among the runs, so that you may use the best of them.
+      workdir: Stores each run in a folder `seed_<seed>` in here.
+      **settings: As for `train`.
+    """
+    seeds, settings = checked("seeds", seeds, tuple[int, ...]), normalized(settings)
+    if len(seeds) < 2 or len(set(seeds)) < len(seeds) or "seed" in settings:
+        raise RpbError(
+            f"seeds takes the place of seed, and lists two or more different ones: {seeds}"
+        )
+    confidence = None
+    if checked("keep_best", keep_best, bool):
+        if settings.get("plan") is not None and not {"delta", "delta_mc"} <= settings.keys():
+            raise RpbError("keep_best must divide your plan's budget: pass delta and delta_mc")
+        budget = []
+        for name, default in (("delta", DELTA), ("delta_mc", DELTA_MC)):
+            whole = settings.get(name, getattr(settings.get("config"), name, None) or default)
+            budget.append(checked(name, whole, float))
+            settings[name] = float(_DOWNWARDS.divide(decimal.Decimal(str(budget[-1])), len(seeds)))
+        confidence = confidence_of(*budget)
+    dataset = inputs.as_dataset(data, inputs.taken(settings, inputs.READ_OPTIONS))
+    runs = {}
+    for seed in seeds:
+        folder = None if workdir is None else records.as_directory(workdir) / f"seed_{seed}"
+        runs[seed] = train(dataset, model, workdir=folder, seed=seed, **settings)
+    return SeededRuns(runs, confidence)

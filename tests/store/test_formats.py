@@ -1,0 +1,52 @@
+"""Directories that earlier releases wrote. They are never regenerated."""
+
+import dataclasses
+import shutil
+
+import jax
+import pytest
+
+import rpb_jax
+from rpb_jax import RpbError, data
+from tests import helpers
+from tests.helpers import blobs, read_json
+
+STORED = helpers.ROOT / "tests/runs"
+
+
+def test_format_1_opens_and_measures_the_very_same_counts():
+    run = rpb_jax.load_run(STORED / "format_1")
+    assert run.certificate.tightest == read_json(STORED / "format_1/certificate.json")["tightest"]
+    again = run.measure(helpers.blobs_with_test())
+    assert [s.counts for s in again.stages] == [s.counts for s in run.certificate.stages]
+    assert run.config.plan(600, 60) == run.plan
+    x, y = blobs(5000, seed=3)
+    assert (run.predict(jax.random.key(0), x) != y).mean() < run.certificate.tightest
+
+
+def test_format_1_posteriors_are_not_measured_in_todays_order():
+    run = rpb_jax.load_run(STORED / "format_1")
+    sample = data.prepare(data.from_arrays(*blobs()))
+    with pytest.raises(RpbError, match="format_version=1"):
+        rpb_jax.measure(jax.random.key(0), run.plan, run.network, sample, run.posteriors)
+
+
+def test_a_finished_run_of_format_1_is_shown_again_by_its_command(tmp_path):
+    workdir = shutil.copytree(STORED / "format_1", tmp_path / "run")
+    settings = {"stages": 2, "epochs": 10, "learning_rate": 0.3}
+    run = rpb_jax.train(helpers.blobs_with_test(), "linear", workdir=workdir, **settings)
+    assert run.certificate == rpb_jax.verify(STORED / "format_1")
+    assert helpers.contents(workdir) == helpers.contents(STORED / "format_1")
+
+
+@pytest.mark.parametrize("keep", ["everything", "run.json"])
+def test_format_1_resumes_to_the_counts_that_its_release_got(keep, tmp_path):
+    shutil.copy(STORED / "format_1_interrupted/run.json", tmp_path)
+    if keep == "everything":
+        shutil.copytree(STORED / "format_1_interrupted", tmp_path, dirs_exist_ok=True)
+    run = rpb_jax.train(blobs(), "linear", workdir=tmp_path, preset="tight")
+    stage = run.certificate.stages[-1]
+    # Other hardware rounds the training differently, which moves a few of the 9,000 draws.
+    assert dataclasses.astuple(stage.counts) == pytest.approx((7455, 21, 47, 1477), abs=4)
+    assert stage.kl == pytest.approx(0.31858, rel=0.01)
+    assert rpb_jax.verify(tmp_path, blobs()) == run.certificate
