@@ -85,13 +85,19 @@ def find_model(source: str) -> ModelFiles:
 
 
 def _download(name: str, revision: str | None) -> pathlib.Path:
-    import huggingface_hub
+    import huggingface_hub.utils
+
+    class LateBar(huggingface_hub.utils.tqdm):
+        """Stays hidden when the files are here already."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"delay": 2})
 
     problem = f"The backbone {quote(name)} is no folder and cannot be had from the Hugging Face hub"
     # The hub's client raises exceptions of many kinds.
     with refusing((Exception,), problem, "check --backbone and the network, or give a folder"):
         folder = huggingface_hub.snapshot_download(
-            name, revision=revision, allow_patterns=list(_PATTERNS)
+            name, revision=revision, allow_patterns=list(_PATTERNS), tqdm_class=LateBar
         )
     return pathlib.Path(folder)
 
