@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from rpb_jax import bounds, certificates, data, networks, posteriors, presets, streams, training
     from rpb_jax.api import train
     from rpb_jax.certificates import Certificate, certify
+    from rpb_jax.data import FeatureMap
     from rpb_jax.engine.config import RunConfig
     from rpb_jax.engine.fitting import fit
     from rpb_jax.engine.journal import Progress
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Certificate": "certificates",
+    "FeatureMap": "data",
     "Loss": "training",
     "Model": "networks",
     "Posteriors": "engine.provenance",
@@ -50,6 +52,7 @@ _HOMES = {
 
 __all__ = [
     "Certificate",
+    "FeatureMap",
     "Loss",
     "Model",
     "Posteriors",

@@ -41,6 +41,7 @@ def train(
     progress: Callable[[Progress], None] | None = None,
     config: RunConfig | None = None,
     learner: Any = None,
+    feature_map: Any = None,
     **settings: Any,
 ) -> Run:
     """Trains a classifier and certifies it.
@@ -60,23 +61,28 @@ def train(
       progress: Is called with a `Progress` every few seconds.
       config: A `RunConfig` in place of a preset. The other arguments change it.
       learner: Your own `Learner`, or a class or function that makes one of the `Network`.
+      feature_map: A `FeatureMap` or function in front of the model. Like `backbone`, the name of
+        a pretrained one, it needs `never_saw_data=True`.
       **settings: Any flag of `rpb train`, such as `label_column`, `classifier`, `confidence` or
         `frozen`; any field of `RunConfig`, such as a whole `recipe`; any field of `Recipe`.
     """
     checked("plan", plan, Callable | None)
     checked("progress", progress, Callable | None)
     settings |= {"preset": preset, "method": method, "seed": seed}
-    settings |= {"classes": classes, "scaling": scaling}
+    settings |= {"classes": classes, "scaling": scaling, "feature_map": feature_map}
     processes.join(**inputs.taken(settings, inputs.PROCESS_OPTIONS))
     path = None if workdir is None else records.as_directory(workdir)
     earlier = run_directory.earlier_manifest(path)
+    model = inputs.as_model(model, **inputs.taken(settings, inputs.MODEL_OPTIONS))
+    feature_map = inputs.declared_feature_map(settings, model)
     ingredients = Ingredients(
         inputs.as_dataset(
             settings.pop("dataset", data), inputs.taken(settings, inputs.READ_OPTIONS)
         ),
-        inputs.as_model(model, **inputs.taken(settings, inputs.MODEL_OPTIONS)),
+        model,
         inputs.as_loss(loss),
         FORMAT_VERSION if earlier is None else earlier.format_version,
+        feature_map,
     )
     resumed = None if earlier is None else (earlier.fingerprints["train"], earlier.choices)
     setup = resolve(ingredients, config, settings, plan=plan, learner=learner, resumed=resumed)
@@ -85,7 +91,7 @@ def train(
     with run_directory.opened(path, setup, manifest, progress) as (setup, journal):
         is_finished = path is not None and (path / layout.CERTIFICATE).exists()
         if path is not None and is_finished and jax.process_count() == 1:
-            return load_run(path, ingredients.model)
+            return load_run(path, model, feature_map=feature_map)
         key, planned, loss = seed_key(manifest.seed), setup.plan, setup.loss
         sample, network = setup.prepared.sample, setup.prepared.network
 
@@ -96,7 +102,7 @@ def train(
         networks = drawn_networks(key, planned, posteriors.stages, manifest.origin)
         if path is not None and processes.is_first_process():
             if is_finished:  # The other processes needed this one to go through it all again.
-                return load_run(path, ingredients.model)
+                return load_run(path, model, feature_map=feature_map)
             certificate = run_directory.write_result(
                 path, manifest, posteriors, networks, evidence, certificate
             )

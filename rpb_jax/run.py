@@ -138,7 +138,8 @@ class Run(Predictor):
             contents = {name: pathlib.Path(folder, name).read_bytes() for name in names}
         record = self._recorded
         model = None if record.manifest.stock_model else record.model
-        return _from_files, (contents, model, self.certificate.files)
+        function = self.encoder.mapping and self.encoder.mapping.recorded.users_function
+        return _from_files, (contents, model, self.certificate.files, function)
 
     @property
     def _recorded(self) -> RunRecord:
@@ -168,6 +169,7 @@ class Run(Predictor):
             n_reserved=manifest.n_encoded if len(dataset.y) >= self.plan.n else None,
             bins=config.bins,
             format_version=manifest.format_version,
+            feature_map=self.encoder.mapping,
         )
         if sample.fingerprint != manifest.fingerprints["train"]:
             raise RpbError(
@@ -185,16 +187,25 @@ class Run(Predictor):
 
 
 @without_users_mesh()
-def load_run(workdir: str | os.PathLike[str], model: Any = None) -> Run:
+def load_run(
+    workdir: str | os.PathLike[str],
+    model: Any = None,
+    *,
+    feature_map: Any = None,
+    backbone: Any = None,
+) -> Run:
     """Opens a finished run, after the checks of `verify` that need no data.
 
     Args:
       workdir: The run directory.
       model: The model that it was trained with, unless that is a stock model.
+      feature_map: Its feature map, if that is a function of your own.
+      backbone: Its backbone, if that is no longer where the run found it.
     """
     path = records.as_directory(workdir)
     manifest, evidence, certificate = finished_runs.read(path)
-    plan, encoder = manifest.plan, start.read_encoder(path)
+    plan = manifest.plan
+    encoder = start.read_encoder(path, inputs.as_feature_map(feature_map, backbone))
     network = start.rebuild(path, manifest, model, encoder)
 
     def read(name: str) -> Posterior:
@@ -210,13 +221,15 @@ def load_run(workdir: str | os.PathLike[str], model: Any = None) -> Run:
     return Run(certificate, plan, network, posteriors, encoder, evidence, record)
 
 
-def _from_files(contents: Mapping[str, bytes], model: Any, hashes: dict[str, str]) -> Run:
+def _from_files(
+    contents: Mapping[str, bytes], model: Any, hashes: dict[str, str], feature_map: Any = None
+) -> Run:
     """Pickles name this function: it keeps its name, its module and its arguments."""
     with tempfile.TemporaryDirectory() as folder:
         pathlib.Path(folder, layout.POSTERIORS).mkdir()
         for name, content in contents.items():
             pathlib.Path(folder, name).write_bytes(content)
-        run = load_run(folder, model)
+        run = load_run(folder, model, feature_map=feature_map)
     return dataclasses.replace(
         run,
         certificate=dataclasses.replace(run.certificate, files=hashes),

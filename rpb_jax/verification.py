@@ -7,10 +7,10 @@ from typing import Any
 
 from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.certificates import Certificate, Counts, Evidence
-from rpb_jax.engine.inputs import as_loss
+from rpb_jax.engine.inputs import as_feature_map, as_loss
 from rpb_jax.errors import RpbError
 from rpb_jax.run import load_run
-from rpb_jax.store import checks, finished_runs, records
+from rpb_jax.store import checks, finished_runs, records, start
 from rpb_jax.training.losses import ZERO_ONE, Loss
 
 # The same classifiers are drawn again, but other hardware may break near-ties the other way.
@@ -25,6 +25,8 @@ def verify(
     model: Any = None,
     *,
     loss: Loss | str = ZERO_ONE,
+    feature_map: Any = None,
+    backbone: Any = None,
     **options: Any,
 ) -> Certificate:
     """Returns the run's certificate if it checks out, and raises `RpbError` naming what does not.
@@ -38,14 +40,20 @@ def verify(
       data: The data that the run was trained on, as for `train`. A file is read as it was then.
       model: The run's model, unless that is a stock model. It is checked against the run.
       loss: The run's loss, for measuring again.
+      feature_map: The run's own function, to be checked against it and for measuring again.
+      backbone: Likewise a backbone's name or folder; by default the recorded one.
       **options: Further options for reading the file.
     """
     path = records.as_directory(workdir)
     for name in options if data is None else ():
         raise RpbError(f"--{name} is for measuring again, which needs --dataset")
-    if data is None and model is None:
-        return finished_runs.read(path).certificate
-    run = load_run(path, model)
+    feature_map = as_feature_map(feature_map, backbone)
+    if data is None:
+        certificate = finished_runs.read(path).certificate
+        start.check_feature_map(path, feature_map)
+        if model is None:
+            return certificate
+    run = load_run(path, model, feature_map=feature_map)
     if data is not None:
         if (loss := as_loss(loss)).name != run.certificate.loss:
             raise RpbError(

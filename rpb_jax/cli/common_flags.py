@@ -26,6 +26,7 @@ TRAINING: Definitions = {
     "confidence": (NUMBER, "The probability that the certificate holds (default: 0.965)."),
     "model": (TEXT, "linear, mlp, cnn, edges, or package.module:factory."),
     "frozen": (LIST, "Paths or patterns of parameters to keep fixed."),
+    "backbone": (TEXT, "A pretrained image or text model: its Hugging Face name, or a folder."),
     "never_saw_data": (SWITCH, "Declares that pretrained weights never saw these examples."),
     "loss": (TEXT, _LOSS),
     "classes": (LIST, "The possible labels (default: those that occur)."),
@@ -69,6 +70,7 @@ def define_data(
 def define_own_model(values: flags.FlagValues) -> None:
     text = "package.module:factory, if the run was made with a model of your own."
     TEXT("model", None, text, values)
+    TEXT("backbone", None, "The run's backbone, if its folder has moved.", values)
 
 
 def define_loss(values: flags.FlagValues) -> None:

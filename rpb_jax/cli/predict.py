@@ -6,7 +6,9 @@ import secrets
 from absl import flags
 
 from rpb_jax.cli import common_flags
+from rpb_jax.data.pictures import Pictures
 from rpb_jax.data.predictions import check_output
+from rpb_jax.data.readers import formats
 from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError
 
@@ -37,11 +39,13 @@ def run(values: flags.FlagValues) -> None:
     if values.class_names and not values.outputs:
         raise RpbError("--class_names names the columns of --outputs: pass both")
     id_columns = [] if values.id_column is None else [values.id_column]
+    if formats.kind_of(values.dataset) == "pictures" and values.output.lower().endswith(".csv"):
+        id_columns = id_columns or ["file"]
     check_output(
         values.output, id_columns, with_classes=values.class_names, overwrite=values.overwrite
     )
     load = rpb_jax.streams.load if is_stream(values.workdir) else rpb_jax.load_run
-    run = load(values.workdir, values.model)
+    run = load(values.workdir, values.model, backbone=values.backbone)
     encoder = run.encoder
     if encoder is None:
         raise RpbError("the stream has had no batch yet: run `rpb update` first")
@@ -59,7 +63,9 @@ def run(values: flags.FlagValues) -> None:
 
 
 def _cells(inputs: object, name: str) -> list[str]:
-    """A column's cells as they were written."""
+    """A column's cells as they were written; for pictures, their paths."""
+    if isinstance(inputs, Pictures):
+        return [str(path) for path in inputs.sources]
     if not isinstance(inputs, Table):
         raise RpbError("--id_column names a column, and --dataset is no table: leave it out")
     texts, codes = inputs.raw.reader(inputs.raw.key_of(name, "id_column")).spelled()

@@ -30,7 +30,7 @@ _OWN: common_flags.Definitions = {
 
 def define_flags(values: flags.FlagValues) -> None:
     common_flags.define_workdir(values)
-    sources = "mnist_sample, mnist, fashion_mnist, another TFDS name, or a file."
+    sources = "mnist_sample, mnist, cifar10, another TFDS name, a file, or a folder of pictures."
     common_flags.define_data(values, "mnist_sample", sources)
     common_flags.define(values, {**common_flags.TRAINING, **_OWN})
     LIST("seeds", None, "Several seeds, in place of --seed: one run for each.", values)

@@ -38,11 +38,11 @@ def _verified(values: flags.FlagValues) -> Any:
 
     options = common_flags.read_options(values)
     if not is_stream(values.workdir):
-        loss = common_flags.given(values, ["loss"])
-        return rpb_jax.verify(values.workdir, values.dataset, values.model, **loss, **options)
+        given = common_flags.given(values, ["loss", "backbone"])
+        return rpb_jax.verify(values.workdir, values.dataset, values.model, **given, **options)
     if values.dataset is not None or options:
         raise RpbError("a stream cannot be measured again: leave --dataset and its options out")
     certificate = rpb_jax.streams.verify(values.workdir)
-    if values.model is not None:
-        rpb_jax.streams.load(values.workdir, values.model)
+    if values.model is not None or values.backbone is not None:
+        rpb_jax.streams.load(values.workdir, values.model, backbone=values.backbone)
     return certificate

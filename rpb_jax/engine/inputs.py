@@ -9,7 +9,8 @@ from typing import Any
 
 from rpb_jax import data as data_sets
 from rpb_jax.arguments import checked
-from rpb_jax.data import Dataset, Encoder, ReadOptions
+from rpb_jax.data import Backbone, Dataset, Encoder, FeatureMap, ReadOptions
+from rpb_jax.data.features import feature_map as feature_maps
 from rpb_jax.data.options import CELL_OPTIONS
 from rpb_jax.errors import RpbError
 from rpb_jax.networks import Model
@@ -18,6 +19,7 @@ from rpb_jax.training import Loss
 # The fields of `ReadOptions`, and the arrays that `from_arrays` takes in place of two of them.
 READ_OPTIONS = (*(field.name for field in dataclasses.fields(ReadOptions)), "groups", "subgroups")
 MODEL_OPTIONS = ("frozen", "never_saw_data")
+FEATURE_OPTIONS = ("feature_map", "backbone")
 PROCESS_OPTIONS = ("coordinator", "num_processes", "process_id", "cluster")
 
 
@@ -71,6 +73,26 @@ def as_model(model: Any, frozen: Any = (), never_saw_data: Any = False) -> Model
     return dataclasses.replace(
         model, frozen=(*model.frozen, *more), never_saw_data=model.never_saw_data or declared
     )
+
+
+def as_feature_map(feature_map: Any = None, backbone: Any = None) -> FeatureMap | None:
+    """A `FeatureMap` from the user's function or from a backbone's name, if either is given."""
+    if backbone is None:
+        return None if feature_map is None else feature_maps.as_feature_map(feature_map)
+    if feature_map is not None:
+        raise RpbError("a backbone is a feature map: give either backbone or feature_map")
+    return backbone if isinstance(backbone, Backbone) else Backbone(backbone)
+
+
+def declared_feature_map(settings: dict[str, Any], model: Model) -> FeatureMap | None:
+    """Takes a new run's feature map out of `settings`. The user must vouch for it."""
+    given = taken(settings, FEATURE_OPTIONS)
+    if given and not model.never_saw_data:
+        raise RpbError(
+            f"the certificate holds only if the {next(iter(given))} was neither trained on these "
+            "examples nor chosen by its results on them: declare that with --never_saw_data"
+        )
+    return as_feature_map(**given)
 
 
 def as_loss(loss: Any) -> Loss:

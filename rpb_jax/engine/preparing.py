@@ -9,7 +9,8 @@ import numpy as np
 
 from rpb_jax import data
 from rpb_jax.backend.keys import Purpose, derive, private_key, seed_key
-from rpb_jax.data import Dataset, Encoder, Sample
+from rpb_jax.data import Dataset, Encoder, FeatureMap, Sample
+from rpb_jax.data.features.mapping import InputMapping
 from rpb_jax.engine import presets
 from rpb_jax.engine.config import RunConfig
 from rpb_jax.engine.problem import Problem
@@ -44,10 +45,17 @@ class Ingredients:
     model: Model
     loss: Loss
     format_version: int
+    feature_map: FeatureMap | None = None
+    # Holding the last sample keeps its features, which are then computed once for the whole run.
+    _last: list[Sample] = dataclasses.field(default_factory=list, init=False)
+
+    @functools.cached_property
+    def _mapping(self) -> InputMapping | None:
+        return InputMapping.choose(self.dataset, self.feature_map)
 
     def sample(self, config: RunConfig, n_reserved: int | None = None) -> Sample:
         """The shuffled examples, with an encoding fitted on the first `n_reserved` of them."""
-        return data.prepare(
+        sample = data.prepare(
             self.dataset,
             seed=config.seed,
             classes=config.classes,
@@ -56,7 +64,10 @@ class Ingredients:
             n_reserved=n_reserved,
             bins=config.bins,
             format_version=self.format_version,
+            feature_map=self._mapping,
         )
+        self._last[:] = [sample]
+        return sample
 
     def problem(self, config: RunConfig) -> Problem:
         """What a preset is told. Of the config, only what shapes the plain sample is used."""
@@ -77,9 +88,12 @@ class Ingredients:
         return Prepared(sample, network, model, self._scaling(config))
 
     def _scaling(self, config: RunConfig) -> str:
-        is_own, x = not isinstance(self.model.definition, str | None), self.dataset.x
-        indices = isinstance(x, np.ndarray) and x.dtype.kind in "iu" and x.dtype != np.uint8
-        as_given = is_own and (indices or self.model.never_saw_data)
+        is_own = not isinstance(self.model.definition, str | None)
+        source = self.dataset.x if self._mapping is None else self._mapping.recorded
+        dtype = np.dtype(getattr(source, "dtype", float))
+        indices = dtype.kind in "iu" and dtype != np.uint8
+        # With a feature map, the declaration is no sign that the model brings weights.
+        as_given = is_own and (indices or (self.model.never_saw_data and not self.feature_map))
         return config.scaling or ("none" if as_given else "auto")
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from rpb_jax.backend.keys import seed_key
 from rpb_jax.backend.trees import by_path, shaped_like
 from rpb_jax.certificates.certificate import FORMAT_VERSION
-from rpb_jax.data import Encoder
+from rpb_jax.data import Encoder, FeatureMap
 from rpb_jax.engine.inputs import as_model
 from rpb_jax.engine.preparing import network_for
 from rpb_jax.errors import RpbError
@@ -67,9 +67,17 @@ def starting_at(network: Network, prior: Posterior) -> Network:
     return dataclasses.replace(network, mean=jax.tree.map(np.asarray, prior.mean))
 
 
-def read_encoder(workdir: pathlib.Path) -> Encoder:
-    """The stored preprocessing."""
-    return Encoder.from_json(records.read_record(workdir / layout.PREPROCESSING, dict))
+def read_encoder(workdir: pathlib.Path, feature_map: FeatureMap | None = None) -> Encoder:
+    """The stored preprocessing. A feature map that is handed in must be the recorded one."""
+    encoder = Encoder.from_json(records.read_record(workdir / layout.PREPROCESSING, dict))
+    return encoder if feature_map is None else encoder.with_feature_map(feature_map)
+
+
+def check_feature_map(workdir: pathlib.Path, given: FeatureMap | None) -> None:
+    """Refuses a given feature map, or else a backbone's files, unless they are as recorded."""
+    mapping = read_encoder(workdir, given).mapping
+    if mapping is not None and given is None:
+        mapping.recorded.check_files()
 
 
 def check_encoder(workdir: pathlib.Path, encoder: Encoder) -> None:
@@ -80,6 +88,10 @@ def check_encoder(workdir: pathlib.Path, encoder: Encoder) -> None:
 
 def differences_of_encoders(one: Encoder, other: Encoder) -> list[str]:
     """Where two encodings differ by more than rounding. How their files were read is no matter."""
+    if one.mapping != other.mapping:
+        return ["feature map"]
+    if one.mapping is not None:  # Features round more coarsely, which their encoders allow for.
+        return [] if one == other else ["encoding of the features"]
     plain = [{name: e.to_json()[name] for name in ("inputs", "classes")} for e in (one, other)]
     return [where for where, _, _ in checks.mismatches(*plain)]
 

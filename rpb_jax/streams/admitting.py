@@ -82,10 +82,13 @@ def admit(
         test = stream.encoder.examples(dataset.x_test, dataset.y_test) if has_test else None
     assert stream.network is not None and stream.encoder is not None
     stream = _with_same_functions(stream, stream.network)
-    hashes = repeats.encoded_hashes(examples)
+    assert stream.encoder is not None
+    if stream.encoder.mapping is None:
+        hashes = repeats.encoded_hashes(examples)
+    else:
+        hashes = repeats.raw_hashes(stream.encoder, dataset)
     repeats.check(stream.seen, hashes)
 
-    assert stream.encoder is not None
     problem = Problem.of(stream.encoder, len(examples), dataset.name)
     learner = _learner(stream, _config(stream, problem, settings))
     if not stream.posteriors:
@@ -100,7 +103,9 @@ def _started(
     key: jax.Array, stream: Stream, dataset: Dataset, settings: Mapping[str, Any]
 ) -> tuple[Stream, Sample]:
     """The stream with the preprocessing and the network that its first batch gives it."""
-    ingredients = Ingredients(dataset, stream.model, stream.loss, stream.format_version)
+    ingredients = Ingredients(
+        dataset, stream.model, stream.loss, stream.format_version, stream.feature_map
+    )
     shuffle_key = derive(private_key(key, stream.format_version), Purpose.SHUFFLE)
     seed = int(jax.random.bits(shuffle_key, dtype=np.uint32))
     early = {"seed": seed, "classes": stream.classes, "scaling": stream.scaling}

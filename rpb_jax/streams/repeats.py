@@ -1,5 +1,6 @@
 """Notices a batch that was sent before, from hashes of its rows and in bounded space."""
 
+import dataclasses
 import hashlib
 import math
 import warnings
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rpb_jax import data
+from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError, RpbWarning
 
 # The row hashes that are kept: the smallest ones, which are a random sample of all.
@@ -34,6 +36,14 @@ def encoded_hashes(examples: data.Examples) -> np.ndarray:
     return np.concatenate(
         [data.row_hashes(data.from_arrays(*examples.take(block))) for block in blocks]
     )
+
+
+def raw_hashes(encoder: data.Encoder, dataset: data.Dataset) -> np.ndarray:
+    """A hash of each example before a feature map, whose rounding would hide a repeat."""
+    x = encoder.read(dataset.x)
+    if isinstance(x, Table):
+        x = x.only(encoder.columns or ())
+    return data.row_hashes(dataclasses.replace(dataset, x=x))
 
 
 def digest(hashes: np.ndarray) -> int:

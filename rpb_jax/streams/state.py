@@ -6,7 +6,7 @@ from typing import Any
 
 from rpb_jax.certificates import StreamBudget, StreamCertificate
 from rpb_jax.certificates.certificate import FORMAT_VERSION
-from rpb_jax.data import Encoder
+from rpb_jax.data import Encoder, FeatureMap
 from rpb_jax.engine import inputs, presets
 from rpb_jax.engine.config import RECIPE_SETTINGS, normalized
 from rpb_jax.engine.predicting import Predictor
@@ -31,6 +31,7 @@ class Stream(Predictor):
       networks: The networks drawn from them, if the stream certifies single networks.
       network: The Bayesian network; None before the first batch, which gives its input shape.
       encoder: The preprocessing, fitted on a slice of the first batch; None before it.
+      feature_map: The one that the first batch's encoder is to have.
       format_version: The format whose keys and presets the stream was started with.
     """
 
@@ -42,6 +43,7 @@ class Stream(Predictor):
     model: Model
     loss: Loss
     learner: Any = None
+    feature_map: FeatureMap | None = None
     classes: Sequence[Any] | None
     scaling: str | None
     preset: str
@@ -85,11 +87,12 @@ def start(
       scaling: As for `train`.
       learner: As for `train`.
       **settings: `confidence` (or `delta` and `delta_mc`), `classifier`, `inequality`, `draws`,
-        `gamma`, `frozen` and `never_saw_data`, which can never change; and fields of `Recipe`,
-        which each update may override.
+        `gamma`, `frozen`, `backbone`, `feature_map` and `never_saw_data`, which can never change;
+        and fields of `Recipe`, which each update may override.
     """
     settings, loss = normalized(settings), inputs.as_loss(loss)
     model = inputs.as_model(model, **inputs.taken(settings, inputs.MODEL_OPTIONS))
+    feature_map = inputs.declared_feature_map(settings, model)
     fixed = presets.stream_budget_for(preset) | inputs.taken(settings, BUDGET_FIELDS)
     certificate = StreamCertificate.empty(StreamBudget(horizon=horizon, **fixed))
     return Stream(
@@ -98,6 +101,7 @@ def start(
         model=model,
         loss=loss,
         learner=learner,
+        feature_map=feature_map,
         classes=classes,
         scaling=scaling,
         preset=preset,
@@ -114,7 +118,7 @@ def recipe_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
         whole = {name: getattr(recipe, name) for name in RECIPE_SETTINGS if name != "per_stage"}
         settings = normalized(whole) | settings
     for name in settings.keys() - (set(RECIPE_SETTINGS) - {"per_stage"}):
-        is_fixed = name in BUDGET_FIELDS
+        is_fixed = name in (*BUDGET_FIELDS, *inputs.FEATURE_OPTIONS)
         raise RpbError(
             f"{name} is {'fixed when a stream starts' if is_fixed else 'no setting of a stream'}"
         )

@@ -14,6 +14,7 @@ from rpb_jax.backend.keys import seed_key
 from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.certificates import BatchEvidence, StreamBudget, StreamCertificate, certify_update
 from rpb_jax.certificates.certificate import FORMAT_VERSION, to_json
+from rpb_jax.data import FeatureMap
 from rpb_jax.engine import inputs, stages
 from rpb_jax.errors import RpbError
 from rpb_jax.store import checks, layout, records, start
@@ -81,19 +82,31 @@ def verify(workdir: str | os.PathLike[str]) -> StreamCertificate:
 
 
 @without_users_mesh()
-def load(workdir: str | os.PathLike[str], model: Any = None, *, loss: Loss = ZERO_ONE) -> Stream:
+def load(
+    workdir: str | os.PathLike[str],
+    model: Any = None,
+    *,
+    loss: Loss = ZERO_ONE,
+    feature_map: Any = None,
+    backbone: Any = None,
+) -> Stream:
     """Opens a stream, after `verify`.
 
     Args:
       workdir: The stream's directory.
       model: Its model, unless that is a stock model.
       loss: Its loss, for further updates.
+      feature_map: As for `load_run`.
+      backbone: As for `load_run`.
     """
     verify(workdir)
-    return open_stream(records.as_directory(workdir), model, inputs.as_loss(loss))[1]
+    feature_map = inputs.as_feature_map(feature_map, backbone)
+    return open_stream(records.as_directory(workdir), model, inputs.as_loss(loss), feature_map)[1]
 
 
-def open_stream(workdir: pathlib.Path, model: Any, loss: Loss) -> tuple[StreamManifest, Stream]:
+def open_stream(
+    workdir: pathlib.Path, model: Any, loss: Loss, feature_map: FeatureMap | None
+) -> tuple[StreamManifest, Stream]:
     """Opens a stream in bounded time: each file is checked when it is read, and no other.
 
     The exception is a certificate of an earlier format, which is computed anew from all batches.
@@ -110,7 +123,7 @@ def open_stream(workdir: pathlib.Path, model: Any, loss: Loss) -> tuple[StreamMa
         )
     elif not np.array_equal(stored_checksum, checksum(certificate)):
         checks.refuse(workdir, ["its stages are not those that the last update left"])
-    encoder = start.read_encoder(workdir)
+    encoder = start.read_encoder(workdir, feature_map)
     network = start.rebuild(workdir, manifest, model, encoder)
     if loss.name == manifest.loss:
         start.check_loss(workdir, loss)

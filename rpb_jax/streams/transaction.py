@@ -71,6 +71,7 @@ def update_stored(
     path, settings, loss = records.as_directory(workdir), normalized(settings), inputs.as_loss(loss)
     model = inputs.as_model(model, **inputs.taken(settings, inputs.MODEL_OPTIONS))
     options, fixed = (inputs.taken(settings, names) for names in (inputs.READ_OPTIONS, _FIXED))
+    features = inputs.taken(settings, inputs.FEATURE_OPTIONS)
     settings = state.recipe_settings(settings)
     if (path / layout.RUN_MANIFEST).exists():
         raise RpbError(f"{path} holds a run of `rpb train`, which no batch can be added to")
@@ -79,9 +80,10 @@ def update_stored(
     with records.locked(path):
         if is_first := not (stored.is_stream(path) and (path / layout.CERTIFICATE).exists()):
             seed = fixed.pop("seed", 0)
-            stream = _unstarted(path, model, loss, fixed | settings)
+            stream = _unstarted(path, model, loss, fixed | features | settings)
         else:
-            manifest, stream = stored.open_stream(path, model, loss)
+            feature_map = inputs.as_feature_map(**features)
+            manifest, stream = stored.open_stream(path, model, loss, feature_map)
             _refuse_changes(manifest, model, loss, fixed)
             seed = manifest.seed
 

@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import rpb_jax
 from rpb_jax import data
-from rpb_jax.errors import RpbError
+from rpb_jax.errors import RpbError, RpbWarning
+from tests.helpers import rpb
 
 pytestmark = [
     pytest.mark.slow,
@@ -79,6 +81,26 @@ def test_the_run_records_the_revision_and_notices_other_weights(minilm, folder, 
         file.write(b"\1\0\0\0")
     with pytest.raises(RpbError, match=r"model\.safetensors differs"):
         from_folder.encode_inputs(TEXTS)
+
+
+def test_commands_use_a_backbone_and_notice_another(folder, tmp_path, capsys):
+    lines = [f"I {verb} it {i} times,{verb}" for i in range(100) for verb in ("loved", "hated")]
+    (tmp_path / "a.csv").write_text("\n".join(["text,label", *lines]))
+    run, dataset = f"--workdir={tmp_path / 'run'}", f"--dataset={tmp_path / 'a.csv'}"
+    train = ("train", run, dataset, "--text_columns=text", f"--backbone={folder}", "--stages=2")
+    assert rpb(*train) != 0 and "--never_saw_data" in capsys.readouterr().err
+    assert rpb(*train, "--never_saw_data", "--model=linear") == 0
+    assert rpb("verify", run, dataset) == 0 and "The backbone" in capsys.readouterr().out
+
+    moved = folder.rename(tmp_path / "moved")
+    with pytest.warns(RpbWarning, match="not on this machine"):
+        rpb_jax.verify(tmp_path / "run")
+    assert rpb("predict", run, dataset, f"--output={tmp_path}/p.npy", f"--backbone={moved}") == 0
+    assert np.mean(np.load(tmp_path / "p.npy") == ["loved", "hated"] * 100) > 0.9
+
+    (moved / "modules.json").unlink()
+    moved.rename(folder)
+    assert rpb("verify", run) != 0 and "modules.json differs" in capsys.readouterr().err
 
 
 def test_pickled_weights_are_refused(folder):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from rpb_jax import data
-from rpb_jax.data.features import computing
+from rpb_jax.data.features import computing, raw
 from rpb_jax.errors import RpbError, RpbWarning
 
 N = 200
@@ -105,7 +105,7 @@ def test_a_damaged_cache_is_not_believed(cache):
 def test_large_features_are_mapped_from_disk(monkeypatch):
     monkeypatch.setattr(computing, "_MOST_BYTES_IN_MEMORY", 100)
     feature_map = data.FeatureMap(Squares())
-    computed = computing.compute_features(feature_map, feature_map(X[:2]), X)
+    computed = computing.compute_features(feature_map, feature_map(X[:2]), X, raw.content_keys(X))
     assert isinstance(computed, np.memmap)
     np.testing.assert_array_equal(computed, feature_map(X))
 

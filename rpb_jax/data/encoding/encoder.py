@@ -100,6 +100,7 @@ class Encoder:
       format_version: That of the run. Format 1 reads tables and labels as it did when released.
       read_options: The `ReadOptions` that the training data was read with. They describe a file,
         not the encoding, so two encoders that differ only in them are equal.
+      mapping: The feature map in front of the scaling, if any; `feature_map` describes it.
     """
 
     _encoding: Encoding = dataclasses.field(repr=False)
@@ -108,12 +109,12 @@ class Encoder:
     read_options: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
     # Set for labels in a narrow float type, so that predictions compare equal to them.
     _label_dtype: str | None = dataclasses.field(default=None, compare=False, repr=False)
-    _mapping: InputMapping | None = dataclasses.field(default=None, repr=False)
+    mapping: InputMapping | None = dataclasses.field(default=None, repr=False)
 
     @property
     def feature_map(self) -> dict[str, Any] | None:
         """What is recorded about the feature map in front of the scaling; None without one."""
-        return None if self._mapping is None else self._mapping.to_json()
+        return None if self.mapping is None else self.mapping.to_json()
 
     def with_feature_map(self, feature_map: Any = None) -> Self:
         """The encoder with its feature map at hand, and checked to be the recorded one.
@@ -122,12 +123,12 @@ class Encoder:
           feature_map: A `FeatureMap` or function. It is needed only for a function of the user's,
             which is never stored, and for a backbone whose folder has moved.
         """
-        if self._mapping is None:
+        if self.mapping is None:
             if feature_map is not None:
                 raise RpbError("The run has no backbone or feature map: leave it out.")
             return self
         given = None if feature_map is None else as_feature_map(feature_map)
-        return dataclasses.replace(self, _mapping=self._mapping.using(given))
+        return dataclasses.replace(self, mapping=self.mapping.using(given))
 
     @property
     def columns(self) -> tuple[str, ...] | None:
@@ -184,18 +185,23 @@ class Encoder:
           raw_y: Their labels; without them every encoded label is 0.
           order: The row that stands at each position; by default the rows' own order.
         """
-        if is_list_of_texts(raw_x) and self._mapping and len(self.columns or ()) == 1:
-            raw_x = dict.fromkeys(self._mapping.text_columns, raw_x)
+        inputs = self.read(raw_x, for_prediction=raw_y is None)
+        if self.mapping is not None:
+            inputs = self.mapping.apply(inputs, "x")
+        return self.mapped_examples(inputs, raw_y, order)
+
+    def read(self, raw_x: Any, *, for_prediction: bool = False) -> Inputs:
+        """Raw rows as the training data's were read, before any feature map or scaling."""
+        if self.mapping and len(self.columns or ()) == 1 and is_list_of_texts(raw_x):
+            raw_x = dict.fromkeys(self.mapping.text_columns, raw_x)
         inputs = as_inputs(raw_x, "x") if self.packing is None else Several.of(raw_x, "x")
         if isinstance(inputs, Table):
-            inputs = self._as_in_training(inputs, for_prediction=raw_y is None)
-        if self._mapping is not None:
-            inputs = self._mapping.apply(inputs, "x")
-        return self.mapped_examples(inputs, raw_y, order)
+            return self._as_in_training(inputs, for_prediction=for_prediction)
+        return inputs
 
     def mapped_examples(self, inputs: Inputs, raw_y: Any, order: Any) -> Examples:
         """As `examples`, for inputs that are read and have been through the feature map."""
-        x = self._encoding.checked(inputs, "x" if self._mapping is None else "features")
+        x = self._encoding.checked(inputs, "x" if self.mapping is None else "features")
         if raw_y is None:
             y = np.zeros(len(x), np.float32 if self.classes is None else np.int32)
         else:
@@ -217,7 +223,7 @@ class Encoder:
             for name in ("decimal", "date_order", "categorical_columns")
             if name in self.read_options and name not in own
         }
-        free_text = joined(self._mapping.text_columns) if self._mapping else None
+        free_text = joined(self.mapping.text_columns) if self.mapping else None
         table = table.read_with(self.format_version, **remembered, text_columns=free_text)
         if for_prediction and isinstance(self._encoding, TableEncoding):
             return self._encoding.with_own_date_order(table)
@@ -232,7 +238,7 @@ class Encoder:
         }
         if self.format_version == 1:
             return record
-        if self._mapping is not None:
+        if self.mapping is not None:
             record["feature_map"] = self.feature_map
         return record | {"read_options": dict(self.read_options), "label_dtype": self._label_dtype}
 

@@ -12,7 +12,7 @@ from rpb_jax.data.encoding.restoring import damaged, restored
 from rpb_jax.data.table import Column
 
 # How far a fitted mean or scale may move with the rounding of features, in units of the scale.
-_TOLERANCE = 0.01
+_TOLERANCE = 2e-3
 _SMALLEST_SHARE_OF_TYPICAL_SCALE = 0.05
 
 

@@ -88,7 +88,9 @@ class TableEncoding:
 
     @property
     def dtype(self) -> np.dtype:
-        return np.dtype(np.float32)
+        # Texts that a tokenizer has turned into indices stay indices if they stand alone.
+        dtypes = {f.scaling.dtype if isinstance(f, TextFeature) else None for f in self.features}
+        return np.dtype(np.int32 if dtypes == {np.dtype(np.int32)} else np.float32)
 
     def checked(self, x: Inputs, where: str) -> Table:
         """The columns that the features read. Whatever else the table holds does not matter."""
@@ -126,7 +128,8 @@ class TableEncoding:
 
     def encode(self, x: Inputs, rows: np.ndarray) -> np.ndarray:
         assert isinstance(x, Table)
-        return side_by_side(self.features, (x.columns[f.name] for f in self.features), rows)
+        encoded = side_by_side(self.features, (x.columns[f.name] for f in self.features), rows)
+        return encoded.astype(self.dtype, copy=False)
 
     def to_json(self) -> dict[str, Any]:
         columns = [feature.to_json() for feature in self.features]

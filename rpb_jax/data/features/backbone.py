@@ -1,6 +1,7 @@
 """A pretrained image or text model of the Hugging Face hub as a feature map."""
 
 import functools
+import importlib.util
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -31,7 +32,13 @@ class Backbone(FeatureMap):
     def __init__(self, source: str | os.PathLike[str]) -> None:
         if not isinstance(source, str | os.PathLike):
             raise RpbError(f"--backbone is a model's name or folder, not {quote(source)}.")
+        if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+            raise RpbError(
+                "A backbone needs PyTorch and transformers: install the extra `pretrained`, "
+                "with `pip install '.[pretrained]'` in rpb_jax's folder."
+            )
         self._files = hub.find_model(os.fspath(source))
+        hub.check_plain(self._files)
         super().__init__(self._embed, name=self._files.name)
 
     def identity(self) -> dict[str, Any]:

@@ -21,7 +21,9 @@ _MOST_BYTES_IN_MEMORY = 2**26
 _MOST_PIXELS_AT_ONCE = 10**8
 
 
-def compute_features(feature_map: FeatureMap, probe_outputs: np.ndarray, x: raw.Raw) -> np.ndarray:
+def compute_features(
+    feature_map: FeatureMap, probe_outputs: np.ndarray, x: raw.Raw, keys: list[bytes]
+) -> np.ndarray:
     """The features of all examples, memory-mapped if they are large.
 
     Args:
@@ -29,8 +31,8 @@ def compute_features(feature_map: FeatureMap, probe_outputs: np.ndarray, x: raw.
       probe_outputs: The function's outputs for its probes, which every row must match in shape
         and dtype.
       x: The raw inputs.
+      keys: Their `raw.content_keys`.
     """
-    keys = raw.content_keys(x)
     first_rows: dict[bytes, int] = {}
     twins = np.array([first_rows.setdefault(key, row) for row, key in enumerate(keys)])
     distinct = np.array(list(first_rows.values()))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import importlib.util
 import json
 import pathlib
 from typing import Any
@@ -59,33 +58,27 @@ class ModelFiles:
             return json.loads(path.read_bytes())
 
 
-def find_model(source: str) -> ModelFiles:
+def find_model(source: str, *, download: bool = True) -> ModelFiles:
     """The files in a folder, or those of a hub's NAME or NAME@REVISION, downloaded if need be."""
-    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-        raise RpbError(
-            "A backbone needs PyTorch and transformers: install the extra `pretrained`, with "
-            "`pip install '.[pretrained]'` in rpb_jax's folder."
-        )
     with refusing((OSError, RuntimeError), f"The backbone {source} cannot be read", "check it"):
         folder = pathlib.Path(source).expanduser()
         if source and folder.is_dir():
             name, revision = str(folder.resolve()), None
         else:
             name, _, wanted = source.partition("@")
-            folder = _download(name, wanted or None)
+            folder = _snapshot(name, wanted or None, download)
             revision = folder.name
         hashes = {}
         for path in sorted({path for pattern in _PATTERNS for path in folder.glob(pattern)}):
             with open(path, "rb") as file:
                 digest = hashlib.file_digest(file, "sha256").hexdigest()
             hashes[path.relative_to(folder).as_posix()] = digest
-    files = ModelFiles(name, revision, folder, hashes)
-    _check_plain(files)
-    return files
+    return ModelFiles(name, revision, folder, hashes)
 
 
-def _download(name: str, revision: str | None) -> pathlib.Path:
-    import huggingface_hub.utils
+def _snapshot(name: str, revision: str | None, download: bool) -> pathlib.Path:
+    with refusing((ImportError,), f"{name} is no folder", "install the extra `pretrained`"):
+        import huggingface_hub.utils
 
     class LateBar(huggingface_hub.utils.tqdm):
         """Stays hidden when the files are here already."""
@@ -97,12 +90,16 @@ def _download(name: str, revision: str | None) -> pathlib.Path:
     # The hub's client raises exceptions of many kinds.
     with refusing((Exception,), problem, "check --backbone and the network, or give a folder"):
         folder = huggingface_hub.snapshot_download(
-            name, revision=revision, allow_patterns=list(_PATTERNS), tqdm_class=LateBar
+            name,
+            revision=revision,
+            allow_patterns=list(_PATTERNS),
+            local_files_only=not download,
+            tqdm_class=LateBar,
         )
     return pathlib.Path(folder)
 
 
-def _check_plain(files: ModelFiles) -> None:
+def check_plain(files: ModelFiles) -> None:
     """Refuses a model that would load anything but its own safetensors into known classes."""
     config, index = files.settings("config.json"), files.settings("model.safetensors.index.json")
     if not isinstance(config, dict) or "model_type" not in config:

@@ -12,6 +12,7 @@ from rpb_jax.data.features.built_in import HashedNgrams, Resizing
 from rpb_jax.data.features.feature_map import FeatureMap, as_feature_map
 from rpb_jax.data.features.recorded import Record, RecordedMap
 from rpb_jax.data.messages import listing
+from rpb_jax.data.options import joined
 from rpb_jax.data.pictures import Pictures
 from rpb_jax.data.several import Several
 from rpb_jax.data.table import Table
@@ -41,8 +42,10 @@ class InputMapping:
 
         Args:
           dataset: Only its inputs' kind and shape, and its options, are looked at.
-          given: The user's feature map or function, or None.
+          given: The user's feature map or function, a mapping that was chosen before, or None.
         """
+        if isinstance(given, cls):
+            return given
         x, image_size = dataset.x, dataset.read_options.get("image_size")
         feature_map = None if given is None else as_feature_map(given)
         if feature_map is not None and image_size is not None:
@@ -78,7 +81,7 @@ class InputMapping:
                 f"{where} holds no text, but the model takes the columns "
                 f"{listing(self.text_columns)}: give a file, frame or dict that has them."
             )
-        features = {}
+        x, features = x.read_with(text_columns=joined(self.text_columns)), {}
         for key, column in x.only(self.text_columns).columns.items():
             features[key] = self.recorded([column.texts[code] for code in column.codes])
         return dataclasses.replace(x, text_features=features)

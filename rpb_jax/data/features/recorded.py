@@ -1,12 +1,14 @@
 """A run's record of its feature map, by which it finds the map again and tells it from another."""
 
 import dataclasses
+import hashlib
+import weakref
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
 import numpy as np
 
-from rpb_jax.data.features import raw
+from rpb_jax.data.features import hub, raw
 from rpb_jax.data.features.backbone import Backbone
 from rpb_jax.data.features.built_in import MAX_SIZES, HashedNgrams, Resizing
 from rpb_jax.data.features.computing import compute_features
@@ -27,7 +29,7 @@ class Record:
     takes: Literal["arrays", "pictures", "texts"]
     name: str = dataclasses.field(compare=False)
     probe_sums: tuple[tuple[float, ...], ...] = dataclasses.field(compare=False)
-    version: str | None = None
+    version: str = ""
     revision: str | None = dataclasses.field(default=None, compare=False)
     files: dict[str, str] | None = None
     size: Annotated[int, msgspec.Meta(gt=0)] | None = None
@@ -48,6 +50,8 @@ class RecordedMap:
         self.record = record
         self._feature_map = feature_map
         self._probe_outputs: np.ndarray | None = None
+        # A run prepares its data several times, and all those samples share their features.
+        self._in_use: weakref.WeakValueDictionary[bytes, np.ndarray] = weakref.WeakValueDictionary()
 
     @classmethod
     def of(cls, feature_map: FeatureMap, x: raw.Raw) -> Self:
@@ -74,7 +78,37 @@ class RecordedMap:
 
     def __call__(self, x: raw.Raw) -> np.ndarray:
         """The features of all the examples."""
-        return compute_features(*self._checked(), x)
+        (feature_map, probe_outputs), keys = self._checked(), raw.content_keys(x)
+        digest = hashlib.sha256(b"".join([probe_outputs.tobytes(), *keys])).digest()
+        if (features := self._in_use.get(digest)) is None:
+            features = self._in_use[digest] = compute_features(feature_map, probe_outputs, x, keys)
+        return features
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return RecordedMap, (self.record, self.users_function)
+
+    @property
+    def users_function(self) -> FeatureMap | None:
+        """The feature map, if it is at hand and of the kind that the record cannot bring back."""
+        return self._feature_map if self.record.kind == "function" else None
+
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the features."""
+        return self._checked()[1].dtype
+
+    def check_files(self) -> None:
+        """Refuses a backbone whose files have changed. It downloads nothing and runs nothing."""
+        if self.record.kind != "backbone":
+            return
+        try:
+            found = hub.find_model(_source(self.record), download=False)
+        except RpbError:
+            warn(f"The backbone {self.record.name} is not on this machine and was not checked.")
+            return
+        if found.hashes != self.record.files:
+            described = {"name": found.name, "files": found.hashes}
+            raise _another(self.record, _difference(self.record, described))
 
     def using(self, feature_map: FeatureMap | None) -> "RecordedMap":
         """The record with the given map, or else its own, which must be the recorded one."""
@@ -103,10 +137,14 @@ def _from_record(record: Record) -> FeatureMap:
             "not store: use it from Python, and pass that as feature_map."
         )
     if record.kind == "backbone":
-        return Backbone(f"{record.name}@{record.revision}" if record.revision else record.name)
+        return Backbone(_source(record))
     if record.size is None or record.size > MAX_SIZES[record.kind]:
         raise RpbError("The stored feature map has no usable size: restore the run's files.")
     return Resizing(record.size) if record.kind == "resizing" else HashedNgrams(record.size)
+
+
+def _source(record: Record) -> str:
+    return f"{record.name}@{record.revision}" if record.revision else record.name
 
 
 def _probed(feature_map: FeatureMap, record: Record) -> tuple[raw.Raw, np.ndarray]:
@@ -145,7 +183,7 @@ def _difference(record: Record, found: dict[str, Any]) -> str:
         if changed:
             weights = (name for name in changed if name.endswith(".safetensors"))
             return f"{next(weights, changed[0])} differs in {found['name']}"
-    given, stored = found.get("version"), record.version
+    given, stored = found.get("version", ""), record.version
     if found["name"] == record.name and given != stored:
         return f"its version is {given!r}, not {stored!r}"
     return f"it is {found['name']!r}"
