@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-studies lint
+.PHONY: run test test-slow test-studies lint docs
 
 run: $(VENV)/installed
 	$(BIN)/rpb train --workdir=runs/quickstart
 
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest -n 2 --dist=loadfile -m 'not studies'
+	$(BIN)/python -m pytest -n 2 --dist=loadfile -m 'not slow and not studies'
+
+test-slow: $(VENV)/installed-dev
+	$(BIN)/python -m pytest -n 2 -m 'slow and not studies'
 
 test-studies: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -n 2 -m studies
@@ -18,11 +21,14 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff format --check rpb_jax experiments tests
 	$(BIN)/mypy
 
+docs: $(VENV)/installed-dev
+	$(BIN)/python -m mkdocs build
+
 $(VENV)/installed: pyproject.toml setup.cfg
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
 $(VENV)/installed-dev: $(VENV)/installed
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --editable ".[dev,docs]"
 	touch $@

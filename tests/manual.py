@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 _BLOCK = re.compile(r"(?:<!-- (run [^>]*) -->\n)?```(\w*)\n(.*?)```", re.DOTALL)
 
 

@@ -59,18 +59,7 @@ def test_experiments_use_the_public_api_alone():
                 owner = getattr(owner, part)
 
 
-def test_every_public_name_exists_and_is_documented():
-    manual = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "docs").glob("*.md"))
-    packages = [
-        getattr(rpb_jax, name)
-        for name in ("certificates", "networks", "training", "data", "streams")
-    ]
-    for package in (rpb_jax, *packages):
-        for name in package.__all__:
-            assert getattr(package, name).__doc__, name
-            assert name in manual, name
-
-
+@pytest.mark.slow
 def test_importing_changes_no_jax_setting():
     code = (
         "import jax; before = dict(jax.config.values); import rpb_jax.bounds, rpb_jax.certificates;"

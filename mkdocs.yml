@@ -1,0 +1,58 @@
+site_name: rpb_jax
+site_description: Train a classifier and certify its true error.
+site_dir: build/site
+strict: true
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy]
+markdown_extensions: [tables, pymdownx.superfences, {toc: {permalink: true}}]
+validation: {omitted_files: warn, anchors: warn, unrecognized_links: warn}
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_section_style: list
+            docstring_options: {warnings: false}
+            inherited_members: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+nav:
+  - index.md
+  - Tutorial: quickstart.md
+  - How to:
+      - data.md
+      - pictures_and_text.md
+      - guarantees.md
+      - scikit_learn.md
+      - models.md
+      - streams.md
+      - recipes.md
+      - bounds.md
+      - performance.md
+      - reproduction.md
+  - Explanation:
+      - validity.md
+      - methods.md
+      - mathematics.md
+  - Reference:
+      - command_line.md
+      - api.md
+      - runs.md
+      - glossary.md
+  - Measured results:
+      - results/tables.md
+      - results/images.md
+      - results/pretrained.md
+      - results/models.md
+      - results/streams.md
+      - results/paper.md
+      - results/speed.md
+      - results/validity.md
+      - results/bounds.md
+  - contributing.md
