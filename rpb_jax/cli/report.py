@@ -1,4 +1,4 @@
-"""Write one HTML page about a run or a stream, or compare several."""
+"""Write one HTML page about a certificate, or compare several."""
 
 import os
 
@@ -6,7 +6,7 @@ from absl import flags
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    text = "A run or stream directory. Repeat the flag, or use commas, to compare several."
+    text = "A certificate's directory. Repeat the flag, or use commas, to compare several."
     flags.DEFINE_multi_string("workdir", None, text, values, required=True)
     flags.DEFINE_string("output", None, "The HTML file (default: in the first directory).", values)
 

@@ -1,1 +1,1 @@
-"""One self-contained HTML page about runs and streams. `rpb_jax.report` writes it."""
+"""One self-contained HTML page about certificates. `rpb_jax.report` writes it."""

@@ -1,4 +1,4 @@
-"""The figures of a report."""
+"""The figures of a report's second half."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,15 +8,21 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from rpb_jax.certificates.certificate import Certificate
-from rpb_jax.certificates.stream import StreamCertificate
-from rpb_jax.reports.subject import PARTS, Subject, parts_of_bounds
+from rpb_jax.certificates import Certificate, StreamCertificate
+from rpb_jax.certificates.parts import PARTS, parts_of_bounds
+from rpb_jax.reports.subject import Curves, Subject
 
 # Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
 BLUE, ORANGE, GREEN, SKY, GREY = "#0072B2", "#E69F00", "#009E73", "#56B4E9", "#BBBBBB"
+RED = "#D55E00"
+
+# The stock learner's metrics. Of a user's own learner, the first few are drawn.
+_METRICS = {"objective": "objective", "error": "error on the batches", "kl": "KL from the prior"}
+_MOST_METRICS = 3
 
 
 def by_stage(certificate: Certificate | StreamCertificate) -> Figure:
+    """Each stage's bounds and test error."""
     figure, (axes,) = _panels(1)
     stages = np.arange(1, len(certificate.stages) + 1)
     for field, label, colour, style in (
@@ -27,60 +33,74 @@ def by_stage(certificate: Certificate | StreamCertificate) -> Figure:
         values = np.array([getattr(stage, field) for stage in certificate.stages], float)
         if field != "test_error" and values.min() < 1:
             values[values == 1] = np.nan  # A trivial bound would flatten all the others.
-        if np.isfinite(values).any():
+        if np.isfinite(values).any() and (field != "bound" or _has_two_bounds(certificate)):
             # The larger dot still shows where the two bounds are equal.
             size = _dots(stages) * (1.7 if field == "bound" else 1)
             axes.plot(stages, values, style, color=colour, label=label, markersize=size)
+    _mark_alarms(axes, [(alarm.stage, alarm.error) for alarm in certificate.alarms])
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    axes.set(xlabel="stage", ylabel="error", xlim=(0.5, len(stages) + 0.5))
+    axes.set(xlabel="stage", ylabel=_quantity(certificate), xlim=(0.5, len(stages) + 0.5))
     axes.set_ylim(0, 1.08 * axes.dataLim.ymax)
     axes.legend()
     return figure
 
 
-def parts(certificate: Certificate) -> Figure:
-    figure, panels = _panels(2, sharey=True)
+def parts(certificate: Certificate) -> Figure | None:
+    """What each bound below 1 is made of; None if there is no such bound."""
     sums = parts_of_bounds(certificate)
-    for axes, name, title in zip(
-        panels, ("bound", "tightest"), ("bound $B_t$", "tightest"), strict=True
-    ):
-        levels = np.array([stage[name] for stage in sums.values()])
+    sums = {t: stage for t, stage in sums.items() if certificate.stages[t - 1].tightest < 1}
+    if not sums:
+        return None
+    titles = {"bound": "bound $B_t$", "tightest": "tightest"}
+    titles = titles if _has_two_bounds(certificate) else {"tightest": ""}
+    figure, panels = _panels(len(titles), height=1.5 + 0.3 * len(sums), sharey=True)
+    names = (*PARTS[:-1], "log-ratio") if certificate.classifier == "single" else PARTS
+    drawn = {}
+    for axes, (field, title) in zip(panels, titles.items(), strict=True):
+        levels = np.array([stage[field] for stage in sums.values()])
         levels = np.minimum(np.maximum.accumulate(levels, axis=1), levels[:, -1:])
-        heights = np.diff(levels, prepend=0)
-        for part, colour, height, top in zip(
-            PARTS, (GREEN, SKY, ORANGE, BLUE), heights.T, levels.T, strict=True
+        widths = np.diff(levels, prepend=0)
+        rows = [f"stage {t}" for t in sums]
+        for name, colour, width, end in zip(
+            names, (GREEN, SKY, ORANGE, BLUE), widths.T, levels.T, strict=True
         ):
-            axes.bar(list(map(str, sums)), height, bottom=top - height, color=colour, label=part)
-        # Room for four bars at least, so that a single one does not fill the panel.
-        margin = 0.6 + max(0, 4 - len(sums)) / 2
-        axes.set(title=title, xlabel="stage", xlim=(-margin, len(sums) - 1 + margin))
-        axes.set_ylim(0, 1.05 * max(stage["bound"][-1] for stage in sums.values()))
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+            if width.max() > 1e-9:
+                drawn[name] = axes.barh(rows, width, left=end - width, color=colour)
+        axes.set(title=title, xlabel=_quantity(certificate), ylim=(len(sums) - 0.4, -0.6))
+        axes.set_xlim(0, 1.03 * max(stage["bound"][-1] for stage in sums.values()))
+    figure.legend(drawn.values(), drawn, loc="outside lower center", ncols=4)
     return figure
 
 
-def training_curves(subject: Subject) -> Figure:
-    figure, panels = _panels(3)
-    titles = {"objective": "objective", "error": "error on the batches", "kl": "KL from the prior"}
-    for axes, (field, title) in zip(panels, titles.items(), strict=True):
+def training_curves(curves: Curves) -> Figure | None:
+    """The metrics that changed during training; None if none did."""
+    points = [point for curve in curves.values() if len(curve) > 1 for point in curve]
+    keys = dict.fromkeys(key for point in points for key in point if key != "step")
+    keys = _METRICS if keys.keys() >= _METRICS.keys() else keys
+    changing = [key for key in keys if len({point[key] for point in points if key in point}) > 1]
+    if not (changing := changing[:_MOST_METRICS]):
+        return None
+    has_steps = all("step" in point for point in points)
+    figure, panels = _panels(len(changing), height=3)
+    lines = {}
+    for axes, key in zip(panels, changing, strict=True):
         done = 0.0
-        for name, curve in subject.curves.items():
-            steps = [done + point["step"] for point in curve]
-            axes.plot(
-                steps, [point[field] for point in curve], label=_plain(name.replace("_", " "))
-            )
-            done = steps[-1]
-        axes.set(title=title, xlabel="step")
-    panels[2].set_yscale("symlog", linthresh=1)
-    figure.legend(
-        *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=8, fontsize=8
-    )
+        for name, curve in curves.items():
+            steps = [done + (p.get("step", i) if has_steps else i) for i, p in enumerate(curve, 1)]
+            (line,) = axes.plot(steps, [point.get(key, np.nan) for point in curve])
+            lines[_plain(name.replace("_", " "))], done = line, steps[-1]
+        axes.set_title(_METRICS.get(key, _plain(key)), fontsize=10)
+        axes.set_xlabel("step" if has_steps else "report")
+        if key == "kl" and axes.dataLim.ymax > 10:
+            axes.set_yscale("symlog", linthresh=1)
+    if len(lines) > 1:
+        figure.legend(lines.values(), lines, loc="outside lower center", ncols=6, fontsize=8)
     return figure
 
 
 def data_use(certificate: Certificate | StreamCertificate, *, revisits: bool) -> Figure:
     """Which examples each stage learnt from and was evaluated on."""
-    figure, (axes,) = _panels(1)
+    figure, (axes,) = _panels(1, height=min(3.6, 1.5 + 0.3 * len(certificate.stages)))
     for t, (train, evaluate) in enumerate(_spans(certificate), 1):
         first = t == 1
         earlier = "trained on again" if revisits else "known through the prior"
@@ -109,6 +129,7 @@ def data_use(certificate: Certificate | StreamCertificate, *, revisits: bool) ->
 
 
 def history(certificate: StreamCertificate) -> Figure:
+    """A stream's best bound after each batch."""
     figure, (axes,) = _panels(1)
     seen = [update.n_seen for update in certificate.history]
     tightest = [update.tightest for update in certificate.history]
@@ -116,26 +137,48 @@ def history(certificate: StreamCertificate) -> Figure:
     test = np.array([update.test_error for update in certificate.history], float)
     if np.isfinite(test).any():
         axes.plot(seen, test, "^:", color=GREEN, label="its test error", markersize=_dots(seen))
-    axes.set(xlabel="examples seen", ylabel="error", ylim=(0, None))
+    _mark_alarms(axes, [(seen[a.batch - 1], a.error) for a in certificate.alarms if a.batch])
+    axes.set(xlabel="examples seen", ylabel=_quantity(certificate))
+    axes.set_ylim(0, 1.08 * axes.dataLim.ymax)
     axes.legend()
     return figure
 
 
 def comparison(subjects: Sequence[Subject]) -> Figure:
-    figure, (axes,) = _panels(1, height=1.4 + 0.7 * len(subjects))
-    rows = np.arange(len(subjects))
-    for offset, field, label, colour in (
-        (-0.27, "bound", "bound $B_T$", BLUE),
-        (0, "tightest", "tightest", ORANGE),
-        (0.27, "test_error", "test error", GREEN),
+    """The certified bound and the test error of each subject."""
+    figure, (axes,) = _panels(1, height=1.2 + 0.5 * len(subjects))
+    certificates = [subject.certificate for subject in subjects]
+    rows, bounds = np.arange(len(subjects)), np.array([c.tightest for c in certificates])
+    test = np.array([c.test_error for c in certificates], float)
+    alarmed = np.array([bool(c.alarms) for c in certificates])
+    for chosen, label, colour, hatch in (
+        (~alarmed, "certified", BLUE, None),
+        (alarmed, "contradicted by an alarm", RED, "//"),
     ):
-        values = np.array([getattr(subject.certificate, field) for subject in subjects], float)
-        axes.barh(rows + offset, values, 0.25, color=colour, label=label)
-    axes.set_yticks(rows, [_plain(subject.name[-40:]) for subject in subjects])
+        if chosen.any():
+            axes.barh(rows[chosen], bounds[chosen], 0.6, color=colour, hatch=hatch, label=label)
+    if np.isfinite(test).any():
+        axes.plot(test, rows, "o", color="white", markeredgecolor="black", label="test error")
+    names = [subject.name for subject in subjects]
+    axes.set_yticks(rows, [_plain(name if len(name) < 30 else f"…{name[-28:]}") for name in names])
     axes.invert_yaxis()
-    axes.set_xlabel("error")
+    axes.set_xlabel(" or ".join(dict.fromkeys(map(_quantity, certificates))))
     figure.legend(loc="outside lower center", ncols=3)
     return figure
+
+
+def _has_two_bounds(certificate: Certificate | StreamCertificate) -> bool:
+    return any(stage.bound != stage.tightest for stage in certificate.stages)
+
+
+def _quantity(certificate: Certificate | StreamCertificate) -> str:
+    return "error" if certificate.loss == "zero_one" else "expected loss"
+
+
+def _mark_alarms(axes: Axes, points: Sequence[tuple[float, float]]) -> None:
+    if points:
+        x, y = zip(*points, strict=True)
+        axes.plot(x, y, "X", color=RED, markersize=12, label="ALARM: the error that was seen")
 
 
 def _spans(certificate: Certificate | StreamCertificate) -> list[tuple[tuple[int, int], ...]]:
@@ -157,8 +200,8 @@ def _spans(certificate: Certificate | StreamCertificate) -> list[tuple[tuple[int
     ]
 
 
-def _panels(count: int, *, height: float = 3.6, sharey: bool = False) -> tuple[Figure, list[Axes]]:
-    figure = Figure(figsize=(9, height), layout="constrained")
+def _panels(count: int, *, height: float = 3.2, sharey: bool = False) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(7.5, height), layout="constrained")
     panels = list(itertools.chain(*figure.subplots(1, count, sharey=sharey, squeeze=False)))
     for axes in panels:
         axes.set_axisbelow(True)

@@ -2,86 +2,134 @@
 
 import dataclasses
 import json
+import math
 import pathlib
+import warnings
 from typing import Any
 
-from rpb_jax.certificates.accounting import StageBounds, stage_bounds
-from rpb_jax.certificates.certificate import Certificate
-from rpb_jax.certificates.stream import StreamCertificate
-from rpb_jax.errors import RpbError
-from rpb_jax.store import finished_runs, layout, records
+from rpb_jax.certificates import Certificate, Confusion, StreamCertificate
+from rpb_jax.data import Encoder
+from rpb_jax.errors import RpbWarning
+from rpb_jax.store import finished_runs, layout, prediction_directory, records, start
 from rpb_jax.streams import stored
 
-PARTS = ("error", "sampling of classifiers", "confidence", "KL")
-# With this many examples the confidence term vanishes, and the sampling term is all that is left.
-_ENDLESS = 10**15
+# For each piece of training, such as "stage_1": the metrics at each of its reports.
+Curves = dict[str, list[dict[str, float]]]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Subject:
-    """A verified run or stream, its settings in words, and its training curves by stage."""
+    """A run, a stream or stored predictions that passed `verify`.
+
+    Attributes:
+      name: The directory, as the user named it.
+      certificate: Its certificate.
+      n: The number of examples, or of groups, that it has seen.
+      dataset: The data's name. A stream has none.
+      label_column: What the labels are called, if they have a name.
+      classes: The names of the classes; none for a regression.
+      encoder: The preprocessing, if the model was trained here.
+      confusions: The confusion table of all examples, for each classifier that has one.
+      settings: The settings to show.
+      curves: The training metrics.
+      format_version: The format that it was started in.
+    """
 
     name: str
     certificate: Certificate | StreamCertificate
+    n: int
+    dataset: str | None = None
+    label_column: str | None
+    classes: tuple[str, ...]
+    encoder: Encoder | None = None
+    confusions: dict[str, Confusion] = dataclasses.field(default_factory=dict)
     settings: dict[str, Any]
-    curves: dict[str, list[dict[str, float]]]
+    curves: Curves = dataclasses.field(default_factory=dict)
+    format_version: int
 
 
 def read_subject(workdir: pathlib.Path) -> Subject:
     """Refuses a directory that does not pass `verify`."""
-    if stored.is_stream(workdir):
-        certificate = stored.verify(workdir)
-        start = records.read_record(workdir / layout.STREAM_MANIFEST, stored.StreamManifest)
-        settings = {"model": start.model, "preset": start.preset, "seed": start.seed}
-        return Subject(str(workdir), certificate, settings | dataclasses.asdict(start.budget), {})
-    manifest, _, run_certificate = finished_runs.read(workdir)
-    settings = {"data": manifest.dataset, "model": manifest.model, "seed": manifest.seed}
-    return Subject(str(workdir), run_certificate, settings | manifest.recipe, _curves(workdir))
+    if prediction_directory.holds_predictions(workdir):
+        return _predictions(workdir)
+    return _stream(workdir) if stored.is_stream(workdir) else _run(workdir)
 
 
-def parts_of_bounds(certificate: Certificate) -> dict[int, dict[str, list[float]]]:
-    """For each evaluated stage, `bound` and `tightest` as running sums over `PARTS`.
-
-    Each sum is the whole recursion again, with only the parts so far switched on.
-    """
-    sums = {}
-    previous = [StageBounds(), StageBounds()]
-    for t, stage in enumerate(certificate.stages, 1):
-        if stage.counts is None:
-            previous = [StageBounds(), StageBounds()]
-            continue
-        error = stage.counts.posterior_error
-        if stage.kl is None:
-            previous = [StageBounds(error, error), StageBounds(stage.bound, stage.tightest)]
-        else:
-            previous = [
-                stage_bounds(
-                    stage.counts,
-                    kl=0.0,
-                    n=n,
-                    gamma=stage.gamma,
-                    shares={share.claim: share for share in certificate.ledger if share.stage == t},
-                    reference={"previous": before, "deterministic": StageBounds()}.get(
-                        stage.reference
-                    ),
-                )
-                for n, before in zip((_ENDLESS, stage.n_eval), previous, strict=True)
-            ]
-        sums[t] = {
-            name: [error, *(getattr(partial, name) for partial in previous), getattr(stage, name)]
-            for name in ("bound", "tightest")
-        }
-    return sums
+def _predictions(workdir: pathlib.Path) -> Subject:
+    record, certificate = prediction_directory.read(workdir)
+    return Subject(
+        name=str(workdir),
+        certificate=certificate,
+        n=certificate.n,
+        dataset=record.dataset,
+        label_column=record.label_column,
+        classes=certificate.classes,
+        confusions={
+            name: next(table for table in tables if table.subgroup is None)
+            for name, tables in record.confusions.items()
+        },
+        settings=record.read_options | ({"seed": record.seed} if record.group_column else {}),
+        format_version=record.format_version,
+    )
 
 
-def _curves(workdir: pathlib.Path) -> dict[str, list[dict[str, float]]]:
-    path = workdir / layout.METRICS
-    curves: dict[str, list[dict[str, float]]] = {}
+def _stream(workdir: pathlib.Path) -> Subject:
+    certificate = stored.verify(workdir)
+    manifest = records.read_record(workdir / layout.STREAM_MANIFEST, stored.StreamManifest)
+    settings = {"preset": manifest.preset, **dataclasses.asdict(manifest.budget)}
+    return _trained(
+        workdir, manifest, settings, certificate=certificate, n=certificate.history[-1].n_seen
+    )
+
+
+def _run(workdir: pathlib.Path) -> Subject:
+    manifest, _, certificate = finished_runs.read(workdir)
+    settings: dict[str, Any] = {"method": certificate.method}
+    if manifest.learner is not None:
+        settings["learner"] = manifest.learner
+    elif certificate.stages[-1].kl is not None:  # Most of a recipe is about distributions.
+        settings |= manifest.recipe
+    return _trained(
+        workdir,
+        manifest,
+        settings,
+        certificate=certificate,
+        n=certificate.n,
+        dataset=manifest.dataset,
+        confusions={"": certificate.confusion} if certificate.confusion else {},
+        curves=_curves(workdir / layout.METRICS),
+    )
+
+
+def _trained(
+    workdir: pathlib.Path, manifest: start.Manifest, settings: dict[str, Any], **fields: Any
+) -> Subject:
+    encoder = start.read_encoder(workdir)
+    settings = {"model": manifest.model, "seed": manifest.seed, **settings}
+    return Subject(
+        name=str(workdir),
+        label_column=encoder.label_column,
+        classes=tuple(map(str, encoder.classes or ())),
+        encoder=encoder,
+        settings={name: value for name, value in settings.items() if value not in (None, {}, [])},
+        format_version=manifest.format_version,
+        **fields,
+    )
+
+
+def _curves(path: pathlib.Path) -> Curves:
+    """Whatever finite numbers a learner reported. No certificate rests on them."""
+    curves: Curves = {}
     try:
-        for line in path.read_text().splitlines() if path.exists() else ():
-            record = json.loads(line)
-            values = {name: float(record[name]) for name in ("step", "objective", "error", "kl")}
-            curves.setdefault(str(record["name"]), []).append(values)
-    except (ValueError, KeyError, TypeError) as error:
-        raise RpbError(f"{path} is damaged: delete it to report without curves") from error
+        for line in path.read_text(encoding="utf-8").splitlines() if path.exists() else ():
+            record = dict(json.loads(line))
+            name = str(record.pop("name"))
+            numbers = {key: x for key, x in record.items() if isinstance(x, int | float)}
+            curves.setdefault(name, []).append(
+                {key: float(x) for key, x in numbers.items() if math.isfinite(x)}
+            )
+    except (OSError, ValueError, KeyError, TypeError, OverflowError):
+        message = f"{path} is damaged, so the report has no training curves."
+        warnings.warn(message, RpbWarning, stacklevel=2)
+        return {}
     return curves

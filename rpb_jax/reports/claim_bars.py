@@ -1,0 +1,116 @@
+"""The picture of the claims, as bars that the template draws.
+
+They are part of the page rather than an image, so that they fit a phone and show any script.
+"""
+
+from typing import NamedTuple
+
+from rpb_jax.certificates import Certificate, Claim, StreamCertificate
+from rpb_jax.certificates.wording import percent_down, percent_up, rounded_up
+
+_TITLES = {
+    "error": "Wrong answers",
+    "balanced_error": "Wrong answers, every class weighing the same (balanced error)",
+    "recall": 'Cases of "{}" that it finds (recall)',
+    "precision": 'Answers "{}" that are right (precision)',
+    "false_positive_rate": 'Other cases that it takes for "{}" (false positives)',
+}
+_AXIS_ENDS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
+# More bars than this are folded away, so that the first screen stays one.
+_BARS_IN_VIEW = 12
+
+
+class Bar(NamedTuple):
+    """A claim: the true value lies from `low` to `high`. The baseline has only an estimate."""
+
+    label: str
+    verdict: str
+    seen: str
+    estimate: float | None
+    low: float = 0
+    high: float = 0
+
+
+class Block(NamedTuple):
+    """Bars of one quantity, on one axis from 0 to `end`."""
+
+    title: str
+    bars: list[Bar]
+
+    @property
+    def end(self) -> float:
+        largest = max(max(bar.high, bar.estimate or 0) for bar in self.bars)
+        return next((end for end in _AXIS_ENDS if largest <= end), 1.0)
+
+
+class Part(NamedTuple):
+    """The blocks of all examples, or those within the subgroups of one column."""
+
+    title: str
+    blocks: list[Block]
+    is_open: bool
+
+
+def overall(certificate: Certificate | StreamCertificate) -> list[Part]:
+    """The claims about all examples: those on the first screen, and any that are folded away."""
+    blocks = _blocks(certificate, None)
+    if certificate.loss != "zero_one" or not blocks:
+        blocks[:1] = [_headline(certificate)]
+    if certificate.loss == "zero_one" and (baseline := certificate.baseline):
+        label = f'always "{baseline.label}"'
+        blocks[0].bars.append(Bar(label, "", f"seen: {baseline.error:.2%}", baseline.error))
+    if _count(blocks) <= _BARS_IN_VIEW:
+        return [Part("", blocks, True)]
+    shown = _BARS_IN_VIEW // 2 // len(blocks[-1].bars)
+    rest = blocks[shown:]
+    return [Part("", blocks[:shown], True), Part(f"{_count(rest):,} more claims", rest, False)]
+
+
+def within_subgroups(certificate: Certificate | StreamCertificate) -> list[Part]:
+    """The claims within the subgroups, column by column."""
+    parts = []
+    for column in dict.fromkeys(key for c in certificate.claims for key in c.subgroup or ()):
+        count = _count(blocks := _blocks(certificate, column))
+        parts.append(Part(f'By "{column}": {count:,} claims', blocks, count <= 2 * _BARS_IN_VIEW))
+    return parts
+
+
+def _count(blocks: list[Block]) -> int:
+    return sum(len(block.bars) for block in blocks)
+
+
+def _blocks(certificate: Certificate | StreamCertificate, column: str | None) -> list[Block]:
+    """One block for each metric and class, with a bar for each subgroup and classifier."""
+    several = len({claim.classifier for claim in certificate.claims}) > 1
+    bars: dict[tuple[str, str | None], dict[str, list[Bar]]] = {}
+    for claim in certificate.claims:
+        ((own_column, value),) = (claim.subgroup or {None: ""}).items()
+        if claim.versus is None and own_column == column:
+            label = ", ".join(filter(None, [value, claim.classifier * several]))
+            by_value = bars.setdefault((claim.metric, claim.class_), {})
+            by_value.setdefault(value, []).append(_bar(label, claim))
+    return [
+        Block(_TITLES[metric].format(name), [bar for some in by_value.values() for bar in some])
+        for (metric, name), by_value in bars.items()
+    ]
+
+
+def _bar(label: str, claim: Claim) -> Bar:
+    low, high = claim.lower or 0.0, 1.0 if claim.upper is None else claim.upper
+    if claim.estimate is None:
+        return Bar(label, "nothing is guaranteed", "no example bears on it", None, low, high)
+    is_lower = claim.upper is None
+    verdict = f"at least {percent_down(low)}" if is_lower else f"at most {percent_up(high)}"
+    seen = f"seen: {claim.estimate:.2%} of {claim.n:,}"
+    return Bar(label, verdict, seen, claim.estimate, low, high)
+
+
+def _headline(certificate: Certificate | StreamCertificate) -> Block:
+    """The certified bound, where it is of another loss or an earlier format stored no claim."""
+    bound = certificate.tightest
+    estimate = certificate.claims[0].estimate if certificate.claims else None
+    title, verdict = _TITLES["error"], percent_up(bound)
+    if certificate.loss != "zero_one":
+        title, verdict = f"Expected loss ({certificate.loss})", rounded_up(bound)
+    seen = "" if estimate is None else f"seen: {estimate:.4f}"
+    return Block(title, [Bar("", f"at most {verdict}", seen, estimate, 0, bound)])

@@ -1,0 +1,157 @@
+"""The report's second half, for specialists: only the sections that apply to a certificate."""
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+
+from rpb_jax.certificates import Certificate, StreamCertificate, tables
+from rpb_jax.certificates.ledger import EVENTS
+from rpb_jax.certificates.tables import Rows
+from rpb_jax.certificates.wording import percent, rounded_up
+from rpb_jax.reports import captions, figures
+from rpb_jax.reports.subject import Subject
+
+
+class Section(NamedTuple):
+    """A heading with any of: paragraphs, a figure and its file's name, a table, and a caption."""
+
+    title: str
+    text: Sequence[str] = ()
+    figure: Figure | None = None
+    name: str = ""
+    table: Rows | None = None
+    caption: str = ""
+
+
+def sections(subject: Subject) -> Iterator[Section]:
+    """How the guarantees were computed, stage by stage and share by share."""
+    certificate = subject.certificate
+    yield Section("Method", _method(certificate))
+    if any(stage.kl is not None for stage in certificate.stages):
+        yield from _stages(certificate)
+    if training := figures.training_curves(subject.curves):
+        yield Section("Training", figure=training, name="training", caption=captions.TRAINING)
+    if len(certificate.stages) > 1:
+        use = figures.data_use(certificate, revisits=bool(subject.settings.get("revisit")))
+        title = "Which data trained and which evaluated each stage"
+        yield Section(title, figure=use, name="data", caption=captions.DATA_USE)
+    yield _ledger(certificate)
+    settings = {**subject.settings, **certificate.versions}
+    yield Section("Settings", [", ".join(f"{name} = {value}" for name, value in settings.items())])
+
+
+def comparison(subjects: Sequence[Subject]) -> Section:
+    """Several certificates side by side."""
+    header = ("run", "method", "loss", "confidence", "certified", "B_T", "test", "")
+    rows: Rows = [
+        (
+            subject.name,
+            c.method,
+            c.loss,
+            percent(c.confidence),
+            rounded_up(c.tightest),
+            "-" if c.bound == c.tightest else rounded_up(c.bound),
+            tables.number(c.test_error),
+            "ALARM" if c.alarms else "",
+        )
+        for subject in subjects
+        for c in [subject.certificate]
+    ]
+    is_error = all(subject.certificate.loss == "zero_one" for subject in subjects)
+    table = _without_empty_columns([header, *rows], also=["loss"] * is_error)
+    figure = figures.comparison(subjects)
+    return Section("Comparison", (), figure, "comparison", table, captions.COMPARISON)
+
+
+def _method(certificate: Certificate | StreamCertificate) -> list[str]:
+    if isinstance(certificate, StreamCertificate):
+        return [
+            f"A stream of {len(certificate.history):,} batches. Each stage trains on one batch, "
+            "starting from the stage before, and is scored on that batch and the later ones. The "
+            "bounds of all stages and dates hold together."
+        ]
+    tails = "Each rate is bounded by the exact binomial tail (Clopper–Pearson)."
+    if not certificate.stages:
+        compared = any(claim.versus for claim in certificate.claims)
+        return [tails] + [
+            "Which model is better is the exact sign test on the examples where just one errs. "
+            "The difference of their errors is bounded by betting."
+        ] * compared
+    last = certificate.stages[-1]
+    if last.kl is None:
+        fitted = f"One network was trained on {last.n_train:,} examples"
+        return [f"{fitted}, and tested on {last.n_eval:,} others. {tails}"]
+    text = [
+        f"A PAC-Bayes bound (method: {certificate.method}). Training moves a distribution over "
+        "the weights from a prior to a posterior, and the bound pays for how far it moved."
+    ]
+    if last.log_ratio is not None:
+        text.append(
+            "One network was drawn from the last posterior, once. In place of the KL it pays its "
+            f"own log-ratio of posterior to prior density, {last.log_ratio:.2f}."
+        )
+    return text + [certificate.mean_network.statement()] if certificate.mean_network else text
+
+
+def _stages(certificate: Certificate | StreamCertificate) -> Iterator[Section]:
+    stages = certificate.stages
+    bounded = sum(stage.tightest < 1 for stage in stages)
+    unused = ["B_t"] * all(stage.bound == stage.tightest for stage in stages)
+    if isinstance(certificate, Certificate):
+        # At γ = 0 the excess is the error itself.
+        unused += ["excess", "E_t"] * all(s.reference == "none" or not s.gamma for s in stages)
+    elif not any(stage.n_held_out for stage in certificate.stages):
+        unused.append("held_out")
+    table = _without_empty_columns(tables.stage_rows(certificate), also=unused)
+    terms = [f"{name}: {captions.COLUMNS[name]}." for name in table[0] if name in captions.COLUMNS]
+    caption = " ".join(terms + [captions.STAGES] * (1 < bounded < len(stages)))
+    figure = figures.by_stage(certificate) if bounded > 1 else None
+    yield Section("Bounds by stage", (), figure, "stages", table, caption)
+    if isinstance(certificate, StreamCertificate):
+        if len(certificate.history) > 1:
+            history = figures.history(certificate)
+            yield Section("The certificate after each batch", figure=history, name="history")
+    elif parts := figures.parts(certificate):
+        title = "What the bounds are made of"
+        yield Section(title, figure=parts, name="parts", caption=captions.PARTS)
+
+
+def _ledger(certificate: Certificate | StreamCertificate) -> Section:
+    both = (
+        f"The shares sum to at most δ = {certificate.delta:.4g} for the sampling of examples and "
+        f"δ′ = {certificate.delta_mc:.4g} for the sampling of classifiers."
+    )
+    joined = f"The shares sum to at most {1 - certificate.confidence:.4g}."
+    if isinstance(certificate, StreamCertificate):
+        weights = map(certificate.budget.weight, range(1, len(certificate.stages) + 1))
+        shares = [
+            (t, "all, at all dates", certificate.delta * w, certificate.delta_mc * w)
+            for t, w in enumerate(weights, 1)
+        ]
+        is_sampled, caption = certificate.budget.inequality == "split_kl", ""
+    else:
+        shares = [(s.stage, s.claim, s.delta, s.delta_mc) for s in certificate.ledger]
+        uses = dict.fromkeys(share.claim for share in certificate.ledger)
+        is_sampled = bool(uses.keys() & {*EVENTS, "bernstein_excess"})
+        caption = " ".join(f"{use} bounds {captions.USES[use]}." for use in uses)
+    # Elsewhere no step samples classifiers, and δ′ joins δ.
+    is_sampled &= certificate.classifier == "randomized"
+    rows: Rows = [("stage", "inequality", *(["δ", "δ′"] if is_sampled else ["share"]))]
+    for (t, use, delta, delta_mc), count in collections.Counter(shares).items():
+        amounts = (delta, delta_mc) if is_sampled else (delta + delta_mc,)
+        name = use if count == 1 else f"{use}, each of {count:,}"
+        rows.append((str(t), name, *(f"{amount:.3g}" for amount in amounts)))
+    table = _without_empty_columns(rows, also=["stage"] * (len(certificate.stages) < 2))
+    text = f"{captions.LEDGER} {both if is_sampled else joined}"
+    return Section("Ledger", [text], table=table, caption=caption)
+
+
+def _without_empty_columns(rows: Rows, also: Sequence[str]) -> Rows:
+    columns = [
+        column
+        for column in zip(*rows, strict=True)
+        if column[0] not in also and set(column[1:]) - {"", "-"}
+    ]
+    return list(zip(*columns, strict=True))
