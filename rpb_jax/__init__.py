@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from rpb_jax.reports.page import report
     from rpb_jax.run import Run, load_run
     from rpb_jax.seeds import SeededRuns, train_seeds
+    from rpb_jax.stored_predictions import certify_predictions
     from rpb_jax.training import Loss, Recipe
     from rpb_jax.verification import verify
 
@@ -40,6 +41,7 @@ _HOMES = {
     "Run": "run",
     "RunConfig": "engine.config",
     "certify": "certificates",
+    "certify_predictions": "stored_predictions",
     "fit": "engine.fitting",
     "load_run": "run",
     "measure": "engine.measuring",
@@ -66,6 +68,7 @@ __all__ = [
     "bounds",
     "certificates",
     "certify",
+    "certify_predictions",
     "data",
     "fit",
     "load_run",

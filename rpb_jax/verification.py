@@ -10,7 +10,8 @@ from rpb_jax.certificates import Certificate, Counts, Evidence
 from rpb_jax.engine.inputs import as_feature_map, as_loss
 from rpb_jax.errors import RpbError
 from rpb_jax.run import load_run
-from rpb_jax.store import checks, finished_runs, records, start
+from rpb_jax.store import checks, finished_runs, prediction_directory, records, start
+from rpb_jax.stored_predictions import verify_predictions
 from rpb_jax.training.losses import ZERO_ONE, Loss
 
 # The same classifiers are drawn again, but other hardware may break near-ties the other way.
@@ -36,8 +37,9 @@ def verify(
     A certificate that checks out may still hold `alarms`: evidence against its assumptions.
 
     Args:
-      workdir: The run directory.
-      data: The data that the run was trained on, as for `train`. A file is read as it was then.
+      workdir: The directory of a run, or of `certify_predictions`.
+      data: The data that the run was trained on, as for `train`; or the stored predictions, as a
+        table or the pair `(labels, predictions)`. A file is read as it was then.
       model: The run's model, unless that is a stock model. It is checked against the run.
       loss: The run's loss, for measuring again.
       feature_map: The run's own function, to be checked against it and for measuring again.
@@ -48,6 +50,10 @@ def verify(
     for name in options if data is None else ():
         raise RpbError(f"--{name} is for measuring again, which needs --dataset")
     feature_map = as_feature_map(feature_map, backbone)
+    if prediction_directory.holds_predictions(path):
+        if model is not None or feature_map is not None or loss is not ZERO_ONE:
+            raise RpbError(f"{path} is about stored predictions, which need no model or loss")
+        return verify_predictions(path, data, options)
     if data is None:
         certificate = finished_runs.read(path).certificate
         start.check_feature_map(path, feature_map)

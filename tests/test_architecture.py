@@ -27,6 +27,8 @@ LAYERS = [
     "run",
     "api",
     "seeds",
+    "estimator",
+    "stored_predictions",
     "verification",
     "streams",
     "reports",

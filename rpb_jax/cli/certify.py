@@ -21,7 +21,9 @@ _SETTINGS: common_flags.Definitions = {
 
 def define_flags(values: flags.FlagValues) -> None:
     common_flags.define_workdir(values)
-    TEXT("dataset", None, "A table with the true labels and the predictions.", values, required=True)
+    TEXT(
+        "dataset", None, "A table with the true labels and the predictions.", values, required=True
+    )
     common_flags.define(values, _SETTINGS)
     common_flags.define_json(values)
 

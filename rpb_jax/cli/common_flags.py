@@ -14,7 +14,7 @@ Definitions = Mapping[str, tuple[Callable[..., Any], str]]
 TEXT, LIST = flags.DEFINE_string, flags.DEFINE_list
 WHOLE, NUMBER, SWITCH = flags.DEFINE_integer, flags.DEFINE_float, flags.DEFINE_bool
 
-_READ_OPTIONS: Definitions = {
+READ_OPTIONS: Definitions = {
     field.name: (TEXT, field.metadata["help"]) for field in dataclasses.fields(ReadOptions)
 }
 _LOSS = "package.module:name of an rpb_jax.Loss to certify in place of the 0-1 loss."
@@ -64,7 +64,7 @@ def define_data(
     values: flags.FlagValues, default: str | None, text: str, *, required: bool = False
 ) -> None:
     TEXT("dataset", default, text, values, required=required)
-    define(values, _READ_OPTIONS)
+    define(values, READ_OPTIONS)
 
 
 def define_own_model(values: flags.FlagValues) -> None:
@@ -87,7 +87,7 @@ def given(values: flags.FlagValues, names: Iterable[str]) -> dict[str, Any]:
 
 
 def read_options(values: flags.FlagValues) -> dict[str, Any]:
-    return given(values, _READ_OPTIONS)
+    return given(values, READ_OPTIONS)
 
 
 def numbers(flag: str, text: str) -> list[float]:

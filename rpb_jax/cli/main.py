@@ -15,7 +15,7 @@ from rpb_jax.cli import terminal
 from rpb_jax.errors import RpbError
 
 # Each is a module of this package, with `define_flags` and `run`.
-COMMANDS = ("train", "verify", "predict", "update", "report")
+COMMANDS = ("train", "certify", "verify", "predict", "update", "report")
 _HELP = {"-h", "--help", "-help", "help"}
 _REFUSED, _MISUSED = 1, 2
 

@@ -23,7 +23,8 @@ def run(values: flags.FlagValues) -> None:
     if values.json:
         print(certificate.to_json(), end="")
         return
-    print("The certificate checks out: its files, every KL and every bound.")
+    checked = "its files, every KL" if certificate.stages else "its files"
+    print(f"The certificate checks out: {checked} and every bound.")
     if values.dataset is None:
         print("The counts were taken as stored: only the data can confirm them.")
     else:

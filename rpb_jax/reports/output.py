@@ -66,7 +66,9 @@ def _is_our_figure(path: pathlib.Path, earlier_page: bytes) -> bool:
     if not _FIGURE_NAME.fullmatch(path.name) or not (image := _contents(path)):
         return False
     # The first release did not mark its figures, but its page holds each of them.
-    return _SOFTWARE.encode() in image[:200] or b"," + base64.b64encode(image) + b'"' in earlier_page
+    return (
+        _SOFTWARE.encode() in image[:200] or b"," + base64.b64encode(image) + b'"' in earlier_page
+    )
 
 
 def _is_taken(path: pathlib.Path) -> bool:

@@ -26,6 +26,7 @@ class FinishedRun(NamedTuple):
 
 def read(workdir: pathlib.Path) -> FinishedRun:
     """Recomputes the hashes, the KLs from the weights, and the bounds from the counts."""
+    layout.refuse_predictions(workdir)
     if (workdir / layout.STREAM_MANIFEST).exists() and not (workdir / layout.RUN_MANIFEST).exists():
         raise RpbError(f"{workdir} holds a stream: open it with rpb_jax.streams")
     if not (workdir / layout.CERTIFICATE).exists():

@@ -1,4 +1,4 @@
-"""The names of the files in a run's or a stream's directory."""
+"""The names of the files in the directory of a run, a stream or stored predictions."""
 
 import pathlib
 
@@ -6,6 +6,7 @@ from rpb_jax.errors import RpbError
 
 RUN_MANIFEST = "run.json"
 STREAM_MANIFEST = "stream.json"
+PREDICTIONS = "stored_predictions.json"
 CERTIFICATE = "certificate.json"
 EVIDENCE = "evidence.json"
 PREPROCESSING = "preprocessing.json"
@@ -21,6 +22,7 @@ PROBE = f"{POSTERIORS}/probe.npz"
 _OURS = (
     RUN_MANIFEST,
     STREAM_MANIFEST,
+    PREDICTIONS,
     CERTIFICATE,
     EVIDENCE,
     PREPROCESSING,
@@ -47,12 +49,22 @@ def network_file(t: int) -> str:
     return weights_file(f"network_{t}")
 
 
+def refuse_predictions(workdir: pathlib.Path) -> None:
+    """Refuses a directory of `rpb certify` where a model is needed."""
+    if (workdir / PREDICTIONS).exists():
+        raise RpbError(
+            f"{workdir} holds a certificate of stored predictions (`rpb certify`) and no model: "
+            "only `verify` and `report` work on it, so choose another directory"
+        )
+
+
 def refuse_foreign_files(workdir: pathlib.Path) -> None:
     """Refuses to start in a directory where anything has a name that we might write."""
+    refuse_predictions(workdir)
     for path in (workdir / name for name in _OURS):
         is_empty_folder = path.is_dir() and not path.suffix and not any(path.iterdir())
         if (path.exists() or path.is_symlink()) and not is_empty_folder:
             raise RpbError(
-                f"{workdir} holds {path.name}, which is not of this run or stream and would be "
+                f"{workdir} holds {path.name}, which is of something else and might be "
                 "overwritten: choose another directory"
             )
