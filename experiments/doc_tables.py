@@ -46,19 +46,29 @@ def headline() -> Rows:
         yield title, *(statistics.mean(_over_seeds(preset, d, field)) for d in _NAMES)
 
 
+_PAPER_ROWS = {
+    "uninformed": "uninformed prior",
+    "informed": "informed prior",
+    "informed_excess": "informed prior, excess loss",
+    **{f"T{stages}": f"recursive, T = {stages}" for stages in (2, 4, 6)},
+    "neurips_T8": "recursive, T = 8, final version's recipe",
+}
+
+
+def paper_cells(rows: Iterable[str] = tuple(_PAPER_ROWS)) -> Rows:
+    yield "mean bound (seeds) [the paper's]", *_NAMES.values()
+    for row in rows:
+        yield _PAPER_ROWS[row], *(_beside_the_paper(dataset, row) for dataset in _NAMES)
+
+
 def reproduced() -> Rows:
-    yield "bound [the paper's]", *_NAMES.values()
-    for title, row in (
-        ("uninformed prior", "uninformed"),
-        *((f"recursive, T = {stages}", f"T{stages}") for stages in (2, 4, 6)),
-    ):
-        yield title, *(_beside_the_paper(dataset, row) for dataset in _NAMES)
+    return paper_cells(("uninformed", "T2", "T4", "T6"))
 
 
 def _beside_the_paper(dataset: str, row: str) -> str:
     paths = (common.ROOT / "experiments/results/paper" / dataset).glob(f"{row}_seed*.json")
     bounds = [json.loads(path.read_text())["bound"] for path in paths]
-    ours = f"{statistics.mean(bounds):.3f}" if bounds else "not run"
+    ours = f"{statistics.mean(bounds):.3f} ({len(bounds)})" if bounds else "not run"
     return f"{ours} [{published.OVERALL[dataset][row][-1]:.3f}]"
 
 
@@ -220,6 +230,7 @@ TABLES: dict[str, Callable[[], Rows]] = {
     for table in (
         headline,
         reproduced,
+        paper_cells,
         presets,
         ingredients,
         carrying,
@@ -253,7 +264,7 @@ def filled(text: str) -> str:
 
 
 def main(_: list[str]) -> None:
-    for page in (common.ROOT / "README.md", *(common.ROOT / "docs").glob("*.md")):
+    for page in (common.ROOT / "README.md", *(common.ROOT / "docs").rglob("*.md")):
         page.write_text(filled(page.read_text(encoding="utf-8")), encoding="utf-8")
 
 
