@@ -197,6 +197,33 @@ def _max_of_tiles_backward(window: tuple[int, ...], winner: jax.Array, cotangent
 _max_of_tiles.defvjp(_max_of_tiles_forward, _max_of_tiles_backward)
 
 
+def _product(inputs: jax.Array, weights: jax.Array, **params: Any) -> jax.Array | None:
+    """A dense layer. JAX's own gradient for the weights would transpose the cotangent first."""
+    is_dense = params["dimension_numbers"] == (((jnp.ndim(inputs) - 1,), (0,)), ((), ()))
+    in_float32 = jnp.result_type(inputs) == jnp.result_type(weights) == jnp.float32
+    if not (is_dense and in_float32 and jnp.ndim(weights) == 2 and jnp.size(weights)):
+        return None
+    if params["precision"] is not None or params["preferred_element_type"] not in (
+        None,
+        jnp.float32,
+    ):
+        return None
+    return _dense(inputs.reshape(-1, len(weights)), weights).reshape(*inputs.shape[:-1], -1)
+
+
+@jax.custom_vjp
+def _dense(rows: jax.Array, weights: jax.Array) -> jax.Array:
+    return jnp.matmul(rows, weights)
+
+
+def _dense_backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
+    rows, weights = saved
+    return cotangent @ weights.T, lax.dot_general(rows, cotangent, (((0,), (0,)), ((), ())))
+
+
+_dense.defvjp(lambda rows, weights: (_dense(rows, weights), (rows, weights)), _dense_backward)
+
+
 def rules_for(platform: str) -> dict[str, Rule]:
     """The replacements that pay on this platform: none on accelerators."""
     if platform != "cpu":
@@ -204,6 +231,7 @@ def rules_for(platform: str) -> dict[str, Rule]:
     rules = _Rules()
     return {
         "conv_general_dilated": rules.convolution,
+        "dot_general": _product,
         "reshape": rules.reshape,
         "reduce_window_max": rules.max_pool,
     }

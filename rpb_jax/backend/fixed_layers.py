@@ -16,8 +16,9 @@ import numpy as np
 
 from rpb_jax.backend import compiling, sampling
 from rpb_jax.backend import program as programs
-from rpb_jax.backend.devices import Devices, Feed
+from rpb_jax.backend.devices import Devices
 from rpb_jax.backend.exactness import size_of
+from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.program import Operation, Program, Variable
 from rpb_jax.backend.protocols import Network
 from rpb_jax.backend.trees import PyTree, per_structure

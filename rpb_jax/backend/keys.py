@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rpb_jax.backend import noise
 from rpb_jax.errors import RpbError
 
 
@@ -50,7 +51,17 @@ def private_key(key: jax.Array, format_version: int, fingerprint: str = "") -> j
 
 def derive(key: jax.Array, purpose: Purpose, stage: int = 0) -> jax.Array:
     """A Threefry key that is independent of those for other purposes and stages."""
-    return jax.random.fold_in(jax.random.fold_in(threefry_key(key), purpose), stage)
+    return fold_in(fold_in(threefry_key(key), purpose), stage)
+
+
+def fold_in(key: jax.Array, number: int) -> jax.Array:
+    """`jax.random.fold_in` for a Threefry key. Outside `jit` it compiles nothing."""
+    words = jax.random.key_data(key)
+    if isinstance(words, jax.core.Tracer):
+        return noise.fold_in(key, np.uint32(number))
+    # Arrays, since NumPy's scalars warn when they wrap around.
+    operands = np.array([*np.asarray(words), 0, number], np.uint32)[:, None]
+    return _wrapped(np.concatenate(noise.threefry(*operands)))
 
 
 def host_generator(key: jax.Array, *more: int) -> np.random.PCG64:

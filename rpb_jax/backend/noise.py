@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 # Salmon, Moraes, Dror and Shaw (2011): 13 rounds pass BigCrush, and 20 are the standard.
 STANDARD_ROUNDS = 20
@@ -34,7 +35,7 @@ def bits(
     return left ^ right
 
 
-def fold_in(key: jax.Array, number: jax.Array) -> jax.Array:
+def fold_in(key: jax.Array, number: ArrayLike) -> jax.Array:
     """`jax.random.fold_in` for a Threefry key, in a form that is much quicker to compile."""
     first, second = jax.random.key_data(key)
     words = threefry(first, second, np.uint32(0), jnp.asarray(number).astype(np.uint32))

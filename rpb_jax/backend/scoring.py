@@ -10,7 +10,8 @@ import numpy as np
 
 from rpb_jax.backend import compiling, fixed_layers, noise, sampling
 from rpb_jax.backend import program as programs
-from rpb_jax.backend.devices import Devices, Feed, bucket
+from rpb_jax.backend.devices import Devices
+from rpb_jax.backend.feed import Feed, bucket
 from rpb_jax.backend.processes import identical_programs
 from rpb_jax.backend.protocols import Distribution, Network
 from rpb_jax.backend.trees import PyTree

@@ -32,13 +32,17 @@ def convolve_and_pool(groups: jax.Array, kernel: jax.Array) -> jax.Array:
 
 def _tiles(images: jax.Array) -> jax.Array:
     """The transformed 4×4 tiles, two pixels apart, shaped (16, tile, channel)."""
+    tiles = _gathered(images)
+    return (_OF_TILE @ tiles.reshape(16, -1)).reshape(tiles.shape)
+
+
+def _gathered(images: jax.Array) -> jax.Array:
     count, height, width, channels = images.shape
     down, right, image, row, column = np.ix_(
         range(4), range(4), range(count), range(0, height - 3, 2), range(0, width - 3, 2)
     )
     pixels = ((image * height + row + down) * width + column + right).reshape(16, -1)
-    tiles = images.reshape(-1, channels).at[pixels.astype(np.int32)].get(mode="promise_in_bounds")
-    return (_OF_TILE @ tiles.reshape(16, -1)).reshape(tiles.shape)
+    return images.reshape(-1, channels).at[pixels.astype(np.int32)].get(mode="promise_in_bounds")
 
 
 @jax.custom_vjp
@@ -64,7 +68,8 @@ def _backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
         of_products = of_products.reshape(16, -1, kernel.shape[-1])
         of_tiles = jnp.einsum("xtk,xck->xtc", of_products, kernel)
         of_kernel += jnp.einsum("xtc,xtk->xck", _tiles(images), of_products)
-        return of_kernel, jax.linear_transpose(_tiles, images)(of_tiles)[0]
+        of_pixels = (_OF_TILE.T @ of_tiles.reshape(16, -1)).reshape(of_tiles.shape)
+        return of_kernel, jax.linear_transpose(_gathered, images)(of_pixels)[0]
 
     of_kernel, of_groups = lax.scan(one, jnp.zeros_like(kernel), (groups, winners, cotangent))
     return of_groups, of_kernel

@@ -41,7 +41,9 @@ def training_kl(posterior: "Gaussian", prior: "Gaussian") -> jax.Array:
 
 @jax.custom_vjp
 def _leaf_kl(mean: jax.Array, std: jax.Array, center: jax.Array, scale: jax.Array) -> jax.Array:
-    shift, ratio = (mean - center) / scale, std / scale
+    # XLA computes the inverse once for all steps, and would store the result of each division.
+    inverse = 1 / scale
+    shift, ratio = (mean - center) * inverse, std * inverse
     terms = (shift**2 + (ratio - 1) * (ratio + 1)) / 2 - jnp.log(ratio)
     # As a product with ones: XLA's sum on a CPU would first store every intermediate array.
     rows = jnp.atleast_1d(terms)
@@ -51,8 +53,9 @@ def _leaf_kl(mean: jax.Array, std: jax.Array, center: jax.Array, scale: jax.Arra
 def _leaf_kl_backward(saved: tuple, cotangent: jax.Array) -> tuple:
     """The closed form. The prior is fixed, or at its optimum, and needs no gradient."""
     mean, std, center, scale = saved
-    precision = cotangent / scale**2
-    return precision * (mean - center), precision * std - cotangent / std, None, None
+    precision = (1 / scale) ** 2
+    by_mean, by_std = precision * (mean - center), precision * std - 1 / std
+    return cotangent * by_mean, cotangent * by_std, None, None
 
 
 _leaf_kl.defvjp(lambda *leaves: (_leaf_kl(*leaves), leaves), _leaf_kl_backward)

@@ -1,7 +1,6 @@
 """A stage from start to end: many steps in each compiled call, resumable between calls."""
 
 import dataclasses
-import functools
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rpb_jax.backend.devices import Feed
+from rpb_jax.backend import compiling, fixed_layers, keys, noise, sampling
+from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.processes import identical_programs
 from rpb_jax.backend.sampling import Outputs
 from rpb_jax.backend.scoring import Scorer
@@ -26,6 +26,8 @@ WINDOWS = 40
 _MAX_STEPS_PER_CALL = 256
 _SECONDS_PER_CALL = 5.0
 _PIECE_BYTES = 32 * 2**20
+# With fewer bytes of weights and activations, compiling a step takes longer than running it.
+_SMALL_BYTES = 256 * 2**10
 # The reference is fixed, so its losses are drawn ahead; the passes take turns with them.
 _REFERENCE_DRAWS = 4
 
@@ -80,16 +82,23 @@ def train_stage(
       observe: Is called between compiled calls, with a `Carry` that is valid until it returns.
     """
     devices = feed.devices
-    order_key, noise_key, reference_key = jax.random.split(key, 3)
+    order_key, noise_key, reference_key = (
+        keys.fold_in(keys.threefry_key(key), i) for i in range(3)
+    )
     batch_size, total = trainer.recipe.batch_size, int(goal.steps)
     batches = Batches(order_key, positions, batch_size, devices.round_up(batch_size))
     draws = min(_REFERENCE_DRAWS, -(-total // batches.per_epoch))
     reference_losses = _reference_losses(reference_key, trainer, reference, feed, positions, draws)
 
+    if not (trainer.recipe.shift or trainer.recipe.augment):
+        network, feed = fixed_layers.skip(trainer.network, feed)
+        trainer = dataclasses.replace(trainer, network=network)  # type: ignore[arg-type]
+    is_small = sampling.bytes_per_example(trainer.network, devices.platform, False) < _SMALL_BYTES
+    run = _run_small_steps if is_small else _run_large_steps
     trainer = dataclasses.replace(devices.replicate(trainer), devices=devices)
     prior = devices.replicate(prior)
     carry = devices.replicate(restore(jax.device_get(_start(trainer, prior, goal))))
-    key_words = np.asarray(jax.random.key_data(noise_key))
+    key_words = devices.replicate(jax.random.key_data(noise_key))
     length = _MAX_STEPS_PER_CALL
     if not feed.resident:
         length = min(length, max(1, _PIECE_BYTES // (feed.row_bytes * batch_size)))
@@ -102,9 +111,7 @@ def train_stage(
         epochs = (done + np.arange(length)) // batches.per_epoch
         references = reference_losses[epochs[:, None] % draws, at - positions.start]
         pool, rows = feed.pool(at)
-        carry = run_steps(
-            carry, key_words, trainer, prior, pool, (rows, weights, references), len(steps)
-        )
+        carry = run(carry, key_words, trainer, prior, pool, (rows, weights, references), len(steps))
         done = steps.stop
         if not np.isfinite(np.asarray(carry.sums)).all():
             raise DivergedError(f"training diverged within {done} steps: lower the learning rate")
@@ -117,7 +124,6 @@ def train_stage(
     return posterior, carry
 
 
-@functools.partial(jax.jit, donate_argnums=0)
 def run_steps(
     carry: Carry,
     key_words: jax.Array,
@@ -134,7 +140,7 @@ def run_steps(
         rows, weight, reference = (array[index] for array in schedule)
         batch = Batch(pool[0][rows], pool[1][rows], weight, reference)
         count, goal = carry.state.steps_done, carry.state.goal
-        state, info = trainer.step(jax.random.fold_in(key, count), carry.state, prior, batch)
+        state, info = trainer.step(noise.fold_in(key, count), carry.state, prior, batch)
         window = jnp.minimum((count / goal.steps * WINDOWS).astype(jnp.int32), WINDOWS - 1)
         return Carry(state, carry.sums.at[window].add(jnp.array([*info, 1], jnp.float32)))
 
@@ -142,14 +148,18 @@ def run_steps(
     return carry if trainer.devices is None else trainer.devices.everywhere(carry)
 
 
-@jax.jit
+_run_small_steps = compiling.jit(compiling.Runs.OFTEN, donate_argnums=0)(run_steps)
+_run_large_steps = compiling.jit(compiling.Runs.LONG, donate_argnums=0)(run_steps)
+
+
+@compiling.jit(compiling.Runs.ONCE)
 def _start(trainer: Trainer, prior: Posterior, goal: Goal) -> Carry:
     return Carry(
         trainer.init(prior, goal), jnp.zeros((WINDOWS, len(Info._fields) + 1), jnp.float32)
     )
 
 
-_posterior = jax.jit(Trainer.posterior)
+_posterior = compiling.jit(compiling.Runs.ONCE)(Trainer.posterior)
 
 
 def _next_pace(steps: int, seconds: float) -> int:
@@ -182,6 +192,4 @@ def _reference_losses(
         return np.zeros((draws, len(positions)), np.float32)
     scorer = Scorer(trainer.network, feed.devices)
     score = _SurrogateLoss(trainer.recipe.surrogate, trainer.loss)
-    return np.stack(
-        [scorer.scores(key, reference, feed, positions, score, draw=draw) for draw in range(draws)]
-    )
+    return scorer.scores_of_draws(key, reference, feed, positions, score, range(draws))

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from rpb_jax.backend import sampling
-from rpb_jax.backend.devices import Devices
+from rpb_jax.backend.devices import Devices, with_automatic_axes
 from rpb_jax.backend.keys import threefry_key
 from rpb_jax.errors import RpbError
 from rpb_jax.networks.network import Network
@@ -112,7 +112,7 @@ class Trainer:
     ) -> tuple[State, Info]:
         """One update from one batch."""
         if self.devices is None:
-            return self._step(key, state, prior, batch)
+            return with_automatic_axes(Trainer._step, self, key, state, prior, batch)
         return self.devices.on_each(Trainer._step, self, key, state, prior, batch)
 
     def _step(

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from rpb_jax.backend import fixed_layers, sampling
-from rpb_jax.backend.devices import Devices, Feed
+from rpb_jax.backend.devices import Devices
+from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.scoring import Scorer
 from rpb_jax.networks import Model, build_network
 from tests.backend.test_sampling import KEY, network_of, uneven

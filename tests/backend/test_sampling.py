@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from rpb_jax.backend import activations, noise, program, sampling
+from rpb_jax.backend import activations, keys, noise, program, sampling
 from rpb_jax.backend.trees import by_path
 from rpb_jax.errors import RpbWarning
 from rpb_jax.networks import CNN, MLP, Gaussian, build_network, exactly_sampled
@@ -116,6 +116,8 @@ def test_our_fold_in_is_jaxs():
         for fold_in in (noise.fold_in, jax.random.fold_in)
     )
     np.testing.assert_array_equal(ours, theirs)
+    on_host = [jax.random.key_data(keys.fold_in(jax.random.key(7), n)) for n in numbers.tolist()]
+    np.testing.assert_array_equal(on_host, theirs)
 
 
 def test_an_input_of_zeros_has_finite_gradients():

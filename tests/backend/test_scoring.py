@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 from rpb_jax.backend import scoring
-from rpb_jax.backend.devices import Devices, Feed
+from rpb_jax.backend.devices import Devices
+from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.scoring import Scorer
 from rpb_jax.errors import RpbError
 from tests.backend.test_sampling import KEY, network_of, uneven
