@@ -90,10 +90,10 @@ def train_stage(
     draws = min(_REFERENCE_DRAWS, -(-total // batches.per_epoch))
     reference_losses = _reference_losses(reference_key, trainer, reference, feed, positions, draws)
 
-    if not (trainer.recipe.shift or trainer.recipe.augment):
-        network, feed = fixed_layers.skip(trainer.network, feed)
-        trainer = dataclasses.replace(trainer, network=network)  # type: ignore[arg-type]
-    is_small = sampling.bytes_per_example(trainer.network, devices.platform, False) < _SMALL_BYTES
+    trainer, feed = _without_fixed_layers(trainer, feed)
+    is_small = (
+        sampling.bytes_per_example(trainer.on_batches, devices.platform, False) < _SMALL_BYTES
+    )
     run = _run_small_steps if is_small else _run_large_steps
     trainer = dataclasses.replace(devices.replicate(trainer), devices=devices)
     prior = devices.replicate(prior)
@@ -160,6 +160,16 @@ def _start(trainer: Trainer, prior: Posterior, goal: Goal) -> Carry:
 
 
 _posterior = compiling.jit(compiling.Runs.ONCE)(Trainer.posterior)
+
+
+def _without_fixed_layers(trainer: Trainer, feed: Feed) -> tuple[Trainer, Feed]:
+    """A trainer that starts from features, and a feed of them, where that is the same training."""
+    if trainer.needs_inputs:
+        return trainer, feed
+    network, features = fixed_layers.skip(trainer.network, feed)
+    if features is feed:
+        return trainer, feed
+    return dataclasses.replace(trainer, features=network.example.size), features
 
 
 def _next_pace(steps: int, seconds: float) -> int:

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rpb_jax.backend import sampling
+from rpb_jax.backend import protocols, sampling
 from rpb_jax.backend.devices import Devices, with_automatic_axes
+from rpb_jax.backend.fixed_layers import LaterLayers
 from rpb_jax.backend.keys import threefry_key
 from rpb_jax.errors import RpbError
 from rpb_jax.networks.network import Network
@@ -85,6 +86,7 @@ class Trainer:
       devices: Divides each batch among these; by default the step runs where its arguments are.
       widest_prior_std: The limit of the prior's σ, where it follows the posterior.
       revision: Any text that changes when a function in the recipe does, so that `jit` notices.
+      features: If not 0, batches hold so many outputs of the network's fixed leading layers.
       normalizes_batches: Whether a single network's batch normalization uses each batch's own
         statistics in place of the frozen ones.
     """
@@ -99,6 +101,17 @@ class Trainer:
     widest_prior_std: float = dataclasses.field(default=math.inf, metadata={"static": True})
     revision: str = dataclasses.field(default="", metadata={"static": True})
     normalizes_batches: bool = dataclasses.field(default=False, metadata={"static": True})
+    features: int = dataclasses.field(default=0, metadata={"static": True})
+
+    @property
+    def needs_inputs(self) -> bool:
+        """Whether a step needs the inputs themselves, so that features cannot stand in for them."""
+        return bool(self.recipe.shift) or self.recipe.augment is not None
+
+    @property
+    def on_batches(self) -> protocols.Network:
+        """The network, or with `features` the part of it that follows them."""
+        return LaterLayers(self.network, self.features) if self.features else self.network
 
     def init(self, prior: Posterior, goal: Goal) -> State:
         """Starts at the prior, with a fresh optimizer."""
@@ -264,7 +277,7 @@ class Trainer:
             return sampling.Outputs(values)
 
         def on_device(posterior: Posterior, part: tuple) -> sampling.Outputs:
-            network, (x, rows) = self.network, part
+            network, (x, rows) = self.on_batches, part
             if self.kind == "point":
                 values = sampling.point_outputs(network, posterior.mean, x, **options)
                 return sampling.Outputs(values)
