@@ -167,7 +167,7 @@ def training_outputs(
         std = (moments.std * moments.unit).reshape(outputs.shape)
         return jnp.stack([outputs, outputs - std * standard.reshape(outputs.shape), std])
 
-    stacked = programs.call(rules, jax.vmap(one), rows, x)
+    stacked = programs.call(rules, jax.vmap(one), rows, x, inline=False)
     return Outputs(*jnp.moveaxis(stacked, 1, 0))
 
 

@@ -13,7 +13,6 @@ import numpy as np
 
 # XLA's older code generator compiles much faster, and its code is about as quick.
 _OLDER_GENERATOR = ("xla_cpu_use_fusion_emitters", False)
-_NOTHING = np.zeros(0, np.float32)
 
 
 class Runs(enum.Enum):
@@ -32,25 +31,27 @@ def jit(runs: Runs, **options: Any) -> Callable[[Callable], Callable]:
     """A decorator like `jax.jit(**options)`, with only as much optimization as will pay."""
 
     def decorate(function: Callable) -> Callable:
-        nested = jax.jit(function, **options)
+        plain = jax.jit(function, **options)
 
         @functools.cache
-        def outermost() -> Callable:
-            if jax.default_backend() != "cpu":
-                return nested
-            return jax.jit(
-                function, compiler_options=dict(filter(_is_known, runs.value)), **options
-            )
+        def tuned() -> Callable:
+            known = dict(filter(_is_known, runs.value))
+            return jax.jit(function, compiler_options=known, **options)
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            # Only the outermost `jit` may have options. Inside another, even this is traced.
-            is_nested = isinstance(jax.device_put(_NOTHING), jax.core.Tracer)
-            return (nested if is_nested else outermost())(*args, **kwargs)
+            # Only the outermost `jit` may have options. Inside another, even a constant is traced.
+            is_plain = jax.default_backend() != "cpu" or isinstance(_zero(), jax.core.Tracer)
+            return (plain if is_plain else tuned())(*args, **kwargs)
 
         return call
 
     return decorate
+
+
+@jax.jit
+def _zero() -> jax.Array:
+    return jax.lax.iota(np.int32, 1)
 
 
 @functools.cache

@@ -42,6 +42,8 @@ class Devices:
     def replicate(self, tree: PyTree) -> PyTree:
         """Copies host arrays, which every process holds alike, to every device."""
         sharding = NamedSharding(self.mesh, PartitionSpec())
+        if jax.process_count() == 1:
+            return jax.device_put(tree, sharding)
 
         def put(leaf: Any) -> jax.Array:
             if isinstance(leaf, jax.Array) and leaf.sharding == sharding:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from rpb_jax.backend.devices import Devices
 from rpb_jax.backend.protocols import Source
@@ -49,17 +50,19 @@ class Feed:
         """The rows of the copy on the devices, which all views share."""
         return bucket(len(self._copy.source))
 
-    def mapped(self, name: bytes, function: Callable[[jax.Array], jax.Array], chunk: int) -> "Feed":
+    def mapped(
+        self, name: bytes, function: Callable[[np.ndarray], jax.Array], chunk: int
+    ) -> "Feed":
         """The same examples with `function(inputs)` for their inputs, computed once and kept.
 
         Args:
           name: Stands for the function. Only the result for the latest name is kept.
-          function: Maps each of `chunk` inputs on the devices on its own.
+          function: Maps each of `chunk` inputs on its own.
           chunk: How many inputs it takes.
         """
-        copy, devices = self._copy, self.devices
+        copy = self._copy
         if name not in copy.mapped:
-            source = _Mapped(copy.source, lambda x: function(devices.replicate(x)), chunk)
+            source = _Mapped(copy.source, function, chunk)
             copy.mapped = {name: Feed(source, self.devices, resident=True)}
         return copy.mapped[name].first(len(self))
 
@@ -80,11 +83,15 @@ class Feed:
 
     def batch(self, positions: np.ndarray) -> Pair:
         """The inputs and labels at `positions`, on the devices."""
-        if self.resident and self.devices.platform != "cpu":
-            return _gather(*self.pool(positions))
+        return self.devices.replicate(self.arguments(positions))
+
+    def arguments(self, positions: np.ndarray) -> tuple[ArrayLike, ArrayLike]:
+        """`batch` for a compiled function, which takes host arrays more quickly itself."""
         if self.resident:
-            self.pool(positions)  # From now on `take` reads the copy.
-        return self.devices.replicate(self.take(positions))
+            pool = self.pool(positions)
+            if self.devices.platform != "cpu":
+                return _gather(*pool)
+        return self.take(positions)
 
     def _checked(self, positions: np.ndarray) -> np.ndarray:
         positions = np.asarray(positions)

@@ -35,6 +35,7 @@ def bits(
     return left ^ right
 
 
+@jax.jit
 def fold_in(key: jax.Array, number: ArrayLike) -> jax.Array:
     """`jax.random.fold_in` for a Threefry key, in a form that is much quicker to compile."""
     first, second = jax.random.key_data(key)
@@ -61,6 +62,8 @@ def threefry(
     return left, right
 
 
+# Under `jit`, this and `fold_in` are traced once for each shape, not in every transformation.
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def normal(
     key: jax.Array, stream: int, shape: tuple[int, ...], rounds: int = STANDARD_ROUNDS
 ) -> jax.Array:

@@ -28,11 +28,11 @@ class Program:
     constants: Values
 
 
-def trace(function: Callable[..., jax.Array], *args: Any) -> Program:
-    """Traces `function` with nested `jit` calls written out, so that none hides a use."""
+def trace(function: Callable[..., jax.Array], *args: Any, inline: bool = True) -> Program:
+    """Traces `function`. With `inline`, nested `jit` calls are written out and can hide nothing."""
     nested = jax.make_jaxpr(function)(*args)
     flat = nested
-    if any(operation.primitive.name == "jit" for operation in nested.jaxpr.eqns):
+    if inline and any(operation.primitive.name == "jit" for operation in nested.jaxpr.eqns):
         flat = jax.make_jaxpr(lambda *leaves: _inline(nested, leaves))(*jax.tree.leaves(args))
     (output,) = flat.jaxpr.outvars
     constants = dict(zip(flat.jaxpr.constvars, flat.consts, strict=True))
@@ -49,9 +49,11 @@ def run(operations: Iterable[Operation], values: Values, rules: Mapping[str, Rul
         values.update(zip(operation.outvars, results, strict=True))
 
 
-def call(rules: Mapping[str, Rule], function: Callable[..., jax.Array], *args: Any) -> jax.Array:
+def call(
+    rules: Mapping[str, Rule], function: Callable[..., jax.Array], *args: Any, inline: bool = True
+) -> jax.Array:
     """`function(*args)`, with the rules standing in for JAX's own operations."""
-    program = trace(function, *args)
+    program = trace(function, *args, inline=inline)
     values = program.constants | dict(zip(program.inputs, jax.tree.leaves(args), strict=True))
     run(program.operations, values, rules)
     return read(values, program.output)
@@ -59,7 +61,7 @@ def call(rules: Mapping[str, Rule], function: Callable[..., jax.Array], *args: A
 
 def hoisted(function: Callable[[jax.Array], jax.Array], like: Any) -> Callable:
     """`function`, for arguments `like` this one, with all that does not depend on them done now."""
-    program = trace(function, like)
+    program = trace(function, like, inline=False)
     varying = dependents(program.operations, program.inputs)
     shared = dict(program.constants)
     run([op for op in program.operations if varying.isdisjoint(op.outvars)], shared, {})

@@ -21,7 +21,7 @@ Score = Callable[[jax.Array, jax.Array], PyTree]
 
 # For each device: the bytes of a chunk, and its examples at least and at most. A CPU's chunk
 # should fit its cache. On an accelerator, fewer examples than the least take no less time.
-_LIMITS_ON_CPU = (128 * 2**20, 256, 256)
+_LIMITS_ON_CPU = (64 * 2**20, 512, 512)
 _LIMITS_ON_ACCELERATORS = (2**30, 1024, 8192)
 _LEAST_BLOCK = 8192
 _MOST_DRAWS = 32
@@ -160,7 +160,7 @@ def _in_chunks(
     for start in range(positions.start, positions.stop, chunk) or [last]:
         # The last chunk repeats its last example, so that one compiled program serves all.
         rows = np.minimum(np.arange(start, start + chunk, dtype=np.int32), last)
-        x, y = feed.batch(rows)
+        x, y = feed.arguments(rows)
         pending.append(_score_each(score, outputs(x, rows.astype(np.uint32)), y))
         if len(pending) > _QUEUE:
             done.append(jax.tree.map(np.array, pending.popleft()))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rpb_jax import bounds
+from rpb_jax.backend import compiling
 from rpb_jax.backend.devices import Feed
 from rpb_jax.backend.keys import Purpose, derive, host_generator
 from rpb_jax.backend.scoring import Scorer
@@ -20,6 +21,7 @@ from rpb_jax.training.losses import Loss
 # Draws are scored this many at a time, which bounds the memory and the time between checkpoints.
 _DRAWS_AT_ONCE = 32
 _PAIRS_AT_ONCE = 2**16
+_count = compiling.jit(compiling.Runs.ONCE)(bounds.excess_counts)
 
 
 class Comparison(NamedTuple):
@@ -132,5 +134,5 @@ def _excess_counts(posterior_errs: np.ndarray, reference_errs: np.ndarray) -> Co
     pairs = np.stack([posterior_errs, reference_errs, np.ones_like(posterior_errs)]).reshape(3, -1)
     pairs = np.pad(pairs, ((0, 0), (0, -pairs.shape[1] % _PAIRS_AT_ONCE)))
     pieces = np.split(pairs, pairs.shape[1] // _PAIRS_AT_ONCE, axis=1)
-    counts = [bounds.excess_counts(own, other, is_real) for own, other, is_real in pieces]
+    counts = [_count(own, other, is_real) for own, other, is_real in pieces]
     return Counts(*np.sum(counts, axis=0, dtype=np.int64).tolist())

@@ -25,6 +25,7 @@ from rpb_jax.training.step import Batch, Goal, Info, State, Trainer
 WINDOWS = 40
 _MAX_STEPS_PER_CALL = 256
 _SECONDS_PER_CALL = 5.0
+_FIRST_PACE = 4
 _PIECE_BYTES = 32 * 2**20
 # With fewer bytes of weights and activations, compiling a step takes longer than running it.
 _SMALL_BYTES = 256 * 2**10
@@ -91,10 +92,8 @@ def train_stage(
     reference_losses = _reference_losses(reference_key, trainer, reference, feed, positions, draws)
 
     trainer, feed = _without_fixed_layers(trainer, feed)
-    is_small = (
-        sampling.bytes_per_example(trainer.on_batches, devices.platform, False) < _SMALL_BYTES
-    )
-    run = _run_small_steps if is_small else _run_large_steps
+    size = sampling.bytes_per_example(trainer.on_batches, devices.platform, False)
+    run = _run_small_steps if size < _SMALL_BYTES else _run_large_steps
     trainer = dataclasses.replace(devices.replicate(trainer), devices=devices)
     prior = devices.replicate(prior)
     carry = devices.replicate(restore(jax.device_get(_start(trainer, prior, goal))))
@@ -103,20 +102,29 @@ def train_stage(
     if not feed.resident:
         length = min(length, max(1, _PIECE_BYTES // (feed.row_bytes * batch_size)))
 
-    done, pace = int(carry.state.steps_done), min(length, 4)
-    while done < total:
-        steps = range(done, min(done + pace, total))
-        started = time.monotonic()
+    def prepared(first: int, pace: int) -> tuple[range, tuple]:
+        steps = range(first, min(first + pace, first + length, total))
         at, weights = batches.at(steps, length)
-        epochs = (done + np.arange(length)) // batches.per_epoch
+        epochs = (first + np.arange(length)) // batches.per_epoch
         references = reference_losses[epochs[:, None] % draws, at - positions.start]
         pool, rows = feed.pool(at)
-        carry = run(carry, key_words, trainer, prior, pool, (rows, weights, references), len(steps))
-        done = steps.stop
+        return steps, (pool, (rows, weights, references), np.int32(len(steps)))
+
+    pace = _FIRST_PACE
+    steps, inputs = prepared(int(carry.state.steps_done), pace)
+    while steps:
+        started, taken = time.monotonic(), steps
+        carry = run(carry, key_words, trainer, prior, *inputs)
+        if taken.stop < total:  # The host prepares the next call while the devices work.
+            steps, inputs = prepared(taken.stop, pace)
+        else:
+            steps = range(0)
         if not np.isfinite(np.asarray(carry.sums)).all():
-            raise DivergedError(f"training diverged within {done} steps: lower the learning rate")
-        observe(carry, done)
-        pace = min(length, _next_pace(len(steps), time.monotonic() - started))
+            raise DivergedError(
+                f"training diverged within {taken.stop} steps: lower the learning rate"
+            )
+        observe(carry, taken.stop)
+        pace = _next_pace(len(taken), time.monotonic() - started)
 
     posterior = jax.device_get(_posterior(trainer, carry.state, prior))
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(posterior)):

@@ -106,7 +106,7 @@ class Trainer:
     @property
     def needs_inputs(self) -> bool:
         """Whether a step needs the inputs themselves, so that features cannot stand in for them."""
-        return bool(self.recipe.shift) or self.recipe.augment is not None
+        return bool(self.recipe.shift or self.recipe.augment or self.normalizes_batches)
 
     @property
     def on_batches(self) -> protocols.Network:
