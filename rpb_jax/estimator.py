@@ -34,7 +34,7 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
     """Trains a network on all the rows given to `fit`, and certifies its error on new ones.
 
     It scales numbers, encodes categories and fills gaps itself. A pipeline step that was fitted on
-    the same rows, or a search for settings over them, voids the certificate: do those on other rows.
+    the same rows, or a search for settings over them, voids the certificate: use other rows.
 
     Args:
       model: A stock model's name, or anything that `train` takes; by default the preset's.

@@ -84,7 +84,7 @@ def certify_predictions(
         **options,
     )
     known = stored_predictions.classes_of(columns, classes)
-    # Numbers stand in for the subgroups' names, so that too many are refused before they are sorted.
+    # Refuses too many subgroups before any work is done on them. Numbers stand in for their names.
     questions(metrics, known, {name: range(len(c.values)) for name, c in columns.subgroups.items()})
     outcomes = stored_predictions.outcomes_of(columns, known, seed)
     record = PredictionRecord(

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import os
 import pathlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,7 +75,7 @@ def read(
             raise RpbError(f"{name} is for a file or a frame, and these are arrays: leave it out.")
         columns = _from_arrays(*data)
     elif is_frame(data) or isinstance(data, str | os.PathLike):
-        columns = _from_table(data, _prediction_names(prediction_columns), settings)
+        columns = _from_table(data, _prediction_names(prediction_columns), settings, groups)
     else:
         raise RpbError(
             f"Give a file, a frame, or labels and predictions, not one {type(data).__name__} alone."
@@ -151,7 +151,7 @@ def _check_one_or_two(names: Sequence[Any]) -> None:
         )
 
 
-def _from_table(table: Any, predictions: list[str], settings: ReadOptions) -> Columns:
+def _from_table(table: Any, predictions: list[str], settings: ReadOptions, groups: Any) -> Columns:
     usable: Sequence[str] = (*COLUMN_OPTIONS, *FILE_OPTIONS)
     if is_frame(table):
         source, usable = "a table in memory", (*COLUMN_OPTIONS, "missing")
@@ -172,7 +172,9 @@ def _from_table(table: Any, predictions: list[str], settings: ReadOptions) -> Co
         )
     subgroups = list({column_key(n): n for n in items_of(settings.subgroup_columns)}.values())
     names = [*complete, *predictions, *subgroups]
-    found = load_columns(table, names, with_gaps=set(names) - set(complete), **settings.given())
+    # With groups from elsewhere, a repeated identifier needs no warning either.
+    options = settings.given() | ({} if groups is None else {"group_column": "groups"})
+    found = load_columns(table, names, with_gaps=set(names) - set(complete), **options)
     return Columns(
         source,
         label,
@@ -188,9 +190,9 @@ def _from_arrays(y: Any, predictions: Any) -> Columns:
     name = _name_of(y, DEFAULT_LABEL_COLUMN)
     if is_frame(predictions):
         _check_one_or_two(list(getattr(predictions, "column_names", predictions)))
-    elif len(getattr(predictions, "shape", ())) == 2 and predictions.shape[1] > 1:
+    elif len(shape := _shape(predictions)) == 2 and shape[1] > 1:
         raise RpbError(
-            f"The predictions have shape {tuple(predictions.shape)}. If they are probabilities, "
+            f"The predictions have shape {shape}. If they are probabilities, "
             f"{_NOT_CLASSES}. To compare two models, give a dict of two arrays."
         )
     named = _named_arrays(predictions, DEFAULT_PREDICTION_COLUMN)
@@ -201,14 +203,21 @@ def _named_arrays(arrays: Any, default: str) -> dict[str, Coded]:
     """One array, or a dict or frame of several. They may have gaps."""
     if not is_frame(arrays):
         arrays = {_name_of(arrays, default): arrays}
-    names = arrays if isinstance(arrays, Mapping) else getattr(arrays, "column_names", arrays)
+    names = getattr(arrays, "column_names", arrays)
     return {str(name): _array(str(name), arrays[name], gaps=True) for name in names}
 
 
 def _array(name: str, values: Any, *, gaps: bool = False) -> Coded:
-    if tuple(getattr(values, "shape", ()))[1:] == (1,):
-        values = np.asarray(values)[:, 0]
+    if _shape(values)[1:] == (1,):
+        values = [row[0] for row in values] if isinstance(values, list) else np.ravel(values)
     return load_columns({name: values}, [name], with_gaps=[name] * gaps)[name]
+
+
+def _shape(values: Any) -> tuple[int, ...]:
+    """That of an array, or of a list of rows."""
+    if isinstance(values, list) and values and isinstance(values[0], list | tuple | np.ndarray):
+        return len(values), len(values[0])
+    return tuple(getattr(values, "shape", ()))
 
 
 def _name_of(array: Any, default: str) -> str:

@@ -92,7 +92,9 @@ def _method(certificate: Certificate | StreamCertificate) -> list[str]:
             "One network was drawn from the last posterior, once. In place of the KL it pays its "
             f"own log-ratio of posterior to prior density, {last.log_ratio:.2f}."
         )
-    return text + [certificate.mean_network.statement()] if certificate.mean_network else text
+    if certificate.mean_network is not None:
+        text.append(certificate.mean_network.statement())
+    return text
 
 
 def _stages(certificate: Certificate | StreamCertificate) -> Iterator[Section]:

@@ -87,7 +87,10 @@ def write(workdir: pathlib.Path, record: PredictionRecord, certificate: Certific
     """Stores both, or checks that they are there. Returns the certificate with its file's hash."""
     with records.locked(workdir):
         if holds_predictions(workdir):
-            stored = records.read_record(workdir / layout.PREDICTIONS, PredictionRecord)
+            try:
+                stored = records.read_record(workdir / layout.PREDICTIONS, PredictionRecord)
+            except RpbError as error:
+                raise RpbError(f"{error}. If it is your own, choose another directory") from error
             for difference in stored.differences(record):
                 raise RpbError(
                     f"{workdir} holds a certificate with {difference}: choose another directory"
