@@ -26,7 +26,7 @@ from rpb_jax.training.losses import ZERO_ONE
 
 # With fewer examples cross-validation tells nothing. With more validated ones, it tells no more.
 _FEWEST_EXAMPLES = 40
-_ENOUGH_VALIDATED = 1500
+_ENOUGH_VALIDATED = 1000
 # For each setting that the pilot may choose, the settings by which a user has decided it.
 _DECIDED_BY = {
     "model": {"model"},
@@ -109,7 +109,7 @@ class Pilot:
     models: tuple[str, ...] = ()
     fraction: float = 0.5
     most_examples: int = 8000
-    most_steps: int = 600
+    most_steps: int = 500
     class_weights: ClassWeights | None = None
     target: str | None = None
     keeps: tuple[str, ...] = ()

@@ -62,10 +62,9 @@ def tight(problem: Problem, method: str = "recursive") -> RunConfig:
     if method != "uninformed":
         plan["split"] = (fitted, 1 - fitted)
     if method in ("recursive", "informed", "informed_excess"):
-        # A warm start needs only a narrow prior around it. The objective is the kl bound, in which
-        # a nat costs less than in betting's.
+        # A warm start needs only a narrow prior around it.
         recipe = dataclasses.replace(
-            recipe, warm_start=True, prior_scale=0.02, epochs=2, min_steps=150, kl_weight=1.5
+            recipe, warm_start=True, prior_scale=0.02, epochs=2, min_steps=150
         )
         plan |= {"draws": 30} | ({"shares": (0, 1), "gamma": 0.0} if method == "recursive" else {})
     return RunConfig(

@@ -69,7 +69,7 @@ class BinnedFeature(NumericFeature):
     def write(self, column: Column, rows: np.ndarray, out: np.ndarray) -> None:
         super().write(column, rows, out)
         numbers, start, bins = column.numbers[rows], super().width, len(self.centers)
-        ramps = np.nan_to_num(_ramps(numbers, self.edges) - np.float32(self.centers), copy=False)
+        ramps = np.nan_to_num(_ramps(numbers, self.edges) - np.array(self.centers, np.float32))
         out[:, start : start + bins] = ramps * (_RAMPS_LENGTH / math.sqrt(bins))
         out[:, start + bins :] = numbers[:, None] == np.array(self.spikes)
 
