@@ -77,7 +77,7 @@ def train(
     feature_map = inputs.declared_feature_map(settings, model)
     ingredients = Ingredients(
         inputs.as_dataset(
-            settings.pop("dataset", data), inputs.taken(settings, inputs.READ_OPTIONS)
+            settings.pop("dataset", data), inputs.taken(settings, inputs.READ_OPTIONS), model=model
         ),
         model,
         inputs.as_loss(loss),

@@ -6,6 +6,7 @@ from rpb_jax.arguments import check_instance
 from rpb_jax.backend.devices import Devices, Feed
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Examples, Sample
+from rpb_jax.engine import first_statistics
 from rpb_jax.errors import RpbError
 from rpb_jax.networks import Network
 from rpb_jax.training import Loss
@@ -31,3 +32,4 @@ def check_sample(plan: Plan, network: Network, sample: Sample, loss: Loss) -> No
             f"preprocessing was fitted on {sample.n_reserved} examples, but the plan keeps only "
             f"{plan.n_reserved} out of evaluation: pass n_reserved=sample.n_reserved"
         )
+    first_statistics.check(plan, network, sample)

@@ -12,8 +12,10 @@ from rpb_jax.arguments import checked
 from rpb_jax.data import Backbone, Dataset, Encoder, FeatureMap, ReadOptions
 from rpb_jax.data.features import feature_map as feature_maps
 from rpb_jax.data.options import CELL_OPTIONS
+from rpb_jax.data.several import Several, are_several
 from rpb_jax.errors import RpbError
 from rpb_jax.networks import Model
+from rpb_jax.networks.building import required_inputs
 from rpb_jax.training import Loss
 
 # The fields of `ReadOptions`, and the arrays that `from_arrays` takes in place of two of them.
@@ -35,6 +37,7 @@ def as_dataset(
     earlier: Encoder | None = None,
     *,
     same_data: bool = False,
+    model: Model | None = None,
 ) -> Dataset:
     """A `Dataset` from anything that `train` takes as `data`.
 
@@ -43,6 +46,7 @@ def as_dataset(
       options: Fields of `ReadOptions`.
       earlier: The encoder of a run or stream, which remembers the options of its first file.
       same_data: Whether these are the data that it was fitted on, with their test set.
+      model: A dict of columns is no table if this model asks for them as separate inputs.
     """
     if isinstance(data, str | os.PathLike):
         if earlier is not None:
@@ -52,6 +56,13 @@ def as_dataset(
         if earlier is not None and earlier.columns is not None:
             about_cells = earlier.read_options.keys() & set(CELL_OPTIONS) - {"label_column"}
             options = {name: earlier.read_options[name] for name in about_cells} | dict(options)
+        is_packed = earlier is not None and earlier.packing is not None
+        if is_packed or (
+            model is not None and are_several(data[0], data[1], required_inputs(model))
+        ):
+            x, y, x_test, y_test = (*data, None, None)[:4]
+            x_test = None if x_test is None else Several.of(x_test, "x_test")
+            data = Several.of(x, "x"), y, x_test, y_test
         return data_sets.from_arrays(*data, **options)
     if not isinstance(data, Dataset):
         raise RpbError(

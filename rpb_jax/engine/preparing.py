@@ -11,11 +11,12 @@ from rpb_jax import data
 from rpb_jax.backend.keys import Purpose, derive, private_key, seed_key
 from rpb_jax.data import Dataset, Encoder, FeatureMap, Sample
 from rpb_jax.data.features.mapping import InputMapping
-from rpb_jax.engine import presets
+from rpb_jax.engine import first_statistics, presets
 from rpb_jax.engine.config import RunConfig
 from rpb_jax.engine.problem import Problem
 from rpb_jax.errors import RpbError
 from rpb_jax.networks import Model, Network, build_network
+from rpb_jax.networks.prior_std import fresh_layers
 from rpb_jax.networks.stock import STOCK_MODELS
 from rpb_jax.training import Loss
 
@@ -48,6 +49,8 @@ class Ingredients:
     feature_map: FeatureMap | None = None
     # Holding the last sample keeps its features, which are then computed once for the whole run.
     _last: list[Sample] = dataclasses.field(default_factory=list, init=False)
+    # The user's model is built once, though the preset, the pilot and the run all ask for it.
+    _built: dict[tuple, Network] = dataclasses.field(default_factory=dict, init=False)
 
     @functools.cached_property
     def _mapping(self) -> InputMapping | None:
@@ -75,17 +78,35 @@ class Ingredients:
         sample = self.sample(dataclasses.replace(config, bins=0))
         return Problem.of(sample.encoder, len(sample.train), sample.name, own_model=is_own)
 
+    def fresh_layers(self, config: RunConfig) -> int:
+        """See `Problem`. It is 0 for a stock model."""
+        if isinstance(self.model.definition, str | None):
+            return 0
+        key = private_key(seed_key(config.seed), self.format_version)
+        return fresh_layers(self._network(key, self.model, self.sample(config).encoder))
+
     def prepare(self, key: jax.Array, config: RunConfig, n_reserved: int | None = None) -> Prepared:
         """The sample, and the network with its starting weights."""
         sample, model = self.sample(config, n_reserved), self.model
         if isinstance(model.definition, str | None):
             name = presets.stock_model_in(config.preset, model.definition or config.model)
             model = dataclasses.replace(model, definition=name)
-        network = network_for(private_key(key, self.format_version), model, sample.encoder)
+        own_key = private_key(key, self.format_version)
+        network = self._network(own_key, model, sample.encoder)
         if network.brings_weights and config.scaling is None and self._scaling(config) != "none":
             # Only now is it known that a factory's model brings weights, with their own scale.
             return self.prepare(key, dataclasses.replace(config, scaling="none"), n_reserved)
+        network, sample = first_statistics.fit(own_key, network, sample, config.recipe, n_reserved)
         return Prepared(sample, network, model, self._scaling(config))
+
+    def _network(self, key: jax.Array, model: Model, encoder: Encoder) -> Network:
+        if isinstance(model.definition, str):
+            return network_for(key, model, encoder)
+        words = np.asarray(jax.random.key_data(key)).tobytes()
+        asked = words, encoder.input_shape, encoder.input_dtype, encoder.packing, encoder.classes
+        if asked not in self._built:
+            self._built[asked] = network_for(key, model, encoder)
+        return self._built[asked]
 
     def _scaling(self, config: RunConfig) -> str:
         is_own = not isinstance(self.model.definition, str | None)
@@ -102,7 +123,13 @@ def network_for(key: jax.Array, model: Model, encoder: Encoder) -> Network:
     classes = None if encoder.classes is None else len(encoder.classes)
     key = derive(key, Purpose.INITIALISE)
     if not isinstance(name := model.definition, str):
-        return build_network(key, model, encoder.input_shape, classes, encoder.input_dtype)
+        shape, dtype = encoder.input_shape, encoder.input_dtype
+        return build_network(key, model, shape, classes, dtype, packing=encoder.packing)
+    if encoder.packing is not None:
+        raise RpbError(
+            f"x is several arrays, but the stock model {name} takes one: join them, or pass a "
+            "model of your own"
+        )
     if name not in STOCK_MODELS:
         raise RpbError(
             f"a model is one of {', '.join(STOCK_MODELS)} or package.module:factory, not {name!r}"
@@ -116,12 +143,13 @@ def network_for(key: jax.Array, model: Model, encoder: Encoder) -> Network:
 
 def model_assumption(network: Network) -> str:
     """What a certificate takes on trust about the model."""
+    sentence = f"Nothing in the code of the model ({network.name}) was fitted on these examples."
     if network.brings_weights:
-        return (
+        sentence = (
             f"The user declares that the weights which came with the model ({network.name}) were "
             "made without any of these examples, and so was its code."
         )
-    return f"Nothing in the code of the model ({network.name}) was fitted on these examples."
+    return sentence + first_statistics.assumption(network)
 
 
 @functools.lru_cache(maxsize=8)

@@ -122,6 +122,7 @@ def _config(ingredients: Ingredients, config: RunConfig | None, settings: dict) 
     if config is None:
         early = RunConfig(**{name: settings[name] for name in settings.keys() & _BEFORE_THE_PRESET})
         problem, version = ingredients.problem(early), ingredients.format_version
+        problem = dataclasses.replace(problem, fresh_layers=ingredients.fresh_layers(early))
         config = presets.preset_for(preset or "fast", problem, early.method, version)
     elif preset is not None:
         raise RpbError("a config holds its preset's settings already: give one of the two")

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Collection
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -150,11 +149,3 @@ def _merged(random: PyTree, frozen: PyTree) -> PyTree:
         frozen,
         is_leaf=lambda node: node is None,
     )
-
-
-def __getattr__(name: str) -> Any:  # Until all imports have moved.
-    if name in ("Model", "build_network"):
-        import rpb_jax.networks
-
-        return getattr(rpb_jax.networks, name)
-    raise AttributeError(name)

@@ -17,6 +17,7 @@ from rpb_jax.errors import RpbError
 from rpb_jax.networks import Model, Network
 from rpb_jax.posteriors import Posterior, families
 from rpb_jax.store import checks, layout, records
+from rpb_jax.training import batch_statistics
 from rpb_jax.training.losses import ZERO_ONE, Loss
 
 FILES = (layout.PREPROCESSING, layout.FROZEN, layout.PROBE, layout.posterior_file(0))
@@ -122,6 +123,8 @@ def with_stored_values(workdir: pathlib.Path, network: Network) -> Network:
     arrays = records.read_arrays(workdir / layout.FROZEN)
     if "offsets" in arrays:
         network = network.with_offsets(arrays["offsets"])
+    if batch_statistics.FITTED_ON in arrays:
+        network = batch_statistics.with_source(network, arrays[batch_statistics.FITTED_ON])
     stored = shaped_like(network.frozen, arrays)
     frozen = jax.tree.map(lambda array, like: array.astype(like.dtype), stored, network.frozen)
     prior = records.read_posterior(workdir / layout.posterior_file(0), network.mean)

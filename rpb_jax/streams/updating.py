@@ -55,7 +55,8 @@ def update(
       **settings: Fields of `Recipe`, for this update, and options for reading the file.
     """
     options = inputs.taken(settings, inputs.READ_OPTIONS)
-    dataset = inputs.as_dataset(batch, options, getattr(state, "encoder", None))
+    encoder, model = (getattr(state, name, None) for name in ("encoder", "model"))
+    dataset = inputs.as_dataset(batch, options, encoder, model=model)
     updated, _ = apply(key, admit(key, state, dataset, score_only, max_scored, settings))
     return updated, updated.certificate
 

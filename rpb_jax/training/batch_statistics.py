@@ -28,11 +28,6 @@ _DRAWS = 4
 _MOST_BATCHES = 16
 
 
-def examples_needed(n: int) -> int:
-    """How many of n examples are kept out of evaluation, if the plan leaves none unused."""
-    return max(1, min(_BATCH_SIZE, n // 10))
-
-
 def frozen_on(
     key: jax.Array, network: Network, prior: Posterior, x: np.ndarray, mark: int
 ) -> Network:
@@ -45,7 +40,7 @@ def frozen_on(
       x: The first examples' encoded inputs.
       mark: 31 bits that tell their data set and its order from others.
     """
-    draw = jax.jit(lambda prior, key: prior.sample(key))
+    draw = jax.jit(type(prior).sample)
     network = statistics.fitted(
         network, ((draw(prior, k), x) for k in jax.random.split(key, _DRAWS))
     )
