@@ -102,7 +102,8 @@ def train_seeds(
             budget.append(checked(name, whole, float))
             settings[name] = float(_DOWNWARDS.divide(decimal.Decimal(str(budget[-1])), len(seeds)))
         confidence = confidence_of(*budget)
-    dataset = inputs.as_dataset(data, inputs.taken(settings, inputs.READ_OPTIONS))
+    options = inputs.taken(settings, inputs.READ_OPTIONS)
+    dataset = inputs.as_dataset(data, options, model=inputs.as_model(model))
     runs = {}
     for seed in seeds:
         folder = None if workdir is None else records.as_directory(workdir) / f"seed_{seed}"

@@ -76,7 +76,8 @@ def update_stored(
     if (path / layout.RUN_MANIFEST).exists():
         raise RpbError(f"{path} holds a run of `rpb train`, which no batch can be added to")
     is_started = stored.is_stream(path) and (path / layout.CERTIFICATE).exists()
-    dataset = inputs.as_dataset(batch, options, start.read_encoder(path) if is_started else None)
+    earlier = start.read_encoder(path) if is_started else None
+    dataset = inputs.as_dataset(batch, options, earlier, model=model)
     with records.locked(path):
         if is_first := not (stored.is_stream(path) and (path / layout.CERTIFICATE).exists()):
             seed = fixed.pop("seed", 0)
