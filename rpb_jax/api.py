@@ -73,17 +73,8 @@ def train(
     processes.join(**inputs.taken(settings, inputs.PROCESS_OPTIONS))
     path = None if workdir is None else records.as_directory(workdir)
     earlier = run_directory.earlier_manifest(path)
-    model = inputs.as_model(model, **inputs.taken(settings, inputs.MODEL_OPTIONS))
-    feature_map = inputs.declared_feature_map(settings, model)
-    ingredients = Ingredients(
-        inputs.as_dataset(
-            settings.pop("dataset", data), inputs.taken(settings, inputs.READ_OPTIONS), model=model
-        ),
-        model,
-        inputs.as_loss(loss),
-        FORMAT_VERSION if earlier is None else earlier.format_version,
-        feature_map,
-    )
+    version = FORMAT_VERSION if earlier is None else earlier.format_version
+    ingredients = Ingredients.taken_from(settings, data, model, loss, version)
     resumed = None if earlier is None else (earlier.fingerprints["train"], earlier.choices)
     setup = resolve(ingredients, config, settings, plan=plan, learner=learner, resumed=resumed)
     manifest = RunManifest.of(setup)
@@ -91,7 +82,7 @@ def train(
     with run_directory.opened(path, setup, manifest, progress) as (setup, journal):
         is_finished = path is not None and (path / layout.CERTIFICATE).exists()
         if path is not None and is_finished and jax.process_count() == 1:
-            return load_run(path, model, feature_map=feature_map)
+            return load_run(path, ingredients.model, feature_map=ingredients.feature_map)
         key, planned, loss = seed_key(manifest.seed), setup.plan, setup.loss
         sample, network = setup.prepared.sample, setup.prepared.network
 
@@ -102,7 +93,7 @@ def train(
         networks = drawn_networks(key, planned, posteriors.stages, manifest.origin)
         if path is not None and processes.is_first_process():
             if is_finished:  # The other processes needed this one to go through it all again.
-                return load_run(path, model, feature_map=feature_map)
+                return load_run(path, ingredients.model, feature_map=ingredients.feature_map)
             certificate = run_directory.write_result(
                 path, manifest, posteriors, networks, evidence, certificate
             )

@@ -216,7 +216,9 @@ def load_run(
     networks = {
         t: records.read_network(path, t, network.mean) for t in finished_runs.drawn_stages(plan)
     }
-    posteriors = provenance.fitted(plan, manifest.origin, stages, reference)
+    posteriors = provenance.fitted(
+        plan, manifest.origin, stages, reference, own_learner=manifest.learner is not None
+    )
     record = RunRecord(manifest, networks, model, workdir=path)
     return Run(certificate, plan, network, posteriors, encoder, evidence, record)
 

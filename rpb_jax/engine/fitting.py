@@ -79,7 +79,8 @@ def fit(
         posteriors.append(trained(task, posteriors[-1]))
     if plan.prior_grid is not None:
         posteriors[0] = prior_grid.best_prior(plan.prior_grid, *posteriors[:2])
-    return fitted(plan, Origin.of(sample), posteriors, reference)
+    is_own = type(learner) is not GradientLearner
+    return fitted(plan, Origin.of(sample), posteriors, reference, own_learner=is_own)
 
 
 def training_work(plan: Plan, sample: Sample, learner: Learner) -> float:

@@ -56,6 +56,17 @@ class Ingredients:
     def _mapping(self) -> InputMapping | None:
         return InputMapping.choose(self.dataset, self.feature_map)
 
+    @classmethod
+    def taken_from(
+        cls, settings: dict[str, Any], data: Any, model: Any, loss: Any, format_version: int
+    ) -> "Ingredients":
+        """The ingredients that `train`'s arguments name. It removes the `settings` that it uses."""
+        model = inputs.as_model(model, **inputs.taken(settings, inputs.MODEL_OPTIONS))
+        feature_map = inputs.declared_feature_map(settings, model)
+        options = inputs.taken(settings, inputs.READ_OPTIONS)
+        dataset = inputs.as_dataset(settings.pop("dataset", data), options, model=model)
+        return cls(dataset, model, inputs.as_loss(loss), format_version, feature_map)
+
     def sample(self, config: RunConfig, n_reserved: int | None = None) -> Sample:
         """The shuffled examples, with an encoding fitted on the first `n_reserved` of them."""
         sample = data.prepare(

@@ -15,6 +15,7 @@ from rpb_jax.errors import RpbError, RpbWarning
 from rpb_jax.posteriors import Posterior
 
 _DECLARED = "declared"
+OWN_LEARNER = "The user's own learner used no examples but those that it was handed."
 _DECLARATION = (
     "The posteriors were made outside rpb_jax. The user declares that the first prior depends on "
     "no example that a stage is evaluated on, and that each stage and reference depends only on "
@@ -73,19 +74,27 @@ class Posteriors(NamedTuple):
 
 
 def fitted(
-    plan: Plan, origin: Origin, stages: Sequence[Posterior], reference: Posterior | None
+    plan: Plan,
+    origin: Origin,
+    stages: Sequence[Posterior],
+    reference: Posterior | None,
+    *,
+    own_learner: bool,
 ) -> Posteriors:
     """Posteriors that the engine trained under this plan."""
     provenance = f"{_hash_of_plan(plan, origin)} {_hash_of_arrays((stages, reference))}"
-    return Posteriors(tuple(stages), reference, provenance)
+    return Posteriors(tuple(stages), reference, provenance + " learner" * own_learner)
 
 
 def assumptions_about(posteriors: Posteriors, plan: Plan, sample: Sample) -> tuple[str, ...]:
     """What must be taken on trust of these posteriors. Refuses those of another plan or order."""
     stages, reference, provenance = posteriors
-    of_plan, _, of_arrays = provenance.partition(" ")
+    of_plan, of_arrays, learner, *_ = *provenance.split(" "), "", ""
     origin = Origin.of(sample)
-    if of_plan == _hash_of_plan(plan, origin._replace(format_version=1)) and origin[2] != 1:
+    if (
+        of_plan == _hash_of_plan(plan, origin._replace(format_version=1))
+        and origin.format_version != 1
+    ):
         raise RpbError(
             "the posteriors are of a run of format 1, which shuffled in another order: use "
             "`run.measure(data)`, or prepare the sample with format_version=1"
@@ -102,7 +111,7 @@ def assumptions_about(posteriors: Posteriors, plan: Plan, sample: Sample) -> tup
     if of_plan == _DECLARED:
         return (_DECLARATION,)
     if of_arrays == _hash_of_arrays((stages, reference)):
-        return ()
+        return (OWN_LEARNER,) if learner else ()
     message = "These are not the posteriors that `fit` made, so they count as made outside."
     warnings.warn(f"{message} See Posteriors.from_outside.", RpbWarning, stacklevel=3)
     return (_DECLARATION,)

@@ -1,6 +1,7 @@
 """Records and arrays on disk, read without pickle, and the lock on their directory."""
 
 import contextlib
+import dataclasses
 import hashlib
 import os
 import pathlib
@@ -61,6 +62,9 @@ def write_record(path: pathlib.Path, record: Any) -> None:
 
 def as_plain(record: Any) -> Any:
     """A record as JSON would give it back."""
+    if dataclasses.is_dataclass(record) and not isinstance(record, type):
+        # msgspec would leave out the defaults of fields that an older file does not have.
+        record = dataclasses.asdict(record)
     return msgspec.json.decode(to_json(record))
 
 

@@ -76,8 +76,7 @@ class RunManifest(start.Manifest):
 
     def essentials(self) -> dict[str, Any]:
         """What must be the same for a command to go on with this run, the plainest things first."""
-        # msgspec would leave out the defaults of fields that an older file does not have.
-        plain = records.as_plain(dataclasses.asdict(self))
+        plain = records.as_plain(self)
         config, _ = plain.pop("config") or {}, plain.pop("dataset")
         # Settings that the run's release did not have yet were at their defaults.
         recipe = dataclasses.asdict(own_functions.recipe_from_record({})) | {"per_stage": {}}

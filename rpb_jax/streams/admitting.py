@@ -14,6 +14,7 @@ from rpb_jax.engine import presets, stages
 from rpb_jax.engine.config import RunConfig
 from rpb_jax.engine.preparing import Ingredients, model_assumption
 from rpb_jax.engine.problem import Problem
+from rpb_jax.engine.provenance import OWN_LEARNER
 from rpb_jax.engine.resolving import own_learner
 from rpb_jax.errors import RpbError
 from rpb_jax.networks import Network
@@ -113,6 +114,7 @@ def _started(
     config = _config(stream, problem, settings).with_settings(**early)
     sample, network, model, _ = ingredients.prepare(key, config)
     assumptions = (*stream.certificate.assumptions, *sample.assumptions, model_assumption(network))
+    assumptions += () if stream.learner is None else (OWN_LEARNER,)
     return dataclasses.replace(
         stream,
         certificate=dataclasses.replace(stream.certificate, assumptions=assumptions),

@@ -66,7 +66,7 @@ class StageTask:
 
 @runtime_checkable
 class Learner(Protocol):
-    """Trains posteriors. Nothing that it does with what it is handed can make a bound false."""
+    """Trains posteriors, in any way. It must use no examples but those that it is handed."""
 
     def initial(self, key: jax.Array) -> Posterior:
         """The first prior π_0, made without any example."""

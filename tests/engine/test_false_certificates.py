@@ -106,7 +106,7 @@ def test_a_test_error_far_above_the_bound_raises_a_stored_alarm(tmp_path):
     x_test, y_test = blobs(300, seed=1)
     run = rpb_jax.train((*blobs(), x_test, (y_test + 1) % 3), workdir=tmp_path, **QUICK)
     for certificate in (run.certificate, rpb_jax.verify(tmp_path)):
-        assert [alarm.n for alarm in certificate.alarms] == [300]
+        assert (certificate.alarms[0].stage, certificate.alarms[0].n) == (3, 300)
         assert "Do not rely" in str(certificate)
 
 

@@ -47,6 +47,7 @@ def test_a_learner_is_shown_its_own_and_earlier_chunks_alone(tmp_path):
     assert [report.metrics["rows"] for report in reports if report.stage] == [150, 300, 600]
     x, y = blobs(5000, seed=9)
     assert np.mean(rpb_jax.load_run(tmp_path).predict(KEY, x) != y) < run.certificate.tightest < 0.3
+    assert "own learner used no examples but" in run.certificate.assumptions[-1]
     with pytest.raises(RpbError, match="learner = ClassMeans"):
         rpb_jax.train(blobs(), workdir=tmp_path, **QUICK)
     stream = streams.start("linear", scaling="none", learner=ClassMeans)

@@ -155,6 +155,15 @@ def test_format_1_opens_and_goes_on(tmp_path, batches):
     assert len(streams.load(stored).predict(jax.random.key(0), blobs(3)[0])) == 3
 
 
+def test_an_interrupted_first_update_of_format_1_is_finished_as_it_began(tmp_path):
+    begun = shutil.copytree(pathlib.Path(__file__).parent / "format_1_interrupted", tmp_path / "s")
+    (stage,) = streams.update_stored(begun, blobs(200), "linear", preset="tight").stages
+    # What its release got, up to other hardware's rounding.
+    assert (stage.n_eval, stage.counts.errors) == (166, pytest.approx(5, abs=1))
+    assert stage.kl == pytest.approx(26.527, rel=0.01)
+    assert streams.verify(begun).budget.inequality == "split_kl"
+
+
 def test_a_drift_alarm_is_stored_and_shown_by_every_later_command(stream, batches, capsys):
     x, y = blobs(200, seed=50)
     with pytest.warns(RpbWarning, match="may have drifted"):
