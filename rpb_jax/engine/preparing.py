@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,7 +11,7 @@ from rpb_jax import data
 from rpb_jax.backend.keys import Purpose, derive, private_key, seed_key
 from rpb_jax.data import Dataset, Encoder, FeatureMap, Sample
 from rpb_jax.data.features.mapping import InputMapping
-from rpb_jax.engine import first_statistics, presets
+from rpb_jax.engine import first_statistics, inputs, presets
 from rpb_jax.engine.config import RunConfig
 from rpb_jax.engine.problem import Problem
 from rpb_jax.errors import RpbError
