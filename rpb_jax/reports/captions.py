@@ -31,10 +31,9 @@ USES: dict[Use, str] = {
 
 STAGES = "A stage without a bound of its own has the trivial one, 1, which is not drawn."
 PARTS = (
-    "Each bar starts from the measured error and adds the costs named in the legend. "
-    '"Confidence" is the cost of having finitely many examples, and the part after it that of '
-    "moving away from the prior. The parts interact, so each is the rise in the bound on top of "
-    "those before it."
+    "Each bar starts from the measured error, and adds what it costs that the sample is finite "
+    "(confidence) and any other cost that is not zero, such as that of moving away from the prior. "
+    "The parts interact, so each is the rise in the bound on top of those before it."
 )
 TRAINING = "What the learner reported while it trained. No bound reads it."
 DATA_USE = (

@@ -32,15 +32,12 @@ class Bar(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Bars of one quantity, on one axis from 0 to `end`."""
+    """The bars of one quantity. `more_is_better` holds for recall and precision."""
 
     title: str
     bars: list[Bar]
-
-    @property
-    def end(self) -> float:
-        largest = max(max(bar.high, bar.estimate or 0) for bar in self.bars)
-        return next((end for end in _AXIS_ENDS if largest <= end), 1.0)
+    more_is_better: bool = False
+    is_percent: bool = True
 
 
 class Part(NamedTuple):
@@ -50,6 +47,13 @@ class Part(NamedTuple):
     blocks: list[Block]
     is_open: bool
 
+    @property
+    def end(self) -> float:
+        """Where the axis of all rates of mistakes ends, so that their lengths can be compared."""
+        bars = [bar for block in self.blocks if not block.more_is_better for bar in block.bars]
+        largest = max((max(bar.high, bar.estimate or 0) for bar in bars), default=1)
+        return next((end for end in _AXIS_ENDS if largest <= end), 1.0)
+
 
 def overall(certificate: Certificate | StreamCertificate) -> list[Part]:
     """The claims about all examples: those on the first screen, and any that are folded away."""
@@ -57,7 +61,7 @@ def overall(certificate: Certificate | StreamCertificate) -> list[Part]:
     if certificate.loss != "zero_one" or not blocks:
         blocks[:1] = [_headline(certificate)]
     if certificate.loss == "zero_one" and (baseline := certificate.baseline):
-        label = f'always "{baseline.label}"'
+        label = f'always answering "{baseline.label}"'
         blocks[0].bars.append(Bar(label, "", f"seen: {baseline.error:.2%}", baseline.error))
     if _count(blocks) <= _BARS_IN_VIEW:
         return [Part("", blocks, True)]
@@ -86,11 +90,17 @@ def _blocks(certificate: Certificate | StreamCertificate, column: str | None) ->
     for claim in certificate.claims:
         ((own_column, value),) = (claim.subgroup or {None: ""}).items()
         if claim.versus is None and own_column == column:
-            label = ", ".join(filter(None, [value, claim.classifier * several]))
+            label = ", ".join(
+                filter(None, [column and f"{column} = {value}", claim.classifier * several])
+            )
             by_value = bars.setdefault((claim.metric, claim.class_), {})
             by_value.setdefault(value, []).append(_bar(label, claim))
     return [
-        Block(_TITLES[metric].format(name), [bar for some in by_value.values() for bar in some])
+        Block(
+            _TITLES[metric].format(name),
+            [bar for some in by_value.values() for bar in some],
+            more_is_better=metric in ("recall", "precision"),
+        )
         for (metric, name), by_value in bars.items()
     ]
 
@@ -113,4 +123,5 @@ def _headline(certificate: Certificate | StreamCertificate) -> Block:
     if certificate.loss != "zero_one":
         title, verdict = f"Expected loss ({certificate.loss})", rounded_up(bound)
     seen = "" if estimate is None else f"seen: {estimate:.4f}"
-    return Block(title, [Bar("", f"at most {verdict}", seen, estimate, 0, bound)])
+    bar = Bar("", f"at most {verdict}", seen, estimate, 0, bound)
+    return Block(title, [bar], is_percent=certificate.loss == "zero_one")
