@@ -1,10 +1,14 @@
 """Small files in place of those that the manual's reader owns or downloads."""
 
+import importlib.util
 import struct
 
 import numpy as np
+from PIL import Image
 
 from rpb_jax import data
+
+HAS_BACKBONES = all(map(importlib.util.find_spec, ("torch", "transformers")))
 
 
 def idx_bytes(array):
@@ -27,10 +31,33 @@ def write_loans(path):
     path.write_text("\n".join(["id,income,repaid", *rows]))
 
 
+def write_reviews(path):
+    lines = [f"I {verb} it {i} times,{verb}" for i in range(100) for verb in ("loved", "hated")]
+    path.write_text("\n".join(["review,label", *lines]))
+
+
+def write_pictures(folder, n=20, seed=0):
+    """Reddish and bluish pictures of mixed sizes and formats, in subfolders `red` and `blue`."""
+    rng = np.random.default_rng(seed)
+    for index in range(n):
+        name, channel = (("red", 0), ("blue", 2))[index % 2]
+        pixels = rng.integers(0, 100, (*rng.integers(10, 50, 2), 3), np.uint8)
+        pixels[..., channel] += 150
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        suffix = ("png", "JPG", "webp", "bmp", "gif")[index % 5]
+        Image.fromarray(pixels).save(folder / name / f"{index:03}.{suffix}")
+    return folder
+
+
+def write_pets(folder):
+    write_pictures(folder / "train", 40)
+    write_pictures(folder / "test", 6, seed=1)
+    return folder
+
+
 def prepare_tfds(root, name, *, shape, classes, splits):
     """What `tfds build` leaves. `splits(downloader)` gives each split's images and labels."""
     import tensorflow_datasets as tfds
-    from PIL import Image
     from tensorflow_datasets.core.utils import gcs_utils
 
     class Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):

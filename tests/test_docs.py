@@ -22,13 +22,16 @@ def test_snippets_run(page, tmp_path, monkeypatch):
         monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
         stand_ins.prepare_cifar10(tmp_path / "tfds")
         stand_ins.write_loans(tmp_path / "loans.csv")
+    if page.name == "pictures_and_text.md":
+        stand_ins.write_pets(tmp_path / "pets")
+        stand_ins.write_reviews(tmp_path / "reviews.csv")
     namespace = {"__name__": "manual"}
     for block in manual.blocks(page):
         if block.language == "python":
             if saved := re.match(r"# (\w+\.py)\n", block.code):
                 (tmp_path / saved[1]).write_text(block.code)
             exec(compile(block.code, page.name, "exec"), namespace)
-        elif not block.run_by:
+        elif not block.run_by and (stand_ins.HAS_BACKBONES or "--backbone" not in block.code):
             for program, *arguments in block.commands:
                 if program == "rpb":
                     assert rpb(*arguments) == 0

@@ -1,6 +1,5 @@
 """Real pretrained models, which are downloaded from the Hugging Face hub."""
 
-import importlib.util
 import json
 import pickle
 import shutil
@@ -12,14 +11,12 @@ from PIL import Image
 import rpb_jax
 from rpb_jax import data
 from rpb_jax.errors import RpbError, RpbWarning
+from tests import stand_ins
 from tests.helpers import rpb
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(
-        not all(map(importlib.util.find_spec, ("torch", "transformers"))),
-        reason="needs the extra `pretrained`",
-    ),
+    pytest.mark.skipif(not stand_ins.HAS_BACKBONES, reason="needs the extra `pretrained`"),
 ]
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -84,10 +81,9 @@ def test_the_run_records_the_revision_and_notices_other_weights(minilm, folder, 
 
 
 def test_commands_use_a_backbone_and_notice_another(folder, tmp_path, capsys):
-    lines = [f"I {verb} it {i} times,{verb}" for i in range(100) for verb in ("loved", "hated")]
-    (tmp_path / "a.csv").write_text("\n".join(["text,label", *lines]))
+    stand_ins.write_reviews(tmp_path / "a.csv")
     run, dataset = f"--workdir={tmp_path / 'run'}", f"--dataset={tmp_path / 'a.csv'}"
-    train = ("train", run, dataset, "--text_columns=text", f"--backbone={folder}", "--stages=2")
+    train = ("train", run, dataset, "--text_columns=review", f"--backbone={folder}", "--stages=2")
     assert rpb(*train) != 0 and "--never_saw_data" in capsys.readouterr().err
     assert rpb(*train, "--never_saw_data", "--model=linear") == 0
     assert rpb("verify", run, dataset) == 0 and "The backbone" in capsys.readouterr().out

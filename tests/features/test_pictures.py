@@ -6,13 +6,14 @@ from PIL import Image
 
 from rpb_jax import data
 from rpb_jax.errors import RpbError, RpbWarning
+from tests.stand_ins import write_pictures
 
 
 def pixels(path):
     return np.asarray(data.load_inputs(path).open(0))
 
 
-def test_mixed_sizes_and_formats_become_one_shape(tmp_path, write_pictures, restored):
+def test_mixed_sizes_and_formats_become_one_shape(tmp_path, restored):
     write_pictures(tmp_path / "pets" / "Train", 40)
     write_pictures(tmp_path / "pets" / "test", 6, seed=1)
     sample = data.prepare(data.load(tmp_path / "pets", image_size=8))
@@ -27,7 +28,7 @@ def test_mixed_sizes_and_formats_become_one_shape(tmp_path, write_pictures, rest
         np.testing.assert_array_equal(restored(sample.encoder).encode_inputs(inputs), expected)
 
 
-def test_the_fingerprint_follows_the_pictures_and_not_the_folder(tmp_path, write_pictures):
+def test_the_fingerprint_follows_the_pictures_and_not_the_folder(tmp_path):
     def fingerprint(folder, **options):
         return data.prepare(data.load(folder, **options)).fingerprint
 
@@ -37,7 +38,7 @@ def test_the_fingerprint_follows_the_pictures_and_not_the_folder(tmp_path, write
     assert fingerprint(first) != fingerprint(second)
 
 
-def test_strays_are_named_and_litter_is_not(tmp_path, write_pictures):
+def test_strays_are_named_and_litter_is_not(tmp_path):
     folder = write_pictures(tmp_path / "set")
     for name in (".DS_Store", "red/._000.png", "red/Thumbs.db", "red/notes.txt", "README.md"):
         (folder / name).write_text("x")
@@ -49,13 +50,13 @@ def test_strays_are_named_and_litter_is_not(tmp_path, write_pictures):
     assert dataset.y.tolist() == ["blue"] * 11 + ["red"] * 10
 
 
-def test_train_may_be_a_class(tmp_path, write_pictures):
+def test_train_may_be_a_class(tmp_path):
     folder = write_pictures(tmp_path / "vehicles")
     (folder / "red").rename(folder / "train")
     assert set(data.load(folder).y) == {"blue", "train"}
 
 
-def test_test_pictures_without_labels_are_left_out(tmp_path, write_pictures):
+def test_test_pictures_without_labels_are_left_out(tmp_path):
     write_pictures(tmp_path / "set" / "train")
     write_pictures(tmp_path / "set" / "val", 4)
     (write_pictures(tmp_path / "other", 2) / "red").rename(tmp_path / "set" / "test")
@@ -64,14 +65,14 @@ def test_test_pictures_without_labels_are_left_out(tmp_path, write_pictures):
 
 
 @pytest.mark.parametrize("keep", [0, 10, -60])
-def test_a_broken_picture_is_named(tmp_path, write_pictures, keep):
+def test_a_broken_picture_is_named(tmp_path, keep):
     path = write_pictures(tmp_path / "set") / "red" / "010.png"
     path.write_bytes(path.read_bytes()[:keep])
     with pytest.raises(RpbError, match=r"red.010\.png cannot be read"):
         data.prepare(data.load(tmp_path / "set"))
 
 
-def test_a_folder_without_classes_is_refused(tmp_path, write_pictures):
+def test_a_folder_without_classes_is_refused(tmp_path):
     with pytest.raises(RpbError, match="into a subfolder"):
         data.load(write_pictures(tmp_path / "set") / "red")
 
@@ -101,7 +102,7 @@ def test_every_mode_looks_as_in_a_viewer(tmp_path, mode, colour, suffix, expecte
     np.testing.assert_array_equal(pixels(tmp_path / f"picture.{suffix}"), [[expected] * 3] * 2)
 
 
-def test_a_function_gets_rgb_images(tmp_path, write_pictures):
+def test_a_function_gets_rgb_images(tmp_path):
     def mean_colour(pictures):
         return np.array([np.asarray(picture).mean(axis=(0, 1)) for picture in pictures])
 

@@ -14,6 +14,7 @@ from flax import nnx
 import rpb_jax
 from rpb_jax.errors import RpbError
 from tests.helpers import ROOT, rpb
+from tests.stand_ins import write_pictures
 
 X = np.random.default_rng(0).normal(size=(400, 2)).astype(np.float32)
 Y = np.hypot(*X.T) > 1.2
@@ -114,7 +115,7 @@ def test_a_tokenizer_gives_an_own_model_indices():
 
 
 @pytest.mark.slow
-def test_commands_on_a_folder_of_pictures(tmp_path, write_pictures):
+def test_commands_on_a_folder_of_pictures(tmp_path):
     folder, new = write_pictures(tmp_path / "set", 200), write_pictures(tmp_path / "new", 6, 1)
     run, output = f"--workdir={tmp_path / 'run'}", tmp_path / "out.csv"
     assert rpb("train", run, f"--dataset={folder}", "--image_size=4", "--stages=2") == 0
