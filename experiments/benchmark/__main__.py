@@ -1,41 +1,43 @@
 """Runs the benchmark, or parts of it, and replaces their stored results. Keep the machine idle."""
 
-import torch
+import functools
+from collections.abc import Callable
+from typing import Any
+
 from absl import app, flags
 
 from experiments import common
 from experiments.benchmark import cost, speed
 
-_ALL = ("dense", "convolutional", "inverses", "start_up", "growth", "whole_run", "fashion_memory")
-_PARTS = flags.DEFINE_list("parts", list(_ALL), "The parts to run; whole_run needs dense's result.")
-
-
-def paper_run(dataset: str, *more: str, **options: bool) -> dict:
-    folder = common.DATA_DIRS[dataset].value
-    where = () if folder is None else (f"--data_dir={folder}",)
-    return cost.train(f"--dataset={dataset}", *cost.PAPER_FLAGS, *where, *more, **options)
+_partial = functools.partial
+# Cheapest first. All but the parts from `speed` time the checkout that PYTHONPATH names.
+_PARTS: dict[str, Callable[[], dict[str, Any]]] = {
+    "table": cost.table,
+    "predict_one_row": _partial(cost.warm_on_table, "predict_one_row"),
+    "second_train": _partial(cost.warm_on_table, "second_train"),
+    "beat_the_paper": _partial(cost.on_mnist, "--epochs=1", "--stages=4"),
+    "dense_step": _partial(cost.warm, "dense_step"),
+    "convolutional_step": _partial(cost.warm, "convolutional_step"),
+    "start_up": cost.start_up,
+    "inverses": speed.inverses,
+    "fast": cost.on_mnist,
+    "tight_short": _partial(cost.on_mnist, "--preset=tight", "--epochs=4"),
+    "paper_short": _partial(cost.on_mnist, *cost.PAPER_FLAGS, "--epochs=5"),
+    "growth": cost.growth,
+    "dense": _partial(speed.compare, "dense"),
+    "convolutional": _partial(speed.compare, "convolutional"),
+    "tight": _partial(cost.on_mnist, "--preset=tight"),
+    "whole_run": _partial(cost.on_mnist, *cost.PAPER_FLAGS),
+}
+_CHOSEN = flags.DEFINE_list("parts", list(_PARTS), "The parts to run.")
 
 
 def main(_: list[str]) -> None:
-    if unknown := set(_PARTS.value) - set(_ALL):
-        raise app.UsageError(f"There is no part {unknown.pop()}: choose from {', '.join(_ALL)}.")
+    if unknown := set(_CHOSEN.value) - set(_PARTS):
+        raise app.UsageError(f"There is no part {unknown.pop()}: choose from {', '.join(_PARTS)}.")
     results = common.Results("benchmark")
-    machine = common.machine() | {"torch": torch.__version__}
-    for part in _PARTS.value:
-        if part in speed.CASES:
-            result = speed.compare(part) | {"matrix_gflops": speed.matrix_product_rate() / 1e9}
-        elif part == "whole_run":
-            result = paper_run("mnist", keep_certificate=True)
-            others = speed.extrapolated_run(results.read()["dense"], result["certificate"])
-            speedup = {name: spent / result["seconds"] for name, spent in others.items()}
-            result = {"speedup": speedup, "extrapolated_seconds": others, **result}
-        elif part == "fashion_memory":
-            result = paper_run("fashion_mnist", "--epochs=2")
-        else:
-            result = {"inverses": speed.inverses, "start_up": cost.start_up, "growth": cost.growth}[
-                part
-            ]()
-        results.write(part, result | {"machine": machine})
+    for part in _CHOSEN.value:
+        results.write(part, _PARTS[part]() | {"machine": common.machine()})
 
 
 if __name__ == "__main__":

@@ -1,5 +1,10 @@
-"""Time and peak memory of whole commands, each in a process of its own."""
+"""Time and peak memory of whole commands, each in a process of its own.
 
+The processes start in an empty folder, so they time the installed package, or the checkout that
+PYTHONPATH names.
+"""
+
+import contextlib
 import json
 import os
 import pathlib
@@ -7,11 +12,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 import rpb_jax
+from experiments import common
+from experiments.benchmark import warm_process
 
 PAPER_FLAGS = ("--preset=paper", "--stages=6")
 # The child reports its own peak: a forked process would inherit this one's.
@@ -23,36 +31,78 @@ def peak():
 atexit.register(peak)
 """
 _COMMAND = "import runpy; runpy.run_module('rpb_jax', run_name='__main__')"
+_SCRIPT = f"import runpy; runpy.run_path({warm_process.__file__!r}, run_name='__main__')"
 
 
 def timed(code: str, *arguments: str) -> dict[str, Any]:
-    """Runs Python with an empty compilation cache. Linux only."""
-    with tempfile.TemporaryDirectory() as cache:
+    """Runs Python with an empty compilation cache, and keeps its last line. Linux only."""
+    paths = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths))}
+    with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
         done = subprocess.run(
             [sys.executable, "-c", _REPORT + code, *arguments],
-            env=os.environ | {"JAX_COMPILATION_CACHE_DIR": cache},
+            env=environment | {"JAX_COMPILATION_CACHE_DIR": f"{folder}/cache"},
+            cwd=folder,
             capture_output=True,
             text=True,
         )
+        seconds = time.perf_counter() - started
     if done.returncode:
         raise RuntimeError(done.stderr)
     *lines, memory = done.stderr.splitlines()
     peak, mapped = (round(int(kilobytes) / 1e6, 2) for kilobytes in memory.split())
-    result = {
-        "seconds": round(time.perf_counter() - started, 2),
+    return {
+        "seconds": round(seconds, 2),
         "peak_gb": peak,
         "mapped_files_gb": mapped,
+        "phases": " ".join(line for line in lines if line.startswith("Took")),
+        "printed": done.stdout.strip().rpartition("\n")[2],
     }
-    return result | {"phases": " ".join(line for line in lines if line.startswith("Took"))}
 
 
-def train(*flags: str, keep_certificate: bool = False) -> dict[str, Any]:
+def train(*flags: str) -> dict[str, Any]:
+    """The cost of `rpb train`, with its bounds and the sizes of its stages."""
     with tempfile.TemporaryDirectory() as workdir:
         result = timed(_COMMAND, "train", f"--workdir={workdir}", *flags)
-        certificate = json.loads(pathlib.Path(workdir, "certificate.json").read_text())
-    kept = {"certificate": certificate} if keep_certificate else {"bound": certificate["bound"]}
-    return result | kept
+        full = json.loads(pathlib.Path(workdir, "certificate.json").read_text())
+    del result["printed"]
+    stages = [{name: stage[name] for name in ("n_train", "n_eval")} for stage in full["stages"]]
+    certificate = {name: full[name] for name in ("bound", "tightest", "n")}
+    return result | {"certificate": certificate | {"stages": stages}}
+
+
+def on_mnist(*flags: str) -> dict[str, Any]:
+    """`rpb train` on all of MNIST."""
+    folder = common.DATA_DIRS["mnist"].value
+    where = () if folder is None else (f"--data_dir={os.path.abspath(folder)}",)
+    return train("--dataset=mnist", *where, *flags)
+
+
+def table() -> dict[str, Any]:
+    """`rpb train` on a table of 7,043 customers."""
+    with _table_file() as path:
+        return train(f"--dataset={path}", f"--label_column={warm_process.LABEL}")
+
+
+def warm(work: str, *arguments: str) -> dict[str, Any]:
+    """One of `warm_process.WORKS`."""
+    return json.loads(timed(_SCRIPT, work, *arguments)["printed"])
+
+
+def warm_on_table(work: str) -> dict[str, Any]:
+    """One of those that take the table."""
+    with _table_file() as path:
+        return warm(work, path)
+
+
+@contextlib.contextmanager
+def _table_file() -> Iterator[str]:
+    from experiments.tables import sources
+
+    with tempfile.TemporaryDirectory() as folder:
+        sources.TABLES["wa_churn"].read().to_csv(f"{folder}/churn.csv", index=False)
+        yield f"{folder}/churn.csv"
 
 
 def start_up() -> dict[str, Any]:
@@ -65,10 +115,9 @@ def start_up() -> dict[str, Any]:
 
 
 def growth() -> dict[str, Any]:
-    """A small dense network on memory-mapped images, with more examples, draws and epochs."""
+    """A small dense network on memory-mapped images, with more examples and more draws."""
     digits, rng, results = rpb_jax.data.load("mnist_sample"), np.random.default_rng(0), {}
-    cases = ((60_000, 1, 1), (60_000, 10, 1), (60_000, 1, 5), (600_000, 1, 1))
-    for n, draws, epochs in cases:
+    for n, draws in ((60_000, 1), (60_000, 10), (600_000, 1)):
         with tempfile.TemporaryDirectory() as folder:
             rows = rng.integers(len(digits.y), size=n)
             # Copies of a few digits, told apart by faint noise: fit to time, not to certify.
@@ -78,7 +127,7 @@ def growth() -> dict[str, Any]:
             )
             np.save(f"{folder}/y.npy", digits.y[rows])
             files = (f"--dataset={folder}/x.npy", f"--labels_file={folder}/y.npy")
-            result = train(*files, "--model=mlp", f"--draws={draws}", f"--epochs={epochs}")
-        del result["bound"]
-        results[f"n = {n}, draws = {draws}, epochs = {epochs}"] = result
+            result = train(*files, "--model=mlp", f"--draws={draws}", "--epochs=1")
+        del result["certificate"]
+        results[f"n = {n}, draws = {draws}, epochs = 1"] = result
     return results

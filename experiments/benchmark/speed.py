@@ -2,44 +2,29 @@
 
 import dataclasses
 import functools
+import importlib
 import math
 import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-import torch
-from scipy import optimize
 
 import rpb_jax
-from experiments.benchmark import torch_baseline
+from experiments.benchmark.warm_process import NETWORKS, PAPER, digits, seconds
 from rpb_jax import certificates, networks
 
 REPEATS = 3
-BATCH = 250
-PAPER = rpb_jax.Recipe(
-    surrogate="paper",
-    objective="mcallester",
-    excess="always",
-    optimizer="sgd",
-    learning_rate=0.005,
-    schedule="constant",
-    parameterization="softplus",
-    prior_std=0.03,
-    epochs=50,
-    batch_size=BATCH,
-    sample_activations=False,
-)
+BATCH = PAPER.batch_size
+# The baselines take this many steps, and this many draws, in a round.
+_STEPS, _DRAWS = 8, 100
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """A network, its multiplications for one example by layer, and how much work to time."""
+    """A network's multiplications for one example by layer, and how much work to time."""
 
-    module: Any
-    baseline: Callable[[], torch.nn.Module]
     convolutions: tuple[int, ...]
     dense: tuple[int, ...]
     n_train: int
@@ -48,28 +33,18 @@ class Case:
 
 CASES = {
     "dense": Case(
-        networks.MLP(10, (600, 600, 600)),
-        torch_baseline.dense_network,
         (),
         (784 * 600, 600 * 600, 600 * 600, 600 * 10),
         n_train=1000,
         n_measure=12000,
     ),
     "convolutional": Case(
-        networks.CNN(10, (32, 64), kernel=3, pool_each=False),
-        torch_baseline.convolutional_network,
         (26 * 26 * 9 * 32, 24 * 24 * 288 * 64),
         (9216 * 128, 128 * 10),
         n_train=250,
         n_measure=4096,
     ),
 }
-
-
-def seconds(work: Callable[[], Any]) -> float:
-    started = time.perf_counter()
-    jax.block_until_ready(work())
-    return time.perf_counter() - started
 
 
 def in_turns(works: dict[str, tuple[Callable[[], Any], int]]) -> dict[str, Any]:
@@ -85,61 +60,63 @@ def in_turns(works: dict[str, tuple[Callable[[], Any], int]]) -> dict[str, Any]:
     }
 
 
-@functools.cache
-def matrix_product_rate() -> float:
+def matrix_product_rate(baseline: Any = None) -> float:
     """The best floating-point operations a second of either library, on a large product."""
     matrix = np.ones((2048, 2048), np.float32)
-    ours, theirs, product = (
-        jax.device_put(matrix),
-        torch.from_numpy(matrix),
-        jax.jit(lambda a: a @ a),
-    )
-    best = min(seconds(work) for work in (lambda: product(ours), lambda: theirs @ theirs) * 6)
-    return 2 * 2048**3 / best
+    products = [functools.partial(jax.jit(lambda a: a @ a), jax.device_put(matrix))]
+    if baseline is not None:
+        products.append(baseline.squaring(matrix))
+    return 2 * 2048**3 / min(seconds(work) for work in products * 6)
 
 
-def baselines(case: Case) -> dict[str, torch_baseline.Stage]:
-    stages = {"pytorch": torch_baseline.Stage(case.baseline())}
-    try:
-        from experiments.benchmark import pacbb_baseline
-    except ImportError as error:
-        print(f"Leaving pacbb out: {error}")
-        return stages
-    return stages | {"pacbb": pacbb_baseline.Stage(case.baseline())}
+def baselines(name: str) -> dict[str, Any]:
+    """A stage of the paper's recipe in each library that is installed."""
+    stages = {}
+    for library, module in (("pytorch", "torch_baseline"), ("pacbb", "pacbb_baseline")):
+        try:
+            stage = importlib.import_module(f"experiments.benchmark.{module}").Stage
+        except ImportError as error:
+            print(f"Leaving {library} out: {error}")
+        else:
+            stages[library] = stage.of(name, on_gpu=jax.default_backend() == "gpu")
+    return stages
 
 
-def compare(name: str) -> dict[str, Any]:
-    """Training and measuring through `fit` and `measure`, with all that they do on the host."""
-    case, key, digits = CASES[name], jax.random.key(0), rpb_jax.data.load("mnist_sample")
-    network = networks.build_network(key, case.module, (28, 28, 1), 10)
+def compare(name: str, *, small: bool = False) -> dict[str, Any]:
+    """Training and measuring through `fit` and `measure`, with all that they do on the host.
 
-    def sample_of(n: int) -> rpb_jax.data.Sample:
-        part = dataclasses.replace(digits, x=digits.x[:n], y=digits.y[:n], x_test=None, y_test=None)
-        return rpb_jax.data.prepare(part)
+    Args:
+      name: One of `CASES`.
+      small: Times so little work that it only shows that everything runs.
+    """
+    case, key, recipe = CASES[name], jax.random.key(0), PAPER
+    steps, draws = (1, 2) if small else (_STEPS, _DRAWS)
+    if small:
+        case = dataclasses.replace(case, n_train=BATCH, n_measure=BATCH)
+        recipe = dataclasses.replace(recipe, epochs=1)
+    network = networks.build_network(key, NETWORKS[name], (28, 28, 1), 10)
+    few, many = (rpb_jax.data.prepare(digits(n)) for n in (case.n_train, case.n_measure))
+    x, y = few.train.take(np.arange(BATCH))
+    others = baselines(name)
 
-    small, large = sample_of(case.n_train), sample_of(case.n_measure)
     stage = certificates.recursive(case.n_train, stages=1)
-    x, y = small.train.take(np.arange(BATCH))
-    x, y = torch.from_numpy(x).permute(0, 3, 1, 2), torch.from_numpy(y).long()
-    others = baselines(case)
-
-    def steps_of(other: torch_baseline.Stage) -> tuple[Callable[[], Any], int]:
-        return lambda: [other.step(x, y) for _ in range(8)], 8
-
-    fit = functools.partial(rpb_jax.fit, key, stage, network, small, PAPER)
+    fit = functools.partial(rpb_jax.fit, key, stage, network, few, recipe)
     training = in_turns(
-        {"rpb_jax": (fit, PAPER.steps(case.n_train))} | {n: steps_of(o) for n, o in others.items()}
+        {"rpb_jax": (fit, recipe.steps(case.n_train))}
+        | {who: (other.training(x, y, steps), steps) for who, other in others.items()}
     )
 
-    plan = certificates.uninformed(len(large.train), draws=2)
-    posteriors = rpb_jax.fit(key, plan, network, large, dataclasses.replace(PAPER, epochs=1))
-    measure = functools.partial(rpb_jax.measure, key, plan, network, large, posteriors)
+    # One draw, since further draws for the same example would share its first layer.
+    plan = certificates.uninformed(len(many.train), draws=1)
+    posteriors = rpb_jax.fit(key, plan, network, many, dataclasses.replace(recipe, epochs=1))
+    measure = functools.partial(rpb_jax.measure, key, plan, network, many, posteriors)
     jax.clear_caches()  # Training has compiled the sampler already, for its reference.
     measuring = in_turns(
-        {"rpb_jax": (measure, 2 * plan.n)}
-        | {n: (functools.partial(o.errors, x[:100], y[:100]), 100) for n, o in others.items()}
+        {"rpb_jax": (measure, plan.n)}
+        | {who: (other.measuring(x[:draws], y[:draws]), draws) for who, other in others.items()}
     )
 
+    rate = matrix_product_rate(others.get("pytorch"))
     # The products that each path needs: forward and two backward, but none back to the input;
     # the reference's forward pass; and for sampled activations, a second product a dense layer.
     layers = (*case.convolutions, *case.dense)
@@ -150,14 +127,22 @@ def compare(name: str) -> dict[str, Any]:
         (measuring, sampled, plain),
     ):
         result["share_of_matrix_rate"] = {
-            who: (ours if who == "rpb_jax" else theirs) / spent / matrix_product_rate()
+            who: (ours if who == "rpb_jax" else theirs) / spent / rate
             for who, spent in result["seconds"].items()
         }
-    return {"training_step": training, "measuring_draw": measuring}
+    versions = {who: other.version for who, other in others.items() if who == "pytorch"}
+    return {
+        "training_step": training,
+        "measuring_draw": measuring,
+        "matrix_gflops": rate / 1e9,
+        "versions": versions,
+    }
 
 
 def inverses() -> dict[str, Any]:
     """Seconds for one kl inverse, out of a million here and of 20,000 in SciPy's loop."""
+    from scipy import optimize
+
     rng = np.random.default_rng(0)
     p, epsilon = rng.uniform(0.001, 0.9, 10**6), 10 ** rng.uniform(-5, 0, 10**6)
 

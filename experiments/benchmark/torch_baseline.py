@@ -3,7 +3,10 @@
 import copy
 import itertools
 import math
+from collections.abc import Callable
+from typing import Self
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
@@ -77,17 +80,51 @@ def bounded_cross_entropy(logits: torch.Tensor, y: torch.Tensor) -> torch.Tensor
 class Stage:
     """One stage of the recursion, trained on the excess loss over its prior."""
 
+    @property
+    def version(self) -> str:
+        """PyTorch's version, and where it computes."""
+        return f"{torch.__version__} on {torch.get_default_device().type}"
+
     def __init__(self, network: nn.Module, n_eval: int = 60000, delta: float = 0.025) -> None:
         self.posterior, self.reference = network, copy.deepcopy(network).eval()
         self.optimizer = torch.optim.SGD(network.parameters(), lr=0.005, momentum=0.95)
         self.n_eval, self.confidence = n_eval, math.log(2 * math.sqrt(n_eval) / delta)
         self.weights = [part for part in network.modules() if isinstance(part, GaussianWeights)]
 
+    @classmethod
+    def of(cls, name: str, *, on_gpu: bool) -> Self:
+        """A stage for the "dense" or the "convolutional" network, on a GPU if PyTorch has it too."""
+        if on_gpu and torch.cuda.is_available():
+            torch.set_default_device("cuda")
+        return cls({"dense": dense_network, "convolutional": convolutional_network}[name]())
+
+    def training(self, x: np.ndarray, y: np.ndarray, steps: int) -> Callable[[], float]:
+        """Work to time: so many steps on these images, which have their channels last."""
+        batch = _tensors(x, y)
+
+        def work() -> float:
+            objectives = [self.step(*batch) for _ in range(steps)]
+            return objectives[-1].item()  # Waits for a GPU.
+
+        return work
+
+    def measuring(self, x: np.ndarray, y: np.ndarray) -> Callable[[], int]:
+        """Work to time: one draw for each of these images."""
+        batch = _tensors(x, y)
+        return lambda: self.errors(*batch)
+
+    @staticmethod
+    def squaring(matrix: np.ndarray) -> Callable[[], float]:
+        """Work to time: one matrix product."""
+        tensor = torch.as_tensor(matrix)
+        return lambda: (tensor @ tensor)[0, 0].item()
+
     def kl(self) -> torch.Tensor:
         """As of the last forward pass."""
         return sum(part.kl for part in self.weights)
 
-    def step(self, x: torch.Tensor, y: torch.Tensor) -> None:
+    def step(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        """One update. Returns the objective before it."""
         self.posterior.train()
         with torch.no_grad():
             reference = bounded_cross_entropy(self.reference(x), y)
@@ -100,12 +137,15 @@ class Stage:
         self.optimizer.zero_grad()
         objective.backward()
         self.optimizer.step()
+        return objective.detach()
 
     @torch.inference_mode()
     def errors(self, x: torch.Tensor, y: torch.Tensor) -> int:
         """Counts errors, with fresh weights for each example."""
         self.posterior.eval()
-        return sum(
-            int(self.posterior(one[None]).argmax() != label)
-            for one, label in zip(x, y, strict=True)
-        )
+        pairs = zip(x, y, strict=True)
+        return int(sum(self.posterior(one[None]).argmax() != label for one, label in pairs))
+
+
+def _tensors(x: np.ndarray, y: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+    return torch.as_tensor(x).permute(0, 3, 1, 2), torch.as_tensor(y).long()
