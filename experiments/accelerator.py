@@ -40,7 +40,7 @@ def _data() -> rpb_jax.data.Dataset:
 
 def _train(folder: pathlib.Path) -> dict[str, float]:
     """Each run's bound."""
-    names, epochs = (["cnn"], 1) if _SMALL.value else (_RUNS, 4)
+    names, epochs = (["edges"], 20) if _SMALL.value else (_RUNS, 4)
     settings = {"stages": 2, "epochs": epochs, "draws": 1 if _SMALL.value else 4}
     return {
         name: rpb_jax.train(

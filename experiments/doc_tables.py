@@ -9,6 +9,7 @@ from typing import Any
 from absl import app
 
 from experiments import common
+from experiments.benchmark.speed import extrapolated_run
 from experiments.paper import published
 
 Rows = Iterable[Sequence[Any]]
@@ -114,12 +115,19 @@ def _timed_work() -> Iterable[tuple[str, dict[str, Any]]]:
             yield f"{title}, {network}", results[network][part]
 
 
-def speed_headline() -> Rows:
+def _whole_run() -> tuple[float, dict[str, float]]:
+    """The seconds of the paper's MNIST run, and the baselines' extrapolated ones."""
     results = _stored("benchmark")
+    ours = results["whole_run"]
+    return ours["seconds"], extrapolated_run(results["dense"], ours["certificate"])
+
+
+def speed_headline() -> Rows:
     yield "work", "times faster"
     for name, work in _timed_work():
         yield f"{name}, against plain PyTorch", f"{work['speedup']['pytorch']:.3g}"
-    whole = results["whole_run"]["speedup"]["pytorch"]
+    ours, theirs = _whole_run()
+    whole = theirs["pytorch"] / ours
     yield "the paper's MNIST run, T = 6, against PyTorch's extrapolated time", f"{whole:.3g}"
 
 
@@ -140,14 +148,12 @@ def speed() -> Rows:
         ]
         rates = f"{shares['rpb_jax']:.0%}, {shares['pytorch']:.1%}"
         yield name, _time(times["rpb_jax"]), _time(work["compile_seconds"]), *others, rates
-    whole = _stored("benchmark")["whole_run"]
+    ours, theirs = _whole_run()
     others = [
-        f"{_time(whole['extrapolated_seconds'][o])} ({whole['speedup'][o]:.3g}×), extrapolated"
-        if o in whole["speedup"]
-        else None
+        f"{_time(theirs[o])} ({theirs[o] / ours:.3g}×), extrapolated" if o in theirs else None
         for o in ("pytorch", "pacbb")
     ]
-    yield "whole MNIST run, T = 6", _time(whole["seconds"]), "included", *others, None
+    yield "whole MNIST run, T = 6", _time(ours), "included", *others, None
 
 
 def inverses() -> Rows:
@@ -163,23 +169,31 @@ def inverses() -> Rows:
         )
 
 
+_TIMED = {
+    "table": "`fast`, a table of 7,043 rows",
+    "second_train": "a second `train` in one process, on 100 more rows of that table",
+    "predict_one_row": "`predict` for one row, by one fixed network in a warm process",
+    "beat_the_paper": "`fast`, MNIST, `--epochs=1 --stages=4`",
+    "fast": "`fast`, MNIST",
+    "tight": "`tight`, MNIST",
+    "whole_run": "`paper`, MNIST, T = 6",
+}
+
+
 def cost() -> Rows:
     results = _stored("benchmark")
+    growth = {name: result for name, result in results["growth"].items() if name != "machine"}
     commands = {
         "the default run": results["start_up"]["rpb train"],
-        "`paper`, MNIST, T = 6": results["whole_run"],
-        "`paper`, Fashion-MNIST, T = 6, shortened to 2 epochs": results["fashion_memory"],
-        **{
-            f"`mlp` on a mapped file, {name}": r
-            for name, r in results["growth"].items()
-            if name != "machine"
-        },
+        **{title: results[part] for part, title in _TIMED.items() if part in results},
+        **{f"`mlp` on a mapped file, {name}": result for name, result in growth.items()},
     }
-    yield "command", "time", "peak memory"
+    yield "command", "time", "peak memory", "`bound`"
     for name in ("rpb --help", "import jax", "import rpb_jax.bounds"):
-        yield f"`{name}`", _time(results["start_up"][name]), None
+        yield f"`{name}`", _time(results["start_up"][name]), None, None
     for name, result in commands.items():
-        yield name, _time(result["seconds"]), f"{result['peak_gb']} GB"
+        memory = f"{result['peak_gb']} GB" if "peak_gb" in result else None
+        yield name, _time(result["seconds"]), memory, result.get("certificate", {}).get("bound")
 
 
 def streams() -> Rows:

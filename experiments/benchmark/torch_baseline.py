@@ -93,7 +93,7 @@ class Stage:
 
     @classmethod
     def of(cls, name: str, *, on_gpu: bool) -> Self:
-        """A stage for the "dense" or the "convolutional" network, on a GPU if PyTorch has it too."""
+        """A stage for the "dense" or the "convolutional" network, on a GPU if both have one."""
         if on_gpu and torch.cuda.is_available():
             torch.set_default_device("cuda")
         return cls({"dense": dense_network, "convolutional": convolutional_network}[name]())

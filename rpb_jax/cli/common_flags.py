@@ -47,6 +47,7 @@ TRAINING: Definitions = {
     "objective": (TEXT, "What is minimised: kl, mcallester, quadratic, lambda, bbb."),
     "kl_weight": (NUMBER, "Factor on the KL in training."),
     "shift": (WHOLE, "Move images by up to this many pixels, in training only."),
+    "bfloat16": (SWITCH, "Round the operands of training's products, for accelerators."),
 }
 
 

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from experiments import accelerator
 from tests import manual, stand_ins
 from tests.helpers import ROOT, edit_json, read_json
 
@@ -67,6 +68,7 @@ def test_every_command_has_a_test():
         "paper.grid",
         "paper.tables",
         "doc_tables",
+        "accelerator",
     }
 
 
@@ -112,3 +114,15 @@ def test_tables_are_written_from_the_stored_results(checkout, name, page):
     (checkout / page).write_text(stored.replace("| 0.", "| 1."), encoding="utf-8")
     run(checkout, name)
     assert (checkout / page).read_text(encoding="utf-8") == stored
+
+
+@pytest.mark.studies
+def test_the_check_of_an_accelerator_runs_on_a_cpu_and_can_fail(checkout):
+    assert "and the CPU agree" in run(checkout, "accelerator", "--small").stdout
+    result = read_json(result_of(checkout, "accelerator.cpu_small"))
+    assert result["dense"]["training_step"]["seconds"]["rpb_jax"] > 0
+    agreement = result["agreement"]
+    assert [checks["edges"]["draws"] for checks in agreement["checks"].values()] == [300, 300]
+    agreement["checks"]["on the CPU"]["edges"]["refusal"] = "other counts"
+    agreement["bounds"]["cpu"]["edges"] += 0.2
+    assert len(accelerator.faults(agreement)) == 2

@@ -1,8 +1,13 @@
 """Several devices, several processes, and programs for accelerators that are not here."""
 
+import contextlib
 import dataclasses
+import os
 import re
 import socket
+import subprocess
+import sys
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,11 +17,15 @@ import rpb_jax
 from rpb_jax import presets
 from rpb_jax.backend import sampling
 from rpb_jax.backend.devices import Devices
+from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.processes import identical_programs
-from rpb_jax.networks import CNN, Gaussian, build_network
-from rpb_jax.training import Goal, Trainer, loop
+from rpb_jax.backend.scoring import Scorer
+from rpb_jax.networks import CNN, MLP, Gaussian, build_network
+from rpb_jax.store import layout
+from rpb_jax.training import Batch, Goal, Trainer, loop
 from tests import manual
-from tests.helpers import QUICK_FLAGS, blobs, finish, read_json, rpb, save_npz, spawn
+from tests.backend.test_scoring import Arrays, first_output
+from tests.helpers import QUICK, QUICK_FLAGS, ROOT, blobs, finish, read_json, rpb, save_npz, spawn
 
 FOUR_DEVICES = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
 # Measuring again must give the very same counts.
@@ -36,11 +45,13 @@ def assert_same_training(workdir, other):
         assert one["bound"] == pytest.approx(two["bound"], abs=0.01)
 
 
+@pytest.mark.slow
 def test_four_devices_measure_the_same_counts(finished_run, data_file):
     verify = ("verify", f"--workdir={finished_run}", f"--dataset={data_file}")
     finish(spawn(*verify, prelude=NO_TIES, env=FOUR_DEVICES))
 
 
+@pytest.mark.slow
 def test_four_devices_train_a_convolutional_network_like_one(tmp_path):
     x, y = blobs(120)
     images = save_npz(tmp_path / "images.npz", np.tile(x.reshape(-1, 2, 2, 1), (1, 5, 5, 1)), y)
@@ -59,11 +70,15 @@ def test_four_devices_train_a_convolutional_network_like_one(tmp_path):
     assert_same_training(tmp_path / "four", tmp_path / "one")
 
 
-def train_in_two_processes(tmp_path, data_file):
-    """The manual's command. Each has its own directory and compilation cache, as on two hosts."""
+def free_port():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+        return free.getsockname()[1]
+
+
+def train_in_two_processes(tmp_path, data_file):
+    """The manual's command. Each has its own directory and compilation cache, as on two hosts."""
+    address = f"127.0.0.1:{free_port()}"
     [command] = manual.commands(run_by="run in two processes")
     together = [word.replace("HOST:PORT", address) for word in command[1:]]
     processes = [
@@ -85,6 +100,7 @@ def train_in_two_processes(tmp_path, data_file):
             process.kill()
 
 
+@pytest.mark.slow
 def test_two_processes_train_and_resume_together_and_only_the_first_writes(
     tmp_path, data_file, finished_run
 ):
@@ -100,6 +116,92 @@ def test_two_processes_train_and_resume_together_and_only_the_first_writes(
         (workdir / name).unlink()
     train_in_two_processes(tmp_path, data_file)
     assert read_json(workdir / "certificate.json")["stages"] == certificate["stages"]
+
+
+SIGTERM_IN_STAGE_2 = """
+import os, signal
+from rpb_jax.engine.journal import WorkLog
+offer = WorkLog.checkpoint
+def checkpoint(log, state):
+    if log._name == "stage_2":
+        os.kill(os.getpid(), signal.SIGTERM)
+    offer(log, state)
+WorkLog.checkpoint = checkpoint
+"""
+
+
+@pytest.mark.slow
+def test_sigterm_to_one_of_slurms_tasks_saves_the_work_and_stops_all(
+    tmp_path, data_file, finished_run
+):
+    train, port = ("train", f"--dataset={data_file}", *QUICK_FLAGS), free_port()
+    step = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_NTASKS": "2"}
+    step |= {"JAX_COORDINATOR_PORT": str(port), "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
+    processes = [
+        spawn(
+            *train,
+            f"--workdir={tmp_path / str(i)}",
+            "--cluster=slurm",
+            prelude=SIGTERM_IN_STAGE_2 * i,
+            env=step | {"JAX_PLATFORMS": "cpu", "SLURM_PROCID": str(i), "SLURM_LOCALID": str(i)},
+        )
+        for i in range(2)
+    ]
+    try:
+        for process in processes:
+            finish(process, status=143)
+    finally:
+        for process in processes:
+            process.kill()
+    with np.load(tmp_path / "0" / layout.CHECKPOINT) as checkpoint:
+        assert "stage_2/0" in checkpoint
+    assert not (tmp_path / "1").exists()
+    assert rpb(*train, f"--workdir={tmp_path / '0'}") == 0
+    assert_same_training(tmp_path / "0", finished_run)
+
+
+@pytest.mark.slow
+def test_on_eight_devices():
+    """Runs the two checks below in a process that has the devices."""
+    code = "from tests.runs import test_devices as t; t.check_balance(); t.check_explicit_axes()"
+    env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT, env=env)
+
+
+class DeviceNumber(NamedTuple):
+    """A posterior whose draw is the number of the device that makes it."""
+
+    mean: Any
+
+    def sample(self, key):
+        number = jax.lax.axis_index("examples")
+        return jax.tree.map(lambda leaf: number + 0 * leaf, self.mean)
+
+
+def check_balance():
+    network = build_network(jax.random.key(0), MLP(2, ()), (1,), 2)
+    for devices in (Devices.all(), Accelerator(Devices.all().mesh)):
+        scorer = Scorer(network, devices)
+        feed = Feed(Arrays(np.zeros((scorer.block, 1), np.float32)), devices)
+        for n in (scorer.block, 8192):
+            work = jax.random.key(0), DeviceNumber(network.mean), feed, range(n), first_output
+            assert np.bincount(scorer.scores(*work).astype(int)).tolist() == [n // 8] * 8
+
+
+def check_explicit_axes():
+    (x, y), key, mesh = blobs(64), jax.random.key(0), jax.make_mesh((8,), ("batch",))
+    network = build_network(key, MLP(3, (5,)), x.shape[1:], 3)
+    trainer, prior = Trainer(network, rpb_jax.Recipe()), Gaussian.around(network.mean, 0.1)
+    state, batch = trainer.init(prior, Goal(100, 10)), Batch(x.astype("f"), y.astype("i"))
+    _, plain = jax.jit(Trainer.step)(trainer, key, state, prior, batch)
+    sharded = jax.device_put(batch, jax.NamedSharding(mesh, jax.P("batch")))
+    for context in (contextlib.nullcontext, lambda: jax.set_mesh(mesh)):
+        with context():
+            _, info = jax.jit(Trainer.step)(trainer, key, state, prior, sharded)
+        np.testing.assert_allclose(jax.device_get(info), plain, atol=1e-5)
+    with jax.set_mesh(mesh):
+        run = rpb_jax.train(blobs(), **QUICK)
+        assert np.mean(run.predict(key, x) == y) > 0.8
 
 
 @pytest.mark.parametrize("processes", [1, 2])
@@ -156,4 +258,5 @@ def test_measuring_lowers_for_tpu_and_cuda_in_full_precision(network):
     text = lowered(measure, np.zeros((8, 16, 16, 1), np.float32))
     products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
     assert len(products) >= 5
+    assert "stablehlo.convolution" not in text  # It would have a group for each example.
     assert all("HIGHEST" in product for product in products)
