@@ -14,6 +14,7 @@ LAYERS = [
     "errors",
     "arguments",
     "files",
+    "compiling",
     "bounds",
     "certificates",
     "backend",

@@ -14,8 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rpb_jax.backend import compiling, sampling
+from rpb_jax import compiling
 from rpb_jax.backend import program as programs
+from rpb_jax.backend import sampling
 from rpb_jax.backend.devices import Devices
 from rpb_jax.backend.exactness import size_of
 from rpb_jax.backend.feed import Feed

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rpb_jax.backend import compiling, fixed_layers, noise, sampling
+from rpb_jax import compiling
+from rpb_jax.backend import fixed_layers, noise, sampling
 from rpb_jax.backend import program as programs
 from rpb_jax.backend.devices import Devices
 from rpb_jax.backend.feed import Feed, bucket

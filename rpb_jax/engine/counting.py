@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rpb_jax import bounds
-from rpb_jax.backend import compiling
+from rpb_jax import bounds, compiling
 from rpb_jax.backend.devices import Feed
 from rpb_jax.backend.keys import Purpose, derive, host_generator
 from rpb_jax.backend.scoring import Scorer

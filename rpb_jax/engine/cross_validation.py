@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rpb_jax.backend import compiling, sampling
+from rpb_jax import compiling
+from rpb_jax.backend import sampling
 from rpb_jax.backend.processes import from_first_process, without_users_mesh
 from rpb_jax.networks import Network
 from rpb_jax.posteriors import Gaussian

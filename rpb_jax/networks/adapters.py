@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from rpb_jax.backend import compiling
+from rpb_jax import compiling
 from rpb_jax.backend.trees import PyTree, by_path
 from rpb_jax.errors import RpbError
 from rpb_jax.networks.calling import Call

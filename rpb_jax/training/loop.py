@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rpb_jax.backend import compiling, fixed_layers, keys, noise, sampling
+from rpb_jax import compiling
+from rpb_jax.backend import fixed_layers, keys, noise, sampling
 from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.processes import identical_programs
 from rpb_jax.backend.sampling import Outputs
