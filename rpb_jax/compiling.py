@@ -21,10 +21,15 @@ class Runs(enum.Enum):
     ONCE = (
         _OLDER_GENERATOR,
         ("xla_backend_optimization_level", 0),
+        ("xla_llvm_disable_expensive_passes", True),
         ("xla_cpu_parallel_codegen_split_count", 1),
     )
     OFTEN = (_OLDER_GENERATOR, ("xla_backend_optimization_level", 1))
     LONG = ()
+
+    def options(self) -> dict[str, Any]:
+        """Those that this version of XLA has, as `compiler_options` for a program on the CPU."""
+        return dict(filter(_is_known, self.value))
 
 
 def jit(runs: Runs, **options: Any) -> Callable[[Callable], Callable]:
@@ -35,8 +40,7 @@ def jit(runs: Runs, **options: Any) -> Callable[[Callable], Callable]:
 
         @functools.cache
         def tuned() -> Callable:
-            known = dict(filter(_is_known, runs.value))
-            return jax.jit(function, compiler_options=known, **options)
+            return jax.jit(function, compiler_options=runs.options(), **options)
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -58,7 +62,8 @@ def _zero() -> jax.Array:
 def _is_known(option: tuple[str, Any]) -> bool:
     """XLA's options come and go between versions."""
     try:
-        jax.jit(lambda: ()).lower().compile(dict([option]))
+        with jax.default_device(jax.local_devices(backend="cpu")[0]):
+            jax.jit(lambda: ()).lower().compile(dict([option]))
     except jax.errors.JaxRuntimeError:
         return False
     return True
