@@ -23,6 +23,7 @@ from rpb_jax.errors import RpbError
 from rpb_jax.networks import Network
 from rpb_jax.training import Loss, Recipe
 from rpb_jax.training.losses import ZERO_ONE
+from rpb_jax.training.regularizers import Regularizers
 
 # With fewer examples cross-validation tells nothing. With more validated ones, it tells no more.
 _FEWEST_EXAMPLES = 40
@@ -33,7 +34,7 @@ _DECIDED_BY = {
     "split": {"split", "stages", "shares", "plan"},
     "point_epochs": {"point_epochs", "epochs", "recipe", "per_stage"},
     "point_min_steps": {"point_min_steps", "min_steps", "point_epochs", "epochs", "recipe"},
-    **{name: {name, "recipe"} for name in ("sparsity", "ridge", "dropout")},
+    **{name: {name, "recipe"} for name in ("point_learning_rate", *Regularizers._fields)},
 }
 
 
@@ -218,7 +219,8 @@ class Pilot:
 
         compares = searches and self.models and task.model and self._may_choose("model")
         trials = map(climbed, self.models if compares else [task.model])
-        return min(trials, key=lambda trial: trial.validation.score)
+        # Scores compare the settings of one model. Label smoothing would distort them here.
+        return min(trials, key=lambda trial: trial.validation.error)
 
     def _tuned(self, task: PilotTask, trial: _Trial) -> tuple[int | None, Choices]:
         """Where the first chunk ends if the pilot moves that, and all choices but the offsets."""

@@ -104,10 +104,11 @@ def _one_network(problem: Problem, examples: int) -> tuple[str, Recipe, Pilot]:
     if problem.own_model or classes is None or not problem.is_flat:
         return "mlp", recipe, pilot if problem.is_flat else glance
 
-    # Embeddings and other wide inputs want a linear model; a hidden layer is tried if it is cheap.
     models: tuple[str, ...] = ("mlp",)
     if problem.is_embedded or width > _WIDE:
-        models = ("linear", "mlp") if width <= 1024 and classes <= 20 else ("linear",)
+        # Here a linear model is hard to beat. Hidden layers are tried where they are affordable.
+        others = ("wide_mlp",) if problem.is_embedded or classes > 20 else ("wide_mlp", "mlp")
+        models = ("linear", *others) if width <= 1024 else ("linear",)
     recipe = dataclasses.replace(
         recipe,
         point_learning_rate=0.02 if models == ("mlp",) else 0.01,

@@ -52,8 +52,15 @@ def _ridge(strength: float, examples: int) -> Settings:
     return {"sparsity": 0.0, "ridge": strength / examples, "dropout": 0.0}
 
 
+def _smooth_network(strength: float, examples: int) -> Settings:
+    gentle = {"label_smoothing": 0.1, "point_learning_rate": 0.003, "point_epochs": 20}
+    return _ridge(strength, examples) | {"dropout": 0.25} | gentle
+
+
+# The ladder of each stock model that has one.
 PENALTIES = {
     "mlp": Ladder((1, 2, 4, 8, 16, 32), 3, _sparse_network),
+    "wide_mlp": Ladder((1,), 0, _smooth_network),
     "linear": Ladder((0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000), 4, _ridge),
 }
 
