@@ -1,126 +1,232 @@
-"""How often a whole run's certificate is false, for a linear classifier whose risk is known.
+"""How often the certificate of a whole `train` call is false, where the truth can be known.
 
-The classes are Gaussians N(±m, I). One network's risk then has a closed form, and a Gaussian
-posterior's is a smooth integral of it.
+A linear classifier is trained to overfit. Its true error and the truth of its claims come from its
+predictions on a large fresh sample, or are ½ where the labels are noise. Finished cases are kept.
 """
 
 import collections
 import dataclasses
 import functools
-import itertools
+import warnings
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from absl import app, flags
-from scipy import stats
 
 import rpb_jax
 from experiments import common
-from rpb_jax import certificates, networks
+from experiments.bound_studies.claims import is_false
+from experiments.bound_studies.outcome import FAULT, Outcome
+from rpb_jax import certificates, data, networks
 
-_TRIALS = flags.DEFINE_integer("trials", 200, "Samples for each problem and method.")
+_TRIALS = flags.DEFINE_integer("trials", 40, "Samples for each case.")
 
-N = 120
-BUDGET = {"delta": 0.2, "delta_mc": 0.1}
-ALLOWED = 0.3
-# With no signal every classifier's risk is ½, and there are enough dimensions to overfit.
-CENTRES = {"signal": np.array([0.8, 0.4]), "noise": np.zeros(100)}
+N, FRESH, ALLOWED = 120, 30_000, 0.3
 # It hardly minds the KL: it tries to overfit.
 RECIPE = rpb_jax.Recipe(
     epochs=30, point_epochs=30, learning_rate=0.3, point_learning_rate=0.1, kl_weight=0.01
 )
-METHODS: dict[str, Callable[..., certificates.Plan]] = {
-    "recursive": functools.partial(certificates.recursive, stages=3),
-    "recursive, bernstein": functools.partial(
-        certificates.recursive, stages=2, inequality="bernstein"
+# Only the shuffle is in question, and a few epochs learn to answer the frequent class.
+BRIEF = dataclasses.replace(RECIPE, point_epochs=3)
+BUDGET = {"delta": 0.2, "delta_mc": 0.1}
+SITES = ("large", "small")
+
+
+class Rows(NamedTuple):
+    """Inputs and labels, with a site or a group for each row where the problem has them."""
+
+    x: np.ndarray
+    y: np.ndarray
+    sites: np.ndarray | None = None
+    groups: np.ndarray | None = None
+
+
+def signal(seed: int, n: int = N) -> Rows:
+    """Two Gaussian classes, one three times as frequent, at a large and a small, harder site."""
+    rng = np.random.default_rng([seed, 1])
+    y, sites = (rng.random((2, n)) < [[0.25], [0.1]]).astype(int)
+    x = rng.normal(size=(n, 2)) + np.outer((2 * y - 1) / (1 + sites), [0.8, 0.4])
+    return Rows(x, y, sites)
+
+
+def noise(seed: int, n: int = N) -> Rows:
+    """Random labels, and enough dimensions to memorize them."""
+    rng = np.random.default_rng([seed, 2])
+    return Rows(rng.normal(size=(n, 100)), rng.integers(2, size=n))
+
+
+def patients(seed: int) -> Rows:
+    """Noise in which each patient has from one to nine almost equal rows."""
+    groups = np.repeat(np.arange(N), 1 + np.arange(N) % 9)
+    x, y, *_ = noise(seed)
+    jitter = np.random.default_rng([seed, 3]).normal(size=(len(groups), x.shape[1]))
+    return Rows(x[groups] + 0.01 * jitter, y[groups], groups=groups)
+
+
+def own_stream(seed: int, n: int = 2000) -> Rows:
+    """A label that is 1 in a tenth of the rows, from NumPy's stream for the run's own seed."""
+    y = np.random.default_rng(seed).random(n) < 0.1
+    return Rows(np.random.default_rng([seed, 4]).normal(size=(n, 1)), y.astype(int))
+
+
+def sorted_file(seed: int, n: int = 2000) -> Rows:
+    """Such rows from another stream, sorted by their label."""
+    x, y, *_ = own_stream(seed + 10**6, n)
+    return Rows(x[np.argsort(y)], np.sort(y))
+
+
+def train(rows: Rows, seed: int, **settings: Any) -> rpb_jax.Run:
+    """A run on the rows. It has claims by site if it is asked for metrics."""
+    sites = {"site": np.take(SITES, rows.sites)} if "metrics" in settings else None
+    dataset = data.from_arrays(rows.x, rows.y, groups=rows.groups, subgroups=sites)
+    if "preset" not in settings:
+        settings = {"recipe": RECIPE, "scaling": "none"} | settings
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", rpb_jax.RpbWarning)
+        return rpb_jax.train(dataset, "linear", seed=seed, classes=(0, 1), **BUDGET, **settings)
+
+
+def any_false(run: rpb_jax.Run, problem: Callable[..., Rows]) -> bool:
+    """Whether any stage's bound, or any claim, is false."""
+    certificate = run.certificate
+    if problem in (noise, patients):
+        return _below(certificate, 0.5)
+    fresh = problem(10**7, FRESH)
+    for t, stage in enumerate(certificate.stages, 1):
+        if stage.tightest < 1 or t == len(certificate.stages):
+            key = () if run.plan.is_one_network else (jax.random.key(t),)
+            answers = run.predict(*key, fresh.x, stage=t)
+            if stage.tightest < np.mean(answers != fresh.y):
+                return True
+    tables = np.zeros((len(SITES), 2, 2))
+    np.add.at(tables, (0 if fresh.sites is None else fresh.sites, fresh.y, answers), 1)
+    by_site = dict(zip(SITES, tables, strict=True))
+    return any(is_false(claim, by_site, ["0", "1"]) for claim in certificate.claims)
+
+
+def _below(certificate: rpb_jax.Certificate, risk: float) -> bool:
+    return any(stage.tightest < risk for stage in certificate.stages)
+
+
+def _with_free_last_stage(run: rpb_jax.Run, **free: float) -> bool:
+    *earlier, last = run.evidence.stages
+    stages = (*earlier, dataclasses.replace(last, **free))
+    return _below(rpb_jax.certify(run.plan, dataclasses.replace(run.evidence, stages=stages)), 0.5)
+
+
+def _in_parts(rows: Rows, seed: int, plan: Any, recipe: Any, mean: Any = None, **more: Any) -> Any:
+    """A certificate from `fit` and `measure`, which can be misused in ways that `train` cannot."""
+    key = jax.random.key(seed)
+    dataset = data.from_arrays(rows.x, rows.y)
+    sample = data.prepare(dataset, seed=seed, classes=(0, 1), scaling="none", **more)
+    network = _network(rows.x.shape[1:])
+    network = network if mean is None else dataclasses.replace(network, mean=mean)
+    posteriors = rpb_jax.fit(key, plan, network, sample, recipe)
+    return rpb_jax.certify(plan, rpb_jax.measure(key, plan, network, sample, posteriors))
+
+
+@functools.cache
+def _network(shape: tuple[int, ...]) -> networks.Network:
+    return networks.build_network(jax.random.key(0), networks.MLP(2, ()), shape, 2)
+
+
+def _leaked_prior(run: rpb_jax.Run, rows: Rows, seed: int) -> bool:
+    careful = dataclasses.replace(RECIPE, kl_weight=1.0, learning_rate=0.01, prior_std=0.1)
+    return _below(_in_parts(rows, seed, run.plan, careful, run.posteriors.stages[-1].mean), 0.5)
+
+
+def _seed_alone(run: rpb_jax.Run, rows: Rows, seed: int) -> bool:
+    """The shuffle of format 1. No classifier errs on less than a tenth of these examples."""
+    plan = certificates.holdout(len(rows.y), **BUDGET)
+    return _below(_in_parts(rows, seed, plan, BRIEF, format_version=1), 0.1)
+
+
+def _rows_as_groups(run: rpb_jax.Run, rows: Rows, seed: int) -> bool:
+    return _below(train(rows._replace(groups=None), seed, method="holdout").certificate, 0.5)
+
+
+class Case(NamedTuple):
+    """A problem, the settings of `train`, and faults to plant beside each honest run."""
+
+    problem: Callable[..., Rows]
+    settings: dict[str, Any]
+    faults: dict[str, Callable[[rpb_jax.Run, Rows, int], bool]] = {}  # noqa: RUF012
+    same_seed: bool = False
+
+
+BETTING, HOLDOUT = {"inequality": "betting"}, {"method": "holdout"}
+SINGLE = BETTING | {"classifier": "single"}
+METRICS = "recall,false_positive_rate,balanced_error"
+CASES = {
+    "noise, recursive": Case(noise, {"stages": 2}),
+    "noise, recursive, bernstein, a share for the reference": Case(
+        noise, {"stages": 2, "inequality": "bernstein", "reference_share": 0.5}
     ),
-    "recursive, 5 draws and a share for the reference": functools.partial(
-        certificates.recursive, stages=2, draws=5, reference_share=0.5
+    "noise, recursive, betting": Case(noise, BETTING | {"stages": 2}),
+    "noise, recursive, single": Case(noise, SINGLE | {"stages": 2}),
+    "noise, uninformed": Case(
+        noise,
+        {"method": "uninformed"},
+        {
+            "the KL is dropped": lambda run, *_: _with_free_last_stage(run, kl=0.0),
+            "the prior saw the evaluation data": _leaked_prior,
+        },
     ),
-    "uninformed, prior from a grid": functools.partial(
-        certificates.uninformed, prior_grid=certificates.PriorGrid(10)
+    "noise, uninformed, single, prior from a grid": Case(
+        noise, SINGLE | {"method": "uninformed", "prior_grid": certificates.PriorGrid(10)}
     ),
-    "uninformed": certificates.uninformed,
-    "informed": certificates.informed,
-    "informed_excess": certificates.informed_excess,
-    "holdout": certificates.holdout,
+    "noise, informed, single": Case(
+        noise,
+        SINGLE | {"method": "informed"},
+        {"the log-ratio is dropped": lambda run, *_: _with_free_last_stage(run, log_ratio=0.0)},
+    ),
+    "noise, informed_excess": Case(noise, {"method": "informed_excess"}),
+    "noise, tight with its pilot, single": Case(noise, {"preset": "tight", "classifier": "single"}),
+    "signal, claims, betting": Case(signal, BETTING | {"stages": 2, "metrics": METRICS}),
+    "signal, claims, single": Case(
+        signal, SINGLE | {"stages": 2, "metrics": METRICS + ",precision"}
+    ),
+    "signal, claims, holdout": Case(signal, HOLDOUT | {"metrics": METRICS + ",precision"}),
+    "patients, holdout": Case(patients, HOLDOUT, {"rows are counted as groups": _rows_as_groups}),
+    "sorted file, holdout": Case(
+        sorted_file,
+        HOLDOUT | {"recipe": BRIEF},
+        {"the shuffle depends on the seed alone": _seed_alone},
+        same_seed=True,
+    ),
+    "data from the run's seed, holdout": Case(
+        own_stream,
+        HOLDOUT | {"recipe": BRIEF},
+        {"the shuffle is NumPy's stream for the seed": _seed_alone},
+    ),
 }
-FAULTS = ("fault: KL dropped", "fault: prior saw the evaluation data")
 
 
-def true_risk(posterior: networks.Gaussian, centre: np.ndarray) -> float:
-    """By Gauss–Hermite quadrature over the differences of the two classes' weights."""
-    if not centre.any():
-        return 0.5
-    mean, std = (
-        np.vstack([part["Dense_0"]["kernel"], part["Dense_0"]["bias"]]) for part in posterior
-    )
-    nodes, weights = np.polynomial.hermite_e.hermegauss(24)
-    grid = np.stack(np.meshgrid(*[nodes] * len(mean)), -1).reshape(-1, len(mean))
-    mass = functools.reduce(np.multiply.outer, [weights / weights.sum()] * len(mean)).ravel()
-    drawn = mean[:, 1] - mean[:, 0] + np.hypot(*std.T) * grid
-    margin, bias, length = (
-        drawn[:, :-1] @ centre,
-        drawn[:, -1],
-        np.linalg.norm(drawn[:, :-1], axis=1),
-    )
-    risks = stats.norm.cdf(-(margin + bias) / length) + stats.norm.cdf(-(margin - bias) / length)
-    return float(mass @ risks / 2)
-
-
-def draw_sample(centre: np.ndarray, seed: int, n: int = N) -> tuple[np.ndarray, np.ndarray]:
-    rng = np.random.default_rng(seed)
-    y = rng.integers(2, size=n)
-    return rng.normal(size=(n, len(centre))) + np.outer(2 * y - 1, centre), y
-
-
-def failure_rates(problem: str, trials: int, methods: Iterable[str] = METHODS) -> dict[str, float]:
-    """The share of samples in which any stage's tightest bound is below its true risk."""
-    centre = CENTRES[problem]
-    network = networks.build_network(jax.random.key(0), networks.MLP(2, ()), centre.shape, 2)
-    failures: collections.Counter[str] = collections.Counter()
-    for trial, method in itertools.product(range(trials), methods):
-        key, plan = jax.random.key(trial), METHODS[method](N, **BUDGET)
-        dataset = rpb_jax.data.from_arrays(*draw_sample(centre, trial))
-        sample = rpb_jax.data.prepare(dataset, seed=trial, scaling="none")
-
-        def run(
-            network: networks.Network, recipe: rpb_jax.Recipe, key=key, plan=plan, sample=sample
-        ) -> Any:
-            posteriors = rpb_jax.fit(key, plan, network, sample, recipe)
-            return posteriors, rpb_jax.measure(key, plan, network, sample, posteriors)
-
-        def is_false(
-            posteriors: rpb_jax.Posteriors, evidence: certificates.Evidence, plan=plan
-        ) -> bool:
-            stages = zip(rpb_jax.certify(plan, evidence).stages, posteriors.stages[1:], strict=True)
-            return any(stage.tightest < true_risk(posterior, centre) for stage, posterior in stages)
-
-        posteriors, evidence = run(network, RECIPE)
-        failures[method] += is_false(posteriors, evidence)
-        if method == "uninformed" and problem == "noise":
-            free = (dataclasses.replace(evidence.stages[0], kl=0.0),)
-            failures[FAULTS[0]] += is_false(posteriors, dataclasses.replace(evidence, stages=free))
-            leaked = dataclasses.replace(network, mean=posteriors.stages[-1].mean)
-            careful = dataclasses.replace(RECIPE, kl_weight=1.0, learning_rate=0.01, prior_std=0.1)
-            failures[FAULTS[1]] += is_false(*run(leaked, careful))
-    return {name: count / trials for name, count in failures.items()}
-
-
-def too_often(rate: float, trials: int) -> bool:
-    """Whether a failure rate is significantly above the allowed one."""
-    return bool(stats.binom.sf(round(rate * trials) - 1, trials, ALLOWED) < 1e-3)
+def outcomes(name: str, trials: Iterable[int]) -> dict[str, Outcome]:
+    """The case's outcome under its own name, and those of its faults."""
+    case, failed = CASES[name], collections.defaultdict(list)
+    for trial in trials:
+        rows, seed = case.problem(trial), 0 if case.same_seed else trial
+        run = train(rows, seed, **case.settings)
+        failed[name].append(any_false(run, case.problem))
+        for fault, is_false_with in case.faults.items():
+            failed[FAULT + fault].append(is_false_with(run, rows, seed))
+    return {title: Outcome.of(results, ALLOWED) for title, results in failed.items()}
 
 
 def main(_: list[str]) -> int:
-    results, trials, sound = common.Results("pipeline_validity"), _TRIALS.value, True
-    for problem in CENTRES:
-        rates = failure_rates(problem, trials)
-        results.write(problem, {"trials": trials, "allowed": ALLOWED, "failure_rates": rates})
-        sound &= all(too_often(rate, trials) == (name in FAULTS) for name, rate in rates.items())
-    return 0 if sound else 1
+    results, surprises = common.Results("pipeline_validity"), 0
+    for name in CASES:
+
+        def compute(name: str = name) -> dict[str, Any]:
+            found = outcomes(name, range(_TRIALS.value))
+            return {title: dataclasses.asdict(outcome) for title, outcome in found.items()}
+
+        for title, stored in results.entry(name, compute).items():
+            surprises += Outcome(**stored).is_caught != title.startswith(FAULT)
+    return int(surprises > 0)
 
 
 if __name__ == "__main__":

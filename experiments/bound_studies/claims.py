@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+from collections.abc import Mapping, Sequence
 
 import msgspec
 import numpy as np
@@ -21,27 +22,31 @@ ANSWERS = 0.5 * np.eye(3) + 0.5 * np.random.default_rng(0).dirichlet([3] * 3, (l
 POPULATION = np.einsum("s,c,sca->sca", [*SITES.values()], [*CLASSES.values()], ANSWERS)
 
 
-def true_value(claim: Claim) -> float:
-    """What the claim is about, in the population. Two classifiers are equally good."""
+def true_value(claim: Claim, by_site: Mapping[str, np.ndarray], classes: Sequence[str]) -> float:
+    """What the claim is about, given each site's true table. Two classifiers are equally good."""
     if claim.versus:
         return {"wins": 0.5, "advantage": 0.0}[claim.metric]
-    table = (
-        POPULATION[[*SITES].index(claim.subgroup["site"])] if claim.subgroup else sum(POPULATION)
-    )
+    table = by_site[claim.subgroup["site"]] if claim.subgroup else sum(by_site.values())
     right, labelled, answered = table.diagonal(), table.sum(1), table.sum(0)
     values = {
         "error": 1 - right.sum() / table.sum(),
         "balanced_error": 1 - np.mean(right / labelled),
         "recall": right / labelled,
-        "precision": right / answered,
+        "precision": np.divide(right, answered, out=np.ones(len(right)), where=answered > 0),
         "false_positive_rate": (answered - right) / (table.sum() - labelled),
     }[claim.metric]
-    return float(values[[*CLASSES].index(claim.class_)] if claim.class_ else values)
+    return float(values[classes.index(claim.class_)] if claim.class_ else values)
 
 
-def _is_false(claim: Claim) -> bool:
-    truth = true_value(claim)
+def is_false(claim: Claim, by_site: Mapping[str, np.ndarray], classes: Sequence[str]) -> bool:
+    """Whether the truth lies beyond the claim's bound."""
+    truth = true_value(claim, by_site, classes)
     return truth < claim.lower if claim.upper is None else truth > claim.upper
+
+
+def _any_false(claims: Sequence[Claim]) -> bool:
+    by_site = dict(zip(SITES, POPULATION, strict=True))
+    return any(is_false(claim, by_site, [*CLASSES]) for claim in claims)
 
 
 def many_claims(seed: int) -> dict[str, bool]:
@@ -78,8 +83,8 @@ def many_claims(seed: int) -> dict[str, bool]:
         "randomized, betting": trained(answers, draws=DRAWS, inequality="betting"),
         "randomized, split_kl": trained(answers, draws=DRAWS),
     }
-    failed = {name: any(map(_is_false, found.claims)) for name, found in made.items()}
-    return failed | {FAULT + "the share is not divided": any(map(_is_false, _undivided(stored)))}
+    failed = {name: _any_false(found.claims) for name, found in made.items()}
+    return failed | {FAULT + "the share is not divided": _any_false(_undivided(stored))}
 
 
 def _undivided(certificate: certificates.Certificate) -> list[Claim]:
@@ -99,14 +104,14 @@ def unequal_groups(seed: int) -> dict[str, bool]:
     truth = (0.25 + 0.5) / 2
     errs = [rng.random(size) < risk for size, risk in zip(sizes, risks, strict=True)]
 
-    def is_false(wrong: np.ndarray) -> bool:
+    def fails(wrong: np.ndarray) -> bool:
         table = certificates.tabulate(np.zeros(len(wrong)), wrong, 2)
         asked = certificates.questions("error", ["right", "wrong"])
         return certificates.certify_tables({"model": table}, asked, **BUDGET).tightest < truth
 
     return {
-        "one random row of each group": is_false(np.array([rng.choice(rows) for rows in errs])),
-        FAULT + "rows are counted as groups": is_false(np.concatenate(errs)),
+        "one random row of each group": fails(np.array([rng.choice(rows) for rows in errs])),
+        FAULT + "rows are counted as groups": fails(np.concatenate(errs)),
     }
 
 
@@ -119,15 +124,13 @@ def mean_loss_of_a_group(seed: int) -> dict[str, bool]:
     rng, n, rows, error = np.random.default_rng([seed, 3]), 300, 20, 0.2
     kl = n * float(bounds.bernoulli_kl(error, 0.5))
 
-    def is_false(wrong_rows: np.ndarray) -> bool:
+    def fails(wrong_rows: np.ndarray) -> bool:
         counts, values = np.bincount(wrong_rows, minlength=rows + 1), np.arange(rows + 1) / rows
         return bool(bounds.betting_bound(counts, values, kl=kl, n=n, delta=DELTA, draws=30) < 0.5)
 
     return {
-        "a group's mean loss under the same weights": is_false(
-            rows * rng.binomial(1, error, 30 * n)
-        ),
-        FAULT + "a group's mean loss under fresh weights for each row": is_false(
+        "a group's mean loss under the same weights": fails(rows * rng.binomial(1, error, 30 * n)),
+        FAULT + "a group's mean loss under fresh weights for each row": fails(
             rng.binomial(rows, error, 30 * n)
         ),
     }
@@ -138,6 +141,6 @@ def run(samples: int) -> dict[str, Outcome]:
     failed = collections.defaultdict(list)
     studies = many_claims, unequal_groups, mean_loss_of_a_group
     for study, seed in itertools.product(studies, range(samples)):
-        for name, is_false in study(seed).items():
-            failed[name].append(is_false)
+        for name, fails in study(seed).items():
+            failed[name].append(fails)
     return {name: Outcome.of(results, DELTA) for name, results in failed.items()}

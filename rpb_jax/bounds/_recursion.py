@@ -127,13 +127,14 @@ def unroll(
     """
     excess = jnp.minimum(excess_bound(tail_bounds, gamma=gamma), known_excess)
     columns = excess, gamma, follows, known_reference, known_bound, known_tightest
-    stages = [jnp.moveaxis(jnp.broadcast_to(column, excess.shape), -1, 0) for column in columns]
+    arrays = (jnp.broadcast_to(jnp.asarray(x, excess.dtype), excess.shape) for x in columns)
+    stages = [jnp.moveaxis(array, -1, 0) for array in arrays]
     tails = jnp.moveaxis(jnp.broadcast_to(tail_bounds, (*excess.shape, 3)), -2, 0)
 
     def step(previous: jax.Array, stage: tuple[jax.Array, ...]) -> tuple[jax.Array, Recursion]:
         # `previous` and `carried` stack the value for B_t and the one for `tightest`.
         tails, excess, gamma, follows, reference, bound, tightest = stage
-        carried = jnp.minimum(jnp.where(follows, previous, 1), reference)
+        carried = jnp.minimum(jnp.where(follows > 0, previous, 1), reference)
         stepped = jnp.minimum(recursion_step(excess, carried, gamma=gamma), bound)
         tightest = jnp.minimum(jnp.minimum(stepped[1], tightest), tightest_step(tails, carried[1]))
         return jnp.stack([stepped[0], tightest]), Recursion(
@@ -213,6 +214,6 @@ def tightest_bound(
     ...     kl=[2309.36, 649.168], n=[60_000, 30_000], delta=0.025, delta_mc=0.01,
     ... )
     >>> print(f"{first:.4f} {second:.4f}")
-    0.4708 0.3000
+    0.4708 0.2996
     """
     return _theorem_5(counts, kl, n, 0.0, delta, delta_mc).tightest

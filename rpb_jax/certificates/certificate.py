@@ -18,7 +18,6 @@ from rpb_jax.certificates.wording import classifier_name, guarantee, percent, ro
 from rpb_jax.errors import RpbError
 
 FORMAT_VERSION = 2
-_NOT_IN_FORMAT_1 = ("classifier", "claims", "alarms", "classes", "confusion", "baseline", "unit")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -143,12 +142,6 @@ class Certificate:
     def to_json(self) -> str:
         """The text of `certificate.json`."""
         return to_json(self)
-
-    def in_format(self, version: int) -> "Certificate":
-        """This certificate as a file of that format version holds it, for comparing the two."""
-        fields = dataclasses.fields(self) if version == 1 else ()
-        absent: dict[str, Any] = {f.name: f.default for f in fields if f.name in _NOT_IN_FORMAT_1}
-        return dataclasses.replace(self, format_version=version, **absent)
 
     def guarantee(self, stage: int | None = None) -> str:
         """What is certified of a stage, by default the last, in one sentence and without alarms."""

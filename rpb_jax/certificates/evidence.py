@@ -11,6 +11,8 @@ from rpb_jax.certificates import checks
 from rpb_jax.certificates.confusion import Confusion
 from rpb_jax.errors import RpbError
 
+_PIECE = 2**14
+
 
 @dataclasses.dataclass(frozen=True)
 class Counts:
@@ -30,8 +32,14 @@ class Counts:
 
     @classmethod
     def of(cls, posterior_errs: np.ndarray, reference_errs: np.ndarray) -> "Counts":
-        """Counts the outcomes in two boolean arrays, through `bounds.excess_counts`."""
-        return cls(*bounds.excess_counts(*map(np.ravel, (posterior_errs, reference_errs))).tolist())
+        """Counts the outcomes in two boolean arrays of one shape, with `bounds.excess_counts`."""
+        errs = np.broadcast_arrays(posterior_errs, reference_errs, True)
+        rows = np.stack(errs).reshape(3, -1)
+        # In pieces of one length, with a mask for the padding, it is compiled once.
+        rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % _PIECE)))
+        starts = range(0, rows.shape[1], _PIECE)
+        pieces = [bounds.excess_counts(*rows[:, start : start + _PIECE]) for start in starts]
+        return sum((cls(*piece.tolist()) for piece in pieces), cls())
 
     def __add__(self, other: "Counts") -> "Counts":
         pairs = zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)

@@ -122,3 +122,17 @@ def test_gradients_are_those_of_differences_under_jit_and_vmap():
     values, slopes = np.asarray(values), np.asarray(slopes)
     np.testing.assert_allclose(slopes[6], (values[:3] - values[3:6]) / 2e-4, rtol=1e-4)
     assert (slopes[7] == 0).all()
+
+
+def test_float32_needs_no_float64_on_an_accelerator():
+    def of(kl):
+        counts = bounds.excess_counts(
+            *bounds.loss_coins(jax.random.key(0), kl * np.float32([0, 1]), 0)
+        )
+        given = {"kl": bounds.gaussian_kl(kl, 1.0, 0.0, 1.0), "n": 2, "delta": 0.1}
+        tightest = bounds.tightest_bound(counts[None], delta_mc=0.1, **given)[0]
+        return tightest + bounds.betting_bound(counts, [0, 1, -1, 0], draws=1, **given)
+
+    with jax.enable_x64(True):
+        text = jax.jit(jax.value_and_grad(of)).lower(np.float32(1)).as_text()
+    assert "xf32>" in text and "xf64>" not in text

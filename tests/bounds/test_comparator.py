@@ -8,6 +8,8 @@ from scipy import optimize, special, stats
 
 from rpb_jax import bounds
 
+pytestmark = pytest.mark.slow  # Nearly all of its time is compiling.
+
 N, KL, DELTA = 50, 2.0, 0.05
 RATES = np.arange(N + 1) / N
 

@@ -8,6 +8,8 @@ from scipy import special
 from rpb_jax import bounds
 from rpb_jax.bounds import finite
 
+pytestmark = pytest.mark.slow  # Nearly all of its time is compiling.
+
 CHUNKS, DELTA = (50, 50, 200), 0.05
 LOSSES = (np.random.default_rng(0).random((6, 300)) < np.linspace(0.1, 0.6, 6)[:, None]) * 1.0
 RISKS, PRIOR = LOSSES.mean(1), np.array([1, 2, 3, 2, 2, 0]) / 10

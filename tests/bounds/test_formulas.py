@@ -10,6 +10,8 @@ from scipy import special, stats
 from rpb_jax import bounds
 from rpb_jax.bounds import in_expectation
 
+pytestmark = pytest.mark.slow  # Nearly all of its time is compiling.
+
 SIZE = 256
 HALVINGS = 0.5 ** np.arange(12)[:, None]
 SUPPORT = np.array([-0.5, 0.0, 1.0])

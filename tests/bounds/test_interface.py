@@ -12,6 +12,8 @@ import pytest
 
 from rpb_jax import bounds
 
+pytestmark = pytest.mark.slow  # Nearly all of its time is compiling.
+
 ROOT = pathlib.Path(__file__).parents[2]
 FUNCTIONS = {
     f"{prefix}{name}": getattr(module, name)

@@ -12,6 +12,8 @@ import pytest
 from rpb_jax import bounds
 from rpb_jax.bounds import _inverse
 
+pytestmark = pytest.mark.slow  # Nearly all of its time is compiling.
+
 INVERSES = {1: bounds.kl_inverse_upper, -1: bounds.kl_inverse_lower}
 SIZE = 2048
 

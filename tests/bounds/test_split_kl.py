@@ -7,6 +7,8 @@ import pytest
 
 from rpb_jax import bounds
 
+pytestmark = pytest.mark.slow  # Nearly all of its time is compiling.
+
 SUPPORT = [-0.3, 0.0, 0.7, 1.0]
 
 

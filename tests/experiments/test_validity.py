@@ -1,0 +1,47 @@
+"""A seeded part of the studies of whole runs and streams, and the results that they stored."""
+
+import json
+
+import pytest
+
+from experiments import pipeline_validity
+from experiments.bound_studies.outcome import FAULT, Outcome
+from experiments.streams import validity
+from tests.helpers import ROOT
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["noise, uninformed", "noise, informed, single"])
+def test_no_run_is_false_where_a_planted_fault_makes_nearly_all_false(name):
+    outcomes = pipeline_validity.outcomes(name, range(8))
+    # These bounds fail far less often than they may, so even one false run in eight is a defect.
+    assert outcomes.pop(name).rate == 0
+    assert outcomes and all(outcome.is_caught for outcome in outcomes.values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sorted file, holdout", "data from the run's seed, holdout"])
+def test_the_shuffle_is_lucky_for_no_order_of_the_rows(name):
+    outcomes = pipeline_validity.outcomes(name, range(30))
+    # The exact tail uses its δ in full. Were it to fail twice as often, 40% would seldom be met.
+    assert outcomes.pop(name).rate <= 0.4
+    assert outcomes and all(outcome.is_caught for outcome in outcomes.values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", validity.CASES)
+def test_streams_hold_and_a_broken_accounting_is_caught(name):
+    outcome = validity.outcome(name, 20)
+    assert outcome.is_caught if name.startswith(FAULT) else outcome.rate <= outcome.allowed
+
+
+@pytest.mark.parametrize(
+    "study", ["bound_studies/validity", "streams/validity", "pipeline_validity"]
+)
+def test_the_stored_results_catch_every_fault_and_nothing_else(study):
+    stored = json.loads((ROOT / f"experiments/results/{study}.json").read_bytes())
+    if study == "pipeline_validity":
+        assert stored.keys() == pipeline_validity.CASES.keys()
+        stored = {title: found for case in stored.values() for title, found in case.items()}
+    caught = {title for title, found in stored.items() if Outcome(**found).is_caught}
+    assert caught and caught == {title for title in stored if FAULT in title}
