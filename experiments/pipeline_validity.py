@@ -21,7 +21,7 @@ from experiments.bound_studies.claims import is_false
 from experiments.bound_studies.outcome import FAULT, Outcome
 from rpb_jax import certificates, data, networks
 
-_TRIALS = flags.DEFINE_integer("trials", 40, "Samples for each case.")
+_TRIALS = flags.DEFINE_integer("trials", 100, "Samples for each case; a quarter with a pilot.")
 
 N, FRESH, ALLOWED = 120, 30_000, 0.3
 # It hardly minds the KL: it tries to overfit.
@@ -177,9 +177,10 @@ CASES = {
     "noise, uninformed, single, prior from a grid": Case(
         noise, SINGLE | {"method": "uninformed", "prior_grid": certificates.PriorGrid(10)}
     ),
-    "noise, informed, single": Case(
+    "noise, informed, single": Case(noise, SINGLE | {"method": "informed"}),
+    "noise, uninformed, single": Case(
         noise,
-        SINGLE | {"method": "informed"},
+        SINGLE | {"method": "uninformed"},
         {"the log-ratio is dropped": lambda run, *_: _with_free_last_stage(run, log_ratio=0.0)},
     ),
     "noise, informed_excess": Case(noise, {"method": "informed_excess"}),
@@ -221,7 +222,8 @@ def main(_: list[str]) -> int:
     for name in CASES:
 
         def compute(name: str = name) -> dict[str, Any]:
-            found = outcomes(name, range(_TRIALS.value))
+            has_pilot = "preset" in CASES[name].settings
+            found = outcomes(name, range(0, _TRIALS.value, 4 if has_pilot else 1))
             return {title: dataclasses.asdict(outcome) for title, outcome in found.items()}
 
         for title, stored in results.entry(name, compute).items():

@@ -25,7 +25,7 @@ from rpb_jax.certificates import (
 
 _STREAMS = flags.DEFINE_integer("streams", 100, "Simulated streams for each accounting.")
 
-RISKS = np.linspace(0.45, 0.5, 2048)
+RISKS = np.linspace(0.48, 0.5, 4096)
 DELTA, DELTA_MC = 0.2, 0.1
 BATCHES = 12
 
@@ -59,7 +59,7 @@ CASES: dict[str, tuple[dict[str, Any], Accounting]] = {
 def is_ever_false(seed: int, settings: dict[str, Any], accounting: Accounting) -> bool:
     rng = np.random.default_rng(seed)
     budget = StreamBudget(horizon=(None, 4)[seed % 2], delta=DELTA, delta_mc=DELTA_MC, **settings)
-    certificate, size = StreamCertificate.empty(budget), 20
+    certificate, size = StreamCertificate.empty(budget), 40
     log_weights = [np.full(len(RISKS), -np.log(len(RISKS)))]
     # What each stage certifies: its posterior, or all mass on the one network that was drawn.
     classifiers: list[np.ndarray] = []

@@ -11,7 +11,7 @@ from tests.helpers import ROOT
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["noise, uninformed", "noise, informed, single"])
+@pytest.mark.parametrize("name", ["noise, uninformed", "noise, uninformed, single"])
 def test_no_run_is_false_where_a_planted_fault_makes_nearly_all_false(name):
     outcomes = pipeline_validity.outcomes(name, range(8))
     # These bounds fail far less often than they may, so even one false run in eight is a defect.
@@ -31,7 +31,7 @@ def test_the_shuffle_is_lucky_for_no_order_of_the_rows(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", validity.CASES)
 def test_streams_hold_and_a_broken_accounting_is_caught(name):
-    outcome = validity.outcome(name, 20)
+    outcome = validity.outcome(name, 40)
     assert outcome.is_caught if name.startswith(FAULT) else outcome.rate <= outcome.allowed
 
 
