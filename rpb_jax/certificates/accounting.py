@@ -7,7 +7,6 @@ from rpb_jax.arguments import check_instance
 from rpb_jax.certificates import arithmetic, checks, claims
 from rpb_jax.certificates.alarms import Alarm, contradicts
 from rpb_jax.certificates.arithmetic import Request
-from rpb_jax.certificates.arithmetic import float64_on_host as float64_on_host
 from rpb_jax.certificates.asking import Questions
 from rpb_jax.certificates.bets import place_bets
 from rpb_jax.certificates.certificate import (
@@ -43,7 +42,7 @@ def certify(plan: Plan, evidence: Evidence) -> Certificate:
       evidence: The counts and divergences that `measure` found under that plan.
     """
     _check_fit(plan, evidence)
-    terms = stage_terms(plan, evidence)
+    terms = _stage_terms(plan, evidence)
     stages = tuple(
         _stage_certificate(plan, *parts)
         for parts in zip(plan.stages, evidence.stages, stage_bounds(terms), strict=True)
@@ -80,7 +79,7 @@ def certify(plan: Plan, evidence: Evidence) -> Certificate:
     )
 
 
-def stage_terms(plan: Plan, evidence: Evidence) -> list[StageTerms]:
+def _stage_terms(plan: Plan, evidence: Evidence) -> list[StageTerms]:
     """What each stage's bounds are computed from."""
     return [
         StageTerms(

@@ -61,7 +61,7 @@ def evaluate(requests: Mapping[Key, Request]) -> dict[Key, float]:
 def on_host(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
     """Calls a function of `rpb_jax.bounds` as one program, with NumPy arrays in and out."""
     arrays = {name: np.asarray(value, np.float64) for name, value in arguments.items()}
-    with float64_on_host():
+    with _float64_on_host():
         return jax.device_get(_program(function)(arrays))
 
 
@@ -86,7 +86,7 @@ def _compiler_options() -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def float64_on_host() -> Iterator[None]:
+def _float64_on_host() -> Iterator[None]:
     """Runs the bound functions in float64 on the CPU: accelerators may have no float64."""
     with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
         yield

@@ -1,6 +1,8 @@
 """The certificate, as it is stored, and its wording."""
 
+import abc
 import dataclasses
+import typing
 from collections.abc import Sequence
 from typing import Any
 
@@ -84,8 +86,38 @@ class MeanNetworkBound:
         )
 
 
+class Stated(abc.ABC):
+    """How the certificates of runs and of streams are stored and shown."""
+
+    alarms: tuple[Alarm, ...]
+
+    @abc.abstractmethod
+    def guarantee(self, stage: int | None = None) -> str:
+        """What is certified of a stage, in one sentence."""
+
+    def statement(self, stage: int | None = None) -> str:
+        """Any alarm, then what is guaranteed, of which classifier and at what confidence.
+
+        Args:
+          stage: By default the stage that `tightest` is about.
+        """
+        return " ".join([*map(str, self.alarms), self.guarantee(stage)])
+
+    def to_json(self) -> str:
+        """The text of `certificate.json`."""
+        return to_json(self)
+
+    def __str__(self) -> str:
+        return self.statement()
+
+    def _repr_html_(self) -> str:
+        from rpb_jax.certificates.summary import as_html  # That module imports this one.
+
+        return as_html(typing.cast(Any, self))
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Certificate:
+class Certificate(Stated):
     """With probability `confidence`, all claims and the bounds of all stages hold together.
 
     Attributes:
@@ -139,12 +171,8 @@ class Certificate:
         # Format 1 did not store it.
         object.__setattr__(self, "best_stage", self.best_stage or lowest_stage(self.stages))
 
-    def to_json(self) -> str:
-        """The text of `certificate.json`."""
-        return to_json(self)
-
     def guarantee(self, stage: int | None = None) -> str:
-        """What is certified of a stage, by default the last, in one sentence and without alarms."""
+        """What is certified of a stage, by default the last, in one sentence."""
         if not self.stages:
             name, bound = f'the model behind "{self.claims[0].classifier}"', self.tightest
         else:
@@ -153,18 +181,6 @@ class Certificate:
             kind = "randomized" if self.stages[t - 1].log_ratio is None else "single"
             name = "the trained network" if is_fitted else classifier_name(t, kind)
         return guarantee(name, bound, self.confidence, self.loss, self.unit, bool(self.alarms))
-
-    def statement(self, stage: int | None = None) -> str:
-        """Any alarm, then what is guaranteed, of which classifier and at what confidence."""
-        return " ".join([*map(str, self.alarms), self.guarantee(stage)])
-
-    def __str__(self) -> str:
-        return self.statement()
-
-    def _repr_html_(self) -> str:
-        from rpb_jax.certificates.summary import as_html
-
-        return as_html(self)
 
 
 def lowest_stage(stages: Sequence[Any]) -> int:

@@ -23,7 +23,6 @@ Use = Literal[
     "holdout",
     "claim",
 ]
-Claim = Use
 
 DELTA = 0.025
 DELTA_MC = 0.01

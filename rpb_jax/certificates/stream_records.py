@@ -7,7 +7,7 @@ from rpb_jax.arguments import check_instance
 from rpb_jax.certificates import checks
 from rpb_jax.certificates.alarms import Alarm
 from rpb_jax.certificates.bets import Bets
-from rpb_jax.certificates.certificate import FORMAT_VERSION, stage_number, to_json
+from rpb_jax.certificates.certificate import FORMAT_VERSION, Stated, stage_number
 from rpb_jax.certificates.claims import Baseline, Claim
 from rpb_jax.certificates.evidence import Counts
 from rpb_jax.certificates.ledger import DELTA, DELTA_MC, check_budget, confidence_of
@@ -160,7 +160,7 @@ class Update:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class StreamCertificate:
+class StreamCertificate(Stated):
     """With probability `confidence`, all bounds of all stages and dates hold together.
 
     `bound`, `tightest` and `test_error` repeat those of `best_stage`, the one to deploy, and
@@ -210,26 +210,10 @@ class StreamCertificate:
         """What each stage certifies: the "randomized" classifier, or a "single" network."""
         return self.budget.classifier
 
-    def to_json(self) -> str:
-        """The text of `certificate.json`."""
-        return to_json(self)
-
     def guarantee(self, stage: int | None = None) -> str:
-        """What is certified of a stage, by default the best, in one sentence and without alarms."""
+        """What is certified of a stage, by default the best, in one sentence."""
         if not self.stages:
             return "The stream has had no batch yet, and certifies nothing."
         t = stage_number(stage, self.best_stage, self.stages)
         name, bound = classifier_name(t, self.classifier), self.stages[t - 1].tightest
         return guarantee(name, bound, self.confidence, self.loss, self.unit, bool(self.alarms))
-
-    def statement(self, stage: int | None = None) -> str:
-        """Any alarm, then what is guaranteed of a stage, by default the best."""
-        return " ".join([*map(str, self.alarms), self.guarantee(stage)])
-
-    def __str__(self) -> str:
-        return self.statement()
-
-    def _repr_html_(self) -> str:
-        from rpb_jax.certificates.summary import as_html
-
-        return as_html(self)

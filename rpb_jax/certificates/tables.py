@@ -26,20 +26,6 @@ def stage_rows(certificate: Certificate | StreamCertificate) -> Rows:
     ]
 
 
-def ledger_rows(certificate: Certificate | StreamCertificate) -> Rows:
-    """The shares of δ and δ′: by claim for a run, by stage for a stream."""
-    if isinstance(certificate, Certificate):
-        shares = [(s.stage, s.claim, s.delta, s.delta_mc) for s in certificate.ledger]
-    else:
-        weights = (float(certificate.budget.weight(t + 1)) for t in range(len(certificate.stages)))
-        shares = [
-            (t, "all, at all dates", certificate.delta * w, certificate.delta_mc * w)  # type: ignore[misc]
-            for t, w in enumerate(weights, 1)
-        ]
-    rows: Rows = [(str(t), claim, f"{d:.3g}", f"{d_mc:.3g}") for t, claim, d, d_mc in shares]
-    return [("stage", "claim", "share of δ", "share of δ′"), *rows]
-
-
 def number(value: float | None) -> str:
     """A measured value, or a dash."""
     return "-" if value is None else f"{value:.4f}"
