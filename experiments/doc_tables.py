@@ -224,19 +224,42 @@ def stream_cost() -> Rows:
         yield "linear model, batches of 20", 100 * (tenth + 1), _time(seconds[tenth]), size
 
 
+def _failures(outcomes: dict[str, Any], problem: str = "") -> Rows:
+    yield "case", "samples", "allowed", "false"
+    for name, outcome in outcomes.items():
+        if name.startswith(problem):
+            rate, allowed = (f"{outcome[field]:.3g}" for field in ("rate", "allowed"))
+            yield name.removeprefix(problem), outcome["samples"] or "exact", allowed, rate
+
+
+def worst_cases() -> Rows:
+    return _failures(_stored("bound_studies/validity"), "worst cases: ")
+
+
+def claim_validity() -> Rows:
+    return _failures(_stored("bound_studies/validity"), "claims: ")
+
+
+def toolbox_validity() -> Rows:
+    by_bound: dict[str, list[dict[str, Any]]] = {}
+    for title, outcome in _stored("bound_studies/validity").items():
+        problem, _, name = title.partition(": ")
+        if problem not in ("worst cases", "claims"):
+            by_bound.setdefault(name, []).append(outcome)
+    yield "bound", "allowed", "exact rate", "highest simulated rate"
+    for name, outcomes in by_bound.items():
+        kinds = ([o["rate"] for o in outcomes if bool(o["samples"]) == s] for s in (False, True))
+        highest = (f"{max(rates):.3g}" if rates else None for rates in kinds)
+        yield name, f"{outcomes[0]['allowed']:.3g}", *highest
+
+
 def stream_validity() -> Rows:
-    result = _stored("streams/validity")["gibbs"]
-    yield "accounting", "streams", "allowed", "streams with any false certificate"
-    for name, rate in result["failure_rates"].items():
-        yield name, result["streams"], str(result["allowed"]), f"{rate:.3f}"
+    return _failures(_stored("streams/validity"))
 
 
 def pipeline_validity() -> Rows:
-    problems = _stored("pipeline_validity")
-    yield "method", *(f"{name}, {result['trials']} samples" for name, result in problems.items())
-    for method in problems["noise"]["failure_rates"]:
-        rates = (result["failure_rates"].get(method) for result in problems.values())
-        yield method, *(None if rate is None else f"{rate:.3f}" for rate in rates)
+    cases = _stored("pipeline_validity").values()
+    return _failures({name: outcome for case in cases for name, outcome in case.items()})
 
 
 TABLES: dict[str, Callable[[], Rows]] = {
@@ -255,6 +278,9 @@ TABLES: dict[str, Callable[[], Rows]] = {
         cost,
         streams,
         stream_cost,
+        worst_cases,
+        claim_validity,
+        toolbox_validity,
         stream_validity,
         pipeline_validity,
     )

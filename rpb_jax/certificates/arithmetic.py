@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from rpb_jax import bounds
+from rpb_jax import bounds, compiling
 from rpb_jax.bounds._binomial import upper_tail
 from rpb_jax.certificates.ledger import round_down
 from rpb_jax.errors import RpbError
@@ -25,13 +25,6 @@ Key = TypeVar("Key", bound=Hashable)
 _BLOCK = 8
 # With a sample of this size, one of the kernel's two steps adds nothing.
 _ENDLESS = 1e40
-# These programs run for a millisecond, so compiling them is all the cost. This cuts it fivefold.
-_QUICK_COMPILE = {
-    "xla_backend_optimization_level": 0,
-    "xla_llvm_disable_expensive_passes": True,
-    "xla_cpu_use_fusion_emitters": False,
-    "xla_cpu_parallel_codegen_split_count": 1,
-}
 
 
 class Request(NamedTuple):
@@ -67,22 +60,9 @@ def on_host(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
 
 @functools.cache
 def _program(function: Callable[..., Any]) -> Callable[..., Any]:
-    return jax.jit(lambda arguments: function(**arguments), compiler_options=_compiler_options())
-
-
-@functools.cache
-def _compiler_options() -> dict[str, Any]:
-    """Those of the quick options that this version of XLA knows: it refuses any other."""
-    options = dict(_QUICK_COMPILE)
-    while options:
-        try:
-            jax.jit(lambda x: x, compiler_options=options).lower(0).compile()
-        except jax.errors.JaxRuntimeError as error:
-            unknown = [name for name in options if name in str(error)] or list(options)
-            options = {name: value for name, value in options.items() if name not in unknown}
-        else:
-            break
-    return options
+    # These programs run for a millisecond, so compiling them is all the cost.
+    options = compiling.Runs.ONCE.options()
+    return jax.jit(lambda arguments: function(**arguments), compiler_options=options)
 
 
 @contextlib.contextmanager

@@ -5,13 +5,14 @@ import math
 
 import numpy as np
 
-from rpb_jax import bounds
+from rpb_jax import bounds, compiling
 from rpb_jax.arguments import check_instance
 from rpb_jax.certificates import checks
 from rpb_jax.certificates.confusion import Confusion
 from rpb_jax.errors import RpbError
 
-_PIECE = 2**14
+_PIECE = 2**15
+_count = compiling.jit(compiling.Runs.ONCE)(bounds.excess_counts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Counts:
         # In pieces of one length, with a mask for the padding, it is compiled once.
         rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % _PIECE)))
         starts = range(0, rows.shape[1], _PIECE)
-        pieces = [bounds.excess_counts(*rows[:, start : start + _PIECE]) for start in starts]
+        pieces = [_count(*rows[:, start : start + _PIECE]) for start in starts]
         return sum((cls(*piece.tolist()) for piece in pieces), cls())
 
     def __add__(self, other: "Counts") -> "Counts":

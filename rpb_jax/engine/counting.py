@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rpb_jax import bounds, compiling
 from rpb_jax.backend.devices import Feed
 from rpb_jax.backend.keys import Purpose, derive, host_generator
 from rpb_jax.backend.scoring import Scorer
@@ -19,8 +18,6 @@ from rpb_jax.training.losses import Loss
 
 # Draws are scored this many at a time, which bounds the memory and the time between checkpoints.
 _DRAWS_AT_ONCE = 32
-_PAIRS_AT_ONCE = 2**16
-_count = compiling.jit(compiling.Runs.ONCE)(bounds.excess_counts)
 
 
 class Comparison(NamedTuple):
@@ -75,7 +72,7 @@ class Meter:
         for t, reference, rows in (c for c in comparisons if c.rows):
             own, u = scores[t].on(rows).losses, self.coins(Purpose.COIN, t, rows, draws)
             other = 0 if reference is None else scores[reference].on(rows).losses
-            counts[t] = _excess_counts(u < own, u < other)
+            counts[t] = Counts.of(u < own, u < other)
         return counts, scores
 
     def scores(
@@ -126,12 +123,3 @@ class _LossAndClass:
 
     def __call__(self, outputs: jax.Array, label: jax.Array) -> tuple[jax.Array, jax.Array]:
         return self.loss(outputs, label), best_class(outputs)
-
-
-def _excess_counts(posterior_errs: np.ndarray, reference_errs: np.ndarray) -> Counts:
-    """`bounds.excess_counts` in pieces of one length, so that it is compiled once."""
-    pairs = np.stack([posterior_errs, reference_errs, np.ones_like(posterior_errs)]).reshape(3, -1)
-    pairs = np.pad(pairs, ((0, 0), (0, -pairs.shape[1] % _PAIRS_AT_ONCE)))
-    pieces = np.split(pairs, pairs.shape[1] // _PAIRS_AT_ONCE, axis=1)
-    counts = [_count(own, other, is_real) for own, other, is_real in pieces]
-    return Counts(*np.sum(counts, axis=0, dtype=np.int64).tolist())

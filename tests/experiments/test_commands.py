@@ -32,7 +32,7 @@ SMALL_FLAGS = {
     "bound_studies.two_classifiers": [],
     "bound_studies.localized_prior": ["--repeats=1"],
     "bound_studies.variance": [],
-    "streams.validity": ["--streams=10"],
+    "streams.validity": ["--streams=40"],
     "pipeline_validity": ["--trials=12"],
 }
 
