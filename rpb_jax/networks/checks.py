@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from rpb_jax.backend import program as programs
+from rpb_jax.backend.sampling import fast_or_plain
 from rpb_jax.errors import RpbError, RpbWarning
 from rpb_jax.networks import adapters, probing
 from rpb_jax.networks.network import Network
@@ -79,7 +80,9 @@ def _gives_probabilities(network: Network) -> bool:
 def _warn_of_channels_first(network: Network) -> None:
     shape = network.example.shape
     looks_so = len(shape) == 3 and shape[0] <= _MOST_CHANNELS < min(shape[1:])
-    if looks_so and (network.is_stock or _convolves_with_channels_last(network)):
+    if looks_so and (
+        network.is_stock or fast_or_plain(lambda: _convolves_with_channels_last(network), bool)
+    ):
         _warn(
             f"Inputs of shape {shape} look like images with channels first, but the model takes "
             "channels last and will learn badly: pass x.transpose(0, 2, 3, 1)."

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 
 from rpb_jax.backend import program as programs
+from rpb_jax.backend.sampling import fast_or_plain
 from rpb_jax.backend.trees import by_path
 from rpb_jax.networks.network import Network
 
@@ -34,6 +35,13 @@ class Role(NamedTuple):
 
 def roles(network: Network) -> list[Role]:
     """The role of each random leaf, in the order of `jax.tree.leaves(network.mean)`."""
+    leaves = by_path(network.mean)
+    return fast_or_plain(
+        lambda: _by_use(network), lambda: [_by_shape(path, leaves[path].shape) for path in leaves]
+    )
+
+
+def _by_use(network: Network) -> list[Role]:
     program = programs.trace(network.apply_parts, network.mean, network.frozen, network.example)
     leaves = by_path(network.mean)
     leaf_of = dict(zip(program.inputs, leaves, strict=False))
@@ -67,10 +75,17 @@ def _role(path: str, shape: tuple[int, ...], first_use: programs.Operation, side
         return Role(Kind.TABLE)
     if name == "mul":
         return Role(Kind.GAIN)
+    guess = _by_shape(path, shape)
+    is_added = name in ("add", "concatenate")
+    return Role(Kind.POSITIONS) if is_added and guess.kind is Kind.WEIGHTS else guess
+
+
+def _by_shape(path: str, shape: tuple[int, ...]) -> Role:
+    """A guess, also for a parameter that disappears into a loop or a custom rule."""
     # Attention has a bias for each head, and convolutions in Equinox one of shape (n, 1, 1).
     if len(shape) < 2 or "bias" in path.rpartition("/")[2]:
         return Role(Kind.BIAS)
-    if name in ("add", "concatenate") or shape[0] == 1:
+    if shape[0] == 1 and "kernel" not in path:
         return Role(Kind.POSITIONS)
-    # It disappears into a loop or a custom rule. Flax puts a kernel's outputs last.
+    # Flax puts a kernel's outputs last.
     return Role(Kind.WEIGHTS, math.prod(shape[:-1]))

@@ -142,9 +142,9 @@ class ExplicitAverage(models.RegularisedNnx):
 @pytest.mark.parametrize(
     "model",
     [
-        models.Regularised(),
+        pytest.param(models.Regularised(), marks=pytest.mark.slow),
         nn.Sequential([nn.Dense(8), nn.BatchNorm(True, axis_name="batch"), nn.Dense(3)]),
-        models.RegularisedNnx,
+        pytest.param(models.RegularisedNnx, marks=pytest.mark.slow),
         ExplicitAverage,
     ],
 )

@@ -33,6 +33,7 @@ def test_logits_are_not(function, width):
         ending_in(function, width)
 
 
+@pytest.mark.slow
 def test_channels_first_are_pointed_out_unless_the_model_takes_them():
     flax_conv = nn.Sequential([nn.Conv(2, (1, 1)), lambda x: x.mean((1, 2))])
     for model in (CNN(2), flax_conv):
