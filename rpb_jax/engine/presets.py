@@ -38,9 +38,9 @@ def fast(problem: Problem, method: str = "recursive") -> RunConfig:
     stages = max(1, min(8, round(math.log2(problem.n / 16))))
     if problem.fresh_layers >= _DEEP:
         # A deep model memorises a few dozen examples, and has no variance left to learn with
-        # later. It starts on about a thousand, and its early stages may go far.
-        stages = min(stages, max(2, 1 + round(math.log2(problem.n / 1000))))
-        recipe = dataclasses.replace(recipe, kl_discount=0.3)
+        # later. It starts on about 600, and its early stages may go far.
+        stages = min(stages, max(2, 1 + round(math.log2(problem.n / 600))))
+        recipe = dataclasses.replace(recipe, kl_discount=0.4, learning_rate=0.06)
     return RunConfig(
         preset="fast",
         model="edges" if problem.is_images else "mlp",
