@@ -36,6 +36,10 @@ def fast(problem: Problem, method: str = "recursive") -> RunConfig:
     )
     # As many stages as leave the first chunk a few dozen examples, and at most the paper's 8.
     stages = max(1, min(8, round(math.log2(problem.n / 16))))
+    if problem.is_flat:
+        # On a few dozen rows a network narrows down on the wrong weights, and later stages must
+        # pay to leave them. So the first chunk has about 200.
+        stages = min(stages, max(3, 1 + round(math.log2(problem.n / 200))))
     if problem.fresh_layers >= _DEEP:
         # A deep model memorises a few dozen examples, and has no variance left to learn with
         # later. It starts on about 600, and its early stages may go far.
@@ -44,6 +48,7 @@ def fast(problem: Problem, method: str = "recursive") -> RunConfig:
     return RunConfig(
         preset="fast",
         model="edges" if problem.is_images else "mlp",
+        bins=_bins(problem, 8),
         method=method,
         stages=stages if method == "recursive" else None,
         recipe=recipe,
@@ -70,7 +75,7 @@ def tight(problem: Problem, method: str = "recursive") -> RunConfig:
     return RunConfig(
         preset="tight",
         model=model,
-        bins=_bins(problem),
+        bins=_bins(problem, 24),
         encode_first_chunk=True,
         pilot=pilot,
         method=method,
@@ -79,9 +84,9 @@ def tight(problem: Problem, method: str = "recursive") -> RunConfig:
     )
 
 
-def _bins(problem: Problem) -> int:
+def _bins(problem: Problem, bins: int) -> int:
     """A model of the user's own expects one input for each number."""
-    return 24 if problem.is_flat and not problem.own_model and not problem.is_embedded else 0
+    return bins if problem.is_flat and not problem.own_model and not problem.is_embedded else 0
 
 
 def _one_network(problem: Problem, examples: int) -> tuple[str, Recipe, Pilot]:
