@@ -1,0 +1,234 @@
+"""The pilot: what it may see, and what it chooses."""
+
+import dataclasses
+import math
+
+import flax.linen as nn
+import numpy as np
+import pytest
+
+import rpb_jax
+from rpb_jax import presets
+from rpb_jax.data import shuffling
+from rpb_jax.engine import inputs, thresholds, tuning
+from rpb_jax.engine.cross_validation import Validation
+from rpb_jax.engine.learning_curve import LearningCurve
+from rpb_jax.engine.pilot import Pilot
+from rpb_jax.engine.preparing import Ingredients
+from rpb_jax.engine.resolving import resolve
+from rpb_jax.engine.thresholds import Target
+from rpb_jax.errors import RpbError, RpbWarning
+from rpb_jax.training.losses import ZERO_ONE
+
+N = 1200
+TIGHT = {"preset": "tight", "classifier": "single"}
+
+
+def band(n=N, seed=0):
+    """A rare class that fills a band of the first column, which no linear rule finds."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(n, 3))
+    return x, np.where(np.abs(x[:, 0] + 0.15 * rng.normal(size=n)) < 0.35, "Yes", "No")
+
+
+def setup_for(x, y, **settings):
+    """The run with all its choices made, before any stage is trained."""
+    dataset = rpb_jax.data.from_arrays(x, y)
+    return resolve(Ingredients(dataset, inputs.as_model(None), ZERO_ONE, 2), None, settings)
+
+
+@pytest.fixture
+def unshuffled(monkeypatch):
+    monkeypatch.setattr(shuffling, "permutation", lambda n, seed, fingerprint: np.arange(n))
+
+
+@pytest.mark.parametrize(
+    "aim",
+    [
+        {},
+        pytest.param({"target": "recall:Yes>=0.7"}, marks=pytest.mark.slow),
+        pytest.param({"class_weights": "balanced"}, marks=pytest.mark.slow),
+    ],
+)
+def test_later_rows_change_no_choice_and_earlier_ones_do(unshuffled, aim):
+    x, y = band()
+    first = setup_for(x, y, **TIGHT, **aim)
+    n_read, start = first.choices.n_read, first.plan.stages[-1].evaluate.start
+    assert 0 < n_read <= start
+
+    other_x, other_y = x.copy(), y.copy()
+    other_x[n_read:], other_y[n_read:] = 100 * x[n_read:] + 7, y[n_read:][::-1]
+    assert setup_for(other_x, other_y, **TIGHT, **aim).choices == first.choices
+    other_x[:start] = x[:start]
+    assert setup_for(other_x, y, **TIGHT, **aim).prepared.sample.encoder == (
+        first.prepared.sample.encoder
+    )
+    other_y[: n_read // 4] = "Yes"
+    assert setup_for(x, other_y, **TIGHT, **aim).choices != first.choices
+
+
+def test_the_pilot_reads_no_row_that_a_users_plan_evaluates_on():
+    plan = presets.tight(presets.Problem(n=N, input_shape=(3,))).with_settings(split=(0.2, 0.8))
+    assert Pilot().reads(plan.plan(N)) == 240
+    assert Pilot(target="recall:Yes>=0.5").reads(plan.plan(N)) == 300
+    setup = setup_for(*band(), preset="fast", class_weights="balanced")
+    assert min(stage.evaluate.start for stage in setup.plan.stages) == setup.choices.n_read > 0
+
+
+def test_what_the_user_set_is_left_alone():
+    setup = setup_for(*band(), **TIGHT, split=(0.6, 0.4), sparsity=0.001)
+    assert setup.choices.settings.keys() == {"ridge", "dropout"}
+    assert (len(setup.plan.stages[0].train), setup.learner.recipe.sparsity) == (720, 0.001)
+
+
+def test_tight_finds_the_band_and_its_last_stage_trains():
+    run = rpb_jax.train((*band(), *band(4000, seed=1)), **TIGHT)
+    assert run.certificate.test_error < run.certificate.tightest < 0.16  # Always "No" errs 0.27.
+    assert run.certificate.stages[-1].kl > 0.01
+    assert run.plan.error_guess == pytest.approx(run.certificate.test_error, rel=0.4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {**TIGHT, "target": "recall:Yes>=0.9"},
+        {**TIGHT, "target": "precision:Yes>=0.85"},
+        {"preset": "tight", "method": "holdout", "target": "false_positive_rate:Yes<=0.04"},
+        {"preset": "fast", "target": "recall:Yes>=0.75"},
+    ],
+)
+def test_the_certificate_meets_the_target(settings):
+    target = Target.parse(settings["target"])
+    (claim,) = rpb_jax.train(band(4000), **settings).certificate.claims[1:]
+    assert (claim.metric, claim.class_) == (target.metric, "Yes")
+    assert claim.upper <= target.level if claim.lower is None else claim.lower >= target.level
+
+
+@pytest.mark.slow
+def test_a_run_with_a_pilot_is_stored_resumed_and_repeated(tmp_path):
+    settings = {**TIGHT, "class_weights": {"Yes": 5}}
+    run = rpb_jax.train(band(), workdir=tmp_path, **settings)
+    assert run.network.frozen["offsets"] == pytest.approx([0, math.log(5)], abs=1e-4)
+    assert np.mean(run.predict(x=band(seed=1)[0]) == "Yes") > np.mean(band(seed=1)[1] == "Yes")
+    assert rpb_jax.train(band(), workdir=tmp_path, **settings).certificate == run.certificate
+    again = rpb_jax.train(band(), config=rpb_jax.load_run(tmp_path).config)
+    assert again.certificate.tightest == run.certificate.tightest
+    with pytest.raises(RpbError, match="class_weights"):
+        rpb_jax.train(band(), workdir=tmp_path, **TIGHT, class_weights={"Yes": 2})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("preset", "most"), [("tight", 0.05), ("fast", 0.14)])
+def test_a_users_linear_layer_is_trained_long_enough(preset, most):
+    x = np.random.default_rng(0).normal(size=(800, 10))
+    assert rpb_jax.train((x, x.sum(1) > 0), nn.Dense(2), preset=preset).certificate.tightest < most
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("n", "settings"),
+    [
+        (10, {}),
+        (10, {"method": "holdout"}),
+        (200, {"stages": 3, "gamma": 0.5, "inequality": "split_kl"}),
+        (200, {"shares": (1, 1)}),
+        (200, {"method": "uninformed"}),
+        (200, {"method": "informed_excess"}),
+        (200, {"plan": rpb_jax.certificates.informed}),
+        (200, {"loss": rpb_jax.Loss.from_costs([[0, 1, 1], [0.5, 0, 1], [1, 1, 0]])}),
+        (200, {"loss": rpb_jax.Loss.clipped_error(2.0)}),
+    ],
+)
+def test_tight_takes_awkward_tasks(n, settings):
+    x, _ = band(n)
+    y = (x[:, 0] > 0).astype(int)
+    y[0] = 2  # A class of one example.
+    certificate = rpb_jax.train((x, y), preset="tight", **settings).certificate
+    assert 0 < certificate.tightest <= (1 if n == 10 or "shares" in settings else 0.7)
+
+
+@pytest.mark.parametrize(("best", "tried"), [(1, [4, 2, 1]), (4, [4, 2, 8]), (8, [4, 2, 8, 16])])
+def test_a_ladder_is_climbed_while_the_score_falls(best, tried):
+    calls = []
+
+    def validate(strength):
+        calls.append(strength)
+        return Validation(None, None, 0, 0, abs(math.log(strength / best)))
+
+    assert tuning.Ladder((1, 2, 4, 8, 16, 32), 2, None).climb(validate)[0] == best
+    assert calls == tried
+
+
+def test_the_first_chunk_grows_where_more_examples_help():
+    noisy = LearningCurve.through(3000, 0.2, 0.195, baseline=0.25)
+    learnable = LearningCurve.through(3000, 0.05, 0.0, baseline=0.9)
+    assert learnable.error(3000) == pytest.approx(0.05)
+    assert noisy.best_cut(10_000, 5000) == 5000
+    assert 7000 < learnable.best_cut(10_000, 5000) <= 8500
+
+
+@pytest.mark.parametrize(
+    ("weights", "expected"),
+    [("balanced", [1, 9.5 / 1.5, 19]), ("b=4, 2=0.5", [1, 4, 0.5]), ({2.0: 3}, [1, 1, 3])],
+)
+def test_class_weights_become_their_logarithms(weights, expected):
+    weights = Pilot(class_weights=weights).class_weights
+    offsets = thresholds.weight_offsets(weights, ("a", "b", 2), np.array([0] * 9 + [1, -1]))
+    np.testing.assert_allclose(np.exp(offsets), expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "threshold"),
+    # The scores are N(±1, 1), and the classes equally frequent.
+    [
+        ("recall:1>=0.95", 1 - 1.645),
+        ("recall:1>=50%", 0),
+        ("false_positive_rate:1<=0.05", 1.645 - 1),
+        ("precision:1>=0.95", 0.98),
+    ],
+)
+def test_a_threshold_is_the_ideal_one_with_a_margin_that_shrinks(text, threshold):
+    rng = np.random.default_rng(0)
+    labels = rng.integers(2, size=40_000)
+    logits = np.c_[0 * labels, 2 * labels - 1 + rng.normal(size=len(labels))]
+    roomy, cramped = (
+        Target.parse(text).offsets((0, 1), logits, labels, n, 5) for n in (1e7, 20_000)
+    )
+    assert -roomy == pytest.approx([0, threshold], abs=0.08)
+    assert abs(cramped[1]) > abs(roomy[1]) + 0.03 or threshold == 0
+
+
+def test_a_hopeless_target_gets_a_warning():
+    labels, logits = np.arange(200) % 2, np.random.default_rng(0).normal(size=(200, 2))
+    with pytest.warns(RpbWarning, match="No threshold"):
+        Target.parse("precision:1>=0.9").offsets((0, 1), logits, labels, 200, 5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"target": "recall>=0.8"}, "must look like"),
+        ({"target": "recall:Yes<=0.8"}, "must look like"),
+        ({"target": "recall:Yes>=80"}, "must look like"),
+        ({"target": 0.8}, "must be text"),
+        ({"target": "recall:Maybe>=0.8"}, "names no class"),
+        ({"target": "precision:Yes>=0.8"}, "classifier=single"),
+        ({"target": "recall:Yes>=0.8"}, "bring more examples"),
+        ({"target": "recall:Yes>=0.8", "class_weights": "balanced"}, "one of them"),
+        ({"class_weights": "even"}, "must be balanced"),
+        ({"class_weights": {"Yes": 0}}, "must be positive"),
+        ({"class_weights": {"Yes": "much"}}, "class_weights must be"),
+        ({"dropout": 1.0}, "dropout must be"),
+    ],
+)
+def test_a_bad_aim_is_refused(settings, message):
+    with pytest.raises(RpbError, match=message):
+        setup_for(*band(30), **settings)
+
+
+def test_the_papers_presets_have_no_pilot_and_own_models_no_bins():
+    problem = presets.Problem(n=N, input_shape=(3,))
+    assert [preset(problem).pilot for preset in (presets.paper, presets.fast)] == [None, None]
+    own = dataclasses.replace(problem, own_model=True)
+    assert presets.tight(problem).bins > presets.tight(own).bins == presets.fast(own).bins == 0
