@@ -75,6 +75,8 @@ def tabulate(
 
     tables = [Confusion(tuple(cells_by_part(codes)[0]))]
     for column, (values, indices) in (subgroups or {}).items():
+        if np.shape(indices) != labels.shape:
+            raise RpbError(f"the subgroup {column} needs an index for each of {len(labels)} labels")
         parts = cells_by_part(codes + np.asarray(indices, np.int64) * width**2)
         tables += [
             Confusion(tuple(cells), (column, str(values[part])))

@@ -114,6 +114,8 @@ def test_unknown_labels_and_outputs_count_against_every_claim():
 
 def test_tables_of_draws_add_up():
     assert merged(table for answers in ANSWERS for table in tables(answers)) == tables(ANSWERS)
+    with pytest.raises(RpbError, match="an index for each"):
+        tabulate(Y, Y, 3, {"site": (SITES, [0])})
 
 
 def test_two_classifiers_are_compared_in_both_directions():
