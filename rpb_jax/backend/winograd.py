@@ -5,6 +5,7 @@ full-size output of the convolution is never stored (Lavin and Gray, 2016).
 """
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -37,12 +38,31 @@ def _tiles(images: jax.Array) -> jax.Array:
 
 
 def _gathered(images: jax.Array) -> jax.Array:
-    count, height, width, channels = images.shape
+    rows = images.reshape(-1, images.shape[-1])
+    return rows.at[_pixels(*images.shape[:-1])].get(mode="promise_in_bounds")
+
+
+def _spread(entries: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """The transpose of `_gathered`. Each pixel collects its entries, which beats a scatter."""
+    pixels = _pixels(*shape[:-1]).reshape(2, 2, 2, 2, -1)
+    places = np.arange(pixels.size, dtype=np.int32).reshape(pixels.shape)
+    rows, total = entries.reshape(-1, shape[-1]), jnp.zeros((), entries.dtype)
+    # Each quarter of the tiles covers a pixel at most once.
+    for down, right in np.ndindex(2, 2):
+        source = np.full(math.prod(shape[:-1]), -1, np.int32)
+        source[pixels[down, :, right]] = places[down, :, right]
+        collected = rows.at[np.maximum(source, 0)].get(mode="promise_in_bounds")
+        total = total + jnp.where(source[:, None] >= 0, collected, 0)
+    return total.reshape(shape)
+
+
+def _pixels(count: int, height: int, width: int) -> np.ndarray:
+    """The pixel at each place of each tile, shaped (16, tile)."""
     down, right, image, row, column = np.ix_(
         range(4), range(4), range(count), range(0, height - 3, 2), range(0, width - 3, 2)
     )
-    pixels = ((image * height + row + down) * width + column + right).reshape(16, -1)
-    return images.reshape(-1, channels).at[pixels.astype(np.int32)].get(mode="promise_in_bounds")
+    pixels = (image * height + row + down) * width + column + right
+    return pixels.reshape(16, -1).astype(np.int32)
 
 
 @jax.custom_vjp
@@ -69,7 +89,7 @@ def _backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
         of_tiles = jnp.einsum("xtk,xck->xtc", of_products, kernel)
         of_kernel += jnp.einsum("xtc,xtk->xck", _tiles(images), of_products)
         of_pixels = (_OF_TILE.T @ of_tiles.reshape(16, -1)).reshape(of_tiles.shape)
-        return of_kernel, jax.linear_transpose(_gathered, images)(of_pixels)[0]
+        return of_kernel, _spread(of_pixels, images.shape)
 
     of_kernel, of_groups = lax.scan(one, jnp.zeros_like(kernel), (groups, winners, cotangent))
     return of_groups, of_kernel

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from rpb_jax.backend import accelerator_kernels, program, sampling
-from tests.backend.test_sampling import KEY, network_of, uneven
+from tests.backend.cases import KEY, network_of, uneven
 
 LAST = ("NHWC", "HWIO", "NHWC")
 

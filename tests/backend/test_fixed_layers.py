@@ -11,8 +11,7 @@ from rpb_jax.backend.devices import Devices
 from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.scoring import Scorer
 from rpb_jax.networks import Model, build_network
-from tests.backend.test_sampling import KEY, network_of, uneven
-from tests.backend.test_scoring import Arrays, first_output
+from tests.backend.cases import KEY, Arrays, first_output, network_of, uneven
 
 X = np.random.default_rng(0).normal(size=(300, 4)).astype("f")
 

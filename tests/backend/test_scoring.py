@@ -7,22 +7,7 @@ from rpb_jax.backend.devices import Devices
 from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.scoring import Scorer
 from rpb_jax.errors import RpbError
-from tests.backend.test_sampling import KEY, network_of, uneven
-
-
-class Arrays:
-    def __init__(self, x):
-        self.x = x
-
-    def __len__(self):
-        return len(self.x)
-
-    def take(self, positions):
-        return self.x[positions], positions.astype(np.int32)
-
-
-def first_output(outputs, label):
-    return outputs[0]
+from tests.backend.cases import KEY, Arrays, first_output, network_of, uneven
 
 
 def both(outputs, label):

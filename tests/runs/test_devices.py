@@ -24,7 +24,7 @@ from rpb_jax.networks import CNN, MLP, Gaussian, build_network
 from rpb_jax.store import layout
 from rpb_jax.training import Batch, Goal, Trainer, loop
 from tests import manual
-from tests.backend.test_scoring import Arrays, first_output
+from tests.backend.cases import Arrays, first_output
 from tests.helpers import QUICK, QUICK_FLAGS, ROOT, blobs, finish, read_json, rpb, save_npz, spawn
 
 FOUR_DEVICES = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
@@ -163,9 +163,9 @@ def test_sigterm_to_one_of_slurms_tasks_saves_the_work_and_stops_all(
 @pytest.mark.slow
 def test_on_eight_devices():
     """Runs the two checks below in a process that has the devices."""
-    code = "from tests.runs import test_devices as t; t.check_balance(); t.check_explicit_axes()"
+    command = [sys.executable, "-m", "pytest", __file__, "-q", "-o", "python_functions=check_*"]
     env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
-    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT, env=env)
+    subprocess.run(command, check=True, cwd=ROOT, env=env)
 
 
 class DeviceNumber(NamedTuple):
@@ -242,7 +242,7 @@ def test_training_lowers_for_tpu_and_cuda(network, preset):
     pool = np.zeros((50, 16, 16, 1), np.float32), np.zeros(50, np.int32)
     schedule = np.zeros((4, 8), np.int32), np.ones((4, 8), np.float32), np.ones((4, 8), np.float32)
     text = lowered(
-        lambda carry: loop.run_steps(
+        lambda carry: jax.jit(loop.run_steps)(
             carry, np.zeros(2, np.uint32), trainer, prior, pool, schedule, 4
         ),
         carry,
