@@ -151,6 +151,7 @@ def _standardised(features: jax.Array) -> jax.Array:
 STOCK_MODELS: dict[str, Callable[..., nn.Module]] = {
     "linear": functools.partial(MLP, hidden=()),
     "mlp": MLP,
+    "wide_mlp": functools.partial(MLP, hidden=(512,)),
     "cnn": CNN,
     "edges": EdgeMLP,
     "wide_edges": functools.partial(EdgeMLP, hidden=(512,), grid=10),
