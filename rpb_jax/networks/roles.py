@@ -76,7 +76,8 @@ def _role(path: str, shape: tuple[int, ...], first_use: programs.Operation, side
     if name == "mul":
         return Role(Kind.GAIN)
     guess = _by_shape(path, shape)
-    is_added = name in ("add", "concatenate")
+    # Recurrent cells join their gates' kernels, and low-rank adapters add to one.
+    is_added = name in ("add", "concatenate") and "kernel" not in path
     return Role(Kind.POSITIONS) if is_added and guess.kind is Kind.WEIGHTS else guess
 
 

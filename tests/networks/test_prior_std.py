@@ -50,6 +50,15 @@ def test_parameters_are_told_by_their_use_and_none_is_left_without_room():
     assert std["head/kernel"] > std["places"] > std["hidden/kernel"]
 
 
+def test_the_joined_kernels_of_a_recurrent_cell_are_weights():
+    def apply_fn(p, x):
+        return x @ jnp.concatenate([p["in"]["kernel"], p["forget"]["kernel"]], 1)
+
+    params = {name: {"kernel": np.ones((4, 2))} for name in ("in", "forget")}
+    network = build_network(KEY, Model(apply_fn, params, never_saw_data=True), (4,), None)
+    assert Kind.POSITIONS not in {role.kind for role in roles(network)}
+
+
 def layers(rng, draw, bias):
     shapes = {"first": (20, 30), "last": (30, 3)}
     return {
