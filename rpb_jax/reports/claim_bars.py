@@ -17,18 +17,17 @@ _TITLES = {
 }
 _AXIS_ENDS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 # More bars than this are folded away, so that the first screen stays one.
-_BARS_IN_VIEW = 12
+_BARS_IN_VIEW = 8
 
 
 class Bar(NamedTuple):
-    """A claim: the true value lies from `low` to `high`. The baseline has only an estimate."""
+    """A claim, drawn as long as its bound. The baseline has only an estimate."""
 
     label: str
     verdict: str
     seen: str
     estimate: float | None
-    low: float = 0
-    high: float = 0
+    bound: float = 0
 
 
 class Block(NamedTuple):
@@ -51,7 +50,7 @@ class Part(NamedTuple):
     def end(self) -> float:
         """Where the axis of all rates of mistakes ends, so that their lengths can be compared."""
         bars = [bar for block in self.blocks if not block.more_is_better for bar in block.bars]
-        largest = max((max(bar.high, bar.estimate or 0) for bar in bars), default=1)
+        largest = max((max(bar.bound, bar.estimate or 0) for bar in bars), default=1)
         return next((end for end in _AXIS_ENDS if largest <= end), 1.0)
 
 
@@ -60,14 +59,13 @@ def overall(certificate: Certificate | StreamCertificate) -> list[Part]:
     blocks = _blocks(certificate, None)
     if certificate.loss != "zero_one" or not blocks:
         blocks[:1] = [_headline(certificate)]
+    shown = _BARS_IN_VIEW // len(blocks[0].bars)
     if certificate.loss == "zero_one" and (baseline := certificate.baseline):
         label = f'always answering "{baseline.label}"'
         blocks[0].bars.append(Bar(label, "", f"seen: {baseline.error:.2%}", baseline.error))
-    if _count(blocks) <= _BARS_IN_VIEW:
-        return [Part("", blocks, True)]
-    shown = _BARS_IN_VIEW // 2 // len(blocks[-1].bars)
     rest = blocks[shown:]
-    return [Part("", blocks[:shown], True), Part(f"{_count(rest):,} more claims", rest, False)]
+    folded = [Part(f"More claims: {_count(rest):,}", rest, False)] if rest else []
+    return [Part("", blocks[:shown], True), *folded]
 
 
 def within_subgroups(certificate: Certificate | StreamCertificate) -> list[Part]:
@@ -75,7 +73,7 @@ def within_subgroups(certificate: Certificate | StreamCertificate) -> list[Part]
     parts = []
     for column in dict.fromkeys(key for c in certificate.claims for key in c.subgroup or ()):
         count = _count(blocks := _blocks(certificate, column))
-        parts.append(Part(f'By "{column}": {count:,} claims', blocks, count <= 2 * _BARS_IN_VIEW))
+        parts.append(Part(f'By "{column}": {count:,} claims', blocks, count <= 3 * _BARS_IN_VIEW))
     return parts
 
 
@@ -106,13 +104,15 @@ def _blocks(certificate: Certificate | StreamCertificate, column: str | None) ->
 
 
 def _bar(label: str, claim: Claim) -> Bar:
-    low, high = claim.lower or 0.0, 1.0 if claim.upper is None else claim.upper
     if claim.estimate is None:
-        return Bar(label, "nothing is guaranteed", "no example bears on it", None, low, high)
-    is_lower = claim.upper is None
-    verdict = f"at least {percent_down(low)}" if is_lower else f"at most {percent_up(high)}"
+        return Bar(label, "nothing is guaranteed", "no example bears on it", None)
+    if (bound := claim.upper) is not None:
+        verdict = f"at most {percent_up(bound)}"
+    else:
+        bound = claim.lower or 0.0
+        verdict = f"at least {percent_down(bound)}"
     seen = f"seen: {claim.estimate:.2%} of {claim.n:,}"
-    return Bar(label, verdict, seen, claim.estimate, low, high)
+    return Bar(label, verdict, seen, claim.estimate, bound)
 
 
 def _headline(certificate: Certificate | StreamCertificate) -> Block:
@@ -123,5 +123,5 @@ def _headline(certificate: Certificate | StreamCertificate) -> Block:
     if certificate.loss != "zero_one":
         title, verdict = f"Expected loss ({certificate.loss})", rounded_up(bound)
     seen = "" if estimate is None else f"seen: {estimate:.4f}"
-    bar = Bar("", f"at most {verdict}", seen, estimate, 0, bound)
+    bar = Bar("", f"at most {verdict}", seen, estimate, bound)
     return Block(title, [bar], is_percent=certificate.loss == "zero_one")

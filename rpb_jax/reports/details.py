@@ -44,17 +44,17 @@ def sections(subject: Subject) -> Iterator[Section]:
 
 def comparison(subjects: Sequence[Subject]) -> Section:
     """Several certificates side by side."""
-    header = ("run", "method", "loss", "confidence", "certified", "B_T", "test", "")
+    header = ("", "certified", "B_T", "test", "confidence", "method", "loss", "directory")
     rows: Rows = [
         (
-            subject.name,
-            c.method,
-            c.loss,
-            percent(c.confidence),
+            "ALARM" if c.alarms else "",
             rounded_up(c.tightest),
             "-" if c.bound == c.tightest else rounded_up(c.bound),
             tables.number(c.test_error),
-            "ALARM" if c.alarms else "",
+            percent(c.confidence),
+            c.method,
+            c.loss,
+            subject.name,
         )
         for subject in subjects
         for c in [subject.certificate]

@@ -23,6 +23,7 @@ class Tile(NamedTuple):
     lead: str
     figure: str
     note: str
+    is_guaranteed: bool = True
 
 
 class Cell(NamedTuple):
@@ -79,16 +80,19 @@ def tiles(certificate: Certificate | StreamCertificate) -> list[Tile]:
         made = [Tile("Wrong on at most", percent_up(certificate.tightest), f"of {cases}")]
     if certificate.loss == "zero_one" and (baseline := certificate.baseline):
         lead = f'Always answering "{baseline.label}" is wrong on'
-        made.append(Tile(lead, f"{baseline.error:.2%}", "of these examples"))
+        made.append(Tile(lead, f"{baseline.error:.2%}", "of these examples", is_guaranteed=False))
     note = "that all guarantees here hold"
     return [*made, Tile("Confidence", percent(certificate.confidence), note)]
 
 
 def notes(subject: Subject) -> list[str]:
     """What a reader should know before acting on the headline."""
-    comparisons = [c.statement() for c in subject.certificate.claims if c.versus]
+    comparisons = [claim for claim in subject.certificate.claims if claim.versus]
+    # Once one model is shown to be better, that the other is not needs no saying.
+    winners = {c.classifier for c in comparisons if c.metric == "wins" and (c.lower or 0) > 0.5}
+    verdicts = [c.statement() for c in comparisons if c.versus not in winners]
     earlier = [_FORMAT_1] if subject.format_version == 1 else []
-    return [*remarks(subject.certificate), *comparisons, *earlier]
+    return [*remarks(subject.certificate), *verdicts, *earlier]
 
 
 def matrices(subject: Subject) -> list[Matrix]:

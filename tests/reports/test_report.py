@@ -87,7 +87,7 @@ def test_stored_predictions_show_their_claims_and_names_stay_text(predictions):
     assert not any(word in page.text for word in PAC_BAYES_WORDS) and not page.figures
     ranges = [attrs for _, attrs in page.tags if attrs.get("class") == "range"]
     assert len(ranges) == len(certificate.claims) + 1  # And the baseline.
-    assert ranges[2]["x"] == f"{recall.lower:.2%}"
+    assert ranges[2]["width"] == f"{recall.lower:.2%}"
 
 
 def test_many_classes_and_claims_of_two_models_are_folded_away(tmp_path):
