@@ -11,6 +11,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import rpb_jax
 from rpb_jax import RpbError
+from rpb_jax.engine.pilot import Pilot
 from rpb_jax.estimator import CertifiedClassifier
 from tests.helpers import QUICK, blobs
 
@@ -87,11 +88,17 @@ def test_a_randomized_classifier_draws_afresh_and_has_no_probabilities():
 
 
 # The default's path, two stages and one drawn network, without its search for settings.
-CHEAP = CertifiedClassifier("linear", settings={"pilot": rpb_jax.presets.Pilot()})
+CHEAP = CertifiedClassifier("linear", settings={"pilot": Pilot(effort="none")})
+EXCEPTIONS = {
+    "check_classifier_data_not_an_array": (
+        "the shuffle is keyed by a hash of the data, which covers a frame's column names, so a "
+        "frame and an array of the same numbers give two different, equally valid, fits"
+    )
+}
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::rpb_jax.RpbWarning")
-@parametrize_with_checks([CHEAP])
+@parametrize_with_checks([CHEAP], expected_failed_checks=lambda _: EXCEPTIONS)
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
