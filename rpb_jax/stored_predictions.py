@@ -84,8 +84,9 @@ def certify_predictions(
         **options,
     )
     known = stored_predictions.classes_of(columns, classes)
-    # Refuses too many subgroups before any work is done on them. Numbers stand in for their names.
-    questions(metrics, known, {name: range(len(c.values)) for name, c in columns.subgroups.items()})
+    # Refuses too many subgroups before any work is done on their values.
+    values = {name: column.values for name, column in columns.subgroups.items()}
+    dataclasses.replace(questions(metrics, known), subgroups=values)
     outcomes = stored_predictions.outcomes_of(columns, known, seed)
     record = PredictionRecord(
         dataset=columns.source,
