@@ -51,6 +51,7 @@ nav:
       - results/pretrained.md
       - results/models.md
       - results/streams.md
+      - results/predictions.md
       - results/paper.md
       - results/speed.md
       - results/validity.md

@@ -262,6 +262,14 @@ def pipeline_validity() -> Rows:
     return _failures({name: outcome for case in cases for name, outcome in case.items()})
 
 
+def many_predictions() -> Rows:
+    cases = _stored("many_predictions")
+    setting = cases.pop("setting")
+    yield f"{setting['rows']:,} rows, {setting['megabytes']} MB", "CPU time", "peak memory"
+    for name, case in cases.items():
+        yield name, _time(case["cpu_seconds"]), f"{case['gigabytes']:.1f} GB"
+
+
 TABLES: dict[str, Callable[[], Rows]] = {
     table.__name__: table
     for table in (
@@ -283,6 +291,7 @@ TABLES: dict[str, Callable[[], Rows]] = {
         toolbox_validity,
         stream_validity,
         pipeline_validity,
+        many_predictions,
     )
 }
 

@@ -33,6 +33,7 @@ SMALL_FLAGS = {
     "bound_studies.localized_prior": ["--repeats=1"],
     "bound_studies.variance": [],
     "streams.validity": ["--streams=40"],
+    "many_predictions": ["--rows=10000"],
     "pipeline_validity": ["--trials=12"],
 }
 
