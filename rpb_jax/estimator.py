@@ -11,6 +11,7 @@ from rpb_jax.api import train
 from rpb_jax.arguments import checked
 from rpb_jax.backend.keys import seed_key
 from rpb_jax.data.dataset import is_frame, is_list_of_texts
+from rpb_jax.data.labels import as_labels
 from rpb_jax.data.pictures import as_pictures
 from rpb_jax.errors import RpbError
 
@@ -102,6 +103,7 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
             y = column_or_1d(y, warn=True)
         else:
             X, y = validate_data(self, X, y, ensure_min_samples=2, **_ARRAYS)
+        as_labels(y, "y")  # Names a missing label, which scikit-learn would trip over.
         check_classification_targets(y)
         if "classes" not in settings and len(np.unique(y)) == 1:
             raise RpbError("y holds one class only: a classifier needs at least two")

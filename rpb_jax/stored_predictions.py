@@ -74,7 +74,8 @@ def certify_predictions(
         )
     path = None if workdir is None else records.as_directory(workdir)
     budget, seed = deltas_for(confidence), whole("seed", seed, least=0)
-    if predictions is not None and (is_frame(data) or isinstance(data, str | os.PathLike)):
+    is_table = is_frame(data) and getattr(data, "shape", ())[1:] != (1,)
+    if predictions is not None and (is_table or isinstance(data, str | os.PathLike)):
         raise RpbError("a table holds its predictions: name them in prediction_columns")
     columns = stored_predictions.read(
         data if predictions is None else (data, predictions),

@@ -188,6 +188,11 @@ def _from_table(table: Any, predictions: list[str], settings: ReadOptions, group
 
 def _from_arrays(y: Any, predictions: Any) -> Columns:
     name = _name_of(y, DEFAULT_LABEL_COLUMN)
+    if _shape(y)[1:] not in ((), (1,)):
+        raise RpbError(
+            f"The labels have shape {_shape(y)}: give one class for each example (for one-hot "
+            "labels, their argmax)."
+        )
     if is_frame(predictions):
         _check_one_or_two(list(getattr(predictions, "column_names", predictions)))
     elif len(shape := _shape(predictions)) == 2 and shape[1] > 1:

@@ -61,6 +61,8 @@ def test_a_failed_refit_leaves_no_certificate(fitted):
     assert not hasattr(copy, "certificate_")
     with pytest.raises(RpbError, match="random_state"):
         quick({"seed": 1}).fit(*blobs())
+    with pytest.raises(RpbError, match=r"y\[1\]: the label is missing"):
+        quick().fit(pd.DataFrame({"x": [1, 2, 3]}), ["a", None, "b"])
 
 
 @pytest.mark.slow

@@ -58,7 +58,7 @@ def test_every_claim_is_scipys_exact_interval_at_its_share():
 
 def test_two_models_are_compared_by_the_exact_sign_test():
     rows = table()
-    certificate = certify_predictions(rows.truth, {"worse": rows.b, "better": rows.a})
+    certificate = certify_predictions(rows[["truth"]], {"worse": rows.b, "better": rows.a})
     claims = {(c.metric, c.classifier): c for c in certificate.claims}
     wrong_a, wrong_b = rows.a != rows.truth, rows.b != rows.truth
     wins = claims["wins", "better"]
@@ -127,6 +127,7 @@ def test_groups_count_once_by_a_row_that_the_seed_and_the_data_choose():
         ((["No", "Yes"], [0, 1]), {}, "No prediction.*'No', 'Yes'"),
         (([0, 1], [None, None]), {}, "No prediction"),
         (([0, 1, None], [0, 1, 1]), {}, "missing"),
+        ((np.eye(2), [0, 1]), {}, "one-hot"),
         (([0, 1, 1], [0, 1]), {}, "2 values for 3 labels"),
         (([0, 1], dict.fromkeys("abc", (0, 1))), {}, "give one, or two"),
         (([0, 1],), {}, "labels and predictions"),
