@@ -142,7 +142,7 @@ def _remembered(record: PredictionRecord, data: Any) -> dict[str, Any]:
     """The options that read `data` as the certified table was read."""
     if isinstance(data, tuple):
         return {}
-    usable = (*stored_predictions.COLUMN_OPTIONS, "missing")
+    usable: Sequence[str] = (*stored_predictions.COLUMN_OPTIONS, "missing")
     if isinstance(data, str | os.PathLike):
         usable = formats.usable_options(data)
     options = {name: value for name, value in record.read_options.items() if name in usable}

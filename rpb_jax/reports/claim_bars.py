@@ -56,7 +56,7 @@ class Part(NamedTuple):
 
 def overall(certificate: Certificate | StreamCertificate) -> list[Part]:
     """The claims about all examples: those on the first screen, and any that are folded away."""
-    blocks = _blocks(certificate, None)
+    blocks = _blocks(certificate)
     if certificate.loss != "zero_one" or not blocks:
         blocks[:1] = [_headline(certificate)]
     shown = _BARS_IN_VIEW // len(blocks[0].bars)
@@ -81,12 +81,12 @@ def _count(blocks: list[Block]) -> int:
     return sum(len(block.bars) for block in blocks)
 
 
-def _blocks(certificate: Certificate | StreamCertificate, column: str | None) -> list[Block]:
-    """One block for each metric and class, with a bar for each subgroup and classifier."""
+def _blocks(certificate: Certificate | StreamCertificate, column: str = "") -> list[Block]:
+    """One block for each metric and class, with a bar for each classifier and value of `column`."""
     several = len({claim.classifier for claim in certificate.claims}) > 1
     bars: dict[tuple[str, str | None], dict[str, list[Bar]]] = {}
     for claim in certificate.claims:
-        ((own_column, value),) = (claim.subgroup or {None: ""}).items()
+        ((own_column, value),) = (claim.subgroup or {"": ""}).items()
         if claim.versus is None and own_column == column:
             label = ", ".join(
                 filter(None, [column and f"{column} = {value}", claim.classifier * several])

@@ -103,7 +103,8 @@ def _stages(certificate: Certificate | StreamCertificate) -> Iterator[Section]:
     unused = ["B_t"] * all(stage.bound == stage.tightest for stage in stages)
     if isinstance(certificate, Certificate):
         # At γ = 0 the excess is the error itself.
-        unused += ["excess", "E_t"] * all(s.reference == "none" or not s.gamma for s in stages)
+        if all(stage.reference == "none" or not stage.gamma for stage in certificate.stages):
+            unused += ["excess", "E_t"]
     elif not any(stage.n_held_out for stage in certificate.stages):
         unused.append("held_out")
     table = _without_empty_columns(tables.stage_rows(certificate), also=unused)

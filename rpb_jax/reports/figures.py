@@ -65,7 +65,7 @@ def parts(certificate: Certificate) -> Figure | None:
             names, (GREEN, SKY, ORANGE, BLUE), widths.T, levels.T, strict=True
         ):
             if width.max() > 1e-9:
-                drawn[name] = axes.barh(rows, width, left=end - width, color=colour)
+                drawn[name] = axes.barh(rows, width, left=end - width, color=colour)[0]
         axes.set(title=title, xlabel=_quantity(certificate), ylim=(len(sums) - 0.4, -0.6))
         axes.set_xlim(0, 1.03 * max(stage["bound"][-1] for stage in sums.values()))
     figure.legend(drawn.values(), drawn, loc="outside lower center", ncols=4)
@@ -75,8 +75,8 @@ def parts(certificate: Certificate) -> Figure | None:
 def training_curves(curves: Curves) -> Figure | None:
     """The metrics that changed during training; None if none did."""
     points = [point for curve in curves.values() if len(curve) > 1 for point in curve]
-    keys = dict.fromkeys(key for point in points for key in point if key != "step")
-    keys = _METRICS if keys.keys() >= _METRICS.keys() else keys
+    found = dict.fromkeys(key for point in points for key in point if key != "step")
+    keys = list(_METRICS if found.keys() >= _METRICS.keys() else found)
     changing = [key for key in keys if len({point[key] for point in points if key in point}) > 1]
     if not (changing := changing[:_MOST_METRICS]):
         return None
