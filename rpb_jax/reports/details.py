@@ -44,17 +44,17 @@ def sections(subject: Subject) -> Iterator[Section]:
 
 def comparison(subjects: Sequence[Subject]) -> Section:
     """Several certificates side by side."""
-    header = ("", "certified", "B_T", "test", "confidence", "method", "loss", "directory")
+    header = ("", "directory", "certified", "B_T", "test", "confidence", "method", "loss")
     rows: Rows = [
         (
             "ALARM" if c.alarms else "",
+            subject.short_name,
             rounded_up(c.tightest),
             "-" if c.bound == c.tightest else rounded_up(c.bound),
             tables.number(c.test_error),
             percent(c.confidence),
             c.method,
             c.loss,
-            subject.name,
         )
         for subject in subjects
         for c in [subject.certificate]

@@ -159,8 +159,7 @@ def comparison(subjects: Sequence[Subject]) -> Figure:
             axes.barh(rows[chosen], bounds[chosen], 0.6, color=colour, hatch=hatch, label=label)
     if np.isfinite(test).any():
         axes.plot(test, rows, "o", color="white", markeredgecolor="black", label="test error")
-    names = [subject.name for subject in subjects]
-    axes.set_yticks(rows, [_plain(name if len(name) < 30 else f"…{name[-28:]}") for name in names])
+    axes.set_yticks(rows, [_plain(subject.short_name) for subject in subjects])
     axes.invert_yaxis()
     axes.set_xlabel(" or ".join(dict.fromkeys(map(_quantity, certificates))))
     figure.legend(loc="outside lower center", ncols=3)

@@ -47,6 +47,11 @@ class Subject:
     curves: Curves = dataclasses.field(default_factory=dict)
     format_version: int
 
+    @property
+    def short_name(self) -> str:
+        """The end of the name, for a row of a comparison."""
+        return self.name if len(self.name) < 30 else f"…{self.name[-28:]}"
+
 
 def read_subject(workdir: pathlib.Path) -> Subject:
     """Refuses a directory that does not pass `verify`."""
