@@ -155,7 +155,7 @@ def _from_factory(key: jax.Array, model: Model, name: str, shapes: _Shapes) -> _
     if isinstance(made, nnx.Module) and "rngs" in wanted:
         adapted = adapters.from_nnx(construct, made, shapes.unpack)
         return _Resolved(model, adapted, type(made).__name__, False)
-    if isinstance(made, tuple) and len(made) == 2 and callable(made[0]) and not callable(made[1]):
+    if isinstance(made, tuple) and len(made) == 2 and callable(made[0]):
         adapted = adapters.from_function(made[0], lambda key: construct(key)[1], shapes.unpack)
         other = construct(jax.random.fold_in(key, 1))[1]
         return _Resolved(model, adapted, name, _share_an_array(made[1], other))

@@ -4,6 +4,7 @@ import dataclasses
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -100,3 +101,12 @@ def test_a_dict_of_columns_is_a_table_unless_the_model_asks_for_them():
     assert (run.predict(columns) == Y).all()
     with pytest.raises(RpbError, match="the stock model mlp takes one"):
         rpb_jax.train(((X, Y), Y), "mlp")
+
+
+def test_a_bfloat16_model_with_frozen_weights_is_stored_and_opened(tmp_path):
+    layers = [nn.Dense(n, dtype=jnp.bfloat16, param_dtype=jnp.bfloat16) for n in (8, 2)]
+    model = rpb_jax.Model(nn.Sequential([layers[0], nn.relu, layers[1]]), frozen="layers_0")
+    run = rpb_jax.train((X, Y), model, workdir=tmp_path, method="holdout", epochs=1)
+    np.testing.assert_array_equal(rpb_jax.load_run(tmp_path, model).predict(X), run.predict(X))
+    with pytest.raises(RpbError, match="not the one"):
+        rpb_jax.load_run(tmp_path, nn.Sequential([layers[0], nn.tanh, layers[1]]))
