@@ -126,11 +126,3 @@ def _sum_over_devices(_: None, gradient: PyTree) -> tuple[PyTree]:
 
 
 _with_summed_gradient.defvjp(lambda weights: (weights, None), _sum_over_devices)
-
-
-def __getattr__(name: str) -> Any:  # Until all imports have moved.
-    if name == "Feed":
-        from rpb_jax.backend.feed import Feed
-
-        return Feed
-    raise AttributeError(name)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rpb_jax.backend.devices import Feed
+from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.keys import Purpose, derive, host_generator
 from rpb_jax.backend.scoring import Scorer
 from rpb_jax.certificates import Counts

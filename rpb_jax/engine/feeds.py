@@ -3,7 +3,8 @@
 import weakref
 
 from rpb_jax.arguments import check_instance
-from rpb_jax.backend.devices import Devices, Feed
+from rpb_jax.backend.devices import Devices
+from rpb_jax.backend.feed import Feed
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Examples, Sample
 from rpb_jax.engine import first_statistics

@@ -7,7 +7,7 @@ import jax
 import msgspec
 import numpy as np
 
-from rpb_jax.backend.devices import Feed
+from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.keys import Purpose, private_key
 from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.backend.scoring import Scorer

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from rpb_jax.backend.devices import Feed
+from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.keys import Purpose, derive
 from rpb_jax.backend.trees import PyTree, by_path, shaped_like
 from rpb_jax.errors import RpbError

@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from rpb_jax.backend.devices import Devices, Feed
+from rpb_jax.backend.devices import Devices
+from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.keys import private_key
 from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.backend.scoring import Scorer

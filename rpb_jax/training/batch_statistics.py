@@ -15,7 +15,7 @@ import numpy as np
 
 from rpb_jax.backend import cpu_kernels
 from rpb_jax.backend import program as programs
-from rpb_jax.backend.devices import Feed
+from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.sampling import fast_or_plain
 from rpb_jax.backend.trees import PyTree
 from rpb_jax.networks import Network, statistics

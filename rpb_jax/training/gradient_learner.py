@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from rpb_jax.backend.devices import Feed
+from rpb_jax.backend.feed import Feed
 from rpb_jax.certificates.plan import PriorGrid
 from rpb_jax.errors import RpbError
 from rpb_jax.networks.network import Network

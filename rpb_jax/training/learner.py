@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar, runtime_checkable
 
 import jax
 
-from rpb_jax.backend.devices import Feed
+from rpb_jax.backend.feed import Feed
 from rpb_jax.certificates.plan import PriorGrid
 from rpb_jax.posteriors import Posterior
 

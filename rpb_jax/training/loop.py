@@ -28,8 +28,9 @@ _MAX_STEPS_PER_CALL = 256
 _SECONDS_PER_CALL = 5.0
 _FIRST_PACE = 4
 _PIECE_BYTES = 32 * 2**20
-# With fewer bytes of weights and activations, compiling a step takes longer than running it.
-_SMALL_BYTES = 256 * 2**10
+# Below these bytes of weights, and of one example's activations, a better compiled step would not
+# win back the time that compiling it takes.
+_SMALL_WEIGHTS, _SMALL_ACTIVATIONS = 2**20, 2**16
 # The reference is fixed, so its losses are drawn ahead; the passes take turns with them.
 _REFERENCE_DRAWS = 4
 
@@ -93,8 +94,7 @@ def train_stage(
     reference_losses = _reference_losses(reference_key, trainer, reference, feed, positions, draws)
 
     trainer, feed = _without_fixed_layers(trainer, feed)
-    size = sampling.bytes_per_example(trainer.on_batches, devices.platform, False)
-    run = _run_small_steps if size < _SMALL_BYTES else _run_large_steps
+    run = _run_small_steps if _is_small(trainer, devices.platform) else _run_large_steps
     trainer = dataclasses.replace(devices.replicate(trainer), devices=devices)
     prior = devices.replicate(prior)
     carry = devices.replicate(restore(jax.device_get(_start(trainer, prior, goal))))
@@ -116,10 +116,8 @@ def train_stage(
     while steps:
         started, taken = time.monotonic(), steps
         carry = run(carry, key_words, trainer, prior, *inputs)
-        if taken.stop < total:  # The host prepares the next call while the devices work.
-            steps, inputs = prepared(taken.stop, pace)
-        else:
-            steps = range(0)
+        # The host prepares the next call while the devices work.
+        steps, inputs = prepared(taken.stop, pace) if taken.stop < total else (range(0), ())
         if not np.isfinite(np.asarray(carry.sums)).all():
             raise DivergedError(
                 f"training diverged within {taken.stop} steps: lower the learning rate"
@@ -179,6 +177,12 @@ def _without_fixed_layers(trainer: Trainer, feed: Feed) -> tuple[Trainer, Feed]:
     if features is feed:
         return trainer, feed
     return dataclasses.replace(trainer, features=network.example.size), features
+
+
+def _is_small(trainer: Trainer, platform: str) -> bool:
+    weights = sum(leaf.nbytes for leaf in jax.tree.leaves(trainer.network.mean))
+    activations = sampling.bytes_per_example(trainer.on_batches, platform, True)
+    return weights < _SMALL_WEIGHTS and activations < _SMALL_ACTIVATIONS
 
 
 def _next_pace(steps: int, seconds: float) -> int:

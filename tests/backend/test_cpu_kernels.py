@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from rpb_jax import compiling
 from rpb_jax.backend import cpu_kernels, program
 
 
@@ -52,6 +53,24 @@ def test_values_and_gradients_are_xlas(function, replaced, monkeypatch):
         return outputs, *back(jnp.cos(jnp.arange(outputs.size, dtype="f")).reshape(outputs.shape))
 
     assert ("custom_vjp" in str(jax.make_jaxpr(rewritten)(*arguments))) == replaced
-    pair = jax.jit(lambda: (with_gradients(rewritten), with_gradients(function)))()
+    pair = compiling.jit(compiling.Runs.OFTEN)(
+        lambda: (with_gradients(rewritten), with_gradients(function))
+    )()
     for ours, theirs in zip(*pair, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+def test_a_dense_layer_has_jaxs_gradients():
+    rng = np.random.default_rng(0)
+    arguments = [rng.normal(size=shape).astype("f") for shape in ((2, 3, 4), (4, 5))]
+
+    def rewritten(*args):
+        return program.call(cpu_kernels.rules_for("cpu"), jnp.dot, *args)
+
+    assert "custom_vjp" in str(jax.make_jaxpr(rewritten)(*arguments))
+    ours, theirs = (
+        jax.jit(jax.grad(lambda x, w, f=f: jnp.sin(f(x, w)).sum(), (0, 1)))(*arguments)
+        for f in (rewritten, jnp.dot)
+    )
+    for one, other in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(one, other, atol=1e-5)

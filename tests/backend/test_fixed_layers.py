@@ -11,6 +11,8 @@ from rpb_jax.backend.devices import Devices
 from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.scoring import Scorer
 from rpb_jax.networks import Model, build_network
+from rpb_jax.training import Goal, Recipe, Trainer
+from rpb_jax.training.loop import train_stage
 from tests.backend.cases import KEY, Arrays, first_output, network_of, uneven
 
 X = np.random.default_rng(0).normal(size=(300, 4)).astype("f")
@@ -69,3 +71,18 @@ def test_other_frozen_values_give_other_features(network):
 def test_a_network_that_starts_with_random_weights_is_left_alone():
     network, feed = network_of("dense")[0], Feed(Arrays(X), Devices.all())
     assert fixed_layers.skip(network, feed) == (network, feed)
+
+
+@pytest.mark.slow
+def test_training_from_features_is_the_same_training(network, monkeypatch):
+    def trained():
+        source, trainer = Counted(X), Trainer(network, Recipe(optimizer="sgd", batch_size=50))
+        feed = Feed(source, Devices.all(), resident=False)
+        posterior, _ = train_stage(KEY, trainer, uneven(network), feed, range(3), Goal(100, 8))
+        return np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(posterior)]), source.read
+
+    from_features, read = trained()
+    monkeypatch.setattr(Trainer, "needs_inputs", True)
+    from_inputs, read_each_step = trained()
+    np.testing.assert_allclose(from_features, from_inputs, atol=1e-5)
+    assert read < read_each_step

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from rpb_jax import compiling
 from rpb_jax.backend import activations, keys, noise, program, sampling
 from rpb_jax.backend.trees import by_path
 from rpb_jax.errors import RpbWarning
@@ -14,7 +16,11 @@ from rpb_jax.networks import Gaussian, exactly_sampled
 from tests.backend.cases import CASES, KEY, VECTOR, network_of, uneven
 
 DRAWS = 6000
-fresh_outputs = jax.jit(sampling.fresh_outputs, static_argnames=("platform", "sample_activations"))
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+QUICK = ("dense", "sequence", "tied")
+fresh_outputs = compiling.jit(
+    compiling.Runs.OFTEN, static_argnames=("platform", "sample_activations")
+)(sampling.fresh_outputs)
 
 
 def by_drawing_weights(network, gaussian, x):
@@ -40,7 +46,7 @@ def sampled(network, gaussian, x, **options):
     )
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [*QUICK, *(slow(name) for name in CASES if name not in QUICK)])
 def test_activations_are_sampled_only_where_that_is_exact(name):
     network, x = network_of(name)
     assert exactly_sampled(network) == CASES[name][2]
@@ -48,7 +54,7 @@ def test_activations_are_sampled_only_where_that_is_exact(name):
     assert agreement(sampled(network, gaussian, x), by_drawing_weights(network, gaussian, x)) > 1e-3
 
 
-@pytest.mark.parametrize("name", ["dense", "convolution"])
+@pytest.mark.parametrize("name", ["dense", slow("convolution")])
 def test_the_fast_and_the_plain_path_agree_and_the_comparison_can_fail(name):
     network, x = network_of(name)
     gaussian = uneven(network)
@@ -58,7 +64,7 @@ def test_the_fast_and_the_plain_path_agree_and_the_comparison_can_fail(name):
     assert agreement(sampled(network, narrower, x), plain) < 1e-3
 
 
-@pytest.mark.parametrize("name", ["dense", "convolution"])
+@pytest.mark.parametrize("name", ["dense", slow("convolution")])
 def test_no_leaf_is_left_unsampled(name):
     network, x = network_of(name)
     # Positive weights and inputs, so that no unit is dead.
@@ -73,6 +79,7 @@ def test_no_leaf_is_left_unsampled(name):
         assert np.std(sampled(network, one_leaf, x), axis=0).max() > 0.01, path
 
 
+@pytest.mark.slow
 def test_examples_with_their_own_weights_give_the_same_one_by_one(monkeypatch):
     network, x = network_of("convolution")
     arguments = (jax.random.split(KEY, 4), network, uneven(network), np.stack([x, -x, 2 * x, x]))
