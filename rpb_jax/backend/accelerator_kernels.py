@@ -31,7 +31,7 @@ def convolution_as_product(images: jax.Array, kernel: jax.Array, **params: Any) 
         return None
 
     def shifted(offset: tuple[int, ...]) -> jax.Array:
-        starts = (offset * dilation).tolist()
+        starts = np.multiply(offset, dilation).tolist()
         limits = (starts + extent).tolist()
         return lax.slice(images, (0, 0, *starts), (*images.shape[:2], *limits), (1, 1, *strides))
 
@@ -58,9 +58,9 @@ def _bfloat16_product(left: jax.Array, right: jax.Array, **params: Any) -> jax.A
 def _bfloat16_convolution(images: jax.Array, kernel: jax.Array, **params: Any) -> jax.Array | None:
     if not _is_ordinary_float32(images, kernel, params):
         return None
-    narrow = (array.astype(jnp.bfloat16) for array in (images, kernel))
-    options = params | {"preferred_element_type": None}
-    return lax.conv_general_dilated(*narrow, **options).astype(np.float32)
+    params["preferred_element_type"] = None
+    images, kernel = images.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16)
+    return lax.conv_general_dilated(images, kernel, **params).astype(np.float32)
 
 
 def _is_ordinary_float32(left: jax.Array, right: jax.Array, params: dict[str, Any]) -> bool:

@@ -1,7 +1,7 @@
 """Brings examples from their source to the devices."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import jax
 import numpy as np
@@ -51,7 +51,7 @@ class Feed:
         return bucket(len(self._copy.source))
 
     def mapped(
-        self, name: bytes, function: Callable[[np.ndarray], jax.Array], chunk: int
+        self, name: Hashable, function: Callable[[np.ndarray], jax.Array], chunk: int
     ) -> "Feed":
         """The same examples with `function(inputs)` for their inputs, computed once and kept.
 
@@ -109,7 +109,7 @@ class _Copy:
 
     def __init__(self, source: Source, devices: Devices) -> None:
         self.source, self._devices = source, devices
-        self.mapped: dict[bytes, Feed] = {}
+        self.mapped: dict[Hashable, Feed] = {}
         self._first = source.take(np.arange(1))
         self.row_bytes = sum(array.nbytes for array in self._first)
         # A compiled program knows the pool's size, so data sets of about one size get the same.

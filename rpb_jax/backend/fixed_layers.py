@@ -46,7 +46,7 @@ def skip(network: Network, feed: Feed) -> tuple[Network, Feed]:
         return network, feed
     frozen = jax.tree.leaves(network.frozen)
     used = [np.asarray(frozen[index]) for index in layers.frozen]
-    digest = hashlib.sha256(layers.digest)
+    digest = hashlib.sha256()
     for array in used:
         digest.update(array.tobytes())
     devices = feed.devices
@@ -54,7 +54,7 @@ def skip(network: Network, feed: Feed) -> tuple[Network, Feed]:
     chunk = min(_MOST_EXAMPLES_PER_CHUNK, max(1, budget // (4 * layers.work)))
     on_devices = functools.cache(lambda: devices.replicate(used))
     features = feed.mapped(
-        digest.digest(),
+        (layers, digest.digest()),
         lambda x: _features(on_devices(), x, layers=layers, devices=devices),
         chunk * devices.mesh.size,
     )
@@ -116,19 +116,17 @@ class _Cut:
         return cls(program, programs.needed(program.operations, features), features, later)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class _LeadingLayers:
-    """The function from an example to its features. Two are equal if they compute the same.
+    """The function from an example to its features.
 
     Attributes:
-      digest: A hash of the lowered function, with all its constants.
       cut: The traced program.
-      frozen: The indices of the frozen leaves that it reads.
+      frozen: The frozen leaves that it reads: their variables, by their index.
     """
 
-    digest: bytes
-    cut: _Cut = dataclasses.field(compare=False)
-    frozen: dict[int, Variable] = dataclasses.field(compare=False)
+    cut: _Cut
+    frozen: dict[int, Variable]
 
     @property
     def width(self) -> int:
@@ -157,13 +155,9 @@ def _leading_layers(network: Network) -> _LeadingLayers | None:
         return None
     read = set(programs.variables(var for operation in cut.leading for var in operation.invars))
     frozen = cut.program.inputs[len(jax.tree.leaves(network.mean)) : -1]
-    layers = _LeadingLayers(b"", cut, {i: var for i, var in enumerate(frozen) if var in read})
+    layers = _LeadingLayers(cut, {i: var for i, var in enumerate(frozen) if var in read})
     has_product = any(operation.primitive.name in _PRODUCTS for operation in cut.leading)
-    if not has_product and layers.work < _LEAST_WORK_PER_FEATURE * layers.width:
-        return None
-    shapes = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in layers.frozen.values()]
-    text = jax.jit(lambda *args: layers(*args)).lower(shapes, network.example).as_text()
-    return dataclasses.replace(layers, digest=hashlib.sha256(text.encode()).digest())
+    return layers if has_product or layers.work >= _LEAST_WORK_PER_FEATURE * layers.width else None
 
 
 @compiling.jit(compiling.Runs.OFTEN, static_argnames=("layers", "devices"))

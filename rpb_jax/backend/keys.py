@@ -83,7 +83,7 @@ def threefry_key(key: jax.Array) -> jax.Array:
 
 
 def _wrapped(words: jax.Array | np.ndarray) -> jax.Array:
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
+    return jax.random.wrap_key_data(words, impl="threefry2x32")  # type: ignore[arg-type]
 
 
 def _words(key: jax.Array) -> np.ndarray:

@@ -119,8 +119,10 @@ def point_outputs(
 def exactly_sampled(network: Network) -> list[str]:
     """The paths of the weights whose activations are sampled in their place."""
     paths = list(by_path(network.mean))
-    exact = fast_or_plain(lambda: Layout.of(network).products, dict)
-    return sorted(paths[product.leaf] for product in exact.values())
+    return fast_or_plain(
+        lambda: sorted(paths[product.leaf] for product in Layout.of(network).products.values()),
+        lambda: [],
+    )
 
 
 @per_structure
@@ -174,7 +176,9 @@ def _draw(key: jax.Array, posterior: Distribution, rounds: int) -> PyTree:
     if (factors := _factors(posterior)) is None:
         return posterior.sample(key)
     means, structure = jax.tree.flatten(factors[0])
-    return structure.unflatten(
+    stds = jax.tree.leaves(factors[1])
+    weights = [
         mean + std * noise.for_leaf(key, leaf, mean.shape, rounds)
-        for leaf, (mean, std) in enumerate(zip(means, jax.tree.leaves(factors[1]), strict=True))
-    )
+        for leaf, (mean, std) in enumerate(zip(means, stds, strict=True))
+    ]
+    return jax.tree.unflatten(structure, weights)

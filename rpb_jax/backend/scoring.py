@@ -7,6 +7,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from rpb_jax import compiling
 from rpb_jax.backend import fixed_layers, noise, sampling
@@ -132,7 +133,7 @@ class Scorer:
         chunk = self._chunk(network, len(positions), True)
         shared = self._devices.replicate((network, params))
 
-        def outputs(x: jax.Array, _: np.ndarray) -> jax.Array:
+        def outputs(x: ArrayLike, _: np.ndarray) -> jax.Array:
             return _fixed_outputs(*shared, x, devices=self._devices)
 
         scores = _in_chunks(outputs, score, feed, positions, chunk)
@@ -148,7 +149,7 @@ class Scorer:
 
 
 def _in_chunks(
-    outputs: Callable[[jax.Array, np.ndarray], jax.Array],
+    outputs: Callable[[ArrayLike, np.ndarray], jax.Array],
     score: Score,
     feed: Feed,
     positions: range,
@@ -221,8 +222,9 @@ def _fixed_outputs(
     """Shape (examples, 1, outputs), as for one draw."""
 
     def on_device(shared: tuple, x: jax.Array) -> jax.Array:
+        network, params = shared
         with jax.default_matmul_precision("highest"):
-            return sampling.point_outputs(*shared, x, platform=devices.platform)[:, None]
+            return sampling.point_outputs(network, params, x, platform=devices.platform)[:, None]
 
     return devices.divided(on_device, (network, params), x)
 

@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import pytest
 
 import rpb_jax
 from rpb_jax import compiling
@@ -12,6 +13,7 @@ def test_a_tuned_function_also_runs_inside_another():
     assert double(one) == jax.jit(double)(one) == jax.jit(lambda: double(one))() == 2
 
 
+@pytest.mark.slow
 def test_a_second_train_on_more_rows_compiles_nothing(compilations):
     rpb_jax.train(blobs(600), **QUICK)
     compilations.clear()

@@ -86,3 +86,15 @@ def test_training_from_features_is_the_same_training(network, monkeypatch):
     from_inputs, read_each_step = trained()
     np.testing.assert_allclose(from_features, from_inputs, atol=1e-5)
     assert read < read_each_step
+
+
+def test_a_constant_that_has_changed_gives_other_features():
+    feed, matrix = Feed(Arrays(X), Devices.all()), np.ones((4, 3), np.float32)
+    model = Model(lambda params, x: (x @ matrix) * params, np.ones(3, "f"), never_saw_data=True)
+    for sign in (1, -1):
+        matrix = sign * matrix
+        network = build_network(KEY, model, (4,), 3)
+        assert fixed_layers.skip(network, feed)[1] is not feed
+        scorer = Scorer(network, feed.devices)
+        scores = scorer.fixed_scores(network.mean, feed, range(300), first_output)
+        np.testing.assert_allclose(scores, sign * X.sum(1), atol=1e-5)

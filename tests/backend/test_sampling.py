@@ -17,7 +17,7 @@ from tests.backend.cases import CASES, KEY, VECTOR, network_of, uneven
 
 DRAWS = 6000
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
-QUICK = ("dense", "sequence", "tied")
+QUICK = ("dense", "tied")
 fresh_outputs = compiling.jit(
     compiling.Runs.OFTEN, static_argnames=("platform", "sample_activations")
 )(sampling.fresh_outputs)
