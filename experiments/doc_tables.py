@@ -270,10 +270,20 @@ def many_predictions() -> Rows:
         yield name, _time(case["cpu_seconds"]), f"{case['gigabytes']:.1f} GB"
 
 
+def models() -> Rows:
+    stored = _stored("models")
+    yield "", "ViT, certified", "its test error", "ResNet, certified", "its test error"
+    ways = {"fast": "`fast`", "tight": "`tight`", "holdout": "hold-out", "ordinary": "ordinary"}
+    for way, title in ways.items():
+        cells = [stored.get(f"{model} {way}", {}) for model in ("ViT", "ResNet")]
+        yield title, *(cell.get(field) for cell in cells for field in ("tightest", "test_error"))
+
+
 TABLES: dict[str, Callable[[], Rows]] = {
     table.__name__: table
     for table in (
         headline,
+        models,
         reproduced,
         paper_cells,
         presets,

@@ -20,6 +20,7 @@ COMMANDS = {
 }
 # These find their entries stored, but for this one.
 ENTRY_TO_COMPUTE = {
+    "models": "ViT ordinary",
     "presets.headline": "fast mnist seed 0",
     "presets.ingredients": "none",
     "presets.carrying": "n = 600, geometric, T = 2",
