@@ -28,8 +28,9 @@ def check(network: Network, *, gives_logits: bool) -> None:
     if network.is_stock:
         return
     _refuse_effects(network)
-    alone, together = network.probe()
-    finite: np.ndarray = np.isfinite(alone)
+    outputs = network.probe()
+    alone, together = outputs[0], outputs[1]
+    finite = np.isfinite(alone)
     if not finite.any():
         _warn("The model has no finite output on synthetic inputs: a change of it goes unseen.")
     elif not probing.agrees(network, np.where(finite, together, alone), _BATCH_TOLERANCE):
