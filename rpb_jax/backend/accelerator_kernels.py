@@ -47,7 +47,7 @@ def convolution_as_product(images: jax.Array, kernel: jax.Array, **params: Any) 
     return product.reshape(len(images), len(kernel), *places).transpose(np.argsort(output_axes))
 
 
-def _bfloat16_product(left: jax.Array, right: jax.Array, **params: Any) -> jax.Array | None:
+def _bfloat16_product(left: jax.Array, right: jax.Array, /, **params: Any) -> jax.Array | None:
     if not _is_ordinary_float32(left, right, params):
         return None
     # An algorithm, not a cast: the gradient's products then use it too, and sums stay float32.
@@ -55,7 +55,9 @@ def _bfloat16_product(left: jax.Array, right: jax.Array, **params: Any) -> jax.A
     return lax.dot_general(left, right, params["dimension_numbers"], precision=algorithm)
 
 
-def _bfloat16_convolution(images: jax.Array, kernel: jax.Array, **params: Any) -> jax.Array | None:
+def _bfloat16_convolution(
+    images: jax.Array, kernel: jax.Array, /, **params: Any
+) -> jax.Array | None:
     if not _is_ordinary_float32(images, kernel, params):
         return None
     params["preferred_element_type"] = None
