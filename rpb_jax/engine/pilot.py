@@ -253,8 +253,8 @@ def _nats(plan: Plan) -> float:
     claims = plan.questions.count if plan.questions else 1
     confidence = math.log(2 * claims / (ledger.delta + ledger.delta_mc))
     if plan.stages[-1].deterministic:
-        return confidence
+        return confidence - 1  # The exact binomial tail is narrower than the kl bound.
     if plan.stages[-1].loss_bets is not None:
-        return confidence + 2
+        return confidence + 1.5
     # The kl inequality pays ln(2√n) more, and as much again for its draws and its KL.
     return 3 * (confidence + math.log(2 * math.sqrt(plan.n)))

@@ -18,8 +18,9 @@ _RELATIONS = {"recall": ">=", "precision": ">=", "false_positive_rate": "<="}
 _TARGET = re.compile(r"\s*(\w+)\s*:(.+)([<>]=)\s*(\d*\.?\d+)\s*(%?)\s*", re.DOTALL)
 _FEWEST_EXAMPLES = 5
 # The pilot's examples may flatter a threshold, and those of the evaluation may be unkind to it.
-# The margin for both together is this many standard errors.
-_MARGIN = 1.5
+# The margin for both together is this many standard errors. More can cost a great deal of
+# error, where the last examples of a class look like all the others.
+_MARGIN = 1.0
 _THRESHOLDS = 400
 
 
