@@ -183,6 +183,18 @@ def stream_preset_for(name: str, problem: Problem, format_version: int) -> RunCo
         return config
     if format_version == 1:
         return presets_of_format_1.for_stream(config, problem)
+    if name == "tight" and problem.is_images and not problem.own_model:
+        # So wide a network gets its bounds from later batches alone, and learns best unhindered.
+        recipe = dataclasses.replace(
+            config.recipe,
+            ignore_kl=True,
+            prior_scale=0.1,
+            point_epochs=10,
+            point_min_steps=min(200, 10 * problem.n),
+            point_learning_rate=0.002,
+            batch_size=128,
+        )
+        return dataclasses.replace(config, recipe=recipe)
     # Later batches bound a stage without its KL, so the KL need only keep it from forgetting.
     recipe = Recipe(
         epochs=10, min_steps=min(200, 10 * problem.n), kl_weight=0.1, shift=config.recipe.shift

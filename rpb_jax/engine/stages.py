@@ -16,7 +16,8 @@ from rpb_jax.training.loop import DivergedError
 
 Tree = TypeVar("Tree")
 
-# A KL of one nat for each example is vacuous already; this much is a runaway optimizer.
+# A KL of one nat for each example is vacuous already. This much for each example, and for each
+# weight too, is a runaway optimizer.
 _RUNAWAY_KL_PER_EXAMPLE = 1000
 
 
@@ -78,7 +79,8 @@ def train_stage(
     posterior = _copy(Gaussian.around(posterior.mean, 0) if task.deterministic else posterior)
     is_sane = all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(posterior))
     if is_sane and not task.deterministic:
-        limit = _RUNAWAY_KL_PER_EXAMPLE * max(task.n_eval, 1000)
+        weights = sum(leaf.size for leaf in jax.tree.leaves(prior.mean))
+        limit = _RUNAWAY_KL_PER_EXAMPLE * max(task.n_eval, weights, 1000)
         is_free = not task.has_bound or task.prior_grid is not None
         is_sane = posterior.kl(prior) < (np.inf if is_free else limit)
     if not is_sane:

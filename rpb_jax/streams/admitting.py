@@ -90,7 +90,8 @@ def admit(
         hashes = repeats.raw_hashes(stream.encoder, dataset)
     repeats.check(stream.seen, hashes)
 
-    problem = Problem.of(stream.encoder, len(examples), dataset.name)
+    is_own = not stream.network.is_stock or stream.network.brings_weights
+    problem = Problem.of(stream.encoder, len(examples), dataset.name, own_model=is_own)
     learner = _learner(stream, _config(stream, problem, settings))
     if not stream.posteriors:
         first = stages.first_prior(private_key(key, stream.format_version), learner)

@@ -106,7 +106,8 @@ def _positions(recipe: Recipe, stage: StageTask) -> range:
 
 
 def _fits_one_network(recipe: Recipe, stage: StageTask) -> bool:
-    return stage.deterministic or (stage.number == 1 and recipe.warm_start and not stage.has_bound)
+    is_warm_start = stage.number == 1 and recipe.warm_start and not stage.has_bound
+    return stage.deterministic or is_warm_start or recipe.ignore_kl
 
 
 def _training_reference(recipe: Recipe, prior: Posterior, stage: StageTask) -> Posterior | None:

@@ -78,6 +78,8 @@ class Recipe:
       kl_discount: A further factor for each stage that follows, since early stages matter less
         to the last bound.
       warm_start: Whether a first stage without a bound fits one network, and puts σ₀ around it.
+      ignore_kl: Whether every stage is trained in that way, from the mean of the one before. Its
+        own bound is then vacuous. This suits a stream, whose later batches bound it without its KL.
       bfloat16: Whether the matrix products of training round their operands to bfloat16, which is
         faster on accelerators. Measuring stays in float32.
       shift: Images are moved at random by up to this many pixels, in training only.
@@ -112,6 +114,7 @@ class Recipe:
     kl_weight: float = 1.0
     kl_discount: float = 1.0
     warm_start: bool = False
+    ignore_kl: bool = False
     bfloat16: bool = False
     shift: int = 0
     augment: Callable | None = None
