@@ -110,7 +110,7 @@ class Pilot:
     models: tuple[str, ...] = ()
     fraction: float = 0.5
     most_examples: int = 8000
-    most_steps: int = 500
+    most_steps: int = 400
     class_weights: ClassWeights | None = None
     target: str | None = None
     keeps: tuple[str, ...] = ()

@@ -44,7 +44,7 @@ def test_where_bins_add_nothing_the_score_stands_alone(values, bins):
 
 
 def test_wide_data_get_fewer_bins_or_none():
-    assert [numbers.bins_for_each(24, columns) for columns in (10, 100, 384)] == [24, 10, 0]
+    assert [numbers.bins_for_each(24, columns) for columns in (10, 100, 384)] == [24, 6, 0]
 
 
 def test_a_stored_feature_comes_back_unless_it_is_damaged():

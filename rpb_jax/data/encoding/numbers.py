@@ -14,7 +14,7 @@ from rpb_jax.data.table import Column
 # Stored encoders rely on this value: it cannot change. However many ramps a column has, they
 # together move this far from its lowest value to its highest.
 _RAMPS_LENGTH = 3.0
-_MOST_RAMPS_IN_A_TABLE = 1024
+_MOST_RAMPS_IN_A_TABLE = 640
 _FEWEST_BINS = 6
 _ROWS_FOR_A_BIN = 8
 # A column is spiky if one value fills this much of it, as 0 does in a column of capital gains.
