@@ -41,6 +41,7 @@ class Counted(Arrays):
         return super().take(positions)
 
 
+@pytest.mark.slow
 def test_features_are_computed_once_and_change_no_draw(network, monkeypatch):
     source, devices = Counted(X), Devices.all()
     feed = Feed(source, devices, resident=False)

@@ -47,6 +47,7 @@ def sampled(network, gaussian, x, **options):
 
 
 @pytest.mark.parametrize("name", [*QUICK, *(slow(name) for name in CASES if name not in QUICK)])
+@pytest.mark.slow
 def test_activations_are_sampled_only_where_that_is_exact(name):
     network, x = network_of(name)
     assert exactly_sampled(network) == CASES[name][2]

@@ -123,6 +123,7 @@ def test_an_n_that_the_counts_cannot_come_from_gives_no_bound():
 
 
 @pytest.mark.parametrize("run", RUNS[:2])
+@pytest.mark.slow
 def test_the_tightest_recursion_takes_the_better_end_at_every_stage(run):
     stages = len(run["counts"])
     ends = (np.arange(2**stages)[:, None] >> np.arange(stages)) & 1

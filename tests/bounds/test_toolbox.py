@@ -55,6 +55,7 @@ def test_gaussian_kl_has_a_gradient_at_the_prior_and_refuses_bad_scales():
         bounds.gaussian_kl(np.zeros(3), np.ones((3, 1)), 0.0, 1.0)
 
 
+@pytest.mark.slow
 def test_binomial_tails_on_both_sides_are_scipys():
     errors, n = np.array([0, 1, 30, 199, 200]), 200
     with jax.enable_x64(True):

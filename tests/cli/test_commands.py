@@ -133,6 +133,7 @@ def test_predictions_on_fresh_examples_err_less_than_certified(finished_run, tmp
     assert rpb("predict", f"--workdir={finished_run}", f"--dataset={same}", f"--output={same}") == 1
 
 
+@pytest.mark.slow
 def test_a_messy_table_gives_the_clean_ones_certificate_and_predicts_by_column_name(tmp_path):
     x, y = blobs(300)
     rows = [

@@ -54,6 +54,7 @@ def test_no_key_is_within_three_splits_of_the_users():
     assert not ours(2, "some data") & (users | ours(2) | ours(2, "other data"))
 
 
+@pytest.mark.slow
 def test_inputs_too_small_to_square_do_not_certify_random_labels():
     rng = np.random.default_rng(0)
     x, y = 1e-23 * np.eye(200, dtype="f"), rng.integers(2, size=200)
@@ -66,6 +67,7 @@ def reads_a_global(outputs, label):
     return jnp.maximum(jnp.argmax(outputs) != label, knob["cost"])
 
 
+@pytest.mark.slow
 def test_a_loss_that_reads_a_global_is_measured_as_it_is_now(monkeypatch, tmp_path):
     loss = Loss("with a floor", reads_a_global)
     assert rpb_jax.train(blobs(), loss=loss, workdir=tmp_path, **QUICK).certificate.tightest < 0.5
@@ -93,6 +95,7 @@ class ReadsAGlobal(nn.Module):
         return knob["sign"] * nn.Dense(3)(x)
 
 
+@pytest.mark.slow
 def test_a_model_that_reads_a_global_is_measured_as_it_is_now(monkeypatch):
     run = rpb_jax.train(blobs(), **{**QUICK, "model": ReadsAGlobal()})
     assert run.certificate.tightest < 0.5
@@ -116,6 +119,7 @@ def test_test_rows_that_are_training_rows_are_warned_of():
         rpb_jax.train((x, y, x[:300], y[:300]), **QUICK)
 
 
+@pytest.mark.slow
 def test_a_start_wider_than_the_prior_grid_costs_little():
     def bound(prior_std):
         settings = {"method": "uninformed", "prior_grid": True, "prior_std": prior_std}

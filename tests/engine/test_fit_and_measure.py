@@ -69,10 +69,12 @@ def test_one_compilation_serves_all_stages_and_epochs(compilations):
         KEY, plan, network, sample, dataclasses.replace(RECIPE, excess="later")
     )
     rpb_jax.measure(KEY, plan, network, sample, posteriors)
-    for program in ("run_steps", "fresh_outputs"):
-        assert sum(program in name for name in compilations) == 1
+    assert sum("run_steps" in name for name in compilations) == 1
+    # One for the references' draws in training, which come several at once, and one for measuring.
+    assert sum("fresh_outputs" in name for name in compilations) == 2
 
 
+@pytest.mark.slow
 def test_feeding_in_pieces_and_in_other_calls_changes_nothing(monkeypatch):
     plan = certificates.recursive(600, stages=2)
 

@@ -50,6 +50,7 @@ def unshuffled(monkeypatch):
         pytest.param({"class_weights": "balanced"}, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_later_rows_change_no_choice_and_earlier_ones_do(unshuffled, aim):
     x, y = band()
     first = setup_for(x, y, **TIGHT, **aim)
@@ -81,6 +82,7 @@ def test_what_the_user_set_is_left_alone():
     assert (len(setup.plan.stages[0].train), setup.learner.recipe.sparsity) == (720, 0.001)
 
 
+@pytest.mark.slow
 def test_tight_finds_the_band_and_its_last_stage_trains():
     run = rpb_jax.train((*band(), *band(4000, seed=1)), **TIGHT)
     assert run.certificate.test_error < run.certificate.tightest < 0.16  # Always "No" errs 0.27.

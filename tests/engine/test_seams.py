@@ -88,6 +88,7 @@ def test_posteriors_from_outside_need_a_declaration_which_is_recorded():
 
 
 @pytest.mark.parametrize("classifier", ["randomized", "single"])
+@pytest.mark.slow
 def test_the_low_rank_family_is_trained_stored_and_verified(classifier, tmp_path):
     settings = {**QUICK, "model": "mlp", "posterior": "low_rank", "classifier": classifier}
     run = rpb_jax.train(blobs(), workdir=tmp_path, **settings)
@@ -97,6 +98,7 @@ def test_the_low_rank_family_is_trained_stored_and_verified(classifier, tmp_path
     assert np.mean(loaded.predict(KEY, x) != y) < run.certificate.tightest < 0.6
 
 
+@pytest.mark.slow
 def test_own_functions_steer_training_and_are_recorded(tmp_path):
     plain = rpb_jax.train(blobs(), **QUICK).certificate.stages[0].kl
     own = {
@@ -116,6 +118,7 @@ def test_own_functions_steer_training_and_are_recorded(tmp_path):
         rpb_jax.train(blobs(), **QUICK, surrogate=lambda outputs, label: outputs)
 
 
+@pytest.mark.slow
 def test_a_stage_can_have_its_own_settings():
     still = {"schedule": lambda step: jnp.zeros(())}
     stages = rpb_jax.train(blobs(), per_stage={2: still}, **QUICK).certificate.stages
@@ -124,6 +127,7 @@ def test_a_stage_can_have_its_own_settings():
         Recipe(per_stage={2: {"prior_std": 1.0}})
 
 
+@pytest.mark.slow
 def test_a_step_size_meant_for_weights_is_warned_of_before_training():
     def stop(progress):
         raise StopIteration

@@ -33,6 +33,7 @@ def error_on_fresh_examples(run):
         {"preset": "tight"},
     ],
 )
+@pytest.mark.slow
 def test_every_method_is_stored_verified_and_true_on_fresh_examples(settings, tmp_path):
     data = blobs_with_test()
     run = rpb_jax.train(data, workdir=tmp_path, point_learning_rate=0.3, **BASELINE, **settings)
@@ -48,6 +49,7 @@ class Memoriser(nn.Module):
         return nn.Embed(400, 2)(ids[:, 0]) * self.param("gain", nn.initializers.ones, (2,))
 
 
+@pytest.mark.slow
 def test_memorised_random_labels_are_not_certified():
     labels = np.random.default_rng(0).integers(2, size=400)
     data = (np.arange(400)[:, None], labels)
@@ -56,6 +58,7 @@ def test_memorised_random_labels_are_not_certified():
     assert min(stage.tightest for stage in run.certificate.stages) > 0.5
 
 
+@pytest.mark.slow
 def test_an_nnx_factory_with_an_optax_optimizer_and_own_labels(tmp_path):
     x, y = blobs()
     names = np.array(["cat", "=dog", "Ωl"])
@@ -76,6 +79,7 @@ def two_layers(params, x):
     return nn.relu(x @ params["body"]) @ params["head"]
 
 
+@pytest.mark.slow
 def test_pretrained_weights_are_the_priors_mean_and_a_change_of_code_is_noticed(tmp_path):
     params = {"body": np.eye(4, dtype="f"), "head": np.eye(4, 3, dtype="f")}
     model = Model(two_layers, params, frozen=["body"], never_saw_data=True)
@@ -95,6 +99,7 @@ def test_pretrained_weights_are_the_priors_mean_and_a_change_of_code_is_noticed(
         rpb_jax.load_run(tmp_path, MLP(3))
 
 
+@pytest.mark.slow
 def test_a_cost_matrix_is_certified():
     costs = np.array([[0, 0.1, 0.2], [1, 0, 0.5], [0.3, 0.3, 0]])
     run = rpb_jax.train(blobs(), loss=Loss.from_costs(costs), **QUICK)
@@ -103,6 +108,7 @@ def test_a_cost_matrix_is_certified():
     assert "expected loss (cost matrix" in run.certificate.statement()
 
 
+@pytest.mark.slow
 def test_a_clipped_regression_error_is_certified():
     x, fresh = blobs()[0], blobs(20_000, seed=9)[0]
     run = rpb_jax.train((x, x[:, 0] / 2), loss=Loss.clipped_error(2.0), **QUICK)
@@ -110,6 +116,7 @@ def test_a_clipped_regression_error_is_certified():
     assert errors.mean() < run.certificate.tightest < 0.5
 
 
+@pytest.mark.slow
 def test_a_loss_with_its_own_decision_is_true_of_the_outputs_and_labels_warn():
     loss = Loss("never class 0", lambda outputs, label: 1 + jax.numpy.argmax(outputs[1:]) != label)
     run, (x, y) = rpb_jax.train(blobs(), loss=loss, **QUICK), blobs(20_000, seed=9)
@@ -119,6 +126,7 @@ def test_a_loss_with_its_own_decision_is_true_of_the_outputs_and_labels_warn():
         np.testing.assert_array_equal(run.predict(KEY, x), outputs.argmax(1))
 
 
+@pytest.mark.slow
 def test_weights_from_a_factory_get_their_inputs_unscaled():
     def factory():
         return Model(lambda p, x: x @ p, np.eye(4, 3), never_saw_data=True)
@@ -126,6 +134,7 @@ def test_weights_from_a_factory_get_their_inputs_unscaled():
     assert rpb_jax.train(blobs(), factory, stages=1, epochs=1).certificate.n_reserved == 0
 
 
+@pytest.mark.slow
 def test_optimizers_with_keys_or_values_work_and_line_searches_are_refused(tmp_path):
     noisy = optax.chain(optax.noisy_sgd(0.3, key=0), optax.contrib.reduce_on_plateau())
     assert rpb_jax.train(blobs(), optimizer=noisy, **QUICK).certificate.stages[0].kl > 0
@@ -142,6 +151,7 @@ def test_a_plan_of_ones_own():
     assert [(stage.n_train, stage.gamma) for stage in stages] == [(60, 0.25), (540, 0.25)]
 
 
+@pytest.mark.slow
 def test_the_paper_preset_trains_its_convolutional_network(tmp_path):
     x, y = blobs(300)
     images = x.reshape(-1, 2, 2, 1).repeat(4, 1).repeat(4, 2)

@@ -96,6 +96,7 @@ def test_a_study_writes_all_its_results(checkout, name, flags):
     assert read_json(path).keys() == stored.keys()
 
 
+@pytest.mark.slow
 def test_the_grid_skips_a_stored_cell_and_takes_no_other_data_for_mnist(checkout):
     digits = f"--mnist_dir={stand_ins.write_mnist(checkout / 'digits')}"
     assert run(checkout, "paper.grid", digits).stdout == "mnist/T6_seed0 done\n"
@@ -110,6 +111,7 @@ def test_the_grid_skips_a_stored_cell_and_takes_no_other_data_for_mnist(checkout
     ("name", "page"),
     [("paper.tables", "experiments/results/paper/tables.md"), ("doc_tables", "README.md")],
 )
+@pytest.mark.slow
 def test_tables_are_written_from_the_stored_results(checkout, name, page):
     stored = (checkout / page).read_text(encoding="utf-8")
     assert "| 0." in stored

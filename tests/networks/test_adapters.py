@@ -53,6 +53,7 @@ class Compiled(nnx.Module):
         (Compiled, lambda module: module.inner(X)),
     ],
 )
+@pytest.mark.slow
 def test_nnx_modules_give_what_they_give_in_evaluation_mode(kind, call):
     network, module = build_network(KEY, kind, (4,), 3), kind(nnx.Rngs(KEY))
     module.eval()

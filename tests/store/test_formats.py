@@ -40,6 +40,7 @@ def test_a_finished_run_of_format_1_is_shown_again_by_its_command(tmp_path):
 
 
 @pytest.mark.parametrize("keep", ["everything", "run.json"])
+@pytest.mark.slow
 def test_format_1_resumes_to_the_counts_that_its_release_got(keep, tmp_path):
     shutil.copy(STORED / "format_1_interrupted/run.json", tmp_path)
     if keep == "everything":

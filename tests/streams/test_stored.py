@@ -180,6 +180,7 @@ def test_a_drift_alarm_is_stored_and_shown_by_every_later_command(stream, batche
     assert rpb(*update(stream, batches[3], "--score_only")) == 1
 
 
+@pytest.mark.slow
 def test_later_batches_are_read_as_the_first_one_was(tmp_path):
     def write(name, seed):
         x, y = blobs(200, seed)
@@ -196,6 +197,7 @@ def test_later_batches_are_read_as_the_first_one_was(tmp_path):
     assert certificate.stages[0].held_out_errors < 40
 
 
+@pytest.mark.slow
 def test_a_reopened_stream_keeps_its_loss_and_its_optimizer(tmp_path, batches):
     loss, start = Loss.from_costs(1 - np.eye(3)), {"classes": None, "epochs": 1}
     streams.update_stored(

@@ -100,6 +100,7 @@ def test_refusals():
     assert dataclasses.astuple(after(stream, 10, score_only=True).certificate.history[-1])[0] == 210
 
 
+@pytest.mark.slow
 def test_a_column_that_the_model_ignores_hides_no_repeat():
     x, y = blobs(100)
     table = dict(zip("abcd", x.T, strict=True))

@@ -82,6 +82,7 @@ def test_the_objective_is_the_papers(network, name):
 
 
 @pytest.mark.parametrize("recipe", [PAPER, Recipe(optimizer=optax.lion(0.05), excess="later")])
+@pytest.mark.slow
 def test_steps_start_at_the_prior_learn_and_report_the_true_kl(network, recipe):
     trainer, prior = Trainer(network, recipe), Gaussian.around(network.mean, 0.3)
     state = trainer.init(prior, Goal(n_eval=1e5, steps=100))
