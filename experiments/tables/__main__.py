@@ -8,18 +8,22 @@ from absl import app, flags
 
 import rpb_jax
 from experiments import common
+from experiments.presets.warm_start import holdout_of_warm_start
 from experiments.tables import rival, sources
 
+_TIGHT = {"preset": "tight", "classifier": "single"}
+_THREE_STAGES = {**_TIGHT, "split": (0.5, 0.25, 0.25), "shares": (0, 1, 1)}
 WAYS: dict[str, dict[str, Any]] = {
-    "single": {"preset": "tight", "classifier": "single"},
-    "holdout": {"preset": "tight", "method": "holdout"},
+    "tight": _TIGHT,
     "fast": {"preset": "fast"},
+    "three_stages": _THREE_STAGES,
+    "three_stages_carried": {**_THREE_STAGES, "gamma": (0, 0, 1)},
 }
 # What the presets spend by default: δ = 0.025 and δ′ = 0.01.
 _DELTA = 0.035
 
 _TABLES = flags.DEFINE_list("tables", list(sources.TABLES), "The tables.")
-_WAYS = flags.DEFINE_list("ways", ["rival", "single", "holdout"], f"rival, {', '.join(WAYS)}.")
+_WAYS = flags.DEFINE_list("ways", ["rival", "tight"], f"rival, {', '.join(WAYS)}.")
 # Tuning used seeds from 100 up.
 _SEEDS = flags.DEFINE_list("seeds", ["0", "1", "2", "3", "4"], "The seeds.")
 
@@ -31,13 +35,16 @@ def certified(table: str, seed: int, way: str) -> dict[str, Any]:
     if way == "rival":
         result = rival.certify(*data, seed, _DELTA)
     else:
-        run = rpb_jax.train(data, seed=seed, **WAYS[way])
+        dataset = rpb_jax.data.from_arrays(*data)
+        run = rpb_jax.train(dataset, seed=seed, **WAYS[way])
         result = {
-            "bound": run.certificate.tightest,
+            "bound": min(stage.tightest for stage in run.certificate.stages),
             "test_error": run.certificate.test_error,
             "first_chunk": run.plan.stages[0].train.stop,
+            "kl": run.certificate.stages[-1].kl,
         }
-    return result | {"rows": len(data[1]), "cpu_seconds": round(time.process_time() - started, 1)}
+    result |= {"rows": len(data[1]), "cpu_seconds": round(time.process_time() - started, 1)}
+    return result | (holdout_of_warm_start(run, dataset) if way == "tight" else {})
 
 
 def main(_: list[str]) -> None:
