@@ -43,7 +43,8 @@ def certified(table: str, seed: int, way: str) -> dict[str, Any]:
             "first_chunk": run.plan.stages[0].train.stop,
             "kl": run.certificate.stages[-1].kl,
         }
-    result |= {"rows": len(data[1]), "cpu_seconds": round(time.process_time() - started, 1)}
+    result["cpu_seconds"] = round(time.process_time() - started, 1)
+    result |= {"rows": len(data[1]), "half": sources.TABLES[table].half}
     return result | (holdout_of_warm_start(run, dataset) if way == "tight" else {})
 
 
