@@ -20,7 +20,7 @@ _FEWEST_EXAMPLES = 5
 # The pilot's examples may flatter a threshold, and those of the evaluation may be unkind to it.
 # The margin for both together is this many standard errors. More can cost a great deal of
 # error, where the last examples of a class look like all the others.
-_MARGIN = 1.0
+_MARGIN = 1.25
 _THRESHOLDS = 400
 
 

@@ -66,15 +66,22 @@ PENALTIES = {
 
 
 def lengths(recipe: Recipe) -> Ladder:
-    """For a model that we know nothing about: shorter and longer trainings than the recipe's."""
+    """For a model that we know nothing about: less and more training than the recipe's.
+
+    Beyond four times the length, the steps grow in size and no longer in number.
+    """
 
     def settings(factor: float, examples: int) -> Settings:
-        return {
-            "point_epochs": max(1, round(factor * recipe.point_epochs)),
-            "point_min_steps": round(factor * recipe.fewest_steps(point=True)),
+        longer, rate = min(factor, 4), recipe.point_learning_rate
+        changes: Settings = {
+            "point_epochs": max(1, round(longer * recipe.point_epochs)),
+            "point_min_steps": round(longer * recipe.fewest_steps(point=True)),
         }
+        if factor > longer and not callable(rate):
+            changes["point_learning_rate"] = rate * factor / longer
+        return changes
 
-    return Ladder((1 / 16, 1 / 4, 1, 4), 2, settings)
+    return Ladder((1 / 16, 1 / 4, 1, 4, 32), 2, settings)
 
 
 UNCHANGED = Ladder((1,), 0, lambda strength, examples: {})

@@ -116,12 +116,12 @@ def test_a_run_with_a_pilot_is_stored_resumed_and_repeated(tmp_path):
     assert rpb_jax.train(band(), workdir=tmp_path, **settings).certificate == run.certificate
     again = rpb_jax.train(band(), config=rpb_jax.load_run(tmp_path).config)
     assert again.certificate.tightest == run.certificate.tightest
-    with pytest.raises(RpbError, match="class_weights"):
+    with pytest.raises(RpbError, match="class_weight"):
         rpb_jax.train(band(), workdir=tmp_path, **TIGHT, class_weights={"Yes": 2})
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("preset", "most"), [("tight", 0.05), ("fast", 0.14)])
+@pytest.mark.parametrize(("preset", "most"), [("tight", 0.07), ("fast", 0.14)])
 def test_a_users_linear_layer_is_trained_long_enough(preset, most):
     x = np.random.default_rng(0).normal(size=(800, 10))
     assert rpb_jax.train((x, x.sum(1) > 0), nn.Dense(2), preset=preset).certificate.tightest < most
