@@ -11,6 +11,7 @@ from absl import app
 from experiments import common
 from experiments.benchmark.speed import extrapolated_run
 from experiments.paper import published
+from experiments.tables import summary
 
 Rows = Iterable[Sequence[Any]]
 _MARKED = re.compile(r"(<!-- table: (\w+) -->\n)(?:\|.*\n)*")
@@ -41,7 +42,7 @@ def headline() -> Rows:
     )
     for title, preset, field in (
         ("`--preset=fast`: the same accounting, `bound`", "fast", "bound"),
-        ("`--preset=tight`: `tightest`", "tight", "tightest"),
+        ("`--preset=tight --classifier=single`", "tight", "tightest"),
         ("`--preset=tight --method=holdout`", "tight", "holdout"),
     ):
         yield title, *(statistics.mean(_over_seeds(preset, d, field)) for d in _NAMES)
@@ -74,35 +75,15 @@ def _beside_the_paper(dataset: str, row: str) -> str:
 
 
 def presets() -> Rows:
-    yield "preset", "data", "seeds", "bound", "tightest", "test error", "hold-out", "seconds"
-    for preset in ("fast", "tight"):
+    fields = ("bound", "tightest", "test_error", "holdout", "holdout_test_error")
+    titles = ("bound", "tightest", "test error", "hold-out", "its test error")
+    yield "preset", "data", "seeds", *titles, "CPU seconds"
+    for preset, shown in (("fast", 3), ("tight", 5)):
         for dataset, title in _NAMES.items():
-            fields = ("bound", "tightest", "test_error") + ("holdout",) * (preset == "tight")
-            values = [_over_seeds(preset, dataset, field) for field in fields]
-            cells = [f"{statistics.mean(v):.4f} ± {statistics.stdev(v):.4f}" for v in values]
-            seconds = round(statistics.median(_over_seeds(preset, dataset, "seconds")))
-            yield f"`{preset}`", title, len(values[0]), *cells, *[None] * (4 - len(cells)), seconds
-
-
-def ingredients() -> Rows:
-    yield "change", "bound", "tightest", "test error"
-    for name, result in _stored("presets/ingredients").items():
-        yield name, *result.values()
-
-
-def carrying() -> Rows:
-    yield "plan", "own (γ = 0)", "γ = ½", "carried (γ = 1)", "hold-out", "test error"
-    for name, result in _stored("presets/carrying").items():
-        yield name, *result.values()
-
-
-def other_data() -> Rows:
-    yield "data", "`fast`", "its test error", "`tight`", "its test error", "hold-out"
-    for name, ways in _stored("presets/other_data").items():
-        pairs = [
-            ways[way][field] for way in ("fast", "tight") for field in ("tightest", "test_error")
-        ]
-        yield name, *pairs, ways["holdout"]["bound"]
+            means = [statistics.mean(_over_seeds(preset, dataset, f)) for f in fields[:shown]]
+            seconds = _over_seeds(preset, dataset, "cpu_seconds")
+            cells = (*means, *[None] * (len(fields) - shown), round(statistics.mean(seconds)))
+            yield f"`{preset}`", title, len(seconds), *cells
 
 
 def _timed_work() -> Iterable[tuple[str, dict[str, Any]]]:
@@ -197,31 +178,12 @@ def cost() -> Rows:
 
 
 def streams() -> Rows:
-    results = _stored("streams/mnist")
-    points = results.pop("retrained, recursive")["n"]
-    yield "certificate (test error) after", *(f"{n:,}" for n in points)
+    points = (5000, 15000, 30000, 60000)
+    yield "preset", *(f"after {n:,}" for n in points), "CPU seconds for an update"
     for name, curve in _stored("streams/mnist").items():
-        if "n" in curve:
-            at = map(curve["n"].index, points)
-            yield name, *(f"{curve['tightest'][i]:.4f} ({curve['test_error'][i]:.4f})" for i in at)
-
-
-def stream_cost() -> Rows:
-    results = _stored("streams/mnist")
-    yield "stream", "after batch", "an update", "directory"
-    curve = results["stream, 60 batches"]
-    for end in (10, 35, 60):
-        seconds = statistics.median(curve["seconds"][end - 9 : end])
-        yield (
-            "MNIST, batches of 1,000",
-            end,
-            _time(seconds),
-            f"{curve['kilobytes'][end - 1] / 1000:.1f} MB",
-        )
-    seconds, kilobytes, _ = results["1,000 small batches"].values()
-    for tenth in (0, 4, 9):
-        size = f"{kilobytes[tenth] / 1000:.1f} MB"
-        yield "linear model, batches of 20", 100 * (tenth + 1), _time(seconds[tenth]), size
+        at = map(curve["n"].index, points)
+        cells = (f"{curve['tightest'][i]:.4f} ({curve['test_error'][i]:.4f})" for i in at)
+        yield f"`{name}`", *cells, f"{statistics.median(curve['cpu_seconds']):.1f}"
 
 
 def _failures(outcomes: dict[str, Any], problem: str = "") -> Rows:
@@ -287,15 +249,14 @@ TABLES: dict[str, Callable[[], Rows]] = {
         reproduced,
         paper_cells,
         presets,
-        ingredients,
-        carrying,
-        other_data,
+        summary.table_ratios,
+        summary.table_bounds,
+        summary.table_recursions,
         speed_headline,
         speed,
         inverses,
         cost,
         streams,
-        stream_cost,
         worst_cases,
         claim_validity,
         toolbox_validity,

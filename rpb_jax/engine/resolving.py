@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rpb_jax.arguments import check_instance
 from rpb_jax.backend.keys import Purpose, derive, private_key, seed_key
 from rpb_jax.backend.trees import PyTree
@@ -106,7 +108,8 @@ def resolve(
     n_encoded = None if n_reserved == plain.n_reserved else n_reserved
     prepared = ingredients.prepare(seed_key(config.seed), chosen, n_encoded)
     if choices.offsets is not None:
-        prepared = prepared._replace(network=prepared.network.with_offsets(choices.offsets))
+        moved = prepared.network.with_offsets(np.array(choices.offsets))
+        prepared = prepared._replace(network=moved)
 
     n_reserved = max(prepared.sample.n_reserved, choices.n_read)
     final = asking(planned(chosen, n, n_reserved, choices.error_guess))

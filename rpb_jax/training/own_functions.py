@@ -72,7 +72,8 @@ def recipe_from_record(record: dict[str, Any]) -> Recipe:
         }
 
     per_stage = {int(t): restored(own) for t, own in record.get("per_stage", {}).items()}
-    return Recipe(**restored(record) | {"per_stage": per_stage})
+    settings: dict[str, Any] = restored(record) | {"per_stage": per_stage}
+    return Recipe(**settings)
 
 
 def warn_of_tiny_steps(trainer: Trainer, steps: int, stage: int) -> None:

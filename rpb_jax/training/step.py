@@ -1,6 +1,7 @@
 """One stateless optimizer step on a stage's objective."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, Literal, NamedTuple
 
@@ -248,16 +249,15 @@ class Trainer:
             surrogate = surrogates.surrogate_for(self.recipe.surrogate, self.loss)
             losses = jax.vmap(surrogate.loss)(sampling.Outputs(plain), batch.y)
         else:
-            losses = jax.vmap(lambda *one: surrogates.cross_entropy(*one, smoothing))(
-                plain, batch.y
-            )
+            smoothed = functools.partial(surrogates.cross_entropy, smoothing=smoothing)
+            losses = jax.vmap(smoothed)(plain, batch.y)
         risk = jnp.sum(batch.weight * losses)
         return risk + penalty, Info(risk + penalty, risk, 0 * risk, error)
 
     def _kl(self, variables: Variables, posterior: Posterior, prior: Posterior) -> jax.Array:
         if self.kind == "posterior":
             return self._parameterization(prior).kl(variables, posterior, prior)
-        assert isinstance(posterior, Gaussian)
+        assert isinstance(posterior, Gaussian) and isinstance(prior, Gaussian)
         best = jnp.sqrt(parameterizations.best_prior_variance(posterior, prior.mean))
         std = jnp.minimum(best, self.widest_prior_std)
         fitted = Gaussian(prior.mean, jax.tree.map(lambda _: std, prior.std))

@@ -22,10 +22,8 @@ COMMANDS = {
 ENTRY_TO_COMPUTE = {
     "models": "ViT ordinary",
     "presets.headline": "fast mnist seed 0",
-    "presets.ingredients": "none",
-    "presets.carrying": "n = 600, geometric, T = 2",
-    "presets.other_data": "569 rows of 30 columns (breast cancer)",
-    "streams.mnist": "stream, 12 batches",
+    "streams.mnist": "fast",
+    "tables": "breast_cancer tight seed 0",
 }
 # These compute all their results, with few trials.
 SMALL_FLAGS = {
@@ -60,6 +58,7 @@ def run(checkout, name, *flags, status=0):
 
 
 def result_of(checkout, name):
+    name = {"tables": "tables.benchmark"}.get(name, name)
     return checkout / f"experiments/results/{name.replace('.', '/')}.json"
 
 

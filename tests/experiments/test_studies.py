@@ -7,8 +7,8 @@ from absl.testing import flagsaver
 import rpb_jax
 from experiments import common
 from experiments.paper import grid, tables
-from experiments.presets import carrying, headline
-from tests.helpers import QUICK, blobs, blobs_with_test
+from experiments.presets import warm_start
+from tests.helpers import QUICK, blobs_with_test
 
 
 @pytest.fixture
@@ -18,18 +18,14 @@ def results(tmp_path):
         yield tmp_path
 
 
+@pytest.mark.slow
 def test_the_holdout_beside_tight_is_that_of_the_holdout_method():
-    dataset, settings = rpb_jax.data.from_arrays(*blobs()), {"preset": "tight", "model": "linear"}
-    beside = headline.holdout_of_warm_start(rpb_jax.train(dataset, **settings), dataset, 0)
-    assert beside == pytest.approx(
-        rpb_jax.train(dataset, method="holdout", **settings).certificate.bound
+    dataset = rpb_jax.data.from_arrays(*blobs_with_test())
+    single = rpb_jax.train(dataset, preset="tight", classifier="single")
+    holdout = rpb_jax.train(dataset, preset="tight", method="holdout").certificate
+    assert warm_start.holdout_of_warm_start(single, dataset) == pytest.approx(
+        {"holdout": holdout.bound, "holdout_test_error": holdout.test_error}
     )
-
-
-def test_the_two_ends_of_gamma_make_tightest(finished_run):
-    certificate = rpb_jax.verify(finished_run)
-    ends = carrying.last_stage_by_gamma(certificate)
-    assert min(ends["own"], ends["carried"]) == pytest.approx(certificate.tightest)
 
 
 def test_shards_cover_the_grid_once():
