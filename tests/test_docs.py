@@ -21,6 +21,7 @@ def test_snippets_run(page, tmp_path, monkeypatch):
     if page.name == "data.md":
         monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
         stand_ins.prepare_cifar10(tmp_path / "tfds")
+    if page.name in ("data.md", "README.md"):
         stand_ins.write_loans(tmp_path / "loans.csv")
     if page.name == "pictures_and_text.md":
         stand_ins.write_pets(tmp_path / "pets")
