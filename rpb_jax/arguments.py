@@ -15,7 +15,8 @@ from rpb_jax.errors import RpbError
 
 def check_fields(settings: Any) -> None:
     """Brings each field of a frozen dataclass to its annotated type, or refuses it."""
-    for name, annotation in _annotations(type(settings)).items():
+    kind: Any = type(settings)
+    for name, annotation in _annotations(kind).items():
         object.__setattr__(settings, name, checked(name, getattr(settings, name), annotation))
 
 

@@ -65,8 +65,8 @@ class Meter:
         wanted += [(t, c.rows) for c in comparisons for t in c[:2] if t is not None]
         scores = {}
         for t in {t for t, rows in wanted if rows}:
-            own = [rows for other, rows in wanted if other == t and rows]
-            rows = range(min(r.start for r in own), max(r.stop for r in own))
+            parts = [rows for other, rows in wanted if other == t and rows]
+            rows = range(min(r.start for r in parts), max(r.stop for r in parts))
             scores[t] = self.scores(Purpose.MEASURE, t, classifiers[t], rows, draws)
         counts = {comparison.stage: Counts() for comparison in comparisons}
         for t, reference, rows in (c for c in comparisons if c.rows):

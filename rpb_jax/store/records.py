@@ -133,7 +133,7 @@ def shared_between_processes(record: Record | None, kind: type[Record]) -> Recor
     if jax.process_count() == 1:
         return record
     text = np.frombuffer(to_json(record).encode(), np.uint8)
-    length = from_first_process(np.array(len(text)), np.array(0))
+    length = int(np.asarray(from_first_process(np.array(len(text)), np.array(0))))
     sent = text if len(text) == length else np.zeros(length, np.uint8)
     plain = msgspec.json.decode(np.asarray(from_first_process(sent, sent)).tobytes())
     return None if plain is None else msgspec.convert(plain, kind, str_keys=True)

@@ -11,7 +11,7 @@ from rpb_jax.engine.pilot import Choices
 from rpb_jax.engine.provenance import Origin
 from rpb_jax.engine.resolving import Setup
 from rpb_jax.store import layout, records, start
-from rpb_jax.training import own_functions
+from rpb_jax.training import Recipe, own_functions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -79,8 +79,7 @@ class RunManifest(start.Manifest):
         plain = records.as_plain(self)
         config, _ = plain.pop("config") or {}, plain.pop("dataset")
         # Settings that the run's release did not have yet were at their defaults.
-        recipe = dataclasses.asdict(own_functions.recipe_from_record({})) | {"per_stage": {}}
-        plain["recipe"] = records.as_plain(recipe) | plain["recipe"]
+        plain["recipe"] = records.as_plain(Recipe()) | {"per_stage": {}} | plain["recipe"]
         return {"fingerprints": self.fingerprints, **plain, "pilot": config.get("pilot")}
 
     def run_config(self) -> RunConfig:

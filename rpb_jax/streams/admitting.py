@@ -81,9 +81,9 @@ def admit(
         examples, n_reserved = stream.encoder.examples(dataset.x, dataset.y), 0
         has_test = dataset.x_test is not None
         test = stream.encoder.examples(dataset.x_test, dataset.y_test) if has_test else None
-    assert stream.network is not None and stream.encoder is not None
+    assert stream.network is not None
     stream = _with_same_functions(stream, stream.network)
-    assert stream.encoder is not None
+    assert stream.network is not None and stream.encoder is not None
     if stream.encoder.mapping is None:
         hashes = repeats.encoded_hashes(examples)
     else:

@@ -51,3 +51,21 @@ def test_format_1_resumes_to_the_counts_that_its_release_got(keep, tmp_path):
     assert dataclasses.astuple(stage.counts) == pytest.approx((7455, 21, 47, 1477), abs=4)
     assert stage.kl == pytest.approx(0.31858, rel=0.01)
     assert rpb_jax.verify(tmp_path, blobs()) == run.certificate
+
+
+@pytest.mark.parametrize("name", ["single", "randomized"])
+def test_format_2_opens_and_measures_the_same_counts(name):
+    workdir = STORED / "format_2" / name
+    certificate = rpb_jax.verify(workdir, helpers.blobs_with_test())
+    assert certificate.to_json() == (workdir / "certificate.json").read_text("utf-8")
+    x, y = blobs(5000, seed=3)
+    predictions = rpb_jax.load_run(workdir).predict(jax.random.key(0), x)
+    assert (predictions != y).mean() < certificate.tightest
+
+
+def test_a_stream_of_format_2_opens_and_goes_on(tmp_path):
+    workdir = shutil.copytree(helpers.ROOT / "tests/streams/format_2", tmp_path / "stream")
+    before = rpb_jax.streams.verify(workdir)
+    after = rpb_jax.streams.update_stored(workdir, blobs(200, seed=2), score_only=True)
+    assert after.history[:-1] == before.history
+    assert after.tightest <= before.tightest
