@@ -1,6 +1,7 @@
 """CIFAR-10 and Banking77 behind frozen pretrained backbones, with hold-out beside each."""
 
 import functools
+import itertools
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ from absl import app, flags
 import rpb_jax
 from experiments import common
 
-CIFAR = flags.DEFINE_string("cifar", "cifar10", "CIFAR-10's name, or a folder of its pictures.")
+CIFAR = flags.DEFINE_string(
+    "cifar", "cifar10", "Its name, a folder of its pictures, or '' to skip."
+)
 CIFAR_TRAIN = flags.DEFINE_integer("cifar_train", 50_000, "Use this many random training pictures.")
 CIFAR_TEST = flags.DEFINE_integer("cifar_test", 10_000, "Use this many random test pictures.")
 BANKING = flags.DEFINE_string("banking_dir", None, "Banking77's train.csv and test.csv, if wanted.")
@@ -33,10 +36,8 @@ def random_part(x: Any, y: np.ndarray, n: int) -> tuple[Any, np.ndarray]:
 @functools.cache
 def cifar() -> rpb_jax.data.Dataset:
     whole = rpb_jax.data.load(CIFAR.value)
-    return rpb_jax.data.from_arrays(
-        *random_part(whole.x, whole.y, CIFAR_TRAIN.value),
-        *random_part(whole.x_test, whole.y_test, CIFAR_TEST.value),
-    )
+    test = random_part(whole.x_test, whole.y_test, CIFAR_TEST.value) if CIFAR_TEST.value else ()
+    return rpb_jax.data.from_arrays(*random_part(whole.x, whole.y, CIFAR_TRAIN.value), *test)
 
 
 @functools.cache
@@ -55,21 +56,22 @@ def certified(load: Any, backbone: str | None, way: str, seed: int) -> dict[str,
     run = rpb_jax.train(dataset, seed=seed, **WAYS[way], **declared)
     return common.summary(run.certificate) | {
         "n": len(dataset.y),
-        "n_test": len(dataset.y_test),
+        "n_test": 0 if dataset.y_test is None else len(dataset.y_test),
         "revision": run.encoder.feature_map.get("revision"),
     }
 
 
 def main(_: list[str]) -> None:
     results = common.Results("pretrained")
-    problems = [(f"CIFAR-10 ({CIFAR_TRAIN.value:,})", cifar, DINOV2, tuple(WAYS))]
+    problems: list[tuple[Any, ...]] = []
+    if CIFAR.value:
+        problems.append((f"CIFAR-10, {CIFAR_TRAIN.value:,} pictures", cifar, DINOV2, WAYS))
     if BANKING.value:
         problems += [("Banking77", banking, b, ("tight", "holdout")) for b in (MINILM, None)]
-    for seed in range(SEEDS.value):
-        for name, load, backbone, ways in problems:
-            for way in ways:
-                entry = f"{name}; {backbone or 'hashed n-grams'}; {way}; seed {seed}"
-                results.entry(entry, functools.partial(certified, load, backbone, way, seed))
+    for name, load, backbone, ways in problems:
+        for seed, way in itertools.product(range(SEEDS.value), ways):
+            entry = f"{name}; {backbone or 'hashed n-grams'}; {way}; seed {seed}"
+            results.entry(entry, functools.partial(certified, load, backbone, way, seed))
 
 
 if __name__ == "__main__":
