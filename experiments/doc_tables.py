@@ -241,6 +241,25 @@ def models() -> Rows:
         yield title, *(cell.get(field) for cell in cells for field in ("tightest", "test_error"))
 
 
+def pretrained() -> Rows:
+    runs: dict[tuple[str, str], dict[str, list[Any]]] = {}
+    for name, run in _stored("pretrained").items():
+        data, features, way, _ = name.split("; ")
+        runs.setdefault((data, features), {}).setdefault(way, []).append(run)
+
+    def over_seeds(seeds: Sequence[Any], field: str) -> str | None:
+        values = [run[field] for run in seeds if run[field] is not None]
+        if not values:
+            return None
+        return f"{statistics.mean(values):.4f} [{min(values):.4f}, {max(values):.4f}]"
+
+    yield "data", "features", "seeds", "`tight`", "hold-out", "`fast`", "test error"
+    columns = (("tight", "tightest"), ("holdout", "tightest"), ("fast", "bound"))
+    for problem, ways in runs.items():
+        bounds = (over_seeds(ways.get(way, ()), field) for way, field in columns)
+        yield *problem, len(ways["tight"]), *bounds, over_seeds(ways["tight"], "test_error")
+
+
 TABLES: dict[str, Callable[[], Rows]] = {
     table.__name__: table
     for table in (
@@ -262,6 +281,7 @@ TABLES: dict[str, Callable[[], Rows]] = {
         toolbox_validity,
         stream_validity,
         pipeline_validity,
+        pretrained,
         many_predictions,
     )
 }

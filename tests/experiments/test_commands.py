@@ -69,6 +69,7 @@ def test_every_command_has_a_test():
         "paper.grid",
         "paper.tables",
         "doc_tables",
+        "pretrained",
         "accelerator",
     }
 
@@ -96,6 +97,17 @@ def test_a_study_writes_all_its_results(checkout, name, flags):
 
 
 @pytest.mark.slow
+@pytest.mark.studies
+@pytest.mark.skipif(not stand_ins.HAS_BACKBONES, reason="needs the extra `pretrained`")
+def test_the_study_of_backbones_adds_the_entries_that_it_lacks(checkout):
+    path, pets = result_of(checkout, "pretrained"), stand_ins.write_pets(checkout / "pets")
+    stored = read_json(path)
+    run(checkout, "pretrained", f"--cifar={pets}", "--cifar_train=30", "--seeds=1")
+    added = [entry for name, entry in read_json(path).items() if name not in stored]
+    assert [entry["n"] for entry in added] == [30] * 3
+    assert added[0].keys() == next(iter(stored.values())).keys()
+
+
 def test_the_grid_skips_a_stored_cell_and_takes_no_other_data_for_mnist(checkout):
     digits = f"--mnist_dir={stand_ins.write_mnist(checkout / 'digits')}"
     assert run(checkout, "paper.grid", digits).stdout == "mnist/T6_seed0 done\n"
