@@ -16,7 +16,7 @@ WAYS: dict[str, dict[str, Any]] = {"fast": {}, "tight": {"classifier": "single"}
 _PRESETS = flags.DEFINE_list("presets", list(WAYS), "The presets to run.")
 _DATASETS = flags.DEFINE_list("datasets", list(common.DATA_DIRS), "The data sets.")
 # The presets were tuned with seed 100, and without the test sets.
-_SEEDS = flags.DEFINE_list("seeds", ["0", "1"], "The seeds.")
+_SEEDS = flags.DEFINE_list("seeds", ["0", "1", "2"], "The seeds.")
 
 
 def cell(preset: str, dataset: rpb_jax.data.Dataset, seed: int) -> dict[str, Any]:
