@@ -108,6 +108,7 @@ def test_the_study_of_backbones_adds_the_entries_that_it_lacks(checkout):
     assert added[0].keys() == next(iter(stored.values())).keys()
 
 
+@pytest.mark.slow
 def test_the_grid_skips_a_stored_cell_and_takes_no_other_data_for_mnist(checkout):
     digits = f"--mnist_dir={stand_ins.write_mnist(checkout / 'digits')}"
     assert run(checkout, "paper.grid", digits).stdout == "mnist/T6_seed0 done\n"
