@@ -50,7 +50,6 @@ nav:
       - results/images.md
       - results/pretrained.md
       - results/models.md
-      - results/predictions.md
       - results/streams.md
       - results/predictions.md
       - results/paper.md
