@@ -16,7 +16,7 @@ from rpb_jax.backend import winograd
 from rpb_jax.backend.program import Rule
 
 # The patches of one group of images: few enough for the cache, enough for XLA to use its threads.
-_PATCH_BYTES = 5 * 2**20
+_PATCH_BYTES = 10 * 2**20
 # With fewer input channels, Winograd's transforms cost more than they save.
 _WINOGRAD_CHANNELS = 16
 _CHANNELS_LAST = lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
