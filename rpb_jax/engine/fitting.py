@@ -75,7 +75,7 @@ def fit(
             continue
         options = {"none": None, "previous": posteriors[-1], "deterministic": reference}
         compared_with = options[plan.stages[task.number - 1].reference]
-        task = dataclasses.replace(task, reference=jax.tree.map(lambda a: a.copy(), compared_with))
+        task = dataclasses.replace(task, reference=compared_with)
         posteriors.append(trained(task, posteriors[-1]))
     if plan.prior_grid is not None:
         posteriors[0] = prior_grid.best_prior(plan.prior_grid, *posteriors[:2])

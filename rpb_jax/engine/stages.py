@@ -1,5 +1,6 @@
 """One stage, of a run or of a stream: training its posterior, and the classifier to certify."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
@@ -69,7 +70,9 @@ def train_stage(
       DivergedError: The result is not finite, or absurdly far from the prior.
     """
     key = derive(key, Purpose.TRAIN, task.number)
-    # A copy: a learner that changed the prior in place would hide its own KL.
+    # Copies: a learner that changed the prior in place would hide its own KL, and the reference
+    # is often the prior itself.
+    task = dataclasses.replace(task, reference=_copy(task.reference))
     posterior = learner.fit(key, _copy(prior), feed.first(task.chunk.stop), task)
     if not isinstance(posterior, Posterior if task.deterministic else type(prior)):
         raise RpbError(

@@ -67,6 +67,23 @@ def test_a_learner_that_changes_its_prior_in_place_pays_the_same_kl():
     assert in_place.certificate.stages == honest.certificate.stages
 
 
+def test_a_learner_that_changes_a_streams_reference_in_place_pays_the_same_kl():
+    class InPlace(ClassMeans):
+        def fit(self, key, prior, examples, stage):
+            fitted = super().fit(key, prior, examples, stage)
+            if stage.reference is not None:
+                stage.reference.mean["Dense_0"]["kernel"][:] = fitted.mean["Dense_0"]["kernel"]
+            return fitted
+
+    def second_kl(learner):
+        stream = streams.start("linear", scaling="none", learner=learner)
+        for seed in range(2):
+            stream, certificate = streams.update(KEY, stream, blobs(seed=seed))
+        return certificate.stages[1].kl
+
+    assert second_kl(InPlace) == second_kl(ClassMeans) > 0
+
+
 def test_posteriors_from_outside_need_a_declaration_which_is_recorded():
     run = rpb_jax.train(blobs(), **QUICK)
     sample = data.prepare(data.from_arrays(*blobs()), scaling="none")
