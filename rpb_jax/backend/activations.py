@@ -111,7 +111,7 @@ def fresh_outputs(
 ) -> jax.Array:
     """Independent classifiers' outputs; NaN where float32 cannot hold a product's variance."""
     as_products = layout.drawn_convolutions if platform != "cpu" else ()
-    sampler = _Sampler(layout, factors, noise.STANDARD_ROUNDS, as_products)
+    sampler = _Sampler(layout, factors, noise.normal, as_products)
     program, cut = layout.program, layout.first_product
     fixed = layout.fixed_values(network)
     later = [var for op in program.operations[cut:] for var in op.invars] + [program.output]
@@ -151,7 +151,7 @@ def training_outputs(
     layout: Layout,
 ) -> Outputs:
     """Outputs for which activations are sampled row by row, and other weights drawn once."""
-    sampler = _Sampler(layout, factors, noise.TRAINING_ROUNDS)
+    sampler = _Sampler(layout, factors, noise.training_normal)
     program = layout.program
     shared = layout.fixed_values(network) | layout.drawn_values(sampler.draw(key))
     last = max(layout.products, default=None)
@@ -175,9 +175,13 @@ class _Sampler:
     """Runs a layout's operations on one example."""
 
     def __init__(
-        self, layout: Layout, factors: Factors, rounds: int, as_products: Iterable[int] = ()
+        self,
+        layout: Layout,
+        factors: Factors,
+        normal: noise.Normal,
+        as_products: Iterable[int] = (),
     ) -> None:
-        self._layout, self._rounds = layout, rounds
+        self._layout, self._normal = layout, normal
         rule = {"conv_general_dilated": accelerator_kernels.convolution_as_product}
         self._rules = dict.fromkeys(as_products, rule)
         self._means, self._stds = map(jax.tree.leaves, factors)
@@ -187,7 +191,7 @@ class _Sampler:
         """One draw of the leaves that are drawn weight by weight."""
         return [
             self._means[leaf]
-            + self._stds[leaf] * noise.for_leaf(key, leaf, self._means[leaf].shape, self._rounds)
+            + self._stds[leaf] * noise.for_leaf(key, leaf, self._means[leaf].shape, self._normal)
             for leaf in self._layout.drawn
         ]
 
@@ -204,7 +208,7 @@ class _Sampler:
                 programs.run([operations[index]], values, self._rules.get(index, {}))
                 continue
             moments = self._moments(index, values)
-            standard = noise.for_leaf(key, product.leaf, moments.mean.shape, self._rounds)
+            standard = noise.for_leaf(key, product.leaf, moments.mean.shape, self._normal)
             values[operations[index].outvars[0]] = moments.sample(standard)
             sampled.append((moments, standard))
         return sampled

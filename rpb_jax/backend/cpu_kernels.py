@@ -17,6 +17,8 @@ from rpb_jax.backend.program import Rule
 
 # The patches of one group of images: few enough for the cache, enough for XLA to use its threads.
 _PATCH_BYTES = 10 * 2**20
+# Winograd's products keep more arrays at once, so its groups are smaller.
+_WINOGRAD_SHARE = 0.5
 # With fewer input channels, Winograd's transforms cost more than they save.
 _WINOGRAD_CHANNELS = 16
 _CHANNELS_LAST = lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
@@ -63,7 +65,8 @@ class _Rules:
                 and (window.size, window.strides) == ((3, 3), (1, 1))
             ):
                 # The plain convolution is then unused, and is dropped from the program.
-                (groups,) = _in_groups(window, jnp.pad(images, ((0, 0), *window.padding, (0, 0))))
+                padded = jnp.pad(images, ((0, 0), *window.padding, (0, 0)))
+                (groups,) = _in_groups(window, padded, share=_WINOGRAD_SHARE)
                 pooled = winograd.convolve_and_pool(groups, kernel)
                 return pooled.reshape(*outputs.shape[:-3], *pooled.shape[1:])
         return _max_pool(tile, outputs)
@@ -110,10 +113,12 @@ def _patches(window: _Window, images: jax.Array) -> jax.Array:
     return gathered.reshape(count, len(rows), len(columns), -1)
 
 
-def _in_groups(window: _Window, images: jax.Array, *others: jax.Array) -> list[jax.Array]:
-    """Divides the leading axes into equal groups whose patches fit the cache."""
+def _in_groups(
+    window: _Window, images: jax.Array, *others: jax.Array, share: float = 1
+) -> list[jax.Array]:
+    """Divides the leading axes into equal groups whose patches fit this share of the cache."""
     patch_bytes = 4 * math.prod(images.shape[1:]) * math.prod(window.size)
-    fitting = max(1, min(len(images), _PATCH_BYTES // patch_bytes))
+    fitting = max(1, min(len(images), int(share * _PATCH_BYTES) // patch_bytes))
     group = max(size for size in range(1, fitting + 1) if len(images) % size == 0)
     return [batch.reshape(-1, group, *batch.shape[1:]) for batch in (images, *others)]
 

@@ -6,7 +6,7 @@ matrix products of a training step. Written out, they are one vectorized pass, t
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,11 +15,15 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-# Salmon, Moraes, Dror and Shaw (2011): 13 rounds pass BigCrush, and 20 are the standard.
+# `normal` or `training_normal`: takes a key, a stream and a shape.
+Normal = Callable[[jax.Array, int, tuple[int, ...]], jax.Array]
+
+# Those of Salmon, Moraes, Dror and Shaw (2011).
 STANDARD_ROUNDS = 20
-TRAINING_ROUNDS = 13
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
+# The golden ratio, and MurmurHash3's two final multipliers.
+_MULTIPLIERS = np.array([0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35], np.uint32)
 # A minimax fit of √2·erf⁻¹(u)/u in w = −ln(1 − u²), with a relative error below 1e-8.
 _NUMERATOR = (3.5171377e-05, 0.000908044285, 0.0109355382, 0.0839079992, 0.432065903, 1.25331415)
 _DENOMINATOR = (1.33275583e-06, 0.000181725392, 0.00185074469, 0.0322021853, 0.0829395758, 1.0)
@@ -68,14 +72,28 @@ def normal(
     key: jax.Array, stream: int, shape: tuple[int, ...], rounds: int = STANDARD_ROUNDS
 ) -> jax.Array:
     """Standard normal float32 values, by the inverse distribution function."""
-    odd = (bits(key, stream, shape, rounds) >> 8 | 1).astype(jnp.int32) - 2**23
+    return _as_normal(bits(key, stream, shape, rounds))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def training_normal(key: jax.Array, stream: int, shape: tuple[int, ...]) -> jax.Array:
+    """`normal` from a much cheaper hash. It is for gradients, and no certificate may rest on it."""
+    first, second = jax.random.key_data(key) + _MULTIPLIERS[1:] * np.uint32(stream)
+    words = lax.iota(np.uint32, math.prod(shape)).reshape(shape) * _MULTIPLIERS[0] + first
+    for multiplier in (*_MULTIPLIERS[1:], _MULTIPLIERS[0]):
+        words = (words ^ (words >> 15) ^ second) * multiplier
+    return _as_normal(words)
+
+
+def for_leaf(key: jax.Array, leaf: int, shape: tuple[int, ...], normal: Normal) -> jax.Array:
+    """The noise of a model's random leaf of this index, be it for weights or for activations."""
+    return normal(key, leaf + 1, shape)
+
+
+def _as_normal(words: jax.Array) -> jax.Array:
+    odd = (words >> 8 | 1).astype(jnp.int32) - 2**23
     # The midpoints of 2^23 equal cells of (-1, 1): symmetric, and exact in float32.
     return quantile(odd.astype(jnp.float32) * np.float32(2.0**-23))
-
-
-def for_leaf(key: jax.Array, leaf: int, shape: tuple[int, ...], rounds: int) -> jax.Array:
-    """The noise of a model's random leaf of this index, be it for weights or for activations."""
-    return normal(key, leaf + 1, shape, rounds)
 
 
 def quantile(u: jax.Array) -> jax.Array:

@@ -1,11 +1,11 @@
-"""A 3×3 convolution followed by 2×2 max pooling, by Winograd's F(2×2, 3×3).
+"""A 3×3 convolution followed by 2×2 max pooling, by Winograd's F(2, 3) down the columns.
 
-One pooling window is one Winograd tile. That takes 16 multiplications in place of 36, and the
-full-size output of the convolution is never stored (Lavin and Gray, 2016).
+Two rows of outputs take four matrix products in place of six (Lavin and Gray, 2016), and the
+full-size output is never stored. Using the method along the rows too would save more products, but
+its transforms move so much memory that it is slower on a CPU.
 """
 
 import functools
-import math
 from typing import Any
 
 import jax
@@ -13,86 +13,96 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-
-def _on_both_axes(rows: list[list[float]]) -> np.ndarray:
-    return np.kron(rows, rows).astype(np.float32)
-
-
-_OF_TILE = _on_both_axes([[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]])
-_OF_KERNEL = _on_both_axes([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
-_TO_OUTPUTS = _on_both_axes([[1, 1, 1, 0], [0, 1, -1, -1]])
-_PLACES = np.arange(4, dtype=np.float32)[:, None]
+_COLUMNS = np.arange(2, dtype=np.float32)[:, None]
 
 
 def convolve_and_pool(groups: jax.Array, kernel: jax.Array) -> jax.Array:
     """`groups` has the axes (group, image, row, column, channel); one group fits the cache."""
     count, size, height, width, _ = groups.shape
-    transformed = (_OF_KERNEL @ kernel.reshape(9, -1)).reshape(16, *kernel.shape[2:])
-    return _pooled(groups, transformed).reshape(count * size, height // 2 - 1, width // 2 - 1, -1)
+    top, middle, bottom = kernel.reshape(3, -1, kernel.shape[-1])
+    kernels = [top, (top + middle + bottom) / 2, (top - middle + bottom) / 2, -bottom]
+    # Pooling drops an odd last row and column.
+    pooled = _pooled(groups[:, :, : height // 2 * 2, : width // 2 * 2], kernels)
+    return pooled.reshape(count * size, height // 2 - 1, width // 2 - 1, -1)
 
 
-def _tiles(images: jax.Array) -> jax.Array:
-    """The transformed 4×4 tiles, two pixels apart, shaped (16, tile, channel)."""
-    tiles = _gathered(images)
-    return (_OF_TILE @ tiles.reshape(16, -1)).reshape(tiles.shape)
+def _patches(images: jax.Array) -> list[jax.Array]:
+    """The left operands of the four products, with a row for each pair of outputs."""
+    count, height, width, channels = images.shape
+    image, row, column = np.ix_(range(count), range(0, height - 3, 2), range(width - 2))
+
+    def three_pixels(down: int) -> jax.Array:
+        starts = ((image * height + row + down) * width + column) * channels
+        return lax.gather(
+            images.reshape(-1),
+            starts.reshape(-1, 1).astype(np.int32),
+            lax.GatherDimensionNumbers((1,), collapsed_slice_dims=(), start_index_map=(0,)),
+            slice_sizes=(3 * channels,),
+            mode="promise_in_bounds",
+        )
+
+    first, second, third, fourth = map(three_pixels, range(4))
+    return [first - third, second + third, third - second, second - fourth]
 
 
-def _gathered(images: jax.Array) -> jax.Array:
-    rows = images.reshape(-1, images.shape[-1])
-    return rows.at[_pixels(*images.shape[:-1])].get(mode="promise_in_bounds")
+def _spread(of_patches: list[jax.Array], shape: tuple[int, ...]) -> jax.Array:
+    """The transpose of `_patches`, as sums of shifted arrays, which beat a scatter."""
+    count, height, width, channels = shape
 
+    def shifted(array: jax.Array, axis: int, before: int, after: int) -> jax.Array:
+        return jnp.pad(array, [(before, after) if a == axis else (0, 0) for a in range(4)])
 
-def _spread(entries: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """The transpose of `_gathered`. Each pixel collects its entries, which beats a scatter."""
-    pixels = _pixels(*shape[:-1]).reshape(2, 2, 2, 2, -1)
-    places = np.arange(pixels.size, dtype=np.int32).reshape(pixels.shape)
-    rows, total = entries.reshape(-1, shape[-1]), jnp.zeros((), entries.dtype)
-    # Each quarter of the tiles covers a pixel at most once.
-    for down, right in np.ndindex(2, 2):
-        source = np.full(math.prod(shape[:-1]), -1, np.int32)
-        source[pixels[down, :, right]] = places[down, :, right]
-        collected = rows.at[np.maximum(source, 0)].get(mode="promise_in_bounds")
-        total = total + jnp.where(source[:, None] >= 0, collected, 0)
-    return total.reshape(shape)
+    def along_rows(of_patch: jax.Array) -> jax.Array:
+        pixels = of_patch.reshape(count, -1, width - 2, 3, channels)
+        return functools.reduce(
+            jnp.add, (shifted(pixels[..., i, :], 2, i, 2 - i) for i in range(3))
+        )
 
-
-def _pixels(count: int, height: int, width: int) -> np.ndarray:
-    """The pixel at each place of each tile, shaped (16, tile)."""
-    down, right, image, row, column = np.ix_(
-        range(4), range(4), range(count), range(0, height - 3, 2), range(0, width - 3, 2)
-    )
-    pixels = (image * height + row + down) * width + column + right
-    return pixels.reshape(16, -1).astype(np.int32)
+    a, b, c, d = map(along_rows, of_patches)
+    even = shifted(a, 1, 0, 1) + shifted(b + c - a, 1, 1, 0)
+    odd = shifted(b - c + d, 1, 0, 1) - shifted(d, 1, 1, 0)
+    return jnp.stack([even, odd], 2).reshape(shape)
 
 
 @jax.custom_vjp
-def _pooled(groups: jax.Array, kernel: jax.Array) -> jax.Array:
-    return _forward(groups, kernel)[0]
+def _pooled(groups: jax.Array, kernels: list[jax.Array]) -> jax.Array:
+    return _forward(groups, kernels)[0]
 
 
-def _forward(groups: jax.Array, kernel: jax.Array) -> tuple[jax.Array, Any]:
+def _forward(groups: jax.Array, kernels: list[jax.Array]) -> tuple[jax.Array, Any]:
     def one(images: jax.Array) -> tuple[jax.Array, jax.Array]:
-        outputs = list(_TO_OUTPUTS @ (_tiles(images) @ kernel).reshape(16, -1))
-        return first_largest(outputs)
+        pairs = zip(_patches(images), kernels, strict=True)
+        a, b, c, d = ((patch @ kernel).reshape(-1, 2, kernel.shape[1]) for patch, kernel in pairs)
+        upper, lower = a + b + c, b - c + d
+        return first_largest([upper[:, 0], upper[:, 1], lower[:, 0], lower[:, 1]])
 
     largest, winner = lax.map(one, groups)
-    return largest, (groups, kernel, winner)
+    return largest, (groups, kernels, winner)
 
 
-def _backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
-    groups, kernel, winners = saved
+def _backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
+    groups, kernels, winners = saved
+    # Or each product would transpose its kernel again.
+    transposed = lax.optimization_barrier([kernel.T for kernel in kernels])
 
-    def one(of_kernel: jax.Array, group: tuple) -> tuple[jax.Array, jax.Array]:
-        images, winner, outer = group
-        of_products = _TO_OUTPUTS.T @ jnp.where(winner == _PLACES, outer, 0)
-        of_products = of_products.reshape(16, -1, kernel.shape[-1])
-        of_tiles = jnp.einsum("xtk,xck->xtc", of_products, kernel)
-        of_kernel += jnp.einsum("xtc,xtk->xck", _tiles(images), of_products)
-        of_pixels = (_OF_TILE.T @ of_tiles.reshape(16, -1)).reshape(of_tiles.shape)
-        return of_kernel, _spread(of_pixels, images.shape)
+    def one(of_kernels: list[jax.Array], group: tuple) -> tuple[list[jax.Array], jax.Array]:
+        images, winner, outer = group[0], group[1][:, None], group[2][:, None]
+        upper, lower = (
+            jnp.where(winner == _COLUMNS + first, outer, 0).reshape(-1, outer.shape[-1])
+            for first in (0, 2)
+        )
+        of_products = [upper, upper + lower, upper - lower, lower]
+        of_kernels = [
+            total + lax.dot_general(patch, of_product, (((0,), (0,)), ((), ())))
+            for total, patch, of_product in zip(
+                of_kernels, _patches(images), of_products, strict=True
+            )
+        ]
+        return of_kernels, _spread(list(map(jnp.matmul, of_products, transposed)), images.shape)
 
-    of_kernel, of_groups = lax.scan(one, jnp.zeros_like(kernel), (groups, winners, cotangent))
-    return of_groups, of_kernel
+    zeros = list(map(jnp.zeros_like, kernels))
+    of_kernels, of_groups = lax.scan(one, zeros, (groups, winners, cotangent))
+    return of_groups, of_kernels
 
 
 _pooled.defvjp(_forward, _backward)

@@ -1,5 +1,6 @@
 """The free variables that an optimizer moves, and the Gaussian that they stand for."""
 
+import math
 from typing import TYPE_CHECKING
 
 import jax
@@ -12,14 +13,26 @@ from rpb_jax.posteriors.protocol import Parameterization, Variables
 if TYPE_CHECKING:
     from rpb_jax.posteriors.gaussian import Gaussian
 
+# A rational fit of ln(1 + e)/e on [0, 1], with a relative error of about 1e-9.
+_LOG1P_NUMERATOR = (0.00342781197, 0.23854507, 1.06692508, 1.0)
+_LOG1P_DENOMINATOR = (0.0754337863, 0.688676871, 1.56692498, 1.0)
+
 
 @jax.custom_jvp
 def softplus(rho: jax.Array) -> jax.Array:
     """ln(1 + e^ρ), without overflow or underflow."""
-    # ln(1 + e) = 2·artanh(e/(2 + e)), whose series is short here and faster than XLA's log1p.
-    e = jnp.exp(-jnp.abs(rho))
-    series = horner([2 / power for power in range(13, 0, -2)], (e / (2 + e)) ** 2)
-    return (jnp.maximum(rho, 0) * (2 + e) + e * series) / (2 + e)
+    e = _exp_of_negative(-jnp.abs(rho))
+    below = horner(_LOG1P_DENOMINATOR, e)
+    return (jnp.maximum(rho, 0) * below + e * horner(_LOG1P_NUMERATOR, e)) / below
+
+
+def _exp_of_negative(x: jax.Array) -> jax.Array:
+    """e^x. XLA would store the results of its own `exp` before it went on with them."""
+    twos = jnp.floor(jnp.maximum(x, -88) * math.log2(math.e) + 0.5)
+    # ln 2 in two parts, of which the first has an exact product.
+    rest = jnp.maximum(x, -88) - twos * 0.693359375 - twos * (math.log(2) - 0.693359375)
+    power = jax.lax.bitcast_convert_type((twos.astype(jnp.int32) + 127) << 23, jnp.float32)
+    return power * horner([1 / math.factorial(k) for k in range(6, -1, -1)], rest)
 
 
 @softplus.defjvp

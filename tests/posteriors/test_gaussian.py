@@ -46,13 +46,14 @@ def test_noise_is_jaxs_own_generator():
     np.testing.assert_array_equal(noise.bits(key, 0, (5, 7)), jax.random.bits(key, (5, 7)))
 
 
-@pytest.mark.parametrize("rounds", [noise.STANDARD_ROUNDS, noise.TRAINING_ROUNDS])
-def test_streams_are_standard_normal_and_uncorrelated(rounds):
-    draw = jax.jit(lambda key: [noise.normal(key, stream, (200_000,), rounds) for stream in (1, 2)])
-    first, second = map(np.asarray, draw(jax.random.key(0)))
+@pytest.mark.parametrize("normal", [noise.normal, noise.training_normal])
+def test_streams_are_standard_normal_and_uncorrelated(normal):
+    keys = jax.random.split(jax.random.key(0))
+    first, *others = (normal(keys[k], stream, (200_000,)) for k, stream in ((0, 1), (0, 2), (1, 1)))
     assert stats.kstest(first, "norm").pvalue > 0.01
-    assert abs(np.corrcoef(first, second)[0, 1]) < 0.01
-    assert abs(np.corrcoef(first[1:], first[:-1])[0, 1]) < 0.01
+    for other in [*others, *(np.roll(first, lag) for lag in (1, 2, 256, 600))]:
+        for power in (1, 2):
+            assert abs(np.corrcoef(first**power, other**power)[0, 1]) < 0.01
 
 
 def test_every_cell_has_its_normal_quantile():
