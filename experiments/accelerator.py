@@ -5,6 +5,7 @@ verifies the other's and measures them again. Then the paper's configurations ar
 """
 
 import dataclasses
+import functools
 import json
 import os
 import pathlib
@@ -20,7 +21,7 @@ from absl import app, flags
 import rpb_jax
 from experiments import common
 from experiments.benchmark import speed
-from experiments.benchmark.warm_process import digits
+from experiments.benchmark.warm_process import digits, seconds
 
 _SMALL = flags.DEFINE_bool("small", False, "Only shows that the command works, in a few minutes.")
 _AS_CPU = flags.DEFINE_string("as_cpu", None, "Internal: be the second process, in this folder.")
@@ -104,6 +105,17 @@ def faults(result: dict[str, Any]) -> list[str]:
     ]
 
 
+def seeds() -> dict[str, float]:
+    """The seconds that eight seeds take in turn and side by side, once each way is compiled."""
+
+    def work(side_by_side: bool) -> None:
+        rpb_jax.train_seeds(_data(), "mlp", seeds=[*range(8)], side_by_side=side_by_side, stages=2)
+
+    ways = {"in turn": False} | ({"side by side": True} if jax.device_count() == 1 else {})
+    timed = {name: functools.partial(work, way) for name, way in ways.items()}
+    return {name: min(seconds(each), seconds(each)) for name, each in timed.items()}
+
+
 def paper_run() -> dict[str, Any]:
     """The paper's MNIST run with T = 6, compiling included."""
     try:
@@ -112,8 +124,7 @@ def paper_run() -> dict[str, Any]:
         return {"left_out": str(error)}
     started = time.perf_counter()
     certificate = rpb_jax.train(mnist, preset="paper", stages=6).certificate
-    seconds = time.perf_counter() - started
-    return {"seconds": seconds, **common.summary(certificate)}
+    return {"seconds": time.perf_counter() - started, **common.summary(certificate)}
 
 
 def main(_: list[str]) -> None:
@@ -130,6 +141,7 @@ def main(_: list[str]) -> None:
     for name in ["dense"] if _SMALL.value else speed.CASES:
         results.write(name, speed.compare(name, small=_SMALL.value))
     if not _SMALL.value:
+        results.write("seeds", seeds())
         results.write("paper_run", paper_run())
     if found:
         sys.exit("\n".join(found))

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from rpb_jax import compiling
 from rpb_jax.arguments import checked
 from rpb_jax.backend import processes
 from rpb_jax.backend.keys import seed_key
@@ -18,6 +19,7 @@ from rpb_jax.engine.fitting import fit
 from rpb_jax.engine.journal import Progress
 from rpb_jax.engine.measuring import drawn_networks, measure
 from rpb_jax.engine.preparing import Ingredients
+from rpb_jax.engine.rehearsal import rehearse
 from rpb_jax.engine.resolving import resolve
 from rpb_jax.run import Run, RunRecord, load_run
 from rpb_jax.store import checks, layout, records, run_directory
@@ -86,7 +88,10 @@ def train(
         key, planned, loss = seed_key(manifest.seed), setup.plan, setup.loss
         sample, network = setup.prepared.sample, setup.prepared.network
 
-        posteriors = fit(key, planned, network, sample, setup.learner, loss=loss, journal=journal)
+        with compiling.rehearsing(lambda: rehearse(setup)):
+            posteriors = fit(
+                key, planned, network, sample, setup.learner, loss=loss, journal=journal
+            )
         evidence = measure(key, planned, network, sample, posteriors, loss=loss, journal=journal)
         certificate = dataclasses.replace(certify(planned, evidence), versions=checks.versions())
 

@@ -3,9 +3,12 @@
 On a CPU, compiling takes longer than training on a small table. Accelerators keep XLA's defaults.
 """
 
+import contextlib
+import contextvars
 import enum
 import functools
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -13,6 +16,7 @@ import numpy as np
 
 # XLA's older code generator compiles much faster, and its code is about as quick.
 _OLDER_GENERATOR = ("xla_cpu_use_fusion_emitters", False)
+_rehearsal: contextvars.ContextVar[threading.Thread] = contextvars.ContextVar("rehearsal")
 
 
 class Runs(enum.Enum):
@@ -38,9 +42,17 @@ def jit(runs: Runs, **options: Any) -> Callable[[Callable], Callable]:
     def decorate(function: Callable) -> Callable:
         plain = jax.jit(function, **options)
 
+        @functools.wraps(function)
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            results = function(*args, **kwargs)
+            # Compiling comes next, and leaves Python free for seconds.
+            if runs is not Runs.ONCE and (thread := _rehearsal.get(None)) and not thread.ident:
+                thread.start()
+            return results
+
         @functools.cache
         def tuned() -> Callable:
-            return jax.jit(function, compiler_options=runs.options(), **options)
+            return jax.jit(traced, compiler_options=runs.options(), **options)
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -51,6 +63,31 @@ def jit(runs: Runs, **options: Any) -> Callable[[Callable], Callable]:
         return call
 
     return decorate
+
+
+@contextlib.contextmanager
+def rehearsing(later_work: Callable[[], object]) -> Iterator[None]:
+    """Has another thread compile the programs of `later_work`, while this one compiles its own.
+
+    The work is done once for nothing, and only if something is compiled in this context. With
+    several devices it is left out, since their programs must all start in one order.
+    """
+
+    def rehearse() -> None:
+        # Whatever fails here will fail again in the real work, which reports it.
+        with contextlib.suppress(Exception):
+            later_work()
+
+    if jax.device_count() > 1:
+        yield
+        return
+    token = _rehearsal.set(thread := threading.Thread(target=rehearse))
+    try:
+        yield
+    finally:
+        _rehearsal.reset(token)
+        if thread.ident:
+            thread.join()
 
 
 @jax.jit

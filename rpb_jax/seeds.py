@@ -1,18 +1,24 @@
 """One experiment under several seeds: to see how much it varies, or to keep the best run."""
 
+import contextlib
 import dataclasses
 import decimal
+import functools
 import os
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import jax
 
 from rpb_jax.api import train
 from rpb_jax.arguments import checked
+from rpb_jax.backend import lockstep, processes, termination
 from rpb_jax.certificates import wording
 from rpb_jax.certificates.ledger import DELTA, DELTA_MC, confidence_of
 from rpb_jax.engine import inputs
 from rpb_jax.engine.config import normalized
+from rpb_jax.engine.journal import Progress
 from rpb_jax.errors import RpbError
 from rpb_jax.run import Run
 from rpb_jax.store import records
@@ -74,16 +80,20 @@ def train_seeds(
     *,
     seeds: Sequence[int],
     keep_best: bool = False,
+    side_by_side: bool | None = None,
     workdir: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> SeededRuns:
-    """Calls `train` for each seed in turn. The runs share the data and the compiled programs.
+    """Calls `train` for each seed. The data are read once.
 
     Args:
       data: As for `train`.
       model: As for `train`.
       seeds: Two or more seeds, all fixed before any result is seen.
       keep_best: Divides δ and δ′ equally among the runs, so that you may use the best of them.
+      side_by_side: Whether the runs take their training steps together, as one vmapped program,
+        or else run in turn. By default they do on a single accelerator, which one small network
+        cannot fill. The results differ by rounding alone, which training may amplify.
       workdir: Stores each run in a folder `seed_<seed>` in here.
       **settings: As for `train`.
     """
@@ -102,10 +112,33 @@ def train_seeds(
             budget.append(checked(name, whole, float))
             settings[name] = float(_DOWNWARDS.divide(decimal.Decimal(str(budget[-1])), len(seeds)))
         confidence = confidence_of(*budget)
+    processes.join(**inputs.taken(settings, inputs.PROCESS_OPTIONS))
+    side_by_side = _go_side_by_side(checked("side_by_side", side_by_side, bool | None))
+    progress = checked("progress", settings.pop("progress", None), Callable | None)
     options = inputs.taken(settings, inputs.READ_OPTIONS)
     dataset = inputs.as_dataset(data, options, model=inputs.as_model(model))
-    runs = {}
-    for seed in seeds:
+    unfinished = list(seeds)
+
+    def run(seed: int) -> Run:
+        def report(now: Progress) -> None:
+            if progress is not None and seed == unfinished[0]:  # The others keep its pace.
+                progress(now)
+
         folder = None if workdir is None else records.as_directory(workdir) / f"seed_{seed}"
-        runs[seed] = train(dataset, model, workdir=folder, seed=seed, **settings)
-    return SeededRuns(runs, confidence)
+        try:
+            return train(dataset, model, workdir=folder, seed=seed, progress=report, **settings)
+        finally:
+            unfinished.remove(seed)
+
+    if not side_by_side:
+        return SeededRuns({seed: run(seed) for seed in seeds}, confidence)
+    # Only this thread can hear SIGTERM for the runs.
+    with contextlib.nullcontext() if workdir is None else termination.deferred():
+        runs = lockstep.run([functools.partial(run, seed) for seed in seeds])
+    return SeededRuns(dict(zip(seeds, runs, strict=True)), confidence)
+
+
+def _go_side_by_side(wanted: bool | None) -> bool:
+    if wanted and jax.device_count() > 1:
+        raise RpbError("several devices share each run's batches: leave side_by_side out")
+    return jax.device_count() == 1 and jax.default_backend() != "cpu" if wanted is None else wanted

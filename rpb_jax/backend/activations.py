@@ -159,7 +159,8 @@ def training_outputs(
 
     def one(row: jax.Array, example: jax.Array) -> jax.Array:
         values = shared | {program.inputs[-1]: example}
-        sampled = sampler.run(noise.fold_in(key, row), values, range(len(program.operations)))
+        own_key = noise.training_fold_in(key, row)
+        sampled = sampler.run(own_key, values, range(len(program.operations)))
         outputs = programs.read(values, program.output)
         if not last_is_gaussian:
             return outputs[None]

@@ -11,6 +11,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from rpb_jax.backend import lockstep
 from rpb_jax.backend.trees import PyTree
 
 _AXIS = "examples"
@@ -85,7 +86,9 @@ class Devices:
     def resident_bytes(self) -> int:
         """How much data may stay on each device."""
         limit = (self.mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
-        return _RESIDENT_BYTES_ON_CPU if limit is None else limit // 3
+        whole = _RESIDENT_BYTES_ON_CPU if limit is None else limit // 3
+        # Runs that go side by side each keep their data, and a joined call copies it.
+        return whole if lockstep.width() == 1 else whole // (2 * lockstep.width())
 
 
 def with_automatic_axes(function: Callable, *arguments: PyTree) -> PyTree:

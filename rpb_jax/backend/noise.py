@@ -78,11 +78,24 @@ def normal(
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def training_normal(key: jax.Array, stream: int, shape: tuple[int, ...]) -> jax.Array:
     """`normal` from a much cheaper hash. It is for gradients, and no certificate may rest on it."""
-    first, second = jax.random.key_data(key) + _MULTIPLIERS[1:] * np.uint32(stream)
-    words = lax.iota(np.uint32, math.prod(shape)).reshape(shape) * _MULTIPLIERS[0] + first
+    words = jax.random.key_data(key) + _MULTIPLIERS[1:] * np.uint32(stream)
+    return _as_normal(_hashed(words, lax.iota(np.uint32, math.prod(shape)).reshape(shape)))
+
+
+@jax.jit
+def training_fold_in(key: jax.Array, number: ArrayLike) -> jax.Array:
+    """`fold_in` by the hash of `training_normal`, and with the same limit."""
+    counters = 2 * jnp.asarray(number).astype(np.uint32) + np.arange(2, dtype=np.uint32)
+    words = lax.optimization_barrier(_hashed(jax.random.key_data(key), counters))
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+def _hashed(key_words: jax.Array, counters: jax.Array) -> jax.Array:
+    first, second = key_words
+    words = counters * _MULTIPLIERS[0] + first
     for multiplier in (*_MULTIPLIERS[1:], _MULTIPLIERS[0]):
         words = (words ^ (words >> 15) ^ second) * multiplier
-    return _as_normal(words)
+    return words
 
 
 def for_leaf(key: jax.Array, leaf: int, shape: tuple[int, ...], normal: Normal) -> jax.Array:

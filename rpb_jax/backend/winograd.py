@@ -47,7 +47,7 @@ def _patches(images: jax.Array) -> list[jax.Array]:
 
 def _spread(of_patches: list[jax.Array], shape: tuple[int, ...]) -> jax.Array:
     """The transpose of `_patches`, as sums of shifted arrays, which beat a scatter."""
-    count, height, width, channels = shape
+    count, _, width, channels = shape
 
     def shifted(array: jax.Array, axis: int, before: int, after: int) -> jax.Array:
         return jnp.pad(array, [(before, after) if a == axis else (0, 0) for a in range(4)])

@@ -1,5 +1,6 @@
 """Picks the command, parses its flags, and turns a refusal into one line and an exit status."""
 
+import gc
 import importlib
 import os
 import pathlib
@@ -25,7 +26,11 @@ def run() -> None:
     terminal.stop_at_once_on_ctrl_c()
     terminal.guard_streams()
     _cache_compilations()
-    sys.exit(main(sys.argv[1:]))
+    # Importing and tracing make millions of objects that last, so looking for garbage seldom pays.
+    gc.set_threshold(100_000)
+    status = main(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -35,6 +35,7 @@ def define_flags(values: flags.FlagValues) -> None:
     common_flags.define(values, {**common_flags.TRAINING, **_OWN})
     LIST("seeds", None, "Several seeds, in place of --seed: one run for each.", values)
     SWITCH("keep_best", False, "With --seeds, divide delta so that the best may be used.", values)
+    SWITCH("side_by_side", None, "With --seeds, vmap the runs; a single accelerator does.", values)
     common_flags.define_json(values)
 
 
@@ -48,6 +49,8 @@ def run(values: flags.FlagValues) -> None:
         return
     if values.keep_best:
         raise RpbError("--keep_best chooses among the runs of --seeds: pass both")
+    if values.side_by_side:
+        raise RpbError("--side_by_side is for the runs of --seeds: pass both")
     with ProgressBar() as progress:
         run = rpb_jax.train(
             values.dataset, workdir=values.workdir, progress=progress, **_settings(values)
@@ -69,6 +72,7 @@ def _run_seeds(values: flags.FlagValues) -> None:
             values.dataset,
             seeds=seeds,
             keep_best=values.keep_best,
+            side_by_side=values.side_by_side,
             workdir=values.workdir,
             progress=progress,
             **_settings(values),

@@ -144,12 +144,21 @@ def as_labels(y: Any, where: str, place: Callable[[int], str] | None = None) -> 
     if np.ma.is_masked(y):
         refuse_any(np.ma.getmaskarray(y))
     if is_text:
-        plain = [_plain(value) for value in labels.tolist()]
-        refuse_any(np.array([value is None for value in plain], bool))
-        labels = label_array([value for value in plain if value is not None])
+        values, codes = _distinct_texts(labels.tolist())
+        plain = [_plain(value) for value in values]
+        refuse_any(np.array([value is None for value in plain], bool)[codes])
+        labels = label_array([value for value in plain if value is not None])[codes]
     if labels.dtype.kind == "f":
         refuse_any(~(np.abs(labels.astype(np.float64)) <= FLOAT32_MAX))
     return labels
+
+
+def _distinct_texts(values: list[Any]) -> Coded:
+    """Texts once each. Other values stay as they are, since 1, 1.0 and True compare equal."""
+    if set(map(type, values)) != {str}:
+        return Coded(tuple(values), np.arange(len(values)))
+    positions = {text: index for index, text in enumerate(dict.fromkeys(values))}
+    return Coded(tuple(positions), np.fromiter(map(positions.__getitem__, values), np.int32))
 
 
 def _check_one_a_row(labels: np.ndarray) -> None:

@@ -1,6 +1,5 @@
-"""Turns a linen module, an NNX module or a bare function into pure functions."""
+"""Turns a linen module or a bare function into pure functions."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -9,10 +8,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from rpb_jax import compiling
-from rpb_jax.backend.trees import PyTree, by_path
+from rpb_jax.backend.trees import PyTree
 from rpb_jax.errors import RpbError
 from rpb_jax.networks.calling import Call
 
@@ -54,7 +52,7 @@ def from_linen(
 ) -> Adapted:
     """`given` is the module's variables, its "params" collection alone, or None."""
     already_set = [name for name, value in vars(module).items() if value is not None]
-    call, fixed_key = Call.of_method(type(module).__call__, already_set), _fixed_key()
+    call, fixed_key = Call.of_method(type(module).__call__, already_set), constant_key()
 
     def run(method: Callable, first: Any, x: jax.Array, key: jax.Array, **options: Any) -> Any:
         args, kwargs = call.arguments(unpack(x), key)
@@ -97,70 +95,11 @@ def from_linen(
     return Adapted(apply, init, variables, apply_batch, effects if call.keys else None)
 
 
-def from_nnx(
-    construct: Callable[[jax.Array], nnx.Module], first: nnx.Module, unpack: Unpack
-) -> Adapted:
-    """`construct(key)` gives a module like `first`. Neither is changed."""
-
-    def split(module: nnx.Module) -> Any:
-        module = nnx.clone(module)
-        module.eval()
-        return nnx.split(module, nnx.Param, nnx.RngState, ...)
-
-    graph, param_layout, rng_layout, state_layout = split(first)
-    call, fixed_key = Call.of_method(type(first).__call__), _fixed_key()
-    # The module's own keys are not stored with a run, so nothing may depend on them.
-    fixed_rngs = _reseeded(rng_layout, fixed_key)
-
-    def init(key: jax.Array) -> tuple[PyTree, PyTree]:
-        _, params, _, state = split(construct(key))
-        return nnx.to_pure_dict(params), nnx.to_pure_dict(state)
-
-    def variables(params: PyTree, state: PyTree) -> PyTree:
-        parts = _filled(param_layout, params), _filled(state_layout, state)
-        return nnx.to_pure_dict(nnx.merge_state(*parts))
-
-    def merged(params: PyTree, state: PyTree, rngs: nnx.State = fixed_rngs) -> nnx.Module:
-        parts = _filled(param_layout, params), rngs, _filled(state_layout, state)
-        return nnx.merge(graph, *parts, copy=True)
-
-    def run(module: Any, x: jax.Array, key: jax.Array = fixed_key) -> Any:
-        args, kwargs = call.arguments(unpack(x), key)
-        return module(*args, **kwargs)
-
-    def apply(params: PyTree, state: PyTree, x: jax.Array) -> Any:
-        return run(merged(params, state), x)
-
-    def apply_batch(params: PyTree, state: PyTree, x: jax.Array) -> tuple[jax.Array, PyTree]:
-        module = merged(params, state)
-        for _, layer in nnx.iter_modules(module):
-            if isinstance(layer, nnx.BatchNorm):
-                layer.momentum, layer.axis_name = 0.0, None
-                object.__setattr__(layer, "__class__", _always_on_the_batch(type(layer)))
-        outputs = run(module, x)
-        statistics = nnx.state(module, nnx.BatchStat)
-        return outputs, nnx.to_pure_dict(nnx.merge_state(_filled(state_layout, state), statistics))
-
-    def effects(params: PyTree, state: PyTree, x: jax.Array, key: jax.Array) -> tuple[Any, dict]:
-        module = merged(params, state, _reseeded(rng_layout, key))
-        kept = nnx.Not(nnx.Any(nnx.Intermediate, nnx.RngState))
-        before = by_path(nnx.to_pure_dict(nnx.state(module, kept)))
-        outputs = run(module, x, key)
-        # Transforms such as `nnx.jit` assign equal copies, so only values can tell.
-        return outputs, {
-            path: path not in before or ~jnp.array_equal(leaf, before[path], equal_nan=True)
-            for path, leaf in by_path(nnx.to_pure_dict(nnx.state(module, kept))).items()
-            if leaf is not before.get(path)
-        }
-
-    return Adapted(apply, init, variables, apply_batch, effects)
-
-
 def from_function(
     apply_fn: Callable[..., jax.Array], params_for: Callable[[jax.Array], PyTree], unpack: Unpack
 ) -> Adapted:
     """`apply_fn(params, *inputs)`, which starts from `params_for(key)`."""
-    call, fixed_key = Call.of_function(apply_fn), _fixed_key()
+    call, fixed_key = Call.of_function(apply_fn), constant_key()
 
     def apply(params: PyTree, state: PyTree, x: jax.Array) -> jax.Array:
         args, kwargs = call.arguments(unpack(x), fixed_key)
@@ -169,21 +108,9 @@ def from_function(
     return Adapted(apply, lambda key: (params_for(key), {}), lambda params, state: params)
 
 
-def _fixed_key() -> jax.Array:
+def constant_key() -> jax.Array:
     """For models that ask for keys but do not depend on them, as a recurrent cell does."""
     return jax.random.wrap_key_data(jax.device_put(np.zeros(2, np.uint32)), impl="threefry2x32")
-
-
-def _reseeded(rngs: nnx.State, key: jax.Array) -> nnx.State:
-    def fresh(leaf: jax.Array) -> jax.Array:
-        is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-        return jax.random.split(key, leaf.shape) if is_key else jnp.zeros_like(leaf)
-
-    return jax.tree.map(fresh, rngs)
-
-
-def _filled(layout: nnx.State, values: PyTree) -> nnx.State:
-    return jax.tree.unflatten(jax.tree.structure(layout), jax.tree.leaves(values))
 
 
 def _without_dropout(call: Callable, args: tuple, kwargs: dict, context: Any) -> Any:
@@ -204,13 +131,3 @@ def _with_batch_statistics(call: Callable, args: tuple, kwargs: dict, context: A
             object.__setattr__(context.module, name, value)
         return call(*args[:1], **{**kwargs, "use_running_average": False})
     return call(*args, **kwargs)
-
-
-@functools.cache
-def _always_on_the_batch(layer_type: type) -> type:
-    """A kind of `nnx.BatchNorm` that ignores what its caller says of the running average."""
-
-    def __call__(self: Any, x: jax.Array, *_: Any, **kwargs: Any) -> jax.Array:
-        return layer_type.__call__(self, x, **{**kwargs, "use_running_average": False})
-
-    return type(layer_type.__name__, (layer_type,), {"__call__": __call__})

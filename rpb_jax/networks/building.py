@@ -4,6 +4,7 @@ import dataclasses
 import fnmatch
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,12 +12,11 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from rpb_jax.backend.trees import PyTree, by_path
 from rpb_jax.errors import RpbError
 from rpb_jax.networks import adapters, checks
-from rpb_jax.networks.calling import Call
+from rpb_jax.networks.calling import Call, nnx_rngs
 from rpb_jax.networks.model import Model
 from rpb_jax.networks.network import Network, partition
 from rpb_jax.networks.packing import Packing
@@ -101,7 +101,7 @@ def required_inputs(model: Model) -> list[str]:
     """The names of the inputs that a module, its class or an `apply_fn` cannot do without."""
     definition = model.definition
     kind = definition if inspect.isclass(definition) else type(definition)
-    if issubclass(kind, nn.Module | nnx.Module):
+    if issubclass(kind, nn.Module) or _is_nnx(kind):
         return Call.of_method(kind.__call__).required_inputs
     if callable(definition) and model.params is not None:
         return Call.of_function(definition).required_inputs
@@ -120,10 +120,10 @@ def _resolve(key: jax.Array, model: Model, shapes: _Shapes) -> _Resolved:
     if isinstance(definition, nn.Module):
         adapted = adapters.from_linen(definition, params, shapes.example, shapes.unpack)
         return _Resolved(model, adapted, type(definition).__name__, params is not None)
-    if isinstance(definition, nnx.Module):
+    if _is_nnx(type(definition)):
         if params is not None:
             raise RpbError("an NNX module carries its own weights: leave `params` out")
-        adapted = adapters.from_nnx(lambda _: definition, definition, shapes.unpack)
+        adapted = _from_nnx(lambda _: definition, definition, shapes)
         return _Resolved(model, adapted, name, True)
     if callable(definition) and params is not None:
         adapted = adapters.from_function(definition, lambda _: params, shapes.unpack)
@@ -142,24 +142,22 @@ def _from_factory(key: jax.Array, model: Model, name: str, shapes: _Shapes) -> _
     wanted = inspect.signature(factory.__init__ if inspect.isclass(factory) else factory).parameters
 
     def construct(key: jax.Array) -> Any:
-        offered = {
-            "num_classes": shapes.num_classes,
-            "input_shape": shapes.input_shape,
-            "rngs": nnx.Rngs(key),
-        }
+        offered = {"num_classes": shapes.num_classes, "input_shape": shapes.input_shape}
+        if "rngs" in wanted:
+            offered["rngs"] = nnx_rngs(key)
         if "key" in wanted and wanted["key"].default is inspect.Parameter.empty:
             offered["key"] = key
         return factory(**{name: value for name, value in offered.items() if name in wanted})
 
     made = construct(key)
-    if isinstance(made, nnx.Module) and "rngs" in wanted:
-        adapted = adapters.from_nnx(construct, made, shapes.unpack)
+    if _is_nnx(type(made)) and "rngs" in wanted:
+        adapted = _from_nnx(construct, made, shapes)
         return _Resolved(model, adapted, type(made).__name__, False)
     if isinstance(made, tuple) and len(made) == 2 and callable(made[0]):
         adapted = adapters.from_function(made[0], lambda key: construct(key)[1], shapes.unpack)
         other = construct(jax.random.fold_in(key, 1))[1]
         return _Resolved(model, adapted, name, _share_an_array(made[1], other))
-    if not isinstance(made, Model | nn.Module | nnx.Module):
+    if not (isinstance(made, Model | nn.Module) or _is_nnx(type(made))):
         raise RpbError(
             f"the factory {name} must return a Flax module, a Model or (apply_fn, params), "
             f"not {type(made)}"
@@ -171,6 +169,17 @@ def _from_factory(key: jax.Array, model: Model, name: str, shapes: _Shapes) -> _
         never_saw_data=made.never_saw_data or model.never_saw_data,
     )
     return _resolve(key, made, shapes)
+
+
+def _is_nnx(kind: type) -> bool:
+    """Whoever has an NNX module has imported NNX."""
+    return "flax.nnx" in sys.modules and issubclass(kind, sys.modules["flax.nnx"].Module)
+
+
+def _from_nnx(construct: Callable, first: Any, shapes: _Shapes) -> adapters.Adapted:
+    from rpb_jax.networks.nnx_adapter import from_nnx
+
+    return from_nnx(construct, first, shapes.unpack)
 
 
 def _is_array(leaf: Any) -> bool:

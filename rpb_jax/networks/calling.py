@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
 
 import jax
-from flax import nnx
 
 from rpb_jax.errors import RpbError
 
@@ -64,7 +63,7 @@ class Call:
         """
         names = [parameter.name for parameter in self._inputs]
         keywords: dict[str, Any] = dict(self.switches)
-        keywords |= {name: nnx.Rngs(key) if name == "rngs" else key for name in self.keys}
+        keywords |= {name: nnx_rngs(key) if name == "rngs" else key for name in self.keys}
         if not names:  # The model takes *args.
             return list(inputs) if isinstance(inputs, tuple) else [inputs], keywords
         if isinstance(inputs, dict) and inputs.keys() <= set(names):
@@ -98,3 +97,10 @@ def _after_the_first(function: Callable[..., Any]) -> tuple[Parameter, ...]:
     if parameters and parameters[0].kind is Parameter.VAR_POSITIONAL:
         parameters = [p for p in parameters if p.name in _EVALUATION_SWITCHES]
     return tuple(p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+
+
+def nnx_rngs(key: jax.Array) -> Any:
+    """NNX's streams of keys. NNX is imported only for the models that use it."""
+    from flax import nnx
+
+    return nnx.Rngs(key)

@@ -3,19 +3,21 @@
 import dataclasses
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from rpb_jax import compiling
-from rpb_jax.backend import fixed_layers, keys, noise, sampling
+from rpb_jax.backend import fixed_layers, keys, lockstep, noise, sampling
 from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.processes import identical_programs
 from rpb_jax.backend.sampling import Outputs
 from rpb_jax.backend.scoring import Scorer
+from rpb_jax.backend.trees import per_structure
 from rpb_jax.errors import RpbError
+from rpb_jax.networks.pinning import pin
 from rpb_jax.posteriors import Posterior
 from rpb_jax.training import surrogates
 from rpb_jax.training.batches import Batches
@@ -115,7 +117,8 @@ def train_stage(
     steps, inputs = prepared(int(carry.state.steps_done), pace)
     while steps:
         started, taken = time.monotonic(), steps
-        carry = run(carry, key_words, trainer, prior, *inputs)
+        arguments = carry, key_words, trainer, prior, *inputs
+        carry = _with_other_runs(*arguments) or run(*arguments)
         # The host prepares the next call while the devices work.
         steps, inputs = prepared(taken.stop, pace) if taken.stop < total else (range(0), ())
         if not np.isfinite(np.asarray(carry.sums)).all():
@@ -147,7 +150,7 @@ def run_steps(
         rows, weight, reference = (array[index] for array in schedule)
         batch = Batch(pool[0][rows], pool[1][rows], weight, reference)
         count, goal = carry.state.steps_done, carry.state.goal
-        state, info = trainer.step(noise.fold_in(key, count), carry.state, prior, batch)
+        state, info = trainer.step(noise.training_fold_in(key, count), carry.state, prior, batch)
         window = jnp.minimum((count / goal.steps * WINDOWS).astype(jnp.int32), WINDOWS - 1)
         return Carry(state, carry.sums.at[window].add(jnp.array([*info, 1], jnp.float32)))
 
@@ -157,6 +160,23 @@ def run_steps(
 
 _run_small_steps = compiling.jit(compiling.Runs.OFTEN, donate_argnums=0)(run_steps)
 _run_large_steps = compiling.jit(compiling.Runs.LONG, donate_argnums=0)(run_steps)
+
+
+def _with_other_runs(*arguments: Any) -> Carry | None:
+    """`run_steps`, if runs go side by side and another one takes the same steps."""
+    if lockstep.width() == 1:
+        return None
+    carry, _, trainer, *_ = arguments
+    each = sampling.bytes_per_example(trainer.on_batches, trainer.devices.platform, True)
+    size = trainer.recipe.batch_size * each + sum(leaf.nbytes for leaf in jax.tree.leaves(carry))
+    *own, steps = arguments
+    return lockstep.call(lockstep.Call(run_steps, tuple(own), steps, _program(arguments), size))
+
+
+@per_structure
+def _program(arguments: tuple) -> str:
+    """Each run builds a user's model anew, so only the traced programs can be compared."""
+    return pin(run_steps, *arguments).digest
 
 
 @compiling.jit(compiling.Runs.ONCE)
@@ -189,6 +209,8 @@ def _next_pace(steps: int, seconds: float) -> int:
     """Short calls keep progress and checkpoints timely."""
     if jax.process_count() > 1:
         return 32  # All processes must make the same calls, whatever their clocks say.
+    if lockstep.width() > 1:
+        return 128  # And so must runs that go side by side.
     return max(1, int(steps * _SECONDS_PER_CALL / max(seconds, 1e-6)))
 
 

@@ -1,6 +1,7 @@
 """How the rows of an array become a model's inputs."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
@@ -10,14 +11,19 @@ import numpy as np
 
 from rpb_jax.data import limits
 from rpb_jax.data.dataset import Inputs, check_finite
-from rpb_jax.data.encoding.features import StoredColumns, side_by_side
-from rpb_jax.data.encoding.numbers import NumericFeature, fit_numeric, numeric_from_json
+from rpb_jax.data.encoding.features import StoredColumns
+from rpb_jax.data.encoding.numbers import (
+    NumericBlock,
+    NumericFeature,
+    fit_numeric,
+    numeric_from_json,
+)
 from rpb_jax.data.encoding.restoring import Count, Finite, Scale, damaged, plain, restored
 from rpb_jax.data.encoding.standardizing import fit_moments, standardize
 from rpb_jax.data.messages import warn
 from rpb_jax.data.pictures import Pictures
 from rpb_jax.data.several import Several
-from rpb_jax.data.table import Column, Table
+from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError
 
 
@@ -147,8 +153,11 @@ class MatrixEncoding:
     def encode(self, x: Inputs, rows: np.ndarray) -> np.ndarray:
         assert isinstance(x, np.ndarray)
         numbers = np.asarray(x[rows], np.float64).reshape(len(rows), len(self.features))
-        columns = (Column.of_numbers(str(i), column) for i, column in enumerate(numbers.T))
-        return side_by_side(self.features, columns, np.arange(len(rows)))
+        return self._block.encode(numbers)
+
+    @functools.cached_property
+    def _block(self) -> NumericBlock:
+        return NumericBlock(self.features)
 
     def to_json(self) -> dict[str, Any]:
         return {"kind": "matrix", "columns": [feature.to_json() for feature in self.features]}

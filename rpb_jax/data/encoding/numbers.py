@@ -1,11 +1,14 @@
 """How a column of numbers becomes a model's inputs."""
 
 import dataclasses
+import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rpb_jax.data.encoding.restoring import Finite, Scale, damaged, plain, restored
 from rpb_jax.data.encoding.standardizing import fit_moments, standardize
@@ -36,10 +39,11 @@ class NumericFeature:
         return 1 + self.marks_gaps
 
     def write(self, column: Column, rows: np.ndarray, out: np.ndarray) -> None:
-        numbers = column.numbers[rows]
-        out[:, 0] = standardize(numbers, self.mean, self.scale)
-        if self.marks_gaps:
-            out[:, 1] = np.isnan(numbers)
+        out[:] = self._alone.encode(column.numbers[rows, None])
+
+    @functools.cached_property
+    def _alone(self) -> "NumericBlock":
+        return NumericBlock([self])
 
     def to_json(self) -> dict[str, Any]:
         return plain(self)
@@ -66,12 +70,45 @@ class BinnedFeature(NumericFeature):
     def width(self) -> int:
         return super().width + len(self.centers) + len(self.spikes)
 
-    def write(self, column: Column, rows: np.ndarray, out: np.ndarray) -> None:
-        super().write(column, rows, out)
-        numbers, start, bins = column.numbers[rows], super().width, len(self.centers)
-        ramps = np.nan_to_num(_ramps(numbers, self.edges) - np.array(self.centers, np.float32))
-        out[:, start : start + bins] = ramps * (_RAMPS_LENGTH / math.sqrt(bins))
-        out[:, start + bins :] = numbers[:, None] == np.array(self.spikes)
+
+class NumericBlock:
+    """Applies several features side by side, in a few operations on whole arrays."""
+
+    def __init__(self, features: Sequence[NumericFeature]) -> None:
+        ends = np.cumsum([feature.width for feature in features])
+        self._width, self._scores = ends[-1], np.array([0, *ends[:-1]])
+        self._means, self._scales = np.array([(f.mean, f.scale) for f in features], np.float64).T
+        self._gapped = np.flatnonzero([feature.marks_gaps for feature in features])
+        self._edges: list[tuple[int, np.ndarray]] = []
+        ramps, spikes = [], []
+        for column, feature in enumerate(features):
+            if isinstance(feature, BinnedFeature):
+                bins, first = len(feature.centers), self._scores[column] + 1 + feature.marks_gaps
+                height, binned = _RAMPS_LENGTH / math.sqrt(bins), len(self._edges)
+                ramps += [(binned, first + i, i, c, height) for i, c in enumerate(feature.centers)]
+                spikes += [(column, first + bins + i, s) for i, s in enumerate(feature.spikes)]
+                self._edges.append((column, np.array(feature.edges, np.float64)))
+        self._ramps = _by_field(ramps, (int, int, np.float32, np.float32, np.float32))
+        self._spikes = _by_field(spikes, (int, int, np.float64))
+
+    def encode(self, numbers: np.ndarray) -> np.ndarray:
+        """The float32 inputs for float64 numbers of shape (row, feature)."""
+        out = np.empty((len(numbers), self._width), np.float32)
+        out[:, self._scores] = standardize(numbers, self._means, self._scales)
+        if self._gapped.size:
+            out[:, self._scores[self._gapped] + 1] = np.isnan(numbers[:, self._gapped])
+        if self._edges:
+            places = np.array([_place(numbers[:, column], edges) for column, edges in self._edges])
+            source, target, bins, centers, heights = self._ramps
+            ramps = ((places.T[:, source] - bins).clip(0, 1) - centers) * heights
+            out[:, target] = np.where(np.isnan(ramps), 0, ramps)
+            source, target, values = self._spikes
+            out[:, target] = numbers[:, source] == values
+        return out
+
+
+def _by_field(records: list[Any], types: tuple[type, ...]) -> list[np.ndarray]:
+    return [np.array([record[i] for record in records], kind) for i, kind in enumerate(types)]
 
 
 def numeric_from_json(record: object) -> NumericFeature:
@@ -107,15 +144,15 @@ def fit_numeric(name: str, numbers: np.ndarray, bins: int = 0) -> NumericFeature
     if bins < 2 or len(values) < 3:
         return NumericFeature(*score)
     edges = tuple(_edges(values, counts, bins).tolist())
-    centers = np.average(_ramps(values, edges), axis=0, weights=counts).round(4)
+    ramps = _place(values, edges)[:, None] - np.arange(len(edges) - 1, dtype=np.float32)
+    centers = np.average(ramps.clip(0, 1), axis=0, weights=counts).round(4)
     spikes = _spikes(values, counts, bins)
     return BinnedFeature(*score, edges, tuple(centers.tolist()), tuple(spikes.tolist()))
 
 
-def _ramps(numbers: np.ndarray, edges: tuple[float, ...]) -> np.ndarray:
-    """Shape (number, bin): 0 below the bin, 1 above it."""
-    place = np.interp(numbers, edges, np.arange(len(edges))).astype(np.float32)
-    return np.clip(place[:, None] - np.arange(len(edges) - 1, dtype=np.float32), 0, 1)
+def _place(numbers: np.ndarray, edges: ArrayLike) -> np.ndarray:
+    """How many bins lie below each number, with a fraction for the one that it is in."""
+    return np.interp(numbers, edges, np.arange(np.size(edges))).astype(np.float32)
 
 
 def _edges(values: np.ndarray, counts: np.ndarray, bins: int) -> np.ndarray:

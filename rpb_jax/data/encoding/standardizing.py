@@ -26,4 +26,4 @@ def standardize(
     with np.errstate(over="ignore"):
         scores = (values.astype(np.float64) - mean) / scale
     scores[np.isnan(scores)] = 0.0
-    return np.clip(scores, -CLIP, CLIP).astype(np.float32)
+    return scores.clip(-CLIP, CLIP).astype(np.float32)
