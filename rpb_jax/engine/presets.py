@@ -47,7 +47,7 @@ def fast(problem: Problem, method: str = "recursive") -> RunConfig:
         recipe = dataclasses.replace(recipe, kl_discount=0.4, learning_rate=0.06)
     return RunConfig(
         preset="fast",
-        model="edges" if problem.is_images else "mlp",
+        model="edges" if problem.is_images else "linear" if problem.is_embedded else "mlp",
         bins=_bins(problem, 8),
         method=method,
         stages=stages if method == "recursive" else None,

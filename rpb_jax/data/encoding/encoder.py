@@ -1,6 +1,7 @@
 """The frozen map from raw examples to what a model takes, and examples seen through it."""
 
 import dataclasses
+import functools
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
@@ -10,6 +11,7 @@ from rpb_jax.data.dataset import Inputs, as_inputs, is_list_of_texts
 from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding
 from rpb_jax.data.encoding.mapped import FeatureScaling
 from rpb_jax.data.encoding.packed import PackedEncoding
+from rpb_jax.data.encoding.plain_rows import PlainRows
 from rpb_jax.data.encoding.restoring import Count, restored
 from rpb_jax.data.encoding.tables import TableEncoding
 from rpb_jax.data.features.feature_map import as_feature_map
@@ -161,6 +163,16 @@ class Encoder:
         examples = self.examples(raw_x)
         return examples.take(np.arange(len(examples)))[0]
 
+    @functools.cached_property
+    def _plain_rows(self) -> PlainRows | None:
+        if isinstance(self._encoding, TableEncoding) and self.format_version > 1:
+            return None if self.mapping else PlainRows(self._encoding)
+        return None
+
+    @functools.cached_property
+    def _labels(self) -> np.ndarray:
+        return np.asarray(labels.label_array(self.classes or ()), self._label_dtype)
+
     def encode_labels(self, raw_y: Any) -> np.ndarray:
         """Int32 class indices, -1 for a label outside the classes; float32 for a regression."""
         y = labels.as_labels(raw_y, "y")
@@ -175,7 +187,7 @@ class Encoder:
             return indices
         if indices.dtype.kind not in "iu" or np.any((indices < 0) | (indices >= len(self.classes))):
             raise RpbError(f"Class indices must be integers from 0 to {len(self.classes) - 1}.")
-        return np.asarray(labels.label_array(self.classes), self._label_dtype)[indices]
+        return self._labels[indices]
 
     def examples(self, raw_x: Any, raw_y: Any = None, order: Any = None) -> Examples:
         """Checks raw rows now and encodes them when they are taken.
@@ -185,6 +197,10 @@ class Encoder:
           raw_y: Their labels; without them every encoded label is 0.
           order: The row that stands at each position; by default the rows' own order.
         """
+        short_cut = self._plain_rows if raw_y is None and order is None else None
+        if short_cut and (encoded := short_cut.encode(raw_x)) is not None:
+            y = self._no_labels(len(encoded))
+            return Examples(short_cut.as_they_are, encoded, y, np.arange(len(y)))
         inputs = self.read(raw_x, for_prediction=raw_y is None)
         if self.mapping is not None:
             inputs = self.mapping.apply(inputs, "x")
@@ -203,7 +219,7 @@ class Encoder:
         """As `examples`, for inputs that are read and have been through the feature map."""
         x = self._encoding.checked(inputs, "x" if self.mapping is None else "features")
         if raw_y is None:
-            y = np.zeros(len(x), np.float32 if self.classes is None else np.int32)
+            y = self._no_labels(len(x))
         else:
             y = labels.as_labels(raw_y, "y")
             by_value = self.format_version == 1 or self.classes is None
@@ -214,6 +230,9 @@ class Encoder:
         if rows.ndim != 1 or rows.dtype.kind not in "iu" or np.any((rows < 0) | (rows >= len(x))):
             raise RpbError(f"order must be a vector of row numbers from 0 to {len(x) - 1}.")
         return Examples(self._encoding, x, y, rows)
+
+    def _no_labels(self, n: int) -> np.ndarray:
+        return np.zeros(n, np.float32 if self.classes is None else np.int32)
 
     def _as_in_training(self, table: Table, *, for_prediction: bool) -> Table:
         """The table with the training data's options for cells, where it has none of its own."""
