@@ -61,7 +61,7 @@ def run(works: Sequence[Callable[[], Result]]) -> list[Result]:
     try:
         waiting = {job: made for job in jobs if (made := job.go_on(None))}
         while waiting:
-            answers = {}
+            answers: dict[_Job, PyTree | None] = {}
             for group in _groups(waiting):
                 answers |= dict(zip(group, _results([waiting[job] for job in group]), strict=True))
             waiting = {job: made for job in waiting if (made := job.go_on(answers[job]))}

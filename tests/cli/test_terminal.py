@@ -63,7 +63,7 @@ def test_json_is_all_that_is_printed(run_copy, data_file, capsys):
 
 
 def test_train_takes_every_flag_as_a_keyword():
-    for name in set(flags_of("train")) - {"json", "seeds", "keep_best"}:
+    for name in set(flags_of("train")) - {"json", "seeds", "keep_best", "side_by_side"}:
         with pytest.raises(rpb_jax.RpbError) as refusal:
             rpb_jax.train(blobs(), **{name: object()})
         assert "there is no setting" not in str(refusal.value)

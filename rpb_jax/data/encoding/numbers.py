@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from rpb_jax.data.encoding.restoring import Finite, Scale, damaged, plain, restored
 from rpb_jax.data.encoding.standardizing import fit_moments, standardize
@@ -150,9 +149,9 @@ def fit_numeric(name: str, numbers: np.ndarray, bins: int = 0) -> NumericFeature
     return BinnedFeature(*score, edges, tuple(centers.tolist()), tuple(spikes.tolist()))
 
 
-def _place(numbers: np.ndarray, edges: ArrayLike) -> np.ndarray:
+def _place(numbers: np.ndarray, edges: Sequence[float] | np.ndarray) -> np.ndarray:
     """How many bins lie below each number, with a fraction for the one that it is in."""
-    return np.interp(numbers, edges, np.arange(np.size(edges))).astype(np.float32)
+    return np.interp(numbers, edges, np.arange(len(edges))).astype(np.float32)
 
 
 def _edges(values: np.ndarray, counts: np.ndarray, bins: int) -> np.ndarray:
