@@ -4,6 +4,7 @@ On a CPU `jax.random` runs the rounds as a loop over whole arrays, which costs a
 matrix products of a training step. Written out, they are one vectorized pass, twice as fast.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -20,6 +21,9 @@ Normal = Callable[[jax.Array, int, tuple[int, ...]], jax.Array]
 
 # Those of Salmon, Moraes, Dror and Shaw (2011).
 STANDARD_ROUNDS = 20
+_TRAINING_ROUNDS_OF_FORMAT_1 = 13
+# Part of the key of JAX's caches, so that no program is reused with the other noise.
+_is_format_1 = jax.make_user_context(False)
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
 # The golden ratio, and MurmurHash3's two final multipliers.
@@ -78,6 +82,8 @@ def normal(
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def training_normal(key: jax.Array, stream: int, shape: tuple[int, ...]) -> jax.Array:
     """`normal` from a much cheaper hash. It is for gradients, and no certificate may rest on it."""
+    if _is_format_1.value:
+        return normal(key, stream, shape, _TRAINING_ROUNDS_OF_FORMAT_1)
     words = jax.random.key_data(key) + _MULTIPLIERS[1:] * np.uint32(stream)
     return _as_normal(_hashed(words, lax.iota(np.uint32, math.prod(shape)).reshape(shape)))
 
@@ -85,9 +91,16 @@ def training_normal(key: jax.Array, stream: int, shape: tuple[int, ...]) -> jax.
 @jax.jit
 def training_fold_in(key: jax.Array, number: ArrayLike) -> jax.Array:
     """`fold_in` by the hash of `training_normal`, and with the same limit."""
+    if _is_format_1.value:
+        return fold_in(key, number)
     counters = 2 * jnp.asarray(number).astype(np.uint32) + np.arange(2, dtype=np.uint32)
     words = lax.optimization_barrier(_hashed(jax.random.key_data(key), counters))
     return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+def training_as_in(format_version: int) -> contextlib.AbstractContextManager:
+    """Has training draw this format's noise, so that a resumed run ends as it would have."""
+    return _is_format_1(True) if format_version == 1 else contextlib.nullcontext()
 
 
 def _hashed(key_words: jax.Array, counters: jax.Array) -> jax.Array:

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 
 from rpb_jax.arguments import check_instance
+from rpb_jax.backend import noise
 from rpb_jax.backend.keys import Purpose, derive, private_key
 from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.certificates.plan import Plan, Span
@@ -60,7 +61,8 @@ def fit(
         like = Gaussian.around(prior.mean, 0) if task.deterministic else prior
         if (posterior := journal.finished(name, like)) is None:
             feed, task = feed_of(sample.rows), dataclasses.replace(task, log=log)
-            posterior = stages.train_stage(key, learner, prior, feed, task)
+            with noise.training_as_in(sample.format_version):
+                posterior = stages.train_stage(key, learner, prior, feed, task)
             journal.keep(name, posterior, log.curve)
         return posterior
 

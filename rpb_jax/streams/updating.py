@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from rpb_jax.backend import noise
 from rpb_jax.backend.devices import Devices
 from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.keys import private_key
@@ -85,7 +86,8 @@ def apply(key: jax.Array, batch: Admitted) -> tuple[Stream, BatchEvidence]:
     about_stage: dict[str, Any] = {"kl": None}
     if batch.learner is not None:
         t, training_key = n_stages + 1, batch_key(key, stream.format_version, number)
-        posteriors[t] = _trained(training_key, batch.learner, posteriors[t - 1], feed, previous)
+        with noise.training_as_in(stream.format_version):
+            posteriors[t] = _trained(training_key, batch.learner, posteriors[t - 1], feed, previous)
         classifiers[t], kl, log_ratio = stages.certified(
             draws_key, t, posteriors[t], posteriors[t - 1], previous.classifier
         )

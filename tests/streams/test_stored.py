@@ -158,9 +158,9 @@ def test_format_1_opens_and_goes_on(tmp_path, batches):
 def test_an_interrupted_first_update_of_format_1_is_finished_as_it_began(tmp_path):
     begun = shutil.copytree(pathlib.Path(__file__).parent / "format_1_interrupted", tmp_path / "s")
     (stage,) = streams.update_stored(begun, blobs(200), "linear", preset="tight").stages
-    # What its release got, up to the noise of training, which is no part of the format.
+    # What its release got, up to other hardware's rounding.
     assert (stage.n_eval, stage.counts.errors) == (166, pytest.approx(5, abs=1))
-    assert stage.kl == pytest.approx(26.527, rel=0.03)
+    assert stage.kl == pytest.approx(26.527, rel=0.01)
     assert streams.verify(begun).budget.inequality == "split_kl"
 
 
