@@ -2,6 +2,7 @@
 
 On a CPU `jax.random` runs the rounds as a loop over whole arrays, which costs as much as the
 matrix products of a training step. Written out, they are one vectorized pass, twice as fast.
+Training, whose noise need not be as good, has a cheaper hash still.
 """
 
 import contextlib
