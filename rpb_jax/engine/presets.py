@@ -86,7 +86,7 @@ def tight(problem: Problem, method: str = "recursive") -> RunConfig:
 
 def _bins(problem: Problem, bins: int) -> int:
     """A model of the user's own expects one input for each number."""
-    return bins if problem.is_flat and not problem.own_model and not problem.is_embedded else 0
+    return bins if problem.is_flat and not problem.own_model else 0
 
 
 def _one_network(problem: Problem, examples: int) -> tuple[str, Recipe, Pilot]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from rpb_jax.data import Encoder
+from rpb_jax.data import Backbone, Encoder
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -15,7 +15,7 @@ class Problem:
       name: The data set's name.
       num_classes: The number of classes; None for a regression.
       is_table: Whether the inputs are named columns.
-      is_embedded: Whether the inputs are the features of a pretrained model, or of a text.
+      is_embedded: Whether the inputs are a pretrained backbone's features, and nothing else.
       own_model: Whether the model or its weights are the user's, and expect the inputs as they are.
       fresh_layers: How many layers of the user's own model are trained from a random start.
     """
@@ -38,7 +38,7 @@ class Problem:
             name=name,
             num_classes=None if encoder.classes is None else len(encoder.classes),
             is_table=encoder.columns is not None,
-            is_embedded=encoder.feature_map is not None,
+            is_embedded=_is_embedded(encoder),
             own_model=own_model,
         )
 
@@ -51,3 +51,10 @@ class Problem:
     def is_images(self) -> bool:
         """Whether the inputs are large enough in two directions to be taken for pictures."""
         return len(self.input_shape) >= 2 and min(self.input_shape[:2]) >= 16
+
+
+def _is_embedded(encoder: Encoder) -> bool:
+    mapping = encoder.mapping
+    if mapping is None or mapping.recorded.record.kind != Backbone.kind:
+        return False
+    return set(encoder.columns or ()) <= set(mapping.text_columns)

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import rpb_jax
-from rpb_jax import data
+from rpb_jax import data, presets
 from rpb_jax.errors import RpbError, RpbWarning
 from tests import stand_ins
 from tests.helpers import rpb
@@ -62,6 +62,14 @@ def test_pictures_are_embedded_apart_from_their_batch(name, width, restored):
     assert np.abs(together[2] - together[3]).max() > 0.1
     with pytest.raises(RpbError, match="takes no texts"):
         backbone(["a cat"])
+
+
+def test_fast_is_linear_only_on_a_backbones_features_alone(minilm):
+    table = {"note": [f"text {i}" for i in range(20)], "age": np.arange(20.0)}
+    mixed = data.from_arrays(table, np.arange(20) % 2, text_columns="note")
+    encoders = text_encoder(minilm), data.prepare(mixed, feature_map=minilm).encoder
+    models = [presets.fast(presets.Problem.of(each, 20, "texts")).model for each in encoders]
+    assert models == ["linear", "mlp"]
 
 
 def test_the_run_records_the_revision_and_notices_other_weights(minilm, folder, restored):

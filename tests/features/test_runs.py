@@ -12,6 +12,7 @@ import pytest
 from flax import nnx
 
 import rpb_jax
+from rpb_jax import data, presets
 from rpb_jax.errors import RpbError
 from tests.helpers import ROOT, rpb
 from tests.stand_ins import write_pictures
@@ -51,6 +52,23 @@ def test_a_stored_run_predicts_from_raw_inputs(workdir):
     np.testing.assert_array_equal(copy.predict(key, X), run.predict(key, X))
     with pytest.raises(RpbError, match="pass that as feature_map"):
         rpb_jax.load_run(workdir).predict(key, X)
+
+
+def test_the_default_model_can_bend_around_an_own_maps_features():
+    radius = np.hypot(*X.T)
+    ring = (radius > 0.8) & (radius < 1.6)  # No line separates it, even among the squares.
+    run = rpb_jax.train((X, ring), feature_map=squares, never_saw_data=True, stages=2)
+    assert np.mean(run.predict(jax.random.key(0), X) != ring) < 0.25
+
+
+@pytest.mark.parametrize("preset", [presets.fast, presets.tight])
+def test_numbers_keep_their_bins_beside_a_text(preset):
+    def bins(table, **options):
+        encoder = data.prepare(data.from_arrays(table, Y, **options)).encoder
+        return preset(presets.Problem.of(encoder, len(Y), "table")).bins
+
+    notes = [f"note {i}" for i in range(len(Y))]
+    assert bins({"x": X[:, 0], "note": notes}, text_columns="note") == bins({"x": X[:, 0]}) > 0
 
 
 def test_verify_and_resuming_notice_another_feature_map(workdir):
