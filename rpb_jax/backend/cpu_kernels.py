@@ -95,21 +95,14 @@ def _plain_window(images: jax.Array, kernel: jax.Array, params: dict[str, Any]) 
 def _patches(window: _Window, images: jax.Array) -> jax.Array:
     """The window's contents at each position, shaped (image, row, column, entry)."""
     images = jnp.pad(images, ((0, 0), *window.padding, (0, 0)))
-    count, height, width, channels = images.shape
+    count, height, width, _ = images.shape
     rows = np.arange(0, height - window.size[0] + 1, window.strides[0])
     columns = np.arange(0, width - window.size[1] + 1, window.strides[1])
-    # One row of a window is contiguous in memory, so the gather copies it whole.
     starts = (
         (np.arange(count)[:, None, None, None] * height + rows[:, None, None])
         + np.arange(window.size[0])
     ) * width + columns[:, None]
-    gathered = lax.gather(
-        images.reshape(-1),
-        (starts.reshape(-1, 1) * channels).astype(np.int32),
-        lax.GatherDimensionNumbers(offset_dims=(1,), collapsed_slice_dims=(), start_index_map=(0,)),
-        slice_sizes=(window.size[1] * channels,),
-        mode="promise_in_bounds",
-    )
+    gathered = winograd.runs_of_pixels(images, starts, window.size[1])
     return gathered.reshape(count, len(rows), len(columns), -1)
 
 

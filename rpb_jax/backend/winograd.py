@@ -26,20 +26,26 @@ def convolve_and_pool(groups: jax.Array, kernel: jax.Array) -> jax.Array:
     return pooled.reshape(count * size, height // 2 - 1, width // 2 - 1, -1)
 
 
+def runs_of_pixels(images: jax.Array, starts: np.ndarray, length: int) -> jax.Array:
+    """A row for each start, with so many pixels from there on. Pixels count through the batch."""
+    channels = images.shape[-1]
+    # They are contiguous in memory, so the gather copies them whole.
+    return lax.gather(
+        images.reshape(-1),
+        (starts.reshape(-1, 1) * channels).astype(np.int32),
+        lax.GatherDimensionNumbers(offset_dims=(1,), collapsed_slice_dims=(), start_index_map=(0,)),
+        slice_sizes=(length * channels,),
+        mode="promise_in_bounds",
+    )
+
+
 def _patches(images: jax.Array) -> list[jax.Array]:
     """The left operands of the four products, with a row for each pair of outputs."""
-    count, height, width, channels = images.shape
+    count, height, width, _ = images.shape
     image, row, column = np.ix_(range(count), range(0, height - 3, 2), range(width - 2))
 
     def three_pixels(down: int) -> jax.Array:
-        starts = ((image * height + row + down) * width + column) * channels
-        return lax.gather(
-            images.reshape(-1),
-            starts.reshape(-1, 1).astype(np.int32),
-            lax.GatherDimensionNumbers((1,), collapsed_slice_dims=(), start_index_map=(0,)),
-            slice_sizes=(3 * channels,),
-            mode="promise_in_bounds",
-        )
+        return runs_of_pixels(images, (image * height + row + down) * width + column, 3)
 
     first, second, third, fourth = map(three_pixels, range(4))
     return [first - third, second + third, third - second, second - fourth]
