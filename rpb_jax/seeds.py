@@ -93,7 +93,8 @@ def train_seeds(
       keep_best: Divides δ and δ′ equally among the runs, so that you may use the best of them.
       side_by_side: Whether the runs take their training steps together, as one vmapped program,
         or else run in turn. By default they do on a single accelerator, which one small network
-        cannot fill. The results differ by rounding alone, which training may amplify.
+        cannot fill. The results differ by rounding alone, which training may amplify. Each run
+        then has a thread, which JAX's `with` blocks do not reach: use `jax.config.update`.
       workdir: Stores each run in a folder `seed_<seed>` in here.
       **settings: As for `train`.
     """

@@ -104,6 +104,11 @@ def training_as_in(format_version: int) -> contextlib.AbstractContextManager:
     return _is_format_1(True) if format_version == 1 else contextlib.nullcontext()
 
 
+def trains_as_in_format_1() -> bool:
+    """Whether this thread is inside `training_as_in(1)`."""
+    return _is_format_1.value
+
+
 def _hashed(key_words: jax.Array, counters: jax.Array) -> jax.Array:
     first, second = key_words
     words = counters * _MULTIPLIERS[0] + first

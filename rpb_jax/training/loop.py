@@ -164,7 +164,8 @@ _run_large_steps = compiling.jit(compiling.Runs.LONG, donate_argnums=0)(run_step
 
 def _with_other_runs(*arguments: Any) -> Carry | None:
     """`run_steps`, if runs go side by side and another one takes the same steps."""
-    if lockstep.width() == 1:
+    # Joined steps are traced in another thread, which draws the present format's noise.
+    if lockstep.width() == 1 or noise.trains_as_in_format_1():
         return None
     carry, _, trainer, *_ = arguments
     each = sampling.bytes_per_example(trainer.on_batches, trainer.devices.platform, True)

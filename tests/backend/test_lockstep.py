@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rpb_jax
-from rpb_jax.backend import lockstep
+from rpb_jax.backend import lockstep, noise
 from tests.helpers import QUICK, QUICK_FLAGS, blobs, finish, killed_at_write, rpb, spawn
 
 
@@ -63,6 +63,17 @@ def test_seeds_side_by_side_train_as_they_would_alone(model, compilations):
         for one, other in zip(ours, theirs, strict=True):
             np.testing.assert_allclose(one, other, atol=1e-3)
     assert len({run.certificate.bound for run in together.values()}) == 3
+
+
+@pytest.mark.slow
+def test_runs_of_format_1_keep_their_noise_side_by_side():
+    def weights(seed):
+        with noise.training_as_in(1):
+            return jax.tree.leaves(rpb_jax.train(blobs(), seed=seed, **QUICK).posteriors.stages)
+
+    together, _ = lockstep.run([functools.partial(weights, seed) for seed in range(2)])
+    for one, other in zip(together, weights(0), strict=True):
+        np.testing.assert_allclose(one, other, atol=1e-3)
 
 
 @pytest.mark.slow
