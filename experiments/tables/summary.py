@@ -72,6 +72,7 @@ def table_bounds() -> Iterator[Sequence[Any]]:
 def table_recursions() -> Iterator[Sequence[Any]]:
     stored = _stored()
     yield "table", *_RECURSIONS.values()
-    for table in _means():
-        if all(f"{table} {way} seed 0" in stored for way in _RECURSIONS):
-            yield table, *(stored[f"{table} {way} seed 0"]["bound"] for way in _RECURSIONS)
+    for table, means in _means().items():
+        ways = [[f"{table} {way} seed {s}" for s in range(means["seeds"])] for way in _RECURSIONS]
+        if all(name in stored for names in ways for name in names):
+            yield table, *(statistics.mean(stored[n]["bound"] for n in names) for names in ways)
