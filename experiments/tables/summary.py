@@ -19,12 +19,12 @@ def _stored() -> dict[str, Any]:
     return json.loads((common.ROOT / "experiments/results/tables/benchmark.json").read_text())
 
 
-def _means() -> dict[str, dict[str, Any]]:
-    """For each table, every figure's mean over the seeds. The rival's start with "rival_"."""
+def _means(wanted: str = "tight") -> dict[str, dict[str, Any]]:
+    """For each table, one way's figures as means over the seeds. The rival's start "rival_"."""
     stored, runs = _stored(), {}
     for name, ours in stored.items():
         table, way, _, seed = name.split()
-        if way == "tight":
+        if way == wanted:
             rival = stored[f"{table} rival seed {seed}"]
             both = ours | {f"rival_{field}": rival[field] for field in ("bound", "test_error")}
             runs.setdefault(table, []).append(both)
@@ -70,9 +70,8 @@ def table_bounds() -> Iterator[Sequence[Any]]:
 
 
 def table_recursions() -> Iterator[Sequence[Any]]:
-    stored = _stored()
+    ways = [_means(way) for way in _RECURSIONS]
     yield "table", *_RECURSIONS.values()
-    for table, means in _means().items():
-        ways = [[f"{table} {way} seed {s}" for s in range(means["seeds"])] for way in _RECURSIONS]
-        if all(name in stored for names in ways for name in names):
-            yield table, *(statistics.mean(stored[n]["bound"] for n in names) for names in ways)
+    for name, table in ways[0].items():
+        if all(name in way and way[name]["seeds"] == table["seeds"] for way in ways):
+            yield name, *(way[name]["bound"] for way in ways)
