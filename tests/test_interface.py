@@ -2,16 +2,13 @@
 
 import importlib
 import inspect
-import operator
 import re
 
 import pytest
 
-import rpb_jax
-from rpb_jax.cli.main import flags_of
+from tests import interface
 from tests.helpers import ROOT, read_json
 
-# For each name its parameters: "*" starts the keyword-only ones, and "=" marks a default.
 RELEASED = read_json(ROOT / "tests/released_interface.json")
 REFERENCE = re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text("utf-8"), re.MULTILINE)
 
@@ -21,23 +18,62 @@ def public_objects():
         yield from ((f"{module.__name__}.{name}", getattr(module, name)) for name in module.__all__)
 
 
-def test_every_released_call_still_fits():
-    for name, released in RELEASED["names"].items():
-        found = operator.attrgetter(name)(rpb_jax)
-        if released is None:
-            continue
-        signature = inspect.signature(found)
-        this = [None] * ("self" in signature.parameters)
-        positional = released.partition("*")[0].replace("=", "").split()
-        assert list(signature.parameters)[len(this) :][: len(positional)] == positional, name
-        words = released.replace("*", "").split()
-        for given in (words, [word for word in words if not word.endswith("=")]):
-            signature.bind(*this, **dict.fromkeys(word.rstrip("=") for word in given))
+def breaks(released, today):
+    """How a call that fitted the released parameters could fail, or mean something else, today."""
+    if released is None:
+        return []
+    if today is None:
+        return ["it cannot be called"]
+
+    def parsed(parameters):
+        matches = (re.fullmatch(r"([*.]*)(\w+)(.*)", text, re.DOTALL) for text in parameters)
+        return {name: (mark, default) for mark, name, default in (m.groups() for m in matches)}
+
+    was, now = parsed(released), parsed(today)
+    found = [f"{name} is gone" for name in was if name not in now]
+    positions = [[name for name, (mark, _) in p.items() if not mark] for p in (was, now)]
+    if positions[0] != positions[1][: len(positions[0])]:
+        found.append("the positions differ")
+    for name, (mark, default) in now.items():
+        before = was.get(name, ("", "="))[1]
+        if before and not default and mark in ("", "*"):
+            found.append(f"{name} is required")
+        # None leaves a value to the preset, and each release writes its own format.
+        elif before not in ("", "=", default) and default != "=None" and name != "format_version":
+            found.append(f"{name} has another default")
+    return found
 
 
-@pytest.mark.parametrize("command", RELEASED["flags"])
-def test_every_released_flag_still_exists(command):
-    assert set(RELEASED["flags"][command].split()) <= set(flags_of(command))
+@pytest.mark.parametrize("release", RELEASED)
+def test_every_released_call_still_fits(release):
+    today, names = interface.names(), RELEASED[release]["names"]
+    assert not names.keys() - today.keys()
+    assert not {name: found for name in names if (found := breaks(names[name], today[name]))}
+
+
+@pytest.mark.parametrize(
+    "today",
+    [
+        ["x", "**settings"],
+        ["*x", "*seed=0"],
+        ["y=1", "x", "*seed=0"],
+        ["x", "*seed=1"],
+        ["x", "*seed"],
+        ["x", "*seed=0", "*new"],
+    ],
+)
+def test_a_break_would_be_noticed(today):
+    assert breaks(["x", "*seed=0"], today)
+    assert not breaks(["x", "*seed=0"], ["x", "y=1", "seed=0", "**settings"])
+
+
+@pytest.mark.parametrize("release", RELEASED)
+def test_every_released_flag_keeps_its_type_and_default(release):
+    today = interface.command_flags()
+    for command, flags in RELEASED[release]["flags"].items():
+        for name, released in flags.items():
+            unset = re.sub(r" \S+$", " None", released)
+            assert today[command].get(name) in (released, unset), (command, name)
 
 
 def test_every_public_module_is_in_the_reference_and_every_name_has_a_docstring():
