@@ -12,7 +12,7 @@ from rpb_jax.arguments import checked
 from rpb_jax.backend import processes
 from rpb_jax.backend.keys import seed_key
 from rpb_jax.certificates import Plan, certify
-from rpb_jax.certificates.certificate import FORMAT_VERSION
+from rpb_jax.data import inspection
 from rpb_jax.engine import inputs
 from rpb_jax.engine.config import RunConfig
 from rpb_jax.engine.fitting import fit
@@ -21,6 +21,7 @@ from rpb_jax.engine.measuring import drawn_networks, measure
 from rpb_jax.engine.preparing import Ingredients
 from rpb_jax.engine.rehearsal import rehearse
 from rpb_jax.engine.resolving import resolve
+from rpb_jax.files import FORMAT_VERSION
 from rpb_jax.run import Run, RunRecord, load_run
 from rpb_jax.store import checks, layout, records, run_directory
 from rpb_jax.store.run_manifest import RunManifest
@@ -80,6 +81,8 @@ def train(
     resumed = None if earlier is None else (earlier.fingerprints["train"], earlier.choices)
     setup = resolve(ingredients, config, settings, plan=plan, learner=learner, resumed=resumed)
     manifest = RunManifest.of(setup)
+    if manifest.reading is not None and processes.is_first_process():
+        inspection.announced(manifest.reading)
 
     with run_directory.opened(path, setup, manifest, progress) as (setup, journal):
         is_finished = path is not None and (path / layout.CERTIFICATE).exists()

@@ -1,4 +1,10 @@
-"""The exception and the warning that rpb_jax raises on purpose."""
+"""The exception and the warning that rpb_jax raises on purpose, and text that is safe to show."""
+
+import re
+
+# Control characters, those that break or reorder a line, and halves of a UTF-16 pair.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class RpbError(ValueError):
@@ -7,3 +13,19 @@ class RpbError(ValueError):
 
 class RpbWarning(UserWarning):
     """Something that does not stop the work but may undermine a certificate's assumptions."""
+
+
+def printable(text: str) -> str:
+    """One line in which whatever could steer a terminal is written as an escape, such as \\x1b."""
+    return _UNPRINTABLE.sub(_escaped, text)
+
+
+def encodable(text: str) -> str:
+    """The text with escapes for what UTF-8 cannot hold: half an emoji, or a file name's bytes."""
+    return _SURROGATE.sub(_escaped, text)
+
+
+def _escaped(match: re.Match[str]) -> str:
+    code = ord(match[0])
+    # Python holds a byte of a file's name that is not UTF-8 as the code 0xDC00 + byte.
+    return f"\\x{code - 0xDC00:x}" if 0xDC80 <= code <= 0xDCFF else ascii(match[0])[1:-1]

@@ -10,7 +10,7 @@ import numpy as np
 from rpb_jax.api import train
 from rpb_jax.arguments import checked
 from rpb_jax.backend.keys import seed_key
-from rpb_jax.data.dataset import is_frame, is_list_of_texts
+from rpb_jax.data.dataset import column_names, is_frame, is_list_of_texts, warn_of_other_indexes
 from rpb_jax.data.labels import as_labels
 from rpb_jax.data.pictures import as_pictures
 from rpb_jax.errors import RpbError
@@ -98,6 +98,7 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         # A refit that fails must not leave the last certificate behind.
         for name in [name for name in vars(self) if name.endswith("_") and name[0] != "_"]:
             delattr(self, name)
+        warn_of_other_indexes(X=X, y=y)  # scikit-learn's checks drop the index of y.
         if _is_read_as_it_is(X):
             self._check_columns(X, reset=True)
             y = column_or_1d(y, warn=True)
@@ -112,7 +113,7 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
             raise RpbError("a classifier cannot certify a regression loss: use rpb_jax.train")
         labels = run.encoder.decode_labels(np.arange(len(run.encoder.classes)))
         self.classes_ = np.sort(labels if y.dtype.kind in "US" else labels.astype(y.dtype))
-        self._columns = list(getattr(X, "column_names", X)) if is_frame(X) else None
+        self._columns = column_names(X) if is_frame(X) else None
         self.run_, self.certificate_ = run, run.certificate
         return self
 
@@ -162,7 +163,7 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         if _is_read_as_it_is(X) and not is_numeric_frame:
             self._check_columns(X, reset=False)
             return X
-        if self._columns is None:
+        if self._columns is None or self.run_.encoder.columns is None:
             return validate_data(self, X, reset=False, **_ARRAYS)
         rows = validate_data(self, X, reset=False, dtype=None, ensure_all_finite=False)
         return dict(zip(self._columns, rows.T, strict=True))

@@ -14,8 +14,7 @@ from rpb_jax import data as data_sets
 from rpb_jax.backend.keys import seed_key
 from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.certificates import Certificate, Evidence, Plan
-from rpb_jax.certificates.certificate import FORMAT_VERSION
-from rpb_jax.data import Encoder, Sample
+from rpb_jax.data import Encoder, Reading, Sample, inspection
 from rpb_jax.engine import inputs, measuring, provenance
 from rpb_jax.engine.config import RunConfig
 from rpb_jax.engine.fitting import REFERENCE
@@ -23,9 +22,10 @@ from rpb_jax.engine.predicting import Predictor
 from rpb_jax.engine.provenance import Posteriors
 from rpb_jax.engine.stages import Classifier, FixedNetwork
 from rpb_jax.errors import RpbError, RpbWarning
+from rpb_jax.files import FORMAT_VERSION
 from rpb_jax.networks import Network
 from rpb_jax.posteriors import Posterior
-from rpb_jax.store import finished_runs, layout, records, run_directory, start
+from rpb_jax.store import checks, finished_runs, layout, records, run_directory, start
 from rpb_jax.store.run_manifest import RunManifest
 from rpb_jax.training.losses import ZERO_ONE, Loss
 
@@ -76,6 +76,11 @@ class Run(Predictor):
         return self._recorded.manifest.run_config()
 
     @property
+    def reading(self) -> Reading | None:
+        """What was understood of its data. Runs of formats 1 and 2 have no such record."""
+        return self._recorded.manifest.reading
+
+    @property
     def format_version(self) -> int:  # type: ignore[override]
         """The format whose shuffle and keys the run has."""
         return FORMAT_VERSION if self._record is None else self._record.manifest.format_version
@@ -86,7 +91,8 @@ class Run(Predictor):
         """Measures the posteriors again, on the data that they were trained on.
 
         Args:
-          data: Those data, as for `train`. A file is read as the run read it.
+          data: Those data, as for `train`. A file is read as the run read it. The test set
+            that comes with them is measured too, whether or not it is the run's.
           key: By default the run's own, which draws the same classifiers again. Another key gives
             a second certificate, and the better of the two does not hold at the stated confidence.
           loss: The loss; by default the run's. A stored run needs a loss of your own again.
@@ -100,7 +106,9 @@ class Run(Predictor):
             raise RpbError(
                 f"the run certifies the loss {record.manifest.loss!r}: pass it as `loss`"
             )
-        sample = self._sample(inputs.as_dataset(data, options, self.encoder, same_data=True), loss)
+        with checks.reading_again(self.format_version):
+            dataset = inputs.as_dataset(data, options, self.encoder, same_data=True)
+            sample = self._sample(dataset, loss)
         key = seed_key(record.manifest.seed) if key is None else key
         return measuring.measure(key, self.plan, self.network, sample, self.posteriors, loss=loss)
 
@@ -171,18 +179,17 @@ class Run(Predictor):
             format_version=manifest.format_version,
             feature_map=self.encoder.mapping,
         )
+        assert sample.reading is not None
+        inspection.announced(sample.reading)
         if sample.fingerprint != manifest.fingerprints["train"]:
             raise RpbError(
                 f"this is not the data that the run was certified on ({manifest.dataset})"
             )
         for where in start.differences_of_encoders(self.encoder, sample.encoder):
             raise RpbError(f"fitting the preprocessing again gives another {where}")
-        if sample.test_fingerprint != manifest.fingerprints.get("test"):
-            message = (
-                "The test set is absent or another one: the mean network was not measured again."
-            )
+        if sample.test is None and "test" in manifest.fingerprints:
+            message = "The test set is absent: the mean network was not measured, nor its error."
             warnings.warn(message, RpbWarning, stacklevel=3)
-            sample = dataclasses.replace(sample, test=None, test_fingerprint=None)
         return sample
 
 

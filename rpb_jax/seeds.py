@@ -12,16 +12,17 @@ from typing import Any
 import jax
 
 from rpb_jax.api import train
-from rpb_jax.arguments import checked
+from rpb_jax.arguments import check_instance, checked
 from rpb_jax.backend import lockstep, processes, termination
-from rpb_jax.certificates import wording
-from rpb_jax.certificates.ledger import DELTA, DELTA_MC, confidence_of
+from rpb_jax.certificates.certificate import terms_of
+from rpb_jax.certificates.ledger import DELTA, DELTA_MC, joint_confidence
 from rpb_jax.engine import inputs
-from rpb_jax.engine.config import normalized
+from rpb_jax.engine.config import RunConfig, normalized
 from rpb_jax.engine.journal import Progress
 from rpb_jax.errors import RpbError
+from rpb_jax.files import FORMAT_VERSION
 from rpb_jax.run import Run
-from rpb_jax.store import records
+from rpb_jax.store import records, run_directory
 
 _DOWNWARDS = decimal.Context(prec=6, rounding=decimal.ROUND_FLOOR)
 
@@ -57,15 +58,17 @@ class SeededRuns:
         return min(self.runs, key=lambda seed: self.runs[seed].certificate.tightest)
 
     def __str__(self) -> str:
-        lines = []
+        lines, terms = [], terms_of(next(iter(self.runs.values())).certificate)
         for seed, run in self.runs.items():
-            lines.append(f"seed {seed}: {wording.rounded_up(run.certificate.tightest)}")
+            lines.append(f"seed {seed}: {terms.at_most(run.certificate.tightest)}")
             lines += map(str, run.certificate.alarms)
-        spread = f"The mean is {self.mean:.4f}, with a standard deviation of {self.deviation:.4f}."
+        mean, deviation = map(terms.seen, (self.mean, self.deviation))
+        spread = f"The mean is {mean}, with a standard deviation of {deviation}."
         if self.confidence is None:
             caution = "Each bound holds on its own; to use the lowest, train with --keep_best."
             return "\n".join([*lines, caution, spread])
         best = self.runs[self.best_seed].certificate
+        # A run that format 2 stored states only the confidence that it has on its own.
         guarantee = dataclasses.replace(best, confidence=self.confidence).guarantee()
         return "\n".join([*lines, spread, f"The best is seed {self.best_seed}.", guarantee])
 
@@ -91,6 +94,7 @@ def train_seeds(
       model: As for `train`.
       seeds: Two or more seeds, all fixed before any result is seen.
       keep_best: Divides δ and δ′ equally among the runs, so that you may use the best of them.
+        Each certificate states the confidence with which all of them hold.
       side_by_side: Whether the runs take their training steps together, as one vmapped program,
         or else run in turn. By default they do on a single accelerator, which one small network
         cannot fill. The results differ by rounding alone, which training may amplify. Each run
@@ -103,21 +107,23 @@ def train_seeds(
         raise RpbError(
             f"seeds takes the place of seed, and lists two or more different ones: {seeds}"
         )
-    confidence = None
     if checked("keep_best", keep_best, bool):
+        check_instance("config", config := settings.get("config", RunConfig()), RunConfig)
         if settings.get("plan") is not None and not {"delta", "delta_mc"} <= settings.keys():
             raise RpbError("keep_best must divide your plan's budget: pass delta and delta_mc")
-        budget = []
+        given = vars(config) | settings
         for name, default in (("delta", DELTA), ("delta_mc", DELTA_MC)):
-            whole = settings.get(name, getattr(settings.get("config"), name, None) or default)
-            budget.append(checked(name, whole, float))
-            settings[name] = float(_DOWNWARDS.divide(decimal.Decimal(str(budget[-1])), len(seeds)))
-        confidence = confidence_of(*budget)
+            whole = checked(name, default if given[name] is None else given[name], float)
+            settings[name] = float(_DOWNWARDS.divide(decimal.Decimal(str(whole)), len(seeds)))
+        settings["best_of"] = len(seeds) * checked("best_of", given["best_of"], int)
     processes.join(**inputs.taken(settings, inputs.PROCESS_OPTIONS))
     side_by_side = _go_side_by_side(checked("side_by_side", side_by_side, bool | None))
     progress = checked("progress", settings.pop("progress", None), Callable | None)
     options = inputs.taken(settings, inputs.READ_OPTIONS)
-    dataset = inputs.as_dataset(data, options, model=inputs.as_model(model))
+    declared = inputs.as_model(model, never_saw_data=settings.get("never_saw_data", False))
+    first = None if workdir is None else records.as_directory(workdir) / f"seed_{seeds[0]}"
+    version = getattr(run_directory.earlier_manifest(first), "format_version", FORMAT_VERSION)
+    dataset = inputs.as_dataset(data, options, model=declared, format_version=version)
     unfinished = list(seeds)
 
     def run(seed: int) -> Run:
@@ -131,11 +137,15 @@ def train_seeds(
         finally:
             unfinished.remove(seed)
 
-    if not side_by_side:
-        return SeededRuns({seed: run(seed) for seed in seeds}, confidence)
-    # Only this thread can hear SIGTERM for the runs.
-    with contextlib.nullcontext() if workdir is None else termination.deferred():
-        runs = lockstep.run([functools.partial(run, seed) for seed in seeds])
+    if side_by_side:
+        # Only this thread can hear SIGTERM for the runs.
+        with contextlib.nullcontext() if workdir is None else termination.deferred():
+            runs = lockstep.run([functools.partial(run, seed) for seed in seeds])
+    else:
+        runs = list(map(run, seeds))
+    # From what the plans did spend: a plan of the user's own may have ignored its part.
+    budgets = [(run.plan.ledger.delta, run.plan.ledger.delta_mc) for run in runs]
+    confidence = min(joint_confidence(budgets), runs[0].plan.confidence) if keep_best else None
     return SeededRuns(dict(zip(seeds, runs, strict=True)), confidence)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from rpb_jax.arguments import checked
 from rpb_jax.certificates import Certificate, Counts, deltas_for, questions, tabulate
 from rpb_jax.certificates.checks import whole
-from rpb_jax.data import ReadOptions, stored_predictions
+from rpb_jax.data import ReadOptions, inspection, stored_predictions
 from rpb_jax.data.dataset import is_frame
 from rpb_jax.data.labels import Label
 from rpb_jax.data.messages import listing
@@ -88,6 +88,9 @@ def certify_predictions(
     # Refuses too many subgroups before any work is done on their values.
     values = {name: column.values for name, column in columns.subgroups.items()}
     dataclasses.replace(questions(metrics, known), subgroups=values)
+    reading = inspection.announced(
+        stored_predictions.reading_of(columns, known, classes is not None)
+    )
     outcomes = stored_predictions.outcomes_of(columns, known, seed)
     record = PredictionRecord(
         dataset=columns.source,
@@ -101,6 +104,7 @@ def certify_predictions(
         delta_mc=budget[1],
         questions=questions(metrics, known, {n: c.values for n, c in outcomes.subgroups.items()}),
         assumptions=_assumptions(columns, len(outcomes.labels), known, classes is not None),
+        reading=reading,
         **_counted(outcomes, len(known)),
     )
     certificate = dataclasses.replace(record.certificate(), versions=checks.versions())
@@ -112,7 +116,10 @@ def verify_predictions(workdir: pathlib.Path, data: Any, options: Mapping[str, A
     record, certificate = prediction_directory.read(workdir)
     if data is None:
         return certificate
-    columns = stored_predictions.read(data, **_remembered(record, data) | dict(options))
+    with checks.reading_again(record.format_version):
+        columns = stored_predictions.read(data, **_remembered(record, data) | dict(options))
+    classes = stored_predictions.classes_of(columns, record.questions.classes)
+    inspection.announced(stored_predictions.reading_of(columns, classes, are_declared=True))
     # What the columns are called this time is no matter, but each must be there.
     wanted = list(record.confusions), list(record.questions.subgroups)
     has_groups = (record.group_column is not None, columns.groups is not None)
@@ -127,13 +134,13 @@ def verify_predictions(workdir: pathlib.Path, data: Any, options: Mapping[str, A
         predictions=dict(zip(wanted[0], given[0].values(), strict=True)),
         subgroups=dict(zip(wanted[1], given[1].values(), strict=True)),
     )
-    classes = stored_predictions.classes_of(columns, record.questions.classes)
-    outcomes = stored_predictions.outcomes_of(columns, classes, record.seed)
+    with checks.reading_again(record.format_version):
+        outcomes = stored_predictions.outcomes_of(columns, classes, record.seed)
+        if outcomes.fingerprint != record.fingerprint:
+            raise RpbError(f"this is not the data that was certified ({record.dataset})")
     again = dataclasses.replace(
         record, rows=len(columns.labels.codes), **_counted(outcomes, len(classes))
     )
-    if again.fingerprint != record.fingerprint:
-        raise RpbError(f"this is not the data that was certified ({record.dataset})")
     checks.refuse(workdir, [f"its record has {found}" for found in record.differences(again)])
     return certificate
 

@@ -1,15 +1,18 @@
 """Checks a stored certificate, and with the data measures it again."""
 
+import collections
 import dataclasses
 import os
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from rpb_jax.backend.processes import without_users_mesh
-from rpb_jax.certificates import Certificate, Counts, Evidence
+from rpb_jax.certificates import Certificate, Counts, Evidence, certify
+from rpb_jax.certificates.certificate import terms_of
 from rpb_jax.engine.inputs import as_feature_map, as_loss
-from rpb_jax.errors import RpbError
-from rpb_jax.run import load_run
+from rpb_jax.errors import RpbError, RpbWarning
+from rpb_jax.run import Run, load_run
 from rpb_jax.store import checks, finished_runs, prediction_directory, records, start
 from rpb_jax.stored_predictions import verify_predictions
 from rpb_jax.training.losses import ZERO_ONE, Loss
@@ -34,7 +37,8 @@ def verify(
 
     Without `data` it checks the files' hashes, recomputes every KL and log-ratio from the stored
     weights, and every bound from the counts. Only measuring again shows that the counts are true.
-    A certificate that checks out may still hold `alarms`: evidence against its assumptions.
+    A certificate that checks out may still hold `alarms`: evidence against its assumptions. A
+    test set that is not the run's own is measured, and any alarm that it raises is added to them.
 
     Args:
       workdir: The directory of a run, or of `certify_predictions`.
@@ -67,31 +71,75 @@ def verify(
             )
         assert run.evidence is not None
         again = run.measure(data, loss=loss, **options)
-        checks.refuse(path, list(_other_counts(run.evidence, again)))
+        is_same_test = again.fingerprints == run.evidence.fingerprints
+        problems = [*_other_counts(run.evidence, again), *_other_means(run, again, is_same_test)]
+        checks.refuse(path, problems)
+        if not is_same_test and "test" in again.fingerprints:
+            return _with_other_test_set(run, again)
     return run.certificate
 
 
+def _allowed(outcomes: int) -> float:
+    return _TIES + _TIES_PER_DRAW * outcomes
+
+
 def _other_counts(stated: Evidence, again: Evidence) -> Iterator[str]:
-    """The counts that measuring again does not confirm."""
+    """The tables in which more outcomes differ, in all cells together, than ties explain."""
     tables: list[tuple[Any, ...]] = [
         (f"stage {t} counts", *(dataclasses.asdict(s.counts or Counts()) for s in pair))
         for t, pair in enumerate(zip(stated.stages, again.stages, strict=True), 1)
     ]
-    if stated.mean_network and again.mean_network:
+    if stated.mean_network and again.mean_network and stated.fingerprints == again.fingerprints:
         pair = map(dataclasses.asdict, (stated.mean_network, again.mean_network))
         tables.append(("the mean network's count", *pair))
     if stated.confusions:
-        tables.append(("the confusion table's cell", _cells(stated), _cells(again)))
+        said, found = _cells(stated), _cells(again)
+        tables += [("the confusion table's cell", said[part], found[part]) for part in said | found]
     for title, said, found in tables:
-        ties = _TIES + _TIES_PER_DRAW * sum(said.values())
-        for name in said | found:
-            if abs((one := said.get(name, 0)) - (other := found.get(name, 0))) > ties:
-                yield f"{title} {name} is {one}, but measuring again gives {other}"
+        gaps = {name: abs(said.get(name, 0) - found.get(name, 0)) for name in said | found}
+        # An outcome that moves leaves one cell and enters another.
+        if sum(gaps.values()) > 2 * _allowed(sum(said.values())):
+            name = max(gaps, key=gaps.__getitem__)
+            yield (
+                f"{title} {name} is {said.get(name, 0)}, but measuring again gives "
+                f"{found.get(name, 0)}, and {sum(gaps.values()) // 2} outcomes differ in all"
+            )
 
 
-def _cells(evidence: Evidence) -> dict[str, int]:
-    return {
-        f"{(label, answer)} of {table.subgroup or 'all examples'}": count
-        for table in evidence.confusions
-        for label, answer, count in table.cells
-    }
+def _cells(evidence: Evidence) -> dict[Any, dict[str, int]]:
+    """The cells of each table, and those of each column's subgroups together."""
+    cells: dict[Any, dict[str, int]] = collections.defaultdict(dict)
+    for table in evidence.confusions:
+        for part in (table.subgroup, table.subgroup and table.subgroup[0]):
+            for label, answer, count in table.cells:
+                cells[part][f"{(label, answer)} of {table.subgroup or 'all examples'}"] = count
+    return cells
+
+
+def _other_means(run: Run, again: Evidence, is_same_test: bool) -> Iterator[str]:
+    """The measured errors and sizes that no bound uses, but that alarms and readers do."""
+    stated = run.evidence
+    assert stated is not None
+    if (stated.unit is None) != (again.unit is None):
+        yield "the evidence and the data disagree on whether the rows form groups"
+    means = [("the error on all examples", stated.train_error, again.train_error, run.plan.n)]
+    if is_same_test and again.n_test and run.format_version > 1 and stated.n_test != again.n_test:
+        yield f"the test set has {again.n_test} independent examples, not {stated.n_test}"
+    if is_same_test and "test" in again.fingerprints:
+        pairs = enumerate(zip(stated.stages, again.stages, strict=True), 1)
+        n = again.n_test or getattr(run.reading, "test_rows", 1)
+        means += [
+            (f"the test error of stage {t}", a.test_error, b.test_error, n) for t, (a, b) in pairs
+        ]
+    for name, said, found, n in means:
+        if said is None or found is None or not abs(said - found) * n <= _allowed(n) + 1e-6:
+            yield f"{name} is {said}, but measuring again gives {found}"
+
+
+def _with_other_test_set(run: Run, again: Evidence) -> Certificate:
+    certificate, error = run.certificate, again.stages[-1].test_error or 0.0
+    seen = "error" if (terms := terms_of(certificate)).loss is None else "mean loss"
+    message = f"The test set is not the run's own. On it, the {seen} is {terms.seen(error)}."
+    warnings.warn(message, RpbWarning, stacklevel=3)
+    alarms = dict.fromkeys((*certificate.alarms, *certify(run.plan, again).alarms))
+    return dataclasses.replace(certificate, alarms=tuple(alarms))

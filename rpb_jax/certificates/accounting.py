@@ -55,7 +55,7 @@ def certify(plan: Plan, evidence: Evidence) -> Certificate:
         method=plan.method,
         delta=plan.ledger.delta,
         delta_mc=plan.ledger.delta_mc,
-        confidence=plan.ledger.confidence,
+        confidence=plan.confidence,
         bound=last.bound,
         tightest=last.tightest,
         train_error=evidence.train_error,
@@ -76,7 +76,8 @@ def certify(plan: Plan, evidence: Evidence) -> Certificate:
         confusion=confusion,
         baseline=claims.baseline_of(confusion, asked.classes) if confusion else None,
         unit=evidence.unit,
-    )
+        best_of=plan.best_of,
+    )._worded()
 
 
 def rehearse(plan: Plan, *, with_mean_network: bool) -> None:
@@ -197,7 +198,7 @@ def _mean_network_bound(plan: Plan, counts: Counts | None) -> MeanNetworkBound |
     (bound,) = arithmetic.evaluate(
         {0: claims.exact_tail(counts.errors, counts.total, budget)}
     ).values()
-    return MeanNetworkBound(counts.total, counts.posterior_error, bound, plan.ledger.confidence)
+    return MeanNetworkBound(counts.total, counts.posterior_error, bound, plan.confidence)
 
 
 def _check_fit(plan: Plan, evidence: Evidence) -> None:

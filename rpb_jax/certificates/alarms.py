@@ -4,14 +4,14 @@ import dataclasses
 import math
 from typing import Literal
 
-from rpb_jax.certificates.wording import rounded_up
+from rpb_jax.certificates.wording import Worded
 
 # How often a test set that agrees with a true bound may raise the alarm by chance.
 FALSE_ALARM_RATE = 0.001
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Alarm:
+class Alarm(Worded):
     """An error on new examples that is significantly above the certified bound.
 
     Attributes:
@@ -21,6 +21,8 @@ class Alarm:
       error: The error that was observed.
       n: The number of examples that it was observed on.
       batch: For a stream, the batch that raised the alarm.
+      loss: As for a `Claim`. `bound` and `error` are in [0, 1] for every loss.
+      unit: As for a `Claim`.
     """
 
     kind: Literal["test_error", "drift"]
@@ -32,9 +34,11 @@ class Alarm:
 
     def statement(self) -> str:
         """The alarm and what to do about it, in words."""
+        terms = self._terms
+        seen = "an error" if self.loss is None else "a mean loss"
         facts = (
-            f"stage {self.stage} was certified at {rounded_up(self.bound)}, but has an error of "
-            f"{self.error:.4f} on"
+            f"stage {self.stage} was certified at {terms.at_most(self.bound)}, but has {seen} of "
+            f"{terms.seen(self.error)} on"
         )
         if self.kind == "drift":
             return (
@@ -42,9 +46,10 @@ class Alarm:
                 f"{self.batch}. After a drift no certificate of this stream holds: start a new one."
             )
         return (
-            f"ALARM: the test set contradicts the certificate: {facts} {self.n} test examples. "
-            "Either they come from another distribution than the training examples, or those are "
-            "not independent (several rows of one person, or duplicates)."
+            f"ALARM: the test set contradicts the certificate: {facts} {self.n} test "
+            f"{terms.units}. Either they come from another distribution than the training "
+            f"{terms.units}, or those are not independent (several rows of one person, or "
+            "duplicates)."
         )
 
     def __str__(self) -> str:

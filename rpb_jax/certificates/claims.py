@@ -12,22 +12,33 @@ from rpb_jax.certificates.arithmetic import Request
 from rpb_jax.certificates.asking import Question, Questions
 from rpb_jax.certificates.confusion import UNKNOWN, Confusion
 from rpb_jax.certificates.ledger import Share, round_down
-from rpb_jax.certificates.wording import percent_down, percent_up
-from rpb_jax.errors import RpbError
+from rpb_jax.certificates.wording import Terms, percent, percent_down, percent_up, quoted
+from rpb_jax.errors import RpbError, printable
 
 # Given the mistakes, the number of examples and a share: an upper bound on the rate of mistakes.
 Inequality = Callable[[int, int, Share], Request]
 
 # These are stated as 1 minus a rate of mistakes.
 _LOWER_BOUNDED = ("recall", "precision")
-_SENTENCES = {
-    "error": "It is wrong on at most {bound} of the examples{where}.",
-    "balanced_error": "Its error, averaged over the classes{among}, is at most {bound}.",
-    "recall": 'It finds at least {bound} of the examples of class "{name}"{where} (recall).',
-    "precision": 'At least {bound} of its answers "{name}"{among} are right (precision).',
+# For each metric, the heading of its bars in a report, and its sentence.
+_WORDS = {
+    "error": ("Wrong answers", "It is wrong on {verdict} of the examples{where}"),
+    "loss": ("Its {quantity}", "Its {quantity} is {verdict}"),
+    "balanced_error": (
+        "Wrong answers, every class weighing the same (balanced error)",
+        "Its error, averaged over the classes{among}, is {verdict}",
+    ),
+    "recall": (
+        "Cases of {name} that it finds (recall)",
+        "It finds {verdict} of the examples of class {name}{where} (recall)",
+    ),
+    "precision": (
+        "Answers {name} that are right (precision)",
+        "{verdict} of its answers {name}{among} are right (precision)",
+    ),
     "false_positive_rate": (
-        'It answers "{name}" for at most {bound} of the examples of other classes{where} (false '
-        "positives)."
+        "Other cases that it takes for {name} (false positives)",
+        "It answers {name} for {verdict} of the examples of other classes{where} (false positives)",
     ),
 }
 
@@ -36,7 +47,8 @@ class Claim(msgspec.Struct, frozen=True, kw_only=True):
     """One guarantee. All claims of a certificate hold together, at its confidence.
 
     Attributes:
-      metric: What is bounded: a metric of `questions`, or one of two comparisons with `versus`.
+      metric: What is bounded: a metric of `questions`, "loss" for the mean of another loss than
+        0-1 in its own units, or one of two comparisons with `versus`.
         "wins" is the fraction that it gets right of the examples on which just one of the two errs,
         and "advantage" is the other's error less its own.
       class_: The class that it is about, if any. In JSON the field is "class".
@@ -48,6 +60,9 @@ class Claim(msgspec.Struct, frozen=True, kw_only=True):
       delta: The probability with which the claim may fail.
       classifier: Which classifier it is about: "stage t", or the name of stored predictions.
       versus: The classifier that it is compared with, if any.
+      loss: The name of the loss whose mean it bounds; None if it is about wrong answers. Format 2
+        stored such a claim with the metric "error", and with figures in [0, 1].
+      unit: The group column, if it is about one random row of each group.
     """
 
     metric: str
@@ -60,32 +75,90 @@ class Claim(msgspec.Struct, frozen=True, kw_only=True):
     delta: float
     classifier: str
     versus: str | None = None
+    loss: str | None = None
+    unit: str | None = None
 
     def statement(self) -> str:
         """The claim in a plain sentence."""
-        if self.versus is not None:
-            return self._comparison()
-        where = "".join(f' with {key} "{value}"' for key, value in (self.subgroup or {}).items())
-        among = where and f" among the examples{where}"
-        bound = percent_down(self.lower or 0.0) if self.upper is None else percent_up(self.upper)
-        sentence = _SENTENCES[self.metric].format(
-            bound=bound, name=self.class_, where=where, among=among
-        )
-        return sentence + " No example bears on this, so it says nothing." * (self.n == 0)
+        text = self._comparison() if self.versus is not None else _worded(self)[1]
+        ending = "." + " No example bears on this, so it says nothing." * (self.n == 0)
+        return text + terms_of(self).weighing + ending
 
     def _comparison(self) -> str:
-        one, other, lower = f'"{self.classifier}"', f'"{self.versus}"', self.lower or 0.0
+        one, other, lower = quoted(self.classifier), quoted(self.versus), self.lower or 0.0
         if self.metric == "wins":
             verdict = "has" if lower > 0.5 else "is not shown to have"
-            return f"{one} {verdict} a lower error than {other} (sign test)."
+            return f"{one} {verdict} a lower error than {other} (sign test)"
         if lower > 0:
             points = percent_down(lower).removesuffix("%")
-            return f"The error of {one} is lower than that of {other} by at least {points} points."
+            return f"The error of {one} is lower than that of {other} by at least {points} points"
         points = percent_up(-lower).removesuffix("%")
-        return f"The error of {one} is at most {points} points above that of {other}."
+        return f"The error of {one} is at most {points} points above that of {other}"
 
     def __str__(self) -> str:
         return self.statement()
+
+
+def terms_of(claim: Claim) -> Terms:
+    """What a claim is about."""
+    return Terms(claim.loss, claim.unit)
+
+
+def in_own_units(claim: Claim) -> Claim:
+    """A claim on a loss with the metric "loss", and in that loss's units. Others stay the same."""
+    if claim.loss is None or claim.metric == "loss":
+        return claim
+    terms = terms_of(claim)
+    return msgspec.structs.replace(
+        claim,
+        metric="loss",
+        upper=terms.in_own_units(claim.upper or 0.0),
+        estimate=claim.estimate and claim.estimate * terms.scale,
+    )
+
+
+def figure(claim: Claim) -> str:
+    """The bound, rounded outwards: a percentage, or a loss in its own units."""
+    claim = in_own_units(claim)
+    if claim.upper is None:
+        return percent_down(claim.lower or 0.0)
+    return percent_up(claim.upper) if claim.loss is None else terms_of(claim).figure(claim.upper)
+
+
+def verdict(claim: Claim) -> str:
+    """The bound with its side."""
+    return f"at {'least' if claim.upper is None else 'most'} {figure(claim)}"
+
+
+def heading(claim: Claim) -> str:
+    """What the claim bounds, in a few words."""
+    return _worded(claim)[0]
+
+
+def guarantee(claim: Claim, name: str, confidence: float, *, contradicted: bool) -> str:
+    """A claim on the overall error or loss in full, with its classifier's name and confidence."""
+    terms = terms_of(claim)
+    text = (
+        f"{percent(confidence)} confidence, {name} has a true {terms.quantity} of at most "
+        f"{terms.figure(in_own_units(claim).upper or 0.0)} on {terms.population}."
+    )
+    if contradicted:
+        return f"Do not rely on this certificate, which the alarm contradicts: with {text}"
+    return f"With {text}"
+
+
+def _worded(claim: Claim) -> list[str]:
+    terms, subgroup = terms_of(claim), claim.subgroup or {}
+    where = "".join(f" with {printable(key)} {quoted(value)}" for key, value in subgroup.items())
+    words = {
+        "verdict": verdict(claim),
+        "quantity": terms.quantity,
+        "name": quoted(claim.class_),
+        "where": where,
+        "among": where and f" among the examples{where}",
+    }
+    texts = (text.format(**words) for text in _WORDS[in_own_units(claim).metric])
+    return [text[0].upper() + text[1:] for text in texts]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -100,7 +100,8 @@ class Evidence:
       loss: The name of the loss that was measured.
       fingerprints: Hashes of the data.
       assumptions: What the certificate takes on trust, in sentences.
-      n_test: The number of independent test examples behind each `test_error`.
+      n_test: The number of independent test examples behind each `test_error`; 0 if it is
+        unknown, and then no alarm rests on them.
       confusions: The last stage's outcomes on its evaluation examples, over all draws: one table
         for all examples and one for each subgroup. See `tabulate`.
       unit: The group column, if the examples are groups of rows.

@@ -174,6 +174,15 @@ def confidence_of(delta: float, delta_mc: float) -> float:
     return float(1 - Fraction(str(delta)) - Fraction(str(delta_mc)))
 
 
+def joint_confidence(budgets: Sequence[tuple[float, float]]) -> float:
+    """The probability that several runs with these δ and δ′ all hold: the best of them holds so.
+
+    The failure is rounded up to four digits, so that three thirds of 0.035 read as 0.035 again.
+    """
+    failure = sum(decimal.Decimal(str(part)) for budget in budgets for part in budget)
+    return float(1 - decimal.Context(prec=4, rounding=decimal.ROUND_CEILING).plus(failure))
+
+
 def round_down(value: Fraction) -> float:
     """The largest float that is not above `value`."""
     nearest = float(value)

@@ -12,7 +12,7 @@ from rpb_jax.arguments import check_instance
 from rpb_jax.certificates import arithmetic, checks
 from rpb_jax.certificates.asking import Questions
 from rpb_jax.certificates.bets import Bets, place_bets
-from rpb_jax.certificates.ledger import Ledger, Use
+from rpb_jax.certificates.ledger import Ledger, Use, joint_confidence
 from rpb_jax.errors import RpbError
 
 Reference = Literal["none", "previous", "deterministic"]
@@ -114,6 +114,8 @@ class Plan:
         "single" network that is drawn from it once.
       error_guess: The guess that the bets are centred on, made without any evaluated example.
       questions: The classes, and the claims to make about the last stage. See `asking`.
+      best_of: The number of runs with this budget, all fixed beforehand, of which the best may be
+        used. The certificate then states the confidence with which all of them hold.
     """
 
     method: str
@@ -127,6 +129,7 @@ class Plan:
     classifier: str = "randomized"
     error_guess: float | None = None
     questions: Questions | None = None
+    best_of: int = 1
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stages", checks.listed("stages", self.stages, Stage))
@@ -145,6 +148,15 @@ class Plan:
             self._check_examples(t, stage, seen)
             seen = max(seen, stage.train.stop)
         self._check_questions()
+        if self.confidence <= 0:
+            raise RpbError(f"the best of {self.best_of} runs has no confidence left: divide delta")
+
+    @property
+    def confidence(self) -> float:
+        """The probability with which the certificate holds, even if it is the best of its runs."""
+        if self.best_of == 1:
+            return self.ledger.confidence
+        return joint_confidence([(self.ledger.delta, self.ledger.delta_mc)] * self.best_of)
 
     @property
     def is_one_network(self) -> bool:
@@ -173,6 +185,7 @@ class Plan:
         check_instance("ledger", self.ledger, Ledger)
         checks.whole("n", self.n)
         checks.whole("draws", self.draws)
+        checks.whole("best_of", self.best_of)
         checks.whole("n_reserved", self.n_reserved, least=0)
         checks.one_of("classifier", self.classifier, CLASSIFIERS)
         optional = {"reference_train": Span, "prior_grid": PriorGrid, "questions": Questions}

@@ -107,7 +107,7 @@ def certify_tables(
         confusion=overall[0],
         baseline=claims.baseline_of(overall[0], questions.classes),
         unit=unit,
-    )
+    )._worded()
 
 
 def _compare(name: str, versus: str, counts: Counts, sign: Share, margin: Share) -> list[Claim]:

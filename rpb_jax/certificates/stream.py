@@ -77,7 +77,7 @@ def certify_update(previous: StreamCertificate, batch: BatchEvidence) -> StreamC
         alarms=previous.alarms or _drift(history),
         class_counts=dict(class_counts),
         baseline=Baseline.of(class_counts, class_counts.total()),
-    )
+    )._worded()
 
 
 def _new_stage(

@@ -7,13 +7,14 @@ from rpb_jax.arguments import check_instance
 from rpb_jax.certificates import checks
 from rpb_jax.certificates.alarms import Alarm
 from rpb_jax.certificates.bets import Bets
-from rpb_jax.certificates.certificate import FORMAT_VERSION, Stated, stage_number
+from rpb_jax.certificates.certificate import Stated, stage_number
 from rpb_jax.certificates.claims import Baseline, Claim
 from rpb_jax.certificates.evidence import Counts
 from rpb_jax.certificates.ledger import DELTA, DELTA_MC, check_budget, confidence_of
 from rpb_jax.certificates.plan import CLASSIFIERS
-from rpb_jax.certificates.wording import classifier_name, guarantee
+from rpb_jax.certificates.wording import classifier_name
 from rpb_jax.errors import RpbError
+from rpb_jax.files import FORMAT_VERSION
 
 ASSUMPTIONS = (
     "The examples of all batches are independent draws from one distribution, and so are future "
@@ -216,4 +217,4 @@ class StreamCertificate(Stated):
             return "The stream has had no batch yet, and certifies nothing."
         t = stage_number(stage, self.best_stage, self.stages)
         name, bound = classifier_name(t, self.classifier), self.stages[t - 1].tightest
-        return guarantee(name, bound, self.confidence, self.loss, self.unit, bool(self.alarms))
+        return self._guarantee(name, bound)

@@ -3,9 +3,10 @@
 import html
 
 from rpb_jax.certificates import tables
-from rpb_jax.certificates.certificate import Certificate
+from rpb_jax.certificates.certificate import Certificate, terms_of
 from rpb_jax.certificates.stream_records import StreamCertificate
-from rpb_jax.certificates.wording import rounded_up
+from rpb_jax.certificates.wording import quoted
+from rpb_jax.errors import printable
 
 _CLAIMS_SHOWN = 40
 
@@ -19,7 +20,9 @@ def closing_words(certificate: Certificate | StreamCertificate) -> list[str]:
     others = certificate.claims[1:]
     several = len({claim.classifier for claim in others}) > 1
     claims = [
-        f"  {claim.classifier}: {claim}" if several and not claim.versus else f"  {claim}"
+        f"  {printable(claim.classifier)}: {claim}"
+        if several and not claim.versus
+        else f"  {claim}"
         # A comparison is what two columns were given for, so it is never cut off.
         for index, claim in enumerate(others)
         if index < _CLAIMS_SHOWN or claim.versus
@@ -32,12 +35,18 @@ def closing_words(certificate: Certificate | StreamCertificate) -> list[str]:
 
 
 def remarks(certificate: Certificate | StreamCertificate) -> list[str]:
-    """Whether the bound is no better than the baseline, and which stage may be used."""
+    """Whether the bound is no better than the baseline, and which run and stage may be used."""
     lines, baseline, t = [], certificate.baseline, certificate.best_stage
-    if baseline and certificate.loss == "zero_one" and certificate.tightest >= baseline.error:
+    terms = terms_of(certificate)
+    if baseline and terms.loss is None and certificate.tightest >= baseline.error:
         lines.append(
             "The certified error is no better than always answering the most frequent class, "
-            f'"{baseline.label}", which errs on {baseline.error:.2%} of these examples.'
+            f"{quoted(baseline.label)}, which errs on {baseline.error:.2%} of these {terms.units}."
+        )
+    if isinstance(certificate, Certificate) and certificate.best_of > 1:
+        lines.append(
+            f"This is one of {certificate.best_of} runs of which the best may be used. The stated "
+            "confidence is that with which all of them hold."
         )
     if certificate.alarms or not t:
         return lines
@@ -45,7 +54,7 @@ def remarks(certificate: Certificate | StreamCertificate) -> list[str]:
         batches, n = len(certificate.history), certificate.history[-1].n_seen
         lines.append(f"After batch {batches} and {n} examples, deploy stage {t}.")
     elif t < len(certificate.stages):
-        line = f"Stage {t} has a lower bound, {rounded_up(certificate.stages[t - 1].tightest)}, "
+        line = f"Stage {t} has a lower bound, {terms.at_most(certificate.stages[t - 1].tightest)}, "
         line += f"and may be used in place of the last (--stage={t})."
         lines.append(line + " The other claims are not about it." * (len(certificate.claims) > 1))
     return lines
@@ -65,4 +74,5 @@ def as_html(certificate: Certificate | StreamCertificate) -> str:
             for index, row in enumerate(tables.stage_rows(certificate))
         ]
         parts.append(f"<table><tr>{'</tr><tr>'.join(rows)}</tr></table>")
+        parts += [tagged("p", line) for line in tables.units_note(certificate)]
     return f"<div>{''.join(parts)}</div>"

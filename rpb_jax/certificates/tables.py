@@ -1,6 +1,6 @@
 """A certificate's tables as rows of text, the header first."""
 
-from rpb_jax.certificates.certificate import Certificate
+from rpb_jax.certificates.certificate import Certificate, terms_of
 from rpb_jax.certificates.stream_records import StreamCertificate
 from rpb_jax.certificates.wording import rounded_up
 
@@ -11,7 +11,7 @@ def stage_rows(certificate: Certificate | StreamCertificate) -> Rows:
     """Every stage's sizes, evidence and bounds."""
     if isinstance(certificate, StreamCertificate):
         return _stream_rows(certificate)
-    header = ("t", "n_train", "n_eval", "error", "excess", "KL/n", "E_t", "B_t", "tightest", "test")
+    header = (*_first_columns(certificate), "excess", "KL/n", "E_t", "B_t", "tightest", "test")
     return [header] + [
         (
             *map(str, (t, stage.n_train, stage.n_eval)),
@@ -26,13 +26,23 @@ def stage_rows(certificate: Certificate | StreamCertificate) -> Rows:
     ]
 
 
+def units_note(certificate: Certificate | StreamCertificate) -> list[str]:
+    """A line for below the table, if its figures are not in the loss's own units."""
+    scale = terms_of(certificate).scale
+    return [] if scale == 1 else [f"The stages' losses and bounds are divided by {scale:g}."]
+
+
 def number(value: float | None) -> str:
     """A measured value, or a dash."""
     return "-" if value is None else f"{value:.4f}"
 
 
+def _first_columns(certificate: Certificate | StreamCertificate) -> tuple[str, ...]:
+    return "t", "n_train", "n_eval", "error" if terms_of(certificate).loss is None else "loss"
+
+
 def _stream_rows(certificate: StreamCertificate) -> Rows:
-    header = ("t", "n_train", "n_eval", "error", "KL", "B_t", "held_out", "tightest", "test", "")
+    header = (*_first_columns(certificate), "KL", "B_t", "held_out", "tightest", "test", "")
     return [header] + [
         (
             *map(str, (t, stage.n_train, stage.n_eval)),

@@ -1,6 +1,101 @@
-"""Bounds in words. A printed bound is rounded so that it claims no more than was shown."""
+"""The words and figures of every sentence about a bound.
 
+A printed bound is rounded so that it claims no more than was shown.
+"""
+
+import dataclasses
 import decimal
+import math
+import re
+from fractions import Fraction
+
+from rpb_jax.certificates.ledger import round_down
+from rpb_jax.errors import printable
+
+ZERO_ONE = "zero_one"
+# The name of `Loss.clipped_error`, which is divided by the number in it.
+CLIPPED_ERROR = re.compile(r"absolute error clipped at (\d+\.?\d*(?:e[+-]?\d+)?)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Terms:
+    """What a bound is about: a loss, averaged over independent units.
+
+    Attributes:
+      loss: The loss's name; None for a rate of wrong answers.
+      unit: The group column; None if each example is a unit.
+    """
+
+    loss: str | None = None
+    unit: str | None = None
+
+    @property
+    def scale(self) -> float:
+        """What a loss of 1 is in the loss's own units."""
+        clipped = CLIPPED_ERROR.fullmatch(self.loss or "")
+        return float(clipped[1]) if clipped else 1.0
+
+    @property
+    def noun(self) -> str:
+        """The quantity in short, as for an axis."""
+        return "error" if self.loss is None else "expected loss"
+
+    @property
+    def quantity(self) -> str:
+        """The quantity in full."""
+        return "error rate" if self.loss is None else f"expected loss ({printable(self.loss)})"
+
+    @property
+    def units(self) -> str:
+        """What was drawn independently."""
+        return "examples" if self.unit is None else "groups"
+
+    @property
+    def population(self) -> str:
+        """What the true value is an average over."""
+        if self.unit is None:
+            return "new examples from the same distribution"
+        return (
+            f"a random row of a new group ({printable(self.unit)}) from the same distribution, "
+            "every group weighing the same"
+        )
+
+    @property
+    def weighing(self) -> str:
+        """The end of a claim's sentence: nothing, unless the units are groups."""
+        return "" if self.unit is None else f", counting {self.population}"
+
+    def in_own_units(self, bound: float) -> float:
+        """An upper bound in [0, 1], in the loss's own units and rounded up."""
+        return abs(round_down(-Fraction(bound) * Fraction(self.scale)))
+
+    def at_most(self, bound: float) -> str:
+        """An upper bound in [0, 1], as a figure in the loss's own units."""
+        return self.figure(self.in_own_units(bound))
+
+    def figure(self, upper: float) -> str:
+        """An upper bound that is in the loss's own units already."""
+        return f"{_rounded(upper, decimal.ROUND_CEILING, self._decimals):f}"
+
+    def seen(self, mean: float) -> str:
+        """A measured mean in [0, 1], as a figure in the loss's own units."""
+        return f"{mean * self.scale:.{self._decimals}f}"
+
+    @property
+    def _decimals(self) -> int:
+        return 4 - min(0, math.floor(math.log10(self.scale or 1)))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Worded:
+    """A record that can be put in words without its certificate. It has the fields of `Terms`."""
+
+    loss: str | None = None
+    unit: str | None = None
+
+    @property
+    def _terms(self) -> Terms:
+        return Terms(self.loss, self.unit)
 
 
 def classifier_name(t: int, classifier: str) -> str:
@@ -10,24 +105,9 @@ def classifier_name(t: int, classifier: str) -> str:
     return f"the randomized classifier of stage {t} (fresh weights for every prediction)"
 
 
-def guarantee(
-    name: str, bound: float, confidence: float, loss: str, unit: str | None, contradicted: bool
-) -> str:
-    """The sentence that states a certified error. `unit` is the group column, if there is one."""
-    risk = "error rate" if loss == "zero_one" else f"expected loss ({loss})"
-    examples = "new examples from the same distribution"
-    if unit is not None:
-        examples = (
-            f"a random row of a new group ({unit}) from the same distribution, every group "
-            "weighing the same"
-        )
-    claim = (
-        f"{percent(confidence)} confidence, {name} has a true {risk} of at most "
-        f"{rounded_up(bound)} on {examples}."
-    )
-    if contradicted:
-        return f"Do not rely on this certificate, which the alarm contradicts: with {claim}"
-    return f"With {claim}"
+def quoted(name: object) -> str:
+    """A name from the user's data, such as a class, for a sentence."""
+    return f'"{printable(str(name))}"'
 
 
 def rounded_up(bound: float) -> str:
@@ -55,5 +135,6 @@ def percent(confidence: float) -> str:
     return f"{(decimal.Decimal(str(confidence)) * 100).normalize():f}%"
 
 
-def _rounded(bound: float, direction: str) -> decimal.Decimal:
-    return decimal.Decimal(bound).quantize(decimal.Decimal("0.0001"), direction)
+def _rounded(bound: float, direction: str, decimals: int = 4) -> decimal.Decimal:
+    exact = decimal.Context(prec=decimal.MAX_PREC)
+    return decimal.Decimal(bound).quantize(decimal.Decimal(1).scaleb(-decimals), direction, exact)

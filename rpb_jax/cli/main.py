@@ -7,13 +7,13 @@ import pathlib
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from absl import flags
 
 from rpb_jax.cli import terminal
-from rpb_jax.errors import RpbError
+from rpb_jax.errors import RpbError, printable
 
 # Each is a module of this package, with `define_flags` and `run`.
 COMMANDS = ("train", "certify", "verify", "predict", "update", "report")
@@ -48,6 +48,8 @@ def main(arguments: Sequence[str]) -> int:
             if is_quiet and isinstance(error, terminal.OutputLostError)
             else _fail(str(error), _REFUSED)
         )
+    except MemoryError:
+        return _fail("the memory ran out: use a part of the data, or a .npy file", _REFUSED)
     except KeyboardInterrupt:
         return _fail(terminal.INTERRUPTED_MESSAGE, terminal.INTERRUPTED)
     except SystemExit as stop:
@@ -76,12 +78,36 @@ def _run_command(arguments: Sequence[str]) -> int:
         print(_help(name, values))
         return 0
     try:
-        if extra := values([name, *rest])[1:]:
+        if extra := values([name, *_without_flag_files(rest)])[1:]:
             raise flags.Error(f"unexpected argument {extra[0]!r}: flags look like --name=value")
     except flags.Error as error:
         return _fail(f"{error} (see `rpb {name} --help`)", _MISUSED)
-    _command(name).run(values)
+    with terminal.showing_what_is_read():
+        _command(name).run(values)
     return 0
+
+
+def _without_flag_files(arguments: Iterable[str], above: tuple[str, ...] = ()) -> Iterator[str]:
+    """The arguments with the lines of each --flagfile, which absl reads in one encoding only."""
+    from rpb_jax.data.messages import Notes
+    from rpb_jax.data.readers import text_lines
+
+    for argument in (arguments := iter(arguments)):
+        flag, has_value, name = argument.partition("=")
+        if flag not in ("--flagfile", "-flagfile"):
+            yield argument
+        elif (name := os.path.expanduser(name if has_value else next(arguments, ""))) not in above:
+            try:
+                path = pathlib.Path(name)
+                lines = list(text_lines.read_lines(path, text_lines.find_encoding(path, Notes())))
+            except RpbError as error:
+                raise flags.Error(
+                    f"--flagfile: {str(error).split(': ')[0]}: give a file in UTF-8"
+                ) from error
+            filled = (
+                line.strip() for line in lines if line.strip() and not line.startswith(("#", "//"))
+            )
+            yield from _without_flag_files(filled, (*above, name))
 
 
 def _command(name: str) -> Any:
@@ -108,12 +134,12 @@ def _help(name: str, values: flags.FlagValues) -> str:
 
 
 def _fail(message: str, status: int) -> int:
-    print(f"rpb: error: {' '.join(message.split())}", file=sys.stderr)
+    print(f"rpb: error: {printable(' '.join(message.split()))}", file=sys.stderr)
     return status
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"rpb: warning: {message}", file=sys.stderr)
+    print(f"rpb: warning: {printable(' '.join(str(message).split()))}", file=sys.stderr)
 
 
 def _cache_compilations() -> None:

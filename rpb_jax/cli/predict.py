@@ -1,4 +1,4 @@
-"""Predict with the certified classifier: a fresh draw of the weights for each example."""
+"""Predict with the certified classifier: its fixed network or, if randomized, fresh draws."""
 
 import pathlib
 import secrets
@@ -6,6 +6,8 @@ import secrets
 from absl import flags
 
 from rpb_jax.cli import common_flags
+from rpb_jax.cli.terminal import say
+from rpb_jax.data import inspection
 from rpb_jax.data.pictures import Pictures
 from rpb_jax.data.predictions import check_output
 from rpb_jax.data.readers import formats
@@ -20,12 +22,12 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("overwrite", False, "Replace --output whatever it holds.", values)
     flags.DEFINE_string("id_column", None, "A column to copy next to the predictions.", values)
     common_flags.define_own_model(values)
-    flags.DEFINE_bool("outputs", False, "Write the sampled outputs instead of labels.", values)
+    flags.DEFINE_bool("outputs", False, "Write the outputs instead of labels.", values)
     by_class = "With --outputs, name the columns by class instead of by number."
     flags.DEFINE_bool("class_names", False, by_class, values)
     stage = "The stage that predicts (default: the certified one)."
     flags.DEFINE_integer("stage", None, stage, flag_values=values)
-    seed = "Repeats the draws. Reusing it reuses classifiers (default: fresh entropy)."
+    seed = "Repeats a randomized classifier's draws; never reuse it (default: fresh entropy)."
     flags.DEFINE_integer("seed", None, seed, flag_values=values)
 
 
@@ -53,13 +55,15 @@ def run(values: flags.FlagValues) -> None:
         raise RpbError("a regression has no classes: leave out --class_names")
     options = rpb_jax.data.options_for(values.dataset, encoder, common_flags.read_options(values))
     inputs = rpb_jax.data.load_inputs(values.dataset, **options)
+    name = pathlib.Path(values.dataset).absolute().name
+    inspection.announced(inspection.of_inputs(name, inputs, encoder))
     ids = {name: _cells(inputs, name) for name in id_columns}
     key = seed_key(secrets.randbits(64) if values.seed is None else values.seed)
     labels = run.predict(key, inputs, stage=values.stage, outputs=values.outputs)
     classes = encoder.classes if values.class_names else None
     rpb_jax.data.write_predictions(values.output, labels, ids=ids, classes=classes)
-    print(f"Wrote {len(labels)} predictions to {values.output}.")
-    print(run.certificate.statement(values.stage))
+    say(f"Wrote {len(labels)} predictions to {values.output}.")
+    say(run.certificate.statement(values.stage))
 
 
 def _cells(inputs: object, name: str) -> list[str]:

@@ -4,6 +4,8 @@ import os
 
 from absl import flags
 
+from rpb_jax.cli.terminal import say
+
 
 def define_flags(values: flags.FlagValues) -> None:
     text = "A certificate's directory. Repeat the flag, or use commas, to compare several."
@@ -15,4 +17,4 @@ def run(values: flags.FlagValues) -> None:
     import rpb_jax
 
     lists = ([value] if os.path.exists(value) else value.split(",") for value in values.workdir)
-    print(f"Wrote {rpb_jax.report([path for paths in lists for path in paths], values.output)}.")
+    say(f"Wrote {rpb_jax.report([path for paths in lists for path in paths], values.output)}.")

@@ -1,16 +1,18 @@
 """A certificate on the terminal: the table of stages, and what it means."""
 
 from rpb_jax.certificates import Certificate, StreamCertificate, closing_words, tables
+from rpb_jax.cli.terminal import say, say_json
 
 
 def show(certificate: Certificate | StreamCertificate, *, as_json: bool = False) -> None:
     """Prints the table, any remark, and last the guarantee; or the certificate's JSON alone."""
     if as_json:
-        print(certificate.to_json(), end="", flush=True)
+        say_json(certificate.to_json())
         return
     rows = tables.stage_rows(certificate) if certificate.stages else []
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.rjust, row, widths)).rstrip() for row in rows]
+    lines += tables.units_note(certificate)
     if isinstance(certificate, Certificate) and certificate.mean_network is not None:
         lines += ["", certificate.mean_network.statement()]
-    print(*lines, "", *closing_words(certificate), sep="\n", flush=True)
+    say(*lines, "", *closing_words(certificate))

@@ -1,13 +1,16 @@
-"""The process around a command: Ctrl-C, and standard streams that are closed or full."""
+"""The process around a command: what it prints, Ctrl-C, and streams that are closed or full."""
 
 import contextlib
+import logging
 import os
+import re
 import signal
 import sys
+from collections.abc import Iterator
 from typing import Any, TextIO
 
 from rpb_jax import files
-from rpb_jax.errors import RpbError
+from rpb_jax.errors import RpbError, printable
 
 INTERRUPTED = 130
 INTERRUPTED_MESSAGE = "interrupted: the same command goes on from here"
@@ -15,6 +18,49 @@ INTERRUPTED_MESSAGE = "interrupted: the same command goes on from here"
 
 class OutputLostError(RpbError):
     """Standard output cannot be written."""
+
+
+def say(*lines: object, file: TextIO | None = None) -> None:
+    """Prints lines, in which no name from the user's data can steer the terminal."""
+    print(*(printable(str(line)) for line in lines), sep="\n", file=file, flush=True)
+
+
+def say_json(text: str) -> None:
+    """Prints JSON, with escapes also for those control characters that it may hold as they are."""
+
+    def escaped(match: re.Match[str]) -> str:
+        return match[0] if printable(match[0]) == match[0] else f"\\u{ord(match[0]):04x}"
+
+    print(re.sub(r"[^\n -~]", escaped, text), end="", flush=True)
+
+
+@contextlib.contextmanager
+def showing_what_is_read() -> Iterator[None]:
+    """Prints the library's accounts of data on standard error; once, if several seeds share one.
+
+    A person sees them at once. A log gets them at the end, so that a refusal stays one line.
+    """
+    from rpb_jax.data.inspection import LOG
+
+    heard: list[str] = []
+
+    def hear(record: logging.LogRecord) -> bool:
+        if (text := record.getMessage()) not in heard:
+            heard.append(text)
+            if sys.stderr.isatty():
+                say(*text.split("\n"), file=sys.stderr)
+        return False
+
+    level = LOG.level
+    LOG.setLevel(logging.INFO)
+    LOG.addFilter(hear)
+    try:
+        yield
+    finally:
+        LOG.removeFilter(hear)
+        LOG.setLevel(level)
+    for text in () if sys.stderr.isatty() else heard:
+        say(*text.split("\n"), file=sys.stderr)
 
 
 def stop_at_once_on_ctrl_c() -> None:

@@ -8,6 +8,7 @@ from absl import flags
 from rpb_jax.cli import common_flags
 from rpb_jax.cli.common_flags import LIST, NUMBER, SWITCH, TEXT, WHOLE
 from rpb_jax.cli.progress import ProgressBar
+from rpb_jax.cli.terminal import say, say_json
 from rpb_jax.errors import RpbError
 
 _OWN: common_flags.Definitions = {
@@ -58,7 +59,7 @@ def run(values: flags.FlagValues) -> None:
     if not is_first_process():
         return
     finished_before = f"{values.workdir} holds this run already, and it checks out."
-    print(progress.summary() if progress.seconds else finished_before, "\n", file=sys.stderr)
+    say(progress.summary() if progress.seconds else finished_before, "", file=sys.stderr)
     show(run.certificate, as_json=values.json)
 
 
@@ -78,7 +79,10 @@ def _run_seeds(values: flags.FlagValues) -> None:
             **_settings(values),
         )
     certificates = {seed: run.certificate for seed, run in result.runs.items()}
-    print(to_json(certificates).rstrip() if values.json else result)
+    if values.json:
+        say_json(to_json(certificates))
+    else:
+        say(*str(result).split("\n"))
 
 
 def _settings(values: flags.FlagValues) -> dict[str, Any]:

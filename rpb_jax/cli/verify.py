@@ -5,6 +5,7 @@ from typing import Any
 from absl import flags
 
 from rpb_jax.cli import common_flags
+from rpb_jax.cli.terminal import say, say_json
 from rpb_jax.errors import RpbError
 
 
@@ -21,7 +22,7 @@ def run(values: flags.FlagValues) -> None:
 
     certificate = _verified(values)
     if values.json:
-        print(certificate.to_json(), end="")
+        say_json(certificate.to_json())
         return
     checked = "its files, every KL" if certificate.stages else "its files"
     print(f"The certificate checks out: {checked} and every bound.")
@@ -29,8 +30,8 @@ def run(values: flags.FlagValues) -> None:
         print("The counts were taken as stored: only the data can confirm them.")
     else:
         print("Measuring again gave the same counts.")
-    print("It assumes:", *(f"- {sentence}" for sentence in certificate.assumptions), sep="\n")
-    print(*closing_words(certificate), sep="\n")
+    say("It assumes:", *(f"- {sentence}" for sentence in certificate.assumptions))
+    say(*closing_words(certificate))
 
 
 def _verified(values: flags.FlagValues) -> Any:

@@ -9,6 +9,7 @@ from rpb_jax.data.encoding.encoder import Encoder, Examples
 from rpb_jax.data.features.backbone import Backbone
 from rpb_jax.data.features.feature_map import FeatureMap
 from rpb_jax.data.hashing import row_hashes
+from rpb_jax.data.inspection import Reading
 from rpb_jax.data.options import ReadOptions
 from rpb_jax.data.predictions import write_predictions
 from rpb_jax.data.readers.columns import load_columns
@@ -23,6 +24,7 @@ __all__ = [
     "Examples",
     "FeatureMap",
     "ReadOptions",
+    "Reading",
     "Sample",
     "from_arrays",
     "load",

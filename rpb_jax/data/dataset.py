@@ -1,6 +1,7 @@
 """Raw examples in their source's order, checked but not yet shuffled or encoded."""
 
 import dataclasses
+import itertools
 import math
 import sys
 from collections.abc import Mapping
@@ -10,7 +11,7 @@ import numpy as np
 
 from rpb_jax.data import limits, roles
 from rpb_jax.data.labels import Coded, Label, as_labels
-from rpb_jax.data.messages import refusing
+from rpb_jax.data.messages import listing, refusing, warn
 from rpb_jax.data.options import CELL_OPTIONS, ReadOptions
 from rpb_jax.data.pictures import Pictures, as_pictures, is_list_like
 from rpb_jax.data.several import Several, are_several
@@ -56,6 +57,10 @@ class Dataset:
     group_column: str | None = None
     subgroups: Mapping[str, Coded] = dataclasses.field(default_factory=dict)
     read_options: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # The names of a polars frame's columns, in its order.
+    _frame_columns: tuple[str, ...] = ()
+    # Its inspection's result, once there is one: a run prepares its data several times.
+    _doubts: list[tuple[str, ...]] = dataclasses.field(default_factory=list, init=False)
 
     def __repr__(self) -> str:
         n_test = 0 if self.y_test is None else len(self.y_test)
@@ -77,9 +82,9 @@ def from_arrays(
 
     Args:
       x: One example a row: an array, sparse matrix or nested list of numbers, a table (a pandas
-        frame, a pyarrow table or a dict of columns), or a list of texts, of Pillow images or of
-        paths of pictures. NaN and None are gaps. For a model with several inputs, a tuple or dict
-        of arrays.
+        or polars frame, a pyarrow table or a dict of columns), or a list of texts, of Pillow
+        images or of paths of pictures. NaN and None are gaps. For a model with several inputs, a
+        tuple or dict of arrays.
       y: A number or string for each row; None if `label_column` names them.
       x_test: Test inputs, like `x`.
       y_test: Their labels.
@@ -91,6 +96,8 @@ def from_arrays(
         `ignore_columns`, `categorical_columns`, `group_column` and `subgroup_columns`.
     """
     settings = ReadOptions.parse(options)
+    warn_of_other_indexes(x=x, y=y, groups=groups, subgroups=subgroups)
+    warn_of_other_indexes(x_test=x_test, y_test=y_test, groups_test=groups_test)
     if y is not None and are_several(x, y):
         x, x_test = Several.of(x, "x"), None if x_test is None else Several.of(x_test, "x_test")
     usable = CELL_OPTIONS if is_frame(x) else ("image_size",) if as_pictures(x) else ()
@@ -104,6 +111,8 @@ def from_arrays(
         raise RpbError("groups_test belongs with groups and x_test: give them too.")
     train, test = _parts(x, y, settings, "x"), _parts(x_test, y_test, settings, "x_test")
     dataset = from_parts("arrays", train, test, settings, prefix="")
+    if is_polars(x):
+        dataset = dataclasses.replace(dataset, _frame_columns=tuple(x.columns))
     if groups is not None:
         dataset = dataclasses.replace(
             dataset,
@@ -117,6 +126,28 @@ def from_arrays(
         named = {**dataset.subgroups, **_given_subgroups(subgroups, dataset.x)}
         dataset = dataclasses.replace(dataset, subgroups=named)
     return dataset
+
+
+def warn_of_other_indexes(**arguments: Any) -> None:
+    """Rows are paired by position. pandas would pair them by their index, which users rely on."""
+    indexes = {}
+    for name, value in arguments.items():
+        columns = value.items() if isinstance(value, Mapping) else [(None, value)]
+        for key, column in enumerate(value) if isinstance(value, tuple) else columns:
+            if hasattr(column, "iloc"):
+                indexes[name if key is None else f"{name}[{key!r}]"] = column.index
+    for (name, one), (other_name, other) in itertools.combinations(indexes.items(), 2):
+        if len(one) != len(other) or one.equals(other):
+            continue
+        # An array that was put into a series is numbered from 0, which says nothing of its rows.
+        is_fresh = any(list(index) == list(range(len(index))) for index in (one, other))
+        if not is_fresh or set(one) == set(other):
+            warn(
+                f"The indexes of {name} and {other_name} disagree, and rows are paired by their "
+                "position. If that pairs the wrong ones, the certificate is void: put both in one "
+                "order, or pass to_numpy() if they are."
+            )
+            return
 
 
 def _parts(x: Any, y: Any, options: ReadOptions, where: str) -> roles.Parts:
@@ -197,11 +228,31 @@ def _checked_pair(x: Any, y: Any, prefix: str, suffix: str) -> tuple[Inputs, np.
 
 
 def is_frame(x: Any) -> bool:
-    """Whether it is a pandas frame, a pyarrow table or a dict of columns."""
+    """Whether it is a pandas or polars frame, a pyarrow table or a dict of columns."""
     # Whoever holds a frame has imported its library; arrays must not pay for that import.
     libraries = (("pandas", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch"))
     frames = tuple(getattr(sys.modules[m], name) for m, name in libraries if m in sys.modules)
-    return isinstance(x, (Mapping, *frames)) and not _is_sparse(x)
+    return is_polars(x) or (isinstance(x, (Mapping, *frames)) and not _is_sparse(x))
+
+
+def is_polars(x: Any) -> bool:
+    return "polars" in sys.modules and isinstance(x, sys.modules["polars"].DataFrame)
+
+
+def column_names(frame: Any) -> list[Any]:
+    """The names of the columns of anything that `is_frame`."""
+    return list(frame.columns if is_polars(frame) else getattr(frame, "column_names", frame))
+
+
+def in_order(x: Any, names: tuple[str, ...]) -> Any:
+    """A frame as an array of these columns, or without names of all. Other inputs stay the same."""
+    if not (is_polars(x) or (names and is_frame(x))):
+        return x
+    if absent := [name for name in names if name not in column_names(x)]:
+        raise RpbError(f"x lacks the columns {listing(absent)}: add them.")
+    if is_polars(x):
+        return np.asarray(x.select(names) if names else x)
+    return np.stack([np.asarray(x[name]) for name in names], axis=1)
 
 
 def is_list_of_texts(x: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Dates as people and programs write them, read one text at a time."""
+"""Dates, times of day and durations as people and programs write them, read one text at a time."""
 
 import datetime
 import math
@@ -33,6 +33,24 @@ _LAYOUTS = [
         rf"{_NAME}[- ](?P<y>\d{{4}})",
     )
 ]
+
+
+# As pandas, Python and NumPy print a duration, or a time of day: 2 days 03:00:00, 5 hours, 9:30 pm.
+DURATION = re.compile(
+    r"(?i)^(?:(-?\d{1,12}) (week|day|hour|minute|second)s?(?:,? \+?|$))?"
+    r"(?:(\d{1,4}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))? ?([ap]m)?)?$"
+)
+_SECONDS = {"": 0, "second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
+
+
+def seconds(text: str) -> float:
+    """A `DURATION` in seconds, which for a time of day are those since midnight; otherwise NaN."""
+    if not (text and (match := DURATION.match(text.lower()))):
+        return math.nan
+    count, unit, hour, minute, second, half = match.groups("")
+    hours = int(hour or 0) % 12 + 12 * (half == "pm") if half else int(hour or 0)
+    clock = 3600 * hours + 60 * int(minute or 0) + float(second or 0)
+    return int(count or 0) * _SECONDS[unit] + clock
 
 
 def readings(text: str) -> tuple[float, float]:

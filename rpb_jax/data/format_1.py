@@ -46,7 +46,9 @@ def labels_by_value(x: Inputs, y: np.ndarray) -> np.ndarray:
     if not isinstance(x, Table) or x.options.label_column is None:
         return np.array(texts)[which]
     if x.format_version > 1:  # Refuses a decimal mark that is in doubt, as among inputs.
-        x.raw.read_inputs((*x.keys, column_key(x.options.label_column)), x.options, 2)
+        x.raw.read_inputs(
+            (*x.keys, column_key(x.options.label_column)), x.options, x.format_version
+        )
     numbers = x.raw.read_numerals(texts, x.options).tolist()
     return labels.label_array(list(map(_by_value, texts, numbers)))[which]
 

@@ -66,7 +66,7 @@ def row_hashes(dataset: Dataset) -> np.ndarray:
     if isinstance(x, Pictures):
         inputs = _hash_words(x.digests)
     elif isinstance(x, Table):
-        cells = [_cell_words(_rounded(c.numbers), c.codes, c.texts) for c in x.columns.values()]
+        cells = [_cell_words(rounded(c.numbers), c.codes, c.texts) for c in x.columns.values()]
         inputs = _hash_words(row.tobytes() for row in np.stack(cells, axis=1))
     else:
         inputs = np.zeros(len(x), np.uint64)
@@ -74,7 +74,7 @@ def row_hashes(dataset: Dataset) -> np.ndarray:
             blocks = limits.row_blocks(len(array), math.prod(array.shape[1:]))
             words = np.concatenate([_array_row_words(np.asarray(array[rows])) for rows in blocks])
             inputs = inputs * np.uint64(3) + words
-    y = _rounded(dataset.y) if dataset.y.dtype.kind == "f" else dataset.y
+    y = rounded(dataset.y) if dataset.y.dtype.kind == "f" else dataset.y
     # The product keeps a row that equals its label from cancelling out.
     return (inputs * np.uint64(0x9E3779B97F4A7C15) + _label_words(y)).astype(np.uint64)
 
@@ -92,7 +92,8 @@ def _canonical(values: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(values), np.nan, values.astype(np.float64) + 0.0).astype("<f8")
 
 
-def _rounded(values: np.ndarray) -> np.ndarray:
+def rounded(values: np.ndarray) -> np.ndarray:
+    """Numbers at float32's precision, except that those too large to have a fraction stay exact."""
     values = values.astype(np.float64)
     small = np.abs(values) < 2**24
     values[small] = values[small].astype(np.float32)
@@ -104,7 +105,7 @@ def _array_row_words(block: np.ndarray) -> np.ndarray:
     # Rows of bytes are hashed as bytes, in any dtype: images are the common case, and large.
     if rows.dtype == np.uint8:
         return _hash_words(b"b" + row.tobytes() for row in rows)
-    numbers = _rounded(rows)
+    numbers = rounded(rows)
     as_bytes = np.clip(np.nan_to_num(numbers), 0, 255).astype(np.uint8)
     return _hash_words(
         b"b" + as_bytes[i].tobytes() if is_bytes else b"f" + numbers[i].tobytes()

@@ -3,7 +3,7 @@
 import decimal
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +11,11 @@ import numpy as np
 from rpb_jax.data import limits
 from rpb_jax.data.messages import listing, quote, refusing, warn
 from rpb_jax.data.table import FLOAT32_MAX, WHOLE_NUMBER, clean_text, code_text, number_text
-from rpb_jax.errors import RpbError
+from rpb_jax.errors import RpbError, encodable
 
 Label = bool | int | float | str
+
+UNLABELLED = (-1, -100)
 
 _FRACTION = re.compile(r"[+-]?[0-9]*[.,][0-9]+(e[+-]?[0-9]+)?", re.IGNORECASE)
 # As numpy.savetxt writes every number.
@@ -98,8 +100,15 @@ def label_array(labels: Sequence[Label]) -> np.ndarray:
     return np.array([str(x) if isinstance(x, str | bool) else label_key(x) for x in labels], str)
 
 
+def is_scalar_array(value: object) -> bool:
+    """Whether it is an array without axes, as a loop over a vector of JAX or PyTorch gives."""
+    return not isinstance(value, np.generic) and getattr(value, "shape", None) == ()
+
+
 def _plain(value: object) -> Label | None:
     """A Python label; None for one that is missing or is no label."""
+    if is_scalar_array(value):
+        value = np.asarray(value)[()]
     if isinstance(value, np.float16 | np.float32):
         value = float(str(value))  # 0.1, and not 0.10000000149011612
     elif isinstance(value, np.generic):
@@ -111,7 +120,7 @@ def _plain(value: object) -> Label | None:
     if isinstance(value, bytes):
         value = value.decode("utf-8", "backslashreplace")
     if isinstance(value, str):
-        return value if clean_text(value) else None
+        return encodable(value) if clean_text(value) else None
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     return value if isinstance(value, int) else None
@@ -199,7 +208,7 @@ def narrow_float_dtype(labels: np.ndarray, classes: Sequence[Label]) -> str | No
 
 def observed_classes(labels: np.ndarray, format_version: int) -> tuple[Label, ...]:
     _check_one_a_row(labels)
-    values, counts = np.unique(labels, return_counts=True)
+    values = np.unique(labels)
     distinct = values.tolist()
     if labels.dtype.kind == "f":
         if all(label.is_integer() for label in distinct):
@@ -223,8 +232,6 @@ def observed_classes(labels: np.ndarray, format_version: int) -> tuple[Label, ..
             f"The labels take {len(classes):,} values, over the limit of {limits.MAX_CLASSES:,} "
             "classes: check --label_column."
         )
-    if labels.dtype.kind == "U":
-        _warn_of_stray_labels(distinct, counts)
     return classes
 
 
@@ -236,17 +243,28 @@ def _look_like_measurements(distinct: list[Label], format_version: int) -> bool:
     return isinstance(distinct[0], float)
 
 
-def _warn_of_stray_labels(texts: list[str], counts: np.ndarray) -> None:
-    folded: dict[str, str] = {}
-    for text in texts:
-        if (other := folded.setdefault(clean_text(text).casefold(), text)) != text:
-            pair = listing([other, text])
-            warn(f"The labels {pair} differ only in case or spaces, and are two classes.")
+def doubts_about(classes: Sequence[Label], counts: np.ndarray) -> Iterator[str]:
+    """Warnings of classes that were read from the labels, and may be none."""
+    folded: dict[str, Label] = {}
+    are_truths = set(map(label_key, classes)) <= {"0", "1"}
+    for label in classes:
+        key = label_key(label) if are_truths else clean_text(str(label)).casefold()
+        if (other := folded.setdefault(key, label)) != label:
+            pair = listing([other, label])
+            how = "in case or spaces, or as True and 1 do"
+            yield f"The labels {pair} differ only {how}, and are two classes."
             break
-    if counts.min() == 1 and counts.mean() >= 10:
-        warn(
-            f"The label {quote(texts[counts.argmin()])} occurs once and is a class of its own: "
-            "correct it if it is a typo, a row of units or totals, or the end of a truncated file."
+    if isinstance(classes[0], str):
+        if counts.min() == 1 and counts.mean() >= 10:
+            yield (
+                f"The label {quote(classes[int(counts.argmin())])} occurs once and is a class of its "
+                "own: correct it if it is a typo, a row of units or totals, or the end of a "
+                "truncated file."
+            )
+    elif len(classes) > 2 and classes[0] in UNLABELLED and float(classes[1]) >= 0:
+        yield (
+            f"The label {classes[0]} often marks unlabelled examples, and is a class here: remove "
+            f"those {counts[0]:,} examples, or declare the classes if it is one."
         )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from rpb_jax.errors import RpbError
 
 MAX_ARRAY_BYTES = 16 * 2**30  # for arrays that are read into memory; a .npy file is mapped
+MAX_WORKBOOK_BYTES = 2**30  # unpacked
 MAX_ROWS = 200_000_000
 MAX_CELLS = 200_000_000
 MAX_COLUMNS = 100_000
@@ -19,6 +20,14 @@ def check_array_bytes(size: int, where: object) -> None:
             f"{where} claims {size / 2**30:,.0f} GiB, over the limit of "
             f"{MAX_ARRAY_BYTES // 2**30} GiB: it is damaged, or must be saved as .npy, which is "
             "memory-mapped."
+        )
+
+
+def check_workbook_bytes(size: int, where: object) -> None:
+    if size > MAX_WORKBOOK_BYTES:
+        raise RpbError(
+            f"{where} unpacks to more than {MAX_WORKBOOK_BYTES // 2**30} GiB, the limit for "
+            "workbooks: save the table as .csv or .parquet."
         )
 
 

@@ -1,10 +1,32 @@
-"""Pieces of one-line errors and warnings."""
+"""Pieces of one-line errors and warnings, and what a reader notes about its source."""
 
+import collections
 import contextlib
+import dataclasses
 import warnings
 from collections.abc import Iterable, Iterator
 
 from rpb_jax.errors import RpbError, RpbWarning
+
+
+@dataclasses.dataclass
+class Notes:
+    """What a reader found beside the examples.
+
+    Attributes:
+      form: How the source is written, in phrases such as "text in UTF-8".
+      left_out: By reason, how many rows or files are no examples.
+      warnings: Its doubts.
+    """
+
+    form: list[str] = dataclasses.field(default_factory=list)
+    left_out: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    warnings: list[str] = dataclasses.field(default_factory=list)
+
+    def warn(self, message: str) -> None:
+        """Warns now, and keeps the warning."""
+        self.warnings.append(message)
+        warn(message)
 
 
 def warn(message: str) -> None:

@@ -59,7 +59,7 @@ class ReadOptions:
         "csv if double quotes enclose cells, literal if they are ordinary characters.",
         ("csv", "literal"),
     )
-    encoding: str | None = _option("A text file's encoding (default: Unicode or Windows-1252).")
+    encoding: str | None = _option("A text file's encoding (default: detected).")
     header_row: str | None = _option("The header's line number; 0 for none (default: detected).")
     sheet: str | None = _option("A workbook's sheet (default: the first with the label column).")
     image_size: str | None = _option("The side in pixels of a folder's pictures (default: 32).")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rpb_jax.data.messages import refusing
+from rpb_jax.data.messages import Notes, refusing, warn
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -30,9 +30,11 @@ class Pictures:
 
     Attributes:
       sources: Files or Pillow images, or an array of bytes of shape (n, height, width, channels).
+      notes: What else was found in their folder.
     """
 
     sources: "tuple[pathlib.Path | Image, ...] | np.ndarray"
+    notes: Notes = dataclasses.field(default_factory=lambda: Notes(["pictures"]))
 
     def __len__(self) -> int:
         return len(self.sources)
@@ -105,12 +107,19 @@ def _as_rgb(picture: "Image") -> "Image":
     """A picture of any mode as a viewer shows it on a white page."""
     from PIL import Image
 
-    if picture.mode.startswith("I"):  # 16 bits, which `convert` would clip to white
-        picture = Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8))
-    elif picture.mode == "F":
+    if picture.mode[0] in "IF":  # 16 or 32 bits, which `convert` would clip to white
         values = np.nan_to_num(np.asarray(picture))
-        values = values * 255 if values.max() <= 1 else values
-        picture = Image.fromarray(values.clip(0, 255).round().astype(np.uint8))
+        if picture.mode == "F":
+            levels, top = (values * 255 if values.max() <= 1 else values).round(), "1 or 255"
+        else:
+            levels, top = values >> 8, "65,535"
+        is_dark = levels.max() < 64 and values.max() > values.min()
+        if is_dark or levels.min() < 0 or levels.max() > 255:
+            warn(
+                f"Pictures of 16 or 32 bits are taken to range from 0 to {top}, so some come out "
+                "nearly black, or clipped: convert them all to 8 bits by one fixed rule."
+            )
+        picture = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
     if picture.has_transparency_data:
         page = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(page, picture.convert("RGBA"))

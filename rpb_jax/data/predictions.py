@@ -13,7 +13,7 @@ import numpy as np
 from rpb_jax import files
 from rpb_jax.data.labels import as_labels
 from rpb_jax.data.messages import quote, refusing
-from rpb_jax.errors import RpbError
+from rpb_jax.errors import RpbError, encodable
 
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
 _PREDICTION = re.compile(r"prediction(_.+)?", re.DOTALL)
@@ -122,5 +122,6 @@ def _as_csv(
 
 
 def _inert(text: str) -> str:
+    text = encodable(text)
     is_formula = text.lstrip().startswith(_FORMULA_STARTS) and not _PLAIN_NUMBER.fullmatch(text)
     return f"'{text}" if is_formula else text

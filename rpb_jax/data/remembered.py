@@ -73,19 +73,4 @@ def _fitted_to_table(
     # A later file need not have the columns that were left out.
     ignored = items_of(options.get("ignore_columns"))
     present = [name for name in ignored if column_key(name) in keys]
-    if (options | now).get("header_row") == "0" and "ignore_columns" not in now:
-        _refuse_shifted_columns(path, encoder, len(names), [n for n in ignored if n not in present])
     return options if present == ignored else options | {"ignore_columns": joined(present)}
-
-
-def _refuse_shifted_columns(
-    path: pathlib.Path, encoder: Encoder, width: int, absent: list[str]
-) -> None:
-    """Without a header, a column that is missing further left would move the inputs."""
-    inputs = [int(name) for name in encoder.columns or () if name.isdigit()]
-    lacks_one = bool(absent) or int(encoder.label_column or 0) > width if inputs else False
-    if lacks_one and len(inputs) < max(inputs):
-        raise RpbError(
-            f"{path} has no header and only {width} columns, fewer than the training file, so it "
-            "is unclear which is which: keep every column in its place, even if it is empty."
-        )

@@ -12,6 +12,7 @@ from rpb_jax.data.messages import quote, warn
 from rpb_jax.data.options import ReadOptions, items_of
 from rpb_jax.data.table import Table, column_key
 from rpb_jax.errors import RpbError
+from rpb_jax.files import FORMAT_VERSION
 
 if TYPE_CHECKING:
     from rpb_jax.data.readers.raw_table import RawTable
@@ -31,7 +32,7 @@ class Parts:
     subgroups: dict[str, Coded] = dataclasses.field(default_factory=dict)
 
 
-def inputs_of(raw: "RawTable", options: ReadOptions, format_version: int = 2) -> Table:
+def inputs_of(raw: "RawTable", options: ReadOptions, format_version: int = FORMAT_VERSION) -> Table:
     """Every column that may be an input. The options may name columns that are absent."""
     single = filter(None, (options.label_column, options.group_column))
     excluded = set(map(column_key, (*single, *items_of(options.ignore_columns))))

@@ -7,21 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from rpb_jax.data import format_1, hashing, labels, shuffling, suspicions
+from rpb_jax.data import format_1, hashing, inspection, labels, shuffling
 from rpb_jax.data.dataset import Dataset, Inputs
 from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding, is_image_array
-from rpb_jax.data.encoding.encoder import FORMAT_VERSION, Encoder, Encoding, Examples
+from rpb_jax.data.encoding.encoder import Encoder, Encoding, Examples
 from rpb_jax.data.encoding.mapped import FeatureScaling, TextFeature
 from rpb_jax.data.encoding.numbers import bins_for_each
 from rpb_jax.data.encoding.packed import PackedEncoding
 from rpb_jax.data.encoding.tables import TableEncoding
 from rpb_jax.data.features.mapping import InputMapping
 from rpb_jax.data.labels import Coded
-from rpb_jax.data.messages import listing, quote
+from rpb_jax.data.messages import listing, quote, warn
 from rpb_jax.data.several import Several
 from rpb_jax.data.shuffling import Units
 from rpb_jax.data.table import Table, column_key
 from rpb_jax.errors import RpbError
+from rpb_jax.files import FORMAT_VERSION
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,6 +46,7 @@ class Sample:
       group_column: What the groups are called, or None.
       subgroups: For each subgroup column, its values as texts and the index of the value at each
         position of `train`.
+      reading: What was understood of the source, with the warnings about it.
     """
 
     name: str
@@ -60,6 +62,13 @@ class Sample:
     group_column: str | None = None
     subgroups: Mapping[str, Coded] = dataclasses.field(default_factory=dict)
     _grouped: tuple[Examples, Units] | None = dataclasses.field(default=None, repr=False)
+    reading: inspection.Reading | None = None
+    _lacks_test_groups: bool = dataclasses.field(default=False, repr=False)
+
+    @property
+    def n_test(self) -> int:
+        """How many independent units `test` has; 0 if its rows form groups that are unknown."""
+        return 0 if self.test is None or self._lacks_test_groups else len(self.test)
 
     @property
     def rows(self) -> Examples:
@@ -99,7 +108,7 @@ def prepare(
       n_reserved: Fit on this many first units. By default √(6n) of n, and at most a fifth.
       bins: If above 0, each column of numbers, in a table or in a 2-D array under "auto", is also
         cut into up to this many ranges.
-      format_version: 1 shuffles and encodes as runs of that format did, to measure them again.
+      format_version: An earlier one shuffles and encodes as its runs did, to measure them again.
       encoder: Use this one, which was fitted on other data, and reserve nothing.
       feature_map: A `FeatureMap`, `Backbone` or function that was not fitted on these examples.
         Its outputs take the place of the arrays, the pictures or a table's columns of text.
@@ -115,37 +124,51 @@ def prepare(
     seed, bins = _whole_number(seed, "--seed", 0), _whole_number(bins, "bins", 0)
     format_version = _whole_number(format_version, "format_version", 1, FORMAT_VERSION)
 
-    suspicions.warn_once(dataset)
+    inspection.inspect(as_given := dataset)
+    dataset = as_read_in(format_version, dataset)
     if format_version == 1:
-        dataset, bins = format_1.as_released(dataset), 0
+        bins = 0
     elif regression:
         dataset = format_1.with_labels_by_value(dataset)
+    doubts: list[str] = []
     fingerprint = _fingerprint(dataset)
     units = _shuffled(dataset, seed, fingerprint, format_version)
     assumptions: tuple[str, ...] = ()
     if encoder is None:
         n_reserved = _reserved_count(n_reserved, len(units))
-        mapping = InputMapping.choose(dataset, feature_map)
+        mapping = InputMapping.choose(dataset, feature_map, format_version)
         x = dataset.x if mapping is None else mapping.apply(dataset.x, "x")
         kind = "" if mapping is None else mapping.recorded.record.kind
         encoding, n_reserved, about_inputs = _choose_encoding(
-            dataset, x, kind, units, n_reserved, scaling, bins
+            dataset, x, kind, units, n_reserved, scaling, bins, format_version
         )
         chosen, dtype, assumptions = None, None, (about_inputs,)
         if not regression:
             chosen, about_labels = _choose_classes(dataset, classes, format_version)
+            if classes is None and dataset.classes is None:
+                counts = inspection.class_counts(*np.unique(dataset.y, return_counts=True), chosen)
+                doubts += labels.doubts_about(chosen, np.array(list(counts.values())))
             dtype = labels.narrow_float_dtype(dataset.y, chosen)
             assumptions = (about_labels, about_inputs)
         if mapping is not None:
             assumptions += (mapping.assumption(),)
         options = dict(dataset.read_options)
-        encoder = Encoder(encoding, chosen, format_version, options, dtype, mapping)
+        encoder = Encoder(
+            encoding, chosen, format_version, options, dtype, mapping, dataset._frame_columns
+        )
         rows = encoder.mapped_examples(x, dataset.y, units.rows)
     else:
         if feature_map is not None:
             encoder = encoder.with_feature_map(feature_map)
         n_reserved = 0
         rows = encoder.examples(dataset.x, dataset.y, units.rows)
+    if format_version > 2 and (unlabelled := unlabelled_test_set(dataset, encoder)):
+        doubts.append(unlabelled)
+        dataset = dataclasses.replace(dataset, x_test=None, y_test=None)
+    reading = inspection.of_examples(as_given, encoder, doubts)
+    reading = dataclasses.replace(reading, test_rows=0) if dataset.y_test is None else reading
+    for message in doubts:
+        warn(message)
     test, test_fingerprint = _test_examples(dataset, encoder, seed)
     return Sample(
         name=dataset.name,
@@ -164,7 +187,36 @@ def prepare(
             for name, (values, codes) in dataset.subgroups.items()
         },
         _grouped=None if units.starts is None else (rows, units),
+        _lacks_test_groups=dataset.groups is not None and dataset.groups_test is None,
+        reading=reading,
     )
+
+
+def unlabelled_test_set(dataset: Dataset, encoder: Encoder) -> str | None:
+    """A warning, if the test labels only say that there are none. Such a set is left out."""
+    if dataset.y_test is None or encoder.classes is None or dataset.y_test.ndim > 1:
+        return None
+    values = np.unique(dataset.y_test)
+    unknown = values[labels.class_positions(values, encoder.classes) < 0].tolist()
+    marks = [label for label in unknown if labels.label_from_text(str(label)) in labels.UNLABELLED]
+    if not marks and len(unknown) < len(values):
+        return None
+    return (
+        f"The test set is left out, since it seems to be unlabelled: it has the labels "
+        f"{listing(marks or unknown, 3)}, which are not among the classes "
+        f"({listing(encoder.classes, 3)})."
+    )
+
+
+def as_read_in(format_version: int, dataset: Dataset) -> Dataset:
+    """The data set as the runs of a format see it."""
+    if format_version == 1:
+        return format_1.as_released(dataset)
+    x, x_test = (
+        x.read_with(format_version) if isinstance(x, Table) else x
+        for x in (dataset.x, dataset.x_test)
+    )
+    return dataclasses.replace(dataset, x=x, x_test=x_test)  # type: ignore[arg-type]
 
 
 def _whole_number(value: object, name: str, least: int, most: int | None = None) -> int:
@@ -209,6 +261,7 @@ def _choose_encoding(
     n_reserved: int,
     scaling: str,
     bins: int,
+    format_version: int,
 ) -> tuple[Encoding, int, str]:
     """The encoding, how many units it was fitted on, and a sentence that says so.
 
@@ -245,7 +298,7 @@ def _choose_encoding(
         return ArrayEncoding.pixels(x, mean, std), 0, sentence
     sentence = f"The inputs' scaling was {fitted}"
     if x.ndim == 2 and (bins := bins_for_each(bins, x.shape[1])):
-        return MatrixEncoding.fit(x, reserved, bins), n_reserved, sentence
+        return MatrixEncoding.fit(x, reserved, bins, format_version), n_reserved, sentence
     return ArrayEncoding.fit(x, reserved), n_reserved, sentence
 
 
@@ -288,8 +341,8 @@ def _about_groups(dataset: Dataset, units: Units) -> list[str]:
     if dataset.groups is not None:
         sentences.append(
             f"The {len(units.rows):,} rows form {len(units):,} groups by "
-            f"{dataset.group_column!r}, and the groups are taken as independent. What is certified "
-            "is the error on a random row of a new group, every group weighing the same."
+            f"{dataset.group_column!r}, and the groups are taken as independent. Every claim is "
+            "about a random row of a new group, every group weighing the same."
         )
     if dataset.subgroups:
         sentences.append(

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rpb_jax.data import labels, roles, shuffling
-from rpb_jax.data.dataset import is_frame
+from rpb_jax.data import inspection, labels, roles, shuffling, suspicions
+from rpb_jax.data.dataset import Dataset, column_names, is_frame, warn_of_other_indexes
 from rpb_jax.data.labels import Coded, Label
 from rpb_jax.data.messages import listing, quote, warn
-from rpb_jax.data.options import DEFAULT_LABEL_COLUMN, ReadOptions, items_of
+from rpb_jax.data.options import DEFAULT_LABEL_COLUMN, ReadOptions, items_of, joined
 from rpb_jax.data.readers import formats
-from rpb_jax.data.readers.columns import load_columns
-from rpb_jax.data.table import MISSING_LABELS, column_key, is_marker
+from rpb_jax.data.readers.columns import MOST_CELLS, TOO_LARGE, load_columns, read_columns
+from rpb_jax.data.table import MISSING_LABELS, Table, column_key, is_marker
 from rpb_jax.errors import RpbError
 
 DEFAULT_PREDICTION_COLUMN = "prediction"
@@ -41,6 +41,7 @@ class Columns:
     group_column: str | None = None
     groups: Coded | None = None
     subgroups: dict[str, Coded] = dataclasses.field(default_factory=dict)
+    table: Table | None = None  # whose inputs are its other columns
 
 
 class Outcomes(NamedTuple):
@@ -70,6 +71,12 @@ def read(
 ) -> Columns:
     """Reads a table, or the pair (labels, predictions). `certify_predictions` has the arguments."""
     settings = ReadOptions.parse(options)
+    paired = (
+        dict(zip(("labels", "predictions"), data, strict=False))
+        if isinstance(data, tuple)
+        else {"data": data}
+    )
+    warn_of_other_indexes(**paired, groups=groups, subgroups=subgroups)
     if isinstance(data, tuple) and len(data) == 2:
         for name in [*settings.given(), *["prediction_columns"] * (prediction_columns is not None)]:
             raise RpbError(f"{name} is for a file or a frame, and these are arrays: leave it out.")
@@ -101,9 +108,41 @@ def classes_of(columns: Columns, declared: Sequence[Any] | None) -> tuple[Label,
     distinct = labels.label_array(columns.labels.values)
     if declared is not None:
         return labels.declared_classes(declared, distinct)
-    # A few rows of each label give the same classes and warnings as millions do.
-    counts = np.minimum(np.bincount(columns.labels.codes), 20)
-    return labels.observed_classes(np.repeat(distinct, counts), format_version=2)
+    return labels.observed_classes(distinct, format_version=2)
+
+
+def reading_of(
+    columns: Columns, classes: Sequence[Label], are_declared: bool
+) -> inspection.Reading:
+    """Inspects the rows as a run's are inspected, and gives their account."""
+    values, codes = columns.labels
+    counts = inspection.class_counts(labels.label_array(values), np.bincount(codes), classes)
+    doubts = (
+        [] if are_declared else list(labels.doubts_about(classes, np.array([*counts.values()])))
+    )
+    groups = columns.groups and columns.groups.merged(labels.label_key)
+    if (table := columns.table) is None:
+        doubts += suspicions.groups_spelled_twice(groups) if groups else ()
+        reading = inspection.Reading(source=columns.source, form=("in memory",), rows=len(codes))
+    else:
+        roles = {columns.label_column: "label", columns.group_column or "": "groups"}
+        roles = dict.fromkeys(columns.subgroups, "subgroups") | roles
+        roles |= dict.fromkeys(columns.predictions, "predictions")
+        kinds = {column_key(name): role for name, role in roles.items() if name}
+        reading = inspection.of_source(columns.source, table, kinds)
+        found = inspection.inspect(
+            Dataset(columns.source, table, codes, groups=groups), is_for_training=False
+        )
+        reading = dataclasses.replace(reading, warnings=(*reading.warnings, *found))
+    for message in doubts:
+        warn(message)
+    return dataclasses.replace(
+        reading,
+        groups=len(groups.values) if groups else None,
+        label=columns.label_column,
+        classes=counts,
+        warnings=(*reading.warnings, *doubts),
+    )
 
 
 def outcomes_of(columns: Columns, classes: Sequence[Label], seed: int) -> Outcomes:
@@ -173,8 +212,12 @@ def _from_table(table: Any, predictions: list[str], settings: ReadOptions, group
     subgroups = list({column_key(n): n for n in items_of(settings.subgroup_columns)}.values())
     names = [*complete, *predictions, *subgroups]
     # With groups from elsewhere, a repeated identifier needs no warning either.
-    options = settings.given() | ({} if groups is None else {"group_column": "groups"})
-    found = load_columns(table, names, with_gaps=set(names) - set(complete), **options)
+    options = settings if groups is None else dataclasses.replace(settings, group_column="groups")
+    found, raw = read_columns(table, names, set(names) - set(complete), options, whole=True)
+    others = tuple(key for key in raw.readable_keys() if key not in keys)
+    if len(raw.row_numbers) * len(others) > MOST_CELLS:
+        raw.notes.form.append(TOO_LARGE)
+    others = () if TOO_LARGE in raw.notes.form else others
     return Columns(
         source,
         label,
@@ -183,6 +226,8 @@ def _from_table(table: Any, predictions: list[str], settings: ReadOptions, group
         group,
         None if group is None else found[group],
         {name: found[name] for name in subgroups},
+        # As codes, so that no doubt about a decimal mark refuses a column that is only compared.
+        Table(raw, ReadOptions(categorical_columns=joined(others)), others),
     )
 
 
@@ -194,7 +239,7 @@ def _from_arrays(y: Any, predictions: Any) -> Columns:
             "labels, their argmax)."
         )
     if is_frame(predictions):
-        _check_one_or_two(list(getattr(predictions, "column_names", predictions)))
+        _check_one_or_two(column_names(predictions))
     elif len(shape := _shape(predictions)) == 2 and shape[1] > 1:
         raise RpbError(
             f"The predictions have shape {shape}. If they are probabilities, "
@@ -208,7 +253,7 @@ def _named_arrays(arrays: Any, default: str) -> dict[str, Coded]:
     """One array, or a dict or frame of several. They may have gaps."""
     if not is_frame(arrays):
         arrays = {_name_of(arrays, default): arrays}
-    names = getattr(arrays, "column_names", arrays)
+    names = column_names(arrays)
     return {str(name): _array(str(name), arrays[name], gaps=True) for name in names}
 
 

@@ -1,64 +1,55 @@
-"""Warnings about data that may void a certificate. None of them changes what is computed."""
+"""Signs that data may void a certificate. Each yields warnings, and changes nothing."""
 
 import dataclasses
 import math
 import re
-import weakref
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rpb_jax.data import dates, hashing
-from rpb_jax.data.dataset import Dataset
-from rpb_jax.data.messages import quote, warn
+from rpb_jax.data import copies, dates, hashing, pictures
+from rpb_jax.data.dataset import Dataset, Inputs
+from rpb_jax.data.labels import Coded
+from rpb_jax.data.messages import listing, quote
 from rpb_jax.data.options import items_of
-from rpb_jax.data.table import MISSING_INPUTS, Table, column_key, is_marker
+from rpb_jax.data.table import MISSING_INPUTS, Column, Table, column_key, is_marker
 from rpb_jax.errors import RpbError
 
 if TYPE_CHECKING:
     from rpb_jax.data.readers.raw_table import RawTable
 
-_MANY_DUPLICATES = 0.1
 _ROWS_TO_INSPECT = 200_000
+_FEWEST_ROWS = 50
 _IDENTIFIER = re.compile(
     r"(?i:(^|[\W_])(id|uuid)([\W_]|$))|[a-z]I[Dd]$|(?i:^(patient|subject|participant|person|"
     r"customer|client|user|member|account|household)[\W_]?(id|no|nr|num|number|code)?$)"
 )
-
-# One run may prepare its data several times, and hashing every row is slow.
-_inspected: weakref.WeakSet[Dataset] = weakref.WeakSet()
-
-
-def warn_once(dataset: Dataset) -> None:
-    """Gives every warning that applies, unless this data set has had them already."""
-    if dataset in _inspected:
-        return
-    hashes = hashing.row_hashes(dataset)
-    if dataset.groups is None:
-        _warn_of_duplicates(hashes)
-    _warn_of_shared_rows(dataset, hashes)
-    _warn_of_shared_groups(dataset)
-    if isinstance(dataset.x, Table):
-        _warn_of_row_counters(dataset.x)
-        if dataset.groups is None:
-            _warn_of_repeated_identifiers(dataset.x)
-    _inspected.add(dataset)
+_PATH = re.compile(r"(?!\w+://)[^\n]{0,200}\w[/\\][^/\\\n]{1,100}\.[a-zA-Z]\w{1,4}")
+_TOTAL = re.compile(
+    r"(?i)((grand|sub) ?)?(totals?|totale|totaal|sum|summe|gesamt(summe|ergebnis)?|итого|всего|"
+    r"合计|总计|合計)( général| general)?:?"
+)
 
 
-def _warn_of_duplicates(hashes: np.ndarray) -> None:
-    n = len(hashes)
-    repeats = n - len(np.unique(hashes))
-    if repeats > max(2, _MANY_DUPLICATES * n):
-        warn(
-            f"{repeats:,} of {n:,} examples repeat another one exactly. If they are copies (from "
-            "oversampling or a join, say), the examples are not independent and the certificate "
-            "is void."
-        )
-
-
-def _warn_of_shared_rows(dataset: Dataset, hashes: np.ndarray) -> None:
+def shared_with_test(dataset: Dataset, hashes: np.ndarray) -> Iterator[str]:
+    """Test rows or groups that training has too, and test rows whose groups are unknown."""
     if dataset.x_test is None or dataset.y_test is None:
         return
+    if dataset.groups is not None and dataset.groups_test is None:
+        yield (
+            "The test rows have no groups, so they cannot count as independent: the test error is "
+            "shown, but no bound or alarm rests on it. Pass groups_test."
+        )
+    elif dataset.groups is not None and dataset.groups_test is not None:
+        known = np.isin(
+            hashing.value_hashes(dataset.groups_test), hashing.value_hashes(dataset.groups)
+        )
+        if known.any():
+            yield (
+                f"{known.sum():,} of the test set's {len(known):,} groups also occur in training, "
+                "so the test error is not that of new groups: keep each group on one side."
+            )
     test = dataclasses.replace(dataset, x=dataset.x_test, y=dataset.y_test)
     if isinstance(dataset.x, Table) and isinstance(test.x, Table):
         keys = tuple(key for key in dataset.x.keys if key in test.x.keys)
@@ -71,22 +62,29 @@ def _warn_of_shared_rows(dataset: Dataset, hashes: np.ndarray) -> None:
     chance = (counts[counts > 1].sum() + 1) / (len(hashes) + 2)
     spread = math.sqrt(n_test * chance * (1 - chance) * (1 + 2 * n_test / len(hashes)))
     if shared > n_test * chance + 4 * spread + 1:
-        warn(
+        yield (
             f"{shared:,} of {n_test:,} test examples are also training examples, so the test "
             "error will look better than it is: remove them from the test set."
         )
 
 
-def _warn_of_shared_groups(dataset: Dataset) -> None:
-    if dataset.groups is None or dataset.groups_test is None:
+def groups_spelled_twice(groups: Coded) -> Iterator[str]:
+    """Groups whose names differ only in case, spaces or leading zeros."""
+    if not any(isinstance(value, str) for value in groups.values):
         return
-    shared = np.isin(
-        hashing.value_hashes(dataset.groups_test), hashing.value_hashes(dataset.groups)
-    )
-    if shared.any():
-        warn(
-            f"{shared.sum():,} of the test set's {len(shared):,} groups also occur in training, so "
-            "the test error is not that of new groups: keep each group on one side."
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    folded = pc.utf8_lower(pa.array(map(str, groups.values), pa.large_string()))
+    for pattern, kept in ((r"(^|[^\d.])0+(\d)", r"\1\2"), (r"(\pL)[ _-]+(\d)|\s+(\D)", r"\1\2\3")):
+        folded = pc.replace_substring_regex(folded, pattern, kept)
+    codes = np.asarray(folded.dictionary_encode().indices)
+    if (times := np.bincount(codes)).max() > 1:
+        pair = [groups.values[i] for i in np.flatnonzero(codes == times.argmax())[:2]]
+        yield (
+            f"{np.sum(times > 1):,} groups have a second spelling, such as {listing(pair)}, and "
+            "count as two independent ones. If they are one, the certificate is void: spell each "
+            "group in one way."
         )
 
 
@@ -94,16 +92,17 @@ def looks_like_identifier(name: str) -> bool:
     return _IDENTIFIER.search(name) is not None
 
 
-def _warn_of_repeated_identifiers(table: Table) -> None:
+def repeated_identifiers(table: Table) -> Iterator[str]:
+    """Columns that are no inputs or are named like identifiers, and may say whose row it is."""
     named = (table.options.label_column or "", *items_of(table.options.subgroup_columns))
     for key, (cells, *_) in table.raw.by_key.items():
         is_suspect = key not in table.keys or looks_like_identifier(cells.name)
         if is_suspect and key not in map(column_key, named):
-            warn_if_rows_share(table.raw, key)
+            yield from rows_that_share(table.raw, key)
 
 
-def warn_if_rows_share(raw: "RawTable", key: str) -> None:
-    """Warns if a column may say whose row it is, and repeats in the table's first rows."""
+def rows_that_share(raw: "RawTable", key: str) -> Iterator[str]:
+    """One such column, if it repeats in the table's first rows."""
     try:
         reader = raw.reader(key).first(_ROWS_TO_INSPECT)
         texts, codes = reader.spelled()
@@ -116,7 +115,7 @@ def warn_if_rows_share(raw: "RawTable", key: str) -> None:
     # A part of a long table shows only a part of its repeats.
     if len(counts) > 1 and counts.sum() - len(counts) > max(2, 0.02 * n * n / len(raw.row_numbers)):
         first = "the first " if n < len(raw.row_numbers) else ""
-        warn(
+        yield (
             f"Column {quote(name)} has {len(counts):,} different values in {first}{n:,} rows. If "
             "rows that share one belong to one patient, customer or the like, they are not "
             "independent and the certificate is void: name it in --group_column."
@@ -131,12 +130,75 @@ def _are_measurements(texts: tuple[str, ...]) -> bool:
     )
 
 
-def _warn_of_row_counters(table: Table) -> None:
-    for column in table.columns.values():
-        if len(table) >= 50 and np.array_equal(
-            column.numbers, column.numbers[0] + np.arange(len(table))
-        ):
-            warn(
-                f"Column {column.name!r} counts the rows. In a sorted file it gives away the "
-                "label, which it will not do for new examples: pass --ignore_columns."
+def columns_that_give_the_label_away(x: Inputs, y: np.ndarray) -> Iterator[str]:
+    """Columns that count the rows, that are the label under other names, or that hold paths."""
+    if isinstance(x, np.ndarray) and x.ndim > 2:
+        return
+    rows = np.arange(0, len(x), max(1, len(x) // 2000))
+    labels = np.unique(y[rows], axis=0, return_inverse=True)[1].ravel()
+    n_classes, fix = (
+        labels.max() + 1,
+        "pass --ignore_columns" if isinstance(x, Table) else "drop it",
+    )
+    is_sorted = bool(np.count_nonzero(np.diff(labels)) < min(3 * n_classes, len(rows) / 10))
+    # Where there is little else to learn from, such a column is what the task is about.
+    is_vector, is_wide = getattr(x, "shape", ())[1:] == (1,), len(getattr(x, "keys", ())) > 3
+    for _, column in copies.columns_of(x, rows):
+        if column.declared_text:
+            texts = [column.texts[code] for code in column.codes[:100]]
+            paths = [
+                t for t in texts if _PATH.fullmatch(t) or t.lower().endswith(pictures.SUFFIXES)
+            ]
+            if 2 * len(paths) > len(texts):
+                odd = [
+                    text for text in column.texts if not text.lower().endswith(pictures.SUFFIXES)
+                ]
+                yield (
+                    f"Column {column.name!r} holds paths, such as {quote(paths[0])}, which are "
+                    "read as text and may give the label away. For pictures, give their folder, or "
+                    f"a list of pictures' paths alone{f' (not {quote(odd[0])})' if odd else ''}."
+                )
+        elif len(rows) < _FEWEST_ROWS:
+            continue
+        elif (is_sorted or not is_vector) and _keeps_one_direction(column, dates_too=is_sorted):
+            yield (
+                f"Column {column.name!r} counts the rows, or at least rises or falls from each to "
+                "the next. In a sorted file it gives away the label, which it will not do for new "
+                f"examples: {fix}."
             )
+        elif is_wide and 1 < n_classes < len(rows) / 10:
+            values, which = column.values(np.arange(len(rows)))
+            if len(np.unique(which)) == n_classes == len(np.unique(labels * len(values) + which)):
+                yield (
+                    f"Column {column.name!r} has one value for each class, so it gives the label "
+                    f"away. Unless it is known whenever a prediction is needed, {fix}."
+                )
+
+
+def _keeps_one_direction(column: Column, *, dates_too: bool) -> bool:
+    values = column.numbers
+    if dates_too and np.isnan(values).all():
+        values = column.dates(np.arange(len(values)))[:, 0]
+    steps = np.diff(values[~np.isnan(values)])
+    # A few steps may go the other way, where files were joined.
+    return max(np.sum(steps > 0), np.sum(steps < 0)) > 0.95 * len(values)
+
+
+def rows_of_totals(table: Table) -> Iterator[str]:
+    """A last row that is called a total, or that holds the sums of the rows above it."""
+    last, causes = len(table) - 1, []
+    for cells in table.raw.cells if last >= 3 else ():
+        text = None if cells.values is None else cells.values[last].as_py()
+        if isinstance(text, str) and _TOTAL.fullmatch(text.strip()):
+            above = cells.values[max(0, last - 1000) : last].to_pylist()
+            causes += [f"is called {quote(text)}"] * (above.count(text) <= len(above) / 20)
+    for column in table.columns.values() if last >= 10 else ():
+        above = column.numbers[:last]
+        is_sum = math.isclose(column.numbers[last], np.nansum(above), rel_tol=1e-6)
+        if is_sum and np.sum(above > 0) >= 10 and column.numbers[last] > np.nanmax(above):
+            causes.append(f"holds the sum of column {column.name!r}")
+    for cause in causes[:1]:
+        yield (
+            f"{table.source}, row {table.raw.row_numbers[last]} {cause}, and counts as an example: "
+            "remove it, and any other row of totals."
+        )

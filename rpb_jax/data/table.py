@@ -14,6 +14,7 @@ from rpb_jax.data import dates
 from rpb_jax.data.messages import listing
 from rpb_jax.data.options import ReadOptions, items_of
 from rpb_jax.errors import RpbError
+from rpb_jax.files import FORMAT_VERSION
 
 if TYPE_CHECKING:
     from rpb_jax.data.readers.cells import CellReader
@@ -54,10 +55,10 @@ def is_marker(text: str, markers: Sequence[str]) -> bool:
     """Whether a cell is one of the markers; -999 also stands for -999.0."""
     if text.strip().casefold() in markers:
         return True
-    return bool(numbers := _marked_numbers(tuple(markers))) and _as_number(text) in numbers
+    return bool(numbers := _marked_numbers(tuple(markers))) and as_number(text) in numbers
 
 
-def _as_number(text: str) -> float:
+def as_number(text: str) -> float:
     try:
         return float(text)
     except ValueError:
@@ -66,7 +67,7 @@ def _as_number(text: str) -> float:
 
 @functools.lru_cache
 def _marked_numbers(markers: tuple[str, ...]) -> tuple[float, ...]:
-    return tuple(number for number in map(_as_number, markers) if not math.isnan(number))
+    return tuple(number for number in map(as_number, markers) if not math.isnan(number))
 
 
 def code_text(text: str) -> str:
@@ -192,7 +193,7 @@ class Table:
     raw: "RawTable"
     options: ReadOptions
     keys: tuple[str, ...]
-    format_version: int = 2
+    format_version: int = FORMAT_VERSION
     text_features: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property

@@ -71,6 +71,8 @@ class RunConfig:
       draws: The classifiers drawn for each example in measuring.
       delta: The probability δ that the data mislead.
       delta_mc: The probability δ′ that the draws of classifiers mislead.
+      best_of: The number of runs, all fixed beforehand and each with this δ and δ′, of which the
+        best may be used. The certificate states the confidence with which all of them hold.
       metrics: What is claimed beside the error, such as "recall" or "precision:Yes".
       recipe: How the stock learner trains.
     """
@@ -95,6 +97,7 @@ class RunConfig:
     draws: int | None = None
     delta: float | None = None
     delta_mc: float | None = None
+    best_of: int = 1
     metrics: tuple[str, ...] = ("error",)
     recipe: Recipe = dataclasses.field(default_factory=Recipe)
 
@@ -147,7 +150,9 @@ class RunConfig:
         if self.inequality == "betting":
             settings["error_guess"] = error_guess
             settings.setdefault("draws", 1 if self.classifier == "single" else _DRAWS_FOR_BETTING)
-        return method(n, n_reserved=n_reserved, **settings)
+        return dataclasses.replace(
+            method(n, n_reserved=n_reserved, **settings), best_of=self.best_of
+        )
 
     def _giving_way(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """New values for the settings that were not given, where the given ones contradict them."""

@@ -10,7 +10,7 @@ from rpb_jax.backend.keys import Purpose, derive, private_key
 from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.certificates.plan import Plan, Span
 from rpb_jax.data import Sample
-from rpb_jax.engine import prior_grid, stages
+from rpb_jax.engine import prior_grid, stages, undefined
 from rpb_jax.engine.feeds import check_sample, feed_of
 from rpb_jax.engine.journal import Journal
 from rpb_jax.engine.provenance import Origin, Posteriors, fitted
@@ -61,7 +61,10 @@ def fit(
         like = Gaussian.around(prior.mean, 0) if task.deterministic else prior
         if (posterior := journal.finished(name, like)) is None:
             feed, task = feed_of(sample.rows), dataclasses.replace(task, log=log)
-            with noise.training_as_in(sample.format_version):
+            with (
+                noise.training_as_in(sample.format_version),
+                undefined.as_cause(network, sample.rows),
+            ):
                 posterior = stages.train_stage(key, learner, prior, feed, task)
             journal.keep(name, posterior, log.curve)
         return posterior

@@ -7,19 +7,26 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from rpb_jax import data as data_sets
 from rpb_jax.arguments import checked
 from rpb_jax.data import Backbone, Dataset, Encoder, FeatureMap, ReadOptions
+from rpb_jax.data.dataset import in_order, is_polars
 from rpb_jax.data.features import feature_map as feature_maps
 from rpb_jax.data.options import CELL_OPTIONS
 from rpb_jax.data.several import Several, are_several
 from rpb_jax.errors import RpbError
+from rpb_jax.files import FORMAT_VERSION
 from rpb_jax.networks import Model
 from rpb_jax.networks.building import required_inputs
 from rpb_jax.training import Loss
 
-# The fields of `ReadOptions`, and the arrays that `from_arrays` takes in place of two of them.
-READ_OPTIONS = (*(field.name for field in dataclasses.fields(ReadOptions)), "groups", "subgroups")
+# The fields of `ReadOptions`, and the arrays that `from_arrays` takes in place of some of them.
+READ_OPTIONS = (
+    *(field.name for field in dataclasses.fields(ReadOptions)),
+    *("groups", "groups_test", "subgroups"),
+)
 MODEL_OPTIONS = ("frozen", "never_saw_data")
 FEATURE_OPTIONS = ("feature_map", "backbone")
 PROCESS_OPTIONS = ("coordinator", "num_processes", "process_id", "cluster")
@@ -38,6 +45,7 @@ def as_dataset(
     *,
     same_data: bool = False,
     model: Model | None = None,
+    format_version: int = FORMAT_VERSION,
 ) -> Dataset:
     """A `Dataset` from anything that `train` takes as `data`.
 
@@ -47,6 +55,7 @@ def as_dataset(
       earlier: The encoder of a run or stream, which remembers the options of its first file.
       same_data: Whether these are the data that it was fitted on, with their test set.
       model: A dict of columns is no table if this model asks for them as separate inputs.
+      format_version: That of the run which they are for.
     """
     if isinstance(data, str | os.PathLike):
         if earlier is not None:
@@ -63,6 +72,15 @@ def as_dataset(
             x, y, x_test, y_test = (*data, None, None)[:4]
             x_test = None if x_test is None else Several.of(x_test, "x_test")
             data = Several.of(x, "x"), y, x_test, y_test
+        if is_polars(frame := data[0]) and not options.keys() & set(CELL_OPTIONS):
+            # A user's model or feature map has always got such a frame as one array, in its order.
+            is_own = model is not None and (callable(model.definition) or model.never_saw_data)
+            is_array = is_own or format_version < 3 if earlier is None else not earlier.columns
+            if is_array and np.asarray(frame[:1]).dtype != object:
+                names = (earlier and earlier._frame_columns) or tuple(frame.columns)
+                arrays = [in_order(x, names) if i % 2 == 0 else x for i, x in enumerate(data)]
+                dataset = data_sets.from_arrays(*arrays, **options)
+                return dataclasses.replace(dataset, _frame_columns=names)
         return data_sets.from_arrays(*data, **options)
     if not isinstance(data, Dataset):
         raise RpbError(

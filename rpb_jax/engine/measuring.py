@@ -14,7 +14,8 @@ from rpb_jax.backend.scoring import Scorer
 from rpb_jax.certificates import Confusion, Counts, Evidence, StageEvidence, confusion
 from rpb_jax.certificates.plan import Plan, Span
 from rpb_jax.data import Sample
-from rpb_jax.engine import counting, provenance
+from rpb_jax.data.messages import warn
+from rpb_jax.engine import counting, provenance, undefined
 from rpb_jax.engine.counting import Comparison, Meter, Scores
 from rpb_jax.engine.feeds import check_sample, feed_of
 from rpb_jax.engine.journal import Journal
@@ -76,12 +77,16 @@ def measure(
     meter = Meter(measuring_key(key, Origin.of(sample)), scorer, feed, loss)
     tally = _count(meter, plan, classifiers, sample, journal or Journal())
 
+    is_undefined = any(a == confusion.UNKNOWN for t in tally.confusions for _, a, _ in t.cells)
+    if is_undefined and (cause := undefined.first_example(network, sample.train)):
+        warn(f"Some outputs of the model are NaN, and count as errors. {cause}")
+
     test_errors: list[float | None] = [None] * len(stages)
     mean_network = None
     if sample.test is not None:
         meter = Meter(meter.key, scorer, Feed(sample.test, feed.devices, resident=False), loss)
         test_errors = [test_error(meter, t, classifiers[t]) for t in range(1, len(stages) + 1)]
-        mean_network = _mean_network_counts(meter, stages[-1].classifier)
+        mean_network = _mean_network_counts(meter, stages[-1].classifier) if sample.n_test else None
     return Evidence(
         stages=tuple(
             StageEvidence(
@@ -100,7 +105,7 @@ def measure(
         loss=loss.name,
         fingerprints=fingerprints(sample),
         assumptions=(*sample.assumptions, model_assumption(network), *declared),
-        n_test=0 if sample.test is None else len(sample.test),
+        n_test=sample.n_test,
         confusions=tally.confusions,
         unit=sample.group_column,
     )

@@ -22,6 +22,7 @@ from rpb_jax.engine.thresholds import ClassWeights, Target
 from rpb_jax.errors import RpbError
 from rpb_jax.networks import Network
 from rpb_jax.training import Loss, Recipe
+from rpb_jax.training.loop import DivergedError
 from rpb_jax.training.losses import ZERO_ONE
 from rpb_jax.training.regularizers import Regularizers
 
@@ -164,7 +165,7 @@ class Pilot:
             trial = self._best_trial(key, task, self.effort == "search" and tunes)
             validation, cut = trial.validation, None
             if not math.isfinite(validation.score):
-                raise RpbError("training diverged in the pilot: lower the learning rate")
+                raise DivergedError("training diverged in the pilot: lower the learning rate")
             if tunes:
                 cut, choices = self._tuned(task, trial)
             if self.target is not None:

@@ -16,9 +16,10 @@ from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.backend.scoring import Scorer
 from rpb_jax.backend.trees import PyTree
 from rpb_jax.data import Examples
+from rpb_jax.engine import undefined
 from rpb_jax.engine.stages import Classifier, FixedNetwork
 from rpb_jax.errors import RpbError, RpbWarning
-from rpb_jax.networks import Network
+from rpb_jax.networks import Network, folding
 from rpb_jax.training.losses import reads_best_class_only
 
 # Up to this many rows go to a fixed network one by one, which spares the set-up of a chunk.
@@ -72,13 +73,29 @@ class Predictor(abc.ABC):
         odds = np.exp(logits - logits.max(1, keepdims=True))
         return odds / odds.sum(1, keepdims=True)
 
-    def parameters(self, stage: int | None = None) -> PyTree:
+    def parameters(self, stage: int | None = None, *, with_offsets: bool | None = None) -> PyTree:
         """One fixed network as a plain PyTree, for `model.apply(parameters, inputs)`.
 
-        The inputs are `encoder.encode_inputs(x)`. If training aimed at a target, the certified
-        classifier adds `network.frozen["offsets"]` to the model's logits.
+        The inputs are `encoder.encode_inputs(x)`.
+
+        Args:
+          stage: By default the certified one.
+          with_offsets: A target or class weights add `network.frozen["offsets"]` to the model's
+            logits. True puts them into the bias of its last layer, so that `apply` alone is the
+            certified classifier. False leaves them for you to add; so does None, with a warning.
         """
-        return self.network.variables(self._fixed(stage, "one set of parameters").params)
+        params = self._fixed(stage, "one set of parameters").params
+        offsets = self.network.frozen.get("offsets")
+        if offsets is not None and np.ptp(offsets) > 0:
+            if checked("with_offsets", with_offsets, bool | None):
+                return folding.with_offsets_in_bias(self.network, params)
+            if with_offsets is None:
+                _warn(
+                    "These parameters are not yet the certified classifier, which adds the offsets "
+                    f"{np.asarray(offsets).tolist()} to their logits. Call parameters(with_offsets="
+                    "True) to have them included, or with_offsets=False if you add them yourself."
+                )
+        return self.network.variables(params)
 
     @abc.abstractmethod
     def _classifier(self, stage: int | None) -> Classifier:
@@ -109,15 +126,18 @@ class Predictor(abc.ABC):
             values = self._row_by_row(classifier, stage, examples)
         else:
             self.network.check_unchanged()
-            devices, rows = Devices.all(), range(len(examples))
+            devices, every = Devices.all(), range(len(examples))
             scorer, feed = Scorer(self.network, devices), Feed(examples, devices, resident=False)
             if isinstance(classifier, FixedNetwork):
-                values = scorer.fixed_scores(classifier.params, feed, rows, _as_they_are)
+                values = scorer.fixed_scores(classifier.params, feed, every, _as_they_are)
             else:
                 key = derive(private_key(key, self.format_version), Purpose.PREDICT)
-                values = scorer.scores(key, classifier, feed, rows, _as_they_are)
-        if undefined := int(np.isnan(values).any(1).sum()):
-            _warn(f"The model's outputs are NaN on {undefined} rows, which count as its errors.")
+                values = scorer.scores(key, classifier, feed, every, _as_they_are)
+        if (rows := np.flatnonzero(np.isnan(values).any(1))).size:
+            _warn(
+                f"The model's outputs are NaN on {rows.size} rows, so their labels mean nothing, "
+                f"and count as its errors. {undefined.cause(examples, rows[0])}"
+            )
         return values
 
     def _row_by_row(self, fixed: FixedNetwork, stage: int | None, examples: Examples) -> np.ndarray:

@@ -54,7 +54,7 @@ class Ingredients:
 
     @functools.cached_property
     def _mapping(self) -> InputMapping | None:
-        return InputMapping.choose(self.dataset, self.feature_map)
+        return InputMapping.choose(self.dataset, self.feature_map, self.format_version)
 
     @classmethod
     def taken_from(
@@ -64,7 +64,8 @@ class Ingredients:
         model = inputs.as_model(model, **inputs.taken(settings, inputs.MODEL_OPTIONS))
         feature_map = inputs.declared_feature_map(settings, model)
         options = inputs.taken(settings, inputs.READ_OPTIONS)
-        dataset = inputs.as_dataset(settings.pop("dataset", data), options, model=model)
+        data = settings.pop("dataset", data)
+        dataset = inputs.as_dataset(data, options, model=model, format_version=format_version)
         return cls(dataset, model, inputs.as_loss(loss), format_version, feature_map)
 
     def sample(self, config: RunConfig, n_reserved: int | None = None) -> Sample:

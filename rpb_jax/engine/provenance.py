@@ -121,7 +121,8 @@ def _hash_of_plan(plan: Plan, origin: Origin) -> str:
     seen = [stage.train.stop for stage in plan.stages]
     seen += [plan.reference_train.stop] if plan.reference_train else []
     grid = [] if plan.prior_grid is None else map(float, dataclasses.astuple(plan.prior_grid))
-    return hashlib.sha256(" ".join(map(str, [*origin, *seen, *grid])).encode()).hexdigest()
+    order = origin._replace(format_version=min(origin.format_version, 2))  # Later ones shuffle so.
+    return hashlib.sha256(" ".join(map(str, [*order, *seen, *grid])).encode()).hexdigest()
 
 
 def _hash_of_arrays(tree: object) -> str:

@@ -15,7 +15,7 @@ from rpb_jax.training.losses import ZERO_ONE
 def rehearse(setup: Setup) -> None:
     """Scores the starting weights on one example and bounds made-up counts. It keeps no result."""
     plan, (sample, network, *_) = setup.plan, setup.prepared
-    has_mean_network = sample.test is not None and not plan.is_one_network
+    has_mean_network = sample.n_test > 0 and not plan.is_one_network
     # This runs beside training, and a user's own code may not bear a second thread.
     if network.is_stock and setup.loss is ZERO_ONE:
         devices, rows = Devices.all(), range(1)

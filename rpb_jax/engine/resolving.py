@@ -12,7 +12,7 @@ from rpb_jax.backend.keys import Purpose, derive, private_key, seed_key
 from rpb_jax.backend.trees import PyTree
 from rpb_jax.certificates import questions
 from rpb_jax.certificates.plan import Plan
-from rpb_jax.engine import presets
+from rpb_jax.engine import presets, undefined
 from rpb_jax.engine.config import PLAN_SETTINGS, SETTINGS, RunConfig, normalized
 from rpb_jax.engine.fitting import training_work
 from rpb_jax.engine.measuring import measuring_work
@@ -83,7 +83,7 @@ def resolve(
         check_instance(
             "the result of plan", made := plan(n, n_reserved=n_reserved, **for_plan), Plan
         )
-        return made
+        return dataclasses.replace(made, best_of=max(made.best_of, config.best_of))
 
     plain = ingredients.sample(config)
     n, classes = len(plain.train), plain.encoder.classes
@@ -113,6 +113,11 @@ def resolve(
 
     n_reserved = max(prepared.sample.n_reserved, choices.n_read)
     final = asking(planned(chosen, n, n_reserved, choices.error_guess))
+    if _unused(final) < choices.n_read:
+        raise RpbError(
+            f"the pilot has read the first {choices.n_read} examples, but the plan evaluates from "
+            f"example {_unused(final)} on: evaluate on none of the n_reserved that it is given"
+        )
     loss = ingredients.loss.pinned(prepared.network)
     stock = GradientLearner(prepared.network, chosen.recipe, loss)
     stock.check()
@@ -168,8 +173,9 @@ def _pilot_choices(
         loss=ingredients.loss.pinned(prepared.network),
         tunable=stock_learner and (first.deterministic or is_warm_start),
     )
-    # What it was shown is reserved, whatever it says.
-    return dataclasses.replace(config.pilot.choose(derive(key, Purpose.PILOT), task), n_read=n_read)
+    with undefined.as_cause(prepared.network, task.examples):
+        choices = config.pilot.choose(derive(key, Purpose.PILOT), task)
+    return dataclasses.replace(choices, n_read=n_read)  # What it was shown, whatever it says.
 
 
 def own_learner(given: Any, network: Network) -> Learner:

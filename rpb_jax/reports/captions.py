@@ -6,15 +6,16 @@ from rpb_jax.certificates.ledger import Use
 COLUMNS = {
     "n_train": "the examples that stage t trains on",
     "n_eval": "those that it is evaluated on, which its prior never saw",
-    "error": "its mean loss on them",
+    "error": "its error on them",
+    "loss": "its mean loss on them",
     "excess": "that less γ times the loss of its reference",
     "KL": "how far training moved it from its prior",
     "KL/n": "how far training moved it from its prior, for each of those examples",
     "E_t": "the bound on the true excess",
-    "B_t": "the bound on the true error by the paper's recursion",
+    "B_t": "the bound by the paper's recursion",
     "held_out": "the bound from the batches after its own",
     "tightest": "the lowest bound that the evidence gives",
-    "test": "the error on the test set, which is no guarantee",
+    "test": "what it showed on the test set, which is no guarantee",
 }
 
 USES: dict[Use, str] = {
@@ -24,14 +25,14 @@ USES: dict[Use, str] = {
     "bernstein_excess": "the excess loss, by the unexpected Bernstein inequality",
     "betting_loss": "the loss, by betting",
     "betting_excess": "the excess loss, by betting",
-    "reference_test_set": "the reference's error, from examples that it never saw",
-    "holdout": "one fixed classifier's error, from examples that it never saw",
+    "reference_test_set": "the reference's loss, from examples that it never saw",
+    "holdout": "one fixed classifier's loss, from examples that it never saw",
     "claim": "one of the other guarantees above",
 }
 
 STAGES = "A stage without a bound of its own has the trivial one, 1, which is not drawn."
 PARTS = (
-    "Each bar starts from the measured error, and adds what it costs that the sample is finite "
+    "Each bar starts from what was measured, and adds what it costs that the sample is finite "
     "(confidence) and any other cost that is not zero, such as that of moving away from the prior. "
     "The parts interact, so each is the rise in the bound on top of those before it."
 )

@@ -5,16 +5,9 @@ They are part of the page rather than an image, so that they fit a phone and sho
 
 from typing import NamedTuple
 
-from rpb_jax.certificates import Certificate, Claim, StreamCertificate
-from rpb_jax.certificates.wording import percent_down, percent_up, rounded_up
+from rpb_jax.certificates import Certificate, Claim, StreamCertificate, claims
+from rpb_jax.certificates.certificate import headline, terms_of
 
-_TITLES = {
-    "error": "Wrong answers",
-    "balanced_error": "Wrong answers, every class weighing the same (balanced error)",
-    "recall": 'Cases of "{}" that it finds (recall)',
-    "precision": 'Answers "{}" that are right (precision)',
-    "false_positive_rate": 'Other cases that it takes for "{}" (false positives)',
-}
 _AXIS_ENDS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 # More bars than this are folded away, so that the first screen stays one.
 _BARS_IN_VIEW = 8
@@ -36,7 +29,8 @@ class Block(NamedTuple):
     title: str
     bars: list[Bar]
     more_is_better: bool = False
-    is_percent: bool = True
+    # For a loss: what 1 on its axis is in its own units.
+    scale: float | None = None
 
 
 class Part(NamedTuple):
@@ -57,10 +51,8 @@ class Part(NamedTuple):
 def overall(certificate: Certificate | StreamCertificate) -> list[Part]:
     """The claims about all examples: those on the first screen, and any that are folded away."""
     blocks = _blocks(certificate)
-    if certificate.loss != "zero_one" or not blocks:
-        blocks[:1] = [_headline(certificate)]
     shown = _BARS_IN_VIEW // len(blocks[0].bars)
-    if certificate.loss == "zero_one" and (baseline := certificate.baseline):
+    if terms_of(certificate).loss is None and (baseline := certificate.baseline):
         label = f'always answering "{baseline.label}"'
         blocks[0].bars.append(Bar(label, "", f"seen: {baseline.error:.2%}", baseline.error))
     rest = blocks[shown:]
@@ -84,44 +76,35 @@ def _count(blocks: list[Block]) -> int:
 def _blocks(certificate: Certificate | StreamCertificate, column: str = "") -> list[Block]:
     """One block for each metric and class, with a bar for each classifier and value of `column`."""
     several = len({claim.classifier for claim in certificate.claims}) > 1
-    bars: dict[tuple[str, str | None], dict[str, list[Bar]]] = {}
-    for claim in certificate.claims:
+    blocks: dict[str, dict[str, list[Bar]]] = {}
+    about: dict[str, Claim] = {}
+    for claim in (headline(certificate), *certificate.claims[1:]):
         ((own_column, value),) = (claim.subgroup or {"": ""}).items()
         if claim.versus is None and own_column == column:
             label = ", ".join(
                 filter(None, [column and f"{column} = {value}", claim.classifier * several])
             )
-            by_value = bars.setdefault((claim.metric, claim.class_), {})
-            by_value.setdefault(value, []).append(_bar(label, claim))
+            about[title := claims.heading(claim)] = claim
+            blocks.setdefault(title, {}).setdefault(value, []).append(_bar(label, claim))
     return [
         Block(
-            _TITLES[metric].format(name),
+            title,
             [bar for some in by_value.values() for bar in some],
-            more_is_better=metric in ("recall", "precision"),
+            more_is_better=about[title].upper is None,
+            scale=None if about[title].loss is None else claims.terms_of(about[title]).scale,
         )
-        for (metric, name), by_value in bars.items()
+        for title, by_value in blocks.items()
     ]
 
 
 def _bar(label: str, claim: Claim) -> Bar:
+    terms = claims.terms_of(claim)
+    bound = ((claim.lower or 0.0) if claim.upper is None else claim.upper) / terms.scale
     if claim.estimate is None:
-        return Bar(label, "nothing is guaranteed", "no example bears on it", None)
-    if (bound := claim.upper) is not None:
-        verdict = f"at most {percent_up(bound)}"
-    else:
-        bound = claim.lower or 0.0
-        verdict = f"at least {percent_down(bound)}"
-    seen = f"seen: {claim.estimate:.2%} of {claim.n:,}"
-    return Bar(label, verdict, seen, claim.estimate, bound)
-
-
-def _headline(certificate: Certificate | StreamCertificate) -> Block:
-    """The certified bound, where it is of another loss or an earlier format stored no claim."""
-    bound = certificate.tightest
-    estimate = certificate.claims[0].estimate if certificate.claims else None
-    title, verdict = _TITLES["error"], percent_up(bound)
-    if certificate.loss != "zero_one":
-        title, verdict = f"Expected loss ({certificate.loss})", rounded_up(bound)
-    seen = "" if estimate is None else f"seen: {estimate:.4f}"
-    bar = Bar("", f"at most {verdict}", seen, estimate, bound)
-    return Block(title, [bar], is_percent=certificate.loss == "zero_one")
+        if bound in (0, 1):
+            return Bar(label, "nothing is guaranteed", "no example bears on it", None)
+        return Bar(label, claims.verdict(claim), "", None, bound)  # A stream of format 1.
+    estimate = claim.estimate / terms.scale
+    seen = f"{estimate:.2%} of" if claim.loss is None else f"{terms.seen(estimate)} on"
+    count = f"{claim.n:,}" + " groups" * (claim.unit is not None)
+    return Bar(label, claims.verdict(claim), f"seen: {seen} {count}", estimate, bound)

@@ -7,9 +7,10 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from rpb_jax.certificates import Certificate, StreamCertificate, tables
+from rpb_jax.certificates.certificate import terms_of
 from rpb_jax.certificates.ledger import EVENTS
 from rpb_jax.certificates.tables import Rows
-from rpb_jax.certificates.wording import percent, rounded_up
+from rpb_jax.certificates.wording import percent
 from rpb_jax.reports import captions, figures
 from rpb_jax.reports.subject import Subject
 
@@ -44,20 +45,21 @@ def sections(subject: Subject) -> Iterator[Section]:
 
 def comparison(subjects: Sequence[Subject]) -> Section:
     """Several certificates side by side."""
-    header = ("", "directory", "certified", "B_T", "test", "confidence", "method", "loss")
+    header = ("", "directory", "certified", "B_T", "test", "confidence", "method", "loss", "groups")
     rows: Rows = [
         (
             "ALARM" if c.alarms else "",
             subject.short_name,
-            rounded_up(c.tightest),
-            "-" if c.bound == c.tightest else rounded_up(c.bound),
-            tables.number(c.test_error),
+            terms.at_most(c.tightest),
+            "-" if c.bound == c.tightest else terms.at_most(c.bound),
+            "-" if c.test_error is None else terms.seen(c.test_error),
             percent(c.confidence),
             c.method,
             c.loss,
+            c.unit or "",
         )
         for subject in subjects
-        for c in [subject.certificate]
+        for c, terms in [(subject.certificate, terms_of(subject.certificate))]
     ]
     is_error = all(subject.certificate.loss == "zero_one" for subject in subjects)
     table = _without_empty_columns([header, *rows], also=["loss"] * is_error)
@@ -81,7 +83,7 @@ def _method(certificate: Certificate | StreamCertificate) -> list[str]:
         ] * compared
     last = certificate.stages[-1]
     if last.kl is None:
-        fitted = f"One network was trained on {last.n_train:,} examples"
+        fitted = f"One network was trained on {last.n_train:,} {terms_of(certificate).units}"
         return [f"{fitted}, and tested on {last.n_eval:,} others. {tails}"]
     text = [
         f"A PAC-Bayes bound (method: {certificate.method}). Training moves a distribution over "
@@ -109,6 +111,7 @@ def _stages(certificate: Certificate | StreamCertificate) -> Iterator[Section]:
         unused.append("held_out")
     table = _without_empty_columns(tables.stage_rows(certificate), also=unused)
     terms = [f"{name}: {captions.COLUMNS[name]}." for name in table[0] if name in captions.COLUMNS]
+    terms += tables.units_note(certificate)
     caption = " ".join(terms + [captions.STAGES] * (1 < bounded < len(stages)))
     figure = figures.by_stage(certificate) if bounded > 1 else None
     yield Section("Bounds by stage", (), figure, "stages", table, caption)
@@ -126,7 +129,7 @@ def _ledger(certificate: Certificate | StreamCertificate) -> Section:
         f"The shares sum to at most δ = {certificate.delta:.4g} for the sampling of examples and "
         f"δ′ = {certificate.delta_mc:.4g} for the sampling of classifiers."
     )
-    joined = f"The shares sum to at most {1 - certificate.confidence:.4g}."
+    joined = f"The shares sum to at most {certificate.delta + certificate.delta_mc:.4g}."
     if isinstance(certificate, StreamCertificate):
         weights = map(certificate.budget.weight, range(1, len(certificate.stages) + 1))
         shares = [

@@ -9,7 +9,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from rpb_jax.certificates import Certificate, StreamCertificate
+from rpb_jax.certificates.certificate import terms_of
 from rpb_jax.certificates.parts import PARTS, parts_of_bounds
+from rpb_jax.errors import printable
 from rpb_jax.reports.subject import Curves, Subject
 
 # Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
@@ -28,7 +30,7 @@ def by_stage(certificate: Certificate | StreamCertificate) -> Figure:
     for field, label, colour, style in (
         ("bound", "bound $B_t$", BLUE, "o-"),
         ("tightest", "tightest", ORANGE, "s--"),
-        ("test_error", "test error", GREEN, "^:"),
+        ("test_error", "on the test set", GREEN, "^:"),
     ):
         values = np.array([getattr(stage, field) for stage in certificate.stages], float)
         if field != "test_error" and values.min() < 1:
@@ -54,7 +56,8 @@ def parts(certificate: Certificate) -> Figure | None:
     titles = {"bound": "bound $B_t$", "tightest": "tightest"}
     titles = titles if _has_two_bounds(certificate) else {"tightest": ""}
     figure, panels = _panels(len(titles), height=1.5 + 0.3 * len(sums), sharey=True)
-    names = (*PARTS[:-1], "log-ratio") if certificate.classifier == "single" else PARTS
+    last = "log-ratio" if certificate.classifier == "single" else PARTS[-1]
+    names = (PARTS[0] if terms_of(certificate).loss is None else "loss", *PARTS[1:-1], last)
     drawn = {}
     for axes, (field, title) in zip(panels, titles.items(), strict=True):
         levels = np.array([stage[field] for stage in sums.values()])
@@ -136,7 +139,7 @@ def history(certificate: StreamCertificate) -> Figure:
     axes.plot(seen, tightest, "o-", color=ORANGE, label="best certificate", markersize=_dots(seen))
     test = np.array([update.test_error for update in certificate.history], float)
     if np.isfinite(test).any():
-        axes.plot(seen, test, "^:", color=GREEN, label="its test error", markersize=_dots(seen))
+        axes.plot(seen, test, "^:", color=GREEN, label="on the test set", markersize=_dots(seen))
     _mark_alarms(axes, [(seen[a.batch - 1], a.error) for a in certificate.alarms if a.batch])
     axes.set(xlabel="examples seen", ylabel=_quantity(certificate))
     axes.set_ylim(0, 1.08 * axes.dataLim.ymax)
@@ -158,7 +161,7 @@ def comparison(subjects: Sequence[Subject]) -> Figure:
         if chosen.any():
             axes.barh(rows[chosen], bounds[chosen], 0.6, color=colour, hatch=hatch, label=label)
     if np.isfinite(test).any():
-        axes.plot(test, rows, "o", color="white", markeredgecolor="black", label="test error")
+        axes.plot(test, rows, "o", color="white", markeredgecolor="black", label="on the test set")
     axes.set_yticks(rows, [_plain(subject.short_name) for subject in subjects])
     axes.invert_yaxis()
     axes.set_xlabel(" or ".join(dict.fromkeys(map(_quantity, certificates))))
@@ -171,13 +174,14 @@ def _has_two_bounds(certificate: Certificate | StreamCertificate) -> bool:
 
 
 def _quantity(certificate: Certificate | StreamCertificate) -> str:
-    return "error" if certificate.loss == "zero_one" else "expected loss"
+    terms = terms_of(certificate)
+    return terms.noun + f" / {terms.scale:g}" * (terms.scale != 1)
 
 
 def _mark_alarms(axes: Axes, points: Sequence[tuple[float, float]]) -> None:
     if points:
         x, y = zip(*points, strict=True)
-        axes.plot(x, y, "X", color=RED, markersize=12, label="ALARM: the error that was seen")
+        axes.plot(x, y, "X", color=RED, markersize=12, label="ALARM: what was seen")
 
 
 def _spans(certificate: Certificate | StreamCertificate) -> list[tuple[tuple[int, int], ...]]:
@@ -215,4 +219,4 @@ def _dots(points: Sequence | np.ndarray) -> float:
 
 def _plain(text: str) -> str:
     """Keeps Matplotlib from reading a user's text as mathematics."""
-    return text.replace("$", r"\$")
+    return printable(text).replace("$", r"\$")

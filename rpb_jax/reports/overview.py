@@ -3,10 +3,11 @@
 import collections
 from typing import NamedTuple
 
-from rpb_jax.certificates import Certificate, Confusion, StreamCertificate
+from rpb_jax.certificates import Certificate, Confusion, StreamCertificate, claims
+from rpb_jax.certificates.certificate import headline, terms_of
 from rpb_jax.certificates.confusion import UNKNOWN
 from rpb_jax.certificates.summary import remarks
-from rpb_jax.certificates.wording import percent, percent_up, rounded_up
+from rpb_jax.certificates.wording import percent, quoted
 from rpb_jax.reports.subject import Subject
 
 _CLASSES_NAMED, _COLUMNS_NAMED = 10, 8
@@ -66,23 +67,28 @@ def task(subject: Subject) -> str:
 
 def tiles(certificate: Certificate | StreamCertificate) -> list[Tile]:
     """The certified error, the baseline and the confidence."""
-    cases = "new examples" if certificate.unit is None else "new groups, one random row of each"
-    errors = [c for c in certificate.claims if (c.metric, c.subgroup) == ("error", None)]
-    if certificate.loss != "zero_one":
-        note = f"({certificate.loss}) on {cases}"
-        made = [Tile("Expected loss at most", rounded_up(certificate.tightest), note)]
-    elif len(errors) > 1:
-        made = [
-            Tile(f'"{c.classifier}" is wrong on at most', percent_up(c.upper or 0), f"of {cases}")
-            for c in errors
-        ]
-    else:
-        made = [Tile("Wrong on at most", percent_up(certificate.tightest), f"of {cases}")]
-    if certificate.loss == "zero_one" and (baseline := certificate.baseline):
-        lead = f'Always answering "{baseline.label}" is wrong on'
-        made.append(Tile(lead, f"{baseline.error:.2%}", "of these examples", is_guaranteed=False))
+    terms, first = terms_of(certificate), headline(certificate)
+    overall = [c for c in certificate.claims[1:] if (c.metric, c.subgroup) == ("error", None)]
+    made, cases = [], "new examples" if terms.unit is None else "new groups, one random row of each"
+    for claim in (first, *overall):
+        lead = "Wrong on" if claim.loss is None else "Expected loss"
+        lead = f"{quoted(claim.classifier)} is {lead.lower()}" if overall else lead
+        note = f"of {cases}" if claim.loss is None else f"({claim.loss}) on {cases}"
+        made.append(Tile(f"{lead} at most", claims.figure(claim), note))
+    if terms.loss is None and (baseline := certificate.baseline):
+        lead, note = (
+            f"Always answering {quoted(baseline.label)} is wrong on",
+            f"of these {terms.units}",
+        )
+        made.append(Tile(lead, f"{baseline.error:.2%}", note, is_guaranteed=False))
     note = "that all guarantees here hold"
     return [*made, Tile("Confidence", percent(certificate.confidence), note)]
+
+
+def weighing(certificate: Certificate | StreamCertificate) -> str:
+    """With groups, a sentence on what the bars count, with a space before it."""
+    terms = terms_of(certificate)
+    return "" if terms.unit is None else f" All figures are about {terms.population}."
 
 
 def notes(subject: Subject) -> list[str]:
@@ -92,7 +98,19 @@ def notes(subject: Subject) -> list[str]:
     winners = {c.classifier for c in comparisons if c.metric == "wins" and (c.lower or 0) > 0.5}
     verdicts = [c.statement() for c in comparisons if c.versus not in winners]
     earlier = [_FORMAT_1] if subject.format_version == 1 else []
-    return [*remarks(subject.certificate), *verdicts, *earlier]
+    doubts = sum(len(reading.warnings) for reading in subject.readings if reading)
+    warned = f'Reading the data gave {doubts} warning{"s" * (doubts > 1)}: see "What was read".'
+    return [*remarks(subject.certificate), *verdicts, *earlier, *[warned] * (doubts > 0)]
+
+
+def readings(subject: Subject) -> list[tuple[str, list[str], tuple[str, ...]]]:
+    """A heading, lines and warnings; of a stream, for its first, last and doubtful batches."""
+    last, shown = len(subject.readings), []
+    for number, reading in enumerate(subject.readings, 1):
+        if reading is not None and (number in (1, last) or reading.warnings):
+            first, *lines = map(str.strip, str(reading).splitlines())
+            shown.append((f"Batch {number}. " * (last > 1) + first, lines, reading.warnings))
+    return shown
 
 
 def matrices(subject: Subject) -> list[Matrix]:
@@ -110,7 +128,8 @@ def matrix_caption(subject: Subject) -> str:
     if not subject.certificate.stages:
         return text
     last = subject.certificate.stages[-1]
-    text += f" Counted on the {last.n_eval:,} examples that the guarantees were computed from"
+    units = terms_of(subject.certificate).units
+    text += f" Counted on the {last.n_eval:,} {units} that the guarantees were computed from"
     text += f", and averaged over {last.draws} draws of the weights." if last.draws > 1 else "."
     if last.kl is not None:
         text += " Training saw them too, which the guarantees allow for."

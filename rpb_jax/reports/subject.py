@@ -8,7 +8,7 @@ import warnings
 from typing import Any
 
 from rpb_jax.certificates import Certificate, Confusion, StreamCertificate
-from rpb_jax.data import Encoder
+from rpb_jax.data import Encoder, Reading
 from rpb_jax.errors import RpbWarning
 from rpb_jax.store import finished_runs, layout, prediction_directory, records, start
 from rpb_jax.streams import stored
@@ -33,6 +33,7 @@ class Subject:
       settings: The settings to show.
       curves: The training metrics.
       format_version: The format that it was started in.
+      readings: What was understood of the data; for a stream, of each batch.
     """
 
     name: str
@@ -46,6 +47,7 @@ class Subject:
     settings: dict[str, Any]
     curves: Curves = dataclasses.field(default_factory=dict)
     format_version: int
+    readings: tuple[Reading | None, ...]
 
     @property
     def short_name(self) -> str:
@@ -75,6 +77,7 @@ def _predictions(workdir: pathlib.Path) -> Subject:
         },
         settings=record.read_options | ({"seed": record.seed} if record.group_column else {}),
         format_version=record.format_version,
+        readings=(record.reading,),
     )
 
 
@@ -82,9 +85,10 @@ def _stream(workdir: pathlib.Path) -> Subject:
     certificate = stored.verify(workdir)
     manifest = records.read_record(workdir / layout.STREAM_MANIFEST, stored.StreamManifest)
     settings = {"preset": manifest.preset, **dataclasses.asdict(manifest.budget)}
-    return _trained(
-        workdir, manifest, settings, certificate=certificate, n=certificate.history[-1].n_seen
-    )
+    numbers = range(1, len(certificate.history) + 1)
+    readings = tuple(stored.reading_of_batch(workdir, number) for number in numbers)
+    n = certificate.history[-1].n_seen
+    return _trained(workdir, manifest, settings, certificate=certificate, n=n, readings=readings)
 
 
 def _run(workdir: pathlib.Path) -> Subject:
@@ -101,6 +105,7 @@ def _run(workdir: pathlib.Path) -> Subject:
         certificate=certificate,
         n=certificate.n,
         dataset=manifest.dataset,
+        readings=(manifest.reading,),
         confusions={"": certificate.confusion} if certificate.confusion else {},
         curves=_curves(workdir / layout.METRICS),
     )

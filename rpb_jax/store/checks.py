@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from rpb_jax.backend.trees import by_path
+from rpb_jax.certificates.certificate import in_format
 from rpb_jax.engine.stages import Certified, FixedNetwork
 from rpb_jax.errors import RpbError
 from rpb_jax.store import layout, records
@@ -57,8 +58,9 @@ def check_stage(workdir: pathlib.Path, t: int, stated: Any, recomputed: Certifie
 def checked_certificate(workdir: pathlib.Path, stated: Any, recomputed: Any) -> Any:
     """The stored certificate, if it is what its evidence gives, with what its format lacks."""
     written = records.read_record(workdir / layout.CERTIFICATE, dict)
+    recomputed = in_format(recomputed, stated.format_version)
     said, found = records.as_plain(stated), records.as_plain(recomputed)
-    found |= {name: said[name] for name in ("versions", "files", "format_version")}
+    found |= {name: said[name] for name in ("versions", "files")}
     if said["format_version"] == 1:  # What later formats add was not stated.
         said, found = (_only_fields_of(written, plain) for plain in (said, found))
     refuse(
@@ -70,6 +72,21 @@ def checked_certificate(workdir: pathlib.Path, stated: Any, recomputed: Any) -> 
     )
     lacking = {field.name for field in dataclasses.fields(stated)} - written.keys()
     return dataclasses.replace(stated, **{name: getattr(recomputed, name) for name in lacking})
+
+
+@contextlib.contextmanager
+def reading_again(format_version: int) -> Iterator[None]:
+    """Adds to the refusal of a stored run's data that an earlier release may have misread them."""
+    try:
+        yield
+    except RpbError as error:
+        if format_version >= 3:
+            raise
+        raise RpbError(
+            f"{str(error).rstrip('.')}. If this is the same file, it now reads differently: the "
+            "earlier release misread some files, and then its certificate is about other rows. "
+            "Make it again in a new directory"
+        ) from error
 
 
 def mismatches(one: Any, other: Any) -> Iterator[tuple[str, Any, Any]]:

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from rpb_jax import files
 from rpb_jax.certificates import Certificate, Confusion, Counts, certify_tables
 from rpb_jax.certificates.asking import Questions
-from rpb_jax.certificates.certificate import FORMAT_VERSION
+from rpb_jax.data import Reading
 from rpb_jax.errors import RpbError
+from rpb_jax.files import FORMAT_VERSION
 from rpb_jax.store import checks, layout, records
 
 
@@ -31,6 +32,7 @@ class PredictionRecord:
       assumptions: What is taken on trust, in sentences.
       confusions: For each column of predictions, its confusion tables.
       paired: For two columns, how often neither, only the first, only the second and both err.
+      reading: What was understood of the source. Formats before 3 have none.
     """
 
     format_version: int = FORMAT_VERSION
@@ -48,6 +50,7 @@ class PredictionRecord:
     assumptions: tuple[str, ...]
     confusions: dict[str, tuple[Confusion, ...]]
     paired: Counts | None
+    reading: Reading | None = None
 
     def certificate(self) -> Certificate:
         """The certificate that these counts give."""
@@ -70,7 +73,9 @@ class PredictionRecord:
                 "prediction columns": list(record.confusions),
                 "confidence": round(1 - record.delta - record.delta_mc, 12),
                 **records.as_plain(record),
-                **dict.fromkeys(("dataset", "read_options", "label_column")),
+                **dict.fromkeys(
+                    ("dataset", "read_options", "label_column", "reading", "format_version")
+                ),
             }
             for record in (self, other)
         )

@@ -5,6 +5,7 @@ import inspect
 from typing import Any
 
 from rpb_jax.certificates.plan import Plan
+from rpb_jax.data import Reading
 from rpb_jax.engine import measuring
 from rpb_jax.engine.config import METHODS, RunConfig
 from rpb_jax.engine.pilot import Choices
@@ -29,6 +30,7 @@ class RunManifest(start.Manifest):
       learner: The name of the user's own learner, if one took the recipe's place.
       choices: What the pilot chose.
       config: The config as it was asked for. Format 1 has none.
+      reading: What was understood of the data's source. Formats before 3 have none.
     """
 
     FILE = layout.RUN_MANIFEST
@@ -43,6 +45,7 @@ class RunManifest(start.Manifest):
     learner: str | None = None
     choices: Choices = dataclasses.field(default_factory=Choices)
     config: dict[str, Any] | None = None
+    reading: Reading | None = None
 
     @classmethod
     def of(cls, setup: Setup) -> "RunManifest":
@@ -67,6 +70,7 @@ class RunManifest(start.Manifest):
             learner=None if setup.learner is stock else type(setup.learner).__qualname__,
             choices=setup.choices,
             config=records.as_plain(asked),
+            reading=prepared.sample.reading,
         )
 
     @property
@@ -77,7 +81,9 @@ class RunManifest(start.Manifest):
     def essentials(self) -> dict[str, Any]:
         """What must be the same for a command to go on with this run, the plainest things first."""
         plain = records.as_plain(self)
-        config, _ = plain.pop("config") or {}, plain.pop("dataset")
+        config, *_ = plain.pop("config") or {}, plain.pop("dataset"), plain.pop("reading")
+        if self.format_version < 3:  # It did not record that it was one of several.
+            del plain["plan"]["best_of"]
         # Settings that the run's release did not have yet were at their defaults.
         plain["recipe"] = records.as_plain(Recipe()) | {"per_stage": {}} | plain["recipe"]
         return {"fingerprints": self.fingerprints, **plain, "pilot": config.get("pilot")}

@@ -9,7 +9,9 @@ import numpy as np
 
 from rpb_jax.arguments import check_instance, checked
 from rpb_jax.backend.keys import Purpose, derive, private_key
-from rpb_jax.data import Dataset, Examples, Sample
+from rpb_jax.data import Dataset, Encoder, Examples, Reading, Sample, inspection
+from rpb_jax.data.messages import warn
+from rpb_jax.data.sample import unlabelled_test_set
 from rpb_jax.engine import presets, stages
 from rpb_jax.engine.config import RunConfig
 from rpb_jax.engine.preparing import Ingredients, model_assumption
@@ -38,6 +40,7 @@ class Admitted(NamedTuple):
       hashes: A hash of each example.
       learner: Trains the new stage; None if the batch is only scored.
       max_scored: How many of the newest stages are scored.
+      reading: What was understood of its source.
     """
 
     stream: Stream
@@ -47,6 +50,7 @@ class Admitted(NamedTuple):
     hashes: np.ndarray
     learner: Learner | None
     max_scored: int
+    reading: Reading
 
 
 def admit(
@@ -77,10 +81,12 @@ def admit(
     if stream.encoder is None or stream.network is None:
         stream, sample = _started(key, stream, dataset, settings)
         examples, test, n_reserved = sample.train, sample.test, sample.n_reserved
+        reading = sample.reading
     else:
         examples, n_reserved = stream.encoder.examples(dataset.x, dataset.y), 0
-        has_test = dataset.x_test is not None
-        test = stream.encoder.examples(dataset.x_test, dataset.y_test) if has_test else None
+        reading, test = _inspected(dataset, stream.encoder)
+    assert reading is not None
+    inspection.announced(reading)
     assert stream.network is not None
     stream = _with_same_functions(stream, stream.network)
     assert stream.network is not None and stream.encoder is not None
@@ -96,9 +102,19 @@ def admit(
     if not stream.posteriors:
         first = stages.first_prior(private_key(key, stream.format_version), learner)
         stream = dataclasses.replace(stream, posteriors={0: first})
-    return Admitted(
-        stream, examples, test, n_reserved, hashes, None if score_only else learner, max_scored
-    )
+    trains = None if score_only else learner
+    return Admitted(stream, examples, test, n_reserved, hashes, trains, max_scored, reading)
+
+
+def _inspected(dataset: Dataset, encoder: Encoder) -> tuple[Reading, Examples | None]:
+    """A later batch's account and test set. It gets the warnings that a first batch would."""
+    doubts = list(filter(None, [unlabelled_test_set(dataset, encoder)]))
+    for message in doubts:
+        warn(message)
+        dataset = dataclasses.replace(dataset, x_test=None, y_test=None)
+    test = None if dataset.x_test is None else encoder.examples(dataset.x_test, dataset.y_test)
+    as_used = dataclasses.replace(dataset, x=repeats.used_inputs(encoder, dataset.x))
+    return inspection.of_examples(as_used, encoder, doubts), test
 
 
 def _started(

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rpb_jax.certificates import StreamBudget, StreamCertificate
-from rpb_jax.certificates.certificate import FORMAT_VERSION
 from rpb_jax.data import Encoder, FeatureMap
 from rpb_jax.engine import inputs, presets
 from rpb_jax.engine.config import RECIPE_SETTINGS, normalized
 from rpb_jax.engine.predicting import Predictor
 from rpb_jax.engine.stages import Classifier, FixedNetwork
 from rpb_jax.errors import RpbError
+from rpb_jax.files import FORMAT_VERSION
 from rpb_jax.networks import Model, Network
 from rpb_jax.posteriors import Posterior
 from rpb_jax.streams.repeats import Seen

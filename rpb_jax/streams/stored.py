@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-import operator
+import json
 import os
 import pathlib
 from collections.abc import Callable, Iterator, Mapping
@@ -13,10 +13,11 @@ import numpy as np
 from rpb_jax.backend.keys import seed_key
 from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.certificates import BatchEvidence, StreamBudget, StreamCertificate, certify_update
-from rpb_jax.certificates.certificate import FORMAT_VERSION, to_json
-from rpb_jax.data import FeatureMap
+from rpb_jax.certificates.certificate import to_json
+from rpb_jax.data import FeatureMap, Reading
 from rpb_jax.engine import inputs, stages
 from rpb_jax.errors import RpbError
+from rpb_jax.files import FORMAT_VERSION
 from rpb_jax.store import checks, layout, records, start
 from rpb_jax.streams.repeats import Seen
 from rpb_jax.streams.state import Stream
@@ -48,6 +49,16 @@ def evidence_file(number: int) -> str:
     return f"{layout.BATCHES}/batch_{number}.json"
 
 
+@dataclasses.dataclass(frozen=True)
+class _BatchAccount:
+    reading: Reading | None = None
+
+
+def reading_of_batch(workdir: pathlib.Path, number: int) -> Reading | None:
+    """What was understood of a batch's source. Formats before 3 did not keep that."""
+    return records.read_record(workdir / evidence_file(number), _BatchAccount).reading
+
+
 def seen_file(number: int) -> str:
     """Where the row hashes are kept once this many batches count."""
     return f"{layout.BATCHES}/seen_{number}.npz"
@@ -55,8 +66,10 @@ def seen_file(number: int) -> str:
 
 def checksum(certificate: StreamCertificate) -> np.ndarray:
     """A hash of all that the next update builds on, which spares it a replay of every batch."""
-    parts = operator.attrgetter("stages", "history", "best_stage", "alarms", "assumptions", "loss")
-    return np.frombuffer(hashlib.sha256(to_json(parts(certificate)).encode()).digest(), np.uint8)
+    stored = json.loads(certificate.to_json())
+    names = "stages", "history", "best_stage", "alarms", "assumptions", "loss"
+    parts = to_json([stored[name] for name in names])
+    return np.frombuffer(hashlib.sha256(parts.encode()).digest(), np.uint8)
 
 
 def is_stream(workdir: str | os.PathLike[str]) -> bool:
@@ -76,7 +89,7 @@ def verify(workdir: str | os.PathLike[str]) -> StreamCertificate:
     manifest, stated = _read(path)
     batches = _checked_batches(path, manifest, stated)
     checks.checked_certificate(path, stated, _replayed(manifest, batches, stated.format_version))
-    if stated.format_version == FORMAT_VERSION:
+    if stated.format_version > 1:
         return stated
     return dataclasses.replace(stated, alarms=_replayed(manifest, batches).alarms)
 
@@ -109,14 +122,14 @@ def open_stream(
 ) -> tuple[StreamManifest, Stream]:
     """Opens a stream in bounded time: each file is checked when it is read, and no other.
 
-    The exception is a certificate of an earlier format, which is computed anew from all batches.
+    The exception is a certificate of format 1, which is computed anew from all batches.
     """
     manifest, certificate = _read(workdir)
     seen = seen_file(len(certificate.history))
     checks.check_hashes(workdir, [seen], certificate.files)
     arrays = records.read_arrays(workdir / seen)
     stored_checksum = arrays.pop("seal", ())
-    if certificate.format_version < FORMAT_VERSION:
+    if certificate.format_version == 1:
         migrated = _replayed(manifest, _checked_batches(workdir, manifest, verify(workdir)))
         certificate = dataclasses.replace(
             migrated, files=certificate.files, versions=certificate.versions

@@ -14,7 +14,7 @@ from rpb_jax import files
 from rpb_jax.backend.keys import seed_key
 from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.certificates import BatchEvidence, StreamCertificate
-from rpb_jax.data.format_1 import as_released
+from rpb_jax.data.sample import as_read_in
 from rpb_jax.engine import inputs
 from rpb_jax.engine.config import normalized
 from rpb_jax.errors import RpbError
@@ -89,9 +89,7 @@ def update_stored(
             seed = manifest.seed
 
         choices = {"score_only": score_only, "max_scored": max_scored, **_plain(settings)}
-        hashes = data_sets.row_hashes(
-            as_released(dataset) if stream.format_version == 1 else dataset
-        )
+        hashes = data_sets.row_hashes(as_read_in(stream.format_version, dataset))
         digest = f"{repeats.digest(hashes):016x}"
         pending = _Pending(len(stream.certificate.history) + 1, dataset.name, digest, choices)
         certificate = stream.certificate
@@ -101,7 +99,7 @@ def update_stored(
             if is_first:
                 _write_start(path, admitted.stream, seed)
             records.write_record(path / layout.PENDING, pending)
-            certificate = _commit(path, *updating.apply(key, admitted))
+            certificate = _commit(path, *updating.apply(key, admitted), admitted.reading)
         (path / stored.seen_file(len(certificate.history) - 1)).unlink(missing_ok=True)
         if announce is not None:
             announce(certificate)
@@ -118,11 +116,12 @@ def _unstarted(workdir: pathlib.Path, model: Model, loss: Loss, settings: dict[s
         begun = records.read_record(workdir / layout.STREAM_MANIFEST, StreamManifest)
     except RpbError as error:
         raise RpbError(f"{error}. If it is not a stream's, choose another directory") from error
-    if begun.format_version == 1 and (workdir / layout.PENDING).exists():
+    if not (workdir / layout.PENDING).exists():
+        return state.start(model, loss=loss, **settings)
+    if begun.format_version == 1:
         settings.setdefault("inequality", begun.budget.inequality)
-        stream = state.start(model, loss=loss, **settings)
-        return dataclasses.replace(stream, format_version=1)
-    return state.start(model, loss=loss, **settings)
+    stream = state.start(model, loss=loss, **settings)
+    return dataclasses.replace(stream, format_version=begun.format_version)
 
 
 def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -193,11 +192,13 @@ def _write_start(workdir: pathlib.Path, stream: Stream, seed: int) -> None:
     start.write(workdir, manifest, stream.encoder, stream.network, stream.loss, prior)
 
 
-def _commit(workdir: pathlib.Path, stream: Stream, evidence: BatchEvidence) -> StreamCertificate:
+def _commit(
+    workdir: pathlib.Path, stream: Stream, evidence: BatchEvidence, reading: data_sets.Reading
+) -> StreamCertificate:
     certificate = stream.certificate
     number, t = len(certificate.history), len(certificate.stages)
     written = [stored.evidence_file(number), stored.seen_file(number)]
-    records.write_record(workdir / written[0], evidence)
+    records.write_record(workdir / written[0], records.as_plain(evidence) | {"reading": reading})
     seen = {**stream.seen._asdict(), "seal": stored.checksum(certificate)}
     records.write_arrays(workdir / written[1], seen)
     if evidence.kl is not None:

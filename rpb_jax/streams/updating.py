@@ -17,7 +17,7 @@ from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.backend.scoring import Scorer
 from rpb_jax.certificates import BatchEvidence, Counts, StreamCertificate, certify_update
 from rpb_jax.data import Examples
-from rpb_jax.engine import counting, inputs, stages
+from rpb_jax.engine import counting, inputs, stages, undefined
 from rpb_jax.engine.counting import Comparison, Meter
 from rpb_jax.engine.measuring import test_error
 from rpb_jax.engine.stages import Classifier, FixedNetwork
@@ -26,7 +26,7 @@ from rpb_jax.posteriors import Posterior
 from rpb_jax.streams import repeats
 from rpb_jax.streams.admitting import Admitted, admit
 from rpb_jax.streams.state import Stream
-from rpb_jax.training import Learner, StageTask
+from rpb_jax.training import StageTask
 from rpb_jax.training.loop import DivergedError
 
 MAX_SCORED = 32
@@ -87,7 +87,7 @@ def apply(key: jax.Array, batch: Admitted) -> tuple[Stream, BatchEvidence]:
     if batch.learner is not None:
         t, training_key = n_stages + 1, batch_key(key, stream.format_version, number)
         with noise.training_as_in(stream.format_version):
-            posteriors[t] = _trained(training_key, batch.learner, posteriors[t - 1], feed, previous)
+            posteriors[t] = _trained(training_key, batch, posteriors[t - 1], feed)
         classifiers[t], kl, log_ratio = stages.certified(
             draws_key, t, posteriors[t], posteriors[t - 1], previous.classifier
         )
@@ -122,9 +122,9 @@ def batch_key(key: jax.Array, format_version: int, number: int, fingerprint: str
     return jax.random.fold_in(private_key(key, format_version, fingerprint), number - 1)
 
 
-def _trained(
-    key: jax.Array, learner: Learner, prior: Posterior, feed: Feed, previous: StreamCertificate
-) -> Posterior:
+def _trained(key: jax.Array, batch: Admitted, prior: Posterior, feed: Feed) -> Posterior:
+    previous, network = batch.stream.certificate, batch.stream.network
+    assert batch.learner is not None and network is not None
     t, budget = len(previous.stages) + 1, previous.budget
     task = StageTask(
         number=t,
@@ -135,10 +135,11 @@ def _trained(
         delta=budget.delta,
     )
     try:
-        return stages.train_stage(key, learner, prior, feed, task)
+        with undefined.as_cause(network, batch.examples):
+            return stages.train_stage(key, batch.learner, prior, feed, task)
     except (DivergedError, MemoryError, jax.errors.JaxRuntimeError) as error:
         # The update has begun and its settings are fixed, so the batch counts as it is.
-        cause = str(error).partition("\n")[0]
+        cause = str(error).partition("\n")[0].rstrip(".")
         warnings.warn(f"{cause}. Stage {t} repeats stage {t - 1}.", RpbWarning, stacklevel=4)
         return prior
 

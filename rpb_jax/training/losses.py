@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from rpb_jax.arguments import check_fields
+from rpb_jax.certificates import wording
 from rpb_jax.errors import RpbError
 from rpb_jax.networks import Network
 from rpb_jax.networks.pinning import pin
@@ -68,7 +69,10 @@ class Loss:
 
     @classmethod
     def clipped_error(cls, scale: float) -> "Loss":
-        """min(|prediction − target| / scale, 1), for a model with one output."""
+        """min(|prediction − target| / scale, 1), for a model with one output.
+
+        Its claim is stated in the target's units, and `tightest` is that divided by `scale`.
+        """
         if not 0 < scale < math.inf:
             raise RpbError(f"scale must be positive, not {scale}")
 
@@ -106,7 +110,17 @@ class Loss:
             # The functions are the user's code, and may fail in any way.
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
             raise RpbError(f"the loss ({self.name}) fails on one example: {cause}") from error
+        self._check_name(outputs.size)
         return dataclasses.replace(self, function=function, surrogate=surrogate)
+
+    def _check_name(self, width: int) -> None:
+        """Sentences take a loss with a stock loss's name for that one, so it must be that one."""
+        clipped = wording.CLIPPED_ERROR.fullmatch(self.name)
+        is_stock = getattr(self.function, "__module__", None) == __name__
+        if not is_stock and (clipped or self.name == ZERO_ONE.name):
+            stock = Loss.clipped_error(float(clipped[1])) if clipped else ZERO_ONE
+            if not np.allclose(self.probe(width), stock.probe(width), 0, 1e-4):
+                raise RpbError(f"{self.name!r} names a stock loss, and yours differs: rename it")
 
     def probe(self, width: int) -> np.ndarray:
         """Its values on made-up outputs of this width and many sizes. They tell losses apart."""
@@ -121,7 +135,7 @@ def _zero_one(outputs: jax.Array, label: jax.Array) -> jax.Array:
     return jnp.argmax(outputs) != label
 
 
-ZERO_ONE = Loss("zero_one", _zero_one)
+ZERO_ONE = Loss(wording.ZERO_ONE, _zero_one)
 
 
 def reads_best_class_only(name: str) -> bool:

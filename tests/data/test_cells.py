@@ -150,7 +150,8 @@ def test_dates_are_numbers_in_every_spelling(save, shuffle, encoded, layout):
     typed = data.prepare(data.from_arrays({"a": DAYS}, Y))
     path = save(as_csv(day.strftime(layout) for day in DAYS))
     np.testing.assert_array_equal(encoded(data.prepare(data.load(path)))[0], encoded(typed)[0])
-    x = typed.encoder.encode_inputs(data.load_inputs(path))
+    order = "mdy" if layout.startswith("%m") else "dmy"
+    x = typed.encoder.encode_inputs(data.load_inputs(path, date_order=order))
     np.testing.assert_array_equal(x[shuffle(N)], encoded(typed)[0])
     assert x.shape[1] == 5 and np.all(np.diff(x[:, 0]) > 0)
     np.testing.assert_allclose(x[7:, [2, 4]], x[:-7, [2, 4]], atol=1e-6)

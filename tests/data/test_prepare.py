@@ -228,7 +228,7 @@ def test_many_duplicates_get_a_warning():
         ([1, 2], [0, 1], {"scaling": np.ones(2)}, "--scaling"),
         ([1, 2], [0, 1], {"n_reserved": 3}, "from 1 to 2"),
         ([1, 2], [0, 1], {"bins": 1.5}, "bins"),
-        ([1, 2], [0, 1], {"format_version": 3}, "format_version"),
+        ([1, 2], [0, 1], {"format_version": 4}, "format_version"),
         ([1, 2], [0, 1], {"encoder": {}}, "Encoder"),
         (None, [0, 1], {}, "x has type"),
         ([1, 2], None, {}, "y has shape"),
@@ -245,7 +245,7 @@ def test_pandas_frame_equals_its_columns():
     pd = pytest.importorskip("pandas")
     columns = {"a": [None, *X[1:, 0]], "b": ["u", None, "v"] * 200, "c": [1, None] * 300}
     frame = pd.DataFrame(columns, index=np.arange(N)[::-1]).astype({"b": "category", "c": "Int64"})
-    one = data.prepare(data.from_arrays(frame, pd.Series(Y).map({0: "no", 1: "yes"})))
+    one = data.prepare(data.from_arrays(frame, pd.Series(Y, frame.index).map({0: "no", 1: "yes"})))
     other = data.prepare(data.from_arrays(columns, np.array(["no", "yes"])[Y]))
     assert (one.fingerprint, one.encoder) == (other.fingerprint, other.encoder)
 

@@ -268,11 +268,6 @@ def test_decimal_settles_an_ambiguous_number(save):
     assert number(data.load(path, decimal="."), "a", 0) == 1.234
 
 
-def test_a_later_row_never_changes_an_earlier_encoding(save):
-    path = save("a,label\n1,café\n".encode() + "2,thé\n".encode("cp1252"))
-    assert data.load(path).y.tolist() == ["café", "thé"]
-
-
 def test_declared_layout(save):
     path = save("1 да\n2  нет\n".encode("koi8-r"))
     dataset = data.load(path, header_row=0, label_column=2, delimiter="space", encoding="koi8-r")

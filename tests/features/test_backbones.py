@@ -133,3 +133,75 @@ def test_a_model_that_needs_more_than_its_weights_is_refused(folder, settings, m
     with pytest.raises(RpbError, match=message):
         data.Backbone(folder)(TEXTS[:1])
     assert not (folder / "ran").exists()
+
+
+def with_steps(folder, *, pooling=None, dense=None, general=None, modules=()):
+    """Rewrites a copy of MiniLM as a sentence-transformers model with these steps."""
+    steps = [("Transformer", ""), ("Pooling", "1_Pooling"), *modules]
+    files = {"1_Pooling/config.json": pooling or {"pooling_mode_mean_tokens": True}}
+    if dense is not None:
+        steps.append(("Dense", "2_Dense"))
+        files["2_Dense/config.json"] = dense
+    files["modules.json"] = [
+        {"type": f"sentence_transformers.models.{t}", "path": p} for t, p in steps
+    ]
+    files["config_sentence_transformers.json"] = general or {}
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(content))
+    return folder
+
+
+def test_poolings_prompts_and_dense_layers_are_followed(folder):
+    import safetensors.numpy
+    import torch
+    import transformers
+
+    texts = TEXTS[:2]
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(
+        f"query: {texts[0]}", return_tensors="pt"
+    )
+    with torch.no_grad():
+        states = transformers.AutoModel.from_pretrained(folder)(**tokens)[0][0].numpy()
+    weighted = np.average(states, axis=0, weights=np.arange(1, len(states) + 1))
+    pooled = np.r_[states.max(0), states.sum(0) / len(states) ** 0.5, weighted]
+    modes = ("max", "mean_sqrt_len", "weightedmean")
+    with_steps(
+        folder,
+        pooling={f"pooling_mode_{mode}_tokens": True for mode in modes},
+        dense={"activation_function": "torch.nn.modules.activation.Tanh"},
+        general={"prompts": {"query": "query: "}, "default_prompt_name": "query"},
+    )
+    rng = np.random.default_rng(0)
+    weight, bias = (rng.normal(0, 0.02, shape).astype(np.float32) for shape in ((5, 1152), 5))
+    layer = {"linear.weight": weight, "linear.bias": bias}
+    safetensors.numpy.save_file(layer, folder / "2_Dense/model.safetensors")
+    np.testing.assert_allclose(
+        data.Backbone(folder)(texts)[0], np.tanh(weight @ pooled + bias), atol=1e-4
+    )
+
+    # A run of format 2 took the mean of the tokens, and goes on doing so.
+    dataset = data.from_arrays([f"text {i}" for i in range(20)], np.arange(20) % 2)
+    for version, width in ((2, 384), (3, 5)):
+        sample = data.prepare(dataset, feature_map=data.Backbone(folder), format_version=version)
+        stored = data.Encoder.from_json(sample.encoder.to_json())
+        for encoder in (stored, stored.with_feature_map(data.Backbone(folder))):
+            assert encoder.encode_inputs(texts).shape == (2, width)
+    safetensors.numpy.save_file(
+        layer | {"linear.bias": -bias}, folder / "2_Dense/model.safetensors"
+    )
+    with pytest.raises(RpbError, match=r"2_Dense/model.safetensors differs"):
+        stored.with_feature_map(data.Backbone(folder))
+
+
+@pytest.mark.parametrize(
+    ("steps", "cause"),
+    [
+        ({"dense": {}}, "pickled weights are never loaded"),
+        ({"modules": [("LSTM", "2_LSTM")]}, "a module 'LSTM'"),
+        ({"pooling": {"pooling_mode": "attention"}}, "the pooling 'attention'"),
+    ],
+)
+def test_steps_that_are_not_followed_are_refused(folder, steps, cause):
+    with pytest.raises(RpbError, match=cause):
+        text_encoder(data.Backbone(with_steps(folder, **steps)))

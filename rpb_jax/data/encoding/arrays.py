@@ -135,9 +135,13 @@ class MatrixEncoding:
     features: tuple[NumericFeature, ...]
 
     @classmethod
-    def fit(cls, x: np.ndarray, rows: np.ndarray, bins: int) -> Self:
+    def fit(cls, x: np.ndarray, rows: np.ndarray, bins: int, format_version: int) -> Self:
         columns = enumerate(np.asarray(x[rows]).T)
-        return cls(tuple(fit_numeric(str(i), c.astype(np.float64), bins) for i, c in columns))
+        return cls(
+            tuple(
+                fit_numeric(str(i), c.astype(np.float64), bins, format_version) for i, c in columns
+            )
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:

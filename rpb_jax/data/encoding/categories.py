@@ -10,9 +10,9 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from rpb_jax.data.encoding.restoring import plain
+from rpb_jax.data.encoding.restoring import without_unset
 from rpb_jax.data.messages import listing, quote, warn
-from rpb_jax.data.table import MISSING_INPUTS, Column, Table, clean_text
+from rpb_jax.data.table import MISSING_INPUTS, Column, Table, as_number, clean_text
 
 MAX_CATEGORIES = 100
 _UNRECORDED_UNKNOWN_SHARE = 0.2
@@ -25,12 +25,15 @@ class CategoricalFeature:
     Attributes:
       unknown_share: The share of new cells that can be expected to be in no category. Format 1
         has none, and it tells codes apart by their values and not by their spelling.
+      by_value: Whether any cell that spells no category may match one as a number, as since format
+        3. Before, that depended on the other cells of its column all being stored numbers.
     """
 
     name: str
     marks_gaps: bool
     categories: tuple[str, ...]
     unknown_share: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
+    by_value: bool = False
 
     @property
     def width(self) -> int:
@@ -56,7 +59,7 @@ class CategoricalFeature:
             )
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in plain(self).items() if value is not None}
+        return without_unset(self, "unknown_share", "by_value")
 
     def _cells(self, column: Column, rows: np.ndarray) -> tuple[list[str | None], np.ndarray]:
         return column.values(rows) if self.unknown_share is None else column.spellings(rows)
@@ -74,6 +77,8 @@ class CategoricalFeature:
             if self.unknown_share is None:
                 return -1
             # A frame that holds the code 007 as the number 7 has lost its spelling.
+            if self.by_value and (number := as_number(value)) == number:
+                return by_number.get(number, by_number.get(_in_float32(number), -1))
             if column.holds_numbers:
                 return by_number.get(float(value), -1)
             return gap if column.missing is None and _folded(value) in MISSING_INPUTS else -1
@@ -90,6 +95,11 @@ class CategoricalFeature:
                 if abs(number) < 2**53:
                     by_number[number] = -1 if number in by_number else index
         return exact, {_folded(category): index for category, index in exact.items()}, by_number
+
+
+def _in_float32(number: float) -> float:
+    """0.3 for the 0.30000001192 that float32 makes of it. Whole numbers stay exact."""
+    return number if number % 1 == 0 or abs(number) > 2**24 else float(str(np.float32(number)))
 
 
 def _folded(text: str) -> str:
@@ -119,6 +129,7 @@ def fit_categorical(
         counts.total() < len(rows),
         tuple(sorted(kept)),
         None if format_version == 1 else unknown_share,
+        by_value=format_version > 2,
     )
 
 

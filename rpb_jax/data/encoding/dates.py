@@ -1,20 +1,20 @@
 """How a column of dates becomes a model's inputs."""
 
 import dataclasses
-from collections.abc import Iterable
 from typing import Any, Literal
 
 import numpy as np
 
 from rpb_jax.data import dates
 from rpb_jax.data.encoding.features import warn_of_unread_cells
-from rpb_jax.data.encoding.restoring import Finite, Scale, plain
+from rpb_jax.data.encoding.restoring import Finite, Scale, without_unset
 from rpb_jax.data.encoding.standardizing import fit_moments, standardize
-from rpb_jax.data.messages import quote
+from rpb_jax.data.messages import quote, warn
 from rpb_jax.data.table import Column, Table
 from rpb_jax.errors import RpbError
 
 _DAY, _WEEK, _YEAR = 1.0, 7.0, 365.2425
+_GAPS_OF_MARGIN = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +26,8 @@ class DateFeature:
       scale: In days.
       periods: In days: of a year, a week and, if there are times, a day.
       order: That of day and month in 01/02/2024, if the training rows showed it.
+      span: The days at which the score stops, so that no trend goes on past the training data.
+        Formats before 3 have none.
     """
 
     name: str
@@ -34,6 +36,7 @@ class DateFeature:
     scale: Scale
     periods: tuple[Scale, ...]
     order: Literal["dmy", "mdy"] | None
+    span: tuple[Finite, Finite] | None = None
 
     @property
     def width(self) -> int:
@@ -43,7 +46,9 @@ class DateFeature:
         days = _days(column, rows, self.order)
         angles = 2 * np.pi * (days[:, None] / np.array(self.periods) % 1)
         circles = np.nan_to_num(np.hstack([np.sin(angles), np.cos(angles)]))
-        out[:, 0] = standardize(days, self.mean, self.scale)
+        out[:, 0] = standardize(
+            days if self.span is None else days.clip(*self.span), self.mean, self.scale
+        )
         out[:, 1 : 1 + circles.shape[1]] = circles
         if self.marks_gaps:
             out[:, -1] = np.isnan(days)
@@ -68,9 +73,17 @@ class DateFeature:
             )
         unread = column.is_filled(rows) & ~fits.any(axis=1)
         warn_of_unread_cells(table, column, unread, "a date", "--missing")
+        first, last = self.span or (self.mean - 3 * self.scale, self.mean + 3 * self.scale)
+        days = _days(column, rows, self.order)
+        if (outside := (days < first) | (days > last)).mean() > 0.25:
+            warn(
+                f"{table.source}: {outside.sum():,} of {len(table):,} dates in column "
+                f"{quote(column.name)} lie outside those of training, so the certificate holds "
+                "there only if nothing has changed with time."
+            )
 
     def to_json(self) -> dict[str, Any]:
-        return {"kind": "date", **plain(self)}
+        return {"kind": "date", **without_unset(self, "span")}
 
 
 def holds_dates(column: Column, rows: np.ndarray) -> bool:
@@ -78,25 +91,26 @@ def holds_dates(column: Column, rows: np.ndarray) -> bool:
     return is_date.sum() > 0.8 * column.is_filled(rows).sum()
 
 
-def proven_order(columns: Iterable[Column], rows: np.ndarray) -> Any:
+def _proven_order(column: Column, rows: np.ndarray) -> Any:
     """The order of day and month, if dates such as 31/12/2024 show one and none show the other."""
-    proven = set()
-    for column in columns:
-        fits = ~np.isnan(column.dates(rows))
-        proven |= {
-            order for i, order in enumerate(dates.ORDERS) if (fits[:, i] > fits[:, 1 - i]).any()
-        }
-    return proven.pop() if len(proven) == 1 else None
+    fits = ~np.isnan(column.dates(rows))
+    proven = [order for i, order in enumerate(dates.ORDERS) if (fits[:, i] > fits[:, 1 - i]).any()]
+    return proven[0] if len(proven) == 1 else None
 
 
-def fit_dates(name: str, column: Column, rows: np.ndarray) -> DateFeature:
-    order: Any = column.date_order or proven_order([column], rows)
+def fit_dates(name: str, column: Column, rows: np.ndarray, format_version: int) -> DateFeature:
+    order: Any = column.date_order or _proven_order(column, rows)
     days = _days(column, rows, order)
     known = days[~np.isnan(days)]
     mean, scale = fit_moments(lambda: [days[:, None]])
     periods = (_YEAR, _WEEK, _DAY) if (known % 1).any() else (_YEAR, _WEEK)
+    span = None
+    if format_version > 2 and known.size:
+        # These rows are a sample, and the others reach a few of their gaps further.
+        margin = _GAPS_OF_MARGIN * np.ptp(known) / known.size
+        span = float(known.min() - margin), float(known.max() + margin)
     return DateFeature(
-        name, len(known) < len(days), float(mean[0]), float(scale[0]), periods, order
+        name, len(known) < len(days), float(mean[0]), float(scale[0]), periods, order, span
     )
 
 

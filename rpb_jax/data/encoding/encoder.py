@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 
 from rpb_jax.data import format_1, labels
-from rpb_jax.data.dataset import Inputs, as_inputs, is_list_of_texts
+from rpb_jax.data.dataset import Inputs, as_inputs, in_order
 from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding
 from rpb_jax.data.encoding.mapped import FeatureScaling
 from rpb_jax.data.encoding.packed import PackedEncoding
@@ -16,15 +16,16 @@ from rpb_jax.data.encoding.restoring import Count, restored
 from rpb_jax.data.encoding.tables import TableEncoding
 from rpb_jax.data.features.feature_map import as_feature_map
 from rpb_jax.data.features.mapping import InputMapping
-from rpb_jax.data.options import joined
+from rpb_jax.data.messages import warn
+from rpb_jax.data.options import items_of, joined
+from rpb_jax.data.pictures import is_list_like
 from rpb_jax.data.several import Several
 from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError
+from rpb_jax.files import FORMAT_VERSION
 
 if TYPE_CHECKING:
     from rpb_jax.networks.packing import Packing
-
-FORMAT_VERSION = 2
 
 Encoding = ArrayEncoding | MatrixEncoding | PackedEncoding | TableEncoding
 # By the "kind" in their JSON form; the other kinds are those of `ArrayEncoding`.
@@ -47,6 +48,7 @@ class _StoredEncoder:
     read_options: dict[str, str] = dataclasses.field(default_factory=dict)
     label_dtype: Literal["float16", "float32"] | None = None
     feature_map: dict[str, Any] | None = None
+    frame_columns: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -112,6 +114,8 @@ class Encoder:
     # Set for labels in a narrow float type, so that predictions compare equal to them.
     _label_dtype: str | None = dataclasses.field(default=None, compare=False, repr=False)
     mapping: InputMapping | None = dataclasses.field(default=None, repr=False)
+    # A polars frame's columns in its order. With them, frames and arrays may stand for each other.
+    _frame_columns: tuple[str, ...] = dataclasses.field(default=(), compare=False, repr=False)
 
     @property
     def feature_map(self) -> dict[str, Any] | None:
@@ -163,6 +167,11 @@ class Encoder:
         examples = self.examples(raw_x)
         return examples.take(np.arange(len(examples)))[0]
 
+    @property
+    def _kinds(self) -> dict[str, str]:
+        """What each column of a table became, by its key."""
+        return self._encoding.kinds() if isinstance(self._encoding, TableEncoding) else {}
+
     @functools.cached_property
     def _plain_rows(self) -> PlainRows | None:
         if isinstance(self._encoding, TableEncoding) and self.format_version > 1:
@@ -201,19 +210,28 @@ class Encoder:
         if short_cut and (encoded := short_cut.encode(raw_x)) is not None:
             y = self._no_labels(len(encoded))
             return Examples(short_cut.as_they_are, encoded, y, np.arange(len(y)))
-        inputs = self.read(raw_x, for_prediction=raw_y is None)
+        inputs = self.read(raw_x)
         if self.mapping is not None:
             inputs = self.mapping.apply(inputs, "x")
         return self.mapped_examples(inputs, raw_y, order)
 
     def read(self, raw_x: Any, *, for_prediction: bool = False) -> Inputs:
-        """Raw rows as the training data's were read, before any feature map or scaling."""
-        if self.mapping and len(self.columns or ()) == 1 and is_list_of_texts(raw_x):
+        """Raw rows as the training data's were read, before any feature map or scaling.
+
+        `for_prediction` has no effect: a row is read in one way, whatever it is read for.
+        """
+        if self.packing is not None:
+            return Several.of(raw_x, "x")
+        if self.columns is None:
+            raw_x = in_order(raw_x, self._frame_columns)
+        elif np.shape(raw_x if isinstance(raw_x, np.ndarray) else ())[1:] == (
+            len(self._frame_columns),
+        ):
+            raw_x = dict(zip(self._frame_columns, raw_x.T, strict=True))
+        elif self.mapping and len(self.columns) == 1 and is_list_like(raw_x):
             raw_x = dict.fromkeys(self.mapping.text_columns, raw_x)
-        inputs = as_inputs(raw_x, "x") if self.packing is None else Several.of(raw_x, "x")
-        if isinstance(inputs, Table):
-            return self._as_in_training(inputs, for_prediction=for_prediction)
-        return inputs
+        inputs = as_inputs(raw_x, "x")
+        return self._as_in_training(inputs) if isinstance(inputs, Table) else inputs
 
     def mapped_examples(self, inputs: Inputs, raw_y: Any, order: Any) -> Examples:
         """As `examples`, for inputs that are read and have been through the feature map."""
@@ -234,7 +252,7 @@ class Encoder:
     def _no_labels(self, n: int) -> np.ndarray:
         return np.zeros(n, np.float32 if self.classes is None else np.int32)
 
-    def _as_in_training(self, table: Table, *, for_prediction: bool) -> Table:
+    def _as_in_training(self, table: Table) -> Table:
         """The table with the training data's options for cells, where it has none of its own."""
         own = table.options.given()
         remembered = {
@@ -243,10 +261,30 @@ class Encoder:
             if name in self.read_options and name not in own
         }
         free_text = joined(self.mapping.text_columns) if self.mapping else None
-        table = table.read_with(self.format_version, **remembered, text_columns=free_text)
-        if for_prediction and isinstance(self._encoding, TableEncoding):
-            return self._encoding.with_own_date_order(table)
-        return table
+        if table.options.header_row == "0":
+            self._check_places(table)
+        return table.read_with(self.format_version, **remembered, text_columns=free_text)
+
+    def _check_places(self, table: Table) -> None:
+        """Without a header, a column more or less further left would move the inputs."""
+        inputs = [int(name) for name in self.columns or () if name.isdigit()]
+        roles = ("label_column", "group_column", "ignore_columns")
+        others = [name for role in roles for name in items_of(self.read_options.get(role))]
+        if not inputs or self.read_options.get("header_row") != "0":
+            return
+        width, trained = (
+            len(table.raw.cells),
+            max(*inputs, 0, *map(int, filter(str.isdigit, others))),
+        )
+        unclear = (
+            f"{table.source} has no header and {'only ' * (width < trained)}{width} columns, where "
+            f"the training file had {trained}, so it is unclear which is which: keep every column "
+            "in its place, even if it is empty."
+        )
+        if width > trained:
+            warn(unclear)
+        elif width < trained and len(inputs) < max(inputs):
+            raise RpbError(unclear)
 
     def to_json(self) -> dict[str, Any]:
         """Plain data for `json.dumps`, in a format that every later release reads."""
@@ -259,6 +297,8 @@ class Encoder:
             return record
         if self.mapping is not None:
             record["feature_map"] = self.feature_map
+        if self._frame_columns:
+            record["frame_columns"] = list(self._frame_columns)
         return record | {"read_options": dict(self.read_options), "label_dtype": self._label_dtype}
 
     @classmethod
@@ -276,4 +316,5 @@ class Encoder:
         kind = _ENCODINGS.get(str(stored.inputs.get("kind")), for_arrays)
         classes = None if stored.classes is None else labels.checked_classes(stored.classes)
         encoding = kind.from_json(stored.inputs)
-        return cls(encoding, classes, version, stored.read_options, stored.label_dtype, mapping)
+        rest = stored.read_options, stored.label_dtype, mapping, stored.frame_columns
+        return cls(encoding, classes, version, *rest)

@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from rpb_jax.data.encoding.restoring import Finite, Scale, damaged, plain, restored
+from rpb_jax.data.encoding.restoring import Finite, Scale, damaged, restored, without_unset
 from rpb_jax.data.encoding.standardizing import fit_moments, standardize
+from rpb_jax.data.hashing import rounded
 from rpb_jax.data.table import Column
+from rpb_jax.files import FORMAT_VERSION
 
 # Stored encoders rely on this value: it cannot change. However many ramps a column has, they
 # together move this far from its lowest value to its highest.
@@ -45,7 +47,7 @@ class NumericFeature:
         return NumericBlock([self])
 
     def to_json(self) -> dict[str, Any]:
-        return plain(self)
+        return without_unset(self, "in_float32")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,11 +61,14 @@ class BinnedFeature(NumericFeature):
       edges: The bins' edges, rising.
       centers: The mean of each ramp, which is subtracted. A gap gives zeros.
       spikes: Exact values that occur often, and may mean something that their neighbours do not.
+      in_float32: Whether numbers are equal if they are so in float32, as since format 3. A number
+        then has the same encoding in both precisions.
     """
 
     edges: tuple[Finite, ...]
     centers: tuple[Finite, ...]
     spikes: tuple[Finite, ...]
+    in_float32: bool = False
 
     @property
     def width(self) -> int:
@@ -85,10 +90,13 @@ class NumericBlock:
                 bins, first = len(feature.centers), self._scores[column] + 1 + feature.marks_gaps
                 height, binned = _RAMPS_LENGTH / math.sqrt(bins), len(self._edges)
                 ramps += [(binned, first + i, i, c, height) for i, c in enumerate(feature.centers)]
-                spikes += [(column, first + bins + i, s) for i, s in enumerate(feature.spikes)]
+                spikes += [
+                    (column, first + bins + i, s, feature.in_float32)
+                    for i, s in enumerate(feature.spikes)
+                ]
                 self._edges.append((column, np.array(feature.edges, np.float64)))
         self._ramps = _by_field(ramps, (int, int, np.float32, np.float32, np.float32))
-        self._spikes = _by_field(spikes, (int, int, np.float64))
+        self._spikes = _by_field(spikes, (int, int, np.float64, bool))
 
     def encode(self, numbers: np.ndarray) -> np.ndarray:
         """The float32 inputs for float64 numbers of shape (row, feature)."""
@@ -101,8 +109,9 @@ class NumericBlock:
             source, target, bins, centers, heights = self._ramps
             ramps = ((places.T[:, source] - bins).clip(0, 1) - centers) * heights
             out[:, target] = np.where(np.isnan(ramps), 0, ramps)
-            source, target, values = self._spikes
-            out[:, target] = numbers[:, source] == values
+            source, target, values, in_float32 = self._spikes
+            cells = numbers[:, source]
+            out[:, target] = np.where(in_float32, cells.astype(np.float32), cells) == values
         return out
 
 
@@ -127,18 +136,22 @@ def bins_for_each(bins: int, columns: int) -> int:
     return min(bins, affordable) if affordable >= _FEWEST_BINS else 0
 
 
-def fit_numeric(name: str, numbers: np.ndarray, bins: int = 0) -> NumericFeature:
+def fit_numeric(
+    name: str, numbers: np.ndarray, bins: int = 0, format_version: int = FORMAT_VERSION
+) -> NumericFeature:
     """The feature for these values of a column.
 
     Args:
       name: The column's key.
       numbers: Its values in the rows that may be used for fitting. NaN is a gap.
       bins: At most so many quantile bins. With 0 the feature is the standard score alone.
+      format_version: That of the run.
     """
     mean, scale = fit_moments(lambda: [numbers[:, None]])
     score = name, bool(np.isnan(numbers).any()), float(mean[0]), float(scale[0])
-    present = numbers[~np.isnan(numbers)]
-    values, counts = np.unique(present, return_counts=True)
+    present, in_float32 = numbers[~np.isnan(numbers)], format_version > 2
+    # No bin may be so narrow that rounding to float32 crosses it.
+    values, counts = np.unique(rounded(present) if in_float32 else present, return_counts=True)
     bins = min(bins, len(present) // _ROWS_FOR_A_BIN)
     if bins < 2 or len(values) < 3:
         return NumericFeature(*score)
@@ -146,7 +159,8 @@ def fit_numeric(name: str, numbers: np.ndarray, bins: int = 0) -> NumericFeature
     ramps = _place(values, edges)[:, None] - np.arange(len(edges) - 1, dtype=np.float32)
     centers = np.average(ramps.clip(0, 1), axis=0, weights=counts).round(4)
     spikes = _spikes(values, counts, bins)
-    return BinnedFeature(*score, edges, tuple(centers.tolist()), tuple(spikes.tolist()))
+    spikes = np.unique(spikes.astype(np.float32)) if in_float32 else spikes
+    return BinnedFeature(*score, edges, tuple(centers.tolist()), tuple(spikes.tolist()), in_float32)
 
 
 def _place(numbers: np.ndarray, edges: Sequence[float] | np.ndarray) -> np.ndarray:

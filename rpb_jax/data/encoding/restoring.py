@@ -29,3 +29,12 @@ def restored(record: object, kind: type[T]) -> T:
 def plain(value: object) -> dict:
     """A dataclass as plain JSON data, with lists for its tuples."""
     return msgspec.json.decode(msgspec.json.encode(value))
+
+
+def without_unset(value: object, *names: str) -> dict:
+    """`plain`, without those of these fields that an earlier format lacks and leaves unset."""
+    return {
+        k: v
+        for k, v in plain(value).items()
+        if k not in names or (v is not None and v is not False)
+    }

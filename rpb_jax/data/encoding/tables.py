@@ -32,9 +32,9 @@ def _fit_feature(table: Table, name: str, rows: np.ndarray, bins: int) -> Featur
     column = table.columns[name]
     if not column.declared_categorical:
         if _holds_numbers(column, rows):
-            return fit_numeric(name, column.numbers[rows], bins)
+            return fit_numeric(name, column.numbers[rows], bins, table.format_version)
         if table.format_version > 1 and dates.holds_dates(column, rows):
-            return dates.fit_dates(name, column, rows)
+            return dates.fit_dates(name, column, rows, table.format_version)
     return fit_categorical(name, column, rows, table.format_version)
 
 
@@ -115,16 +115,11 @@ class TableEncoding:
                 warn_of_unread_cells(x, column, column.codes >= 0, "a number", flags)
         return x
 
-    def with_own_date_order(self, table: Table) -> Table:
-        """The table with the order of day and month that its dates prove, unless one is given.
-
-        Only for prediction: among examples, later rows would decide how earlier ones are read.
-        """
-        names = [f.name for f in self.features if isinstance(f, dates.DateFeature)]
-        if not names or table.options.date_order is not None:
-            return table
-        columns = table.only(tuple(names)).columns.values()
-        return table.read_with(date_order=dates.proven_order(columns, np.arange(len(table))))
+    def kinds(self) -> dict[str, str]:
+        """What each column became, by its key."""
+        names = {CategoricalFeature: "categories", dates.DateFeature: "dates", TextFeature: "text"}
+        used = (feature for feature in self.features if feature.width)
+        return {feature.name: names.get(type(feature), "numbers") for feature in used}
 
     def encode(self, x: Inputs, rows: np.ndarray) -> np.ndarray:
         assert isinstance(x, Table)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rpb_jax.data.features import hub
+from rpb_jax.data.features import hub, sentence_steps
 from rpb_jax.data.features.feature_map import FeatureMap
 from rpb_jax.data.messages import quote
 from rpb_jax.errors import RpbError
@@ -39,11 +39,24 @@ class Backbone(FeatureMap):
             )
         self._files = hub.find_model(os.fspath(source))
         hub.check_plain(self._files)
-        super().__init__(self._embed, name=self._files.name)
+        # A model that format 2 embedded rightly keeps its identity, and so its cached features.
+        version = "" if sentence_steps.are_those_of_format_2(self._files) else "2"
+        super().__init__(self._embed, name=self._files.name, version=version)
 
     def identity(self) -> dict[str, Any]:
         # Without the name: a copy of the files in a folder is the same backbone.
-        return {"kind": self.kind, "files": self._files.hashes}
+        files = self._files.used(follows_steps=bool(self.version))
+        return {"kind": self.kind, "files": files} | (
+            {"version": self.version} if self.version else {}
+        )
+
+    def _as_in_format_2(self) -> "Backbone":
+        if not self.version:
+            return self
+        earlier = Backbone.__new__(Backbone)
+        earlier._files = self._files
+        FeatureMap.__init__(earlier, earlier._embed, name=self.name)
+        return earlier
 
     def describe(self) -> dict[str, Any]:
         return {**super().describe(), "revision": self._files.revision}
@@ -64,7 +77,8 @@ class Backbone(FeatureMap):
     def _embedder(self) -> "Embedder":
         from rpb_jax.data.features.embedding import Embedder
 
-        return Embedder(self._files)
+        read = sentence_steps.of if self.version else sentence_steps.as_in_format_2
+        return Embedder(self._files, read(self._files))
 
     def _embed(self, batch: list[Any]) -> np.ndarray:
         if isinstance(batch[0], str):

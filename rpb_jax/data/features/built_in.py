@@ -1,12 +1,14 @@
 """The feature maps that pictures and texts get when there is no backbone. They have no weights.
 
-Stored runs rely on what these compute, so that cannot change.
+Stored runs rely on what these compute, so a change needs a new version.
 """
 
 import collections
+import functools
 import itertools
 import math
 import re
+import unicodedata
 import zlib
 from collections.abc import Iterator
 from typing import Any, Self
@@ -19,7 +21,6 @@ from rpb_jax.errors import RpbError
 
 MAX_SIZES = {"resizing": 1024, "hashed_ngrams": 2**20}
 
-_TOKEN = re.compile(r"\w+|[^\w\s]")
 # The length of a row of features. Standardised arrays of a few hundred numbers are as long.
 _ROW_LENGTH = 16.0
 
@@ -28,7 +29,9 @@ class _BuiltIn(FeatureMap):
     size: int
 
     def identity(self) -> dict[str, Any]:
-        return {"kind": self.kind, "size": self.size}
+        return {"kind": self.kind, "size": self.size} | (
+            {"version": self.version} if self.version else {}
+        )
 
 
 class Resizing(_BuiltIn):
@@ -61,28 +64,42 @@ class HashedNgrams(_BuiltIn):
     """Counts of a text's words, pairs of words and pieces of words, hashed into `size` buckets.
 
     There is no vocabulary, so nothing is fitted. Each n-gram has a sign of its own, which lets
-    those that share a bucket cancel on average (Weinberger et al., 2009).
+    those that share a bucket cancel on average (Weinberger et al., 2009). Without a version,
+    as in format 2, a word ends at each combining mark, such as a vowel of Hindi or Tamil.
     """
 
     kind = "hashed_ngrams"
     is_cached = False  # Its rows are large and quick to compute.
 
-    def __init__(self, size: int = 4096) -> None:
+    def __init__(self, size: int = 4096, version: str = "2") -> None:
         self.size = size
-        super().__init__(self._count, name="hashed n-grams")
+        super().__init__(self._count, name="hashed n-grams", version=version)
+
+    def _as_in_format_2(self) -> "HashedNgrams":
+        return HashedNgrams(self.size, "") if self.version else self
 
     def _count(self, texts: list[str]) -> np.ndarray:
         rows = np.zeros((len(texts), self.size))
         for row, text in zip(rows, texts, strict=True):
-            for ngram, count in collections.Counter(_ngrams(text)).items():
+            for ngram, count in collections.Counter(_ngrams(text, bool(self.version))).items():
                 bucket, negative = divmod(zlib.crc32(ngram.encode("utf-8", "surrogatepass")), 2)
                 row[bucket % self.size] += (1 - 2 * negative) * (1 + math.log(count))
         lengths = np.linalg.norm(rows, axis=1, keepdims=True)
         return rows * _ROW_LENGTH / np.where(lengths > 0, lengths, 1)
 
 
-def _ngrams(text: str) -> Iterator[str]:
-    words = _TOKEN.findall(text.casefold())
+@functools.cache
+def _token(keeps_marks: bool) -> re.Pattern[str]:
+    """A word, or one other character that is no space."""
+    characters = map(chr, range(0x20000 if keeps_marks else 0))
+    marks = "".join(
+        c for c in characters if unicodedata.category(c)[0] == "M" or c in "\u200c\u200d"
+    )
+    return re.compile(rf"\w[\w{marks}]*|[^\w\s]")
+
+
+def _ngrams(text: str, keeps_marks: bool) -> Iterator[str]:
+    words = _token(keeps_marks and not text.isascii()).findall(text.casefold())
     yield from words
     yield from map(" ".join, itertools.pairwise(words))
     # Pieces survive typos and inflection, and serve scripts that put no spaces between words.

@@ -10,10 +10,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 import transformers
 
 from rpb_jax.data.features.hub import ModelFiles
+from rpb_jax.data.features.sentence_steps import Steps
 from rpb_jax.data.messages import listing, refusing
 from rpb_jax.errors import RpbError
 
@@ -25,8 +27,8 @@ _PICTURES_AT_ONCE_ON_A_CPU = 4
 class Embedder:
     """A model in float32 and in evaluation mode, on a GPU if PyTorch has one."""
 
-    def __init__(self, files: ModelFiles) -> None:
-        self._files = files
+    def __init__(self, files: ModelFiles, steps: Steps) -> None:
+        self._files, self._steps = files, steps
         model, loading = self._load(
             transformers.AutoModel,
             "model",
@@ -72,6 +74,8 @@ class Embedder:
             tokenizer.model_max_length,
             _MOST_TOKENS,
         )
+        texts = [self._steps.prompt + text for text in texts]
+        texts = [text.lower() for text in texts] if self._steps.lowers_case else texts
         tokens = tokenizer(
             # Without special tokens, an empty text would have nothing to take the mean of.
             [text or " " for text in texts],
@@ -100,18 +104,26 @@ class Embedder:
             return self._model.get_text_features(**inputs).pooler_output
         states = self._model(**inputs).last_hidden_state
         mask = inputs["attention_mask"]
-        # Models of sentence-transformers say how they were trained to be pooled.
-        pooling = self._files.settings("1_Pooling/config.json")
-        if pooling.get("pooling_mode_cls_token") or pooling.get("pooling_mode") == "cls":
-            pooled = states[:, 0]
-        elif pooling.get("pooling_mode_lasttoken") or pooling.get("pooling_mode") == "lasttoken":
-            pooled = states[torch.arange(len(states)), mask.sum(dim=1) - 1]
-        else:
-            pooled = (states * mask[..., None]).sum(dim=1) / mask.sum(dim=1, keepdim=True)
-        steps = self._files.settings("modules.json")
-        if any(step["type"].endswith("Normalize") for step in steps):
-            return torch.nn.functional.normalize(pooled, dim=1)
+        pooled = torch.cat([_pooled(mode, states, mask) for mode in self._steps.poolings], dim=1)
+        for layer in self._layers:
+            pooled = layer(pooled)
         return pooled
+
+    @functools.cached_property
+    def _layers(self) -> list[Any]:
+        """The dense layers and normalisations that a sentence-transformers model ends with."""
+        layers: list[Any] = []
+        for dense in self._steps.layers:
+            if dense is None:
+                layers.append(functools.partial(torch.nn.functional.normalize, dim=1))
+                continue
+            path = self._files.folder / dense.weights
+            with refusing((Exception,), f"{path} cannot be read", "fetch the model again"):
+                arrays = safetensors.torch.load_file(path, str(self._device))
+                weights = {name.removeprefix("linear."): a.float() for name, a in arrays.items()}
+            layers.append(functools.partial(torch.nn.functional.linear, **weights))
+            layers.append(getattr(torch.nn, dense.activation)())
+        return layers
 
     @property
     def _has_two_towers(self) -> bool:
@@ -153,6 +165,20 @@ class Embedder:
 
     def _on_device(self, inputs: Any) -> dict[str, Any]:
         return {key: value.to(self._device) for key, value in inputs.items()}
+
+
+def _pooled(mode: str, states: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """One vector for each text, from those of its tokens. Padding is on the right."""
+    if mode == "cls":
+        return states[:, 0]
+    if mode == "lasttoken":
+        return states[torch.arange(len(states)), mask.sum(dim=1) - 1]
+    if mode == "max":
+        return states.masked_fill(mask[..., None] == 0, -torch.inf).amax(dim=1)
+    weights = mask * mask.cumsum(dim=1) if mode == "weightedmean" else mask
+    total = weights.sum(dim=1, keepdim=True)
+    sums = (states * weights[..., None]).sum(dim=1)
+    return sums / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
 
 
 @contextlib.contextmanager

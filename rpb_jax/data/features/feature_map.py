@@ -108,6 +108,10 @@ class FeatureMap:
         """What the fingerprint covers. It must be the same on every machine."""
         return {"kind": self.kind, "name": self.name, "version": self.version}
 
+    def _as_in_format_2(self) -> "FeatureMap":
+        """The map as runs of format 2 computed it. Only this package's own maps have changed."""
+        return self
+
     def describe(self) -> dict[str, Any]:
         """What a run records about it."""
         return {"name": self.name, **self.identity(), "fingerprint": self.fingerprint}

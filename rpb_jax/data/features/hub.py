@@ -9,7 +9,7 @@ from typing import Any
 from rpb_jax.data.messages import quote, refusing
 from rpb_jax.errors import RpbError
 
-# The only files that are downloaded. Stored runs hold their hashes, so the list cannot change.
+# Stored runs hold the hashes of these files, so the list cannot change.
 _PATTERNS = (
     "config.json",
     "model.safetensors",
@@ -29,6 +29,13 @@ _PATTERNS = (
     "sentence_bert_config.json",
     "1_Pooling/config.json",
 )
+# Those of sentence-transformers' further steps, which count only for a model that has any.
+_STEP_PATTERNS = (
+    "config_sentence_transformers.json",
+    "*_Pooling/config.json",
+    "*_Dense/config.json",
+    "*_Dense/model.safetensors",
+)
 # These settings make transformers load other weights or libraries, or fetch compiled kernels.
 _REDIRECTING = ("quantization_config", "transformers_weights", "_implementation")
 
@@ -42,16 +49,22 @@ class ModelFiles:
       revision: The hub's commit; None for a folder.
       folder: Where the files are.
       hashes: The SHA-256 of each file, by its name.
+      step_hashes: Likewise for the files of sentence-transformers' further steps.
     """
 
     name: str
     revision: str | None
     folder: pathlib.Path
     hashes: dict[str, str]
+    step_hashes: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def used(self, *, follows_steps: bool) -> dict[str, str]:
+        """The hashes that a run records."""
+        return self.hashes | (self.step_hashes if follows_steps else {})
 
     def settings(self, file_name: str) -> Any:
         """The content of one of its JSON files; an empty dict if it has none of that name."""
-        if file_name not in self.hashes:
+        if file_name not in self.hashes | self.step_hashes:
             return {}
         path = self.folder / file_name
         with refusing((OSError, ValueError), f"{path} cannot be read", "fetch the model again"):
@@ -68,12 +81,17 @@ def find_model(source: str, *, download: bool = True) -> ModelFiles:
             name, _, wanted = source.partition("@")
             folder = _snapshot(name, wanted or None, download)
             revision = folder.name
-        hashes = {}
-        for path in sorted({path for pattern in _PATTERNS for path in folder.glob(pattern)}):
-            with open(path, "rb") as file:
-                digest = hashlib.file_digest(file, "sha256").hexdigest()
-            hashes[path.relative_to(folder).as_posix()] = digest
-    return ModelFiles(name, revision, folder, hashes)
+        hashes = [_hashes(folder, patterns) for patterns in (_PATTERNS, _STEP_PATTERNS)]
+    return ModelFiles(name, revision, folder, *hashes)
+
+
+def _hashes(folder: pathlib.Path, patterns: tuple[str, ...]) -> dict[str, str]:
+    hashes = {}
+    for path in sorted({path for pattern in patterns for path in folder.glob(pattern)}):
+        with open(path, "rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        hashes[path.relative_to(folder).as_posix()] = digest
+    return hashes
 
 
 def _snapshot(name: str, revision: str | None, download: bool) -> pathlib.Path:
@@ -92,7 +110,7 @@ def _snapshot(name: str, revision: str | None, download: bool) -> pathlib.Path:
         folder = huggingface_hub.snapshot_download(
             name,
             revision=revision,
-            allow_patterns=list(_PATTERNS),
+            allow_patterns=[*_PATTERNS, *_STEP_PATTERNS],
             local_files_only=not download,
             tqdm_class=LateBar,
         )

@@ -37,23 +37,27 @@ class InputMapping:
     text_columns: tuple[str, ...] = ()
 
     @classmethod
-    def choose(cls, dataset: Dataset, given: object) -> Self | None:
+    def choose(cls, dataset: Dataset, given: object, format_version: int) -> Self | None:
         """The mapping for a data set, or None if the model can take its inputs as they are.
 
         Args:
           dataset: Only its inputs' kind and shape, and its options, are looked at.
           given: The user's feature map or function, a mapping that was chosen before, or None.
+          format_version: That of the run.
         """
         if isinstance(given, cls):
             return given
         x, image_size = dataset.x, dataset.read_options.get("image_size")
         feature_map = None if given is None else as_feature_map(given)
+        for_texts = feature_map or HashedNgrams()
+        if format_version < 3:
+            for_texts = for_texts._as_in_format_2()
         if feature_map is not None and image_size is not None:
             raise RpbError("A backbone or feature map does its own resizing: drop --image_size.")
         if isinstance(x, Table):
             columns = tuple(key for key, column in x.columns.items() if column.declared_text)
             if columns:
-                return cls(RecordedMap.of(feature_map or HashedNgrams(), []), columns)
+                return cls(RecordedMap.of(for_texts, []), columns)
             if feature_map is not None:
                 raise RpbError(
                     f"In a table, {feature_map.name!r} is applied to columns of text: name them in "

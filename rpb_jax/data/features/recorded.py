@@ -106,8 +106,9 @@ class RecordedMap:
         except RpbError:
             warn(f"The backbone {self.record.name} is not on this machine and was not checked.")
             return
-        if found.hashes != self.record.files:
-            described = {"name": found.name, "files": found.hashes}
+        hashes = found.used(follows_steps=bool(self.record.version))
+        if hashes != self.record.files:
+            described = {"name": found.name, "files": hashes}
             raise _another(self.record, _difference(self.record, described))
 
     def using(self, feature_map: FeatureMap | None) -> "RecordedMap":
@@ -118,7 +119,10 @@ class RecordedMap:
 
     def _checked(self) -> tuple[FeatureMap, np.ndarray]:
         record = self.record
-        feature_map = self._feature_map = self._feature_map or _from_record(record)
+        feature_map = self._feature_map or _from_record(record)
+        if not record.version:
+            feature_map = feature_map._as_in_format_2()
+        self._feature_map = feature_map
         # A user's function may read variables that have changed since it was last called.
         if self._probe_outputs is None or record.kind == "function":
             if feature_map.fingerprint != record.fingerprint:

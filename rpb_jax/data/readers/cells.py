@@ -1,6 +1,8 @@
 """One column of any source, read as inputs or as labels. Each cell is read for itself."""
 
+import contextlib
 import dataclasses
+import datetime
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -10,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rpb_jax.data import labels
+from rpb_jax.data import dates, labels
 from rpb_jax.data.labels import Coded
 from rpb_jax.data.messages import quote, refusing
 from rpb_jax.data.readers.numerals import NumeralReader
 from rpb_jax.data.table import MISSING_LABELS, Column, clean_text, is_marker, number_text
-from rpb_jax.errors import RpbError
+from rpb_jax.errors import RpbError, encodable
 
 # Among texts, a cell that its source stores as a number starts with this, which no text file has.
 # Its point is Python's and not the user's, so --decimal must not apply to it.
@@ -28,6 +30,7 @@ _TIME_SPELLINGS = (
     (r"^(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)(?:\.0+|(\.\d*[1-9])0*)?$", r"\1 \2\3"),
     (r"^(\d{4}-\d\d-\d\d) 00:00:00$", r"\1"),
 )
+_ZONED_TIME = r"^\d{4}-\d\d-\d\d[ T]\d\d:[\d:.]+(Z|[+-]\d\d(:?\d\d)?)$"
 _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
@@ -40,12 +43,14 @@ class Cells:
       values: An Arrow array; None if the cells are lists or the like.
       is_index: The source says that it labels the rows, as a pandas index does.
       is_categorical: The source says so, beside the Arrow type.
+      fault: Why it cannot be used, if it cannot.
     """
 
     name: str
     values: Any
     is_index: bool = False
     is_categorical: bool = False
+    fault: str | None = None
 
 
 def mixed_cells(values: Iterable[object]) -> pa.Array:
@@ -57,7 +62,7 @@ def cell_text(value: object) -> str:
     """A Python value as `mixed_cells` holds it; a gap is empty."""
     if isinstance(value, float | np.floating):
         return "" if math.isnan(value) else STORED_NUMBER + number_text(float(str(value)))
-    return "" if value is None else str(value)
+    return "" if value is None else encodable(str(value))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -88,10 +93,14 @@ class CellReader:
         else:
             texts, which = self._distinct(tidy=True)
             if is_new:
-                texts = _with_plain_times(texts)
+                texts = _with_plain_times(_in_utc(texts) if format_version > 2 else texts)
             describe = None if categorical else self._describer(texts, which)
             numerals_only = [_without_mark(t[1:]) if t[:1] == STORED_NUMBER else t for t in texts]
             numbers = numerals.read(numerals_only, describe, decorated=True)
+            if format_version > 2:
+                spans = np.flatnonzero(_matching(texts, dates.DURATION.pattern))
+                numbers = numbers.copy()
+                numbers[spans] = [dates.seconds(texts[index]) for index in spans]
             is_text = np.isnan(numbers) & np.array([text != "" for text in texts])
             codes = np.where(is_text, np.cumsum(is_text) - 1, -1).astype(np.int32)
             words = tuple(texts[i] for i in np.flatnonzero(is_text))
@@ -176,6 +185,8 @@ class CellReader:
 
     def _values(self) -> Any:
         values = self.cells.values
+        if fault := self.cells.fault:
+            raise RpbError(f"{self.source}: column {quote(self.cells.name)} {fault}.")
         if values is None or pa.types.is_nested(values.type):
             kind = "list or record" if values is None else quote(str(values.type))
             raise RpbError(
@@ -214,6 +225,20 @@ class CellReader:
             return f"row {row}, column {quote(self.cells.name)}: {quote(text)}"
 
         return describe
+
+
+def _matching(texts: list[str], pattern: str) -> np.ndarray:
+    return np.asarray(pc.match_substring_regex(pa.array(texts, pa.large_string()), pattern))
+
+
+def _in_utc(texts: list[str]) -> list[str]:
+    """One spelling for an instant, in whichever zone it was written."""
+    texts = list(texts)
+    for index in np.flatnonzero(_matching(texts, _ZONED_TIME)):
+        with contextlib.suppress(ValueError, OverflowError):
+            instant = datetime.datetime.fromisoformat(texts[index]).astimezone(datetime.UTC)
+            texts[index] = str(instant.replace(tzinfo=None))
+    return texts
 
 
 def _with_plain_times(texts: list[str]) -> list[str]:

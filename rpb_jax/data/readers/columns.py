@@ -1,9 +1,10 @@
 """Reading a few columns of a large table as labels, such as stored predictions."""
 
+import contextlib
 import dataclasses
 import pathlib
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rpb_jax.data import labels, suspicions
 from rpb_jax.data.dataset import is_frame
@@ -14,6 +15,13 @@ from rpb_jax.data.readers import formats
 from rpb_jax.data.table import column_key
 from rpb_jax.errors import RpbError
 
+if TYPE_CHECKING:
+    from rpb_jax.data.readers.raw_table import RawTable
+
+# Up to this size a table's other columns are read too, when copies are looked for.
+MOST_CELLS, _MOST_BYTES = 10**7, 2**28
+TOO_LARGE = "not searched for copies, for its size"
+
 
 def load_columns(
     source: Any, names: Sequence[str], *, with_gaps: Collection[str] = (), **options: Any
@@ -21,7 +29,7 @@ def load_columns(
     """Reads some columns of a table as labels, with their spelling, and skips the others.
 
     Args:
-      source: A table file that `load` reads, a pandas frame, a pyarrow table or a dict of columns.
+      source: A table file that `load` reads, a frame, a pyarrow table or a dict of columns.
       names: The columns.
       with_gaps: The names of those that may have gaps. In the others a gap is refused.
       **options: The fields of `ReadOptions`. Without `group_column`, another column that looks
@@ -31,11 +39,22 @@ def load_columns(
       For each name, `values` and `codes`: the column's different labels in order of appearance
       (None for a gap), and for each row the position of its label among them.
     """
+    return read_columns(source, names, with_gaps, ReadOptions.parse(options))[0]
+
+
+def read_columns(
+    source: Any,
+    names: Sequence[str],
+    with_gaps: Collection[str],
+    settings: ReadOptions,
+    *,
+    whole: bool = False,
+) -> tuple[dict[str, Coded], "RawTable"]:
+    """`load_columns`, and the table. With `whole` that has all columns, unless it is too large."""
     from rpb_jax.data.readers import frames, raw_table, table_files
 
     if not isinstance(names, list | tuple) or not names or {type(n) for n in names} != {str}:
         raise RpbError(f"names must be a list of column names, not {quote(names)}.")
-    settings = ReadOptions.parse(options)
     keys = {name: column_key(name) for name in names}
     if is_frame(source):
         raw = frames.read(source, "The table")
@@ -56,10 +75,24 @@ def load_columns(
     if raw is None:
         raw = table_files.read(path, settings, only={*keys.values(), *suspects})
     for key in suspects:
-        suspicions.warn_if_rows_share(raw, key)
-    return {
+        for message in suspicions.rows_that_share(raw, key):
+            raw.notes.warn(message)
+    columns = {
         name: raw.read_labels(key, settings, gaps_allowed=name in with_gaps).merged(
             labels.class_key
         )
         for name, key in keys.items()
     }
+    if whole and len(raw.cells) < len(found):
+        size = sum(file.stat().st_size for file in (path, *path.rglob("*")))
+        if size <= _MOST_BYTES and len(raw.row_numbers) * len(found) <= MOST_CELLS:
+            # A fault in a column that is not needed must not stop the work.
+            with contextlib.suppress(RpbError):
+                others = table_files.read_quietly(path, settings, only=set(map(column_key, found)))
+                return columns, dataclasses.replace(raw, cells=others.cells)
+        unread = [
+            raw_table.Cells(name, None) for name in found if column_key(name) not in raw.by_key
+        ]
+        raw.notes.form.append(TOO_LARGE)
+        raw = dataclasses.replace(raw, cells=[*raw.cells, *unread])
+    return columns, raw

@@ -1,5 +1,6 @@
 """Splitting CSV and TSV files, as people save them, into named columns of text."""
 
+import codecs
 import contextlib
 import csv
 import dataclasses
@@ -8,11 +9,13 @@ import pathlib
 import re
 from collections.abc import Collection, Iterable, Iterator
 
+from rpb_jax.data import limits
+from rpb_jax.data.messages import Notes
 from rpb_jax.data.options import ReadOptions
 from rpb_jax.data.readers import plain_csv, records
 from rpb_jax.data.readers.raw_table import RawTable
 from rpb_jax.data.readers.records import Record
-from rpb_jax.data.readers.text_lines import read_lines
+from rpb_jax.data.readers.text_lines import check_unpacked_size, read_lines
 from rpb_jax.errors import RpbError
 
 # A tie goes to the earlier one: commas also stand inside numbers and texts.
@@ -20,6 +23,8 @@ _DELIMITERS = "\t;|,"
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 _LINE_END = re.compile(r"\r\n?|\n")
+_QUOTED = re.compile(r'"[^"]*"')
+_HEAD_CHARACTERS = 2**20
 _NUMERAL = re.compile(r"\s*[+-]?[\d.,]+\s*")
 
 
@@ -55,24 +60,34 @@ class Layout:
 def read(
     path: pathlib.Path,
     options: ReadOptions,
+    notes: Notes,
     *,
     keep_blank_rows: bool,
     only: Collection[str] | None = None,
 ) -> RawTable:
     """The file's columns. The keywords are those of `records.as_table`."""
     layout = find_layout(path, options)
-    is_plain = layout.delimiter != " " and layout.quotes != "literal" and not options.encoding
+    notes.form.append(f"cells split at {layout.delimiter!r}")
+    with contextlib.closing(read_lines(path, options.encoding)) as lines:
+        above = (line.strip(f"{layout.delimiter} \r\n") for line in lines)
+        titles = sum(map(bool, itertools.islice(above, layout.skipped)))
+    records.note_header(notes, 0 if options.header_row == "0" else layout.skipped + 1, titles)
+    if only is None:
+        check_unpacked_size(path, layout.delimiter)
+    is_unicode = codecs.lookup(options.encoding or "utf_8").name.startswith("utf")
+    is_plain = layout.delimiter != " " and layout.quotes != "literal" and is_unicode
     if only is not None and is_plain and not keep_blank_rows:
         with _open_records(path, options, layout) as rows:
             names, below = records.read_header(rows, path, options)
             first_line, _ = next(below, (1, None))
         if table := plain_csv.read(path, names, only, layout.delimiter, first_line - 1):
-            return table
+            return dataclasses.replace(table, notes=notes)
     with _open_records(path, options, layout) as rows:
         return records.as_table(
             rows,
             path,
             options,
+            notes,
             keep_blank_rows=keep_blank_rows,
             delimiter=layout.delimiter,
             only=only,
@@ -89,7 +104,11 @@ def find_layout(path: pathlib.Path, options: ReadOptions) -> Layout:
     header_row, label = records.header_row(options), records.label_key(options)
     skipped = max((header_row or 0) - 1, 0)
     with contextlib.closing(read_lines(path, options.encoding)) as lines:
-        head = list(itertools.islice(lines, skipped, skipped + records.HEAD_ROWS))
+        head, size = [], 0
+        for line in itertools.islice(lines, skipped, skipped + records.HEAD_ROWS):
+            head.append(_not_too_wide(line, options.delimiter or _DELIMITERS, path))
+            if (size := size + len(line)) > _HEAD_CHARACTERS and len(head) > 4:
+                break
     delimiter = _declared_delimiter(options.delimiter)
     if head and (hint := _EXCEL_HINT.fullmatch(head[0])):
         delimiter, head, skipped = delimiter or hint[1], head[1:], skipped + 1
@@ -99,6 +118,15 @@ def find_layout(path: pathlib.Path, options: ReadOptions) -> Layout:
     if header_row is None:
         skipped += records.find_header(_preview(head, layout), label) - 1
     return dataclasses.replace(layout, skipped=skipped)
+
+
+def _not_too_wide(line: str, delimiters: str, path: pathlib.Path) -> str:
+    """Refuses a line of too many cells before it is split."""
+    if len(line) >= limits.MAX_COLUMNS:
+        delimiters = _DELIMITER_NAMES.get(delimiters, delimiters).strip(" ")
+        widest = max(map(_QUOTED.sub("", line).count, delimiters), default=0)
+        limits.check_table_size(1, widest + 1, path)
+    return line
 
 
 def _declared_delimiter(option: str | None) -> str | None:
@@ -151,7 +179,9 @@ def _open_records(
     path: pathlib.Path, options: ReadOptions, layout: Layout
 ) -> Iterator[Iterator[Record]]:
     with contextlib.closing(read_lines(path, options.encoding)) as lines:
-        rows = _checked_records(itertools.islice(lines, layout.skipped, None), layout, path)
+        below = itertools.islice(lines, layout.skipped, None)
+        narrow = (_not_too_wide(line, layout.delimiter, path) for line in below)
+        rows = _checked_records(narrow, layout, path)
         if layout.has_row_names:
             number, names = next(row for row in rows if row[1])
             rows = itertools.chain([(number, ["", *names])], rows)

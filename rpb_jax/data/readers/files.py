@@ -16,7 +16,9 @@ from rpb_jax.errors import RpbError
 READ_ERRORS = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
 
-_NO_DATA = re.compile(r"(^|/)(\.|__macosx/|readme|licen[cs]e)|(/|\.(md|pdf|names|html))$")
+_HIDDEN = re.compile(r"(^|/)(\.|__macosx/)|(/|\.(md|pdf|names|html))$")
+# What may be a note, and what is one even if no other file is left.
+_NOTES = (r"(^|/)(readme|licen[cs]e)", r"(^|/)(readme|licen[cs]e)(\.txt)?$")
 
 
 def open_unzipped(path: pathlib.Path) -> IO[bytes]:
@@ -36,7 +38,9 @@ def open_unzipped(path: pathlib.Path) -> IO[bytes]:
 
 def only_member(archive: zipfile.ZipFile) -> str:
     """The name of the archive's one file, apart from notes and hidden files."""
-    names = [name for name in archive.namelist() if not _NO_DATA.search(name.lower())]
+    visible = [name for name in archive.namelist() if not _HIDDEN.search(name.lower())]
+    rests = ([name for name in visible if not re.search(note, name.lower())] for note in _NOTES)
+    names = next(filter(None, rests), [])
     if len(names) != 1:
         raise RpbError(
             f"{archive.filename} holds {listing(names, 4) or 'no data'}, and only an archive of "

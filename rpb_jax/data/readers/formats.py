@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import re
 import zipfile
 
 from rpb_jax.data import pictures
@@ -28,6 +29,12 @@ _OPTIONS = {
     "text": ("test_file", *CELL_OPTIONS, "delimiter", "quotes", "encoding", "header_row"),
 }
 _READABLE = "save it as .csv, .tsv, .xlsx, .jsonl, .parquet, .npz or .npy"
+
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("test", "testing", "holdout", "heldout"), "test"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "validation"),
+}
 
 TABLES = frozenset(_TABLE_SUFFIXES.values())
 
@@ -92,12 +99,25 @@ def _folder_kind(folder: pathlib.Path) -> str:
     )
 
 
+def split_of(name: str) -> str | None:
+    """ "train", "test" or "validation", if a word in the name of a file or folder says so."""
+    words = (word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name))
+    return next(filter(None, (_SPLITS.get(re.sub("(set|data)$", "", w)) for w in words)), None)
+
+
 def parquet_parts(folder: pathlib.Path) -> list[pathlib.Path]:
     """The Parquet files below a folder, without the hidden ones and those of unfinished jobs."""
     return sorted(
         path
         for path in folder.rglob("*")
-        if _table_kind(path.name) == "parquet"
-        and path.is_file()
-        and not any(name.startswith((".", "_")) for name in path.relative_to(folder).parts)
+        if not any(name.startswith((".", "_")) for name in path.relative_to(folder).parts)
+        and is_parquet(path)
     )
+
+
+def is_parquet(path: pathlib.Path) -> bool:
+    """By its name or, since Hive and others name their parts as they like, by its first bytes."""
+    if path.suffix.lower() in pictures.SUFFIXES or not path.is_file():
+        return False
+    with open(path, "rb") as file:
+        return _table_kind(path.name) == "parquet" or file.read(4) == b"PAR1"

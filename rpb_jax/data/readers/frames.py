@@ -1,4 +1,4 @@
-"""Reading tables that are in memory: pandas frames, Arrow tables and dicts of columns."""
+"""Reading tables in memory: pandas and polars frames, Arrow tables and dicts of columns."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -6,24 +6,26 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rpb_jax.data.messages import listing, quote, refusing
+from rpb_jax.data.labels import is_scalar_array
+from rpb_jax.data.messages import Notes, listing, quote, refusing
 from rpb_jax.data.readers.cells import Cells, mixed_cells
 from rpb_jax.data.readers.raw_table import RawTable
-from rpb_jax.errors import RpbError
+from rpb_jax.errors import RpbError, encodable
 
 
 def read(x: Any, where: str) -> RawTable:
+    notes, x = Notes(["a table in memory"]), x.to_arrow() if hasattr(type(x), "to_arrow") else x
     if isinstance(x, pa.Table | pa.RecordBatch):
-        return RawTable.from_arrow(where, x, first_row=0)
+        return RawTable.from_arrow(where, x, 0, notes)
     cells, lengths = [], set()
     for name, values in x.items():
-        cells.append(Cells(str(name), _as_arrow(values, f"{where}[{quote(str(name))}]")))
+        cells.append(Cells(encodable(str(name)), _as_arrow(values, f"{where}[{quote(str(name))}]")))
         lengths.add(len(values))
     if len(lengths) > 1:
         raise RpbError(
             f"{where} has columns of the lengths {listing(sorted(lengths))}: make them equal."
         )
-    return RawTable(where, cells, np.arange(max(lengths, default=0)), is_typed=True)
+    return RawTable(where, cells, np.arange(max(lengths, default=0)), is_typed=True, notes=notes)
 
 
 def _as_arrow(values: Any, where: str) -> Any:
@@ -43,6 +45,10 @@ def _as_arrow(values: Any, where: str) -> Any:
         except (*errors, OverflowError):
             if hasattr(values, "iloc"):
                 values = values.astype(object).where(values.notna(), None)
+            if any(map(is_scalar_array, values)):
+                return _as_arrow(
+                    [np.asarray(v)[()] if is_scalar_array(v) else v for v in values], where
+                )
             return python_column(values)
 
 

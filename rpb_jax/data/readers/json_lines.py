@@ -3,6 +3,7 @@
 import contextlib
 import json
 import pathlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from rpb_jax.data import limits
-from rpb_jax.data.messages import refusing
+from rpb_jax.data.messages import Notes, refusing
 from rpb_jax.data.options import ReadOptions
 from rpb_jax.data.readers import frames
 from rpb_jax.data.readers.cells import Cells
@@ -18,29 +19,32 @@ from rpb_jax.data.readers.raw_table import RawTable
 from rpb_jax.data.readers.text_lines import read_lines
 from rpb_jax.errors import RpbError
 
+_LONGEST_LINE = 2**29
 _FIX = 'save one record a line, such as {"age": 41, "label": "yes"}'
+_HALF_A_PAIR = re.compile("[\ud800-\udfff]")
 
 
-def read(path: pathlib.Path, options: ReadOptions) -> RawTable:
+def read(path: pathlib.Path, options: ReadOptions, notes: Notes) -> RawTable:
     """Each record is a row, and a key that it lacks is a gap."""
-    columns: dict[str, list[Any]] = {}
+    # By row, and without the gaps: a few records with many keys must not cost a whole table.
+    columns: dict[str, dict[int, Any]] = {}
     row_numbers: list[int] = []
     for number, record in _records(path, options.encoding):
         if not isinstance(record, dict):
             raise RpbError(f"{path}, row {number} is not a record: {_FIX}.")
-        for name in record:
-            if name not in columns:
-                columns[name] = [None] * len(row_numbers)
-        for name, values in columns.items():
-            values.append(record.get(name))
+        row = len(row_numbers)
+        for name, value in record.items():
+            columns.setdefault(name, {})[row] = value
         row_numbers.append(number)
         limits.check_table_size(len(row_numbers), len(columns), path)
-    cells = [Cells(name, _as_arrow(values)) for name, values in columns.items()]
-    return RawTable(str(path), cells, np.array(row_numbers), is_typed=True)
+    rows = range(len(row_numbers))
+    cells = [Cells(_whole(name), _as_arrow(list(map(c.get, rows)))) for name, c in columns.items()]
+    notes.form.append("JSON records")
+    return RawTable(str(path), cells, np.array(row_numbers), is_typed=True, notes=notes)
 
 
 def _records(path: pathlib.Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
-    with contextlib.closing(read_lines(path, encoding, longest=limits.MAX_ARRAY_BYTES)) as lines:
+    with contextlib.closing(read_lines(path, encoding, longest=_LONGEST_LINE)) as lines:
         for number, line in enumerate(lines, 1):
             if not line.strip():
                 continue
@@ -56,4 +60,9 @@ def _as_arrow(values: list[Any]) -> Any:
     try:
         return pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError, UnicodeError):
-        return frames.python_column(values)
+        return frames.python_column([_whole(v) if isinstance(v, str) else v for v in values])
+
+
+def _whole(text: str) -> str:
+    """Cutting a JavaScript string may leave half an emoji, which is no character."""
+    return _HALF_A_PAIR.sub("\ufffd", text)

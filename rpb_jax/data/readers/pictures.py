@@ -1,5 +1,6 @@
 """Reading a folder of pictures that has a subfolder for each class."""
 
+import collections
 import os
 import pathlib
 import unicodedata
@@ -8,37 +9,45 @@ from typing import Any
 import numpy as np
 
 from rpb_jax.data import labels
-from rpb_jax.data.messages import listing, refusing, warn
+from rpb_jax.data.messages import Notes, listing, refusing
 from rpb_jax.data.pictures import SUFFIXES, Pictures
-from rpb_jax.errors import RpbError
+from rpb_jax.data.readers.formats import split_of
+from rpb_jax.errors import RpbError, encodable
 
-_TRAIN_NAMES = ("train", "training")
-# The first of these that has classes is the test set.
-_TEST_NAMES = ("test", "testing", "val", "valid", "validation")
 # What operating systems and archivers leave behind, besides hidden files.
 _LITTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir", "__pycache__")
 
 
 def read_folder(folder: pathlib.Path) -> dict[str, Any]:
-    """The pictures x and their labels y; x_test and y_test if it has `train/` and `test/`."""
+    """The pictures x and their labels y; x_test and y_test if it has folders of splits."""
     if not folder.is_dir():
         raise _no_classes(folder)
-    subfolders = {path.name.casefold(): path for path in _entries(folder) if path.is_dir()}
-    train = next((subfolders[name] for name in _TRAIN_NAMES if name in subfolders), None)
+    folder = _unwrapped(folder)
+    subfolders = _subfolders(folder)
+    splits = {path: split for path in subfolders if (split := split_of(path.name))}
     # "train" is also a class of vehicles, but then it holds pictures and no subfolders.
-    if train is None or not _has_subfolders(train):
-        if train is not None and subfolders.keys() <= {*_TRAIN_NAMES, *_TEST_NAMES}:
-            raise _no_classes(train)
+    nested = [path for path in splits if _subfolders(path)]
+    trains = [path for path in nested if splits[path] == "train"]
+    plain = [path for path in trains if path.name.casefold() in ("train", "training")]
+    if not plain and (not nested or 2 * len(splits) <= len(subfolders)):
+        if len(splits) == len(subfolders) and "train" in splits.values():
+            raise _no_classes(next(path for path in splits if splits[path] == "train"))
         return dict(zip(("x", "y"), _labelled(folder), strict=True))
+    if len(trains := plain[:1] or trains) != 1:
+        raise RpbError(
+            f"{folder} holds the splits {listing(path.name for path in splits)}, and not one for "
+            "training: name the folder of classes in --dataset, and any other in --test_file."
+        )
     # In a competition the test pictures have no labels, and so no subfolders.
-    candidates = (subfolders[name] for name in _TEST_NAMES if name in subfolders)
-    test = next((path for path in candidates if _has_subfolders(path)), None)
-    if unused := [path.name for path in subfolders.values() if path not in (train, test)]:
-        warn(f"In {folder}, {listing(unused)} is left out: only {train.name!r} is trained on.")
-    arrays = dict(zip(("x", "y"), _labelled(train), strict=True))
-    if test is not None:
-        arrays["x_test"], arrays["y_test"] = _labelled(test)
-    return arrays
+    held_out = [path for path in nested if splits[path] != "train"]
+    test = min(held_out, key=lambda path: (splits[path], len(path.name)), default=None)
+    x, y = _labelled(_unwrapped(trains[0]))
+    if unused := [path.name for path in subfolders if path not in (*trains, test)]:
+        x.notes.warn(
+            f"In {folder}, {listing(unused)} is left out: only {trains[0].name!r} is trained on."
+        )
+    x_test, y_test = (None, None) if test is None else _labelled(_unwrapped(test))
+    return {"x": x, "y": y, "x_test": x_test, "y_test": y_test}
 
 
 def read_inputs(path: pathlib.Path) -> Pictures:
@@ -46,8 +55,19 @@ def read_inputs(path: pathlib.Path) -> Pictures:
     pictures, others = _sorted_files([path])
     if not pictures:
         raise RpbError(f"{path} holds no pictures ({', '.join(SUFFIXES)}): check the path.")
-    _warn_of_strays(path, others)
-    return Pictures(tuple(pictures))
+    return Pictures(tuple(pictures), _notes(path, others))
+
+
+def _unwrapped(folder: pathlib.Path) -> pathlib.Path:
+    """The folder of splits or classes, which unpacking an archive may have put into another."""
+    below = _subfolders(folder)
+    if (
+        len(below) != 1
+        or below[0].is_symlink()
+        or split_of(below[0].name) == "train" != split_of(folder.name)
+    ):
+        return folder
+    return inner if len(_subfolders(inner := _unwrapped(below[0]))) > 1 else folder
 
 
 def _labelled(folder: pathlib.Path) -> tuple[Pictures, np.ndarray]:
@@ -61,11 +81,19 @@ def _labelled(folder: pathlib.Path) -> tuple[Pictures, np.ndarray]:
         own, others = _sorted_files([entry])
         strays += others if own else [entry]
         pictures += own
-        names += [labels.label_from_text(_name(entry))] * len(own)
+        names += [labels.label_from_text(encodable(_name(entry)))] * len(own)
     if not pictures:
         raise _no_classes(folder)
-    _warn_of_strays(folder, strays)
-    return Pictures(tuple(pictures)), labels.label_array(names)
+    notes = _notes(folder, strays)
+    inside = [tuple(path.name for path in _subfolders(entry)) for entry in _subfolders(folder)]
+    shared = [each for each, times in collections.Counter(inside).items() if each[1:] and times > 1]
+    if doubtful := shared or [each for each in inside if any(map(split_of, each))]:
+        notes.warn(
+            f"The classes are taken to be {listing(dict.fromkeys(names), 3)}, which have "
+            f"subfolders such as {listing(doubtful[0], 3)}. If those are the classes or the "
+            f"splits, arrange {folder} as split/class/picture."
+        )
+    return Pictures(tuple(pictures), notes), labels.label_array(names)
 
 
 def _sorted_files(
@@ -92,8 +120,8 @@ def _entries(folder: pathlib.Path) -> list[pathlib.Path]:
     return sorted((folder / name for name in visible), key=_name)
 
 
-def _has_subfolders(folder: pathlib.Path) -> bool:
-    return any(path.is_dir() for path in _entries(folder))
+def _subfolders(folder: pathlib.Path) -> list[pathlib.Path]:
+    return [path for path in _entries(folder) if path.is_dir()]
 
 
 def _name(path: pathlib.Path) -> str:
@@ -101,12 +129,15 @@ def _name(path: pathlib.Path) -> str:
     return unicodedata.normalize("NFC", path.name)
 
 
-def _warn_of_strays(folder: pathlib.Path, strays: list[pathlib.Path]) -> None:
+def _notes(folder: pathlib.Path, strays: list[pathlib.Path]) -> Notes:
+    notes = Notes([f"pictures in {folder.absolute().name!r}"])
     if strays:
-        warn(
+        notes.left_out["no pictures, or in no class"] = len(strays)
+        notes.warn(
             f"{folder} has files that are no pictures, or in no class, and are left out: "
             f"{listing((str(p.relative_to(folder)) for p in strays), 3)}."
         )
+    return notes
 
 
 def _no_classes(folder: pathlib.Path) -> RpbError:

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from rpb_jax.data import limits
 from rpb_jax.data.labels import Coded
-from rpb_jax.data.messages import listing, quote
+from rpb_jax.data.messages import Notes, listing, quote
 from rpb_jax.data.options import ReadOptions, items_of
 from rpb_jax.data.readers.cells import CellReader, Cells
 from rpb_jax.data.readers.numerals import NumeralReader
@@ -32,6 +32,7 @@ class RawTable:
       row_numbers: The rows as the user counts them, for messages.
       delimiter: That of a text file.
       is_typed: The source has types and a gap of its own, so its texts mean what they say.
+      notes: What else its reader found.
     """
 
     source: str
@@ -39,6 +40,7 @@ class RawTable:
     row_numbers: np.ndarray
     delimiter: str | None = None
     is_typed: bool = False
+    notes: Notes = dataclasses.field(default_factory=Notes)
 
     def __post_init__(self) -> None:
         if len(self.row_numbers) == 0:
@@ -46,26 +48,26 @@ class RawTable:
         limits.check_table_size(len(self.row_numbers), len(self.cells), self.source)
 
     @classmethod
-    def from_arrow(cls, source: str, table: Any, first_row: int) -> Self:
+    def from_arrow(cls, source: str, table: Any, first_row: int, notes: Notes) -> Self:
         """An Arrow table, with what pandas noted about its index and its categories."""
-        notes: dict[str, Any] = {}
+        noted: dict[str, Any] = {}
         with contextlib.suppress(ValueError):
-            notes = table.schema.pandas_metadata or {}
+            noted = table.schema.pandas_metadata or {}
         categorical = [
             column.get("field_name")
-            for column in notes.get("columns", ())
+            for column in noted.get("columns", ())
             if column.get("pandas_type") == "categorical"
         ]
         cells = [
             Cells(
                 field.name,
                 _with_plain_intervals(field, values),
-                is_index=field.name in notes.get("index_columns", ()),
+                is_index=field.name in noted.get("index_columns", ()),
                 is_categorical=field.name in categorical,
             )
             for field, values in zip(table.schema, table.columns, strict=True)
         ]
-        return cls(source, cells, np.arange(len(table)) + first_row, is_typed=True)
+        return cls(source, cells, np.arange(len(table)) + first_row, is_typed=True, notes=notes)
 
     @functools.cached_property
     def by_key(self) -> dict[str, list[Cells]]:
@@ -78,6 +80,15 @@ class RawTable:
     @property
     def names(self) -> list[str]:
         return [cells.name for cells in self.cells]
+
+    def readable_keys(self) -> list[str]:
+        """The keys of the columns that hold plain values, and have their name to themselves."""
+        keys = []
+        for key in sorted(self.by_key):
+            with contextlib.suppress(RpbError):
+                self.reader(key).first(1000).spelled()
+                keys.append(key)
+        return keys
 
     def key_of(self, name: str, flag: str) -> str:
         """The key of the column that an option names."""

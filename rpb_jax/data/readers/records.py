@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from rpb_jax.data import limits
-from rpb_jax.data.messages import listing
+from rpb_jax.data.messages import Notes, listing
 from rpb_jax.data.options import DEFAULT_LABEL_COLUMN, ReadOptions
 from rpb_jax.data.readers.cells import STORED_NUMBER, Cells
 from rpb_jax.data.readers.raw_table import RawTable, looks_like_data
@@ -20,6 +20,7 @@ from rpb_jax.errors import RpbError
 
 HEAD_ROWS = 100  # in which the header is looked for
 _BATCH_CELLS = 2**18
+_COMMENT = re.compile(r"\s*#(\s|#|$)")
 
 Record = tuple[int, list[str]]  # the number of its first line, and its cells
 
@@ -66,6 +67,12 @@ def find_header(records: list[Record], label: str) -> int:
     return next((number for number, _ in (*naming, *wide)), 1)
 
 
+def note_header(notes: Notes, number: int, rows_above: int) -> None:
+    """Notes the header's line, or with 0 that there is none, and the filled rows above it."""
+    notes.form.append(f"the header in row {number}" if number else "no header")
+    notes.left_out["above the header"] += max(rows_above, 0)
+
+
 def read_header(
     records: Iterator[Record], path: pathlib.Path, options: ReadOptions
 ) -> tuple[list[str], Iterator[Record]]:
@@ -102,6 +109,7 @@ def as_table(
     records: Iterator[Record],
     path: pathlib.Path,
     options: ReadOptions,
+    notes: Notes,
     *,
     keep_blank_rows: bool,
     delimiter: str | None = None,
@@ -113,6 +121,7 @@ def as_table(
       records: From the header on.
       path: The file, for messages.
       options: How it is read.
+      notes: Takes the rows that are left out.
       keep_blank_rows: A row of empty cells is an example whose inputs are all gaps.
       delimiter: That of a text file.
       only: The keys of the columns to keep; by default all.
@@ -121,18 +130,22 @@ def as_table(
     wanted = [i for i, name in enumerate(names) if only is None or column_key(name) in only]
     chunks: dict[int, list[pa.Array]] = {index: [] for index in wanted}
     row_numbers = array.array("q")
-    rows = _rows(records, names, path, keep_blank_rows)
+    rows = _rows(records, names, path, notes, keep_blank_rows)
     while batch := list(itertools.islice(rows, max(1, _BATCH_CELLS // len(names)))):
         row_numbers.extend(number for number, _ in batch)
         limits.check_table_size(len(row_numbers), len(wanted), path)
         for index, column in chunks.items():
             column.append(pa.array([cells[index] or None for _, cells in batch], pa.string()))
     columns = [Cells(names[i], pa.chunked_array(chunks[i], pa.string())) for i in wanted]
-    return RawTable(str(path), columns, np.array(row_numbers), delimiter)
+    return RawTable(str(path), columns, np.array(row_numbers), delimiter, notes=notes)
 
 
 def _rows(
-    records: Iterator[Record], names: list[str], path: pathlib.Path, keep_blank_rows: bool
+    records: Iterator[Record],
+    names: list[str],
+    path: pathlib.Path,
+    notes: Notes,
+    keep_blank_rows: bool,
 ) -> Iterator[Record]:
     """The records of data, each as wide as the header."""
     width = len(names)
@@ -141,9 +154,11 @@ def _rows(
     # Under the header 0, 1, 2 a row that equals it may well be data.
     may_repeat = any(character.isalpha() for key in keys for character in key)
     empty_lines: list[int] = []
+    comment, has_hashes = None, False
     for number, cells in records:
         if is_blank(cells):
             if not keep_blank_rows or len(cells) < named_width > 1:
+                notes.left_out["blank"] += 1
                 continue
             # In a table of one column an empty line is a gap, unless only such lines follow.
             if not cells:
@@ -151,16 +166,29 @@ def _rows(
                 continue
         if len(cells) != width:
             if len(cells) < named_width or not is_blank(cells[width:]):
-                if cells[0].lstrip().startswith("#"):
-                    continue
-                raise _ragged(path, number, len(cells), width)
+                if has_hashes or not _COMMENT.match(cells[0]):
+                    raise _ragged(path, number, len(cells), width)
+                if comment is None or len(cells) > 1 == comment[1]:
+                    comment = number, len(cells)
+                notes.left_out["comments"] += 1
+                continue
             cells = (cells + [""] * width)[:width]
         # Files that were joined end to end repeat their header.
         if may_repeat and column_key(cells[0]) == keys[0] and list(map(column_key, cells)) == keys:
+            notes.left_out["repeats of the header"] += 1
             continue
+        # Where a row of data starts with #, a short one is no comment.
+        if (has_hashes := has_hashes or cells[0].startswith("#")) and comment:
+            raise _ragged(path, *comment, width)
         while empty_lines:
             yield empty_lines.pop(0), [""] * width
         yield number, cells
+    notes.left_out["blank"] += len(empty_lines)
+    if comment and comment[1] > 1:
+        notes.warnings.append(
+            f"{path}, row {comment[0]} starts with # and has {comment[1]} cells where the header "
+            f"has {width}, so it is left out as a comment. If it is data, complete it."
+        )
 
 
 def _ragged(path: pathlib.Path, number: int, found: int, width: int) -> RpbError:

@@ -1,61 +1,98 @@
 """The lines of a text file, in whichever encoding it was saved."""
 
-import codecs
 import io
 import pathlib
+import re
 from collections.abc import Generator
+from contextlib import AbstractContextManager
 
-from rpb_jax.data.messages import refusing
+from rpb_jax.data import limits
+from rpb_jax.data.messages import Notes, quote, refusing
 from rpb_jax.data.readers import files
 from rpb_jax.errors import RpbError
 
 MAX_LINE_LENGTH = 2**24
 
-# UTF-32 comes first: its little-endian mark starts with UTF-16's.
-_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
+# Given all the encodings that it knows, the library takes French for something else.
+_NARROW = ["utf_8", "cp1252", "cp1251", "gb18030", "cp932"]
+_WIDE = ["utf_32", "utf_32_le", "utf_32_be", "utf_16", "utf_16_le", "utf_16_be"]
+# A few words fit several code pages about equally well. This much doubt still goes to these.
+_HEAD_START = {"utf_8": float("inf"), "cp1252": 0.1}
+# Inside a word, these are how Windows-1252 shows letters of Central European and Turkish.
+_NOT_WESTERN = re.compile(r"[^\W\d_][£¥³¹¼¾¯Ÿ]|[£¥³¹¼¾¯ŸìòùðýþÌÒÙÐÝÞ][^\W\d_]")
+_BLOCK_BYTES, _BLOCKS_SEARCHED, _CELLS_JUDGED = 2**20, 1024, 200
+
+
+def find_encoding(path: pathlib.Path, notes: Notes) -> str:
+    """The encoding of the file's first cells that are not ASCII. A guess gets a warning."""
+    with _reading(path), files.open_unzipped(path) as file:
+        blocks = (file.read(_BLOCK_BYTES) for _ in range(_BLOCKS_SEARCHED))
+        sample = next((b for b in blocks if not b.isascii() or b"\0" in b), None)
+        if sample is None:
+            return "utf_8"
+        if not (is_wide := b"\0" in sample):
+            # Without its digits, a column of amounts in € is one cell, and outweighs no other.
+            plain = re.sub(rb"(?<![\x80-\xff])\d+", b"0", sample + file.readline(_BLOCK_BYTES))
+            cells = re.split(rb'[,;\t\r\n"]', plain)
+            odd = list(dict.fromkeys(cell for cell in cells if not cell.isascii()))
+            sample = b"\n".join([b"name,label", *odd[:_CELLS_JUDGED], b""])
+    import charset_normalizer
+
+    known = _WIDE if is_wide else _NARROW
+    matches = charset_normalizer.from_bytes(
+        sample, cp_isolation=known, threshold=100, preemptive_behaviour=False
+    )
+    readings = [
+        (match.chaos - _HEAD_START.get(name, 0), known.index(name), str(match))
+        for match in matches
+        for name in match.could_be_from_charset
+        # Bytes in the wrong order or width have no line ends, or zeros between them.
+        if name in known and re.search("[\r\n]", str(match)) and "\0" not in str(match)
+    ]
+    _, index, text = min(readings, default=(0, None, ""))
+    if index is None:
+        return "utf_8"  # Reading the lines then names what is wrong.
+    if not is_wide and index > 0:
+        lines = text.splitlines()[1:]
+        for cell in list(filter(_NOT_WESTERN.search, lines) if index == 1 else lines)[:1]:
+            notes.warnings.append(
+                f"{path} is not in UTF-8, and is taken to be in {known[index]}, in which a cell "
+                f"reads {quote(cell)}. If that is wrong, name its encoding in --encoding."
+            )
+    return known[index]
 
 
 def read_lines(
     path: pathlib.Path, encoding: str | None, longest: int = MAX_LINE_LENGTH
 ) -> Generator[str, None, None]:
     """Yields lines with their ends, as the csv module wants them."""
-    fix = "copy it again, or name its encoding in --encoding"
     with (
-        refusing((*files.READ_ERRORS, UnicodeError, LookupError), f"{path} cannot be read", fix),
+        _reading(path),
         files.open_unzipped(path) as file,
+        io.TextIOWrapper(file, encoding or "utf_8", newline="") as text,
     ):
-        encoding = encoding or _wide_encoding(file.read(4))
-        file.seek(0)
-        errors = "strict" if encoding else "surrogateescape"
-        with io.TextIOWrapper(file, encoding or "utf-8", errors, newline="") as text:
-            for number, line in enumerate(iter(lambda: text.readline(longest), ""), 1):
-                if "\0" in line or len(line) == longest:
-                    raise RpbError(
-                        f"{path}, row {number} is binary or over {longest:,} characters "
-                        "long: save the file as CSV, or name its encoding in --encoding."
-                    )
-                if not line.isascii():
-                    line = (line if encoding else _utf8_or_windows(line)).lstrip("\ufeff")
-                # DOS programs end a file with Ctrl-Z.
-                yield line.removesuffix("\x1a")
+        for number, line in enumerate(iter(lambda: text.readline(longest), ""), 1):
+            if "\0" in line or len(line) == longest:
+                raise RpbError(
+                    f"{path}, row {number} is binary or over {longest:,} characters "
+                    "long: save the file as CSV, or name its encoding in --encoding."
+                )
+            # DOS programs end a file with Ctrl-Z.
+            yield line.lstrip("\ufeff").removesuffix("\x1a")
 
 
-def _wide_encoding(start: bytes) -> str | None:
-    for marks, encoding in _MARKS:
-        if start.startswith(marks):
-            return encoding
-    zeros = tuple(byte == 0 for byte in start)
-    patterns = {(False, True, False, True): "utf-16-le", (True, False, True, False): "utf-16-be"}
-    return next((name for pattern, name in patterns.items() if pattern == zeros), None)
+def check_unpacked_size(path: pathlib.Path, delimiter: str) -> None:
+    """Refuses a compressed table that is over the limits, before memory is spent on its cells."""
+    size = cells = 0
+    with _reading(path), files.open_unzipped(path) as file:
+        while not isinstance(file, io.BufferedReader) and (block := file.read(_BLOCK_BYTES)):
+            size, cells = size + len(block), cells + block.count(delimiter.encode())
+            limits.check_array_bytes(size, path)
+            limits.check_table_size(cells, 1, path)
 
 
-def _utf8_or_windows(line: str) -> str:
-    # Line by line, so that a later row cannot change how an earlier one is read.
-    raw = line.encode("utf-8", "surrogateescape")
-    try:
-        return raw.decode("utf-8")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252")
+def _reading(path: pathlib.Path) -> AbstractContextManager[None]:
+    errors = (*files.READ_ERRORS, UnicodeError, LookupError)
+    return refusing(
+        errors, f"{path} cannot be read", "copy it again, or name its encoding in --encoding"
+    )
