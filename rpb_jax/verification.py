@@ -123,8 +123,13 @@ def _other_means(run: Run, again: Evidence, is_same_test: bool) -> Iterator[str]
     if (stated.unit is None) != (again.unit is None):
         yield "the evidence and the data disagree on whether the rows form groups"
     means = [("the error on all examples", stated.train_error, again.train_error, run.plan.n)]
-    if is_same_test and again.n_test and run.format_version > 1 and stated.n_test != again.n_test:
-        yield f"the test set has {again.n_test} independent examples, not {stated.n_test}"
+    if is_same_test and run.format_version > 1 and stated.n_test != again.n_test:
+        counted = f"the test set has {again.n_test} independent examples, not {stated.n_test}"
+        if again.n_test or run.format_version > 2:
+            yield counted
+        else:  # Format 2 counted the rows of unknown groups.
+            message = f"Do not rely on the mean network's bound or on an alarm: {counted}."
+            warnings.warn(message, RpbWarning, stacklevel=4)
     if is_same_test and "test" in again.fingerprints:
         pairs = enumerate(zip(stated.stages, again.stages, strict=True), 1)
         n = again.n_test or getattr(run.reading, "test_rows", 1)

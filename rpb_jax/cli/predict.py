@@ -54,7 +54,7 @@ def run(values: flags.FlagValues) -> None:
     if values.class_names and encoder.classes is None:
         raise RpbError("a regression has no classes: leave out --class_names")
     options = rpb_jax.data.options_for(values.dataset, encoder, common_flags.read_options(values))
-    inputs = rpb_jax.data.load_inputs(values.dataset, **options)
+    inputs = encoder._used(rpb_jax.data.load_inputs(values.dataset, **options))
     name = pathlib.Path(values.dataset).absolute().name
     inspection.announced(inspection.of_inputs(name, inputs, encoder))
     ids = {name: _cells(inputs, name) for name in id_columns}

@@ -1,12 +1,13 @@
 """The process around a command: what it prints, Ctrl-C, and streams that are closed or full."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 import re
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 from rpb_jax import files
@@ -38,29 +39,33 @@ def say_json(text: str) -> None:
 def showing_what_is_read() -> Iterator[None]:
     """Prints the library's accounts of data on standard error; once, if several seeds share one.
 
-    A person sees them at once. A log gets them at the end, so that a refusal stays one line.
+    A person sees them at once. A log gets them just before the result, so that there a refusal
+    stays one line.
     """
     from rpb_jax.data.inspection import LOG
 
-    heard: list[str] = []
+    was_shown: dict[str, bool] = {}
+
+    def show() -> None:
+        for text in [text for text in was_shown if not was_shown[text]]:
+            was_shown[text] = True
+            say(*text.split("\n"), file=sys.stderr)
 
     def hear(record: logging.LogRecord) -> bool:
-        if (text := record.getMessage()) not in heard:
-            heard.append(text)
-            if sys.stderr.isatty():
-                say(*text.split("\n"), file=sys.stderr)
+        was_shown.setdefault(record.getMessage(), False)
+        if sys.stderr.isatty():
+            show()
         return False
 
     level = LOG.level
     LOG.setLevel(logging.INFO)
     LOG.addFilter(hear)
     try:
-        yield
+        with contextlib.redirect_stdout(_Preceded(sys.stdout, show)):  # type: ignore[type-var]
+            yield
     finally:
         LOG.removeFilter(hear)
         LOG.setLevel(level)
-    for text in () if sys.stderr.isatty() else heard:
-        say(*text.split("\n"), file=sys.stderr)
 
 
 def stop_at_once_on_ctrl_c() -> None:
@@ -91,6 +96,21 @@ def guard_streams() -> None:
             os.open(os.devnull, os.O_RDWR)
     sys.stdout = _Guarded(sys.stdout, is_result=True)  # type: ignore[assignment]
     sys.stderr = _Guarded(sys.stderr, is_result=False)  # type: ignore[assignment]
+
+
+@dataclasses.dataclass
+class _Preceded:
+    """A stream that calls `first` before each write."""
+
+    stream: TextIO
+    first: Callable[[], None]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        self.first()
+        return self.stream.write(text)
 
 
 class _Guarded:

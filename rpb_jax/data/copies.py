@@ -7,7 +7,7 @@ repeated row is compared with how often it would occur if its columns were drawn
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import numpy as np
 
@@ -24,6 +24,7 @@ _UNLIKELY, _IMPOSSIBLE = 30, 1e6
 # impossible ones. Twice the share of pairs is what they add to the variance of an error rate.
 _MANY, _FEW = 0.1, 0.005
 _ROWS_SAMPLED, _COLUMNS_SAMPLED, _MOST_OWN_NUMBERS = 4096, 1024, 3
+_MOST_CELLS = 2**26  # in which such numbers are looked for
 
 
 def doubts(dataset: Dataset, hashes: np.ndarray) -> Iterator[str]:
@@ -61,18 +62,22 @@ def doubts(dataset: Dataset, hashes: np.ndarray) -> Iterator[str]:
         )
 
 
-def columns_of(x: Inputs, rows: np.ndarray | slice = slice(None)) -> Iterator[tuple[str, Column]]:
-    """These rows of a table's columns, or of some entries of an array, each with its key."""
+def columns_of(
+    x: Inputs, rows: np.ndarray | slice, keys: Container[str] | None = None
+) -> Iterator[tuple[str, Column]]:
+    """These rows of a table's columns, or of some entries of an array, by key; or of `keys`."""
     if isinstance(x, Table):
         for key, c in x.columns.items():
-            yield key, dataclasses.replace(c, numbers=c.numbers[rows], codes=c.codes[rows])
+            if keys is None or key in keys:
+                yield key, dataclasses.replace(c, numbers=c.numbers[rows], codes=c.codes[rows])
     elif not isinstance(x, Pictures):
         for array in x.arrays if isinstance(x, Several) else [x]:
             flat = array.reshape(len(array), -1)
             step = math.ceil(flat.shape[1] / _COLUMNS_SAMPLED)
             for index, entries in enumerate(flat[:, ::step][rows].T):
                 name = str(index * step)
-                yield name, Column.of_numbers(name, entries.astype(np.float64))
+                if keys is None or name in keys:
+                    yield name, Column.of_numbers(name, entries.astype(np.float64))
 
 
 def _own_numbers(x: Inputs) -> dict[str, str]:
@@ -80,14 +85,15 @@ def _own_numbers(x: Inputs) -> dict[str, str]:
     if not (isinstance(x, Table) or (isinstance(x, np.ndarray) and x.ndim == 2)):
         return {}
 
-    def is_own(column: Column) -> bool:
-        values = _values(column)
-        return all(len(np.unique(part)) == len(part) for part in (values[:_ROWS_SAMPLED], values))
+    def own_among(rows: slice, keys: Container[str] | None = None) -> Iterator[tuple[str, str]]:
+        for key, column in columns_of(x, rows, keys):
+            if len(np.unique(_values(column))) == len(column.codes):
+                yield key, column.name
 
     width = len(x.keys) if isinstance(x, Table) else x.shape[1]
-    if len(x) * width > 2**26 or width > _COLUMNS_SAMPLED:
+    if len(x) * width > _MOST_CELLS or width > _COLUMNS_SAMPLED:
         return {}
-    own = ((key, column.name) for key, column in columns_of(x) if is_own(column))
+    own = own_among(slice(None), dict(own_among(slice(_ROWS_SAMPLED))))
     found = dict(itertools.islice(own, _MOST_OWN_NUMBERS + 1))
     return found if len(found) <= min(_MOST_OWN_NUMBERS, width - 2, width // 2) else {}
 

@@ -130,14 +130,14 @@ def from_arrays(
 
 def warn_of_other_indexes(**arguments: Any) -> None:
     """Rows are paired by position. pandas would pair them by their index, which users rely on."""
-    indexes = {}
+    indexes: dict[str, Any] = {}
     for name, value in arguments.items():
         columns = value.items() if isinstance(value, Mapping) else [(None, value)]
         for key, column in enumerate(value) if isinstance(value, tuple) else columns:
-            if hasattr(column, "iloc"):
+            if hasattr(column, "iloc") and not any(map(column.index.equals, indexes.values())):
                 indexes[name if key is None else f"{name}[{key!r}]"] = column.index
     for (name, one), (other_name, other) in itertools.combinations(indexes.items(), 2):
-        if len(one) != len(other) or one.equals(other):
+        if len(one) != len(other):
             continue
         # An array that was put into a series is numbered from 0, which says nothing of its rows.
         is_fresh = any(list(index) == list(range(len(index))) for index in (one, other))

@@ -18,6 +18,9 @@ from rpb_jax.data.table import Table, column_key
 
 # Hears of each `Reading` at the level INFO. The commands print what it hears.
 LOG = logging.getLogger("rpb_jax.data")
+_ONE = {"categories": "category"} | {
+    kind: kind[:-1] for kind in ("numbers", "dates", "groups", "subgroups", "predictions")
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,12 +57,16 @@ class Reading:
     def _lines(self) -> Iterator[str]:
         yield f"Read {quote(self.source)}: {', '.join(self.form)}."
         left_out = sum(self.left_out.values())
-        reasons = ", ".join(f"{count:,} {reason}" for reason, count in self.left_out.items())
+        reasons = ", ".join(f"{reason}: {count:,}" for reason, count in self.left_out.items())
         yield (
             f"Rows: {self.rows + left_out:,} found, {self.rows:,} used, {left_out:,} left out"
             + f" ({reasons})" * bool(reasons)
             + "."
-            + (f" They form {self.groups:,} groups." if self.groups else "")
+            + (
+                f" They form {self.groups:,} groups; one row of each is scored."
+                if self.groups
+                else ""
+            )
             + f" The test set has {self.test_rows:,} more." * bool(self.test_rows)
         )
         name = "Label" if self.label is None else f"Label {quote(self.label)}"
@@ -71,7 +78,8 @@ class Reading:
             yield f"{name}: numbers."
         if self.columns:
             kinds = (
-                f"{len(names):,} {kind} ({listing(names, 12 if kind == 'ignored' else 3)})"
+                f"{len(names):,} {kind if names[1:] else _ONE.get(kind, kind)} "
+                f"({listing(names, 12 if kind == 'ignored' else 3)})"
                 for kind, names in self.columns.items()
             )
             yield f"Columns: {', '.join(kinds)}."
@@ -127,13 +135,10 @@ def of_examples(dataset: Dataset, encoder: Encoder, more: Sequence[str] = ()) ->
 
 
 def of_inputs(name: str, x: Inputs, encoder: Encoder) -> Reading:
-    """The account of inputs to predict from. Their rows need not be independent."""
-    reading = _of_inputs(name, x, encoder, {}, {})
-    table = encoder.read(x) if isinstance(x, Table) else None
-    if isinstance(table, Table) and encoder.columns:
-        for message in suspicions.rows_of_totals(table.only(encoder.columns)):
-            warn(message)
-    return reading
+    """The account of the inputs that an encoder uses to predict. They need not be independent."""
+    for message in suspicions.rows_of_totals(x) if isinstance(x, Table) else ():
+        warn(message)
+    return _of_inputs(name, x, encoder, {}, {})
 
 
 def announced(reading: Reading) -> Reading:

@@ -257,8 +257,8 @@ def doubts_about(classes: Sequence[Label], counts: np.ndarray) -> Iterator[str]:
     if isinstance(classes[0], str):
         if counts.min() == 1 and counts.mean() >= 10:
             yield (
-                f"The label {quote(classes[int(counts.argmin())])} occurs once and is a class of its "
-                "own: correct it if it is a typo, a row of units or totals, or the end of a "
+                f"The label {quote(classes[int(counts.argmin())])} occurs once and is a class of "
+                "its own: correct it if it is a typo, a row of units or totals, or the end of a "
                 "truncated file."
             )
     elif len(classes) > 2 and classes[0] in UNLABELLED and float(classes[1]) >= 0:

@@ -188,7 +188,8 @@ def rows_of_totals(table: Table) -> Iterator[str]:
     """A last row that is called a total, or that holds the sums of the rows above it."""
     last, causes = len(table) - 1, []
     for cells in table.raw.cells if last >= 3 else ():
-        text = None if cells.values is None else cells.values[last].as_py()
+        is_text = cells.values is not None and "string" in str(cells.values.type)
+        text = cells.values[last].as_py() if is_text else None
         if isinstance(text, str) and _TOTAL.fullmatch(text.strip()):
             above = cells.values[max(0, last - 1000) : last].to_pylist()
             causes += [f"is called {quote(text)}"] * (above.count(text) <= len(above) / 20)

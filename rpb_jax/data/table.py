@@ -225,7 +225,12 @@ class Table:
                 f"{self.source} lacks the columns {listing(absent)}; it has "
                 f"{listing(self.raw.names)}: add them{hint}."
             )
-        return self if keys == self.keys else dataclasses.replace(self, keys=keys)
+        if keys == self.keys:
+            return self
+        table = dataclasses.replace(self, keys=keys)
+        if (known := vars(self).get("columns", {})).keys() >= set(keys):  # Read once is enough.
+            vars(table)["columns"] = {key: known[key] for key in keys}
+        return table
 
     def read_with(self, format_version: int | None = None, **options: str | None) -> Self:
         """The table under other options. If nothing changes, its cells are not read again."""

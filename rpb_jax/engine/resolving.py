@@ -74,6 +74,8 @@ def resolve(
     settings = normalized(settings)
     for_plan = {} if plan is None else _arguments_of_plan(settings)
     config = _config(ingredients, config, {n: settings[n] for n in settings.keys() - for_plan})
+    if ingredients.format_version < 3:  # Its stored plan does not say that it is one of several.
+        config = dataclasses.replace(config, best_of=1)
     if plan is not None and config.pilot is not None:
         config = dataclasses.replace(config, pilot=config.pilot.keeping(["plan"]))
 

@@ -82,8 +82,6 @@ class RunManifest(start.Manifest):
         """What must be the same for a command to go on with this run, the plainest things first."""
         plain = records.as_plain(self)
         config, *_ = plain.pop("config") or {}, plain.pop("dataset"), plain.pop("reading")
-        if self.format_version < 3:  # It did not record that it was one of several.
-            del plain["plan"]["best_of"]
         # Settings that the run's release did not have yet were at their defaults.
         plain["recipe"] = records.as_plain(Recipe()) | {"per_stage": {}} | plain["recipe"]
         return {"fingerprints": self.fingerprints, **plain, "pilot": config.get("pilot")}

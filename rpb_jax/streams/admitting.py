@@ -113,7 +113,7 @@ def _inspected(dataset: Dataset, encoder: Encoder) -> tuple[Reading, Examples | 
         warn(message)
         dataset = dataclasses.replace(dataset, x_test=None, y_test=None)
     test = None if dataset.x_test is None else encoder.examples(dataset.x_test, dataset.y_test)
-    as_used = dataclasses.replace(dataset, x=repeats.used_inputs(encoder, dataset.x))
+    as_used = dataclasses.replace(dataset, x=encoder._used(dataset.x))
     return inspection.of_examples(as_used, encoder, doubts), test
 
 

@@ -9,8 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from rpb_jax import data
-from rpb_jax.data.dataset import Inputs
-from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError, RpbWarning
 
 # The row hashes that are kept: the smallest ones, which are a random sample of all.
@@ -41,13 +39,7 @@ def encoded_hashes(examples: data.Examples) -> np.ndarray:
 
 def raw_hashes(encoder: data.Encoder, dataset: data.Dataset) -> np.ndarray:
     """A hash of each example before a feature map, whose rounding would hide a repeat."""
-    return data.row_hashes(dataclasses.replace(dataset, x=used_inputs(encoder, dataset.x)))
-
-
-def used_inputs(encoder: data.Encoder, x: Inputs) -> Inputs:
-    """The inputs as the encoder reads them, without the columns that it does not use."""
-    x = encoder.read(x)
-    return x.only(encoder.columns or ()) if isinstance(x, Table) else x
+    return data.row_hashes(dataclasses.replace(dataset, x=encoder._used(dataset.x)))
 
 
 def digest(hashes: np.ndarray) -> int:

@@ -75,6 +75,7 @@ class Loss:
         """
         if not 0 < scale < math.inf:
             raise RpbError(f"scale must be positive, not {scale}")
+        scale = float(scale) if "/" in str(scale) else scale  # Sentences read it from the name.
 
         def distance(outputs: jax.Array, target: jax.Array) -> jax.Array:
             if outputs.shape != (1,):

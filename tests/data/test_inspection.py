@@ -166,12 +166,12 @@ def messy(tmp_path):
 def test_every_command_says_what_it_read_and_the_report_shows_it(messy, tmp_path, capsys):
     path, counts = messy
     rows = (
-        "Rows: 95 found, 90 used, 5 left out (1 above the header, 2 blank, 1 repeats of the "
-        "header, 1 comments)."
+        "Rows: 95 found, 90 used, 5 left out (above the header: 1, blank: 2, the header again: 1, "
+        "comments: 1)."
     )
     label = f"Label 'label': 2 classes, '0' ({counts[0]}), '1' ({counts[1]})."
     kinds = (
-        "Columns: 2 numbers ('x0', 'x1'), 1 categories ('city'), 1 dates ('day'), 2 ignored "
+        "Columns: 2 numbers ('x0', 'x1'), 1 category ('city'), 1 date ('day'), 2 ignored "
         "('ref', 'prediction')."
     )
     model = "--model=linear", "--epochs=1", "--ignore_columns=ref,prediction"
@@ -180,7 +180,7 @@ def test_every_command_says_what_it_read_and_the_report_shows_it(messy, tmp_path
         ("verify", "run", (), (rows, label, kinds)),
         ("predict", "run", (f"--output={tmp_path}/p.csv",), ("95 found, 91 used", "3 ignored")),
         ("update", "stream", model, (rows, label, kinds)),
-        ("certify", "scored", (), (rows, label, "1 predictions ('prediction'), 5 ignored")),
+        ("certify", "scored", (), (rows, label, "1 prediction ('prediction'), 5 ignored")),
         ("verify", "scored", (), (rows, label)),
     ):
         assert rpb(command, f"--workdir={tmp_path / workdir}", f"--dataset={path}", *flags) == 0

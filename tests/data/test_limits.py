@@ -36,6 +36,42 @@ def test_a_far_cell_is_named_before_the_sheet_is_loaded(corner):
         data.load("t.xlsx", sheet="Far")
 
 
+def open_document(*rows):
+    spaces = (
+        f'xmlns:{n}="urn:oasis:names:tc:opendocument:xmlns:{n}:1.0"'
+        for n in ("office", "table", "text")
+    )
+    table = f'<table:table table:name="S">{"".join(rows)}</table:table>'
+    with zipfile.ZipFile("t.ods", "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest/>")
+        body = f"<office:body><office:spreadsheet>{table}</office:spreadsheet></office:body>"
+        archive.writestr(
+            "content.xml",
+            f"<office:document-content {' '.join(spaces)}>{body}</office:document-content>",
+        )
+    return "t.ods"
+
+
+def test_an_open_document_is_surveyed_too():
+    def row(*texts, of_row="", of_first=""):
+        cell = (
+            '<table:table-cell office:value-type="string" {}><text:p>{}</text:p></table:table-cell>'
+        )
+        cells = (cell.format(of_first * (i == 0), text) for i, text in enumerate(texts))
+        return f"<table:table-row {of_row}>{''.join(cells)}</table:table-row>"
+
+    merged = row("Oslo", "a", of_first='table:number-rows-spanned="2"')
+    with pytest.warns(rpb_jax.RpbWarning, match="merged with 'A2'"):
+        data.load(open_document(row("city", "label"), merged, row("", "b")))
+    repeats = {
+        "of_row": 'table:number-rows-repeated="9999"',
+        "of_first": 'table:number-columns-repeated="9000"',
+    }
+    with pytest.raises(RpbError, match="sheet 'S' extends to MHD10000"):
+        data.load(open_document(row("city", "label"), row("x", **repeats)))
+
+
 @pytest.mark.parametrize(("wide_row", "columns"), [(0, 10**6), (150, 10**6), (None, 50_000)])
 def test_compressed_text_over_the_limit_is_refused(wide_row, columns):
     wide = "x,label" + "," * columns + "\n"

@@ -74,6 +74,9 @@ def test_the_best_of_several_seeds(tmp_path):
     assert runs.best_seed == 1 and str(runs).splitlines()[-1].startswith("With 96.5% confidence")
     assert_is_stored(rpb_jax.verify(workdir / "seed_1", BLOBS), "keep_best/seed_1")
     assert_outputs("keep_best", released.outputs(runs.runs[1], X[LATER]))
+    (workdir / "seed_2/certificate.json").unlink()
+    assert rpb_jax.train_seeds(BLOBS, workdir=workdir, **released.KEEP_BEST).confidence == 0.965
+    rpb_jax.verify(workdir / "seed_2")
 
 
 def test_a_run_on_a_polars_frame_still_takes_frames_and_arrays(tmp_path):

@@ -224,14 +224,17 @@ class Encoder:
             return Several.of(raw_x, "x")
         if self.columns is None:
             raw_x = in_order(raw_x, self._frame_columns)
-        elif np.shape(raw_x if isinstance(raw_x, np.ndarray) else ())[1:] == (
-            len(self._frame_columns),
-        ):
+        elif isinstance(raw_x, np.ndarray) and raw_x.shape[1:] == (len(self._frame_columns),):
             raw_x = dict(zip(self._frame_columns, raw_x.T, strict=True))
         elif self.mapping and len(self.columns) == 1 and is_list_like(raw_x):
             raw_x = dict.fromkeys(self.mapping.text_columns, raw_x)
         inputs = as_inputs(raw_x, "x")
         return self._as_in_training(inputs) if isinstance(inputs, Table) else inputs
+
+    def _used(self, raw_x: Any) -> Inputs:
+        """As `read`, without the columns that the model does not take."""
+        x = self.read(raw_x)
+        return x.only(self.columns) if isinstance(x, Table) and self.columns else x
 
     def mapped_examples(self, inputs: Inputs, raw_y: Any, order: Any) -> Examples:
         """As `examples`, for inputs that are read and have been through the feature map."""

@@ -72,8 +72,7 @@ def read(
         above = (line.strip(f"{layout.delimiter} \r\n") for line in lines)
         titles = sum(map(bool, itertools.islice(above, layout.skipped)))
     records.note_header(notes, 0 if options.header_row == "0" else layout.skipped + 1, titles)
-    if only is None:
-        check_unpacked_size(path, layout.delimiter)
+    check_unpacked_size(path, "\n" + layout.delimiter.strip(" ") * (only is None))
     is_unicode = codecs.lookup(options.encoding or "utf_8").name.startswith("utf")
     is_plain = layout.delimiter != " " and layout.quotes != "literal" and is_unicode
     if only is not None and is_plain and not keep_blank_rows:

@@ -16,7 +16,7 @@ from rpb_jax.data.options import ReadOptions
 from rpb_jax.data.readers import frames
 from rpb_jax.data.readers.cells import Cells
 from rpb_jax.data.readers.raw_table import RawTable
-from rpb_jax.data.readers.text_lines import read_lines
+from rpb_jax.data.readers.text_lines import check_unpacked_size, read_lines
 from rpb_jax.errors import RpbError
 
 _LONGEST_LINE = 2**29
@@ -26,6 +26,7 @@ _HALF_A_PAIR = re.compile("[\ud800-\udfff]")
 
 def read(path: pathlib.Path, options: ReadOptions, notes: Notes) -> RawTable:
     """Each record is a row, and a key that it lacks is a gap."""
+    check_unpacked_size(path, ",\n")
     # By row, and without the gaps: a few records with many keys must not cost a whole table.
     columns: dict[str, dict[int, Any]] = {}
     row_numbers: list[int] = []

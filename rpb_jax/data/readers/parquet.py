@@ -21,10 +21,9 @@ from rpb_jax.data.table import column_key
 from rpb_jax.errors import RpbError
 
 _ERRORS = (pa.ArrowException, ValueError, *files.READ_ERRORS)
-# What writers and people leave beside the parts.
-_NO_PART = re.compile(
-    r"(?i)(^|/)(\.|_[^/]*/|(_[a-z_]*|_(started|committed)_\d+|(readme|licen[cs]e)[^/]*)$)"
-)
+# Hidden files, the folders of logs and unfinished jobs, and summaries of the parts.
+_NO_PART = re.compile(r"(^|/)(\.|_[^/]*/|_(common_)?metadata$)")
+_OTHER_TABLE = re.compile(r"(?i)\.(csv|tsv|jsonl|xlsx|orc|avro|arrow|feather)(\.\w+)?$")
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -81,13 +80,13 @@ def _parts(path: pathlib.Path, notes: Notes) -> list[pathlib.Path]:
             f"{path} is an Iceberg or Hudi table. If rows were ever changed, their outdated copies "
             "are read too, and the certificate is void: export the table as plain Parquet."
         )
-    elif strays := [name for name in others if not _NO_PART.search(name)]:
+    elif strays := [name for name in others if _may_be_a_part(path, name)]:
         notes.warnings.append(f"{path} has files that are left out: {listing(strays, 3)}.")
     current = _current_in_delta_logs(path, parts)
     if outdated := len(parts) - len(current):
         notes.form.append(f"without {outdated:,} parts that its Delta Lake log does not list")
-    by_size = sorted(current, key=lambda part: part.stat().st_size)
-    for pair in [p for p in itertools.pairwise(by_size) if filecmp.cmp(*p, shallow=False)][:1]:
+    by_size = sorted(current, key=lambda part: (part.parent, part.stat().st_size))
+    for pair in [p for p in itertools.pairwise(by_size) if _are_twins(*p)][:1]:
         notes.warnings.append(
             f"{pair[0]} and {pair[1]} are the same. If the table was written twice, its rows "
             "repeat, and the certificate is void."
@@ -95,6 +94,18 @@ def _parts(path: pathlib.Path, notes: Notes) -> list[pathlib.Path]:
     if not current:
         raise RpbError(f"The Delta Lake log of {path} lists no part: check the table.")
     return current
+
+
+def _may_be_a_part(folder: pathlib.Path, name: str) -> bool:
+    is_table = _OTHER_TABLE.search(name) or formats.is_parquet(folder / name)
+    return bool(is_table) and not _NO_PART.search(name)
+
+
+def _are_twins(one: pathlib.Path, other: pathlib.Path) -> bool:
+    if one.parent != other.parent or not filecmp.cmp(one, other, shallow=False):
+        return False
+    with _refusing(one), files.open_unzipped(one) as file:
+        return pq.read_metadata(file).num_rows > 0
 
 
 def _current_in_delta_logs(folder: pathlib.Path, parts: list[pathlib.Path]) -> list[pathlib.Path]:

@@ -175,7 +175,7 @@ def _rows(
             cells = (cells + [""] * width)[:width]
         # Files that were joined end to end repeat their header.
         if may_repeat and column_key(cells[0]) == keys[0] and list(map(column_key, cells)) == keys:
-            notes.left_out["repeats of the header"] += 1
+            notes.left_out["the header again"] += 1
             continue
         # Where a row of data starts with #, a short one is no comment.
         if (has_hashes := has_hashes or cells[0].startswith("#")) and comment:

@@ -18,8 +18,8 @@ _NARROW = ["utf_8", "cp1252", "cp1251", "gb18030", "cp932"]
 _WIDE = ["utf_32", "utf_32_le", "utf_32_be", "utf_16", "utf_16_le", "utf_16_be"]
 # A few words fit several code pages about equally well. This much doubt still goes to these.
 _HEAD_START = {"utf_8": float("inf"), "cp1252": 0.1}
-# Inside a word, these are how Windows-1252 shows letters of Central European and Turkish.
-_NOT_WESTERN = re.compile(r"[^\W\d_][£¥³¹¼¾¯Ÿ]|[£¥³¹¼¾¯ŸìòùðýþÌÒÙÐÝÞ][^\W\d_]")
+# How Windows-1252 shows letters of Central European and Turkish words, and UTF-8.
+_NOT_WESTERN = re.compile(r"[^\W\d_][£¥³¹¼¾¯Ÿ]|[£¥³¹¼¾¯ŸìòùðýþÌÒÙÐÝÞ][^\W\d_]|[ÂÃ][^\0-\x7f]|â€|ï»")
 _BLOCK_BYTES, _BLOCKS_SEARCHED, _CELLS_JUDGED = 2**20, 1024, 200
 
 
@@ -30,11 +30,16 @@ def find_encoding(path: pathlib.Path, notes: Notes) -> str:
         sample = next((b for b in blocks if not b.isascii() or b"\0" in b), None)
         if sample is None:
             return "utf_8"
-        if not (is_wide := b"\0" in sample):
+        if is_wide := b"\0" in sample:
+            # A block must not end between the halves of an emoji.
+            while len(sample) > _BLOCK_BYTES / 2 and re.search(rb"[\xd8-\xdb]", sample[-2:]):
+                sample = sample[:-4]
+        else:
             # Without its digits, a column of amounts in € is one cell, and outweighs no other.
-            plain = re.sub(rb"(?<![\x80-\xff])\d+", b"0", sample + file.readline(_BLOCK_BYTES))
+            plain = re.sub(rb"(?<![\x80-\xff])\d+", b"0", sample + file.read(_BLOCK_BYTES))
             cells = re.split(rb'[,;\t\r\n"]', plain)
-            odd = list(dict.fromkeys(cell for cell in cells if not cell.isascii()))
+            whole = cells[:-1] if file.read(1) else cells
+            odd = list(dict.fromkeys(cell for cell in whole if not cell.isascii()))
             sample = b"\n".join([b"name,label", *odd[:_CELLS_JUDGED], b""])
     import charset_normalizer
 
@@ -46,8 +51,8 @@ def find_encoding(path: pathlib.Path, notes: Notes) -> str:
         (match.chaos - _HEAD_START.get(name, 0), known.index(name), str(match))
         for match in matches
         for name in match.could_be_from_charset
-        # Bytes in the wrong order or width have no line ends, or zeros between them.
-        if name in known and re.search("[\r\n]", str(match)) and "\0" not in str(match)
+        # Bytes in the wrong order or width have no line ends or commas, or zeros between them.
+        if name in known and re.search("[\r\n,=]", str(match)) and "\0" not in str(match)
     ]
     _, index, text = min(readings, default=(0, None, ""))
     if index is None:
@@ -81,12 +86,18 @@ def read_lines(
             yield line.lstrip("\ufeff").removesuffix("\x1a")
 
 
-def check_unpacked_size(path: pathlib.Path, delimiter: str) -> None:
-    """Refuses a compressed table that is over the limits, before memory is spent on its cells."""
+def check_unpacked_size(path: pathlib.Path, marks: str) -> None:
+    """Refuses a compressed table that is over the limits, before memory is spent on its cells.
+
+    Each of the characters in `marks` stands for a cell.
+    """
     size = cells = 0
     with _reading(path), files.open_unzipped(path) as file:
         while not isinstance(file, io.BufferedReader) and (block := file.read(_BLOCK_BYTES)):
-            size, cells = size + len(block), cells + block.count(delimiter.encode())
+            size, cells = (
+                size + len(block),
+                cells + sum(block.count(mark.encode()) for mark in marks),
+            )
             limits.check_array_bytes(size, path)
             limits.check_table_size(cells, 1, path)
 

@@ -55,13 +55,16 @@ def _chosen_sheet(path: pathlib.Path, asked: str | None, label: str, notes: Note
     archive = zipfile.ZipFile(content) if zipfile.is_zipfile(content) else None
     if archive is not None:
         limits.check_workbook_bytes(sum(member.file_size for member in archive.infolist()), path)
+    surveyed = sheet_xml.survey_open_document(archive, str(path))
     content.seek(0)
     workbook = python_calamine.CalamineWorkbook.from_filelike(content)
     chosen, tops, is_labelled = None, {}, False
     for name in _sheet_names(workbook, asked, path):
         # Once the table is found, the other sheets are only looked at, and cannot stop it.
         with contextlib.suppress(*(RpbError, *_ERRORS) * is_labelled):
-            unread = sheet_xml.survey(archive, name, f"{path}, sheet {quote(name)}")
+            unread = surveyed.get(name) or sheet_xml.survey(
+                archive, name, f"{path}, sheet {quote(name)}"
+            )
             sheet = _Sheet(name, workbook.get_sheet_by_name(name), unread)
             limits.check_table_size(sheet.cells.total_height, sheet.cells.total_width, path)
             head = records.trimmed(_rows(sheet, records.HEAD_ROWS))
