@@ -5,7 +5,6 @@ repeated row is compared with how often it would occur if its columns were drawn
 """
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Container, Iterator
 
@@ -85,16 +84,16 @@ def _own_numbers(x: Inputs) -> dict[str, str]:
     if not (isinstance(x, Table) or (isinstance(x, np.ndarray) and x.ndim == 2)):
         return {}
 
-    def own_among(rows: slice, keys: Container[str] | None = None) -> Iterator[tuple[str, str]]:
-        for key, column in columns_of(x, rows, keys):
-            if len(np.unique(_values(column))) == len(column.codes):
-                yield key, column.name
+    def own_among(rows: slice, keys: Container[str] | None = None) -> Iterator[tuple[str, Column]]:
+        columns = columns_of(x, rows, keys)
+        return ((key, c) for key, c in columns if len(np.unique(_values(c))) == len(c.codes))
 
     width = len(x.keys) if isinstance(x, Table) else x.shape[1]
     if len(x) * width > _MOST_CELLS or width > _COLUMNS_SAMPLED:
         return {}
-    own = own_among(slice(None), dict(own_among(slice(_ROWS_SAMPLED))))
-    found = dict(itertools.islice(own, _MOST_OWN_NUMBERS + 1))
+    # The first rows rule out most columns. Of many that remain, whole numbers and texts go first.
+    likely = sorted(own_among(slice(_ROWS_SAMPLED)), key=lambda own: np.any(own[1].numbers % 1 > 0))
+    found = {key: column.name for key, column in own_among(slice(None), dict(likely[:16]))}
     return found if len(found) <= min(_MOST_OWN_NUMBERS, width - 2, width // 2) else {}
 
 
