@@ -15,7 +15,7 @@ from rpb_jax.data.labels import Coded, Label
 from rpb_jax.data.messages import listing, quote, warn
 from rpb_jax.data.options import DEFAULT_LABEL_COLUMN, ReadOptions, items_of, joined
 from rpb_jax.data.readers import formats
-from rpb_jax.data.readers.columns import MOST_CELLS, TOO_LARGE, load_columns, read_columns
+from rpb_jax.data.readers.columns import MOST_CELLS, NOT_SEARCHED, load_columns, read_columns
 from rpb_jax.data.table import MISSING_LABELS, Table, column_key, is_marker
 from rpb_jax.errors import RpbError
 
@@ -214,10 +214,10 @@ def _from_table(table: Any, predictions: list[str], settings: ReadOptions, group
     # With groups from elsewhere, a repeated identifier needs no warning either.
     options = settings if groups is None else dataclasses.replace(settings, group_column="groups")
     found, raw = read_columns(table, names, set(names) - set(complete), options, whole=True)
-    others = tuple(key for key in raw.readable_keys() if key not in keys)
-    if len(raw.row_numbers) * len(others) > MOST_CELLS:
-        raw.notes.form.append(TOO_LARGE)
-    others = () if TOO_LARGE in raw.notes.form else others
+    others = tuple(sorted(raw.by_key.keys() - keys))
+    if len(raw.row_numbers) * len(others) > MOST_CELLS and NOT_SEARCHED not in raw.notes.form:
+        raw.notes.form.append(NOT_SEARCHED)
+    others = () if NOT_SEARCHED in raw.notes.form else tuple(filter(raw.is_readable, others))
     return Columns(
         source,
         label,

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 # Up to this size a table's other columns are read too, when copies are looked for.
 MOST_CELLS, _MOST_BYTES = 10**7, 2**28
-TOO_LARGE = "not searched for copies, for its size"
+NOT_SEARCHED = "not searched for copies"
 
 
 def load_columns(
@@ -89,10 +89,11 @@ def read_columns(
             # A fault in a column that is not needed must not stop the work.
             with contextlib.suppress(RpbError):
                 others = table_files.read_quietly(path, settings, only=set(map(column_key, found)))
-                return columns, dataclasses.replace(raw, cells=others.cells)
+                if len(others.row_numbers) == len(raw.row_numbers):
+                    return columns, dataclasses.replace(raw, cells=others.cells)
         unread = [
             raw_table.Cells(name, None) for name in found if column_key(name) not in raw.by_key
         ]
-        raw.notes.form.append(TOO_LARGE)
         raw = dataclasses.replace(raw, cells=[*raw.cells, *unread])
+        raw.notes.form.append(NOT_SEARCHED)
     return columns, raw

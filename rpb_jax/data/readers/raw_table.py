@@ -81,14 +81,11 @@ class RawTable:
     def names(self) -> list[str]:
         return [cells.name for cells in self.cells]
 
-    def readable_keys(self) -> list[str]:
-        """The keys of the columns that hold plain values, and have their name to themselves."""
-        keys = []
-        for key in sorted(self.by_key):
-            with contextlib.suppress(RpbError):
-                self.reader(key).first(1000).spelled()
-                keys.append(key)
-        return keys
+    def is_readable(self, key: str) -> bool:
+        """Whether a column holds plain values, and has its name to itself."""
+        with contextlib.suppress(RpbError):
+            return bool(self.reader(key).spelled())
+        return False
 
     def key_of(self, name: str, flag: str) -> str:
         """The key of the column that an option names."""
