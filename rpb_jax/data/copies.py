@@ -115,7 +115,7 @@ def _chances(x: Inputs, hashes: np.ndarray, rows: np.ndarray, others: np.ndarray
 
 
 def _resolution(numbers: np.ndarray) -> float:
-    """The step between a column's values, as a part of the range of its middle half."""
+    """The step between a column's values, as a part of the range that most of them lie in."""
     if not (numbers := numbers[np.isfinite(numbers)]).size:
         return 1.0
     fits = (np.allclose(numbers.round(digits), numbers, 1e-7, 0) for digits in range(8))
@@ -123,7 +123,7 @@ def _resolution(numbers: np.ndarray) -> float:
     step = unit * max(
         1, np.gcd.reduce((numbers / unit).round().clip(-(2**62), 2**62).astype(np.int64))
     )
-    return step / max(step, np.subtract(*np.quantile(numbers, [0.75, 0.25])))
+    return step / (step + 2 * np.subtract(*np.quantile(numbers, [0.75, 0.25])))
 
 
 def _values(column: Column) -> np.ndarray:

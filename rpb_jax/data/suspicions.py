@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from rpb_jax.data.readers.raw_table import RawTable
 
 _ROWS_TO_INSPECT = 200_000
-_FEWEST_ROWS = 50
+_FEWEST_ROWS, _FEWEST_SORTED_ROWS = 50, 20
 _IDENTIFIER = re.compile(
     r"(?i:(^|[\W_])(id|uuid)([\W_]|$))|[a-z]I[Dd]$|(?i:^(patient|subject|participant|person|"
     r"customer|client|user|member|account|household)[\W_]?(id|no|nr|num|number|code)?$)"
@@ -158,7 +158,7 @@ def columns_that_give_the_label_away(x: Inputs, y: np.ndarray) -> Iterator[str]:
                     "read as text and may give the label away. For pictures, give their folder, or "
                     f"a list of pictures' paths alone{f' (not {quote(odd[0])})' if odd else ''}."
                 )
-        elif len(rows) < _FEWEST_ROWS:
+        elif len(rows) < (_FEWEST_SORTED_ROWS if is_sorted else _FEWEST_ROWS):
             continue
         elif (is_sorted or not is_vector) and _keeps_one_direction(column, dates_too=is_sorted):
             yield (
@@ -181,7 +181,8 @@ def _keeps_one_direction(column: Column, *, dates_too: bool) -> bool:
         values = column.dates(np.arange(len(values)))[:, 0]
     steps = np.diff(values[~np.isnan(values)])
     # A few steps may go the other way, where files were joined.
-    return max(np.sum(steps > 0), np.sum(steps < 0)) > 0.95 * len(values)
+    against, along = sorted([np.sum(steps > 0), np.sum(steps < 0)])
+    return bool(along > 0.95 * len(values) - 2 and against <= 3 + len(values) / 200)
 
 
 def rows_of_totals(table: Table) -> Iterator[str]:

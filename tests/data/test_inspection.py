@@ -72,6 +72,13 @@ def test_rows_of_few_values_repeat_by_chance_but_not_each_twice(route, tmp_path)
         route(pd.concat([rows, rows]), tmp_path)
 
 
+def test_oversampled_rows_of_small_whole_numbers_are_noticed(tmp_path):
+    rows = (noise(2000, 8) * 1.5).round()
+    as_frame(rows, tmp_path)
+    with pytest.warns(RpbWarning, match=COPIES):
+        as_frame(pd.concat([rows, rows[:400]]), tmp_path)
+
+
 def test_copied_texts_and_pictures_are_noticed(tmp_path):
     texts = [f"Order {i} has still not arrived at my home" for i in range(300)]
     with pytest.warns(RpbWarning, match=COPIES):
@@ -110,7 +117,7 @@ def test_a_column_that_rises_or_falls_is_named(route, number, tmp_path):
 
 def test_rising_dates_are_named_only_if_the_labels_are_in_order_too(tmp_path):
     rows, days = noise(300), pd.date_range("2020-01-01", periods=300)
-    as_file(rows.assign(day=days), tmp_path)
+    as_file(rows.assign(day=days, hour=np.arange(300) % 24), tmp_path)
     with pytest.warns(RpbWarning, match="'day' counts the rows"):
         as_file(rows.sort_values("label").assign(day=days), tmp_path)
 
