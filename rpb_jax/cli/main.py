@@ -89,25 +89,27 @@ def _run_command(arguments: Sequence[str]) -> int:
 
 def _without_flag_files(arguments: Iterable[str], above: tuple[str, ...] = ()) -> Iterator[str]:
     """The arguments with the lines of each --flagfile, which absl reads in one encoding only."""
-    from rpb_jax.data.messages import Notes
-    from rpb_jax.data.readers import text_lines
-
     for argument in (arguments := iter(arguments)):
         flag, has_value, name = argument.partition("=")
         if flag not in ("--flagfile", "-flagfile"):
             yield argument
-        elif (name := os.path.expanduser(name if has_value else next(arguments, ""))) not in above:
-            try:
-                path = pathlib.Path(name)
-                lines = list(text_lines.read_lines(path, text_lines.find_encoding(path, Notes())))
-            except RpbError as error:
-                raise flags.Error(
-                    f"--flagfile: {str(error).split(': ')[0]}: give a file in UTF-8"
-                ) from error
-            filled = (
-                line.strip() for line in lines if line.strip() and not line.startswith(("#", "//"))
-            )
-            yield from _without_flag_files(filled, (*above, name))
+            continue
+        name = os.path.expanduser(name if has_value else next(arguments, ""))
+        if not os.path.isfile(name):  # A pipe can be read only once; absl names an absent file.
+            yield f"--flagfile={name}"
+        elif name not in above:
+            yield from _without_flag_files(_flags_in(pathlib.Path(name)), (*above, name))
+
+
+def _flags_in(path: pathlib.Path) -> list[str]:
+    from rpb_jax.data.messages import Notes
+    from rpb_jax.data.readers import text_lines
+
+    try:
+        lines = list(text_lines.read_lines(path, text_lines.find_encoding(path, Notes())))
+    except RpbError as error:
+        raise flags.Error(f"--flagfile={path} cannot be read: save it as UTF-8") from error
+    return [line.strip() for line in lines if line.strip() and not line.startswith(("#", "//"))]
 
 
 def _command(name: str) -> Any:

@@ -136,28 +136,14 @@ def columns_that_give_the_label_away(x: Inputs, y: np.ndarray) -> Iterator[str]:
         return
     rows = np.arange(0, len(x), max(1, len(x) // 2000))
     labels = np.unique(y[rows], axis=0, return_inverse=True)[1].ravel()
-    n_classes, fix = (
-        labels.max() + 1,
-        "pass --ignore_columns" if isinstance(x, Table) else "drop it",
-    )
-    is_sorted = bool(np.count_nonzero(np.diff(labels)) < min(3 * n_classes, len(rows) / 10))
+    n_classes, changes = labels.max() + 1, np.count_nonzero(np.diff(labels))
+    is_sorted = bool(0 < changes < min(3 * n_classes, len(rows) / 10))
+    fix = "pass --ignore_columns" if isinstance(x, Table) else "drop it"
     # Where there is little else to learn from, such a column is what the task is about.
     is_vector, is_wide = getattr(x, "shape", ())[1:] == (1,), len(getattr(x, "keys", ())) > 3
     for _, column in copies.columns_of(x, rows):
         if column.declared_text:
-            texts = [column.texts[code] for code in column.codes[:100]]
-            paths = [
-                t for t in texts if _PATH.fullmatch(t) or t.lower().endswith(pictures.SUFFIXES)
-            ]
-            if 2 * len(paths) > len(texts):
-                odd = [
-                    text for text in column.texts if not text.lower().endswith(pictures.SUFFIXES)
-                ]
-                yield (
-                    f"Column {column.name!r} holds paths, such as {quote(paths[0])}, which are "
-                    "read as text and may give the label away. For pictures, give their folder, or "
-                    f"a list of pictures' paths alone{f' (not {quote(odd[0])})' if odd else ''}."
-                )
+            yield from _paths_as_text(column)
         elif len(rows) < (_FEWEST_SORTED_ROWS if is_sorted else _FEWEST_ROWS):
             continue
         elif (is_sorted or not is_vector) and _keeps_one_direction(column, dates_too=is_sorted):
@@ -173,6 +159,21 @@ def columns_that_give_the_label_away(x: Inputs, y: np.ndarray) -> Iterator[str]:
                     f"Column {column.name!r} has one value for each class, so it gives the label "
                     f"away. Unless it is known whenever a prediction is needed, {fix}."
                 )
+
+
+def _paths_as_text(column: Column) -> Iterator[str]:
+    def is_picture(text: str) -> bool:
+        return text.lower().endswith(pictures.SUFFIXES)
+
+    texts = [column.texts[code] for code in column.codes[:100]]
+    paths = [text for text in texts if is_picture(text) or _PATH.fullmatch(text)]
+    if 2 * len(paths) > len(texts):
+        odd = [f" (not {quote(text)})" for text in column.texts if not is_picture(text)]
+        yield (
+            f"Column {column.name!r} holds paths, such as {quote(paths[0])}, which are read as "
+            "text and may give the label away. For pictures, give their folder, or a list of "
+            f"pictures' paths alone{''.join(odd[:1])}."
+        )
 
 
 def _keeps_one_direction(column: Column, *, dates_too: bool) -> bool:
