@@ -58,7 +58,7 @@ def showing_what_is_read() -> Iterator[None]:
         return False
 
     level = LOG.level
-    LOG.setLevel(logging.INFO)
+    LOG.setLevel(logging.DEBUG)
     LOG.addFilter(hear)
     try:
         with contextlib.redirect_stdout(_Preceded(sys.stdout, show)):  # type: ignore[type-var]

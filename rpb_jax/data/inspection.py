@@ -16,7 +16,7 @@ from rpb_jax.data.messages import Notes, listing, quote, warn
 from rpb_jax.data.several import Several
 from rpb_jax.data.table import Table, column_key
 
-# Hears of each `Reading` at the level INFO. The commands print what it hears.
+# Hears of each `Reading` at the level DEBUG. The commands print what it hears.
 LOG = logging.getLogger("rpb_jax.data")
 _ONE = {"categories": "category"} | {
     kind: kind[:-1] for kind in ("numbers", "dates", "groups", "subgroups", "predictions")
@@ -143,7 +143,7 @@ def of_inputs(name: str, x: Inputs, encoder: Encoder) -> Reading:
 
 def announced(reading: Reading) -> Reading:
     """The reading, after telling `LOG` of it."""
-    LOG.info("%s", reading)
+    LOG.debug("%s", reading)
     return reading
 
 
