@@ -121,7 +121,7 @@ def test_polars_columns_are_matched_by_name(settings, tmp_path):
     run = rpb_jax.train((frame, Y), workdir=tmp_path, **HOLDOUT | settings)
     own = {name: settings[name] for name in settings.keys() - {"never_saw_data"}}
     for each in (run, rpb_jax.load_run(tmp_path, **own)):
-        for later in (frame.select("a", "b"), frame.to_pandas()[["a", "b"]], X):
+        for later in (frame.select("a", "b"), frame.to_pandas()[["a", "b"]], X, X.tolist()):
             np.testing.assert_array_equal(each.predict(later), run.predict(frame))
         with pytest.raises(RpbError, match="lacks the columns 'b'"):
             each.predict(frame.rename({"b": "c"}))

@@ -224,11 +224,11 @@ class Encoder:
             return Several.of(raw_x, "x")
         if self.columns is None:
             raw_x = in_order(raw_x, self._frame_columns)
-        elif isinstance(raw_x, np.ndarray) and raw_x.shape[1:] == (len(self._frame_columns),):
-            raw_x = dict(zip(self._frame_columns, raw_x.T, strict=True))
         elif self.mapping and len(self.columns) == 1 and is_list_like(raw_x):
             raw_x = dict.fromkeys(self.mapping.text_columns, raw_x)
-        inputs = as_inputs(raw_x, "x")
+        inputs, names = as_inputs(raw_x, "x"), self._frame_columns
+        if self.columns and isinstance(inputs, np.ndarray) and inputs.shape[1:] == (len(names),):
+            inputs = as_inputs(dict(zip(names, inputs.T, strict=True)), "x")
         return self._as_in_training(inputs) if isinstance(inputs, Table) else inputs
 
     def _used(self, raw_x: Any) -> Inputs:
