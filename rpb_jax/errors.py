@@ -4,7 +4,7 @@ import re
 
 # Control characters, those that break or reorder a line, and halves of a UTF-16 pair.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_SURROGATE = re.compile("[\ud800-\udfff]")
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class RpbError(ValueError):
@@ -22,7 +22,7 @@ def printable(text: str) -> str:
 
 def encodable(text: str) -> str:
     """The text with escapes for what UTF-8 cannot hold: half an emoji, or a file name's bytes."""
-    return _SURROGATE.sub(_escaped, text)
+    return SURROGATE.sub(_escaped, text)
 
 
 def _escaped(match: re.Match[str]) -> str:

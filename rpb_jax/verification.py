@@ -143,8 +143,9 @@ def _other_means(run: Run, again: Evidence, is_same_test: bool) -> Iterator[str]
 
 def _with_other_test_set(run: Run, again: Evidence) -> Certificate:
     certificate, error = run.certificate, again.stages[-1].test_error or 0.0
-    seen = "error" if (terms := terms_of(certificate)).loss is None else "mean loss"
-    message = f"The test set is not the run's own. On it, the {seen} is {terms.seen(error)}."
+    terms = terms_of(certificate)
+    found = f"the {terms.measured} is {terms.seen(error)}"
+    message = f"The test set is not the run's own. On it, {found}."
     warnings.warn(message, RpbWarning, stacklevel=3)
     alarms = dict.fromkeys((*certificate.alarms, *certify(run.plan, again).alarms))
     return dataclasses.replace(certificate, alarms=tuple(alarms))

@@ -78,10 +78,9 @@ class MeanNetworkBound(Worded):
     def statement(self) -> str:
         """The statement in words."""
         terms = self._terms
-        seen = "error" if self.loss is None else "mean loss"
         return (
             "The network of mean weights is not the certified classifier. As a separate statement "
-            f"at {percent(self.confidence)} confidence, its {seen} of "
+            f"at {percent(self.confidence)} confidence, its {terms.measured} of "
             f"{terms.seen(self.test_error)} on {self.n_test} test {terms.units} bounds its own "
             f"true {terms.noun} by {terms.at_most(self.bound)}{terms.weighing}."
         )

@@ -41,6 +41,11 @@ class Terms:
         return "error" if self.loss is None else "expected loss"
 
     @property
+    def measured(self) -> str:
+        """What the quantity is called when it is measured on a sample."""
+        return "error" if self.loss is None else "mean loss"
+
+    @property
     def quantity(self) -> str:
         """The quantity in full."""
         return "error rate" if self.loss is None else f"expected loss ({printable(self.loss)})"

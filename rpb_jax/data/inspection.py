@@ -117,7 +117,10 @@ def _doubts(dataset: Dataset, is_for_training: bool) -> Iterator[str]:
 
 
 def of_examples(dataset: Dataset, encoder: Encoder, more: Sequence[str] = ()) -> Reading:
-    """The account of labelled examples, as this encoder takes them, with `more` warnings."""
+    """The account of labelled examples, as this encoder takes them. Gives `more` warnings too."""
+    doubts = inspect(dataset)
+    for message in more:
+        warn(message)
     roles = {"label": encoder.label_column, "groups": dataset.group_column}
     if isinstance(dataset.x, Table):
         roles["label"] = dataset.x.options.label_column
@@ -130,7 +133,7 @@ def of_examples(dataset: Dataset, encoder: Encoder, more: Sequence[str] = ()) ->
         label=roles["label"] or ("y" if encoder.classes is None else None),
         classes={} if encoder.classes is None else class_counts(values, counts, encoder.classes),
         test_rows=0 if dataset.y_test is None else len(dataset.y_test),
-        warnings=(*reading.warnings, *test_notes, *inspect(dataset), *more),
+        warnings=(*reading.warnings, *test_notes, *doubts, *more),
     )
 
 

@@ -17,7 +17,7 @@ from rpb_jax.data.encoding.packed import PackedEncoding
 from rpb_jax.data.encoding.tables import TableEncoding
 from rpb_jax.data.features.mapping import InputMapping
 from rpb_jax.data.labels import Coded
-from rpb_jax.data.messages import listing, quote, warn
+from rpb_jax.data.messages import listing, quote
 from rpb_jax.data.several import Several
 from rpb_jax.data.shuffling import Units
 from rpb_jax.data.table import Table, column_key
@@ -162,13 +162,11 @@ def prepare(
             encoder = encoder.with_feature_map(feature_map)
         n_reserved = 0
         rows = encoder.examples(dataset.x, dataset.y, units.rows)
-    if format_version > 2 and (unlabelled := unlabelled_test_set(dataset, encoder)):
-        doubts.append(unlabelled)
-        dataset = dataclasses.replace(dataset, x_test=None, y_test=None)
+    if format_version > 2:
+        dataset, about_test = without_unlabelled_test(dataset, encoder)
+        doubts += about_test
     reading = inspection.of_examples(as_given, encoder, doubts)
     reading = dataclasses.replace(reading, test_rows=0) if dataset.y_test is None else reading
-    for message in doubts:
-        warn(message)
     test, test_fingerprint = _test_examples(dataset, encoder, seed)
     return Sample(
         name=dataset.name,
@@ -192,20 +190,21 @@ def prepare(
     )
 
 
-def unlabelled_test_set(dataset: Dataset, encoder: Encoder) -> str | None:
-    """A warning, if the test labels only say that there are none. Such a set is left out."""
+def without_unlabelled_test(dataset: Dataset, encoder: Encoder) -> tuple[Dataset, list[str]]:
+    """Leaves out, with a warning to give, a test set whose labels only say that there are none."""
     if dataset.y_test is None or encoder.classes is None or dataset.y_test.ndim > 1:
-        return None
+        return dataset, []
     values = np.unique(dataset.y_test)
     unknown = values[labels.class_positions(values, encoder.classes) < 0].tolist()
     marks = [label for label in unknown if labels.label_from_text(str(label)) in labels.UNLABELLED]
     if not marks and len(unknown) < len(values):
-        return None
-    return (
+        return dataset, []
+    message = (
         f"The test set is left out, since it seems to be unlabelled: it has the labels "
         f"{listing(marks or unknown, 3)}, which are not among the classes "
         f"({listing(encoder.classes, 3)})."
     )
+    return dataclasses.replace(dataset, x_test=None, y_test=None), [message]
 
 
 def as_read_in(format_version: int, dataset: Dataset) -> Dataset:

@@ -16,7 +16,7 @@ from rpb_jax.data.messages import listing, quote, warn
 from rpb_jax.data.options import DEFAULT_LABEL_COLUMN, ReadOptions, items_of, joined
 from rpb_jax.data.readers import formats
 from rpb_jax.data.readers.columns import MOST_CELLS, NOT_SEARCHED, load_columns, read_columns
-from rpb_jax.data.table import MISSING_LABELS, Table, column_key, is_marker
+from rpb_jax.data.table import MISSING_LABELS, Table, as_number, column_key, is_marker
 from rpb_jax.errors import RpbError
 
 DEFAULT_PREDICTION_COLUMN = "prediction"
@@ -303,10 +303,7 @@ def _answers(name: str, column: Coded, classes: Sequence[Label]) -> np.ndarray:
 
 
 def _number(value: Label) -> float:
-    try:
-        return float(value.replace(",", ".") if isinstance(value, str) else value)
-    except ValueError:
-        return float("nan")
+    return as_number(value.replace(",", ".")) if isinstance(value, str) else float(value)
 
 
 def _is_probability(value: Label) -> bool:

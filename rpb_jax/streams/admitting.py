@@ -10,8 +10,7 @@ import numpy as np
 from rpb_jax.arguments import check_instance, checked
 from rpb_jax.backend.keys import Purpose, derive, private_key
 from rpb_jax.data import Dataset, Encoder, Examples, Reading, Sample, inspection
-from rpb_jax.data.messages import warn
-from rpb_jax.data.sample import unlabelled_test_set
+from rpb_jax.data.sample import without_unlabelled_test
 from rpb_jax.engine import presets, stages
 from rpb_jax.engine.config import RunConfig
 from rpb_jax.engine.preparing import Ingredients, model_assumption
@@ -108,10 +107,7 @@ def admit(
 
 def _inspected(dataset: Dataset, encoder: Encoder) -> tuple[Reading, Examples | None]:
     """A later batch's account and test set. It gets the warnings that a first batch would."""
-    doubts = list(filter(None, [unlabelled_test_set(dataset, encoder)]))
-    for message in doubts:
-        warn(message)
-        dataset = dataclasses.replace(dataset, x_test=None, y_test=None)
+    dataset, doubts = without_unlabelled_test(dataset, encoder)
     test = None if dataset.x_test is None else encoder.examples(dataset.x_test, dataset.y_test)
     as_used = dataclasses.replace(dataset, x=encoder._used(dataset.x))
     return inspection.of_examples(as_used, encoder, doubts), test

@@ -275,10 +275,8 @@ class Encoder:
         others = [name for role in roles for name in items_of(self.read_options.get(role))]
         if not inputs or self.read_options.get("header_row") != "0":
             return
-        width, trained = (
-            len(table.raw.cells),
-            max(*inputs, 0, *map(int, filter(str.isdigit, others))),
-        )
+        width = len(table.raw.cells)
+        trained = max(inputs + [int(name) for name in others if name.isdigit()])
         unclear = (
             f"{table.source} has no header and {'only ' * (width < trained)}{width} columns, where "
             f"the training file had {trained}, so it is unclear which is which: keep every column "

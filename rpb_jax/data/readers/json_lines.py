@@ -3,7 +3,6 @@
 import contextlib
 import json
 import pathlib
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,11 +16,10 @@ from rpb_jax.data.readers import frames
 from rpb_jax.data.readers.cells import Cells
 from rpb_jax.data.readers.raw_table import RawTable
 from rpb_jax.data.readers.text_lines import check_unpacked_size, read_lines
-from rpb_jax.errors import RpbError
+from rpb_jax.errors import SURROGATE, RpbError
 
 _LONGEST_LINE = 2**29
 _FIX = 'save one record a line, such as {"age": 41, "label": "yes"}'
-_HALF_A_PAIR = re.compile("[\ud800-\udfff]")
 
 
 def read(path: pathlib.Path, options: ReadOptions, notes: Notes) -> RawTable:
@@ -66,4 +64,4 @@ def _as_arrow(values: list[Any]) -> Any:
 
 def _whole(text: str) -> str:
     """Cutting a JavaScript string may leave half an emoji, which is no character."""
-    return _HALF_A_PAIR.sub("\ufffd", text)
+    return SURROGATE.sub("\ufffd", text)
