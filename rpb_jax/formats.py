@@ -1,0 +1,50 @@
+"""All that differs between the format versions of stored runs, streams and certificates.
+
+A stored run is measured again, and predicts, by the rules of the release that began it. Each rule
+that ever changed is a field of `Format`. Other code asks for a field, and never compares versions.
+"""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Format:
+    """The rules of one format version. The defaults are those of the present one.
+
+    Attributes:
+      version: The number that stored files state.
+      hashes_keys: Keys are hashes of the user's key, and those of measuring of the data too.
+      order_version: The first version that shuffled as this one does.
+      present_presets: The presets are today's, and not those of `engine.presets_of_format_1`.
+      fits_batch_statistics: A model's batch statistics are fitted on the first examples.
+      lists_claims: Plans, evidence and certificates hold claims, alarms and the test set's size,
+        and a stream keeps each stage's lowest bound.
+      states_terms: Each claim names its own loss and unit, and a plan says of how many runs the
+        best will be kept.
+      reads_as_today: Files, frames and test sets are read as the present release reads them.
+    """
+
+    version: int
+    hashes_keys: bool = True
+    order_version: int = 2
+    present_presets: bool = True
+    fits_batch_statistics: bool = True
+    lists_claims: bool = True
+    states_terms: bool = True
+    reads_as_today: bool = True
+
+
+_FORMAT_3 = Format(version=3)
+_FORMAT_2 = dataclasses.replace(_FORMAT_3, version=2, states_terms=False, reads_as_today=False)
+_FORMAT_1 = dataclasses.replace(
+    _FORMAT_2,
+    version=1,
+    hashes_keys=False,
+    order_version=1,
+    present_presets=False,
+    fits_batch_statistics=False,
+    lists_claims=False,
+)
+
+PRESENT = _FORMAT_3
+FORMATS = {each.version: each for each in (_FORMAT_1, _FORMAT_2, _FORMAT_3)}
