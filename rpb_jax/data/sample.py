@@ -1,6 +1,7 @@
 """Shuffling a data set and fitting its encoding on rows that no stage is evaluated on."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,12 +18,12 @@ from rpb_jax.data.encoding.packed import PackedEncoding
 from rpb_jax.data.encoding.tables import TableEncoding
 from rpb_jax.data.features.mapping import InputMapping
 from rpb_jax.data.labels import Coded
-from rpb_jax.data.messages import listing, quote
+from rpb_jax.data.messages import listing, quote, warn
 from rpb_jax.data.several import Several
 from rpb_jax.data.shuffling import Units
 from rpb_jax.data.table import Table, column_key
 from rpb_jax.errors import RpbError
-from rpb_jax.files import FORMAT_VERSION
+from rpb_jax.formats import FORMATS, PRESENT, Format
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,12 +59,17 @@ class Sample:
     fingerprint: str
     test_fingerprint: str | None
     assumptions: tuple[str, ...]
-    format_version: int = FORMAT_VERSION
+    format_version: int = PRESENT.version
     group_column: str | None = None
     subgroups: Mapping[str, Coded] = dataclasses.field(default_factory=dict)
     _grouped: tuple[Examples, Units] | None = dataclasses.field(default=None, repr=False)
     reading: inspection.Reading | None = None
     _lacks_test_groups: bool = dataclasses.field(default=False, repr=False)
+
+    @property
+    def format(self) -> Format:
+        """The rules that `format_version` stands for."""
+        return FORMATS[self.format_version]
 
     @property
     def n_test(self) -> int:
@@ -91,7 +97,7 @@ def prepare(
     regression: bool = False,
     n_reserved: int | None = None,
     bins: int = 0,
-    format_version: int = FORMAT_VERSION,
+    format_version: int = PRESENT.version,
     encoder: Encoder | None = None,
     feature_map: Any = None,
 ) -> Sample:
@@ -115,79 +121,252 @@ def prepare(
     """
     if not isinstance(dataset, Dataset):
         raise RpbError(f"prepare takes a Dataset, not {quote(dataset)}: use load or from_arrays.")
-    if not isinstance(scaling, str) or scaling not in ("auto", "none"):
-        raise RpbError(f"--scaling must be 'auto' or 'none', not {quote(scaling)}.")
-    if regression and classes is not None:
-        raise RpbError("A regression has no classes: declare none.")
+    _check_scaling(scaling)
     if not isinstance(encoder, Encoder | None):
         raise RpbError(f"encoder must be an Encoder, not {quote(encoder)}.")
-    seed, bins = _whole_number(seed, "--seed", 0), _whole_number(bins, "bins", 0)
-    format_version = _whole_number(format_version, "format_version", 1, FORMAT_VERSION)
-
-    inspection.inspect(as_given := dataset)
-    dataset = as_read_in(format_version, dataset)
-    if format_version == 1:
-        bins = 0
-    elif regression:
-        dataset = format_1.with_labels_by_value(dataset)
-    doubts: list[str] = []
-    fingerprint = _fingerprint(dataset)
-    units = _shuffled(dataset, seed, fingerprint, format_version)
-    assumptions: tuple[str, ...] = ()
-    if encoder is None:
-        n_reserved = _reserved_count(n_reserved, len(units))
-        mapping = InputMapping.choose(dataset, feature_map, format_version)
-        x = dataset.x if mapping is None else mapping.apply(dataset.x, "x")
-        kind = "" if mapping is None else mapping.recorded.record.kind
-        encoding, n_reserved, about_inputs = _choose_encoding(
-            dataset, x, kind, units, n_reserved, scaling, bins, format_version
-        )
-        chosen, dtype, assumptions = None, None, (about_inputs,)
-        if not regression:
-            chosen, about_labels = _choose_classes(dataset, classes, format_version)
-            if classes is None and dataset.classes is None:
-                counts = inspection.class_counts(*np.unique(dataset.y, return_counts=True), chosen)
-                doubts += labels.doubts_about(chosen, np.array(list(counts.values())))
-            dtype = labels.narrow_float_dtype(dataset.y, chosen)
-            assumptions = (about_labels, about_inputs)
-        if mapping is not None:
-            assumptions += (mapping.assumption(),)
-        options = dict(dataset.read_options)
-        encoder = Encoder(
-            encoding, chosen, format_version, options, dtype, mapping, dataset._frame_columns
-        )
-        rows = encoder.mapped_examples(x, dataset.y, units.rows)
-    else:
-        if feature_map is not None:
-            encoder = encoder.with_feature_map(feature_map)
-        n_reserved = 0
-        rows = encoder.examples(dataset.x, dataset.y, units.rows)
-    if format_version > 2:
-        dataset, about_test = without_unlabelled_test(dataset, encoder)
-        doubts += about_test
-    reading = inspection.of_examples(as_given, encoder, doubts)
-    reading = dataclasses.replace(reading, test_rows=0) if dataset.y_test is None else reading
-    test, test_fingerprint = _test_examples(dataset, encoder, seed)
-    return Sample(
-        name=dataset.name,
+    _whole_number(bins, "bins", 0)
+    shuffled = shuffle(
+        dataset,
         seed=seed,
-        train=rows if units.starts is None else rows.at(units.starts[:-1]),
-        test=test,
-        n_reserved=n_reserved,
-        encoder=encoder,
-        fingerprint=fingerprint,
-        test_fingerprint=test_fingerprint,
-        assumptions=(*assumptions, *_about_groups(dataset, units)),
-        format_version=format_version,
-        group_column=dataset.group_column,
-        subgroups={
-            name: Coded(values, codes[units.representatives])
-            for name, (values, codes) in dataset.subgroups.items()
-        },
-        _grouped=None if units.starts is None else (rows, units),
-        _lacks_test_groups=dataset.groups is not None and dataset.groups_test is None,
-        reading=reading,
+        classes=classes,
+        regression=regression,
+        format=FORMATS[_whole_number(format_version, "format_version", 1, PRESENT.version)],
+        feature_map=feature_map,
     )
+    if encoder is not None:
+        return shuffled.encoded_by(encoder)
+    return shuffled.encoded(scaling=scaling, n_reserved=n_reserved, bins=bins)
+
+
+def shuffle(
+    dataset: Dataset,
+    *,
+    seed: int = 0,
+    classes: Sequence[Any] | None = None,
+    regression: bool = False,
+    format: Format = PRESENT,
+    feature_map: Any = None,
+) -> "Shuffled":
+    """Inspects, hashes and shuffles a data set: the first half of `prepare`, which see."""
+    if regression and classes is not None:
+        raise RpbError("A regression has no classes: declare none.")
+    seed = _whole_number(seed, "--seed", 0)
+    inspection.inspect(as_given := dataset)
+    dataset = as_read_in(format.version, dataset)
+    if regression and format.version > 1:
+        dataset = format_1.with_labels_by_value(dataset)
+    fingerprint = _fingerprint(dataset)
+    units = _shuffled(dataset, seed, fingerprint, format.version)
+    return Shuffled(
+        dataset, format, seed, fingerprint, units, as_given, classes, regression, feature_map
+    )
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Shuffled:
+    """A data set in its random order, for which a run may fit several encoders.
+
+    What does not depend on the encoder is computed once: the features, the classes and the test
+    set's fingerprint.
+
+    Attributes:
+      dataset: The examples as `format` reads them, in their source's order.
+      format: The rules of the run.
+      seed: The seed of the shuffle.
+      fingerprint: The SHA-256 of the parsed training examples.
+      units: Their order.
+    """
+
+    dataset: Dataset
+    format: Format
+    seed: int
+    fingerprint: str
+    units: Units
+    _as_given: Dataset
+    _declared_classes: Sequence[Any] | None
+    _regression: bool
+    _feature_map: Any
+
+    @functools.cached_property
+    def mapping(self) -> InputMapping | None:
+        """The feature map in front of the encoding, if there is one."""
+        return InputMapping.choose(self.dataset, self._feature_map, self.format.version)
+
+    def encoded(
+        self, *, scaling: str = "auto", n_reserved: int | None = None, bins: int = 0
+    ) -> Sample:
+        """The sample under an encoder that is fitted on the first units. See `prepare`."""
+        _check_scaling(scaling)
+        bins = _whole_number(bins, "bins", 0) if self.format.version > 1 else 0
+        n_reserved = _reserved_count(n_reserved, len(self.units))
+        encoding, n_reserved, about_inputs = self._fitted(scaling, n_reserved, bins)
+        classes, about_labels = self._classes
+        about_features = () if self.mapping is None else (self.mapping.assumption(),)
+        assumptions = (*about_labels, about_inputs, *about_features, *self._about_groups())
+        dataset = self.dataset
+        encoder = Encoder(
+            encoding,
+            classes,
+            self.format.version,
+            dict(dataset.read_options),
+            None if classes is None else labels.narrow_float_dtype(dataset.y, classes),
+            self.mapping,
+            dataset._frame_columns,
+        )
+        rows = encoder.mapped_examples(self._inputs, dataset.y, self.units.rows)
+        are_observed = self._declared_classes is None and dataset.classes is None
+        return self._sample(encoder, rows, n_reserved, assumptions, are_observed)
+
+    def encoded_by(self, encoder: Encoder) -> Sample:
+        """The sample under an encoder that was fitted on other data. Nothing is reserved."""
+        if self._feature_map is not None:
+            encoder = encoder.with_feature_map(self._feature_map)
+        rows = encoder.examples(self.dataset.x, self.dataset.y, self.units.rows)
+        return self._sample(encoder, rows, 0, self._about_groups(), classes_are_observed=False)
+
+    @functools.cached_property
+    def _inputs(self) -> Inputs:
+        """The inputs after the feature map."""
+        return self.dataset.x if self.mapping is None else self.mapping.apply(self.dataset.x, "x")
+
+    @functools.cached_property
+    def _classes(self) -> tuple[tuple[labels.Label, ...] | None, tuple[str, ...]]:
+        """The classes and a sentence on their origin; neither for a regression."""
+        if self._regression:
+            return None, ()
+        if self._declared_classes is not None:
+            classes = labels.declared_classes(self._declared_classes, self.dataset.y)
+            if self.format.version == 1:
+                classes = format_1.declared_classes(classes)
+            origin = "were declared by the user"
+        elif self.dataset.classes is not None:
+            classes, origin = self.dataset.classes, "are those that the data set defines"
+        else:
+            classes = labels.observed_classes(self.dataset.y, self.format.version)
+            origin = "were read from the training labels and are taken as known beforehand"
+        return classes, (f"The {len(classes):,} classes {origin}.",)
+
+    def _fitted(self, scaling: str, n_reserved: int, bins: int) -> tuple[Encoding, int, str]:
+        """The encoding, how many units it was fitted on, and a sentence that says so."""
+        x, dataset, format_version = self._inputs, self.dataset, self.format.version
+        kind = "" if self.mapping is None else self.mapping.recorded.record.kind
+        reserved = self.units.rows[: self.units.rows_before(n_reserved)]
+        unit = "examples" if dataset.groups is None else "groups"
+        fitted = (
+            f"fitted on the first {n_reserved:,} shuffled {unit}, on which no stage is evaluated."
+        )
+        if isinstance(x, Table):
+            texts = {
+                key: TextFeature(key, FeatureScaling.choose(features, reserved, kind, scaling))
+                for key, features in x.text_features.items()
+            }
+            sentence = f"Column types, scaling, categories and the filling of gaps were {fitted}"
+            return TableEncoding.fit(x, reserved, bins, texts), n_reserved, sentence
+        mean, std = dataset.pixel_moments or (0.5, 0.25)
+        if isinstance(x, Several):
+            sentence = "Nothing in the making or the scaling of the inputs was fitted on this data."
+            return PackedEncoding.of(x, (mean, std) if scaling == "auto" else None), 0, sentence
+        assert isinstance(x, np.ndarray)
+        if kind:
+            scaled = FeatureScaling.choose(x, reserved, kind, scaling)
+            if scaled.kind == "standardized":
+                return scaled, n_reserved, f"The features' scaling was {fitted}"
+            return scaled, 0, "Nothing in the scaling of the features was fitted on this data."
+        if scaling == "none":
+            sentence = (
+                "The inputs are used as given; nothing in their making was fitted on this data."
+            )
+            return ArrayEncoding.unscaled(x), 0, sentence
+        if is_image_array(x):
+            sentence = (
+                f"Pixels in [0, 1] are standardised with the constants {mean} and {std}, which "
+                "are taken as fixed beforehand."
+            )
+            return ArrayEncoding.pixels(x, mean, std), 0, sentence
+        sentence = f"The inputs' scaling was {fitted}"
+        if x.ndim == 2 and (bins := bins_for_each(bins, x.shape[1])):
+            return MatrixEncoding.fit(x, reserved, bins, format_version), n_reserved, sentence
+        return ArrayEncoding.fit(x, reserved), n_reserved, sentence
+
+    def _sample(
+        self,
+        encoder: Encoder,
+        rows: Examples,
+        n_reserved: int,
+        assumptions: tuple[str, ...],
+        classes_are_observed: bool,
+    ) -> Sample:
+        """Adds the test set and the account of what was read, and gives the warnings on both."""
+        dataset, units = self.dataset, self.units
+        reading, doubts = inspection.of_examples(self._as_given, encoder), []
+        if classes_are_observed and encoder.classes is not None:
+            sizes = np.bincount(rows.labels + 1, minlength=len(encoder.classes) + 1)[1:]
+            doubts += labels.doubts_about(encoder.classes, sizes)
+        if self.format.version > 2:
+            dataset, about_test = without_unlabelled_test(dataset, encoder)
+            doubts += about_test
+        for message in doubts:
+            warn(message)
+        test = None if dataset.y_test is None else self._test_examples(encoder)
+        return Sample(
+            name=dataset.name,
+            seed=self.seed,
+            train=rows if units.starts is None else rows.at(units.starts[:-1]),
+            test=test,
+            n_reserved=n_reserved,
+            encoder=encoder,
+            fingerprint=self.fingerprint,
+            test_fingerprint=None if test is None else self._test_fingerprint,
+            assumptions=assumptions,
+            format_version=self.format.version,
+            group_column=dataset.group_column,
+            subgroups={
+                name: Coded(values, codes[units.representatives])
+                for name, (values, codes) in dataset.subgroups.items()
+            },
+            _grouped=None if units.starts is None else (rows, units),
+            _lacks_test_groups=dataset.groups is not None and dataset.groups_test is None,
+            reading=dataclasses.replace(
+                reading,
+                test_rows=0 if dataset.y_test is None else reading.test_rows,
+                warnings=(*reading.warnings, *doubts),
+            ),
+        )
+
+    @functools.cached_property
+    def _test_fingerprint(self) -> str:
+        x, y, groups = self.dataset.x_test, self.dataset.y_test, self.dataset.groups_test
+        assert x is not None and y is not None
+        others = {} if groups is None else {"groups": groups}
+        return hashing.with_columns(hashing.fingerprint(x, y), others)
+
+    def _test_examples(self, encoder: Encoder) -> Examples:
+        """The test examples in their own order; with groups, one random row of each."""
+        dataset = self.dataset
+        try:
+            test = encoder.examples(dataset.x_test, dataset.y_test)
+        except RpbError as error:
+            raise RpbError(f"In the test set: {error}") from error
+        if dataset.groups_test is None:
+            return test
+        codes = dataset.groups_test.codes
+        units = shuffling.shuffled_groups(codes, self.seed, self._test_fingerprint)
+        return test.at(np.sort(units.representatives))
+
+    def _about_groups(self) -> tuple[str, ...]:
+        dataset, units, sentences = self.dataset, self.units, []
+        if dataset.groups is not None:
+            sentences.append(
+                f"The {len(units.rows):,} rows form {len(units):,} groups by "
+                f"{dataset.group_column!r}, and the groups are taken as independent. Every claim is "
+                "about a random row of a new group, every group weighing the same."
+            )
+        if dataset.subgroups:
+            sentences.append(
+                f"The subgroups of {listing(dataset.subgroups)} were read from the training examples "
+                "and are taken as known beforehand."
+            )
+        return tuple(sentences)
 
 
 def without_unlabelled_test(dataset: Dataset, encoder: Encoder) -> tuple[Dataset, list[str]]:
@@ -216,6 +395,11 @@ def as_read_in(format_version: int, dataset: Dataset) -> Dataset:
         for x in (dataset.x, dataset.x_test)
     )
     return dataclasses.replace(dataset, x=x, x_test=x_test)  # type: ignore[arg-type]
+
+
+def _check_scaling(scaling: object) -> None:
+    if not isinstance(scaling, str) or scaling not in ("auto", "none"):
+        raise RpbError(f"--scaling must be 'auto' or 'none', not {quote(scaling)}.")
 
 
 def _whole_number(value: object, name: str, least: int, most: int | None = None) -> int:
@@ -250,102 +434,3 @@ def _shuffled(dataset: Dataset, seed: int, fingerprint: str, format_version: int
     if dataset.groups is None:
         return Units(shuffling.permutation(len(dataset.y), seed, fingerprint))
     return shuffling.shuffled_groups(dataset.groups.codes, seed, fingerprint)
-
-
-def _choose_encoding(
-    dataset: Dataset,
-    x: Inputs,
-    kind: str,
-    units: Units,
-    n_reserved: int,
-    scaling: str,
-    bins: int,
-    format_version: int,
-) -> tuple[Encoding, int, str]:
-    """The encoding, how many units it was fitted on, and a sentence that says so.
-
-    `x` is the inputs after the feature map, and `kind` that map's kind, or empty without one.
-    """
-    reserved = units.rows[: units.rows_before(n_reserved)]
-    unit = "examples" if dataset.groups is None else "groups"
-    fitted = f"fitted on the first {n_reserved:,} shuffled {unit}, on which no stage is evaluated."
-    if isinstance(x, Table):
-        texts = {
-            key: TextFeature(key, FeatureScaling.choose(features, reserved, kind, scaling))
-            for key, features in x.text_features.items()
-        }
-        sentence = f"Column types, scaling, categories and the filling of gaps were {fitted}"
-        return TableEncoding.fit(x, reserved, bins, texts), n_reserved, sentence
-    mean, std = dataset.pixel_moments or (0.5, 0.25)
-    if isinstance(x, Several):
-        sentence = "Nothing in the making or the scaling of the inputs was fitted on this data."
-        return PackedEncoding.of(x, (mean, std) if scaling == "auto" else None), 0, sentence
-    assert isinstance(x, np.ndarray)
-    if kind:
-        scaled = FeatureScaling.choose(x, reserved, kind, scaling)
-        if scaled.kind == "standardized":
-            return scaled, n_reserved, f"The features' scaling was {fitted}"
-        return scaled, 0, "Nothing in the scaling of the features was fitted on this data."
-    if scaling == "none":
-        sentence = "The inputs are used as given; nothing in their making was fitted on this data."
-        return ArrayEncoding.unscaled(x), 0, sentence
-    if is_image_array(x):
-        sentence = (
-            f"Pixels in [0, 1] are standardised with the constants {mean} and {std}, which are "
-            "taken as fixed beforehand."
-        )
-        return ArrayEncoding.pixels(x, mean, std), 0, sentence
-    sentence = f"The inputs' scaling was {fitted}"
-    if x.ndim == 2 and (bins := bins_for_each(bins, x.shape[1])):
-        return MatrixEncoding.fit(x, reserved, bins, format_version), n_reserved, sentence
-    return ArrayEncoding.fit(x, reserved), n_reserved, sentence
-
-
-def _choose_classes(
-    dataset: Dataset, declared: Sequence[Any] | None, format_version: int
-) -> tuple[tuple[labels.Label, ...], str]:
-    if declared is not None:
-        classes = labels.declared_classes(declared, dataset.y)
-        if format_version == 1:
-            classes = format_1.declared_classes(classes)
-        origin = "were declared by the user"
-    elif dataset.classes is not None:
-        classes, origin = dataset.classes, "are those that the data set defines"
-    else:
-        classes = labels.observed_classes(dataset.y, format_version)
-        origin = "were read from the training labels and are taken as known beforehand"
-    return classes, f"The {len(classes):,} classes {origin}."
-
-
-def _test_examples(
-    dataset: Dataset, encoder: Encoder, seed: int
-) -> tuple[Examples | None, str | None]:
-    """The test examples and their fingerprint."""
-    if dataset.x_test is None or dataset.y_test is None:
-        return None, None
-    try:
-        test = encoder.examples(dataset.x_test, dataset.y_test)
-    except RpbError as error:
-        raise RpbError(f"In the test set: {error}") from error
-    fingerprint = hashing.fingerprint(dataset.x_test, dataset.y_test)
-    if dataset.groups_test is None:
-        return test, fingerprint
-    fingerprint = hashing.with_columns(fingerprint, {"groups": dataset.groups_test})
-    units = shuffling.shuffled_groups(dataset.groups_test.codes, seed, fingerprint)
-    return test.at(np.sort(units.representatives)), fingerprint
-
-
-def _about_groups(dataset: Dataset, units: Units) -> list[str]:
-    sentences = []
-    if dataset.groups is not None:
-        sentences.append(
-            f"The {len(units.rows):,} rows form {len(units):,} groups by "
-            f"{dataset.group_column!r}, and the groups are taken as independent. Every claim is "
-            "about a random row of a new group, every group weighing the same."
-        )
-    if dataset.subgroups:
-        sentences.append(
-            f"The subgroups of {listing(dataset.subgroups)} were read from the training examples "
-            "and are taken as known beforehand."
-        )
-    return sentences

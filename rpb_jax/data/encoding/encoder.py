@@ -22,7 +22,7 @@ from rpb_jax.data.pictures import is_list_like
 from rpb_jax.data.several import Several
 from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError
-from rpb_jax.files import FORMAT_VERSION
+from rpb_jax.formats import FORMATS, PRESENT, Format
 
 if TYPE_CHECKING:
     from rpb_jax.networks.packing import Packing
@@ -109,13 +109,18 @@ class Encoder:
 
     _encoding: Encoding = dataclasses.field(repr=False)
     classes: tuple[labels.Label, ...] | None
-    format_version: int = FORMAT_VERSION
+    format_version: int = PRESENT.version
     read_options: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
     # Set for labels in a narrow float type, so that predictions compare equal to them.
     _label_dtype: str | None = dataclasses.field(default=None, compare=False, repr=False)
     mapping: InputMapping | None = dataclasses.field(default=None, repr=False)
     # A polars frame's columns in its order. With them, frames and arrays may stand for each other.
     _frame_columns: tuple[str, ...] = dataclasses.field(default=(), compare=False, repr=False)
+
+    @property
+    def format(self) -> Format:
+        """The rules that `format_version` stands for."""
+        return FORMATS[self.format_version]
 
     @property
     def feature_map(self) -> dict[str, Any] | None:
@@ -306,10 +311,10 @@ class Encoder:
     def from_json(cls, record: dict[str, Any]) -> Self:
         """Restores an encoder from the result of `to_json`, and refuses a damaged one."""
         version = restored(record, _StoredVersion).format_version
-        if version > FORMAT_VERSION:
+        if version > PRESENT.version:
             raise RpbError(
                 f"The stored encoder has format {version}, and this release reads up to "
-                f"{FORMAT_VERSION}: upgrade rpb_jax."
+                f"{PRESENT.version}: upgrade rpb_jax."
             )
         stored = restored(record, _StoredEncoder)
         mapping = None if stored.feature_map is None else InputMapping.from_json(stored.feature_map)
