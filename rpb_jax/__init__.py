@@ -1,8 +1,8 @@
 """Train a classifier and certify its true error with Recursive PAC-Bayes.
 
-The public names are those in `__all__` here and in the `__all__` of `bounds`, `certificates`,
-`networks`, `posteriors`, `presets`, `training`, `data` and `streams`.
-Each is imported when it is first used, so that
+The public names are those in `__all__` here and in the `__all__` of `core`, `bounds`,
+`posteriors`, `certificates`, `networks`, `presets`, `training`, `data` and `streams`. To read the
+code, start at `core`, which is the method. Each name is imported when it is first used, so that
 `import rpb_jax.bounds` and `rpb --help` do not wait for Flax.
 """
 
@@ -10,7 +10,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rpb_jax import bounds, certificates, data, networks, posteriors, presets, streams, training
+    from rpb_jax import (
+        bounds,
+        certificates,
+        core,
+        data,
+        networks,
+        posteriors,
+        presets,
+        streams,
+        training,
+    )
     from rpb_jax.api import train
     from rpb_jax.certificates import Certificate, certify
     from rpb_jax.data import FeatureMap
@@ -69,6 +79,7 @@ __all__ = [
     "certificates",
     "certify",
     "certify_predictions",
+    "core",
     "data",
     "fit",
     "load_run",

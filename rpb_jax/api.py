@@ -1,27 +1,27 @@
 """The whole job in one call: resolve, fit, measure, certify, save."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 
-from rpb_jax import compiling
 from rpb_jax.arguments import checked
 from rpb_jax.backend import processes
-from rpb_jax.backend.keys import seed_key
+from rpb_jax.backend.feed import Feed
 from rpb_jax.certificates import Plan, certify
 from rpb_jax.data import inspection
 from rpb_jax.engine import inputs
 from rpb_jax.engine.config import RunConfig
-from rpb_jax.engine.fitting import fit
+from rpb_jax.engine.fitting import Fitting
 from rpb_jax.engine.journal import Progress
-from rpb_jax.engine.measuring import drawn_networks, measure
+from rpb_jax.engine.measuring import drawn_networks, measure_on
 from rpb_jax.engine.preparing import Ingredients
-from rpb_jax.engine.rehearsal import rehearse
 from rpb_jax.engine.resolving import resolve
 from rpb_jax.files import FORMAT_VERSION
+from rpb_jax.keys import seed_key
 from rpb_jax.run import Run, RunRecord, load_run
 from rpb_jax.store import checks, layout, records, run_directory
 from rpb_jax.store.run_manifest import RunManifest
@@ -69,14 +69,43 @@ def train(
       **settings: Any flag of `rpb train`, such as `label_column`, `classifier`, `confidence` or
         `frozen`; any field of `RunConfig`, such as a whole `recipe`; any field of `Recipe`.
     """
-    checked("plan", plan, Callable | None)
-    checked("progress", progress, Callable | None)
-    settings |= {"preset": preset, "method": method, "seed": seed}
-    settings |= {"classes": classes, "scaling": scaling, "feature_map": feature_map}
+    settings |= {"preset": preset, "method": method, "plan": plan, "seed": seed, "loss": loss}
+    settings |= {"classes": classes, "scaling": scaling, "progress": progress, "config": config}
+    settings |= {"learner": learner, "feature_map": feature_map}
+    with started(data, model, workdir, settings) as run:
+        return run.finish()
+
+
+class Started(NamedTuple):
+    """A run whose settings are all decided, and whose directory, if it has one, is locked.
+
+    Attributes:
+      fitting: Its training, or None if the directory holds a finished run.
+      finish: Trains what is left, measures, certifies and saves.
+    """
+
+    fitting: Fitting | None
+    finish: Callable[[], Run]
+
+
+@contextlib.contextmanager
+def started(
+    data: Any,
+    model: Any,
+    workdir: str | os.PathLike[str] | None,
+    settings: Mapping[str, Any],
+    memory_part: float = 1,
+) -> Iterator[Started]:
+    """The first half of `train`. All its other arguments are in `settings`; see also `Fitting`."""
+    settings = dict(settings)
+    plan = checked("plan", settings.pop("plan", None), Callable | None)
+    progress = checked("progress", settings.pop("progress", None), Callable | None)
+    config, learner = settings.pop("config", None), settings.pop("learner", None)
     processes.join(**inputs.taken(settings, inputs.PROCESS_OPTIONS))
     path = None if workdir is None else records.as_directory(workdir)
     earlier = run_directory.earlier_manifest(path)
     version = FORMAT_VERSION if earlier is None else earlier.format_version
+    loss = settings.pop("loss", ZERO_ONE)
     ingredients = Ingredients.taken_from(settings, data, model, loss, version)
     resumed = None if earlier is None else (earlier.fingerprints["train"], earlier.choices)
     setup = resolve(ingredients, config, settings, plan=plan, learner=learner, resumed=resumed)
@@ -84,26 +113,33 @@ def train(
     if manifest.reading is not None and processes.is_first_process():
         inspection.announced(manifest.reading)
 
+    def stored() -> Run:
+        assert path is not None
+        return load_run(path, ingredients.model, feature_map=ingredients.feature_map)
+
     with run_directory.opened(path, setup, manifest, progress) as (setup, journal):
         is_finished = path is not None and (path / layout.CERTIFICATE).exists()
-        if path is not None and is_finished and jax.process_count() == 1:
-            return load_run(path, ingredients.model, feature_map=ingredients.feature_map)
-        key, planned, loss = seed_key(manifest.seed), setup.plan, setup.loss
+        if is_finished and jax.process_count() == 1:
+            yield Started(None, stored)
+            return
+        key, plan, loss = seed_key(manifest.seed), setup.plan, setup.loss
         sample, network = setup.prepared.sample, setup.prepared.network
+        fitting = Fitting(key, plan, network, sample, setup.learner, loss, journal, memory_part)
 
-        with compiling.rehearsing(lambda: rehearse(setup)):
-            posteriors = fit(
-                key, planned, network, sample, setup.learner, loss=loss, journal=journal
-            )
-        evidence = measure(key, planned, network, sample, posteriors, loss=loss, journal=journal)
-        certificate = dataclasses.replace(certify(planned, evidence), versions=checks.versions())
+        def finish() -> Run:
+            posteriors, feed = fitting.finish(), fitting.feed
+            if sample.train is not sample.rows:  # Of each group, one row is measured.
+                feed = Feed(sample.train, feed.devices, part=memory_part)
+            evidence = measure_on(feed, key, plan, network, sample, posteriors, loss, journal)
+            certificate = dataclasses.replace(certify(plan, evidence), versions=checks.versions())
+            networks = drawn_networks(key, plan, posteriors.stages, manifest.origin)
+            if path is not None and processes.is_first_process():
+                if is_finished:  # The other processes needed this one to go through it all again.
+                    return stored()
+                certificate = run_directory.write_result(
+                    path, manifest, posteriors, networks, evidence, certificate
+                )
+            record = RunRecord(manifest, networks, ingredients.model, loss)
+            return Run(certificate, plan, network, posteriors, sample.encoder, evidence, record)
 
-        networks = drawn_networks(key, planned, posteriors.stages, manifest.origin)
-        if path is not None and processes.is_first_process():
-            if is_finished:  # The other processes needed this one to go through it all again.
-                return load_run(path, ingredients.model, feature_map=ingredients.feature_map)
-            certificate = run_directory.write_result(
-                path, manifest, posteriors, networks, evidence, certificate
-            )
-    record = RunRecord(manifest, networks, ingredients.model, loss)
-    return Run(certificate, planned, network, posteriors, sample.encoder, evidence, record)
+        yield Started(fitting, finish)

@@ -3,20 +3,20 @@
 On a CPU, compiling takes longer than training on a small table. Accelerators keep XLA's defaults.
 """
 
-import contextlib
-import contextvars
 import enum
 import functools
-import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
+
+Carry = TypeVar("Carry")
 
 # XLA's older code generator compiles much faster, and its code is about as quick.
 _OLDER_GENERATOR = ("xla_cpu_use_fusion_emitters", False)
-_rehearsal: contextvars.ContextVar[threading.Thread] = contextvars.ContextVar("rehearsal")
 
 
 class Runs(enum.Enum):
@@ -42,17 +42,9 @@ def jit(runs: Runs, **options: Any) -> Callable[[Callable], Callable]:
     def decorate(function: Callable) -> Callable:
         plain = jax.jit(function, **options)
 
-        @functools.wraps(function)
-        def traced(*args: Any, **kwargs: Any) -> Any:
-            results = function(*args, **kwargs)
-            # Compiling comes next, and leaves Python free for seconds.
-            if runs is not Runs.ONCE and (thread := _rehearsal.get(None)) and not thread.ident:
-                thread.start()
-            return results
-
         @functools.cache
         def tuned() -> Callable:
-            return jax.jit(traced, compiler_options=runs.options(), **options)
+            return jax.jit(function, compiler_options=runs.options(), **options)
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -65,29 +57,27 @@ def jit(runs: Runs, **options: Any) -> Callable[[Callable], Callable]:
     return decorate
 
 
-@contextlib.contextmanager
-def rehearsing(later_work: Callable[[], object]) -> Iterator[None]:
-    """Has another thread compile the programs of `later_work`, while this one compiles its own.
+def repeat(
+    turn: Callable[[jax.Array, Carry], Carry],
+    carry: Carry,
+    most: int,
+    count: ArrayLike | None = None,
+) -> Carry:
+    """`carry = turn(i, carry)` for each i below `count`, which may be traced, or else below `most`.
 
-    The work is done once for nothing, and only if something is compiled in this context. With
-    several devices it is left out, since their programs must all start in one order.
+    On a GPU a loop with a traced bound waits for the host at every turn. So accelerators take
+    `most` turns whatever the count, and drop the results of those that were not asked for.
     """
+    if count is not None and jax.default_backend() == "cpu":
+        return jax.lax.fori_loop(np.int32(0), jnp.asarray(count, np.int32), turn, carry)
 
-    def rehearse() -> None:
-        # Whatever fails here will fail again in the real work, which reports it.
-        with contextlib.suppress(Exception):
-            later_work()
+    def scanned(carry: Carry, index: jax.Array) -> tuple[Carry, None]:
+        after = turn(index, carry)
+        if count is not None:
+            after = jax.tree.map(functools.partial(jax.lax.select, index < count), after, carry)
+        return after, None
 
-    if jax.device_count() > 1:
-        yield
-        return
-    token = _rehearsal.set(thread := threading.Thread(target=rehearse))
-    try:
-        yield
-    finally:
-        _rehearsal.reset(token)
-        if thread.ident:
-            thread.join()
+    return jax.lax.scan(scanned, carry, jnp.arange(most, dtype=np.int32))[0]
 
 
 @jax.jit

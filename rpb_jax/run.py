@@ -11,7 +11,6 @@ from typing import Any
 import jax
 
 from rpb_jax import data as data_sets
-from rpb_jax.backend.keys import seed_key
 from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.certificates import Certificate, Evidence, Plan
 from rpb_jax.data import Encoder, Reading, Sample, inspection
@@ -23,6 +22,7 @@ from rpb_jax.engine.provenance import Posteriors
 from rpb_jax.engine.stages import Classifier, FixedNetwork
 from rpb_jax.errors import RpbError, RpbWarning
 from rpb_jax.files import FORMAT_VERSION
+from rpb_jax.keys import seed_key
 from rpb_jax.networks import Network
 from rpb_jax.posteriors import Posterior
 from rpb_jax.store import checks, finished_runs, layout, records, run_directory, start

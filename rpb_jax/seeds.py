@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import decimal
-import functools
 import os
 import statistics
 from collections.abc import Callable, Sequence
@@ -11,14 +10,14 @@ from typing import Any
 
 import jax
 
-from rpb_jax.api import train
+from rpb_jax.api import started
 from rpb_jax.arguments import check_instance, checked
-from rpb_jax.backend import lockstep, processes, termination
+from rpb_jax.backend import processes
 from rpb_jax.certificates.certificate import terms_of
 from rpb_jax.certificates.ledger import DELTA, DELTA_MC, joint_confidence
 from rpb_jax.engine import inputs
 from rpb_jax.engine.config import RunConfig, normalized
-from rpb_jax.engine.journal import Progress
+from rpb_jax.engine.fitting import train_side_by_side
 from rpb_jax.errors import RpbError
 from rpb_jax.files import FORMAT_VERSION
 from rpb_jax.run import Run
@@ -77,6 +76,7 @@ class SeededRuns:
         return [run.certificate.tightest for run in self.runs.values()]
 
 
+@processes.without_users_mesh()
 def train_seeds(
     data: Any = "mnist_sample",
     model: Any = None,
@@ -97,8 +97,8 @@ def train_seeds(
         Each certificate states the confidence with which all of them hold.
       side_by_side: Whether the runs take their training steps together, as one vmapped program,
         or else run in turn. By default they do on a single accelerator, which one small network
-        cannot fill. The results differ by rounding alone, which training may amplify. Each run
-        then has a thread, which JAX's `with` blocks do not reach: use `jax.config.update`.
+        cannot fill. The results differ by rounding alone, which training may amplify. Runs whose
+        shapes differ, and learners of your own, go in turn even so.
       workdir: Stores each run in a folder `seed_<seed>` in here.
       **settings: As for `train`.
     """
@@ -124,25 +124,24 @@ def train_seeds(
     first = None if workdir is None else records.as_directory(workdir) / f"seed_{seeds[0]}"
     version = getattr(run_directory.earlier_manifest(first), "format_version", FORMAT_VERSION)
     dataset = inputs.as_dataset(data, options, model=declared, format_version=version)
-    unfinished = list(seeds)
 
-    def run(seed: int) -> Run:
-        def report(now: Progress) -> None:
-            if progress is not None and seed == unfinished[0]:  # The others keep its pace.
-                progress(now)
-
+    def start(seed: int, listener: Callable | None, memory_part: float = 1) -> Any:
         folder = None if workdir is None else records.as_directory(workdir) / f"seed_{seed}"
-        try:
-            return train(dataset, model, workdir=folder, seed=seed, progress=report, **settings)
-        finally:
-            unfinished.remove(seed)
+        own = settings | {"seed": seed, "progress": listener}
+        return started(dataset, model, folder, own, memory_part)
 
-    if side_by_side:
-        # Only this thread can hear SIGTERM for the runs.
-        with contextlib.nullcontext() if workdir is None else termination.deferred():
-            runs = lockstep.run([functools.partial(run, seed) for seed in seeds])
-    else:
-        runs = list(map(run, seeds))
+    runs, width = [], len(seeds) if side_by_side else 1
+    for begin in range(0, len(seeds), width):
+        with contextlib.ExitStack() as stack:
+            # Runs side by side keep one pace, so the first reports for all. Each holds its own
+            # order of the data, and a vmapped call copies them.
+            group = [
+                stack.enter_context(start(seed, None if i else progress, 1 / (2 * width - 1)))
+                for i, seed in enumerate(seeds[begin : begin + width])
+            ]
+            if side_by_side:
+                train_side_by_side([run.fitting for run in group if run.fitting])
+            runs += [run.finish() for run in group]
     # From what the plans did spend: a plan of the user's own may have ignored its part.
     budgets = [(run.plan.ledger.delta, run.plan.ledger.delta_mc) for run in runs]
     confidence = min(joint_confidence(budgets), runs[0].plan.confidence) if keep_best else None

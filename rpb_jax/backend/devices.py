@@ -11,8 +11,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from rpb_jax.backend import lockstep
-from rpb_jax.backend.trees import PyTree
+from rpb_jax.trees import PyTree
 
 _AXIS = "examples"
 _RESIDENT_BYTES_ON_CPU = 2**30
@@ -86,9 +85,7 @@ class Devices:
     def resident_bytes(self) -> int:
         """How much data may stay on each device."""
         limit = (self.mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
-        whole = _RESIDENT_BYTES_ON_CPU if limit is None else limit // 3
-        # Runs that go side by side each keep their data, and a joined call copies it.
-        return whole if lockstep.width() == 1 else whole // (2 * lockstep.width())
+        return _RESIDENT_BYTES_ON_CPU if limit is None else limit // 3
 
 
 def with_automatic_axes(function: Callable, *arguments: PyTree) -> PyTree:

@@ -2,19 +2,27 @@
 
 import functools
 from collections.abc import Callable, Hashable
+from typing import Protocol
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike
 
 from rpb_jax.backend.devices import Devices
-from rpb_jax.backend.protocols import Source
 from rpb_jax.errors import RpbError
 
 _ROWS_PER_COPY = 8192
 _SMALLEST_POOL_BYTES = 4 * 2**20
 
 Pair = tuple[jax.Array, jax.Array]
+
+
+class Source(Protocol):
+    """Encoded examples that can be read by position."""
+
+    def __len__(self) -> int: ...
+
+    def take(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
 
 
 class Feed:
@@ -26,12 +34,16 @@ class Feed:
       source: The encoded examples.
       devices: Where they go.
       resident: Whether to keep all of them there; by default, if they fit.
+      part: The part of the devices' memory for data that this feed may take.
     """
 
-    def __init__(self, source: Source, devices: Devices, *, resident: bool | None = None) -> None:
+    def __init__(
+        self, source: Source, devices: Devices, *, resident: bool | None = None, part: float = 1
+    ) -> None:
         self.devices, self._copy, self._length = devices, _Copy(source, devices), len(source)
         self.row_bytes = self._copy.row_bytes
-        fits = self.row_bytes * self._copy.rows <= devices.resident_bytes()
+        self.budget = part * devices.resident_bytes()
+        fits = self.row_bytes * self._copy.rows <= self.budget
         self.resident = fits if resident is None else resident
 
     def __len__(self) -> int:

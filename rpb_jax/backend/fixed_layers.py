@@ -14,15 +14,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rpb_jax import compiling
-from rpb_jax.backend import program as programs
-from rpb_jax.backend import sampling
+from rpb_jax import compiling, sampling
 from rpb_jax.backend.devices import Devices
-from rpb_jax.backend.exactness import size_of
 from rpb_jax.backend.feed import Feed
-from rpb_jax.backend.program import Operation, Program, Variable
-from rpb_jax.backend.protocols import Network
-from rpb_jax.backend.trees import PyTree, per_structure
+from rpb_jax.sampling import program as programs
+from rpb_jax.sampling.exactness import size_of
+from rpb_jax.sampling.network import Network
+from rpb_jax.sampling.program import Operation, Program, Variable
+from rpb_jax.trees import PyTree, per_structure
 
 # Cheaper leading layers are not worth a program of their own: they must write this many numbers
 # for each feature, or have a matrix product.
@@ -42,7 +41,7 @@ def skip(network: Network, feed: Feed) -> tuple[Network, Feed]:
     the devices. The features stay with the feed, for the next call.
     """
     layers = _leading_layers(network)
-    if layers is None or 4 * layers.width * feed.capacity > feed.devices.resident_bytes():
+    if layers is None or 4 * layers.width * feed.capacity > feed.budget:
         return network, feed
     frozen = jax.tree.leaves(network.frozen)
     used = [np.asarray(frozen[index]) for index in layers.frozen]

@@ -1,34 +1,31 @@
-"""Runs classifiers over a data set and scores their outputs, a chunk of examples at a time."""
+"""Drives the core's measuring over a data set of any size, a chunk of examples at a time."""
 
 import collections
 import functools
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from rpb_jax import compiling
-from rpb_jax.backend import fixed_layers, noise, sampling
-from rpb_jax.backend import program as programs
+from rpb_jax import compiling, sampling
+from rpb_jax.backend import fixed_layers
 from rpb_jax.backend.devices import Devices
-from rpb_jax.backend.feed import Feed, bucket
+from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.processes import identical_programs
-from rpb_jax.backend.protocols import Distribution, Network
-from rpb_jax.backend.trees import PyTree
+from rpb_jax.core import measuring
+from rpb_jax.core.measuring import PerExample as Score
+from rpb_jax.posteriors import Posterior
+from rpb_jax.sampling import Network
+from rpb_jax.trees import PyTree, per_structure
 
-# `score(outputs, label)` for one example: an array, or a PyTree of arrays.
-Score = Callable[[jax.Array, jax.Array], PyTree]
-
-# For each device: the bytes of a chunk, and its examples at least and at most. A CPU's chunk
-# should fit its cache. On an accelerator, fewer examples than the least take no less time.
-_LIMITS_ON_CPU = (64 * 2**20, 512, 512)
-_LIMITS_ON_ACCELERATORS = (2**30, 1024, 8192)
 _LEAST_BLOCK = 8192
-_MOST_DRAWS = 32
+# More draws in one call would share no more work, and the last call would waste more.
+_MOST_DRAWS = 4
 # Chunks in flight: enough to keep the devices busy while the host reads results.
 _QUEUE = 3
+
+bytes_per_example = per_structure(sampling.bytes_per_example)
 
 
 class Scorer:
@@ -52,22 +49,18 @@ class Scorer:
         sample_activations: bool = True,
     ) -> None:
         self._network, self._devices = devices.replicate(network), devices
-        self._sample_activations = sample_activations
-        limits = _LIMITS_ON_CPU if devices.platform == "cpu" else _LIMITS_ON_ACCELERATORS
-        self._bytes, self._least, self._most = chunk_bytes or limits[0], *limits[1:]
-        # The draws that a compiled program has room for. It only grows, so that one serves all.
-        self._room = 1
+        self._sample_activations, self._bytes = sample_activations, chunk_bytes
 
     @property
     def block(self) -> int:
         """How many examples to hand to `scores` at once, so that every device has work."""
-        chunk = self._chunk(self._network, 2**40, self._sample_activations)
+        chunk, _ = self._chunk(self._network, 2**40, self._sample_activations)
         return chunk * max(_QUEUE + 1, -(-_LEAST_BLOCK // chunk))
 
     def scores(
         self,
         key: jax.Array,
-        posterior: Distribution,
+        posterior: Posterior,
         feed: Feed,
         positions: range,
         score: Score,
@@ -94,7 +87,7 @@ class Scorer:
     def scores_of_draws(
         self,
         key: jax.Array,
-        posterior: Distribution,
+        posterior: Posterior,
         feed: Feed,
         positions: range,
         score: Score,
@@ -107,30 +100,30 @@ class Scorer:
         """
         network, feed = fixed_layers.skip(self._network, feed)
         fast = self._sample_activations and sampling.is_factorized(posterior)
-        chunk = self._chunk(network, len(positions), fast)
-        self._room = max(self._room, min(_MOST_DRAWS, bucket(len(draws))))
+        chunk, fitting = self._chunk(network, len(positions), fast)
+        size = 1 if len(draws) == 1 else min(fitting, _MOST_DRAWS)
         shared = self._devices.replicate((jax.random.key_data(key), network, posterior))
 
-        def scores_of(part: range) -> PyTree:
+        def scores_from(first: int) -> PyTree:
             outputs = functools.partial(
                 _fresh_outputs,
                 *shared,
-                np.array([part.start, len(part)], np.uint32),
-                room=self._room,
+                np.arange(first, first + size, dtype=np.uint32),
                 devices=self._devices,
                 sample_activations=fast,
             )
-            scores = _in_chunks(outputs, score, feed, positions, chunk)
-            return jax.tree.map(lambda array: array.swapaxes(0, 1)[: len(part)], scores)
+            return _in_chunks(outputs, score, feed, positions, chunk)
 
-        parts = [scores_of(draws[i : i + self._room]) for i in range(0, len(draws), self._room)]
-        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+        parts = [scores_from(first) for first in draws[::size]]
+        return jax.tree.map(
+            lambda *arrays: np.concatenate(arrays, 1).swapaxes(0, 1)[: len(draws)], *parts
+        )
 
     @identical_programs()
     def fixed_scores(self, params: PyTree, feed: Feed, positions: range, score: Score) -> PyTree:
         """As `scores`, for the one network with these parameters, in full float32 precision."""
         network, feed = fixed_layers.skip(self._network, feed)
-        chunk = self._chunk(network, len(positions), True)
+        chunk, _ = self._chunk(network, len(positions), True)
         shared = self._devices.replicate((network, params))
 
         def outputs(x: ArrayLike, _: np.ndarray) -> jax.Array:
@@ -139,13 +132,12 @@ class Scorer:
         scores = _in_chunks(outputs, score, feed, positions, chunk)
         return jax.tree.map(lambda array: array[:, 0], scores)
 
-    def _chunk(self, network: Network, examples: int, sample_activations: bool) -> int:
-        """A power of two for each device, so that few programs are compiled."""
-        count = self._devices.mesh.size
-        share = max(self._least, 1 << (-(-examples // count) - 1).bit_length())
-        each = sampling.bytes_per_example(network, self._devices.platform, sample_activations)
-        fitting = max(1, min(self._most, self._bytes // each))
-        return min(share, 1 << (fitting.bit_length() - 1)) * count
+    def _chunk(self, network: Network, examples: int, sample_activations: bool) -> tuple[int, int]:
+        """The examples that all devices together take at a time, and the draws that fit."""
+        count, platform = self._devices.mesh.size, self._devices.platform
+        each = bytes_per_example(network, platform, sample_activations)
+        rows, draws = sampling.at_once(-(-examples // count), each, platform, self._bytes)
+        return rows * count, draws
 
 
 def _in_chunks(
@@ -170,46 +162,27 @@ def _in_chunks(
     return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(positions)], *done)
 
 
-@compiling.jit(compiling.Runs.OFTEN, static_argnames=("room", "devices", "sample_activations"))
+@compiling.jit(compiling.Runs.OFTEN, static_argnames=("devices", "sample_activations"))
 def _fresh_outputs(
     key_words: jax.Array,
     network: Network,
-    posterior: Distribution,
+    posterior: Posterior,
     draws: jax.Array,
     x: jax.Array,
     positions: jax.Array,
     *,
-    room: int,
     devices: Devices,
     sample_activations: bool,
 ) -> jax.Array:
-    """Shape (examples, room, outputs). `draws` is the first draw, and how many to fill in."""
+    """Shape (examples, draws, outputs)."""
 
     def on_device(shared: tuple, part: tuple) -> jax.Array:
-        (key_words, network, posterior, (first, count)), (x, positions) = shared, part
+        key_words, network, posterior, draws = shared
         key = jax.random.wrap_key_data(key_words, impl="threefry2x32")
-
-        def outputs(draw: jax.Array) -> jax.Array:
-            return sampling.fresh_outputs(
-                jax.vmap(noise.fold_in, (None, 0))(noise.fold_in(key, draw), positions),
-                network,
-                posterior,
-                x,
-                platform=devices.platform,
-                sample_activations=sample_activations,
-            )
-
-        if room == 1:
-            return outputs(first)[:, None]
-        rest = sampling.fast_or_plain(lambda: programs.hoisted(outputs, first), lambda: outputs)
-        one = jax.eval_shape(network.apply_parts, network.mean, network.frozen, network.example)
-        return jax.lax.fori_loop(
-            np.uint32(0),
-            count,
-            lambda index, done: jax.lax.dynamic_update_index_in_dim(
-                done, rest(first + index), index, 1
-            ),
-            jnp.zeros((len(x), room, *one.shape), one.dtype),
+        return measuring.outputs_of_draws(
+            *(key, network, posterior, *part, draws),
+            platform=devices.platform,
+            sample_activations=sample_activations,
         )
 
     return devices.divided(on_device, (key_words, network, posterior, draws), (x, positions))
@@ -229,6 +202,4 @@ def _fixed_outputs(
     return devices.divided(on_device, (network, params), x)
 
 
-@compiling.jit(compiling.Runs.OFTEN, static_argnums=0)
-def _score_each(score: Score, outputs: jax.Array, y: jax.Array) -> PyTree:
-    return jax.vmap(jax.vmap(score, (0, None)))(outputs, y)
+_score_each = compiling.jit(compiling.Runs.OFTEN, static_argnums=0)(measuring.scores_of)

@@ -151,7 +151,9 @@ def first_without_reference(gamma: jax.Array, stages: int) -> jax.Array:
     return jnp.where((jnp.arange(stages) == 0) & is_probability(gamma), 0, gamma)
 
 
-def _theorem_5(*arguments: Numbers) -> Recursion:
+@compiled
+def theorem_5(*arguments: Numbers) -> Recursion:
+    """`recursive_bound` and `tightest_bound` at once, from the arguments of the first in order."""
     counts, kl, n, gamma, delta, delta_mc = as_floats(*arguments)
     if counts.ndim < 2 or counts.shape[-2] == 0:
         raise ValueError(f"counts needs shape (..., T, 4) with T ≥ 1, not {counts.shape}.")
@@ -198,7 +200,7 @@ def recursive_bound(
     >>> print(f"{first:.4f} {second:.4f}")
     0.4708 0.4027
     """
-    return _theorem_5(counts, kl, n, gamma, delta, delta_mc).bound
+    return theorem_5(counts, kl, n, gamma, delta, delta_mc).bound
 
 
 @compiled
@@ -216,4 +218,4 @@ def tightest_bound(
     >>> print(f"{first:.4f} {second:.4f}")
     0.4708 0.2996
     """
-    return _theorem_5(counts, kl, n, 0.0, delta, delta_mc).tightest
+    return theorem_5(counts, kl, n, 0.0, delta, delta_mc).tightest

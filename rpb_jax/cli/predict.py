@@ -33,7 +33,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> None:
     import rpb_jax
-    from rpb_jax.backend.keys import seed_key
+    from rpb_jax.keys import seed_key
     from rpb_jax.streams.stored import is_stream
 
     if pathlib.Path(values.output).resolve() == pathlib.Path(values.dataset).resolve():

@@ -298,7 +298,8 @@ class Shuffled:
     ) -> Sample:
         """Adds the test set and the account of what was read, and gives the warnings on both."""
         dataset, units = self.dataset, self.units
-        reading, doubts = inspection.of_examples(self._as_given, encoder), []
+        reading = inspection.of_examples(self._as_given, encoder)
+        doubts: list[str] = []
         if classes_are_observed and encoder.classes is not None:
             sizes = np.bincount(rows.labels + 1, minlength=len(encoder.classes) + 1)[1:]
             doubts += labels.doubts_about(encoder.classes, sizes)
@@ -358,13 +359,13 @@ class Shuffled:
         if dataset.groups is not None:
             sentences.append(
                 f"The {len(units.rows):,} rows form {len(units):,} groups by "
-                f"{dataset.group_column!r}, and the groups are taken as independent. Every claim is "
-                "about a random row of a new group, every group weighing the same."
+                f"{dataset.group_column!r}, and the groups are taken as independent. Every claim "
+                "is about a random row of a new group, every group weighing the same."
             )
         if dataset.subgroups:
             sentences.append(
-                f"The subgroups of {listing(dataset.subgroups)} were read from the training examples "
-                "and are taken as known beforehand."
+                f"The subgroups of {listing(dataset.subgroups)} were read from the training "
+                "examples and are taken as known beforehand."
             )
         return tuple(sentences)
 

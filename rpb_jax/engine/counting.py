@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from rpb_jax.backend.feed import Feed
-from rpb_jax.backend.keys import Purpose, derive, host_generator
 from rpb_jax.backend.scoring import Scorer
 from rpb_jax.certificates import Counts
 from rpb_jax.engine.stages import Classifier, FixedNetwork
 from rpb_jax.errors import RpbError
+from rpb_jax.keys import Purpose, derive, host_generator
 from rpb_jax.training.losses import Loss
 
 # Draws are scored this many at a time, which bounds the memory and the time between checkpoints.

@@ -1,21 +1,22 @@
 """Cross-validation of single networks, inside the examples that the pilot may read."""
 
-import functools
+import dataclasses
 import math
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from rpb_jax import compiling
-from rpb_jax.backend import sampling
+from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.processes import from_first_process, without_users_mesh
+from rpb_jax.backend.scoring import Scorer
+from rpb_jax.core import Goal
+from rpb_jax.keys import fold_in
 from rpb_jax.networks import Network
 from rpb_jax.posteriors import Gaussian
-from rpb_jax.training import Loss, Recipe, batch_statistics
+from rpb_jax.training import Loss, Recipe, loop
+from rpb_jax.training.gradient_learner import trainer_for
 from rpb_jax.training.losses import ZERO_ONE
-from rpb_jax.training.step import Batch, Goal, State, Trainer
 
 FOLDS = 4
 
@@ -50,7 +51,7 @@ def cross_validate(
     network: Network,
     recipe: Recipe,
     loss: Loss,
-    examples: tuple[np.ndarray, np.ndarray],
+    examples: Feed,
     *,
     steps: int,
     folds: int = FOLDS,
@@ -62,25 +63,30 @@ def cross_validate(
       network: The model and its starting weights.
       recipe: How single networks are trained.
       loss: The loss that will be certified.
-      examples: Encoded inputs and labels, in random order.
+      examples: The examples, in random order.
       steps: The length of each training.
       folds: How many of the `FOLDS` folds are used.
     """
-    x, y = examples
-    size = len(y) // FOLDS
-    normalizes = batch_statistics.are_used_in_training(network)
-    trainer = Trainer(network, recipe.for_compiling(), loss, "point", normalizes_batches=normalizes)
-    goal = Goal(len(y), steps, regularizers=recipe.regularizers)
-    on_device = jax.device_put(examples)
-    # One fold after another: on a CPU that is faster than `vmap`, and it needs less memory.
-    results = [
-        jax.device_get(_fold(key, trainer, goal, *on_device, fold * size)) for fold in range(folds)
+    n, size = len(examples), len(examples) // FOLDS
+    trainer = trainer_for(network, recipe, loss, point=True)
+    start, goal = Gaussian.around(network.mean, 0), Goal(n, steps, regularizers=recipe.regularizers)
+    held_out = np.arange(n) // size == np.arange(folds)[:, None]
+    jobs = [
+        loop.Job(fold_in(key, fold), trainer, start, examples, np.flatnonzero(~is_held), goal)
+        for fold, is_held in enumerate(held_out)
     ]
+    scorer, results = Scorer(network, examples.devices), []
+    for job in jobs:
+        try:
+            (point,) = loop.train([job])
+        except loop.DivergedError:  # Another setting may still do.
+            return Validation(np.zeros(0), np.zeros(0), math.inf, math.inf, math.inf)
+        results.append(scorer.fixed_scores(point.mean, examples, range(n), _WithLoss(loss)))
     # All hosts must come to the same choices, whatever their rounding.
     results = from_first_process(results, results) or results
-    held_out = np.arange(len(x)) // size == np.arange(folds)[:, None]
     outputs, losses = (np.stack(part) for part in zip(*results, strict=True))
-    outputs, labels, error = outputs[held_out], y[: folds * size], float(losses[held_out].mean())
+    outputs, labels = outputs[held_out], examples.take(np.arange(folds * size))[1]
+    error = float(losses[held_out].mean())
     score = error
     if not np.isfinite(outputs).all():
         score = math.inf
@@ -89,30 +95,14 @@ def cross_validate(
     return Validation(outputs, labels, error, float(losses[~held_out].mean()), score)
 
 
-@compiling.jit(compiling.Runs.OFTEN)
-def _fold(
-    key: jax.Array, trainer: Trainer, goal: Goal, x: jax.Array, y: jax.Array, start: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Trains on all but the fold that begins at `start`. Gives all examples' outputs and losses."""
-    n, batch_size = len(y), trainer.recipe.batch_size
-    prior = Gaussian(trainer.network.mean, jax.tree.map(jnp.zeros_like, trainer.network.mean))
-    slots = jnp.arange(batch_size, dtype=jnp.int32)
+@dataclasses.dataclass(frozen=True)
+class _WithLoss:
+    """Equal for equal losses, so that `jit` compiles it once."""
 
-    def step(index: jax.Array, state: State) -> State:
-        # Round and round the circle of examples, from the fold's end to its start.
-        rows = (start + n // FOLDS + (index * batch_size + slots) % training_size(n)) % n
-        return trainer.step(jax.random.fold_in(key, index), state, prior, Batch(x[rows], y[rows]))[
-            0
-        ]
+    loss: Loss
 
-    state = jax.lax.fori_loop(0, goal.steps, step, trainer.init(prior, goal))
-    params = trainer.posterior(state, prior).mean
-    outputs_of = batch_statistics.outputs if trainer.normalizes_batches else sampling.point_outputs
-    apply = functools.partial(outputs_of, trainer.network, params, platform=jax.default_backend())
-    starts = jnp.arange(0, n, batch_size, dtype=jnp.int32)
-    outputs = jax.lax.map(lambda first: apply(x[(first + slots) % n]), starts)
-    outputs = outputs.reshape(-1, outputs.shape[-1])[:n]
-    return outputs, jax.vmap(trainer.loss)(outputs, y)
+    def __call__(self, outputs: jax.Array, label: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return outputs, self.loss(outputs, label)
 
 
 def _brier_score(logits: np.ndarray, labels: np.ndarray) -> float:

@@ -6,10 +6,10 @@ import hashlib
 import jax
 import numpy as np
 
-from rpb_jax.backend.keys import Purpose, derive
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Sample
 from rpb_jax.errors import RpbError
+from rpb_jax.keys import Purpose, derive
 from rpb_jax.networks import Network, statistics
 from rpb_jax.training import Recipe, batch_statistics
 

@@ -48,6 +48,9 @@ class Journal:
     def keep(self, name: str, posterior: Posterior, curve: Curve) -> None:
         """Keeps a finished distribution and its training metrics."""
 
+    def discard(self) -> None:
+        """Forgets a run that diverged: it would do so again, and stands in the way of another."""
+
     def restore(self, name: str, start: State) -> State:
         """The last checkpoint of this piece of work, or else its start."""
         return start

@@ -7,8 +7,8 @@ import jax
 import msgspec
 import numpy as np
 
+from rpb_jax.backend.devices import Devices
 from rpb_jax.backend.feed import Feed
-from rpb_jax.backend.keys import Purpose, private_key
 from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.backend.scoring import Scorer
 from rpb_jax.certificates import Confusion, Counts, Evidence, StageEvidence, confusion
@@ -17,15 +17,16 @@ from rpb_jax.data import Sample
 from rpb_jax.data.messages import warn
 from rpb_jax.engine import counting, provenance, undefined
 from rpb_jax.engine.counting import Comparison, Meter, Scores
-from rpb_jax.engine.feeds import check_sample, feed_of
+from rpb_jax.engine.fitting import check_sample
 from rpb_jax.engine.journal import Journal
 from rpb_jax.engine.preparing import model_assumption
-from rpb_jax.engine.prior_grid import prior_index
 from rpb_jax.engine.provenance import Origin, Posteriors
 from rpb_jax.engine.stages import Certified, Classifier, FixedNetwork, certified
+from rpb_jax.keys import Purpose, private_key
 from rpb_jax.networks import Network
 from rpb_jax.posteriors import Posterior
 from rpb_jax.training.losses import ZERO_ONE, Loss
+from rpb_jax.training.prior_grid import prior_index
 
 # Measuring an example takes about this fraction of the time that training on it does.
 _RELATIVE_WORK = 0.5
@@ -66,16 +67,31 @@ def measure(
       journal: Where `train` hears of progress, and keeps checkpoints.
     """
     check_sample(plan, network, sample, loss)
+    feed = Feed(sample.train, Devices.all())
+    return measure_on(feed, key, plan, network, sample, posteriors, loss, journal or Journal())
+
+
+def measure_on(
+    feed: Feed,
+    key: jax.Array,
+    plan: Plan,
+    network: Network,
+    sample: Sample,
+    posteriors: Posteriors,
+    loss: Loss,
+    journal: Journal,
+) -> Evidence:
+    """`measure`, for a caller that has `sample.train` on the devices already."""
     declared = provenance.assumptions_about(posteriors, plan, sample)
     stages = certified_stages(key, plan, posteriors.stages, Origin.of(sample))
     classifiers = {t: stage.classifier for t, stage in enumerate(stages, 1)}
     if posteriors.reference is not None:
         classifiers[_REFERENCE] = FixedNetwork(posteriors.reference.mean)
 
-    network, feed = network.pinned(), feed_of(sample.train)
+    network = network.pinned()
     scorer, loss = Scorer(network, feed.devices), loss.pinned(network)
     meter = Meter(measuring_key(key, Origin.of(sample)), scorer, feed, loss)
-    tally = _count(meter, plan, classifiers, sample, journal or Journal())
+    tally = _count(meter, plan, classifiers, sample, journal)
 
     is_undefined = any(a == confusion.UNKNOWN for t in tally.confusions for _, a, _ in t.cells)
     if is_undefined and (cause := undefined.first_example(network, sample.train)):

@@ -13,6 +13,8 @@ import jax
 import numpy as np
 
 from rpb_jax.arguments import check_fields
+from rpb_jax.backend.devices import Devices
+from rpb_jax.backend.feed import Feed
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Examples
 from rpb_jax.engine import cross_validation, thresholds, tuning
@@ -190,7 +192,7 @@ class Pilot:
         return {name: value for name, value in settings.items() if self._may_choose(name)}
 
     def _best_trial(self, key: jax.Array, task: PilotTask, searches: bool) -> _Trial:
-        examples = task.examples.take(np.arange(len(task.examples)))
+        examples = Feed(task.examples, Devices.all())
         size = cross_validation.training_size(len(task.examples))
         folds = min(FOLDS, math.ceil(_ENOUGH_VALIDATED * FOLDS / len(task.examples)))
         if self.target is not None:

@@ -11,16 +11,16 @@ import numpy as np
 from rpb_jax.arguments import checked
 from rpb_jax.backend.devices import Devices
 from rpb_jax.backend.feed import Feed
-from rpb_jax.backend.keys import Purpose, derive, private_key
 from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.backend.scoring import Scorer
-from rpb_jax.backend.trees import PyTree
 from rpb_jax.data import Examples
 from rpb_jax.engine import undefined
 from rpb_jax.engine.stages import Classifier, FixedNetwork
 from rpb_jax.errors import RpbError, RpbWarning
+from rpb_jax.keys import Purpose, derive, private_key
 from rpb_jax.networks import Network, folding
 from rpb_jax.training.losses import reads_best_class_only
+from rpb_jax.trees import PyTree
 
 # Up to this many rows go to a fixed network one by one, which spares the set-up of a chunk.
 _FEW_ROWS = 8

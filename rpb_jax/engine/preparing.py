@@ -8,13 +8,13 @@ import jax
 import numpy as np
 
 from rpb_jax import data
-from rpb_jax.backend.keys import Purpose, derive, private_key, seed_key
 from rpb_jax.data import Dataset, Encoder, FeatureMap, Sample
 from rpb_jax.data.features.mapping import InputMapping
 from rpb_jax.engine import first_statistics, inputs, presets
 from rpb_jax.engine.config import RunConfig
 from rpb_jax.engine.problem import Problem
 from rpb_jax.errors import RpbError
+from rpb_jax.keys import Purpose, derive, private_key, seed_key
 from rpb_jax.networks import Model, Network, build_network
 from rpb_jax.networks.prior_std import fresh_layers
 from rpb_jax.networks.stock import STOCK_MODELS

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rpb_jax.arguments import check_instance
-from rpb_jax.backend.keys import Purpose, derive, private_key, seed_key
-from rpb_jax.backend.trees import PyTree
 from rpb_jax.certificates import questions
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.engine import presets, undefined
@@ -19,8 +17,10 @@ from rpb_jax.engine.measuring import measuring_work
 from rpb_jax.engine.pilot import Choices, PilotTask
 from rpb_jax.engine.preparing import Ingredients, Prepared, network_for
 from rpb_jax.errors import RpbError
+from rpb_jax.keys import Purpose, derive, private_key, seed_key
 from rpb_jax.networks import Model, Network
 from rpb_jax.training import GradientLearner, Learner, Loss
+from rpb_jax.trees import PyTree
 
 # What decides the plain sample, whose size and shape a preset is told.
 _BEFORE_THE_PRESET = ("seed", "classes", "scaling", "method")

@@ -1,19 +1,19 @@
 """One stage, of a run or of a stream: training its posterior, and the classifier to certify."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
-from rpb_jax.backend.feed import Feed
-from rpb_jax.backend.keys import Purpose, derive
-from rpb_jax.backend.trees import PyTree, by_path, shaped_like
 from rpb_jax.errors import RpbError
+from rpb_jax.keys import Purpose, derive
 from rpb_jax.posteriors import Gaussian, Posterior
-from rpb_jax.training.learner import Learner, StageTask
+from rpb_jax.training.gradient_learner import fit_side_by_side
+from rpb_jax.training.learner import Assignment, Learner, StageTask
 from rpb_jax.training.loop import DivergedError
+from rpb_jax.trees import PyTree, by_path, shaped_like
 
 Tree = TypeVar("Tree")
 
@@ -61,19 +61,34 @@ def first_prior(key: jax.Array, learner: Learner) -> Posterior:
     return _copy(prior)
 
 
-def train_stage(
-    key: jax.Array, learner: Learner, prior: Posterior, feed: Feed, task: StageTask
-) -> Posterior:
+def train_stage(stage: Assignment) -> Posterior:
     """Has the learner train a stage, and shows it no example after the stage's chunk.
 
     Raises:
       DivergedError: The result is not finite, or absurdly far from the prior.
     """
+    return _checked(stage.learner.fit(*_as_shown(stage)[1:]), stage.prior, stage.task)
+
+
+def train_side_by_side(stages: Sequence[Assignment]) -> list[Posterior]:
+    """`train_stage` for stages of several runs, all of which have the stock learner."""
+    pairs = zip(fit_side_by_side(list(map(_as_shown, stages))), stages, strict=True)
+    return [_checked(posterior, stage.prior, stage.task) for posterior, stage in pairs]
+
+
+def _as_shown(stage: Assignment) -> Assignment:
+    """What the learner gets: a key of the stage's own, no later example, and copies.
+
+    A learner that changed the prior in place would hide its own KL, and the reference is often the
+    prior itself.
+    """
+    learner, key, prior, feed, task = stage
     key = derive(key, Purpose.TRAIN, task.number)
-    # Copies: a learner that changed the prior in place would hide its own KL, and the reference
-    # is often the prior itself.
     task = dataclasses.replace(task, reference=_copy(task.reference))
-    posterior = learner.fit(key, _copy(prior), feed.first(task.chunk.stop), task)
+    return Assignment(learner, key, _copy(prior), feed.first(task.chunk.stop), task)
+
+
+def _checked(posterior: Posterior, prior: Posterior, task: StageTask) -> Posterior:
     if not isinstance(posterior, Posterior if task.deterministic else type(prior)):
         raise RpbError(
             f"the learner must return a {type(prior).__name__}, like its prior, not a "

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from rpb_jax import compiling
-from rpb_jax.backend.trees import PyTree
 from rpb_jax.errors import RpbError
 from rpb_jax.networks.calling import Call
+from rpb_jax.trees import PyTree
 
 STATEFUL = (
     "the model updates its own state when it is called ({}), which would be fitted on evaluation "

@@ -13,13 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rpb_jax.backend.trees import PyTree, by_path
 from rpb_jax.errors import RpbError
 from rpb_jax.networks import adapters, checks
 from rpb_jax.networks.calling import Call, nnx_rngs
 from rpb_jax.networks.model import Model
 from rpb_jax.networks.network import Network, partition
 from rpb_jax.networks.packing import Packing
+from rpb_jax.trees import PyTree, by_path
 
 
 class _Shapes(NamedTuple):

@@ -6,11 +6,11 @@ import warnings
 import jax
 import numpy as np
 
-from rpb_jax.backend import program as programs
-from rpb_jax.backend.sampling import fast_or_plain
 from rpb_jax.errors import RpbError, RpbWarning
 from rpb_jax.networks import adapters, probing
 from rpb_jax.networks.network import Network
+from rpb_jax.sampling import fast_or_plain
+from rpb_jax.sampling import program as programs
 
 # Mixing the examples of a batch changes outputs by far more than this part of the largest.
 _BATCH_TOLERANCE = 0.05

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from rpb_jax.backend.trees import PyTree, by_path
+from rpb_jax.trees import PyTree, by_path
 
 # In standard deviations of a test's statistic under independent draws.
 _SIGNIFICANT = 6

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from rpb_jax.backend.trees import PyTree
 from rpb_jax.errors import RpbError
+from rpb_jax.trees import PyTree
 
 
 @dataclasses.dataclass(frozen=True)

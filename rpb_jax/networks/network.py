@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from rpb_jax.backend.trees import PyTree, by_path, path_name
 from rpb_jax.errors import RpbError
 from rpb_jax.networks import probing
 from rpb_jax.networks.adapters import Adapted
 from rpb_jax.networks.packing import Packing
 from rpb_jax.networks.pinning import Pinned, pin
+from rpb_jax.trees import PyTree, by_path, path_name
 
 # A part of the largest output: above rounding on other hardware, below a change of code.
 _PROBE_TOLERANCE = 1e-3

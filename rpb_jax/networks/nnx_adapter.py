@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from rpb_jax.backend.trees import PyTree, by_path
 from rpb_jax.networks.adapters import Adapted, Unpack, constant_key
 from rpb_jax.networks.calling import Call
+from rpb_jax.trees import PyTree, by_path
 
 
 def from_nnx(

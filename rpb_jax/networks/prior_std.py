@@ -5,10 +5,10 @@ import math
 import jax
 import numpy as np
 
-from rpb_jax.backend.trees import PyTree
 from rpb_jax.networks.freshness import look_fresh
 from rpb_jax.networks.network import Network
 from rpb_jax.networks.roles import Kind, Role, roles
+from rpb_jax.trees import PyTree
 
 _PRETRAINED_SCALE = 0.2
 _SPREAD_OF_CONSTANTS = 0.1

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rpb_jax import compiling
-from rpb_jax.backend import noise
-from rpb_jax.backend.trees import PyTree
+from rpb_jax import compiling, noise
+from rpb_jax.trees import PyTree
 
 if TYPE_CHECKING:
     from rpb_jax.networks.network import Network

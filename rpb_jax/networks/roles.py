@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import jax
 
-from rpb_jax.backend import program as programs
-from rpb_jax.backend.sampling import fast_or_plain
-from rpb_jax.backend.trees import by_path
 from rpb_jax.networks.network import Network
+from rpb_jax.sampling import fast_or_plain
+from rpb_jax.sampling import program as programs
+from rpb_jax.trees import by_path
 
 # These hand a parameter on to where it is used.
 _PASSING = ("reshape", "transpose", "squeeze", "broadcast_in_dim", "convert_element_type", "tile")

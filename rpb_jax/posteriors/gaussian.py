@@ -1,18 +1,20 @@
-"""A factorized Gaussian over any PyTree of parameters."""
+"""A factorized Gaussian over any PyTree of parameters, and the ways of training one."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from rpb_jax.backend import noise
-from rpb_jax.backend.keys import host_generator, threefry_key
-from rpb_jax.backend.trees import PyTree, by_path, shaped_like
+from rpb_jax import noise
+from rpb_jax.bounds._gaussian import gaussian_kl, gaussian_log_ratio
 from rpb_jax.errors import RpbError
-from rpb_jax.posteriors.parameterizations import PARAMETERIZATIONS
-from rpb_jax.posteriors.protocol import Parameterization
+from rpb_jax.keys import host_generator, threefry_key
+from rpb_jax.posteriors.protocol import Parameterization, Variables
+from rpb_jax.trees import PyTree, by_path, shaped_like
 
 # Far above float64's rounding in the terms and their sum, far below anything that matters.
 _MARGIN = 1e-11
@@ -28,9 +30,11 @@ class Gaussian(NamedTuple):
     std: PyTree
 
     @classmethod
-    def around(cls, mean: PyTree, std: float) -> "Gaussian":
-        """The same standard deviation for every weight."""
-        return cls(mean, jax.tree.map(lambda leaf: np.full(leaf.shape, std, np.float32), mean))
+    def around(cls, mean: PyTree, std: ArrayLike) -> "Gaussian":
+        """The same standard deviation for every weight. Both arguments may be traced."""
+        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((mean, std)))
+        full: Callable = jnp.full if is_traced else np.full
+        return cls(mean, jax.tree.map(lambda leaf: full(leaf.shape, std, np.float32), mean))
 
     @classmethod
     def start(cls, key: jax.Array, mean: PyTree, std: PyTree) -> "Gaussian":
@@ -43,6 +47,8 @@ class Gaussian(NamedTuple):
 
     def parameterization(self, name: str) -> Parameterization:
         """See `TrainablePosterior`."""
+        if name not in PARAMETERIZATIONS:
+            raise RpbError(f"parameterization must be relative or softplus, not {name!r}")
         return PARAMETERIZATIONS[name]
 
     def factorized(self) -> tuple[PyTree, PyTree]:
@@ -51,11 +57,20 @@ class Gaussian(NamedTuple):
 
     def sample(self, key: jax.Array) -> PyTree:
         """One draw of the parameters."""
-        means, structure = jax.tree.flatten(self.mean)
-        pairs = enumerate(zip(means, jax.tree.leaves(self.std), strict=True), 1)
-        key = threefry_key(key)
-        drawn = [mean + std * noise.normal(key, i, np.shape(mean)) for i, (mean, std) in pairs]
-        return jax.tree.unflatten(structure, drawn)
+        return jax.tree.map(lambda mean, std, z: mean + std * z, *self, self._noise(key))
+
+    def pure_kl(self, prior: "Gaussian") -> jax.Array:
+        """`kl` for `jit`, `vmap` and `grad`: in the weights' own precision, and rounded up."""
+        return gaussian_kl(*self, *prior)
+
+    def pure_sample_with_log_ratio(
+        self, key: jax.Array, prior: "Gaussian"
+    ) -> tuple[PyTree, jax.Array]:
+        """`sample(key)`, and its log-ratio of densities rounded up, for `jit`, `vmap` and `grad`.
+
+        `sample_with_log_ratio` has finer noise, so it gives another draw for the same key.
+        """
+        return self.sample(key), gaussian_log_ratio(self._noise(key), *self, *prior)
 
     def kl(self, prior: "Gaussian") -> float:
         """See `kl_divergence`."""
@@ -77,6 +92,12 @@ class Gaussian(NamedTuple):
             sums.append(float(np.sum(np.where(prior_std > 0, terms.sum(0), np.nan))))
             sizes.append(float(np.abs(terms).sum()))
         return shaped_like(self.mean, drawn), sum(sums) + _MARGIN * sum(sizes)
+
+    def _noise(self, key: jax.Array) -> PyTree:
+        means, structure = jax.tree.flatten(self.mean)
+        key = threefry_key(key)
+        drawn = [noise.for_leaf(key, i, np.shape(m), noise.normal) for i, m in enumerate(means)]
+        return jax.tree.unflatten(structure, drawn)
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """The arrays `mean/<path>` and `std/<path>`."""
@@ -135,3 +156,37 @@ def _leaf_kl(
         spread = np.where(np.abs(change) < 0.01, series, change - np.log(std / prior_std))
         terms = spread + (change**2 + ((mean - prior_mean) / prior_std) ** 2) / 2
         return float(np.sum(np.where(prior_std > 0, terms, np.nan)))
+
+
+def _relative_start(prior: Gaussian) -> Variables:
+    return jax.tree.map(jnp.zeros_like, prior._asdict())
+
+
+def _relative_posterior(variables: Variables, prior: Gaussian) -> Gaussian:
+    return prior._replace(
+        mean=jax.tree.map(lambda shift, mean, std: mean + std * shift, variables["mean"], *prior),
+        std=jax.tree.map(lambda log, std: std * jnp.exp(log), variables["std"], prior.std),
+    )
+
+
+def _softplus_start(prior: Gaussian) -> Variables:
+    # ln(e^σ − 1), without overflow or cancellation.
+    rho = jax.tree.map(lambda std: std + jnp.log(-jnp.expm1(-std)), prior.std)
+    return {"mean": prior.mean, "std": rho}
+
+
+def _softplus_posterior(variables: Variables, prior: Gaussian) -> Gaussian:
+    std = jax.tree.map(jax.nn.softplus, variables["std"])
+    return prior._replace(mean=variables["mean"], std=std)
+
+
+def _kl(variables: Variables, posterior: Gaussian, prior: Gaussian) -> jax.Array:
+    return posterior.pure_kl(prior)
+
+
+PARAMETERIZATIONS = {
+    # The mean's shift in units of the prior's σ, and the logarithm of the ratio of the two σ.
+    "relative": Parameterization(_relative_start, _relative_posterior, _kl),
+    # The paper's: the mean itself, and ρ with σ = ln(1 + e^ρ).
+    "softplus": Parameterization(_softplus_start, _softplus_posterior, _kl),
+}

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rpb_jax.backend.keys import host_generator
-from rpb_jax.backend.trees import PyTree, by_path, shaped_like
 from rpb_jax.errors import RpbError
+from rpb_jax.keys import host_generator
 from rpb_jax.posteriors.gaussian import Gaussian
 from rpb_jax.posteriors.protocol import Parameterization
+from rpb_jax.trees import PyTree, by_path, shaped_like
 
 
 class LowRank(NamedTuple):
@@ -79,6 +79,18 @@ class LowRank(NamedTuple):
         drawn, log_ratio = self.coordinates.sample_with_log_ratio(key, prior.coordinates)
         return self._parameters(drawn), log_ratio
 
+    def pure_kl(self, prior: "LowRank") -> jax.Array:
+        """See `Gaussian.pure_kl`. It is NaN if the prior has another base or other directions."""
+        kl = self.coordinates.pure_kl(prior.coordinates)
+        return jnp.where(self._has_subspace_of(prior), kl, jnp.nan)
+
+    def pure_sample_with_log_ratio(
+        self, key: jax.Array, prior: "LowRank"
+    ) -> tuple[PyTree, jax.Array]:
+        """See `Gaussian.pure_sample_with_log_ratio` and `pure_kl`."""
+        drawn, log_ratio = self.coordinates.pure_sample_with_log_ratio(key, prior.coordinates)
+        return self._parameters(drawn), jnp.where(self._has_subspace_of(prior), log_ratio, jnp.nan)
+
     def to_arrays(self) -> dict[str, np.ndarray]:
         """The arrays `base/<path>`, `directions/<path>`, `mean/<path>` and `std/<path>`."""
         fixed = {"base": by_path(self.base), "directions": self.directions}
@@ -102,6 +114,10 @@ class LowRank(NamedTuple):
         return jax.tree.map(
             lambda base, shift: base + shift, self.base, shaped_like(self.base, shifts)
         )
+
+    def _has_subspace_of(self, prior: "LowRank") -> jax.Array:
+        same = jax.tree.map(jnp.array_equal, *((one.base, one.directions) for one in (self, prior)))
+        return jnp.stack(jax.tree.leaves(same)).all()
 
     def _check_same_subspace(self, prior: "LowRank") -> None:
         own, other = (by_path((one.base, one.directions)) for one in (self, prior))

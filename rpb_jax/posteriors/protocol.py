@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, Self, runtime_checkable
 import jax
 import numpy as np
 
-from rpb_jax.backend.trees import PyTree
+from rpb_jax.trees import PyTree
 
 # The free variables that an optimizer moves: any PyTree.
 Variables = PyTree
@@ -18,7 +18,8 @@ class Posterior(Protocol):
 
     A certificate is only as true as `kl` and `sample_with_log_ratio`. A family may also offer
     `factorized()`, which returns the means and standard deviations of independent normal weights:
-    dense layers are then sampled exactly without drawing their weights, which is far faster.
+    dense layers are then sampled exactly without drawing their weights, which is far faster. For
+    `core.recursion` under `jit` it needs `pure_kl(prior)`: a `kl` that JAX can trace.
     """
 
     @property

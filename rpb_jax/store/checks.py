@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from rpb_jax.backend.trees import by_path
 from rpb_jax.certificates.certificate import in_format
 from rpb_jax.engine.stages import Certified, FixedNetwork
 from rpb_jax.errors import RpbError
 from rpb_jax.store import layout, records
+from rpb_jax.trees import by_path
 
 # Other hardware and versions may round a bound or a KL differently by far less than this.
 _TOLERANCE = 1e-9

@@ -8,16 +8,16 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from rpb_jax.backend.keys import seed_key
 from rpb_jax.certificates import Certificate, Evidence, Plan, certify
 from rpb_jax.certificates.ledger import joint_confidence
 from rpb_jax.certificates.wording import percent
 from rpb_jax.engine.fitting import REFERENCE
 from rpb_jax.engine.measuring import certified_stages
-from rpb_jax.engine.prior_grid import prior_index
 from rpb_jax.errors import RpbError, RpbWarning
+from rpb_jax.keys import seed_key
 from rpb_jax.store import checks, layout, records, start
 from rpb_jax.store.run_manifest import RunManifest
+from rpb_jax.training.prior_grid import prior_index
 
 
 class FinishedRun(NamedTuple):

@@ -16,13 +16,13 @@ import numpy as np
 
 from rpb_jax import files
 from rpb_jax.backend.processes import from_first_process
-from rpb_jax.backend.trees import PyTree
 from rpb_jax.certificates.certificate import to_json
 from rpb_jax.engine.stages import FixedNetwork
 from rpb_jax.errors import RpbError
 from rpb_jax.files import FORMAT_VERSION
 from rpb_jax.posteriors import Posterior, families
 from rpb_jax.store import layout
+from rpb_jax.trees import PyTree
 
 Record = TypeVar("Record")
 # The array that names a posterior's family. A Gaussian's file has none.

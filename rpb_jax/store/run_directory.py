@@ -17,7 +17,6 @@ import numpy as np
 
 from rpb_jax import files
 from rpb_jax.backend import termination
-from rpb_jax.backend.keys import private_key, seed_key
 from rpb_jax.backend.processes import from_first_process, is_first_process
 from rpb_jax.certificates import Certificate, Evidence
 from rpb_jax.engine import stages
@@ -26,11 +25,11 @@ from rpb_jax.engine.provenance import Posteriors
 from rpb_jax.engine.resolving import Setup
 from rpb_jax.engine.stages import FixedNetwork
 from rpb_jax.errors import RpbError
+from rpb_jax.keys import private_key, seed_key
 from rpb_jax.posteriors import Posterior
 from rpb_jax.store import checks, finished_runs, layout, records, start
 from rpb_jax.store.run_manifest import RunManifest
 from rpb_jax.training.learner import Curve, State
-from rpb_jax.training.loop import DivergedError
 
 CHECKPOINT_SECONDS = 30.0
 # Relative to an array's largest entry: above other hardware's rounding, below another start.
@@ -68,14 +67,9 @@ def opened(
     with records.locked(workdir) if is_first_process() else contextlib.nullcontext():
         frozen = _start_or_resume(workdir, setup, manifest) if is_first_process() else None
         frozen = from_first_process(frozen, setup.prepared.network.frozen)
-        try:
-            with termination.deferred():
-                yield setup.with_frozen(frozen), _DirectoryJournal(workdir, listener, setup.work())
-        except DivergedError:
-            # The same settings would diverge again, and others would be refused here.
-            if is_first_process():
-                _discard(workdir, manifest)
-            raise
+        journal = _DirectoryJournal(workdir, manifest, listener, setup.work())
+        with termination.deferred():
+            yield setup.with_frozen(frozen), journal
 
 
 def write_result(
@@ -135,28 +129,19 @@ def _alike(stored: Any, now: Any) -> bool:
     return np.allclose(stored, now, 0, slack, equal_nan=True)
 
 
-def _discard(workdir: pathlib.Path, manifest: RunManifest) -> None:
-    """Removes the run's own files, the manifest last, and nothing that the user put beside them."""
-    names = [
-        layout.CHECKPOINT,
-        layout.METRICS,
-        *reversed(finished_runs.certified_files(manifest.plan)),
-    ]
-    for name in names:
-        if name != layout.EVIDENCE:
-            (workdir / name).unlink(missing_ok=True)
-    with contextlib.suppress(OSError):
-        (workdir / layout.POSTERIORS).rmdir()
-
-
 class _DirectoryJournal(Journal):
     """Keeps finished stages, their training metrics, and one checkpoint."""
 
     def __init__(
-        self, workdir: pathlib.Path, listener: Callable[[Progress], None] | None, total: float
+        self,
+        workdir: pathlib.Path,
+        manifest: RunManifest,
+        listener: Callable[[Progress], None] | None,
+        total: float,
     ) -> None:
         super().__init__(listener, total)
-        self._workdir, self._last_checkpoint = workdir, time.monotonic()
+        self._workdir, self._plan = workdir, manifest.plan
+        self._last_checkpoint = time.monotonic()
 
     def finished(self, name: str, like: Posterior) -> Posterior | None:
         path = self._workdir / layout.weights_file(name)
@@ -178,6 +163,17 @@ class _DirectoryJournal(Journal):
         files.write_text(path, "".join(f"{line}\n" for line in lines))
         records.write_posterior(self._workdir / layout.weights_file(name), posterior)
         (self._workdir / layout.CHECKPOINT).unlink(missing_ok=True)
+
+    def discard(self) -> None:
+        """Removes the run's own files, the manifest last, and none that the user put there."""
+        if not is_first_process():
+            return
+        certified = reversed(finished_runs.certified_files(self._plan))
+        for name in (layout.CHECKPOINT, layout.METRICS, *certified):
+            if name != layout.EVIDENCE:
+                (self._workdir / name).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            (self._workdir / layout.POSTERIORS).rmdir()
 
     def restore(self, name: str, start: State) -> State:
         found = self._read_checkpoint(name, start) if is_first_process() else None

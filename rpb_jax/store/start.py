@@ -7,18 +7,18 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
-from rpb_jax.backend.keys import seed_key
-from rpb_jax.backend.trees import by_path, shaped_like
 from rpb_jax.data import Encoder, FeatureMap
 from rpb_jax.engine.inputs import as_model
 from rpb_jax.engine.preparing import network_for
 from rpb_jax.errors import RpbError
 from rpb_jax.files import FORMAT_VERSION
+from rpb_jax.keys import seed_key
 from rpb_jax.networks import Model, Network
 from rpb_jax.posteriors import Posterior, families
 from rpb_jax.store import checks, layout, records
 from rpb_jax.training import batch_statistics
 from rpb_jax.training.losses import ZERO_ONE, Loss
+from rpb_jax.trees import by_path, shaped_like
 
 FILES = (layout.PREPROCESSING, layout.FROZEN, layout.PROBE, layout.posterior_file(0))
 

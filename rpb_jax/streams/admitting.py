@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from rpb_jax.arguments import check_instance, checked
-from rpb_jax.backend.keys import Purpose, derive, private_key
 from rpb_jax.data import Dataset, Encoder, Examples, Reading, Sample, inspection
 from rpb_jax.data.sample import without_unlabelled_test
 from rpb_jax.engine import presets, stages
@@ -18,6 +17,7 @@ from rpb_jax.engine.problem import Problem
 from rpb_jax.engine.provenance import OWN_LEARNER
 from rpb_jax.engine.resolving import own_learner
 from rpb_jax.errors import RpbError
+from rpb_jax.keys import Purpose, derive, private_key
 from rpb_jax.networks import Network
 from rpb_jax.streams import repeats
 from rpb_jax.streams.state import Stream, recipe_settings

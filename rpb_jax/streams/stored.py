@@ -10,7 +10,6 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from rpb_jax.backend.keys import seed_key
 from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.certificates import BatchEvidence, StreamBudget, StreamCertificate, certify_update
 from rpb_jax.certificates.certificate import to_json
@@ -18,6 +17,7 @@ from rpb_jax.data import FeatureMap, Reading
 from rpb_jax.engine import inputs, stages
 from rpb_jax.errors import RpbError
 from rpb_jax.files import FORMAT_VERSION
+from rpb_jax.keys import seed_key
 from rpb_jax.store import checks, layout, records, start
 from rpb_jax.streams.repeats import Seen
 from rpb_jax.streams.state import Stream

@@ -11,13 +11,13 @@ from typing import Any
 
 from rpb_jax import data as data_sets
 from rpb_jax import files
-from rpb_jax.backend.keys import seed_key
 from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.certificates import BatchEvidence, StreamCertificate
 from rpb_jax.data.sample import as_read_in
 from rpb_jax.engine import inputs
 from rpb_jax.engine.config import normalized
 from rpb_jax.errors import RpbError
+from rpb_jax.keys import seed_key
 from rpb_jax.networks import Model
 from rpb_jax.store import checks, layout, records, start
 from rpb_jax.streams import admitting, repeats, state, stored, updating

@@ -9,10 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from rpb_jax.backend import noise
 from rpb_jax.backend.devices import Devices
 from rpb_jax.backend.feed import Feed
-from rpb_jax.backend.keys import private_key
 from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.backend.scoring import Scorer
 from rpb_jax.certificates import BatchEvidence, Counts, StreamCertificate, certify_update
@@ -22,11 +20,13 @@ from rpb_jax.engine.counting import Comparison, Meter
 from rpb_jax.engine.measuring import test_error
 from rpb_jax.engine.stages import Classifier, FixedNetwork
 from rpb_jax.errors import RpbError, RpbWarning
+from rpb_jax.keys import private_key
 from rpb_jax.posteriors import Posterior
 from rpb_jax.streams import repeats
 from rpb_jax.streams.admitting import Admitted, admit
 from rpb_jax.streams.state import Stream
 from rpb_jax.training import StageTask
+from rpb_jax.training.learner import Assignment
 from rpb_jax.training.loop import DivergedError
 
 MAX_SCORED = 32
@@ -86,8 +86,7 @@ def apply(key: jax.Array, batch: Admitted) -> tuple[Stream, BatchEvidence]:
     about_stage: dict[str, Any] = {"kl": None}
     if batch.learner is not None:
         t, training_key = n_stages + 1, batch_key(key, stream.format_version, number)
-        with noise.training_as_in(stream.format_version):
-            posteriors[t] = _trained(training_key, batch, posteriors[t - 1], feed)
+        posteriors[t] = _trained(training_key, batch, posteriors[t - 1], feed)
         classifiers[t], kl, log_ratio = stages.certified(
             draws_key, t, posteriors[t], posteriors[t - 1], previous.classifier
         )
@@ -136,7 +135,7 @@ def _trained(key: jax.Array, batch: Admitted, prior: Posterior, feed: Feed) -> P
     )
     try:
         with undefined.as_cause(network, batch.examples):
-            return stages.train_stage(key, batch.learner, prior, feed, task)
+            return stages.train_stage(Assignment(batch.learner, key, prior, feed, task))
     except (DivergedError, MemoryError, jax.errors.JaxRuntimeError) as error:
         # The update has begun and its settings are fixed, so the batch counts as it is.
         cause = str(error).partition("\n")[0].rstrip(".")

@@ -7,19 +7,18 @@ ends by moving those of its examples into the layers' scales and biases.
 
 import dataclasses
 import functools
-import itertools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rpb_jax.backend import cpu_kernels
-from rpb_jax.backend import program as programs
 from rpb_jax.backend.feed import Feed
-from rpb_jax.backend.sampling import fast_or_plain
-from rpb_jax.backend.trees import PyTree
 from rpb_jax.networks import Network, statistics
 from rpb_jax.posteriors import Posterior
+from rpb_jax.sampling import cpu_kernels, fast_or_plain
+from rpb_jax.sampling import program as programs
+from rpb_jax.trees import PyTree
 
 # The frozen array that says where the statistics come from: a number of examples, and their mark.
 FITTED_ON = "fitted_on"
@@ -70,11 +69,9 @@ def outputs(network: Network, params: PyTree, x: jax.Array, platform: str) -> ja
     return fast_or_plain(lambda: programs.call(rules, apply, x), lambda: apply(x))
 
 
-def absorbed(network: Network, params: PyTree, examples: Feed, positions: range) -> PyTree:
+def absorbed(network: Network, params: PyTree, examples: Feed, positions: Any) -> PyTree:
     """`params`, which were trained with real batch statistics, made to work with frozen ones."""
     size = min(_BATCH_SIZE, len(positions))
-    starts = itertools.islice(
-        range(positions.start, positions.stop - size + 1, size), _MOST_BATCHES
-    )
-    inputs = (examples.take(np.arange(start, start + size))[0] for start in starts)
+    starts = range(0, len(positions) - size + 1, size)[:_MOST_BATCHES]
+    inputs = (examples.take(np.asarray(positions[start : start + size]))[0] for start in starts)
     return statistics.absorbed(network, params, inputs)

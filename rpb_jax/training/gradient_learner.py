@@ -1,7 +1,7 @@
 """The stock learner: gradient descent on a bound, as a `Recipe` says."""
 
 import dataclasses
-import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,16 +9,16 @@ import numpy as np
 
 from rpb_jax.backend.feed import Feed
 from rpb_jax.certificates.plan import PriorGrid
+from rpb_jax.core import Goal
 from rpb_jax.errors import RpbError
 from rpb_jax.networks.network import Network
 from rpb_jax.posteriors import Gaussian, Posterior
 from rpb_jax.posteriors.families import family_named
-from rpb_jax.training import batch_statistics, own_functions
-from rpb_jax.training.learner import StageTask
-from rpb_jax.training.loop import train_stage
+from rpb_jax.training import batch_statistics, loop, own_functions, prior_grid
+from rpb_jax.training.learner import Assignment, StageTask
 from rpb_jax.training.losses import ZERO_ONE, Loss
 from rpb_jax.training.recipe import Recipe
-from rpb_jax.training.step import Goal, Trainer
+from rpb_jax.training.step import Trainer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,7 @@ class GradientLearner:
 
     def check(self) -> None:
         """Refuses an optimizer, a function or a loss that does not fit the network."""
-        self._trainer(self.recipe).check()
+        _trainer(self.network, self.recipe, self.loss).check()
 
     def initial(self, key: jax.Array) -> Posterior:
         """π_0, of the recipe's family, around the model's starting weights."""
@@ -41,13 +41,24 @@ class GradientLearner:
 
     def fit(self, key: jax.Array, prior: Posterior, examples: Feed, stage: StageTask) -> Posterior:
         """See `Learner`."""
+        return fit_side_by_side([Assignment(self, key, prior, examples, stage)])[0]
+
+    def work(self, stage: StageTask) -> int:
+        """The examples that all of the stage's steps go through, for estimating the time left."""
         recipe = self.recipe.for_stage(stage.number)
-        trainer, positions = self._trainer(recipe), _positions(recipe, stage)
-        steps = recipe.steps(len(positions), point=_fits_one_network(recipe, stage))
-        reference, start = None, prior
-        if _fits_one_network(recipe, stage):
-            normalizes = batch_statistics.are_used_in_training(self.network)
-            trainer = dataclasses.replace(trainer, kind="point", normalizes_batches=normalizes)
+        examples, point = len(_positions(recipe, stage)), _fits_one_network(recipe, stage)
+        return recipe.batch_size * recipe.steps(examples, point=point)
+
+    def record(self) -> dict[str, Any]:
+        """The recipe as plain data, with a name and a hash in place of each function."""
+        return own_functions.recipe_record(_trainer(self.network, self.recipe, self.loss))
+
+    def _job(self, key: jax.Array, prior: Posterior, examples: Feed, stage: StageTask) -> loop.Job:
+        recipe = self.recipe.for_stage(stage.number)
+        positions, is_point = _positions(recipe, stage), _fits_one_network(recipe, stage)
+        trainer = trainer_for(self.network, recipe, self.loss, point=is_point)
+        steps, reference, start = recipe.steps(len(positions), point=is_point), None, prior
+        if is_point:
             start = Gaussian.around(prior.mean, 0)
         else:
             own_functions.warn_of_tiny_steps(trainer, steps, stage.number)
@@ -60,45 +71,33 @@ class GradientLearner:
             gamma=0.0 if reference is None else stage.gamma,
             kl_weight=recipe.kl_weight * recipe.kl_discount**stage.stages_left,
             delta=stage.delta,
-            regularizers=recipe.regularizers if trainer.kind == "point" else None,
+            regularizers=recipe.regularizers if is_point else None,
         )
-        trainer = dataclasses.replace(trainer, recipe=recipe.for_compiling())
+        return loop.Job(key, trainer, start, examples, positions, goal, reference, stage.log)
 
-        def observe(carry: object, step: int) -> None:
-            stage.log.checkpoint(carry)
-            stage.log.report(step / steps, carry.curves())  # type: ignore[attr-defined]
 
-        posterior, carry = train_stage(
-            key,
-            trainer,
-            start,
-            examples,
-            positions,
-            goal,
-            reference=reference,
-            restore=stage.log.restore,
-            observe=observe,
-        )
-        stage.log.report(1.0, carry.curves())
-        if trainer.normalizes_batches:
-            mean = batch_statistics.absorbed(self.network, posterior.mean, examples, positions)
-            posterior = Gaussian.around(mean, 0)
-        is_warm_start = trainer.kind == "point" and not stage.deterministic
-        return prior.moved_to(posterior.mean) if is_warm_start else posterior  # type: ignore[attr-defined]
+def trainer_for(network: Network, recipe: Recipe, loss: Loss, *, point: bool) -> Trainer:
+    """The step of a distribution or a single network, as alike for all recipes as it can be."""
+    trainer = _trainer(network, recipe, loss)
+    if point:
+        normalizes = batch_statistics.are_used_in_training(network)
+        trainer = dataclasses.replace(trainer, kind="point", normalizes_batches=normalizes)
+    return dataclasses.replace(trainer, recipe=recipe.for_compiling())
 
-    def work(self, stage: StageTask) -> int:
-        """The examples that all of the stage's steps go through, for estimating the time left."""
-        recipe = self.recipe.for_stage(stage.number)
-        examples, point = len(_positions(recipe, stage)), _fits_one_network(recipe, stage)
-        return recipe.batch_size * recipe.steps(examples, point=point)
 
-    def record(self) -> dict[str, Any]:
-        """The recipe as plain data, with a name and a hash in place of each function."""
-        return own_functions.recipe_record(self._trainer(self.recipe))
+def fit_side_by_side(assignments: Sequence[Assignment]) -> list[Posterior]:
+    """What each stock learner's `fit` gives. Stages that compute alike are vmapped together."""
+    jobs = [learner._job(*arguments) for learner, *arguments in assignments]  # type: ignore[attr-defined]
+    results: list[Any] = loop.train(jobs)
+    for i, (assigned, job) in enumerate(zip(assignments, jobs, strict=True)):
+        if job.trainer.kind == "point" and not assigned.task.deterministic:  # A warm start.
+            results[i] = assigned.prior.moved_to(results[i].mean)  # type: ignore[attr-defined]
+    return results
 
-    def _trainer(self, recipe: Recipe) -> Trainer:
-        trainer = Trainer(self.network, recipe, self.loss)
-        return dataclasses.replace(trainer, revision=str(own_functions.described(trainer)))
+
+def _trainer(network: Network, recipe: Recipe, loss: Loss) -> Trainer:
+    trainer = Trainer(network, recipe, loss)
+    return dataclasses.replace(trainer, revision=str(own_functions.described(trainer)))
 
 
 def _positions(recipe: Recipe, stage: StageTask) -> range:
@@ -121,7 +120,7 @@ def _within_grid(trainer: Trainer, prior: Posterior, grid: PriorGrid) -> tuple[T
     """A trainer that expects no wider prior than the grid has, and a start that is no wider."""
     if not isinstance(prior, Gaussian):
         raise RpbError("a prior grid needs the posterior family gaussian")
-    widest = math.sqrt(grid.variance(1))
+    widest = prior_grid.widest_std(grid)
     narrowed = jax.tree.map(lambda std: np.minimum(std, np.float32(widest)), prior.std)
     trainer = dataclasses.replace(trainer, kind="posterior_and_prior_std", widest_prior_std=widest)
     return trainer, prior._replace(std=narrowed)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Protocol, TypeVar, runtime_checkable
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import jax
 
@@ -84,3 +84,13 @@ class Learner(Protocol):
         Returns:
           A distribution of the prior's family.
         """
+
+
+class Assignment(NamedTuple):
+    """A learner, and the arguments of one call of its `fit`."""
+
+    learner: Learner
+    key: jax.Array
+    prior: Posterior
+    examples: Feed
+    task: StageTask

@@ -1,38 +1,45 @@
-"""A stage from start to end: many steps in each compiled call, resumable between calls."""
+"""Drives the core's loop through a stage in pieces, for checkpoints, progress and large data."""
 
+import collections
+import contextlib
 import dataclasses
+import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rpb_jax import compiling
-from rpb_jax.backend import fixed_layers, keys, lockstep, noise, sampling
+from rpb_jax import compiling, keys
+from rpb_jax.backend import fixed_layers
 from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.processes import identical_programs
-from rpb_jax.backend.sampling import Outputs
-from rpb_jax.backend.scoring import Scorer
-from rpb_jax.backend.trees import per_structure
+from rpb_jax.backend.scoring import Scorer, bytes_per_example
+from rpb_jax.core import Batch, Goal, Info, State, surrogates
+from rpb_jax.core.training import take_steps
 from rpb_jax.errors import RpbError
 from rpb_jax.networks.pinning import pin
-from rpb_jax.posteriors import Posterior
-from rpb_jax.training import surrogates
-from rpb_jax.training.batches import Batches
-from rpb_jax.training.losses import Loss
-from rpb_jax.training.step import Batch, Goal, Info, State, Trainer
+from rpb_jax.posteriors import Gaussian, Posterior
+from rpb_jax.sampling import Outputs
+from rpb_jax.training import batch_statistics
+from rpb_jax.training.learner import StageLog
+from rpb_jax.training.step import Trainer
+from rpb_jax.trees import per_structure
 
 # A stage's diagnostics are averaged over this many equal stretches of it.
 WINDOWS = 40
-_MAX_STEPS_PER_CALL = 256
+# The most steps of a call. An accelerator always takes as many, so a large network gets fewer.
+_STEPS_ON_CPU, _SMALL_STEPS_ON_ACCELERATORS, _LARGE_STEPS_ON_ACCELERATORS = 256, 128, 32
 _SECONDS_PER_CALL = 5.0
-_FIRST_PACE = 4
+_FIRST_PACE, _PACE_OF_SEVERAL_PROCESSES = 4, 32
 _PIECE_BYTES = 32 * 2**20
 # Below these bytes of weights, and of one example's activations, a better compiled step would not
 # win back the time that compiling it takes.
 _SMALL_WEIGHTS, _SMALL_ACTIVATIONS = 2**20, 2**16
+# A vmapped call of this size has long filled any accelerator.
+_MOST_BYTES_SIDE_BY_SIDE = 2**31
 # The reference is fixed, so its losses are drawn ahead; the passes take turns with them.
 _REFERENCE_DRAWS = 4
 
@@ -41,137 +48,236 @@ class DivergedError(RpbError):
     """Training left the range of finite numbers."""
 
 
-class Carry(NamedTuple):
-    """All that a stage needs to go on. `sums` has a row for each window: `Info`, then steps."""
+class Job(NamedTuple):
+    """A stage to train.
 
-    state: State
-    sums: jax.Array
-
-    def curves(self) -> list[dict[str, float]]:
-        """The mean diagnostics of each window, with the step at which it ends."""
-        sums = np.asarray(self.sums, np.float64)
-        sums = sums[sums[:, -1] > 0]
-        return [
-            {
-                "step": int(end),
-                **dict(zip(Info._fields, (row[:-1] / row[-1]).tolist(), strict=True)),
-            }
-            for end, row in zip(np.cumsum(sums[:, -1]), sums, strict=True)
-        ]
-
-
-@identical_programs()
-def train_stage(
-    key: jax.Array,
-    trainer: Trainer,
-    prior: Posterior,
-    feed: Feed,
-    positions: range,
-    goal: Goal,
-    *,
-    reference: Posterior | None = None,
-    restore: Callable[[Carry], Carry] = lambda start: start,
-    observe: Callable[[Carry, int], None] = lambda carry, step: None,
-) -> tuple[Posterior, Carry]:
-    """Trains on the examples at `positions`, and reads no others.
-
-    Args:
+    Attributes:
       key: The stage's key.
       trainer: The step.
       prior: Where training starts, and what the KL is measured from.
       feed: The data.
-      positions: The examples to train on.
+      positions: The examples to train on; no others are read. With a reference it is a range.
       goal: The stage's numbers.
       reference: What the excess loss compares with, if `goal.gamma` is not 0.
-      restore: Given the stage's start, may return a later `Carry` to go on from.
-      observe: Is called between compiled calls, with a `Carry` that is valid until it returns.
+      log: Takes progress and checkpoints, and may have one to go on from.
     """
-    devices = feed.devices
-    order_key, noise_key, reference_key = (
-        keys.fold_in(keys.threefry_key(key), i) for i in range(3)
-    )
-    batch_size, total = trainer.recipe.batch_size, int(goal.steps)
-    batches = Batches(order_key, positions, batch_size, devices.round_up(batch_size))
-    draws = min(_REFERENCE_DRAWS, -(-total // batches.per_epoch))
-    reference_losses = _reference_losses(reference_key, trainer, reference, feed, positions, draws)
 
-    trainer, feed = _without_fixed_layers(trainer, feed)
-    run = _run_small_steps if _is_small(trainer, devices.platform) else _run_large_steps
-    trainer = dataclasses.replace(devices.replicate(trainer), devices=devices)
-    prior = devices.replicate(prior)
-    carry = devices.replicate(restore(jax.device_get(_start(trainer, prior, goal))))
-    key_words = devices.replicate(jax.random.key_data(noise_key))
-    length = _MAX_STEPS_PER_CALL
-    if not feed.resident:
-        length = min(length, max(1, _PIECE_BYTES // (feed.row_bytes * batch_size)))
+    key: jax.Array
+    trainer: Trainer
+    prior: Posterior
+    feed: Feed
+    positions: Any
+    goal: Goal
+    reference: Posterior | None = None
+    log: StageLog = StageLog()
 
-    def prepared(first: int, pace: int) -> tuple[range, tuple]:
-        steps = range(first, min(first + pace, first + length, total))
-        at, weights = batches.at(steps, length)
-        epochs = (first + np.arange(length)) // batches.per_epoch
-        references = reference_losses[epochs[:, None] % draws, at - positions.start]
-        pool, rows = feed.pool(at)
-        return steps, (pool, (rows, weights, references), np.int32(len(steps)))
 
-    pace = _FIRST_PACE
-    steps, inputs = prepared(int(carry.state.steps_done), pace)
-    while steps:
-        started, taken = time.monotonic(), steps
-        arguments = carry, key_words, trainer, prior, *inputs
-        carry = _with_other_runs(*arguments) or run(*arguments)
-        # The host prepares the next call while the devices work.
-        steps, inputs = prepared(taken.stop, pace) if taken.stop < total else (range(0), ())
-        if not np.isfinite(np.asarray(carry.sums)).all():
-            raise DivergedError(
-                f"training diverged within {taken.stop} steps: lower the learning rate"
-            )
-        observe(carry, taken.stop)
-        pace = _next_pace(len(taken), time.monotonic() - started)
+class Checkpoint(NamedTuple):
+    """All that a stage needs to go on. `sums` has a row for each window: `Info`, then steps."""
 
-    posterior = jax.device_get(_posterior(trainer, carry.state, prior))
-    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(posterior)):
-        raise DivergedError("training diverged in its last steps: lower the learning rate")
-    return posterior, carry
+    state: State
+    sums: np.ndarray
+
+
+@identical_programs()
+def train(jobs: Sequence[Job]) -> list[Posterior]:
+    """The jobs' posteriors. Those with the same program take their steps together, under `vmap`.
+
+    Raises:
+      DivergedError: One of them left the range of finite numbers.
+    """
+    stages = [_Stage(job) for job in jobs]
+    for group in _alike(stages):
+        _finish(group)
+    return [stage.posterior() for stage in stages]
 
 
 def run_steps(
-    carry: Carry,
+    state: State,
     key_words: jax.Array,
     trainer: Trainer,
     prior: Posterior,
     pool: tuple[jax.Array, jax.Array],
     schedule: tuple[jax.Array, jax.Array, jax.Array],
     steps: jax.Array,
-) -> Carry:
-    """Takes the first `steps` batches of the schedule. How a stage is cut changes no result."""
-    key = jax.random.wrap_key_data(key_words, impl="threefry2x32")
+) -> tuple[State, Info]:
+    """Takes the first `steps` batches of the schedule: their rows, weights and reference losses."""
 
-    def take_step(index: jax.Array, carry: Carry) -> Carry:
+    def batch_at(index: jax.Array) -> Batch:
         rows, weight, reference = (array[index] for array in schedule)
-        batch = Batch(pool[0][rows], pool[1][rows], weight, reference)
-        count, goal = carry.state.steps_done, carry.state.goal
-        state, info = trainer.step(noise.training_fold_in(key, count), carry.state, prior, batch)
-        window = jnp.minimum((count / goal.steps * WINDOWS).astype(jnp.int32), WINDOWS - 1)
-        return Carry(state, carry.sums.at[window].add(jnp.array([*info, 1], jnp.float32)))
+        return Batch(pool[0][rows], pool[1][rows], weight, reference)
 
-    carry = jax.lax.fori_loop(0, steps, take_step, carry)
-    return carry if trainer.devices is None else trainer.devices.everywhere(carry)
+    results = take_steps(
+        jax.random.wrap_key_data(key_words, impl="threefry2x32"),
+        lambda key, state, batch: trainer.step(key, state, prior, batch),
+        state,
+        batch_at,
+        len(schedule[0]),
+        steps,
+    )
+    return results if trainer.devices is None else trainer.devices.everywhere(results)
 
 
-_run_small_steps = compiling.jit(compiling.Runs.OFTEN, donate_argnums=0)(run_steps)
-_run_large_steps = compiling.jit(compiling.Runs.LONG, donate_argnums=0)(run_steps)
+class Batches:
+    """Which examples each step sees: whole passes over `positions`, each in a new order.
+
+    A batch has `width` slots, and those that it does not fill are padding of weight 0. It is a
+    function of the key and the step's number alone.
+    """
+
+    def __init__(self, key: jax.Array, positions: Any, batch_size: int, width: int) -> None:
+        self._entropy = np.asarray(jax.random.key_data(key)).tolist()
+        self._positions, self._batch_size, self._width = np.asarray(positions), batch_size, width
+        self.per_epoch = -(-len(positions) // batch_size)
+        self._order = functools.lru_cache(maxsize=1)(self._shuffled)
+
+    def at(self, steps: range, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """The positions and weights of `steps`, in arrays of shape (length, width)."""
+        # Padding points at the stage's own data, so that no later example is even read.
+        positions = np.full((length, self._width), self._positions[0], np.int32)
+        weights = np.zeros((length, self._width), np.float32)
+        for row, step in enumerate(steps):
+            epoch, index = divmod(step, self.per_epoch)
+            batch = self._order(epoch)[index * self._batch_size : (index + 1) * self._batch_size]
+            positions[row, : len(batch)] = batch
+            weights[row, : len(batch)] = 1
+        return positions, weights
+
+    def _shuffled(self, epoch: int) -> np.ndarray:
+        return np.random.default_rng([*self._entropy, epoch]).permutation(self._positions)
 
 
-def _with_other_runs(*arguments: Any) -> Carry | None:
-    """`run_steps`, if runs go side by side and another one takes the same steps."""
-    # Joined steps are traced in another thread, which draws the present format's noise.
-    if lockstep.width() == 1 or noise.trains_as_in_format_1():
-        return None
-    carry, _, trainer, *_ = arguments
-    each = sampling.bytes_per_example(trainer.on_batches, trainer.devices.platform, True)
-    size = trainer.recipe.batch_size * each + sum(leaf.nbytes for leaf in jax.tree.leaves(carry))
-    *own, steps = arguments
-    return lockstep.call(lockstep.Call(run_steps, tuple(own), steps, _program(arguments), size))
+class _Stage:
+    """A job under way: its state on the devices, and the arguments of its next call."""
+
+    def __init__(self, job: Job) -> None:
+        devices, batch_size = job.feed.devices, job.trainer.recipe.batch_size
+        order_key, noise_key, reference_key = (
+            keys.fold_in(keys.threefry_key(job.key), i) for i in range(3)
+        )
+        self.job, self.total = job, int(job.goal.steps)
+        self._batches = Batches(order_key, job.positions, batch_size, devices.round_up(batch_size))
+        passes = -(-self.total // self._batches.per_epoch)
+        self._references = _reference_losses(reference_key, job, min(_REFERENCE_DRAWS, passes))
+
+        trainer, self._feed = _without_fixed_layers(job.trainer, job.feed)
+        weights = sum(leaf.nbytes for leaf in jax.tree.leaves(trainer.network.mean))
+        activations = bytes_per_example(trainer.on_batches, devices.platform, True)
+        self.is_small = weights < _SMALL_WEIGHTS and activations < _SMALL_ACTIVATIONS
+        self.activation_bytes = batch_size * activations
+        self.length = _STEPS_ON_CPU
+        if devices.platform != "cpu":
+            is_small = self.is_small
+            self.length = _SMALL_STEPS_ON_ACCELERATORS if is_small else _LARGE_STEPS_ON_ACCELERATORS
+        if not self._feed.resident:
+            fitting = _PIECE_BYTES // (self._feed.row_bytes * batch_size)
+            self.length = min(self.length, max(1, fitting))
+
+        self._trainer = dataclasses.replace(devices.replicate(trainer), devices=devices)
+        self._key_words, self._prior = devices.replicate(
+            (jax.random.key_data(noise_key), job.prior)
+        )
+        start = jax.device_get(_init(self._trainer, self._prior, job.goal))
+        sums = np.zeros((WINDOWS, len(Info._fields) + 1), np.float32)
+        state, sums = job.log.restore(Checkpoint(start, sums))
+        self.done, self._sums = int(state.steps_done), np.array(sums)
+        self.state = devices.replicate(state)
+
+    def inputs(self, steps: range) -> tuple:
+        """The arguments of `run_steps` between the state and the number of steps."""
+        at, weights = self._batches.at(steps, self.length)
+        references = np.zeros_like(weights)
+        if self._references is not None:
+            epochs = (steps.start + np.arange(self.length)) // self._batches.per_epoch
+            turns = epochs[:, None] % len(self._references)
+            references = self._references[turns, at - self.job.positions.start]
+        pool, rows = self._feed.pool(at)
+        return self._key_words, self._trainer, self._prior, pool, (rows, weights, references)
+
+    def record(self, steps: range, state: State, info: Info) -> None:
+        """Takes the results of a call, offers a checkpoint and reports."""
+        self.state, self.done = state, steps.stop
+        rows = np.stack([*jax.device_get(info), np.ones(self.length, np.float32)], 1)[: len(steps)]
+        if not np.isfinite(rows).all():
+            raise DivergedError(
+                f"training diverged within {steps.stop} steps: lower the learning rate"
+            )
+        np.add.at(self._sums, np.array(steps) * WINDOWS // self.total, rows)
+        self.job.log.checkpoint(Checkpoint(state, self._sums))
+        self.job.log.report(self.done / self.total, self._curves())
+
+    def posterior(self) -> Posterior:
+        """The result, on the host."""
+        job = self.job
+        posterior = jax.device_get(_posterior(self._trainer, self.state, self._prior))
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(posterior)):
+            raise DivergedError("training diverged in its last steps: lower the learning rate")
+        job.log.report(1.0, self._curves())
+        if not job.trainer.normalizes_batches:
+            return posterior
+        network = job.trainer.network
+        mean = batch_statistics.absorbed(network, posterior.mean, job.feed, job.positions)
+        return Gaussian.around(mean, 0)
+
+    def _curves(self) -> list[dict[str, float]]:
+        """The mean diagnostics of each window, with the step at which it ends."""
+        sums = self._sums[self._sums[:, -1] > 0].astype(np.float64)
+        ends, means = np.cumsum(sums[:, -1]), sums[:, :-1] / sums[:, -1:]
+        return [
+            {"step": int(end), **dict(zip(Info._fields, row, strict=True))}
+            for end, row in zip(ends, means.tolist(), strict=True)
+        ]
+
+
+def _finish(stages: list[_Stage]) -> None:
+    """Takes the remaining steps of stages that are alike."""
+    first = stages[0]
+
+    def prepared(start: int, pace: int) -> tuple[range, list[tuple]]:
+        steps = range(start, min(start + pace, start + first.length, first.total))
+        return steps, [stage.inputs(steps) for stage in stages if steps]
+
+    pace = _next_pace(first, _FIRST_PACE, _SECONDS_PER_CALL)
+    steps, inputs = prepared(first.done, pace)
+    while steps:
+        started, taken, count = time.monotonic(), steps, np.int32(len(steps))
+        calls = [(stage.state, *own) for stage, own in zip(stages, inputs, strict=True)]
+        if len(calls) == 1:
+            results = [(_small_steps if first.is_small else _large_steps)(*calls[0], count)]
+        else:
+            leaves = list(map(jax.tree.leaves, calls))
+            results = _vmapped(jax.tree.structure(calls[0]), leaves, count)
+        # The host prepares the next call while the devices work.
+        steps, inputs = prepared(taken.stop, pace)
+        # After SIGTERM a checkpoint raises, and the others must still be made.
+        with contextlib.ExitStack() as each:
+            for stage, result in zip(stages, results, strict=True):
+                each.callback(stage.record, taken, *result)
+        pace = _next_pace(first, len(taken), time.monotonic() - started)
+
+
+def _next_pace(stage: _Stage, steps: int, seconds: float) -> int:
+    """Short calls keep progress and checkpoints timely."""
+    if stage.job.feed.devices.platform != "cpu":
+        return stage.length  # Fewer steps would take as long: see `compiling.repeat`.
+    if jax.process_count() > 1:
+        return _PACE_OF_SEVERAL_PROCESSES  # All make the same calls, whatever their clocks say.
+    return max(1, int(steps * _SECONDS_PER_CALL / max(seconds, 1e-6)))
+
+
+def _alike(stages: list[_Stage]) -> Iterator[list[_Stage]]:
+    """Groups of stages that have the same program and the same steps left."""
+    if len(stages) == 1:
+        yield stages
+        return
+    groups, sizes = collections.defaultdict(list), {}
+    for stage in stages:
+        arguments = stage.state, *stage.inputs(range(0)), np.int32(0)
+        groups[_program(arguments), stage.done, stage.total].append(stage)
+        sizes[stage] = stage.activation_bytes + sum(a.nbytes for a in jax.tree.leaves(arguments))
+    for group in groups.values():
+        most = max(1, _MOST_BYTES_SIDE_BY_SIDE // sizes[group[0]])
+        yield from (group[start : start + most] for start in range(0, len(group), most))
 
 
 @per_structure
@@ -180,13 +286,16 @@ def _program(arguments: tuple) -> str:
     return pin(run_steps, *arguments).digest
 
 
-@compiling.jit(compiling.Runs.ONCE)
-def _start(trainer: Trainer, prior: Posterior, goal: Goal) -> Carry:
-    return Carry(
-        trainer.init(prior, goal), jnp.zeros((WINDOWS, len(Info._fields) + 1), jnp.float32)
-    )
+@compiling.jit(compiling.Runs.OFTEN, static_argnums=0)
+def _vmapped(structure: Any, leaves: list[list[jax.Array]], steps: jax.Array) -> list[tuple]:
+    stacked = jax.tree.unflatten(structure, map(jnp.stack, zip(*leaves, strict=True)))
+    results, shape = jax.tree.flatten(jax.vmap(functools.partial(run_steps, steps=steps))(*stacked))
+    return [jax.tree.unflatten(shape, own) for own in zip(*map(jnp.unstack, results), strict=True)]
 
 
+_small_steps = compiling.jit(compiling.Runs.OFTEN, donate_argnums=0)(run_steps)
+_large_steps = compiling.jit(compiling.Runs.LONG, donate_argnums=0)(run_steps)
+_init = compiling.jit(compiling.Runs.ONCE)(Trainer.init)
 _posterior = compiling.jit(compiling.Runs.ONCE)(Trainer.posterior)
 
 
@@ -200,42 +309,20 @@ def _without_fixed_layers(trainer: Trainer, feed: Feed) -> tuple[Trainer, Feed]:
     return dataclasses.replace(trainer, features=network.example.size), features
 
 
-def _is_small(trainer: Trainer, platform: str) -> bool:
-    weights = sum(leaf.nbytes for leaf in jax.tree.leaves(trainer.network.mean))
-    activations = sampling.bytes_per_example(trainer.on_batches, platform, True)
-    return weights < _SMALL_WEIGHTS and activations < _SMALL_ACTIVATIONS
-
-
-def _next_pace(steps: int, seconds: float) -> int:
-    """Short calls keep progress and checkpoints timely."""
-    if jax.process_count() > 1:
-        return 32  # All processes must make the same calls, whatever their clocks say.
-    if lockstep.width() > 1:
-        return 128  # And so must runs that go side by side.
-    return max(1, int(steps * _SECONDS_PER_CALL / max(seconds, 1e-6)))
-
-
 @dataclasses.dataclass(frozen=True)
 class _SurrogateLoss:
     """Equal for equal arguments, so that `jit` compiles it once."""
 
-    name: str | Callable
-    loss: Loss
+    surrogate: str | Callable
 
     def __call__(self, outputs: jax.Array, label: jax.Array) -> jax.Array:
-        return surrogates.surrogate_for(self.name, self.loss).loss(Outputs(outputs), label)
+        return surrogates.named(self.surrogate).loss(Outputs(outputs), label)
 
 
-def _reference_losses(
-    key: jax.Array,
-    trainer: Trainer,
-    reference: Posterior | None,
-    feed: Feed,
-    positions: range,
-    draws: int,
-) -> np.ndarray:
-    if reference is None:
-        return np.zeros((draws, len(positions)), np.float32)
-    scorer = Scorer(trainer.network, feed.devices)
-    score = _SurrogateLoss(trainer.recipe.surrogate, trainer.loss)
-    return scorer.scores_of_draws(key, reference, feed, positions, score, range(draws))
+def _reference_losses(key: jax.Array, job: Job, draws: int) -> np.ndarray | None:
+    if job.reference is None:
+        return None
+    scorer, score = Scorer(job.trainer.network, job.feed.devices), job.trainer.surrogate
+    return scorer.scores_of_draws(
+        key, job.reference, job.feed, job.positions, _SurrogateLoss(score), range(draws)
+    )

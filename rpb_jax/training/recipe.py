@@ -10,18 +10,20 @@ import jax.numpy as jnp
 import optax
 
 from rpb_jax.arguments import check_fields
+from rpb_jax.core.objectives import OBJECTIVES
+from rpb_jax.core.surrogates import SURROGATES
 from rpb_jax.errors import RpbError
 from rpb_jax.networks import Network
 from rpb_jax.networks.prior_std import prior_std
-from rpb_jax.posteriors.gaussian import Gaussian
+from rpb_jax.posteriors.gaussian import PARAMETERIZATIONS, Gaussian
 from rpb_jax.training.regularizers import Regularizers
 
 _CHOICES = {
-    "surrogate": ("margin", "paper", "neurips"),
-    "objective": ("kl", "mcallester", "quadratic", "lambda", "bbb"),
+    "surrogate": tuple(SURROGATES),
+    "objective": tuple(OBJECTIVES),
     "excess": ("never", "later", "always"),
     "schedule": ("cosine", "constant"),
-    "parameterization": ("relative", "softplus"),
+    "parameterization": tuple(PARAMETERIZATIONS),
 }
 _POSITIVE = ("learning_rate", "point_learning_rate", "prior_scale", "kl_weight", "kl_discount")
 _SAME_IN_ALL_STAGES = ("prior_std", "prior_scale", "posterior", "per_stage")

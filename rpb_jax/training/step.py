@@ -1,76 +1,37 @@
-"""One stateless optimizer step on a stage's objective."""
+"""The core's `init` and `step`, bound to a network and to all that a `Recipe` can ask for."""
 
 import dataclasses
 import functools
 import math
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rpb_jax.backend import protocols, sampling
+from rpb_jax import core, sampling
 from rpb_jax.backend.devices import Devices, with_automatic_axes
 from rpb_jax.backend.fixed_layers import LaterLayers
-from rpb_jax.backend.keys import threefry_key
+from rpb_jax.core import Batch, Goal, Info, State, surrogates
 from rpb_jax.errors import RpbError
+from rpb_jax.keys import threefry_key
 from rpb_jax.networks.network import Network
-from rpb_jax.posteriors import parameterizations
 from rpb_jax.posteriors.gaussian import Gaussian
 from rpb_jax.posteriors.protocol import Parameterization, Posterior, Variables
-from rpb_jax.training import batch_statistics, surrogates
+from rpb_jax.training import batch_statistics, prior_grid
 from rpb_jax.training.losses import ZERO_ONE, Loss
-from rpb_jax.training.objectives import OBJECTIVES
 from rpb_jax.training.recipe import Recipe
-from rpb_jax.training.regularizers import Regularizers
 
-
-class Goal(NamedTuple):
-    """All that differs between stages. These are arrays, so one compiled step serves them all.
-
-    Attributes:
-      n_eval: The size of the stage's evaluation set, n_t, which divides the KL.
-      steps: The stage's length, for the schedule.
-      gamma: The weight of the reference's loss; 0 trains on the plain loss.
-      kl_weight: A factor on the KL.
-      delta: The δ in the objective's confidence term.
-      regularizers: Those of a single network, if it has any.
-    """
-
-    n_eval: float
-    steps: float
-    gamma: float = 0.0
-    kl_weight: float = 1.0
-    delta: float = 0.025
-    regularizers: Regularizers | None = None
-
-
-class Batch(NamedTuple):
-    """Inputs and labels; `weight` 0 marks padding; `reference` is the reference's loss."""
-
-    x: jax.Array
-    y: jax.Array
-    weight: jax.Array | None = None
-    reference: jax.Array | None = None
-
-
-class State(NamedTuple):
-    """The state of a stage between steps."""
-
-    variables: Variables
-    optimizer: optax.OptState
-    steps_done: jax.Array
-    goal: Goal
-
-
-class Info(NamedTuple):
-    """Diagnostics of a step, in float32 and before its update. No certificate reads them."""
-
-    objective: jax.Array
-    risk: jax.Array
-    kl: jax.Array
-    error: jax.Array
+# A single network: only the mean moves, and there is no KL to pay.
+_POINT = Parameterization(
+    lambda prior: {"mean": prior.mean},
+    lambda variables, prior: prior._replace(
+        mean=variables["mean"], std=jax.tree.map(jnp.zeros_like, prior.std)
+    ),
+    lambda *_: jnp.zeros((), jnp.float32),
+)
 
 
 @jax.tree_util.register_dataclass
@@ -110,16 +71,22 @@ class Trainer:
         return bool(self.recipe.shift or self.recipe.augment or self.normalizes_batches)
 
     @property
-    def on_batches(self) -> protocols.Network:
+    def on_batches(self) -> sampling.Network:
         """The network, or with `features` the part of it that follows them."""
         return LaterLayers(self.network, self.features) if self.features else self.network
 
+    @property
+    def surrogate(self) -> str | Callable:
+        """The recipe's own function; else the loss's own surrogate; else the recipe's named one."""
+        named, loss = self.recipe.surrogate, self.loss
+        own = loss.surrogate or (loss.function if loss.regression else None)
+        return named if callable(named) or own is None else own
+
     def init(self, prior: Posterior, goal: Goal) -> State:
         """Starts at the prior, with a fresh optimizer."""
-        variables = self._parameterization(prior).start(prior)
-        goal = jax.tree.map(lambda value: jnp.asarray(value, jnp.float32), goal)
-        optimizer = _without_typed_keys(self._optimizer.init(variables))
-        return State(variables, optimizer, jnp.zeros((), jnp.int32), goal)
+        free = self._parameterization(prior)
+        state = core.init(prior, goal, optimizer=self._optimizer, parameterization=free)
+        return state._replace(optimizer=_without_typed_keys(state.optimizer))
 
     def step(
         self, key: jax.Array, state: State, prior: Posterior, batch: Batch
@@ -129,24 +96,9 @@ class Trainer:
             return with_automatic_axes(Trainer._step, self, key, state, prior, batch)
         return self.devices.on_each(Trainer._step, self, key, state, prior, batch)
 
-    def _step(
-        self, key: jax.Array, state: State, prior: Posterior, batch: Batch
-    ) -> tuple[State, Info]:
-        gradient, info = jax.grad(self._objective, has_aux=True)(
-            state.variables, threefry_key(key), prior, state.goal, batch
-        )
-        updates, optimizer = self._update(gradient, state, info.objective)
-        factor = self.recipe.step_factor(
-            state.steps_done, state.goal.steps, point=self.kind == "point"
-        )
-        if factor is not None:
-            updates = jax.tree.map(lambda update: factor * update, updates)
-        variables = optax.apply_updates(state.variables, updates)
-        return State(variables, optimizer, state.steps_done + 1, state.goal), info
-
     def posterior(self, state: State, prior: Posterior) -> Posterior:
         """The distribution that the state stands for: the next stage's prior."""
-        return self._parameterization(prior).posterior(state.variables, prior)
+        return core.posterior_of(state, prior, parameterization=self._parameterization(prior))
 
     def optimizer_program(self) -> str:
         """The traced program of the optimizer's first update. Refuses one that cannot be used."""
@@ -172,6 +124,33 @@ class Trainer:
         outputs = jax.eval_shape(network.apply_parts, network.mean, network.frozen, network.example)
         jax.eval_shape(self.loss, outputs, label)
 
+    def _step(
+        self, key: jax.Array, state: State, prior: Posterior, batch: Batch
+    ) -> tuple[State, Info]:
+        is_point = self.kind == "point"
+
+        def scheduled(gradient: Variables, *_: Any, value: jax.Array) -> tuple:
+            updates, optimizer = self._update(gradient, state, value)
+            factor = self.recipe.step_factor(state.steps_done, state.goal.steps, point=is_point)
+            if factor is not None:
+                updates = jax.tree.map(lambda update: factor * update, updates)
+            return updates, optimizer
+
+        if self.normalizes_batches and batch.weight is not None:
+            batch = batch._replace(x=batch_statistics.without_padding(batch.x, batch.weight))
+        if batch.reference is None:
+            batch = batch._replace(reference=jnp.zeros(len(batch.y), jnp.float32))
+        return core.step(
+            threefry_key(key),
+            self.on_batches,
+            state,
+            prior,
+            batch,
+            optimizer=optax.GradientTransformationExtraArgs(self._optimizer.init, scheduled),  # type: ignore[arg-type]
+            parameterization=self._parameterization(prior),
+            objective=self._point_objective if is_point else self._objective(),
+        )
+
     def _update(self, gradient: Variables, state: State, value: jax.Array) -> tuple:
         def typed(like: jax.ShapeDtypeStruct, leaf: jax.Array) -> jax.Array:
             return jax.random.wrap_key_data(leaf, dtype=like.dtype) if _is_key(like) else leaf
@@ -184,56 +163,41 @@ class Trainer:
 
     def _parameterization(self, prior: Any) -> Parameterization:
         if self.kind == "point":
-            return parameterizations.POINT
-        return prior.parameterization(self.recipe.parameterization)
+            return _POINT
+        free = prior.parameterization(self.recipe.parameterization)
+        if self.kind == "posterior":
+            return free
+        return free._replace(kl=functools.partial(prior_grid.least_kl, self.widest_prior_std))
 
     @property
     def _optimizer(self) -> optax.GradientTransformation:
         return self.recipe.make_optimizer(point=self.kind == "point")
 
-    def _objective(
-        self, variables: Variables, key: jax.Array, prior: Posterior, goal: Goal, batch: Batch
-    ) -> tuple[jax.Array, Info]:
-        posterior = self._parameterization(prior).posterior(variables, prior)
-        if self.normalizes_batches and batch.weight is not None:
-            batch = batch._replace(x=batch_statistics.without_padding(batch.x, batch.weight))
-        weight = jnp.ones(len(batch.y), jnp.float32) if batch.weight is None else batch.weight
-        weight = weight / jnp.sum(weight)
-        if self.kind == "point":
-            return self._point_objective(key, posterior, goal, batch._replace(weight=weight))
-        outputs = self._outputs(key, posterior, batch.x)
-        error = jnp.sum(weight * jax.vmap(self.loss)(outputs.values, batch.y))
-        if (offsets := self.network.frozen.get("offsets")) is not None:
-            # Offsets are the logarithms of class weights. Without these, training would undo them.
-            weight *= jnp.exp(offsets - jnp.max(offsets))[batch.y]
-            weight /= jnp.sum(weight)
-
-        surrogate = surrogates.surrogate_for(self.recipe.surrogate, self.loss)
-        losses = jax.vmap(surrogate.loss)(outputs, batch.y)
-
-        # With γ = 0 only the middle event has weight, and the plain loss takes its place.
-        gamma = jnp.asarray(goal.gamma)
-        reference = 0 * losses if batch.reference is None else batch.reference
-        events = jnp.where(
-            gamma > 0,
-            jax.vmap(surrogate.events, (0, 0, None))(losses, reference, gamma),
-            surrogate.plain(losses, outputs.values.shape[-1])[:, None],
+    def _objective(self) -> Callable[..., tuple[jax.Array, Info]]:
+        # Offsets are the logarithms of class weights. Without these, training would undo them.
+        offsets = self.network.frozen.get("offsets")
+        return functools.partial(
+            core.objective,
+            surrogate=self.surrogate,
+            bound=self.recipe.objective,
+            loss=self.loss,
+            class_weights=None if offsets is None else jnp.exp(offsets - jnp.max(offsets)),
+            outputs=self._outputs,
         )
-        risks = jnp.sum(weight[:, None] * events, axis=0)
-        kl = self._kl(variables, posterior, prior)
-        confidence = jnp.log(2 * jnp.sqrt(goal.n_eval) / goal.delta)
-        epsilon = (goal.kl_weight * kl + confidence) / goal.n_eval
-        steps = jnp.stack([gamma, 1 - gamma, gamma])
-        named = self.recipe.objective
-        bound = jax.vmap(named, (0, None)) if callable(named) else OBJECTIVES[named]
-        objective = jnp.sum(steps * bound(risks, epsilon)) - gamma
-        return objective, Info(objective, jnp.sum(steps * risks) - gamma, kl, error)
 
     def _point_objective(
-        self, key: jax.Array, point: Posterior, goal: Goal, batch: Batch
+        self,
+        key: jax.Array,
+        on_batches: sampling.Network,
+        point: Gaussian,
+        prior: Posterior,
+        batch: Batch,
+        goal: Goal,
+        *,
+        kl: jax.Array,
     ) -> tuple[jax.Array, Info]:
-        assert isinstance(point, Gaussian) and batch.weight is not None
-        network, regularizers = self.network, goal.regularizers
+        """In place of `core.objective`: the plain loss of one network, and its regularizers."""
+        network, regularizers, shares = self.network, goal.regularizers, batch.shares()
         penalty, smoothing = jnp.zeros((), jnp.float32), 0.0
         if regularizers is not None:
             dropout_key, key = jax.random.split(key)
@@ -241,29 +205,20 @@ class Trainer:
             smoothing = regularizers.label_smoothing
             shape = jax.eval_shape(network.apply_parts, point.mean, network.frozen, network.example)
             point = point._replace(mean=regularizers.thinned(dropout_key, point.mean, shape.size))
-        outputs = self._outputs(key, point, batch.x)
-        error = jnp.sum(batch.weight * jax.vmap(self.loss)(outputs.values, batch.y))
+        outputs = self._outputs(key, on_batches, point, batch.x)
+        error = jnp.sum(shares * jax.vmap(self.loss)(outputs.values, batch.y))
         # The network learns the plain probabilities, and the offsets then move its decisions.
         plain = outputs.values - network.frozen.get("offsets", 0)
-        if self.loss.regression or self.loss.surrogate or callable(self.recipe.surrogate):
-            surrogate = surrogates.surrogate_for(self.recipe.surrogate, self.loss)
-            losses = jax.vmap(surrogate.loss)(sampling.Outputs(plain), batch.y)
-        else:
-            smoothed = functools.partial(surrogates.cross_entropy, smoothing=smoothing)
-            losses = jax.vmap(smoothed)(plain, batch.y)
-        risk = jnp.sum(batch.weight * losses)
-        return risk + penalty, Info(risk + penalty, risk, 0 * risk, error)
+        stand_in = self.surrogate
+        if not callable(stand_in):
+            stand_in = functools.partial(surrogates.cross_entropy, smoothing=smoothing)
+        risk = jnp.sum(shares * jax.vmap(stand_in)(plain, batch.y).reshape(shares.shape))
+        return risk + penalty, Info(risk + penalty, risk, kl, error)
 
-    def _kl(self, variables: Variables, posterior: Posterior, prior: Posterior) -> jax.Array:
-        if self.kind == "posterior":
-            return self._parameterization(prior).kl(variables, posterior, prior)
-        assert isinstance(posterior, Gaussian) and isinstance(prior, Gaussian)
-        best = jnp.sqrt(parameterizations.best_prior_variance(posterior, prior.mean))
-        std = jnp.minimum(best, self.widest_prior_std)
-        fitted = Gaussian(prior.mean, jax.tree.map(lambda _: std, prior.std))
-        return parameterizations.training_kl(posterior, fitted)
-
-    def _outputs(self, key: jax.Array, posterior: Posterior, x: jax.Array) -> sampling.Outputs:
+    def _outputs(
+        self, key: jax.Array, network: sampling.Network, posterior: Posterior, x: jax.Array
+    ) -> sampling.Outputs:
+        """The core's outputs, after augmenting the inputs and with the batch divided."""
         platform = jax.default_backend() if self.devices is None else self.devices.platform
         options: dict[str, Any] = {"platform": platform, "bfloat16": self.recipe.bfloat16}
         if self.recipe.shift and x.ndim >= 3:
@@ -277,7 +232,7 @@ class Trainer:
             return sampling.Outputs(values)
 
         def on_device(posterior: Posterior, part: tuple) -> sampling.Outputs:
-            network, (x, rows) = self.on_batches, part
+            x, rows = part
             if self.kind == "point":
                 values = sampling.point_outputs(network, posterior.mean, x, **options)
                 return sampling.Outputs(values)

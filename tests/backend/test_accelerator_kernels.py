@@ -4,7 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from rpb_jax.backend import accelerator_kernels, program, sampling
+from rpb_jax import sampling
+from rpb_jax.sampling import accelerator_kernels, program
 from tests.backend.cases import KEY, network_of, uneven
 
 LAST = ("NHWC", "HWIO", "NHWC")

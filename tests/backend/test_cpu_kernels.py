@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from rpb_jax import compiling
-from rpb_jax.backend import cpu_kernels, program
+from rpb_jax.sampling import cpu_kernels, program
 
 
 def convolution(strides, padding, **more):

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rpb_jax.backend import fixed_layers, sampling
+from rpb_jax import sampling
+from rpb_jax.backend import fixed_layers
 from rpb_jax.backend.devices import Devices
 from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.scoring import Scorer

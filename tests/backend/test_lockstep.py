@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import rpb_jax
-from rpb_jax.backend import lockstep, noise
+from rpb_jax import noise
+from rpb_jax.backend import lockstep
 from tests.helpers import QUICK, QUICK_FLAGS, blobs, finish, killed_at_write, rpb, spawn
 
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from rpb_jax import compiling
-from rpb_jax.backend import activations, keys, noise, program, sampling
-from rpb_jax.backend.trees import by_path
+from rpb_jax import compiling, keys, noise, sampling
 from rpb_jax.errors import RpbWarning
 from rpb_jax.networks import Gaussian, exactly_sampled
+from rpb_jax.sampling import activations, program
+from rpb_jax.trees import by_path
 from tests.backend.cases import CASES, KEY, VECTOR, network_of, uneven
 
 DRAWS = 6000

@@ -8,9 +8,9 @@ import pytest
 from flax import nnx
 
 from rpb_jax import Model, RpbError
-from rpb_jax.backend.trees import by_path
 from rpb_jax.networks import build_network, statistics
 from rpb_jax.networks.packing import Packing
+from rpb_jax.trees import by_path
 from tests.networks import models
 
 KEY = jax.random.key(0)

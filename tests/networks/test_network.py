@@ -6,9 +6,9 @@ import pytest
 from flax import nnx
 
 from rpb_jax import Model, RpbError
-from rpb_jax.backend.trees import by_path
 from rpb_jax.networks import MLP, build_network
 from rpb_jax.networks.stock import STOCK_MODELS
+from rpb_jax.trees import by_path
 from tests.networks import models
 
 KEY = jax.random.key(0)

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from rpb_jax import Model
-from rpb_jax.backend.trees import by_path
 from rpb_jax.networks import MLP, build_network
 from rpb_jax.networks.freshness import look_fresh
 from rpb_jax.networks.prior_std import prior_std
 from rpb_jax.networks.roles import Kind, roles
+from rpb_jax.trees import by_path
 
 KEY = jax.random.key(0)
 

@@ -11,8 +11,8 @@ from flax import nnx
 
 import rpb_jax
 from rpb_jax import RpbError, streams
-from rpb_jax.backend.trees import by_path
 from rpb_jax.certificates import methods
+from rpb_jax.trees import by_path
 
 pytestmark = pytest.mark.slow
 

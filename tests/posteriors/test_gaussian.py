@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from rpb_jax import RpbError
-from rpb_jax.backend import noise
-from rpb_jax.backend.keys import Purpose, derive
+from rpb_jax import RpbError, noise
+from rpb_jax.keys import Purpose, derive
 from rpb_jax.networks import Gaussian, kl_divergence
 
 

@@ -14,8 +14,7 @@ import numpy as np
 import pytest
 
 import rpb_jax
-from rpb_jax import presets
-from rpb_jax.backend import sampling
+from rpb_jax import presets, sampling
 from rpb_jax.backend.devices import Devices
 from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.processes import identical_programs

@@ -1,8 +1,8 @@
 import jax
 import numpy as np
+from rpb_jax.training.objectives import OBJECTIVES
 
 from rpb_jax import bounds
-from rpb_jax.training.objectives import OBJECTIVES
 
 
 def test_the_kl_objective_is_the_kl_inverse_with_its_gradient():

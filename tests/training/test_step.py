@@ -6,13 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from rpb_jax.posteriors.parameterizations import inverse_softplus, softplus, training_kl
+from rpb_jax.training.objectives import OBJECTIVES
 from scipy import special
 
 from rpb_jax import Loss, Recipe, RpbError, bounds
 from rpb_jax.networks import MLP, Gaussian, build_network, kl_divergence
-from rpb_jax.posteriors.parameterizations import inverse_softplus, softplus, training_kl
 from rpb_jax.training import Batch, Goal, Trainer
-from rpb_jax.training.objectives import OBJECTIVES
 from tests.helpers import blobs
 
 KEY = jax.random.key(0)

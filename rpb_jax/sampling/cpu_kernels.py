@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from rpb_jax.backend import winograd
-from rpb_jax.backend.program import Rule
+from rpb_jax.sampling import winograd
+from rpb_jax.sampling.program import Rule
 
 # The patches of one group of images: few enough for the cache, enough for XLA to use its threads.
 _PATCH_BYTES = 10 * 2**20

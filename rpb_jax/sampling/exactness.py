@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rpb_jax.backend.program import Operation, Program, Variable, is_literal
+from rpb_jax.sampling.program import Operation, Program, Variable, is_literal
 
 # These move entries about, and neither copy nor mix them.
 _REARRANGEMENTS = ("reshape", "transpose", "squeeze")

@@ -7,9 +7,12 @@ import numbers
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from rpb_jax.backend import noise
+from rpb_jax import noise
 from rpb_jax.errors import RpbError
+
+_WORDS_AT_ONCE = 2**20
 
 
 class Purpose(enum.IntEnum):
@@ -52,6 +55,59 @@ def private_key(key: jax.Array, format_version: int, fingerprint: str = "") -> j
 def derive(key: jax.Array, purpose: Purpose, stage: int = 0) -> jax.Array:
     """A Threefry key that is independent of those for other purposes and stages."""
     return fold_in(fold_in(threefry_key(key), purpose), stage)
+
+
+class Label(enum.IntEnum):
+    """What a function of the core wants a key for. See `labelled`."""
+
+    TRAIN = 0x52504200
+    POSTERIOR = 0x52504201
+    REFERENCE = 0x52504202
+    COIN = 0x52504203
+    DATA = 0x52504204
+    SHUFFLE = 0x52504205
+
+
+@jax.jit
+def _enciphered(key: jax.Array, left: ArrayLike, right: ArrayLike) -> jax.Array:
+    first, second = jax.random.key_data(key)
+    words = noise.threefry(first, second, left, right)
+    # Or XLA would compute the key again for every number that is drawn from it.
+    return _wrapped(jax.lax.optimization_barrier(jnp.stack(words)))
+
+
+def labelled(key: jax.Array, label: Label, number: ArrayLike = 0) -> jax.Array:
+    """A key for this label and number, which may be traced. No `split` or `fold_in` gives it.
+
+    Those encipher counters whose first word is 0 or small. Here that word is the label.
+    """
+    return _enciphered(threefry_key(key), np.uint32(label), jnp.asarray(number).astype(np.uint32))
+
+
+def with_data(key: jax.Array, *tables: jax.Array) -> jax.Array:
+    """A key that changes with every bit of these arrays, and with the order of their rows."""
+    for table in tables:
+        key = _enciphered(labelled(key, Label.DATA), *_hash(table))
+    return key
+
+
+@jax.jit
+def _hash(table: jax.Array) -> jax.Array:
+    """Two words. Each pair of words in the table is the key that enciphers its own place."""
+    if table.dtype == bool:
+        table = table.astype(np.uint8)
+    unsigned = np.dtype(f"uint{8 * min(table.dtype.itemsize, 4)}")
+
+    def of_row(place: tuple[jax.Array, jax.Array]) -> jax.Array:
+        number, row = place
+        words = jax.lax.bitcast_convert_type(row, unsigned).astype(np.uint32).ravel()
+        first, second = jnp.pad(words, (0, words.size % 2)).reshape(2, -1)
+        left, right = noise.threefry(first, second, number, jax.lax.iota(np.uint32, first.size))
+        return jnp.stack([left.sum(dtype=np.uint32), right.sum(dtype=np.uint32)])
+
+    numbers = jax.lax.iota(np.uint32, len(table))
+    at_once = max(1, _WORDS_AT_ONCE * len(table) // max(table.size, 1))
+    return jax.lax.map(of_row, (numbers, table), batch_size=at_once).sum(0, dtype=np.uint32)
 
 
 def fold_in(key: jax.Array, number: int) -> jax.Array:

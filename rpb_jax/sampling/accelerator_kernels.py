@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from rpb_jax.backend.program import Rule
+from rpb_jax.sampling.program import Rule
 
 
 def convolution_as_product(images: jax.Array, kernel: jax.Array, **params: Any) -> jax.Array | None:

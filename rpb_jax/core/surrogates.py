@@ -10,8 +10,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rpb_jax.backend.sampling import Outputs
-from rpb_jax.training.losses import Loss
+from rpb_jax.errors import RpbError
+from rpb_jax.sampling import Outputs
 
 P_MIN = 1e-5
 # The margin alone has no gradient on examples that are far on the wrong side.
@@ -32,17 +32,17 @@ class Surrogate(NamedTuple):
     events: Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 
-def surrogate_for(name: str | Callable, loss: Loss) -> Surrogate:
-    """A recipe's own function; else the loss's own surrogate; else the named one."""
-    own = loss.surrogate or (loss.function if loss.regression else None)
-    own = name if callable(name) else own
-    if own is not None:
-        return Surrogate(lambda out, y: own(out.values, y).reshape(()), _as_it_is, _coin_events)
-    if name == "paper":
-        return Surrogate(_paper_loss, lambda ce, _: ce / math.log(1 / P_MIN), _sigmoid_events(3))
-    if name == "neurips":
-        return Surrogate(_neurips_loss, lambda ce, k: ce / math.log(k / P_MIN), _sigmoid_events(5))
-    return Surrogate(_margin_loss, _as_it_is, _coin_events)
+def named(surrogate: str | Callable) -> Surrogate:
+    """A stock surrogate by its name, or the one made of a function of (outputs, label)."""
+    if callable(surrogate):
+        return Surrogate(
+            lambda outputs, label: surrogate(outputs.values, label).reshape(()),
+            _as_it_is,
+            _coin_events,
+        )
+    if surrogate not in SURROGATES:
+        raise RpbError(f"surrogate must be one of {', '.join(SURROGATES)}, not {surrogate!r}")
+    return SURROGATES[surrogate]
 
 
 def cross_entropy(logits: jax.Array, label: jax.Array, smoothing: float = 0.0) -> jax.Array:
@@ -100,3 +100,10 @@ def _coin_events(loss: jax.Array, reference: jax.Array, gamma: jax.Array) -> jax
     """The events' probabilities if the two losses are the chances of independent errors."""
     reference = jnp.clip(reference, 0, 1)
     return jnp.stack([1 - reference * (1 - loss), loss, loss * (1 - reference)])
+
+
+SURROGATES = {
+    "margin": Surrogate(_margin_loss, _as_it_is, _coin_events),
+    "paper": Surrogate(_paper_loss, lambda ce, _: ce / math.log(1 / P_MIN), _sigmoid_events(3)),
+    "neurips": Surrogate(_neurips_loss, lambda ce, k: ce / math.log(k / P_MIN), _sigmoid_events(5)),
+}

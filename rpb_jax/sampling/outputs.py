@@ -12,25 +12,29 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
-from rpb_jax.backend import accelerator_kernels, activations, cpu_kernels, noise, products
-from rpb_jax.backend import program as programs
-from rpb_jax.backend.activations import Factors, Layout, Outputs
-from rpb_jax.backend.protocols import Distribution, Network
-from rpb_jax.backend.trees import PyTree, by_path, per_structure
+from rpb_jax import noise
 from rpb_jax.errors import RpbWarning
+from rpb_jax.posteriors import Posterior
+from rpb_jax.sampling import accelerator_kernels, activations, cpu_kernels, products
+from rpb_jax.sampling import program as programs
+from rpb_jax.sampling.activations import Factors, Layout, Outputs
+from rpb_jax.sampling.network import Network
+from rpb_jax.trees import PyTree, by_path
 
 Result = TypeVar("Result")
 
 # Without a traced program to read, a guess at a model's activations, in multiples of its input.
 _ACTIVATIONS_PER_INPUT = 256
-# One warning is enough for a process.
-_warned_of: list[str] = []
+# For each device: the bytes that are worked on at once, and the examples among them at least and at
+# most. A CPU's should fit its cache. On an accelerator, fewer than the least take no less time.
+_LIMITS_ON_CPU = (64 * 2**20, 512, 512)
+_LIMITS_ON_ACCELERATORS = (2**30, 1024, 8192)
 
 
 def fresh_outputs(
     keys: jax.Array,
     network: Network,
-    posterior: Distribution,
+    posterior: Posterior,
     x: jax.Array,
     *,
     platform: str,
@@ -76,12 +80,12 @@ def fresh_outputs(
 def training_outputs(
     key: jax.Array,
     network: Network,
-    posterior: Distribution,
+    posterior: Posterior,
     x: jax.Array,
     rows: jax.Array,
     *,
     platform: str,
-    sample_activations: bool,
+    sample_activations: bool = True,
     bfloat16: bool = False,
 ) -> Outputs:
     """Outputs for a training step. Weights that are drawn are shared by the whole batch.
@@ -125,7 +129,6 @@ def exactly_sampled(network: Network) -> list[str]:
     )
 
 
-@per_structure
 def bytes_per_example(network: Network, platform: str, sample_activations: bool) -> int:
     """An upper estimate of the memory that `fresh_outputs` needs for each example."""
 
@@ -138,7 +141,23 @@ def bytes_per_example(network: Network, platform: str, sample_activations: bool)
     return fast_or_plain(traced, lambda: guess)
 
 
-def is_factorized(posterior: Distribution) -> bool:
+def at_once(examples: int, each: int, platform: str, budget: int | None = None) -> tuple[int, int]:
+    """How many examples one device should take at a time, and how many draws for each of them.
+
+    Args:
+      examples: How many there are. The answer is a power of two, so that few programs are compiled.
+      each: Their `bytes_per_example`.
+      platform: "cpu", "gpu" or "tpu".
+      budget: The bytes that may be used, if not the platform's usual.
+    """
+    usual, least, most = _LIMITS_ON_CPU if platform == "cpu" else _LIMITS_ON_ACCELERATORS
+    fitting = max(1, (budget or usual) // each)
+    wanted = max(least, 1 << (examples - 1).bit_length())
+    rows = min(wanted, most, 1 << (fitting.bit_length() - 1))
+    return rows, fitting // rows
+
+
+def is_factorized(posterior: Posterior) -> bool:
     """Whether the posterior says that its weights are independent and normal."""
     return hasattr(posterior, "factorized")
 
@@ -151,15 +170,13 @@ def fast_or_plain(fast: Callable[[], Result], plain: Callable[[], Result]) -> Re
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
     # A fault of the model itself is raised here, with no word about tracing.
     result = plain()
-    if not _warned_of:
-        _warned_of.append(cause)
-        warnings.warn(
-            f"The model's traced program cannot be read with jax {jax.__version__} ({cause}), so "
-            "every weight is drawn for every example. Certificates are as valid, but take longer, "
-            "and runs that were made the fast way will not measure again with the same counts.",
-            RpbWarning,
-            stacklevel=2,
-        )
+    warnings.warn(
+        f"The model's traced program cannot be read with jax {jax.__version__} ({cause}), so "
+        "every weight is drawn for every example. Certificates are as valid, but take longer, "
+        "and runs that were made the fast way will not measure again with the same counts.",
+        RpbWarning,
+        stacklevel=1,  # From one place, so that Python shows it once.
+    )
     return result
 
 
@@ -167,11 +184,11 @@ def _rules(platform: str, bfloat16: bool) -> dict[str, programs.Rule]:
     return accelerator_kernels.BFLOAT16 if bfloat16 else cpu_kernels.rules_for(platform)
 
 
-def _factors(posterior: Distribution) -> Factors | None:
+def _factors(posterior: Posterior) -> Factors | None:
     return posterior.factorized() if is_factorized(posterior) else None  # type: ignore[attr-defined]
 
 
-def _draw(key: jax.Array, posterior: Distribution, normal: noise.Normal) -> PyTree:
+def _draw(key: jax.Array, posterior: Posterior, normal: noise.Normal) -> PyTree:
     """All weights. Normal ones take the noise that the traced program would give them."""
     if (factors := _factors(posterior)) is None:
         return posterior.sample(key)

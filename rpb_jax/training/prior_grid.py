@@ -3,19 +3,32 @@
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from rpb_jax.certificates.plan import PriorGrid
 from rpb_jax.errors import RpbError
 from rpb_jax.posteriors import Gaussian, Posterior
-from rpb_jax.posteriors.parameterizations import best_prior_variance
+from rpb_jax.trees import PyTree
+
+
+def widest_std(grid: PriorGrid) -> float:
+    """The grid's largest σ."""
+    return _std(grid, 1)
+
+
+def least_kl(widest: float, variables: PyTree, posterior: Gaussian, prior: Gaussian) -> jax.Array:
+    """For training: the KL from the prior whose one σ, up to `widest`, suits the posterior best."""
+    std = jnp.minimum(jnp.sqrt(_best_variance(posterior, prior.mean)), widest)
+    # At the optimum, and at the limit too, the KL's slope through σ is zero.
+    return posterior.pure_kl(Gaussian(prior.mean, jax.lax.stop_gradient(std)))
 
 
 def best_prior(grid: PriorGrid, prior: Posterior, posterior: Posterior) -> Gaussian:
     """The grid's prior that is closest to π_1, which depends on the first chunk alone."""
     if not isinstance(posterior, Gaussian):
         raise RpbError("a prior grid needs the posterior family gaussian")
-    index = _nearest_index(grid, float(best_prior_variance(posterior, prior.mean)))
+    index = _nearest_index(grid, float(_best_variance(posterior, prior.mean)))
     return Gaussian.around(prior.mean, _std(grid, index))
 
 
@@ -30,6 +43,15 @@ def prior_index(grid: PriorGrid | None, prior: Posterior) -> int | None:
             if np.all(stds == np.float32(_std(grid, index))):
                 return index
     raise RpbError("the standard deviation of stage 0 is not on the plan's prior grid")
+
+
+def _best_variance(posterior: Gaussian, prior_mean: PyTree) -> jax.Array:
+    """The one variance for all weights of the prior that gives the least KL."""
+    squares = jax.tree.map(
+        lambda mean, std, center: jnp.sum((mean - center) ** 2 + std**2), *posterior, prior_mean
+    )
+    weights = sum(leaf.size for leaf in jax.tree.leaves(prior_mean))
+    return jnp.stack(jax.tree.leaves(squares)).sum() / weights
 
 
 def _std(grid: PriorGrid, index: int) -> float:

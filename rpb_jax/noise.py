@@ -5,7 +5,6 @@ matrix products of a training step. Written out, they are one vectorized pass, t
 Training, whose noise need not be as good, has a cheaper hash still.
 """
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -21,10 +20,7 @@ from jax.typing import ArrayLike
 Normal = Callable[[jax.Array, int, tuple[int, ...]], jax.Array]
 
 # Those of Salmon, Moraes, Dror and Shaw (2011).
-STANDARD_ROUNDS = 20
-_TRAINING_ROUNDS_OF_FORMAT_1 = 13
-# Part of the key of JAX's caches, so that no program is reused with the other noise.
-_is_format_1 = jax.make_user_context(False)
+_ROUNDS = 20
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
 # The golden ratio, and MurmurHash3's two final multipliers.
@@ -34,13 +30,11 @@ _NUMERATOR = (3.5171377e-05, 0.000908044285, 0.0109355382, 0.0839079992, 0.43206
 _DENOMINATOR = (1.33275583e-06, 0.000181725392, 0.00185074469, 0.0322021853, 0.0829395758, 1.0)
 
 
-def bits(
-    key: jax.Array, stream: int, shape: tuple[int, ...], rounds: int = STANDARD_ROUNDS
-) -> jax.Array:
+def bits(key: jax.Array, stream: int, shape: tuple[int, ...]) -> jax.Array:
     """Random words. The streams of one key are independent; stream 0 is `jax.random.bits`."""
     first, second = jax.random.key_data(key)
     counter = lax.iota(np.uint32, math.prod(shape)).reshape(shape)
-    left, right = threefry(first, second, np.uint32(stream), counter, rounds)
+    left, right = threefry(first, second, np.uint32(stream), counter)
     return left ^ right
 
 
@@ -54,13 +48,11 @@ def fold_in(key: jax.Array, number: ArrayLike) -> jax.Array:
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
-def threefry(
-    first: Any, second: Any, left: Any, right: Any, rounds: int = STANDARD_ROUNDS
-) -> tuple[Any, Any]:
+def threefry(first: Any, second: Any, left: Any, right: Any) -> tuple[Any, Any]:
     """Enciphers two words under the two of a key. All are uint32 arrays of JAX or NumPy."""
     schedule = (first, second, first ^ second ^ _PARITY)
     left, right = first + left, second + right
-    for index in range(rounds):
+    for index in range(_ROUNDS):
         rotation = _ROTATIONS[index % 8]
         left = left + right
         right = ((right << rotation) | (right >> (32 - rotation))) ^ left
@@ -72,19 +64,15 @@ def threefry(
 
 
 # Under `jit`, this and `fold_in` are traced once for each shape, not in every transformation.
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def normal(
-    key: jax.Array, stream: int, shape: tuple[int, ...], rounds: int = STANDARD_ROUNDS
-) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def normal(key: jax.Array, stream: int, shape: tuple[int, ...]) -> jax.Array:
     """Standard normal float32 values, by the inverse distribution function."""
-    return _as_normal(bits(key, stream, shape, rounds))
+    return _as_normal(bits(key, stream, shape))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def training_normal(key: jax.Array, stream: int, shape: tuple[int, ...]) -> jax.Array:
     """`normal` from a much cheaper hash. It is for gradients, and no certificate may rest on it."""
-    if _is_format_1.value:
-        return normal(key, stream, shape, _TRAINING_ROUNDS_OF_FORMAT_1)
     words = jax.random.key_data(key) + _MULTIPLIERS[1:] * np.uint32(stream)
     return _as_normal(_hashed(words, lax.iota(np.uint32, math.prod(shape)).reshape(shape)))
 
@@ -92,21 +80,9 @@ def training_normal(key: jax.Array, stream: int, shape: tuple[int, ...]) -> jax.
 @jax.jit
 def training_fold_in(key: jax.Array, number: ArrayLike) -> jax.Array:
     """`fold_in` by the hash of `training_normal`, and with the same limit."""
-    if _is_format_1.value:
-        return fold_in(key, number)
     counters = 2 * jnp.asarray(number).astype(np.uint32) + np.arange(2, dtype=np.uint32)
     words = lax.optimization_barrier(_hashed(jax.random.key_data(key), counters))
     return jax.random.wrap_key_data(words, impl="threefry2x32")
-
-
-def training_as_in(format_version: int) -> contextlib.AbstractContextManager:
-    """Has training draw this format's noise, so that a resumed run ends as it would have."""
-    return _is_format_1(True) if format_version == 1 else contextlib.nullcontext()
-
-
-def trains_as_in_format_1() -> bool:
-    """Whether this thread is inside `training_as_in(1)`."""
-    return _is_format_1.value
 
 
 def _hashed(key_words: jax.Array, counters: jax.Array) -> jax.Array:

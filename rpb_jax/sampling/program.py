@@ -59,21 +59,6 @@ def call(
     return read(values, program.output)
 
 
-def hoisted(function: Callable[[jax.Array], jax.Array], like: Any) -> Callable:
-    """`function`, for arguments `like` this one, with all that does not depend on them done now."""
-    program = trace(function, like, inline=False)
-    varying = dependents(program.operations, program.inputs)
-    shared = dict(program.constants)
-    run([op for op in program.operations if varying.isdisjoint(op.outvars)], shared, {})
-
-    def rest(argument: jax.Array) -> jax.Array:
-        values = shared | {program.inputs[0]: argument}
-        run([op for op in program.operations if not varying.isdisjoint(op.outvars)], values, {})
-        return read(values, program.output)
-
-    return rest
-
-
 def dependents(operations: Iterable[Operation], sources: Iterable[Variable]) -> set[Variable]:
     """The sources, and all variables that are computed from one of them."""
     found = set(sources)

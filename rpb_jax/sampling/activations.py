@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from rpb_jax.backend import accelerator_kernels, exactness, noise, products
-from rpb_jax.backend import program as programs
-from rpb_jax.backend.program import Program, Rule, Values, Variable
-from rpb_jax.backend.protocols import Network
-from rpb_jax.backend.trees import PyTree
+from rpb_jax import noise
+from rpb_jax.sampling import accelerator_kernels, exactness, products
+from rpb_jax.sampling import program as programs
+from rpb_jax.sampling.network import Network
+from rpb_jax.sampling.program import Program, Rule, Values, Variable
+from rpb_jax.trees import PyTree
 
 # Examples with their own weights share no work. On a CPU, past this size, they go through those
 # layers one by one, in the cache.

@@ -1,0 +1,136 @@
+"""Measuring a stage: fresh classifiers for every example, and the counts of who errs."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from rpb_jax import bounds, compiling, keys, noise, sampling
+from rpb_jax.core import rows
+from rpb_jax.errors import RpbError
+from rpb_jax.posteriors import Posterior
+from rpb_jax.trees import PyTree
+
+# A function of one example's outputs and its label.
+PerExample = Callable[[jax.Array, jax.Array], PyTree]
+
+
+def zero_one(outputs: jax.Array, label: jax.Array) -> jax.Array:
+    """Whether the largest output is not the label's. NaN outputs err too. It has no gradient."""
+    if len(outputs) < 2:
+        raise RpbError("the 0-1 loss needs an output for each class, but the model has only one")
+    return (jnp.argmax(outputs) != label) | jnp.isnan(outputs).any()
+
+
+def outputs_of_draws(
+    key: jax.Array,
+    network: sampling.Network,
+    posterior: Posterior,
+    x: jax.Array,
+    positions: jax.Array,
+    draws: jax.Array,
+    *,
+    platform: str,
+    sample_activations: bool = True,
+) -> jax.Array:
+    """The outputs of an independent classifier for each row and draw, as (rows, draws, outputs).
+
+    Each depends on the key, the draw's number and the example's position alone, and so not on how
+    the rows are divided among calls or devices. Sharing one classifier among the examples, and
+    still counting each as a draw, would make the bound false.
+    """
+
+    def of_draw(draw: jax.Array) -> jax.Array:
+        own_keys = jax.vmap(noise.fold_in, (None, 0))(noise.fold_in(key, draw), positions)
+        return sampling.fresh_outputs(
+            own_keys,
+            network,
+            posterior,
+            x,
+            platform=platform,
+            sample_activations=sample_activations,
+        )
+
+    # All that comes before the first noise is the same for every draw, and `vmap` computes it once.
+    return jax.vmap(of_draw)(draws).swapaxes(0, 1)
+
+
+def scores_of(score: PerExample, outputs: jax.Array, y: jax.Array) -> PyTree:
+    """`score(outputs, label)` for each row and draw, in full float32 precision on every device."""
+    with jax.default_matmul_precision("highest"):
+        return jax.vmap(jax.vmap(score, (0, None)))(outputs, y)
+
+
+def measure_stage(
+    key: jax.Array,
+    apply: sampling.Apply,
+    posterior: Posterior,
+    prior: Posterior | None,
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    start: ArrayLike,
+    draws: int = 1,
+    loss: PerExample = zero_one,
+) -> jax.Array:
+    """Counts who errs on the rows `start:n`: neither, only the posterior, only the prior, or both.
+
+    **The rows must be shuffled**, as for `train_stage`, and the prior must not depend on those from
+    `start` on. Every row gets `draws` fresh classifiers from the posterior, and as many from the
+    prior, all independent. Measure once: the best of several measurements is no bound.
+
+    Args:
+      key: A JAX key. Every function and stage derives its own, so one key may be passed to all.
+      apply: `apply(params, x)`, as for `train_stage`.
+      posterior: π_t.
+      prior: The reference π_{t−1}, or None for one that never errs.
+      x: All n inputs, of shape (n, ...).
+      y: Their classes, of shape (n,).
+      start: The first row that is counted. It may be traced.
+      draws: More draws tighten the bound's sampling term, as 1/√draws.
+      loss: `loss(outputs, label)` of one example, in [0, 1]. A fractional loss counts as an error
+        with that probability, and NaN outputs always do.
+
+    Returns:
+      Shape (4,), as `bounds.excess_counts`, with the sum `draws * (n - start)`. All are −1, which
+      every bound turns into NaN, if a loss is outside [0, 1] or a traced `start` outside the rows.
+    """
+    x, y = rows.checked(x, y)
+    n, platform = len(y), jax.default_backend()
+    rows.check_sizes(draws=draws)
+    if n * draws >= 2**31:
+        raise RpbError(f"{draws} draws for each of {n} rows are more than 32-bit counts can hold")
+    is_row = rows.in_order(n, start=start, n=n)
+    network = sampling.as_network(apply, posterior.mean, x)
+    each = sampling.bytes_per_example(network, platform, sampling.is_factorized(posterior))
+    size = min(n, sampling.at_once(n, each * draws, platform)[0])
+    own_key, prior_key, coin_key = (
+        keys.labelled(key, label, start)
+        for label in (keys.Label.POSTERIOR, keys.Label.REFERENCE, keys.Label.COIN)
+    )
+
+    def losses(key: jax.Array, distribution: Posterior, at: jax.Array) -> jax.Array:
+        numbers = jnp.arange(draws, dtype=np.uint32)
+        outputs = outputs_of_draws(
+            key, network, distribution, x[at], at, numbers, platform=platform
+        )
+        scores = scores_of(loss, outputs, y[at]).reshape(size, draws)
+        return jnp.where(jnp.isnan(outputs).any(-1), True, scores).T
+
+    def add_block(block: jax.Array, total: jax.Array) -> jax.Array:
+        # Blocks are counted from the end, so that the rows before `start` need not be visited.
+        at = n - (block + 1) * size + jnp.arange(size, dtype=np.int32)
+        own = losses(own_key, posterior, at)
+        other = jnp.zeros_like(own) if prior is None else losses(prior_key, prior, at)
+        if own.dtype != bool:
+            own, other = bounds.loss_coins(noise.fold_in(coin_key, block), own, other)
+        counts = bounds.excess_counts(own, other, at >= start)
+        is_valid = (counts >= 0).all() & (total >= 0).all()
+        return jnp.where(is_valid, total + counts.sum(0, dtype=np.int32), -1)
+
+    first = jnp.clip(jnp.asarray(start, np.int32), 0, n)
+    needed = -((first - n) // size)
+    total = compiling.repeat(add_block, jnp.zeros(4, np.int32), -(-n // size), needed)
+    return jnp.where(is_row, total, -1)

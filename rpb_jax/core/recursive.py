@@ -1,0 +1,143 @@
+"""The whole method: shuffle, train and measure stage by stage, and carry the bound along."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.typing import ArrayLike
+
+from rpb_jax.bounds._recursion import theorem_5
+from rpb_jax.core import rows
+from rpb_jax.core.measuring import PerExample, measure_stage, zero_one
+from rpb_jax.core.objectives import Info
+from rpb_jax.core.training import train_stage
+from rpb_jax.errors import RpbError
+from rpb_jax.posteriors import Posterior
+from rpb_jax.sampling import Apply
+
+
+class Recursion(NamedTuple):
+    """What `recursion` gives. All but `order` have a first axis over the T stages.
+
+    Attributes:
+      posteriors: π_1 … π_T, stacked. `jax.tree.map(lambda a: a[-1], posteriors)` is the last.
+      counts: Shape (T, 4), as from `measure_stage`. The first stage has no reference.
+      kl: KL(π_t‖π_{t−1}), rounded up.
+      bound: B_t, above the true error of a classifier drawn afresh from π_t for each example.
+      tightest: The same with the best γ at every stage, which costs nothing.
+      info: The diagnostics of training, of shape (T, steps).
+      order: The shuffle: stage t trained on the rows `order[ends[t - 1]:ends[t]]`.
+    """
+
+    posteriors: Posterior
+    counts: jax.Array
+    kl: jax.Array
+    bound: jax.Array
+    tightest: jax.Array
+    info: Info
+    order: jax.Array
+
+
+def recursion(
+    key: jax.Array,
+    apply: Apply,
+    prior: Posterior,
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    ends: Sequence[int] | ArrayLike,
+    optimizer: optax.GradientTransformation,
+    steps: int,
+    gamma: ArrayLike = 0.5,
+    delta: ArrayLike = 0.025,
+    delta_mc: ArrayLike = 0.01,
+    draws: int = 1,
+    loss: PerExample = zero_one,
+    **training: Any,
+) -> Recursion:
+    """Trains and certifies T stages, each from the posterior of the one before.
+
+        B_1 = U(p₂),   B_t = E_t + γ·B_{t−1}
+
+    All of `bound` and `tightest` hold together with probability 1 − δ − δ′, if the rows are
+    independent draws from one distribution and all other arguments were chosen without them. To
+    keep the best of c calls, or of a `vmap` over c settings or keys, divide δ and δ′ by c.
+
+    Source: Wu et al., Recursive PAC-Bayes (2024), Theorem 5, with equal shares for the stages.
+
+    Args:
+      key: A JAX key. The shuffle and the noise of measuring also depend on a hash of `x` and `y`.
+      apply: `apply(params, x)`, as for `train_stage`.
+      prior: π_0.
+      x: The inputs, of shape (n, ...), in any order.
+      y: Their classes, of shape (n,).
+      ends: Where each stage's chunk of the shuffled rows ends; usually the last is n.
+      optimizer: Any optax optimizer. It starts afresh in each stage.
+      steps: The steps of each stage.
+      gamma: γ in [0, 1], for all stages or for each. That of the first is not used.
+      delta: δ, the chance of an unlucky sample.
+      delta_mc: δ′, the chance of unlucky draws of classifiers.
+      draws: See `measure_stage`.
+      loss: See `measure_stage`.
+      **training: `batch_size`, `kl_weight`, `parameterization` or `objective`, for `train_stage`.
+    """
+    x, y = rows.checked(x, y)
+    stops = jnp.atleast_1d(jnp.asarray(ends))
+    is_split = rows.in_order(len(y), start=0, ends=stops if _is_traced(ends) else np.asarray(ends))
+    stages, starts = len(stops), jnp.concatenate([0 * stops[:1], stops[:-1]])
+    if jnp.shape(gamma := jnp.asarray(gamma)) not in ((), (stages,)):
+        raise RpbError(f"gamma must be one number or {stages}, not of shape {jnp.shape(gamma)}")
+    measuring_key, order = rows.shuffled(key, x, y)
+    x, y = x[order], y[order]
+
+    def stage(prior: Posterior, settings: tuple[jax.Array, ...]) -> tuple[Posterior, tuple]:
+        start, stop, gamma = settings
+        posterior, info = train_stage(
+            key,
+            apply,
+            prior,
+            x,
+            y,
+            start=start,
+            stop=stop,
+            optimizer=optimizer,
+            steps=steps,
+            gamma=gamma,
+            delta=delta / stages,
+            **training,
+        )
+        counts = measure_stage(
+            measuring_key, apply, posterior, prior, x, y, start=start, draws=draws, loss=loss
+        )
+        return posterior, (posterior, counts, info)
+
+    gammas = jnp.where(jnp.arange(stages) == 0, 0, gamma)
+    posteriors, counts, info = jax.lax.scan(stage, prior, (starts, stops, gammas))[1]
+    # B_1 is about the plain loss, so it does not matter where π_0 errs.
+    counts = counts.at[0].set(jnp.pad(counts[0, :2] + counts[0, 2:], (0, 2)))
+    kl = jnp.where(is_split, _kl_of_each(posteriors, prior), jnp.nan)
+    result = theorem_5(counts, kl, len(y) - starts, gamma, delta, delta_mc)
+    return Recursion(posteriors, counts, kl, result.bound, result.tightest, info, order)
+
+
+def _kl_of_each(posteriors: Any, first: Posterior) -> jax.Array:
+    """Each stage's KL. Never that of training, which a family may approximate."""
+    priors = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b[:-1]]), first, posteriors)
+    if hasattr(first, "pure_kl"):
+        return jax.vmap(type(posteriors).pure_kl)(posteriors, priors)
+    if _is_traced(posteriors):
+        raise RpbError(
+            f"{type(first).__name__} has no pure_kl(prior), and its kl is for the host: give it "
+            "one that JAX can trace, or call recursion outside jit and vmap"
+        )
+    leaves, structure = jax.tree.flatten((posteriors, priors))
+    pairs = (jax.tree.unflatten(structure, stage) for stage in zip(*leaves, strict=True))
+    kl = np.array([posterior.kl(prior) for posterior, prior in pairs], np.float32)
+    return jnp.asarray(np.nextafter(kl, np.float32(np.inf)))
+
+
+def _is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))

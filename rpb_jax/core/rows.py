@@ -1,0 +1,58 @@
+"""The rows that the core is given. What can be checked while tracing is refused with an error."""
+
+import numbers
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from rpb_jax import keys
+from rpb_jax.errors import RpbError
+
+
+def checked(x: ArrayLike, y: ArrayLike) -> tuple[jax.Array, jax.Array]:
+    """The inputs and labels as arrays, with one label for each row."""
+    x, y = jnp.asarray(x), jnp.asarray(y)
+    if y.ndim != 1 or x.shape[:1] != y.shape or not len(y):
+        raise RpbError(
+            "x must have the shape (rows, ...) and y the shape (rows,), with at least one row, "
+            f"not {x.shape} and {y.shape}"
+        )
+    return x, y.astype(np.int32) if y.dtype == bool else y
+
+
+def in_order(n: int, /, **places: ArrayLike) -> jax.Array:
+    """Whether these row numbers rise strictly, from at least 0 to at most n.
+
+    If none is traced and they do not, that is an error. Otherwise the caller makes its result NaN.
+    """
+    is_traced = any(isinstance(place, jax.core.Tracer) for place in places.values())
+    xp = jnp if is_traced else np
+    arrays = [xp.ravel(xp.asarray(place)) for place in places.values()]
+    row = xp.concatenate(arrays)
+    is_whole = all(array.size and jnp.issubdtype(array.dtype, np.integer) for array in arrays)
+    rises = is_whole and (row[0] >= 0) & xp.all(row[:-1] < row[1:]) & (row[-1] <= n)
+    if not is_whole or not (is_traced or rises):
+        given = ", ".join(f"{name}={place}" for name, place in places.items())
+        raise RpbError(f"row numbers must be whole and rise from 0 to at most {n}, unlike {given}")
+    return jnp.asarray(rises)
+
+
+def check_sizes(**sizes: object) -> None:
+    """Refuses what cannot be the length of an array's axis."""
+    for name, size in sizes.items():
+        if not isinstance(size, numbers.Integral) or int(size) < 1:
+            raise RpbError(
+                f"{name} must be a whole number of at least 1 that is not traced, not {size!r}"
+            )
+
+
+def shuffled(key: jax.Array, x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A key that depends on every bit of the data too, and a random order of the rows from it.
+
+    An order that came from the user's key alone would be the same for every sample: always lucky or
+    always unlucky on a sorted file, and perhaps the very stream that the data were drawn from.
+    """
+    key = keys.with_data(key, x, y)
+    return key, jax.random.permutation(keys.labelled(key, keys.Label.SHUFFLE), len(y))

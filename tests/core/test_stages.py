@@ -1,0 +1,226 @@
+import functools
+import subprocess
+import sys
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from scipy import stats
+
+from rpb_jax import RpbError, bounds, core
+from rpb_jax.posteriors import Gaussian, LowRank
+from tests.core.models import KEY, TRAINING, apply, assert_same, prior, problem, stage
+
+X, Y = problem()
+
+
+@jax.jit
+def trained(x=X, y=Y, start=100, stop=400, gamma=0.5, std=0.5, rate=0.1):
+    settings = TRAINING | {"optimizer": optax.adam(rate), "gamma": gamma}
+    return core.train_stage(KEY, apply, prior(std), x, y, start=start, stop=stop, **settings)
+
+
+def traced(**changes):
+    return trained(**{"x": X, "y": Y, "start": 100, "stop": 400} | changes)
+
+
+@functools.partial(jax.jit, static_argnames=("draws", "loss"))
+def counted(posterior, reference, x=X, y=Y, start=0, **options):
+    return core.measure_stage(KEY, apply, posterior, reference, x, y, start=start, **options)
+
+
+def test_a_stage_learns_and_returns_a_next_prior():
+    posterior, info = traced()
+    assert jax.tree.structure(posterior) == jax.tree.structure(prior())
+    assert info.objective.shape == (60,) and info.error[-10:].mean() < 0.15 < info.error[0]
+    assert info.kl[0] < 1e-6 and info.kl[-1] == pytest.approx(posterior.kl(prior()), rel=0.1)
+
+
+def test_no_row_outside_the_chunk_is_read():
+    x, y = X.copy(), Y.copy()
+    x[:100] = x[400:] = np.nan
+    y[:100] = y[400:] = -7
+    assert_same(traced(x=x, y=y), traced())
+    for row in (100, 399):
+        x = X.copy()
+        x[row] = np.nan
+        assert np.isnan(traced(x=x)[0].mean["w"]).all()
+
+
+def test_settings_can_be_mapped_over():
+    settings = {
+        "start": np.array([0, 100]),
+        "stop": np.array([50, 400]),
+        "gamma": np.array([0, 0.5], np.float32),
+        "std": np.array([0.2, 0.5], np.float32),
+        "rate": np.array([0.05, 0.1], np.float32),
+    }
+    together, _ = jax.vmap(lambda own: trained(**own))(settings)
+    assert_same(stage(together, 1), traced()[0], 1e-3)
+    assert not np.allclose(together.mean["w"][0], together.mean["w"][1], atol=0.1)
+
+
+@pytest.mark.parametrize(("start", "stop"), [(-1, 10), (10, 10), (20, 10), (0, 801)])
+def test_rows_out_of_order_are_refused_or_give_nan(start, stop):
+    with pytest.raises(RpbError, match="rise from 0 to at most 800"):
+        core.train_stage(KEY, apply, prior(), X, Y, start=start, stop=stop, **TRAINING)
+    assert all(np.isnan(a).all() for a in jax.tree.leaves(traced(start=start, stop=stop)[0]))
+
+
+def test_init_and_step_scan_with_an_objective_of_ones_own():
+    settings = {"optimizer": optax.sgd(0.5), "parameterization": "softplus"}
+    objective = functools.partial(core.objective, surrogate="paper", bound="mcallester")
+
+    def step(state, key):
+        batch = core.Batch(X, Y)
+        return core.step(key, apply, state, prior(), batch, objective=objective, **settings)
+
+    start = core.init(prior(), core.Goal(n_eval=800, steps=40), **settings)
+    state, info = jax.lax.scan(step, start, jax.random.split(KEY, 40))
+    assert state.steps_done == 40 and info.objective[-1] < info.objective[0]
+    assert core.posterior_of(state, prior(), parameterization="softplus").kl(prior()) > 0.5
+
+
+def test_the_objective_has_the_gradient_of_its_differences():
+    def value(shift, std, gamma):
+        posterior = Gaussian.around(jax.tree.map(lambda m: m + shift, traced()[0].mean), 0.3)
+        goal = core.Goal(800, 1, gamma)
+        return core.objective(KEY, apply, posterior, prior(std), core.Batch(X, Y), goal)[0]
+
+    at = np.array([0.1, 0.5, 0.4], np.float32)
+    slopes = jax.jit(jax.grad(lambda at: value(*at)))(at)
+    values = jax.jit(jax.vmap(lambda at: value(*at)))
+    differences = (values(at + np.eye(3) / 100) - values(at - np.eye(3) / 100)) * 50
+    np.testing.assert_allclose(slopes, differences, rtol=0.03, atol=3e-4)
+
+
+def test_every_row_gets_its_own_draws_and_the_reference_has_others():
+    # On identical rows, shared weights would give all errors or none; shared noise, no "only".
+    x, y = np.ones((4000, 4), np.float32), np.zeros(4000, np.int32)
+    for draws in (1, 3):
+        counts = counted(prior(), prior(), x, y, draws=draws)
+        assert counts.sum() == 4000 * draws and stats.chisquare(np.array(counts)).pvalue > 1e-3
+    assert not np.array_equal(counts, 3 * counted(prior(), prior(), x, y))
+
+
+def test_counts_follow_the_exact_probabilities_from_start_on():
+    posterior, x = traced()[0], X.copy()
+    x[:333] = np.nan
+    mean = apply(posterior.mean, X)
+    std = np.sqrt(apply(jax.tree.map(np.square, posterior.std), X**2).sum(1))
+    errs = stats.norm.cdf((mean[:, 1] - mean[:, 0]) * (1 - 2 * Y) / std)[333:].mean()
+    counts = np.array(counted(posterior, prior(), x, Y, 333, draws=50))
+    assert counts.sum() == 50 * 467
+    expected = np.array([1 - errs, errs, 1 - errs, errs]) / 2 * counts.sum()
+    assert np.all(np.abs(counts - expected) < 4 * np.sqrt(expected))
+    assert counted(posterior, None, x, Y, 333, draws=50).tolist() == [
+        *(counts[:2] + counts[2:]),
+        *(0, 0),
+    ]
+
+
+def test_nan_counts_as_an_error_and_nonsense_gives_no_bound():
+    lost = Gaussian.around(jax.tree.map(lambda m: m * np.nan, prior().mean), 0.5)
+    assert counted(lost, None).tolist() == [0, 800, 0, 0]
+    assert counted(lost, None, loss=lambda outputs, label: 0.0).tolist() == [0, 800, 0, 0]
+    for counts in (
+        counted(prior(), prior(), start=800),
+        counted(prior(), prior(), start=-1),
+        counted(prior(), prior(), loss=lambda outputs, label: 1.5 * label),
+    ):
+        options = {"kl": 0, "n": 1, "gamma": 0, "delta": 0.1, "delta_mc": 0.1}
+        assert (counts == -1).all() and np.isnan(bounds.recursive_bound([counts], **options))
+
+
+def test_a_fractional_loss_keeps_its_mean():
+    counts = counted(prior(), None, draws=20, loss=lambda outputs, label: 0.3)
+    assert counts.sum() == 16_000 and counts[1] / 16_000 == pytest.approx(0.3, abs=0.015)
+
+
+def test_one_key_gives_each_stage_other_noise_than_a_user_can_split_off():
+    class Telling(Gaussian):
+        def __getattribute__(self, name):
+            if name == "factorized":
+                raise AttributeError(name)
+            return super().__getattribute__(name)
+
+        def sample(self, key):
+            jax.debug.callback(lambda w: seen.append(tuple(w.tolist())), jax.random.key_data(key))
+            return self.mean
+
+    seen, told = [], Telling(*prior())
+    for start in (0, 1):
+        jax.block_until_ready(
+            core.measure_stage(KEY, apply, told, told, X[:3], Y[:3], start=start, draws=2)
+        )
+    jax.effects_barrier()
+    twice = jax.vmap(lambda key: jax.random.split(key, 50))(jax.random.split(KEY, 50))
+    users = set(map(tuple, jax.random.key_data(twice).reshape(-1, 2).tolist()))
+    assert len(set(seen)) == len(seen) == 24 and users.isdisjoint(seen)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [Gaussian, LowRank])
+def test_a_flax_model_with_a_convolution_trains_in_any_family(family):
+    model = nn.Sequential([nn.Conv(12, (2, 2)), nn.relu, lambda x: x.mean((1, 2)), nn.Dense(2)])
+    x = X.reshape(-1, 2, 2, 1)
+    first = family.start(KEY, *Gaussian.around(model.init(KEY, x[:1]), 0.2))
+    posterior, _ = core.train_stage(KEY, model.apply, first, x, Y, start=0, stop=800, **TRAINING)
+    counts = core.measure_stage(KEY, model.apply, posterior, first, x, Y, start=0, draws=2)
+    assert counts.sum() == 1600 and counts[1] < counts[2] / 2
+
+
+def test_accelerators_get_no_loop_that_waits_for_the_host(monkeypatch):
+    def both(start, stop):
+        posterior, _ = core.train_stage(
+            KEY, apply, prior(), X, Y, start=start, stop=stop, **TRAINING
+        )
+        return core.measure_stage(KEY, apply, posterior, prior(), X, Y, start=start)
+
+    assert "while" in str(jax.make_jaxpr(lambda *rows: both(*rows))(600, 700))
+    expected = jax.jit(lambda *rows: both(*rows))(600, 700)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    program = str(jax.make_jaxpr(lambda *rows: both(*rows))(600, 700))
+    assert not any(word in program for word in ("while", "cond[", "callback"))
+    np.testing.assert_allclose(jax.jit(lambda *rows: both(*rows))(600, 700), expected, atol=1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"y": Y[:, None]}, r"shape \(rows,\)"),
+        ({"y": Y[1:]}, r"shape \(rows,\)"),
+        ({"start": 0.5}, "whole"),
+        ({"draws": 0}, "draws must be"),
+        ({"draws": 2**22}, "32-bit"),
+        ({"key": 0}, "one JAX key"),
+        ({"apply": lambda params, x: apply(params, x)[:, :1]}, "an output for each class"),
+        ({"apply": lambda params, x: (apply(params, x), {})}, "one row of outputs"),
+    ],
+)
+def test_bad_arguments_are_named(changes, cause):
+    given = {"key": KEY, "apply": apply, "x": X, "y": Y, "start": 0} | changes
+    with pytest.raises(RpbError, match=cause):
+        core.measure_stage(posterior=prior(), prior=prior(), **given)
+
+
+def test_a_users_loss_is_measured_in_full_precision():
+    def loss(outputs, label):
+        return jax.nn.sigmoid(jnp.ones(2) @ outputs)
+
+    program = str(jax.make_jaxpr(lambda: counted(prior(), None, loss=loss))())
+    assert program.count("dot_general") == program.count("Precision.HIGHEST, Precision.HIGHEST")
+
+
+@pytest.mark.slow
+def test_importing_the_core_loads_no_part_of_the_shell():
+    code = (
+        "import sys; from rpb_jax import core; "
+        "print(*{name.split('.')[name.startswith('rpb_jax.')] for name in sys.modules})"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    shell = {"data", "store", "engine", "files", "certificates", "pyarrow", "msgspec", "flax"}
+    assert "core" in loaded and shell.isdisjoint(loaded)
