@@ -37,7 +37,7 @@ def test_the_bound_is_theorem_5_on_the_counts_and_never_below_float64():
     kl = np.array([chain[t + 1].kl(chain[t]) for t in range(3)])
     assert np.all(kl <= result.kl) and np.all(result.kl <= kl * 1.0001)
 
-    plan = certificates.plans.recursive(800, split=[200, 200, 400], gamma=0.5)
+    plan = certificates.recursive(800, split=[200, 200, 400], gamma=0.5)
     stages = [
         certificates.StageEvidence(kl=own, counts=certificates.Counts(*counts))
         for own, counts in zip(kl.tolist(), result.counts.tolist(), strict=True)
@@ -167,7 +167,7 @@ def test_the_pure_kl_and_log_ratio_agree_with_the_densities(family):
     assert exact <= kl <= exact * 1.0001
     assert slope == pytest.approx((moved(0.21).kl(first) - moved(0.19).kl(first)) * 50, rel=1e-3)
     assert ratios.mean() == pytest.approx(exact, rel=0.05)
-    assert slopes.mean() == pytest.approx(slope, rel=0.05)
+    assert slopes.mean() == pytest.approx(float(slope), rel=0.05)
     if family is LowRank:
         assert np.isnan(moved(0.2).pure_kl(first.moved_to({"w": start.std["w"]})))
 
