@@ -18,9 +18,9 @@ from rpb_jax.engine.config import RunConfig
 from rpb_jax.engine.fitting import Fitting
 from rpb_jax.engine.journal import Progress
 from rpb_jax.engine.measuring import drawn_networks, measure_on
-from rpb_jax.engine.preparing import Ingredients
-from rpb_jax.engine.resolving import resolve
-from rpb_jax.files import FORMAT_VERSION
+from rpb_jax.engine.preparing import Preparer
+from rpb_jax.engine.spec import resolve
+from rpb_jax.formats import PRESENT
 from rpb_jax.keys import seed_key
 from rpb_jax.run import Run, RunRecord, load_run
 from rpb_jax.store import checks, layout, records, run_directory
@@ -104,27 +104,28 @@ def started(
     processes.join(**inputs.taken(settings, inputs.PROCESS_OPTIONS))
     path = None if workdir is None else records.as_directory(workdir)
     earlier = run_directory.earlier_manifest(path)
-    version = FORMAT_VERSION if earlier is None else earlier.format_version
-    loss = settings.pop("loss", ZERO_ONE)
-    ingredients = Ingredients.taken_from(settings, data, model, loss, version)
+    preparer = Preparer.taken_from(settings, data, model, earlier.format if earlier else PRESENT)
     resumed = None if earlier is None else (earlier.fingerprints["train"], earlier.choices)
-    setup = resolve(ingredients, config, settings, plan=plan, learner=learner, resumed=resumed)
-    manifest = RunManifest.of(setup)
+    spec = resolve(preparer, config, settings, plan=plan, learner=learner, resumed=resumed)
+    manifest = RunManifest.of(spec)
     if manifest.reading is not None and processes.is_first_process():
         inspection.announced(manifest.reading)
 
+    model, feature_map = preparer.model, preparer.feature_map
+    del preparer  # And with it the samples that only the preset and the pilot needed.
+
     def stored() -> Run:
         assert path is not None
-        return load_run(path, ingredients.model, feature_map=ingredients.feature_map)
+        return load_run(path, model, feature_map=feature_map)
 
-    with run_directory.opened(path, setup, manifest, progress) as (setup, journal):
+    with run_directory.opened(path, spec, manifest, progress) as (spec, journal):
         is_finished = path is not None and (path / layout.CERTIFICATE).exists()
         if is_finished and jax.process_count() == 1:
             yield Started(None, stored)
             return
-        key, plan, loss = seed_key(manifest.seed), setup.plan, setup.loss
-        sample, network = setup.prepared.sample, setup.prepared.network
-        fitting = Fitting(key, plan, network, sample, setup.learner, loss, journal, memory_part)
+        key, plan, loss = seed_key(manifest.seed), spec.plan, spec.loss
+        sample, network = spec.prepared.sample, spec.prepared.network
+        fitting = Fitting(key, plan, network, sample, spec.learner, loss, journal, memory_part)
 
         def finish() -> Run:
             posteriors, feed = fitting.finish(), fitting.feed
@@ -139,7 +140,7 @@ def started(
                 certificate = run_directory.write_result(
                     path, manifest, posteriors, networks, evidence, certificate
                 )
-            record = RunRecord(manifest, networks, ingredients.model, loss)
+            record = RunRecord(manifest, networks, model, loss)
             return Run(certificate, plan, network, posteriors, sample.encoder, evidence, record)
 
         yield Started(fitting, finish)

@@ -15,7 +15,7 @@ class Format:
       version: The number that stored files state.
       hashes_keys: Keys are hashes of the user's key, and those of measuring of the data too.
       order_version: The first version that shuffled as this one does.
-      present_presets: The presets are today's, and not those of `engine.presets_of_format_1`.
+      present_presets: The presets are today's, and not those of the first release.
       fits_batch_statistics: A model's batch statistics are fitted on the first examples.
       lists_claims: Plans, evidence and certificates hold claims, alarms and the test set's size,
         and a stream keeps each stage's lowest bound.

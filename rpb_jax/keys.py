@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from rpb_jax import noise
 from rpb_jax.errors import RpbError
+from rpb_jax.formats import Format
 
 _WORDS_AT_ONCE = 2**20
 
@@ -38,7 +39,7 @@ def seed_key(seed: int) -> jax.Array:
     return _wrapped(np.array(divmod(int(seed), 2**32), np.uint32))
 
 
-def private_key(key: jax.Array, format_version: int, fingerprint: str = "") -> jax.Array:
+def private_key(key: jax.Array, format: Format, fingerprint: str = "") -> jax.Array:
     """The root of our own keys: a cryptographic hash of the user's key, out of reach of `split`.
 
     The user may have drawn the data from keys split off the same seed, and noise that repeats the
@@ -46,7 +47,7 @@ def private_key(key: jax.Array, format_version: int, fingerprint: str = "") -> j
     `fingerprint`, so that a fixed seed is not lucky or unlucky for every sample alike. Format 1
     used the key as it came.
     """
-    if format_version == 1:
+    if not format.hashes_keys:
         return threefry_key(key)
     message = b"rpb_jax key\0" + _words(key).astype("<u4").tobytes() + fingerprint.encode()
     return _wrapped(np.frombuffer(hashlib.sha256(message).digest()[:8], "<u4"))

@@ -21,7 +21,7 @@ from rpb_jax.engine.predicting import Predictor
 from rpb_jax.engine.provenance import Posteriors
 from rpb_jax.engine.stages import Classifier, FixedNetwork
 from rpb_jax.errors import RpbError, RpbWarning
-from rpb_jax.files import FORMAT_VERSION
+from rpb_jax.formats import PRESENT
 from rpb_jax.keys import seed_key
 from rpb_jax.networks import Network
 from rpb_jax.posteriors import Posterior
@@ -83,7 +83,7 @@ class Run(Predictor):
     @property
     def format_version(self) -> int:  # type: ignore[override]
         """The format whose shuffle and keys the run has."""
-        return FORMAT_VERSION if self._record is None else self._record.manifest.format_version
+        return PRESENT.version if self._record is None else self._record.manifest.format_version
 
     def measure(
         self, data: Any, key: jax.Array | None = None, *, loss: Loss | None = None, **options: Any

@@ -19,7 +19,7 @@ from rpb_jax.engine import inputs
 from rpb_jax.engine.config import RunConfig, normalized
 from rpb_jax.engine.fitting import train_side_by_side
 from rpb_jax.errors import RpbError
-from rpb_jax.files import FORMAT_VERSION
+from rpb_jax.formats import PRESENT
 from rpb_jax.run import Run
 from rpb_jax.store import records, run_directory
 
@@ -122,8 +122,8 @@ def train_seeds(
     options = inputs.taken(settings, inputs.READ_OPTIONS)
     declared = inputs.as_model(model, never_saw_data=settings.get("never_saw_data", False))
     first = None if workdir is None else records.as_directory(workdir) / f"seed_{seeds[0]}"
-    version = getattr(run_directory.earlier_manifest(first), "format_version", FORMAT_VERSION)
-    dataset = inputs.as_dataset(data, options, model=declared, format_version=version)
+    format = earlier.format if (earlier := run_directory.earlier_manifest(first)) else PRESENT
+    dataset = inputs.as_dataset(data, options, model=declared, format=format)
 
     def start(seed: int, listener: Callable | None, memory_part: float = 1) -> Any:
         folder = None if workdir is None else records.as_directory(workdir) / f"seed_{seed}"

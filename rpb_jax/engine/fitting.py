@@ -12,8 +12,9 @@ from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.certificates.plan import Plan, Span
 from rpb_jax.data import Sample
-from rpb_jax.engine import first_statistics, stages, undefined
+from rpb_jax.engine import stages, undefined
 from rpb_jax.engine.journal import Journal, WorkLog
+from rpb_jax.engine.preparing import check_statistics
 from rpb_jax.engine.provenance import Origin, Posteriors, fitted
 from rpb_jax.errors import RpbError
 from rpb_jax.keys import Purpose, derive, private_key
@@ -78,7 +79,7 @@ class Fitting:
             network = network.pinned()
             learner = GradientLearner(network, learner, loss.pinned(network))
         self.feed = Feed(sample.rows, Devices.all(), part=memory_part)
-        self._key, self._plan = private_key(key, sample.format_version), plan
+        self._key, self._plan = private_key(key, sample.format), plan
         self._network, self._sample, self._learner = network, sample, learner
         self._journal, self._tasks = journal, _tasks(plan, sample)
         first = stages.first_prior(self._key, learner)
@@ -168,7 +169,7 @@ def check_sample(plan: Plan, network: Network, sample: Sample, loss: Loss) -> No
             f"preprocessing was fitted on {sample.n_reserved} examples, but the plan keeps only "
             f"{plan.n_reserved} out of evaluation: pass n_reserved=sample.n_reserved"
         )
-    first_statistics.check(plan, network, sample)
+    check_statistics(plan, network, sample)
 
 
 def training_work(plan: Plan, sample: Sample, learner: Learner) -> float:

@@ -17,7 +17,7 @@ from rpb_jax.data.features import feature_map as feature_maps
 from rpb_jax.data.options import CELL_OPTIONS
 from rpb_jax.data.several import Several, are_several
 from rpb_jax.errors import RpbError
-from rpb_jax.files import FORMAT_VERSION
+from rpb_jax.formats import PRESENT, Format
 from rpb_jax.networks import Model
 from rpb_jax.networks.building import required_inputs
 from rpb_jax.training import Loss
@@ -45,7 +45,7 @@ def as_dataset(
     *,
     same_data: bool = False,
     model: Model | None = None,
-    format_version: int = FORMAT_VERSION,
+    format: Format = PRESENT,
 ) -> Dataset:
     """A `Dataset` from anything that `train` takes as `data`.
 
@@ -55,7 +55,7 @@ def as_dataset(
       earlier: The encoder of a run or stream, which remembers the options of its first file.
       same_data: Whether these are the data that it was fitted on, with their test set.
       model: A dict of columns is no table if this model asks for them as separate inputs.
-      format_version: That of the run which they are for.
+      format: That of the run which they are for.
     """
     if isinstance(data, str | os.PathLike):
         if earlier is not None:
@@ -75,7 +75,8 @@ def as_dataset(
         if is_polars(frame := data[0]) and not options.keys() & set(CELL_OPTIONS):
             # A user's model or feature map has always got such a frame as one array, in its order.
             is_own = model is not None and (callable(model.definition) or model.never_saw_data)
-            is_array = is_own or format_version < 3 if earlier is None else not earlier.columns
+            is_array = is_own or not format.reads_as_today
+            is_array = is_array if earlier is None else not earlier.columns
             if is_array and np.asarray(frame[:1]).dtype != object:
                 names = (earlier and earlier._frame_columns) or tuple(frame.columns)
                 arrays = [in_order(x, names) if i % 2 == 0 else x for i, x in enumerate(data)]

@@ -151,7 +151,7 @@ def drawn_networks(
 
 def measuring_key(key: jax.Array, origin: Origin) -> jax.Array:
     """The root of all draws that a bound's confidence is over. Any other data give another."""
-    return private_key(key, origin.format_version, origin.fingerprint)
+    return private_key(key, origin.format, origin.fingerprint)
 
 
 def measuring_work(plan: Plan) -> float:

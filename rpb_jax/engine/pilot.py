@@ -17,10 +17,9 @@ from rpb_jax.backend.devices import Devices
 from rpb_jax.backend.feed import Feed
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Examples
-from rpb_jax.engine import cross_validation, thresholds, tuning
-from rpb_jax.engine.cross_validation import FOLDS, Validation
-from rpb_jax.engine.learning_curve import LearningCurve
+from rpb_jax.engine import thresholds, tuning
 from rpb_jax.engine.thresholds import ClassWeights, Target
+from rpb_jax.engine.tuning import FOLDS, LearningCurve, Validation
 from rpb_jax.errors import RpbError
 from rpb_jax.networks import Network
 from rpb_jax.training import Loss, Recipe
@@ -193,7 +192,7 @@ class Pilot:
 
     def _best_trial(self, key: jax.Array, task: PilotTask, searches: bool) -> _Trial:
         examples = Feed(task.examples, Devices.all())
-        size = cross_validation.training_size(len(task.examples))
+        size = tuning.training_size(len(task.examples))
         folds = min(FOLDS, math.ceil(_ENOUGH_VALIDATED * FOLDS / len(task.examples)))
         if self.target is not None:
             folds = FOLDS
@@ -213,7 +212,7 @@ class Pilot:
                 recipe = task.recipe.with_settings(self._allowed(ladder.settings(strength, size)))
                 if (recipe := recipe.for_stage(1)) not in tried:
                     steps = int(min(recipe.steps(size, point=True), most_steps))
-                    tried[recipe] = cross_validation.cross_validate(
+                    tried[recipe] = tuning.cross_validate(
                         key, network, recipe, task.loss, examples, steps=steps, folds=folds
                     )
                 return tried[recipe]
@@ -234,7 +233,7 @@ class Pilot:
                 validation.labels
             )
         curve = LearningCurve.through(
-            cross_validation.training_size(n_read),
+            tuning.training_size(n_read),
             validation.error,
             validation.training_error,
             baseline,

@@ -17,6 +17,7 @@ from rpb_jax.data import Examples
 from rpb_jax.engine import undefined
 from rpb_jax.engine.stages import Classifier, FixedNetwork
 from rpb_jax.errors import RpbError, RpbWarning
+from rpb_jax.formats import FORMATS, Format
 from rpb_jax.keys import Purpose, derive, private_key
 from rpb_jax.networks import Network, folding
 from rpb_jax.training.losses import reads_best_class_only
@@ -101,6 +102,10 @@ class Predictor(abc.ABC):
     def _classifier(self, stage: int | None) -> Classifier:
         """The classifier of this stage, or of the certified one."""
 
+    @property
+    def _format(self) -> Format:
+        return FORMATS[self.format_version]
+
     @functools.cached_property
     def _on_device(self) -> dict[int | None, PyTree]:
         """Parameters by stage, and the network under -1, kept there between calls."""
@@ -131,7 +136,7 @@ class Predictor(abc.ABC):
             if isinstance(classifier, FixedNetwork):
                 values = scorer.fixed_scores(classifier.params, feed, every, _as_they_are)
             else:
-                key = derive(private_key(key, self.format_version), Purpose.PREDICT)
+                key = derive(private_key(key, self._format), Purpose.PREDICT)
                 values = scorer.scores(key, classifier, feed, every, _as_they_are)
         if (rows := np.flatnonzero(np.isnan(values).any(1))).size:
             _warn(

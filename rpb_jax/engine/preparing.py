@@ -2,23 +2,28 @@
 
 import dataclasses
 import functools
+import hashlib
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from rpb_jax import data
+from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Dataset, Encoder, FeatureMap, Sample
-from rpb_jax.data.features.mapping import InputMapping
-from rpb_jax.engine import first_statistics, inputs, presets
+from rpb_jax.data.sample import Shuffled, shuffle
+from rpb_jax.engine import inputs, presets
 from rpb_jax.engine.config import RunConfig
-from rpb_jax.engine.problem import Problem
+from rpb_jax.engine.presets import Problem
 from rpb_jax.errors import RpbError
+from rpb_jax.formats import Format
 from rpb_jax.keys import Purpose, derive, private_key, seed_key
-from rpb_jax.networks import Model, Network, build_network
+from rpb_jax.networks import Model, Network, build_network, statistics
 from rpb_jax.networks.prior_std import fresh_layers
 from rpb_jax.networks.stock import STOCK_MODELS
-from rpb_jax.training import Loss
+from rpb_jax.training import Loss, Recipe, batch_statistics
+from rpb_jax.training.losses import ZERO_ONE
+
+_EXAMPLES_FOR_STATISTICS = 128
 
 
 class Prepared(NamedTuple):
@@ -38,77 +43,87 @@ class Prepared(NamedTuple):
         return self.model.definition if self.is_stock else self.network.name
 
 
-@dataclasses.dataclass(frozen=True)
-class Ingredients:
-    """What a run, or the first batch of a stream, is made from."""
+class Preparer:
+    """Makes the samples and networks that deciding a run, or a stream's start, asks for.
 
-    dataset: Dataset
-    model: Model
-    loss: Loss
-    format_version: int
-    feature_map: FeatureMap | None = None
-    # Holding the last sample keeps its features, which are then computed once for the whole run.
-    _last: list[Sample] = dataclasses.field(default_factory=list, init=False)
-    # The user's model is built once, though the preset, the pilot and the run all ask for it.
-    _built: dict[tuple, Network] = dataclasses.field(default_factory=dict, init=False)
+    The data are inspected, hashed and shuffled once, and a user's model is built once. A preset,
+    a pilot and the run itself may each need an encoder of their own, fitted on other first rows.
+    """
 
-    @functools.cached_property
-    def _mapping(self) -> InputMapping | None:
-        return InputMapping.choose(self.dataset, self.feature_map, self.format_version)
+    def __init__(
+        self,
+        dataset: Dataset,
+        model: Model,
+        loss: Loss,
+        format: Format,
+        feature_map: FeatureMap | None = None,
+    ) -> None:
+        self.model, self.loss, self.format = model, loss, format
+        self._dataset, self.feature_map = dataset, feature_map
+        self._shuffled: Shuffled | None = None
+        self._samples: dict[tuple, Sample] = {}
+        self._networks: dict[tuple, Network] = {}
 
     @classmethod
     def taken_from(
-        cls, settings: dict[str, Any], data: Any, model: Any, loss: Any, format_version: int
-    ) -> "Ingredients":
-        """The ingredients that `train`'s arguments name. It removes the `settings` that it uses."""
+        cls, settings: dict[str, Any], data: Any, model: Any, format: Format
+    ) -> "Preparer":
+        """For what `train`'s arguments name. It removes the `settings` that it uses."""
         model = inputs.as_model(model, **inputs.taken(settings, inputs.MODEL_OPTIONS))
         feature_map = inputs.declared_feature_map(settings, model)
         options = inputs.taken(settings, inputs.READ_OPTIONS)
-        data = settings.pop("dataset", data)
-        dataset = inputs.as_dataset(data, options, model=model, format_version=format_version)
-        return cls(dataset, model, inputs.as_loss(loss), format_version, feature_map)
+        data, loss = settings.pop("dataset", data), settings.pop("loss", ZERO_ONE)
+        dataset = inputs.as_dataset(data, options, model=model, format=format)
+        return cls(dataset, model, inputs.as_loss(loss), format, feature_map)
 
-    def sample(self, config: RunConfig, n_reserved: int | None = None) -> Sample:
+    def shuffled(self, config: RunConfig) -> Shuffled:
+        """The data in their random order. The first config's seed and classes hold for all."""
+        if self._shuffled is None:
+            self._shuffled = shuffle(
+                self._dataset,
+                seed=config.seed,
+                classes=config.classes,
+                regression=self.loss.regression,
+                format=self.format,
+                feature_map=self.feature_map,
+            )
+        return self._shuffled
+
+    def sample(self, config: RunConfig, n_reserved: int | None = None, bins: int = 0) -> Sample:
         """The shuffled examples, with an encoding fitted on the first `n_reserved` of them."""
-        sample = data.prepare(
-            self.dataset,
-            seed=config.seed,
-            classes=config.classes,
-            scaling=self._scaling(config),
-            regression=self.loss.regression,
-            n_reserved=n_reserved,
-            bins=config.bins,
-            format_version=self.format_version,
-            feature_map=self._mapping,
-        )
-        self._last[:] = [sample]
-        return sample
+        scaling = self._scaling(config)
+        if (asked := (scaling, n_reserved, bins)) not in self._samples:
+            shuffled = self.shuffled(config)
+            self._samples[asked] = shuffled.encoded(
+                scaling=scaling, n_reserved=n_reserved, bins=bins
+            )
+        return self._samples[asked]
 
     def problem(self, config: RunConfig) -> Problem:
         """What a preset is told. Of the config, only what shapes the plain sample is used."""
         is_own = not isinstance(self.model.definition, str | None) or self.model.params is not None
-        sample = self.sample(dataclasses.replace(config, bins=0))
+        sample = self.sample(config)
         return Problem.of(sample.encoder, len(sample.train), sample.name, own_model=is_own)
 
     def fresh_layers(self, config: RunConfig) -> int:
         """See `Problem`. It is 0 for a stock model."""
         if isinstance(self.model.definition, str | None):
             return 0
-        key = private_key(seed_key(config.seed), self.format_version)
+        key = private_key(seed_key(config.seed), self.format)
         return fresh_layers(self._network(key, self.model, self.sample(config).encoder))
 
     def prepare(self, key: jax.Array, config: RunConfig, n_reserved: int | None = None) -> Prepared:
         """The sample, and the network with its starting weights."""
-        sample, model = self.sample(config, n_reserved), self.model
+        sample, model = self.sample(config, n_reserved, config.bins), self.model
         if isinstance(model.definition, str | None):
             name = presets.stock_model_in(config.preset, model.definition or config.model)
             model = dataclasses.replace(model, definition=name)
-        own_key = private_key(key, self.format_version)
+        own_key = private_key(key, self.format)
         network = self._network(own_key, model, sample.encoder)
         if network.brings_weights and config.scaling is None and self._scaling(config) != "none":
             # Only now is it known that a factory's model brings weights, with their own scale.
             return self.prepare(key, dataclasses.replace(config, scaling="none"), n_reserved)
-        network, sample = first_statistics.fit(own_key, network, sample, config.recipe, n_reserved)
+        network, sample = _with_statistics(own_key, network, sample, config.recipe, n_reserved)
         return Prepared(sample, network, model, self._scaling(config))
 
     def _network(self, key: jax.Array, model: Model, encoder: Encoder) -> Network:
@@ -116,13 +131,14 @@ class Ingredients:
             return network_for(key, model, encoder)
         words = np.asarray(jax.random.key_data(key)).tobytes()
         asked = words, encoder.input_shape, encoder.input_dtype, encoder.packing, encoder.classes
-        if asked not in self._built:
-            self._built[asked] = network_for(key, model, encoder)
-        return self._built[asked]
+        if asked not in self._networks:
+            self._networks[asked] = network_for(key, model, encoder)
+        return self._networks[asked]
 
     def _scaling(self, config: RunConfig) -> str:
         is_own = not isinstance(self.model.definition, str | None)
-        source = self.dataset.x if self._mapping is None else self._mapping.recorded
+        mapping = self.shuffled(config).mapping
+        source = self._dataset.x if mapping is None else mapping.recorded
         dtype = np.dtype(getattr(source, "dtype", float))
         indices = dtype.kind in "iu" and dtype != np.uint8
         # With a feature map, the declaration is no sign that the model brings weights.
@@ -161,7 +177,7 @@ def model_assumption(network: Network) -> str:
             f"The user declares that the weights which came with the model ({network.name}) were "
             "made without any of these examples, and so was its code."
         )
-    return sentence + first_statistics.assumption(network)
+    return sentence + _about_statistics(network)
 
 
 @functools.lru_cache(maxsize=8)
@@ -170,3 +186,59 @@ def _stock_network(
 ) -> Network:
     """Shared between runs, so that they share their compiled programs."""
     return build_network(seed_key(0), STOCK_MODELS[name](classes or 1), shape, classes, dtype)
+
+
+def _with_statistics(
+    key: jax.Array, network: Network, sample: Sample, recipe: Recipe, n_unused: int | None
+) -> tuple[Network, Sample]:
+    """The network with any batch statistics fitted on first rows, which the sample then reserves.
+
+    Args:
+      key: The run's key.
+      network: As it was built.
+      sample: The shuffled examples.
+      recipe: Gives π_0, whose networks are run.
+      n_unused: How many first examples no bound will use, or None if that is still open.
+    """
+    if not (sample.format.fits_batch_statistics and statistics.are_unfitted(network)):
+        return network, sample
+    n = min(_EXAMPLES_FOR_STATISTICS, n_unused or max(1, len(sample.train) // 10))
+    network = batch_statistics.frozen_on(
+        derive(key, Purpose.INITIALISE, 2),
+        network,
+        recipe.first_prior(network),
+        sample.train.take(np.arange(n))[0],
+        _mark(sample),
+    )
+    return network, dataclasses.replace(sample, n_reserved=max(sample.n_reserved, n))
+
+
+def check_statistics(plan: Plan, network: Network, sample: Sample) -> None:
+    """Refuses a network whose statistics may have seen examples that the plan evaluates on."""
+    if (source := network.frozen.get(batch_statistics.FITTED_ON)) is None:
+        return
+    if source[1] != _mark(sample):
+        raise RpbError(
+            "the network's batch statistics were fitted on other data or in another order, and "
+            "may have seen these evaluation examples: build the network anew"
+        )
+    if plan.n_reserved < source[0]:
+        raise RpbError(
+            f"the network's batch statistics were fitted on {source[0]} examples, but the plan "
+            f"keeps only {plan.n_reserved} out of evaluation: pass n_reserved={source[0]}"
+        )
+
+
+def _about_statistics(network: Network) -> str:
+    """A sentence for the certificate, with a space before it; empty without fitted statistics."""
+    if (source := network.frozen.get(batch_statistics.FITTED_ON)) is None:
+        return ""
+    return (
+        f" Its batch statistics were fitted on the first {source[0]:,} shuffled examples, on which "
+        "no stage is evaluated, and then frozen."
+    )
+
+
+def _mark(sample: Sample) -> int:
+    digest = hashlib.sha256(f"{sample.fingerprint} {sample.seed}".encode()).digest()
+    return int.from_bytes(digest[:4]) >> 1

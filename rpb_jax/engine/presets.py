@@ -8,11 +8,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from rpb_jax.engine import presets_of_format_1, tuning
+from rpb_jax.data import Backbone, Encoder
+from rpb_jax.engine import tuning
 from rpb_jax.engine.config import RunConfig
 from rpb_jax.engine.pilot import Pilot
-from rpb_jax.engine.problem import Problem
 from rpb_jax.errors import RpbError
+from rpb_jax.formats import Format
 from rpb_jax.training.recipe import Recipe
 
 # A model with this many layers is trained in another way.
@@ -22,6 +23,61 @@ _WIDE = 256
 # Limits of work: the numbers that a pilot holds, and the examples that all steps go through.
 _PILOT_NUMBERS = 2**26
 _MOST_EXAMPLES_SEEN = 1_000_000
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Problem:
+    """The size and shape of a task.
+
+    Attributes:
+      n: The number of examples.
+      input_shape: The shape of one input, plainly encoded.
+      name: The data set's name.
+      num_classes: The number of classes; None for a regression.
+      is_table: Whether the inputs are named columns.
+      is_embedded: Whether the inputs are a pretrained backbone's features, and nothing else.
+      own_model: Whether the model or its weights are the user's, and expect the inputs as they are.
+      fresh_layers: How many layers of the user's own model are trained from a random start.
+    """
+
+    n: int
+    input_shape: tuple[int, ...]
+    name: str = "arrays"
+    num_classes: int | None = 2
+    is_table: bool = False
+    is_embedded: bool = False
+    own_model: bool = False
+    fresh_layers: int = 0
+
+    @classmethod
+    def of(cls, encoder: Encoder, n: int, name: str, *, own_model: bool = False) -> "Problem":
+        """The problem that n examples with this encoding pose."""
+        return cls(
+            n=n,
+            input_shape=encoder.input_shape,
+            name=name,
+            num_classes=None if encoder.classes is None else len(encoder.classes),
+            is_table=encoder.columns is not None,
+            is_embedded=_is_embedded(encoder),
+            own_model=own_model,
+        )
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether an input is one row of numbers."""
+        return len(self.input_shape) == 1
+
+    @property
+    def is_images(self) -> bool:
+        """Whether the inputs are large enough in two directions to be taken for pictures."""
+        return len(self.input_shape) >= 2 and min(self.input_shape[:2]) >= 16
+
+
+def _is_embedded(encoder: Encoder) -> bool:
+    mapping = encoder.mapping
+    if mapping is None or mapping.recorded.record.kind != Backbone.kind:
+        return False
+    return set(encoder.columns or ()) <= set(mapping.text_columns)
 
 
 def fast(problem: Problem, method: str = "recursive") -> RunConfig:
@@ -168,21 +224,21 @@ _PAPER_MODELS = {"mlp": "paper_mlp", "cnn": "paper_cnn"}
 _STOCK_SIZES = {"paper": _PAPER_MODELS, "neurips": _PAPER_MODELS, "tight": {"edges": "wide_edges"}}
 
 
-def preset_for(name: str, problem: Problem, method: str, format_version: int) -> RunConfig:
+def preset_for(name: str, problem: Problem, method: str, format: Format) -> RunConfig:
     """The named preset, as the release that writes this format has it."""
     if not isinstance(name, str) or name not in _PRESETS:
         raise RpbError(f"preset must be one of {', '.join(_PRESETS)}, not {name!r}")
-    earlier = presets_of_format_1.PRESETS if format_version == 1 else {}
+    earlier = {} if format.present_presets else _OF_FORMAT_1
     return earlier.get(name, _PRESETS[name])(problem, method)
 
 
-def stream_preset_for(name: str, problem: Problem, format_version: int) -> RunConfig:
+def stream_preset_for(name: str, problem: Problem, format: Format) -> RunConfig:
     """The named preset's model and recipe for one batch of a stream."""
-    config = preset_for(name, problem, "recursive", format_version)
+    config = preset_for(name, problem, "recursive", format)
     if name in ("paper", "neurips"):
         return config
-    if format_version == 1:
-        return presets_of_format_1.for_stream(config, problem)
+    if not format.present_presets:
+        return _for_stream_of_format_1(config, problem)
     if name == "tight" and problem.is_images and not problem.own_model:
         # So wide a network gets its bounds from later batches alone, and learns best unhindered.
         recipe = dataclasses.replace(
@@ -210,3 +266,44 @@ def stream_budget_for(name: str) -> dict[str, Any]:
 def stock_model_in(preset: str | None, name: str) -> str:
     """What a stock model's short name stands for under a preset."""
     return _STOCK_SIZES.get(preset or "", {}).get(name, name)
+
+
+# The presets that runs and streams of format 1 were started with. Resuming one needs them.
+
+
+def _fast_of_format_1(problem: Problem, method: str) -> RunConfig:
+    size = 256 if problem.n >= 5000 else 128
+    recipe = Recipe(
+        epochs=4, min_steps=400, batch_size=size, revisit=True, kl_discount=0.8, weight_decay=0.1
+    )
+    stages = max(1, min(8, round(math.log2(problem.n / 16)))) if method == "recursive" else None
+    model = "edges" if problem.is_images else "mlp"
+    return RunConfig(preset="fast", model=model, method=method, stages=stages, recipe=recipe)
+
+
+def _tight_of_format_1(problem: Problem, method: str) -> RunConfig:
+    shift = round(min(problem.input_shape[:2]) / 14) if problem.is_images else 0
+    recipe = Recipe(
+        epochs=4,
+        point_epochs=40,
+        point_learning_rate=0.002,
+        min_steps=500,
+        weight_decay=0.1,
+        shift=shift,
+    )
+    fitted = 0.7 if problem.n >= 5000 else 0.5
+    plan: dict[str, Any] = {} if method == "uninformed" else {"split": (fitted, 1 - fitted)}
+    if method in ("recursive", "informed", "informed_excess"):
+        recipe = dataclasses.replace(recipe, warm_start=True, prior_scale=0.02)
+        plan |= {"draws": 30} | ({"shares": (0, 1), "gamma": 0.0} if method == "recursive" else {})
+    model = "wide_edges" if problem.is_images else "mlp"
+    return RunConfig(preset="tight", model=model, method=method, recipe=recipe, **plan)
+
+
+def _for_stream_of_format_1(config: RunConfig, problem: Problem) -> RunConfig:
+    steps = min(200, 10 * problem.n)
+    recipe = Recipe(epochs=10, min_steps=steps, kl_weight=0.1, shift=config.recipe.shift)
+    return dataclasses.replace(config, recipe=recipe)
+
+
+_OF_FORMAT_1 = {"fast": _fast_of_format_1, "tight": _tight_of_format_1}

@@ -12,6 +12,7 @@ import numpy as np
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Sample
 from rpb_jax.errors import RpbError, RpbWarning
+from rpb_jax.formats import FORMATS, Format
 from rpb_jax.posteriors import Posterior
 
 _DECLARED = "declared"
@@ -28,11 +29,11 @@ class Origin(NamedTuple):
 
     fingerprint: str
     seed: int
-    format_version: int
+    format: Format
 
     @classmethod
     def of(cls, sample: Sample) -> "Origin":
-        return cls(sample.fingerprint, sample.seed, sample.format_version)
+        return cls(sample.fingerprint, sample.seed, sample.format)
 
 
 class Posteriors(NamedTuple):
@@ -91,15 +92,14 @@ def assumptions_about(posteriors: Posteriors, plan: Plan, sample: Sample) -> tup
     stages, reference, provenance = posteriors
     of_plan, of_arrays, learner, *_ = *provenance.split(" "), "", ""
     origin = Origin.of(sample)
-    if (
-        of_plan == _hash_of_plan(plan, origin._replace(format_version=1))
-        and origin.format_version != 1
-    ):
-        raise RpbError(
-            "the posteriors are of a run of format 1, which shuffled in another order: use "
-            "`run.measure(data)`, or prepare the sample with format_version=1"
-        )
     if of_plan not in (_DECLARED, _hash_of_plan(plan, origin)):
+        for version, other in FORMATS.items():
+            if of_plan == _hash_of_plan(plan, origin._replace(format=other)):
+                raise RpbError(
+                    f"the posteriors are of a run of format {version}, which shuffled in another "
+                    f"order: use `run.measure(data)`, or prepare the sample with "
+                    f"format_version={version}"
+                )
         raise RpbError(
             "the posteriors were fitted on other data, in another order, or under a plan with "
             "other chunks or another prior grid"
@@ -121,7 +121,7 @@ def _hash_of_plan(plan: Plan, origin: Origin) -> str:
     seen = [stage.train.stop for stage in plan.stages]
     seen += [plan.reference_train.stop] if plan.reference_train else []
     grid = [] if plan.prior_grid is None else map(float, dataclasses.astuple(plan.prior_grid))
-    order = origin._replace(format_version=min(origin.format_version, 2))  # Later ones shuffle so.
+    order = origin.fingerprint, origin.seed, origin.format.order_version
     return hashlib.sha256(" ".join(map(str, [*order, *seen, *grid])).encode()).hexdigest()
 
 

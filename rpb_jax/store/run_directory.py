@@ -22,7 +22,7 @@ from rpb_jax.certificates import Certificate, Evidence
 from rpb_jax.engine import stages
 from rpb_jax.engine.journal import Journal, Progress
 from rpb_jax.engine.provenance import Posteriors
-from rpb_jax.engine.resolving import Setup
+from rpb_jax.engine.spec import Spec
 from rpb_jax.engine.stages import FixedNetwork
 from rpb_jax.errors import RpbError
 from rpb_jax.keys import private_key, seed_key
@@ -48,28 +48,28 @@ def earlier_manifest(workdir: pathlib.Path | None) -> RunManifest | None:
 @contextlib.contextmanager
 def opened(
     workdir: pathlib.Path | None,
-    setup: Setup,
+    spec: Spec,
     manifest: RunManifest,
     listener: Callable[[Progress], None] | None,
-) -> Iterator[tuple[Setup, Journal]]:
+) -> Iterator[tuple[Spec, Journal]]:
     """Locks the directory and starts or resumes the run in it.
 
     Yields:
-      The setup with the stored frozen arrays, and the journal that keeps its work. Without a
-      directory, that is the setup as it came and a journal that keeps nothing.
+      The spec with the stored frozen arrays, and the journal that keeps its work. Without a
+      directory, that is the spec as it came and a journal that keeps nothing.
     """
     first = records.shared_between_processes(manifest, RunManifest)
     if first is None or first.essentials() != manifest.essentials():
         raise RpbError("this process has other data or settings than process 0")
     if workdir is None:
-        yield setup, Journal(listener, setup.work())
+        yield spec, Journal(listener, spec.work())
         return
     with records.locked(workdir) if is_first_process() else contextlib.nullcontext():
-        frozen = _start_or_resume(workdir, setup, manifest) if is_first_process() else None
-        frozen = from_first_process(frozen, setup.prepared.network.frozen)
-        journal = _DirectoryJournal(workdir, manifest, listener, setup.work())
+        frozen = _start_or_resume(workdir, spec, manifest) if is_first_process() else None
+        frozen = from_first_process(frozen, spec.prepared.network.frozen)
+        journal = _DirectoryJournal(workdir, manifest, listener, spec.work())
         with termination.deferred():
-            yield setup.with_frozen(frozen), journal
+            yield spec.with_frozen(frozen), journal
 
 
 def write_result(
@@ -93,7 +93,7 @@ def write_result(
     return certificate
 
 
-def _start_or_resume(workdir: pathlib.Path, setup: Setup, manifest: RunManifest) -> Any:
+def _start_or_resume(workdir: pathlib.Path, spec: Spec, manifest: RunManifest) -> Any:
     """Returns the frozen arrays that the run started with."""
     if (workdir / layout.RUN_MANIFEST).exists():
         stored = records.read_record(workdir / layout.RUN_MANIFEST, RunManifest)
@@ -105,16 +105,16 @@ def _start_or_resume(workdir: pathlib.Path, setup: Setup, manifest: RunManifest)
     else:
         layout.refuse_foreign_files(workdir)
 
-    key, encoder = seed_key(manifest.seed), setup.prepared.sample.encoder
-    prior = stages.first_prior(private_key(key, manifest.format_version), setup.learner)
-    network = start.starting_at(setup.prepared.network, prior)
+    key, encoder = seed_key(manifest.seed), spec.prepared.sample.encoder
+    prior = stages.first_prior(private_key(key, manifest.format), spec.learner)
+    network = start.starting_at(spec.prepared.network, prior)
     is_finished = (workdir / layout.CERTIFICATE).exists()
     if not (is_finished or (workdir / layout.posterior_file(0)).exists()):
-        start.write(workdir, manifest, encoder, network, setup.loss, prior)
+        start.write(workdir, manifest, encoder, network, spec.loss, prior)
         return network.frozen
 
     start.check_encoder(workdir, encoder)
-    start.check_loss(workdir, setup.loss)
+    start.check_loss(workdir, spec.loss)
     stored_network = start.with_stored_values(workdir, network)
     start.check_model(workdir, network)
     pairs = zip(jax.tree.leaves(stored_network), jax.tree.leaves(network), strict=True)

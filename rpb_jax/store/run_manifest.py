@@ -10,7 +10,7 @@ from rpb_jax.engine import measuring
 from rpb_jax.engine.config import METHODS, RunConfig
 from rpb_jax.engine.pilot import Choices
 from rpb_jax.engine.provenance import Origin
-from rpb_jax.engine.resolving import Setup
+from rpb_jax.engine.spec import Spec
 from rpb_jax.store import layout, records, start
 from rpb_jax.training import Recipe, own_functions
 
@@ -48,9 +48,9 @@ class RunManifest(start.Manifest):
     reading: Reading | None = None
 
     @classmethod
-    def of(cls, setup: Setup) -> "RunManifest":
+    def of(cls, spec: Spec) -> "RunManifest":
         """The record of a run that is ready to start."""
-        config, prepared, stock = setup.config, setup.prepared, setup.stock_learner
+        config, prepared, stock = spec.config, spec.prepared, spec.stock_learner
         asked = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
         asked["recipe"] = dataclasses.replace(stock, recipe=config.recipe).record()
         asked["classes"] = None if config.classes is None else prepared.sample.encoder.classes
@@ -59,16 +59,16 @@ class RunManifest(start.Manifest):
             seed=config.seed,
             model=prepared.model_name,
             stock_model=prepared.is_stock,
-            loss=setup.loss.name,
+            loss=spec.loss.name,
             dataset=prepared.sample.name,
             fingerprints=measuring.fingerprints(prepared.sample),
             scaling=prepared.scaling,
             declared_classes=config.classes is not None,
-            n_encoded=setup.n_encoded,
-            plan=setup.plan,
+            n_encoded=spec.n_encoded,
+            plan=spec.plan,
             recipe=stock.record(),
-            learner=None if setup.learner is stock else type(setup.learner).__qualname__,
-            choices=setup.choices,
+            learner=None if spec.learner is stock else type(spec.learner).__qualname__,
+            choices=spec.choices,
             config=records.as_plain(asked),
             reading=prepared.sample.reading,
         )
@@ -76,7 +76,7 @@ class RunManifest(start.Manifest):
     @property
     def origin(self) -> Origin:
         """What decides the order of the examples."""
-        return Origin(self.fingerprints["train"], self.seed, self.format_version)
+        return Origin(self.fingerprints["train"], self.seed, self.format)
 
     def essentials(self) -> dict[str, Any]:
         """What must be the same for a command to go on with this run, the plainest things first."""

@@ -11,7 +11,7 @@ from rpb_jax.data import Encoder, FeatureMap
 from rpb_jax.engine.inputs import as_model
 from rpb_jax.engine.preparing import network_for
 from rpb_jax.errors import RpbError
-from rpb_jax.files import FORMAT_VERSION
+from rpb_jax.formats import FORMATS, PRESENT, Format
 from rpb_jax.keys import seed_key
 from rpb_jax.networks import Model, Network
 from rpb_jax.posteriors import Posterior, families
@@ -36,11 +36,16 @@ class Manifest:
 
     FILE: ClassVar[str]
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = PRESENT.version
     seed: int
     model: str
     stock_model: bool
     loss: str
+
+    @property
+    def format(self) -> Format:
+        """The rules by which it was started, and so goes on."""
+        return FORMATS[self.format_version]
 
 
 def write(

@@ -12,10 +12,10 @@ from rpb_jax.data import Dataset, Encoder, Examples, Reading, Sample, inspection
 from rpb_jax.data.sample import without_unlabelled_test
 from rpb_jax.engine import presets, stages
 from rpb_jax.engine.config import RunConfig
-from rpb_jax.engine.preparing import Ingredients, model_assumption
-from rpb_jax.engine.problem import Problem
+from rpb_jax.engine.preparing import Preparer, model_assumption
+from rpb_jax.engine.presets import Problem
 from rpb_jax.engine.provenance import OWN_LEARNER
-from rpb_jax.engine.resolving import own_learner
+from rpb_jax.engine.spec import own_learner
 from rpb_jax.errors import RpbError
 from rpb_jax.keys import Purpose, derive, private_key
 from rpb_jax.networks import Network
@@ -99,7 +99,7 @@ def admit(
     problem = Problem.of(stream.encoder, len(examples), dataset.name, own_model=is_own)
     learner = _learner(stream, _config(stream, problem, settings))
     if not stream.posteriors:
-        first = stages.first_prior(private_key(key, stream.format_version), learner)
+        first = stages.first_prior(private_key(key, stream._format), learner)
         stream = dataclasses.replace(stream, posteriors={0: first})
     trains = None if score_only else learner
     return Admitted(stream, examples, test, n_reserved, hashes, trains, max_scored, reading)
@@ -117,15 +117,13 @@ def _started(
     key: jax.Array, stream: Stream, dataset: Dataset, settings: Mapping[str, Any]
 ) -> tuple[Stream, Sample]:
     """The stream with the preprocessing and the network that its first batch gives it."""
-    ingredients = Ingredients(
-        dataset, stream.model, stream.loss, stream.format_version, stream.feature_map
-    )
-    shuffle_key = derive(private_key(key, stream.format_version), Purpose.SHUFFLE)
+    preparer = Preparer(dataset, stream.model, stream.loss, stream._format, stream.feature_map)
+    shuffle_key = derive(private_key(key, stream._format), Purpose.SHUFFLE)
     seed = int(jax.random.bits(shuffle_key, dtype=np.uint32))
     early = {"seed": seed, "classes": stream.classes, "scaling": stream.scaling}
-    problem = ingredients.problem(RunConfig(**early))  # type: ignore[arg-type]
+    problem = preparer.problem(RunConfig(**early))  # type: ignore[arg-type]
     config = _config(stream, problem, settings).with_settings(**early)
-    sample, network, model, _ = ingredients.prepare(key, config)
+    sample, network, model, _ = preparer.prepare(key, config)
     assumptions = (*stream.certificate.assumptions, *sample.assumptions, model_assumption(network))
     assumptions += () if stream.learner is None else (OWN_LEARNER,)
     return dataclasses.replace(
@@ -159,7 +157,7 @@ def _config(stream: Stream, problem: Problem, settings: Mapping[str, Any]) -> Ru
             and name != "posterior"
         ):
             raise RpbError(f"the stream started with its own {name}: pass `{name}` in every call")
-    preset = presets.stream_preset_for(stream.preset, problem, stream.format_version)
+    preset = presets.stream_preset_for(stream.preset, problem, stream._format)
     return preset.with_settings(**chosen)
 
 

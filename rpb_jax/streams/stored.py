@@ -198,9 +198,7 @@ def _checked_batches(
     )
     for t, (number, batch) in enumerate(training, 1):
         posterior = records.read_posterior(workdir / layout.posterior_file(t))
-        key = batch_key(
-            seed_key(manifest.seed), manifest.format_version, number, batch.fingerprint or ""
-        )
+        key = batch_key(seed_key(manifest.seed), manifest.format, number, batch.fingerprint or "")
         checks.check_stage(
             workdir, t, batch, stages.certified(key, t, posterior, prior, stated.classifier)
         )

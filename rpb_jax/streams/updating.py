@@ -20,6 +20,7 @@ from rpb_jax.engine.counting import Comparison, Meter
 from rpb_jax.engine.measuring import test_error
 from rpb_jax.engine.stages import Classifier, FixedNetwork
 from rpb_jax.errors import RpbError, RpbWarning
+from rpb_jax.formats import Format
 from rpb_jax.keys import private_key
 from rpb_jax.posteriors import Posterior
 from rpb_jax.streams import repeats
@@ -71,7 +72,7 @@ def apply(key: jax.Array, batch: Admitted) -> tuple[Stream, BatchEvidence]:
     fingerprint = hashlib.sha256(batch.hashes.astype("<u8").tobytes()).hexdigest()
     # Fed in pieces of one shape, so that no batch size needs a compilation of its own.
     feed = Feed(batch.examples, Devices.all(), resident=False)
-    draws_key = batch_key(key, stream.format_version, number, fingerprint)
+    draws_key = batch_key(key, stream._format, number, fingerprint)
     meter = Meter(draws_key, Scorer(stream.network, feed.devices), feed, stream.loss)
 
     new = [] if batch.learner is None else [n_stages + 1]
@@ -85,7 +86,7 @@ def apply(key: jax.Array, batch: Admitted) -> tuple[Stream, BatchEvidence]:
     }
     about_stage: dict[str, Any] = {"kl": None}
     if batch.learner is not None:
-        t, training_key = n_stages + 1, batch_key(key, stream.format_version, number)
+        t, training_key = n_stages + 1, batch_key(key, stream._format, number)
         posteriors[t] = _trained(training_key, batch, posteriors[t - 1], feed)
         classifiers[t], kl, log_ratio = stages.certified(
             draws_key, t, posteriors[t], posteriors[t - 1], previous.classifier
@@ -116,9 +117,9 @@ def apply(key: jax.Array, batch: Admitted) -> tuple[Stream, BatchEvidence]:
     ), evidence
 
 
-def batch_key(key: jax.Array, format_version: int, number: int, fingerprint: str = "") -> jax.Array:
+def batch_key(key: jax.Array, format: Format, number: int, fingerprint: str = "") -> jax.Array:
     """The key of one batch, counted from 1. With its fingerprint, that of its draws."""
-    return jax.random.fold_in(private_key(key, format_version, fingerprint), number - 1)
+    return jax.random.fold_in(private_key(key, format, fingerprint), number - 1)
 
 
 def _trained(key: jax.Array, batch: Admitted, prior: Posterior, feed: Feed) -> Posterior:

@@ -8,6 +8,7 @@ import pytest
 
 import rpb_jax
 from rpb_jax import Loss, RpbError, RpbWarning, streams
+from rpb_jax.formats import FORMATS
 from rpb_jax.keys import Purpose, derive, private_key, seed_key
 from tests.helpers import QUICK, blobs
 
@@ -46,7 +47,7 @@ def test_no_key_is_within_three_splits_of_the_users():
         users |= set(map(tuple, np.asarray(jax.random.key_data(frontier)).tolist()))
 
     def ours(version, fingerprint=""):
-        root = private_key(seed_key(0), version, fingerprint)
+        root = private_key(seed_key(0), FORMATS[version], fingerprint)
         return {words(derive(root, purpose, t)) for purpose in Purpose for t in range(3)}
 
     assert ours(1) <= users

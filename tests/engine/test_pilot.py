@@ -11,13 +11,13 @@ import rpb_jax
 from rpb_jax import presets
 from rpb_jax.data import shuffling
 from rpb_jax.engine import inputs, thresholds, tuning
-from rpb_jax.engine.cross_validation import Validation
-from rpb_jax.engine.learning_curve import LearningCurve
 from rpb_jax.engine.pilot import Pilot
-from rpb_jax.engine.preparing import Ingredients
-from rpb_jax.engine.resolving import resolve
+from rpb_jax.engine.preparing import Preparer
+from rpb_jax.engine.spec import resolve
 from rpb_jax.engine.thresholds import Target
+from rpb_jax.engine.tuning import LearningCurve, Validation
 from rpb_jax.errors import RpbError, RpbWarning
+from rpb_jax.formats import FORMATS
 from rpb_jax.training.losses import ZERO_ONE
 
 N = 1200
@@ -34,7 +34,7 @@ def band(n=N, seed=0):
 def setup_for(x, y, **settings):
     """The run with all its choices made, before any stage is trained."""
     dataset = rpb_jax.data.from_arrays(x, y)
-    return resolve(Ingredients(dataset, inputs.as_model(None), ZERO_ONE, 2), None, settings)
+    return resolve(Preparer(dataset, inputs.as_model(None), ZERO_ONE, FORMATS[2]), None, settings)
 
 
 @pytest.fixture

@@ -1,4 +1,8 @@
-"""From what a user asks for to a run whose every setting is decided."""
+"""The spec: from what a user asks for to a run whose every setting is decided.
+
+It is resolved once, before any training, and a run directory stores it as `run.json`. A resumed run
+takes the pilot's choices from there, and is refused if its command would decide anything otherwise.
+"""
 
 import dataclasses
 import inspect
@@ -15,7 +19,7 @@ from rpb_jax.engine.config import PLAN_SETTINGS, SETTINGS, RunConfig, normalized
 from rpb_jax.engine.fitting import training_work
 from rpb_jax.engine.measuring import measuring_work
 from rpb_jax.engine.pilot import Choices, PilotTask
-from rpb_jax.engine.preparing import Ingredients, Prepared, network_for
+from rpb_jax.engine.preparing import Prepared, Preparer, network_for
 from rpb_jax.errors import RpbError
 from rpb_jax.keys import Purpose, derive, private_key, seed_key
 from rpb_jax.networks import Model, Network
@@ -26,7 +30,7 @@ from rpb_jax.trees import PyTree
 _BEFORE_THE_PRESET = ("seed", "classes", "scaling", "method")
 
 
-class Setup(NamedTuple):
+class Spec(NamedTuple):
     """A run that is ready to start. `config` is as it was asked for, before the pilot's choices."""
 
     config: RunConfig
@@ -43,8 +47,8 @@ class Setup(NamedTuple):
         training = training_work(self.plan, self.prepared.sample, self.learner)
         return training + measuring_work(self.plan)
 
-    def with_frozen(self, frozen: PyTree) -> "Setup":
-        """The setup with these values of the network's frozen arrays."""
+    def with_frozen(self, frozen: PyTree) -> "Spec":
+        """The spec with these values of the network's frozen arrays."""
         network = dataclasses.replace(self.prepared.network, frozen=frozen)
         stock = dataclasses.replace(self.stock_learner, network=network)
         learner = stock if self.learner is self.stock_learner else self.learner
@@ -53,18 +57,18 @@ class Setup(NamedTuple):
 
 
 def resolve(
-    ingredients: Ingredients,
+    preparer: Preparer,
     config: RunConfig | None,
     settings: Mapping[str, Any],
     *,
     plan: Callable[..., Plan] | None = None,
     learner: Any = None,
     resumed: tuple[str, Choices] | None = None,
-) -> Setup:
+) -> Spec:
     """Decides the config, lets the pilot choose, and makes the sample, the network and the plan.
 
     Args:
-      ingredients: The data, the model and the loss.
+      preparer: The data, the model and the loss.
       config: The settings to start from; by default those of the preset in `settings`.
       settings: Changes to them. With `plan`, those that a config lacks are that function's.
       plan: The user's own method.
@@ -73,8 +77,8 @@ def resolve(
     """
     settings = normalized(settings)
     for_plan = {} if plan is None else _arguments_of_plan(settings)
-    config = _config(ingredients, config, {n: settings[n] for n in settings.keys() - for_plan})
-    if ingredients.format_version < 3:  # Its stored plan does not say that it is one of several.
+    config = _config(preparer, config, {n: settings[n] for n in settings.keys() - for_plan})
+    if not preparer.format.states_terms:  # Its stored plan does not say that it is one of several.
         config = dataclasses.replace(config, best_of=1)
     if plan is not None and config.pilot is not None:
         config = dataclasses.replace(config, pilot=config.pilot.keeping(["plan"]))
@@ -87,28 +91,27 @@ def resolve(
         )
         return dataclasses.replace(made, best_of=max(made.best_of, config.best_of))
 
-    plain = ingredients.sample(config)
+    plain = preparer.sample(config)
     n, classes = len(plain.train), plain.encoder.classes
     metrics = (*config.metrics, *(config.pilot.claims(classes) if config.pilot else ()))
     subgroups = {column: values for column, (values, _) in plain.subgroups.items()}
     asked = questions(metrics, classes or (), subgroups)
 
     def asking(plan: Plan) -> Plan:
-        # A plan of format 1 lists no claims.
-        return plan.asking(asked) if ingredients.format_version > 1 or asked.count else plan
+        return plan.asking(asked) if preparer.format.lists_claims or asked.count else plan
 
     if resumed is not None:
         # With other data the run will be refused, and the choices might not even fit them.
         choices = resumed[1] if resumed[0] == plain.fingerprint else Choices()
     else:
         draft = asking(planned(config, n, plain.n_reserved))
-        choices = _pilot_choices(ingredients, config, draft, stock_learner=learner is None)
+        choices = _pilot_choices(preparer, config, draft, stock_learner=learner is None)
     chosen = config.with_settings(**choices.settings)
     n_reserved = max(plain.n_reserved, choices.n_read)
     if chosen.encode_first_chunk:
         n_reserved = _unused(planned(chosen, n, n_reserved))
     n_encoded = None if n_reserved == plain.n_reserved else n_reserved
-    prepared = ingredients.prepare(seed_key(config.seed), chosen, n_encoded)
+    prepared = preparer.prepare(seed_key(config.seed), chosen, n_encoded)
     if choices.offsets is not None:
         moved = prepared.network.with_offsets(np.array(choices.offsets))
         prepared = prepared._replace(network=moved)
@@ -120,24 +123,24 @@ def resolve(
             f"the pilot has read the first {choices.n_read} examples, but the plan evaluates from "
             f"example {_unused(final)} on: evaluate on none of the n_reserved that it is given"
         )
-    loss = ingredients.loss.pinned(prepared.network)
+    loss = preparer.loss.pinned(prepared.network)
     stock = GradientLearner(prepared.network, chosen.recipe, loss)
     stock.check()
     learner = stock if learner is None else own_learner(learner, prepared.network)
-    return Setup(config, choices, n_encoded, prepared, final, learner, stock, loss)
+    return Spec(config, choices, n_encoded, prepared, final, learner, stock, loss)
 
 
-def _config(ingredients: Ingredients, config: RunConfig | None, settings: dict) -> RunConfig:
+def _config(preparer: Preparer, config: RunConfig | None, settings: dict) -> RunConfig:
     preset = settings.pop("preset", None)
     if config is None:
         early = RunConfig(**{name: settings[name] for name in settings.keys() & _BEFORE_THE_PRESET})
-        problem, version = ingredients.problem(early), ingredients.format_version
-        problem = dataclasses.replace(problem, fresh_layers=ingredients.fresh_layers(early))
-        config = presets.preset_for(preset or "fast", problem, early.method, version)
+        problem = preparer.problem(early)
+        problem = dataclasses.replace(problem, fresh_layers=preparer.fresh_layers(early))
+        config = presets.preset_for(preset or "fast", problem, early.method, preparer.format)
     elif preset is not None:
         raise RpbError("a config holds its preset's settings already: give one of the two")
     check_instance("config", config, RunConfig)
-    if isinstance(name := ingredients.model.definition, str):
+    if isinstance(name := preparer.model.definition, str):
         settings["model"] = presets.stock_model_in(config.preset, name)
     return config.with_settings(**settings)
 
@@ -152,15 +155,15 @@ def _unused(plan: Plan) -> int:
 
 
 def _pilot_choices(
-    ingredients: Ingredients, config: RunConfig, draft: Plan, *, stock_learner: bool
+    preparer: Preparer, config: RunConfig, draft: Plan, *, stock_learner: bool
 ) -> Choices:
     if config.pilot is None:
         return Choices()
     n_read, first = config.pilot.reads(draft), draft.stages[0]
     is_warm_start = config.recipe.warm_start and first.evaluate is None
     key = seed_key(config.seed)
-    prepared = ingredients.prepare(key, config, n_read or None)
-    sample, key = prepared.sample, private_key(key, ingredients.format_version)
+    prepared = preparer.prepare(key, config, n_read or None)
+    sample, key = prepared.sample, private_key(key, preparer.format)
 
     def network(name: str | None) -> Network:
         return prepared.network if name is None else network_for(key, Model(name), sample.encoder)
@@ -172,7 +175,7 @@ def _pilot_choices(
         model=prepared.model_name if prepared.is_stock else None,
         network=network,
         recipe=config.recipe,
-        loss=ingredients.loss.pinned(prepared.network),
+        loss=preparer.loss.pinned(prepared.network),
         tunable=stock_learner and (first.deterministic or is_warm_start),
     )
     with undefined.as_cause(prepared.network, task.examples):
