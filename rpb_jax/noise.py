@@ -48,11 +48,13 @@ def fold_in(key: jax.Array, number: ArrayLike) -> jax.Array:
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
-def threefry(first: Any, second: Any, left: Any, right: Any) -> tuple[Any, Any]:
+def threefry(
+    first: Any, second: Any, left: Any, right: Any, rounds: int = _ROUNDS
+) -> tuple[Any, Any]:
     """Enciphers two words under the two of a key. All are uint32 arrays of JAX or NumPy."""
     schedule = (first, second, first ^ second ^ _PARITY)
     left, right = first + left, second + right
-    for index in range(_ROUNDS):
+    for index in range(rounds):
         rotation = _ROTATIONS[index % 8]
         left = left + right
         right = ((right << rotation) | (right >> (32 - rotation))) ^ left
@@ -68,6 +70,18 @@ def threefry(first: Any, second: Any, left: Any, right: Any) -> tuple[Any, Any]:
 def normal(key: jax.Array, stream: int, shape: tuple[int, ...]) -> jax.Array:
     """Standard normal float32 values, by the inverse distribution function."""
     return _as_normal(bits(key, stream, shape))
+
+
+def host_normal(
+    key: jax.Array, stream: int, shape: tuple[int, ...], rounds: int = _ROUNDS
+) -> np.ndarray:
+    """`normal` in NumPy, which compiles nothing. The last digit may be rounded another way."""
+    # Arrays, since NumPy's scalars warn when they wrap around.
+    first, second, left = np.array([*np.asarray(jax.random.key_data(key)), stream], np.uint32)[
+        :, None
+    ]
+    words = threefry(first, second, left, np.arange(math.prod(shape), dtype=np.uint32), rounds)
+    return _as_normal(np.bitwise_xor(*words)).reshape(shape)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -98,7 +112,7 @@ def for_leaf(key: jax.Array, leaf: int, shape: tuple[int, ...], normal: Normal) 
     return normal(key, leaf + 1, shape)
 
 
-def _as_normal(words: jax.Array) -> jax.Array:
+def _as_normal(words: Any) -> Any:
     odd = (words >> 8 | 1).astype(jnp.int32) - 2**23
     # The midpoints of 2^23 equal cells of (-1, 1): symmetric, and exact in float32.
     return quantile(odd.astype(jnp.float32) * np.float32(2.0**-23))
@@ -110,12 +124,11 @@ def quantile(u: jax.Array) -> jax.Array:
     Faster than XLA's, and the same in every version. It ends in a division, which XLA will not
     compute twice, so a training step draws its noise once for both passes.
     """
-    w = -jnp.log((1 - u) * (1 + u))
+    w = -u.__array_namespace__().log((1 - u) * (1 + u))
     return u * horner(_NUMERATOR, w) / horner(_DENOMINATOR, w)
 
 
 def horner(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
     """A polynomial, highest power first, written out so that XLA fuses it."""
-    return functools.reduce(
-        lambda total, c: total * x + c, coefficients[1:], jnp.full_like(x, coefficients[0])
-    )
+    highest = x.__array_namespace__().full_like(x, coefficients[0])
+    return functools.reduce(lambda total, c: total * x + c, coefficients[1:], highest)

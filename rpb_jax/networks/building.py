@@ -1,10 +1,14 @@
-"""Makes a `Network` of whatever a user gives as a model."""
+"""Makes a `Network` of whatever a user gives as a model.
+
+It refuses a model that is no fixed function of one example, and warns of likely mistakes.
+"""
 
 import dataclasses
 import fnmatch
 import functools
 import inspect
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,13 +17,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rpb_jax.errors import RpbError
-from rpb_jax.networks import adapters, checks
-from rpb_jax.networks.calling import Call, nnx_rngs
+from rpb_jax import compiling
+from rpb_jax.errors import RpbError, RpbWarning
+from rpb_jax.keys import seed_key
+from rpb_jax.networks import adapters
+from rpb_jax.networks.adapters import Call, nnx_rngs
 from rpb_jax.networks.model import Model
-from rpb_jax.networks.network import Network, partition
+from rpb_jax.networks.network import Network, agrees_with_probe, partition, synthetic
 from rpb_jax.networks.packing import Packing
+from rpb_jax.sampling import fast_or_plain
+from rpb_jax.sampling import program as programs
 from rpb_jax.trees import PyTree, by_path
+
+# Mixing the examples of a batch changes outputs by far more than this part of the largest.
+_BATCH_TOLERANCE = 0.05
+_MOST_CHANNELS = 4
 
 
 class _Shapes(NamedTuple):
@@ -85,7 +97,7 @@ def build_network(
         is_stock = type(model.definition).__module__.startswith("rpb_jax.")
         network = Network(mean, fixed, adapted, example, name, brings_weights, is_stock, packing)
         network = _with_logits(network, num_classes).pinned()
-        checks.check(network, gives_logits=num_classes is not None)
+        _check(network, gives_logits=num_classes is not None)
     except RpbError:
         raise
     except Exception as error:
@@ -123,7 +135,7 @@ def _resolve(key: jax.Array, model: Model, shapes: _Shapes) -> _Resolved:
     if _is_nnx(type(definition)):
         if params is not None:
             raise RpbError("an NNX module carries its own weights: leave `params` out")
-        adapted = _from_nnx(lambda _: definition, definition, shapes)
+        adapted = adapters.from_nnx(lambda _: definition, definition, shapes.unpack)
         return _Resolved(model, adapted, name, True)
     if callable(definition) and params is not None:
         adapted = adapters.from_function(definition, lambda _: params, shapes.unpack)
@@ -151,7 +163,7 @@ def _from_factory(key: jax.Array, model: Model, name: str, shapes: _Shapes) -> _
 
     made = construct(key)
     if _is_nnx(type(made)) and "rngs" in wanted:
-        adapted = _from_nnx(construct, made, shapes)
+        adapted = adapters.from_nnx(construct, made, shapes.unpack)
         return _Resolved(model, adapted, type(made).__name__, False)
     if isinstance(made, tuple) and len(made) == 2 and callable(made[0]):
         adapted = adapters.from_function(made[0], lambda key: construct(key)[1], shapes.unpack)
@@ -174,12 +186,6 @@ def _from_factory(key: jax.Array, model: Model, name: str, shapes: _Shapes) -> _
 def _is_nnx(kind: type) -> bool:
     """Whoever has an NNX module has imported NNX."""
     return "flax.nnx" in sys.modules and issubclass(kind, sys.modules["flax.nnx"].Module)
-
-
-def _from_nnx(construct: Callable, first: Any, shapes: _Shapes) -> adapters.Adapted:
-    from rpb_jax.networks.nnx_adapter import from_nnx
-
-    return from_nnx(construct, first, shapes.unpack)
 
 
 def _is_array(leaf: Any) -> bool:
@@ -232,3 +238,90 @@ def _with_logits(network: Network, num_classes: int | None) -> Network:
         apply_batch=adapted.apply_batch and functools.partial(on_a_batch, adapted.apply_batch),
     )
     return dataclasses.replace(network, adapted=two_logits)
+
+
+def _check(network: Network, *, gives_logits: bool) -> None:
+    """Tries the network on synthetic inputs.
+
+    The refusals protect the user from certifying another function than the one they would run.
+    The certificate does not rest on them: the network gives its model one example at a time,
+    always with the same state and keys.
+    """
+    _warn_of_channels_first(network)
+    if network.is_stock:
+        return
+    _refuse_effects(network)
+    outputs = network.probe()
+    alone, together = outputs[0], outputs[1]
+    finite = np.isfinite(alone)
+    if not finite.any():
+        _warn("The model has no finite output on synthetic inputs: a change of it goes unseen.")
+    elif not agrees_with_probe(network, np.where(finite, together, alone), _BATCH_TOLERANCE):
+        raise RpbError(
+            "the model's output for one example depends on the others in its batch (batch "
+            "statistics): use Flax's BatchNorm or LayerNorm"
+        )
+    if gives_logits and _gives_probabilities(network):
+        _warn(
+            "The model seems to end in a sigmoid or softmax, but its outputs are read as logits: "
+            "it will learn badly, and with one output it always predicts the second class. "
+            "Return the values that go into that last function."
+        )
+
+
+def _refuse_effects(network: Network) -> None:
+    if (effects := network.adapted.effects) is None:
+        return
+
+    @compiling.jit(compiling.Runs.ONCE)
+    def run(network: Network, params: PyTree, x: jax.Array, key: jax.Array) -> tuple[Any, dict]:
+        return effects(network.all_params(params), network.frozen["state"], x, key)
+
+    params, x = synthetic(network)
+    (first, changed), *others = [run(network, params, x, seed_key(seed)) for seed in range(4)]
+    if paths := [path for path, has_changed in changed.items() if has_changed]:
+        raise RpbError(adapters.STATEFUL.format(paths[0]))
+    # Loose enough for a GPU, whose sums need not repeat exactly.
+    if not all(np.allclose(first, other, 1e-4, 1e-6, equal_nan=True) for other, _ in others):
+        raise RpbError(adapters.RANDOM.format(""))
+
+
+def _gives_probabilities(network: Network) -> bool:
+    """Whether the outputs stay in [0, 1] under weights that would throw logits far outside."""
+    generator, largest = np.random.default_rng(0), 0.0
+    for _ in range(8):
+        wild = jax.tree.map(
+            lambda leaf: 3 * generator.standard_normal(leaf.shape, np.float32), network.mean
+        )
+        outputs = dataclasses.replace(network, mean=wild).probe()[0]
+        if np.any((outputs < 0) | (outputs > 1)):
+            return False
+        largest = np.max(outputs, where=np.isfinite(outputs), initial=largest)
+    return largest > 0.5
+
+
+def _warn_of_channels_first(network: Network) -> None:
+    shape = network.example.shape
+    looks_so = len(shape) == 3 and shape[0] <= _MOST_CHANNELS < min(shape[1:])
+    if looks_so and (
+        network.is_stock or fast_or_plain(lambda: _convolves_with_channels_last(network), bool)
+    ):
+        _warn(
+            f"Inputs of shape {shape} look like images with channels first, but the model takes "
+            "channels last and will learn badly: pass x.transpose(0, 2, 3, 1)."
+        )
+
+
+def _convolves_with_channels_last(network: Network) -> bool:
+    """Whether the first convolution takes the inputs' last axis for their channels."""
+    program = programs.trace(network.apply_parts, network.mean, network.frozen, network.example)
+    for operation in program.operations:
+        if operation.primitive.name == "conv_general_dilated":
+            images = operation.invars[0].aval.shape
+            channel_axis = operation.params["dimension_numbers"].lhs_spec[1]
+            return images[1:] == network.example.shape and channel_axis == 3
+    return False
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RpbWarning, stacklevel=2)

@@ -1,4 +1,8 @@
-"""A model as a pure function of one example, with each array either random or frozen."""
+"""A model as a pure function of one example, with each array either random or frozen.
+
+A network's probe is its output on synthetic inputs. A stored run recognises its model by the
+probe, and a model is checked with it before it has seen any example.
+"""
 
 import dataclasses
 import functools
@@ -9,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from rpb_jax import compiling, keys, noise
 from rpb_jax.errors import RpbError
-from rpb_jax.networks import probing
 from rpb_jax.networks.adapters import Adapted
 from rpb_jax.networks.packing import Packing
 from rpb_jax.networks.pinning import Pinned, pin
@@ -18,6 +22,9 @@ from rpb_jax.trees import PyTree, by_path, path_name
 
 # A part of the largest output: above rounding on other hardware, below a change of code.
 _PROBE_TOLERANCE = 1e-3
+_PROBE_EXAMPLES = 4
+# How a jaxpr's text names the types with few digits, and their relative rounding error.
+_SHORT_FLOATS = {":bf16[": 2.0**-8, ":f16[": 2.0**-11}
 
 
 @functools.partial(
@@ -122,12 +129,15 @@ class Network:
         """Outputs on synthetic inputs, which change when the model's code does.
 
         The shape is (2, inputs, outputs): first each input alone, then all as one batch.
+        Offsets are left out, since they may be chosen after the probe is stored.
         """
-        return probing.outputs(self)
+        params, x = synthetic(self)
+        frozen = {name: self.frozen[name] for name in ("params", "state")}
+        return np.asarray(_probed(dataclasses.replace(self, mean=params, frozen=frozen), x))
 
     def matches_probe(self, stored: np.ndarray) -> bool:
         """Whether `stored`, an earlier `probe()[0]`, differs from today's by rounding alone."""
-        return probing.agrees(self, stored, _PROBE_TOLERANCE)
+        return agrees_with_probe(self, stored, _PROBE_TOLERANCE)
 
 
 def partition(params: PyTree, is_random: Callable[[str], bool]) -> tuple[PyTree, PyTree]:
@@ -149,3 +159,88 @@ def _merged(random: PyTree, frozen: PyTree) -> PyTree:
         frozen,
         is_leaf=lambda node: node is None,
     )
+
+
+def synthetic(network: Network) -> tuple[PyTree, np.ndarray]:
+    """Weights and inputs made of noise. The weights are moved, as zeros would hide layers.
+
+    Stored runs hold the outputs on them, so they can never change. They are drawn on the host,
+    which is quicker than compiling a generator for each leaf.
+    """
+    key = keys.seed_key(0)
+    leaves, structure = jax.tree.flatten(network.mean)
+    moved = [
+        leaf + 0.05 * noise.host_normal(key, 1 + index, leaf.shape, rounds=8)
+        for index, leaf in enumerate(leaves)
+    ]
+    if network.packing is None:
+        x = _synthetic_inputs(key, network.example)
+    else:
+        parts = enumerate(network.packing.parts)
+        x = network.packing.pack([_synthetic_inputs(keys.fold_in(key, i), a) for i, a in parts])
+    return jax.tree.unflatten(structure, moved), x
+
+
+def agrees_with_probe(network: Network, other: np.ndarray, tolerance: float) -> bool:
+    """Whether `other` equals the network's outputs on the synthetic inputs, but for rounding.
+
+    Args:
+      network: If it computes in 16 bits, it gets the further room that its rounding needs.
+      other: Outputs of shape (inputs, outputs).
+      tolerance: The room for float32's rounding, as a part of the largest output.
+    """
+    now = network.probe()[0]
+    if other.shape != now.shape:
+        return False
+    room = tolerance * _largest(now)
+    return np.allclose(other, now, 0, room, equal_nan=True) or np.allclose(
+        other, now, 0, room + _room_for_short_floats(network, now), equal_nan=True
+    )
+
+
+def _synthetic_inputs(key: jax.Array, example: jax.ShapeDtypeStruct) -> np.ndarray:
+    x = noise.host_normal(key, 0, (_PROBE_EXAMPLES, *example.shape))
+    if jnp.issubdtype(example.dtype, jnp.floating):
+        # Half lie in (0, 1), for models that take a root or a logarithm.
+        x[::2] = 1 / (1 + np.exp(-x[::2]))
+    else:
+        x = x > 0  # The indices 0 and 1 are in every vocabulary.
+        if not example.shape:
+            x[::2] = True  # It may be a length, which is divided by.
+    return x.astype(example.dtype)
+
+
+@compiling.jit(compiling.Runs.ONCE)
+def _probed(network: Network, x: jax.Array) -> jax.Array:
+    with jax.default_matmul_precision("highest"):
+        alone = together = network.apply(network.mean, x)
+        if not network.is_stock:  # Stock models never mix the examples of a batch.
+            params = network.all_params(network.mean)
+            together = network.adapted.apply(params, network.frozen["state"], x)
+    return jnp.stack([alone, together.reshape(alone.shape).astype(alone.dtype)])
+
+
+def _room_for_short_floats(network: Network, now: np.ndarray) -> float:
+    """Twice the distance that the outputs move when every weight is rounded another way.
+
+    Rounding grows with a model's depth, so no one tolerance would suit all models.
+    """
+    program = str(
+        jax.make_jaxpr(network.apply_parts)(network.mean, network.frozen, network.example)
+    )
+    error = max((error for name, error in _SHORT_FLOATS.items() if name in program), default=0)
+    if not error:
+        return 0.0
+    generator = np.random.default_rng(0)
+
+    def shaken(leaf: np.ndarray) -> np.ndarray:
+        if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            return leaf
+        return (leaf * (1 + error * generator.normal(size=leaf.shape))).astype(leaf.dtype)
+
+    moves = [_largest(jax.tree.map(shaken, network).probe()[0] - now) for _ in range(4)]
+    return 2 * max(*moves, error * _largest(now))
+
+
+def _largest(values: np.ndarray) -> float:
+    return float(np.max(np.abs(values), where=np.isfinite(values), initial=0))

@@ -1,19 +1,50 @@
-"""σ₀, the standard deviation of each weight under π_0. No example has a say in it."""
+"""σ₀, the standard deviation of each weight under π_0. No example has a say in it.
 
+It depends on two guesses: what each parameter does, read from the model's traced program, and
+whether its starting values were trained. A wrong guess costs tightness and never validity, and
+neither replaces the declaration `never_saw_data`.
+"""
+
+import collections
+import enum
 import math
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from rpb_jax.networks.freshness import look_fresh
 from rpb_jax.networks.network import Network
-from rpb_jax.networks.roles import Kind, Role, roles
-from rpb_jax.trees import PyTree
+from rpb_jax.sampling import fast_or_plain
+from rpb_jax.sampling import program as programs
+from rpb_jax.trees import PyTree, by_path
 
 _PRETRAINED_SCALE = 0.2
 _SPREAD_OF_CONSTANTS = 0.1
 # An array with less spread than this, such as a bias drawn at 1e-6, counts as constant.
 _NEGLIGIBLE = 1e-4
+# These operations hand a parameter on to where it is used.
+_PASSING = ("reshape", "transpose", "squeeze", "broadcast_in_dim", "convert_element_type", "tile")
+# In standard deviations of a test's statistic under independent draws.
+_SIGNIFICANT = 6
+_LARGEST_SIDE = 256
+
+
+class Kind(enum.Enum):
+    """The jobs that a parameter can have."""
+
+    WEIGHTS = "of a dense layer or a convolution"
+    LAST_WEIGHTS = "of the layer that gives the outputs"
+    TABLE = "rows that are looked up, as for words"
+    POSITIONS = "added to the inputs or put before them, as in a transformer"
+    GAIN = "multiplies activations, as in a normalization"
+    BIAS = "any other vector"
+
+
+class Role(NamedTuple):
+    """`fan_in` is the number of inputs that each output of a layer sums; 1 if it is no layer."""
+
+    kind: Kind
+    fan_in: int = 1
 
 
 def prior_std(network: Network, scale: float) -> PyTree:
@@ -83,3 +114,113 @@ def _spread(leaf: np.ndarray) -> float:
     # Rounded, so that the last digits of a sum cannot change it.
     spread = float(f"{np.std(leaf, dtype=np.float64):.3g}")
     return spread if spread >= _NEGLIGIBLE else 0.0
+
+
+def roles(network: Network) -> list[Role]:
+    """The role of each random leaf, in the order of `jax.tree.leaves(network.mean)`."""
+    leaves = by_path(network.mean)
+    return fast_or_plain(
+        lambda: _by_use(network), lambda: [_by_shape(path, leaves[path].shape) for path in leaves]
+    )
+
+
+def _by_use(network: Network) -> list[Role]:
+    program = programs.trace(network.apply_parts, network.mean, network.frozen, network.example)
+    leaves = by_path(network.mean)
+    leaf_of = dict(zip(program.inputs, leaves, strict=False))
+    found: dict[str, Role] = {}
+    for operation in program.operations:
+        for side, variable in enumerate(operation.invars):
+            if programs.is_literal(variable) or (path := leaf_of.get(variable)) is None:
+                continue
+            if operation.primitive.name in _PASSING:
+                leaf_of[operation.outvars[0]] = path
+            elif path not in found:
+                found[path] = _role(path, leaves[path].shape, operation, side)
+
+    layers = [path for path, role in found.items() if role.kind is Kind.WEIGHTS]
+    if layers:
+        outputs = jax.eval_shape(network.apply_parts, network.mean, network.frozen, network.example)
+        if leaves[last := layers[-1]].size <= found[last].fan_in * outputs.size:
+            found[last] = found[last]._replace(kind=Kind.LAST_WEIGHTS)
+    return [found.get(path, Role(Kind.BIAS)) for path in leaves]
+
+
+def _role(path: str, shape: tuple[int, ...], first_use: programs.Operation, side: int) -> Role:
+    name, used_as = first_use.primitive.name, first_use.invars[side].aval.shape
+    if name == "dot_general":
+        summed = first_use.params["dimension_numbers"][0][side]
+        return Role(Kind.WEIGHTS, math.prod(used_as[axis] for axis in summed))
+    if name == "conv_general_dilated" and side == 1:
+        channels = used_as[first_use.params["dimension_numbers"].rhs_spec[0]]
+        return Role(Kind.WEIGHTS, math.prod(used_as) // channels)
+    if name == "gather":
+        return Role(Kind.TABLE)
+    if name == "mul":
+        return Role(Kind.GAIN)
+    guess = _by_shape(path, shape)
+    # Recurrent cells join their gates' kernels, and low-rank adapters add to one.
+    is_added = name in ("add", "concatenate") and "kernel" not in path
+    return Role(Kind.POSITIONS) if is_added and guess.kind is Kind.WEIGHTS else guess
+
+
+def _by_shape(path: str, shape: tuple[int, ...]) -> Role:
+    """A guess, also for a parameter that disappears into a loop or a custom rule."""
+    # Attention has a bias for each head, and convolutions in Equinox one of shape (n, 1, 1).
+    if len(shape) < 2 or "bias" in path.rpartition("/")[2]:
+        return Role(Kind.BIAS)
+    if shape[0] == 1 and "kernel" not in path:
+        return Role(Kind.POSITIONS)
+    # Flax puts a kernel's outputs last.
+    return Role(Kind.WEIGHTS, math.prod(shape[:-1]))
+
+
+def look_fresh(params: PyTree) -> bool:
+    """Whether every layer looks as Flax's, Haiku's or Equinox's initialisers leave it."""
+    layers = collections.defaultdict(list)
+    for path, leaf in by_path(params).items():
+        if np.size(leaf) > 1 and np.ptp(leaf) > 0:
+            layers[path.rpartition("/")[0]].append(np.squeeze(np.asarray(leaf, np.float64)))
+    return all(map(_layer_looks_fresh, layers.values()))
+
+
+def _layer_looks_fresh(arrays: list[np.ndarray]) -> bool:
+    """`arrays` are those of one layer that are not constant."""
+    if not all(map(_looks_independent, arrays)):
+        return False
+    if len(arrays) == 1 or all(array.ndim > 1 for array in arrays):
+        return True
+    # Biases start constant, unless the whole layer is uniform. Training blurs its sharp edge.
+    return all(map(_looks_uniform, arrays))
+
+
+def _looks_independent(array: np.ndarray) -> bool:
+    """Whether the entries could be independent draws around zero, at an initialiser's scale."""
+    if np.mean(array == 0) > 0.1 or abs(array.sum()) > _SIGNIFICANT * np.linalg.norm(array):
+        return False
+    # Embeddings have the widest of the usual distributions, the standard normal.
+    if _root_mean_square(array) > 1.1 + 2 / math.sqrt(array.size):
+        return False
+    if array.ndim == 1:
+        return True
+    # Libraries differ in whether a layer's outputs are the first axis or the last.
+    views = array.reshape(len(array), -1), array.reshape(-1, array.shape[-1])
+    return not any(map(_is_correlated, views))
+
+
+def _is_correlated(matrix: np.ndarray) -> bool:
+    """Whether its columns overlap more than they would with random signs."""
+    matrix = (matrix if len(matrix) >= matrix.shape[1] else matrix.T)[:, :_LARGEST_SIDE]
+    pairs = np.triu_indices(matrix.shape[1], 1)
+    overlaps = (matrix.T @ matrix)[pairs] ** 2
+    expected = (matrix.T**2 @ matrix**2)[pairs]
+    return overlaps.sum() - expected.sum() > _SIGNIFICANT * math.sqrt(2) * np.linalg.norm(expected)
+
+
+def _looks_uniform(array: np.ndarray) -> bool:
+    edge = math.sqrt(3) * _root_mean_square(array)
+    return np.abs(array).max() <= edge * (1 + 2.5 / math.sqrt(array.size))
+
+
+def _root_mean_square(array: np.ndarray) -> float:
+    return math.sqrt(np.mean(array**2))

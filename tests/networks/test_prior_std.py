@@ -6,9 +6,7 @@ import pytest
 
 from rpb_jax import Model
 from rpb_jax.networks import MLP, build_network
-from rpb_jax.networks.freshness import look_fresh
-from rpb_jax.networks.prior_std import prior_std
-from rpb_jax.networks.roles import Kind, roles
+from rpb_jax.networks.prior_std import Kind, look_fresh, prior_std, roles
 from rpb_jax.trees import by_path
 
 KEY = jax.random.key(0)
