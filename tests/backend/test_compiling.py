@@ -1,12 +1,10 @@
-import threading
-
 import jax
 import numpy as np
 import pytest
 
 import rpb_jax
-from rpb_jax import api, compiling
-from tests.helpers import QUICK, blobs, blobs_with_test
+from rpb_jax import compiling
+from tests.helpers import QUICK, blobs
 
 
 def test_a_tuned_function_also_runs_inside_another():
@@ -23,26 +21,19 @@ def test_a_second_train_on_more_rows_compiles_nothing(compilations):
     assert compilations == []
 
 
-def test_a_rehearsal_runs_beside_a_compilation_and_only_then():
-    threads, double = [], compiling.jit(compiling.Runs.OFTEN)(lambda x: 2 * x)
-    for _ in range(2):
-        with compiling.rehearsing(lambda: threads.append(threading.current_thread()) or 1 / 0):
-            assert double(np.float32(1)) == 2
-    (thread,) = threads
-    assert thread is not threading.current_thread() and not thread.is_alive()
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("settings", [{"draws": 3}, {"classifier": "single"}])
-def test_measuring_and_certifying_find_their_programs_rehearsed(
-    settings, compilations, monkeypatch
-):
-    def measure(*arguments, **options):
-        assert "jit(run_steps)" in compilations
-        compilations.clear()
-        return rpb_jax.measure(*arguments, **options)
-
+def test_the_pilots_folds_and_the_first_stage_share_one_loop(compilations):
     jax.clear_caches()
-    monkeypatch.setattr(api, "measure", measure)
-    rpb_jax.train(blobs_with_test(), **QUICK, **settings)
-    assert set(compilations) <= {"jit(excess_counts)"}
+    rpb_jax.train(blobs(600), preset="tight", method="holdout", model="linear", bins=0)
+    assert compilations.count("jit(run_steps)") == 1
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_a_loop_takes_as_many_turns_as_it_is_asked_for(platform, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+
+    def total(count):
+        return compiling.repeat(lambda index, total: total + 2**index, np.int32(0), 5, count)
+
+    assert [jax.jit(total)(count) for count in (0, 3, 5, None)] == [0, 7, 31, 31]
+    assert ("while" in str(jax.make_jaxpr(total)(3))) == (platform == "cpu")

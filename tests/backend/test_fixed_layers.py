@@ -13,8 +13,8 @@ from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.scoring import Scorer
 from rpb_jax.networks import Model, build_network
 from rpb_jax.training import Goal, Recipe, Trainer
-from rpb_jax.training.loop import train_stage
-from tests.backend.cases import KEY, Arrays, first_output, network_of, uneven
+from rpb_jax.training.loop import Job, train
+from tests.sampling.cases import KEY, Arrays, first_output, network_of, uneven
 
 X = np.random.default_rng(0).normal(size=(300, 4)).astype("f")
 
@@ -80,7 +80,7 @@ def test_training_from_features_is_the_same_training(network, monkeypatch):
     def trained():
         source, trainer = Counted(X), Trainer(network, Recipe(optimizer="sgd", batch_size=50))
         feed = Feed(source, Devices.all(), resident=False)
-        posterior, _ = train_stage(KEY, trainer, uneven(network), feed, range(3), Goal(100, 8))
+        (posterior,) = train([Job(KEY, trainer, uneven(network), feed, range(3), Goal(100, 8))])
         return np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(posterior)]), source.read
 
     from_features, read = trained()

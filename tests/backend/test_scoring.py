@@ -7,7 +7,7 @@ from rpb_jax.backend.devices import Devices
 from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.scoring import Scorer
 from rpb_jax.errors import RpbError
-from tests.backend.cases import KEY, Arrays, first_output, network_of, uneven
+from tests.sampling.cases import KEY, Arrays, first_output, network_of, uneven
 
 
 def both(outputs, label):

@@ -45,14 +45,10 @@ def test_noise_is_jaxs_own_generator():
     np.testing.assert_array_equal(noise.bits(key, 0, (5, 7)), jax.random.bits(key, (5, 7)))
 
 
-@pytest.mark.parametrize(
-    ("normal", "version"),
-    [(noise.normal, 2), (noise.training_normal, 2), (noise.training_normal, 1)],
-)
-def test_streams_are_standard_normal_and_uncorrelated(normal, version):
+@pytest.mark.parametrize("normal", [noise.normal, noise.training_normal])
+def test_streams_are_standard_normal_and_uncorrelated(normal):
     keys = jax.random.split(jax.random.key(0))
-    with noise.training_as_in(version):
-        first, *others = (normal(keys[k], s, (200_000,)) for k, s in ((0, 1), (0, 2), (1, 1)))
+    first, *others = (normal(keys[k], s, (200_000,)) for k, s in ((0, 1), (0, 2), (1, 1)))
     assert stats.kstest(first, "norm").pvalue > 0.01
     for other in [*others, *(np.roll(first, lag) for lag in (1, 2, 256, 600))]:
         for power in (1, 2):

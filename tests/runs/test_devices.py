@@ -23,8 +23,8 @@ from rpb_jax.networks import CNN, MLP, Gaussian, build_network
 from rpb_jax.store import layout
 from rpb_jax.training import Batch, Goal, Trainer, loop
 from tests import manual
-from tests.backend.cases import Arrays, first_output
 from tests.helpers import QUICK, QUICK_FLAGS, ROOT, blobs, finish, read_json, rpb, save_npz, spawn
+from tests.sampling.cases import Arrays, first_output
 
 FOUR_DEVICES = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
 # Measuring again must give the very same counts.
@@ -237,14 +237,14 @@ def test_training_lowers_for_tpu_and_cuda(network, preset):
     recipe = getattr(presets, preset)(presets.Problem(n=1000, input_shape=(16, 16, 1))).recipe
     trainer = Trainer(network, recipe, devices=Accelerator(Devices.all().mesh))
     prior = Gaussian.around(network.mean, 0.1)
-    carry = jax.eval_shape(loop._start, trainer, prior, Goal(100, 10))
+    state = jax.eval_shape(Trainer.init, trainer, prior, Goal(100, 10))
     pool = np.zeros((50, 16, 16, 1), np.float32), np.zeros(50, np.int32)
     schedule = np.zeros((4, 8), np.int32), np.ones((4, 8), np.float32), np.ones((4, 8), np.float32)
     text = lowered(
-        lambda carry: jax.jit(loop.run_steps)(
-            carry, np.zeros(2, np.uint32), trainer, prior, pool, schedule, 4
+        lambda state: jax.jit(loop.run_steps)(
+            state, np.zeros(2, np.uint32), trainer, prior, pool, schedule, 4
         ),
-        carry,
+        state,
     )
     assert "stablehlo.convolution" in text  # The stock one, not the CPU's.
 

@@ -1,8 +1,8 @@
 import jax
 import numpy as np
 import pytest
-from rpb_jax.training.batches import Batches
 
+from rpb_jax.training.loop import Batches
 from rpb_jax.training.step import _shifted
 
 

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from rpb_jax.training import surrogates
+from rpb_jax.core import surrogates
 from rpb_jax.training.regularizers import Regularizers
 
 PARAMS = {

@@ -6,11 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from rpb_jax.posteriors.parameterizations import inverse_softplus, softplus, training_kl
-from rpb_jax.training.objectives import OBJECTIVES
 from scipy import special
 
-from rpb_jax import Loss, Recipe, RpbError, bounds
+from rpb_jax import Loss, Recipe, RpbError
 from rpb_jax.networks import MLP, Gaussian, build_network, kl_divergence
 from rpb_jax.training import Batch, Goal, Trainer
 from tests.helpers import blobs
@@ -34,16 +32,20 @@ def network():
 
 
 def test_softplus_and_its_inverse_do_not_overflow():
-    rho = jnp.array([-40.0, -3.5, 0.0, 1000.0])
+    prior = Gaussian(np.zeros(4), jnp.array([1e-20, 0.03, 1.0, 1000.0]))
+    free, rho = prior.parameterization("softplus"), jnp.array([-40.0, -3.5, 0.0, 1000.0])
+
+    def softplus(rho):
+        return free.posterior({"mean": 0.0, "std": rho}, prior).std
+
     np.testing.assert_allclose(softplus(rho), np.logaddexp(0, np.asarray(rho, float)), rtol=1e-5)
     np.testing.assert_allclose(jax.vmap(jax.grad(softplus))(rho), special.expit(rho), rtol=1e-5)
-    std = jnp.array([1e-20, 0.03, 1.0, 1000.0])
-    np.testing.assert_allclose(softplus(inverse_softplus(std)), std, rtol=1e-5)
+    np.testing.assert_allclose(softplus(free.start(prior)["std"]), prior.std, rtol=1e-5)
 
 
 def test_the_kls_gradient_is_that_of_the_certified_kl():
     prior, at = Gaussian(np.array([0.5]), np.array([0.3])), np.array([[0.7], [0.2]])
-    slopes = jax.grad(lambda point: training_kl(Gaussian(*point), prior))(at)
+    slopes = jax.grad(lambda point: Gaussian(*point).pure_kl(prior))(at)
     for slope, step in zip(slopes, 1e-6 * np.eye(2)[..., None], strict=True):
         rise = kl_divergence(Gaussian(*(at + step)), prior) - kl_divergence(Gaussian(*at), prior)
         assert float(slope[0]) == pytest.approx(rise / 1e-6, rel=1e-4)
@@ -102,19 +104,6 @@ def test_padding_has_no_influence(network):
     other = np.where(weight[:, None] > 0, X, 99).astype(np.float32)
     one, two = (step(trainer, KEY, state, prior, Batch(x, Y, weight)) for x in (X, other))
     jax.tree.map(np.testing.assert_array_equal, one, two)
-
-
-def test_objectives_are_their_bounds_and_keep_a_gradient_when_vacuous():
-    sizes = {"kl": 40.0, "n": 1000, "delta": 0.025}
-    epsilon = (40 + math.log(2 * math.sqrt(1000) / 0.025)) / 1000
-    for name in ("mcallester", "quadratic", "lambda", "kl"):
-        bound = getattr(bounds, "pac_bayes_kl_bound" if name == "kl" else f"{name}_bound")
-        assert OBJECTIVES[name](0.1, epsilon) == pytest.approx(float(bound(0.1, **sizes)), abs=1e-4)
-    for objective in OBJECTIVES.values():
-        slopes = jax.jit(jax.vmap(jax.grad(objective, (0, 1))))(
-            jnp.array([0.0, 0.1, 2.5]), jnp.array([0.01, 0.1, 30.0])
-        )
-        assert np.all(np.isfinite(slopes)) and np.all(np.asarray(slopes) > 0)
 
 
 def test_losses():

@@ -6,7 +6,7 @@ import pytest
 
 from rpb_jax import sampling
 from rpb_jax.sampling import accelerator_kernels, program
-from tests.backend.cases import KEY, network_of, uneven
+from tests.sampling.cases import KEY, network_of, uneven
 
 LAST = ("NHWC", "HWIO", "NHWC")
 

@@ -1,0 +1,32 @@
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from rpb_jax import bounds
+from rpb_jax.core.objectives import OBJECTIVES
+
+
+def test_the_kl_objective_is_the_kl_inverse_with_its_gradient():
+    grid = np.meshgrid([2e-4, 0.01, 0.1, 0.5, 0.9], [1e-6, 1e-3, 0.03, 0.3])
+    ours, exact = (
+        jax.jit(jax.vmap(jax.value_and_grad(f, (0, 1))))(*(a.ravel().astype("f") for a in grid))
+        for f in (OBJECTIVES["kl"], bounds.kl_inverse_upper)
+    )
+    np.testing.assert_allclose(ours[0], exact[0], rtol=1e-4)
+    np.testing.assert_allclose(ours[1], exact[1], rtol=0.01)
+
+
+def test_objectives_are_their_bounds_and_keep_a_gradient_when_vacuous():
+    sizes = {"kl": 40.0, "n": 1000, "delta": 0.025}
+    epsilon = (40 + math.log(2 * math.sqrt(1000) / 0.025)) / 1000
+    for name in ("mcallester", "quadratic", "lambda", "kl"):
+        bound = getattr(bounds, "pac_bayes_kl_bound" if name == "kl" else f"{name}_bound")
+        assert OBJECTIVES[name](0.1, epsilon) == pytest.approx(float(bound(0.1, **sizes)), abs=1e-4)
+    for objective in OBJECTIVES.values():
+        slopes = jax.jit(jax.vmap(jax.grad(objective, (0, 1))))(
+            jnp.array([0.0, 0.1, 2.5]), jnp.array([0.01, 0.1, 30.0])
+        )
+        assert np.all(np.isfinite(slopes)) and np.all(np.asarray(slopes) > 0)
