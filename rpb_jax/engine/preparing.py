@@ -1,7 +1,6 @@
 """Brings data and a model together: the shuffled sample, and a network that fits its inputs."""
 
 import dataclasses
-import functools
 import hashlib
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from rpb_jax.errors import RpbError
 from rpb_jax.formats import Format
 from rpb_jax.keys import Purpose, derive, private_key, seed_key
 from rpb_jax.networks import Model, Network, build_network, statistics
+from rpb_jax.networks.building import blank_stock_network
 from rpb_jax.networks.prior_std import fresh_layers
 from rpb_jax.networks.stock import STOCK_MODELS
 from rpb_jax.training import Loss, Recipe, batch_statistics
@@ -146,10 +146,13 @@ class Preparer:
         return config.scaling or ("none" if as_given else "auto")
 
 
-def network_for(key: jax.Array, model: Model, encoder: Encoder) -> Network:
-    """The network of a model, which may be a stock model's name, for these inputs and classes."""
+def network_for(key: jax.Array | None, model: Model, encoder: Encoder) -> Network:
+    """The network of a model, which may be a stock model's name, for these inputs and classes.
+
+    Pass no key if stored weights will replace the starting ones: a stock model then draws none.
+    """
     classes = None if encoder.classes is None else len(encoder.classes)
-    key = derive(key, Purpose.INITIALISE)
+    is_blank, key = key is None, derive(seed_key(0) if key is None else key, Purpose.INITIALISE)
     if not isinstance(name := model.definition, str):
         shape, dtype = encoder.input_shape, encoder.input_dtype
         return build_network(key, model, shape, classes, dtype, packing=encoder.packing)
@@ -165,8 +168,8 @@ def network_for(key: jax.Array, model: Model, encoder: Encoder) -> Network:
     if model.frozen or model.params is not None:
         model = dataclasses.replace(model, definition=STOCK_MODELS[name](classes or 1))
         return build_network(key, model, encoder.input_shape, classes, encoder.input_dtype)
-    network = _stock_network(name, encoder.input_shape, classes, encoder.input_dtype)
-    return dataclasses.replace(network, mean=network.restarted(key))
+    network = blank_stock_network(name, encoder.input_shape, classes, encoder.input_dtype)
+    return network if is_blank else dataclasses.replace(network, mean=network.restarted(key))
 
 
 def model_assumption(network: Network) -> str:
@@ -178,14 +181,6 @@ def model_assumption(network: Network) -> str:
             "made without any of these examples, and so was its code."
         )
     return sentence + _about_statistics(network)
-
-
-@functools.lru_cache(maxsize=8)
-def _stock_network(
-    name: str, shape: tuple[int, ...], classes: int | None, dtype: np.dtype
-) -> Network:
-    """Shared between runs, so that they share their compiled programs."""
-    return build_network(seed_key(0), STOCK_MODELS[name](classes or 1), shape, classes, dtype)
 
 
 def _with_statistics(

@@ -25,6 +25,7 @@ from rpb_jax.networks.adapters import Call, nnx_rngs
 from rpb_jax.networks.model import Model
 from rpb_jax.networks.network import Network, agrees_with_probe, partition, synthetic
 from rpb_jax.networks.packing import Packing
+from rpb_jax.networks.stock import STOCK_MODELS
 from rpb_jax.sampling import fast_or_plain
 from rpb_jax.sampling import program as programs
 from rpb_jax.trees import PyTree, by_path
@@ -82,7 +83,24 @@ def build_network(
     """
     model = model if isinstance(model, Model) else Model(model)
     example = jax.ShapeDtypeStruct(tuple(input_shape), np.dtype(input_dtype))
-    shapes = _Shapes(example, packing, num_classes)
+    return _build(key, model, _Shapes(example, packing, num_classes))
+
+
+@functools.lru_cache(maxsize=8)
+def blank_stock_network(
+    name: str, input_shape: tuple[int, ...], num_classes: int | None, input_dtype: np.dtype
+) -> Network:
+    """The stock model of this name with all weights 0, which compiles nothing.
+
+    Its weights come from `restarted`, or from a stored run. Runs get the same object, so that
+    they share their compiled programs.
+    """
+    shapes = _Shapes(jax.ShapeDtypeStruct(input_shape, input_dtype), None, num_classes)
+    return _build(seed_key(0), Model(STOCK_MODELS[name](num_classes or 1)), shapes, is_blank=True)
+
+
+def _build(key: jax.Array, model: Model, shapes: _Shapes, *, is_blank: bool = False) -> Network:
+    example, packing, num_classes = shapes
     try:
         model, adapted, name, brings_weights = _resolve(key, model, shapes)
         if brings_weights and not model.never_saw_data:
@@ -91,7 +109,7 @@ def build_network(
                 "these examples: declare that they did not with Model(..., never_saw_data=True) "
                 "or --never_saw_data, or pass a factory that draws them from `rngs` or `key`"
             )
-        params, state = adapted.init(key)
+        params, state = _zeros(jax.eval_shape(adapted.init, key)) if is_blank else adapted.init(key)
         mean, frozen = partition(params, _random_paths(params, model.frozen).__contains__)
         fixed = jax.tree.map(np.asarray, {"params": frozen, "state": state})
         is_stock = type(model.definition).__module__.startswith("rpb_jax.")
@@ -186,6 +204,10 @@ def _from_factory(key: jax.Array, model: Model, name: str, shapes: _Shapes) -> _
 def _is_nnx(kind: type) -> bool:
     """Whoever has an NNX module has imported NNX."""
     return "flax.nnx" in sys.modules and issubclass(kind, sys.modules["flax.nnx"].Module)
+
+
+def _zeros(shapes: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
 
 
 def _is_array(leaf: Any) -> bool:

@@ -12,7 +12,6 @@ from rpb_jax.engine.inputs import as_model
 from rpb_jax.engine.preparing import network_for
 from rpb_jax.errors import RpbError
 from rpb_jax.formats import FORMATS, PRESENT, Format
-from rpb_jax.keys import seed_key
 from rpb_jax.networks import Model, Network
 from rpb_jax.posteriors import Posterior, families
 from rpb_jax.store import checks, layout, records
@@ -116,7 +115,7 @@ def rebuild(workdir: pathlib.Path, manifest: Manifest, model: Any, encoder: Enco
             raise RpbError(f"{workdir} was made with model = {name}, not {asked}")
         model = Model(name)
     # The stored run says which parameters are frozen, and its weights replace the model's.
-    network = network_for(seed_key(0), dataclasses.replace(model, never_saw_data=True), encoder)
+    network = network_for(None, dataclasses.replace(model, never_saw_data=True), encoder)
     random = records.read_posterior(workdir / layout.posterior_file(0)).mean.keys()
     network = with_stored_values(workdir, network.with_random(random))
     check_model(workdir, network)

@@ -7,6 +7,7 @@ from flax import nnx
 
 from rpb_jax import Model, RpbError
 from rpb_jax.networks import MLP, build_network
+from rpb_jax.networks.building import blank_stock_network
 from rpb_jax.networks.stock import STOCK_MODELS
 from rpb_jax.trees import by_path
 from tests.networks import models
@@ -176,3 +177,10 @@ def test_offsets_move_the_outputs_and_leave_the_probe():
     assert moved.matches_probe(network.probe()[0])
     with pytest.raises(RpbError, match="3 finite numbers"):
         network.with_offsets([1, 2])
+
+
+def test_a_blank_stock_network_compiles_nothing_and_starts_as_any_other(compilations):
+    blank = blank_stock_network("mlp", (4,), 3, np.dtype(np.float32))
+    assert compilations == []
+    assert not any(leaf.any() for leaf in jax.tree.leaves(blank.mean))
+    jax.tree.map(np.testing.assert_array_equal, blank.restarted(KEY), build(MLP(3)).mean)
