@@ -1,7 +1,8 @@
 """Checks and times the package on whatever accelerator JAX finds, and stores the result.
 
-This process has the accelerator, and a second one has only the CPU. Each trains some runs, then
-verifies the other's and measures them again. Then the paper's configurations are timed.
+This process has the accelerator, and a second one has only the CPU. Each trains some runs and the
+core's recursion, then verifies the other's runs and measures them again. Then the paper's
+configurations are timed.
 """
 
 import dataclasses
@@ -13,15 +14,19 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
+import optax
 from absl import app, flags
 
 import rpb_jax
 from experiments import common
 from experiments.benchmark import speed
 from experiments.benchmark.warm_process import digits, seconds
+from rpb_jax import core, networks, posteriors
 
 _SMALL = flags.DEFINE_bool("small", False, "Only shows that the command works, in a few minutes.")
 _AS_CPU = flags.DEFINE_string("as_cpu", None, "Internal: be the second process, in this folder.")
@@ -39,16 +44,35 @@ def _data() -> rpb_jax.data.Dataset:
     return digits(200 if _SMALL.value else 4000)
 
 
+def _recursion() -> Callable[[jax.Array], jax.Array]:
+    """B_T of the core's recursion, as a pure function of the key."""
+    n, model = len(_data().y), networks.MLP(10)
+    x, y = rpb_jax.data.prepare(_data()).train.take(np.arange(n))
+
+    def bound(key: jax.Array) -> jax.Array:
+        prior = posteriors.Gaussian.around(model.init(key, x[:1]), 0.05)
+        settings = {"ends": (n // 4, n // 2, n), "optimizer": optax.adam(0.05), "steps": 100}
+        return core.recursion(key, model.apply, prior, x, y, **settings).bound[-1]
+
+    return bound
+
+
+def _keys(count: int) -> jax.Array:
+    return jax.random.split(jax.random.key(0), count)
+
+
 def _train(folder: pathlib.Path) -> dict[str, float]:
-    """Each run's bound."""
+    """The bound of each run, and those of the core for two keys under `jit` and `vmap`."""
     names, epochs = (["edges"], 20) if _SMALL.value else (_RUNS, 4)
     settings = {"stages": 2, "epochs": epochs, "draws": 1 if _SMALL.value else 4}
-    return {
+    bounds = {
         name: rpb_jax.train(
             _data(), workdir=folder / name, **settings, **_RUNS[name]
         ).certificate.bound
         for name in names
     }
+    of_the_core = jax.jit(jax.vmap(_recursion()))(_keys(2)).tolist()
+    return bounds | {f"the core with key {i}": bound for i, bound in enumerate(of_the_core)}
 
 
 def _check(folder: pathlib.Path) -> dict[str, dict[str, Any]]:
@@ -112,15 +136,20 @@ def seeds() -> dict[str, float]:
         rpb_jax.train_seeds(_data(), "mlp", seeds=[*range(8)], side_by_side=side_by_side, stages=2)
 
     ways = {"in turn": False} | ({"side by side": True} if jax.device_count() == 1 else {})
-    timed = {name: functools.partial(work, way) for name, way in ways.items()}
+    timed: dict[str, Callable[[], Any]] = {
+        name: functools.partial(work, way) for name, way in ways.items()
+    }
+    one, all_at_once = jax.jit(_recursion()), jax.jit(jax.vmap(_recursion()))
+    timed["the core, in turn"] = lambda: [one(key) for key in _keys(8)]
+    timed["the core, under vmap"] = lambda: all_at_once(_keys(8))
     return {name: min(seconds(each), seconds(each)) for name, each in timed.items()}
 
 
 def paper_run() -> dict[str, Any]:
-    """The paper's MNIST run with T = 6, compiling included."""
+    """The paper's MNIST run with T = 6, compiling included, if MNIST can be had."""
     try:
         mnist = common.load("mnist")
-    except rpb_jax.RpbError as error:
+    except (rpb_jax.RpbError, ImportError) as error:  # Only a download needs TFDS.
         return {"left_out": str(error)}
     started = time.perf_counter()
     certificate = rpb_jax.train(mnist, preset="paper", stages=6).certificate

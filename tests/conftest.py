@@ -13,6 +13,8 @@ os.environ["NO_GCE_CHECK"] = "true"
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(ROOT / ".jax_cache"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 os.environ.setdefault("RPB_CACHE_DIR", str(ROOT / ".jax_cache" / "features"))
+# Or JAX would take most of a GPU's memory, and leave none to the processes that tests start.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # PyTorch's threads spin while they wait, which stalls tests that run side by side.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 

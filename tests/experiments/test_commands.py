@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from experiments import accelerator
+from experiments import accelerator, common
+from rpb_jax import data
 from tests import manual, stand_ins
 from tests.helpers import ROOT, edit_json, read_json
 
@@ -139,6 +140,13 @@ def test_the_check_of_an_accelerator_runs_on_a_cpu_and_can_fail(checkout):
     assert result["dense"]["training_step"]["seconds"]["rpb_jax"] > 0
     agreement = result["agreement"]
     assert [checks["edges"]["draws"] for checks in agreement["checks"].values()] == [300, 300]
+    assert 0 < agreement["bounds"]["device"]["the core with key 1"] < 1
     agreement["checks"]["on the CPU"]["edges"]["refusal"] = "other counts"
     agreement["bounds"]["cpu"]["edges"] += 0.2
     assert len(accelerator.faults(agreement)) == 2
+
+
+def test_the_check_of_an_accelerator_leaves_mnist_out_without_tfds(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow_datasets", None)
+    monkeypatch.setattr(common, "load", lambda name: data.load(name, data_dir=str(tmp_path)))
+    assert "tensorflow_datasets" in accelerator.paper_run()["left_out"]
