@@ -1,11 +1,11 @@
-"""Checks the types of settings, so that a wrong one is refused by name."""
+"""Checks the types and ranges of arguments, so that a wrong one is refused by name."""
 
-import collections.abc
 import dataclasses
 import functools
 import numbers
 import types
 import typing
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -26,14 +26,14 @@ def checked(name: str, value: Any, annotation: Any) -> Any:
     options = typing.get_args(annotation) if is_union else (annotation,)
     for option in options:
         origin = typing.get_origin(option) or option
-        if origin is Any or (origin is collections.abc.Callable and callable(value)):
+        if origin is Any or (origin is Callable and callable(value)):
             return value
         if origin is bool and isinstance(value, int) and value in (0, 1):
             return bool(value)
         if dataclasses.is_dataclass(origin) and isinstance(value, origin):  # type: ignore[arg-type]
             return value
         try:
-            if origin is not collections.abc.Callable:
+            if origin is not Callable:
                 return msgspec.convert(_plain(value), option)
         except msgspec.ValidationError:
             continue
@@ -45,6 +45,43 @@ def check_instance(name: str, value: Any, kind: type) -> None:
     """Refuses an argument of another class."""
     if not isinstance(value, kind):
         raise RpbError(f"{name} must be a {kind.__name__}, not a {type(value).__name__}")
+
+
+def as_number(name: str, value: Any) -> float:
+    """`value` as a float, if it is a real number."""
+    return checked(name, int(value) if isinstance(value, bool) else value, float)
+
+
+def as_fraction(name: str, value: Any) -> float:
+    """`value` as a float, if it lies in [0, 1]."""
+    if not 0 <= as_number(name, value) <= 1:
+        raise RpbError(f"{name} must lie in [0, 1], not {value}")
+    return float(value)
+
+
+def as_whole(name: str, value: Any, least: int = 1) -> int:
+    """`value` as an int, if it is a whole number of at least `least`."""
+    if not isinstance(value, numbers.Integral) or int(value) < least:
+        raise RpbError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return int(value)
+
+
+def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
+    """Refuses a value that is not among the choices."""
+    if not isinstance(value, str) or value not in choices:
+        listed = f"{', '.join(choices[:-1])} or {choices[-1]}"
+        raise RpbError(f"{name} must be {listed}, not {value!r}")
+
+
+def as_tuple(name: str, values: Any, kind: type = object) -> tuple[Any, ...]:
+    """The items of a list, tuple or array, each of which must be a `kind`."""
+    is_list = isinstance(values, Iterable) and getattr(values, "shape", None) != ()
+    if not is_list or isinstance(values, str | bytes | Mapping):
+        raise RpbError(f"{name} must be a list, not {values!r}")
+    items = tuple(values)
+    for item in items:
+        check_instance(f"each of {name}", item, kind)
+    return items
 
 
 @functools.cache
@@ -71,6 +108,6 @@ def _in_words(annotation: Any) -> str:
         bool: "True or False",
         tuple: "a list",
         dict: "a dict",
-        collections.abc.Callable: "a function",
+        Callable: "a function",
     }
     return words.get(origin, f"a {getattr(origin, '__name__', origin)}")

@@ -106,7 +106,7 @@ class Run(Predictor):
             raise RpbError(
                 f"the run certifies the loss {record.manifest.loss!r}: pass it as `loss`"
             )
-        with checks.reading_again(self.format_version):
+        with checks.reading_again(self._format):
             dataset = inputs.as_dataset(data, options, self.encoder, same_data=True)
             sample = self._sample(dataset, loss)
         key = seed_key(record.manifest.seed) if key is None else key

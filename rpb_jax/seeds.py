@@ -13,8 +13,8 @@ import jax
 from rpb_jax.api import started
 from rpb_jax.arguments import check_instance, checked
 from rpb_jax.backend import processes
-from rpb_jax.certificates.certificate import terms_of
 from rpb_jax.certificates.ledger import DELTA, DELTA_MC, joint_confidence
+from rpb_jax.certificates.wording import terms_of
 from rpb_jax.engine import inputs
 from rpb_jax.engine.config import RunConfig, normalized
 from rpb_jax.engine.fitting import train_side_by_side

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from rpb_jax.arguments import checked
+from rpb_jax.arguments import as_whole, checked
 from rpb_jax.certificates import Certificate, Counts, deltas_for, questions, tabulate
-from rpb_jax.certificates.checks import whole
 from rpb_jax.data import ReadOptions, inspection, stored_predictions
 from rpb_jax.data.dataset import is_frame
 from rpb_jax.data.labels import Label
@@ -73,7 +72,7 @@ def certify_predictions(
             "or let `rpb train` train and certify on the same ones"
         )
     path = None if workdir is None else records.as_directory(workdir)
-    budget, seed = deltas_for(confidence), whole("seed", seed, least=0)
+    budget, seed = deltas_for(confidence), as_whole("seed", seed, least=0)
     is_table = is_frame(data) and getattr(data, "shape", ())[1:] != (1,)
     if predictions is not None and (is_table or isinstance(data, str | os.PathLike)):
         raise RpbError("a table holds its predictions: name them in prediction_columns")
@@ -116,7 +115,7 @@ def verify_predictions(workdir: pathlib.Path, data: Any, options: Mapping[str, A
     record, certificate = prediction_directory.read(workdir)
     if data is None:
         return certificate
-    with checks.reading_again(record.format_version):
+    with checks.reading_again(record.format):
         columns = stored_predictions.read(data, **_remembered(record, data) | dict(options))
     classes = stored_predictions.classes_of(columns, record.questions.classes)
     inspection.announced(stored_predictions.reading_of(columns, classes, are_declared=True))
@@ -134,7 +133,7 @@ def verify_predictions(workdir: pathlib.Path, data: Any, options: Mapping[str, A
         predictions=dict(zip(wanted[0], given[0].values(), strict=True)),
         subgroups=dict(zip(wanted[1], given[1].values(), strict=True)),
     )
-    with checks.reading_again(record.format_version):
+    with checks.reading_again(record.format):
         outcomes = stored_predictions.outcomes_of(columns, classes, record.seed)
         if outcomes.fingerprint != record.fingerprint:
             raise RpbError(f"this is not the data that was certified ({record.dataset})")

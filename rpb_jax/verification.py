@@ -9,11 +9,12 @@ from typing import Any
 
 from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.certificates import Certificate, Counts, Evidence, certify
-from rpb_jax.certificates.certificate import terms_of
-from rpb_jax.engine.inputs import as_feature_map, as_loss
+from rpb_jax.certificates.wording import terms_of
+from rpb_jax.engine.inputs import as_dataset, as_feature_map, as_loss
 from rpb_jax.errors import RpbError, RpbWarning
+from rpb_jax.formats import FORMATS
 from rpb_jax.run import Run, load_run
-from rpb_jax.store import checks, finished_runs, prediction_directory, records, start
+from rpb_jax.store import checks, finished_runs, layout, records, start
 from rpb_jax.stored_predictions import verify_predictions
 from rpb_jax.training.losses import ZERO_ONE, Loss
 
@@ -54,7 +55,7 @@ def verify(
     for name in options if data is None else ():
         raise RpbError(f"--{name} is for measuring again, which needs --dataset")
     feature_map = as_feature_map(feature_map, backbone)
-    if prediction_directory.holds_predictions(path):
+    if layout.holds_predictions(path):
         if model is not None or feature_map is not None or loss is not ZERO_ONE:
             raise RpbError(f"{path} is about stored predictions, which need no model or loss")
         return verify_predictions(path, data, options)
@@ -70,11 +71,13 @@ def verify(
                 f"the run certifies the loss {run.certificate.loss!r}: pass it to measure again"
             )
         assert run.evidence is not None
-        again = run.measure(data, loss=loss, **options)
-        is_same_test = again.fingerprints == run.evidence.fingerprints
-        problems = [*_other_counts(run.evidence, again), *_other_means(run, again, is_same_test)]
+        with checks.reading_again(FORMATS[run.format_version]):
+            dataset = as_dataset(data, options, run.encoder, same_data=True)
+        again = run.measure(dataset, loss=loss)
+        test_rows = 0 if dataset.y_test is None else len(dataset.y_test)
+        problems = [*_other_counts(run.evidence, again), *_other_means(run, again, test_rows)]
         checks.refuse(path, problems)
-        if not is_same_test and "test" in again.fingerprints:
+        if again.fingerprints != run.evidence.fingerprints and "test" in again.fingerprints:
             return _with_other_test_set(run, again)
     return run.certificate
 
@@ -116,23 +119,24 @@ def _cells(evidence: Evidence) -> dict[Any, dict[str, int]]:
     return cells
 
 
-def _other_means(run: Run, again: Evidence, is_same_test: bool) -> Iterator[str]:
+def _other_means(run: Run, again: Evidence, test_rows: int) -> Iterator[str]:
     """The measured errors and sizes that no bound uses, but that alarms and readers do."""
-    stated = run.evidence
+    stated, format = run.evidence, FORMATS[run.format_version]
     assert stated is not None
+    is_same_test = again.fingerprints == stated.fingerprints
     if (stated.unit is None) != (again.unit is None):
         yield "the evidence and the data disagree on whether the rows form groups"
     means = [("the error on all examples", stated.train_error, again.train_error, run.plan.n)]
-    if is_same_test and run.format_version > 1 and stated.n_test != again.n_test:
+    if is_same_test and format.lists_claims and stated.n_test != again.n_test:
         counted = f"the test set has {again.n_test} independent examples, not {stated.n_test}"
-        if again.n_test or run.format_version > 2:
+        if again.n_test or format.reads_as_today:
             yield counted
         else:  # Format 2 counted the rows of unknown groups.
             message = f"Do not rely on the mean network's bound or on an alarm: {counted}."
             warnings.warn(message, RpbWarning, stacklevel=4)
     if is_same_test and "test" in again.fingerprints:
         pairs = enumerate(zip(stated.stages, again.stages, strict=True), 1)
-        n = again.n_test or getattr(run.reading, "test_rows", 1)
+        n = again.n_test or test_rows  # Where its groups are unknown, every row is measured.
         means += [
             (f"the test error of stage {t}", a.test_error, b.test_error, n) for t, (a, b) in pairs
         ]

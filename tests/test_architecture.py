@@ -79,7 +79,7 @@ def test_importing_changes_no_jax_setting():
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
 
 
-@pytest.mark.parametrize("name", ["certificates.splits", "posteriors.gaussian"])
+@pytest.mark.parametrize("name", ["certificates.methods", "posteriors.gaussian"])
 def test_doctests(name):
     result = doctest.testmod(importlib.import_module(f"rpb_jax.{name}"))
     assert result.attempted and not result.failed

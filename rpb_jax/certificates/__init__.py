@@ -9,10 +9,17 @@ from rpb_jax.certificates.claims import Claim
 from rpb_jax.certificates.confusion import Confusion, tabulate
 from rpb_jax.certificates.evidence import Counts, Evidence, StageEvidence
 from rpb_jax.certificates.ledger import Ledger, Share, deltas_for
-from rpb_jax.certificates.methods import holdout, informed, informed_excess, recursive, uninformed
+from rpb_jax.certificates.methods import (
+    chunk_sizes,
+    holdout,
+    informed,
+    informed_excess,
+    recursive,
+    uninformed,
+)
 from rpb_jax.certificates.plan import Plan, PriorGrid, Span, Stage
 from rpb_jax.certificates.predictions import certify_tables
-from rpb_jax.certificates.splits import chunk_sizes
+from rpb_jax.certificates.stated import closing_words
 from rpb_jax.certificates.stream import certify_update
 from rpb_jax.certificates.stream_records import (
     BatchEvidence,
@@ -20,7 +27,6 @@ from rpb_jax.certificates.stream_records import (
     StreamCertificate,
     StreamStage,
 )
-from rpb_jax.certificates.summary import closing_words
 
 __all__ = [
     "Alarm",

@@ -1,10 +1,13 @@
-"""From a plan and its evidence to a certificate."""
+"""From a plan and its evidence to a certificate, and what its bounds are made of."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from rpb_jax.arguments import check_instance
-from rpb_jax.certificates import arithmetic, checks, claims
+from rpb_jax.arguments import (
+    as_whole,
+    check_instance,
+)
+from rpb_jax.certificates import arithmetic, claims
 from rpb_jax.certificates.alarms import Alarm, contradicts
 from rpb_jax.certificates.arithmetic import Request
 from rpb_jax.certificates.asking import Questions
@@ -13,7 +16,6 @@ from rpb_jax.certificates.certificate import (
     Certificate,
     MeanNetworkBound,
     StageCertificate,
-    lowest_stage,
 )
 from rpb_jax.certificates.claims import Claim
 from rpb_jax.certificates.evidence import (
@@ -23,15 +25,19 @@ from rpb_jax.certificates.evidence import (
     check_counts,
     check_divergence,
 )
-from rpb_jax.certificates.ledger import Share, total_of
+from rpb_jax.certificates.ledger import EVENTS, Share, total_of
 from rpb_jax.certificates.plan import Plan, Stage
 from rpb_jax.certificates.recursion import StageBounds, StageTerms, stage_bounds
+from rpb_jax.certificates.stated import lowest_stage
 from rpb_jax.errors import RpbError
 
 ASSUMPTIONS = (
     "The examples are independent draws from one distribution, and so are future ones.",
     "The settings and the seed were fixed before any result on these examples was seen.",
 )
+PARTS = ("error", "sampling of classifiers", "confidence", "KL")
+# With this many examples the confidence term vanishes, and the sampling term is all that is left.
+_ENDLESS = 10**15
 
 
 def certify(plan: Plan, evidence: Evidence) -> Certificate:
@@ -80,12 +86,38 @@ def certify(plan: Plan, evidence: Evidence) -> Certificate:
     )._worded()
 
 
-def rehearse(plan: Plan, *, with_mean_network: bool) -> None:
-    """Compiles the bounds that `certify` will need, by computing them for made-up counts."""
-    counts = [Counts(len(stage.evaluate or ()) * plan.draws) for stage in plan.stages]
-    evidence = Evidence(tuple(StageEvidence(0.0, each) for each in counts))
-    stage_bounds(_stage_terms(plan, evidence))
-    _mean_network_bound(plan, Counts(1) if with_mean_network else None)
+def parts_of_bounds(certificate: Certificate) -> dict[int, dict[str, list[float]]]:
+    """For each evaluated stage, `bound` and `tightest` as running sums over `PARTS`.
+
+    Each sum is the whole recursion again, with only the parts so far switched on. Only split-kl on
+    a randomized classifier has a separate sampling step; elsewhere that part is 0.
+    """
+    without_kl = [
+        StageTerms(
+            counts=stage.counts or Counts(),
+            n=stage.n_eval,
+            single=stage.log_ratio is not None,
+            gamma=stage.gamma,
+            reference=stage.reference,
+            shares={s.claim: s for s in certificate.ledger if s.stage == t and s.index is None},
+            loss_bets=stage.loss_bets,
+            excess_bets=stage.excess_bets,
+        )
+        for t, stage in enumerate(certificate.stages, 1)
+    ]
+    sums: dict[int, dict[str, list[float]]] = {}
+    partial = zip(
+        *map(stage_bounds, (list(map(_sampling_alone, without_kl)), without_kl)), strict=True
+    )
+    for t, (stage, pair) in enumerate(zip(certificate.stages, partial, strict=True), 1):
+        if stage.counts is None:
+            continue
+        sums[t] = {}
+        for name in ("bound", "tightest"):
+            # A negative log-ratio lowers the bound, and is shown as a KL of 0.
+            rises = (min(getattr(part, name), getattr(stage, name)) for part in (*pair, stage))
+            sums[t][name] = [stage.counts.posterior_error, *rises]
+    return sums
 
 
 def _stage_terms(plan: Plan, evidence: Evidence) -> list[StageTerms]:
@@ -211,7 +243,7 @@ def _check_fit(plan: Plan, evidence: Evidence) -> None:
     if (plan.prior_grid is None) != (evidence.prior_index is None):
         raise RpbError("the evidence needs a prior index from 1 on exactly if the plan has a grid")
     if evidence.prior_index is not None:
-        checks.whole("the prior index", evidence.prior_index)
+        as_whole("the prior index", evidence.prior_index)
     for t, (stage, measured) in enumerate(zip(plan.stages, evidence.stages, strict=True), 1):
         if stage.deterministic != (measured.kl is None):
             raise RpbError(
@@ -226,3 +258,9 @@ def _check_fit(plan: Plan, evidence: Evidence) -> None:
         check_counts(
             t, measured.counts or Counts(), expected, has_reference=stage.reference != "none"
         )
+
+
+def _sampling_alone(terms: StageTerms) -> StageTerms:
+    if not terms.shares or (not terms.single and set(terms.shares) & set(EVENTS)):
+        return dataclasses.replace(terms, n=_ENDLESS)
+    return StageTerms(known=StageBounds(*[terms.counts.posterior_error] * 2))

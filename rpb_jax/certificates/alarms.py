@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Literal
 
-from rpb_jax.certificates.wording import Worded
+from rpb_jax.certificates.wording import Worded, terms_of
 
 # How often a test set that agrees with a true bound may raise the alarm by chance.
 FALSE_ALARM_RATE = 0.001
@@ -34,7 +34,7 @@ class Alarm(Worded):
 
     def statement(self) -> str:
         """The alarm and what to do about it, in words."""
-        terms = self._terms
+        terms = terms_of(self)
         seen = "an error" if self.loss is None else "a mean loss"
         facts = (
             f"stage {self.stage} was certified at {terms.at_most(self.bound)}, but has {seen} of "

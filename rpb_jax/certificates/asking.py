@@ -4,8 +4,11 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rpb_jax.arguments import check_instance
-from rpb_jax.certificates import checks
+from rpb_jax.arguments import (
+    as_tuple,
+    check_choice,
+    check_instance,
+)
 from rpb_jax.errors import RpbError
 
 METRICS = ("error", "balanced_error", "recall", "precision", "false_positive_rate")
@@ -39,7 +42,7 @@ class Questions:
 
     def __post_init__(self) -> None:
         for metric, label in self.metrics:
-            checks.one_of("a metric", metric, METRICS)
+            check_choice("a metric", metric, METRICS)
             if label not in (range(len(self.classes)) if metric in BY_CLASS else [None]):
                 raise RpbError(f"{metric} cannot be asked of class number {label}")
         parts = 1 + sum(map(len, self.subgroups.values()))
@@ -85,15 +88,15 @@ def questions(
     >>> questions("recall:Yes", ["No", "Yes"], {"sex": ["F", "M"]}).count
     5
     """
-    names = tuple(map(str, checks.listed("classes", classes)))
+    names = tuple(map(str, as_tuple("classes", classes)))
     subgroups = {} if subgroups is None else subgroups
     check_instance("subgroups", subgroups, Mapping)
     asked: list[tuple[str, int | None]] = [("error", None)]
     texts = metrics.split(",") if isinstance(metrics, str) else metrics
-    for text in checks.listed("metrics", texts, str):
+    for text in as_tuple("metrics", texts, str):
         asked += _parsed(text, names)
     values = {
-        str(column): tuple(dict.fromkeys(map(str, checks.listed(f"subgroup {column}", items))))
+        str(column): tuple(dict.fromkeys(map(str, as_tuple(f"subgroup {column}", items))))
         for column, items in subgroups.items()
     }
     if values and not names:
@@ -104,7 +107,7 @@ def questions(
 def _parsed(text: str, classes: tuple[str, ...]) -> list[tuple[str, int | None]]:
     metric, colon, name = text.partition(":")
     metric = metric.strip()
-    checks.one_of("a metric", metric, METRICS)
+    check_choice("a metric", metric, METRICS)
     if metric != "error" and not classes:
         raise RpbError(f"{metric} needs a task with classes")
     if metric not in BY_CLASS:

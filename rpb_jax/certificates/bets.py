@@ -8,8 +8,8 @@ from fractions import Fraction
 import numpy as np
 
 from rpb_jax import bounds
+from rpb_jax.arguments import as_fraction, as_tuple
 from rpb_jax.bounds._betting import LARGEST_STAKE, LARGEST_STAKE_PER_DRAW, WIDE_STAKES, WIDE_WEIGHTS
-from rpb_jax.certificates import checks
 from rpb_jax.certificates.arithmetic import Request
 from rpb_jax.errors import RpbError
 
@@ -39,8 +39,8 @@ class Bets:
 
     def __post_init__(self) -> None:
         for name in ("sizes", "weights"):
-            values = checks.listed(name, getattr(self, name))
-            object.__setattr__(self, name, tuple(checks.fraction(name, x) for x in values))
+            values = as_tuple(name, getattr(self, name))
+            object.__setattr__(self, name, tuple(as_fraction(name, x) for x in values))
         if not 1 <= len(self.sizes) == len(self.weights) <= MAX_BETS:
             raise RpbError(f"give from 1 to {MAX_BETS} bets, and a weight for each")
         if not all(0 < size < 1 for size in self.sizes):

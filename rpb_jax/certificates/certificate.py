@@ -1,14 +1,8 @@
-"""The certificate, as it is stored, and its wording."""
+"""The certificate of a run or of stored predictions, as it is stored."""
 
-import abc
 import dataclasses
-import typing
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Iterator
 
-import msgspec
-
-from rpb_jax.certificates import checks, claims
 from rpb_jax.certificates.alarms import Alarm
 from rpb_jax.certificates.bets import Bets
 from rpb_jax.certificates.claims import Baseline, Claim
@@ -16,9 +10,17 @@ from rpb_jax.certificates.confusion import Confusion
 from rpb_jax.certificates.evidence import Counts
 from rpb_jax.certificates.ledger import Share
 from rpb_jax.certificates.plan import Reference, Span
-from rpb_jax.certificates.wording import ZERO_ONE, Terms, Worded, classifier_name, percent, quoted
-from rpb_jax.errors import RpbError, encodable
-from rpb_jax.files import FORMAT_VERSION
+from rpb_jax.certificates.stated import Rows, Stated, lowest_stage, stage_number
+from rpb_jax.certificates.wording import (
+    Worded,
+    classifier_name,
+    percent,
+    quoted,
+    rounded_up,
+    table_cell,
+    terms_of,
+)
+from rpb_jax.formats import PRESENT
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -77,114 +79,13 @@ class MeanNetworkBound(Worded):
 
     def statement(self) -> str:
         """The statement in words."""
-        terms = self._terms
+        terms = terms_of(self)
         return (
             "The network of mean weights is not the certified classifier. As a separate statement "
             f"at {percent(self.confidence)} confidence, its {terms.measured} of "
             f"{terms.seen(self.test_error)} on {self.n_test} test {terms.units} bounds its own "
             f"true {terms.noun} by {terms.at_most(self.bound)}{terms.weighing}."
         )
-
-
-class Stated(abc.ABC):
-    """How the certificates of runs and of streams are stored and shown."""
-
-    format_version: int
-    loss: str
-    unit: str | None
-    confidence: float
-    tightest: float
-    claims: tuple[Claim, ...]
-    alarms: tuple[Alarm, ...]
-
-    def __post_init__(self) -> None:
-        if self.format_version < 3:  # Its parts were stored without their loss and unit.
-            vars(self).update(_parts_with_terms(self))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self.__post_init__()
-
-    @abc.abstractmethod
-    def guarantee(self, stage: int | None = None) -> str:
-        """What is certified of a stage, in one sentence."""
-
-    def statement(self, stage: int | None = None) -> str:
-        """Any alarm, then what is guaranteed, of which classifier and at what confidence.
-
-        Args:
-          stage: By default the stage that `tightest` is about.
-        """
-        return " ".join([*map(str, self.alarms), self.guarantee(stage)])
-
-    def to_json(self) -> str:
-        """The text of `certificate.json`."""
-        plain = msgspec.to_builtins(self, enc_hook=_python_scalar)
-        if self.format_version < 3:
-            plain.pop("best_of", None)
-            for part in (*plain["claims"], *plain["alarms"], plain.get("mean_network")):
-                for name in ("loss", "unit") if part else ():
-                    del part[name]
-        return to_json(plain)
-
-    def __str__(self) -> str:
-        return self.statement()
-
-    def _repr_html_(self) -> str:
-        from rpb_jax.certificates.summary import as_html  # That module imports this one.
-
-        return as_html(typing.cast(Any, self))
-
-    def _guarantee(self, name: str, bound: float) -> str:
-        claim = headline(self, bound)
-        return claims.guarantee(claim, name, self.confidence, contradicted=bool(self.alarms))
-
-    def _worded(self) -> Self:
-        """The certificate in today's format, in which each part names its own loss and unit."""
-        parts = _parts_with_terms(self)
-        parts["claims"] = tuple(map(claims.in_own_units, parts["claims"]))
-        return dataclasses.replace(typing.cast(Any, self), format_version=FORMAT_VERSION, **parts)
-
-
-def terms_of(certificate: Stated) -> Terms:
-    """What a certificate's `tightest`, and the bounds of its stages, are about."""
-    return Terms(None if certificate.loss == ZERO_ONE else certificate.loss, certificate.unit)
-
-
-def headline(certificate: Stated, bound: float | None = None) -> Claim:
-    """The claim that `tightest` stands for; or the same claim with another stage's `bound`."""
-    if bound is None and certificate.claims:
-        return claims.in_own_units(certificate.claims[0])
-    upper = certificate.tightest if bound is None else bound
-    known = {"n": 0, "estimate": None, "delta": 1 - certificate.confidence, "classifier": ""}
-    claim = Claim(metric="error", upper=upper, **known, **vars(terms_of(certificate)))  # type: ignore[arg-type]
-    return claims.in_own_units(claim)
-
-
-def in_format(certificate: Any, version: int) -> Any:
-    """A recomputed certificate as a release that wrote this format stated it."""
-    stated = list(certificate.claims)
-    if version < 3 and stated and (first := stated[0]).metric == "loss":
-        estimate = first.estimate and first.estimate / terms_of(certificate).scale
-        stated[0] = msgspec.structs.replace(
-            first, metric="error", upper=certificate.tightest, estimate=estimate
-        )
-    return dataclasses.replace(certificate, format_version=version, claims=tuple(stated))
-
-
-def _parts_with_terms(certificate: Stated) -> dict[str, Any]:
-    terms = terms_of(certificate)
-    parts: dict[str, Any] = {
-        # All claims but the first count wrong answers, whatever the loss is.
-        "claims": tuple(
-            msgspec.structs.replace(claim, loss=None if index else terms.loss, unit=terms.unit)
-            for index, claim in enumerate(certificate.claims)
-        ),
-        "alarms": tuple(dataclasses.replace(alarm, **vars(terms)) for alarm in certificate.alarms),
-    }
-    if (mean_network := getattr(certificate, "mean_network", None)) is not None:
-        parts["mean_network"] = dataclasses.replace(mean_network, **vars(terms))
-    return parts
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -211,7 +112,7 @@ class Certificate(Stated):
       files: The SHA-256 of every file of the run directory that the statement rests on.
     """
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = PRESENT.version
     method: str
     delta: float
     delta_mc: float
@@ -257,32 +158,29 @@ class Certificate(Stated):
             name = "the trained network" if is_fitted else classifier_name(t, kind)
         return self._guarantee(name, bound)
 
+    def _advice(self) -> Iterator[str]:
+        if self.best_of > 1:
+            yield (
+                f"This is one of {self.best_of} runs of which the best may be used. The stated "
+                "confidence is that with which all of them hold."
+            )
+        if not self.alarms and 0 < (t := self.best_stage) < len(self.stages):
+            bound = terms_of(self).at_most(self.stages[t - 1].tightest)
+            yield (
+                f"Stage {t} has a lower bound, {bound}, and may be used in place of the last "
+                f"(--stage={t})." + " The other claims are not about it." * (len(self.claims) > 1)
+            )
 
-def lowest_stage(stages: Sequence[Any]) -> int:
-    """The stage with the lowest `tightest`, or 0. Of equals the later wins: it saw more data."""
-    return min(range(len(stages), 0, -1), key=lambda t: stages[t - 1].tightest, default=0)
-
-
-def stage_number(stage: int | None, default: int, stages: Sequence[Any]) -> int:
-    """The stage that was asked for, if there is such a one."""
-    if checks.whole("stage", stage or default) > len(stages):
-        raise RpbError(f"there is no stage {stage}: the stages are 1 to {len(stages)}")
-    return stage or default
-
-
-def to_json(record: object) -> str:
-    """Dataclasses and plain data as indented JSON. NumPy's scalars count as Python's."""
-    plain = _encodable(msgspec.to_builtins(record, enc_hook=_python_scalar))
-    return msgspec.json.format(msgspec.json.encode(plain), indent=1).decode() + "\n"
-
-
-def _python_scalar(scalar: Any) -> Any:
-    return scalar.item()
-
-
-def _encodable(plain: Any) -> Any:
-    if isinstance(plain, dict):
-        return {_encodable(key): _encodable(value) for key, value in plain.items()}
-    if isinstance(plain, list | tuple):
-        return list(map(_encodable, plain))
-    return encodable(plain) if isinstance(plain, str) else plain
+    def _own_columns(self) -> Rows:
+        return [("excess", "KL/n", "E_t", "B_t", "tightest", "test")] + [
+            (
+                table_cell(stage.empirical_excess),
+                table_cell(
+                    stage.kl / stage.n_eval if stage.kl is not None and stage.n_eval else None
+                ),
+                "-" if stage.excess_bound is None else rounded_up(stage.excess_bound),
+                *map(rounded_up, (stage.bound, stage.tightest)),
+                table_cell(stage.test_error),
+            )
+            for stage in self.stages
+        ]

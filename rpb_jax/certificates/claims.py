@@ -12,7 +12,7 @@ from rpb_jax.certificates.arithmetic import Request
 from rpb_jax.certificates.asking import Question, Questions
 from rpb_jax.certificates.confusion import UNKNOWN, Confusion
 from rpb_jax.certificates.ledger import Share, round_down
-from rpb_jax.certificates.wording import Terms, percent, percent_down, percent_up, quoted
+from rpb_jax.certificates.wording import percent, percent_down, percent_up, quoted, terms_of
 from rpb_jax.errors import RpbError, printable
 
 # Given the mistakes, the number of examples and a share: an upper bound on the rate of mistakes.
@@ -97,11 +97,6 @@ class Claim(msgspec.Struct, frozen=True, kw_only=True):
 
     def __str__(self) -> str:
         return self.statement()
-
-
-def terms_of(claim: Claim) -> Terms:
-    """What a claim is about."""
-    return Terms(claim.loss, claim.unit)
 
 
 def in_own_units(claim: Claim) -> Claim:

@@ -6,8 +6,11 @@ import math
 import numpy as np
 
 from rpb_jax import bounds, compiling
-from rpb_jax.arguments import check_instance
-from rpb_jax.certificates import checks
+from rpb_jax.arguments import (
+    as_number,
+    as_tuple,
+    check_instance,
+)
 from rpb_jax.certificates.confusion import Confusion
 from rpb_jax.errors import RpbError
 
@@ -26,7 +29,7 @@ class Counts:
 
     def __post_init__(self) -> None:
         for name, count in vars(self).items():
-            value = checks.number(name, count)
+            value = as_number(name, count)
             if not (value >= 0 and value.is_integer()):
                 raise RpbError(f"counts must be whole and not negative: {self}")
             object.__setattr__(self, name, int(count))
@@ -120,16 +123,16 @@ class Evidence:
 
     def __post_init__(self) -> None:
         for name, kind in (("stages", StageEvidence), ("confusions", Confusion)):
-            object.__setattr__(self, name, checks.listed(name, getattr(self, name), kind))
+            object.__setattr__(self, name, as_tuple(name, getattr(self, name), kind))
 
 
 def check_divergence(t: int, kl: float, log_ratio: float | None, *, single: bool) -> None:
     """Refuses a number that is no KL, and a log-ratio that is missing, not finite or not due."""
-    if not 0 <= checks.number("kl", kl) < math.inf:
+    if not 0 <= as_number("kl", kl) < math.inf:
         raise RpbError(f"the KL of stage {t} is {kl}: it must be finite and at least 0")
     if single != (log_ratio is not None):
         raise RpbError(f"stage {t} needs a log-ratio exactly if one drawn network is certified")
-    if single and not math.isfinite(checks.number("log_ratio", log_ratio)):
+    if single and not math.isfinite(as_number("log_ratio", log_ratio)):
         raise RpbError(f"the log-ratio of stage {t} is {log_ratio}: it must be finite")
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Literal
 
-from rpb_jax.certificates import checks
+from rpb_jax.arguments import as_number, as_tuple, as_whole, check_choice
 from rpb_jax.errors import RpbError
 
 # What a share can be used for.
@@ -53,13 +53,13 @@ class Share:
     index: int | None = None
 
     def __post_init__(self) -> None:
-        checks.whole("a share's stage", self.stage, least=0)
-        checks.one_of("a share's claim", self.claim, typing.get_args(Use))
+        as_whole("a share's stage", self.stage, least=0)
+        check_choice("a share's claim", self.claim, typing.get_args(Use))
         if (self.claim == "claim") != (self.index is not None):
             raise RpbError('a share has an index exactly if it is for a "claim"')
         delta, delta_mc = (
-            checks.number("delta", self.delta),
-            checks.number("delta_mc", self.delta_mc),
+            as_number("delta", self.delta),
+            as_number("delta_mc", self.delta_mc),
         )
         if not (0 < delta < 1 and 0 <= delta_mc < 1):
             raise RpbError(
@@ -88,7 +88,7 @@ class Ledger:
 
     def __post_init__(self) -> None:
         check_budget(self.delta, self.delta_mc)
-        object.__setattr__(self, "shares", checks.listed("shares", self.shares, Share))
+        object.__setattr__(self, "shares", as_tuple("shares", self.shares, Share))
         if len({(s.stage, s.claim, s.index) for s in self.shares}) < len(self.shares):
             raise RpbError("the ledger lists the same claim of the same stage twice")
         for name in ("delta", "delta_mc"):
@@ -146,7 +146,7 @@ def deltas_for(confidence: float) -> tuple[float, float]:
     >>> deltas_for(0.965)
     (0.025, 0.01)
     """
-    if not 0 < checks.number("confidence", confidence) < 1:
+    if not 0 < as_number("confidence", confidence) < 1:
         raise RpbError(f"confidence must lie strictly between 0 and 1, as 0.95 does: {confidence}")
     # Twelve digits survive the way through a float. Rounding down only raises the confidence.
     with decimal.localcontext(prec=12, rounding=decimal.ROUND_FLOOR):
@@ -163,7 +163,7 @@ def total_of(shares: Sequence[Share]) -> float:
 def check_budget(delta: float, delta_mc: float) -> None:
     """Refuses failure probabilities that leave no confidence."""
     for name, value in (("delta", delta), ("delta_mc", delta_mc)):
-        if not 0 < checks.number(name, value) < 1:
+        if not 0 < as_number(name, value) < 1:
             raise RpbError(f"{name} must lie strictly between 0 and 1, not {value}")
     if delta + delta_mc >= 1:
         raise RpbError(f"delta + delta_mc must be below 1, but it is {delta + delta_mc:g}")

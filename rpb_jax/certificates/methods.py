@@ -4,15 +4,17 @@ The arguments that they have in common are described in `recursive`.
 """
 
 import itertools
+import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
 
-from rpb_jax.certificates import checks
+from rpb_jax.arguments import as_fraction, as_number, as_tuple, as_whole, check_choice
 from rpb_jax.certificates.ledger import DELTA, DELTA_MC, EVENTS, Ledger, Use
 from rpb_jax.certificates.plan import Plan, PriorGrid, Span, Stage, with_bets
-from rpb_jax.certificates.splits import Split, chunk_sizes
 from rpb_jax.errors import RpbError
+
+Split = str | Sequence[float]
 
 INEQUALITIES = ("split_kl", "bernstein", "betting")
 
@@ -61,7 +63,7 @@ def recursive(
     weights = _per_stage("shares", 1.0 if shares is None else shares, len(chunks))
     if not all(weight >= 0 for weight in weights) or not weights[-1] > 0:
         raise RpbError(f"shares cannot be negative, and the last must be positive: {weights}")
-    if not 0 <= checks.number("reference_share", reference_share) < 1:
+    if not 0 <= as_number("reference_share", reference_share) < 1:
         raise RpbError(f"reference_share must lie in [0, 1), not {reference_share}")
 
     planned = []
@@ -107,7 +109,7 @@ def uninformed(
     n_reserved: int = 0,
 ) -> Plan:
     """One stage from a data-free prior, bounded on all examples. Arguments as for `recursive`."""
-    stage = Stage(Span(0, checks.whole("n", n)), _from(0, n, n_reserved))
+    stage = Stage(Span(0, as_whole("n", n)), _from(0, n, n_reserved))
     ledger = Ledger.divide(delta, delta_mc, [(1, _plain_use("uninformed", inequality), 1)])
     return _plan(
         "uninformed",
@@ -190,9 +192,38 @@ def holdout(
     return Plan("holdout", n, (stage,), ledger, n_reserved=n_reserved)
 
 
+def chunk_sizes(n: int, split: Split = "geometric", stages: int | None = None) -> tuple[int, ...]:
+    """Divides `n` examples into chunks that are never empty, whatever their values.
+
+    Args:
+      n: The number of examples.
+      split: "geometric" (the last chunk is half of all, the one before it half of the rest, and
+        so on), "uniform", sizes that sum to `n`, or fractions that sum to 1.
+      stages: The number of chunks. A list of sizes or fractions implies it.
+
+    >>> chunk_sizes(60000, "geometric", 4)
+    (7500, 7500, 15000, 30000)
+    >>> chunk_sizes(10, (0.7, 0.3))
+    (7, 3)
+    """
+    as_whole("the number of examples", n, least=0)
+    if not isinstance(split, str):
+        split = [as_number("each part of split", x) for x in as_tuple("split", split)]
+        if stages not in (None, len(split)):
+            raise RpbError(f"split lists {len(split)} chunks, but stages is {stages}")
+        return _listed(n, split)
+    if split not in ("geometric", "uniform"):
+        raise RpbError(f"split must be geometric, uniform or a list of sizes, not {split!r}")
+    stages = as_whole("stages", stages)
+    _require_enough(n, stages)
+    if split == "uniform":
+        return _between([n * t // stages for t in range(1, stages)], n)
+    return _between([n >> (stages - t) for t in range(1, stages)], n)
+
+
 def uses_for(inequality: str, gamma: float | None) -> tuple[Use, ...]:
     """The inequalities that divide a stage's share. `gamma` is None if it has no reference."""
-    checks.one_of("inequality", inequality, INEQUALITIES)
+    check_choice("inequality", inequality, INEQUALITIES)
     if inequality == "bernstein" and gamma is not None:
         return ("bernstein_excess",)
     # Whatever has no weight in B_t at this γ needs no share.
@@ -220,9 +251,9 @@ def _plan(
     n_reserved: int,
     **others: Any,
 ) -> Plan:
-    checks.whole("draws", draws)
+    as_whole("draws", draws)
     draws = 1 if classifier == "single" else draws
-    guess = None if error_guess is None else checks.fraction("error_guess", error_guess)
+    guess = None if error_guess is None else as_fraction("error_guess", error_guess)
     stages = with_bets(stages, ledger, draws, classifier, guess)
     has_bets = any(stage.loss_bets or stage.excess_bets for stage in stages)
     others |= {"classifier": classifier, "error_guess": guess if has_bets else None}
@@ -235,20 +266,47 @@ def _chunks(n: int, split: Split, stages: int | None) -> list[Span]:
 
 
 def _two_parts(method: str, n: int, split: Split) -> list[Span]:
-    if not isinstance(split, str) and len(checks.listed("split", split)) != 2:
+    if not isinstance(split, str) and len(as_tuple("split", split)) != 2:
         raise RpbError(f"{method} splits the data in two, but split has {len(split)} parts")
     return _chunks(n, split, 2)
 
 
 def _from(start: int, n: int, n_reserved: int) -> Span:
-    if checks.whole("n_reserved", n_reserved, least=0) >= n:
+    if as_whole("n_reserved", n_reserved, least=0) >= n:
         raise RpbError(f"preprocessing was fitted on all {n} examples: none is left to evaluate")
     return Span(max(start, n_reserved), n)
 
 
 def _per_stage(name: str, value: float | Sequence[float], stages: int) -> list[float]:
     is_one = isinstance(value, numbers.Number | str) or getattr(value, "shape", None) == ()
-    values = (value,) * stages if is_one else checks.listed(name, value)
+    values = (value,) * stages if is_one else as_tuple(name, value)
     if len(values) != stages:
         raise RpbError(f"{name} lists {len(values)} values for {stages} stages")
-    return [checks.number(name, item) for item in values]
+    return [as_number(name, item) for item in values]
+
+
+def _listed(n: int, split: Sequence[float]) -> tuple[int, ...]:
+    if len(split) == 0 or not all(0 < part < math.inf for part in split):
+        raise RpbError(f"every part of split must be positive, but it is {list(split)}")
+    if sum(split) == n and all(part == int(part) for part in split):
+        return tuple(int(part) for part in split)
+    if not math.isclose(sum(split), 1):
+        raise RpbError(
+            f"split sums to {sum(split):g}: give whole sizes that sum to the {n} examples, "
+            "or fractions that sum to 1"
+        )
+    _require_enough(n, len(split))
+    return _between([round(n * done) for done in itertools.accumulate(split[:-1])], n)
+
+
+def _require_enough(n: int, stages: int) -> None:
+    if stages > n:
+        raise RpbError(f"more stages ({stages}) than examples ({n}): every stage needs one")
+
+
+def _between(cuts: Sequence[int], n: int) -> tuple[int, ...]:
+    """The sizes between `cuts`, each moved as little as leaves every chunk an example."""
+    edges = [0]
+    for index, cut in enumerate(cuts):
+        edges.append(min(max(cut, edges[-1] + 1), n - (len(cuts) - index)))
+    return tuple(int(stop - start) for start, stop in itertools.pairwise([*edges, n]))

@@ -8,8 +8,15 @@ from fractions import Fraction
 from typing import Literal
 
 from rpb_jax import bounds
-from rpb_jax.arguments import check_instance
-from rpb_jax.certificates import arithmetic, checks
+from rpb_jax.arguments import (
+    as_fraction,
+    as_number,
+    as_tuple,
+    as_whole,
+    check_choice,
+    check_instance,
+)
+from rpb_jax.certificates import arithmetic
 from rpb_jax.certificates.asking import Questions
 from rpb_jax.certificates.bets import Bets, place_bets
 from rpb_jax.certificates.ledger import Ledger, Use, joint_confidence
@@ -27,7 +34,7 @@ class Span:
     stop: int
 
     def __post_init__(self) -> None:
-        if checks.whole("start", self.start, 0) >= checks.whole("stop", self.stop, 0):
+        if as_whole("start", self.start, 0) >= as_whole("stop", self.stop, 0):
             raise RpbError(f"a span needs 0 <= start < stop, not {self.start} and {self.stop}")
 
     def __len__(self) -> int:
@@ -58,8 +65,8 @@ class Stage:
     excess_bets: Bets | None = None
 
     def __post_init__(self) -> None:
-        checks.fraction("gamma", self.gamma)
-        checks.one_of("reference", self.reference, typing.get_args(Reference))
+        as_fraction("gamma", self.gamma)
+        check_choice("reference", self.reference, typing.get_args(Reference))
         check_instance("train", self.train, Span)
         for name, kind in (("evaluate", Span), ("loss_bets", Bets), ("excess_bets", Bets)):
             if getattr(self, name) is not None:
@@ -77,7 +84,7 @@ class PriorGrid:
     resolution: float = 100.0
 
     def __post_init__(self) -> None:
-        if not all(0 < checks.number(*field) < math.inf for field in vars(self).items()):
+        if not all(0 < as_number(*field) < math.inf for field in vars(self).items()):
             raise RpbError("a prior grid needs a positive largest variance and resolution")
 
     def variance(self, index: int) -> float:
@@ -132,7 +139,7 @@ class Plan:
     best_of: int = 1
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "stages", checks.listed("stages", self.stages, Stage))
+        object.__setattr__(self, "stages", as_tuple("stages", self.stages, Stage))
         self._check_types()
         if not self.stages or self.stages[-1].evaluate is None:
             raise RpbError("a plan needs a last stage that is evaluated")
@@ -183,11 +190,11 @@ class Plan:
 
     def _check_types(self) -> None:
         check_instance("ledger", self.ledger, Ledger)
-        checks.whole("n", self.n)
-        checks.whole("draws", self.draws)
-        checks.whole("best_of", self.best_of)
-        checks.whole("n_reserved", self.n_reserved, least=0)
-        checks.one_of("classifier", self.classifier, CLASSIFIERS)
+        as_whole("n", self.n)
+        as_whole("draws", self.draws)
+        as_whole("best_of", self.best_of)
+        as_whole("n_reserved", self.n_reserved, least=0)
+        check_choice("classifier", self.classifier, CLASSIFIERS)
         optional = {"reference_train": Span, "prior_grid": PriorGrid, "questions": Questions}
         for name, kind in optional.items():
             if getattr(self, name) is not None:

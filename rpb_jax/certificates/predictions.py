@@ -4,8 +4,12 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
-from rpb_jax.arguments import check_instance
-from rpb_jax.certificates import arithmetic, checks, claims
+from rpb_jax.arguments import (
+    as_tuple,
+    as_whole,
+    check_instance,
+)
+from rpb_jax.certificates import arithmetic, claims
 from rpb_jax.certificates.asking import MAX_CLAIMS, Question, Questions
 from rpb_jax.certificates.bets import betting, place_bets
 from rpb_jax.certificates.certificate import Certificate
@@ -59,8 +63,8 @@ def certify_tables(
             f"two classifiers make {2 * questions.count + 2} claims, and the limit is "
             f"{MAX_CLAIMS}: ask for fewer metrics or subgroups"
         )
-    first = checks.listed("the tables", confusions[names[0]], Confusion)
-    n = checks.whole("the number of examples", max((table.total for table in first), default=0))
+    first = as_tuple("the tables", confusions[names[0]], Confusion)
+    n = as_whole("the number of examples", max((table.total for table in first), default=0))
     overall = [claims.check_tables(confusions[name], questions, n) for name in names]
     if paired is not None:
         _check_pair(paired, overall)

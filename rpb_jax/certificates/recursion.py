@@ -133,10 +133,15 @@ def stage_bounds(stages: Sequence[StageTerms]) -> list[StageBounds]:
             "known_tightest": min(stage.known.tightest, plain),
         }
 
-    padded = max(_FEWEST_PADDED_STAGES, 4 ** math.ceil(math.log(len(stages) or 1, 4)))
-    rows = [
-        inputs(*each) for each in enumerate([*stages, *[StageTerms()] * (padded - len(stages))])
-    ]
+    rows = [inputs(*each) for each in enumerate(stages)]
+    if all(stage.reference == "none" for stage in stages):
+        # No bound builds on another, so there is no recursion to compile.
+        return [
+            StageBounds(row["known_bound"], min(row["known_bound"], row["known_tightest"]))
+            for row in rows
+        ]
+    padded = max(_FEWEST_PADDED_STAGES, 4 ** math.ceil(math.log(len(stages), 4)))
+    rows += [inputs(len(stages), StageTerms())] * (padded - len(stages))
     columns = arithmetic.on_host(unroll, {name: [row[name] for row in rows] for name in rows[0]})
     results = zip(*(column.tolist() for column in columns), strict=True)
     return [

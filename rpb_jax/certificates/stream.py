@@ -6,17 +6,20 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
-from rpb_jax.arguments import check_instance
-from rpb_jax.certificates import arithmetic, checks
+from rpb_jax.arguments import (
+    as_whole,
+    check_instance,
+)
+from rpb_jax.certificates import arithmetic
 from rpb_jax.certificates.alarms import Alarm, contradicts
 from rpb_jax.certificates.arithmetic import Request
 from rpb_jax.certificates.bets import Bets, betting, place_bets
-from rpb_jax.certificates.certificate import lowest_stage
 from rpb_jax.certificates.claims import Baseline, Claim
 from rpb_jax.certificates.evidence import Counts, check_counts, check_divergence
 from rpb_jax.certificates.ledger import EVENTS, Share, Use, round_down
 from rpb_jax.certificates.methods import uses_for
 from rpb_jax.certificates.recursion import StageBounds, StageTerms, stage_bounds
+from rpb_jax.certificates.stated import lowest_stage
 from rpb_jax.certificates.stream_records import (
     BatchEvidence,
     StreamBudget,
@@ -25,6 +28,7 @@ from rpb_jax.certificates.stream_records import (
     Update,
 )
 from rpb_jax.errors import RpbError
+from rpb_jax.formats import FORMATS
 
 # With betting, the part of a stage's share that goes to its held-out bound, which usually wins.
 _HELD_OUT_PART = Fraction(9, 10)
@@ -43,7 +47,7 @@ def certify_update(previous: StreamCertificate, batch: BatchEvidence) -> StreamC
       batch: What the update measured.
     """
     _check_fit(previous, batch)
-    budget, is_current = previous.budget, previous.format_version > 1
+    budget, lists_claims = previous.budget, FORMATS[previous.format_version].lists_claims
     n_before = previous.history[-1].n_seen if previous.history else 0
     stages = [
         _with_later_batch(stage, batch.counts[t]) if t in batch.counts else _retired(stage)
@@ -51,7 +55,7 @@ def certify_update(previous: StreamCertificate, batch: BatchEvidence) -> StreamC
     ]
     if batch.kl is not None:
         stages.append(_new_stage(budget, len(stages) + 1, batch, batch.kl, n_before))
-    stages = _with_bounds(budget, stages, keep_lowest=is_current)
+    stages = _with_bounds(budget, stages, keep_lowest=lists_claims)
 
     t = lowest_stage(stages)
     best = stages[t - 1]
@@ -65,7 +69,7 @@ def certify_update(previous: StreamCertificate, batch: BatchEvidence) -> StreamC
         stages=tuple(stages),
         history=(*previous.history, update),
     )
-    if not is_current:
+    if not lists_claims:
         return certificate
     history = (*previous.history, dataclasses.replace(update, error=_new_error(previous, batch)))
     class_counts = collections.Counter(previous.class_counts)
@@ -270,11 +274,11 @@ def _check_fit(previous: StreamCertificate, batch: BatchEvidence) -> None:
         scored.add(newest)
     elif not previous.stages:
         raise RpbError("a stream's first batch must train a stage: there is none to score yet")
-    n, n_reserved = checks.whole("n", batch.n, 0), checks.whole("n_reserved", batch.n_reserved, 0)
+    n, n_reserved = as_whole("n", batch.n, 0), as_whole("n_reserved", batch.n_reserved, 0)
     if n_reserved > (0 if previous.stages else n) or n < 1:
         raise RpbError("a batch needs an example, and only the first can reserve some of its own")
     outcomes = (n - n_reserved) * budget.draws
-    if checks.whole("deployed_errors", batch.deployed_errors or 0, least=0) > outcomes:
+    if as_whole("deployed_errors", batch.deployed_errors or 0, least=0) > outcomes:
         raise RpbError(f"the deployed stage cannot err more than {outcomes} times on this batch")
     check_instance("counts", batch.counts, dict)
     for t, counts in batch.counts.items():

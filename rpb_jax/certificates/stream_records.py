@@ -1,20 +1,25 @@
 """A stream's budget, evidence and certificate, as they are stored."""
 
 import dataclasses
+from collections.abc import Iterator
 from fractions import Fraction
 
-from rpb_jax.arguments import check_instance
-from rpb_jax.certificates import checks
+from rpb_jax.arguments import (
+    as_fraction,
+    as_whole,
+    check_choice,
+    check_instance,
+)
 from rpb_jax.certificates.alarms import Alarm
 from rpb_jax.certificates.bets import Bets
-from rpb_jax.certificates.certificate import Stated, stage_number
 from rpb_jax.certificates.claims import Baseline, Claim
 from rpb_jax.certificates.evidence import Counts
 from rpb_jax.certificates.ledger import DELTA, DELTA_MC, check_budget, confidence_of
 from rpb_jax.certificates.plan import CLASSIFIERS
-from rpb_jax.certificates.wording import classifier_name
+from rpb_jax.certificates.stated import Rows, Stated, stage_number
+from rpb_jax.certificates.wording import classifier_name, rounded_up, table_cell
 from rpb_jax.errors import RpbError
-from rpb_jax.files import FORMAT_VERSION
+from rpb_jax.formats import PRESENT
 
 ASSUMPTIONS = (
     "The examples of all batches are independent draws from one distribution, and so are future "
@@ -51,11 +56,11 @@ class StreamBudget:
 
     def __post_init__(self) -> None:
         check_budget(self.delta, self.delta_mc)
-        checks.whole("horizon", 1 if self.horizon is None else self.horizon)
-        checks.whole("draws", self.draws)
-        checks.fraction("gamma", self.gamma)
-        checks.one_of("a stream's inequality", self.inequality, ("split_kl", "betting"))
-        checks.one_of("classifier", self.classifier, CLASSIFIERS)
+        as_whole("horizon", 1 if self.horizon is None else self.horizon)
+        as_whole("draws", self.draws)
+        as_fraction("gamma", self.gamma)
+        check_choice("a stream's inequality", self.inequality, ("split_kl", "betting"))
+        check_choice("classifier", self.classifier, CLASSIFIERS)
         if self.classifier == "single":
             object.__setattr__(self, "draws", 1)
 
@@ -169,7 +174,7 @@ class StreamCertificate(Stated):
     `baseline` and `unit` are as in `Certificate`.
     """
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = PRESENT.version
     method: str = "stream"
     delta: float
     delta_mc: float
@@ -194,7 +199,7 @@ class StreamCertificate(Stated):
 
     @classmethod
     def empty(
-        cls, budget: StreamBudget, format_version: int = FORMAT_VERSION
+        cls, budget: StreamBudget, format_version: int = PRESENT.version
     ) -> "StreamCertificate":
         """The certificate before the first batch."""
         check_instance("budget", budget, StreamBudget)
@@ -218,3 +223,19 @@ class StreamCertificate(Stated):
         t = stage_number(stage, self.best_stage, self.stages)
         name, bound = classifier_name(t, self.classifier), self.stages[t - 1].tightest
         return self._guarantee(name, bound)
+
+    def _advice(self) -> Iterator[str]:
+        if self.best_stage and not self.alarms:
+            batches, n = len(self.history), self.history[-1].n_seen
+            yield f"After batch {batches} and {n} examples, deploy stage {self.best_stage}."
+
+    def _own_columns(self) -> Rows:
+        return [("KL", "B_t", "held_out", "tightest", "test", "")] + [
+            (
+                f"{stage.kl:.1f}",
+                *map(rounded_up, (stage.bound, stage.held_out_bound, stage.tightest)),
+                table_cell(stage.test_error),
+                "best" if t == self.best_stage and not self.alarms else "retired" * stage.retired,
+            )
+            for t, stage in enumerate(self.stages, 1)
+        ]

@@ -8,6 +8,7 @@ import decimal
 import math
 import re
 from fractions import Fraction
+from typing import Any
 
 from rpb_jax.certificates.ledger import round_down
 from rpb_jax.errors import printable
@@ -98,9 +99,10 @@ class Worded:
     loss: str | None = None
     unit: str | None = None
 
-    @property
-    def _terms(self) -> Terms:
-        return Terms(self.loss, self.unit)
+
+def terms_of(record: Any) -> Terms:
+    """What a certificate, a claim or a `Worded` record is about, from its `loss` and `unit`."""
+    return Terms(None if record.loss == ZERO_ONE else record.loss, record.unit)
 
 
 def classifier_name(t: int, classifier: str) -> str:
@@ -123,6 +125,11 @@ def rounded_up(bound: float) -> str:
 def rounded_down(bound: float) -> str:
     """A lower bound to four decimals."""
     return str(_rounded(bound, decimal.ROUND_FLOOR))
+
+
+def table_cell(value: float | None) -> str:
+    """A measured value for a table, or a dash."""
+    return "-" if value is None else f"{value:.4f}"
 
 
 def percent_up(bound: float) -> str:

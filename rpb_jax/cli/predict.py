@@ -13,6 +13,7 @@ from rpb_jax.data.predictions import check_output
 from rpb_jax.data.readers import formats
 from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError
+from rpb_jax.store.layout import is_stream
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -34,7 +35,6 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> None:
     import rpb_jax
     from rpb_jax.keys import seed_key
-    from rpb_jax.streams.stored import is_stream
 
     if pathlib.Path(values.output).resolve() == pathlib.Path(values.dataset).resolve():
         raise RpbError("--output is the file of inputs, which would be lost: choose another")
@@ -46,7 +46,7 @@ def run(values: flags.FlagValues) -> None:
     check_output(
         values.output, id_columns, with_classes=values.class_names, overwrite=values.overwrite
     )
-    load = rpb_jax.streams.load if is_stream(values.workdir) else rpb_jax.load_run
+    load = rpb_jax.streams.load if is_stream(pathlib.Path(values.workdir)) else rpb_jax.load_run
     run = load(values.workdir, values.model, backbone=values.backbone)
     encoder = run.encoder
     if encoder is None:

@@ -65,7 +65,7 @@ def run(values: flags.FlagValues) -> None:
 
 def _run_seeds(values: flags.FlagValues) -> None:
     import rpb_jax
-    from rpb_jax.certificates.certificate import to_json
+    from rpb_jax.certificates.stated import to_json
 
     seeds = [int(seed) if seed.isdigit() else seed for seed in values.seeds]
     with ProgressBar() as progress:

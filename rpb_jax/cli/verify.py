@@ -1,5 +1,6 @@
 """Check a certificate against its files; with --dataset, measure again."""
 
+import pathlib
 from typing import Any
 
 from absl import flags
@@ -7,6 +8,7 @@ from absl import flags
 from rpb_jax.cli import common_flags
 from rpb_jax.cli.terminal import say, say_json
 from rpb_jax.errors import RpbError
+from rpb_jax.store.layout import is_stream
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -36,10 +38,9 @@ def run(values: flags.FlagValues) -> None:
 
 def _verified(values: flags.FlagValues) -> Any:
     import rpb_jax
-    from rpb_jax.streams.stored import is_stream
 
     options = common_flags.read_options(values)
-    if not is_stream(values.workdir):
+    if not is_stream(pathlib.Path(values.workdir)):
         given = common_flags.given(values, ["loss", "backbone"])
         return rpb_jax.verify(values.workdir, values.dataset, values.model, **given, **options)
     if values.dataset is not None or options:

@@ -6,7 +6,8 @@ They are part of the page rather than an image, so that they fit a phone and sho
 from typing import NamedTuple
 
 from rpb_jax.certificates import Certificate, Claim, StreamCertificate, claims
-from rpb_jax.certificates.certificate import headline, terms_of
+from rpb_jax.certificates.stated import headline
+from rpb_jax.certificates.wording import terms_of
 
 _AXIS_ENDS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 # More bars than this are folded away, so that the first screen stays one.
@@ -91,14 +92,14 @@ def _blocks(certificate: Certificate | StreamCertificate, column: str = "") -> l
             title,
             [bar for some in by_value.values() for bar in some],
             more_is_better=about[title].upper is None,
-            scale=None if about[title].loss is None else claims.terms_of(about[title]).scale,
+            scale=None if about[title].loss is None else terms_of(about[title]).scale,
         )
         for title, by_value in blocks.items()
     ]
 
 
 def _bar(label: str, claim: Claim) -> Bar:
-    terms = claims.terms_of(claim)
+    terms = terms_of(claim)
     bound = ((claim.lower or 0.0) if claim.upper is None else claim.upper) / terms.scale
     if claim.estimate is None:
         if bound in (0, 1):

@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from rpb_jax.certificates import Certificate, StreamCertificate, tables
-from rpb_jax.certificates.certificate import terms_of
+from rpb_jax.certificates import Certificate, StreamCertificate
 from rpb_jax.certificates.ledger import EVENTS
-from rpb_jax.certificates.tables import Rows
-from rpb_jax.certificates.wording import percent
+from rpb_jax.certificates.stated import Rows, stage_table, units_note
+from rpb_jax.certificates.wording import percent, terms_of
 from rpb_jax.reports import captions, figures
 from rpb_jax.reports.subject import Subject
 
@@ -109,9 +108,9 @@ def _stages(certificate: Certificate | StreamCertificate) -> Iterator[Section]:
             unused += ["excess", "E_t"]
     elif not any(stage.n_held_out for stage in certificate.stages):
         unused.append("held_out")
-    table = _without_empty_columns(tables.stage_rows(certificate), also=unused)
+    table = _without_empty_columns(stage_table(certificate), also=unused)
     terms = [f"{name}: {captions.COLUMNS[name]}." for name in table[0] if name in captions.COLUMNS]
-    terms += tables.units_note(certificate)
+    terms += units_note(certificate)
     caption = " ".join(terms + [captions.STAGES] * (1 < bounded < len(stages)))
     figure = figures.by_stage(certificate) if bounded > 1 else None
     yield Section("Bounds by stage", (), figure, "stages", table, caption)

@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from rpb_jax.certificates import Certificate, StreamCertificate
-from rpb_jax.certificates.certificate import terms_of
-from rpb_jax.certificates.parts import PARTS, parts_of_bounds
+from rpb_jax.certificates.accounting import PARTS, parts_of_bounds
+from rpb_jax.certificates.wording import terms_of
 from rpb_jax.errors import printable
 from rpb_jax.reports.subject import Curves, Subject
 

@@ -4,15 +4,14 @@ import collections
 from typing import NamedTuple
 
 from rpb_jax.certificates import Certificate, Confusion, StreamCertificate, claims
-from rpb_jax.certificates.certificate import headline, terms_of
 from rpb_jax.certificates.confusion import UNKNOWN
-from rpb_jax.certificates.summary import remarks
-from rpb_jax.certificates.wording import percent, quoted
+from rpb_jax.certificates.stated import headline, remarks
+from rpb_jax.certificates.wording import percent, quoted, terms_of
 from rpb_jax.reports.subject import Subject
 
 _CLASSES_NAMED, _COLUMNS_NAMED = 10, 8
 _LARGEST_MATRIX, _CONFUSIONS_LISTED = 10, 10
-_FORMAT_1 = (
+_SHUFFLED_BY_SEED_ALONE = (
     "This was made by an earlier release, which shuffled by the seed alone. If the file was "
     "sorted, or the data were generated from the same seed, start it again in a new directory."
 )
@@ -97,7 +96,7 @@ def notes(subject: Subject) -> list[str]:
     # Once one model is shown to be better, that the other is not needs no saying.
     winners = {c.classifier for c in comparisons if c.metric == "wins" and (c.lower or 0) > 0.5}
     verdicts = [c.statement() for c in comparisons if c.versus not in winners]
-    earlier = [_FORMAT_1] if subject.format_version == 1 else []
+    earlier = [] if subject.format.hashes_keys else [_SHUFFLED_BY_SEED_ALONE]
     doubts = sum(len(reading.warnings) for reading in subject.readings if reading)
     warned = f'Reading the data gave {doubts} warning{"s" * (doubts > 1)}: see "What was read".'
     return [*remarks(subject.certificate), *verdicts, *earlier, *[warned] * (doubts > 0)]

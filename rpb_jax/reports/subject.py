@@ -10,7 +10,8 @@ from typing import Any
 from rpb_jax.certificates import Certificate, Confusion, StreamCertificate
 from rpb_jax.data import Encoder, Reading
 from rpb_jax.errors import RpbWarning
-from rpb_jax.store import finished_runs, layout, prediction_directory, records, start
+from rpb_jax.formats import Format
+from rpb_jax.store import finished_runs, layout, prediction_directory, start
 from rpb_jax.streams import stored
 
 # For each piece of training, such as "stage_1": the metrics at each of its reports.
@@ -32,7 +33,7 @@ class Subject:
       confusions: The confusion table of all examples, for each classifier that has one.
       settings: The settings to show.
       curves: The training metrics.
-      format_version: The format that it was started in.
+      format: The format that it was started in.
       readings: What was understood of the data; for a stream, of each batch.
     """
 
@@ -46,7 +47,7 @@ class Subject:
     confusions: dict[str, Confusion] = dataclasses.field(default_factory=dict)
     settings: dict[str, Any]
     curves: Curves = dataclasses.field(default_factory=dict)
-    format_version: int
+    format: Format
     readings: tuple[Reading | None, ...]
 
     @property
@@ -57,9 +58,9 @@ class Subject:
 
 def read_subject(workdir: pathlib.Path) -> Subject:
     """Refuses a directory that does not pass `verify`."""
-    if prediction_directory.holds_predictions(workdir):
+    if layout.holds_predictions(workdir):
         return _predictions(workdir)
-    return _stream(workdir) if stored.is_stream(workdir) else _run(workdir)
+    return _stream(workdir) if layout.is_stream(workdir) else _run(workdir)
 
 
 def _predictions(workdir: pathlib.Path) -> Subject:
@@ -76,17 +77,15 @@ def _predictions(workdir: pathlib.Path) -> Subject:
             for name, tables in record.confusions.items()
         },
         settings=record.read_options | ({"seed": record.seed} if record.group_column else {}),
-        format_version=record.format_version,
+        format=record.format,
         readings=(record.reading,),
     )
 
 
 def _stream(workdir: pathlib.Path) -> Subject:
-    certificate = stored.verify(workdir)
-    manifest = records.read_record(workdir / layout.STREAM_MANIFEST, stored.StreamManifest)
+    manifest, certificate = stored.read_checked(workdir)
     settings = {"preset": manifest.preset, **dataclasses.asdict(manifest.budget)}
-    numbers = range(1, len(certificate.history) + 1)
-    readings = tuple(stored.reading_of_batch(workdir, number) for number in numbers)
+    readings = stored.readings(workdir, certificate)
     n = certificate.history[-1].n_seen
     return _trained(workdir, manifest, settings, certificate=certificate, n=n, readings=readings)
 
@@ -122,7 +121,7 @@ def _trained(
         classes=tuple(map(str, encoder.classes or ())),
         encoder=encoder,
         settings={name: value for name, value in settings.items() if value not in (None, {}, [])},
-        format_version=manifest.format_version,
+        format=manifest.format,
         **fields,
     )
 

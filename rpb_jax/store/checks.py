@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from rpb_jax.certificates.certificate import in_format
+from rpb_jax.certificates.stated import in_format
 from rpb_jax.engine.stages import Certified, FixedNetwork
 from rpb_jax.errors import RpbError
+from rpb_jax.formats import FORMATS, Format
 from rpb_jax.store import layout, records
 from rpb_jax.trees import by_path
 
@@ -58,10 +59,11 @@ def check_stage(workdir: pathlib.Path, t: int, stated: Any, recomputed: Certifie
 def checked_certificate(workdir: pathlib.Path, stated: Any, recomputed: Any) -> Any:
     """The stored certificate, if it is what its evidence gives, with what its format lacks."""
     written = records.read_record(workdir / layout.CERTIFICATE, dict)
-    recomputed = in_format(recomputed, stated.format_version)
+    format = FORMATS[stated.format_version]
+    recomputed = in_format(recomputed, format)
     said, found = records.as_plain(stated), records.as_plain(recomputed)
     found |= {name: said[name] for name in ("versions", "files")}
-    if said["format_version"] == 1:  # What later formats add was not stated.
+    if not format.lists_claims:  # What later formats add was not stated.
         said, found = (_only_fields_of(written, plain) for plain in (said, found))
     refuse(
         workdir,
@@ -75,12 +77,12 @@ def checked_certificate(workdir: pathlib.Path, stated: Any, recomputed: Any) -> 
 
 
 @contextlib.contextmanager
-def reading_again(format_version: int) -> Iterator[None]:
+def reading_again(format: Format) -> Iterator[None]:
     """Adds to the refusal of a stored run's data that an earlier release may have misread them."""
     try:
         yield
     except RpbError as error:
-        if format_version >= 3:
+        if format.reads_as_today:
             raise
         raise RpbError(
             f"{str(error).rstrip('.')}. If this is the same file, it now reads differently: the "

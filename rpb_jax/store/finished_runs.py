@@ -31,7 +31,7 @@ class FinishedRun(NamedTuple):
 def read(workdir: pathlib.Path) -> FinishedRun:
     """Recomputes the hashes, the KLs from the weights, and the bounds from the counts."""
     layout.refuse_predictions(workdir)
-    if (workdir / layout.STREAM_MANIFEST).exists() and not (workdir / layout.RUN_MANIFEST).exists():
+    if layout.is_stream(workdir):
         raise RpbError(f"{workdir} holds a stream: open it with rpb_jax.streams")
     if not (workdir / layout.CERTIFICATE).exists():
         if (workdir / layout.RUN_MANIFEST).exists():
@@ -44,7 +44,7 @@ def read(workdir: pathlib.Path) -> FinishedRun:
     evidence = records.read_record(workdir / layout.EVIDENCE, Evidence)
     _check_weights(workdir, manifest, evidence)
     certificate = checks.checked_certificate(workdir, stated, certify(manifest.plan, evidence))
-    if manifest.format_version < 3:
+    if not manifest.format.states_terms:
         for doubt in _doubts_about_earlier_formats(workdir, manifest):
             warnings.warn(doubt, RpbWarning, stacklevel=2)
     return FinishedRun(manifest, evidence, certificate)

@@ -49,9 +49,19 @@ def network_file(t: int) -> str:
     return weights_file(f"network_{t}")
 
 
+def is_stream(workdir: pathlib.Path) -> bool:
+    """Whether the directory holds a stream rather than a run."""
+    return (workdir / STREAM_MANIFEST).exists() and not (workdir / RUN_MANIFEST).exists()
+
+
+def holds_predictions(workdir: pathlib.Path) -> bool:
+    """Whether the directory is of `rpb certify`, rather than a run's or a stream's."""
+    return (workdir / PREDICTIONS).exists()
+
+
 def refuse_predictions(workdir: pathlib.Path) -> None:
     """Refuses a directory of `rpb certify` where a model is needed."""
-    if (workdir / PREDICTIONS).exists():
+    if holds_predictions(workdir):
         raise RpbError(
             f"{workdir} holds a certificate of stored predictions (`rpb certify`) and no model: "
             "only `verify` and `report` work on it, so choose another directory"

@@ -9,7 +9,7 @@ from rpb_jax.certificates import Certificate, Confusion, Counts, certify_tables
 from rpb_jax.certificates.asking import Questions
 from rpb_jax.data import Reading
 from rpb_jax.errors import RpbError
-from rpb_jax.files import FORMAT_VERSION
+from rpb_jax.formats import FORMATS, PRESENT, Format
 from rpb_jax.store import checks, layout, records
 
 
@@ -35,7 +35,7 @@ class PredictionRecord:
       reading: What was understood of the source. Formats before 3 have none.
     """
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = PRESENT.version
     dataset: str
     read_options: dict[str, str]
     label_column: str
@@ -51,6 +51,11 @@ class PredictionRecord:
     confusions: dict[str, tuple[Confusion, ...]]
     paired: Counts | None
     reading: Reading | None = None
+
+    @property
+    def format(self) -> Format:
+        """The rules by which it was counted."""
+        return FORMATS[self.format_version]
 
     def certificate(self) -> Certificate:
         """The certificate that these counts give."""
@@ -83,15 +88,10 @@ class PredictionRecord:
             yield "other data" if where == "fingerprint" else f"{where} = {was}, not {now}"
 
 
-def holds_predictions(workdir: pathlib.Path) -> bool:
-    """Whether the directory is of `rpb certify`, rather than a run's or a stream's."""
-    return (workdir / layout.PREDICTIONS).exists()
-
-
 def write(workdir: pathlib.Path, record: PredictionRecord, certificate: Certificate) -> Certificate:
     """Stores both, or checks that they are there. Returns the certificate with its file's hash."""
     with records.locked(workdir):
-        if holds_predictions(workdir):
+        if layout.holds_predictions(workdir):
             try:
                 stored = records.read_record(workdir / layout.PREDICTIONS, PredictionRecord)
             except RpbError as error:

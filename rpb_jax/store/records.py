@@ -16,10 +16,10 @@ import numpy as np
 
 from rpb_jax import files
 from rpb_jax.backend.processes import from_first_process
-from rpb_jax.certificates.certificate import to_json
+from rpb_jax.certificates.stated import to_json
 from rpb_jax.engine.stages import FixedNetwork
 from rpb_jax.errors import RpbError
-from rpb_jax.files import FORMAT_VERSION
+from rpb_jax.formats import FORMATS, PRESENT
 from rpb_jax.posteriors import Posterior, families
 from rpb_jax.store import layout
 from rpb_jax.trees import PyTree
@@ -74,12 +74,14 @@ def read_record(path: pathlib.Path, kind: type[Record]) -> Record:
     with _reading(path):
         plain = msgspec.json.decode(path.read_bytes())
     version = plain.get("format_version") if isinstance(plain, dict) else None
-    if isinstance(version, int) and version > FORMAT_VERSION:
+    if isinstance(version, int) and version > PRESENT.version:
         raise RpbError(
             f"{path} has format version {version}, and this release reads up to "
-            f"{FORMAT_VERSION}: upgrade rpb_jax"
+            f"{PRESENT.version}: upgrade rpb_jax"
         )
     with _reading(path):
+        if isinstance(version, int) and version not in FORMATS:
+            raise ValueError(f"there is no format version {version}")
         return msgspec.convert(plain, kind, str_keys=True)
 
 

@@ -11,7 +11,7 @@ from rpb_jax.engine.config import RECIPE_SETTINGS, normalized
 from rpb_jax.engine.predicting import Predictor
 from rpb_jax.engine.stages import Classifier, FixedNetwork
 from rpb_jax.errors import RpbError
-from rpb_jax.files import FORMAT_VERSION
+from rpb_jax.formats import PRESENT
 from rpb_jax.networks import Model, Network
 from rpb_jax.posteriors import Posterior
 from rpb_jax.streams.repeats import Seen
@@ -49,7 +49,7 @@ class Stream(Predictor):
     preset: str
     settings: Mapping[str, Any]
     seen: Seen
-    format_version: int = FORMAT_VERSION
+    format_version: int = PRESENT.version
 
     def __repr__(self) -> str:
         return f"<Stream: {self.certificate}>"

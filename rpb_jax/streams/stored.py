@@ -12,11 +12,11 @@ import numpy as np
 
 from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.certificates import BatchEvidence, StreamBudget, StreamCertificate, certify_update
-from rpb_jax.certificates.certificate import to_json
+from rpb_jax.certificates.stated import to_json
 from rpb_jax.data import FeatureMap, Reading
 from rpb_jax.engine import inputs, stages
 from rpb_jax.errors import RpbError
-from rpb_jax.files import FORMAT_VERSION
+from rpb_jax.formats import FORMATS, PRESENT, Format
 from rpb_jax.keys import seed_key
 from rpb_jax.store import checks, layout, records, start
 from rpb_jax.streams.repeats import Seen
@@ -54,9 +54,10 @@ class _BatchAccount:
     reading: Reading | None = None
 
 
-def reading_of_batch(workdir: pathlib.Path, number: int) -> Reading | None:
-    """What was understood of a batch's source. Formats before 3 did not keep that."""
-    return records.read_record(workdir / evidence_file(number), _BatchAccount).reading
+def readings(workdir: pathlib.Path, certificate: StreamCertificate) -> tuple[Reading | None, ...]:
+    """What was understood of each batch's source. Formats before 3 did not keep that."""
+    files = map(evidence_file, range(1, len(certificate.history) + 1))
+    return tuple(records.read_record(workdir / name, _BatchAccount).reading for name in files)
 
 
 def seen_file(number: int) -> str:
@@ -72,26 +73,25 @@ def checksum(certificate: StreamCertificate) -> np.ndarray:
     return np.frombuffer(hashlib.sha256(parts.encode()).digest(), np.uint8)
 
 
-def is_stream(workdir: str | os.PathLike[str]) -> bool:
-    """Whether the directory holds a stream rather than a run."""
-    path = records.as_directory(workdir)
-    return (path / layout.STREAM_MANIFEST).exists() and not (path / layout.RUN_MANIFEST).exists()
-
-
-@without_users_mesh()
 def verify(workdir: str | os.PathLike[str]) -> StreamCertificate:
     """Recomputes every hash, every KL, and the certificate of every date, or names what differs.
 
     Args:
       workdir: The stream's directory.
     """
-    path = records.as_directory(workdir)
-    manifest, stated = _read(path)
-    batches = _checked_batches(path, manifest, stated)
-    checks.checked_certificate(path, stated, _replayed(manifest, batches, stated.format_version))
-    if stated.format_version > 1:
-        return stated
-    return dataclasses.replace(stated, alarms=_replayed(manifest, batches).alarms)
+    return read_checked(records.as_directory(workdir))[1]
+
+
+@without_users_mesh()
+def read_checked(workdir: pathlib.Path) -> tuple[StreamManifest, StreamCertificate]:
+    """A stream's records, after the checks of `verify`."""
+    manifest, stated = _read(workdir)
+    batches = _checked_batches(workdir, manifest, stated)
+    format = FORMATS[stated.format_version]
+    checks.checked_certificate(workdir, stated, _replayed(manifest, batches, format))
+    if format.lists_claims:
+        return manifest, stated
+    return manifest, dataclasses.replace(stated, alarms=_replayed(manifest, batches).alarms)
 
 
 @without_users_mesh()
@@ -129,7 +129,7 @@ def open_stream(
     checks.check_hashes(workdir, [seen], certificate.files)
     arrays = records.read_arrays(workdir / seen)
     stored_checksum = arrays.pop("seal", ())
-    if certificate.format_version == 1:
+    if not FORMATS[certificate.format_version].lists_claims:
         migrated = _replayed(manifest, _checked_batches(workdir, manifest, verify(workdir)))
         certificate = dataclasses.replace(
             migrated, files=certificate.files, versions=certificate.versions
@@ -170,7 +170,7 @@ def open_stream(
 
 
 def _read(workdir: pathlib.Path) -> tuple[StreamManifest, StreamCertificate]:
-    if not is_stream(workdir):
+    if not layout.is_stream(workdir):
         raise RpbError(f"{workdir} holds no stream: there is no {layout.STREAM_MANIFEST}")
     manifest = records.read_record(workdir / layout.STREAM_MANIFEST, StreamManifest)
     if not (workdir / layout.CERTIFICATE).exists():
@@ -207,9 +207,9 @@ def _checked_batches(
 
 
 def _replayed(
-    manifest: StreamManifest, batches: list[BatchEvidence], format_version: int = FORMAT_VERSION
+    manifest: StreamManifest, batches: list[BatchEvidence], format: Format = PRESENT
 ) -> StreamCertificate:
-    empty = StreamCertificate.empty(manifest.budget, format_version=format_version)
+    empty = StreamCertificate.empty(manifest.budget, format_version=format.version)
     certificate = dataclasses.replace(empty, loss=manifest.loss, assumptions=manifest.assumptions)
     for batch in batches:
         certificate = certify_update(certificate, batch)

@@ -75,11 +75,11 @@ def update_stored(
     settings = state.recipe_settings(settings)
     if (path / layout.RUN_MANIFEST).exists():
         raise RpbError(f"{path} holds a run of `rpb train`, which no batch can be added to")
-    is_started = stored.is_stream(path) and (path / layout.CERTIFICATE).exists()
+    is_started = layout.is_stream(path) and (path / layout.CERTIFICATE).exists()
     earlier = start.read_encoder(path) if is_started else None
     dataset = inputs.as_dataset(batch, options, earlier, model=model)
     with records.locked(path):
-        if is_first := not (stored.is_stream(path) and (path / layout.CERTIFICATE).exists()):
+        if is_first := not (layout.is_stream(path) and (path / layout.CERTIFICATE).exists()):
             seed = fixed.pop("seed", 0)
             stream = _unstarted(path, model, loss, fixed | features | settings)
         else:
@@ -109,7 +109,7 @@ def update_stored(
 
 def _unstarted(workdir: pathlib.Path, model: Model, loss: Loss, settings: dict[str, Any]) -> Stream:
     """The stream before its first batch, in the format in which that update may have begun."""
-    if not stored.is_stream(workdir):
+    if not layout.is_stream(workdir):
         layout.refuse_foreign_files(workdir)
         return state.start(model, loss=loss, **settings)
     try:
@@ -118,7 +118,7 @@ def _unstarted(workdir: pathlib.Path, model: Model, loss: Loss, settings: dict[s
         raise RpbError(f"{error}. If it is not a stream's, choose another directory") from error
     if not (workdir / layout.PENDING).exists():
         return state.start(model, loss=loss, **settings)
-    if begun.format_version == 1:
+    if not begun.format.present_presets:
         settings.setdefault("inequality", begun.budget.inequality)
     stream = state.start(model, loss=loss, **settings)
     return dataclasses.replace(stream, format_version=begun.format_version)

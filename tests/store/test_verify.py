@@ -33,6 +33,7 @@ def move_a_count(stage):
         (lambda c: c.update(bound="low"), "damaged.*bound"),
         (lambda c: c.update(bound=float("nan")), "damaged"),
         (lambda c: c.update(format_version=4), "format version 4.*upgrade"),
+        (lambda c: c.update(format_version=0), "damaged: there is no format version 0"),
     ],
 )
 def test_a_changed_certificate_fails_and_says_where(run_copy, change, named):

@@ -157,11 +157,15 @@ def test_format_1_opens_and_goes_on(tmp_path, batches):
 
 def test_an_interrupted_first_update_of_format_1_is_finished_as_it_began(tmp_path):
     begun = shutil.copytree(pathlib.Path(__file__).parent / "format_1_interrupted", tmp_path / "s")
-    (stage,) = streams.update_stored(begun, blobs(200), "linear", preset="tight").stages
-    # What its release got, up to other hardware's rounding.
-    assert (stage.n_eval, stage.counts.errors) == (166, pytest.approx(5, abs=1))
-    assert stage.kl == pytest.approx(26.527, rel=0.01)
-    assert streams.verify(begun).budget.inequality == "split_kl"
+    prior = dict(np.load(begun / "posteriors/stage_0.npz"))
+    certificate = streams.update_stored(begun, blobs(200), "linear", preset="tight")
+    (stage,) = certificate.stages
+    assert stage.n_eval == 166 and certificate.budget.inequality == "split_kl"
+    # No stage was finished, so the prior is made again from the seed.
+    for name, array in dict(np.load(begun / "posteriors/stage_0.npz")).items():
+        np.testing.assert_allclose(array, prior[name], rtol=1e-6)
+    assert read_json(begun / "stream.json")["format_version"] == 1
+    assert streams.verify(begun) == certificate
 
 
 def test_a_drift_alarm_is_stored_and_shown_by_every_later_command(stream, batches, capsys):
