@@ -46,8 +46,8 @@ def _data() -> rpb_jax.data.Dataset:
 
 def _recursion() -> Callable[[jax.Array], jax.Array]:
     """B_T of the core's recursion, as a pure function of the key."""
-    n, model = len(_data().y), networks.MLP(10)
-    x, y = rpb_jax.data.prepare(_data()).train.take(np.arange(n))
+    n, model = 4000, networks.MLP(10, hidden=())
+    x, y = rpb_jax.data.prepare(digits(n)).train.take(np.arange(n))
 
     def bound(key: jax.Array) -> jax.Array:
         prior = posteriors.Gaussian.around(model.init(key, x[:1]), 0.05)

@@ -140,7 +140,7 @@ def test_the_check_of_an_accelerator_runs_on_a_cpu_and_can_fail(checkout):
     assert result["dense"]["training_step"]["seconds"]["rpb_jax"] > 0
     agreement = result["agreement"]
     assert [checks["edges"]["draws"] for checks in agreement["checks"].values()] == [300, 300]
-    assert 0 < agreement["bounds"]["device"]["the core with key 1"] < 1
+    assert 0 < agreement["bounds"]["device"]["the core with key 1"] < 0.6
     agreement["checks"]["on the CPU"]["edges"]["refusal"] = "other counts"
     agreement["bounds"]["cpu"]["edges"] += 0.2
     assert len(accelerator.faults(agreement)) == 2
