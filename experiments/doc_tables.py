@@ -10,6 +10,7 @@ from absl import app
 
 from experiments import common
 from experiments.benchmark.speed import extrapolated_run
+from experiments.bound_studies.outcome import FAULT
 from experiments.paper import published
 from experiments.tables import summary
 
@@ -77,13 +78,12 @@ def _beside_the_paper(dataset: str, row: str) -> str:
 def presets() -> Rows:
     fields = ("bound", "tightest", "test_error", "holdout", "holdout_test_error")
     titles = ("bound", "tightest", "test error", "hold-out", "its test error")
-    yield "preset", "data", "seeds", *titles, "CPU seconds"
+    yield "preset", "data", "seeds", *titles
     for preset, shown in (("fast", 3), ("tight", 5)):
         for dataset, title in _NAMES.items():
             means = [statistics.mean(_over_seeds(preset, dataset, f)) for f in fields[:shown]]
-            seconds = _over_seeds(preset, dataset, "cpu_seconds")
-            cells = (*means, *[None] * (len(fields) - shown), round(statistics.mean(seconds)))
-            yield f"`{preset}`", title, len(seconds), *cells
+            seeds = len(_over_seeds(preset, dataset, "bound"))
+            yield f"`{preset}`", title, seeds, *means, *[None] * (len(fields) - shown)
 
 
 def _timed_work() -> Iterable[tuple[str, dict[str, Any]]]:
@@ -187,11 +187,18 @@ def streams() -> Rows:
 
 
 def _failures(outcomes: dict[str, Any], problem: str = "") -> Rows:
-    yield "case", "samples", "allowed", "false"
-    for name, outcome in outcomes.items():
-        if name.startswith(problem):
-            rate, allowed = (f"{outcome[field]:.3g}" for field in ("rate", "allowed"))
-            yield name.removeprefix(problem), outcome["samples"] or "exact", allowed, rate
+    """The header has the usual number of samples and the allowed rate, and a row its exceptions."""
+
+    def terms(outcome: dict[str, Any]) -> str:
+        samples = f"of {outcome['samples']}" if outcome["samples"] else "exactly"
+        return f"{samples}, {outcome['allowed']:.3g} allowed"
+
+    cases = {name: outcome for name, outcome in outcomes.items() if name.startswith(problem)}
+    usual = statistics.mode(map(terms, cases.values()))
+    yield "case", f"false ({usual})"
+    for name, outcome in cases.items():
+        exception = "" if terms(outcome) == usual else f" ({terms(outcome)})"
+        yield name.removeprefix(problem), f"{outcome['rate']:.3g}{exception}"
 
 
 def worst_cases() -> Rows:
@@ -203,16 +210,16 @@ def claim_validity() -> Rows:
 
 
 def toolbox_validity() -> Rows:
-    by_bound: dict[str, list[dict[str, Any]]] = {}
+    by_kind: dict[tuple[str, str], list[float]] = {}
     for title, outcome in _stored("bound_studies/validity").items():
         problem, _, name = title.partition(": ")
         if problem not in ("worst cases", "claims"):
-            by_bound.setdefault(name, []).append(outcome)
-    yield "bound", "allowed", "exact rate", "highest simulated rate"
-    for name, outcomes in by_bound.items():
-        kinds = ([o["rate"] for o in outcomes if bool(o["samples"]) == s] for s in (False, True))
-        highest = (f"{max(rates):.3g}" if rates else None for rates in kinds)
-        yield name, f"{outcomes[0]['allowed']:.3g}", *highest
+            honest = "test-set bounds" if problem == "one classifier" else "PAC-Bayes bounds"
+            kind = name if name.startswith(FAULT) else honest
+            by_kind.setdefault((kind, f"{outcome['allowed']:.3g}"), []).append(outcome["rate"])
+    yield "", "allowed", "cases", "highest rate"
+    for (kind, allowed), rates in by_kind.items():
+        yield kind, allowed, len(rates), f"{max(rates):.3g}"
 
 
 def stream_validity() -> Rows:

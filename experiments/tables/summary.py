@@ -57,16 +57,16 @@ def table_ratios() -> Iterator[Sequence[Any]]:
 
 def table_bounds() -> Iterator[Sequence[Any]]:
     ways = (f"{way}: bound (true error)" for way in ("rival", "`tight`", "hold-out"))
-    yield "table", "half", "rows given", "seeds", *ways, "first chunk", "last KL", "CPU seconds"
+    yield "table", "half", "rows given", *ways, "first chunk", "last KL"
     pairs = ("rival_bound", "rival_test_error"), ("bound", "test_error")
     for name, table in _means().items():
         cells = (
             f"{table[bound]:.4f} ({table[error]:.4f})"
             for bound, error in (*pairs, ("holdout", "holdout_test_error"))
         )
-        about = name, table["half"], f"{table['rows']:,}", table["seeds"]
+        about = name, table["half"], f"{table['rows']:,}"
         share = f"{table['first_chunk'] / table['rows']:.0%}"
-        yield *about, *cells, share, f"{table['kl']:.2f}", round(table["cpu_seconds"])
+        yield *about, *cells, share, f"{table['kl']:.2f}"
 
 
 def table_recursions() -> Iterator[Sequence[Any]]:
