@@ -224,7 +224,7 @@ def test_without_tracing_the_same_weights_are_drawn_after_one_warning(monkeypatc
         )
 
     traced = jax.jit(lambda: outputs())()
-    monkeypatch.delattr(program, "trace")
+    monkeypatch.setattr(program, "trace", None)
     with pytest.warns(RpbWarning, match="every weight is drawn") as warned:
         np.testing.assert_allclose(jax.jit(lambda: outputs())(), traced, atol=1e-5)
         assert exactly_sampled(network) == []
