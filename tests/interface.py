@@ -9,8 +9,6 @@ import importlib.util
 import inspect
 import json
 
-from absl import flags
-
 MODULES = [
     "rpb_jax",
     *(f"rpb_jax.{name}" for name in ("bounds", "bounds.finite", "bounds.in_expectation")),
@@ -54,9 +52,9 @@ def parameters(value):
 def command_flags():
     """For each command, its flags with their types and defaults."""
     found = {}
-    for command in importlib.import_module("rpb_jax.cli.main").COMMANDS:
-        values = flags.FlagValues()
-        importlib.import_module(f"rpb_jax.cli.{command}").define_flags(values)
+    cli = importlib.import_module("rpb_jax.cli.main")
+    for command in cli.COMMANDS:
+        values = cli.flags_of(command)
         found[command] = {n: f"{values[n].flag_type()} {values[n].default!r}" for n in values}
     return found
 

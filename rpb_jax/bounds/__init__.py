@@ -12,15 +12,26 @@ from rpb_jax.bounds._bernstein import (
     unexpected_bernstein_bound,
 )
 from rpb_jax.bounds._betting import betting_bound
-from rpb_jax.bounds._binomial import binomial_tail_bound
+from rpb_jax.bounds._binomial import binomial_tail_bound, examples_needed
+from rpb_jax.bounds._closed_forms import (
+    catoni_bound,
+    lambda_bound,
+    localized_bound,
+    mcallester_bound,
+    quadratic_bound,
+)
 from rpb_jax.bounds._comparator import comparator_bound
-from rpb_jax.bounds._counting import excess_counts, loss_coins
-from rpb_jax.bounds._divergence import bernoulli_kl
+from rpb_jax.bounds._complexity import prior_variance_grid
 from rpb_jax.bounds._gaussian import gaussian_kl
-from rpb_jax.bounds._inverse import kl_inverse_lower, kl_inverse_upper
-from rpb_jax.bounds._kl_bounds import kl_bound, pac_bayes_kl_bound, sampled_pac_bayes_kl_bound
-from rpb_jax.bounds._localized import localized_bound
-from rpb_jax.bounds._prior_grid import prior_variance_grid
+from rpb_jax.bounds._inverse import bernoulli_kl, kl_inverse_lower, kl_inverse_upper
+from rpb_jax.bounds._kl_bounds import (
+    binary_decomposition,
+    kl_bound,
+    pac_bayes_kl_bound,
+    pac_bayes_split_kl_bound,
+    sampled_pac_bayes_kl_bound,
+    split_kl_bound,
+)
 from rpb_jax.bounds._recursion import (
     excess_bound,
     recursion_step,
@@ -28,15 +39,12 @@ from rpb_jax.bounds._recursion import (
     tightest_bound,
     tightest_step,
 )
-from rpb_jax.bounds._relaxations import (
-    catoni_bound,
-    lambda_bound,
-    mcallester_bound,
-    quadratic_bound,
+from rpb_jax.bounds._sampled import (
+    excess_counts,
+    loss_coins,
+    sampled_split_kl_bound,
+    sampled_tail_means,
 )
-from rpb_jax.bounds._sample_size import examples_needed
-from rpb_jax.bounds._sampled import sampled_split_kl_bound, sampled_tail_means
-from rpb_jax.bounds._split_kl import binary_decomposition, pac_bayes_split_kl_bound, split_kl_bound
 
 __all__ = [
     "bernoulli_kl",

@@ -1,14 +1,15 @@
-"""What every bound does with its arguments: cast them, compile, and refuse nonsense."""
+"""What every bound does with its arguments: cast them, compile, refuse nonsense, pick a side."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 Numbers: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
+Side: TypeAlias = Literal["upper", "lower", "both"]
 
 _STATIC = ("side", "chunks")
 
@@ -85,3 +86,17 @@ def require_last_axis(name: str, value: jax.Array, length: int) -> None:
     """Raises unless the last axis has the given length."""
     if value.shape[-1:] != (length,):
         raise ValueError(f"{name} needs a last axis of length {length}, not shape {value.shape}.")
+
+
+def tails(side: Side) -> int:
+    """The number of one-sided statements that `side` asks for."""
+    return 2 if side == "both" else 1
+
+
+def on_side(side: Side, bound: Callable[[bool], jax.Array]) -> jax.Array:
+    """Calls `bound(upper)`. For "both", stacks lower and upper on a new first axis."""
+    if side == "both":
+        return jnp.stack([bound(False), bound(True)])
+    if side not in ("upper", "lower"):
+        raise ValueError(f"side must be 'upper', 'lower' or 'both', not {side!r}.")
+    return bound(side == "upper")

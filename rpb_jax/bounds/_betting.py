@@ -12,8 +12,8 @@ from rpb_jax.bounds._arguments import (
     nan_unless,
     require_last_axis,
 )
-from rpb_jax.bounds._bisection import bisect
 from rpb_jax.bounds._complexity import complexity
+from rpb_jax.bounds._inverse import bisect
 from rpb_jax.bounds._rounding import blocked_sum, round_down, round_up, slack, spacing
 
 # A bet λ is placed by its stake C = −ln(1 − λ). The best C·√n is √(2(KL + ln(1/δ))/variance): from

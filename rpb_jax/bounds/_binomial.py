@@ -1,24 +1,28 @@
-"""Binomial probabilities without cancellation, and the bound that inverts their tail."""
+"""Binomial probabilities, the bound that inverts their tail, and the examples that it needs."""
 
 import math
+import numbers
+from bisect import bisect_left
+from collections.abc import Callable
+from fractions import Fraction
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 
-from rpb_jax.bounds._arguments import Numbers, as_floats, compiled, nan_unless
-from rpb_jax.bounds._bisection import bisect
+from rpb_jax.bounds._arguments import Numbers, Side, as_floats, compiled, nan_unless, on_side, tails
 from rpb_jax.bounds._complexity import complexity, sampling_radius
-from rpb_jax.bounds._divergence import divergence
+from rpb_jax.bounds._inverse import bisect, divergence
 from rpb_jax.bounds._kl_bounds import kl_bound
 from rpb_jax.bounds._rounding import clip_to_unit, round_down, round_up, slack, spacing
-from rpb_jax.bounds._sides import Side, on_side, tails
+from rpb_jax.errors import RpbError
 
 # From 16 on, five terms of Stirling's series are exact to float64.
 _SMALL_REMAINDERS = [
     math.log(math.factorial(x) / (math.sqrt(2 * math.pi * x) * (x / math.e) ** x))
     for x in range(1, 16)
 ]
+_MOST_EXAMPLES = 10**10
 
 
 def _stirling_remainder(x: jax.Array) -> jax.Array:
@@ -123,3 +127,45 @@ def binomial_tail_bound(
         return tail if upper else clip_to_unit(round_down(1 - tail))
 
     return on_side(side, bound)
+
+
+def examples_needed(target: float, *, error: float = 0.0, delta: float) -> int:
+    """How many examples `binomial_tail_bound` needs to reach `target`, to within a few.
+
+    A classifier whose true error is `error` shows more than that in about half of all samples, so
+    plan with a pessimistic one. This function takes plain numbers and does not work under `jit`.
+
+    Args:
+      target: The bound to reach.
+      error: The error that the examples will show. Their count of errors is rounded up.
+      delta: The probability with which the bound may fail.
+
+    >>> examples_needed(0.01, delta=0.05), examples_needed(0.05, error=0.03, delta=0.05)
+    (299, 361)
+    """
+    given = target, error, delta
+    if not all(isinstance(x, numbers.Real) for x in given) or not (
+        0 <= error < target < 1 and 0 < delta < 1
+    ):
+        raise RpbError(f"numbers with 0 <= error < target < 1 and 0 < delta < 1 are due: {given}")
+    rate = Fraction(str(error))
+
+    def suffices(errors: int, n: int) -> bool:
+        if n > _MOST_EXAMPLES:
+            raise RpbError(
+                f"a target of {target} at an error of {error} needs billions of examples"
+            )
+        with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
+            return bool(binomial_tail_bound(errors, n=n, delta=float(delta)) <= target)
+
+    # The bound jumps up with each further error, so first find the errors and then the size.
+    errors = _least(lambda k: suffices(k, math.floor(k / rate))) if rate else 0
+    return _least(lambda n: suffices(errors, n))
+
+
+def _least(holds: Callable[[int], bool]) -> int:
+    """The least positive number at which a condition holds that stays true from there on."""
+    limit = 1
+    while not holds(limit):
+        limit *= 2
+    return bisect_left(range(limit), True, lo=limit // 2 + 1, key=holds) if limit > 1 else 1

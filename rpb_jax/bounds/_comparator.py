@@ -11,9 +11,8 @@ import numpy as np
 
 from rpb_jax.bounds._arguments import Numbers, as_floats, is_probability, nan_unless
 from rpb_jax.bounds._binomial import log_peak
-from rpb_jax.bounds._bisection import bisect
 from rpb_jax.bounds._complexity import complexity
-from rpb_jax.bounds._divergence import bernoulli_kl, divergence
+from rpb_jax.bounds._inverse import bernoulli_kl, bisect, divergence
 from rpb_jax.bounds._rounding import negligible, round_down, round_up, slack, spacing
 
 Comparator: TypeAlias = Callable[[jax.Array, jax.Array], jax.Array]

@@ -1,17 +1,100 @@
-"""The upper and lower inverses of the Bernoulli kl, and their implicit gradients."""
+"""The kl divergence between two coins, and its inverses by a bisection that errs outwards."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
 from rpb_jax.bounds._arguments import Numbers, as_floats, compiled, is_probability, nan_unless
-from rpb_jax.bounds._bisection import bisect
-from rpb_jax.bounds._divergence import divergence
 from rpb_jax.bounds._rounding import negligible, round_up, slack, spacing
 
+_State = tuple[jax.Array, jax.Array, jax.Array]
 # A CPU solves large arrays faster in blocks whose temporaries stay in cache.
 _BLOCK = 2**15
+
+
+def deviance(a: jax.Array, b: jax.Array, gap: jax.Array) -> jax.Array:
+    """gap − a·ln(b/a) ≥ 0, where gap = b − a is given apart so that it keeps its digits."""
+    # ln(b/a) = 2·atanh(s). Near a = b the series' first term is cancelled on paper, not in floats.
+    s = gap / jnp.where(a + b > 0, a + b, 1)
+    square = s * s
+    series = jnp.zeros_like(s)
+    for power in range(33 if s.dtype == jnp.float64 else 15, 1, -2):
+        series = (series + 1 / power) * square
+    near = s * (gap - 2 * a * series)
+    # At a = 0 the logarithm is taken of 1/1, which keeps NaN out of values and gradients.
+    far = gap - a * jnp.log(jnp.where(a > 0, b, 1) / jnp.where(a > 0, a, 1))
+    return jnp.where(square < 1 / 9, near, far)
+
+
+@jax.custom_jvp
+def divergence(p: jax.Array, q: jax.Array) -> jax.Array:
+    """kl(p‖q), unchecked, as a sum of two terms that are never negative."""
+    return deviance(p, q, q - p) + deviance(1 - p, 1 - q, p - q)
+
+
+@divergence.defjvp
+def _divergence_jvp(
+    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    p, q = primals
+    p_on, p_off, q_on, q_off = (jnp.maximum(x, negligible(p)) for x in (p, 1 - p, q, 1 - q))
+    by_p = jnp.log(p_on / q_on) - jnp.log(p_off / q_off)
+    by_q = (q - p) / (q_on * q_off)
+    return divergence(p, q), by_p * tangents[0] + by_q * tangents[1]
+
+
+@compiled
+def bernoulli_kl(p: Numbers, q: Numbers) -> jax.Array:
+    """kl(p‖q) = p·ln(p/q) + (1−p)·ln((1−p)/(1−q)), with 0·ln 0 = 0.
+
+    p and q lie in [0, 1]. This is a value and not a bound: it is rounded to nearest. Gradients
+    that are infinite, at 0 and 1, are clamped.
+
+    >>> print(f"{bernoulli_kl(0.1, 0.2):.4f}")
+    0.0367
+    """
+    p, q = jnp.broadcast_arrays(*as_floats(p, q))
+    return nan_unless(is_probability(p, q), divergence(p, q))
+
+
+def bisect(
+    is_beyond: Callable[[jax.Array], jax.Array],
+    inner: jax.Array,
+    outer: jax.Array,
+    tolerance: jax.Array,
+    first_probes: tuple[jax.Array, ...] = (),
+) -> jax.Array:
+    """Narrows brackets within [0, 1] to `tolerance`, elementwise, and returns their outer ends.
+
+    `outer` moves only to points where `is_beyond` holds. `first_probes` are tried before the
+    midpoints: good ones close the bracket at once, and bad ones cost time but never validity.
+    """
+    max_steps = len(first_probes) + jnp.finfo(outer.dtype).nmant + 40
+
+    def is_open(inner: jax.Array, outer: jax.Array) -> jax.Array:
+        return jnp.abs(outer - inner) > tolerance
+
+    def unfinished(state: _State) -> jax.Array:
+        step, inner, outer = state
+        return (step < max_steps) & jnp.any(is_open(inner, outer))
+
+    def narrow(state: _State) -> _State:
+        step, inner, outer = state
+        probe = (inner + outer) / 2
+        for index, point in enumerate(first_probes):
+            inside = (point > jnp.minimum(inner, outer)) & (point < jnp.maximum(inner, outer))
+            probe = jnp.where((step == index) & inside, point, probe)
+        # Closed brackets stay put, so that a result does not depend on the rest of its batch.
+        moving, beyond = is_open(inner, outer), is_beyond(probe)
+        return (
+            step + 1,
+            jnp.where(moving & ~beyond, probe, inner),
+            jnp.where(moving & beyond, probe, outer),
+        )
+
+    return jax.lax.while_loop(unfinished, narrow, (jnp.int32(0), inner, outer))[2]
 
 
 def _estimate(a: jax.Array, b: jax.Array, epsilon: jax.Array) -> jax.Array:

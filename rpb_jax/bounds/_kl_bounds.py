@@ -1,12 +1,21 @@
-"""The kl and PAC-Bayes-kl inequalities."""
+"""The kl and PAC-Bayes-kl inequalities, and their split forms for a discrete variable."""
 
 import jax
 import jax.numpy as jnp
 
-from rpb_jax.bounds._arguments import Numbers, as_floats, compiled
+from rpb_jax.bounds._arguments import (
+    Numbers,
+    Side,
+    as_floats,
+    compiled,
+    nan_unless,
+    on_side,
+    require_last_axis,
+    tails,
+)
 from rpb_jax.bounds._complexity import pac_bayes_radius, sampling_radius
 from rpb_jax.bounds._inverse import kl_inverse
-from rpb_jax.bounds._sides import Side, on_side, tails
+from rpb_jax.bounds._rounding import blocked_sum, clip_to_unit, round_down, round_up
 
 
 @compiled
@@ -92,3 +101,113 @@ def sampled_pac_bayes_kl_bound(
     0.1346
     """
     return split_kl_kernel(*as_floats(frequency, kl, n, m, delta, delta_mc))
+
+
+def count_tails(support: jax.Array) -> int:
+    """K, for a support of K + 1 values on the last axis."""
+    if support.ndim == 0 or support.shape[-1] < 2:
+        raise ValueError(f"support needs at least two values, not shape {support.shape}.")
+    return support.shape[-1] - 1
+
+
+def _is_ordered(support: jax.Array) -> jax.Array:
+    return jnp.all(jnp.diff(support) >= 0, -1) & jnp.all(jnp.isfinite(support), -1)
+
+
+@compiled
+def binary_decomposition(values: Numbers, support: Numbers) -> jax.Array:
+    """The K indicators Z_j = [Z ≥ b_j] on a new last axis, so that Z = b_0 + Σ (b_j − b_{j−1})·Z_j.
+
+    The support b_0 ≤ … ≤ b_K is on the last axis. A value between b_{j−1} and b_j gets the
+    fraction that keeps the identity exact, so it is never rounded down and the split-kl bounds
+    stay valid for it. A value outside [b_0, b_K], or a support out of order, gives NaN.
+
+    Source: Wu et al., Recursive PAC-Bayes (2024), section 3.1.
+
+    >>> binary_decomposition([-0.5, 0.5, 0.75], [-0.5, 0.0, 0.5, 1.0]).tolist()
+    [[0.0, 0.0, 0.0], [1.0, 1.0, 0.0], [1.0, 1.0, 0.5]]
+    """
+    values, support = as_floats(values, support)
+    count_tails(support)
+    valid = _is_ordered(support) & (values >= support[..., 0]) & (values <= support[..., -1])
+    value, below, above = values[..., None], support[..., :-1], support[..., 1:]
+    fraction = clip_to_unit((value - below) / jnp.where(above > below, above - below, 1))
+    return nan_unless(valid[..., None], jnp.where(value >= above, 1, fraction))
+
+
+def mean_tails(values: jax.Array, support: jax.Array) -> jax.Array:
+    """The K tail means of the values on the last axis, rounded to nearest."""
+    count_tails(support)
+    if values.ndim == 0 or values.shape[-1] == 0:
+        raise ValueError(f"values needs a last axis that is not empty, not shape {values.shape}.")
+    indicators = binary_decomposition(values, support[..., None, :])
+    return blocked_sum(jnp.swapaxes(indicators, -1, -2)) / values.shape[-1]
+
+
+def widen(means: jax.Array, upper: bool) -> jax.Array:
+    """Rounds the result of `mean_tails` outwards."""
+    return clip_to_unit(round_up(means) if upper else round_down(means))
+
+
+def recombine(tail_bounds: jax.Array, support: jax.Array, upper: bool) -> jax.Array:
+    """b_0 + Σ (b_j − b_{j−1})·tail_j, rounded outwards and kept within the support."""
+    first, last = support[..., 0], support[..., -1]
+    rise = blocked_sum(jnp.diff(support) * tail_bounds)
+    total = (round_up if upper else round_down)(first + rise, jnp.abs(first) + rise)
+    total = jnp.where(total > last, last, jnp.where(total < first, first, total))
+    return nan_unless(_is_ordered(support), total)
+
+
+@compiled
+def split_kl_bound(
+    values: Numbers, support: Numbers, *, delta: Numbers, side: Side = "upper"
+) -> jax.Array:
+    """Split-kl: E[Z] ≤ b_0 + Σ (b_j − b_{j−1})·kl⁺(p̂_j, ln(K/δ)/n) with probability 1 − δ.
+
+    The n i.i.d. values are on the last axis and p̂_j is the mean of their j-th indicator; see
+    `binary_decomposition`. The support is fixed before the values are seen. `side="lower"` uses
+    kl⁻, and `side="both"` stacks the lower and upper bounds, each with δ/2.
+
+    Source: Wu et al., Recursive PAC-Bayes (2024), Theorem 3.
+
+    >>> values = [-1.0] * 20 + [0.0] * 950 + [1.0] * 30
+    >>> print(f"{split_kl_bound(values, [-1.0, 0.0, 1.0], delta=0.05):.4f}")
+    0.0368
+    """
+    values, support, delta = as_floats(values, support, delta)
+    means = mean_tails(values, support)
+    n = jnp.asarray(float(values.shape[-1]), values.dtype)
+    radius = sampling_radius(n, delta, count_tails(support) * tails(side))[..., None]
+    return on_side(
+        side,
+        lambda upper: recombine(kl_inverse(widen(means, upper), radius, upper), support, upper),
+    )
+
+
+@compiled
+def pac_bayes_split_kl_bound(
+    tail_means: Numbers,
+    support: Numbers,
+    *,
+    kl: Numbers,
+    n: Numbers,
+    delta: Numbers,
+    side: Side = "upper",
+) -> jax.Array:
+    """PAC-Bayes-split-kl: L ≤ b_0 + Σ (b_j − b_{j−1})·kl⁺(p̂_j, (KL + ln(2K√n/δ))/n).
+
+    It holds for all posteriors with probability 1 − δ. The last axis holds the K tail means p̂_j,
+    exact averages over the posterior and the n examples of the indicators of
+    `binary_decomposition`. The prior and the K + 1 support values are independent of the examples.
+    `side="both"` stacks the lower and upper bounds at no cost.
+
+    Source: Wu et al., Recursive PAC-Bayes (2024), Theorem 4.
+
+    >>> bound = pac_bayes_split_kl_bound([0.98, 0.03], [-1, 0, 1], kl=5.0, n=10_000, delta=0.05)
+    >>> print(f"{bound:.4f}")
+    0.0265
+    """
+    means, support, kl, n, delta = as_floats(tail_means, support, kl, n, delta)
+    require_last_axis("tail_means", means, count_tails(support))
+    radius = pac_bayes_radius(kl, n, delta, count_tails(support))[..., None]
+    return on_side(side, lambda upper: recombine(kl_inverse(means, radius, upper), support, upper))

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rpb_jax.bounds import _localized
+from rpb_jax.bounds import _closed_forms
 from rpb_jax.bounds._arguments import (
     Numbers,
     as_floats,
@@ -22,8 +22,7 @@ from rpb_jax.bounds._arguments import (
     require_last_axis,
 )
 from rpb_jax.bounds._complexity import pac_bayes_radius
-from rpb_jax.bounds._divergence import deviance
-from rpb_jax.bounds._inverse import kl_inverse
+from rpb_jax.bounds._inverse import deviance, kl_inverse
 from rpb_jax.bounds._recursion import events_per_stage, first_without_reference, unroll
 from rpb_jax.bounds._rounding import blocked_sum, clip_to_unit, round_down, round_up
 
@@ -181,7 +180,7 @@ def localized_bound(
     exponents = jnp.where(prior > 0, jnp.log(jnp.where(prior > 0, prior, 1)) - energies, -jnp.inf)
     top = jax.lax.stop_gradient(exponents.max(-1))
     log_partition = top + jnp.log(blocked_sum(jnp.exp(exponents - top[..., None])))
-    return _localized.localized_bound(
+    return _closed_forms.localized_bound(
         empirical_risk(losses, posterior),
         kl=kl_divergence(posterior, prior),
         n=losses.shape[1],

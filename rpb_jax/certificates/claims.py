@@ -130,6 +130,17 @@ def heading(claim: Claim) -> str:
     return _worded(claim)[0]
 
 
+def in_short(claim: Claim, *, named: bool) -> tuple[str, str, str]:
+    """A claim on the overall error or loss as its figure, between the words before and after it."""
+    cases = "new examples" if claim.unit is None else "new groups, one random row of each"
+    before, after = "Wrong on at most", f"of {cases}"
+    if claim.loss is not None:
+        before, after = "Expected loss at most", f"({claim.loss}) on {cases}"
+    if named:
+        before = f"{quoted(claim.classifier)} is {before.lower()}"
+    return before, figure(claim), after
+
+
 def guarantee(claim: Claim, name: str, confidence: float, *, contradicted: bool) -> str:
     """A claim on the overall error or loss in full, with its classifier's name and confidence."""
     terms = terms_of(claim)

@@ -7,7 +7,7 @@ import pathlib
 import signal
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from absl import flags
@@ -15,8 +15,16 @@ from absl import flags
 from rpb_jax.cli import terminal
 from rpb_jax.errors import RpbError, printable
 
-# Each is a module of this package, with `define_flags` and `run`.
-COMMANDS = ("train", "certify", "verify", "predict", "update", "report")
+# The module of this package that has a command's two functions, such as `train` and `train_flags`.
+# It is imported only once Ctrl-C is handled. The first one's docstring is the line of help.
+COMMANDS = {
+    "train": "certifying",
+    "certify": "certifying",
+    "verify": "using",
+    "predict": "using",
+    "update": "certifying",
+    "report": "using",
+}
 _HELP = {"-h", "--help", "-help", "help"}
 _REFUSED, _MISUSED = 1, 2
 
@@ -62,7 +70,7 @@ def main(arguments: Sequence[str]) -> int:
 def flags_of(name: str) -> flags.FlagValues:
     """A command's flags, not yet parsed."""
     values = flags.FlagValues()
-    _command(name).define_flags(values)
+    _function(name, "_flags")(values)
     return values
 
 
@@ -83,7 +91,7 @@ def _run_command(arguments: Sequence[str]) -> int:
     except flags.Error as error:
         return _fail(f"{error} (see `rpb {name} --help`)", _MISUSED)
     with terminal.showing_what_is_read():
-        _command(name).run(values)
+        _function(name)(values)
     return 0
 
 
@@ -112,22 +120,18 @@ def _flags_in(path: pathlib.Path) -> list[str]:
     return [line.strip() for line in lines if line.strip() and not line.startswith(("#", "//"))]
 
 
-def _command(name: str) -> Any:
-    return importlib.import_module(f"rpb_jax.cli.{name}")
-
-
-def _summary(name: str) -> str:
-    return _command(name).__doc__.splitlines()[0]
+def _function(command: str, suffix: str = "") -> Callable[[flags.FlagValues], None]:
+    return getattr(importlib.import_module(f"rpb_jax.cli.{COMMANDS[command]}"), command + suffix)
 
 
 def _overview() -> str:
-    lines = [f"  rpb {name:<8} {_summary(name)}" for name in COMMANDS]
+    lines = [f"  rpb {name:<8} {_function(name).__doc__}" for name in COMMANDS]
     head = "Train a classifier and certify its true error with Recursive PAC-Bayes."
     return "\n".join([head, "", *lines, "", "`rpb COMMAND --help` lists a command's flags."])
 
 
 def _help(name: str, values: flags.FlagValues) -> str:
-    lines = [f"rpb {name}: {_summary(name)}", ""]
+    lines = [f"rpb {name}: {_function(name).__doc__}", ""]
     for flag in (values[flag_name] for flag_name in values):
         default = "" if flag.default in (None, False) else f" Default: {flag.default}."
         text = flags.text_wrap(flag.help + default, 100, indent=" " * 6)

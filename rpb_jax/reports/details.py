@@ -7,11 +7,60 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from rpb_jax.certificates import Certificate, StreamCertificate
-from rpb_jax.certificates.ledger import EVENTS
+from rpb_jax.certificates.ledger import EVENTS, Use
 from rpb_jax.certificates.stated import Rows, stage_table, units_note
 from rpb_jax.certificates.wording import percent, terms_of
-from rpb_jax.reports import captions, figures
+from rpb_jax.reports import figures
 from rpb_jax.reports.subject import Subject
+
+# What a reader who has not seen the manual needs to know of each figure and table.
+# The columns of a table of stages. Only those that a table has are explained under it.
+_COLUMNS = {
+    "n_train": "the examples that stage t trains on",
+    "n_eval": "those that it is evaluated on, which its prior never saw",
+    "error": "its error on them",
+    "loss": "its mean loss on them",
+    "excess": "that less γ times the loss of its reference",
+    "KL": "how far training moved it from its prior",
+    "KL/n": "how far training moved it from its prior, for each of those examples",
+    "E_t": "the bound on the true excess",
+    "B_t": "the bound by the paper's recursion",
+    "held_out": "the bound from the batches after its own",
+    "tightest": "the lowest bound that the evidence gives",
+    "test": "what it showed on the test set, which is no guarantee",
+}
+
+USES: dict[Use, str] = {
+    "not_reference_only": "how often it is not the reference alone that errs",
+    "posterior_errs": "how often the posterior errs",
+    "posterior_only": "how often the posterior errs and the reference does not",
+    "bernstein_excess": "the excess loss, by the unexpected Bernstein inequality",
+    "betting_loss": "the loss, by betting",
+    "betting_excess": "the excess loss, by betting",
+    "reference_test_set": "the reference's loss, from examples that it never saw",
+    "holdout": "one fixed classifier's loss, from examples that it never saw",
+    "claim": "one of the other guarantees above",
+}
+
+_STAGES = "A stage without a bound of its own has the trivial one, 1, which is not drawn."
+_PARTS = (
+    "Each bar starts from what was measured, and adds what it costs that the sample is finite "
+    "(confidence) and any other cost that is not zero, such as that of moving away from the prior. "
+    "The parts interact, so each is the rise in the bound on top of those before it."
+)
+_TRAINING = "What the learner reported while it trained. No bound reads it."
+_DATA_USE = (
+    "A stage may be evaluated on its own chunk, since the bound pays for that, but never on what "
+    "its prior has learnt from."
+)
+_LEDGER = (
+    "The guarantees rest on the inequalities below, each of which may fail with the probability "
+    "that is its share."
+)
+_COMPARISON = (
+    "Each certificate holds on its own. To pick the best of r on the same data, each must be "
+    "allowed to fail only 1/r as often, and all must be fixed before any is evaluated."
+)
 
 
 class Section(NamedTuple):
@@ -32,11 +81,11 @@ def sections(subject: Subject) -> Iterator[Section]:
     if any(stage.kl is not None for stage in certificate.stages):
         yield from _stages(certificate)
     if training := figures.training_curves(subject.curves):
-        yield Section("Training", figure=training, name="training", caption=captions.TRAINING)
+        yield Section("Training", figure=training, name="training", caption=_TRAINING)
     if len(certificate.stages) > 1:
         use = figures.data_use(certificate, revisits=bool(subject.settings.get("revisit")))
         title = "Which data trained and which evaluated each stage"
-        yield Section(title, figure=use, name="data", caption=captions.DATA_USE)
+        yield Section(title, figure=use, name="data", caption=_DATA_USE)
     yield _ledger(certificate)
     settings = {**subject.settings, **certificate.versions}
     yield Section("Settings", [", ".join(f"{name} = {value}" for name, value in settings.items())])
@@ -63,7 +112,7 @@ def comparison(subjects: Sequence[Subject]) -> Section:
     is_error = all(subject.certificate.loss == "zero_one" for subject in subjects)
     table = _without_empty_columns([header, *rows], also=["loss"] * is_error)
     figure = figures.comparison(subjects)
-    return Section("Comparison", (), figure, "comparison", table, captions.COMPARISON)
+    return Section("Comparison", (), figure, "comparison", table, _COMPARISON)
 
 
 def _method(certificate: Certificate | StreamCertificate) -> list[str]:
@@ -109,9 +158,9 @@ def _stages(certificate: Certificate | StreamCertificate) -> Iterator[Section]:
     elif not any(stage.n_held_out for stage in certificate.stages):
         unused.append("held_out")
     table = _without_empty_columns(stage_table(certificate), also=unused)
-    terms = [f"{name}: {captions.COLUMNS[name]}." for name in table[0] if name in captions.COLUMNS]
+    terms = [f"{name}: {_COLUMNS[name]}." for name in table[0] if name in _COLUMNS]
     terms += units_note(certificate)
-    caption = " ".join(terms + [captions.STAGES] * (1 < bounded < len(stages)))
+    caption = " ".join(terms + [_STAGES] * (1 < bounded < len(stages)))
     figure = figures.by_stage(certificate) if bounded > 1 else None
     yield Section("Bounds by stage", (), figure, "stages", table, caption)
     if isinstance(certificate, StreamCertificate):
@@ -120,7 +169,7 @@ def _stages(certificate: Certificate | StreamCertificate) -> Iterator[Section]:
             yield Section("The certificate after each batch", figure=history, name="history")
     elif parts := figures.parts(certificate):
         title = "What the bounds are made of"
-        yield Section(title, figure=parts, name="parts", caption=captions.PARTS)
+        yield Section(title, figure=parts, name="parts", caption=_PARTS)
 
 
 def _ledger(certificate: Certificate | StreamCertificate) -> Section:
@@ -140,7 +189,7 @@ def _ledger(certificate: Certificate | StreamCertificate) -> Section:
         shares = [(s.stage, s.claim, s.delta, s.delta_mc) for s in certificate.ledger]
         uses = dict.fromkeys(share.claim for share in certificate.ledger)
         is_sampled = bool(uses.keys() & {*EVENTS, "bernstein_excess"})
-        caption = " ".join(f"{use} bounds {captions.USES[use]}." for use in uses)
+        caption = " ".join(f"{use} bounds {USES[use]}." for use in uses)
     # Elsewhere no step samples classifiers, and δ′ joins δ.
     is_sampled &= certificate.classifier == "randomized"
     rows: Rows = [("stage", "inequality", *(["δ", "δ′"] if is_sampled else ["share"]))]
@@ -149,7 +198,7 @@ def _ledger(certificate: Certificate | StreamCertificate) -> Section:
         name = use if count == 1 else f"{use}, each of {count:,}"
         rows.append((str(t), name, *(f"{amount:.3g}" for amount in amounts)))
     table = _without_empty_columns(rows, also=["stage"] * (len(certificate.stages) < 2))
-    text = f"{captions.LEDGER} {both if is_sampled else joined}"
+    text = f"{_LEDGER} {both if is_sampled else joined}"
     return Section("Ledger", [text], table=table, caption=caption)
 
 

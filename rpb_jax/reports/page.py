@@ -1,16 +1,24 @@
-"""Puts a report together. The template escapes every piece of text."""
+"""Puts a report together and writes it, in place of an earlier report but of nothing else.
+
+The template escapes every piece of text.
+"""
 
 import base64
+import contextlib
+import io
 import os
 import pathlib
-from collections.abc import Sequence
+import re
+import warnings
+from collections.abc import Mapping, Sequence
 
 import jinja2
 import matplotlib.style
+from matplotlib.figure import Figure
 
+from rpb_jax import files
 from rpb_jax.errors import RpbError
-from rpb_jax.reports import claim_bars, details, overview
-from rpb_jax.reports import output as report_files
+from rpb_jax.reports import details, overview
 from rpb_jax.reports.details import Section
 from rpb_jax.reports.subject import read_subject
 from rpb_jax.store.records import as_directory
@@ -24,6 +32,14 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+# How every report starts, since the first release.
+_PAGE_START = (
+    b'<!doctype html><html lang="en"><meta charset="utf-8">'
+    b'<meta name="viewport" content="width=device-width, initial-scale=1">'
+    b"<title>Certificate report</title>"
+)
+_SOFTWARE = "rpb_jax report"
+_FIGURE_NAME = re.compile(r"(\d+_)?(stages|parts|training|data|history|comparison)\.png")
 
 
 def report(workdirs: Paths, output: str | os.PathLike[str] | None = None) -> pathlib.Path:
@@ -46,14 +62,14 @@ def report(workdirs: Paths, output: str | os.PathLike[str] | None = None) -> pat
     target = pathlib.Path(output or paths[0] / ("comparison.html" if paths[1:] else "report.html"))
     if target.suffix.lower() not in (".html", ".htm"):
         raise RpbError(f"the report is a web page, so {target} must end in .html")
-    report_files.earlier_page(target)
+    _earlier_page(target)
     subjects = [read_subject(path) for path in paths]
     images: dict[str, bytes] = {}
 
     def image_of(section: Section, prefix: str) -> str:
         """Keeps a section's figure for the folder, and returns it as a URL."""
         assert section.figure is not None
-        images[prefix + section.name] = png = report_files.as_png(section.figure)
+        images[prefix + section.name] = png = _as_png(section.figure)
         return f"data:image/png;base64,{base64.b64encode(png).decode()}"
 
     # The user's own settings might send their names through TeX.
@@ -61,9 +77,78 @@ def report(workdirs: Paths, output: str | os.PathLike[str] | None = None) -> pat
         page = _TEMPLATES.get_template("report.html").render(
             subjects=subjects,
             overview=overview,
-            claim_bars=claim_bars,
             details=details,
             image_of=image_of,
         )
-    report_files.write(target, page, images)
+    _write(target, page, images)
     return target
+
+
+def _as_png(figure: Figure) -> bytes:
+    """The figure as an image that is marked as a report's."""
+    png = io.BytesIO()
+    with warnings.catch_warnings():
+        # A name in a script that the font lacks is still legible in the page's own text.
+        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
+        figure.savefig(png, format="png", dpi=150, metadata={"Software": _SOFTWARE})
+    return png.getvalue()
+
+
+def _earlier_page(target: pathlib.Path) -> bytes:
+    """The report that `target` holds, or nothing if it is free. Refuses any other file."""
+    if not _is_taken(target):
+        return b""
+    if not (page := _contents(target)).startswith(_PAGE_START):
+        raise _foreign(target)
+    return page
+
+
+def _write(target: pathlib.Path, page: str, images: Mapping[str, bytes]) -> None:
+    """Writes the page, and the images by name into a folder beside it. Checks everything first."""
+    folder, earlier = target.with_name(f"{target.stem}_figures"), _earlier_page(target)
+    if images and _is_taken(folder) and not folder.is_dir():
+        raise _foreign(folder)
+    ours = [path for path in folder.glob("*.png") if _is_our_figure(path, earlier)]
+    new = {folder / f"{name}.png": image for name, image in images.items()}
+    for path in new:
+        if _is_taken(path) and path not in ours:
+            raise _foreign(path)
+    for path, image in new.items():
+        with files.replacing(path) as file:
+            file.write(image)
+    for path in set(ours) - set(new):
+        with contextlib.suppress(OSError):
+            path.unlink()
+    with files.replacing(target) as file:
+        file.write(page.encode(errors="replace"))
+
+
+def _is_our_figure(path: pathlib.Path, earlier_page: bytes) -> bool:
+    if not _FIGURE_NAME.fullmatch(path.name) or not (image := _contents(path)):
+        return False
+    # The first release did not mark its figures, but its page holds each of them.
+    return (
+        _SOFTWARE.encode() in image[:200] or b"," + base64.b64encode(image) + b'"' in earlier_page
+    )
+
+
+def _is_taken(path: pathlib.Path) -> bool:
+    try:
+        path.lstat()
+    except OSError:  # Any cause but absence comes up again in writing.
+        return False
+    return True
+
+
+def _contents(path: pathlib.Path) -> bytes:
+    try:
+        return path.read_bytes() if path.is_file() else b""
+    except OSError:
+        return b""
+
+
+def _foreign(path: pathlib.Path) -> RpbError:
+    return RpbError(
+        f"{path} is not part of an earlier report, and would be overwritten: move it, or choose "
+        "another --output"
+    )

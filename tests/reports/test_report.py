@@ -13,7 +13,7 @@ import rpb_jax
 from rpb_jax import RpbError, RpbWarning
 from rpb_jax.certificates.ledger import Use
 from rpb_jax.certificates.wording import percent_down, percent_up
-from rpb_jax.reports import captions, figures
+from rpb_jax.reports import details, figures
 from rpb_jax.reports.subject import read_subject
 from tests.certificates.formulas import upper
 from tests.helpers import QUICK, ROOT, blobs, contents, edit_json, rpb, save_npz
@@ -236,7 +236,7 @@ def test_the_parts_are_those_of_the_bound(finished_run):
 
 
 def test_every_inequality_is_explained():
-    assert tuple(captions.USES) == typing.get_args(Use)
+    assert tuple(details.USES) == typing.get_args(Use)
 
 
 @pytest.mark.parametrize("arguments", [(None,), ([],), ([3],), ("a", 3), ("a", "a.pdf")])

@@ -1,12 +1,18 @@
-"""Predict with the certified classifier: its fixed network or, if randomized, fresh draws."""
+"""The commands that use a stored certificate: `verify`, `predict` and `report`.
 
+What needs JAX is imported when a command runs, so that `--help` and a mistyped flag do not wait.
+"""
+
+import os
 import pathlib
 import secrets
+from typing import Any
 
 from absl import flags
 
+import rpb_jax
 from rpb_jax.cli import common_flags
-from rpb_jax.cli.terminal import say
+from rpb_jax.cli.terminal import say, say_json
 from rpb_jax.data import inspection
 from rpb_jax.data.pictures import Pictures
 from rpb_jax.data.predictions import check_output
@@ -16,7 +22,46 @@ from rpb_jax.errors import RpbError
 from rpb_jax.store.layout import is_stream
 
 
-def define_flags(values: flags.FlagValues) -> None:
+def verify_flags(values: flags.FlagValues) -> None:
+    common_flags.define_workdir(values)
+    common_flags.define_data(values, None, "The run's data, to measure the counts again.")
+    common_flags.define_own_model(values)
+    common_flags.define_loss(values)
+    common_flags.define_json(values)
+
+
+def verify(values: flags.FlagValues) -> None:
+    """Check a certificate against its files; with --dataset, measure again."""
+    from rpb_jax.certificates import closing_words
+
+    certificate = _verified(values)
+    if values.json:
+        say_json(certificate.to_json())
+        return
+    checked = "its files, every KL" if certificate.stages else "its files"
+    print(f"The certificate checks out: {checked} and every bound.")
+    if values.dataset is None:
+        print("The counts were taken as stored: only the data can confirm them.")
+    else:
+        print("Measuring again gave the same counts.")
+    say("It assumes:", *(f"- {sentence}" for sentence in certificate.assumptions))
+    say(*closing_words(certificate))
+
+
+def _verified(values: flags.FlagValues) -> Any:
+    options = common_flags.read_options(values)
+    if not is_stream(pathlib.Path(values.workdir)):
+        given = common_flags.given(values, ["loss", "backbone"])
+        return rpb_jax.verify(values.workdir, values.dataset, values.model, **given, **options)
+    if values.dataset is not None or options:
+        raise RpbError("a stream cannot be measured again: leave --dataset and its options out")
+    certificate = rpb_jax.streams.verify(values.workdir)
+    if values.model is not None or values.backbone is not None:
+        rpb_jax.streams.load(values.workdir, values.model, backbone=values.backbone)
+    return certificate
+
+
+def predict_flags(values: flags.FlagValues) -> None:
     common_flags.define_workdir(values)
     common_flags.define_data(values, None, "The file of inputs; labels are ignored.", required=True)
     flags.DEFINE_string("output", None, "The .csv or .npy file to write.", values, required=True)
@@ -32,8 +77,8 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("seed", None, seed, flag_values=values)
 
 
-def run(values: flags.FlagValues) -> None:
-    import rpb_jax
+def predict(values: flags.FlagValues) -> None:
+    """Predict with the certified classifier: its fixed network or, if randomized, fresh draws."""
     from rpb_jax.keys import seed_key
 
     if pathlib.Path(values.output).resolve() == pathlib.Path(values.dataset).resolve():
@@ -74,3 +119,15 @@ def _cells(inputs: object, name: str) -> list[str]:
         raise RpbError("--id_column names a column, and --dataset is no table: leave it out")
     texts, codes = inputs.raw.reader(inputs.raw.key_of(name, "id_column")).spelled()
     return [texts[code] for code in codes.tolist()]
+
+
+def report_flags(values: flags.FlagValues) -> None:
+    text = "A certificate's directory. Repeat the flag, or use commas, to compare several."
+    flags.DEFINE_multi_string("workdir", None, text, values, required=True)
+    flags.DEFINE_string("output", None, "The HTML file (default: in the first directory).", values)
+
+
+def report(values: flags.FlagValues) -> None:
+    """Write one HTML page about a certificate, or compare several."""
+    lists = ([value] if os.path.exists(value) else value.split(",") for value in values.workdir)
+    say(f"Wrote {rpb_jax.report([path for paths in lists for path in paths], values.output)}.")

@@ -1,0 +1,231 @@
+"""The commands that make a certificate: `train`, `certify` and `update`.
+
+What needs JAX is imported when a command runs, so that `--help` and a mistyped flag do not wait.
+"""
+
+import io
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+from absl import flags
+from tqdm import tqdm
+
+import rpb_jax
+from rpb_jax.cli import common_flags
+from rpb_jax.cli.common_flags import LIST, NUMBER, SWITCH, TEXT, WHOLE
+from rpb_jax.cli.terminal import say, say_json
+from rpb_jax.data.stored_predictions import COLUMN_OPTIONS, FILE_OPTIONS
+from rpb_jax.errors import RpbError
+
+if TYPE_CHECKING:
+    from rpb_jax.certificates import Certificate, StreamCertificate
+    from rpb_jax.engine.journal import Progress
+
+_SECONDS_BETWEEN_LOG_LINES = 30
+_LINE = "{desc}: {percentage:.0f}% of the run, about {remaining} left"
+
+_METRICS = LIST, "Claims: error, recall, precision, false_positive_rate, balanced_error."
+_TRAIN: common_flags.Definitions = {
+    "metrics": _METRICS,
+    "class_weights": (TEXT, "How much each class's mistakes count: balanced, or as in Yes=3,No=1."),
+    "target": (TEXT, "A claim to aim at, in quotes, such as 'recall:Yes>=0.8'."),
+    "method": (TEXT, "recursive (the default), uninformed, informed, informed_excess or holdout."),
+    "stages": (WHOLE, "The number of stages T."),
+    "split": (TEXT, "geometric, uniform, or sizes or fractions with commas."),
+    "gamma": (TEXT, "The weight of the previous stage, in [0, 1]; or one for each."),
+    "shares": (TEXT, "Each stage's weight in delta and delta_mc, with commas."),
+    "reference_share": (NUMBER, "The part of a stage's share for a test-set bound on the last."),
+    "prior_grid": (SWITCH, "Choose the first prior's variance from a grid."),
+    "cluster": (TEXT, "slurm, tpu or gke_tpu: asks it for the next three flags."),
+    "coordinator": (TEXT, "HOST:PORT of process 0, to run on several hosts."),
+    "num_processes": (WHOLE, "The number of processes."),
+    "process_id": (WHOLE, "This process's number, from 0."),
+}
+
+
+def train_flags(values: flags.FlagValues) -> None:
+    common_flags.define_workdir(values)
+    sources = "mnist_sample, mnist, cifar10, another TFDS name, a file, or a folder of pictures."
+    common_flags.define_data(values, "mnist_sample", sources)
+    common_flags.define(values, {**common_flags.TRAINING, **_TRAIN})
+    LIST("seeds", None, "Several seeds, in place of --seed: one run for each.", values)
+    SWITCH("keep_best", False, "With --seeds, divide delta so that the best may be used.", values)
+    SWITCH("side_by_side", None, "With --seeds, vmap the runs; a single accelerator does.", values)
+    common_flags.define_json(values)
+
+
+def train(values: flags.FlagValues) -> None:
+    """Train a classifier and certify it; the same command resumes a broken run."""
+    from rpb_jax.backend.processes import is_first_process
+
+    if values.seeds is not None:
+        _train_seeds(values)
+        return
+    if values.keep_best:
+        raise RpbError("--keep_best chooses among the runs of --seeds: pass both")
+    if values.side_by_side:
+        raise RpbError("--side_by_side is for the runs of --seeds: pass both")
+    with ProgressBar() as progress:
+        run = rpb_jax.train(
+            values.dataset, workdir=values.workdir, progress=progress, **_train_settings(values)
+        )
+    if not is_first_process():
+        return
+    finished_before = f"{values.workdir} holds this run already, and it checks out."
+    say(progress.summary() if progress.seconds else finished_before, "", file=sys.stderr)
+    _show(run.certificate, as_json=values.json)
+
+
+def _train_seeds(values: flags.FlagValues) -> None:
+    from rpb_jax.certificates.stated import to_json
+
+    seeds = [int(seed) if seed.isdigit() else seed for seed in values.seeds]
+    with ProgressBar() as progress:
+        result = rpb_jax.train_seeds(
+            values.dataset,
+            seeds=seeds,
+            keep_best=values.keep_best,
+            side_by_side=values.side_by_side,
+            workdir=values.workdir,
+            progress=progress,
+            **_train_settings(values),
+        )
+    certificates = {seed: run.certificate for seed, run in result.runs.items()}
+    if values.json:
+        say_json(to_json(certificates))
+    else:
+        say(*str(result).split("\n"))
+
+
+def _train_settings(values: flags.FlagValues) -> dict[str, Any]:
+    settings = common_flags.given(values, {**common_flags.TRAINING, **_TRAIN})
+    for name in settings.keys() & {"split", "gamma", "shares"}:
+        if not (name == "split" and settings[name].isalpha()):
+            settings[name] = common_flags.numbers(name, settings[name])
+    if len(settings.get("gamma", ())) == 1:
+        (settings["gamma"],) = settings["gamma"]
+    return settings | common_flags.read_options(values)
+
+
+_CERTIFY: common_flags.Definitions = {
+    "prediction_columns": (LIST, "The predicted classes, or two to compare (default: prediction)."),
+    "metrics": _METRICS,
+    "confidence": common_flags.TRAINING["confidence"],
+    "classes": common_flags.TRAINING["classes"],
+    "seed": (WHOLE, "Chooses one row of each group, with the data (default: 0)."),
+    "never_saw_data": (SWITCH, "Says what running this command declares anyway."),
+    **{name: common_flags.READ_OPTIONS[name] for name in (*COLUMN_OPTIONS, *FILE_OPTIONS)},
+}
+
+
+def certify_flags(values: flags.FlagValues) -> None:
+    common_flags.define_workdir(values)
+    TEXT(
+        "dataset", None, "A table with the true labels and the predictions.", values, required=True
+    )
+    common_flags.define(values, _CERTIFY)
+    common_flags.define_json(values)
+
+
+def certify(values: flags.FlagValues) -> None:
+    """Certify a model that was trained elsewhere, from its predictions on rows it never saw."""
+    from rpb_jax.stored_predictions import DECLARATION, certify_predictions
+
+    settings = common_flags.given(values, _CERTIFY)
+    certificate = certify_predictions(values.dataset, workdir=values.workdir, **settings)
+    print(DECLARATION, file=sys.stderr if values.json else sys.stdout)
+    _show(certificate, as_json=values.json)
+
+
+_UPDATE: common_flags.Definitions = {
+    "horizon": (WHOLE, "The most stages the stream will have (default: no limit)."),
+    "gamma": (NUMBER, "The weight of the previous stage in B_t."),
+    "score_only": (SWITCH, "Tighten the bounds and train no new stage."),
+    "max_scored": (WHOLE, "Retire all but this many newest stages (default: 32)."),
+    **common_flags.TRAINING,
+}
+
+
+def update_flags(values: flags.FlagValues) -> None:
+    common_flags.define_workdir(values)
+    common_flags.define_data(values, None, "The file with the new batch.", required=True)
+    common_flags.define(values, _UPDATE)
+    common_flags.define_json(values)
+
+
+def update(values: flags.FlagValues) -> None:
+    """Add a batch to a stream and certify again; the first call starts the stream."""
+    rpb_jax.streams.update_stored(
+        values.workdir,
+        values.dataset,
+        announce=lambda certificate: _show(certificate, as_json=values.json),
+        **common_flags.given(values, _UPDATE),
+        **common_flags.read_options(values),
+    )
+
+
+def _show(certificate: "Certificate | StreamCertificate", *, as_json: bool = False) -> None:
+    """Prints the table, any remark, and last the guarantee; or the certificate's JSON alone."""
+    from rpb_jax.certificates import Certificate, closing_words, stated
+
+    if as_json:
+        say_json(certificate.to_json())
+        return
+    rows = stated.stage_table(certificate)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.rjust, row, widths)).rstrip() for row in rows]
+    lines += stated.units_note(certificate)
+    if isinstance(certificate, Certificate) and certificate.mean_network is not None:
+        lines += ["", certificate.mean_network.statement()]
+    say(*lines, "", *closing_words(certificate))
+
+
+class ProgressBar:
+    """Progress on standard error: a bar on a terminal, and a line now and then in a log.
+
+    It is a listener for `train`. `seconds` has the time spent in each phase.
+    """
+
+    def __init__(self) -> None:
+        self._started = self._last_call = self._last_line = time.monotonic()
+        self._bar: tqdm | None = None
+        self.seconds: dict[str, float] = {}
+
+    def __call__(self, progress: "Progress") -> None:
+        now, phase = time.monotonic(), progress.activity.split()[0]
+        self.seconds[phase] = self.seconds.get(phase, 0) + now - self._last_call
+        self._last_call = now
+        if self._bar is None or progress.done < self._bar.n:  # The next of several runs.
+            self.__exit__()
+            # The pace is taken from the first report on: before it lie loading and compiling.
+            self._bar = tqdm(
+                total=progress.total,
+                initial=progress.done,
+                file=sys.stderr if sys.stderr.isatty() else io.StringIO(),
+                bar_format=_LINE + " |{bar}|" * sys.stderr.isatty(),
+                smoothing=0,
+                leave=False,
+            )
+        is_new = progress.activity != self._bar.desc
+        self._bar.set_description_str(progress.activity, refresh=False)
+        self._bar.n = min(progress.done, progress.total)
+        if sys.stderr.isatty():
+            self._bar.refresh()
+        elif is_new or now - self._last_line > _SECONDS_BETWEEN_LOG_LINES:
+            print(str(self._bar).removesuffix(", about ? left"), file=sys.stderr, flush=True)
+            self._last_line = now
+
+    def __enter__(self) -> "ProgressBar":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def summary(self) -> str:
+        """How long the run took, and its phases."""
+        phases = (f"{phase} {tqdm.format_interval(spent)}" for phase, spent in self.seconds.items())
+        return (
+            f"Took {tqdm.format_interval(time.monotonic() - self._started)} ({', '.join(phases)})."
+        )
