@@ -9,7 +9,8 @@ import numpy as np
 
 from rpb_jax.api import train
 from rpb_jax.arguments import checked
-from rpb_jax.data.dataset import column_names, is_frame, is_list_of_texts, warn_of_other_indexes
+from rpb_jax.data.dataset import is_list_of_texts
+from rpb_jax.data.frames import column_names, is_frame, warn_of_other_indexes
 from rpb_jax.data.labels import as_labels
 from rpb_jax.data.pictures import as_pictures
 from rpb_jax.errors import RpbError

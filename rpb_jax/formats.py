@@ -22,6 +22,14 @@ class Format:
       states_terms: Each claim names its own loss and unit, and a plan says of how many runs the
         best will be kept.
       reads_as_today: Files, frames and test sets are read as the present release reads them.
+      shuffles_by_content: The order depends on the data too, and keeps groups together.
+      keeps_spelling: Labels and categories are told apart as they are written: 007 is not 7.
+      knows_column_types: A table's dates, durations, declared categories and index are recognised.
+      bins_numbers: A column of numbers may be cut into ranges.
+      stores_read_options: A stored encoder remembers how its training data were read.
+      ignores_float_width: A number has one encoding, whether it comes as text, float32 or float64.
+      clips_dates: The trend of a date stops at the ends of the training data.
+      embeds_texts_fully: N-grams keep combining marks, and a backbone takes every step it names.
     """
 
     version: int
@@ -32,10 +40,26 @@ class Format:
     lists_claims: bool = True
     states_terms: bool = True
     reads_as_today: bool = True
+    shuffles_by_content: bool = True
+    keeps_spelling: bool = True
+    knows_column_types: bool = True
+    bins_numbers: bool = True
+    stores_read_options: bool = True
+    ignores_float_width: bool = True
+    clips_dates: bool = True
+    embeds_texts_fully: bool = True
 
 
 _FORMAT_3 = Format(version=3)
-_FORMAT_2 = dataclasses.replace(_FORMAT_3, version=2, states_terms=False, reads_as_today=False)
+_FORMAT_2 = dataclasses.replace(
+    _FORMAT_3,
+    version=2,
+    states_terms=False,
+    reads_as_today=False,
+    ignores_float_width=False,
+    clips_dates=False,
+    embeds_texts_fully=False,
+)
 _FORMAT_1 = dataclasses.replace(
     _FORMAT_2,
     version=1,
@@ -44,6 +68,11 @@ _FORMAT_1 = dataclasses.replace(
     present_presets=False,
     fits_batch_statistics=False,
     lists_claims=False,
+    shuffles_by_content=False,
+    keeps_spelling=False,
+    knows_column_types=False,
+    bins_numbers=False,
+    stores_read_options=False,
 )
 
 PRESENT = _FORMAT_3

@@ -11,7 +11,7 @@ import numpy as np
 from rpb_jax.arguments import as_whole, checked
 from rpb_jax.certificates import Certificate, Counts, deltas_for, questions, tabulate
 from rpb_jax.data import ReadOptions, inspection, stored_predictions
-from rpb_jax.data.dataset import is_frame
+from rpb_jax.data.frames import is_frame
 from rpb_jax.data.labels import Label
 from rpb_jax.data.messages import listing
 from rpb_jax.data.readers import formats

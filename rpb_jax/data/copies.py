@@ -11,11 +11,12 @@ from collections.abc import Container, Iterator
 import numpy as np
 
 from rpb_jax.data import hashing
+from rpb_jax.data.cells import Column
 from rpb_jax.data.dataset import Dataset, Inputs
 from rpb_jax.data.messages import listing
 from rpb_jax.data.pictures import Pictures
 from rpb_jax.data.several import Several
-from rpb_jax.data.table import Column, Table
+from rpb_jax.data.table import Table
 
 # Real columns depend on each other, so a row must be this many times more frequent than chance.
 _UNLIKELY, _IMPOSSIBLE = 30, 1e6

@@ -1,25 +1,23 @@
 """Raw examples in their source's order, checked but not yet shuffled or encoded."""
 
 import dataclasses
-import itertools
 import math
-import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from rpb_jax.data import limits, roles
-from rpb_jax.data.labels import Coded, Label, as_labels
-from rpb_jax.data.messages import listing, refusing, warn
+from rpb_jax.data import frames, limits, roles
+from rpb_jax.data.frames import is_frame, is_polars, warn_of_other_indexes
+from rpb_jax.data.labels import Coded, Label, as_labels, label_key
+from rpb_jax.data.messages import refusing
 from rpb_jax.data.options import CELL_OPTIONS, ReadOptions
 from rpb_jax.data.pictures import Pictures, as_pictures, is_list_like
 from rpb_jax.data.several import Several, are_several
-from rpb_jax.data.table import FLOAT32_MAX, Table, column_key
+from rpb_jax.data.spelling import FLOAT32_MAX, column_key
+from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError
-
-if TYPE_CHECKING:
-    from rpb_jax.data.readers.raw_table import RawTable
+from rpb_jax.formats import Format
 
 Inputs = np.ndarray | Table | Pictures | Several
 
@@ -117,7 +115,7 @@ def from_arrays(
         dataset = dataclasses.replace(
             dataset,
             groups=_given_groups(groups, dataset.x, "groups"),
-            group_column=_series_name(groups, "groups"),
+            group_column=frames.name_of(groups, "groups"),
         )
     if groups_test is not None:
         coded = _given_groups(groups_test, dataset.x_test, "groups_test")
@@ -128,60 +126,57 @@ def from_arrays(
     return dataset
 
 
-def warn_of_other_indexes(**arguments: Any) -> None:
-    """Rows are paired by position. pandas would pair them by their index, which users rely on."""
-    indexes: dict[str, Any] = {}
-    for name, value in arguments.items():
-        columns = value.items() if isinstance(value, Mapping) else [(None, value)]
-        for key, column in enumerate(value) if isinstance(value, tuple) else columns:
-            if hasattr(column, "iloc") and not any(map(column.index.equals, indexes.values())):
-                indexes[name if key is None else f"{name}[{key!r}]"] = column.index
-    for (name, one), (other_name, other) in itertools.combinations(indexes.items(), 2):
-        if len(one) != len(other):
-            continue
-        # An array that was put into a series is numbered from 0, which says nothing of its rows.
-        is_fresh = any(list(index) == list(range(len(index))) for index in (one, other))
-        if not is_fresh or set(one) == set(other):
-            warn(
-                f"The indexes of {name} and {other_name} disagree, and rows are paired by their "
-                "position. If that pairs the wrong ones, the certificate is void: put both in one "
-                "order, or pass to_numpy() if they are."
-            )
-            return
-
-
 def _parts(x: Any, y: Any, options: ReadOptions, where: str) -> roles.Parts:
     if not is_frame(x):
         return roles.Parts(x, y)
-    parts = roles.split(_read_frame(x, where), options)
+    parts = roles.split(frames.read(x, where), options)
     if y is not None and parts.y is not None:
         raise RpbError("y and label_column both name the labels: pass None for y.")
     return parts if y is None else dataclasses.replace(parts, y=y)
 
 
-def _series_name(values: Any, default: str) -> str:
-    name = getattr(values, "name", None)
-    return name if isinstance(name, str) else default
-
-
-def _row_values(columns: Any, x: Any, where: str) -> "RawTable":
-    raw = _read_frame(columns, where)
-    if len(raw.row_numbers) != len(x):
+def _one_a_row(column: Coded, x: Any, where: str) -> Coded:
+    if len(column.codes) != len(x):
         raise RpbError(
-            f"{where} has {len(raw.row_numbers):,} values for {len(x):,} rows: give one for each."
+            f"{where} has {len(column.codes):,} values for {len(x):,} rows: give one for each."
         )
-    return raw
+    return column
 
 
 def _given_groups(groups: Any, x: Any, where: str) -> Coded:
-    return roles.groups_in(_row_values({"group": groups}, x, where), "group", ReadOptions())
+    return _one_a_row(roles.given_labels(groups, "group", where), x, where).merged(label_key)
 
 
 def _given_subgroups(subgroups: Any, x: Inputs) -> dict[str, Coded]:
     if not is_frame(subgroups):
-        subgroups = {_series_name(subgroups, "subgroup"): subgroups}
-    raw = _row_values(subgroups, x, "subgroups")
-    return {name: roles.subgroups_in(raw, column_key(name), ReadOptions()) for name in raw.names}
+        subgroups = {frames.name_of(subgroups, "subgroup"): subgroups}
+    raw = frames.read(subgroups, "subgroups")
+    found = {name: roles.subgroups_in(raw, column_key(name), ReadOptions()) for name in raw.names}
+    return {name: _one_a_row(column, x, "subgroups") for name, column in found.items()}
+
+
+def as_read_in(format: Format, dataset: Dataset) -> Dataset:
+    """The data set as the runs of a format see it, so that they still measure again and predict."""
+    if not format.shuffles_by_content and (dataset.groups is not None or dataset.subgroups):
+        raise RpbError("A run of format 1 has no groups or subgroups: start a new run.")
+
+    def inputs(x: Any) -> Any:
+        if not isinstance(x, Table):
+            return x
+        if format.knows_column_types:
+            return x.read_with(format)
+        return roles.inputs_of(x.raw, x.options, format)  # with a saved frame's index
+
+    dataset = dataclasses.replace(dataset, x=inputs(dataset.x), x_test=inputs(dataset.x_test))
+    return dataset if format.keeps_spelling else with_labels_by_value(dataset)
+
+
+def with_labels_by_value(dataset: Dataset) -> Dataset:
+    """See `roles.labels_by_value`."""
+    y, y_test = roles.labels_by_value(dataset.x, dataset.y), dataset.y_test
+    if y_test is not None:
+        y_test = roles.labels_by_value(dataset.x_test, y_test)
+    return dataclasses.replace(dataset, y=y, y_test=y_test)
 
 
 def from_parts(
@@ -227,34 +222,6 @@ def _checked_pair(x: Any, y: Any, prefix: str, suffix: str) -> tuple[Inputs, np.
     return inputs, labels
 
 
-def is_frame(x: Any) -> bool:
-    """Whether it is a pandas or polars frame, a pyarrow table or a dict of columns."""
-    # Whoever holds a frame has imported its library; arrays must not pay for that import.
-    libraries = (("pandas", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch"))
-    frames = tuple(getattr(sys.modules[m], name) for m, name in libraries if m in sys.modules)
-    return is_polars(x) or (isinstance(x, (Mapping, *frames)) and not _is_sparse(x))
-
-
-def is_polars(x: Any) -> bool:
-    return "polars" in sys.modules and isinstance(x, sys.modules["polars"].DataFrame)
-
-
-def column_names(frame: Any) -> list[Any]:
-    """The names of the columns of anything that `is_frame`."""
-    return list(frame.columns if is_polars(frame) else getattr(frame, "column_names", frame))
-
-
-def in_order(x: Any, names: tuple[str, ...]) -> Any:
-    """A frame as an array of these columns, or without names of all. Other inputs stay the same."""
-    if not (is_polars(x) or (names and is_frame(x))):
-        return x
-    if absent := [name for name in names if name not in column_names(x)]:
-        raise RpbError(f"x lacks the columns {listing(absent)}: add them.")
-    if is_polars(x):
-        return np.asarray(x.select(names) if names else x)
-    return np.stack([np.asarray(x[name]) for name in names], axis=1)
-
-
 def is_list_of_texts(x: Any) -> bool:
     """Whether it is a list, vector or pandas column of strings and gaps that names no pictures."""
     if not is_list_like(x) or as_pictures(x):
@@ -271,28 +238,18 @@ def _are_numerals(texts: Any) -> bool:
     return True
 
 
-def _is_sparse(x: Any) -> bool:
-    return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(x)
-
-
-def _read_frame(x: Any, where: str) -> "RawTable":
-    from rpb_jax.data.readers import frames
-
-    return frames.read(x, where)
-
-
 def as_inputs(x: Any, where: str) -> Inputs:
     """An array of numbers with at least two axes, a table, pictures, or several arrays."""
     if isinstance(x, Table | Several):
         return x
     if is_frame(x):
-        return roles.inputs_of(_read_frame(x, where), ReadOptions())
+        return roles.inputs_of(frames.read(x, where), ReadOptions())
     if pictures := as_pictures(x):
         return pictures
     if is_list_of_texts(x) and not _are_numerals(x):
-        table = _read_frame({_TEXT_COLUMN: x}, where)
+        table = frames.read({_TEXT_COLUMN: x}, where)
         return roles.inputs_of(table, ReadOptions(text_columns=_TEXT_COLUMN))
-    if _is_sparse(x):
+    if frames.is_sparse(x):
         if (size := math.prod(x.shape) * x.dtype.itemsize) > limits.MAX_ARRAY_BYTES:
             raise RpbError(
                 f"{where} is sparse, and would take {size / 2**30:,.0f} GiB as the dense array "

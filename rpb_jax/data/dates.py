@@ -1,5 +1,6 @@
 """Dates, times of day and durations as people and programs write them, read one text at a time."""
 
+import contextlib
 import datetime
 import math
 import re
@@ -36,16 +37,37 @@ _LAYOUTS = [
 
 
 # As pandas, Python and NumPy print a duration, or a time of day: 2 days 03:00:00, 5 hours, 9:30 pm.
-DURATION = re.compile(
-    r"(?i)^(?:(-?\d{1,12}) (week|day|hour|minute|second)s?(?:,? \+?|$))?"
-    r"(?:(\d{1,4}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))? ?([ap]m)?)?$"
+_DURATION = re.compile(
+    r"(?:(-?\d{1,12}) (week|day|hour|minute|second)s?(?:,? \+?|$))?"
+    r"(?:(\d{1,4}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))? ?([ap]m)?)?$",
+    re.ASCII,
 )
 _SECONDS = {"": 0, "second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
 
+_ZONED_TIME = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:[\d:.]+(Z|[+-]\d\d(:?\d\d)?)", re.ASCII)
+_ISO_TIME = re.compile(r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)(?:\.0+|(\.\d*[1-9])0*)?", re.ASCII)
+
+
+def in_utc(text: str) -> str:
+    """One spelling for an instant, in whichever zone it was written. Other texts stay."""
+    if _ZONED_TIME.fullmatch(text):
+        with contextlib.suppress(ValueError, OverflowError):
+            instant = datetime.datetime.fromisoformat(text).astimezone(datetime.UTC)
+            return str(instant.replace(tzinfo=None))
+    return text
+
+
+def plain_time(text: str) -> str:
+    """One spelling for a time, whichever program wrote it: no T, and no zeros at its end."""
+    if not (match := _ISO_TIME.fullmatch(text)):
+        return text
+    day, clock, fraction = match.groups("")
+    return f"{day} {clock}{fraction}".removesuffix(" 00:00:00")
+
 
 def seconds(text: str) -> float:
-    """A `DURATION` in seconds, which for a time of day are those since midnight; otherwise NaN."""
-    if not (text and (match := DURATION.match(text.lower()))):
+    """A duration in seconds, which for a time of day are those since midnight; otherwise NaN."""
+    if not (text and (match := _DURATION.match(text.lower()))):
         return math.nan
     count, unit, hour, minute, second, half = match.groups("")
     hours = int(hour or 0) % 12 + 12 * (half == "pm") if half else int(hour or 0)

@@ -14,7 +14,8 @@ from rpb_jax.data.encoding.encoder import Encoder
 from rpb_jax.data.labels import Label
 from rpb_jax.data.messages import Notes, listing, quote, warn
 from rpb_jax.data.several import Several
-from rpb_jax.data.table import Table, column_key
+from rpb_jax.data.spelling import column_key
+from rpb_jax.data.table import Table
 
 # Hears of each `Reading` at the level DEBUG. The commands print what it hears.
 LOG = logging.getLogger("rpb_jax.data")

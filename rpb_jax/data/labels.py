@@ -10,8 +10,9 @@ import numpy as np
 
 from rpb_jax.data import limits
 from rpb_jax.data.messages import listing, quote, refusing, warn
-from rpb_jax.data.table import FLOAT32_MAX, WHOLE_NUMBER, clean_text, code_text, number_text
+from rpb_jax.data.spelling import FLOAT32_MAX, WHOLE_NUMBER, clean_text, code_text, number_text
 from rpb_jax.errors import RpbError, encodable
+from rpb_jax.formats import Format
 
 Label = bool | int | float | str
 
@@ -153,7 +154,10 @@ def as_labels(y: Any, where: str, place: Callable[[int], str] | None = None) -> 
     if np.ma.is_masked(y):
         refuse_any(np.ma.getmaskarray(y))
     if is_text:
-        values, codes = _distinct_texts(labels.tolist())
+        cells = labels.tolist()
+        # Other values than texts stay apart, since 1, 1.0 and True compare equal.
+        are_texts = set(map(type, cells)) == {str}
+        values, codes = coded(cells) if are_texts else Coded(tuple(cells), np.arange(len(cells)))
         plain = [_plain(value) for value in values]
         refuse_any(np.array([value is None for value in plain], bool)[codes])
         labels = label_array([value for value in plain if value is not None])[codes]
@@ -162,18 +166,18 @@ def as_labels(y: Any, where: str, place: Callable[[int], str] | None = None) -> 
     return labels
 
 
-def _distinct_texts(values: list[Any]) -> Coded:
-    """Texts once each. Other values stay as they are, since 1, 1.0 and True compare equal."""
-    if set(map(type, values)) != {str}:
-        return Coded(tuple(values), np.arange(len(values)))
-    positions = {text: index for index, text in enumerate(dict.fromkeys(values))}
-    return Coded(tuple(positions), np.fromiter(map(positions.__getitem__, values), np.int32))
+def coded(values: list[Any]) -> Coded:
+    """Values of one type, each once and in order of appearance."""
+    positions: dict[Any, int] = {}
+    codes = [positions.setdefault(value, len(positions)) for value in values]
+    return Coded(tuple(positions), np.array(codes, np.int32))
 
 
-def _check_one_a_row(labels: np.ndarray) -> None:
-    if labels.ndim != 1:
+def check_one_a_row(shape: tuple[int, ...]) -> None:
+    """Refuses labels of this shape if each row has several."""
+    if shape[1:] not in ((), (1,)):
         raise RpbError(
-            f"The labels have shape {labels.shape}: give one class for each example (for one-hot "
+            f"The labels have shape {shape}: give one class for each example (for one-hot "
             "labels, y.argmax(axis=1))."
         )
 
@@ -189,7 +193,19 @@ def checked_classes(classes: Iterable[object]) -> tuple[Label, ...]:
     return plain
 
 
-def declared_classes(classes: Iterable[object], labels: np.ndarray) -> tuple[Label, ...]:
+def classes_of(
+    labels: np.ndarray, declared: Iterable[object] | None, format: Format
+) -> tuple[Label, ...]:
+    """The declared classes, or else those that occur among the labels."""
+    if declared is None:
+        return _observed_classes(labels, format)
+    classes = _declared_classes(declared, labels)
+    if format.keeps_spelling:
+        return classes
+    return tuple(clean_text(label) if isinstance(label, str) else label for label in classes)
+
+
+def _declared_classes(classes: Iterable[object], labels: np.ndarray) -> tuple[Label, ...]:
     """The declared classes, as numbers if a command line gave numeric labels as text."""
     plain = checked_classes(
         np.ravel(np.asarray(classes)) if hasattr(classes, "tolist") else classes
@@ -206,21 +222,21 @@ def narrow_float_dtype(labels: np.ndarray, classes: Sequence[Label]) -> str | No
     return None
 
 
-def observed_classes(labels: np.ndarray, format_version: int) -> tuple[Label, ...]:
-    _check_one_a_row(labels)
+def _observed_classes(labels: np.ndarray, format: Format) -> tuple[Label, ...]:
+    check_one_a_row(labels.shape)
     values = np.unique(labels)
     distinct = values.tolist()
     if labels.dtype.kind == "f":
         if all(label.is_integer() for label in distinct):
             distinct = [int(label) for label in distinct]
-        elif format_version > 1:
+        elif format.keeps_spelling:
             distinct = [float(str(value)) for value in values]
-    if _look_like_measurements(distinct, format_version):
+    if _look_like_measurements(distinct, format):
         raise RpbError(
             f"The labels are {len(distinct):,} different fractions, which look like "
             "measurements: check --label_column, declare the classes, or use a regression loss."
         )
-    key = label_key if format_version == 1 else class_key
+    key = class_key if format.keeps_spelling else label_key
     classes = tuple({key(label): label for label in distinct}.values())
     if len(classes) < 2:
         raise RpbError(
@@ -235,10 +251,10 @@ def observed_classes(labels: np.ndarray, format_version: int) -> tuple[Label, ..
     return classes
 
 
-def _look_like_measurements(distinct: list[Label], format_version: int) -> bool:
+def _look_like_measurements(distinct: list[Label], format: Format) -> bool:
     if len(distinct) <= _MOST_FRACTIONAL_CLASSES:
         return False
-    if isinstance(distinct[0], str) and format_version > 1:
+    if isinstance(distinct[0], str) and format.keeps_spelling:
         return 2 * sum(bool(_FRACTION.fullmatch(str(x))) for x in distinct) > len(distinct)
     return isinstance(distinct[0], float)
 
@@ -285,7 +301,7 @@ def class_positions(distinct: np.ndarray, classes: Sequence[Label]) -> np.ndarra
 
 def class_indices(labels: np.ndarray, classes: Sequence[Label]) -> np.ndarray:
     """Each label's position among the classes; -1, with a warning, if it has none."""
-    _check_one_a_row(labels)
+    check_one_a_row(labels.shape)
     distinct, which = np.unique(labels, return_inverse=True)
     known = class_positions(distinct, classes)
     indices = known[which]

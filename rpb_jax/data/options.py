@@ -78,7 +78,7 @@ class ReadOptions:
 
     def given(self) -> dict[str, str]:
         """The options that have a value."""
-        return {name: v for name, v in dataclasses.asdict(self).items() if v is not None}
+        return {name: v for name, v in vars(self).items() if v is not None}
 
 
 def _as_text(name: str, value: Any) -> str:
@@ -97,4 +97,4 @@ def joined(items: Iterable[str]) -> str:
 
 def items_of(option: str | None) -> list[str]:
     """The items of a comma-separated option, in which quotes protect a comma."""
-    return next(csv.reader([" ".join((option or "").split())], skipinitialspace=True))
+    return next(csv.reader([" ".join(option.split())], skipinitialspace=True)) if option else []

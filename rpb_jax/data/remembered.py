@@ -8,8 +8,8 @@ from typing import Any
 
 from rpb_jax.data.encoding.encoder import Encoder
 from rpb_jax.data.options import ReadOptions, items_of, joined
-from rpb_jax.data.readers import formats
-from rpb_jax.data.table import column_key
+from rpb_jax.data.readers import formats, table_files
+from rpb_jax.data.spelling import column_key
 from rpb_jax.errors import RpbError
 
 _COMPANION_FILES = ("labels_file", "test_file", "test_labels_file")
@@ -54,8 +54,6 @@ def _fitted_to_table(
     path: pathlib.Path, encoder: Encoder, remembered: dict[str, str], now: dict[str, str]
 ) -> dict[str, str]:
     """The remembered options, with the first layout in which the file has the run's columns."""
-    from rpb_jax.data.readers import table_files
-
     others = {name: value for name, value in remembered.items() if name not in _LAYOUT}
     encoding = {name: value for name, value in remembered.items() if name == "encoding"}
     candidates = [remembered, others | encoding, others]

@@ -1,21 +1,20 @@
 """Which of a table's columns are inputs, labels, groups and subgroups."""
 
 import dataclasses
+import math
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from rpb_jax.data import labels
+from rpb_jax.data import frames, labels
 from rpb_jax.data.labels import Coded
 from rpb_jax.data.messages import quote, warn
 from rpb_jax.data.options import ReadOptions, items_of
-from rpb_jax.data.table import Table, column_key
+from rpb_jax.data.spelling import clean_text, column_key
+from rpb_jax.data.table import RawTable, Table
 from rpb_jax.errors import RpbError
-from rpb_jax.files import FORMAT_VERSION
-
-if TYPE_CHECKING:
-    from rpb_jax.data.readers.raw_table import RawTable
+from rpb_jax.formats import PRESENT, Format
 
 # Row numbers that pandas and R save. In a file sorted by label they would give the label away.
 _UNNAMED = re.compile(r"|unnamed: \d+|index level \d+")
@@ -32,7 +31,7 @@ class Parts:
     subgroups: dict[str, Coded] = dataclasses.field(default_factory=dict)
 
 
-def inputs_of(raw: "RawTable", options: ReadOptions, format_version: int = FORMAT_VERSION) -> Table:
+def inputs_of(raw: RawTable, options: ReadOptions, format: Format = PRESENT) -> Table:
     """Every column that may be an input. The options may name columns that are absent."""
     single = filter(None, (options.label_column, options.group_column))
     excluded = set(map(column_key, (*single, *items_of(options.ignore_columns))))
@@ -42,12 +41,12 @@ def inputs_of(raw: "RawTable", options: ReadOptions, format_version: int = FORMA
         for key, (cells, *_) in sorted(raw.by_key.items())
         if key not in excluded
         and not _UNNAMED.fullmatch(key)
-        and not (cells.is_index and key not in categorical and format_version > 1)
+        and not (cells.is_index and key not in categorical and format.knows_column_types)
     )
-    return Table(raw, options, keys, format_version)
+    return Table(raw, options, keys, format)
 
 
-def split(raw: "RawTable", options: ReadOptions) -> Parts:
+def split(raw: RawTable, options: ReadOptions) -> Parts:
     """The parts of a table of examples. Every column that an option names must be there."""
 
     def keys(flag: str) -> list[str]:
@@ -77,13 +76,13 @@ def _label_vector(column: Coded) -> np.ndarray:
     return labels.label_array(column.values)[column.codes]
 
 
-def groups_in(raw: "RawTable", key: str, options: ReadOptions) -> Coded:
+def groups_in(raw: RawTable, key: str, options: ReadOptions) -> Coded:
     """Each row's group. A gap is refused: such a row might belong to any of them."""
     # Not by `class_key`: one patient under two spellings would count as two independent ones.
     return raw.read_labels(key, options).merged(labels.label_key)
 
 
-def subgroups_in(raw: "RawTable", key: str, options: ReadOptions) -> Coded:
+def subgroups_in(raw: RawTable, key: str, options: ReadOptions) -> Coded:
     return as_subgroups(raw.read_labels(key, options, gaps_allowed=True))
 
 
@@ -95,7 +94,13 @@ def as_subgroups(column: Coded) -> Coded:
     return Coded(texts, np.argsort(order)[codes]).merged(str)
 
 
-def _warn_of_left_out(raw: "RawTable", accounted_for: set[str]) -> None:
+def given_labels(values: Any, name: str, where: str, *, gaps_allowed: bool = False) -> Coded:
+    """A vector in memory, read as a table's column of labels, groups or subgroups would be."""
+    raw = frames.read({name: values}, where)
+    return raw.read_labels(column_key(name), ReadOptions(), gaps_allowed=gaps_allowed)
+
+
+def _warn_of_left_out(raw: RawTable, accounted_for: set[str]) -> None:
     for number, cells in enumerate(raw.cells, 1):
         key = column_key(cells.name)
         if key in accounted_for:
@@ -107,3 +112,24 @@ def _warn_of_left_out(raw: "RawTable", accounted_for: set[str]) -> None:
             )
         elif cells.values is None or cells.values.null_count < len(cells.values):
             warn(f"{raw.source}: column {number} has no name and is left out.")
+
+
+def labels_by_value(x: object, y: np.ndarray) -> np.ndarray:
+    """Labels without their spelling, which is also how a regression wants them: 1E2 is 100."""
+    if y.dtype.kind != "U":
+        return y
+    distinct, which = np.unique(y, return_inverse=True)
+    texts = [clean_text(text) for text in distinct.tolist()]
+    if not isinstance(x, Table) or x.options.label_column is None:
+        return np.array(texts)[which]
+    if x.format.keeps_spelling:  # Refuses a decimal mark that is in doubt, as among inputs.
+        x.raw.read_inputs((*x.keys, column_key(x.options.label_column)), x.options, x.format)
+    numbers = x.raw.read_numerals(texts, x.options)
+    return labels.label_array(list(map(_by_value, texts, numbers)))[which]
+
+
+def _by_value(text: str, number: float) -> labels.Label:
+    # As digits, a long integer stays exact and a code keeps its leading zeros.
+    if not math.isfinite(number) or text.lstrip("+-").isdigit():
+        return labels.label_from_text(text)
+    return int(number) if number.is_integer() else number

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from rpb_jax.data import format_1, hashing, inspection, labels, shuffling
-from rpb_jax.data.dataset import Dataset, Inputs
+from rpb_jax.data import hashing, inspection, labels, shuffling
+from rpb_jax.data.dataset import Dataset, Inputs, as_read_in, with_labels_by_value
 from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding, is_image_array
 from rpb_jax.data.encoding.encoder import Encoder, Encoding, Examples
 from rpb_jax.data.encoding.mapped import FeatureScaling, TextFeature
@@ -21,7 +21,8 @@ from rpb_jax.data.labels import Coded
 from rpb_jax.data.messages import listing, quote, warn
 from rpb_jax.data.several import Several
 from rpb_jax.data.shuffling import Units
-from rpb_jax.data.table import Table, column_key
+from rpb_jax.data.spelling import column_key
+from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError
 from rpb_jax.formats import FORMATS, PRESENT, Format
 
@@ -152,11 +153,11 @@ def shuffle(
         raise RpbError("A regression has no classes: declare none.")
     seed = _whole_number(seed, "--seed", 0)
     inspection.inspect(as_given := dataset)
-    dataset = as_read_in(format.version, dataset)
-    if regression and format.version > 1:
-        dataset = format_1.with_labels_by_value(dataset)
+    dataset = as_read_in(format, dataset)
+    if regression and format.keeps_spelling:
+        dataset = with_labels_by_value(dataset)
     fingerprint = _fingerprint(dataset)
-    units = _shuffled(dataset, seed, fingerprint, format.version)
+    units = _shuffled(dataset, seed, fingerprint, format)
     return Shuffled(
         dataset, format, seed, fingerprint, units, as_given, classes, regression, feature_map
     )
@@ -190,14 +191,14 @@ class Shuffled:
     @functools.cached_property
     def mapping(self) -> InputMapping | None:
         """The feature map in front of the encoding, if there is one."""
-        return InputMapping.choose(self.dataset, self._feature_map, self.format.version)
+        return InputMapping.choose(self.dataset, self._feature_map, self.format)
 
     def encoded(
         self, *, scaling: str = "auto", n_reserved: int | None = None, bins: int = 0
     ) -> Sample:
         """The sample under an encoder that is fitted on the first units. See `prepare`."""
         _check_scaling(scaling)
-        bins = _whole_number(bins, "bins", 0) if self.format.version > 1 else 0
+        bins = _whole_number(bins, "bins", 0) if self.format.bins_numbers else 0
         n_reserved = _reserved_count(n_reserved, len(self.units))
         encoding, n_reserved, about_inputs = self._fitted(scaling, n_reserved, bins)
         classes, about_labels = self._classes
@@ -234,21 +235,19 @@ class Shuffled:
         """The classes and a sentence on their origin; neither for a regression."""
         if self._regression:
             return None, ()
-        if self._declared_classes is not None:
-            classes = labels.declared_classes(self._declared_classes, self.dataset.y)
-            if self.format.version == 1:
-                classes = format_1.declared_classes(classes)
-            origin = "were declared by the user"
-        elif self.dataset.classes is not None:
+        declared = self._declared_classes
+        if declared is None and self.dataset.classes is not None:
             classes, origin = self.dataset.classes, "are those that the data set defines"
         else:
-            classes = labels.observed_classes(self.dataset.y, self.format.version)
-            origin = "were read from the training labels and are taken as known beforehand"
+            classes = labels.classes_of(self.dataset.y, declared, self.format)
+            origin = "were declared by the user"
+            if declared is None:
+                origin = "were read from the training labels and are taken as known beforehand"
         return classes, (f"The {len(classes):,} classes {origin}.",)
 
     def _fitted(self, scaling: str, n_reserved: int, bins: int) -> tuple[Encoding, int, str]:
         """The encoding, how many units it was fitted on, and a sentence that says so."""
-        x, dataset, format_version = self._inputs, self.dataset, self.format.version
+        x, dataset = self._inputs, self.dataset
         kind = "" if self.mapping is None else self.mapping.recorded.record.kind
         reserved = self.units.rows[: self.units.rows_before(n_reserved)]
         unit = "examples" if dataset.groups is None else "groups"
@@ -285,7 +284,7 @@ class Shuffled:
             return ArrayEncoding.pixels(x, mean, std), 0, sentence
         sentence = f"The inputs' scaling was {fitted}"
         if x.ndim == 2 and (bins := bins_for_each(bins, x.shape[1])):
-            return MatrixEncoding.fit(x, reserved, bins, format_version), n_reserved, sentence
+            return MatrixEncoding.fit(x, reserved, bins, self.format), n_reserved, sentence
         return ArrayEncoding.fit(x, reserved), n_reserved, sentence
 
     def _sample(
@@ -303,7 +302,7 @@ class Shuffled:
         if classes_are_observed and encoder.classes is not None:
             sizes = np.bincount(rows.labels + 1, minlength=len(encoder.classes) + 1)[1:]
             doubts += labels.doubts_about(encoder.classes, sizes)
-        if self.format.version > 2:
+        if self.format.reads_as_today:
             dataset, about_test = without_unlabelled_test(dataset, encoder)
             doubts += about_test
         for message in doubts:
@@ -387,17 +386,6 @@ def without_unlabelled_test(dataset: Dataset, encoder: Encoder) -> tuple[Dataset
     return dataclasses.replace(dataset, x_test=None, y_test=None), [message]
 
 
-def as_read_in(format_version: int, dataset: Dataset) -> Dataset:
-    """The data set as the runs of a format see it."""
-    if format_version == 1:
-        return format_1.as_released(dataset)
-    x, x_test = (
-        x.read_with(format_version) if isinstance(x, Table) else x
-        for x in (dataset.x, dataset.x_test)
-    )
-    return dataclasses.replace(dataset, x=x, x_test=x_test)  # type: ignore[arg-type]
-
-
 def _check_scaling(scaling: object) -> None:
     if not isinstance(scaling, str) or scaling not in ("auto", "none"):
         raise RpbError(f"--scaling must be 'auto' or 'none', not {quote(scaling)}.")
@@ -429,9 +417,9 @@ def _fingerprint(dataset: Dataset) -> str:
     return hashing.with_columns(hashing.fingerprint(dataset.x, dataset.y), others)
 
 
-def _shuffled(dataset: Dataset, seed: int, fingerprint: str, format_version: int) -> Units:
-    if format_version == 1:
-        return Units(shuffling.format_1_permutation(len(dataset.y), seed))
+def _shuffled(dataset: Dataset, seed: int, fingerprint: str, format: Format) -> Units:
+    if not format.shuffles_by_content:
+        return Units(shuffling.permutation_by_seed_alone(len(dataset.y), seed))
     if dataset.groups is None:
         return Units(shuffling.permutation(len(dataset.y), seed, fingerprint))
     return shuffling.shuffled_groups(dataset.groups.codes, seed, fingerprint)

@@ -16,7 +16,7 @@ def permutation(n: int, seed: int, fingerprint: str) -> np.ndarray:
     return np.argsort(_random_words("shuffle", n, seed, fingerprint), kind="stable")
 
 
-def format_1_permutation(n: int, seed: int) -> np.ndarray:
+def permutation_by_seed_alone(n: int, seed: int) -> np.ndarray:
     """The order that runs of format 1 were made with."""
     return np.argsort(np.random.PCG64(seed).random_raw(n), kind="stable")
 

@@ -9,15 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rpb_jax.data import inspection, labels, roles, shuffling, suspicions
-from rpb_jax.data.dataset import Dataset, column_names, is_frame, warn_of_other_indexes
+from rpb_jax.data import frames, inspection, labels, roles, shuffling, suspicions
+from rpb_jax.data.dataset import Dataset
+from rpb_jax.data.frames import column_names, is_frame, warn_of_other_indexes
 from rpb_jax.data.labels import Coded, Label
 from rpb_jax.data.messages import listing, quote, warn
 from rpb_jax.data.options import DEFAULT_LABEL_COLUMN, ReadOptions, items_of, joined
 from rpb_jax.data.readers import formats
-from rpb_jax.data.readers.columns import MOST_CELLS, NOT_SEARCHED, load_columns, read_columns
-from rpb_jax.data.table import MISSING_LABELS, Table, as_number, column_key, is_marker
+from rpb_jax.data.readers.columns import MOST_CELLS, NOT_SEARCHED, read_columns
+from rpb_jax.data.spelling import MISSING_LABELS, NumeralReader, clean_text, column_key, is_marker
+from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError
+from rpb_jax.formats import PRESENT
 
 DEFAULT_PREDICTION_COLUMN = "prediction"
 # The fields of `ReadOptions` that name columns, and those that say how a file is written.
@@ -90,7 +93,7 @@ def read(
     if groups is not None:
         if columns.groups is not None:
             raise RpbError("groups and group_column both name the groups: give one of them.")
-        name = _name_of(groups, "groups")
+        name = frames.name_of(groups, "groups")
         columns = dataclasses.replace(columns, group_column=name, groups=_array(name, groups))
     named = columns.subgroups | ({} if subgroups is None else _named_arrays(subgroups, "subgroup"))
     n = len(columns.labels.codes)
@@ -105,10 +108,7 @@ def read(
 
 def classes_of(columns: Columns, declared: Sequence[Any] | None) -> tuple[Label, ...]:
     """The declared classes, or else those that occur among the labels."""
-    distinct = labels.label_array(columns.labels.values)
-    if declared is not None:
-        return labels.declared_classes(declared, distinct)
-    return labels.observed_classes(distinct, format_version=2)
+    return labels.classes_of(labels.label_array(columns.labels.values), declared, PRESENT)
 
 
 def reading_of(
@@ -232,12 +232,8 @@ def _from_table(table: Any, predictions: list[str], settings: ReadOptions, group
 
 
 def _from_arrays(y: Any, predictions: Any) -> Columns:
-    name = _name_of(y, DEFAULT_LABEL_COLUMN)
-    if _shape(y)[1:] not in ((), (1,)):
-        raise RpbError(
-            f"The labels have shape {_shape(y)}: give one class for each example (for one-hot "
-            "labels, their argmax)."
-        )
+    name = frames.name_of(y, DEFAULT_LABEL_COLUMN)
+    labels.check_one_a_row(_shape(y))
     if is_frame(predictions):
         _check_one_or_two(column_names(predictions))
     elif len(shape := _shape(predictions)) == 2 and shape[1] > 1:
@@ -252,7 +248,7 @@ def _from_arrays(y: Any, predictions: Any) -> Columns:
 def _named_arrays(arrays: Any, default: str) -> dict[str, Coded]:
     """One array, or a dict or frame of several. They may have gaps."""
     if not is_frame(arrays):
-        arrays = {_name_of(arrays, default): arrays}
+        arrays = {frames.name_of(arrays, default): arrays}
     names = column_names(arrays)
     return {str(name): _array(str(name), arrays[name], gaps=True) for name in names}
 
@@ -260,7 +256,7 @@ def _named_arrays(arrays: Any, default: str) -> dict[str, Coded]:
 def _array(name: str, values: Any, *, gaps: bool = False) -> Coded:
     if _shape(values)[1:] == (1,):
         values = [row[0] for row in values] if isinstance(values, list) else np.ravel(values)
-    return load_columns({name: values}, [name], with_gaps=[name] * gaps)[name]
+    return roles.given_labels(values, name, "The table", gaps_allowed=gaps).merged(labels.class_key)
 
 
 def _shape(values: Any) -> tuple[int, ...]:
@@ -270,16 +266,11 @@ def _shape(values: Any) -> tuple[int, ...]:
     return tuple(getattr(values, "shape", ()))
 
 
-def _name_of(array: Any, default: str) -> str:
-    """A pandas column's own name."""
-    return name if isinstance(name := getattr(array, "name", None), str) and name else default
-
-
 def _answers(name: str, column: Coded, classes: Sequence[Label]) -> np.ndarray:
     """Each row's prediction, coded as `Outcomes` describes."""
     is_given = np.array([value is not None for value in column.values])
     given = [value for value in column.values if value is not None]
-    if len(given) > 100 * len(classes) and all(map(_is_probability, given)):
+    if len(given) > 100 * len(classes) and _are_probabilities(given):
         raise _probabilities(name, given)  # Before millions of them are matched one by one.
     known = np.full(len(column.values), _MISSING, np.int32)
     known[is_given] = labels.class_positions(labels.label_array(given), classes)
@@ -288,7 +279,7 @@ def _answers(name: str, column: Coded, classes: Sequence[Label]) -> np.ndarray:
     )
     strays = [column.values[i] for i in np.flatnonzero(is_stray)]
     answered = [column.values[i] for i in np.flatnonzero(is_stray | (known >= 0))]
-    if all(map(_is_probability, answered)) and any(0 < _number(value) < 1 for value in strays):
+    if _are_probabilities(answered) and any(0 < number < 1 for number in _numbers(strays)):
         raise _probabilities(name, strays)
     if (known < 0).all():
         raise RpbError(
@@ -302,12 +293,15 @@ def _answers(name: str, column: Coded, classes: Sequence[Label]) -> np.ndarray:
     return known[column.codes]
 
 
-def _number(value: Label) -> float:
-    return as_number(value.replace(",", ".")) if isinstance(value, str) else float(value)
+def _numbers(values: Sequence[Label]) -> list[float]:
+    """Each value as a table's cell of inputs would be read; NaN if it is no number."""
+    texts = [clean_text(value) for value in values if isinstance(value, str)]
+    read = iter(NumeralReader(None, None).read(texts, None, decorated=False))
+    return [next(read) if isinstance(value, str) else value for value in values]
 
 
-def _is_probability(value: Label) -> bool:
-    return 0 <= _number(value) <= 1
+def _are_probabilities(values: Sequence[Label]) -> bool:
+    return all(0 <= number <= 1 for number in _numbers(values))
 
 
 def _probabilities(name: str, values: Sequence[Label]) -> RpbError:

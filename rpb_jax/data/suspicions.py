@@ -4,20 +4,18 @@ import dataclasses
 import math
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rpb_jax.data import copies, dates, hashing, pictures
+from rpb_jax.data.cells import Column
 from rpb_jax.data.dataset import Dataset, Inputs
 from rpb_jax.data.labels import Coded
 from rpb_jax.data.messages import listing, quote
 from rpb_jax.data.options import items_of
-from rpb_jax.data.table import MISSING_INPUTS, Column, Table, column_key, is_marker
+from rpb_jax.data.spelling import MISSING_INPUTS, column_key, is_marker
+from rpb_jax.data.table import RawTable, Table
 from rpb_jax.errors import RpbError
-
-if TYPE_CHECKING:
-    from rpb_jax.data.readers.raw_table import RawTable
 
 _ROWS_TO_INSPECT = 200_000
 _FEWEST_ROWS, _FEWEST_SORTED_ROWS = 50, 20
@@ -101,7 +99,7 @@ def repeated_identifiers(table: Table) -> Iterator[str]:
             yield from rows_that_share(table.raw, key)
 
 
-def rows_that_share(raw: "RawTable", key: str) -> Iterator[str]:
+def rows_that_share(raw: RawTable, key: str) -> Iterator[str]:
     """One such column, if it repeats in the table's first rows."""
     try:
         reader = raw.reader(key).first(_ROWS_TO_INSPECT)

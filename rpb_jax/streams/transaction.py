@@ -13,10 +13,11 @@ from rpb_jax import data as data_sets
 from rpb_jax import files
 from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.certificates import BatchEvidence, StreamCertificate
-from rpb_jax.data.sample import as_read_in
+from rpb_jax.data.dataset import as_read_in
 from rpb_jax.engine import inputs
 from rpb_jax.engine.config import normalized
 from rpb_jax.errors import RpbError
+from rpb_jax.formats import FORMATS
 from rpb_jax.keys import seed_key
 from rpb_jax.networks import Model
 from rpb_jax.store import checks, layout, records, start
@@ -89,7 +90,7 @@ def update_stored(
             seed = manifest.seed
 
         choices = {"score_only": score_only, "max_scored": max_scored, **_plain(settings)}
-        hashes = data_sets.row_hashes(as_read_in(stream.format_version, dataset))
+        hashes = data_sets.row_hashes(as_read_in(FORMATS[stream.format_version], dataset))
         digest = f"{repeats.digest(hashes):016x}"
         pending = _Pending(len(stream.certificate.history) + 1, dataset.name, digest, choices)
         certificate = stream.certificate

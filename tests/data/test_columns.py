@@ -6,7 +6,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from rpb_jax import data
-from rpb_jax.data.readers import plain_csv
 from rpb_jax.errors import RpbError, RpbWarning
 
 CLEAN = 'truth,note,guess,sex\n1,"a, b",007,F\n1.0,c,7,\n0,d,1E2,NA\n'
@@ -20,23 +19,20 @@ def read(source):
 
 
 @pytest.mark.parametrize(
-    ("content", "is_fast"),
+    "content",
     [
-        (CLEAN, True),
-        ("Title\n\n" + CLEAN.replace("\n", "\r\n") + "\r\n", True),
-        (CLEAN.replace("7,", "7 ,"), True),
-        (CLEAN.replace("a, b", "a\nb"), False),
-        (CLEAN.replace(",7,", ', "7",'), False),
-        (CLEAN.replace("\n0", "\n,,,\n0"), False),
-        (CLEAN.replace("\n0", "\nTruth,Note,Guess,Sex\n0"), False),
-        (CLEAN.encode("utf-16"), False),
+        CLEAN,
+        "Title\n\n" + CLEAN.replace("\n", "\r\n") + "\r\n",
+        CLEAN.replace("7,", "7 ,"),
+        CLEAN.replace("a, b", "a\nb"),
+        CLEAN.replace(",7,", ', "7",'),
+        CLEAN.replace("\n0", "\n,,,\n0"),
+        CLEAN.replace("\n0", "\nTruth,Note,Guess,Sex\n0"),
+        CLEAN.encode("utf-16"),
     ],
 )
-def test_the_fast_way_is_taken_only_where_it_agrees(save, monkeypatch, content, is_fast):
-    results, fast = [], plain_csv.read
-    monkeypatch.setattr(plain_csv, "read", lambda *a: results.append(fast(*a)) or results[0])
+def test_a_few_columns_are_read_with_the_same_care_as_all(save, content):
     assert read(save(content)) == EXPECTED
-    assert (results[0] is not None) == is_fast
 
 
 def test_parquet_and_frames(tmp_path):

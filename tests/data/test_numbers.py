@@ -5,52 +5,58 @@ import json
 import numpy as np
 import pytest
 
-from rpb_jax.data.encoding import numbers
-from rpb_jax.data.table import Column
-from rpb_jax.errors import RpbError
+from rpb_jax import RpbError, data
 
 
-def encoded(feature, values):
-    out = np.full((len(values), feature.width), np.nan, np.float32)
-    feature.write(Column.of_numbers("x", np.array(values, float)), np.arange(len(values)), out)
-    return out
+def fitted(values, bins, columns=1):
+    """The encoder of a table with these numbers, and the stored form of its first column."""
+    table = {f"x{i}": np.array(values, float) for i in range(columns)}
+    dataset = data.from_arrays(table, np.arange(len(values)) % 2)
+    encoder = data.prepare(dataset, bins=bins, n_reserved=len(values)).encoder
+    return encoder, encoder.to_json()["inputs"]["columns"][0]
+
+
+def encoded(encoder, values):
+    return encoder.encode_inputs({"x0": np.array(values, float)})
 
 
 def test_ramps_rise_across_their_quantile_bins():
-    fitted = np.append(np.arange(101.0), np.nan)
-    feature = numbers.fit_numeric("x", fitted, 4)
-    assert feature.edges == (0, 25, 50, 75, 100)
-    low, middle, high, gap = encoded(feature, [-7, 60, 1e30, np.nan])
+    values = np.append(np.arange(101.0), np.nan)
+    encoder, stored = fitted(values, 4)
+    assert stored["edges"] == [0, 25, 50, 75, 100]
+    low, middle, high, gap = encoded(encoder, [-7, 60, 1e30, np.nan])
     # The score and the gap indicator come first. Four ramps have a height of 3/√4 each.
     np.testing.assert_allclose((middle - low)[2:], [1.5, 1.5, 0.6, 0], atol=1e-6)
     np.testing.assert_allclose((high - low)[2:], 1.5, atol=1e-6)
     assert gap.tolist() == [0, 1, 0, 0, 0, 0]
-    np.testing.assert_allclose(encoded(feature, fitted)[:, 2:].mean(0), 0, atol=1e-3)
+    np.testing.assert_allclose(encoded(encoder, values)[:, 2:].mean(0), 0, atol=1e-3)
 
 
 def test_a_spiky_column_keeps_its_bins_and_marks_its_frequent_values():
-    feature = numbers.fit_numeric("x", np.r_[np.zeros(5000), np.arange(1.0, 301), [77.0] * 20], 8)
-    assert len(feature.edges) >= 8
-    assert feature.spikes == (0, 77)
-    assert encoded(feature, [0, 76, 77])[:, -2:].tolist() == [[1, 0], [0, 0], [0, 1]]
+    encoder, stored = fitted(np.r_[np.zeros(5000), np.arange(1.0, 301), [77.0] * 20], 8)
+    assert len(stored["edges"]) >= 8
+    assert stored["spikes"] == [0, 77]
+    assert encoded(encoder, [0, 76, 77])[:, -2:].tolist() == [[1, 0], [0, 0], [0, 1]]
 
 
 @pytest.mark.parametrize(
     ("values", "bins"), [(range(100), 0), ([0, 1] * 50, 8), (range(10), 8), ([np.nan] * 50, 8)]
 )
 def test_where_bins_add_nothing_the_score_stands_alone(values, bins):
-    feature = numbers.fit_numeric("x", np.array(values, float), bins)
-    assert set(feature.to_json()) == {"name", "marks_gaps", "mean", "scale"}
+    assert set(fitted(values, bins)[1]) == {"name", "marks_gaps", "mean", "scale"}
 
 
 def test_wide_data_get_fewer_bins_or_none():
-    assert [numbers.bins_for_each(24, columns) for columns in (10, 100, 384)] == [24, 6, 0]
+    values = np.random.default_rng(0).normal(size=400)
+    stored = [fitted(values, 24, columns)[1] for columns in (10, 100, 384)]
+    assert [len(each.get("centers", ())) for each in stored] == [24, 6, 0]
 
 
 def test_a_stored_feature_comes_back_unless_it_is_damaged():
-    feature = numbers.fit_numeric("x", np.random.default_rng(0).normal(size=200), 8)
-    record = json.loads(json.dumps(feature.to_json()))
-    assert numbers.numeric_from_json(record) == feature
-    for change in ({"edges": record["edges"][::-1]}, {"centers": [0.5]}):
+    encoder, stored = fitted(np.random.default_rng(0).normal(size=200), 8)
+    record = json.loads(json.dumps(encoder.to_json()))
+    assert data.Encoder.from_json(record) == encoder
+    for change in ({"edges": stored["edges"][::-1]}, {"centers": [0.5]}):
+        record["inputs"]["columns"] = [stored | change]
         with pytest.raises(RpbError, match="damaged"):
-            numbers.numeric_from_json(record | change)
+            data.Encoder.from_json(record)

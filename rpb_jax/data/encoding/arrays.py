@@ -11,20 +11,28 @@ import numpy as np
 
 from rpb_jax.data import limits
 from rpb_jax.data.dataset import Inputs, check_finite
-from rpb_jax.data.encoding.features import StoredColumns
 from rpb_jax.data.encoding.numbers import (
     NumericBlock,
     NumericFeature,
     fit_numeric,
     numeric_from_json,
 )
-from rpb_jax.data.encoding.restoring import Count, Finite, Scale, damaged, plain, restored
+from rpb_jax.data.encoding.restoring import (
+    Count,
+    Finite,
+    Scale,
+    StoredColumns,
+    damaged,
+    plain,
+    restored,
+)
 from rpb_jax.data.encoding.standardizing import fit_moments, standardize
 from rpb_jax.data.messages import warn
 from rpb_jax.data.pictures import Pictures
 from rpb_jax.data.several import Several
 from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError
+from rpb_jax.formats import Format
 
 
 def is_image_array(x: np.ndarray) -> bool:
@@ -135,12 +143,10 @@ class MatrixEncoding:
     features: tuple[NumericFeature, ...]
 
     @classmethod
-    def fit(cls, x: np.ndarray, rows: np.ndarray, bins: int, format_version: int) -> Self:
+    def fit(cls, x: np.ndarray, rows: np.ndarray, bins: int, format: Format) -> Self:
         columns = enumerate(np.asarray(x[rows]).T)
         return cls(
-            tuple(
-                fit_numeric(str(i), c.astype(np.float64), bins, format_version) for i, c in columns
-            )
+            tuple(fit_numeric(str(i), c.astype(np.float64), bins, format) for i, c in columns)
         )
 
     @property

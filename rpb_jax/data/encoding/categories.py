@@ -10,9 +10,12 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
+from rpb_jax.data.cells import Column
 from rpb_jax.data.encoding.restoring import without_unset
 from rpb_jax.data.messages import listing, quote, warn
-from rpb_jax.data.table import MISSING_INPUTS, Column, Table, as_number, clean_text
+from rpb_jax.data.spelling import MISSING_INPUTS, as_number, clean_text
+from rpb_jax.data.table import Table
+from rpb_jax.formats import Format
 
 MAX_CATEGORIES = 100
 _UNRECORDED_UNKNOWN_SHARE = 0.2
@@ -39,15 +42,24 @@ class CategoricalFeature:
     def width(self) -> int:
         return len(self.categories) + self.marks_gaps
 
-    def write(self, column: Column, rows: np.ndarray, out: np.ndarray) -> None:
-        values, which = self._cells(column, rows)
-        out[:] = self._slots(column, values)[which, None] == np.arange(self.width)
+    def write(self, slots: np.ndarray, out: np.ndarray) -> None:
+        """Fills `out`, of shape (len(slots), width), for some rows of what `read` gave."""
+        np.equal(slots[:, None], np.arange(self.width), out=out, casting="unsafe")
 
-    def check(self, table: Table, column: Column) -> None:
-        """Warns if far more cells are in no category than were in training."""
-        values, which = self._cells(column, np.arange(len(table)))
-        unknown = (self._slots(column, values) < 0) & [value is not None for value in values]
-        count, n = int(unknown[which].sum()), len(table)
+    def read(self, table: Table, column: Column) -> np.ndarray:
+        """Each row's indicator, or -1. It warns if far more are unknown than were in training."""
+        is_spelled = self.unknown_share is not None
+        values, which = column.spellings() if is_spelled else column.values(slice(None))
+        slots = self._slots(column, values)
+        if -1 in slots:
+            unknown = np.less(slots, 0) & [value is not None for value in values]
+            self._warn_of_unknown(table, column, values, unknown, int(unknown[which].sum()))
+        return np.array(slots, np.int32).take(which)
+
+    def _warn_of_unknown(
+        self, table: Table, column: Column, values: list[Any], unknown: np.ndarray, count: int
+    ) -> None:
+        n = len(table)
         usual = _UNRECORDED_UNKNOWN_SHARE if self.unknown_share is None else self.unknown_share
         limit = 0.1 + min(2 * usual, (1 + usual) / 2)
         if limit < 1 and count > n * limit + 2 * math.sqrt(n * limit * (1 - limit)):
@@ -61,10 +73,7 @@ class CategoricalFeature:
     def to_json(self) -> dict[str, Any]:
         return without_unset(self, "unknown_share", "by_value")
 
-    def _cells(self, column: Column, rows: np.ndarray) -> tuple[list[str | None], np.ndarray]:
-        return column.values(rows) if self.unknown_share is None else column.spellings(rows)
-
-    def _slots(self, column: Column, values: list[str | None]) -> np.ndarray:
+    def _slots(self, column: Column, values: list[str | None]) -> list[int]:
         """The indicator of each value, or -1. The exact spelling comes first."""
         exact, folded, by_number = self._indices
         gap = len(self.categories) if self.marks_gaps else -1
@@ -83,7 +92,7 @@ class CategoricalFeature:
                 return by_number.get(float(value), -1)
             return gap if column.missing is None and _folded(value) in MISSING_INPUTS else -1
 
-        return np.array([slot(value) for value in values], int)
+        return [slot(value) for value in values]
 
     @functools.cached_property
     def _indices(self) -> tuple[dict[str, int], dict[str, int], dict[float, int]]:
@@ -107,10 +116,10 @@ def _folded(text: str) -> str:
 
 
 def fit_categorical(
-    name: str, column: Column, rows: np.ndarray, format_version: int
+    name: str, column: Column, rows: np.ndarray, format: Format
 ) -> CategoricalFeature:
     """The feature for the most frequent values among these rows of a column."""
-    values, which = column.values(rows) if format_version == 1 else column.spellings(rows)
+    values, which = column.spellings(rows) if format.keeps_spelling else column.values(rows)
     if not (column.declared_categorical or column.is_typed):
         # A text file's only spelling of "no value" is its gap. Beside another, NA is a category.
         gaps = {v for v in values if v is None or (v.casefold() in column.markers)}
@@ -128,8 +137,8 @@ def fit_categorical(
         name,
         counts.total() < len(rows),
         tuple(sorted(kept)),
-        None if format_version == 1 else unknown_share,
-        by_value=format_version > 2,
+        unknown_share if format.keeps_spelling else None,
+        by_value=format.ignores_float_width,
     )
 
 

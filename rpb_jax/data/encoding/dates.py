@@ -6,12 +6,13 @@ from typing import Any, Literal
 import numpy as np
 
 from rpb_jax.data import dates
-from rpb_jax.data.encoding.features import warn_of_unread_cells
+from rpb_jax.data.cells import Column
 from rpb_jax.data.encoding.restoring import Finite, Scale, without_unset
 from rpb_jax.data.encoding.standardizing import fit_moments, standardize
 from rpb_jax.data.messages import quote, warn
-from rpb_jax.data.table import Column, Table
+from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError
+from rpb_jax.formats import Format
 
 _DAY, _WEEK, _YEAR = 1.0, 7.0, 365.2425
 _GAPS_OF_MARGIN = 5
@@ -42,8 +43,8 @@ class DateFeature:
     def width(self) -> int:
         return 1 + 2 * len(self.periods) + self.marks_gaps
 
-    def write(self, column: Column, rows: np.ndarray, out: np.ndarray) -> None:
-        days = _days(column, rows, self.order)
+    def write(self, days: np.ndarray, out: np.ndarray) -> None:
+        """Fills `out`, of shape (len(days), width), for some rows of what `read` gave."""
         angles = 2 * np.pi * (days[:, None] / np.array(self.periods) % 1)
         circles = np.nan_to_num(np.hstack([np.sin(angles), np.cos(angles)]))
         out[:, 0] = standardize(
@@ -53,8 +54,8 @@ class DateFeature:
         if self.marks_gaps:
             out[:, -1] = np.isnan(days)
 
-    def check(self, table: Table, column: Column) -> None:
-        """Refuses dates whose day and month are in doubt, and warns of cells that are no dates."""
+    def read(self, table: Table, column: Column) -> np.ndarray:
+        """Each row's day. It refuses a date whose order is in doubt, and warns of other cells."""
         rows = np.arange(len(table))
         readings, order = column.dates(rows), column.date_order or self.order
         fits = ~np.isnan(readings)
@@ -72,7 +73,7 @@ class DateFeature:
                 "or train with the column in --categorical_columns."
             )
         unread = column.is_filled(rows) & ~fits.any(axis=1)
-        warn_of_unread_cells(table, column, unread, "a date", "--missing")
+        table.warn_of_unread(column, unread, "a date", "--missing")
         first, last = self.span or (self.mean - 3 * self.scale, self.mean + 3 * self.scale)
         days = _days(column, rows, self.order)
         if (outside := (days < first) | (days > last)).mean() > 0.25:
@@ -81,6 +82,7 @@ class DateFeature:
                 f"{quote(column.name)} lie outside those of training, so the certificate holds "
                 "there only if nothing has changed with time."
             )
+        return days
 
     def to_json(self) -> dict[str, Any]:
         return {"kind": "date", **without_unset(self, "span")}
@@ -98,14 +100,14 @@ def _proven_order(column: Column, rows: np.ndarray) -> Any:
     return proven[0] if len(proven) == 1 else None
 
 
-def fit_dates(name: str, column: Column, rows: np.ndarray, format_version: int) -> DateFeature:
+def fit_dates(name: str, column: Column, rows: np.ndarray, format: Format) -> DateFeature:
     order: Any = column.date_order or _proven_order(column, rows)
     days = _days(column, rows, order)
     known = days[~np.isnan(days)]
     mean, scale = fit_moments(lambda: [days[:, None]])
     periods = (_YEAR, _WEEK, _DAY) if (known % 1).any() else (_YEAR, _WEEK)
     span = None
-    if format_version > 2 and known.size:
+    if format.clips_dates and known.size:
         # These rows are a sample, and the others reach a few of their gaps further.
         margin = _GAPS_OF_MARGIN * np.ptp(known) / known.size
         span = float(known.min() - margin), float(known.max() + margin)
@@ -116,5 +118,5 @@ def fit_dates(name: str, column: Column, rows: np.ndarray, format_version: int) 
 
 def _days(column: Column, rows: np.ndarray, order: str | None) -> np.ndarray:
     readings, order = column.dates(rows), column.date_order or order
-    # Without an order, `check` lets only dates pass that have a single reading.
+    # Without an order, `read` lets only dates pass that have a single reading.
     return np.fmax(*readings.T) if order is None else readings[:, dates.ORDERS.index(order)]

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
-from rpb_jax.data import format_1, labels
-from rpb_jax.data.dataset import Inputs, as_inputs, in_order
+from rpb_jax.data import labels, roles
+from rpb_jax.data.dataset import Inputs, as_inputs
 from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding
 from rpb_jax.data.encoding.mapped import FeatureScaling
 from rpb_jax.data.encoding.packed import PackedEncoding
-from rpb_jax.data.encoding.plain_rows import PlainRows
 from rpb_jax.data.encoding.restoring import Count, restored
 from rpb_jax.data.encoding.tables import TableEncoding
 from rpb_jax.data.features.feature_map import as_feature_map
 from rpb_jax.data.features.mapping import InputMapping
+from rpb_jax.data.frames import in_order
 from rpb_jax.data.messages import warn
 from rpb_jax.data.options import items_of, joined
 from rpb_jax.data.pictures import is_list_like
@@ -56,7 +56,7 @@ class Examples:
     """Examples in a fixed order, encoded only when taken. `Encoder.examples` makes them."""
 
     _encoding: Encoding
-    _x: Inputs
+    _x: Any  # what the encoding's `checked` returned
     _y: np.ndarray
     _order: np.ndarray
 
@@ -178,12 +178,6 @@ class Encoder:
         return self._encoding.kinds() if isinstance(self._encoding, TableEncoding) else {}
 
     @functools.cached_property
-    def _plain_rows(self) -> PlainRows | None:
-        if isinstance(self._encoding, TableEncoding) and self.format_version > 1:
-            return None if self.mapping else PlainRows(self._encoding)
-        return None
-
-    @functools.cached_property
     def _labels(self) -> np.ndarray:
         return np.asarray(labels.label_array(self.classes or ()), self._label_dtype)
 
@@ -211,10 +205,6 @@ class Encoder:
           raw_y: Their labels; without them every encoded label is 0.
           order: The row that stands at each position; by default the rows' own order.
         """
-        short_cut = self._plain_rows if raw_y is None and order is None else None
-        if short_cut and (encoded := short_cut.encode(raw_x)) is not None:
-            y = self._no_labels(len(encoded))
-            return Examples(short_cut.as_they_are, encoded, y, np.arange(len(y)))
         inputs = self.read(raw_x)
         if self.mapping is not None:
             inputs = self.mapping.apply(inputs, "x")
@@ -245,20 +235,19 @@ class Encoder:
         """As `examples`, for inputs that are read and have been through the feature map."""
         x = self._encoding.checked(inputs, "x" if self.mapping is None else "features")
         if raw_y is None:
-            y = self._no_labels(len(x))
+            y = np.zeros(len(x), np.float32 if self.classes is None else np.int32)
         else:
             y = labels.as_labels(raw_y, "y")
-            by_value = self.format_version == 1 or self.classes is None
-            y = self.encode_labels(format_1.labels_by_value(inputs, y) if by_value else y)
+            by_value = not self.format.keeps_spelling or self.classes is None
+            y = self.encode_labels(roles.labels_by_value(inputs, y) if by_value else y)
         if len(y) != len(x):
             raise RpbError(f"There are {len(x):,} inputs but {len(y):,} labels: give one for each.")
-        rows = np.arange(len(x)) if order is None else np.asarray(order)
+        if order is None:
+            return Examples(self._encoding, x, y, np.arange(len(x)))
+        rows = np.asarray(order)
         if rows.ndim != 1 or rows.dtype.kind not in "iu" or np.any((rows < 0) | (rows >= len(x))):
             raise RpbError(f"order must be a vector of row numbers from 0 to {len(x) - 1}.")
         return Examples(self._encoding, x, y, rows)
-
-    def _no_labels(self, n: int) -> np.ndarray:
-        return np.zeros(n, np.float32 if self.classes is None else np.int32)
 
     def _as_in_training(self, table: Table) -> Table:
         """The table with the training data's options for cells, where it has none of its own."""
@@ -271,13 +260,13 @@ class Encoder:
         free_text = joined(self.mapping.text_columns) if self.mapping else None
         if table.options.header_row == "0":
             self._check_places(table)
-        return table.read_with(self.format_version, **remembered, text_columns=free_text)
+        return table.read_with(self.format, **remembered, text_columns=free_text)
 
     def _check_places(self, table: Table) -> None:
         """Without a header, a column more or less further left would move the inputs."""
         inputs = [int(name) for name in self.columns or () if name.isdigit()]
-        roles = ("label_column", "group_column", "ignore_columns")
-        others = [name for role in roles for name in items_of(self.read_options.get(role))]
+        options = ("label_column", "group_column", "ignore_columns")
+        others = [name for role in options for name in items_of(self.read_options.get(role))]
         if not inputs or self.read_options.get("header_row") != "0":
             return
         width = len(table.raw.cells)
@@ -299,7 +288,7 @@ class Encoder:
             "inputs": self._encoding.to_json(),
             "classes": None if self.classes is None else list(self.classes),
         }
-        if self.format_version == 1:
+        if not self.format.stores_read_options:
             return record
         if self.mapping is not None:
             record["feature_map"] = self.feature_map
@@ -311,7 +300,7 @@ class Encoder:
     def from_json(cls, record: dict[str, Any]) -> Self:
         """Restores an encoder from the result of `to_json`, and refuses a damaged one."""
         version = restored(record, _StoredVersion).format_version
-        if version > PRESENT.version:
+        if version not in FORMATS:
             raise RpbError(
                 f"The stored encoder has format {version}, and this release reads up to "
                 f"{PRESENT.version}: upgrade rpb_jax."

@@ -6,10 +6,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from rpb_jax.data.cells import Column
 from rpb_jax.data.dataset import check_finite
 from rpb_jax.data.encoding.arrays import ArrayEncoding, is_image_array
 from rpb_jax.data.encoding.restoring import damaged, restored
-from rpb_jax.data.table import Column
+from rpb_jax.data.table import Table
 
 # How far a fitted mean or scale may move with the rounding of features, in units of the scale.
 _TOLERANCE = 2e-3
@@ -60,14 +61,15 @@ class TextFeature:
     def width(self) -> int:
         return math.prod(self.scaling.shape)
 
-    def check(self, column: Column) -> None:
+    def read(self, table: Table, column: Column) -> np.ndarray:
+        """Each row's features."""
         if column.features is None:
             raise damaged(f"no feature map serves column {column.name!r}")
-        self.scaling.checked(column.features, f"The features of column {column.name!r}")
+        return self.scaling.checked(column.features, f"The features of column {column.name!r}")
 
-    def write(self, column: Column, rows: np.ndarray, out: np.ndarray) -> None:
-        assert column.features is not None
-        out[:] = self.scaling.encode(column.features, rows).reshape(len(rows), self.width)
+    def write(self, features: np.ndarray, out: np.ndarray) -> None:
+        """Fills `out`, of shape (len(features), width), for some rows of what `read` gave."""
+        out[:] = self.scaling.encode(features, np.arange(len(features))).reshape(out.shape)
 
     def to_json(self) -> dict[str, Any]:
         return {"kind": "text", "name": self.name, "scaling": self.scaling.to_json()}

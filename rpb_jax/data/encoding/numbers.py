@@ -1,7 +1,6 @@
 """How a column of numbers becomes a model's inputs."""
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -9,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from rpb_jax.data.cells import Column
 from rpb_jax.data.encoding.restoring import Finite, Scale, damaged, restored, without_unset
 from rpb_jax.data.encoding.standardizing import fit_moments, standardize
 from rpb_jax.data.hashing import rounded
-from rpb_jax.data.table import Column
-from rpb_jax.files import FORMAT_VERSION
+from rpb_jax.data.table import Table
+from rpb_jax.formats import PRESENT, Format
 
 # Stored encoders rely on this value: it cannot change. However many ramps a column has, they
 # together move this far from its lowest value to its highest.
@@ -39,12 +39,13 @@ class NumericFeature:
     def width(self) -> int:
         return 1 + self.marks_gaps
 
-    def write(self, column: Column, rows: np.ndarray, out: np.ndarray) -> None:
-        out[:] = self._alone.encode(column.numbers[rows, None])
-
-    @functools.cached_property
-    def _alone(self) -> "NumericBlock":
-        return NumericBlock([self])
+    def read(self, table: Table, column: Column) -> np.ndarray:
+        """The column's numbers. It refuses infinite ones, and warns of texts."""
+        table.check_finite(column)
+        if column.texts:
+            flags = "--missing, --decimal or --categorical_columns"
+            table.warn_of_unread(column, column.codes >= 0, "a number", flags)
+        return column.numbers
 
     def to_json(self) -> dict[str, Any]:
         return without_unset(self, "in_float32")
@@ -137,7 +138,7 @@ def bins_for_each(bins: int, columns: int) -> int:
 
 
 def fit_numeric(
-    name: str, numbers: np.ndarray, bins: int = 0, format_version: int = FORMAT_VERSION
+    name: str, numbers: np.ndarray, bins: int = 0, format: Format = PRESENT
 ) -> NumericFeature:
     """The feature for these values of a column.
 
@@ -145,11 +146,11 @@ def fit_numeric(
       name: The column's key.
       numbers: Its values in the rows that may be used for fitting. NaN is a gap.
       bins: At most so many quantile bins. With 0 the feature is the standard score alone.
-      format_version: That of the run.
+      format: That of the run.
     """
     mean, scale = fit_moments(lambda: [numbers[:, None]])
     score = name, bool(np.isnan(numbers).any()), float(mean[0]), float(scale[0])
-    present, in_float32 = numbers[~np.isnan(numbers)], format_version > 2
+    present, in_float32 = numbers[~np.isnan(numbers)], format.ignores_float_width
     # No bin may be so narrow that rounding to float32 crosses it.
     values, counts = np.unique(rounded(present) if in_float32 else present, return_counts=True)
     bins = min(bins, len(present) // _ROWS_FOR_A_BIN)

@@ -1,7 +1,8 @@
 """Checked reading of the parts of a stored encoder."""
 
+import dataclasses
 import sys
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -38,3 +39,11 @@ def without_unset(value: object, *names: str) -> dict:
         for k, v in plain(value).items()
         if k not in names or (v is not None and v is not False)
     }
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredColumns:
+    """The JSON form of an encoding that has a feature for each column."""
+
+    columns: Annotated[list[dict[str, Any]], msgspec.Meta(min_length=1)]
+    missing: tuple[str, ...] | None = None

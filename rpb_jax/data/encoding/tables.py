@@ -1,30 +1,46 @@
 """How the rows of a table become a model's inputs: each column by the feature for its kind."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
 
+from rpb_jax.data.cells import Column
 from rpb_jax.data.dataset import Inputs
 from rpb_jax.data.encoding import dates
 from rpb_jax.data.encoding.categories import CategoricalFeature, fit_categorical, why_useless
-from rpb_jax.data.encoding.features import (
-    Feature,
-    StoredColumns,
-    side_by_side,
-    warn_of_unread_cells,
-)
 from rpb_jax.data.encoding.mapped import TextFeature
-from rpb_jax.data.encoding.numbers import bins_for_each, fit_numeric, numeric_from_json
-from rpb_jax.data.encoding.restoring import restored
+from rpb_jax.data.encoding.numbers import (
+    NumericBlock,
+    NumericFeature,
+    bins_for_each,
+    fit_numeric,
+    numeric_from_json,
+)
+from rpb_jax.data.encoding.restoring import StoredColumns, restored
 from rpb_jax.data.messages import listing
 from rpb_jax.data.options import joined
-from rpb_jax.data.table import Column, Table
+from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError
+
+# The fitted encoding of one column. `read` checks a column and gives an entry for each row, which
+# depends on that row's cell alone. An entry then becomes `width` inputs of the model.
+Feature = NumericFeature | CategoricalFeature | dates.DateFeature | TextFeature
 
 # Beside a text, this few different numbers are taken for codes, as in 2, 3, 4, "more".
 _MOST_NUMERIC_CODES = 10
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Entries:
+    """What each feature has read of its column."""
+
+    columns: list[np.ndarray]
+
+    def __len__(self) -> int:
+        return len(self.columns[0])
 
 
 def _fit_feature(table: Table, name: str, rows: np.ndarray, bins: int) -> Feature:
@@ -32,10 +48,10 @@ def _fit_feature(table: Table, name: str, rows: np.ndarray, bins: int) -> Featur
     column = table.columns[name]
     if not column.declared_categorical:
         if _holds_numbers(column, rows):
-            return fit_numeric(name, column.numbers[rows], bins, table.format_version)
-        if table.format_version > 1 and dates.holds_dates(column, rows):
-            return dates.fit_dates(name, column, rows, table.format_version)
-    return fit_categorical(name, column, rows, table.format_version)
+            return fit_numeric(name, column.numbers[rows], bins, table.format)
+        if table.format.knows_column_types and dates.holds_dates(column, rows):
+            return dates.fit_dates(name, column, rows, table.format)
+    return fit_categorical(name, column, rows, table.format)
 
 
 def _holds_numbers(column: Column, rows: np.ndarray) -> bool:
@@ -86,13 +102,13 @@ class TableEncoding:
     def shape(self) -> tuple[int, ...]:
         return (sum(feature.width for feature in self.features),)
 
-    @property
+    @functools.cached_property
     def dtype(self) -> np.dtype:
         # Texts that a tokenizer has turned into indices stay indices if they stand alone.
         dtypes = {f.scaling.dtype if isinstance(f, TextFeature) else None for f in self.features}
         return np.dtype(np.int32 if dtypes == {np.dtype(np.int32)} else np.float32)
 
-    def checked(self, x: Inputs, where: str) -> Table:
+    def checked(self, x: Inputs, where: str) -> _Entries:
         """The columns that the features read. Whatever else the table holds does not matter."""
         names = tuple(feature.name for feature in self.features)
         if not isinstance(x, Table):
@@ -103,17 +119,7 @@ class TableEncoding:
         if self.missing is not None and x.missing != self.missing:
             x = x.read_with(missing=joined((*self.missing, *(x.missing or ()))))
         x = x.only(names)
-        for feature in self.features:
-            column = x.columns[feature.name]
-            if isinstance(feature, CategoricalFeature | dates.DateFeature):
-                feature.check(x, column)
-            elif isinstance(feature, TextFeature):
-                feature.check(column)
-            else:
-                x.check_finite(column)
-                flags = "--missing, --decimal or --categorical_columns"
-                warn_of_unread_cells(x, column, column.codes >= 0, "a number", flags)
-        return x
+        return _Entries([feature.read(x, x.columns[feature.name]) for feature in self.features])
 
     def kinds(self) -> dict[str, str]:
         """What each column became, by its key."""
@@ -121,10 +127,26 @@ class TableEncoding:
         used = (feature for feature in self.features if feature.width)
         return {feature.name: names.get(type(feature), "numbers") for feature in used}
 
-    def encode(self, x: Inputs, rows: np.ndarray) -> np.ndarray:
-        assert isinstance(x, Table)
-        encoded = side_by_side(self.features, (x.columns[f.name] for f in self.features), rows)
+    def encode(self, x: Any, rows: np.ndarray) -> np.ndarray:
+        """The inputs for some rows of what `checked` returned."""
+        encoded, numbers, start = np.empty((len(rows), *self.shape), np.float32), [], 0
+        for feature, entries in zip(self.features, x.columns, strict=True):
+            start, first = start + feature.width, start
+            if isinstance(feature, NumericFeature):
+                numbers.append(entries[rows])
+            else:
+                feature.write(entries[rows], encoded[:, first:start])
+        if numbers:
+            block, places = self._numeric
+            encoded[:, places] = block.encode(np.array(numbers).T)
         return encoded.astype(self.dtype, copy=False)
+
+    @functools.cached_property
+    def _numeric(self) -> tuple[NumericBlock, np.ndarray]:
+        """The features of numbers as one block, and which of the inputs it gives."""
+        block = NumericBlock([f for f in self.features if isinstance(f, NumericFeature)])
+        is_numeric = [isinstance(feature, NumericFeature) for feature in self.features]
+        return block, np.flatnonzero(np.repeat(is_numeric, [f.width for f in self.features]))
 
     def to_json(self) -> dict[str, Any]:
         columns = [feature.to_json() for feature in self.features]

@@ -17,6 +17,7 @@ from rpb_jax.data.pictures import Pictures
 from rpb_jax.data.several import Several
 from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError
+from rpb_jax.formats import Format
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,20 +38,20 @@ class InputMapping:
     text_columns: tuple[str, ...] = ()
 
     @classmethod
-    def choose(cls, dataset: Dataset, given: object, format_version: int) -> Self | None:
+    def choose(cls, dataset: Dataset, given: object, format: Format) -> Self | None:
         """The mapping for a data set, or None if the model can take its inputs as they are.
 
         Args:
           dataset: Only its inputs' kind and shape, and its options, are looked at.
           given: The user's feature map or function, a mapping that was chosen before, or None.
-          format_version: That of the run.
+          format: That of the run.
         """
         if isinstance(given, cls):
             return given
         x, image_size = dataset.x, dataset.read_options.get("image_size")
         feature_map = None if given is None else as_feature_map(given)
         for_texts = feature_map or HashedNgrams()
-        if format_version < 3:
+        if not format.embeds_texts_fully:
             for_texts = for_texts._as_in_format_2()
         if feature_map is not None and image_size is not None:
             raise RpbError("A backbone or feature map does its own resizing: drop --image_size.")

@@ -4,19 +4,18 @@ import contextlib
 import dataclasses
 import pathlib
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from rpb_jax.data import labels, suspicions
-from rpb_jax.data.dataset import is_frame
+from rpb_jax.data import frames, labels, suspicions
+from rpb_jax.data.cells import Cells
+from rpb_jax.data.frames import is_frame
 from rpb_jax.data.labels import Coded
 from rpb_jax.data.messages import quote
 from rpb_jax.data.options import ReadOptions
-from rpb_jax.data.readers import formats
-from rpb_jax.data.table import column_key
+from rpb_jax.data.readers import formats, table_files
+from rpb_jax.data.spelling import column_key
+from rpb_jax.data.table import RawTable, absent_column
 from rpb_jax.errors import RpbError
-
-if TYPE_CHECKING:
-    from rpb_jax.data.readers.raw_table import RawTable
 
 # Up to this size a table's other columns are read too, when copies are looked for.
 MOST_CELLS, _MOST_BYTES = 10**7, 2**28
@@ -49,10 +48,8 @@ def read_columns(
     settings: ReadOptions,
     *,
     whole: bool = False,
-) -> tuple[dict[str, Coded], "RawTable"]:
+) -> tuple[dict[str, Coded], RawTable]:
     """`load_columns`, and the table. With `whole` that has all columns, unless it is too large."""
-    from rpb_jax.data.readers import frames, raw_table, table_files
-
     if not isinstance(names, list | tuple) or not names or {type(n) for n in names} != {str}:
         raise RpbError(f"names must be a list of column names, not {quote(names)}.")
     keys = {name: column_key(name) for name in names}
@@ -69,7 +66,7 @@ def read_columns(
     for name, key in keys.items():
         if key not in map(column_key, found):
             where, is_typed = (str(source), False) if raw is None else (raw.source, True)
-            raise raw_table.absent_column(where, name, None, found, is_typed)
+            raise absent_column(where, name, None, found, is_typed)
     identifiers = [] if settings.group_column else filter(suspicions.looks_like_identifier, found)
     suspects = [key for key in map(column_key, identifiers) if key not in keys.values()][:3]
     if raw is None:
@@ -91,9 +88,7 @@ def read_columns(
                 others = table_files.read_quietly(path, settings, only=set(map(column_key, found)))
                 if len(others.row_numbers) == len(raw.row_numbers):
                     return columns, dataclasses.replace(raw, cells=others.cells)
-        unread = [
-            raw_table.Cells(name, None) for name in found if column_key(name) not in raw.by_key
-        ]
+        unread = [Cells(name, None) for name in found if column_key(name) not in raw.by_key]
         raw = dataclasses.replace(raw, cells=[*raw.cells, *unread])
         raw.notes.form.append(NOT_SEARCHED)
     return columns, raw

@@ -1,6 +1,5 @@
 """Splitting CSV and TSV files, as people save them, into named columns of text."""
 
-import codecs
 import contextlib
 import csv
 import dataclasses
@@ -12,10 +11,10 @@ from collections.abc import Collection, Iterable, Iterator
 from rpb_jax.data import limits
 from rpb_jax.data.messages import Notes
 from rpb_jax.data.options import ReadOptions
-from rpb_jax.data.readers import plain_csv, records
-from rpb_jax.data.readers.raw_table import RawTable
+from rpb_jax.data.readers import records
 from rpb_jax.data.readers.records import Record
 from rpb_jax.data.readers.text_lines import check_unpacked_size, read_lines
+from rpb_jax.data.table import RawTable
 from rpb_jax.errors import RpbError
 
 # A tie goes to the earlier one: commas also stand inside numbers and texts.
@@ -73,14 +72,6 @@ def read(
         titles = sum(map(bool, itertools.islice(above, layout.skipped)))
     records.note_header(notes, 0 if options.header_row == "0" else layout.skipped + 1, titles)
     check_unpacked_size(path, "\n" + layout.delimiter.strip(" ") * (only is None))
-    is_unicode = codecs.lookup(options.encoding or "utf_8").name.startswith("utf")
-    is_plain = layout.delimiter != " " and layout.quotes != "literal" and is_unicode
-    if only is not None and is_plain and not keep_blank_rows:
-        with _open_records(path, options, layout) as rows:
-            names, below = records.read_header(rows, path, options)
-            first_line, _ = next(below, (1, None))
-        if table := plain_csv.read(path, names, only, layout.delimiter, first_line - 1):
-            return dataclasses.replace(table, notes=notes)
     with _open_records(path, options, layout) as rows:
         return records.as_table(
             rows,
@@ -179,7 +170,10 @@ def _open_records(
 ) -> Iterator[Iterator[Record]]:
     with contextlib.closing(read_lines(path, options.encoding)) as lines:
         below = itertools.islice(lines, layout.skipped, None)
-        narrow = (_not_too_wide(line, layout.delimiter, path) for line in below)
+        narrow = (
+            line if len(line) < limits.MAX_COLUMNS else _not_too_wide(line, layout.delimiter, path)
+            for line in below
+        )
         rows = _checked_records(narrow, layout, path)
         if layout.has_row_names:
             number, names = next(row for row in rows if row[1])
@@ -199,7 +193,7 @@ def _checked_records(lines: Iterable[str], layout: Layout, path: pathlib.Path) -
                     "ordinary characters, or --quotes=csv if this is one cell."
                 )
             number, cells = following, found
-            if cells and cells[-1].endswith("\0"):
+            if cells and cells[-1][-1:] == "\0":
                 if cells == ["\0"]:
                     return
                 break

@@ -7,15 +7,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from rpb_jax.data import limits
+from rpb_jax.data import frames, limits
+from rpb_jax.data.cells import Cells
 from rpb_jax.data.messages import Notes, refusing
 from rpb_jax.data.options import ReadOptions
-from rpb_jax.data.readers import frames
-from rpb_jax.data.readers.cells import Cells
-from rpb_jax.data.readers.raw_table import RawTable
 from rpb_jax.data.readers.text_lines import check_unpacked_size, read_lines
+from rpb_jax.data.table import RawTable
 from rpb_jax.errors import SURROGATE, RpbError
 
 _LONGEST_LINE = 2**29
@@ -56,6 +54,8 @@ def _records(path: pathlib.Path, encoding: str | None) -> Iterator[tuple[int, An
 
 
 def _as_arrow(values: list[Any]) -> Any:
+    import pyarrow as pa
+
     try:
         return pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError, UnicodeError):

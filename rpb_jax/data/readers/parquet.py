@@ -13,11 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from rpb_jax.data import limits
+from rpb_jax.data import frames, limits
 from rpb_jax.data.messages import Notes, listing, refusing
 from rpb_jax.data.readers import files, formats
-from rpb_jax.data.readers.raw_table import RawTable
-from rpb_jax.data.table import column_key
+from rpb_jax.data.spelling import column_key
+from rpb_jax.data.table import RawTable
 from rpb_jax.errors import RpbError
 
 _ERRORS = (pa.ArrowException, ValueError, *files.READ_ERRORS)
@@ -45,7 +45,7 @@ def read(path: pathlib.Path, notes: Notes, only: Collection[str] | None = None) 
     if len(tables) > 1:
         with refusing(_ERRORS, f"The parts in {path} differ in a type", "save them together"):
             tables = [pa.concat_tables(_in_one_zone(tables), promote_options="permissive")]
-    return RawTable.from_arrow(str(path), tables[0], 1, notes)
+    return frames.from_arrow(str(path), tables[0], 1, notes)
 
 
 def column_names(path: pathlib.Path) -> list[str]:

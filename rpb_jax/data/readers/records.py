@@ -6,20 +6,20 @@ import itertools
 import pathlib
 import re
 from collections.abc import Collection, Iterable, Iterator
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from rpb_jax.data import limits
+from rpb_jax.data.cells import STORED_NUMBER, Cells, text_array
 from rpb_jax.data.messages import Notes, listing
 from rpb_jax.data.options import DEFAULT_LABEL_COLUMN, ReadOptions
-from rpb_jax.data.readers.cells import STORED_NUMBER, Cells
-from rpb_jax.data.readers.raw_table import RawTable, looks_like_data
-from rpb_jax.data.table import clean_text, column_key
+from rpb_jax.data.spelling import clean_text, column_key
+from rpb_jax.data.table import RawTable, looks_like_data
 from rpb_jax.errors import RpbError
 
 HEAD_ROWS = 100  # in which the header is looked for
-_BATCH_CELLS = 2**18
+_BATCH_CELLS, _FEWEST_BATCH_ROWS = 2**14, 256  # which stay in the processor's cache
 _COMMENT = re.compile(r"\s*#(\s|#|$)")
 
 Record = tuple[int, list[str]]  # the number of its first line, and its cells
@@ -126,16 +126,20 @@ def as_table(
       delimiter: That of a text file.
       only: The keys of the columns to keep; by default all.
     """
+    import pyarrow as pa
+
     names, records = read_header(records, path, options)
     wanted = [i for i, name in enumerate(names) if only is None or column_key(name) in only]
-    chunks: dict[int, list[pa.Array]] = {index: [] for index in wanted}
+    chunks: dict[int, list[Any]] = {index: [] for index in wanted}
     row_numbers = array.array("q")
     rows = _rows(records, names, path, notes, keep_blank_rows)
-    while batch := list(itertools.islice(rows, max(1, _BATCH_CELLS // len(names)))):
-        row_numbers.extend(number for number, _ in batch)
+    batch_rows = max(_BATCH_CELLS // len(names), min(_FEWEST_BATCH_ROWS, 2**18 // len(names)), 1)
+    while batch := list(itertools.islice(rows, batch_rows)):
+        numbers, cells = zip(*batch, strict=True)
+        row_numbers.extend(numbers)
         limits.check_table_size(len(row_numbers), len(wanted), path)
         for index, column in chunks.items():
-            column.append(pa.array([cells[index] or None for _, cells in batch], pa.string()))
+            column.append(text_array([row[index] for row in cells]))
     columns = [Cells(names[i], pa.chunked_array(chunks[i], pa.string())) for i in wanted]
     return RawTable(str(path), columns, np.array(row_numbers), delimiter, notes=notes)
 
@@ -153,10 +157,13 @@ def _rows(
     keys = [column_key(name) for name in names]
     # Under the header 0, 1, 2 a row that equals it may well be data.
     may_repeat = any(character.isalpha() for key in keys for character in key)
+    # A glance at one cell tells most rows from the header, which matters for millions of them.
+    telling = keys.index(max(keys, key=len))
+    word = keys[telling].partition(" ")[0]
     empty_lines: list[int] = []
     comment, has_hashes = None, False
     for number, cells in records:
-        if is_blank(cells):
+        if not (cells and cells[0].strip()) and is_blank(cells):
             if not keep_blank_rows or len(cells) < named_width > 1:
                 notes.left_out["blank"] += 1
                 continue
@@ -174,11 +181,12 @@ def _rows(
                 continue
             cells = (cells + [""] * width)[:width]
         # Files that were joined end to end repeat their header.
-        if may_repeat and column_key(cells[0]) == keys[0] and list(map(column_key, cells)) == keys:
+        is_alike = may_repeat and (word in cells[telling].lower() or not cells[telling].isascii())
+        if is_alike and column_key(cells[0]) == keys[0] and list(map(column_key, cells)) == keys:
             notes.left_out["the header again"] += 1
             continue
         # Where a row of data starts with #, a short one is no comment.
-        if (has_hashes := has_hashes or cells[0].startswith("#")) and comment:
+        if (has_hashes := has_hashes or cells[0][:1] == "#") and comment:
             raise _ragged(path, *comment, width)
         while empty_lines:
             yield empty_lines.pop(0), [""] * width

@@ -8,7 +8,7 @@ from typing import Any
 from rpb_jax.data import roles
 from rpb_jax.data.dataset import Dataset, Inputs, as_inputs, from_parts
 from rpb_jax.data.options import DEFAULT_LABEL_COLUMN, ReadOptions
-from rpb_jax.data.readers import formats, idx, named, numpy_files, pictures
+from rpb_jax.data.readers import formats, idx, named, numpy_files, pictures, table_files
 from rpb_jax.errors import RpbError
 
 
@@ -61,8 +61,6 @@ def load_inputs(source: str | os.PathLike[str], **options: Any) -> Inputs:
         return as_inputs(numpy_files.read_npy(path), str(path))
     if kind == "npz":
         return as_inputs(numpy_files.read_npz(path, ["x"])["x"], f"{path}: x")
-    from rpb_jax.data.readers import table_files
-
     return roles.inputs_of(table_files.read(path, settings, keep_blank_rows=True), settings)
 
 
@@ -91,8 +89,6 @@ def _read_examples(
     """A file's examples, and the test examples that it holds beside them."""
     kind = formats.kind_of(path)
     if kind in formats.TABLES:
-        from rpb_jax.data.readers import table_files
-
         return roles.split(
             table_files.read(path, options), _with_label_column(options)
         ), roles.Parts()

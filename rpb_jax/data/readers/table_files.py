@@ -1,4 +1,4 @@
-"""Reading a table in any of its formats. Only tables pay for importing their libraries."""
+"""Reading a table in any of its formats. Each format's library is imported when it is needed."""
 
 import dataclasses
 import pathlib
@@ -6,8 +6,8 @@ from collections.abc import Collection
 
 from rpb_jax.data.messages import Notes, warn
 from rpb_jax.data.options import ReadOptions
-from rpb_jax.data.readers import delimited, formats, json_lines, parquet, text_lines, workbooks
-from rpb_jax.data.readers.raw_table import RawTable
+from rpb_jax.data.readers import delimited, formats, json_lines, text_lines
+from rpb_jax.data.table import RawTable
 
 
 def read(
@@ -35,6 +35,8 @@ def column_names(path: pathlib.Path, options: ReadOptions) -> list[str]:
     """The names of the file's columns, without reading their cells if the format allows it."""
     kind = formats.kind_of(path)
     if kind == "parquet":
+        from rpb_jax.data.readers import parquet
+
         return parquet.column_names(path)
     if kind == "text":
         return delimited.column_names(path, _with_encoding(path, options, Notes()))
@@ -51,8 +53,12 @@ def read_quietly(
     """As `read`, but its warnings only stand in the table's notes."""
     kind, notes = formats.kind_of(path), Notes()
     if kind == "parquet":
+        from rpb_jax.data.readers import parquet
+
         return parquet.read(path, notes, only)
     if kind == "workbook":
+        from rpb_jax.data.readers import workbooks
+
         return workbooks.read(path, options, notes, keep_blank_rows=keep_blank_rows)
     options = _with_encoding(path, options, notes)
     if kind == "json":

@@ -21,6 +21,7 @@ _HEAD_START = {"utf_8": float("inf"), "cp1252": 0.1}
 # How Windows-1252 shows letters of Central European and Turkish words, and UTF-8.
 _NOT_WESTERN = re.compile(r"[^\W\d_][£¥³¹¼¾¯Ÿ]|[£¥³¹¼¾¯ŸìòùðýþÌÒÙÐÝÞ][^\W\d_]|[ÂÃ][^\0-\x7f]|â€|ï»")
 _BLOCK_BYTES, _BLOCKS_SEARCHED, _CELLS_JUDGED = 2**20, 1024, 200
+_BLOCK_CHARACTERS = 2**13
 
 
 def find_encoding(path: pathlib.Path, notes: Notes) -> str:
@@ -76,14 +77,22 @@ def read_lines(
         files.open_unzipped(path) as file,
         io.TextIOWrapper(file, encoding or "utf_8", newline="") as text,
     ):
-        for number, line in enumerate(iter(lambda: text.readline(longest), ""), 1):
-            if "\0" in line or len(line) == longest:
-                raise RpbError(
-                    f"{path}, row {number} is binary or over {longest:,} characters "
-                    "long: save the file as CSV, or name its encoding in --encoding."
-                )
-            # DOS programs end a file with Ctrl-Z.
-            yield line.lstrip("\ufeff").removesuffix("\x1a")
+        count = 0
+        while block := text.read(_BLOCK_CHARACTERS) + text.readline(longest):
+            # Unlike `str.splitlines`, this splits at no form feed or other rare character.
+            lines = [*io.StringIO(block, newline="")]
+            if len(block) < longest and not any(mark in block for mark in "\0\ufeff\x1a"):
+                yield from lines
+            else:
+                for number, line in enumerate(lines, count + 1):
+                    if "\0" in line or len(line) >= longest:
+                        raise RpbError(
+                            f"{path}, row {number} is binary or over {longest:,} characters "
+                            "long: save the file as CSV, or name its encoding in --encoding."
+                        )
+                    # DOS programs end a file with Ctrl-Z.
+                    yield line.lstrip("\ufeff").removesuffix("\x1a")
+            count += len(lines)
 
 
 def check_unpacked_size(path: pathlib.Path, marks: str) -> None:

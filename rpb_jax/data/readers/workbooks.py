@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 import python_calamine
 
 from rpb_jax.data import limits
+from rpb_jax.data.cells import Cells, cell_text
 from rpb_jax.data.messages import Notes, listing, quote, refusing
 from rpb_jax.data.options import ReadOptions
 from rpb_jax.data.readers import files, records, sheet_xml
-from rpb_jax.data.readers.cells import Cells, cell_text
-from rpb_jax.data.readers.raw_table import RawTable
+from rpb_jax.data.table import RawTable
 from rpb_jax.errors import RpbError
 
 _ERRORS = (*files.READ_ERRORS, python_calamine.CalamineError, *sheet_xml.ERRORS)
