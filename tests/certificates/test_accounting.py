@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import math
+import re
 
 import jax
 import mpmath
@@ -8,8 +9,7 @@ import pytest
 from scipy import stats
 
 from rpb_jax import RpbError, bounds, certificates
-from rpb_jax.certificates import Counts, Evidence, StageEvidence, arithmetic, certify
-from rpb_jax.certificates.wording import rounded_up
+from rpb_jax.certificates import Counts, Evidence, StageEvidence, certify
 from tests.certificates.formulas import raised, three_events, upper
 from tests.helpers import ROOT
 
@@ -133,7 +133,16 @@ def test_evidence_that_does_not_fit_gives_no_certificate(change, cause):
 
 
 def test_printed_bounds_are_rounded_up():
-    assert [rounded_up(value) for value in (0.12341, 0.25, -0.01239)] == [
+    certificate = certified(certificates.recursive(2000, stages=2), FIRST, SECOND)
+
+    def printed(value):
+        stage = dataclasses.replace(certificate.stages[1], excess_bound=value)
+        page = dataclasses.replace(certificate, stages=(stage,))._repr_html_()
+        return dict(zip(*(re.findall(f"<{t}>(.*?)<", page) for t in ("th", "td")), strict=True))[
+            "E_t"
+        ]
+
+    assert [printed(value) for value in (0.12341, 0.25, -0.01239)] == [
         "0.1235",
         "0.2500",
         "-0.0123",
@@ -154,11 +163,25 @@ def test_certify_gives_the_values_of_the_authors_code(run):
 @pytest.mark.parametrize("n", [30, 10**7])
 def test_the_quickly_compiled_programs_round_outwards_too(n):
     hits = [0, 1, n // 7, round(0.41421 * n), n - 1]
-    requests = {k: arithmetic.held_out_kl(k, n, n=n, delta=1 / 32) for k in hits}
+    # The reference's test-set bound gets half of δ.
+    excess = certificates.informed_excess(2 * n, delta=1 / 16)
+    holdout = certificates.holdout(2 * n, split="uniform", delta=1 / 64, delta_mc=1 / 64)
     with mpmath.workdps(40):
-        for k, q in arithmetic.evaluate(requests).items():
+        for k in hits:
+            last = certified(excess, UNSCORED, StageEvidence(0.0, Counts(n - k, 0, k))).stages[1]
+            q = last.reference_bound
             p, q = mpmath.mpf(k) / n, mpmath.mpf(q)
             kl = (p * mpmath.log(p / q) if k else 0) + (1 - p) * mpmath.log((1 - p) / (1 - q))
             assert 1 <= n * kl / mpmath.log(32) < 1 + 1e-5
-    tails = arithmetic.evaluate({k: arithmetic.binomial_tail(k, n, 1 / 32) for k in hits[:4]})
+    tails = {k: certified(holdout, StageEvidence(None, Counts(n - k, k))).bound for k in hits[:4]}
     assert all(0.9999 < 32 * stats.binom.cdf(k, n, p) <= 1 for k, p in tails.items())
+
+
+@pytest.mark.parametrize("inequality", ["split_kl", "betting"])
+def test_a_stage_without_a_reference_has_the_same_bounds_with_and_without_a_recursion(inequality):
+    alone = certificates.uninformed(2000, inequality=inequality, delta=1 / 64, delta_mc=1 / 64)
+    two = certificates.recursive(
+        2000, stages=2, inequality=inequality, delta=1 / 32, delta_mc=1 / 32
+    )
+    one, other = certified(alone, FIRST).stages[0], certified(two, FIRST, SECOND).stages[0]
+    assert (one.bound, one.tightest) == (other.bound, other.tightest)

@@ -21,7 +21,6 @@ from rpb_jax.certificates import (
     questions,
     tabulate,
 )
-from rpb_jax.certificates.bets import place_bets
 from rpb_jax.certificates.confusion import merged
 from tests.certificates.formulas import betting, raised
 
@@ -53,6 +52,11 @@ def scipy_bound(events, delta):
 
 def find(certificate, metric, label=None):
     return next(c for c in certificate.claims if (c.metric, c.class_) == (metric, label))
+
+
+def wide_bets(n):
+    """The bets for one network on n examples, without a guess of its error."""
+    return certificates.uninformed(n, classifier="single", inequality="betting").stages[0].loss_bets
 
 
 @pytest.mark.parametrize("source", ["holdout", "predictions"])
@@ -93,7 +97,7 @@ def test_a_single_networks_precision_pays_the_log_ratio():
     plan = certificates.uninformed(N, classifier="single", inequality="betting")
     claim = find(run(plan, "precision:Yes", kl=9.0, log_ratio=2.0), "precision", "Yes")
     right = Y[ANSWERS[0] == 1] == 1
-    bets = place_bets(len(right), draws=None, delta=claim.delta)
+    bets = wide_bets(len(right))
     bound = betting(Counts(right.sum(), (~right).sum()), bets, kl=2, d=0.035 / 14)
     assert claim.lower == pytest.approx(1 - bound)
     assert f"At least {math.floor(claim.lower * 1e4) / 100:.2f}%" in claim.statement()
@@ -129,7 +133,7 @@ def test_two_classifiers_are_compared_in_both_directions():
     test = stats.binomtest(paired.reference_only, wins.n, alternative="greater")
     assert wins.lower == pytest.approx(test.proportion_ci(1 - wins.delta).low)
     assert test.pvalue < wins.delta and '"new" has a lower' in str(wins) and "not" in str(loses)
-    bets = place_bets(N, draws=None, delta=advantage.delta)
+    bets = wide_bets(N)
     assert -advantage.lower == pytest.approx(betting(paired, bets, kl=0, d=0.035 / 8, gamma=1))
     assert 0 < advantage.lower < advantage.estimate < -deficit.lower
     with pytest.raises(RpbError, match="same errors"):

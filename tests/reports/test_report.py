@@ -1,6 +1,7 @@
 import base64
 import html.parser
 import json
+import math
 import shutil
 import typing
 
@@ -12,7 +13,6 @@ import pytest
 import rpb_jax
 from rpb_jax import RpbError, RpbWarning
 from rpb_jax.certificates.ledger import Use
-from rpb_jax.certificates.wording import percent_down, percent_up
 from rpb_jax.reports import details, figures
 from rpb_jax.reports.subject import read_subject
 from tests.certificates.formulas import upper
@@ -64,7 +64,7 @@ def test_one_page_holds_everything_and_needs_no_other_file(run_copy):
     page, certificate = Page(run_copy / "report.html"), rpb_jax.verify(run_copy)
     for text in (
         'predicts "0", "1" or "2"',
-        f"Wrong on at most {percent_up(certificate.tightest)}",
+        f"Wrong on at most {math.ceil(certificate.tightest * 1e4) / 1e4:.2%}",
         f"is wrong on {certificate.baseline.error:.2%}",
         certificate.statement(),
         *certificate.assumptions,
@@ -80,7 +80,8 @@ def test_one_page_holds_everything_and_needs_no_other_file(run_copy):
 def test_stored_predictions_show_their_claims_and_names_stay_text(predictions):
     page, certificate = page_of(predictions), rpb_jax.verify(predictions)
     recall = certificate.claims[1]
-    assert f'"{HOSTILE}" that it finds (recall) at least {percent_down(recall.lower)}' in page.text
+    lower = math.floor(recall.lower * 1e4) / 1e4
+    assert f'"{HOSTILE}" that it finds (recall) at least {lower:.2%}' in page.text
     assert f"truly {HOSTILE} good {HOSTILE} 2 18 good 0 180" in page.text
     assert 'no better than always answering the most frequent class, "good"' in page.first_screen
     assert "<b> = </table>:" in page.text and not {"script", "i"} & {tag for tag, _ in page.tags}

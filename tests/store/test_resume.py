@@ -2,12 +2,13 @@ import errno
 import os
 import signal
 
+import filelock
 import numpy as np
 import pytest
 
 import rpb_jax
 from rpb_jax import RpbError
-from rpb_jax.store import records, run_directory
+from rpb_jax.store import run_directory
 from tests import helpers
 from tests.helpers import QUICK, QUICK_FLAGS, contents, finish, killed_at_write, rpb, spawn
 
@@ -104,7 +105,7 @@ def test_a_finished_run_is_shown_again_and_never_overwritten(run_copy, data_file
 
 
 def test_a_second_process_is_refused(tmp_path, data_file):
-    with records.locked(tmp_path):
+    with filelock.FileLock(tmp_path / ".lock"):
         _, err = finish(spawn(*command(tmp_path, data_file)), 1)
     assert "another process is working" in err
     assert contents(tmp_path) == {}
@@ -113,9 +114,9 @@ def test_a_second_process_is_refused(tmp_path, data_file):
 def test_a_start_that_other_hardware_rounded_differently_is_resumed(tmp_path, data_file):
     def nudge(by):
         path = tmp_path / "posteriors/stage_0.npz"
-        arrays = records.read_arrays(path)
+        arrays = dict(np.load(path))
         arrays["mean/Dense_0/kernel"] *= np.float32(1 + by)
-        records.write_arrays(path, arrays)
+        np.savez(path, **arrays)
 
     interrupted(tmp_path, data_file, "training stage 2/3")
     nudge(1.0)

@@ -1,12 +1,17 @@
 import dataclasses
 
+import msgspec
 import numpy as np
 import pytest
 
 import rpb_jax
 from rpb_jax import RpbError
-from rpb_jax.store import records
-from tests.helpers import blobs, edit_json, rehash
+from tests.helpers import QUICK, blobs, blobs_with_test, edit_json, rehash
+
+
+def stored_evidence(workdir):
+    text = (workdir / "evidence.json").read_bytes()
+    return msgspec.json.decode(text, type=rpb_jax.certificates.Evidence)
 
 
 def move_a_count(stage):
@@ -57,9 +62,9 @@ def test_every_changed_or_missing_file_is_named(run_copy):
 
 def test_changed_weights_with_a_matching_hash_fail_by_their_kl(run_copy):
     name = "posteriors/stage_3.npz"
-    arrays = records.read_arrays(run_copy / name)
+    arrays = dict(np.load(run_copy / name))
     arrays["mean/Dense_0/bias"] += np.float32(0.01)
-    records.write_arrays(run_copy / name, arrays)
+    np.savez(run_copy / name, **arrays)
     rehash(run_copy, name)
     with pytest.raises(RpbError, match=r"stage 3 kl is .* but the weights give"):
         rpb_jax.verify(run_copy)
@@ -69,7 +74,7 @@ def test_consistently_forged_counts_fail_only_when_measured_again(run_copy, data
     honest = rpb_jax.verify(run_copy, data_file)
     plan = rpb_jax.load_run(run_copy).plan
     edit_json(run_copy / "evidence.json", lambda e: move_a_count(e["stages"][1]))
-    evidence = records.read_record(run_copy / "evidence.json", rpb_jax.certificates.Evidence)
+    evidence = stored_evidence(run_copy)
     forged = dataclasses.replace(rpb_jax.certify(plan, evidence), files=honest.files)
     (run_copy / "certificate.json").write_text(forged.to_json())
     rehash(run_copy, "evidence.json")
@@ -83,3 +88,20 @@ def test_other_data_is_refused_and_the_test_set_is_optional(finished_run):
         assert rpb_jax.verify(finished_run, blobs()) == rpb_jax.verify(finished_run)
     with pytest.raises(RpbError, match="not the data"):
         rpb_jax.verify(finished_run, blobs(seed=4))
+
+
+@pytest.mark.filterwarnings("ignore::rpb_jax.RpbWarning")
+def test_a_forged_test_error_fails_though_the_test_sets_groups_are_unknown(tmp_path):
+    data, groups = blobs_with_test(), np.arange(600) // 2
+    run = rpb_jax.train(data, groups=groups, workdir=tmp_path, **QUICK)
+    assert rpb_jax.verify(tmp_path, data, groups=groups) == run.certificate
+    # Without the account of the data, as in format 2, only the data tell the test set's size.
+    edit_json(tmp_path / "run.json", lambda manifest: manifest.pop("reading"))
+    edit_json(tmp_path / "evidence.json", lambda e: e["stages"][-1].update(test_error=0.9))
+    forged = rpb_jax.certify(run.plan, stored_evidence(tmp_path))
+    forged = dataclasses.replace(forged, files=run.certificate.files)
+    (tmp_path / "certificate.json").write_text(forged.to_json())
+    for name in ("run.json", "evidence.json"):
+        rehash(tmp_path, name)
+    with pytest.raises(RpbError, match=r"test error of stage 3 is 0\.9, but measuring again"):
+        rpb_jax.verify(tmp_path, data, groups=groups)

@@ -2,13 +2,13 @@ import pathlib
 import shutil
 import signal
 
+import filelock
 import jax
 import numpy as np
 import optax
 import pytest
 
 from rpb_jax import Loss, RpbError, RpbWarning, streams
-from rpb_jax.store import records
 from tests.helpers import (
     blobs,
     contents,
@@ -91,7 +91,7 @@ def test_what_would_void_the_stream_is_refused_and_changes_nothing(
     ):
         assert rpb(*command) == 1
         assert cause in capsys.readouterr().err
-    with records.locked(stream):
+    with filelock.FileLock(stream / ".lock"):
         assert rpb(*update(stream, batches[2])) == 1
     assert contents(stream) == before
     assert rpb(*update(stream, batches[2], *START)) == 0
