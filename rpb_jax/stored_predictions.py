@@ -14,7 +14,7 @@ from rpb_jax.data import ReadOptions, inspection, stored_predictions
 from rpb_jax.data.frames import is_frame
 from rpb_jax.data.labels import Label
 from rpb_jax.data.messages import listing
-from rpb_jax.data.readers import formats
+from rpb_jax.data.readers import kinds
 from rpb_jax.data.stored_predictions import Columns, Outcomes
 from rpb_jax.errors import RpbError
 from rpb_jax.store import checks, prediction_directory, records
@@ -150,7 +150,7 @@ def _remembered(record: PredictionRecord, data: Any) -> dict[str, Any]:
         return {}
     usable: Sequence[str] = (*stored_predictions.COLUMN_OPTIONS, "missing")
     if isinstance(data, str | os.PathLike):
-        usable = formats.usable_options(data)
+        usable = kinds.usable_options(data)
     options = {name: value for name, value in record.read_options.items() if name in usable}
     names = {"label_column": record.label_column, "prediction_columns": list(record.confusions)}
     return names | options

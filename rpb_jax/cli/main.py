@@ -111,10 +111,10 @@ def _without_flag_files(arguments: Iterable[str], above: tuple[str, ...] = ()) -
 
 def _flags_in(path: pathlib.Path) -> list[str]:
     from rpb_jax.data.messages import Notes
-    from rpb_jax.data.readers import text_lines
+    from rpb_jax.data.readers import files
 
     try:
-        lines = list(text_lines.read_lines(path, text_lines.find_encoding(path, Notes())))
+        lines = list(files.read_lines(path, files.find_encoding(path, Notes())))
     except RpbError as error:
         raise flags.Error(f"--flagfile={path} cannot be read: save it as UTF-8") from error
     return [line.strip() for line in lines if line.strip() and not line.startswith(("#", "//"))]

@@ -16,7 +16,7 @@ from rpb_jax.cli.terminal import say, say_json
 from rpb_jax.data import inspection
 from rpb_jax.data.pictures import Pictures
 from rpb_jax.data.predictions import check_output
-from rpb_jax.data.readers import formats
+from rpb_jax.data.readers import kinds
 from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError
 from rpb_jax.store.layout import is_stream
@@ -86,7 +86,7 @@ def predict(values: flags.FlagValues) -> None:
     if values.class_names and not values.outputs:
         raise RpbError("--class_names names the columns of --outputs: pass both")
     id_columns = [] if values.id_column is None else [values.id_column]
-    if formats.kind_of(values.dataset) == "pictures" and values.output.lower().endswith(".csv"):
+    if kinds.kind_of(values.dataset) == "pictures" and values.output.lower().endswith(".csv"):
         id_columns = id_columns or ["file"]
     check_output(
         values.output, id_columns, with_classes=values.class_names, overwrite=values.overwrite

@@ -12,10 +12,9 @@ from rpb_jax.data.hashing import row_hashes
 from rpb_jax.data.inspection import Reading
 from rpb_jax.data.options import ReadOptions
 from rpb_jax.data.predictions import write_predictions
-from rpb_jax.data.readers.columns import load_columns
-from rpb_jax.data.readers.sources import load, load_inputs
-from rpb_jax.data.remembered import options_for
+from rpb_jax.data.readers.sources import load, load_inputs, options_for
 from rpb_jax.data.sample import Sample, prepare
+from rpb_jax.data.stored_predictions import load_columns
 
 __all__ = [
     "Backbone",

@@ -8,10 +8,9 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from rpb_jax.data import limits
-from rpb_jax.data.dataset import Dataset, Inputs
+from rpb_jax.data.dataset import Dataset, Inputs, Several
 from rpb_jax.data.labels import Coded, label_key
 from rpb_jax.data.pictures import Pictures
-from rpb_jax.data.several import Several
 from rpb_jax.data.table import Table
 
 
@@ -27,7 +26,7 @@ def fingerprint(x: Inputs, y: np.ndarray) -> str:
         for array in _arrays(x):
             dtype = array.dtype.newbyteorder("<")
             for rows in limits.row_blocks(len(array), math.prod(array.shape[1:])):
-                digest.update(np.ascontiguousarray(array[rows], dtype).tobytes())
+                digest.update(np.ascontiguousarray(array[rows], dtype).data)
     digest.update(_label_words(y).tobytes())
     return digest.hexdigest()
 

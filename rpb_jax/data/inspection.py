@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from rpb_jax.data import copies, hashing, labels, suspicions
-from rpb_jax.data.dataset import Dataset, Inputs
+from rpb_jax.data import hashing, labels, suspicions
+from rpb_jax.data.dataset import Dataset, Inputs, Several
 from rpb_jax.data.encoding.encoder import Encoder
 from rpb_jax.data.labels import Label
 from rpb_jax.data.messages import Notes, listing, quote, warn
-from rpb_jax.data.several import Several
 from rpb_jax.data.spelling import column_key
 from rpb_jax.data.table import Table
 
@@ -111,7 +110,7 @@ def _doubts(dataset: Dataset, is_for_training: bool) -> Iterator[str]:
         if dataset.groups is None and is_for_training:
             yield from suspicions.repeated_identifiers(x)
     hashes = hashing.row_hashes(dataset)
-    yield from copies.doubts(dataset, hashes)
+    yield from suspicions.copies(dataset, hashes)
     yield from suspicions.shared_with_test(dataset, hashes)
     if is_for_training:
         yield from suspicions.columns_that_give_the_label_away(x, dataset.y)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rpb_jax.data import hashing, inspection, labels, shuffling
-from rpb_jax.data.dataset import Dataset, Inputs, as_read_in, with_labels_by_value
+from rpb_jax.data.dataset import Dataset, Inputs, Several, as_read_in, with_labels_by_value
 from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding, is_image_array
 from rpb_jax.data.encoding.encoder import Encoder, Encoding, Examples
 from rpb_jax.data.encoding.mapped import FeatureScaling, TextFeature
@@ -19,7 +19,6 @@ from rpb_jax.data.encoding.tables import TableEncoding
 from rpb_jax.data.features.mapping import InputMapping
 from rpb_jax.data.labels import Coded
 from rpb_jax.data.messages import listing, quote, warn
-from rpb_jax.data.several import Several
 from rpb_jax.data.shuffling import Units
 from rpb_jax.data.spelling import column_key
 from rpb_jax.data.table import Table

@@ -1,24 +1,25 @@
 """Reading labels and the predictions of a model that was trained elsewhere, as class indices."""
 
+import contextlib
 import dataclasses
 import hashlib
 import os
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rpb_jax.data import frames, inspection, labels, roles, shuffling, suspicions
+from rpb_jax.data.cells import Cells
 from rpb_jax.data.dataset import Dataset
 from rpb_jax.data.frames import column_names, is_frame, warn_of_other_indexes
 from rpb_jax.data.labels import Coded, Label
 from rpb_jax.data.messages import listing, quote, warn
 from rpb_jax.data.options import DEFAULT_LABEL_COLUMN, ReadOptions, items_of, joined
-from rpb_jax.data.readers import formats
-from rpb_jax.data.readers.columns import MOST_CELLS, NOT_SEARCHED, read_columns
+from rpb_jax.data.readers import kinds, table_files
 from rpb_jax.data.spelling import MISSING_LABELS, NumeralReader, clean_text, column_key, is_marker
-from rpb_jax.data.table import Table
+from rpb_jax.data.table import RawTable, Table, absent_column
 from rpb_jax.errors import RpbError
 from rpb_jax.formats import PRESENT
 
@@ -31,6 +32,10 @@ _MISSING = -1
 _NOT_CLASSES = (
     "turn them into classes first, with argmax or a threshold that was not chosen on these rows"
 )
+
+# Up to this size a table's other columns are read too, when copies are looked for.
+_MOST_CELLS, _MOST_BYTES = 10**7, 2**28
+_NOT_SEARCHED = "not searched for copies"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,8 +133,8 @@ def reading_of(
         roles = {columns.label_column: "label", columns.group_column or "": "groups"}
         roles = dict.fromkeys(columns.subgroups, "subgroups") | roles
         roles |= dict.fromkeys(columns.predictions, "predictions")
-        kinds = {column_key(name): role for name, role in roles.items() if name}
-        reading = inspection.of_source(columns.source, table, kinds)
+        by_key = {column_key(name): role for name, role in roles.items() if name}
+        reading = inspection.of_source(columns.source, table, by_key)
         found = inspection.inspect(
             Dataset(columns.source, table, codes, groups=groups), is_for_training=False
         )
@@ -196,8 +201,8 @@ def _from_table(table: Any, predictions: list[str], settings: ReadOptions, group
         source, usable = "a table in memory", (*COLUMN_OPTIONS, "missing")
     else:
         source = pathlib.Path(table).absolute().name
-        if formats.kind_of(table) in formats.TABLES:
-            usable = [name for name in usable if name in formats.usable_options(table)]
+        if kinds.kind_of(table) in kinds.TABLES:
+            usable = [name for name in usable if name in kinds.usable_options(table)]
     for name in settings.given().keys() - usable:
         raise RpbError(f"--{name} has no meaning for the predictions in {source}: leave it out.")
 
@@ -213,11 +218,11 @@ def _from_table(table: Any, predictions: list[str], settings: ReadOptions, group
     names = [*complete, *predictions, *subgroups]
     # With groups from elsewhere, a repeated identifier needs no warning either.
     options = settings if groups is None else dataclasses.replace(settings, group_column="groups")
-    found, raw = read_columns(table, names, set(names) - set(complete), options, whole=True)
+    found, raw = _read_columns(table, names, set(names) - set(complete), options, whole=True)
     others = tuple(sorted(raw.by_key.keys() - keys))
-    if len(raw.row_numbers) * len(others) > MOST_CELLS and NOT_SEARCHED not in raw.notes.form:
-        raw.notes.form.append(NOT_SEARCHED)
-    others = () if NOT_SEARCHED in raw.notes.form else tuple(filter(raw.is_readable, others))
+    if len(raw.row_numbers) * len(others) > _MOST_CELLS and _NOT_SEARCHED not in raw.notes.form:
+        raw.notes.form.append(_NOT_SEARCHED)
+    others = () if _NOT_SEARCHED in raw.notes.form else tuple(filter(raw.is_readable, others))
     return Columns(
         source,
         label,
@@ -324,3 +329,76 @@ def _digest(start: str, arrays: Sequence[np.ndarray]) -> str:
     for array in arrays:
         digest.update(np.ascontiguousarray(array, "<i4").data)
     return digest.hexdigest()
+
+
+def load_columns(
+    source: Any, names: Sequence[str], *, with_gaps: Collection[str] = (), **options: Any
+) -> dict[str, Coded]:
+    """Reads some columns of a table as labels, with their spelling, and skips the others.
+
+    Args:
+      source: A table file that `load` reads, a frame, a pyarrow table or a dict of columns.
+      names: The columns.
+      with_gaps: The names of those that may have gaps. In the others a gap is refused.
+      **options: The fields of `ReadOptions`. Without `group_column`, another column that looks
+        like an identifier and repeats gets a warning.
+
+    Returns:
+      For each name, `values` and `codes`: the column's different labels in order of appearance
+      (None for a gap), and for each row the position of its label among them.
+    """
+    return _read_columns(source, names, with_gaps, ReadOptions.parse(options))[0]
+
+
+def _read_columns(
+    source: Any,
+    names: Sequence[str],
+    with_gaps: Collection[str],
+    settings: ReadOptions,
+    *,
+    whole: bool = False,
+) -> tuple[dict[str, Coded], RawTable]:
+    """`load_columns`, and the table. With `whole` that has all columns, unless it is too large."""
+    if not isinstance(names, list | tuple) or not names or {type(n) for n in names} != {str}:
+        raise RpbError(f"names must be a list of column names, not {quote(names)}.")
+    keys = {name: column_key(name) for name in names}
+    if is_frame(source):
+        raw = frames.read(source, "The table")
+        found = raw.names
+    elif kinds.kind_of(source) in kinds.TABLES:
+        path = pathlib.Path(source).expanduser()
+        # A header is recognised by the label column's name.
+        settings = dataclasses.replace(settings, label_column=settings.label_column or names[0])
+        raw, found = None, table_files.column_names(path, settings)
+    else:
+        raise RpbError(f"{source} is no table: give a .csv, .xlsx, .jsonl or .parquet file.")
+    for name, key in keys.items():
+        if key not in map(column_key, found):
+            where, is_typed = (str(source), False) if raw is None else (raw.source, True)
+            raise absent_column(where, name, None, found, is_typed)
+    identifiers = [] if settings.group_column else filter(suspicions.looks_like_identifier, found)
+    suspects = [key for key in map(column_key, identifiers) if key not in keys.values()][:3]
+    if raw is None:
+        raw = table_files.read(path, settings, only={*keys.values(), *suspects})
+    for key in suspects:
+        for message in suspicions.rows_that_share(raw, key):
+            raw.notes.warn(message)
+    columns = {
+        name: raw.read_labels(key, settings, gaps_allowed=name in with_gaps).merged(
+            labels.class_key
+        )
+        for name, key in keys.items()
+    }
+    if whole and len(raw.cells) < len(found):
+        size = sum(file.stat().st_size for file in (path, *path.rglob("*")))
+        if size <= _MOST_BYTES and len(raw.row_numbers) * len(found) <= _MOST_CELLS:
+            # A fault in a column that is not needed must not stop the work.
+            with contextlib.suppress(RpbError):
+                every = set(map(column_key, found))
+                others = table_files.read(path, settings, only=every, quietly=True)
+                if len(others.row_numbers) == len(raw.row_numbers):
+                    return columns, dataclasses.replace(raw, cells=others.cells)
+        unread = [Cells(name, None) for name in found if column_key(name) not in raw.by_key]
+        raw = dataclasses.replace(raw, cells=[*raw.cells, *unread])
+        raw.notes.form.append(_NOT_SEARCHED)
+    return columns, raw

@@ -12,10 +12,10 @@ import numpy as np
 from rpb_jax import data as data_sets
 from rpb_jax.arguments import checked
 from rpb_jax.data import Backbone, Dataset, Encoder, FeatureMap, ReadOptions
+from rpb_jax.data.dataset import Several, are_several
 from rpb_jax.data.features import feature_map as feature_maps
 from rpb_jax.data.frames import in_order, is_polars
 from rpb_jax.data.options import CELL_OPTIONS
-from rpb_jax.data.several import Several, are_several
 from rpb_jax.errors import RpbError
 from rpb_jax.formats import PRESENT, Format
 from rpb_jax.networks import Model

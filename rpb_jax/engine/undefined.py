@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from rpb_jax.data import Examples
-from rpb_jax.data.several import Several
+from rpb_jax.data.dataset import Several
 from rpb_jax.networks import Network
 from rpb_jax.training.loop import DivergedError
 

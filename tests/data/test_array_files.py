@@ -34,7 +34,16 @@ def test_embedded_sample_is_standardised_digits(encoded):
 def test_arrays_need_no_heavy_imports():
     code = (
         "import sys; from rpb_jax import data; data.load();"
-        "print({'pyarrow', 'tensorflow_datasets'} & set(sys.modules))"
+        "print({'jax', 'pyarrow', 'tensorflow_datasets'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_a_csv_file_needs_no_library_of_another_format(save):
+    path = save("a,b,label\n" + "".join(f"{i % 7}.5,{'x' * (i % 3)},{i % 2}\n" for i in range(99)))
+    code = (
+        f"import sys; from rpb_jax import data; data.prepare(data.load({str(path)!r}));"
+        "print({'jax', 'pandas', 'pyarrow.parquet', 'python_calamine'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 

@@ -9,7 +9,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from rpb_jax import data
-from rpb_jax.data import dates
 from rpb_jax.errors import RpbError, RpbWarning
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:.*repeat another one")
@@ -141,8 +140,12 @@ def test_far_more_unknown_categories_than_in_training_get_a_warning():
         ("12 Main 2020", np.nan),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*repeat another one")
 def test_spellings_of_a_date(text, days):
-    np.testing.assert_equal(dates.readings(text), (days, days))
+    for order in ("dmy", "mdy"):
+        dataset = data.from_arrays({"a": [text] * N}, Y, date_order=order)
+        (stored,) = data.prepare(dataset).encoder.to_json()["inputs"]["columns"]
+        np.testing.assert_equal(stored["mean"] if stored.get("kind") == "date" else np.nan, days)
 
 
 @pytest.mark.parametrize("layout", ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y", "%b %d, %Y"])

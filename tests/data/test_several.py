@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from rpb_jax import RpbError, data
-from rpb_jax.data.table import Table
 
 RNG = np.random.default_rng(0)
 Y = np.arange(20) % 2
@@ -31,7 +30,7 @@ def test_each_array_comes_back_from_a_stored_encoder():
 
 def test_rows_in_a_tuple_and_columns_in_a_dict_are_one_input():
     assert data.from_arrays(tuple(X["mask"][:3]), Y[:3]).x.shape == (3, 3)
-    assert isinstance(data.from_arrays({"a": Y, "b": Y}, Y).x, Table)
+    assert data.prepare(data.from_arrays({"a": Y, "b": Y}, Y)).encoder.columns == ("a", "b")
     assert len(data.from_arrays((X["tokens"], X["tokens"]), Y).x.arrays) == 2
 
 

@@ -47,6 +47,32 @@ def test_sentences_are_embedded_by_meaning_and_apart_from_their_batch(minilm):
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(minilm))(TEXTS), features)
 
 
+@pytest.mark.parametrize("holds_the_model", [False, True])
+def test_a_backbone_leaves_a_gpu_whose_memory_is_taken(minilm, monkeypatch, holds_the_model):
+    import torch
+
+    def with_a_full_gpu(kind, fits):
+        move = kind.to
+
+        def to(self, *where, **options):
+            if not where or getattr(where[0], "type", None) != "cuda":
+                return move(self, *where, **options)
+            if fits:
+                return self
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 20.00 MiB")
+
+        monkeypatch.setattr(kind, "to", to)
+
+    expected, backbone = minilm(TEXTS), data.Backbone(MINILM)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with_a_full_gpu(torch.nn.Module, holds_the_model)
+    with_a_full_gpu(torch.Tensor, False)
+    with pytest.warns(RpbWarning, match="runs on the CPU.*XLA_PYTHON_CLIENT_PREALLOCATE") as heard:
+        for _ in range(2):
+            np.testing.assert_array_equal(backbone(TEXTS), expected)
+    assert len(heard) == 1
+
+
 @pytest.mark.parametrize(
     ("name", "width"), [("facebook/dinov2-small", 768), ("microsoft/resnet-50", 2048)]
 )

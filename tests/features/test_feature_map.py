@@ -2,11 +2,12 @@
 
 import sqlite3
 
+import jax
 import numpy as np
 import pytest
 
 from rpb_jax import data
-from rpb_jax.data.features import computing, raw
+from rpb_jax.data.features import computing
 from rpb_jax.errors import RpbError, RpbWarning
 
 N = 200
@@ -105,9 +106,22 @@ def test_a_damaged_cache_is_not_believed(cache):
 def test_large_features_are_mapped_from_disk(monkeypatch):
     monkeypatch.setattr(computing, "_MOST_BYTES_IN_MEMORY", 100)
     feature_map = data.FeatureMap(Squares())
-    computed = computing.compute_features(feature_map, feature_map(X[:2]), X, raw.content_keys(X))
+    computed = prepared(feature_map).encoder.mapping.apply(X, "x")
     assert isinstance(computed, np.memmap)
     np.testing.assert_array_equal(computed, feature_map(X))
+
+
+def test_a_users_products_keep_all_digits_on_any_device():
+    precisions = set()
+
+    def project(x):
+        program = jax.make_jaxpr(lambda x: x @ x.T)(x)
+        precisions.update(program.eqns[-1].params["precision"] or [None])
+        return x
+
+    with jax.default_matmul_precision("bfloat16"):
+        prepared(project).encoder.encode_inputs(X[:1])
+    assert precisions == {jax.lax.Precision.HIGHEST}
 
 
 def test_a_stored_encoder_takes_only_the_same_function(restored):

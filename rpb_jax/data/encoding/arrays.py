@@ -10,12 +10,14 @@ import msgspec
 import numpy as np
 
 from rpb_jax.data import limits
-from rpb_jax.data.dataset import Inputs, check_finite
+from rpb_jax.data.dataset import Inputs, Several, check_finite
 from rpb_jax.data.encoding.numbers import (
     NumericBlock,
     NumericFeature,
+    fit_moments,
     fit_numeric,
     numeric_from_json,
+    standardize,
 )
 from rpb_jax.data.encoding.restoring import (
     Count,
@@ -26,10 +28,8 @@ from rpb_jax.data.encoding.restoring import (
     plain,
     restored,
 )
-from rpb_jax.data.encoding.standardizing import fit_moments, standardize
 from rpb_jax.data.messages import warn
 from rpb_jax.data.pictures import Pictures
-from rpb_jax.data.several import Several
 from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError
 from rpb_jax.formats import Format
@@ -116,12 +116,13 @@ class ArrayEncoding:
         mean, scale = np.array(self.mean), np.array(self.scale)
         for block in limits.row_blocks(len(rows), math.prod(self.shape)):
             values = np.asarray(x[rows[block]]).reshape(-1, *self.shape)
-            encoded[block] = (
-                standardize(values, mean, scale) if self.kind == "standardized" else values
-            )
             if self.kind == "pixels":
-                encoded[block] -= self.mean[0]
+                np.subtract(values, self.mean[0], out=encoded[block], dtype=np.float32)
                 encoded[block] /= self.scale[0]
+            elif self.kind == "standardized":
+                encoded[block] = standardize(values, mean, scale)
+            else:
+                encoded[block] = values
         return encoded
 
     def to_json(self) -> dict[str, Any]:

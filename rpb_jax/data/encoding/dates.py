@@ -7,8 +7,8 @@ import numpy as np
 
 from rpb_jax.data import dates
 from rpb_jax.data.cells import Column
+from rpb_jax.data.encoding.numbers import fit_moments, standardize
 from rpb_jax.data.encoding.restoring import Finite, Scale, without_unset
-from rpb_jax.data.encoding.standardizing import fit_moments, standardize
 from rpb_jax.data.messages import quote, warn
 from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 
 from rpb_jax.data import labels, roles
-from rpb_jax.data.dataset import Inputs, as_inputs
+from rpb_jax.data.dataset import Inputs, Several, as_inputs
 from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding
 from rpb_jax.data.encoding.mapped import FeatureScaling
 from rpb_jax.data.encoding.packed import PackedEncoding
@@ -19,7 +19,6 @@ from rpb_jax.data.frames import in_order
 from rpb_jax.data.messages import warn
 from rpb_jax.data.options import items_of, joined
 from rpb_jax.data.pictures import is_list_like
-from rpb_jax.data.several import Several
 from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError
 from rpb_jax.formats import FORMATS, PRESENT, Format

@@ -1,19 +1,21 @@
-"""How a column of numbers becomes a model's inputs."""
+"""How numbers become a model's inputs: clipped standard scores, and ramps across their bins."""
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from rpb_jax.data.cells import Column
 from rpb_jax.data.encoding.restoring import Finite, Scale, damaged, restored, without_unset
-from rpb_jax.data.encoding.standardizing import fit_moments, standardize
 from rpb_jax.data.hashing import rounded
 from rpb_jax.data.table import Table
 from rpb_jax.formats import PRESENT, Format
+
+# Stored encoders rely on this value: it cannot change.
+CLIP = 10.0
 
 # Stored encoders rely on this value: it cannot change. However many ramps a column has, they
 # together move this far from its lowest value to its highest.
@@ -24,6 +26,27 @@ _ROWS_FOR_A_BIN = 8
 # A column is spiky if one value fills this much of it, as 0 does in a column of capital gains.
 _SPIKY_SHARE = 0.3
 _ROWS_FOR_A_SPIKE = 10
+
+
+def fit_moments(blocks: Callable[[], Iterable[np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and scale of each column, ignoring NaN. `blocks()` gives the rows anew."""
+    count = np.maximum(sum(np.sum(~np.isnan(block), axis=0) for block in blocks()), 1)
+    mean = sum(np.nansum(block, axis=0) for block in blocks()) / count
+    std = np.sqrt(sum(np.nansum((block - mean) ** 2, axis=0) for block in blocks()) / count)
+    # A constant column's deviation is zero or rounding noise, and useless as a unit.
+    constant = std <= 1e-12 * np.abs(mean)
+    return mean, np.where(constant, np.where(mean == 0, 1.0, np.abs(mean)), std)
+
+
+def standardize(
+    values: np.ndarray, mean: np.ndarray | float, scale: np.ndarray | float
+) -> np.ndarray:
+    """Clipped standard scores, with 0 (the mean) at gaps."""
+    # Float64 first: a timestamp loses its variation in float32.
+    with np.errstate(over="ignore"):
+        scores = (values.astype(np.float64) - mean) / scale
+    scores[np.isnan(scores)] = 0.0
+    return scores.clip(-CLIP, CLIP).astype(np.float32)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rpb_jax.data.features import hub, sentence_steps
+from rpb_jax.data.features import hub
 from rpb_jax.data.features.feature_map import FeatureMap
 from rpb_jax.data.messages import quote
 from rpb_jax.errors import RpbError
@@ -40,7 +40,7 @@ class Backbone(FeatureMap):
         self._files = hub.find_model(os.fspath(source))
         hub.check_plain(self._files)
         # A model that format 2 embedded rightly keeps its identity, and so its cached features.
-        version = "" if sentence_steps.are_those_of_format_2(self._files) else "2"
+        version = "" if hub.has_only_steps_of_format_2(self._files) else "2"
         super().__init__(self._embed, name=self._files.name, version=version)
 
     def identity(self) -> dict[str, Any]:
@@ -77,7 +77,7 @@ class Backbone(FeatureMap):
     def _embedder(self) -> "Embedder":
         from rpb_jax.data.features.embedding import Embedder
 
-        read = sentence_steps.of if self.version else sentence_steps.as_in_format_2
+        read = hub.steps_of if self.version else hub.steps_of_format_2
         return Embedder(self._files, read(self._files))
 
     def _embed(self, batch: list[Any]) -> np.ndarray:

@@ -1,28 +1,100 @@
-"""Computing a feature map for many examples: once each, resumably and in bounded memory."""
+"""Computing a feature map for many examples: once each, resumably and in bounded memory.
+
+Features are kept on disk, in an SQLite file for each feature map with a row for each example.
+"""
 
 import contextlib
 import math
 import os
+import pathlib
+import sqlite3
 import sys
 import tempfile
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
-import tqdm
 
-from rpb_jax.data.features import raw
-from rpb_jax.data.features.cache import FeatureCache, cache_folder
-from rpb_jax.data.features.feature_map import FeatureMap, nearly_equal
-from rpb_jax.data.messages import refusing, warn
+from rpb_jax.data.features.feature_map import FeatureMap, Raw, batch_of, nearly_equal
+from rpb_jax.data.messages import first_line, refusing, warn
 from rpb_jax.data.pictures import Pictures
 from rpb_jax.errors import RpbError
+
+_SECONDS_TO_WAIT_FOR_A_WRITER = 60
 
 _MOST_BYTES_IN_MEMORY = 2**26
 # A batch of photographs is cut short at this many pixels, some 400 MB when decoded.
 _MOST_PIXELS_AT_ONCE = 10**8
 
 
+def _cache_folder() -> pathlib.Path:
+    general = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rpb_jax")
+    return pathlib.Path(os.path.expanduser(os.environ.get("RPB_CACHE_DIR") or general), "features")
+
+
+class _FeatureCache:
+    """Bytes by key. Processes may share it. If the disk fails, it warns once and holds nothing.
+
+    Args:
+      name: Names the file; None gives a cache that holds nothing.
+    """
+
+    def __init__(self, name: str | None) -> None:
+        self._database: sqlite3.Connection | None = None
+        self._path = _cache_folder() / f"{name}.sqlite"
+        if name is None:
+            return
+        with self._optional():
+            # Features can give away the examples, so others may not read them.
+            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._database = sqlite3.connect(self._path, timeout=_SECONDS_TO_WAIT_FOR_A_WRITER)
+            self._database.execute(
+                "CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, crc INT, value BLOB)"
+            )
+
+    def get(self, key: bytes) -> bytes | None:
+        """The bytes that were put under the key; None if they are absent or damaged."""
+        if self._database is not None:
+            with self._optional():
+                query = "SELECT crc, value FROM features WHERE key = ?"
+                for crc, value in self._database.execute(query, (key,)).fetchall():
+                    if isinstance(value, bytes) and zlib.crc32(key + value) == crc:
+                        return value
+        return None
+
+    def put(self, keys: Sequence[bytes], features: np.ndarray) -> None:
+        """Stores a row of features under each key, all or none."""
+        if self._database is not None:
+            pairs = zip(keys, (row.tobytes() for row in features), strict=True)
+            records = ((key, zlib.crc32(key + value), value) for key, value in pairs)
+            with self._optional(), self._database:
+                self._database.executemany("REPLACE INTO features VALUES (?, ?, ?)", records)
+
+    def clear(self) -> None:
+        if self._database is not None:
+            with self._optional(), self._database:
+                self._database.execute("DELETE FROM features")
+
+    def close(self) -> None:
+        if self._database is not None:
+            self._database.close()
+            self._database = None
+
+    @contextlib.contextmanager
+    def _optional(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.Error) as error:
+            self.close()
+            warn(
+                f"Features are not cached, as {self._path} cannot be used ({first_line(error)}): "
+                "delete it, or set RPB_CACHE_DIR to another folder."
+            )
+
+
 def compute_features(
-    feature_map: FeatureMap, probe_outputs: np.ndarray, x: raw.Raw, keys: list[bytes]
+    feature_map: FeatureMap, probe_outputs: np.ndarray, x: Raw, keys: list[bytes]
 ) -> np.ndarray:
     """The features of all examples, memory-mapped if they are large.
 
@@ -31,7 +103,7 @@ def compute_features(
       probe_outputs: The function's outputs for its probes, which every row must match in shape
         and dtype.
       x: The raw inputs.
-      keys: Their `raw.content_keys`.
+      keys: Their `content_keys`.
     """
     first_rows: dict[bytes, int] = {}
     twins = np.array([first_rows.setdefault(key, row) for row, key in enumerate(keys)])
@@ -40,7 +112,7 @@ def compute_features(
     # A few examples would all be computed again anyway, and a single prediction must be quick.
     are_few = len(distinct) <= feature_map.n_rechecked
     name = feature_map.cache_name(probe_outputs) if feature_map.is_cached and not are_few else None
-    with contextlib.closing(FeatureCache(name)) as cache:
+    with contextlib.closing(_FeatureCache(name)) as cache:
         cached = _read_cached(cache, keys, distinct, features)
         if len(cached) and _is_stale(feature_map, x, cached, features):
             warn(f"The feature map {feature_map.name!r} has changed: its cache is made anew.")
@@ -66,7 +138,7 @@ def compute_features(
 
 
 def _read_cached(
-    cache: FeatureCache, keys: list[bytes], rows: np.ndarray, features: np.ndarray
+    cache: _FeatureCache, keys: list[bytes], rows: np.ndarray, features: np.ndarray
 ) -> np.ndarray:
     """Fills in those of `rows` that the cache holds, and returns them."""
     found = []
@@ -78,7 +150,7 @@ def _read_cached(
     return np.array(found, int)
 
 
-def _is_stale(feature_map: FeatureMap, x: raw.Raw, rows: np.ndarray, features: np.ndarray) -> bool:
+def _is_stale(feature_map: FeatureMap, x: Raw, rows: np.ndarray, features: np.ndarray) -> bool:
     rows = np.random.default_rng(0).permutation(rows)[: feature_map.n_rechecked]
     fresh: list[np.ndarray] = []
     while len(fresh) < len(rows):
@@ -87,7 +159,7 @@ def _is_stale(feature_map: FeatureMap, x: raw.Raw, rows: np.ndarray, features: n
 
 
 def _next_batch(
-    feature_map: FeatureMap, x: raw.Raw, rows: np.ndarray, features: np.ndarray
+    feature_map: FeatureMap, x: Raw, rows: np.ndarray, features: np.ndarray
 ) -> np.ndarray:
     """The features of as many of the first `rows` as make one batch."""
     rows = rows[: feature_map.batch_size]
@@ -98,7 +170,7 @@ def _next_batch(
             if (pixels := pixels + math.prod(batch[-1].size)) > _MOST_PIXELS_AT_ONCE:
                 break
     else:
-        batch = raw.batch_of(x, rows)
+        batch = batch_of(x, rows)
     computed = feature_map(batch)
     if (computed.dtype, computed.shape[1:]) != (features.dtype, features.shape[1:]):
         raise RpbError(
@@ -114,7 +186,7 @@ def _empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     if size <= _MOST_BYTES_IN_MEMORY:
         return np.empty(shape, dtype)
     # Beside the cache if possible, because the folder of temporary files is often in memory.
-    folder = cache_folder()
+    folder = _cache_folder()
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     problem = f"There is no room on disk for {size / 2**30:.1f} GiB of features"
@@ -128,7 +200,9 @@ def _empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         return np.memmap(file, dtype, "w+", shape=shape)
 
 
-def _progress_bar(name: str, *, done: int, total: int) -> tqdm.tqdm:
+def _progress_bar(name: str, *, done: int, total: int) -> Any:
+    import tqdm
+
     seconds = 0.2 if sys.stderr.isatty() else 30
     return tqdm.tqdm(
         desc=f"features ({name})",

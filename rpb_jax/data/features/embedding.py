@@ -6,7 +6,8 @@ Stored runs rely on how the models' outputs are pooled here, so that cannot chan
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,18 +15,19 @@ import safetensors.torch
 import torch
 import transformers
 
-from rpb_jax.data.features.hub import ModelFiles
-from rpb_jax.data.features.sentence_steps import Steps
-from rpb_jax.data.messages import listing, refusing
+from rpb_jax.data.features.hub import ModelFiles, Steps
+from rpb_jax.data.messages import first_line, listing, refusing, warn
 from rpb_jax.errors import RpbError
 
 _MOST_TOKENS = 512
 # A CPU is fastest while the activations fit in its cache.
 _PICTURES_AT_ONCE_ON_A_CPU = 4
+# How PyTorch, CUDA, cuBLAS and cuDNN each say that the GPU is full.
+_NO_MEMORY = re.compile("out of memory|ALLOC_FAILED|ALLOCATION_FAILED|STATUS_NOT_INITIALIZED")
 
 
 class Embedder:
-    """A model in float32 and in evaluation mode, on a GPU if PyTorch has one."""
+    """A model in float32 and in evaluation mode, on a GPU if PyTorch has one with room."""
 
     def __init__(self, files: ModelFiles, steps: Steps) -> None:
         self._files, self._steps = files, steps
@@ -46,12 +48,16 @@ class Embedder:
                 "a model that transformers loads without its authors' own code."
             )
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self._model = model.to(self._device).eval()
+        self._model = model.eval()
+        self._where_there_is_room(lambda: self._model.to(self._device))
 
     def pictures(self, pictures: list[Any]) -> np.ndarray:
         """A row for each RGB image, after the model's own resizing and normalisation."""
         # One at a time, because some processors pad to the largest picture of a batch.
         inputs = [self._processor(images=picture, return_tensors="pt") for picture in pictures]
+        return self._where_there_is_room(lambda: self._embedded_pictures(inputs))
+
+    def _embedded_pictures(self, inputs: list[Any]) -> np.ndarray:
         step = _PICTURES_AT_ONCE_ON_A_CPU if self._device.type == "cpu" else len(inputs)
         parts = []
         with _exact_inference():
@@ -85,8 +91,29 @@ class Embedder:
             max_length=min(limit for limit in limits if limit and limit > 0),
             return_tensors="pt",
         )
+        return self._where_there_is_room(lambda: self._embedded_texts(tokens))
+
+    def _embedded_texts(self, tokens: Any) -> np.ndarray:
         with _exact_inference():
             return self._pooled_texts(self._on_device(tokens)).cpu().numpy()
+
+    def _where_there_is_room(self, work: Callable[[], Any]) -> Any:
+        """The result of `work`. If the GPU's memory runs out, this and all later work move."""
+        try:
+            return work()
+        except RuntimeError as error:
+            if self._device.type == "cpu" or not _NO_MEMORY.search(str(error)):
+                raise
+            warn(
+                f"The backbone {self._files.name} runs on the CPU, which is slower, as the GPU's "
+                f"memory is taken ({first_line(error)}). JAX reserves three quarters of it when it "
+                "starts: set XLA_PYTHON_CLIENT_PREALLOCATE=false in the environment to share it."
+            )
+        self._device = torch.device("cpu")
+        self._model.to(self._device)
+        vars(self).pop("_layers", None)
+        torch.cuda.empty_cache()
+        return work()
 
     def _pooled_pictures(self, inputs: dict[str, Any]) -> torch.Tensor:
         if self._has_two_towers:

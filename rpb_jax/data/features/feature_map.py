@@ -1,19 +1,22 @@
-"""A fixed function in front of the model."""
+"""A fixed function in front of the model, and what it takes: arrays, pictures or texts."""
 
+import contextlib
 import hashlib
 import json
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
-from rpb_jax.data.features import raw
 from rpb_jax.data.messages import first_line, quote
+from rpb_jax.data.pictures import Pictures
 from rpb_jax.errors import RpbError
 
-# Far above float32's rounding, since accelerators multiply matrices with fewer digits.
+# Far above float32's rounding, since other libraries may multiply matrices with fewer digits.
 _TOLERANCE = 5e-3
+
+Raw = np.ndarray | Pictures | list[str]
 
 
 class FeatureMap:
@@ -68,7 +71,8 @@ class FeatureMap:
     def __call__(self, batch: Any) -> np.ndarray:
         """The features of one batch, uncached. Bytes stay uint8; the rest is int32 or float32."""
         try:
-            result = self._function(batch)
+            with self._full_precision():
+                result = self._function(batch)
             features = np.asarray(result.toarray() if hasattr(result, "toarray") else result)
             if features.dtype.name == "bfloat16":
                 features = features.astype(np.float32)
@@ -99,6 +103,14 @@ class FeatureMap:
         with np.errstate(over="ignore"):
             return features.astype(np.float32)
 
+    def _full_precision(self) -> contextlib.AbstractContextManager[Any]:
+        """Keeps a user's JAX code from multiplying with fewer digits, as accelerators would."""
+        if self.kind != "function":
+            return contextlib.nullcontext()
+        import jax  # Not above: reading data must not wait for it.
+
+        return jax.default_matmul_precision("highest")
+
     @property
     def fingerprint(self) -> str:
         """A SHA-256 of what is known about it without calling it."""
@@ -122,9 +134,9 @@ class FeatureMap:
         digest.update(_instructions(getattr(self._function, "__code__", None)).encode())
         return digest.hexdigest()
 
-    def check_rows_alone(self, x: raw.Raw, rows: np.ndarray, features: np.ndarray) -> None:
+    def check_rows_alone(self, x: Raw, rows: np.ndarray, features: np.ndarray) -> None:
         """Refuses a function that gives these rows other features when each comes alone."""
-        alone = [self(raw.batch_of(x, [row])) for row in rows]
+        alone = [self(batch_of(x, [row])) for row in rows]
         same_shape = all(single.shape[1:] == features.shape[1:] for single in alone)
         if not same_shape or not nearly_equal(np.concatenate(alone), features):
             raise RpbError(
@@ -156,3 +168,16 @@ def _instructions(code: object) -> str:
     if not isinstance(code, types.CodeType):
         return repr(sorted(map(repr, code)) if isinstance(code, frozenset) else code)
     return repr((code.co_code, code.co_names, [_instructions(c) for c in code.co_consts]))
+
+
+def kind_of(x: Raw) -> Literal["arrays", "pictures", "texts"]:
+    if isinstance(x, np.ndarray):
+        return "arrays"
+    return "pictures" if isinstance(x, Pictures) else "texts"
+
+
+def batch_of(x: Raw, rows: Sequence[int] | np.ndarray) -> Any:
+    """Some rows as a function gets them: a new array, or a list of RGB images or of texts."""
+    if isinstance(x, np.ndarray):
+        return np.array(x[np.asarray(rows)])
+    return [x.open(row) if isinstance(x, Pictures) else x[row] for row in rows]

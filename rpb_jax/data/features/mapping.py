@@ -5,16 +5,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from rpb_jax.data.dataset import Dataset, Inputs
+from rpb_jax.data.dataset import Dataset, Inputs, Several
 from rpb_jax.data.encoding.restoring import plain, restored
-from rpb_jax.data.features import raw
 from rpb_jax.data.features.built_in import HashedNgrams, Resizing
 from rpb_jax.data.features.feature_map import FeatureMap, as_feature_map
 from rpb_jax.data.features.recorded import Record, RecordedMap
 from rpb_jax.data.messages import listing
 from rpb_jax.data.options import joined
 from rpb_jax.data.pictures import Pictures
-from rpb_jax.data.several import Several
 from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError
 from rpb_jax.formats import Format
@@ -128,7 +126,7 @@ def _pictures(x: Inputs, where: str) -> Pictures:
         if images.ndim == 4 and images.shape[3] in (1, 3, 4):
             return Pictures(images)
     raise RpbError(
-        f"{where} is {raw.description(x)}, but pictures are needed: give a folder of them, a list "
+        f"{where} is {_description(x)}, but pictures are needed: give a folder of them, a list "
         "of pathlib paths or Pillow images, or uint8 of shape (n, height, width[, channels])."
     )
 
@@ -142,10 +140,17 @@ def _like_recorded(x: Inputs, record: Record, where: str) -> np.ndarray:
         if converted is x or dtype.kind == "f" or np.array_equal(converted, x):
             return converted.reshape(len(x), *shape)
     raise RpbError(
-        f"{where} is {raw.description(x)}, but the feature map {record.name!r} takes {dtype} of "
+        f"{where} is {_description(x)}, but the feature map {record.name!r} takes {dtype} of "
         f"shape ({', '.join(map(str, ('n', *shape)))}): give raw inputs, one example a row."
     )
 
 
 def _long_axes(shape: tuple[int, ...]) -> list[int]:
     return [length for length in shape if length != 1]
+
+
+def _description(x: object) -> str:
+    """Inputs of any kind in a few words, for a message."""
+    if isinstance(x, np.ndarray):
+        return f"{x.dtype} of shape {x.shape}"
+    return "a list of pictures" if isinstance(x, Pictures) else "a table or text"

@@ -3,21 +3,31 @@
 import dataclasses
 import hashlib
 import weakref
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
 import numpy as np
 
-from rpb_jax.data.features import hub, raw
+from rpb_jax.data.features import hub
 from rpb_jax.data.features.backbone import Backbone
 from rpb_jax.data.features.built_in import MAX_SIZES, HashedNgrams, Resizing
 from rpb_jax.data.features.computing import compute_features
-from rpb_jax.data.features.feature_map import FeatureMap, nearly_equal
+from rpb_jax.data.features.feature_map import FeatureMap, Raw, batch_of, kind_of, nearly_equal
 from rpb_jax.data.messages import warn
+from rpb_jax.data.pictures import Pictures, as_pictures
 from rpb_jax.errors import RpbError
 
 # A probe's features are stored as at most this many sums. Stored runs rely on the value.
 _SUMS = 251
+# Stored runs hold their feature map's outputs for these, so they cannot change.
+_PROBE_TEXTS = (
+    "Hello.",
+    "I did not like it at all: the service was slow, and my order never arrived!",
+    "How much does a transfer of $1,250.50 to Zürich cost? See https://example.org/FAQ #help",
+    "The new study, published on 3 May, found that children who sleep well are happy and good "
+    "at school. Very GOOD news, thank you :)",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,9 +64,9 @@ class RecordedMap:
         self._in_use: weakref.WeakValueDictionary[bytes, np.ndarray] = weakref.WeakValueDictionary()
 
     @classmethod
-    def of(cls, feature_map: FeatureMap, x: raw.Raw) -> Self:
+    def of(cls, feature_map: FeatureMap, x: Raw) -> Self:
         """Records a feature map for inputs like `x`, and refuses one that is no fixed function."""
-        record = Record(takes=raw.kind_of(x), probe_sums=(), **feature_map.describe())
+        record = Record(takes=kind_of(x), probe_sums=(), **feature_map.describe())
         if isinstance(x, np.ndarray):
             record = dataclasses.replace(record, input_shape=x.shape[1:], input_dtype=x.dtype.name)
         probes, outputs = _probed(feature_map, record)
@@ -76,9 +86,9 @@ class RecordedMap:
             return NotImplemented
         return self.record == other.record and _has_sums(self.record, other.record.probe_sums)
 
-    def __call__(self, x: raw.Raw) -> np.ndarray:
+    def __call__(self, x: Raw) -> np.ndarray:
         """The features of all the examples."""
-        (feature_map, probe_outputs), keys = self._checked(), raw.content_keys(x)
+        (feature_map, probe_outputs), keys = self._checked(), content_keys(x)
         digest = hashlib.sha256(b"".join([probe_outputs.tobytes(), *keys])).digest()
         if (features := self._in_use.get(digest)) is None:
             features = self._in_use[digest] = compute_features(feature_map, probe_outputs, x, keys)
@@ -151,14 +161,14 @@ def _source(record: Record) -> str:
     return f"{record.name}@{record.revision}" if record.revision else record.name
 
 
-def _probed(feature_map: FeatureMap, record: Record) -> tuple[raw.Raw, np.ndarray]:
+def _probed(feature_map: FeatureMap, record: Record) -> tuple[Raw, np.ndarray]:
     """The probe inputs and their features."""
     if feature_map.probe is not None:
-        probes = raw.given_probes(feature_map.probe, record.takes)
-        return probes, feature_map(raw.batch_of(probes, range(len(probes))))
-    probes = raw.made_up_probes(record.takes, record.input_shape, record.input_dtype)
+        probes = _given_probes(feature_map.probe, record.takes)
+        return probes, feature_map(batch_of(probes, range(len(probes))))
+    probes = _made_up_probes(record.takes, record.input_shape, record.input_dtype)
     try:
-        return probes, feature_map(raw.batch_of(probes, range(len(probes))))
+        return probes, feature_map(batch_of(probes, range(len(probes))))
     except RpbError as error:
         if feature_map.kind != "function":
             raise
@@ -198,3 +208,49 @@ def _another(record: Record, difference: str) -> RpbError:
         f"This is not the feature map that the run was certified with, {record.name!r} "
         f"({difference}): supply that one, or train a new run."
     )
+
+
+def content_keys(x: Raw) -> list[bytes]:
+    """A SHA-256 for each example, which depends on that example alone."""
+    if isinstance(x, Pictures):
+        return x.digests
+    if isinstance(x, list):
+        return [hashlib.sha256(text.encode("utf-8", "surrogatepass")).digest() for text in x]
+    layout = f"{x.dtype.str}{x.shape[1:]}".encode()
+    return [hashlib.sha256(layout + row.tobytes()).digest() for row in x]
+
+
+def _given_probes(probe: Any, kind: str) -> Raw:
+    """The user's own probe inputs, which must be of this kind."""
+    probes: Raw | None = as_pictures(probe)
+    if isinstance(probe, list | tuple) and all(isinstance(item, str) for item in probe):
+        probes = list(probe)
+    elif hasattr(probe, "__array__") and np.ndim(probe):
+        probes = np.asarray(probe)
+    if probes is None or kind_of(probes) != kind or len(probes) < 2:
+        form = "an array with two or more rows" if kind == "arrays" else f"a list of some {kind}"
+        raise RpbError(f"A feature map's probe must be like its inputs: give {form}.")
+    return probes
+
+
+def _made_up_probes(kind: str, shape: Sequence[int] = (), dtype: str = "") -> Raw:
+    """Made-up inputs, the same on every machine. Arrays need one example's shape and dtype."""
+    if kind == "texts":
+        return list(_PROBE_TEXTS)
+    if kind == "pictures":
+        from PIL import Image
+
+        sizes = ((6, 6), (8, 5), (7, 12), (16, 16))
+        patches = (Image.fromarray(_noise((*size, 3), "uint8")) for size in sizes)
+        nearest = Image.Resampling.NEAREST
+        return Pictures(tuple(p.resize((16 * p.width, 16 * p.height), nearest) for p in patches))
+    return _noise((4, *shape), dtype)
+
+
+def _noise(shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """Values that most functions take: any byte, integers 0 and 1, or floats within (0, 1)."""
+    # NumPy keeps the raw stream the same in every version.
+    values = (np.random.PCG64(0).random_raw(int(np.prod(shape))) >> 56).reshape(shape)
+    if np.dtype(dtype).kind == "f":
+        return ((values + 1) / 257).astype(dtype)
+    return (values if dtype == "uint8" else values % 2).astype(dtype)

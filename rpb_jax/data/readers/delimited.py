@@ -12,8 +12,8 @@ from rpb_jax.data import limits
 from rpb_jax.data.messages import Notes
 from rpb_jax.data.options import ReadOptions
 from rpb_jax.data.readers import records
+from rpb_jax.data.readers.files import check_unpacked_size, read_lines
 from rpb_jax.data.readers.records import Record
-from rpb_jax.data.readers.text_lines import check_unpacked_size, read_lines
 from rpb_jax.data.table import RawTable
 from rpb_jax.errors import RpbError
 

@@ -11,7 +11,7 @@ import numpy as np
 from rpb_jax.data.dataset import Dataset, checked_dataset
 from rpb_jax.data.messages import warn
 from rpb_jax.data.options import ReadOptions
-from rpb_jax.data.readers import cifar, idx, numpy_files, tfds_download, tfds_prepared
+from rpb_jax.data.readers import array_files, tfds
 from rpb_jax.errors import RpbError
 
 
@@ -31,7 +31,7 @@ _EMBEDDED = pathlib.Path(__file__).parent.parent / "embedded" / "mnist_sample.np
 # name[/config][:version], as in 3.*.*. TFDS would fetch and run remote code for namespace:name.
 _TFDS_NAME = re.compile(r"[a-z][a-z0-9_]*(/\w[\w.+-]*)?(:(\d+|\*)(\.(\d+|\*)){2})?")
 
-BUILT_IN = ("mnist_sample", *_IDX_DATASETS, *cifar.LAYOUTS)
+BUILT_IN = ("mnist_sample", *_IDX_DATASETS, *array_files.CIFAR)
 
 
 def usable_options(name: str) -> tuple[str, ...]:
@@ -42,25 +42,25 @@ def usable_options(name: str) -> tuple[str, ...]:
 
 def load_named(name: str, options: ReadOptions) -> Dataset:
     if name == "mnist_sample":
-        arrays = numpy_files.read_npz(_EMBEDDED, list(idx.FILE_NAMES))
+        arrays = array_files.read_npz(_EMBEDDED, list(array_files.IDX_NAMES))
         return _ten_classes(name, arrays, _IDX_DATASETS["mnist"])
     root = _data_dir(options)
     if name in _IDX_DATASETS:
         return _load_idx_dataset(name, root, options)
-    if name in cifar.LAYOUTS:
+    if name in array_files.CIFAR:
         return _load_cifar(name, root, options)
     if not _TFDS_NAME.fullmatch(name):
         raise RpbError(
             f"{name!r} is neither a file nor a data set's name: give --dataset an existing file, "
             f"{', '.join(BUILT_IN)}, or a prepared TFDS set without a namespace."
         )
-    if not tfds_prepared.is_prepared(name, root):
+    if not tfds.is_prepared(name, root):
         raise RpbError(
             f"{name!r} is no file, not one of {', '.join(BUILT_IN)}, and no TFDS set prepared in "
             f"{root}: check --dataset and --data_dir, or "
-            f"{tfds_prepared.how_to_prepare(name, root)}."
+            f"{tfds.how_to_prepare(name, root)}."
         )
-    return tfds_prepared.load_prepared(name, root)
+    return tfds.load_prepared(name, root)
 
 
 def _data_dir(options: ReadOptions) -> pathlib.Path:
@@ -77,13 +77,15 @@ def _load_idx_dataset(name: str, root: pathlib.Path, options: ReadOptions) -> Da
     own_folders = (known.torchvision_folder, name, name.replace("_", "-"))
     candidates = [root / own / raw for own in own_folders for raw in ("raw", "")]
     candidates += [root, root / "raw"]
-    folder = next((path for path in candidates if idx.find_files(path)), downloaded)
-    if folder == downloaded and len(idx.find_files(folder)) < len(idx.FILE_NAMES):
-        if tfds_prepared.is_prepared(name, root):
-            dataset = tfds_prepared.load_prepared(name, root)
+    folder = next((path for path in candidates if array_files.find_idx_files(path)), downloaded)
+    if folder == downloaded and len(array_files.find_idx_files(folder)) < len(
+        array_files.IDX_NAMES
+    ):
+        if tfds.is_prepared(name, root):
+            dataset = tfds.load_prepared(name, root)
             return dataclasses.replace(dataset, pixel_moments=known.pixel_moments)
-        tfds_download.download_idx(name, folder, options.mirror)
-    arrays = idx.read_folder(folder)
+        tfds.download_idx(name, folder, options.mirror)
+    arrays = array_files.read_idx_folder(folder)
     # These sets use the same file names, so one is easily taken for another.
     crc = zlib.crc32(arrays["y"].tobytes())
     is_another = any(crc == other.labels_crc for other in _IDX_DATASETS.values())
@@ -93,15 +95,17 @@ def _load_idx_dataset(name: str, root: pathlib.Path, options: ReadOptions) -> Da
 
 
 def _load_cifar(name: str, root: pathlib.Path, options: ReadOptions) -> Dataset:
-    layout = cifar.LAYOUTS[name]
+    layout = array_files.CIFAR[name]
     downloaded = root / "rpb_jax" / name / layout.archive
     candidates = (downloaded, root / layout.archive, root / layout.folder)
     path = next((path for path in candidates if path.exists()), None)
     if path is None:
-        if tfds_prepared.is_prepared(name, root):
-            return tfds_prepared.load_prepared(name, root)
-        tfds_download.download_cifar(name, downloaded.parent, options.mirror)
-    dataset = checked_dataset(name, **cifar.read(path or downloaded, layout), prefix=f"{name}: ")
+        if tfds.is_prepared(name, root):
+            return tfds.load_prepared(name, root)
+        tfds.download_cifar(name, downloaded.parent, options.mirror)
+    dataset = checked_dataset(
+        name, **array_files.read_cifar(path or downloaded, layout), prefix=f"{name}: "
+    )
     return dataclasses.replace(dataset, classes=tuple(range(layout.n_classes)))
 
 

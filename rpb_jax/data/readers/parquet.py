@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from rpb_jax.data import frames, limits
 from rpb_jax.data.messages import Notes, listing, refusing
-from rpb_jax.data.readers import files, formats
+from rpb_jax.data.readers import files, kinds
 from rpb_jax.data.spelling import column_key
 from rpb_jax.data.table import RawTable
 from rpb_jax.errors import RpbError
@@ -61,8 +61,8 @@ def _refusing(path: pathlib.Path) -> AbstractContextManager[None]:
 def _parts(path: pathlib.Path, notes: Notes) -> list[pathlib.Path]:
     if not path.is_dir():
         return [path]
-    parts = formats.parquet_parts(path)
-    splits = {formats.split_of(name) for part in parts for name in part.relative_to(path).parts}
+    parts = kinds.parquet_parts(path)
+    splits = {kinds.split_of(name) for part in parts for name in part.relative_to(path).parts}
     if "train" in splits and splits & {"test", "validation"}:
         raise RpbError(
             f"{path} holds both training and test examples: name the former in --dataset and the "
@@ -97,7 +97,7 @@ def _parts(path: pathlib.Path, notes: Notes) -> list[pathlib.Path]:
 
 
 def _may_be_a_part(folder: pathlib.Path, name: str) -> bool:
-    is_table = _OTHER_TABLE.search(name) or formats.is_parquet(folder / name)
+    is_table = _OTHER_TABLE.search(name) or kinds.is_parquet(folder / name)
     return bool(is_table) and not _NO_PART.search(name)
 
 

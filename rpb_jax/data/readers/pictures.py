@@ -11,7 +11,7 @@ import numpy as np
 from rpb_jax.data import labels
 from rpb_jax.data.messages import Notes, listing, refusing
 from rpb_jax.data.pictures import SUFFIXES, Pictures
-from rpb_jax.data.readers.formats import split_of
+from rpb_jax.data.readers.kinds import split_of
 from rpb_jax.errors import RpbError, encodable
 
 # What operating systems and archivers leave behind, besides hidden files.

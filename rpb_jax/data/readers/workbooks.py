@@ -1,11 +1,19 @@
-"""Reading a sheet of an Excel or OpenDocument workbook."""
+"""Reading a sheet of an Excel or OpenDocument workbook.
+
+The library gives the cells' values. What it does not tell of a sheet, or tells only after loading
+it, comes from a survey of the sheet's XML.
+"""
 
 import contextlib
 import dataclasses
 import io
 import pathlib
+import posixpath
+import re
 import zipfile
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+from xml.etree import ElementTree
 
 import pyarrow.compute as pc
 import python_calamine
@@ -14,19 +22,47 @@ from rpb_jax.data import limits
 from rpb_jax.data.cells import Cells, cell_text
 from rpb_jax.data.messages import Notes, listing, quote, refusing
 from rpb_jax.data.options import ReadOptions
-from rpb_jax.data.readers import files, records, sheet_xml
+from rpb_jax.data.readers import files, records
 from rpb_jax.data.table import RawTable
 from rpb_jax.errors import RpbError
 
-_ERRORS = (*files.READ_ERRORS, python_calamine.CalamineError, *sheet_xml.ERRORS)
+_ERRORS = (
+    *files.READ_ERRORS,
+    python_calamine.CalamineError,
+    KeyError,
+    ValueError,
+    ElementTree.ParseError,
+)
 # The library gives these cells as empty ones. The marks keep their rows from passing for blank.
 _ERROR, _UNSAVED = "\0error", "\0unsaved"
+
+
+_CELL = rb'<(?:\w+:)?c (?=[^>]*?\br="([A-Z]{1,3})(\d+)")'
+_FILLED = re.compile(_CELL + rb"[^>/]*>\s*<(?!/)")
+_ERROR_CELL = re.compile(_CELL + rb'[^>]*?\bt="e"')
+# With its result, if it has one; a result that is a text is not looked at.
+_FORMULA = re.compile(
+    _CELL + rb'(?![^>]*?\bt="str")[^>/]*>\s*<(?:\w+:)?f\b(?:[^>]*/>|[^>]*>[^<]*<[^>]*>)'
+    rb"(?:\s*<(?:\w+:)?v\b[^>/]*>([^<]+))?"
+)
+_SHARED_TEXT = re.compile(rb'\bt="s"[^>]*><(?:\w+:)?v>(\d+)')
+_OFFICE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
+
+_Place = tuple[int, int]  # a row and a column, counted from 0
+
+
+class _Unread(NamedTuple):
+    """The cells that the library reads as empty or zero, though the sheet shows something else."""
+
+    errors: Sequence[_Place] = ()
+    unsaved: Sequence[_Place] = ()
+    merged: Sequence[_Place] = ()
 
 
 class _Sheet(NamedTuple):
     name: str
     cells: python_calamine.CalamineSheet
-    unread: sheet_xml.Unread
+    unread: _Unread
 
 
 def read(
@@ -55,16 +91,14 @@ def _chosen_sheet(path: pathlib.Path, asked: str | None, label: str, notes: Note
     archive = zipfile.ZipFile(content) if zipfile.is_zipfile(content) else None
     if archive is not None:
         limits.check_workbook_bytes(sum(member.file_size for member in archive.infolist()), path)
-    surveyed = sheet_xml.survey_open_document(archive, str(path))
+    surveyed = _survey_open_document(archive, str(path))
     content.seek(0)
     workbook = python_calamine.CalamineWorkbook.from_filelike(content)
     chosen, tops, is_labelled = None, {}, False
     for name in _sheet_names(workbook, asked, path):
         # Once the table is found, the other sheets are only looked at, and cannot stop it.
         with contextlib.suppress(*(RpbError, *_ERRORS) * is_labelled):
-            unread = surveyed.get(name) or sheet_xml.survey(
-                archive, name, f"{path}, sheet {quote(name)}"
-            )
+            unread = surveyed.get(name) or _survey(archive, name, f"{path}, sheet {quote(name)}")
             sheet = _Sheet(name, workbook.get_sheet_by_name(name), unread)
             limits.check_table_size(sheet.cells.total_height, sheet.cells.total_width, path)
             head = records.trimmed(_rows(sheet, records.HEAD_ROWS))
@@ -119,7 +153,7 @@ def _restore_cells(
                 if not records.is_blank(cells):
                     cells[left - margin] = rows[top][1][left - margin]
             unfilled += [(top, left)] * (right > left)
-    if names := [sheet_xml.cell_name(*place) for place in unfilled if place[0] >= start]:
+    if names := [_cell_name(*place) for place in unfilled if place[0] >= start]:
         notes.warnings.append(
             f"{path}: the cells merged with {listing(names, 3)} count as gaps: unmerge them, and "
             "give each its value."
@@ -135,3 +169,96 @@ def _without_marks(cells: Cells) -> Cells:
         return dataclasses.replace(cells, fault=fault)
     values = pc.if_else(pc.equal(cells.values, _ERROR), None, cells.values)
     return dataclasses.replace(cells, values=values)
+
+
+def _survey(archive: zipfile.ZipFile | None, sheet: str, where: str) -> _Unread:
+    """Finds the unread cells in an .xlsx sheet's XML. Refuses one too sparse to be loaded."""
+    if archive is None or "xl/workbook.xml" not in archive.namelist():
+        return _Unread()
+    errors, formulas, filled, text, last = [], [], 0, 0, (0, 0)
+    lengths = [
+        len(item)
+        for block in _blocks(archive, "xl/sharedStrings.xml", b"si>")
+        for item in re.split(rb"<(?:\w+:)?si\b", block)[1:]
+    ]
+    for block in _blocks(archive, _member(archive, sheet), b"c>"):
+        if cells := _FILLED.findall(block):
+            widest = max({column for column, _ in cells}, key=lambda name: (len(name), name))
+            row, column = _place(widest, max((row for _, row in cells), key=int))
+            filled, last = filled + len(cells), (max(last[0], row), max(last[1], column))
+        errors += (
+            [_place(*cell) for cell in _ERROR_CELL.findall(block)] if b't="e"' in block else []
+        )
+        formulas += _FORMULA.findall(block) if re.search(rb"[<:]f[ >]", block) else []
+        text += sum(lengths[i] for i in map(int, _SHARED_TEXT.findall(block)) if i < len(lengths))
+        limits.check_workbook_bytes(text, where)
+    _check_extent(last, filled, where)
+    # XlsxWriter saves 0 for every result, and asks the spreadsheet program to compute them.
+    are_zeros = {result for *_, result in formulas} == {b"0"}
+    are_stale = are_zeros and b'fullCalcOnLoad="1"' in archive.read("xl/workbook.xml")
+    return _Unread(errors, [_place(*cell) for *cell, result in formulas if are_stale or not result])
+
+
+def _survey_open_document(archive: zipfile.ZipFile | None, where: str) -> dict[str, _Unread]:
+    """The same for each sheet of an .ods file, since the library loads them all at once."""
+    if archive is None or "content.xml" not in archive.namelist():
+        return {}
+    sheets, merged, row, filled, last = {}, list[_Place](), 0, 0, (0, 0)
+    for _, element in ElementTree.iterparse(archive.open("content.xml")):
+        if element.tag == f"{_OFFICE}table":
+            name = element.get(f"{_OFFICE}name", "")
+            _check_extent(last, filled, f"{where}, sheet {quote(name)}")
+            sheets[name], merged, row, filled, last = _Unread(merged=merged), [], 0, 0, (0, 0)
+        elif element.tag == f"{_OFFICE}table-row":
+            column, below = 0, row + int(element.get(f"{_OFFICE}number-rows-repeated", 1))
+            for cell in element:
+                if any(key.endswith("-spanned") and span != "1" for key, span in cell.items()):
+                    merged.append((row, column))
+                column += int(cell.get(f"{_OFFICE}number-columns-repeated", 1))
+                if len(cell) or any(key.endswith("value-type") for key in cell.attrib):
+                    filled, last = filled + 1, (below - 1, max(last[1], column - 1))
+            row = below
+            element.clear()
+    return sheets
+
+
+def _check_extent(last: _Place, filled: int, where: str) -> None:
+    """The library fills the whole rectangle, at 32 bytes a cell."""
+    if (last[0] + 1) * (last[1] + 1) > max(10**6, min(100 * filled, 2 * 10**7 + 2 * filled)):
+        raise RpbError(
+            f"{where} extends to {_cell_name(*last)}, though it stores only {filled:,} cells: "
+            "delete the cells that lie far from the table."
+        )
+
+
+def _cell_name(row: int, column: int) -> str:
+    """As a spreadsheet program shows it, such as B7."""
+    before = _cell_name(-1, column // 26 - 1) if column >= 26 else ""
+    return f"{before}{chr(65 + column % 26)}{row + 1 or ''}"
+
+
+def _place(column: bytes, row: bytes) -> _Place:
+    return int(row) - 1, sum((letter - 64) * 26**i for i, letter in enumerate(column[::-1])) - 1
+
+
+def _member(archive: zipfile.ZipFile, sheet: str) -> str:
+    """The name of a sheet's file in the archive."""
+    book, links = (
+        ElementTree.fromstring(archive.read(f"xl/{name}"))
+        for name in ("workbook.xml", "_rels/workbook.xml.rels")
+    )
+    sheets = {entry.get("name"): entry.attrib for entry in book.iterfind(".//{*}sheet")}
+    (link,) = (value for name, value in sheets[sheet].items() if name.endswith("}id"))
+    target = {entry.get("Id"): entry.attrib["Target"] for entry in links}[link]
+    return posixpath.join("xl", target).lstrip("/")
+
+
+def _blocks(archive: zipfile.ZipFile, member: str, end: bytes) -> Iterator[bytes]:
+    """A file of the archive, if it is there, in blocks that are cut after `end`."""
+    if member not in archive.namelist():
+        return
+    rest = b""
+    with archive.open(member) as file:
+        while more := file.read(2**22):
+            block, found, rest = (rest[-(2**24) :] + more).rpartition(end)
+            yield block + found

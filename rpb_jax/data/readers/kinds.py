@@ -1,4 +1,4 @@
-"""Telling which format a source has, and which read options apply to it."""
+"""Telling what kind of source a name or path is, and which read options apply to it."""
 
 import os
 import pathlib
@@ -8,7 +8,7 @@ import zipfile
 from rpb_jax.data import pictures
 from rpb_jax.data.messages import listing, quote, refusing
 from rpb_jax.data.options import CELL_OPTIONS
-from rpb_jax.data.readers import files, idx, named
+from rpb_jax.data.readers import array_files, files, named
 from rpb_jax.errors import RpbError
 
 _TABLE_SUFFIXES = {
@@ -83,7 +83,7 @@ def _table_kind(name: str) -> str | None:
 
 
 def _folder_kind(folder: pathlib.Path) -> str:
-    if idx.find_files(folder):
+    if array_files.find_idx_files(folder):
         return "idx"
     if parquet_parts(folder):
         return "parquet"
