@@ -7,6 +7,7 @@ import pathlib
 import subprocess
 import sys
 
+import jax
 import numpy as np
 
 from rpb_jax.cli.main import main
@@ -25,6 +26,12 @@ def blobs(n=600, seed=0):
 
 def blobs_with_test():
     return (*blobs(), *blobs(300, seed=1))
+
+
+def by_path(tree):
+    """The leaves by names such as "Dense_0/kernel", as `frozen` and stored runs spell them."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
 
 
 def save_npz(path, *arrays):

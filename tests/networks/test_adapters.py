@@ -7,16 +7,20 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from rpb_jax import Model, RpbError
+from rpb_jax import Model, RpbError, data
 from rpb_jax.networks import build_network, statistics
-from rpb_jax.networks.packing import Packing
-from rpb_jax.trees import by_path
+from tests.helpers import by_path
 from tests.networks import models
 
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32)
 TOKENS, LENGTHS = np.array([[1, 2, 4], [3, 0, 0]], np.int32), np.array([3, 1], np.int32)
-PARTS = jax.ShapeDtypeStruct((3,), np.int32), jax.ShapeDtypeStruct((), np.int32)
+INPUTS = {"tokens": TOKENS, "lengths": LENGTHS}
+
+
+def packing_for(batches, names=None):
+    x = tuple(batches) if names is None else dict(zip(names, batches, strict=True))
+    return data.prepare(data.from_arrays(x, [0, 1]), scaling="none").encoder.packing
 
 
 class Recurrent(nnx.Module):
@@ -88,7 +92,7 @@ def test_a_model_that_depends_on_its_keys_is_refused(model):
 
 def test_packing_loses_nothing():
     batches = [np.array([[-(2**31), 2**31 - 1], [-1, 2**24 + 1]], np.int32), X[:2], X[0, :2] > 0]
-    packing = Packing(tuple(jax.ShapeDtypeStruct(b.shape[1:], b.dtype) for b in batches))
+    packing = packing_for(batches)
     rows = packing.pack(batches)
     assert (rows.shape, rows.dtype) == ((2, packing.size), np.float32)
     for batch, unpacked in zip(batches, jax.jit(packing.unpack)(rows), strict=True):
@@ -109,10 +113,12 @@ def pooled(table, tokens, lengths):
     ],
 )
 def test_several_inputs_reach_the_model_as_it_asks_for_them(apply_fn, names):
-    packing, table = Packing(PARTS, names), jnp.asarray(X[:, :3])
+    packing, table = packing_for([TOKENS, LENGTHS], names), jnp.asarray(X[:, :3])
     model = Model(apply_fn, table, never_saw_data=True)
     network = build_network(KEY, model, (packing.size,), 3, packing=packing)
-    outputs = jax.jit(network.apply)(network.mean, packing.pack([TOKENS, LENGTHS]))
+    outputs = jax.jit(network.apply)(
+        network.mean, packing.pack([INPUTS[name] for name in packing.names or INPUTS])
+    )
     np.testing.assert_allclose(outputs, [X[[1, 2, 4], :3].mean(0), X[3, :3]], atol=1e-6)
 
 

@@ -9,7 +9,7 @@ from rpb_jax import Model, RpbError
 from rpb_jax.networks import MLP, build_network
 from rpb_jax.networks.building import blank_stock_network
 from rpb_jax.networks.stock import STOCK_MODELS
-from rpb_jax.trees import by_path
+from tests.helpers import by_path
 from tests.networks import models
 
 KEY = jax.random.key(0)

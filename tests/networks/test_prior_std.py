@@ -4,16 +4,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rpb_jax import Model
+from rpb_jax import Model, Recipe
 from rpb_jax.networks import MLP, build_network
-from rpb_jax.networks.prior_std import Kind, look_fresh, prior_std, roles
-from rpb_jax.trees import by_path
+from rpb_jax.networks.prior_std import Kind, look_fresh, roles
+from tests.helpers import by_path
 
 KEY = jax.random.key(0)
 
 
 def stds(network):
-    return {path: leaf.flat[0] for path, leaf in by_path(prior_std(network, 2.0)).items()}
+    prior = Recipe(prior_scale=2.0).first_prior(network)
+    return {path: leaf.flat[0] for path, leaf in by_path(prior.std).items()}
 
 
 def test_a_stock_model_gets_twice_its_spread_less_a_part_for_its_depth():

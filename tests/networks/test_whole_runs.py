@@ -10,9 +10,8 @@ import pytest
 from flax import nnx
 
 import rpb_jax
-from rpb_jax import RpbError, streams
-from rpb_jax.certificates import methods
-from rpb_jax.trees import by_path
+from rpb_jax import RpbError, certificates, streams
+from tests.helpers import by_path
 
 pytestmark = pytest.mark.slow
 
@@ -48,7 +47,9 @@ def test_statistics_come_from_reserved_examples_alone_and_are_stored(tmp_path):
     assert rpb_jax.load_run(tmp_path, Normalized()).measure((X, Y)) == run.evidence
 
     with pytest.raises(RpbError, match="pass n_reserved=60"):
-        rpb_jax.measure(KEY, methods.recursive(600, stages=2), run.network, sample, run.posteriors)
+        rpb_jax.measure(
+            KEY, certificates.recursive(600, stages=2), run.network, sample, run.posteriors
+        )
     with pytest.raises(RpbError, match="in another order"):
         reshuffled = dataclasses.replace(sample, seed=1)
         rpb_jax.measure(KEY, run.plan, run.network, reshuffled, run.posteriors)
