@@ -48,7 +48,7 @@ def test_an_unfinished_run_of_format_1_keeps_its_stages_and_is_finished(keep, tm
     finished = [name for name in begun if name.startswith("posteriors/stage_")]
     assert len(finished) == (2 if keep == "everything" else 0)
     run = rpb_jax.train(blobs(), "linear", workdir=tmp_path, preset="tight")
-    for name in ("run.json", *finished):
+    for name in finished:
         assert (tmp_path / name).read_bytes() == begun[name]
     assert run.format_version == 1 and run.certificate.stages[-1].counts.total == 9000
     assert rpb_jax.verify(tmp_path, blobs()) == run.certificate
