@@ -7,7 +7,7 @@ Training, whose noise need not be as good, has a cheaper hash still.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,9 +16,11 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-# `normal` or `training_normal`: takes a key, a stream and a shape.
-Normal = Callable[[jax.Array, int, tuple[int, ...]], jax.Array]
+Shape = tuple[int, ...]
+# `bits` or `training_bits`.
+Bits = Callable[[jax.Array, ArrayLike, ArrayLike], jax.Array]
 
+_SMALL = 1024
 # Those of Salmon, Moraes, Dror and Shaw (2011).
 _ROUNDS = 20
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
@@ -30,12 +32,52 @@ _NUMERATOR = (3.5171377e-05, 0.000908044285, 0.0109355382, 0.0839079992, 0.43206
 _DENOMINATOR = (1.33275583e-06, 0.000181725392, 0.00185074469, 0.0322021853, 0.0829395758, 1.0)
 
 
-def bits(key: jax.Array, stream: int, shape: tuple[int, ...]) -> jax.Array:
+def bits(key: jax.Array, streams: ArrayLike, counters: ArrayLike) -> jax.Array:
     """Random words. The streams of one key are independent; stream 0 is `jax.random.bits`."""
     first, second = jax.random.key_data(key)
-    counter = lax.iota(np.uint32, math.prod(shape)).reshape(shape)
-    left, right = threefry(first, second, np.uint32(stream), counter)
+    left, right = threefry(first, second, streams, counters)
     return left ^ right
+
+
+def training_bits(key: jax.Array, streams: Any, counters: Any) -> jax.Array:
+    """`bits` from a much cheaper hash. It is for gradients, and no certificate may rest on it."""
+    first, second = jax.random.key_data(key)
+    first, second = first + _MULTIPLIERS[1] * streams, second + _MULTIPLIERS[2] * streams
+    words = counters * _MULTIPLIERS[0] + first
+    for multiplier in (*_MULTIPLIERS[1:], _MULTIPLIERS[0]):
+        words = (words ^ (words >> 15) ^ second) * multiplier
+    return words
+
+
+def for_leaves(key: jax.Array, shapes: Mapping[int, Shape], bits: Bits) -> dict[int, jax.Array]:
+    """Standard normal noise for a model's random leaves, by their index, in these shapes.
+
+    An entry depends on the key, the leaf and its own place alone, be it for a weight or for an
+    activation. Small arrays are made in one go, which is much quicker to trace and to compile.
+    """
+    sizes = {leaf: math.prod(shape) for leaf, shape in shapes.items()}
+    small = [leaf for leaf, size in sizes.items() if size <= _SMALL]
+    drawn = {
+        leaf: _normal(
+            bits, key, np.uint32(leaf + 1), lax.iota(np.uint32, size).reshape(shapes[leaf])
+        )
+        for leaf, size in sizes.items()
+        if size > _SMALL
+    }
+    if small:
+        lengths = [sizes[leaf] for leaf in small]
+        streams = np.repeat(np.array(small, np.uint32) + 1, lengths)
+        counters = np.concatenate([np.arange(length, dtype=np.uint32) for length in lengths])
+        parts = lax.split(_normal(bits, key, streams, counters), lengths)
+        drawn |= {leaf: part.reshape(shapes[leaf]) for leaf, part in zip(small, parts, strict=True)}
+    return drawn
+
+
+def like(key: jax.Array, tree: Any, bits: Bits = bits) -> Any:
+    """`for_leaves` for every weight of a PyTree."""
+    leaves, structure = jax.tree.flatten(tree)
+    drawn = for_leaves(key, dict(enumerate(map(jnp.shape, leaves))), bits)
+    return jax.tree.unflatten(structure, [drawn[leaf] for leaf in range(len(leaves))])
 
 
 @jax.jit
@@ -65,51 +107,29 @@ def threefry(
     return left, right
 
 
-# Under `jit`, this and `fold_in` are traced once for each shape, not in every transformation.
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def normal(key: jax.Array, stream: int, shape: tuple[int, ...]) -> jax.Array:
-    """Standard normal float32 values, by the inverse distribution function."""
-    return _as_normal(bits(key, stream, shape))
-
-
-def host_normal(
-    key: jax.Array, stream: int, shape: tuple[int, ...], rounds: int = _ROUNDS
-) -> np.ndarray:
-    """`normal` in NumPy, which compiles nothing. The last digit may be rounded another way."""
-    # Arrays, since NumPy's scalars warn when they wrap around.
-    first, second, left = np.array([*np.asarray(jax.random.key_data(key)), stream], np.uint32)[
-        :, None
-    ]
-    words = threefry(first, second, left, np.arange(math.prod(shape), dtype=np.uint32), rounds)
-    return _as_normal(np.bitwise_xor(*words)).reshape(shape)
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def training_normal(key: jax.Array, stream: int, shape: tuple[int, ...]) -> jax.Array:
-    """`normal` from a much cheaper hash. It is for gradients, and no certificate may rest on it."""
-    words = jax.random.key_data(key) + _MULTIPLIERS[1:] * np.uint32(stream)
-    return _as_normal(_hashed(words, lax.iota(np.uint32, math.prod(shape)).reshape(shape)))
-
-
 @jax.jit
 def training_fold_in(key: jax.Array, number: ArrayLike) -> jax.Array:
-    """`fold_in` by the hash of `training_normal`, and with the same limit."""
+    """`fold_in` by the hash of `training_bits`, and with the same limit."""
     counters = 2 * jnp.asarray(number).astype(np.uint32) + np.arange(2, dtype=np.uint32)
-    words = lax.optimization_barrier(_hashed(jax.random.key_data(key), counters))
+    words = lax.optimization_barrier(training_bits(key, np.uint32(0), counters))
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
-def _hashed(key_words: jax.Array, counters: jax.Array) -> jax.Array:
-    first, second = key_words
-    words = counters * _MULTIPLIERS[0] + first
-    for multiplier in (*_MULTIPLIERS[1:], _MULTIPLIERS[0]):
-        words = (words ^ (words >> 15) ^ second) * multiplier
-    return words
+# Under `jit`, this and `fold_in` are traced once for each shape, not in every transformation.
+@functools.partial(jax.jit, static_argnums=0)
+def _normal(bits: Bits, key: jax.Array, streams: ArrayLike, counters: ArrayLike) -> jax.Array:
+    """Standard normal float32 values, by the inverse distribution function."""
+    return _as_normal(bits(key, streams, counters))
 
 
-def for_leaf(key: jax.Array, leaf: int, shape: tuple[int, ...], normal: Normal) -> jax.Array:
-    """The noise of a model's random leaf of this index, be it for weights or for activations."""
-    return normal(key, leaf + 1, shape)
+def host_normal(key: jax.Array, stream: int, shape: Shape, rounds: int = _ROUNDS) -> np.ndarray:
+    """Normal noise in NumPy, which compiles nothing. The last digit may be rounded another way."""
+    # Arrays, since NumPy's scalars warn when they wrap around.
+    words = np.array([*np.asarray(jax.random.key_data(key)), stream], np.uint32)
+    first, second, streams = words[:, None]
+    counters = np.arange(math.prod(shape), dtype=np.uint32)
+    left, right = threefry(first, second, streams, counters, rounds)
+    return _as_normal(left ^ right).reshape(shape)
 
 
 def _as_normal(words: Any) -> Any:
@@ -125,10 +145,10 @@ def quantile(u: jax.Array) -> jax.Array:
     compute twice, so a training step draws its noise once for both passes.
     """
     w = -u.__array_namespace__().log((1 - u) * (1 + u))
-    return u * horner(_NUMERATOR, w) / horner(_DENOMINATOR, w)
+    return u * _horner(_NUMERATOR, w) / _horner(_DENOMINATOR, w)
 
 
-def horner(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
+def _horner(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
     """A polynomial, highest power first, written out so that XLA fuses it."""
     highest = x.__array_namespace__().full_like(x, coefficients[0])
     return functools.reduce(lambda total, c: total * x + c, coefficients[1:], highest)

@@ -1,16 +1,18 @@
 """The KL divergence and the log-ratio of densities between factorized Gaussians over PyTrees."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from rpb_jax.bounds._arguments import Numbers, as_floats, compiled
+from rpb_jax.bounds._arguments import as_floats
 from rpb_jax.bounds._rounding import blocked_sum, round_up, slack
 
 # Below this relative change of σ, a series stands in for a difference that would cancel.
-_NEAR = 1 / 8
+_NEAR = 1 / 4
+# So many terms are added in any order at first, which costs a sixth of the margin for rounding.
+_FIRST_BLOCK = 32
 
 
 def gaussian_kl(mean: Any, std: Any, prior_mean: Any, prior_std: Any) -> jax.Array:
@@ -25,9 +27,7 @@ def gaussian_kl(mean: Any, std: Any, prior_mean: Any, prior_std: Any) -> jax.Arr
     >>> print(f"{gaussian_kl({'w': jnp.full(100, 0.5)}, 0.5, 0.0, 0.5):.2f}")
     50.00
     """
-    sums = [_leaf_kl(*leaves) for leaves in _leaves(mean, std, prior_mean, prior_std)]
-    total = blocked_sum(jnp.stack(sums or as_floats(0.0)))
-    return total * (1 + 3 * slack(total))
+    return _kl(_leaves(mean, std, prior_mean, prior_std))
 
 
 def gaussian_log_ratio(
@@ -39,50 +39,64 @@ def gaussian_log_ratio(
     return round_up(total, 3 * size)
 
 
-def _leaves(*trees: Any) -> list[tuple]:
-    like_first = (jax.tree.leaves(jax.tree.broadcast(tree, trees[0])) for tree in trees)
-    return list(zip(*like_first, strict=True))
-
-
-@compiled
-def _leaf_kl(mean: Numbers, std: Numbers, prior_mean: Numbers, prior_std: Numbers) -> jax.Array:
-    leaves = as_floats(mean, std, prior_mean, prior_std)
-    if jnp.broadcast_shapes(*(shapes := [leaf.shape for leaf in leaves])) != shapes[0]:
-        raise ValueError(f"every leaf must broadcast to the mean's, but the shapes are {shapes}.")
-    return _summed_kl(*leaves)
+def _leaves(*trees: Any) -> list[list[jax.Array]]:
+    """For each leaf of the first tree, the arrays that all of the trees have there."""
+    columns = (jax.tree.leaves(jax.tree.broadcast(tree, trees[0])) for tree in trees)
+    leaves = [as_floats(*row) for row in zip(*columns, strict=True)]
+    for shapes in ([array.shape for array in row] for row in leaves):
+        if jnp.broadcast_shapes(*shapes) != shapes[0]:
+            raise ValueError(
+                f"every leaf must broadcast to the mean's, but the shapes are {shapes}."
+            )
+    return leaves
 
 
 @jax.custom_jvp
-def _summed_kl(mean: jax.Array, std: jax.Array, center: jax.Array, scale: jax.Array) -> jax.Array:
-    # In a training loop XLA computes the inverse once, and would store the result of a division.
-    inverse = _inverse(scale)
-    change, shift = (std - scale) * inverse, (mean - center) * inverse
-    # The textbook's ln(σ₀/σ) + σ²/(2σ₀²) − ½ cancels near σ = σ₀. These terms are never negative.
-    powers = range(19 if change.dtype == jnp.float64 else 9, 1, -1)
-    series = functools.reduce(lambda rest, power: 1 / power - change * rest, powers, 0 * change)
-    spread = jnp.where(jnp.abs(change) < _NEAR, change**2 * series, change - jnp.log(std * inverse))
-    return blocked_sum((spread + (change**2 + shift**2) / 2).ravel())
+@jax.jit
+def _kl(leaves: list[list[jax.Array]]) -> jax.Array:
+    sums = []
+    for mean, std, center, scale in leaves:
+        # In a training loop XLA computes the inverse once, and would store each division's result.
+        inverse = _inverse(scale)
+        change, shift = (std - scale) * inverse, (mean - center) * inverse
+        # The textbook's ln(σ₀/σ) + σ²/(2σ₀²) − ½ cancels near σ = σ₀. No term here is negative.
+        terms = (_spread(change, std * inverse) + (change**2 + shift**2) / 2).ravel()
+        blocks = jnp.pad(terms, (0, -terms.size % _FIRST_BLOCK)).reshape(-1, _FIRST_BLOCK)
+        # As a product with ones: a CPU's sum would compute the terms one operation at a time.
+        sums.append(jnp.dot(blocks, np.ones(_FIRST_BLOCK, blocks.dtype), precision="highest"))
+    total = blocked_sum(jnp.concatenate(sums or as_floats([0.0])))
+    return total * (1 + 3 * slack(total))
 
 
-@_summed_kl.defjvp
-def _summed_kl_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+@_kl.defjvp
+def _kl_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     """The closed form, which is far cheaper than the derivative of the series."""
-    mean, std, center, scale = primals
-    of_mean, of_std, of_center, of_scale = tangents
-    inverse = _inverse(scale)
-    shift, ratio = (mean - center) * inverse, std * inverse
-    terms = (
-        shift * inverse * (of_mean - of_center)
-        + (ratio * inverse - 1 / std) * of_std
-        + (1 - ratio**2 - shift**2) * inverse * of_scale
-    )
-    return _summed_kl(*primals), jnp.sum(terms)
+    value = _kl(*primals)
+    slope = jnp.zeros_like(value)
+    for (mean, std, center, scale), moves in zip(*primals, *tangents, strict=True):
+        of_mean, of_std, of_center, of_scale = moves
+        inverse = _inverse(scale)
+        shift, ratio = (mean - center) * inverse, std * inverse
+        slope += jnp.sum(
+            shift * inverse * (of_mean - of_center)
+            + (ratio * inverse - 1 / std) * of_std
+            + (1 - ratio**2 - shift**2) * inverse * of_scale
+        )
+    return value, slope
 
 
-@compiled
-def _leaf_log_ratio(*leaves: Numbers) -> jax.Array:
+def _spread(change: jax.Array, ratio: jax.Array) -> jax.Array:
+    """change − ln(ratio), where ratio = 1 + change."""
+    series = jnp.zeros_like(change)
+    for power in range(25 if change.dtype == jnp.float64 else 12, 1, -1):
+        series = 1 / power - change * series
+    return jnp.where(jnp.abs(change) < _NEAR, change**2 * series, change - jnp.log(ratio))
+
+
+@jax.jit
+def _leaf_log_ratio(*leaves: jax.Array) -> jax.Array:
     """The sum of the terms, and that of their sizes, on which its rounding depends."""
-    z, mean, std, center, scale = as_floats(*leaves)
+    z, mean, std, center, scale = leaves
     inverse = _inverse(scale)
     change, shift = (std - scale) * inverse, (mean - center) * inverse
     log = jnp.where(jnp.abs(change) < _NEAR, jnp.log1p(change), jnp.log(std * inverse))

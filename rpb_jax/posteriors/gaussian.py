@@ -57,7 +57,8 @@ class Gaussian(NamedTuple):
 
     def sample(self, key: jax.Array) -> PyTree:
         """One draw of the parameters."""
-        return jax.tree.map(lambda mean, std, z: mean + std * z, *self, self._noise(key))
+        standard = noise.like(threefry_key(key), self.mean)
+        return jax.tree.map(lambda mean, std, z: mean + std * z, *self, standard)
 
     def pure_kl(self, prior: "Gaussian") -> jax.Array:
         """`kl` for `jit`, `vmap` and `grad`: in the weights' own precision, and rounded up."""
@@ -70,7 +71,8 @@ class Gaussian(NamedTuple):
 
         `sample_with_log_ratio` has finer noise, so it gives another draw for the same key.
         """
-        return self.sample(key), gaussian_log_ratio(self._noise(key), *self, *prior)
+        standard = noise.like(threefry_key(key), self.mean)
+        return self.sample(key), gaussian_log_ratio(standard, *self, *prior)
 
     def kl(self, prior: "Gaussian") -> float:
         """See `kl_divergence`."""
@@ -92,12 +94,6 @@ class Gaussian(NamedTuple):
             sums.append(float(np.sum(np.where(prior_std > 0, terms.sum(0), np.nan))))
             sizes.append(float(np.abs(terms).sum()))
         return shaped_like(self.mean, drawn), sum(sums) + _MARGIN * sum(sizes)
-
-    def _noise(self, key: jax.Array) -> PyTree:
-        means, structure = jax.tree.flatten(self.mean)
-        key = threefry_key(key)
-        drawn = [noise.for_leaf(key, i, np.shape(m), noise.normal) for i, m in enumerate(means)]
-        return jax.tree.unflatten(structure, drawn)
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """The arrays `mean/<path>` and `std/<path>`."""

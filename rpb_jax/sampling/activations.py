@@ -1,7 +1,7 @@
 """Runs a network's traced program, sampling activations in place of weights where that is exact."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -21,6 +21,8 @@ _ONE_BY_ONE_BYTES = 64 * 2**10
 
 # The means and the standard deviations of independent normal weights.
 Factors = tuple[PyTree, PyTree]
+# Standard normal noise, by the index of the leaf that it is for.
+Noise = Mapping[int, jax.Array]
 
 
 class Outputs(NamedTuple):
@@ -76,16 +78,23 @@ class Layout:
             and not random.isdisjoint(programs.variables(operation.invars[1:]))
         ]
 
+    @property
+    def weight_shapes(self) -> dict[int, noise.Shape]:
+        """The shape of each drawn leaf's noise."""
+        return {leaf: self.leaves[leaf].aval.shape for leaf in self.drawn}
+
+    @property
+    def product_shapes(self) -> dict[int, noise.Shape]:
+        """The shape of each other leaf's noise, which is that of its product's result."""
+        operations = self.program.operations
+        return {p.leaf: operations[i].outvars[0].aval.shape for i, p in self.products.items()}
+
     def fixed_values(self, network: Network) -> Values:
         """The program's constants and the network's frozen arrays."""
         frozen = self.program.inputs[len(self.leaves) : -1]
         return self.program.constants | dict(
             zip(frozen, jax.tree.leaves(network.frozen), strict=True)
         )
-
-    def drawn_values(self, weights: list[jax.Array]) -> Values:
-        """One draw of the leaves in `drawn`, by their variables."""
-        return {self.leaves[leaf]: w for leaf, w in zip(self.drawn, weights, strict=True)}
 
     def bytes_per_example(self, stop: int | None = None) -> int:
         """An upper estimate of the memory for one example, in the operations before `stop`."""
@@ -112,34 +121,36 @@ def fresh_outputs(
 ) -> jax.Array:
     """Independent classifiers' outputs; NaN where float32 cannot hold a product's variance."""
     as_products = layout.drawn_convolutions if platform != "cpu" else ()
-    sampler = _Sampler(layout, factors, noise.normal, as_products)
+    sampler = _Sampler(layout, factors, products.moments, as_products)
     program, cut = layout.program, layout.first_product
     fixed = layout.fixed_values(network)
     later = [var for op in program.operations[cut:] for var in op.invars] + [program.output]
     needed = programs.variables(later)
     handed_on: list[Variable] = []
 
-    def before_products(
-        key: jax.Array, drawn: list[jax.Array], example: jax.Array
-    ) -> list[jax.Array]:
-        values = fixed | layout.drawn_values(drawn) | {program.inputs[-1]: example}
-        sampler.run(key, values, range(cut))
+    def noise_and_weights(key: jax.Array) -> tuple[Noise, list[jax.Array]]:
+        standard = noise.for_leaves(key, layout.weight_shapes | layout.product_shapes, noise.bits)
+        return standard, sampler.weights(standard)
+
+    def before_products(weights: list[jax.Array], example: jax.Array) -> list[jax.Array]:
+        values = fixed | sampler.by_variable(weights) | {program.inputs[-1]: example}
+        sampler.run({}, values, range(cut))
         handed_on[:] = [var for var in needed if var in values and var not in fixed]
         return [values[var] for var in handed_on]
 
-    def from_products(key: jax.Array, handed: list[jax.Array]) -> jax.Array:
+    def from_products(standard: Noise, handed: list[jax.Array]) -> jax.Array:
         values = fixed | dict(zip(handed_on, handed, strict=True))
-        sampled = sampler.run(key, values, range(cut, len(program.operations)))
+        sampled = sampler.run(standard, values, range(cut, len(program.operations)))
         # At the end, because a comparison inside the model would swallow a NaN.
-        trusted = jnp.all(jnp.array([moments.trusted for moments, _ in sampled], bool))
+        trusted = jnp.all(jnp.array([moments.trusted for moments in sampled], bool))
         return jnp.where(trusted, programs.read(values, program.output), jnp.nan)
 
-    rows = (keys, jax.vmap(sampler.draw)(keys), x)
+    standard, weights = jax.vmap(noise_and_weights)(keys)
     if platform == "cpu" and layout.bytes_per_example(cut) > _ONE_BY_ONE_BYTES:
-        handed = lax.map(lambda row: before_products(*row), rows)
+        handed = lax.map(lambda row: before_products(*row), (weights, x))
     else:
-        handed = jax.vmap(before_products)(*rows)
-    return jax.vmap(from_products)(keys, handed)
+        handed = jax.vmap(before_products)(weights, x)
+    return jax.vmap(from_products)(standard, handed)
 
 
 def training_outputs(
@@ -152,22 +163,22 @@ def training_outputs(
     layout: Layout,
 ) -> Outputs:
     """Outputs for which activations are sampled row by row, and other weights drawn once."""
-    sampler = _Sampler(layout, factors, noise.training_normal)
-    program = layout.program
-    shared = layout.fixed_values(network) | layout.drawn_values(sampler.draw(key))
+    sampler, program = _Sampler(layout, factors, products.plain_moments), layout.program
+    weights = sampler.weights(noise.for_leaves(key, layout.weight_shapes, noise.training_bits))
+    shared = layout.fixed_values(network) | sampler.by_variable(weights)
     last = max(layout.products, default=None)
-    last_is_gaussian = last is not None and exactness.gives_outputs(program, last)
 
     def one(row: jax.Array, example: jax.Array) -> jax.Array:
         values = shared | {program.inputs[-1]: example}
         own_key = noise.training_fold_in(key, row)
-        sampled = sampler.run(own_key, values, range(len(program.operations)))
+        standard = noise.for_leaves(own_key, layout.product_shapes, noise.training_bits)
+        sampled = sampler.run(standard, values, range(len(program.operations)))
         outputs = programs.read(values, program.output)
-        if not last_is_gaussian:
+        if last is None or not exactness.gives_outputs(program, last):
             return outputs[None]
-        moments, standard = sampled[-1]
-        std = (moments.std * moments.unit).reshape(outputs.shape)
-        return jnp.stack([outputs, outputs - std * standard.reshape(outputs.shape), std])
+        std = sampled[-1].std.reshape(outputs.shape)
+        z = standard[layout.products[last].leaf].reshape(outputs.shape)
+        return jnp.stack([outputs, outputs - std * z, std])
 
     stacked = programs.call(rules, jax.vmap(one), rows, x, inline=False)
     return Outputs(*jnp.moveaxis(stacked, 1, 0))
@@ -180,27 +191,27 @@ class _Sampler:
         self,
         layout: Layout,
         factors: Factors,
-        normal: noise.Normal,
+        moments: Callable[..., products.Moments],
         as_products: Iterable[int] = (),
     ) -> None:
-        self._layout, self._normal = layout, normal
+        self._layout, self._moments_of = layout, moments
         rule = {"conv_general_dilated": accelerator_kernels.convolution_as_product}
         self._rules = dict.fromkeys(as_products, rule)
         self._means, self._stds = map(jax.tree.leaves, factors)
         self._skipped = {i for product in layout.products.values() for i in product.rearrangements}
 
-    def draw(self, key: jax.Array) -> list[jax.Array]:
+    def weights(self, standard: Noise) -> list[jax.Array]:
         """One draw of the leaves that are drawn weight by weight."""
-        return [
-            self._means[leaf]
-            + self._stds[leaf] * noise.for_leaf(key, leaf, self._means[leaf].shape, self._normal)
-            for leaf in self._layout.drawn
-        ]
+        return [self._means[i] + self._stds[i] * standard[i] for i in self._layout.drawn]
+
+    def by_variable(self, weights: list[jax.Array]) -> Values:
+        """Those weights, as values of the program."""
+        return dict(zip((self._layout.leaves[i] for i in self._layout.drawn), weights, strict=True))
 
     def run(
-        self, key: jax.Array, values: Values, indices: Iterable[int]
-    ) -> list[tuple[products.Moments, jax.Array]]:
-        """Adds the results to `values`. Returns each sampled product's moments and noise."""
+        self, standard: Noise, values: Values, indices: Iterable[int]
+    ) -> list[products.Moments]:
+        """Adds the results to `values`, and returns each sampled product's moments."""
         operations = self._layout.program.operations
         sampled = []
         for index in indices:
@@ -210,9 +221,8 @@ class _Sampler:
                 programs.run([operations[index]], values, self._rules.get(index, {}))
                 continue
             moments = self._moments(index, values)
-            standard = noise.for_leaf(key, product.leaf, moments.mean.shape, self._normal)
-            values[operations[index].outvars[0]] = moments.sample(standard)
-            sampled.append((moments, standard))
+            values[operations[index].outvars[0]] = moments.sample(standard[product.leaf])
+            sampled.append(moments)
         return sampled
 
     def _moments(self, index: int, values: Values) -> products.Moments:
@@ -222,4 +232,4 @@ class _Sampler:
             (mean,), (std,) = (programs.bind(operations[rearrangement], a) for a in (mean, std))
         inputs = jnp.asarray(programs.read(values, operations[index].invars[1 - product.side]))
         axes = operations[index].params["dimension_numbers"]
-        return products.moments(inputs, mean, std, product.side, axes)
+        return self._moments_of(inputs, mean, std, product.side, axes)

@@ -60,7 +60,7 @@ def fresh_outputs(
 
     def plain() -> jax.Array:
         def one(key: jax.Array, example: jax.Array) -> jax.Array:
-            params = _draw(key, posterior, noise.normal)
+            params = _draw(key, posterior, noise.bits)
             return network.apply_parts(params, network.frozen, example)
 
         return jax.vmap(one)(keys, x)
@@ -97,7 +97,7 @@ def training_outputs(
     factors = _factors(posterior)
 
     def plain() -> Outputs:
-        params = _draw(key, posterior, noise.training_normal)
+        params = _draw(key, posterior, noise.training_bits)
         return Outputs(point_outputs(network, params, x, platform=platform, bfloat16=bfloat16))
 
     if factors is None:
@@ -188,14 +188,9 @@ def _factors(posterior: Posterior) -> Factors | None:
     return posterior.factorized() if is_factorized(posterior) else None  # type: ignore[attr-defined]
 
 
-def _draw(key: jax.Array, posterior: Posterior, normal: noise.Normal) -> PyTree:
+def _draw(key: jax.Array, posterior: Posterior, bits: noise.Bits) -> PyTree:
     """All weights. Normal ones take the noise that the traced program would give them."""
     if (factors := _factors(posterior)) is None:
         return posterior.sample(key)
-    means, structure = jax.tree.flatten(factors[0])
-    stds = jax.tree.leaves(factors[1])
-    weights = [
-        mean + std * noise.for_leaf(key, leaf, mean.shape, normal)
-        for leaf, (mean, std) in enumerate(zip(means, stds, strict=True))
-    ]
-    return jax.tree.unflatten(structure, weights)
+    standard = noise.like(key, factors[0], bits)
+    return jax.tree.map(lambda mean, std, z: mean + std * z, *factors, standard)

@@ -5,6 +5,7 @@ Its variance is a sum of squares, and float32 squares underflow below 1e-19 and 
 changes no bit of a result in the ordinary range.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -33,8 +34,8 @@ class Moments(NamedTuple):
 
     mean: jax.Array
     std: jax.Array
-    unit: jax.Array
-    trusted: jax.Array
+    unit: jax.Array | float = 1.0
+    trusted: jax.Array | bool = True
 
     def sample(self, standard: jax.Array) -> jax.Array:
         """The product, for standard normal noise of its shape."""
@@ -51,11 +52,7 @@ def moments(inputs: jax.Array, mean: jax.Array, std: jax.Array, side: int, axes:
       side: 0 if the weights are the left operand, 1 if they are the right one.
       axes: The product's `dimension_numbers`.
     """
-
-    def multiply(inputs: jax.Array, weights: jax.Array) -> jax.Array:
-        # Not in the model's own precision: a rounded variance would be another distribution.
-        return lax.dot_general(*((inputs, weights) if side else (weights, inputs)), axes)
-
+    multiply = functools.partial(_multiply, side, axes)
     contracted, batched = (pair[1 - side] for pair in axes)
     largest_input, largest_std = _largest(inputs, contracted), _largest(std, range(std.ndim))
     unit, per_unit = _power_of_two(largest_input)
@@ -77,10 +74,23 @@ def moments(inputs: jax.Array, mean: jax.Array, std: jax.Array, side: int, axes:
     return Moments(multiply(inputs, mean), spread, per_output(unit), trusted)
 
 
+def plain_moments(
+    inputs: jax.Array, mean: jax.Array, std: jax.Array, side: int, axes: Any
+) -> Moments:
+    """`moments` without the care for float32's range, which a gradient can do without."""
+    variance = _multiply(side, axes, inputs**2, std**2)
+    return Moments(_multiply(side, axes, inputs, mean), _safe_sqrt(variance))
+
+
 def can_be_drawn(std: jax.Array) -> jax.Array:
     """False if these standard deviations are so small that float32 would lose their noise."""
     largest = _largest(std, range(std.ndim)).reshape(())
     return (largest == 0) | (largest >= _bits(_LEAST_STD))
+
+
+def _multiply(side: int, axes: Any, inputs: jax.Array, weights: jax.Array) -> jax.Array:
+    # Not in the model's own precision: a rounded variance would be another distribution.
+    return lax.dot_general(*((inputs, weights) if side else (weights, inputs)), axes)
 
 
 def _bits(number: np.floating) -> np.ndarray:

@@ -42,17 +42,30 @@ def test_kl_of_equals_is_zero_and_of_nonsense_is_not_finite():
 
 def test_noise_is_jaxs_own_generator():
     key = jax.random.key(7)
-    np.testing.assert_array_equal(noise.bits(key, 0, (5, 7)), jax.random.bits(key, (5, 7)))
+    np.testing.assert_array_equal(
+        noise.bits(key, 0, np.arange(35, dtype="u4")), jax.random.bits(key, (35,))
+    )
 
 
-@pytest.mark.parametrize("normal", [noise.normal, noise.training_normal])
-def test_streams_are_standard_normal_and_uncorrelated(normal):
+@pytest.mark.parametrize("bits", [noise.bits, noise.training_bits])
+def test_streams_are_standard_normal_and_uncorrelated(bits):
     keys = jax.random.split(jax.random.key(0))
-    first, *others = (normal(keys[k], s, (200_000,)) for k, s in ((0, 1), (0, 2), (1, 1)))
+    first, *others = (
+        noise.for_leaves(keys[k], {leaf: (200_000,)}, bits)[leaf]
+        for k, leaf in ((0, 0), (0, 1), (1, 0))
+    )
     assert stats.kstest(first, "norm").pvalue > 0.01
     for other in [*others, *(np.roll(first, lag) for lag in (1, 2, 256, 600))]:
         for power in (1, 2):
             assert abs(np.corrcoef(first**power, other**power)[0, 1]) < 0.01
+
+
+def test_a_leafs_noise_does_not_depend_on_its_size_or_on_the_other_leaves():
+    key = jax.random.key(0)
+    together = noise.for_leaves(key, {0: (2, 3), 1: (5000,), 4: (7,)}, noise.bits)
+    for leaf, drawn in together.items():
+        alone = noise.for_leaves(key, {leaf: (9000,)}, noise.bits)[leaf]
+        np.testing.assert_array_equal(drawn.ravel(), alone[: drawn.size])
 
 
 def test_every_cell_has_its_normal_quantile():
