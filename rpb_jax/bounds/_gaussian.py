@@ -4,14 +4,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from rpb_jax.bounds._arguments import as_floats
 from rpb_jax.bounds._rounding import blocked_sum, round_up, slack
 
 # Below this relative change of σ, a series stands in for a difference that would cancel.
 _NEAR = 1 / 4
-# So many terms are added in any order at first, which costs a sixth of the margin for rounding.
+# Up to so many terms are added in any order at first, for a sixth of the margin for rounding.
 _FIRST_BLOCK = 32
 
 
@@ -61,9 +60,11 @@ def _kl(leaves: list[list[jax.Array]]) -> jax.Array:
         change, shift = (std - scale) * inverse, (mean - center) * inverse
         # The textbook's ln(σ₀/σ) + σ²/(2σ₀²) − ½ cancels near σ = σ₀. No term here is negative.
         terms = (_spread(change, std * inverse) + (change**2 + shift**2) / 2).ravel()
-        blocks = jnp.pad(terms, (0, -terms.size % _FIRST_BLOCK)).reshape(-1, _FIRST_BLOCK)
+        size = max(size for size in range(1, _FIRST_BLOCK + 1) if terms.size % size == 0)
         # As a product with ones: a CPU's sum would compute the terms one operation at a time.
-        sums.append(jnp.dot(blocks, np.ones(_FIRST_BLOCK, blocks.dtype), precision="highest"))
+        sums.append(
+            jnp.dot(terms.reshape(-1, size), jnp.ones(size, terms.dtype), precision="highest")
+        )
     total = blocked_sum(jnp.concatenate(sums or as_floats([0.0])))
     return total * (1 + 3 * slack(total))
 
