@@ -6,7 +6,7 @@ The settings were tuned on MNIST, so the figure shows the method and is no guara
 import json
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import optax
 from absl import app, flags
 
@@ -22,11 +22,10 @@ def apply(weights: jax.Array, pixels: jax.Array) -> jax.Array:
     return (pixels.reshape(len(pixels), -1) / 255 - 0.1) @ weights
 
 
-@jax.jit
 def certified(key: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
-    """B_1 … B_4 under the paper's accounting: γ = 0.5, and 96.5% confidence for all together."""
-    prior = Gaussian.around(jnp.zeros((x[0].size, 10)), 0.1)
-    ends = [len(y) // part for part in (8, 4, 2, 1)]
+    """B_1 … B_5 under the paper's accounting: γ = 0.5, and 96.5% confidence for all together."""
+    prior = Gaussian.around(np.zeros((x[0].size, 10), "f"), 0.1)
+    ends = [len(y) // part for part in (16, 8, 4, 2, 1)]
     optimizer = optax.adam(optax.cosine_decay_schedule(0.2, 100))
     return core.recursion(key, apply, prior, x, y, ends=ends, optimizer=optimizer, steps=100).bound
 

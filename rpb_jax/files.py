@@ -1,4 +1,4 @@
-"""Files that are written whole or not at all, and the version of their format."""
+"""Files that are written whole or not at all."""
 
 import contextlib
 import os
@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from typing import IO
 
 from rpb_jax.errors import RpbError
-
-FORMAT_VERSION = 3
 
 _unfinished: set[pathlib.Path] = set()
 

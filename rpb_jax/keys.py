@@ -3,6 +3,7 @@
 import enum
 import hashlib
 import numbers
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +13,6 @@ from jax.typing import ArrayLike
 from rpb_jax import noise
 from rpb_jax.errors import RpbError
 from rpb_jax.formats import Format
-
-_WORDS_AT_ONCE = 2**20
 
 
 class Purpose(enum.IntEnum):
@@ -69,46 +68,48 @@ class Label(enum.IntEnum):
     SHUFFLE = 0x52504205
 
 
+def labelled(key: jax.Array, labels: Any, number: ArrayLike = 0) -> jax.Array:
+    """A key for each `Label` and this number, which may be traced, out of the user's reach.
+
+    `split` and `fold_in` encipher counters whose first word is small. Here that word is the label.
+    """
+    number = jnp.asarray(number).astype(np.uint32)
+    return _enciphered(threefry_key(key), np.array(labels, np.uint32), number)
+
+
+def with_data(key: jax.Array, *tables: jax.Array) -> jax.Array:
+    """A key that changes with every bit of these arrays, and with the order of their rows."""
+    return _enciphered(labelled(key, Label.DATA), *_hash(tables))
+
+
 @jax.jit
 def _enciphered(key: jax.Array, left: ArrayLike, right: ArrayLike) -> jax.Array:
     first, second = jax.random.key_data(key)
     words = noise.threefry(first, second, left, right)
     # Or XLA would compute the key again for every number that is drawn from it.
-    return _wrapped(jax.lax.optimization_barrier(jnp.stack(words)))
-
-
-def labelled(key: jax.Array, label: Label, number: ArrayLike = 0) -> jax.Array:
-    """A key for this label and number, which may be traced. No `split` or `fold_in` gives it.
-
-    Those encipher counters whose first word is 0 or small. Here that word is the label.
-    """
-    return _enciphered(threefry_key(key), np.uint32(label), jnp.asarray(number).astype(np.uint32))
-
-
-def with_data(key: jax.Array, *tables: jax.Array) -> jax.Array:
-    """A key that changes with every bit of these arrays, and with the order of their rows."""
-    for table in tables:
-        key = _enciphered(labelled(key, Label.DATA), *_hash(table))
-    return key
+    return _wrapped(jax.lax.optimization_barrier(jnp.stack(words, -1)))
 
 
 @jax.jit
-def _hash(table: jax.Array) -> jax.Array:
-    """Two words. Each pair of words in the table is the key that enciphers its own place."""
-    if table.dtype == bool:
-        table = table.astype(np.uint8)
-    unsigned = np.dtype(f"uint{8 * min(table.dtype.itemsize, 4)}")
+def _hash(tables: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+    """Two words. Each pair of words in a row is the Threefry key that enciphers its own place."""
 
-    def of_row(place: tuple[jax.Array, jax.Array]) -> jax.Array:
-        number, row = place
-        words = jax.lax.bitcast_convert_type(row, unsigned).astype(np.uint32).ravel()
-        first, second = jnp.pad(words, (0, words.size % 2)).reshape(2, -1)
-        left, right = noise.threefry(first, second, number, jax.lax.iota(np.uint32, first.size))
-        return jnp.stack([left.sum(dtype=np.uint32), right.sum(dtype=np.uint32)])
+    def as_words(table: jax.Array) -> jax.Array:
+        size = table.dtype.itemsize
+        rows = table.reshape(len(table), -1).view(f"uint{8 * min(size, 4)}")
+        missing = -rows.shape[1] % (8 // rows.dtype.itemsize)
+        return jnp.pad(rows, ((0, 0), (0, missing))).view(np.uint32)
 
-    numbers = jax.lax.iota(np.uint32, len(table))
-    at_once = max(1, _WORDS_AT_ONCE * len(table) // max(table.size, 1))
-    return jax.lax.map(of_row, (numbers, table), batch_size=at_once).sum(0, dtype=np.uint32)
+    words = jnp.concatenate([as_words(table) for table in tables], 1)
+    first, second = jnp.split(words, 2, 1)
+    row, column = (jax.lax.broadcasted_iota(np.uint32, first.shape, axis) for axis in (0, 1))
+    zero = np.uint32(0)
+    return jax.lax.reduce(
+        noise.threefry(first, second, row, column),
+        (zero, zero),
+        lambda one, other: (one[0] + other[0], one[1] + other[1]),
+        (0, 1),
+    )
 
 
 def fold_in(key: jax.Array, number: int) -> jax.Array:

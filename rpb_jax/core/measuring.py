@@ -106,10 +106,8 @@ def measure_stage(
     network = sampling.as_network(apply, posterior.mean, x)
     each = sampling.bytes_per_example(network, platform, sampling.is_factorized(posterior))
     size = min(n, sampling.at_once(n, each * draws, platform)[0])
-    own_key, prior_key, coin_key = (
-        keys.labelled(key, label, start)
-        for label in (keys.Label.POSTERIOR, keys.Label.REFERENCE, keys.Label.COIN)
-    )
+    labels = keys.Label.POSTERIOR, keys.Label.REFERENCE, keys.Label.COIN
+    own_key, prior_key, coin_key = keys.labelled(key, labels, start)
 
     def losses(key: jax.Array, distribution: Posterior, at: jax.Array) -> jax.Array:
         numbers = jnp.arange(draws, dtype=np.uint32)

@@ -9,6 +9,7 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
+from rpb_jax import compiling, keys
 from rpb_jax.bounds._recursion import theorem_5
 from rpb_jax.core import rows
 from rpb_jax.core.measuring import PerExample, measure_stage, zero_one
@@ -84,43 +85,39 @@ def recursion(
       loss: See `measure_stage`.
       **training: `batch_size`, `kl_weight`, `parameterization` or `objective`, for `train_stage`.
     """
-    x, y = rows.checked(x, y)
-    stops = jnp.atleast_1d(jnp.asarray(ends))
-    is_split = rows.in_order(len(y), start=0, ends=stops if _is_traced(ends) else np.asarray(ends))
-    stages, starts = len(stops), jnp.concatenate([0 * stops[:1], stops[:-1]])
-    if jnp.shape(gamma := jnp.asarray(gamma)) not in ((), (stages,)):
-        raise RpbError(f"gamma must be one number or {stages}, not of shape {jnp.shape(gamma)}")
-    measuring_key, order = rows.shuffled(key, x, y)
-    x, y = x[order], y[order]
+    key, (x, y) = keys.threefry_key(key), rows.checked(x, y)
+    stops = jnp.atleast_1d(jnp.asarray(ends)) if _is_traced(ends) else np.atleast_1d(ends)
+    is_split, stages = rows.in_order(len(y), start=0, ends=stops), len(stops)
+    if (gamma := jnp.asarray(gamma)).shape not in ((), (stages,)):
+        raise RpbError(f"gamma must be one number or {stages}, not of shape {gamma.shape}")
+    training |= {"optimizer": optimizer, "steps": steps, "delta": delta / stages}
 
-    def stage(prior: Posterior, settings: tuple[jax.Array, ...]) -> tuple[Posterior, tuple]:
-        start, stop, gamma = settings
-        posterior, info = train_stage(
-            key,
-            apply,
-            prior,
-            x,
-            y,
-            start=start,
-            stop=stop,
-            optimizer=optimizer,
-            steps=steps,
-            gamma=gamma,
-            delta=delta / stages,
-            **training,
-        )
-        counts = measure_stage(
-            measuring_key, apply, posterior, prior, x, y, start=start, draws=draws, loss=loss
-        )
-        return posterior, (posterior, counts, info)
+    def run(key: jax.Array, first: Posterior, x: jax.Array, y: jax.Array) -> Recursion:
+        measuring_key, order = rows.shuffled(key, x, y)
+        x, y = x[order], y[order]
 
-    gammas = jnp.where(jnp.arange(stages) == 0, 0, gamma)
-    posteriors, counts, info = jax.lax.scan(stage, prior, (starts, stops, gammas))[1]
-    # B_1 is about the plain loss, so it does not matter where π_0 errs.
-    counts = counts.at[0].set(jnp.pad(counts[0, :2] + counts[0, 2:], (0, 2)))
-    kl = jnp.where(is_split, _kl_of_each(posteriors, prior), jnp.nan)
-    result = theorem_5(counts, kl, len(y) - starts, gamma, delta, delta_mc)
-    return Recursion(posteriors, counts, kl, result.bound, result.tightest, info, order)
+        def stage(prior: Posterior, settings: tuple) -> tuple[Posterior, tuple]:
+            start, stop, gamma = settings
+            posterior, info = train_stage(
+                key, apply, prior, x, y, start=start, stop=stop, gamma=gamma, **training
+            )
+            counts = measure_stage(
+                measuring_key, apply, posterior, prior, x, y, start=start, draws=draws, loss=loss
+            )
+            return posterior, (posterior, counts, info)
+
+        starts = jnp.pad(stops[:-1], (1, 0))
+        gammas = jnp.where(jnp.arange(stages) == 0, 0, gamma)
+        posteriors, counts, info = jax.lax.scan(stage, first, (starts, stops, gammas))[1]
+        # B_1 is about the plain loss, so it does not matter where π_0 errs.
+        counts = counts.at[0].set(jnp.pad(counts[0, :2] + counts[0, 2:], (0, 2)))
+        kl = jnp.where(is_split, _kl_of_each(posteriors, first), jnp.nan)
+        result = theorem_5(counts, kl, len(y) - starts, gamma, delta, delta_mc)
+        return Recursion(posteriors, counts, kl, result.bound, result.tightest, info, order)
+
+    # Outside `jit`, one program compiles much more quickly than its parts.
+    is_traceable = hasattr(prior, "pure_kl")
+    return (compiling.jit(compiling.Runs.OFTEN)(run) if is_traceable else run)(key, prior, x, y)
 
 
 def _kl_of_each(posteriors: Any, first: Posterior) -> jax.Array:

@@ -1,6 +1,7 @@
 """The rows that the core is given. What can be checked while tracing is refused with an error."""
 
 import numbers
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +23,7 @@ def checked(x: ArrayLike, y: ArrayLike) -> tuple[jax.Array, jax.Array]:
     return x, y.astype(np.int32) if y.dtype == bool else y
 
 
-def in_order(n: int, /, **places: ArrayLike) -> jax.Array:
+def in_order(n: int, /, **places: ArrayLike) -> Any:
     """Whether these row numbers rise strictly, from at least 0 to at most n.
 
     If none is traced and they do not, that is an error. Otherwise the caller makes its result NaN.
@@ -36,7 +37,7 @@ def in_order(n: int, /, **places: ArrayLike) -> jax.Array:
     if not is_whole or not (is_traced or rises):
         given = ", ".join(f"{name}={place}" for name, place in places.items())
         raise RpbError(f"row numbers must be whole and rise from 0 to at most {n}, unlike {given}")
-    return jnp.asarray(rises)
+    return rises
 
 
 def check_sizes(**sizes: object) -> None:
