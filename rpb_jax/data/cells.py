@@ -232,7 +232,8 @@ class CellReader:
 
     def _distinct(self, *, tidy: bool) -> tuple[list[str], np.ndarray]:
         """The different cells as text, in order of appearance, and which one each row holds."""
-        texts, which = self._kept[0] if self._kept else self._as_texts()
+        texts, which = coded = self._kept[0] if self._kept else self._as_texts()
+        self._kept[:] = [coded] if len(texts) <= _MOST_TEXTS_KEPT else []
         if self._kind in ("float64", "floating"):
             return [cell_text(float(text or "nan")) for text in texts], which
         if self._kind == "decimal":
@@ -246,11 +247,13 @@ class CellReader:
         import pyarrow as pa
 
         values = self._values
-        is_text = pa.types.is_string(values.type) or pa.types.is_large_string(values.type)
+        stored = values.type.value_type if pa.types.is_dictionary(values.type) else values.type
+        is_text = pa.types.is_string(stored) or pa.types.is_large_string(stored)
+        if is_text and len(values) <= _FEW_ROWS:
+            return labels.coded([text or "" for text in values.to_pylist()])
         try:
-            texts = values if is_text and len(values) <= _FEW_ROWS else values.cast("large_string")
+            texts = values.cast(pa.large_string())
         except pa.ArrowException as error:
-            stored = values.type.value_type if pa.types.is_dictionary(values.type) else values.type
             raise RpbError(
                 f"{self.source}: column {quote(self.cells.name)} has the type {quote(str(stored))} "
                 f"({first_line(error)}): convert it or pass --ignore_columns."
@@ -258,9 +261,7 @@ class CellReader:
         if texts.null_count:
             empty = pa.Array.from_buffers(texts.type, 1, [None, *[pa.py_buffer(bytes(16))] * 2])
             texts = texts.fill_null(empty[0])
-        if len((coded := _coded(texts)).values) <= _MOST_TEXTS_KEPT:
-            self._kept.append(coded)
-        return coded
+        return _coded(texts)
 
     def _describer(self, texts: list[str], which: np.ndarray) -> Callable[[int], str]:
         def describe(index: int) -> str:
@@ -273,8 +274,6 @@ class CellReader:
 
 def _coded(values: Any) -> Coded:
     """An Arrow column without gaps as its different values, in order of appearance."""
-    if len(values) <= _FEW_ROWS:
-        return labels.coded(values.to_pylist())
     encoded = values.dictionary_encode()
     chunks = [chunk for chunk in getattr(encoded, "chunks", [encoded]) if len(chunk)]
     # From buffers, since `to_numpy` imports pandas. The last chunk knows all values.

@@ -123,17 +123,26 @@ def _columns(x: Any) -> Iterator[tuple[Any, Any]]:
     if not hasattr(type(x), "_iter_column_arrays"):
         yield from x.items()
         return
-    for index, (name, array) in enumerate(
-        zip(x.columns.tolist(), x._iter_column_arrays(), strict=True)
-    ):
-        if getattr(array.dtype, "storage", None) == "pyarrow":
-            yield name, array.__arrow_array__()
-        elif isinstance(array, np.ndarray) and (
-            array.dtype.kind in "biuf" or set(map(type, array)) == {str}
-        ):
-            yield name, array
-        else:
-            yield name, x.iloc[:, index]
+    arrays = map(_plain_array, x._iter_column_arrays())
+    for index, (name, plain) in enumerate(zip(x.columns.tolist(), arrays, strict=True)):
+        yield name, x.iloc[:, index] if plain is None else plain
+
+
+def _plain_array(array: Any) -> Any:
+    """The array behind a pandas column as one of NumPy or Arrow; None if it needs its series."""
+    import pyarrow as pa
+
+    if isinstance(array, np.ndarray):
+        return array if array.dtype.kind in "biuf" or set(map(type, array)) == {str} else None
+    if getattr(array.dtype, "storage", None) == "pyarrow":
+        return array.__arrow_array__()
+    if array.dtype.name != "category":
+        return None
+    texts = _plain_array(array.categories.values)
+    if getattr(texts, "num_chunks", 0) != 1 or not pa.types.is_large_string(texts.type):
+        return None
+    codes = pa.array(array.codes, mask=array.codes < 0)
+    return pa.DictionaryArray.from_arrays(codes, texts.chunk(0), safe=False)
 
 
 def _as_arrow(values: Any, source: str, name: Any) -> Any:

@@ -141,7 +141,7 @@ def as_table(
         for index, column in chunks.items():
             column.append(text_array([row[index] for row in cells]))
     columns = [Cells(names[i], pa.chunked_array(chunks[i], pa.string())) for i in wanted]
-    return RawTable(str(path), columns, np.array(row_numbers), delimiter, notes=notes)
+    return RawTable(str(path), columns, np.asarray(row_numbers), delimiter, notes=notes)
 
 
 def _rows(
