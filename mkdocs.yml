@@ -25,6 +25,7 @@ plugins:
 nav:
   - index.md
   - Tutorial: quickstart.md
+  - The core: core.md
   - How to:
       - data.md
       - pictures_and_text.md

@@ -1,4 +1,4 @@
-"""`jax.jit` with the compiler's effort matched to how long a program will run.
+"""What differs between platforms: the compiler's effort, loops, and where the host is.
 
 On a CPU, compiling takes longer than training on a small table. Accelerators keep XLA's defaults.
 """
@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
+
+from rpb_jax.errors import RpbError
 
 Carry = TypeVar("Carry")
 
@@ -80,6 +82,18 @@ def repeat(
     return jax.lax.scan(scanned, carry, jnp.arange(most, dtype=np.int32))[0]
 
 
+def host_device() -> jax.Device:
+    """The CPU, on which certificates are computed. Refuses platforms on which JAX cannot start."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except (RuntimeError, AssertionError) as error:  # JAX asserts that it found some device.
+        cause = str(error).partition("\n")[0] or "it finds no such device"
+        raise RpbError(
+            f"JAX cannot work with JAX_PLATFORMS={jax.config.jax_platforms or ''} ({cause}): unset "
+            "that, or name cpu and only such accelerators as this machine has, as in cuda,cpu"
+        ) from error
+
+
 @jax.jit
 def _zero() -> jax.Array:
     return jax.lax.iota(np.int32, 1)
@@ -89,7 +103,7 @@ def _zero() -> jax.Array:
 def _is_known(option: tuple[str, Any]) -> bool:
     """XLA's options come and go between versions."""
     try:
-        with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        with jax.default_device(host_device()):
             jax.jit(lambda: ()).lower().compile(dict([option]))
     except jax.errors.JaxRuntimeError:
         return False

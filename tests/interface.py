@@ -12,7 +12,7 @@ import json
 MODULES = [
     "rpb_jax",
     *(f"rpb_jax.{name}" for name in ("bounds", "bounds.finite", "bounds.in_expectation")),
-    *(f"rpb_jax.{name}" for name in ("certificates", "data", "estimator", "networks")),
+    *(f"rpb_jax.{name}" for name in ("certificates", "core", "data", "estimator", "networks")),
     *(f"rpb_jax.{name}" for name in ("posteriors", "presets", "streams", "training")),
 ]
 

@@ -1,5 +1,6 @@
 import ast
 import doctest
+import graphlib
 import importlib
 import subprocess
 import sys
@@ -83,3 +84,18 @@ def test_importing_changes_no_jax_setting():
 def test_doctests(name):
     result = doctest.testmod(importlib.import_module(f"rpb_jax.{name}"))
     assert result.attempted and not result.failed
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    modules = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts): path
+        for path in (ROOT / "rpb_jax").rglob("*.py")
+        if not path.name.startswith("__")
+    }
+    graph = {
+        name: {part for used in imports(path) for part in (used, used.rpartition(".")[0])}
+        & modules.keys()
+        for name, path in modules.items()
+    }
+    assert "rpb_jax.core.training" in graph["rpb_jax.training.loop"]
+    graphlib.TopologicalSorter(graph).prepare()

@@ -49,8 +49,8 @@ def test_every_other_command_is_run_elsewhere():
         "run in two processes",
     }
 
-    [timed] = manual.commands(run_by="run by the benchmark")
-    assert timed == ["rpb", "train", "--workdir=runs/mnist", "--dataset=mnist", *cost.PAPER_FLAGS]
+    timed = ("rpb", "train", "--workdir=runs/mnist", "--dataset=mnist", *cost.PAPER_FLAGS)
+    assert set(map(tuple, manual.commands(run_by="run by the benchmark"))) == {timed}
     in_ci = re.search(r"^make run .*", (ROOT / ".ci/run").read_text(), re.MULTILINE)[0].split()
     for words in manual.commands():
         if words[0] == "make":

@@ -11,8 +11,10 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from rpb_jax.errors import RpbError
 from rpb_jax.trees import PyTree
 
+_AMPERE = 8
 _AXIS = "examples"
 _RESIDENT_BYTES_ON_CPU = 2**30
 
@@ -34,6 +36,16 @@ class Devices:
     def platform(self) -> str:
         """The kind of device: "cpu", "gpu" or "tpu"."""
         return self.mesh.devices.flat[0].platform
+
+    def check_bfloat16(self) -> None:
+        """Refuses NVIDIA's GPUs from before Ampere, which cannot multiply in bfloat16."""
+        for device in self.mesh.local_devices:
+            major, dot, _ = str(getattr(device, "compute_capability", "")).partition(".")
+            if dot and int(major) < _AMPERE:
+                raise RpbError(
+                    f"bfloat16 needs a GPU of compute capability {_AMPERE}.0 (Ampere) or later, "
+                    f"and this {device.device_kind} is older: leave it out"
+                )
 
     def round_up(self, examples: int) -> int:
         """The next number of examples that the devices divide evenly."""

@@ -9,6 +9,7 @@ from typing import TypeVar
 import jax
 import numpy as np
 
+from rpb_jax.compiling import host_device
 from rpb_jax.errors import RpbError
 
 Tree = TypeVar("Tree")
@@ -39,8 +40,14 @@ def join(
       cluster: One of `CLUSTERS`, which is asked for whichever of the three is not given. Slurm's
         tasks then get one GPU each. Without it, nothing in the surroundings is probed.
     """
-    if cluster is None and (coordinator, num_processes, process_id) == (None, None, None):
-        return
+    if (coordinator, num_processes, process_id, cluster) != (None,) * 4:
+        _initialize(coordinator, num_processes, process_id, cluster)
+    host_device()  # Starts JAX, so that a platform that is missing stops the run before any work.
+
+
+def _initialize(
+    coordinator: str | None, num_processes: int | None, process_id: int | None, cluster: str | None
+) -> None:
     if cluster is not None and cluster not in CLUSTERS:
         raise RpbError(f"--cluster must be one of {', '.join(CLUSTERS)}, not {cluster!r}")
     if cluster == "slurm" and (missing := [name for name in _SLURM if name not in os.environ]):

@@ -15,6 +15,7 @@ from rpb_jax.bounds._complexity import complexity, sampling_radius
 from rpb_jax.bounds._inverse import bisect, divergence
 from rpb_jax.bounds._kl_bounds import kl_bound
 from rpb_jax.bounds._rounding import clip_to_unit, round_down, round_up, slack, spacing
+from rpb_jax.compiling import host_device
 from rpb_jax.errors import RpbError
 
 # From 16 on, five terms of Stirling's series are exact to float64.
@@ -155,7 +156,7 @@ def examples_needed(target: float, *, error: float = 0.0, delta: float) -> int:
             raise RpbError(
                 f"a target of {target} at an error of {error} needs billions of examples"
             )
-        with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
+        with jax.enable_x64(True), jax.default_device(host_device()):
             return bool(binomial_tail_bound(errors, n=n, delta=float(delta)) <= target)
 
     # The bound jumps up with each further error, so first find the errors and then the size.

@@ -68,7 +68,7 @@ def _program(function: Callable[..., Any]) -> Callable[..., Any]:
 @contextlib.contextmanager
 def _float64_on_host() -> Iterator[None]:
     """Runs the bound functions in float64 on the CPU: accelerators may have no float64."""
-    with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
+    with jax.enable_x64(True), jax.default_device(compiling.host_device()):
         yield
 
 

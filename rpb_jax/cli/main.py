@@ -90,6 +90,10 @@ def _run_command(arguments: Sequence[str]) -> int:
             raise flags.Error(f"unexpected argument {extra[0]!r}: flags look like --name=value")
     except flags.Error as error:
         return _fail(f"{error} (see `rpb {name} --help`)", _MISUSED)
+    if name != "train":  # That one may have to find its other processes before JAX starts.
+        from rpb_jax.compiling import host_device
+
+        host_device()
     with terminal.showing_what_is_read():
         _function(name)(values)
     return 0

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from rpb_jax.backend.devices import Devices
 from rpb_jax.backend.feed import Feed
 from rpb_jax.certificates.plan import PriorGrid
 from rpb_jax.core import Goal
@@ -96,6 +97,8 @@ def fit_side_by_side(assignments: Sequence[Assignment]) -> list[Posterior]:
 
 
 def _trainer(network: Network, recipe: Recipe, loss: Loss) -> Trainer:
+    if recipe.bfloat16:
+        Devices.all().check_bfloat16()
     trainer = Trainer(network, recipe, loss)
     return dataclasses.replace(trainer, revision=str(own_functions.described(trainer)))
 

@@ -7,6 +7,7 @@ import re
 import socket
 import subprocess
 import sys
+import types
 from typing import Any, NamedTuple
 
 import jax
@@ -14,14 +15,14 @@ import numpy as np
 import pytest
 
 import rpb_jax
-from rpb_jax import presets, sampling
+from rpb_jax import Recipe, RpbError, presets, sampling
 from rpb_jax.backend.devices import Devices
 from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.processes import identical_programs
 from rpb_jax.backend.scoring import Scorer
 from rpb_jax.networks import CNN, MLP, Gaussian, build_network
 from rpb_jax.store import layout
-from rpb_jax.training import Batch, Goal, Trainer, loop
+from rpb_jax.training import Batch, Goal, GradientLearner, Trainer, loop
 from tests import manual
 from tests.helpers import QUICK, QUICK_FLAGS, ROOT, blobs, finish, read_json, rpb, save_npz, spawn
 from tests.sampling.cases import Arrays, first_output
@@ -259,3 +260,32 @@ def test_measuring_lowers_for_tpu_and_cuda_in_full_precision(network):
     assert len(products) >= 5
     assert "stablehlo.convolution" not in text  # It would have a group for each example.
     assert all("HIGHEST" in product for product in products)
+
+
+@pytest.mark.parametrize("capability", ["7.5", "8.0", "10.0", "gfx90a"])
+def test_bfloat16_is_refused_before_ampere(network, capability, monkeypatch):
+    card = types.SimpleNamespace(compute_capability=capability, device_kind="Tesla T4")
+    monkeypatch.setattr(
+        Devices, "all", lambda: Devices(types.SimpleNamespace(local_devices=[card]))
+    )
+    learner = GradientLearner(network, Recipe(bfloat16=True))
+    if capability == "7.5":
+        with pytest.raises(RpbError, match="Ampere.*Tesla T4"):
+            learner.check()
+    else:
+        learner.check()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a machine without a GPU")
+@pytest.mark.parametrize("command", ["train", "update", "certify", "predict", "verify"])
+def test_a_missing_platform_is_named_before_any_file_is_read(command, tmp_path):
+    flags = [f"--workdir={tmp_path / 'run'}", "--dataset=absent.csv"]
+    done = subprocess.run(
+        [sys.executable, "-m", "rpb_jax", command, *flags],
+        env=os.environ | {"JAX_PLATFORMS": "cuda"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1 and "JAX_PLATFORMS=cuda" in done.stderr
+    assert "Traceback" not in done.stderr and not any(tmp_path.iterdir())
