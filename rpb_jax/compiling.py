@@ -87,9 +87,10 @@ def host_device() -> jax.Device:
     try:
         return jax.local_devices(backend="cpu")[0]
     except (RuntimeError, AssertionError) as error:  # JAX asserts that it found some device.
+        platforms = jax.config.values["jax_platforms"] or ""
         cause = str(error).partition("\n")[0] or "it finds no such device"
         raise RpbError(
-            f"JAX cannot work with JAX_PLATFORMS={jax.config.jax_platforms or ''} ({cause}): unset "
+            f"JAX cannot work with JAX_PLATFORMS={platforms} ({cause}): unset "
             "that, or name cpu and only such accelerators as this machine has, as in cuda,cpu"
         ) from error
 

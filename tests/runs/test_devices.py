@@ -270,7 +270,7 @@ def test_bfloat16_is_refused_before_ampere(network, capability, monkeypatch):
     )
     learner = GradientLearner(network, Recipe(bfloat16=True))
     if capability == "7.5":
-        with pytest.raises(RpbError, match="Ampere.*Tesla T4"):
+        with pytest.raises(RpbError, match=r"Ampere.*Tesla T4"):
             learner.check()
     else:
         learner.check()
@@ -281,6 +281,7 @@ def test_bfloat16_is_refused_before_ampere(network, capability, monkeypatch):
 @pytest.mark.parametrize("command", ["train", "update", "certify", "predict", "verify"])
 def test_a_missing_platform_is_named_before_any_file_is_read(command, tmp_path):
     flags = [f"--workdir={tmp_path / 'run'}", "--dataset=absent.csv"]
+    flags += [f"--output={tmp_path / 'out.csv'}"] * (command == "predict")
     done = subprocess.run(
         [sys.executable, "-m", "rpb_jax", command, *flags],
         env=os.environ | {"JAX_PLATFORMS": "cuda"},
