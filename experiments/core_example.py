@@ -19,12 +19,18 @@ _FOLDER = flags.DEFINE_string("data_dir", None, "Its IDX files, which are otherw
 
 def apply(weights: jax.Array, pixels: jax.Array) -> jax.Array:
     """A linear classifier."""
-    return (pixels.reshape(len(pixels), -1) / 255 - 0.1) @ weights
+    return pixels @ weights
+
+
+def halved(images: np.ndarray) -> np.ndarray:
+    """The mean of each square of four pixels, near 0 on average. Nothing in it is fitted."""
+    total = sum(images[:, i::2, j::2].astype("uint16") for i in (0, 1) for j in (0, 1))
+    return total.reshape(len(images), -1) / np.float32(1020) - 0.1
 
 
 def certified(key: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
     """B_1 … B_5 under the paper's accounting: γ = 0.5, and 96.5% confidence for all together."""
-    prior = Gaussian.around(np.zeros((x[0].size, 10), "f"), 0.1)
+    prior = Gaussian.around(np.zeros((x[0].size, 10), "f"), 0.3)
     ends = [len(y) // part for part in (16, 8, 4, 2, 1)]
     optimizer = optax.adam(optax.cosine_decay_schedule(0.2, 100))
     return core.recursion(key, apply, prior, x, y, ends=ends, optimizer=optimizer, steps=100).bound
@@ -33,7 +39,7 @@ def certified(key: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
 def main(_: list[str]) -> None:
     options = {} if _FOLDER.value is None else {"data_dir": _FOLDER.value}
     digits = data.load(_DATASET.value, **options)
-    bounds = certified(jax.random.key(0), digits.x, digits.y.astype("int32"))
+    bounds = certified(jax.random.key(0), halved(digits.x), digits.y.astype("int32"))
     print(json.dumps({"bounds": bounds.tolist()}))
 
 

@@ -19,6 +19,8 @@ Carry = TypeVar("Carry")
 
 # XLA's older code generator compiles much faster, and its code is about as quick.
 _OLDER_GENERATOR = ("xla_cpu_use_fusion_emitters", False)
+# XLA would stop at 256 bits, even where the processor has more.
+_WIDE_VECTORS = ("xla_cpu_prefer_vector_width", 512)
 
 
 class Runs(enum.Enum):
@@ -30,8 +32,8 @@ class Runs(enum.Enum):
         ("xla_llvm_disable_expensive_passes", True),
         ("xla_cpu_parallel_codegen_split_count", 1),
     )
-    OFTEN = (_OLDER_GENERATOR, ("xla_backend_optimization_level", 1))
-    LONG = ()
+    OFTEN = (_WIDE_VECTORS, _OLDER_GENERATOR, ("xla_backend_optimization_level", 1))
+    LONG = (_WIDE_VECTORS,)
 
     def options(self) -> dict[str, Any]:
         """Those that this version of XLA has, as `compiler_options` for a program on the CPU."""

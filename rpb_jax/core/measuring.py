@@ -85,7 +85,7 @@ def measure_stage(
       key: A JAX key. Every function and stage derives its own, so one key may be passed to all.
       apply: `apply(params, x)`, as for `train_stage`.
       posterior: π_t.
-      prior: The reference π_{t−1}, or None for one that never errs.
+      prior: The reference π_{t−1}, a PyTree like the posterior, or None for one that never errs.
       x: All n inputs, of shape (n, ...).
       y: Their classes, of shape (n,).
       start: The first row that is counted. It may be traced.
@@ -106,24 +106,28 @@ def measure_stage(
     network = sampling.as_network(apply, posterior.mean, x)
     each = sampling.bytes_per_example(network, platform, sampling.is_factorized(posterior))
     size = min(n, sampling.at_once(n, each * draws, platform)[0])
-    labels = keys.Label.POSTERIOR, keys.Label.REFERENCE, keys.Label.COIN
-    own_key, prior_key, coin_key = keys.labelled(key, labels, start)
-
-    def losses(key: jax.Array, distribution: Posterior, at: jax.Array) -> jax.Array:
-        numbers = jnp.arange(draws, dtype=np.uint32)
-        outputs = outputs_of_draws(
-            key, network, distribution, x[at], at, numbers, platform=platform
-        )
-        scores = scores_of(loss, outputs, y[at]).reshape(size, draws)
-        return jnp.where(jnp.isnan(outputs).any(-1), True, scores).T
+    labels = keys.Label.COIN, keys.Label.POSTERIOR, keys.Label.REFERENCE
+    own_keys, sides = keys.labelled(key, labels, start), [posterior] + [prior] * (prior is not None)
+    # Stacked, so that one compiled loop serves both.
+    stacked = own_keys[1 : 1 + len(sides)], jax.tree.map(lambda *both: jnp.stack(both), *sides)
 
     def add_block(block: jax.Array, total: jax.Array) -> jax.Array:
         # Blocks are counted from the end, so that the rows before `start` need not be visited.
         at = n - (block + 1) * size + jnp.arange(size, dtype=np.int32)
-        own = losses(own_key, posterior, at)
-        other = jnp.zeros_like(own) if prior is None else losses(prior_key, prior, at)
+        inputs, numbers = x[at], jnp.arange(draws, dtype=np.uint32)
+
+        def losses(side: tuple[jax.Array, Posterior]) -> jax.Array:
+            key, drawn_from = side
+            outputs = outputs_of_draws(
+                key, network, drawn_from, inputs, at, numbers, platform=platform
+            )
+            scores = scores_of(loss, outputs, y[at]).reshape(size, draws)
+            return jnp.where(jnp.isnan(outputs).any(-1), True, scores).T
+
+        own, *others = jax.lax.map(losses, stacked)
+        other = others[0] if others else jnp.zeros_like(own)
         if own.dtype != bool:
-            own, other = bounds.loss_coins(noise.fold_in(coin_key, block), own, other)
+            own, other = bounds.loss_coins(noise.fold_in(own_keys[0], block), own, other)
         counts = bounds.excess_counts(own, other, at >= start)
         is_valid = (counts >= 0).all() & (total >= 0).all()
         return jnp.where(is_valid, total + counts.sum(0, dtype=np.int32), -1)

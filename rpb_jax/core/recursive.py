@@ -92,7 +92,9 @@ def recursion(
         raise RpbError(f"gamma must be one number or {stages}, not of shape {gamma.shape}")
     training |= {"optimizer": optimizer, "steps": steps, "delta": delta / stages}
 
-    def run(key: jax.Array, first: Posterior, x: jax.Array, y: jax.Array) -> Recursion:
+    # Outside `jit`, one program compiles much more quickly than its parts.
+    @compiling.jit(compiling.Runs.OFTEN)
+    def run(key: jax.Array, first: Posterior, x: jax.Array, y: jax.Array) -> tuple:
         measuring_key, order = rows.shuffled(key, x, y)
         x, y = x[order], y[order]
 
@@ -104,36 +106,37 @@ def recursion(
             counts = measure_stage(
                 measuring_key, apply, posterior, prior, x, y, start=start, draws=draws, loss=loss
             )
-            return posterior, (posterior, counts, info)
+            return posterior, (posterior, prior, counts, info)
 
-        starts = jnp.pad(stops[:-1], (1, 0))
-        gammas = jnp.where(jnp.arange(stages) == 0, 0, gamma)
-        posteriors, counts, info = jax.lax.scan(stage, first, (starts, stops, gammas))[1]
+        starts, gammas = jnp.pad(stops[:-1], (1, 0)), jnp.where(np.arange(stages) == 0, 0, gamma)
+        posteriors, priors, counts, info = jax.lax.scan(stage, first, (starts, stops, gammas))[1]
         # B_1 is about the plain loss, so it does not matter where π_0 errs.
         counts = counts.at[0].set(jnp.pad(counts[0, :2] + counts[0, 2:], (0, 2)))
-        kl = jnp.where(is_split, _kl_of_each(posteriors, first), jnp.nan)
-        result = theorem_5(counts, kl, len(y) - starts, gamma, delta, delta_mc)
-        return Recursion(posteriors, counts, kl, result.bound, result.tightest, info, order)
+        return posteriors, priors, jnp.where(is_split, counts, -1), len(y) - starts, info, order
 
-    # Outside `jit`, one program compiles much more quickly than its parts.
-    is_traceable = hasattr(prior, "pure_kl")
-    return (compiling.jit(compiling.Runs.OFTEN)(run) if is_traceable else run)(key, prior, x, y)
+    posteriors, priors, counts, n, info, order = run(key, prior, x, y)
+    kl = _kl_of_each(posteriors, priors)
+    result = _theorem_5(counts, kl, n, gamma, delta, delta_mc)
+    return Recursion(posteriors, counts, kl, result.bound, result.tightest, info, order)
 
 
-def _kl_of_each(posteriors: Any, first: Posterior) -> jax.Array:
+def _kl_of_each(posteriors: Any, priors: Any) -> jax.Array:
     """Each stage's KL. Never that of training, which a family may approximate."""
-    priors = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b[:-1]]), first, posteriors)
-    if hasattr(first, "pure_kl"):
-        return jax.vmap(type(posteriors).pure_kl)(posteriors, priors)
+    if hasattr(posteriors, "pure_kl"):
+        return _pure_kl_of_each(posteriors, priors)
     if _is_traced(posteriors):
         raise RpbError(
-            f"{type(first).__name__} has no pure_kl(prior), and its kl is for the host: give it "
-            "one that JAX can trace, or call recursion outside jit and vmap"
+            f"{type(posteriors).__name__} has no pure_kl(prior), and its kl is for the host: give "
+            "it one that JAX can trace, or call recursion outside jit and vmap"
         )
     leaves, structure = jax.tree.flatten((posteriors, priors))
     pairs = (jax.tree.unflatten(structure, stage) for stage in zip(*leaves, strict=True))
     kl = np.array([posterior.kl(prior) for posterior, prior in pairs], np.float32)
     return jnp.asarray(np.nextafter(kl, np.float32(np.inf)))
+
+
+_theorem_5 = compiling.jit(compiling.Runs.ONCE)(theorem_5)
+_pure_kl_of_each = compiling.jit(compiling.Runs.ONCE)(jax.vmap(lambda q, p: q.pure_kl(p)))
 
 
 def _is_traced(tree: Any) -> bool:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from rpb_jax import keys
+from rpb_jax import keys, noise
 from rpb_jax.errors import RpbError
 
 
@@ -56,4 +56,8 @@ def shuffled(key: jax.Array, x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax
     always unlucky on a sorted file, and perhaps the very stream that the data were drawn from.
     """
     key = keys.with_data(key, x, y)
-    return key, jax.random.permutation(keys.labelled(key, keys.Label.SHUFFLE), len(y))
+    first, second = jax.random.key_data(keys.labelled(key, keys.Label.SHUFFLE))
+    numbers = jax.lax.iota(np.uint32, len(y))
+    # Threefry is one to one, so no two rows get the same 64 bits to be sorted by.
+    lots = noise.threefry(first, second, np.uint32(0), numbers)
+    return key, jax.lax.sort((*lots, numbers.astype(np.int32)), num_keys=2)[2]

@@ -27,7 +27,7 @@ Result = TypeVar("Result")
 _ACTIVATIONS_PER_INPUT = 256
 # For each device: the bytes that are worked on at once, and the examples among them at least and at
 # most. A CPU's should fit its cache. On an accelerator, fewer than the least take no less time.
-_LIMITS_ON_CPU = (64 * 2**20, 512, 512)
+_LIMITS_ON_CPU = (64 * 2**20, 1024, 1024)
 _LIMITS_ON_ACCELERATORS = (2**30, 1024, 8192)
 
 
