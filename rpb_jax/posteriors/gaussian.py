@@ -165,6 +165,11 @@ def _relative_posterior(variables: Variables, prior: Gaussian) -> Gaussian:
     )
 
 
+def _relative_kl(variables: Variables, posterior: Gaussian, prior: Gaussian) -> jax.Array:
+    """In the prior's own units it is standard normal, so none of its arrays need be read."""
+    return gaussian_kl(variables["mean"], jax.tree.map(jnp.exp, variables["std"]), 0.0, 1.0)
+
+
 def _softplus_start(prior: Gaussian) -> Variables:
     # ln(e^σ − 1), without overflow or cancellation.
     rho = jax.tree.map(lambda std: std + jnp.log(-jnp.expm1(-std)), prior.std)
@@ -176,13 +181,13 @@ def _softplus_posterior(variables: Variables, prior: Gaussian) -> Gaussian:
     return prior._replace(mean=variables["mean"], std=std)
 
 
-def _kl(variables: Variables, posterior: Gaussian, prior: Gaussian) -> jax.Array:
+def _softplus_kl(variables: Variables, posterior: Gaussian, prior: Gaussian) -> jax.Array:
     return posterior.pure_kl(prior)
 
 
 PARAMETERIZATIONS = {
     # The mean's shift in units of the prior's σ, and the logarithm of the ratio of the two σ.
-    "relative": Parameterization(_relative_start, _relative_posterior, _kl),
+    "relative": Parameterization(_relative_start, _relative_posterior, _relative_kl),
     # The paper's: the mean itself, and ρ with σ = ln(1 + e^ρ).
-    "softplus": Parameterization(_softplus_start, _softplus_posterior, _kl),
+    "softplus": Parameterization(_softplus_start, _softplus_posterior, _softplus_kl),
 }
