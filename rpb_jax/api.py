@@ -13,7 +13,7 @@ from rpb_jax.backend import processes
 from rpb_jax.backend.feed import Feed
 from rpb_jax.certificates import Plan, certify
 from rpb_jax.data import inspection
-from rpb_jax.engine import inputs
+from rpb_jax.engine import compiling_ahead, inputs
 from rpb_jax.engine.config import RunConfig
 from rpb_jax.engine.fitting import Fitting
 from rpb_jax.engine.journal import Progress
@@ -128,7 +128,8 @@ def started(
         fitting = Fitting(key, plan, network, sample, spec.learner, loss, journal, memory_part)
 
         def finish() -> Run:
-            posteriors, feed = fitting.finish(), fitting.feed
+            with compiling_ahead.beside_training(spec, journal):
+                posteriors, feed = fitting.finish(), fitting.feed
             if sample.train is not sample.rows:  # Of each group, one row is measured.
                 feed = Feed(sample.train, feed.devices, part=memory_part)
             evidence = measure_on(feed, key, plan, network, sample, posteriors, loss, journal)
