@@ -37,7 +37,9 @@ class Runs(enum.Enum):
 
     def options(self) -> dict[str, Any]:
         """Those that this version of XLA has, as `compiler_options` for a program on the CPU."""
-        return dict(filter(_is_known, self.value))
+        if _are_known(*self.value):
+            return dict(self.value)
+        return dict(filter(_are_known, self.value))
 
 
 def jit(runs: Runs, **options: Any) -> Callable[[Callable], Callable]:
@@ -103,11 +105,11 @@ def _zero() -> jax.Array:
 
 
 @functools.cache
-def _is_known(option: tuple[str, Any]) -> bool:
+def _are_known(*options: tuple[str, Any]) -> bool:
     """XLA's options come and go between versions."""
     try:
         with jax.default_device(host_device()):
-            jax.jit(lambda: ()).lower().compile(dict([option]))
+            jax.jit(lambda: ()).lower().compile(dict(options))
     except jax.errors.JaxRuntimeError:
         return False
     return True
