@@ -25,7 +25,7 @@ from rpb_jax.training.losses import ZERO_ONE
 
 @contextlib.contextmanager
 def beside_training(spec: Spec, journal: Journal) -> Iterator[None]:
-    """Starts at the first report of progress, when training no longer needs Python for itself."""
+    """Starts at the first report of progress, by when the data are on the devices."""
 
     def work() -> None:
         # Whatever fails here will fail again in the real work, which reports it.
