@@ -152,9 +152,11 @@ def inverses() -> Rows:
 
 _TIMED = {
     "table": "`fast`, a table of 7,043 rows",
+    "table_hold_out": "`tight` with the hold-out, that table",
+    "predict_table": "`rpb predict`, that table",
     "second_train": "a second `train` in one process, on 100 more rows of that table",
     "predict_one_row": "`predict` for one row, by one fixed network in a warm process",
-    "beat_the_paper": "`fast`, MNIST, `--epochs=1 --stages=4`",
+    "core_example": "the core's example, MNIST",
     "fast": "`fast`, MNIST",
     "tight": "`tight`, MNIST",
     "whole_run": "`paper`, MNIST, T = 6",

@@ -145,10 +145,10 @@ def quantile(u: jax.Array) -> jax.Array:
     compute twice, so a training step draws its noise once for both passes.
     """
     w = -u.__array_namespace__().log((1 - u) * (1 + u))
-    return u * _horner(_NUMERATOR, w) / _horner(_DENOMINATOR, w)
+    return u * horner(_NUMERATOR, w) / horner(_DENOMINATOR, w)
 
 
-def _horner(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
+def horner(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
     """A polynomial, highest power first, written out so that XLA fuses it."""
     highest = x.__array_namespace__().full_like(x, coefficients[0])
     return functools.reduce(lambda total, c: total * x + c, coefficients[1:], highest)

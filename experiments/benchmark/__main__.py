@@ -12,10 +12,12 @@ from experiments.benchmark import cost, speed
 _partial = functools.partial
 # Cheapest first. All but the parts from `speed` time the checkout that PYTHONPATH names.
 _PARTS: dict[str, Callable[[], dict[str, Any]]] = {
+    "core_example": cost.core_on_mnist,
     "table": cost.table,
+    "table_hold_out": _partial(cost.table, "--preset=tight", "--method=holdout"),
+    "predict_table": cost.predict_table,
     "predict_one_row": _partial(cost.warm_on_table, "predict_one_row"),
     "second_train": _partial(cost.warm_on_table, "second_train"),
-    "beat_the_paper": _partial(cost.on_mnist, "--epochs=1", "--stages=4"),
     "dense_step": _partial(cost.warm, "dense_step"),
     "convolutional_step": _partial(cost.warm, "convolutional_step"),
     "start_up": cost.start_up,

@@ -31,7 +31,12 @@ def peak():
 atexit.register(peak)
 """
 _COMMAND = "import runpy; runpy.run_module('rpb_jax', run_name='__main__')"
-_SCRIPT = f"import runpy; runpy.run_path({warm_process.__file__!r}, run_name='__main__')"
+
+
+def _script(name: str) -> str:
+    """Code that runs a file of `experiments`."""
+    path = str(pathlib.Path(common.__file__).parent / name)
+    return f"import runpy; runpy.run_path({path!r}, run_name='__main__')"
 
 
 def timed(code: str, *arguments: str) -> dict[str, Any]:
@@ -74,35 +79,56 @@ def train(*flags: str) -> dict[str, Any]:
 
 def on_mnist(*flags: str) -> dict[str, Any]:
     """`rpb train` on all of MNIST."""
+    return train("--dataset=mnist", *_where_mnist_is(), *flags)
+
+
+def core_on_mnist() -> dict[str, Any]:
+    """The example that uses nothing but the core."""
+    result = timed(_script("core_example.py"), *_where_mnist_is())
+    bounds = json.loads(result.pop("printed"))["bounds"]
+    return result | {"certificate": {"bound": bounds[-1]}}
+
+
+def _where_mnist_is() -> tuple[str, ...]:
     folder = common.DATA_DIRS["mnist"].value
-    where = () if folder is None else (f"--data_dir={os.path.abspath(folder)}",)
-    return train("--dataset=mnist", *where, *flags)
+    return () if folder is None else (f"--data_dir={os.path.abspath(folder)}",)
 
 
-def table() -> dict[str, Any]:
+def table(*flags: str) -> dict[str, Any]:
     """`rpb train` on a table of 7,043 customers."""
-    with _table_file() as path:
-        return train(f"--dataset={path}", f"--label_column={warm_process.LABEL}")
+    with _table_file() as (_, table_flags):
+        return train(*table_flags, *flags)
+
+
+def predict_table() -> dict[str, Any]:
+    """`rpb predict` for all of them."""
+    with _table_file() as (path, flags), tempfile.TemporaryDirectory() as workdir:
+        timed(_COMMAND, "train", f"--workdir={workdir}", *flags)
+        result = timed(_COMMAND, "predict", f"--workdir={workdir}", f"--dataset={path}")
+    del result["printed"]
+    return result
 
 
 def warm(work: str, *arguments: str) -> dict[str, Any]:
     """One of `warm_process.WORKS`."""
-    return json.loads(timed(_SCRIPT, work, *arguments)["printed"])
+    return json.loads(timed(_script("benchmark/warm_process.py"), work, *arguments)["printed"])
 
 
 def warm_on_table(work: str) -> dict[str, Any]:
     """One of those that take the table."""
-    with _table_file() as path:
+    with _table_file() as (path, _):
         return warm(work, path)
 
 
 @contextlib.contextmanager
-def _table_file() -> Iterator[str]:
+def _table_file() -> Iterator[tuple[str, tuple[str, ...]]]:
+    """The table's path, and the flags that train on it."""
     from experiments.tables import sources
 
     with tempfile.TemporaryDirectory() as folder:
-        sources.TABLES["wa_churn"].read().to_csv(f"{folder}/churn.csv", index=False)
-        yield f"{folder}/churn.csv"
+        path = f"{folder}/churn.csv"
+        sources.TABLES["wa_churn"].read().to_csv(path, index=False)
+        yield path, (f"--dataset={path}", f"--label_column={warm_process.LABEL}")
 
 
 def start_up() -> dict[str, Any]:

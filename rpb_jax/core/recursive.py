@@ -55,6 +55,7 @@ def recursion(
     gamma: ArrayLike = 0.5,
     delta: ArrayLike = 0.025,
     delta_mc: ArrayLike = 0.01,
+    excess: bool = False,
     draws: int = 1,
     loss: PerExample = zero_one,
     **training: Any,
@@ -81,6 +82,8 @@ def recursion(
       gamma: γ in [0, 1], for all stages or for each. That of the first is not used.
       delta: δ, the chance of an unlucky sample.
       delta_mc: δ′, the chance of unlucky draws of classifiers.
+      excess: Whether stages train on the excess loss, as in the paper, and not on the plain loss,
+        which is quicker. The bound is on the excess loss either way.
       draws: See `measure_stage`.
       loss: See `measure_stage`.
       **training: `batch_size`, `kl_weight`, `parameterization` or `objective`, for `train_stage`.
@@ -99,7 +102,7 @@ def recursion(
         x, y = x[order], y[order]
 
         def stage(prior: Posterior, settings: tuple) -> tuple[Posterior, tuple]:
-            start, stop, gamma = settings
+            start, stop, gamma = settings if excess else (*settings[:2], 0.0)
             posterior, info = train_stage(
                 key, apply, prior, x, y, start=start, stop=stop, gamma=gamma, **training
             )

@@ -14,6 +14,7 @@ from rpb_jax.bounds._gaussian import gaussian_kl, gaussian_log_ratio
 from rpb_jax.errors import RpbError
 from rpb_jax.keys import host_generator, threefry_key
 from rpb_jax.posteriors.protocol import Parameterization, Variables
+from rpb_jax.posteriors.softplus import softplus
 from rpb_jax.trees import PyTree, by_path, shaped_like
 
 # Far above float64's rounding in the terms and their sum, far below anything that matters.
@@ -177,7 +178,7 @@ def _softplus_start(prior: Gaussian) -> Variables:
 
 
 def _softplus_posterior(variables: Variables, prior: Gaussian) -> Gaussian:
-    std = jax.tree.map(jax.nn.softplus, variables["std"])
+    std = jax.tree.map(softplus, variables["std"])
     return prior._replace(mean=variables["mean"], std=std)
 
 

@@ -49,11 +49,12 @@ def test_the_bound_is_theorem_5_on_the_counts_and_never_below_float64():
     assert true_error(chain[-1]) < result.tightest[-1] <= result.bound[-1] < 0.4
 
 
-def test_a_stage_is_train_stage_on_the_shuffled_rows():
-    result = run()
+@pytest.mark.parametrize("excess, gamma", [(False, 0.0), (True, 0.5)])
+def test_a_stage_is_train_stage_on_the_shuffled_rows(excess, gamma):
+    result = core.recursion(KEY, apply, prior(), X, Y, ends=ENDS, excess=excess, **TRAINING)
     assert sorted(result.order.tolist()) == list(range(800))
     x, y, first = X[result.order], Y[result.order], stage(result.posteriors, 0)
-    settings = TRAINING | {"start": 200, "stop": 400, "gamma": 0.5, "delta": 0.025 / 3}
+    settings = TRAINING | {"start": 200, "stop": 400, "gamma": gamma, "delta": 0.025 / 3}
     second, _ = core.train_stage(KEY, apply, first, x, y, **settings)
     assert_same(second, stage(result.posteriors, 1), 1e-3)
 
