@@ -24,7 +24,8 @@ def apply(weights: jax.Array, pixels: jax.Array) -> jax.Array:
 
 def halved(images: np.ndarray) -> np.ndarray:
     """The mean of each square of four pixels, near 0 on average. Nothing in it is fitted."""
-    total = sum(images[:, i::2, j::2].astype("uint16") for i in (0, 1) for j in (0, 1))
+    rows = images[:, ::2].astype("uint16") + images[:, 1::2]
+    total = rows[:, :, ::2] + rows[:, :, 1::2]
     return total.reshape(len(images), -1) / np.float32(1020) - 0.1
 
 

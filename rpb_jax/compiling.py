@@ -5,6 +5,7 @@ On a CPU, compiling takes longer than training on a small table. Accelerators ke
 
 import enum
 import functools
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -21,6 +22,8 @@ Carry = TypeVar("Carry")
 _OLDER_GENERATOR = ("xla_cpu_use_fusion_emitters", False)
 # XLA would stop at 256 bits, even where the processor has more.
 _WIDE_VECTORS = ("xla_cpu_prefer_vector_width", 512)
+# XLA would cut a program into 32 modules however few cores compile them, and each has its cost.
+_MODULE_PER_CORE = ("xla_cpu_parallel_codegen_split_count", min(32, os.cpu_count() or 1))
 
 
 class Runs(enum.Enum):
@@ -32,7 +35,12 @@ class Runs(enum.Enum):
         ("xla_llvm_disable_expensive_passes", True),
         ("xla_cpu_parallel_codegen_split_count", 1),
     )
-    OFTEN = (_WIDE_VECTORS, _OLDER_GENERATOR, ("xla_backend_optimization_level", 1))
+    OFTEN = (
+        _WIDE_VECTORS,
+        _MODULE_PER_CORE,
+        _OLDER_GENERATOR,
+        ("xla_backend_optimization_level", 1),
+    )
     LONG = (_WIDE_VECTORS,)
 
     def options(self) -> dict[str, Any]:

@@ -9,11 +9,12 @@ import threading
 from collections.abc import Iterator
 
 import jax
+import numpy as np
 
 from rpb_jax.backend.devices import Devices
 from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.scoring import Scorer
-from rpb_jax.certificates import accounting
+from rpb_jax.certificates import Counts, accounting
 from rpb_jax.engine import counting
 from rpb_jax.engine.journal import Journal, Progress
 from rpb_jax.engine.spec import Spec
@@ -64,4 +65,5 @@ def _dry_run(spec: Spec) -> None:
                 meter.scores(Purpose.MEASURE, 0, Gaussian.around(network.mean, 1), rows, draws)
         if plan.is_one_network or has_mean_network:
             meter.scores(Purpose.MEASURE, 0, FixedNetwork(network.mean), rows)
+    Counts.of(np.zeros(1, bool), np.zeros(1, bool))
     accounting.compile_bounds(plan, with_mean_network=has_mean_network)

@@ -21,6 +21,8 @@ _PATCH_BYTES = 10 * 2**20
 _WINOGRAD_SHARE = 0.5
 # With fewer input channels, Winograd's transforms cost more than they save.
 _WINOGRAD_CHANNELS = 16
+# With so many inputs for each output, it pays to transpose a layer's gradient and not its inputs.
+_NARROW = 4
 _CHANNELS_LAST = lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
 
 
@@ -196,7 +198,7 @@ _max_of_tiles.defvjp(_max_of_tiles_forward, _max_of_tiles_backward)
 
 
 def _product(inputs: jax.Array, weights: jax.Array, **params: Any) -> jax.Array | None:
-    """A dense layer. JAX's own gradient for the weights would transpose the cotangent first."""
+    """A dense layer, with a quicker gradient for its weights."""
     is_dense = params["dimension_numbers"] == (((jnp.ndim(inputs) - 1,), (0,)), ((), ()))
     in_float32 = jnp.result_type(inputs) == jnp.result_type(weights) == jnp.float32
     if not (is_dense and in_float32 and jnp.ndim(weights) == 2 and jnp.size(weights)):
@@ -215,8 +217,11 @@ def _dense(rows: jax.Array, weights: jax.Array) -> jax.Array:
 
 
 def _dense_backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
-    rows, weights = saved
-    return cotangent @ weights.T, lax.dot_general(rows, cotangent, (((0,), (0,)), ((), ())))
+    """XLA's quick products take no transposed left side, so the barriers make it copy one."""
+    (rows, weights), barrier = saved, lax.optimization_barrier
+    if _NARROW * weights.shape[1] < weights.shape[0]:
+        return cotangent @ weights.T, barrier(barrier(cotangent.T) @ rows).T
+    return cotangent @ weights.T, barrier(rows.T) @ cotangent
 
 
 _dense.defvjp(lambda rows, weights: (_dense(rows, weights), (rows, weights)), _dense_backward)
