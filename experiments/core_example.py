@@ -3,6 +3,8 @@
 The settings were tuned on MNIST, so the figure shows the method and is no guarantee to rely on.
 """
 
+import functools
+import gc
 import json
 
 import jax
@@ -34,7 +36,10 @@ def certified(key: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
     prior = Gaussian.around(np.zeros((x[0].size, 10), "f"), 0.3)
     ends = [len(y) // part for part in (16, 8, 4, 2, 1)]
     optimizer = optax.adam(optax.cosine_decay_schedule(0.2, 100))
-    return core.recursion(key, apply, prior, x, y, ends=ends, optimizer=optimizer, steps=100).bound
+    objective = functools.partial(core.objective, bound="quadratic")
+    return core.recursion(
+        key, apply, prior, x, y, ends=ends, optimizer=optimizer, steps=100, objective=objective
+    ).bound
 
 
 def main(_: list[str]) -> None:
@@ -45,4 +50,7 @@ def main(_: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    # As in `rpb`: what importing and tracing make lasts, so looking for garbage seldom pays.
+    gc.freeze()
+    gc.set_threshold(100_000)
     app.run(main)

@@ -1,5 +1,6 @@
 """Runs the manual's `python -m experiments…` commands in a copy of the checkout."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -72,6 +73,7 @@ def test_every_command_has_a_test():
         "doc_tables",
         "pretrained",
         "accelerator",
+        "core_example",
     }
 
 
@@ -131,6 +133,13 @@ def test_tables_are_written_from_the_stored_results(checkout, name, page):
     (checkout / page).write_text(stored.replace("| 0.", "| 1."), encoding="utf-8")
     run(checkout, name)
     assert (checkout / page).read_text(encoding="utf-8") == stored
+
+
+@pytest.mark.studies
+def test_the_example_of_the_core_certifies_digits(checkout):
+    bounds = json.loads(run(checkout, "core_example", "--dataset=mnist_sample").stdout)["bounds"]
+    assert len(bounds) == 5
+    assert 0.1 < bounds[-1] < min(bounds[0], 0.5)
 
 
 @pytest.mark.studies
