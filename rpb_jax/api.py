@@ -128,7 +128,7 @@ def started(
         fitting = Fitting(key, plan, network, sample, spec.learner, loss, journal, memory_part)
 
         def finish() -> Run:
-            with compiling_ahead.beside_training(spec, journal):
+            with compiling_ahead.beside_training(spec):
                 posteriors, feed = fitting.finish(), fitting.feed
             if sample.train is not sample.rows:  # Of each group, one row is measured.
                 feed = Feed(sample.train, feed.devices, part=memory_part)

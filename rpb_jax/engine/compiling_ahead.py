@@ -5,8 +5,8 @@ here is kept, so it cannot change a result.
 """
 
 import contextlib
-import threading
 from collections.abc import Iterator
+from concurrent import futures
 
 import jax
 import numpy as np
@@ -16,7 +16,6 @@ from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.scoring import Scorer
 from rpb_jax.certificates import Counts, accounting
 from rpb_jax.engine import counting
-from rpb_jax.engine.journal import Journal, Progress
 from rpb_jax.engine.spec import Spec
 from rpb_jax.engine.stages import FixedNetwork
 from rpb_jax.keys import Purpose, seed_key
@@ -25,30 +24,14 @@ from rpb_jax.training.losses import ZERO_ONE
 
 
 @contextlib.contextmanager
-def beside_training(spec: Spec, journal: Journal) -> Iterator[None]:
-    """Starts at the first report of progress, by when the data are on the devices."""
-
-    def work() -> None:
-        # Whatever fails here will fail again in the real work, which reports it.
-        with contextlib.suppress(Exception):
-            _dry_run(spec)
-
-    thread, listener = threading.Thread(target=work), journal.listener
-
-    def listen(now: Progress) -> None:
+def beside_training(spec: Spec) -> Iterator[None]:
+    """Compiles while the block runs, and waits for that at its end."""
+    with futures.ThreadPoolExecutor(1) as thread:
         # The programs of several devices must all start in one order.
-        if thread.ident is None and jax.device_count() == 1:
-            thread.start()
-        if listener is not None:
-            listener(now)
-
-    journal.listener = listen
-    try:
+        if jax.device_count() == 1:
+            # Whatever fails here will fail again in the real work, which reports it.
+            thread.submit(_dry_run, spec)
         yield
-    finally:
-        journal.listener = listener
-        if thread.ident is not None:
-            thread.join()
 
 
 def _dry_run(spec: Spec) -> None:

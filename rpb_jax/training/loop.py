@@ -182,7 +182,6 @@ class _Stage:
         state, sums = job.log.restore(Checkpoint(start, sums))
         self.done, self._sums = int(state.steps_done), np.array(sums)
         self.state = devices.replicate(state)
-        job.log.report(self.done / self.total, self._curves())
 
     def inputs(self, steps: range) -> tuple:
         """The arguments of `run_steps` between the state and the number of steps."""
