@@ -43,7 +43,7 @@ class Counted(Arrays):
 
 
 @pytest.mark.slow
-def test_features_are_computed_once_and_change_no_draw(network, monkeypatch):
+def test_features_are_computed_once_and_change_no_draw(network):
     source, devices = Counted(X), Devices.all()
     feed = Feed(source, devices, resident=False)
     later, features = fixed_layers.skip(network, feed.first(200))
@@ -56,7 +56,7 @@ def test_features_are_computed_once_and_change_no_draw(network, monkeypatch):
     skipped, read = scores(), source.read
     scores()
     assert source.read == read
-    monkeypatch.setattr(Devices, "resident_bytes", lambda _: 1000)
+    feed = Feed(source, devices, resident=False, part=1000 / devices.resident_bytes())
     assert fixed_layers.skip(network, feed) == (network, feed)
     np.testing.assert_allclose(skipped, scores(), atol=1e-5)
 
