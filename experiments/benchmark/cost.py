@@ -104,7 +104,8 @@ def predict_table() -> dict[str, Any]:
     """`rpb predict` for all of them."""
     with _table_file() as (path, flags), tempfile.TemporaryDirectory() as workdir:
         timed(_COMMAND, "train", f"--workdir={workdir}", *flags)
-        result = timed(_COMMAND, "predict", f"--workdir={workdir}", f"--dataset={path}")
+        files = f"--dataset={path}", "--output=predictions.csv"
+        result = timed(_COMMAND, "predict", f"--workdir={workdir}", *files)
     del result["printed"]
     return result
 

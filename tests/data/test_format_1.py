@@ -14,7 +14,7 @@ import pytest
 
 import rpb_jax
 from rpb_jax import data
-from rpb_jax.cli.main import main
+from tests.helpers import rpb
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is the index of the saved frame")
 
@@ -70,10 +70,10 @@ def test_the_command_predicts_each_row_beside_its_id(workdir, save, tmp_path, ca
     new = save("Ref,visit,size,code,region,day\n007,1,0.1,x,EU,\n,,,,,\n1E2,2,3,7,AS,\n")
     output = save("my,own\n1,2\n", "out.csv")
     flags = [f"--workdir={workdir}", f"--dataset={new}", f"--output={output}", "--id_column=ref"]
-    assert main(["predict", *flags]) == 1
+    assert rpb("predict", *flags) == 1
     assert "--overwrite" in capsys.readouterr().err and output.read_text() == "my,own\n1,2\n"
-    assert main(["predict", *flags, "--overwrite"]) == 0
+    assert rpb("predict", *flags, "--overwrite") == 0
     ids = [line.split(",")[0] for line in output.read_text().splitlines()]
     assert ids == ["ref", '"007"', '""', '"1E2"']
-    assert main(["predict", *flags, "--outputs", "--class_names"]) == 0
+    assert rpb("predict", *flags, "--outputs", "--class_names") == 0
     assert output.read_text().startswith('"ref","prediction_0.5","prediction_20.0",')
