@@ -136,9 +136,13 @@ def bytes_per_example(network: Network, platform: str, sample_activations: bool)
         layout = Layout.of(network, sample_activations=sample_activations)
         return layout.bytes_per_example() + (layout.patch_bytes() if platform != "cpu" else 0)
 
-    weights = sum(leaf.size for leaf in jax.tree.leaves(network.mean))
-    guess = 4 * (weights + _ACTIVATIONS_PER_INPUT * network.example.size)
-    return fast_or_plain(traced, lambda: guess)
+    def guessed() -> int:
+        # This raises a fault of the model itself.
+        jax.eval_shape(network.apply_parts, network.mean, network.frozen, network.example)
+        weights = sum(leaf.size for leaf in jax.tree.leaves(network.mean))
+        return 4 * (weights + _ACTIVATIONS_PER_INPUT * network.example.size)
+
+    return fast_or_plain(traced, guessed)
 
 
 def at_once(examples: int, each: int, platform: str, budget: int | None = None) -> tuple[int, int]:

@@ -201,6 +201,7 @@ def test_accelerators_get_no_loop_that_waits_for_the_host(monkeypatch):
         ({"apply": lambda params, x: (apply(params, x), {})}, "one row of outputs"),
     ],
 )
+@pytest.mark.filterwarnings("error")
 def test_bad_arguments_are_named(changes, cause):
     given = {"key": KEY, "apply": apply, "x": X, "y": Y, "start": 0} | changes
     with pytest.raises(RpbError, match=cause):
