@@ -1,6 +1,7 @@
 """The leaves of a PyTree by name."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -43,8 +44,10 @@ def shaped_like(template: PyTree, named: dict[str, Any]) -> PyTree:
 def per_structure(function: Callable[..., Result]) -> Callable[..., Result]:
     """Remembers `function(tree, *hashable)` as `jit` would: by structure, shapes and types.
 
-    The function is given the tree with a `jax.ShapeDtypeStruct` for each leaf.
+    The function is given the tree with a `jax.ShapeDtypeStruct` for each leaf. Threads that ask
+    at once get the same object, since results serve as keys themselves.
     """
+    lock = threading.RLock()
 
     @functools.lru_cache(maxsize=16)
     def cached(structure: Any, shapes: tuple, x64: bool, *more: Any) -> Result:
@@ -54,6 +57,7 @@ def per_structure(function: Callable[..., Result]) -> Callable[..., Result]:
     def call(tree: PyTree, *more: Any) -> Result:
         leaves, structure = jax.tree.flatten(tree)
         shapes = tuple(jax.ShapeDtypeStruct(jnp.shape(a), jnp.result_type(a)) for a in leaves)
-        return cached(structure, shapes, jax.enable_x64.value, *more)
+        with lock:
+            return cached(structure, shapes, jax.enable_x64.value, *more)
 
     return call
