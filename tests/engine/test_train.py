@@ -6,6 +6,7 @@ import pytest
 
 import rpb_jax
 from rpb_jax import Loss, Model, RpbError, certificates, presets
+from rpb_jax.engine.config import METHODS
 from rpb_jax.networks import MLP
 from tests.helpers import QUICK, blobs, blobs_with_test, read_json
 from tests.networks import models
@@ -165,7 +166,7 @@ def test_presets_give_a_plan_for_any_size_method_and_number_of_stages():
     for n in (2, 5, 600, 60_000, 10**7):
         problem = presets.Problem(n=n, input_shape=(20,))
         for preset in (presets.fast, presets.tight, presets.paper, presets.neurips):
-            for method in ("recursive", "uninformed", "informed", "informed_excess", "holdout"):
+            for method in METHODS:
                 assert preset(problem, method).plan(n, n // 5).n == n
             for settings in (
                 {"stages": 2},
