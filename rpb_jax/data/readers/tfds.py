@@ -78,7 +78,8 @@ def _download(
     # TFDS raises plain `Exception`s of its own, besides those of requests and the file system.
     with refusing((Exception,), problem, fix):
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        # After one download fails, the others may still write here. That must not hide the cause.
+        with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
             manager = tfds.download.DownloadManager(
                 download_dir=scratch, url_infos=_builder(name).url_infos, dataset_name=name
             )
