@@ -30,6 +30,8 @@ class Format:
       ignores_float_width: A number has one encoding, whether it comes as text, float32 or float64.
       clips_dates: The trend of a date stops at the ends of the training data.
       embeds_texts_fully: N-grams keep combining marks, and a backbone takes every step it names.
+      keeps_loss_values: Betting and hold-out count a real-valued loss's values, and toss no coins.
+      tests_untouched_model: A model that brings its weights may get a share for them as they are.
     """
 
     version: int
@@ -48,6 +50,8 @@ class Format:
     ignores_float_width: bool = True
     clips_dates: bool = True
     embeds_texts_fully: bool = True
+    keeps_loss_values: bool = True
+    tests_untouched_model: bool = True
 
 
 _FORMAT_3 = Format(version=3)
@@ -59,6 +63,8 @@ _FORMAT_2 = dataclasses.replace(
     ignores_float_width=False,
     clips_dates=False,
     embeds_texts_fully=False,
+    keeps_loss_values=False,
+    tests_untouched_model=False,
 )
 _FORMAT_1 = dataclasses.replace(
     _FORMAT_2,

@@ -45,14 +45,18 @@ from rpb_jax.bounds._sampled import (
     sampled_split_kl_bound,
     sampled_tail_means,
 )
+from rpb_jax.bounds._values import VALUE_GRID, bets_for_values, clipped_loss, value_counts
 
 __all__ = [
+    "VALUE_GRID",
     "bernoulli_kl",
     "bernstein_excess_bound",
+    "bets_for_values",
     "betting_bound",
     "binary_decomposition",
     "binomial_tail_bound",
     "catoni_bound",
+    "clipped_loss",
     "comparator_bound",
     "empirical_bernstein_bound",
     "examples_needed",
@@ -81,4 +85,5 @@ __all__ = [
     "tightest_bound",
     "tightest_step",
     "unexpected_bernstein_bound",
+    "value_counts",
 ]

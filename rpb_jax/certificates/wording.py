@@ -14,8 +14,10 @@ from rpb_jax.certificates.ledger import round_down
 from rpb_jax.errors import printable
 
 ZERO_ONE = "zero_one"
-# The name of `Loss.clipped_error`, which is divided by the number in it.
-CLIPPED_ERROR = re.compile(r"absolute error clipped at (\d+\.?\d*(?:e[+-]?\d+)?)")
+# The names of `Loss.clipped_error` and of a loss with `clip_at`. Each is divided by its scale.
+_SCALE = r"(?P<scale>\d+\.?\d*(?:e[+-]?\d+)?)"
+CLIPPED_ERROR = re.compile(f"absolute error clipped at {_SCALE}")
+CLIPPED_LOSS = re.compile(rf"(?P<name>.*), clipped to \[0, {_SCALE}\]", re.DOTALL)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +35,9 @@ class Terms:
     @property
     def scale(self) -> float:
         """What a loss of 1 is in the loss's own units."""
-        clipped = CLIPPED_ERROR.fullmatch(self.loss or "")
-        return float(clipped[1]) if clipped else 1.0
+        name = self.loss or ""
+        clipped = CLIPPED_ERROR.fullmatch(name) or CLIPPED_LOSS.fullmatch(name)
+        return float(clipped["scale"]) if clipped else 1.0
 
     @property
     def noun(self) -> str:
@@ -103,6 +106,11 @@ class Worded:
 def terms_of(record: Any) -> Terms:
     """What a certificate, a claim or a `Worded` record is about, from its `loss` and `unit`."""
     return Terms(None if record.loss == ZERO_ONE else record.loss, record.unit)
+
+
+def name_of_clipped(name: str, limit: float) -> str:
+    """The name of a loss that is clipped at this limit, from which `Terms` reads it again."""
+    return f"{name}, clipped to [0, {repr(float(limit)).removesuffix('.0')}]"
 
 
 def classifier_name(t: int, classifier: str) -> str:

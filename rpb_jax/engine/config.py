@@ -73,6 +73,8 @@ class RunConfig:
       delta_mc: The probability δ′ that the draws of classifiers mislead.
       best_of: The number of runs, all fixed beforehand and each with this δ and δ′, of which the
         best may be used. The certificate states the confidence with which all of them hold.
+      untouched_share: The part of δ and δ′ that tests the model's given weights as they are. It
+        applies where one fixed network is certified and the model brings all its weights.
       metrics: What is claimed beside the error, such as "recall" or "precision:Yes".
       recipe: How the stock learner trains.
     """
@@ -98,6 +100,7 @@ class RunConfig:
     delta: float | None = None
     delta_mc: float | None = None
     best_of: int = 1
+    untouched_share: float = 0.0
     metrics: tuple[str, ...] = ("error",)
     recipe: Recipe = dataclasses.field(default_factory=Recipe)
 
@@ -105,6 +108,8 @@ class RunConfig:
         check_fields(self)
         if self.method not in METHODS:
             raise RpbError(f"method must be one of {', '.join(METHODS)}, not {self.method!r}")
+        if not 0 <= self.untouched_share < 1:
+            raise RpbError(f"untouched_share must lie in [0, 1), not {self.untouched_share}")
 
     def with_settings(self, **settings: Any) -> "RunConfig":
         """A copy with these settings changed, and with those that they contradict given way.

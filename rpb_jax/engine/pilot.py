@@ -48,12 +48,14 @@ class Choices:
       n_read: The first examples, which the pilot was shown. No stage is evaluated on them.
       settings: Changes to the run's config, such as `model`, `split` or `point_epochs`.
       error_guess: The error that the final classifier is expected to have.
+      variance_guess: For a real-valued loss, its expected variance among the examples.
       offsets: Numbers that are added to the logits, to move the decision threshold.
     """
 
     n_read: int = 0
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     error_guess: float | None = None
+    variance_guess: float | None = None
     offsets: tuple[float, ...] | None = None
 
 

@@ -134,6 +134,8 @@ def tight(problem: Problem, method: str = "recursive") -> RunConfig:
         bins=_bins(problem, 24),
         encode_first_chunk=True,
         pilot=pilot,
+        # The fewer the examples, the less likely training is to beat a model that is given.
+        untouched_share=0.8 if problem.n < 200 else 0.5 if problem.n < 2000 else 0.25,
         method=method,
         recipe=recipe,
         **plan,

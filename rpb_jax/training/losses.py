@@ -1,4 +1,4 @@
-"""The loss that is certified: 0-1, or any other with values in [0, 1]."""
+"""The loss that is certified: 0-1, or any other with values between 0 and a fixed limit."""
 
 import dataclasses
 import hashlib
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from rpb_jax import bounds
 from rpb_jax.arguments import check_fields
 from rpb_jax.certificates import wording
 from rpb_jax.errors import RpbError
@@ -28,20 +29,42 @@ class Loss:
 
     Attributes:
       name: Names it in the certificate.
-      function: `function(outputs, label)`, one number in [0, 1]. The label is a class index, or
-        the target of a regression. A value outside the range stops the run.
+      function: `function(outputs, label)`, one number in [0, 1], or True for a mistake. The label
+        is a class index, or the target of a regression. A value outside the range stops the run.
       surrogate: A differentiable stand-in with the same arguments, for training. By default a
         classifier is trained as for the 0-1 loss, and a regression on `function` itself.
       regression: Whether labels are real numbers instead of classes.
+      clip_at: For a loss in units of its own, such as a cost: a larger value, or NaN, counts as
+        this one. Choose it without the examples. The name gains these limits, and the claim is
+        about the clipped loss, in its units. `tightest` is that divided by `clip_at`.
     """
 
     name: str
     function: PerExample
     surrogate: PerExample | None = None
     regression: bool = False
+    clip_at: float | None = None
 
     def __post_init__(self) -> None:
         check_fields(self)
+        # Sentences read the units from the name, so it has them exactly if they are true.
+        named = wording.CLIPPED_LOSS.fullmatch(self.name)
+        if self.clip_at is None:
+            if named:
+                raise RpbError(f"the name {self.name!r} states limits: give them as clip_at")
+            return
+        if not 1e-30 < self.clip_at < 1e30:
+            raise RpbError(f"clip_at must be positive and fit a float32, not {self.clip_at}")
+        name = wording.name_of_clipped(named["name"] if named else self.name, self.clip_at)
+        object.__setattr__(self, "name", name)
+
+    @classmethod
+    def named(cls, name: str) -> "Loss | None":
+        """The stock loss that a certificate calls so, if there is one."""
+        if clipped := wording.CLIPPED_ERROR.fullmatch(name):
+            scale = clipped["scale"]
+            return cls.clipped_error(int(scale) if scale.isdigit() else float(scale))
+        return ZERO_ONE if name == ZERO_ONE.name else None
 
     @classmethod
     def from_costs(cls, costs: ArrayLike) -> "Loss":
@@ -89,19 +112,37 @@ class Loss:
         return cls(f"absolute error clipped at {scale}", clipped, distance, regression=True)
 
     def __call__(self, outputs: jax.Array, label: jax.Array) -> jax.Array:
-        """The loss of one example. NaN outputs, and a label that is no declared class, cost 1."""
+        """One example's loss, in [0, 1]. NaN outputs, and a label that is no class, cost 1."""
         value = jnp.asarray(self.function(outputs, label), jnp.float32)
+        if self.clip_at is not None:
+            value = bounds.clipped_loss(value, self.clip_at)
         if value.size != 1:
             raise RpbError(f"the loss must give one number for an example, not shape {value.shape}")
         is_lost = jnp.isnan(outputs).any() | (False if self.regression else label < 0)
         return jnp.where(is_lost, 1, value.reshape(()))
 
+    def stand_in(self) -> PerExample | None:
+        """What training minimises, as a part of 1 but not clipped; None for the 0-1 loss's."""
+        own = self.surrogate or (self.function if self.regression else None)
+        if own is None or (limit := self.clip_at) is None:
+            return own
+        return lambda outputs, label: own(outputs, label) / limit
+
+    def is_real_valued(self, network: Network) -> bool:
+        """Whether it can give other values than 0 and 1. Only a boolean is known not to."""
+        value = jax.eval_shape(lambda *pair: self.function(*pair), *self._arguments(network))
+        return self.clip_at is not None or value.dtype != bool
+
+    def _arguments(self, network: Network) -> tuple[jax.ShapeDtypeStruct, np.generic]:
+        """The shapes and types of one example's outputs and label."""
+        outputs = jax.eval_shape(network.apply_parts, network.mean, network.frozen, network.example)
+        return outputs, np.float32(0) if self.regression else np.int32(0)
+
     def pinned(self, network: Network) -> "Loss":
         """The loss keyed by what its functions compute now, so that JAX reuses no older trace."""
         if self == ZERO_ONE:
             return self
-        outputs = jax.eval_shape(network.apply_parts, network.mean, network.frozen, network.example)
-        label = np.float32(0) if self.regression else np.int32(0)
+        outputs, label = self._arguments(network)
         try:
             surrogate = self.surrogate and pin(self.surrogate, outputs, label)
             function = pin(self.function, outputs, label)
@@ -116,12 +157,10 @@ class Loss:
 
     def _check_name(self, width: int) -> None:
         """Sentences take a loss with a stock loss's name for that one, so it must be that one."""
-        clipped = wording.CLIPPED_ERROR.fullmatch(self.name)
         is_stock = getattr(self.function, "__module__", None) == __name__
-        if not is_stock and (clipped or self.name == ZERO_ONE.name):
-            stock = Loss.clipped_error(float(clipped[1])) if clipped else ZERO_ONE
-            if not np.allclose(self.probe(width), stock.probe(width), 0, 1e-4):
-                raise RpbError(f"{self.name!r} names a stock loss, and yours differs: rename it")
+        stock = None if is_stock else Loss.named(self.name)
+        if stock and not np.allclose(self.probe(width), stock.probe(width), 0, 1e-4):
+            raise RpbError(f"{self.name!r} names a stock loss, and yours differs: rename it")
 
     def probe(self, width: int) -> np.ndarray:
         """Its values on made-up outputs of this width and many sizes. They tell losses apart."""

@@ -78,8 +78,7 @@ class Trainer:
     @property
     def surrogate(self) -> str | Callable:
         """The recipe's own function; else the loss's own surrogate; else the recipe's named one."""
-        named, loss = self.recipe.surrogate, self.loss
-        own = loss.surrogate or (loss.function if loss.regression else None)
+        named, own = self.recipe.surrogate, self.loss.stand_in()
         return named if callable(named) or own is None else own
 
     def init(self, prior: Posterior, goal: Goal) -> State:
