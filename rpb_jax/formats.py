@@ -31,6 +31,7 @@ class Format:
       clips_dates: The trend of a date stops at the ends of the training data.
       embeds_texts_fully: N-grams keep combining marks, and a backbone takes every step it names.
       keeps_loss_values: Betting and hold-out count a real-valued loss's values, and toss no coins.
+      standardizes_targets: A regression's last layer starts in the units of the first targets.
       tests_untouched_model: A model that brings its weights may get a share for them as they are.
     """
 
@@ -51,6 +52,7 @@ class Format:
     clips_dates: bool = True
     embeds_texts_fully: bool = True
     keeps_loss_values: bool = True
+    standardizes_targets: bool = True
     tests_untouched_model: bool = True
 
 
@@ -64,6 +66,7 @@ _FORMAT_2 = dataclasses.replace(
     clips_dates=False,
     embeds_texts_fully=False,
     keeps_loss_values=False,
+    standardizes_targets=False,
     tests_untouched_model=False,
 )
 _FORMAT_1 = dataclasses.replace(

@@ -99,7 +99,8 @@ class Run(Predictor):
           **options: Further options for reading the file.
         """
         record = self._recorded
-        loss = loss or record.loss or ZERO_ONE
+        loss = loss or record.loss or Loss.named(record.manifest.loss) or ZERO_ONE
+        loss = loss.for_labels(self.encoder.label_shape)
         if loss.name == record.manifest.loss and record.workdir is not None:
             start.check_loss(record.workdir, loss)
         elif loss is ZERO_ONE and record.manifest.loss != ZERO_ONE.name:
@@ -156,6 +157,8 @@ class Run(Predictor):
         return self._record
 
     def _classifier(self, stage: int | None) -> Classifier:
+        if self.certificate.means_untouched(stage):
+            return FixedNetwork(self.posteriors.stages[0].mean)
         last = len(self.plan.stages)
         if not 1 <= (t := last if stage is None else stage) <= last:
             raise RpbError(f"stage must be from 1 to {last}, not {stage}")

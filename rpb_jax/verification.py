@@ -9,7 +9,8 @@ from typing import Any
 
 from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.certificates import Certificate, Counts, Evidence, certify
-from rpb_jax.certificates.wording import terms_of
+from rpb_jax.certificates.evidence import UntouchedEvidence
+from rpb_jax.certificates.wording import UNTOUCHED, terms_of
 from rpb_jax.engine.inputs import as_dataset, as_feature_map, as_loss
 from rpb_jax.errors import RpbError, RpbWarning
 from rpb_jax.formats import FORMATS
@@ -46,7 +47,7 @@ def verify(
       data: The data that the run was trained on, as for `train`; or the stored predictions, as a
         table or the pair `(labels, predictions)`. A file is read as it was then.
       model: The run's model, unless that is a stock model. It is checked against the run.
-      loss: The run's loss, for measuring again.
+      loss: The run's loss, for measuring again, unless that is a stock loss.
       feature_map: The run's own function, to be checked against it and for measuring again.
       backbone: Likewise a backbone's name or folder; by default the recorded one.
       **options: Further options for reading the file.
@@ -66,7 +67,7 @@ def verify(
             return certificate
     run = load_run(path, model, feature_map=feature_map)
     if data is not None:
-        if (loss := as_loss(loss)).name != run.certificate.loss:
+        if (loss := as_loss(loss, run.certificate.loss)).name != run.certificate.loss:
             raise RpbError(
                 f"the run certifies the loss {run.certificate.loss!r}: pass it to measure again"
             )
@@ -75,7 +76,8 @@ def verify(
             dataset = as_dataset(data, options, run.encoder, same_data=True)
         again = run.measure(dataset, loss=loss)
         test_rows = 0 if dataset.y_test is None else len(dataset.y_test)
-        problems = [*_other_counts(run.evidence, again), *_other_means(run, again, test_rows)]
+        problems = [*_other_counts(run.evidence, again), *_other_values(run.evidence, again)]
+        problems += _other_means(run, again, test_rows)
         checks.refuse(path, problems)
         if again.fingerprints != run.evidence.fingerprints and "test" in again.fingerprints:
             return _with_other_test_set(run, again)
@@ -98,6 +100,11 @@ def _other_counts(stated: Evidence, again: Evidence) -> Iterator[str]:
     if stated.confusions:
         said, found = _cells(stated), _cells(again)
         tables += [("the confusion table's cell", said[part], found[part]) for part in said | found]
+    if stated.untouched and again.untouched:
+        pair = map(dataclasses.asdict, (stated.untouched.counts, again.untouched.counts))
+        tables.append(("the untouched model's count", *pair))
+        said, found = _cells(stated.untouched), _cells(again.untouched)
+        tables += [("the untouched model's cell", said[part], found[part]) for part in said | found]
     for title, said, found in tables:
         gaps = {name: abs(said.get(name, 0) - found.get(name, 0)) for name in said | found}
         # An outcome that moves leaves one cell and enters another.
@@ -109,7 +116,25 @@ def _other_counts(stated: Evidence, again: Evidence) -> Iterator[str]:
             )
 
 
-def _cells(evidence: Evidence) -> dict[Any, dict[str, int]]:
+def _other_values(stated: Evidence, again: Evidence) -> Iterator[str]:
+    """The real-valued losses that have moved further, on average, than rounding explains."""
+    pairs = enumerate(zip(stated.stages, again.stages, strict=True), 1)
+    kept = [(f"stage {t}", said.values, found.values) for t, (said, found) in pairs]
+    if stated.untouched and again.untouched:
+        kept.append((f"the {UNTOUCHED}", stated.untouched.values, again.untouched.values))
+    if stated.fingerprints == again.fingerprints:
+        kept.append(("the mean network", stated.mean_network_values, again.mean_network_values))
+    for name, said, found in kept:
+        if (said is None) != (found is None):
+            yield f"the evidence and the plan disagree on whether {name} has values of its losses"
+        elif said and found and (moved := said.distance(found)) > _allowed(said.total):
+            yield (
+                f"the losses of {name} have the mean {said.mean:.6f}, but measuring again gives "
+                f"{found.mean:.6f}, and they differ by {moved:.1f} in all"
+            )
+
+
+def _cells(evidence: Evidence | UntouchedEvidence) -> dict[Any, dict[str, int]]:
     """The cells of each table, and those of each column's subgroups together."""
     cells: dict[Any, dict[str, int]] = collections.defaultdict(dict)
     for table in evidence.confusions:
@@ -126,7 +151,16 @@ def _other_means(run: Run, again: Evidence, test_rows: int) -> Iterator[str]:
     is_same_test = again.fingerprints == stated.fingerprints
     if (stated.unit is None) != (again.unit is None):
         yield "the evidence and the data disagree on whether the rows form groups"
-    means = [("the error on all examples", stated.train_error, again.train_error, run.plan.n)]
+    means: list[tuple[Any, ...]] = [
+        ("the error on all examples", stated.train_error, again.train_error, run.plan.n)
+    ]
+    served: list[tuple[Any, Any]] = [(stated, again)]
+    if stated.untouched and again.untouched:
+        pair = stated.untouched, again.untouched
+        means.append((f"that of the {UNTOUCHED}", *(e.train_error for e in pair), run.plan.n))
+        served.append(pair)
+    for constants in ([each.baseline and each.baseline.error for each in p] for p in served):
+        means += [("the baseline", *constants, run.plan.n)] * (constants != [None, None])
     if is_same_test and format.lists_claims and stated.n_test != again.n_test:
         counted = f"the test set has {again.n_test} independent examples, not {stated.n_test}"
         if again.n_test or format.reads_as_today:
@@ -140,16 +174,19 @@ def _other_means(run: Run, again: Evidence, test_rows: int) -> Iterator[str]:
         means += [
             (f"the test error of stage {t}", a.test_error, b.test_error, n) for t, (a, b) in pairs
         ]
+        means += [
+            (f"the {UNTOUCHED}'s test error", a.test_error, b.test_error, n) for a, b in served[1:]
+        ]
     for name, said, found, n in means:
         if said is None or found is None or not abs(said - found) * n <= _allowed(n) + 1e-6:
             yield f"{name} is {said}, but measuring again gives {found}"
 
 
 def _with_other_test_set(run: Run, again: Evidence) -> Certificate:
-    certificate, error = run.certificate, again.stages[-1].test_error or 0.0
+    certificate, measured = run.certificate, certify(run.plan, again)
     terms = terms_of(certificate)
-    found = f"the {terms.measured} is {terms.seen(error)}"
+    found = f"the {terms.measured} is {terms.seen(measured.test_error or 0.0)}"
     message = f"The test set is not the run's own. On it, {found}."
     warnings.warn(message, RpbWarning, stacklevel=3)
-    alarms = dict.fromkeys((*certificate.alarms, *certify(run.plan, again).alarms))
+    alarms = dict.fromkeys((*certificate.alarms, *measured.alarms))
     return dataclasses.replace(certificate, alarms=tuple(alarms))

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Literal
 
-from rpb_jax.certificates.wording import Worded, terms_of
+from rpb_jax.certificates.wording import UNTOUCHED, Worded, terms_of
 
 # How often a test set that agrees with a true bound may raise the alarm by chance.
 FALSE_ALARM_RATE = 0.001
@@ -16,7 +16,7 @@ class Alarm(Worded):
 
     Attributes:
       kind: "test_error" if a run's test set showed it, "drift" if a stream's later batches did.
-      stage: The stage whose bound it contradicts.
+      stage: The stage whose bound it contradicts; 0 for the untouched model.
       bound: That bound.
       error: The error that was observed.
       n: The number of examples that it was observed on.
@@ -36,8 +36,9 @@ class Alarm(Worded):
         """The alarm and what to do about it, in words."""
         terms = terms_of(self)
         seen = "an error" if self.loss is None else "a mean loss"
+        name = f"stage {self.stage}" if self.stage else f"the {UNTOUCHED}"
         facts = (
-            f"stage {self.stage} was certified at {terms.at_most(self.bound)}, but has {seen} of "
+            f"{name} was certified at {terms.at_most(self.bound)}, but has {seen} of "
             f"{terms.seen(self.error)} on"
         )
         if self.kind == "drift":

@@ -38,13 +38,13 @@ def evaluate(requests: Mapping[Key, Request]) -> dict[Key, float]:
     """The value of every request, under the same keys."""
     groups: dict[tuple[Any, ...], list[Key]] = collections.defaultdict(list)
     for key, (function, arguments) in requests.items():
-        groups[function, *arguments].append(key)
+        groups[function, *((name, np.shape(x)) for name, x in arguments.items())].append(key)
     values: dict[Key, float] = {}
-    for (function, *names), keys in groups.items():
+    for (function, *shapes), keys in groups.items():
         for start in range(0, len(keys), _BLOCK):
             block = keys[start : start + _BLOCK]
             rows = [requests[key].arguments for key in block + block[-1:] * (_BLOCK - len(block))]
-            results = on_host(function, {name: [row[name] for row in rows] for name in names})
+            results = on_host(function, {name: [row[name] for row in rows] for name, _ in shapes})
             if np.isnan(results).any():
                 raise RpbError("the evidence gives no bound: one of its numbers is out of range")
             values.update(zip(block, results.tolist(), strict=False))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from rpb_jax import bounds
 from rpb_jax.arguments import as_fraction, as_tuple
 from rpb_jax.bounds._betting import LARGEST_STAKE, LARGEST_STAKE_PER_DRAW, WIDE_STAKES, WIDE_WEIGHTS
+from rpb_jax.bounds._values import STEPS, stakes_for_values
 from rpb_jax.certificates.arithmetic import Request
 from rpb_jax.errors import RpbError
 
@@ -23,6 +24,8 @@ _AROUND_A_ROUGH_GUESS = {1.0: 0.36, 0.65: 0.2, 1.55: 0.2, 0.4: 0.06, 2.5: 0.06}
 # A last stage's KL is small, but seldom 0.
 _EXPECTED_KL = 0.3
 _DIGITS = 6
+# Values are padded to one of these: each is a compiled program, and the longest is slow to run.
+_LENGTHS = (1024, STEPS + 1, 2 * STEPS + 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +60,8 @@ def place_bets(
     error_guess: float | None = None,
     gamma: float = 0.0,
     growing: bool = False,
+    for_values: bool = False,
+    variance_guess: float | None = None,
 ) -> Bets:
     """The wide grid, or with a guess the bet that would be best for it and a hedge.
 
@@ -67,15 +72,23 @@ def place_bets(
       error_guess: A guess of the error, made without these examples.
       gamma: The weight of the reference in the loss that is bounded.
       growing: Whether n may grow without limit, which calls for smaller bets too.
+      for_values: Whether the loss is real-valued. Its variance may be small, which calls for bets
+        near 1, and its mean alone is no guide.
+      variance_guess: A guess of that variance, made like `error_guess`.
     """
     largest = min(LARGEST_STAKE, LARGEST_STAKE_PER_DRAW * (draws or math.inf))
     stakes, weights = WIDE_STAKES / math.sqrt(n), WIDE_WEIGHTS
+    if for_values:
+        stakes = stakes_for_values(np.array(float(n)), np.array(float(largest)))
+        weights = np.full(len(stakes), 1 / len(stakes))
+        error_guess = None if gamma or variance_guess is None else error_guess
     if growing:
         stakes = np.append(stakes, stakes[0] / 2.0 ** np.arange(1, 7))
         weights = np.append(0.94 * weights, np.full(6, 0.01))
     if error_guess is not None:
         hedge = _AROUND_A_ROUGH_GUESS if gamma or growing else _AROUND_A_LOSS
-        best = _best_stake(n, draws, delta, error_guess, gamma, largest)
+        expected = _expected(n, error_guess, gamma, variance_guess if for_values else None)
+        best = _best_stake(n, draws, delta, *expected, largest)
         stakes = np.append(stakes, best * np.array(list(hedge)))
         weights = np.append((1 - sum(hedge.values())) * weights, list(hedge.values()))
     # Short decimals read well in the stored plan, and come out the same on every machine.
@@ -93,7 +106,7 @@ def excess_values(gamma: float) -> tuple[float, ...]:
 
 
 def betting(
-    counts: Sequence[float | Fraction],
+    counts: Sequence[float | Fraction] | Mapping[int, float],
     *,
     gamma: float = 0.0,
     kl: float,
@@ -102,11 +115,16 @@ def betting(
     draws: int | None,
     bets: Bets,
 ) -> Request:
-    """The betting bound on ℓ − γℓ′, from the four outcomes of `Counts`."""
+    """The betting bound on ℓ − γℓ′, from the four `Counts` or a part of `LossValues`."""
+    values: Sequence[float] = excess_values(gamma)
+    if isinstance(counts, Mapping):
+        padding = [0] * (min(size for size in _LENGTHS if size >= len(counts)) - len(counts))
+        values = [*(step / STEPS for step in counts), *padding]
+        counts = [*counts.values(), *padding]
     unused = MAX_BETS - len(bets.sizes)
     arguments = {
         "counts": counts,
-        "values": excess_values(gamma),
+        "values": values,
         "kl": kl,
         "n": n,
         "delta": delta,
@@ -116,17 +134,38 @@ def betting(
     return Request(bounds.betting_bound, arguments | ({} if draws is None else {"draws": draws}))
 
 
-def _best_stake(
-    n: int, draws: int | None, delta: float, error: float, gamma: float, largest: float
-) -> float:
-    """The stake whose bound would be lowest if the examples showed the guessed error."""
+def held_out_values(counts: Mapping[int, int], n: int, delta: float) -> Request:
+    """The bound from a part of `LossValues`, for one classifier that never saw the n examples."""
+    bets = place_bets(n, draws=None, delta=delta, for_values=True)
+    return betting(counts, kl=0.0, n=n, delta=delta, draws=None, bets=bets)
+
+
+def _expected(
+    n: int, error: float, gamma: float, variance: float | None
+) -> tuple[Sequence[float], Sequence[float]]:
+    """The values that the examples would show if the guess were right, and their frequencies."""
     # A guess of 0 comes from too few rows, and staking all on it would be costly.
-    error = min(max(error, 1 / (n + 1)), 0.75)
+    error = max(error, 1 / (n + 1))
+    if variance is not None:
+        high = min(error + variance / error, 1)  # With 0, it gives that mean and that variance.
+        return (0, high), (1 - error / high, error / high)
     # Successive stages are taken to share three quarters of their errors.
-    frequencies = np.array([1 - 1.25 * error, error / 4, error / 4, 0.75 * error])
+    error = min(error, 0.75)
+    return excess_values(gamma), (1 - 1.25 * error, error / 4, error / 4, 0.75 * error)
+
+
+def _best_stake(
+    n: int,
+    draws: int | None,
+    delta: float,
+    values: Sequence[float],
+    frequencies: Sequence[float],
+    largest: float,
+) -> float:
+    """The stake whose bound would be lowest if the examples showed these values so often."""
     stakes = largest * 1.02 ** -np.arange(600.0)
     sizes = -np.expm1(-stakes)
-    costs = -np.log1p(-sizes[:, None] * excess_values(gamma))
+    costs = -np.log1p(-sizes[:, None] * values)
     if draws is not None:
         costs = -draws * np.log1p(-costs / draws)
     forecasts = -np.expm1(-costs @ frequencies - (_EXPECTED_KL - math.log(delta)) / n) / sizes

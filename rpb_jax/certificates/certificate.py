@@ -7,11 +7,12 @@ from rpb_jax.certificates.alarms import Alarm
 from rpb_jax.certificates.bets import Bets
 from rpb_jax.certificates.claims import Baseline, Claim
 from rpb_jax.certificates.confusion import Confusion
-from rpb_jax.certificates.evidence import Counts
+from rpb_jax.certificates.evidence import Counts, LossValues
 from rpb_jax.certificates.ledger import Share
 from rpb_jax.certificates.plan import Reference, Span
 from rpb_jax.certificates.stated import Rows, Stated, lowest_stage, stage_number
 from rpb_jax.certificates.wording import (
+    UNTOUCHED,
     Worded,
     classifier_name,
     percent,
@@ -46,6 +47,7 @@ class StageCertificate:
       log_ratio: What a single network pays in place of the KL.
       loss_bets: The plan's bets on the loss, if it has any.
       excess_bets: Its bets on the excess loss, likewise.
+      values: The values of a real-valued loss, if the bets are on those and not on `counts`.
     """
 
     n_train: int
@@ -66,6 +68,23 @@ class StageCertificate:
     log_ratio: float | None = None
     loss_bets: Bets | None = None
     excess_bets: Bets | None = None
+    values: LossValues | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class UntouchedBound:
+    """The test of the model's given weights. Its fields are those of a `StageCertificate`.
+
+    `is_certified` says that its bound is below the last stage's, so that it takes that one's place.
+    """
+
+    evaluate: Span
+    counts: Counts
+    values: LossValues | None = None
+    loss_bets: Bets | None = None
+    tightest: float
+    test_error: float | None
+    is_certified: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,21 +112,23 @@ class Certificate(Stated):
     """With probability `confidence`, all claims and the bounds of all stages hold together.
 
     Attributes:
-      tightest: The certified error of the last stage, or its expected loss as a part of 1.
-      bound: That stage's B_T, which is never lower.
-      test_error: Its error on the test set. It is no guarantee.
+      tightest: The certified error, or expected loss as a part of 1. The certified classifier is
+        the last stage's, unless `serves_untouched`.
+      bound: The last stage's B_T, which is never lower.
+      test_error: The certified classifier's error on the test set. It is no guarantee.
       stages: Every stage's evidence and bounds. A certificate of stored predictions has none.
       best_stage: The stage with the lowest bound. It may be used in place of the last.
       classifier: "randomized", or "single" for a classifier that always answers the same.
-      claims: The guarantees about the last stage. The first is `tightest`, in its loss's units.
+      claims: The guarantees about that classifier. The first is `tightest`, in its loss's units.
       alarms: Evidence that contradicts the certificate. If there is any, do not rely on it.
       ledger: The shares of δ and δ′.
       classes: The names of the classes, by index.
-      confusion: The last stage's outcomes on its evaluation examples, over all draws.
-      baseline: The error of always answering the most frequent class, on the same examples.
+      confusion: The certified classifier's outcomes on its evaluation examples, over all draws.
+      baseline: How always giving the best single answer does on the same examples.
       unit: The group column, if what is certified is the error on a random row of a new group.
       best_of: The number of runs, this one among them, of which the best may be used.
         `confidence` is the probability that all of them hold, and `delta` this run's part alone.
+      untouched: The bound on the model's given weights, if they were tested.
       assumptions: What is taken on trust, in sentences.
       files: The SHA-256 of every file of the run directory that the statement rests on.
     """
@@ -141,16 +162,28 @@ class Certificate(Stated):
     baseline: Baseline | None = None
     unit: str | None = None
     best_of: int = 1
+    untouched: UntouchedBound | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         # Format 1 did not store it.
         object.__setattr__(self, "best_stage", self.best_stage or lowest_stage(self.stages))
 
+    @property
+    def serves_untouched(self) -> bool:
+        """Whether the certified classifier is the model as it was given, and not a trained one."""
+        return self.untouched is not None and self.untouched.is_certified
+
+    def means_untouched(self, stage: int | None) -> bool:
+        """Whether this `stage` argument stands for the untouched model, which is stage 0."""
+        return self.serves_untouched if stage is None else stage == 0 and bool(self.untouched)
+
     def guarantee(self, stage: int | None = None) -> str:
-        """What is certified of a stage, by default the last, in one sentence."""
+        """What is certified of a stage, by default of the certified classifier, in one sentence."""
         if not self.stages:
             name, bound = f"the model behind {quoted(self.claims[0].classifier)}", self.tightest
+        elif self.untouched and self.means_untouched(stage):
+            name, bound = f"the {UNTOUCHED} (its weights as given)", self.untouched.tightest
         else:
             t = stage_number(stage, len(self.stages), self.stages)
             is_fitted, bound = self.stages[t - 1].kl is None, self.stages[t - 1].tightest
@@ -164,8 +197,20 @@ class Certificate(Stated):
                 f"This is one of {self.best_of} runs of which the best may be used. The stated "
                 "confidence is that with which all of them hold."
             )
-        if not self.alarms and 0 < (t := self.best_stage) < len(self.stages):
-            bound = terms_of(self).at_most(self.stages[t - 1].tightest)
+        terms, t = terms_of(self), self.best_stage
+        if self.untouched and self.serves_untouched:
+            yield (
+                f"Training did not lower the bound, so the {UNTOUCHED} is what is certified and "
+                f"what predicts. It was tested on {len(self.untouched.evaluate):,} {terms.units}. "
+                f"The trained network's bound is {terms.at_most(self.stages[-1].tightest)} "
+                f"(--stage={len(self.stages)})."
+            )
+        elif self.untouched:
+            bound = terms.at_most(self.untouched.tightest)
+            yield f"The {UNTOUCHED} was tested too, and its bound is no lower: {bound} (--stage=0)."
+        is_lower = 0 < t < len(self.stages) and self.stages[t - 1].tightest < self.tightest
+        if is_lower and not self.alarms:
+            bound = terms.at_most(self.stages[t - 1].tightest)
             yield (
                 f"Stage {t} has a lower bound, {bound}, and may be used in place of the last "
                 f"(--stage={t})." + " The other claims are not about it." * (len(self.claims) > 1)

@@ -50,7 +50,7 @@ class Claim(msgspec.Struct, frozen=True, kw_only=True):
       metric: What is bounded: a metric of `questions`, "loss" for the mean of another loss than
         0-1 in its own units, or one of two comparisons with `versus`.
         "wins" is the fraction that it gets right of the examples on which just one of the two errs,
-        and "advantage" is the other's error less its own.
+        and "advantage" is the other's error, or loss, less its own.
       class_: The class that it is about, if any. In JSON the field is "class".
       subgroup: The column and value that it is about; None for all examples.
       n: The number of examples, or of groups, that it rests on.
@@ -58,7 +58,8 @@ class Claim(msgspec.Struct, frozen=True, kw_only=True):
       lower: The true value is at least this. None if that side was not paid for.
       upper: The true value is at most this. None likewise.
       delta: The probability with which the claim may fail.
-      classifier: Which classifier it is about: "stage t", or the name of stored predictions.
+      classifier: Which classifier it is about: "stage t", "untouched model", or the name of stored
+        predictions.
       versus: The classifier that it is compared with, if any.
       loss: The name of the loss whose mean it bounds; None if it is about wrong answers. Format 2
         stored such a claim with the metric "error", and with figures in [0, 1].
@@ -89,6 +90,12 @@ class Claim(msgspec.Struct, frozen=True, kw_only=True):
         if self.metric == "wins":
             verdict = "has" if lower > 0.5 else "is not shown to have"
             return f"{one} {verdict} a lower error than {other} (sign test)"
+        if self.loss is not None:
+            terms = terms_of(self)
+            subject = f"The {terms.quantity} of {one} is"
+            if lower > 0:
+                return f"{subject} lower than that of {other} by at least {terms.at_least(lower)}"
+            return f"{subject} at most {terms.figure(-lower)} above that of {other}"
         if lower > 0:
             points = percent_down(lower).removesuffix("%")
             return f"The error of {one} is lower than that of {other} by at least {points} points"
@@ -101,7 +108,7 @@ class Claim(msgspec.Struct, frozen=True, kw_only=True):
 
 def in_own_units(claim: Claim) -> Claim:
     """A claim on a loss with the metric "loss", and in that loss's units. Others stay the same."""
-    if claim.loss is None or claim.metric == "loss":
+    if claim.loss is None or claim.metric != "error":
         return claim
     terms = terms_of(claim)
     return msgspec.structs.replace(
@@ -169,10 +176,17 @@ def _worded(claim: Claim) -> list[str]:
 
 @dataclasses.dataclass(frozen=True)
 class Baseline:
-    """The most frequent class among the examples, and the error of always answering it."""
+    """The best answer that is always the same, and how it does on the examples.
+
+    Attributes:
+      label: The most frequent class; for a regression, a number.
+      error: The error of always answering it; for a regression, the mean loss as a part of 1.
+      loss: The name of that loss; None for an error.
+    """
 
     label: str
     error: float
+    loss: str | None = None
 
     @classmethod
     def of(cls, class_counts: Mapping[str, int], total: int) -> "Baseline | None":

@@ -1,21 +1,28 @@
 """Evidence: all that measuring hands to the certificate."""
 
+import collections
 import dataclasses
 import math
+from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rpb_jax import bounds, compiling
 from rpb_jax.arguments import (
     as_number,
     as_tuple,
+    as_whole,
     check_instance,
 )
+from rpb_jax.bounds._values import STEPS
+from rpb_jax.certificates.claims import Baseline
 from rpb_jax.certificates.confusion import Confusion
 from rpb_jax.errors import RpbError
 
 _PIECE = 2**15
 _count = compiling.jit(compiling.Runs.ONCE)(bounds.excess_counts)
+_count_values = compiling.jit(compiling.Runs.ONCE)(bounds.value_counts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,13 +44,8 @@ class Counts:
     @classmethod
     def of(cls, posterior_errs: np.ndarray, reference_errs: np.ndarray) -> "Counts":
         """Counts the outcomes in two boolean arrays of one shape, with `bounds.excess_counts`."""
-        errs = np.broadcast_arrays(posterior_errs, reference_errs, True)
-        rows = np.stack(errs).reshape(3, -1)
-        # In pieces of one length, with a mask for the padding, it is compiled once.
-        rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % _PIECE)))
-        starts = range(0, rows.shape[1], _PIECE)
-        pieces = [_count(*rows[:, start : start + _PIECE]) for start in starts]
-        return sum((cls(*piece.tolist()) for piece in pieces), cls())
+        pieces = _in_pieces(posterior_errs, reference_errs)
+        return sum((cls(*_count(*piece).tolist()) for piece in pieces), cls())
 
     def __add__(self, other: "Counts") -> "Counts":
         pairs = zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)
@@ -71,6 +73,86 @@ class Counts:
 
 
 @dataclasses.dataclass(frozen=True)
+class LossValues:
+    """How often a real-valued loss had each value, rounded up to a multiple of 1/4096.
+
+    Attributes:
+      loss: For each number of 4096ths, how many draws had that loss ℓ.
+      excess: The same for ℓ − γℓ′, which is rounded as a whole. Empty without a reference.
+    """
+
+    loss: dict[int, int] = dataclasses.field(default_factory=dict)
+    excess: dict[int, int] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name, least in (("loss", 0), ("excess", -STEPS)):
+            check_instance(name, counts := getattr(self, name), dict)
+            if any(as_whole("a value", step, least) > STEPS for step in counts):
+                raise RpbError(f"no value of a loss may be above 1, which is {STEPS} steps")
+            whole = {int(step): as_whole("a count", counts[step], 0) for step in sorted(counts)}
+            object.__setattr__(self, name, whole)
+
+    @classmethod
+    def of(
+        cls, losses: ArrayLike, reference_losses: ArrayLike | None = None, gamma: float = 0.0
+    ) -> "LossValues":
+        """Counts float32 losses in [0, 1] with `bounds.value_counts`, and their excess if γ > 0."""
+
+        def counted(others: ArrayLike, gamma: float) -> dict[int, int]:
+            total = np.zeros(len(bounds.VALUE_GRID), np.int64)
+            for piece in _in_pieces(losses, others):
+                own, other, mask = piece.astype(np.float32)
+                counts = np.asarray(_count_values(own, other, gamma=np.float32(gamma), mask=mask))
+                if counts[0] < 0:
+                    raise RpbError("only losses in [0, 1] can be counted: clip or rescale them")
+                total += counts
+            return {int(at) - STEPS: int(total[at]) for at in np.flatnonzero(total)}
+
+        if reference_losses is None or not gamma:
+            return cls(counted(0, 0))
+        return cls(counted(0, 0), counted(reference_losses, gamma))
+
+    def __add__(self, other: "LossValues") -> "LossValues":
+        pairs = (self.loss, other.loss), (self.excess, other.excess)
+        return LossValues(*(collections.Counter(a) + collections.Counter(b) for a, b in pairs))
+
+    def distance(self, other: "LossValues") -> float:
+        """The least sum of changes to single losses, or excesses, that gives the other values."""
+
+        def below(counts: dict[int, int]) -> np.ndarray:
+            places = np.fromiter(counts, int, len(counts)) + STEPS
+            return np.bincount(places, list(counts.values()), 2 * STEPS + 1).cumsum()
+
+        pairs = (self.loss, other.loss), (self.excess, other.excess)
+        return max(float(np.abs(below(a) - below(b)).sum()) for a, b in pairs) / STEPS
+
+    @property
+    def total(self) -> int:
+        """The number of draws, m."""
+        return sum(self.loss.values())
+
+    @property
+    def mean(self) -> float:
+        """The mean of the rounded losses."""
+        return _moment(self.loss, 1)
+
+    @property
+    def variance(self) -> float:
+        """Their variance."""
+        return max(0.0, _moment(self.loss, 2) - self.mean**2)
+
+    @property
+    def mean_excess(self) -> float:
+        """The mean of the rounded excess, which at γ = 0 is the loss."""
+        return _moment(self.excess or self.loss, 1)
+
+
+def mean_loss(counts: Counts, values: LossValues | None) -> float:
+    """The mean loss that was measured: from its values if they were kept, else from its coins."""
+    return counts.posterior_error if values is None else values.mean
+
+
+@dataclasses.dataclass(frozen=True)
 class StageEvidence:
     """One stage's measurements.
 
@@ -79,16 +161,30 @@ class StageEvidence:
       counts: The outcomes on the stage's evaluation examples; None if it is not evaluated.
       test_error: The posterior's error on the test set. No bound uses it.
       log_ratio: ln(dπ_t/dπ_{t-1}) at the stage's one drawn network, if that is what is certified.
+      values: The losses of the same draws as `counts`, if the plan keeps them.
     """
 
     kl: float | None
     counts: Counts | None
     test_error: float | None = None
     log_ratio: float | None = None
+    values: LossValues | None = None
 
     def __post_init__(self) -> None:
         if self.counts is not None:
             check_instance("counts", self.counts, Counts)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class UntouchedEvidence:
+    """The measurements of the model's given weights. See `StageEvidence` and `Evidence`."""
+
+    counts: Counts
+    values: LossValues | None = None
+    confusions: tuple[Confusion, ...] = ()
+    train_error: float | None = None
+    test_error: float | None = None
+    baseline: Baseline | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,6 +204,9 @@ class Evidence:
       confusions: The last stage's outcomes on its evaluation examples, over all draws: one table
         for all examples and one for each subgroup. See `tabulate`.
       unit: The group column, if the examples are groups of rows.
+      mean_network_values: The losses behind `mean_network`, if the plan keeps values.
+      baseline: For a regression, the best constant on the last stage's evaluation examples.
+      untouched: The measurements of the given weights, if the plan tests them.
     """
 
     stages: tuple[StageEvidence, ...]
@@ -120,6 +219,9 @@ class Evidence:
     n_test: int | None = None
     confusions: tuple[Confusion, ...] = ()
     unit: str | None = None
+    mean_network_values: LossValues | None = None
+    baseline: Baseline | None = None
+    untouched: UntouchedEvidence | None = None
 
     def __post_init__(self) -> None:
         for name, kind in (("stages", StageEvidence), ("confusions", Confusion)):
@@ -143,3 +245,27 @@ def check_counts(t: int, counts: Counts, expected: int, *, has_reference: bool) 
         raise RpbError(f"the counts of stage {t} sum to {counts.total}, not to {expected}")
     if not has_reference and counts.reference_only + counts.both:
         raise RpbError(f"the counts of stage {t} show errors of a reference, but it has none")
+
+
+def check_values(
+    t: int, values: LossValues | None, expected: int, *, are_kept: bool, has_excess: bool = False
+) -> None:
+    """Refuses values that are missing, not due, or not those of `expected` draws."""
+    if (values is not None) != are_kept:
+        raise RpbError(f"stage {t} needs the values of its losses exactly if they are to be kept")
+    if values is not None:
+        check_instance("values", values, LossValues)
+        if (values.total, sum(values.excess.values())) != (expected, expected * has_excess):
+            raise RpbError(f"the values of stage {t} are not those of {expected} draws")
+
+
+def _in_pieces(one: ArrayLike, other: ArrayLike) -> Iterator[np.ndarray]:
+    """Both arrays and a mask of the padding, in pieces of one length, which are compiled once."""
+    rows = np.stack(np.broadcast_arrays(one, other, True)).reshape(3, -1)
+    rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % _PIECE)))
+    return (rows[:, start : start + _PIECE] for start in range(0, rows.shape[1], _PIECE))
+
+
+def _moment(counts: dict[int, int], power: int) -> float:
+    total = sum(step**power * count for step, count in counts.items())
+    return total / (sum(counts.values()) * STEPS**power)

@@ -36,7 +36,7 @@ class Share:
     """The probability with which one inequality of one stage may fail.
 
     Attributes:
-      stage: The stage, counted from 1; 0 for stored predictions.
+      stage: The stage, counted from 1; 0 for stored predictions and for an untouched model.
       claim: What is bounded: the probability of one of the three events "not_reference_only",
         "posterior_errs" and "posterior_only"; the loss, by "betting_loss"; the excess loss, by
         "bernstein_excess" or "betting_excess"; the reference's error, by "reference_test_set"; a

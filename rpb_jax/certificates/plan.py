@@ -19,7 +19,7 @@ from rpb_jax.arguments import (
 from rpb_jax.certificates import arithmetic
 from rpb_jax.certificates.asking import Questions
 from rpb_jax.certificates.bets import Bets, place_bets
-from rpb_jax.certificates.ledger import Ledger, Use, joint_confidence
+from rpb_jax.certificates.ledger import Ledger, Share, Use, joint_confidence
 from rpb_jax.errors import RpbError
 
 Reference = Literal["none", "previous", "deterministic"]
@@ -123,6 +123,10 @@ class Plan:
       questions: The classes, and the claims to make about the last stage. See `asking`.
       best_of: The number of runs with this budget, all fixed beforehand, of which the best may be
         used. The certificate then states the confidence with which all of them hold.
+      keeps_values: Whether its bets are on the values of a real-valued loss, and not on coins.
+      variance_guess: For such a loss, a guess of its variance beside `error_guess`.
+      untouched: The examples on which the model's given weights are tested, as stage 0; or None.
+      untouched_bets: The bets of that test, if it is on values.
     """
 
     method: str
@@ -137,6 +141,10 @@ class Plan:
     error_guess: float | None = None
     questions: Questions | None = None
     best_of: int = 1
+    keeps_values: bool = False
+    variance_guess: float | None = None
+    untouched: Span | None = None
+    untouched_bets: Bets | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stages", as_tuple("stages", self.stages, Stage))
@@ -146,7 +154,7 @@ class Plan:
         if self.classifier == "single" and self.draws != 1:
             raise RpbError("a single network has one outcome for each example: draws must be 1")
         for share in self.ledger.shares:
-            if not 1 <= share.stage <= len(self.stages):
+            if not (0 if self.untouched else 1) <= share.stage <= len(self.stages):
                 raise RpbError(f"the ledger has a share for stage {share.stage}, which is absent")
         seen = self.n_reserved
         for t, stage in enumerate(self.stages, 1):
@@ -155,6 +163,7 @@ class Plan:
             self._check_examples(t, stage, seen)
             seen = max(seen, stage.train.stop)
         self._check_questions()
+        self._check_untouched()
         if self.confidence <= 0:
             raise RpbError(f"the best of {self.best_of} runs has no confidence left: divide delta")
 
@@ -183,10 +192,82 @@ class Plan:
         if self.questions is not None and self.questions.count:
             raise RpbError("the plan has its claims already: ask for all of them at once")
         ledger = self.ledger.with_claims(len(self.stages), questions.count)
-        stages = self.stages
-        if questions.count and self.error_guess is not None:
-            stages = with_bets(stages, ledger, self.draws, self.classifier, self.error_guess)
+        stages = self._with_bets_for(ledger) if questions.count else self.stages
         return dataclasses.replace(self, stages=stages, ledger=ledger, questions=questions)
+
+    def keeping_values(
+        self, error_guess: float | None = None, variance_guess: float | None = None
+    ) -> "Plan":
+        """This plan for a real-valued loss: betting and hold-out count its values, and not coins.
+
+        A hold-out then bets too, since the binomial tail is for 0-1 outcomes. The kl inequalities
+        keep their coins, so a plan that has no others stays as it is. So do bets of your own.
+
+        Args:
+          error_guess: A guess of the mean loss, from examples that no stage is evaluated on.
+          variance_guess: One of its variance. The bets are centred only if both are given.
+        """
+        shares = tuple(
+            dataclasses.replace(s, claim="betting_loss") if s.claim == "holdout" else s
+            for s in self.ledger.shares
+        )
+        if self.keeps_values or not any(share.claim.startswith("betting") for share in shares):
+            return self
+        ledger = dataclasses.replace(self.ledger, shares=shares)
+        if error_guess is None or variance_guess is None:
+            error_guess, variance_guess = self.error_guess, None
+        about = self.draws, self.classifier
+        usual = with_bets(self.stages, self.ledger, *about, self.error_guess)
+        placed = with_bets(
+            self.stages, ledger, *about, error_guess, variance_guess, for_values=True
+        )
+        return dataclasses.replace(
+            self,
+            stages=tuple(
+                new if own == old else own
+                for own, old, new in zip(self.stages, usual, placed, strict=True)
+            ),
+            ledger=ledger,
+            keeps_values=True,
+            error_guess=error_guess,
+            variance_guess=variance_guess,
+        )
+
+    def testing_untouched(self, part: float, start: int = 0) -> "Plan":
+        """This plan with a test of the model's given weights, which may then be certified instead.
+
+        Call it last: the untouched model gets a share for each of the plan's claims too.
+
+        Args:
+          part: The part of δ and δ′ that the test takes from the stages.
+          start: The first example that fitted none of the scaling, statistics and offsets.
+        """
+        if self.untouched is not None or not 0 < as_number("part", part) < 1:
+            raise RpbError("the untouched model is tested once, with a part between 0 and 1")
+        span, use = Span(start, self.n), "betting_loss" if self.keeps_values else "holdout"
+        whole = Share(0, typing.cast(Use, use), self.ledger.delta, self.ledger.delta_mc)
+        own = dataclasses.replace(self.ledger, shares=(whole,))
+        own = own.with_claims(0, self.questions.count if self.questions else 0)
+        taken = [share.times(Fraction(part)) for share in own.shares]
+        left = [share.times(1 - Fraction(part)) for share in self.ledger.shares]
+        ledger = dataclasses.replace(self.ledger, shares=(*taken, *left))
+        bets = None
+        if self.keeps_values:
+            bets = place_bets(len(span), draws=None, delta=taken[0].total, for_values=True)
+        return dataclasses.replace(
+            self,
+            stages=self._with_bets_for(ledger),
+            ledger=ledger,
+            untouched=span,
+            untouched_bets=bets,
+        )
+
+    def _with_bets_for(self, ledger: Ledger) -> tuple[Stage, ...]:
+        """The stages under other shares. Only bets that are centred on a guess depend on them."""
+        if self.error_guess is None:
+            return self.stages
+        about = self.draws, self.classifier, self.error_guess, self.variance_guess
+        return with_bets(self.stages, ledger, *about, for_values=self.keeps_values)
 
     def _check_types(self) -> None:
         check_instance("ledger", self.ledger, Ledger)
@@ -196,6 +277,7 @@ class Plan:
         as_whole("n_reserved", self.n_reserved, least=0)
         check_choice("classifier", self.classifier, CLASSIFIERS)
         optional = {"reference_train": Span, "prior_grid": PriorGrid, "questions": Questions}
+        optional |= {"untouched": Span, "untouched_bets": Bets}
         for name, kind in optional.items():
             if getattr(self, name) is not None:
                 check_instance(name, getattr(self, name), kind)
@@ -203,13 +285,23 @@ class Plan:
     def _check_questions(self) -> None:
         asked = list(self.questions or ())
         paid = [(s.stage, s.index) for s in self.ledger.shares if s.index is not None]
-        if paid != [(len(self.stages), index + 1) for index in range(len(asked))]:
+        payers = [0] * (self.untouched is not None) + [len(self.stages)]
+        if paid != [(t, index + 1) for t in payers for index in range(len(asked))]:
             raise RpbError("every claim needs its own share of the last stage: use Plan.asking")
         if not self.is_one_network and any(question.metric == "precision" for question in asked):
             raise RpbError(
                 "the precision of a randomized classifier cannot be certified, as its answers "
                 "change from draw to draw: use --classifier=single or --method=holdout"
             )
+
+    def _check_untouched(self) -> None:
+        if self.untouched is None:
+            return
+        if not self.is_one_network:
+            raise RpbError("the untouched model can take the place of one fixed network only")
+        use = "holdout" if self.untouched_bets is None else "betting_loss"
+        if list(self.ledger.of_stage(0)) != [use] or self.untouched.stop > self.n:
+            raise RpbError("the untouched model needs examples and a share: use testing_untouched")
 
     def _check_kind(self, t: int, stage: Stage) -> None:
         if stage.deterministic and t < len(self.stages):
@@ -229,7 +321,7 @@ class Plan:
             raise RpbError(f"stage {t} must have both examples to evaluate and a share, or neither")
         allowed: set[Use]
         if stage.deterministic:
-            allowed = {"holdout"}
+            allowed = {"holdout", "betting_loss"}
         elif stage.reference == "none":
             allowed = {"posterior_errs", "betting_loss"}
         else:
@@ -266,7 +358,14 @@ class Plan:
 
 
 def with_bets(
-    stages: Sequence[Stage], ledger: Ledger, draws: int, classifier: str, error_guess: float | None
+    stages: Sequence[Stage],
+    ledger: Ledger,
+    draws: int,
+    classifier: str,
+    error_guess: float | None,
+    variance_guess: float | None = None,
+    *,
+    for_values: bool = False,
 ) -> tuple[Stage, ...]:
     """The stages, with bets for each betting share that the ledger gives them."""
 
@@ -276,10 +375,12 @@ def with_bets(
             return None
         return place_bets(
             len(stage.evaluate),
-            draws=None if classifier == "single" else draws,
+            draws=None if classifier == "single" or stage.deterministic else draws,
             delta=share.total,
             error_guess=error_guess,
             gamma=gamma,
+            for_values=for_values,
+            variance_guess=variance_guess,
         )
 
     return tuple(

@@ -11,7 +11,7 @@ from rpb_jax.bounds._recursion import unroll
 from rpb_jax.certificates import arithmetic
 from rpb_jax.certificates.arithmetic import Request
 from rpb_jax.certificates.bets import Bets, betting, excess_values
-from rpb_jax.certificates.evidence import Counts
+from rpb_jax.certificates.evidence import Counts, LossValues
 from rpb_jax.certificates.ledger import EVENTS, Share, Use, round_down
 from rpb_jax.certificates.plan import Reference
 
@@ -33,9 +33,10 @@ class StageTerms:
 
     Attributes:
       counts: The outcomes of its draws.
+      values: The values of their losses, if the bets are on those.
       n: The number of examples.
       divergence: The KL, or for a single network its log-ratio.
-      single: Whether one drawn network is certified, so that there is no sampling to pay for.
+      single: Whether one fixed network is certified, so that there is no sampling to pay for.
       gamma: The γ of B_t.
       reference: What its loss is compared with.
       shares: What each inequality may spend.
@@ -45,6 +46,7 @@ class StageTerms:
     """
 
     counts: Counts = dataclasses.field(default_factory=Counts)
+    values: LossValues | None = None
     n: int = 0
     divergence: float = 0.0
     single: bool = False
@@ -81,8 +83,11 @@ class StageTerms:
 
     def _betting(self, gamma: float, share: Share, bets: Bets | None) -> Request:
         assert bets is not None
+        counts: Any = dataclasses.astuple(self.counts)
+        if self.values is not None:
+            counts = self.values.excess if gamma else self.values.loss
         return betting(
-            dataclasses.astuple(self.counts),
+            counts,
             gamma=gamma,
             kl=self.divergence,
             n=self.n,

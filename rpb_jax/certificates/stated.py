@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import html
+import itertools
 import typing
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
@@ -13,6 +14,7 @@ from rpb_jax.arguments import as_whole
 from rpb_jax.certificates import claims
 from rpb_jax.certificates.alarms import Alarm
 from rpb_jax.certificates.claims import Baseline, Claim
+from rpb_jax.certificates.evidence import mean_loss
 from rpb_jax.certificates.wording import quoted, table_cell, terms_of
 from rpb_jax.errors import RpbError, encodable, printable
 from rpb_jax.formats import FORMATS, PRESENT, Format
@@ -20,6 +22,7 @@ from rpb_jax.formats import FORMATS, PRESENT, Format
 Rows = list[tuple[str, ...]]
 
 _CLAIMS_SHOWN = 40
+_WORDED_PARTS = ("mean_network", "baseline")
 
 
 class Stated(abc.ABC):
@@ -69,10 +72,15 @@ class Stated(abc.ABC):
         """The text of `certificate.json`."""
         plain = msgspec.to_builtins(self, enc_hook=_python_scalar)
         if not FORMATS[self.format_version].states_terms:
-            plain.pop("best_of", None)
-            for part in (*plain["claims"], *plain["alarms"], plain.get("mean_network")):
-                for name in ("loss", "unit") if part else ():
-                    del part[name]
+            # A stream's checksum is of this text, so it must be what that release wrote.
+            parts = [*plain["claims"], *plain["alarms"], *map(plain.get, _WORDED_PARTS)]
+            for names, records in (
+                (("loss", "unit"), parts),
+                (("best_of", "untouched", "keeps_values"), [plain, plain.get("budget")]),
+                (("values", "held_out_values"), plain["stages"]),
+            ):
+                for record, name in itertools.product(filter(None, records), names):
+                    record.pop(name, None)
         return to_json(plain)
 
     def __str__(self) -> str:
@@ -130,12 +138,19 @@ def closing_words(certificate: Stated) -> list[str]:
 
 
 def remarks(certificate: Stated) -> list[str]:
-    """Whether the bound is no better than the baseline, and which run and stage may be used."""
+    """How the bound compares with the baseline, and which run and stage may be used."""
     lines, baseline, terms = [], certificate.baseline, terms_of(certificate)
     if baseline and terms.loss is None and certificate.tightest >= baseline.error:
         lines.append(
             "The certified error is no better than always answering the most frequent class, "
             f"{quoted(baseline.label)}, which errs on {baseline.error:.2%} of these {terms.units}."
+        )
+    elif baseline and baseline.loss is not None:
+        lines.append(
+            f"Always answering {baseline.label} has a mean loss of {terms.seen(baseline.error)} on "
+            f"these {terms.units}."
+            + " The certified loss is no better."
+            * (certificate.tightest >= baseline.error)
         )
     return [*lines, *certificate._advice()]
 
@@ -149,7 +164,7 @@ def stage_table(certificate: Stated) -> Rows:
     return [("t", "n_train", "n_eval", mean, *header)] + [
         (
             *map(str, (t, stage.n_train, stage.n_eval)),
-            table_cell(stage.counts.posterior_error if stage.n_eval else None),
+            table_cell(mean_loss(stage.counts, stage.values) if stage.n_eval else None),
             *row,
         )
         for t, (stage, row) in enumerate(zip(certificate.stages, rows, strict=True), 1)
@@ -204,9 +219,11 @@ def to_json(record: object) -> str:
 def _parts_with_terms(certificate: Stated) -> dict[str, Any]:
     terms = terms_of(certificate)
     parts: dict[str, Any] = {
-        # All claims but the first count wrong answers, whatever the loss is.
+        # Unless they name the loss, all claims but the first count wrong answers.
         "claims": tuple(
-            msgspec.structs.replace(claim, loss=None if index else terms.loss, unit=terms.unit)
+            msgspec.structs.replace(
+                claim, loss=claim.loss if index else terms.loss, unit=terms.unit
+            )
             for index, claim in enumerate(certificate.claims)
         ),
         "alarms": tuple(dataclasses.replace(alarm, **vars(terms)) for alarm in certificate.alarms),

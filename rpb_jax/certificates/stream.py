@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
@@ -15,7 +16,14 @@ from rpb_jax.certificates.alarms import Alarm, contradicts
 from rpb_jax.certificates.arithmetic import Request
 from rpb_jax.certificates.bets import Bets, betting, place_bets
 from rpb_jax.certificates.claims import Baseline, Claim
-from rpb_jax.certificates.evidence import Counts, check_counts, check_divergence
+from rpb_jax.certificates.evidence import (
+    Counts,
+    LossValues,
+    check_counts,
+    check_divergence,
+    check_values,
+    mean_loss,
+)
 from rpb_jax.certificates.ledger import EVENTS, Share, Use, round_down
 from rpb_jax.certificates.methods import uses_for
 from rpb_jax.certificates.recursion import StageBounds, StageTerms, stage_bounds
@@ -50,7 +58,9 @@ def certify_update(previous: StreamCertificate, batch: BatchEvidence) -> StreamC
     budget, lists_claims = previous.budget, FORMATS[previous.format_version].lists_claims
     n_before = previous.history[-1].n_seen if previous.history else 0
     stages = [
-        _with_later_batch(stage, batch.counts[t]) if t in batch.counts else _retired(stage)
+        _with_later_batch(stage, batch.counts[t], batch.values.get(t))
+        if t in batch.counts
+        else _retired(stage)
         for t, stage in enumerate(previous.stages, 1)
     ]
     if batch.kl is not None:
@@ -80,7 +90,7 @@ def certify_update(previous: StreamCertificate, batch: BatchEvidence) -> StreamC
         claims=(_error_claim(budget, t, best),),
         alarms=previous.alarms or _drift(history),
         class_counts=dict(class_counts),
-        baseline=Baseline.of(class_counts, class_counts.total()),
+        baseline=Baseline.of(class_counts, class_counts.total()) or _constant(previous, batch),
     )._worded()
 
 
@@ -100,45 +110,58 @@ def _new_stage(
         counts=counts,
         retired=t not in batch.counts,
         test_error=batch.test_error,
+        values=batch.values.get(t),
     )
     shares, held_out_share = _shares(budget, t, stage)
     if budget.inequality != "betting":
         return stage
+    placed = functools.partial(place_bets, growing=True, for_values=budget.keeps_values)
 
     def wide_bets(use: Use) -> Bets | None:
         """These bounds use the stage's own batch, so their bets know only its size."""
         if use not in shares:
             return None
         draws = None if budget.classifier == "single" else budget.draws
-        return place_bets(batch.n, draws=draws, delta=shares[use].total, growing=True)
+        return placed(batch.n, draws=draws, delta=shares[use].total)
 
     # The held-out bound starts with the next batch, so its bets may look at this one. The stage
     # errs less on it than it will later, and the stage before it somewhat more.
-    guess = None
-    if counts.total:
+    guess = variance = None
+    if stage.values and counts.total:
+        guess, variance = stage.values.mean, stage.values.variance
+    elif counts.total:
         guess = (counts.posterior_error + counts.reference_error) / (2 if t > 1 else 1)
     ahead = max(1, min(_BATCHES_AHEAD, (budget.horizon or math.inf) - t))
     return dataclasses.replace(
         stage,
         loss_bets=wide_bets("betting_loss"),
         excess_bets=wide_bets("betting_excess"),
-        held_out_bets=place_bets(
-            int(batch.n * ahead), draws=None, delta=held_out_share, error_guess=guess, growing=True
+        held_out_bets=placed(
+            int(batch.n * ahead),
+            draws=None,
+            delta=held_out_share,
+            error_guess=guess,
+            variance_guess=variance,
         ),
     )
 
 
 def _retired(stage: StreamStage) -> StreamStage:
-    """Its bets go, so that a long stream's certificate stays small. A replay places them again."""
+    """Its bets and values go, to keep a long stream's certificate small. A replay has them."""
     if stage.retired:
         return stage
-    return dataclasses.replace(
-        stage, retired=True, loss_bets=None, excess_bets=None, held_out_bets=None
-    )
+    dropped = "loss_bets", "excess_bets", "held_out_bets", "values", "held_out_values"
+    return dataclasses.replace(stage, retired=True, **dict.fromkeys(dropped))  # type: ignore[arg-type]
 
 
-def _with_later_batch(stage: StreamStage, counts: Counts) -> StreamStage:
+def _with_later_batch(stage: StreamStage, counts: Counts, values: LossValues | None) -> StreamStage:
     n = counts.total // stage.draws
+    if values is not None:
+        stage = dataclasses.replace(
+            stage,
+            values=values + (stage.values or LossValues()),
+            held_out_values=LossValues(values.loss) + (stage.held_out_values or LossValues()),
+        )
     return dataclasses.replace(
         stage,
         n_eval=stage.n_eval + n,
@@ -176,6 +199,11 @@ def _held_out(stage: StreamStage, delta: float) -> Request:
     n, m, errors = stage.n_held_out, stage.n_held_out * stage.draws, stage.held_out_errors
     if stage.held_out_bets is None:
         return arithmetic.exact_kl(errors, m, kl=0.0, n=n, delta=delta)
+    if stage.held_out_values is not None:
+        # The cost of a mean loss is at most the mean of the costs, which are convex.
+        kept = stage.held_out_values.loss
+        averaged = {step: arithmetic.fraction_up(kept[step], stage.draws) for step in kept}
+        return betting(averaged, kl=0.0, n=n, delta=delta, draws=None, bets=stage.held_out_bets)
     mean_errors = arithmetic.fraction_up(errors, stage.draws)
     counts = n - mean_errors, mean_errors, 0, 0
     return betting(counts, kl=0.0, n=n, delta=delta, draws=None, bets=stage.held_out_bets)
@@ -207,6 +235,7 @@ def _with_bounds(
         terms.append(
             StageTerms(
                 counts=stage.counts,
+                values=stage.values,
                 n=stage.n_eval,
                 divergence=stage.kl if stage.log_ratio is None else stage.log_ratio,
                 single=budget.classifier == "single",
@@ -227,7 +256,7 @@ def _error_claim(budget: StreamBudget, t: int, stage: StreamStage) -> Claim:
     return Claim(
         metric="error",
         n=stage.n_eval,
-        estimate=stage.counts.posterior_error if stage.n_eval else None,
+        estimate=mean_loss(stage.counts, stage.values) if stage.n_eval else None,
         upper=stage.tightest,
         delta=Share(t, "holdout", budget.delta, budget.delta_mc).total,
         classifier=f"stage {t}",
@@ -236,11 +265,24 @@ def _error_claim(budget: StreamBudget, t: int, stage: StreamStage) -> Claim:
 
 def _new_error(previous: StreamCertificate, batch: BatchEvidence) -> float | None:
     """The error on this batch of the stage that was deployed before it."""
+    if values := batch.values.get(previous.best_stage):
+        return values.mean
     scored = batch.counts.get(previous.best_stage)
     errors = batch.deployed_errors if scored is None else scored.errors
     if errors is None or not previous.stages:
         return None
     return errors / (batch.n * previous.budget.draws)
+
+
+def _constant(previous: StreamCertificate, batch: BatchEvidence) -> Baseline | None:
+    """How a regression's constant answer did on all batches, if each of them says."""
+    if not previous.history or batch.baseline is None:
+        return batch.baseline
+    if previous.baseline is None or previous.baseline.label != batch.baseline.label:
+        return None
+    n = previous.history[-1].n_seen
+    error = (n * previous.baseline.error + batch.n * batch.baseline.error) / (n + batch.n)
+    return dataclasses.replace(batch.baseline, error=error)
 
 
 def _drift(history: Sequence[Update]) -> tuple[Alarm, ...]:
@@ -285,3 +327,5 @@ def _check_fit(previous: StreamCertificate, batch: BatchEvidence) -> None:
         if t not in scored:
             raise RpbError(f"stage {t} cannot be scored: it is retired, or does not exist")
         check_counts(t, counts, outcomes, has_reference=t > 1)
+        kept = {"are_kept": budget.keeps_values, "has_excess": t > 1 and budget.gamma > 0}
+        check_values(t, batch.values.get(t), outcomes, **kept)

@@ -13,7 +13,7 @@ from rpb_jax.arguments import (
 from rpb_jax.certificates.alarms import Alarm
 from rpb_jax.certificates.bets import Bets
 from rpb_jax.certificates.claims import Baseline, Claim
-from rpb_jax.certificates.evidence import Counts
+from rpb_jax.certificates.evidence import Counts, LossValues
 from rpb_jax.certificates.ledger import DELTA, DELTA_MC, check_budget, confidence_of
 from rpb_jax.certificates.plan import CLASSIFIERS
 from rpb_jax.certificates.stated import Rows, Stated, stage_number
@@ -44,6 +44,8 @@ class StreamBudget:
       gamma: The γ of B_t.
       inequality: "split_kl" or "betting".
       classifier: "randomized", or "single" for one network drawn from each posterior.
+      keeps_values: Whether the bets are on the values of a real-valued loss, and not on coins.
+        A stream's first batch sets it, from the loss's type alone.
     """
 
     horizon: int | None = None
@@ -53,6 +55,7 @@ class StreamBudget:
     gamma: float = 0.5
     inequality: str = "split_kl"
     classifier: str = "randomized"
+    keeps_values: bool = False
 
     def __post_init__(self) -> None:
         check_budget(self.delta, self.delta_mc)
@@ -61,6 +64,8 @@ class StreamBudget:
         as_fraction("gamma", self.gamma)
         check_choice("a stream's inequality", self.inequality, ("split_kl", "betting"))
         check_choice("classifier", self.classifier, CLASSIFIERS)
+        if self.keeps_values and self.inequality != "betting":
+            raise RpbError("only betting can keep the values of a loss")
         if self.classifier == "single":
             object.__setattr__(self, "draws", 1)
 
@@ -91,6 +96,8 @@ class BatchEvidence:
         The drift alarm needs them if that stage is not among `counts`.
       class_counts: How many of the batch's examples have each class, for the baseline.
       fingerprint: A hash of the batch.
+      values: The losses behind `counts`, by stage, if the budget keeps values.
+      baseline: For a regression, how the stream's constant answer did on this batch.
     """
 
     n: int
@@ -102,6 +109,8 @@ class BatchEvidence:
     deployed_errors: int | None = None
     class_counts: dict[str, int] = dataclasses.field(default_factory=dict)
     fingerprint: str | None = None
+    values: dict[int, LossValues] = dataclasses.field(default_factory=dict)
+    baseline: Baseline | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -128,6 +137,8 @@ class StreamStage:
       loss_bets: The bets on its loss, fixed before its own batch. None once it is retired.
       excess_bets: The bets on its excess loss, likewise.
       held_out_bets: The bets of `held_out_bound`, fixed before the first later batch.
+      values: The losses behind `counts`, if the budget keeps values. None once it is retired.
+      held_out_values: Those of the later batches alone, likewise.
     """
 
     n_before: int
@@ -149,6 +160,8 @@ class StreamStage:
     loss_bets: Bets | None = None
     excess_bets: Bets | None = None
     held_out_bets: Bets | None = None
+    values: LossValues | None = None
+    held_out_values: LossValues | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,6 +14,7 @@ from rpb_jax.certificates.ledger import round_down
 from rpb_jax.errors import printable
 
 ZERO_ONE = "zero_one"
+UNTOUCHED = "untouched model"
 # The names of `Loss.clipped_error` and of a loss with `clip_at`. Each is divided by its scale.
 _SCALE = r"(?P<scale>\d+\.?\d*(?:e[+-]?\d+)?)"
 CLIPPED_ERROR = re.compile(f"absolute error clipped at {_SCALE}")
@@ -85,6 +86,10 @@ class Terms:
     def figure(self, upper: float) -> str:
         """An upper bound that is in the loss's own units already."""
         return f"{_rounded(upper, decimal.ROUND_CEILING, self._decimals):f}"
+
+    def at_least(self, lower: float) -> str:
+        """A lower bound that is in the loss's own units already."""
+        return f"{_rounded(lower, decimal.ROUND_FLOOR, self._decimals):f}"
 
     def seen(self, mean: float) -> str:
         """A measured mean in [0, 1], as a figure in the loss's own units."""

@@ -17,7 +17,10 @@ WHOLE, NUMBER, SWITCH = flags.DEFINE_integer, flags.DEFINE_float, flags.DEFINE_b
 READ_OPTIONS: Definitions = {
     field.name: (TEXT, field.metadata["help"]) for field in dataclasses.fields(ReadOptions)
 }
-_LOSS = "package.module:name of an rpb_jax.Loss to certify in place of the 0-1 loss."
+_LOSS = (
+    "In place of the 0-1 loss: absolute_error:SCALE for regression, with errors clipped at SCALE; "
+    "or package.module:name of an rpb_jax.Loss."
+)
 
 # What `train` and `update` share: the model, the budget and the recipe.
 TRAINING: Definitions = {

@@ -71,7 +71,7 @@ def predict_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("outputs", False, "Write the outputs instead of labels.", values)
     by_class = "With --outputs, name the columns by class instead of by number."
     flags.DEFINE_bool("class_names", False, by_class, values)
-    stage = "The stage that predicts (default: the certified one)."
+    stage = "The stage that predicts (default: the certified one); 0 is an untouched model."
     flags.DEFINE_integer("stage", None, stage, flag_values=values)
     seed = "Repeats a randomized classifier's draws; never reuse it (default: fresh entropy)."
     flags.DEFINE_integer("seed", None, seed, flag_values=values)

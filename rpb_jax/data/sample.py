@@ -198,7 +198,7 @@ class Shuffled:
         """The sample under an encoder that is fitted on the first units. See `prepare`."""
         _check_scaling(scaling)
         bins = _whole_number(bins, "bins", 0) if self.format.bins_numbers else 0
-        n_reserved = _reserved_count(n_reserved, len(self.units))
+        n_reserved = reserved_count(n_reserved, len(self.units))
         encoding, n_reserved, about_inputs = self._fitted(scaling, n_reserved, bins)
         classes, about_labels = self._classes
         about_features = () if self.mapping is None else (self.mapping.assumption(),)
@@ -212,6 +212,7 @@ class Shuffled:
             None if classes is None else labels.narrow_float_dtype(dataset.y, classes),
             self.mapping,
             dataset._frame_columns,
+            dataset.y.shape[1:] if classes is None else (),
         )
         rows = encoder.mapped_examples(self._inputs, dataset.y, self.units.rows)
         are_observed = self._declared_classes is None and dataset.classes is None
@@ -397,7 +398,8 @@ def _whole_number(value: object, name: str, least: int, most: int | None = None)
     raise RpbError(f"{name} must be a whole number {span}, not {quote(value)}.")
 
 
-def _reserved_count(asked: int | None, n: int) -> int:
+def reserved_count(asked: int | None, n: int) -> int:
+    """How many of n first units are set aside for fitting: those asked for, or the default."""
     if asked is None:
         return max(1, min(math.isqrt(6 * n), n // 5))
     return _whole_number(asked, "n_reserved", 1, n)

@@ -10,7 +10,7 @@ import numpy as np
 
 from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.scoring import Scorer
-from rpb_jax.certificates import Counts
+from rpb_jax.certificates import Counts, LossValues
 from rpb_jax.engine.stages import Classifier, FixedNetwork
 from rpb_jax.errors import RpbError
 from rpb_jax.keys import Purpose, derive, host_generator
@@ -102,6 +102,15 @@ class Meter:
         key = derive(self.key, purpose, t)
         words = [host_generator(key, d).advance(rows.start).random_raw(len(rows)) for d in draws]
         return (np.stack(words) >> 11) * 2.0**-53
+
+
+def values_of(scores: Mapping[int, Scores], comparison: Comparison, gamma: float) -> LossValues:
+    """The losses behind a comparison's counts, from the scores that `Meter.count` returned."""
+    t, reference, rows = comparison
+    if not rows:
+        return LossValues()
+    others = None if reference is None else scores[reference].on(rows).losses
+    return LossValues.of(scores[t].on(rows).losses, others, gamma)
 
 
 def in_groups(draws: int) -> list[range]:

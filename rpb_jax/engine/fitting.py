@@ -21,6 +21,7 @@ from rpb_jax.keys import Purpose, derive, private_key
 from rpb_jax.networks import Network
 from rpb_jax.posteriors import Gaussian, Posterior
 from rpb_jax.training import GradientLearner, Learner, Loss, Recipe, StageTask, prior_grid
+from rpb_jax.training.batch_statistics import FITTED_ON
 from rpb_jax.training.learner import Assignment
 from rpb_jax.training.loop import DivergedError
 from rpb_jax.training.losses import ZERO_ONE
@@ -77,7 +78,9 @@ class Fitting:
         if not isinstance(learner, Learner):
             check_instance("recipe", learner, Recipe)
             network = network.pinned()
-            learner = GradientLearner(network, learner, loss.pinned(network))
+            learner = GradientLearner(
+                network, learner, loss.for_labels(sample.encoder.label_shape).pinned(network)
+            )
         self.feed = Feed(sample.rows, Devices.all(), part=memory_part)
         self._key, self._plan = private_key(key, sample.format), plan
         self._network, self._sample, self._learner = network, sample, learner
@@ -170,6 +173,17 @@ def check_sample(plan: Plan, network: Network, sample: Sample, loss: Loss) -> No
             f"{plan.n_reserved} out of evaluation: pass n_reserved=sample.n_reserved"
         )
     check_statistics(plan, network, sample)
+    if plan.untouched and plan.untouched.start < (seen := seen_by_model(plan, network, sample)):
+        raise RpbError(
+            f"the untouched model would be tested from example {plan.untouched.start} on, but its "
+            f"scaling, statistics or offsets may have seen the first {seen}"
+        )
+
+
+def seen_by_model(plan: Plan, network: Network, sample: Sample) -> int:
+    """How many first examples the network and its encoder may depend on before any training."""
+    is_as_given = network.brings_weights and not network.frozen.keys() & {"offsets", FITTED_ON}
+    return sample.n_reserved if is_as_given else plan.n_reserved
 
 
 def training_work(plan: Plan, sample: Sample, learner: Learner) -> float:

@@ -20,7 +20,7 @@ from rpb_jax.errors import RpbError
 from rpb_jax.formats import PRESENT, Format
 from rpb_jax.networks import Model
 from rpb_jax.networks.building import required_inputs
-from rpb_jax.training import Loss
+from rpb_jax.training.losses import ZERO_ONE, Loss
 
 # The fields of `ReadOptions`, and the arrays that `from_arrays` takes in place of some of them.
 READ_OPTIONS = (
@@ -125,12 +125,32 @@ def declared_feature_map(settings: dict[str, Any], model: Model) -> FeatureMap |
     return as_feature_map(**given)
 
 
-def as_loss(loss: Any) -> Loss:
-    """A `Loss`, or the one that "package.module:name" names."""
+def as_loss(loss: Any, stored: str | None = None) -> Loss:
+    """A `Loss`, or the one that "absolute_error:SCALE" or "package.module:name" names.
+
+    A stock loss need not be given again: the default gives way to the one of the `stored` name.
+    """
+    if loss is ZERO_ONE and stored is not None:
+        return Loss.named(stored) or loss
+    if isinstance(loss, str):
+        kind, _, scale = loss.partition(":")
+        if kind == "absolute_error" and not scale.isidentifier():
+            return Loss.clipped_error(_scale(scale))
     found = _imported("loss", loss) if isinstance(loss, str) and ":" in loss else loss
     if not isinstance(found, Loss):
         raise RpbError(f"loss must name an rpb_jax.Loss or be one, but {loss!r} is {type(found)}")
     return found
+
+
+def _scale(text: str) -> float:
+    try:
+        scale = float(text)
+    except ValueError:
+        raise RpbError(
+            "--loss=absolute_error:SCALE needs a number, in the target's units, at which errors "
+            f"are clipped, not {text!r}"
+        ) from None
+    return int(scale) if scale.is_integer() and scale < 1e15 else scale
 
 
 def _imported(setting: str, name: str) -> Any:

@@ -11,17 +11,20 @@ from rpb_jax.backend.devices import Devices
 from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.backend.scoring import Scorer
-from rpb_jax.certificates import Confusion, Counts, Evidence, StageEvidence, confusion
+from rpb_jax.certificates import Confusion, Counts, Evidence, LossValues, StageEvidence, confusion
+from rpb_jax.certificates.claims import Baseline
+from rpb_jax.certificates.evidence import UntouchedEvidence
 from rpb_jax.certificates.plan import Plan, Span
 from rpb_jax.data import Sample
 from rpb_jax.data.messages import warn
-from rpb_jax.engine import counting, provenance, undefined
+from rpb_jax.engine import counting, provenance, regression, undefined
 from rpb_jax.engine.counting import Comparison, Meter, Scores
 from rpb_jax.engine.fitting import check_sample
 from rpb_jax.engine.journal import Journal
 from rpb_jax.engine.preparing import model_assumption
 from rpb_jax.engine.provenance import Origin, Posteriors
 from rpb_jax.engine.stages import Certified, Classifier, FixedNetwork, certified
+from rpb_jax.errors import RpbError
 from rpb_jax.keys import Purpose, private_key
 from rpb_jax.networks import Network
 from rpb_jax.posteriors import Posterior
@@ -41,6 +44,7 @@ class _Tally(msgspec.Struct, frozen=True):
     rows_done: int = 0
     confusions: tuple[Confusion, ...] = ()
     train_loss: float = 0.0
+    values: dict[int, LossValues] = {}
 
 
 @without_users_mesh()
@@ -88,7 +92,7 @@ def measure_on(
     if posteriors.reference is not None:
         classifiers[_REFERENCE] = FixedNetwork(posteriors.reference.mean)
 
-    network = network.pinned()
+    network, loss = network.pinned(), loss.for_labels(sample.encoder.label_shape)
     scorer, loss = Scorer(network, feed.devices), loss.pinned(network)
     meter = Meter(measuring_key(key, Origin.of(sample)), scorer, feed, loss)
     tally = _count(meter, plan, classifiers, sample, journal)
@@ -98,11 +102,12 @@ def measure_on(
         warn(f"Some outputs of the model are NaN, and count as errors. {cause}")
 
     test_errors: list[float | None] = [None] * len(stages)
-    mean_network = None
+    tester = mean_network = mean_values = None
     if sample.test is not None:
-        meter = Meter(meter.key, scorer, Feed(sample.test, feed.devices, resident=False), loss)
-        test_errors = [test_error(meter, t, classifiers[t]) for t in range(1, len(stages) + 1)]
-        mean_network = _mean_network_counts(meter, stages[-1].classifier) if sample.n_test else None
+        tester = Meter(meter.key, scorer, Feed(sample.test, feed.devices, resident=False), loss)
+        test_errors = [test_error(tester, t, classifiers[t]) for t in range(1, len(stages) + 1)]
+        if sample.n_test and not isinstance(last := stages[-1].classifier, FixedNetwork):
+            mean_network, mean_values = _mean_network(tester, FixedNetwork(last.mean), plan)
     return Evidence(
         stages=tuple(
             StageEvidence(
@@ -110,9 +115,10 @@ def measure_on(
                 counts=None if planned.evaluate is None else counts,
                 test_error=error,
                 log_ratio=stage.log_ratio,
+                values=None if planned.evaluate is None else tally.values.get(t),
             )
-            for planned, stage, counts, error in zip(
-                plan.stages, stages, tally.counts, test_errors, strict=True
+            for t, (planned, stage, counts, error) in enumerate(
+                zip(plan.stages, stages, tally.counts, test_errors, strict=True), 1
             )
         ),
         train_error=tally.train_loss / plan.n,
@@ -124,6 +130,9 @@ def measure_on(
         n_test=sample.n_test,
         confusions=tally.confusions,
         unit=sample.group_column,
+        mean_network_values=mean_values,
+        baseline=_baseline(network, loss, sample, plan.stages[-1].evaluate),
+        untouched=_untouched(meter, tester, plan, network, sample, posteriors.stages[0]),
     )
 
 
@@ -193,6 +202,11 @@ def _count(
             rows_done=tally.rows_done + len(block),
             confusions=confusion.merged((*tally.confusions, *tables)),
             train_loss=tally.train_loss + losses,
+            values={
+                t: tally.values.get(t, LossValues()) + counting.values_of(scores, each, stage.gamma)
+                for t, (stage, each) in enumerate(zip(plan.stages, comparisons, strict=True), 1)
+                if plan.keeps_values
+            },
         )
         log.checkpoint(tally)
         draws_done = groups[group].start + len(groups[group]) * block.stop / plan.n
@@ -221,11 +235,44 @@ def _overlap(span: Span | None, block: range) -> range:
     return range(max(span.start, block.start), min(span.stop, block.stop)) if span else range(0)
 
 
-def _mean_network_counts(meter: Meter, classifier: Classifier) -> Counts | None:
+def _mean_network(
+    meter: Meter, network: FixedNetwork, plan: Plan
+) -> tuple[Counts, LossValues | None]:
     """The test-set outcomes of a randomized classifier's mean weights, as one network."""
-    if isinstance(classifier, FixedNetwork):
-        return None
     rows = range(len(meter.feed))
-    losses = meter.scores(Purpose.MEASURE_TEST, 0, FixedNetwork(classifier.mean), rows).losses
+    losses = meter.scores(Purpose.MEASURE_TEST, 0, network, rows).losses
     errors = int(np.sum(meter.coins(Purpose.COIN_TEST, 0, rows) < losses))
-    return Counts(len(rows) - errors, errors)
+    return Counts(len(rows) - errors, errors), LossValues.of(losses) if plan.keeps_values else None
+
+
+def _untouched(
+    meter: Meter,
+    tester: Meter | None,
+    plan: Plan,
+    network: Network,
+    sample: Sample,
+    first_prior: Posterior,
+) -> UntouchedEvidence | None:
+    """Scores the model's given weights, without noise, if the plan has a share for them."""
+    if plan.untouched is None:
+        return None
+    # A run stores and serves them as the centre of π_0.
+    if not jax.tree.all(jax.tree.map(np.array_equal, first_prior.mean, network.mean)):
+        raise RpbError("the first prior is not centred on the untouched model: give it no share")
+    given, every = FixedNetwork(network.mean), range(plan.n)
+    comparison = Comparison(0, None, _overlap(plan.untouched, every))
+    counts, scores = meter.count({0: given}, [comparison], range(1), {0: every})
+    return UntouchedEvidence(
+        counts=counts[0],
+        values=counting.values_of(scores, comparison, 0) if plan.keeps_values else None,
+        confusions=_confusions(sample, scores[0].on(comparison.rows)),
+        train_error=float(scores[0].losses.mean(dtype=np.float64)),
+        test_error=None if tester is None else test_error(tester, 0, given),
+        baseline=_baseline(network, meter.loss, sample, plan.untouched),
+    )
+
+
+def _baseline(network: Network, loss: Loss, sample: Sample, rows: Span | None) -> Baseline | None:
+    if rows is None or not sample.format.keeps_loss_values:
+        return None
+    return regression.baseline(network, loss, sample.train.labels[rows.start : rows.stop])

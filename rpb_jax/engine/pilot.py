@@ -72,6 +72,7 @@ class PilotTask(NamedTuple):
       loss: The loss that will be certified.
       tunable: Whether the run's first stage is one network from the stock learner, as in the
         pilot's own trials. If not, they say nothing about its settings.
+      keeps_values: Whether the loss is real-valued, and the bound will be on its values.
     """
 
     examples: Examples
@@ -82,6 +83,7 @@ class PilotTask(NamedTuple):
     recipe: Recipe
     loss: Loss
     tunable: bool
+    keeps_values: bool = False
 
 
 class _Trial(NamedTuple):
@@ -181,7 +183,7 @@ class Pilot:
             if tunes and offsets is not None:
                 errs = np.argmax(validation.outputs + offsets, axis=1) != validation.labels
                 guess = (float(errs.sum()) + 1) / (len(errs) + 2)
-                choices = dataclasses.replace(choices, error_guess=guess)
+                choices = dataclasses.replace(choices, error_guess=guess, variance_guess=None)
         if offsets is None:
             return choices
         return dataclasses.replace(choices, offsets=tuple(offsets.round(4).tolist()))
@@ -203,8 +205,9 @@ class Pilot:
 
         def climbed(model: str | None) -> _Trial:
             ladder, most_steps = tuning.UNCHANGED, float(self.most_steps)
-            if searches and model in tuning.PENALTIES and task.loss.name == ZERO_ONE.name:
-                ladder = tuning.PENALTIES[model]
+            ladders = tuning.ladders(task.loss)
+            if searches and model in ladders:
+                ladder = ladders[model]
             elif searches:
                 ladder, most_steps = tuning.lengths(task.recipe), math.inf
             network = task.network(None if model == task.model else model)
@@ -229,8 +232,10 @@ class Pilot:
     def _tuned(self, task: PilotTask, trial: _Trial) -> tuple[int | None, Choices]:
         """Where the first chunk ends if the pilot moves that, and all choices but the offsets."""
         plan, n_read, validation = task.plan, len(task.examples), trial.validation
-        baseline = validation.error
-        if task.loss.name == ZERO_ONE.name:
+        baseline, dispersion = validation.error, None
+        if task.keeps_values:
+            dispersion = validation.variance / max(baseline * (1 - baseline), 1e-12)
+        elif task.loss.name == ZERO_ONE.name:
             baseline = 1 - np.unique(validation.labels, return_counts=True)[1].max() / len(
                 validation.labels
             )
@@ -244,11 +249,16 @@ class Pilot:
         cut, first_chunk = None, len(plan.stages[0].train)
         if self._may_choose("split") and len(plan.stages) <= 2:
             # Never before the half: a slightly lower bound is not worth a much worse model.
-            cut = first_chunk = curve.best_cut(plan.n, max(n_read, plan.n // 2))
+            cut = first_chunk = curve.best_cut(
+                plan.n, max(n_read, plan.n // 2), 1 if dispersion is None else dispersion
+            )
             settings["split"] = [cut, plan.n - cut]
         settings |= self._allowed(trial.ladder.settings(trial.strength, first_chunk))
         guess = round(float(curve.error(first_chunk)), 6)
-        return cut, Choices(n_read=n_read, settings=settings, error_guess=guess)
+        variance = None if dispersion is None else round(dispersion * guess * (1 - guess), 8)
+        return cut, Choices(
+            n_read=n_read, settings=settings, error_guess=guess, variance_guess=variance
+        )
 
 
 def _nats(plan: Plan) -> float:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -9,8 +10,8 @@ import numpy as np
 
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Dataset, Encoder, FeatureMap, Sample
-from rpb_jax.data.sample import Shuffled, shuffle
-from rpb_jax.engine import inputs, presets
+from rpb_jax.data.sample import Shuffled, reserved_count, shuffle
+from rpb_jax.engine import inputs, presets, regression
 from rpb_jax.engine.config import RunConfig
 from rpb_jax.engine.presets import Problem
 from rpb_jax.errors import RpbError
@@ -58,7 +59,7 @@ class Preparer:
         format: Format,
         feature_map: FeatureMap | None = None,
     ) -> None:
-        self.model, self.loss, self.format = model, loss, format
+        self.model, self.loss, self.format = model, loss.for_labels(dataset.y.shape[1:]), format
         self._dataset, self.feature_map = dataset, feature_map
         self._shuffled: Shuffled | None = None
         self._samples: dict[tuple, Sample] = {}
@@ -124,6 +125,8 @@ class Preparer:
             # Only now is it known that a factory's model brings weights, with their own scale.
             return self.prepare(key, dataclasses.replace(config, scaling="none"), n_reserved)
         network, sample = _with_statistics(own_key, network, sample, config.recipe, n_reserved)
+        if self.format.standardizes_targets and config.scaling != "none":
+            network, sample = _in_target_units(network, sample, self.loss, n_reserved)
         return Prepared(sample, network, model, self._scaling(config))
 
     def _network(self, key: jax.Array, model: Model, encoder: Encoder) -> Network:
@@ -165,10 +168,11 @@ def network_for(key: jax.Array | None, model: Model, encoder: Encoder) -> Networ
         raise RpbError(
             f"a model is one of {', '.join(STOCK_MODELS)} or package.module:factory, not {name!r}"
         )
+    outputs = classes or math.prod(encoder.label_shape)
     if model.frozen or model.params is not None:
-        model = dataclasses.replace(model, definition=STOCK_MODELS[name](classes or 1))
+        model = dataclasses.replace(model, definition=STOCK_MODELS[name](outputs))
         return build_network(key, model, encoder.input_shape, classes, encoder.input_dtype)
-    network = blank_stock_network(name, encoder.input_shape, classes, encoder.input_dtype)
+    network = blank_stock_network(name, encoder.input_shape, classes, encoder.input_dtype, outputs)
     return network if is_blank else dataclasses.replace(network, mean=network.restarted(key))
 
 
@@ -206,6 +210,19 @@ def _with_statistics(
         _mark(sample),
     )
     return network, dataclasses.replace(sample, n_reserved=max(sample.n_reserved, n))
+
+
+def _in_target_units(
+    network: Network, sample: Sample, loss: Loss, n_unused: int | None
+) -> tuple[Network, Sample]:
+    """A regression's fresh network, started from the first targets, which the sample reserves."""
+    if not loss.regression or network.brings_weights:
+        return network, sample
+    n = reserved_count(n_unused, len(sample.train))
+    started = regression.standardized(network, loss.pinned(network), sample.train.first(n).labels)
+    if started is network:
+        return network, sample
+    return started, dataclasses.replace(sample, n_reserved=max(sample.n_reserved, n))
 
 
 def check_statistics(plan: Plan, network: Network, sample: Sample) -> None:

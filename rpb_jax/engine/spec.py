@@ -16,7 +16,7 @@ from rpb_jax.certificates import questions
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.engine import presets, undefined
 from rpb_jax.engine.config import PLAN_SETTINGS, SETTINGS, RunConfig, normalized
-from rpb_jax.engine.fitting import training_work
+from rpb_jax.engine.fitting import seen_by_model, training_work
 from rpb_jax.engine.measuring import measuring_work
 from rpb_jax.engine.pilot import Choices, PilotTask
 from rpb_jax.engine.preparing import Prepared, Preparer, network_for
@@ -117,13 +117,21 @@ def resolve(
         prepared = prepared._replace(network=moved)
 
     n_reserved = max(prepared.sample.n_reserved, choices.n_read)
-    final = asking(planned(chosen, n, n_reserved, choices.error_guess))
+    loss = preparer.loss.pinned(prepared.network)
+    final = planned(chosen, n, n_reserved, choices.error_guess)
+    final = asking(_for_loss(final, loss, prepared, choices))
     if _unused(final) < choices.n_read:
         raise RpbError(
             f"the pilot has read the first {choices.n_read} examples, but the plan evaluates from "
             f"example {_unused(final)} on: evaluate on none of the n_reserved that it is given"
         )
-    loss = preparer.loss.pinned(prepared.network)
+    # A plan or a learner of the user's own keeps its budget, and may start from other weights.
+    is_given = prepared.network.brings_weights and plan is None and learner is None
+    part = chosen.untouched_share if preparer.format.tests_untouched_model else 0
+    if part and is_given and final.is_one_network:
+        final = final.testing_untouched(
+            part, seen_by_model(final, prepared.network, prepared.sample)
+        )
     stock = GradientLearner(prepared.network, chosen.recipe, loss)
     stock.check()
     learner = stock if learner is None else own_learner(learner, prepared.network)
@@ -149,6 +157,12 @@ def _arguments_of_plan(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {n: value for n, value in settings.items() if n in PLAN_SETTINGS or n not in SETTINGS}
 
 
+def _for_loss(plan: Plan, loss: Loss, prepared: Prepared, choices: Choices) -> Plan:
+    if prepared.sample.format.keeps_loss_values and loss.is_real_valued(prepared.network):
+        return plan.keeping_values(choices.error_guess, choices.variance_guess)
+    return plan
+
+
 def _unused(plan: Plan) -> int:
     """How many first examples no stage is evaluated on."""
     return min(stage.evaluate.start for stage in plan.stages if stage.evaluate)
@@ -168,6 +182,7 @@ def _pilot_choices(
     def network(name: str | None) -> Network:
         return prepared.network if name is None else network_for(key, Model(name), sample.encoder)
 
+    loss = preparer.loss.pinned(prepared.network)
     task = PilotTask(
         examples=sample.train.first(n_read),
         plan=draft,
@@ -175,8 +190,9 @@ def _pilot_choices(
         model=prepared.model_name if prepared.is_stock else None,
         network=network,
         recipe=config.recipe,
-        loss=preparer.loss.pinned(prepared.network),
+        loss=loss,
         tunable=stock_learner and (first.deterministic or is_warm_start),
+        keeps_values=_for_loss(draft, loss, prepared, Choices()).keeps_values,
     )
     with undefined.as_cause(prepared.network, task.examples):
         choices = config.pilot.choose(derive(key, Purpose.PILOT), task)

@@ -41,6 +41,7 @@ class Validation(NamedTuple):
       training_error: The mean loss on the examples that they were trained on.
       score: What settings are compared by; lower is better. For the 0-1 loss it is the Brier
         score, which is far less noisy than the error.
+      variance: The variance of the loss among those examples.
     """
 
     outputs: np.ndarray
@@ -48,6 +49,7 @@ class Validation(NamedTuple):
     error: float
     training_error: float
     score: float
+    variance: float = math.nan
 
 
 def training_size(n: int) -> int:
@@ -102,7 +104,8 @@ def cross_validate(
         score = math.inf
     elif loss.name == ZERO_ONE.name:
         score = _brier_score(outputs, labels)
-    return Validation(outputs, labels, error, float(losses[~held_out].mean()), score)
+    training_error, variance = float(losses[~held_out].mean()), float(losses[held_out].var())
+    return Validation(outputs, labels, error, training_error, score, variance)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -177,6 +180,21 @@ PENALTIES = {
 }
 
 
+def _regression_network(strength: float, examples: int) -> Settings:
+    unit = (examples / 1000) ** -0.85 / 1000
+    return {"sparsity": strength * unit, "ridge": 0.3 * unit, "dropout": 0.0}
+
+
+REGRESSION_PENALTIES = {"mlp": Ladder((0.25, 1, 4, 16, 64), 2, _regression_network)}
+
+
+def ladders(loss: Loss) -> dict[str, Ladder]:
+    """The ladders of the stock models that have one for this loss."""
+    if loss.regression:
+        return REGRESSION_PENALTIES
+    return PENALTIES if loss.name == ZERO_ONE.name else {}
+
+
 def lengths(recipe: Recipe) -> Ladder:
     """For a model that we know nothing about: less and more training than the recipe's.
 
@@ -230,9 +248,12 @@ class LearningCurve(NamedTuple):
         """The expected error after training on so many examples."""
         return self.floor + self.reducible / np.sqrt(examples)
 
-    def best_cut(self, n: int, earliest: int) -> int:
-        """Where the first chunk of n examples should end, for the lowest bound on the rest."""
+    def best_cut(self, n: int, earliest: int, dispersion: float = 1.0) -> int:
+        """Where the first chunk of n examples should end, for the lowest bound on the rest.
+
+        `dispersion` is the loss's variance, as a part of that of a 0-1 loss with its mean.
+        """
         cuts = np.linspace(earliest, max(earliest, _LARGEST_FIRST_CHUNK * n), 50).astype(int)
         error, rest = self.error(cuts), n - cuts
-        width = _STANDARD_ERRORS * np.sqrt(error * (1 - error) / rest)
+        width = _STANDARD_ERRORS * np.sqrt(dispersion * error * (1 - error) / rest)
         return int(cuts[np.argmin(error + width + _STANDARD_ERRORS**2 / (3 * rest))])

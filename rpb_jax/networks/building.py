@@ -88,7 +88,11 @@ def build_network(
 
 @functools.lru_cache(maxsize=8)
 def blank_stock_network(
-    name: str, input_shape: tuple[int, ...], num_classes: int | None, input_dtype: np.dtype
+    name: str,
+    input_shape: tuple[int, ...],
+    num_classes: int | None,
+    input_dtype: np.dtype,
+    outputs: int,
 ) -> Network:
     """The stock model of this name with all weights 0, which compiles nothing.
 
@@ -96,7 +100,7 @@ def blank_stock_network(
     they share their compiled programs.
     """
     shapes = _Shapes(jax.ShapeDtypeStruct(input_shape, input_dtype), None, num_classes)
-    return _build(seed_key(0), Model(STOCK_MODELS[name](num_classes or 1)), shapes, is_blank=True)
+    return _build(seed_key(0), Model(STOCK_MODELS[name](outputs)), shapes, is_blank=True)
 
 
 def _build(key: jax.Array, model: Model, shapes: _Shapes, *, is_blank: bool = False) -> Network:

@@ -7,6 +7,7 @@ probe, and a model is checked with it before it has seen any example.
 import dataclasses
 import functools
 from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,9 +28,43 @@ _PROBE_EXAMPLES = 4
 _SHORT_FLOATS = {":bf16[": 2.0**-8, ":f16[": 2.0**-11}
 
 
+class Units(NamedTuple):
+    """How a last layer's weights in a target's own units come from those for a standard target.
+
+    Attributes:
+      shifts: By path, what is added.
+      factors: By path, what multiplies first.
+      loss: How much lower the loss of exact answers is than that of a constant one.
+    """
+
+    shifts: dict[str, np.ndarray]
+    factors: dict[str, np.ndarray]
+    loss: ArrayLike
+
+    def own(self, params: PyTree) -> PyTree:
+        """Standard weights in the target's own units."""
+        return _where(self.shifts, lambda leaf, by: leaf + by, self.widened(params))
+
+    def widened(self, deviations: PyTree) -> PyTree:
+        """Standard deviations of standard weights, likewise."""
+        return _where(self.factors, lambda leaf, by: leaf * by, deviations)
+
+    def standard(self, params: PyTree) -> PyTree:
+        """Undoes `own`."""
+        centred = _where(self.shifts, lambda leaf, by: leaf - by, params)
+        return _where(self.factors, lambda leaf, by: leaf / by, centred)
+
+
+def _where(numbers: dict[str, np.ndarray], change: Callable, params: PyTree) -> PyTree:
+    def changed(path: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:
+        return change(leaf, numbers[name]) if (name := path_name(path)) in numbers else leaf
+
+    return jax.tree.map_with_path(changed, params)
+
+
 @functools.partial(
     jax.tree_util.register_dataclass,
-    data_fields=["mean", "frozen"],
+    data_fields=["mean", "frozen", "units"],
     meta_fields=["adapted", "example", "name", "brings_weights", "is_stock", "packing"],
 )
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +81,7 @@ class Network:
       brings_weights: Whether the starting values came with the model.
       is_stock: Whether the model's code is this package's, which reads nothing that can change.
       packing: How an encoded input holds several, if the model takes several.
+      units: For training alone: those of a regression's target, which `mean` is in already.
     """
 
     mean: PyTree
@@ -56,6 +92,7 @@ class Network:
     brings_weights: bool
     is_stock: bool = False
     packing: Packing | None = None
+    units: Units | None = None
 
     def apply(self, params: PyTree, x: jax.Array) -> jax.Array:
         """The outputs (n, outputs) with these values of the random parameters, on encoded `x`."""
@@ -89,7 +126,8 @@ class Network:
 
     def restarted(self, key: jax.Array) -> PyTree:
         """Another start for the random parameters; the same one if the model brought it."""
-        return partition(self.adapted.init(key)[0], set(by_path(self.mean)).__contains__)[0]
+        start = partition(self.adapted.init(key)[0], set(by_path(self.mean)).__contains__)[0]
+        return start if self.units is None else self.units.own(start)
 
     def with_random(self, paths: Collection[str]) -> "Network":
         """The same model with these parameters random, and all others frozen."""

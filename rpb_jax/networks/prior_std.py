@@ -1,4 +1,4 @@
-"""σ₀, the standard deviation of each weight under π_0. No example has a say in it.
+"""σ₀, the standard deviation of each weight under π_0. No input has a say in it.
 
 It depends on two guesses: what each parameter does, read from the model's traced program, and
 whether its starting values were trained. A wrong guess costs tightness and never validity, and
@@ -6,6 +6,7 @@ neither replaces the declaration `never_saw_data`.
 """
 
 import collections
+import dataclasses
 import enum
 import math
 from typing import NamedTuple
@@ -55,6 +56,9 @@ def prior_std(network: Network, scale: float) -> PyTree:
       scale: σ₀ as a multiple of the spread of an array's starting values, in a model of two
         layers. Deeper models and pretrained ones get a part of it.
     """
+    if (units := network.units) is not None:
+        standard = dataclasses.replace(network, mean=units.standard(network.mean), units=None)
+        return units.widened(prior_std(standard, scale))
     leaves, structure = jax.tree.flatten(network.mean)
     pretrained = _is_pretrained(network)
     if network.is_stock or pretrained:

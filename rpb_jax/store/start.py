@@ -60,6 +60,7 @@ def write(
     probes = {"outputs": starting_at(network, prior).probe()[0]}
     if loss is not None and loss.name != ZERO_ONE.name:
         probes["losses"] = loss.probe(probes["outputs"].shape[-1])
+        probes |= {"label": np.zeros(loss.label_shape)} if loss.label_shape else {}
     records.write_record(workdir / manifest.FILE, manifest)
     records.write_record(workdir / layout.PREPROCESSING, encoder.to_json())
     records.write_arrays(workdir / layout.FROZEN, by_path(network.frozen))
@@ -150,7 +151,7 @@ def check_loss(workdir: pathlib.Path, loss: Loss) -> None:
     """Refuses a loss that has the stored name, but computes something else."""
     probes = records.read_arrays(workdir / layout.PROBE)
     if "losses" in probes:
-        now = loss.probe(probes["outputs"].shape[-1])
+        now = loss.for_labels(np.shape(probes.get("label", 0))).probe(probes["outputs"].shape[-1])
         if not np.allclose(now, probes["losses"], 0, 1e-4, equal_nan=True):
             raise RpbError(
                 f"the loss {loss.name!r} is not the one that {workdir} was made with: its "

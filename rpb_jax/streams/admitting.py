@@ -126,9 +126,13 @@ def _started(
     sample, network, model, _ = preparer.prepare(key, config)
     assumptions = (*stream.certificate.assumptions, *sample.assumptions, model_assumption(network))
     assumptions += () if stream.learner is None else (OWN_LEARNER,)
+    budget = stream.certificate.budget
+    if stream._format.keeps_loss_values and budget.inequality == "betting":
+        is_real = preparer.loss.pinned(network).is_real_valued(network)
+        budget = dataclasses.replace(budget, keeps_values=is_real)
     return dataclasses.replace(
         stream,
-        certificate=dataclasses.replace(stream.certificate, assumptions=assumptions),
+        certificate=dataclasses.replace(stream.certificate, assumptions=assumptions, budget=budget),
         network=network,
         encoder=sample.encoder,
         model=model,
@@ -139,7 +143,8 @@ def _started(
 def _with_same_functions(stream: Stream, network: Network) -> Stream:
     """The stream with its loss pinned. All batches must be scored by one model and one loss."""
     network.check_unchanged()
-    loss = stream.loss.pinned(network)
+    assert stream.encoder is not None
+    loss = stream.loss.for_labels(stream.encoder.label_shape).pinned(network)
     if (
         isinstance(stream.loss.function, type(loss.function))
         and loss.function != stream.loss.function

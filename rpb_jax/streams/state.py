@@ -18,7 +18,9 @@ from rpb_jax.streams.repeats import Seen
 from rpb_jax.training import Recipe
 from rpb_jax.training.losses import ZERO_ONE, Loss
 
-BUDGET_FIELDS = tuple(field.name for field in dataclasses.fields(StreamBudget))
+BUDGET_FIELDS = tuple(
+    field.name for field in dataclasses.fields(StreamBudget) if field.name != "keeps_values"
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)

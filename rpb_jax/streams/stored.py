@@ -108,7 +108,7 @@ def load(
     Args:
       workdir: The stream's directory.
       model: Its model, unless that is a stock model.
-      loss: Its loss, for further updates.
+      loss: Its loss, for further updates, unless that is a stock loss.
       feature_map: As for `load_run`.
       backbone: As for `load_run`.
     """
@@ -138,7 +138,7 @@ def open_stream(
         checks.refuse(workdir, ["its stages are not those that the last update left"])
     encoder = start.read_encoder(workdir, feature_map)
     network = start.rebuild(workdir, manifest, model, encoder)
-    if loss.name == manifest.loss:
+    if (loss := inputs.as_loss(loss, manifest.loss)).name == manifest.loss:
         start.check_loss(workdir, loss)
 
     def posterior(t: int) -> Any:

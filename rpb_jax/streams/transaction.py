@@ -62,7 +62,7 @@ def update_stored(
       model: As for `start`. Later calls need it again unless it is a stock model.
       score_only: As for `update`.
       max_scored: As for `update`.
-      loss: The loss to certify, in every call.
+      loss: The loss to certify. Later calls need it again unless it is a stock loss.
       announce: Called with the new certificate before the update is marked finished, so that a
         crash while printing can be retried.
       **settings: `seed` and the arguments of `start`, which later calls may repeat but not
@@ -86,7 +86,7 @@ def update_stored(
         else:
             feature_map = inputs.as_feature_map(**features)
             manifest, stream = stored.open_stream(path, model, loss, feature_map)
-            _refuse_changes(manifest, model, loss, fixed)
+            _refuse_changes(manifest, model, stream.loss, fixed)
             seed = manifest.seed
 
         choices = {"score_only": score_only, "max_scored": max_scored, **_plain(settings)}

@@ -13,9 +13,16 @@ from rpb_jax.backend.devices import Devices
 from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.backend.scoring import Scorer
-from rpb_jax.certificates import BatchEvidence, Counts, StreamCertificate, certify_update
+from rpb_jax.certificates import (
+    BatchEvidence,
+    Counts,
+    LossValues,
+    StreamCertificate,
+    certify_update,
+)
+from rpb_jax.certificates.claims import Baseline
 from rpb_jax.data import Examples
-from rpb_jax.engine import counting, inputs, stages, undefined
+from rpb_jax.engine import counting, inputs, regression, stages, undefined
 from rpb_jax.engine.counting import Comparison, Meter
 from rpb_jax.engine.measuring import test_error
 from rpb_jax.engine.stages import Classifier, FixedNetwork
@@ -95,7 +102,7 @@ def apply(key: jax.Array, batch: Admitted) -> tuple[Stream, BatchEvidence]:
         about_stage = {"kl": kl, "log_ratio": log_ratio, "test_error": error}
 
     rows = range(batch.n_reserved, len(batch.examples))
-    counts, deployed_errors = _count(meter, classifiers, scored, rows, previous)
+    counts, values, deployed_errors = _count(meter, classifiers, scored, rows, previous)
     evidence = BatchEvidence(
         n=len(batch.examples),
         n_reserved=batch.n_reserved,
@@ -103,6 +110,8 @@ def apply(key: jax.Array, batch: Admitted) -> tuple[Stream, BatchEvidence]:
         deployed_errors=deployed_errors,
         class_counts=_class_counts(stream, batch.examples),
         fingerprint=fingerprint,
+        values=values,
+        baseline=_baseline(stream, batch.examples),
         **about_stage,
     )
     certificate = certify_update(previous, evidence)
@@ -150,8 +159,8 @@ def _count(
     scored: list[int],
     rows: range,
     previous: StreamCertificate,
-) -> tuple[dict[int, Counts], int | None]:
-    """Each scored stage's counts, and the errors of the stage that was deployed until now."""
+) -> tuple[dict[int, Counts], dict[int, LossValues], int | None]:
+    """Each scored stage's counts and values, and the errors of the stage deployed until now."""
     deployed, comparisons = (
         previous.best_stage,
         [Comparison(t, t - 1 or None, rows) for t in scored],
@@ -159,10 +168,13 @@ def _count(
     if deployed and deployed not in scored:
         comparisons.append(Comparison(deployed, None, rows))
     counts = {comparison.stage: Counts() for comparison in comparisons}
+    values = dict.fromkeys(scored if previous.budget.keeps_values else (), LossValues())
     for draws in counting.in_groups(previous.budget.draws):
-        found, _ = meter.count(classifiers, comparisons, draws, {})
+        found, scores = meter.count(classifiers, comparisons, draws, {})
         counts = {t: counts[t] + found[t] for t in counts}
-    return {t: counts[t] for t in scored}, counts[deployed].errors if deployed else None
+        for each in (each for each in comparisons if each.stage in values):
+            values[each.stage] += counting.values_of(scores, each, previous.budget.gamma)
+    return {t: counts[t] for t in scored}, values, counts[deployed].errors if deployed else None
 
 
 def _test_error(
@@ -177,6 +189,16 @@ def _test_error(
         # No bound uses the test set, so it must not hold up an update that has begun.
         warnings.warn(f"On the test set, {error}.", RpbWarning, stacklevel=4)
         return None
+
+
+def _baseline(stream: Stream, examples: Examples) -> Baseline | None:
+    """A stream keeps no target, so its constant answer is the best one of its first batch."""
+    assert stream.network is not None
+    known, is_first = stream.certificate.baseline, not stream.certificate.history
+    if not stream._format.keeps_loss_values or not (known or is_first):
+        return None
+    label = None if known is None else known.label
+    return regression.baseline(stream.network, stream.loss, examples.labels, label)
 
 
 def _class_counts(stream: Stream, examples: Examples) -> dict[str, int]:

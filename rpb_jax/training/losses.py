@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from rpb_jax import bounds
+from rpb_jax import bounds, compiling
 from rpb_jax.arguments import check_fields
 from rpb_jax.certificates import wording
 from rpb_jax.errors import RpbError
@@ -30,13 +30,14 @@ class Loss:
     Attributes:
       name: Names it in the certificate.
       function: `function(outputs, label)`, one number in [0, 1], or True for a mistake. The label
-        is a class index, or the target of a regression. A value outside the range stops the run.
+        is a class index, or a regression's number or array. Any other value stops the run.
       surrogate: A differentiable stand-in with the same arguments, for training. By default a
         classifier is trained as for the 0-1 loss, and a regression on `function` itself.
       regression: Whether labels are real numbers instead of classes.
       clip_at: For a loss in units of its own, such as a cost: a larger value, or NaN, counts as
         this one. Choose it without the examples. The name gains these limits, and the claim is
         about the clipped loss, in its units. `tightest` is that divided by `clip_at`.
+      label_shape: The shape of one label. It is taken from the data, by `for_labels`.
     """
 
     name: str
@@ -44,6 +45,7 @@ class Loss:
     surrogate: PerExample | None = None
     regression: bool = False
     clip_at: float | None = None
+    label_shape: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -101,6 +103,8 @@ class Loss:
         scale = float(scale) if "/" in str(scale) else scale  # Sentences read it from the name.
 
         def distance(outputs: jax.Array, target: jax.Array) -> jax.Array:
+            if jnp.size(target) != 1:
+                raise RpbError("a clipped error is for one number: give vectors a Loss of your own")
             if outputs.shape != (1,):
                 raise RpbError(f"a clipped error needs one output, not {len(outputs)}")
             return jnp.abs(outputs[0] - target) / scale
@@ -121,6 +125,22 @@ class Loss:
         is_lost = jnp.isnan(outputs).any() | (False if self.regression else label < 0)
         return jnp.where(is_lost, 1, value.reshape(()))
 
+    def on_rows(self, outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """The loss of each row of NumPy arrays, computed on the host in the outputs' precision."""
+        # A new function each time, or JAX would answer from an earlier trace.
+        each = compiling.jit(compiling.Runs.ONCE)(lambda *pair: jax.vmap(self)(*pair))
+        is_double = outputs.dtype == np.float64 or jax.config.jax_enable_x64  # type: ignore[attr-defined]
+        with jax.enable_x64(is_double), jax.default_device(compiling.host_device()):
+            return np.asarray(each(outputs, labels))
+
+    def for_labels(self, shape: tuple[int, ...]) -> "Loss":
+        """The loss for labels of this shape. Arrays are no classes, so they make a regression."""
+        if shape == self.label_shape or reads_best_class_only(self.name):
+            return self
+        return dataclasses.replace(
+            self, label_shape=shape, regression=self.regression or bool(shape)
+        )
+
     def stand_in(self) -> PerExample | None:
         """What training minimises, as a part of 1 but not clipped; None for the 0-1 loss's."""
         own = self.surrogate or (self.function if self.regression else None)
@@ -130,19 +150,21 @@ class Loss:
 
     def is_real_valued(self, network: Network) -> bool:
         """Whether it can give other values than 0 and 1. Only a boolean is known not to."""
-        value = jax.eval_shape(lambda *pair: self.function(*pair), *self._arguments(network))
+        if self == ZERO_ONE:
+            return False
+        value = jax.eval_shape(lambda *pair: self.function(*pair), *self.arguments(network))
         return self.clip_at is not None or value.dtype != bool
 
-    def _arguments(self, network: Network) -> tuple[jax.ShapeDtypeStruct, np.generic]:
+    def arguments(self, network: Network) -> tuple[jax.ShapeDtypeStruct, np.ndarray]:
         """The shapes and types of one example's outputs and label."""
         outputs = jax.eval_shape(network.apply_parts, network.mean, network.frozen, network.example)
-        return outputs, np.float32(0) if self.regression else np.int32(0)
+        return outputs, np.zeros(self.label_shape, np.float32 if self.regression else np.int32)
 
     def pinned(self, network: Network) -> "Loss":
         """The loss keyed by what its functions compute now, so that JAX reuses no older trace."""
         if self == ZERO_ONE:
             return self
-        outputs, label = self._arguments(network)
+        outputs, label = self.arguments(network)
         try:
             surrogate = self.surrogate and pin(self.surrogate, outputs, label)
             function = pin(self.function, outputs, label)
@@ -164,11 +186,12 @@ class Loss:
 
     def probe(self, width: int) -> np.ndarray:
         """Its values on made-up outputs of this width and many sizes. They tell losses apart."""
-        words = np.random.PCG64(0).random_raw((_PROBE_EXAMPLES, width + 1))
+        size = math.prod(self.label_shape)
+        words = np.random.PCG64(0).random_raw((_PROBE_EXAMPLES, width + size))
         sizes = 2.0 ** (np.arange(_PROBE_EXAMPLES)[:, None] % 16 - 5)
         values = (((words >> 40) * 2.0**-23 - 1) * sizes).astype(np.float32)
-        labels = values[:, -1] if self.regression else (words[:, -1] % width).astype(np.int32)
-        return np.asarray(jax.jit(lambda *pair: jax.vmap(self)(*pair))(values[:, :-1], labels))
+        labels = values[:, width:] if self.regression else (words[:, -1] % width).astype(np.int32)
+        return self.on_rows(values[:, :width], labels.reshape(-1, *self.label_shape))
 
 
 def _zero_one(outputs: jax.Array, label: jax.Array) -> jax.Array:

@@ -114,10 +114,9 @@ def _program(trainer: Trainer, name: str, function: Callable) -> str:
     if name == "posterior":
         return repr(function)
     network, number = trainer.network, np.float32(0.5)
-    outputs = jax.eval_shape(network.apply_parts, network.mean, network.frozen, network.example)
     arguments = {
         "objective": (number, number),
-        "surrogate": (outputs, number if trainer.loss.regression else np.int32(0)),
+        "surrogate": trainer.loss.arguments(network),
         "augment": (jax.random.key(0, impl="threefry2x32"), network.example),
     }.get(name, (np.int32(0),))
     try:

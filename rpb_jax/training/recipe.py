@@ -173,7 +173,12 @@ class Recipe:
     def first_prior(self, network: Network) -> Gaussian:
         """π_0. It depends on the model's starting values alone."""
         if self.prior_std is not None:
-            return Gaussian.around(network.mean, self.prior_std)
+            prior = Gaussian.around(network.mean, self.prior_std)
+            return (
+                prior
+                if network.units is None
+                else prior._replace(std=network.units.widened(prior.std))
+            )
         return Gaussian(network.mean, prior_std(network, self.prior_scale))
 
     def steps(self, examples: int, *, point: bool = False) -> int:

@@ -17,21 +17,14 @@ from rpb_jax.backend.fixed_layers import LaterLayers
 from rpb_jax.core import Batch, Goal, Info, State, surrogates
 from rpb_jax.errors import RpbError
 from rpb_jax.keys import threefry_key
-from rpb_jax.networks.network import Network
+from rpb_jax.networks.network import Network, Units
 from rpb_jax.posteriors.gaussian import Gaussian
 from rpb_jax.posteriors.protocol import Parameterization, Posterior, Variables
 from rpb_jax.training import batch_statistics, prior_grid
 from rpb_jax.training.losses import ZERO_ONE, Loss
 from rpb_jax.training.recipe import Recipe
 
-# A single network: only the mean moves, and there is no KL to pay.
-_POINT = Parameterization(
-    lambda prior: {"mean": prior.mean},
-    lambda variables, prior: prior._replace(
-        mean=variables["mean"], std=jax.tree.map(jnp.zeros_like, prior.std)
-    ),
-    lambda *_: jnp.zeros((), jnp.float32),
-)
+_AS_THEY_ARE = Units({}, {}, 1.0)
 
 
 @jax.tree_util.register_dataclass
@@ -119,9 +112,7 @@ class Trainer:
         """Refuses an optimizer or a loss that does not fit the network, before any work."""
         if not isinstance(self.recipe.optimizer, str):
             self.optimizer_program()
-        network, label = self.network, np.float32(0) if self.loss.regression else np.int32(0)
-        outputs = jax.eval_shape(network.apply_parts, network.mean, network.frozen, network.example)
-        jax.eval_shape(self.loss, outputs, label)
+        jax.eval_shape(self.loss, *self.loss.arguments(self.network))
 
     def _step(
         self, key: jax.Array, state: State, prior: Posterior, batch: Batch
@@ -162,7 +153,7 @@ class Trainer:
 
     def _parameterization(self, prior: Any) -> Parameterization:
         if self.kind == "point":
-            return _POINT
+            return _point(self.network.units or _AS_THEY_ARE)
         free = prior.parameterization(self.recipe.parameterization)
         if self.kind == "posterior":
             return free
@@ -197,10 +188,10 @@ class Trainer:
     ) -> tuple[jax.Array, Info]:
         """In place of `core.objective`: the plain loss of one network, and its regularizers."""
         network, regularizers, shares = self.network, goal.regularizers, batch.shares()
-        penalty, smoothing = jnp.zeros((), jnp.float32), 0.0
+        penalty, smoothing, units = jnp.zeros((), jnp.float32), 0.0, network.units or _AS_THEY_ARE
         if regularizers is not None:
             dropout_key, key = jax.random.split(key)
-            penalty = regularizers.penalty(point.mean, network.example.shape)
+            penalty = regularizers.penalty(units.standard(point.mean), network.example.shape)
             smoothing = regularizers.label_smoothing
             shape = jax.eval_shape(network.apply_parts, point.mean, network.frozen, network.example)
             point = point._replace(mean=regularizers.thinned(dropout_key, point.mean, shape.size))
@@ -212,7 +203,8 @@ class Trainer:
         if not callable(stand_in):
             stand_in = functools.partial(surrogates.cross_entropy, smoothing=smoothing)
         risk = jnp.sum(shares * jax.vmap(stand_in)(plain, batch.y).reshape(shares.shape))
-        return risk + penalty, Info(risk + penalty, risk, kl, error)
+        value = risk / units.loss + penalty
+        return value, Info(value, risk, kl, error)
 
     def _outputs(
         self, key: jax.Array, network: sampling.Network, posterior: Posterior, x: jax.Array
@@ -249,6 +241,17 @@ class Trainer:
         if self.devices is None:
             return on_device(*arguments)
         return self.devices.over_examples(on_device, *arguments)
+
+
+def _point(units: Units) -> Parameterization:
+    """A single network: only the mean moves, in standard units, and there is no KL to pay."""
+    return Parameterization(
+        lambda prior: {"mean": units.standard(prior.mean)},
+        lambda variables, prior: prior._replace(
+            mean=units.own(variables["mean"]), std=jax.tree.map(jnp.zeros_like, prior.std)
+        ),
+        lambda *_: jnp.zeros((), jnp.float32),
+    )
 
 
 def _is_key(leaf: Any) -> bool:

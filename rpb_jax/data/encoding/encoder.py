@@ -48,6 +48,7 @@ class _StoredEncoder:
     label_dtype: Literal["float16", "float32"] | None = None
     feature_map: dict[str, Any] | None = None
     frame_columns: tuple[str, ...] = ()
+    label_shape: tuple[Count, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -104,6 +105,7 @@ class Encoder:
       read_options: The `ReadOptions` that the training data was read with. They describe a file,
         not the encoding, so two encoders that differ only in them are equal.
       mapping: The feature map in front of the scaling, if any; `feature_map` describes it.
+      label_shape: The shape of one label. Only a regression's may be an array.
     """
 
     _encoding: Encoding = dataclasses.field(repr=False)
@@ -115,6 +117,7 @@ class Encoder:
     mapping: InputMapping | None = dataclasses.field(default=None, repr=False)
     # A polars frame's columns in its order. With them, frames and arrays may stand for each other.
     _frame_columns: tuple[str, ...] = dataclasses.field(default=(), compare=False, repr=False)
+    label_shape: tuple[int, ...] = ()
 
     @property
     def format(self) -> Format:
@@ -184,6 +187,11 @@ class Encoder:
         """Int32 class indices, -1 for a label outside the classes; float32 for a regression."""
         y = labels.as_labels(raw_y, "y")
         if self.classes is None:
+            if y.shape[1:] != self.label_shape:
+                raise RpbError(
+                    f"Each label has the shape {y.shape[1:]}, but those of the training data had "
+                    f"{self.label_shape}."
+                )
             return labels.regression_targets(y)
         return labels.class_indices(y, self.classes)
 
@@ -287,6 +295,8 @@ class Encoder:
             "inputs": self._encoding.to_json(),
             "classes": None if self.classes is None else list(self.classes),
         }
+        if self.label_shape:
+            record["label_shape"] = list(self.label_shape)
         if not self.format.stores_read_options:
             return record
         if self.mapping is not None:
@@ -311,4 +321,4 @@ class Encoder:
         classes = None if stored.classes is None else labels.checked_classes(stored.classes)
         encoding = kind.from_json(stored.inputs)
         rest = stored.read_options, stored.label_dtype, mapping, stored.frame_columns
-        return cls(encoding, classes, version, *rest)
+        return cls(encoding, classes, version, *rest, stored.label_shape)
