@@ -9,16 +9,19 @@ from typing import Any
 import numpy as np
 
 from rpb_jax.arguments import as_whole, checked
-from rpb_jax.certificates import Certificate, Counts, deltas_for, questions, tabulate
+from rpb_jax.certificates import Certificate, Counts, LossValues, deltas_for, questions, tabulate
+from rpb_jax.certificates.predictions import PredictedLosses
 from rpb_jax.data import ReadOptions, inspection, stored_predictions
 from rpb_jax.data.frames import is_frame
 from rpb_jax.data.labels import Label
 from rpb_jax.data.messages import listing
 from rpb_jax.data.readers import kinds
 from rpb_jax.data.stored_predictions import Columns, Outcomes
+from rpb_jax.engine import inputs, regression
 from rpb_jax.errors import RpbError
 from rpb_jax.store import checks, prediction_directory, records
 from rpb_jax.store.prediction_directory import PredictionRecord
+from rpb_jax.training.losses import ZERO_ONE, Loss
 
 DECLARATION = (
     "The user declares that no model named here ever saw these rows: not in training, nor in "
@@ -39,6 +42,7 @@ def certify_predictions(
     subgroups: Any = None,
     seed: int = 0,
     never_saw_data: bool = True,
+    loss: Loss | str = ZERO_ONE,
     **options: Any,
 ) -> Certificate:
     """Certifies any classifier from its predictions, by exact binomial tails.
@@ -63,6 +67,8 @@ def certify_predictions(
       subgroups: Shape (n,), or a dict or frame of such columns. Each value gets claims of its own.
       seed: Chooses the row of each group, together with the data.
       never_saw_data: The declaration. Without it there is nothing to certify.
+      loss: Another loss than 0-1, as for `train`; its mean is bounded by betting. For a regression
+        the predictions are its outputs. A predicted class stands for an output of 1 among zeros.
       **options: For a table: `label_column` (by default "label"), `group_column`,
         `subgroup_columns`, and the fields of `data.ReadOptions` that say how a file is written.
     """
@@ -76,14 +82,18 @@ def certify_predictions(
     is_table = is_frame(data) and getattr(data, "shape", ())[1:] != (1,)
     if predictions is not None and (is_table or isinstance(data, str | os.PathLike)):
         raise RpbError("a table holds its predictions: name them in prediction_columns")
+    loss = inputs.as_loss(loss)
+    if loss.regression and classes is not None:
+        raise RpbError("a regression has no classes: declare none")
     columns = stored_predictions.read(
         data if predictions is None else (data, predictions),
         prediction_columns=prediction_columns,
         groups=groups,
         subgroups=subgroups,
+        regression=loss.regression,
         **options,
     )
-    known = stored_predictions.classes_of(columns, classes)
+    known = () if loss.regression else stored_predictions.classes_of(columns, classes)
     # Refuses too many subgroups before any work is done on their values.
     values = {name: column.values for name, column in columns.subgroups.items()}
     dataclasses.replace(questions(metrics, known), subgroups=values)
@@ -104,23 +114,30 @@ def certify_predictions(
         questions=questions(metrics, known, {n: c.values for n, c in outcomes.subgroups.items()}),
         assumptions=_assumptions(columns, len(outcomes.labels), known, classes is not None),
         reading=reading,
-        **_counted(outcomes, len(known)),
+        **_counted(outcomes, len(known), loss),
     )
     certificate = dataclasses.replace(record.certificate(), versions=checks.versions())
     return certificate if path is None else prediction_directory.write(path, record, certificate)
 
 
-def verify_predictions(workdir: pathlib.Path, data: Any, options: Mapping[str, Any]) -> Certificate:
+def verify_predictions(
+    workdir: pathlib.Path, data: Any, options: Mapping[str, Any], loss: Loss | str
+) -> Certificate:
     """Checks the directory and, given the data, counts again. `verify` has the arguments."""
     record, certificate = prediction_directory.read(workdir)
     if data is None:
         return certificate
+    loss = inputs.as_loss(loss, record.loss)
+    if loss.name != record.loss:
+        raise RpbError(f"the certificate is about the loss {record.loss!r}: pass it to count again")
+    options = _remembered(record, data) | dict(options)
     with checks.reading_again(record.format):
-        columns = stored_predictions.read(data, **_remembered(record, data) | dict(options))
-    classes = stored_predictions.classes_of(columns, record.questions.classes)
+        columns = stored_predictions.read(data, regression=loss.regression, **options)
+    declared = record.questions.classes
+    classes = stored_predictions.classes_of(columns, declared) if declared else ()
     inspection.announced(stored_predictions.reading_of(columns, classes, are_declared=True))
     # What the columns are called this time is no matter, but each must be there.
-    wanted = list(record.confusions), list(record.questions.subgroups)
+    wanted = record.models, list(record.questions.subgroups)
     has_groups = (record.group_column is not None, columns.groups is not None)
     given = columns.predictions, columns.subgroups
     if list(map(len, wanted)) != list(map(len, given)) or len(set(has_groups)) > 1:
@@ -138,7 +155,7 @@ def verify_predictions(workdir: pathlib.Path, data: Any, options: Mapping[str, A
         if outcomes.fingerprint != record.fingerprint:
             raise RpbError(f"this is not the data that was certified ({record.dataset})")
     again = dataclasses.replace(
-        record, rows=len(columns.labels.codes), **_counted(outcomes, len(classes))
+        record, rows=len(columns.labels.codes), **_counted(outcomes, len(classes), loss)
     )
     checks.refuse(workdir, [f"its record has {found}" for found in record.differences(again)])
     return certificate
@@ -152,19 +169,48 @@ def _remembered(record: PredictionRecord, data: Any) -> dict[str, Any]:
     if isinstance(data, str | os.PathLike):
         usable = kinds.usable_options(data)
     options = {name: value for name, value in record.read_options.items() if name in usable}
-    names = {"label_column": record.label_column, "prediction_columns": list(record.confusions)}
+    names = {"label_column": record.label_column, "prediction_columns": record.models}
     return names | options
 
 
-def _counted(outcomes: Outcomes, n_classes: int) -> dict[str, Any]:
+def _counted(outcomes: Outcomes, n_classes: int, loss: Loss) -> dict[str, Any]:
     """The fields of a `PredictionRecord` that come from the rows."""
     y, answers = outcomes.labels, outcomes.predictions
-    paired = None
-    if len(answers) == 2:
+    paired, losses = None, None if loss == ZERO_ONE else _losses(outcomes, n_classes, loss)
+    if len(answers) == 2 and losses is None:
         first, second = ((answer != y) | (y < 0) for answer in answers.values())
         paired = Counts(*np.bincount(first + 2 * second, minlength=4).tolist())
-    tables = {name: tabulate(y, a, n_classes, outcomes.subgroups) for name, a in answers.items()}
-    return {"fingerprint": outcomes.fingerprint, "confusions": tables, "paired": paired}
+    tables = {
+        name: tabulate(y, a, n_classes, outcomes.subgroups)
+        for name, a in answers.items()
+        if n_classes
+    }
+    return {
+        "fingerprint": outcomes.fingerprint,
+        "confusions": tables,
+        "paired": paired,
+        "losses": losses,
+    }
+
+
+def _losses(outcomes: Outcomes, n_classes: int, loss: Loss) -> PredictedLosses:
+    y, loss, found = outcomes.labels, loss.for_labels(outcomes.labels.shape[1:]), []
+    for outputs in outcomes.predictions.values():
+        labels, rows = y, np.arange(len(y))
+        if n_classes:  # Each pair of a label and an answer is scored once.
+            pairs, rows = np.unique(np.stack([y, outputs]), axis=1, return_inverse=True)
+            labels, answers = pairs[0], pairs[1, :, None]
+            is_class = (answers >= 0) & (answers < n_classes)
+            outputs = np.where(is_class, answers == np.arange(n_classes), np.nan).astype(np.float32)
+        loss.check_name(outputs.shape[1])
+        found.append(loss.in_range(loss.on_rows(outputs, labels))[rows.ravel()])
+    others = found[::-1] if len(found) == 2 else [None]
+    values = (LossValues.of(own, other, 1) for own, other in zip(found, others, strict=True))
+    is_one_number = loss.regression and y.ndim == 1 and outputs.shape[1] == 1
+    baseline = regression.best_constant(loss, y) if is_one_number else None
+    return PredictedLosses(
+        loss.name, dict(zip(outcomes.predictions, values, strict=True)), baseline
+    )
 
 
 def _assumptions(
@@ -174,8 +220,10 @@ def _assumptions(
     sentences = [
         DECLARATION,
         "Each prediction was made from its own row alone, and without its label.",
-        f"The {len(classes):,} classes {'were declared by the user' if are_declared else taken}.",
     ]
+    if classes:
+        origin = "were declared by the user" if are_declared else taken
+        sentences.append(f"The {len(classes):,} classes {origin}.")
     if columns.groups is not None:
         sentences.append(
             f"The {len(columns.labels.codes):,} rows form {n:,} groups by "

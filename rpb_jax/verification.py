@@ -57,9 +57,9 @@ def verify(
         raise RpbError(f"--{name} is for measuring again, which needs --dataset")
     feature_map = as_feature_map(feature_map, backbone)
     if layout.holds_predictions(path):
-        if model is not None or feature_map is not None or loss is not ZERO_ONE:
-            raise RpbError(f"{path} is about stored predictions, which need no model or loss")
-        return verify_predictions(path, data, options)
+        if model is not None or feature_map is not None:
+            raise RpbError(f"{path} is about stored predictions, which need no model")
+        return verify_predictions(path, data, options, loss)
     if data is None:
         certificate = finished_runs.read(path).certificate
         start.check_feature_map(path, feature_map)

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from rpb_jax.bounds._arguments import Numbers, as_floats, compiled, is_probability, is_size
-from rpb_jax.bounds._betting import LARGEST_STAKE, LARGEST_STAKE_PER_DRAW
-from rpb_jax.bounds._rounding import round_up, spacing
+from rpb_jax.bounds._betting import LARGEST_STAKE, LARGEST_STAKE_PER_DRAW, betting_bound
+from rpb_jax.bounds._recursion import Recursion, first_without_reference, unroll
+from rpb_jax.bounds._rounding import round_down, round_up, spacing
 
 Array = TypeVar("Array", np.ndarray, jax.Array)
 
@@ -52,7 +53,6 @@ def value_counts(
       gamma: Their weight, in [0, 1].
       mask: False marks padding, which is left out whatever it holds.
 
-    >>> from rpb_jax.bounds import betting_bound
     >>> counts = value_counts(jnp.full(600, 0.3))
     >>> bets = bets_for_values(600)
     >>> print(f"{betting_bound(counts, VALUE_GRID, kl=0.0, n=600, delta=0.035, bets=bets):.3f}")
@@ -83,6 +83,23 @@ def bets_for_values(n: Numbers, draws: Numbers | None = None) -> jax.Array:
     largest = jnp.minimum(LARGEST_STAKE, jnp.asarray(limit, size.dtype))
     stakes = stakes_for_values(jnp.where(is_size(size), size, jnp.nan), largest)
     return -jnp.expm1(-stakes)
+
+
+@compiled
+def betting_recursion(*arguments: Numbers) -> Recursion:
+    """`theorem_5` by betting: from its arguments, but counts of shape (T, 2, values), and draws.
+
+    Each stage has an equal share, of which the loss and the excess get half each. At γ = 0 or 1
+    only one of them has weight in B_t, and that one gets all.
+    """
+    counts, kl, n, gamma, delta, delta_mc, draws = as_floats(*arguments)
+    gamma = first_without_reference(gamma, len(counts))
+    for_excess = jnp.where(gamma == 0, 0, jnp.where(gamma == 1, 1, 0.5)).astype(n.dtype)
+    shares = round_down((delta + delta_mc) / len(counts)) * jnp.stack([1 - for_excess, for_excess])
+    given = {"kl": kl, "n": n, "delta": shares, "draws": draws, "bets": bets_for_values(n, draws)}
+    plain, excess = betting_bound(counts.swapaxes(0, 1), VALUE_GRID.astype(n.dtype), **given)
+    known = {"known_excess": jnp.where(gamma == 0, plain, excess), "known_tightest": plain}
+    return unroll(jnp.ones((len(counts), 3), n.dtype), gamma, **known)
 
 
 def stakes_for_values(n: Array, largest: Array) -> Array:

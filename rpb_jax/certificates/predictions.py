@@ -4,25 +4,38 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
-from rpb_jax.arguments import (
-    as_tuple,
-    as_whole,
-    check_instance,
-)
+from rpb_jax.arguments import as_tuple, as_whole, check_instance
 from rpb_jax.certificates import arithmetic, claims
 from rpb_jax.certificates.asking import MAX_CLAIMS, Question, Questions
-from rpb_jax.certificates.bets import betting, place_bets
+from rpb_jax.certificates.bets import betting, held_out_values, place_bets
 from rpb_jax.certificates.certificate import Certificate
-from rpb_jax.certificates.claims import Claim
+from rpb_jax.certificates.claims import Baseline, Claim
 from rpb_jax.certificates.confusion import Confusion
-from rpb_jax.certificates.evidence import Counts
-from rpb_jax.certificates.ledger import DELTA, DELTA_MC, Ledger, Share, round_down
+from rpb_jax.certificates.evidence import Counts, LossValues, check_values
+from rpb_jax.certificates.ledger import DELTA, DELTA_MC, Ledger, Share, Use, round_down
+from rpb_jax.certificates.wording import ZERO_ONE, Terms
 from rpb_jax.errors import RpbError
 
 ASSUMPTIONS = (
     "The examples are independent draws from one distribution, and so are future ones.",
     "The claims and the number of examples were fixed before any result on them was seen.",
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class PredictedLosses:
+    """The losses of stored predictions, where another loss than 0-1 is certified.
+
+    Attributes:
+      name: The loss's name.
+      values: For each of one or two models by name, its losses. Of two, each has the excess over
+        the other at γ = 1.
+      baseline: For a regression, the best constant on these examples.
+    """
+
+    name: str
+    values: dict[str, LossValues]
+    baseline: Baseline | None = None
 
 
 def certify_tables(
@@ -35,6 +48,7 @@ def certify_tables(
     unit: str | None = None,
     assumptions: Sequence[str] = (),
     fingerprints: Mapping[str, str] | None = None,
+    losses: PredictedLosses | None = None,
 ) -> Certificate:
     """Makes claims by exact binomial tails, and compares two classifiers. A pure function.
 
@@ -52,41 +66,50 @@ def certify_tables(
       unit: The group column, if each example is one random row of a group.
       assumptions: What else is taken on trust, in sentences.
       fingerprints: Hashes of the data.
+      losses: Takes the place of the errors and of `paired`, and is bounded by betting. A regression
+        has no `confusions`.
     """
     check_instance("confusions", confusions, Mapping)
     check_instance("questions", questions, Questions)
-    names = list(confusions)
-    if len(names) != (1 if paired is None else 2):
+    names = list(confusions if losses is None else losses.values)
+    is_paired = paired is not None if losses is None else len(names) == 2 and paired is None
+    if len(names) != 1 + is_paired:
         raise RpbError("give one classifier, or two with the counts of their paired errors")
     if len(names) * (questions.count + 1) > MAX_CLAIMS:
         raise RpbError(
             f"two classifiers make {2 * questions.count + 2} claims, and the limit is "
             f"{MAX_CLAIMS}: ask for fewer metrics or subgroups"
         )
-    first = as_tuple("the tables", confusions[names[0]], Confusion)
-    n = as_whole("the number of examples", max((table.total for table in first), default=0))
-    overall = [claims.check_tables(confusions[name], questions, n) for name in names]
+    n, overall = _checked(names, confusions, questions, losses)
     if paired is not None:
         _check_pair(paired, overall)
 
-    whole = Ledger.divide(delta, delta_mc, [(0, "holdout", 1)]).shares[0]
+    use: Use = "holdout" if losses is None else "betting_loss"
+    whole = Ledger.divide(delta, delta_mc, [(0, use, 1)]).shares[0]
     errors = [whole.times(Fraction(1, len(names)))] * len(names)
     errors[1:] = [dataclasses.replace(share, claim="claim", index=1) for share in errors[1:]]
-    others = len(names) * questions.count + (0 if paired is None else 4)
+    # The sign test says nothing about the mean of a real-valued loss.
+    others = len(names) * questions.count + is_paired * (4 if losses is None else 2)
     ledger = Ledger(float(delta), float(delta_mc), tuple(errors)).with_claims(0, others)
     shares = iter(ledger.shares)
-    made: list[Claim] = []
-    for asked in ([Question("error")], list(questions)):
-        for name in names:
-            pairs = [(question, next(shares)) for question in asked]
-            made += claims.answer(
-                pairs, confusions[name], questions.classes, claims.exact_tail, classifier=name
-            )
+
+    def answers(name: str, asked: Sequence[Question]) -> list[Claim]:
+        pairs, tables = [(question, next(shares)) for question in asked], confusions.get(name, ())
+        return claims.answer(pairs, tables, questions.classes, claims.exact_tail, classifier=name)
+
+    made = [
+        _mean_loss(name, losses, next(shares)) if losses else answers(name, [Question("error")])[0]
+        for name in names
+    ]
+    made += [claim for name in names for claim in answers(name, list(questions))]
     if paired is not None:
         swapped = Counts(paired.neither, paired.reference_only, paired.posterior_only, paired.both)
         made += _compare(names[0], names[1], paired, next(shares), next(shares))
         made += _compare(names[1], names[0], swapped, next(shares), next(shares))
+    elif is_paired and losses is not None:
+        made += [_advantage(a, b, losses, next(shares)) for a, b in (names, reversed(names))]
 
+    baseline = claims.baseline_of(overall[0], questions.classes) if overall else None
     bound = made[0].upper
     assert bound is not None
     return Certificate(
@@ -98,7 +121,7 @@ def certify_tables(
         tightest=bound,
         train_error=None,
         test_error=None,
-        loss="zero_one",
+        loss=ZERO_ONE if losses is None else losses.name,
         n=n,
         n_reserved=0,
         stages=(),
@@ -108,10 +131,60 @@ def certify_tables(
         classifier="single",
         claims=tuple(made),
         classes=questions.classes,
-        confusion=overall[0],
-        baseline=claims.baseline_of(overall[0], questions.classes),
+        confusion=overall[0] if overall else None,
+        baseline=baseline or (losses.baseline if losses else None),
         unit=unit,
     )._worded()
+
+
+def _checked(
+    names: Sequence[str],
+    confusions: Mapping[str, Sequence[Confusion]],
+    questions: Questions,
+    losses: PredictedLosses | None,
+) -> tuple[int, list[Confusion]]:
+    """The number of examples, and each classifier's table of them all, if there are classes."""
+    if losses is None:
+        first = as_tuple("the tables", confusions[names[0]], Confusion)
+        n = max((table.total for table in first), default=0)
+    else:
+        n = losses.values[names[0]].total
+        for values in losses.values.values():
+            check_values(0, values, n, are_kept=True, has_excess=len(names) > 1)
+    as_whole("the number of examples", n)
+    if losses is not None and not questions.classes:
+        return n, []
+    return n, [claims.check_tables(confusions.get(name, ()), questions, n) for name in names]
+
+
+def _mean_loss(name: str, losses: PredictedLosses, share: Share) -> Claim:
+    values = losses.values[name]
+    request = held_out_values(values.loss, values.total, share.total)
+    return Claim(
+        metric="error",
+        n=values.total,
+        estimate=values.mean,
+        upper=arithmetic.evaluate({0: request})[0],
+        delta=share.total,
+        classifier=name,
+        loss=losses.name,
+    )
+
+
+def _advantage(name: str, versus: str, losses: PredictedLosses, share: Share) -> Claim:
+    """By at least how much the mean loss of `name` is the lower one, in the loss's own units."""
+    values, scale = losses.values[name], Terms(losses.name).scale
+    excess = arithmetic.evaluate({0: held_out_values(values.excess, values.total, share.total)})[0]
+    return Claim(
+        metric="advantage",
+        n=values.total,
+        estimate=(losses.values[versus].mean - values.mean) * scale,
+        lower=round_down(-Fraction(excess) * Fraction(scale)),
+        delta=share.total,
+        classifier=name,
+        versus=versus,
+        loss=losses.name,
+    )
 
 
 def _compare(name: str, versus: str, counts: Counts, sign: Share, margin: Share) -> list[Claim]:

@@ -109,10 +109,11 @@ def _train_settings(values: flags.FlagValues) -> dict[str, Any]:
 
 
 _CERTIFY: common_flags.Definitions = {
-    "prediction_columns": (LIST, "The predicted classes, or two to compare (default: prediction)."),
+    "prediction_columns": (LIST, "The predictions, or two to compare (default: prediction)."),
     "metrics": _METRICS,
     "confidence": common_flags.TRAINING["confidence"],
     "classes": common_flags.TRAINING["classes"],
+    "loss": common_flags.TRAINING["loss"],
     "seed": (WHOLE, "Chooses one row of each group, with the data (default: 0)."),
     "never_saw_data": (SWITCH, "Says what running this command declares anyway."),
     **{name: common_flags.READ_OPTIONS[name] for name in (*COLUMN_OPTIONS, *FILE_OPTIONS)},

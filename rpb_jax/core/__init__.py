@@ -5,7 +5,7 @@ this works under `jit`, `vmap` and `scan`, for any `apply(params, x)`, optax opt
 posteriors. It reads no file and keeps no state. All other parts train and measure with it.
 """
 
-from rpb_jax.core.measuring import measure_stage, zero_one
+from rpb_jax.core.measuring import measure_stage, measure_values, zero_one
 from rpb_jax.core.objectives import Batch, Goal, Info, objective
 from rpb_jax.core.recursive import Recursion, recursion
 from rpb_jax.core.training import State, init, posterior_of, step, train_stage
@@ -18,6 +18,7 @@ __all__ = [
     "State",
     "init",
     "measure_stage",
+    "measure_values",
     "objective",
     "posterior_of",
     "recursion",

@@ -1,4 +1,4 @@
-"""Measuring a stage: fresh classifiers for every example, and the counts of who errs."""
+"""Measuring a stage: fresh classifiers for every example, and the counts of their losses."""
 
 from collections.abc import Callable
 
@@ -21,6 +21,8 @@ def zero_one(outputs: jax.Array, label: jax.Array) -> jax.Array:
     """Whether the largest output is not the label's. NaN outputs err too. It has no gradient."""
     if len(outputs) < 2:
         raise RpbError("the 0-1 loss needs an output for each class, but the model has only one")
+    if jnp.ndim(label):
+        raise RpbError(f"the 0-1 loss needs one class a row, not labels of shape {label.shape}")
     return (jnp.argmax(outputs) != label) | jnp.isnan(outputs).any()
 
 
@@ -87,7 +89,7 @@ def measure_stage(
       posterior: π_t.
       prior: The reference π_{t−1}, a PyTree like the posterior, or None for one that never errs.
       x: All n inputs, of shape (n, ...).
-      y: Their classes, of shape (n,).
+      y: Their labels, of shape (n,) for classes.
       start: The first row that is counted. It may be traced.
       draws: More draws tighten the bound's sampling term, as 1/√draws.
       loss: `loss(outputs, label)` of one example, in [0, 1]. A fractional loss counts as an error
@@ -97,6 +99,59 @@ def measure_stage(
       Shape (4,), as `bounds.excess_counts`, with the sum `draws * (n - start)`. All are −1, which
       every bound turns into NaN, if a loss is outside [0, 1] or a traced `start` outside the rows.
     """
+
+    def count(key: jax.Array, own: jax.Array, other: jax.Array, mask: jax.Array) -> jax.Array:
+        if own.dtype != bool:
+            own, other = bounds.loss_coins(key, own, other)
+        counts = bounds.excess_counts(own, other, mask)
+        return jnp.where((counts >= 0).all(), counts.sum(0, dtype=np.int32), -1)
+
+    return _summed(count, (4,), key, apply, posterior, prior, x, y, start, draws, loss)
+
+
+def measure_values(
+    key: jax.Array,
+    apply: sampling.Apply,
+    posterior: Posterior,
+    prior: Posterior | None,
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    start: ArrayLike,
+    loss: PerExample,
+    draws: int = 10,
+    gamma: ArrayLike = 0.0,
+) -> jax.Array:
+    """`measure_stage` for `bounds.betting_bound`: it counts the losses' values, and tosses no coin.
+
+    The arguments and the draws are those of `measure_stage`; `gamma` is the γ of the excess.
+    `bounds.clipped_loss` brings a loss in other units into [0, 1].
+
+    Returns:
+      Shape (2, values): `bounds.value_counts` of the loss ℓ and of the excess ℓ − γℓ′.
+    """
+
+    def count(_: jax.Array, own: jax.Array, other: jax.Array, mask: jax.Array) -> jax.Array:
+        return jnp.stack([bounds.value_counts(own, other, gamma=g, mask=mask) for g in (0, gamma)])
+
+    shape = (2, len(bounds.VALUE_GRID))
+    return _summed(count, shape, key, apply, posterior, prior, x, y, start, draws, loss)
+
+
+def _summed(
+    count: Callable[..., jax.Array],
+    shape: tuple[int, ...],
+    key: jax.Array,
+    apply: sampling.Apply,
+    posterior: Posterior,
+    prior: Posterior | None,
+    x: ArrayLike,
+    y: ArrayLike,
+    start: ArrayLike,
+    draws: int,
+    loss: PerExample,
+) -> jax.Array:
+    """The sum of `count(key, losses, reference_losses, mask)` over blocks of the rows `start:n`."""
     x, y = rows.checked(x, y)
     n, platform = len(y), jax.default_backend()
     rows.check_sizes(draws=draws)
@@ -126,13 +181,10 @@ def measure_stage(
 
         own, *others = jax.lax.map(losses, stacked)
         other = others[0] if others else jnp.zeros_like(own)
-        if own.dtype != bool:
-            own, other = bounds.loss_coins(noise.fold_in(own_keys[0], block), own, other)
-        counts = bounds.excess_counts(own, other, at >= start)
-        is_valid = (counts >= 0).all() & (total >= 0).all()
-        return jnp.where(is_valid, total + counts.sum(0, dtype=np.int32), -1)
+        counts = count(noise.fold_in(own_keys[0], block), own, other, at >= start)
+        return jnp.where((counts >= 0).all() & (total >= 0).all(), total + counts, -1)
 
     first = jnp.clip(jnp.asarray(start, np.int32), 0, n)
     needed = -((first - n) // size)
-    total = compiling.repeat(add_block, jnp.zeros(4, np.int32), -(-n // size), needed)
+    total = compiling.repeat(add_block, jnp.zeros(shape, np.int32), -(-n // size), needed)
     return jnp.where(is_row, total, -1)

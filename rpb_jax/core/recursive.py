@@ -1,5 +1,6 @@
 """The whole method: shuffle, train and measure stage by stage, and carry the bound along."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,11 +10,13 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from rpb_jax import compiling, keys
+from rpb_jax import bounds, compiling, keys
 from rpb_jax.bounds._recursion import theorem_5
+from rpb_jax.bounds._rounding import round_up
+from rpb_jax.bounds._values import betting_recursion
 from rpb_jax.core import rows
-from rpb_jax.core.measuring import PerExample, measure_stage, zero_one
-from rpb_jax.core.objectives import Info
+from rpb_jax.core.measuring import PerExample, measure_stage, measure_values, zero_one
+from rpb_jax.core.objectives import Info, objective
 from rpb_jax.core.training import train_stage
 from rpb_jax.errors import RpbError
 from rpb_jax.posteriors import Posterior
@@ -25,12 +28,14 @@ class Recursion(NamedTuple):
 
     Attributes:
       posteriors: π_1 … π_T, stacked. `jax.tree.map(lambda a: a[-1], posteriors)` is the last.
-      counts: Shape (T, 4), as from `measure_stage`. The first stage has no reference.
+      counts: Shape (T, 4), as from `measure_stage`. The first stage has no reference. Under
+        betting they are from `measure_values`.
       kl: KL(π_t‖π_{t−1}), rounded up.
       bound: B_t, above the true error of a classifier drawn afresh from π_t for each example.
       tightest: The same with the best γ at every stage, which costs nothing.
       info: The diagnostics of training, of shape (T, steps).
       order: The shuffle: stage t trained on the rows `order[ends[t - 1]:ends[t]]`.
+      upper: `tightest` in the loss's own units, if it has a `clip_at`; else the same.
     """
 
     posteriors: Posterior
@@ -40,6 +45,7 @@ class Recursion(NamedTuple):
     tightest: jax.Array
     info: Info
     order: jax.Array
+    upper: jax.Array
 
 
 def recursion(
@@ -56,8 +62,10 @@ def recursion(
     delta: ArrayLike = 0.025,
     delta_mc: ArrayLike = 0.01,
     excess: bool = False,
-    draws: int = 1,
+    inequality: str = "split_kl",
+    draws: int | None = None,
     loss: PerExample = zero_one,
+    clip_at: float | None = None,
     **training: Any,
 ) -> Recursion:
     """Trains and certifies T stages, each from the posterior of the one before.
@@ -75,7 +83,7 @@ def recursion(
       apply: `apply(params, x)`, as for `train_stage`.
       prior: π_0.
       x: The inputs, of shape (n, ...), in any order.
-      y: Their classes, of shape (n,).
+      y: Their labels, of shape (n,) for classes. They may be numbers or arrays for another loss.
       ends: Where each stage's chunk of the shuffled rows ends; usually the last is n.
       optimizer: Any optax optimizer. It starts afresh in each stage.
       steps: The steps of each stage.
@@ -84,8 +92,12 @@ def recursion(
       delta_mc: δ′, the chance of unlucky draws of classifiers.
       excess: Whether stages train on the excess loss, as in the paper, and not on the plain loss,
         which is quicker. The bound is on the excess loss either way.
-      draws: See `measure_stage`.
-      loss: See `measure_stage`.
+      inequality: The paper's "split_kl", or "betting", which is tighter for a real-valued loss.
+      draws: See `measure_stage`. By default 1, or 10 under betting.
+      loss: See `measure_stage`. Unless `objective` is given, a loss of real labels or with a
+        `clip_at` is trained on as it is, and any other like the 0-1 loss.
+      clip_at: For a loss in units of its own: a larger value, or NaN, counts as this one. Choose
+        it without the rows. `bound` and `tightest` are parts of it.
       **training: `batch_size`, `kl_weight`, `parameterization` or `objective`, for `train_stage`.
     """
     key, (x, y) = keys.threefry_key(key), rows.checked(x, y)
@@ -94,6 +106,21 @@ def recursion(
     if (gamma := jnp.asarray(gamma)).shape not in ((), (stages,)):
         raise RpbError(f"gamma must be one number or {stages}, not of shape {gamma.shape}")
     training |= {"optimizer": optimizer, "steps": steps, "delta": delta / stages}
+    if inequality not in ("split_kl", "betting"):
+        raise RpbError(f"inequality must be split_kl or betting, not {inequality!r}")
+    is_betting, limit = inequality == "betting", 1 if clip_at is None else clip_at
+    if not _is_traced(limit) and not 0 < limit < np.inf:
+        raise RpbError(f"clip_at must be positive and finite, not {clip_at}")
+    draws = (10 if is_betting else 1) if draws is None else draws
+
+    def measured(outputs: jax.Array, label: jax.Array) -> jax.Array:
+        value = loss(outputs, label)
+        return value if clip_at is None else bounds.clipped_loss(value, clip_at)
+
+    if loss is not zero_one and (clip_at is not None or jnp.issubdtype(y.dtype, jnp.floating)):
+        # Not clipped, or far-off outputs would have no gradient.
+        own = {"surrogate": lambda *pair: loss(*pair) / limit, "loss": measured}
+        training.setdefault("objective", functools.partial(objective, **own))  # type: ignore[arg-type]
 
     # Outside `jit`, one program compiles much more quickly than its parts.
     @compiling.jit(compiling.Runs.OFTEN)
@@ -102,25 +129,46 @@ def recursion(
         x, y = x[order], y[order]
 
         def stage(prior: Posterior, settings: tuple) -> tuple[Posterior, tuple]:
-            start, stop, gamma = settings if excess else (*settings[:2], 0.0)
+            start, stop, gamma = settings
             posterior, info = train_stage(
-                key, apply, prior, x, y, start=start, stop=stop, gamma=gamma, **training
+                key,
+                apply,
+                prior,
+                x,
+                y,
+                start=start,
+                stop=stop,
+                gamma=gamma if excess else 0.0,
+                **training,
             )
-            counts = measure_stage(
-                measuring_key, apply, posterior, prior, x, y, start=start, draws=draws, loss=loss
+            measure: Any = (
+                functools.partial(measure_values, gamma=gamma) if is_betting else measure_stage
+            )
+            counts = measure(
+                measuring_key,
+                apply,
+                posterior,
+                prior,
+                x,
+                y,
+                start=start,
+                draws=draws,
+                loss=measured,
             )
             return posterior, (posterior, prior, counts, info)
 
         starts, gammas = jnp.pad(stops[:-1], (1, 0)), jnp.where(np.arange(stages) == 0, 0, gamma)
         posteriors, priors, counts, info = jax.lax.scan(stage, first, (starts, stops, gammas))[1]
-        # B_1 is about the plain loss, so it does not matter where π_0 errs.
-        counts = counts.at[0].set(jnp.pad(counts[0, :2] + counts[0, 2:], (0, 2)))
+        if not is_betting:  # B_1 is about the plain loss, so it does not matter where π_0 errs.
+            counts = counts.at[0].set(jnp.pad(counts[0, :2] + counts[0, 2:], (0, 2)))
         return posteriors, priors, jnp.where(is_split, counts, -1), len(y) - starts, info, order
 
     posteriors, priors, counts, n, info, order = run(key, prior, x, y)
     kl = _kl_of_each(posteriors, priors)
-    result = _theorem_5(counts, kl, n, gamma, delta, delta_mc)
-    return Recursion(posteriors, counts, kl, result.bound, result.tightest, info, order)
+    evidence = counts, kl, n, gamma, delta, delta_mc
+    bound, tightest, *_ = _by_betting(*evidence, draws) if is_betting else _theorem_5(*evidence)
+    upper = tightest if clip_at is None else round_up(tightest * clip_at)
+    return Recursion(posteriors, counts, kl, bound, tightest, info, order, upper)
 
 
 def _kl_of_each(posteriors: Any, priors: Any) -> jax.Array:
@@ -139,6 +187,7 @@ def _kl_of_each(posteriors: Any, priors: Any) -> jax.Array:
 
 
 _theorem_5 = compiling.jit(compiling.Runs.ONCE)(theorem_5)
+_by_betting = compiling.jit(compiling.Runs.ONCE)(betting_recursion)
 _pure_kl_of_each = compiling.jit(compiling.Runs.ONCE)(jax.vmap(lambda q, p: q.pure_kl(p)))
 
 

@@ -13,11 +13,11 @@ from rpb_jax.errors import RpbError
 
 
 def checked(x: ArrayLike, y: ArrayLike) -> tuple[jax.Array, jax.Array]:
-    """The inputs and labels as arrays, with one label for each row."""
+    """The inputs and labels as arrays, with one label, which may be an array, for each row."""
     x, y = jnp.asarray(x), jnp.asarray(y)
-    if y.ndim != 1 or x.shape[:1] != y.shape or not len(y):
+    if not y.ndim or x.shape[:1] != y.shape[:1] or not len(y):
         raise RpbError(
-            "x must have the shape (rows, ...) and y the shape (rows,), with at least one row, "
+            "x and y must both have the shape (rows, ...), with at least one row, "
             f"not {x.shape} and {y.shape}"
         )
     return x, y.astype(np.int32) if y.dtype == bool else y

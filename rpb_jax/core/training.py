@@ -138,7 +138,7 @@ def train_stage(
         row at a time, under `vmap`.
       prior: π_{t−1}, which must not depend on the rows from `start` on.
       x: All n inputs, of shape (n, ...).
-      y: Their classes, of shape (n,).
+      y: Their labels, of shape (n,) for classes. Other labels need a surrogate in `objective`.
       start: The first row of the stage's chunk S_t.
       stop: The first row after it.
       optimizer: Any optax optimizer.

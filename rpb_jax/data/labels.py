@@ -30,7 +30,7 @@ _MOST_FRACTIONAL_CLASSES = 50
 class Coded(NamedTuple):
     """A column as its different values and, for each row, the position of its value among them."""
 
-    values: tuple[Any, ...]
+    values: Any
     codes: np.ndarray
 
     def merged(self, key: Callable[[Any], object]) -> "Coded":

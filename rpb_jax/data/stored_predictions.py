@@ -1,4 +1,4 @@
-"""Reading labels and the predictions of a model that was trained elsewhere, as class indices."""
+"""Reading labels and the predictions of a model that was trained elsewhere."""
 
 import contextlib
 import dataclasses
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rpb_jax.data import frames, inspection, labels, roles, shuffling, suspicions
+from rpb_jax.data import frames, inspection, labels, roles, shuffling, stored_numbers, suspicions
 from rpb_jax.data.cells import Cells
 from rpb_jax.data.dataset import Dataset
 from rpb_jax.data.frames import column_names, is_frame, warn_of_other_indexes
@@ -40,7 +40,10 @@ _NOT_SEARCHED = "not searched for copies"
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
-    """Labels and predictions as their source spells them, with any groups and subgroups."""
+    """Labels and predictions as their source spells them, with any groups and subgroups.
+
+    The `values` of a regression's labels and predictions are arrays of numbers.
+    """
 
     source: str
     label_column: str
@@ -58,7 +61,8 @@ class Outcomes(NamedTuple):
     Attributes:
       labels: Shape (n,). Class indices; −1 for a label that is not among declared classes.
       predictions: For each column, shape (n,). Class indices; −1 for a missing prediction, and the
-        number of classes for one that is no class.
+        number of classes for one that is no class. A regression has its numbers in both, and
+        predictions of shape (n, outputs) with NaN for a missing one.
       subgroups: For each column, its values and every example's index among them.
       fingerprint: A hash of all rows, which does not depend on the file's format.
     """
@@ -75,6 +79,7 @@ def read(
     prediction_columns: str | Sequence[str] | None = None,
     groups: Any = None,
     subgroups: Any = None,
+    regression: bool = False,
     **options: Any,
 ) -> Columns:
     """Reads a table, or the pair (labels, predictions). `certify_predictions` has the arguments."""
@@ -88,9 +93,13 @@ def read(
     if isinstance(data, tuple) and len(data) == 2:
         for name in [*settings.given(), *["prediction_columns"] * (prediction_columns is not None)]:
             raise RpbError(f"{name} is for a file or a frame, and these are arrays: leave it out.")
-        columns = _from_arrays(*data)
+        columns = _numbers_from_arrays(*data) if regression else _from_arrays(*data)
     elif is_frame(data) or isinstance(data, str | os.PathLike):
         columns = _from_table(data, _prediction_names(prediction_columns), settings, groups)
+        if regression and columns.table is not None:
+            names = columns.label_column, list(columns.predictions)
+            y, answers = stored_numbers.from_table(columns.table.raw, *names, settings)
+            columns = dataclasses.replace(columns, labels=y, predictions=answers)
     else:
         raise RpbError(
             f"Give a file, a frame, or labels and predictions, not one {type(data).__name__} alone."
@@ -121,10 +130,11 @@ def reading_of(
 ) -> inspection.Reading:
     """Inspects the rows as a run's are inspected, and gives their account."""
     values, codes = columns.labels
-    counts = inspection.class_counts(labels.label_array(values), np.bincount(codes), classes)
-    doubts = (
-        [] if are_declared else list(labels.doubts_about(classes, np.array([*counts.values()])))
-    )
+    counts, doubts = {}, []
+    if classes:
+        counts = inspection.class_counts(labels.label_array(values), np.bincount(codes), classes)
+    if classes and not are_declared:
+        doubts = list(labels.doubts_about(classes, np.array([*counts.values()])))
     groups = columns.groups and columns.groups.merged(labels.label_key)
     if (table := columns.table) is None:
         doubts += suspicions.groups_spelled_twice(groups) if groups else ()
@@ -151,16 +161,13 @@ def reading_of(
 
 
 def outcomes_of(columns: Columns, classes: Sequence[Label], seed: int) -> Outcomes:
-    """Matches labels and predictions with the classes, and keeps one random row of each group."""
-    values, codes = columns.labels
-    known = labels.class_positions(labels.label_array(values), classes)
-    if (known < 0).all():
-        raise RpbError(
-            f"No label ({listing(values)}) is among the classes ({listing(classes)}): check them."
-        )
-    _warn_of(columns.labels, known < 0, "labels are not among the classes")
-    y = known[codes]
-    answers = {name: _answers(name, c, classes) for name, c in columns.predictions.items()}
+    """Matches labels and predictions with any classes, and keeps one random row of each group."""
+    if classes:
+        y = _class_indices(columns.labels, classes)
+        answers = {name: _answers(name, c, classes) for name, c in columns.predictions.items()}
+    else:
+        y = np.asarray(columns.labels.values)[columns.labels.codes]
+        answers = {name: np.asarray(c.values) for name, c in columns.predictions.items()}
     fingerprint = _digest("", [y, *answers.values()])
     rows: Any = slice(None)
     if columns.groups is not None:
@@ -176,6 +183,17 @@ def outcomes_of(columns: Columns, classes: Sequence[Label], seed: int) -> Outcom
         {name: Coded(column.values, column.codes[rows]) for name, column in subgroups.items()},
         _digest(fingerprint, [column.codes for column in subgroups.values()]),
     )
+
+
+def _class_indices(column: Coded, classes: Sequence[Label]) -> np.ndarray:
+    values, codes = column
+    known = labels.class_positions(labels.label_array(values), classes)
+    if (known < 0).all():
+        raise RpbError(
+            f"No label ({listing(values)}) is among the classes ({listing(classes)}): check them."
+        )
+    _warn_of(column, known < 0, "labels are not among the classes")
+    return known[codes]
 
 
 def _prediction_names(given: Any) -> list[str]:
@@ -248,6 +266,13 @@ def _from_arrays(y: Any, predictions: Any) -> Columns:
         )
     named = _named_arrays(predictions, DEFAULT_PREDICTION_COLUMN)
     return Columns("arrays", name, _array(name, y, gaps=False), named)
+
+
+def _numbers_from_arrays(y: Any, predictions: Any) -> Columns:
+    name = frames.name_of(y, DEFAULT_LABEL_COLUMN)
+    targets, answers = stored_numbers.from_arrays(y, name, predictions, DEFAULT_PREDICTION_COLUMN)
+    _check_one_or_two(list(answers))
+    return Columns("arrays", name, targets, answers)
 
 
 def _named_arrays(arrays: Any, default: str) -> dict[str, Coded]:
@@ -327,7 +352,7 @@ def _warn_of(column: Coded, is_wrong: np.ndarray, problem: str) -> None:
 def _digest(start: str, arrays: Sequence[np.ndarray]) -> str:
     digest = hashlib.sha256(f"{start} {len(arrays)}".encode())
     for array in arrays:
-        digest.update(np.ascontiguousarray(array, "<i4").data)
+        digest.update(np.ascontiguousarray(array, "<f8" if array.dtype.kind == "f" else "<i4").data)
     return digest.hexdigest()
 
 

@@ -12,7 +12,6 @@ from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.scoring import Scorer
 from rpb_jax.certificates import Counts, LossValues
 from rpb_jax.engine.stages import Classifier, FixedNetwork
-from rpb_jax.errors import RpbError
 from rpb_jax.keys import Purpose, derive, host_generator
 from rpb_jax.training.losses import Loss
 
@@ -87,12 +86,7 @@ class Meter:
             losses, predicted = self.scorer.scores_of_draws(
                 key, classifier, self.feed, rows, score, draws
             )
-        if (outside := ~((losses >= 0) & (losses <= 1))).any():
-            raise RpbError(
-                f"the loss ({self.loss.name}) gave {losses[outside][0]}, but only losses in [0, 1] "
-                "can be certified: clip or rescale it"
-            )
-        return Scores(rows, losses, predicted)
+        return Scores(rows, self.loss.in_range(losses), predicted)
 
     def coins(self, purpose: Purpose, t: int, rows: range, draws: range = range(1)) -> np.ndarray:
         """A uniform u in [0, 1) for each draw and row. A loss ℓ counts as an error if u < ℓ.

@@ -57,6 +57,13 @@ _LEDGER = (
     "The guarantees rest on the inequalities below, each of which may fail with the probability "
     "that is its share."
 )
+_BY_VALUES = (
+    "The mean loss is bounded by betting on its values, which are rounded up to a fine grid."
+)
+_UNTOUCHED = (
+    "The model's weights were also tested as they were given, as stage 0, with shares of their own "
+    "that were fixed beforehand. Whichever of the two has the lower bound is certified."
+)
 _COMPARISON = (
     "Each certificate holds on its own. To pick the best of r on the same data, each must be "
     "allowed to fail only 1/r as often, and all must be fixed before any is evaluated."
@@ -123,16 +130,18 @@ def _method(certificate: Certificate | StreamCertificate) -> list[str]:
             "bounds of all stages and dates hold together."
         ]
     tails = "Each rate is bounded by the exact binomial tail (Clopper–Pearson)."
+    if any(share.claim == "betting_loss" for share in certificate.ledger):
+        tails = _BY_VALUES + " Any rate of mistakes is bounded by the exact binomial tail."
     if not certificate.stages:
-        compared = any(claim.versus for claim in certificate.claims)
+        compared = any(claim.metric == "wins" for claim in certificate.claims)
         return [tails] + [
             "Which model is better is the exact sign test on the examples where just one errs. "
             "The difference of their errors is bounded by betting."
         ] * compared
-    last = certificate.stages[-1]
+    last, untouched = certificate.stages[-1], [_UNTOUCHED] * (certificate.untouched is not None)
     if last.kl is None:
         fitted = f"One network was trained on {last.n_train:,} {terms_of(certificate).units}"
-        return [f"{fitted}, and tested on {last.n_eval:,} others. {tails}"]
+        return [f"{fitted}, and tested on {last.n_eval:,} others. {tails}", *untouched]
     text = [
         f"A PAC-Bayes bound (method: {certificate.method}). Training moves a distribution over "
         "the weights from a prior to a posterior, and the bound pays for how far it moved."
@@ -142,9 +151,11 @@ def _method(certificate: Certificate | StreamCertificate) -> list[str]:
             "One network was drawn from the last posterior, once. In place of the KL it pays its "
             f"own log-ratio of posterior to prior density, {last.log_ratio:.2f}."
         )
+    if last.values is not None:
+        text.append(_BY_VALUES)
     if certificate.mean_network is not None:
         text.append(certificate.mean_network.statement())
-    return text
+    return text + untouched
 
 
 def _stages(certificate: Certificate | StreamCertificate) -> Iterator[Section]:
@@ -197,7 +208,8 @@ def _ledger(certificate: Certificate | StreamCertificate) -> Section:
         amounts = (delta, delta_mc) if is_sampled else (delta + delta_mc,)
         name = use if count == 1 else f"{use}, each of {count:,}"
         rows.append((str(t), name, *(f"{amount:.3g}" for amount in amounts)))
-    table = _without_empty_columns(rows, also=["stage"] * (len(certificate.stages) < 2))
+    has_one_stage = len(certificate.stages) < 2 and len({t for t, *_ in shares}) < 2
+    table = _without_empty_columns(rows, also=["stage"] * has_one_stage)
     text = f"{_LEDGER} {both if is_sampled else joined}"
     return Section("Ledger", [text], table=table, caption=caption)
 

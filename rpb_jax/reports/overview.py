@@ -86,7 +86,7 @@ class Matrix(NamedTuple):
 
 def task(subject: Subject) -> str:
     """What is predicted from what, and how much data that rests on."""
-    target = "a number"
+    target = "numbers" if subject.encoder and subject.encoder.label_shape else "a number"
     if subject.classes:
         target = _listed(subject.classes, _CLASSES_NAMED, "or")
         if len(subject.classes) > _CLASSES_NAMED:
@@ -98,9 +98,10 @@ def task(subject: Subject) -> str:
     data += "" if subject.dataset in (None, "arrays") else f" from {subject.dataset}"
     if subject.encoder is not None:
         return f"The model predicts {target} from {_inputs(subject)}. It rests on {data}."
-    names = _listed(tuple(subject.confusions), 2, "and")
+    models = tuple(dict.fromkeys(claim.classifier for claim in subject.certificate.claims))
+    names = _listed(models, 2, "and")
     who, whose = "A model that was trained elsewhere predicts", "Its"
-    if len(subject.confusions) > 1:
+    if len(models) > 1:
         who, whose = "Two models that were trained elsewhere predict", "Their"
     return f"{who} {target}. {whose} answers, {names}, were checked on {data}."
 
@@ -108,7 +109,9 @@ def task(subject: Subject) -> str:
 def tiles(certificate: Certificate | StreamCertificate) -> list[Tile]:
     """The certified error, the baseline and the confidence."""
     terms, first = terms_of(certificate), headline(certificate)
-    overall = [c for c in certificate.claims[1:] if (c.metric, c.subgroup) == ("error", None)]
+    overall = [
+        c for c in certificate.claims[1:] if c.metric in ("error", "loss") and not c.subgroup
+    ]
     made = [Tile(*claims.in_short(claim, named=bool(overall))) for claim in (first, *overall)]
     if terms.loss is None and (baseline := certificate.baseline):
         lead, note = (
@@ -116,6 +119,12 @@ def tiles(certificate: Certificate | StreamCertificate) -> list[Tile]:
             f"of these {terms.units}",
         )
         made.append(Tile(lead, f"{baseline.error:.2%}", note, is_guaranteed=False))
+    elif (baseline := certificate.baseline) and baseline.loss is not None:
+        lead, note = (
+            f"Always answering {baseline.label} loses",
+            f"on average on these {terms.units}",
+        )
+        made.append(Tile(lead, terms.seen(baseline.error), note, is_guaranteed=False))
     note = "that all guarantees here hold"
     return [*made, Tile("Confidence", percent(certificate.confidence), note)]
 
@@ -127,6 +136,9 @@ def overall_claims(certificate: Certificate | StreamCertificate) -> list[Part]:
     if terms_of(certificate).loss is None and (baseline := certificate.baseline):
         label = f'always answering "{baseline.label}"'
         blocks[0].bars.append(Bar(label, "", f"seen: {baseline.error:.2%}", baseline.error))
+    elif (baseline := certificate.baseline) and baseline.loss is not None:
+        seen = f"seen: {terms_of(certificate).seen(baseline.error)}"
+        blocks[0].bars.append(Bar(f"always answering {baseline.label}", "", seen, baseline.error))
     rest = blocks[shown:]
     folded = [Part(f"More claims: {_count(rest):,}", rest, False)] if rest else []
     return [Part("", blocks[:shown], True), *folded]
@@ -183,8 +195,12 @@ def matrix_caption(subject: Subject) -> str:
     text = "What was seen, not what is guaranteed."
     if not subject.certificate.stages:
         return text
-    last = subject.certificate.stages[-1]
-    units = terms_of(subject.certificate).units
+    certificate, last = subject.certificate, subject.certificate.stages[-1]
+    units = terms_of(certificate).units
+    if isinstance(certificate, Certificate) and certificate.serves_untouched:
+        return (
+            f"{text} Counted for the untouched model, on its {certificate.claims[0].n:,} {units}."
+        )
     text += f" Counted on the {last.n_eval:,} {units} that the guarantees were computed from"
     text += f", and averaged over {last.draws} draws of the weights." if last.draws > 1 else "."
     if last.kl is not None:

@@ -5,8 +5,11 @@ import pathlib
 from collections.abc import Iterator
 
 from rpb_jax import files
+from rpb_jax.bounds._values import STEPS
 from rpb_jax.certificates import Certificate, Confusion, Counts, certify_tables
 from rpb_jax.certificates.asking import Questions
+from rpb_jax.certificates.predictions import PredictedLosses
+from rpb_jax.certificates.wording import ZERO_ONE
 from rpb_jax.data import Reading
 from rpb_jax.errors import RpbError
 from rpb_jax.formats import FORMATS, PRESENT, Format
@@ -33,6 +36,7 @@ class PredictionRecord:
       confusions: For each column of predictions, its confusion tables.
       paired: For two columns, how often neither, only the first, only the second and both err.
       reading: What was understood of the source. Formats before 3 have none.
+      losses: The values of another loss than 0-1, if that is what is certified.
     """
 
     format_version: int = PRESENT.version
@@ -51,11 +55,22 @@ class PredictionRecord:
     confusions: dict[str, tuple[Confusion, ...]]
     paired: Counts | None
     reading: Reading | None = None
+    losses: PredictedLosses | None = None
 
     @property
     def format(self) -> Format:
         """The rules by which it was counted."""
         return FORMATS[self.format_version]
+
+    @property
+    def models(self) -> list[str]:
+        """The names of the columns of predictions."""
+        return list(self.confusions if self.losses is None else self.losses.values)
+
+    @property
+    def loss(self) -> str:
+        """The name of the loss."""
+        return ZERO_ONE if self.losses is None else self.losses.name
 
     def certificate(self) -> Certificate:
         """The certificate that these counts give."""
@@ -68,6 +83,7 @@ class PredictionRecord:
             unit=self.group_column,
             assumptions=self.assumptions,
             fingerprints={"predictions": self.fingerprint},
+            losses=self.losses,
         )
 
     def differences(self, other: "PredictionRecord") -> Iterator[str]:
@@ -75,17 +91,35 @@ class PredictionRecord:
         said, found = (
             {
                 "fingerprint": record.fingerprint,
-                "prediction columns": list(record.confusions),
+                "prediction columns": record.models,
+                "loss": record.loss,
                 "confidence": round(1 - record.delta - record.delta_mc, 12),
                 **records.as_plain(record),
                 **dict.fromkeys(
-                    ("dataset", "read_options", "label_column", "reading", "format_version")
+                    (
+                        "dataset",
+                        "read_options",
+                        "label_column",
+                        "reading",
+                        "format_version",
+                        "losses",
+                    )
                 ),
             }
             for record in (self, other)
         )
         for where, was, now in records.differences(said, found):
             yield "other data" if where == "fingerprint" else f"{where} = {was}, not {now}"
+        if self.losses and other.losses:
+            # Other hardware may round a loss into the next step of the grid.
+            for one, two in zip(
+                self.losses.values.values(), other.losses.values.values(), strict=False
+            ):
+                if one.total != two.total or one.distance(two) > one.total / STEPS:
+                    yield f"a mean loss of {one.mean:.6f}, not {two.mean:.6f}"
+            was, now = (e.baseline.error if e.baseline else 0 for e in (self.losses, other.losses))
+            if abs(was - now) > 1 / STEPS:
+                yield f"a baseline of {was}, not {now}"
 
 
 def write(workdir: pathlib.Path, record: PredictionRecord, certificate: Certificate) -> Certificate:

@@ -133,6 +133,19 @@ class Loss:
         with jax.enable_x64(is_double), jax.default_device(compiling.host_device()):
             return np.asarray(each(outputs, labels))
 
+    def in_range(self, losses: np.ndarray) -> np.ndarray:
+        """Its values on some examples, if all can be certified."""
+        if (outside := ~((losses >= 0) & (losses <= 1))).any():
+            raise RpbError(
+                f"the loss ({self.name}) gave {losses[outside][0] * (self.clip_at or 1)}, but only "
+                + (
+                    "losses in [0, 1] can be certified: clip or rescale it, or give it a clip_at"
+                    if self.clip_at is None
+                    else "losses from 0 up can be certified: add a constant"
+                )
+            )
+        return losses
+
     def for_labels(self, shape: tuple[int, ...]) -> "Loss":
         """The loss for labels of this shape. Arrays are no classes, so they make a regression."""
         if shape == self.label_shape or reads_best_class_only(self.name):
@@ -174,10 +187,10 @@ class Loss:
             # The functions are the user's code, and may fail in any way.
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
             raise RpbError(f"the loss ({self.name}) fails on one example: {cause}") from error
-        self._check_name(outputs.size)
+        self.check_name(outputs.size)
         return dataclasses.replace(self, function=function, surrogate=surrogate)
 
-    def _check_name(self, width: int) -> None:
+    def check_name(self, width: int) -> None:
         """Sentences take a loss with a stock loss's name for that one, so it must be that one."""
         is_stock = getattr(self.function, "__module__", None) == __name__
         stock = None if is_stock else Loss.named(self.name)
