@@ -32,9 +32,11 @@ if TYPE_CHECKING:
     from rpb_jax.errors import RpbError, RpbWarning
     from rpb_jax.networks import Model
     from rpb_jax.reports.page import report
+    from rpb_jax.reports.sweep import Sweep, load_sweep
     from rpb_jax.run import Run, load_run
     from rpb_jax.seeds import SeededRuns, train_seeds
     from rpb_jax.stored_predictions import certify_predictions
+    from rpb_jax.sweeps import sweep
     from rpb_jax.training import Loss, Recipe
     from rpb_jax.verification import verify
 
@@ -54,9 +56,12 @@ _HOMES = {
     "certify_predictions": "stored_predictions",
     "fit": "engine.fitting",
     "load_run": "run",
+    "load_sweep": "reports.sweep",
     "measure": "engine.measuring",
     "report": "reports.page",
     "SeededRuns": "seeds",
+    "Sweep": "reports.sweep",
+    "sweep": "sweeps",
     "train": "api",
     "train_seeds": "seeds",
     "verify": "verification",
@@ -75,6 +80,7 @@ __all__ = [
     "Run",
     "RunConfig",
     "SeededRuns",
+    "Sweep",
     "bounds",
     "certificates",
     "certify",
@@ -83,12 +89,14 @@ __all__ = [
     "data",
     "fit",
     "load_run",
+    "load_sweep",
     "measure",
     "networks",
     "posteriors",
     "presets",
     "report",
     "streams",
+    "sweep",
     "train",
     "train_seeds",
     "training",

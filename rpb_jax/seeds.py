@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import decimal
 import os
 import statistics
 from collections.abc import Callable, Sequence
@@ -13,7 +12,7 @@ import jax
 from rpb_jax.api import started
 from rpb_jax.arguments import check_instance, checked
 from rpb_jax.backend import processes
-from rpb_jax.certificates.ledger import DELTA, DELTA_MC, joint_confidence
+from rpb_jax.certificates.ledger import DELTA, DELTA_MC, divided, joint_confidence
 from rpb_jax.certificates.wording import terms_of
 from rpb_jax.engine import inputs
 from rpb_jax.engine.config import RunConfig, normalized
@@ -22,8 +21,6 @@ from rpb_jax.errors import RpbError
 from rpb_jax.formats import PRESENT
 from rpb_jax.run import Run
 from rpb_jax.store import records, run_directory
-
-_DOWNWARDS = decimal.Context(prec=6, rounding=decimal.ROUND_FLOOR)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +111,7 @@ def train_seeds(
         given = vars(config) | settings
         for name, default in (("delta", DELTA), ("delta_mc", DELTA_MC)):
             whole = checked(name, default if given[name] is None else given[name], float)
-            settings[name] = float(_DOWNWARDS.divide(decimal.Decimal(str(whole)), len(seeds)))
+            settings[name] = divided(whole, len(seeds))
         settings["best_of"] = len(seeds) * checked("best_of", given["best_of"], int)
     processes.join(**inputs.taken(settings, inputs.PROCESS_OPTIONS))
     side_by_side = _go_side_by_side(checked("side_by_side", side_by_side, bool | None))

@@ -40,6 +40,7 @@ LAYERS = [
     "verification",
     "streams",
     "reports",
+    "sweeps",
     "cli",
 ]
 

@@ -127,6 +127,16 @@ class Ledger:
         """The shares of one stage's own bounds, by their use."""
         return {s.claim: s for s in self.shares if s.stage == stage and s.index is None}
 
+    def with_budget(self, delta: float, delta_mc: float) -> "Ledger":
+        """The ledger in which every share has the same part of another δ and δ′."""
+
+        def moved(share: Share) -> Share:
+            data = Fraction(share.delta) * Fraction(delta) / Fraction(self.delta)
+            draws = Fraction(share.delta_mc) * Fraction(delta_mc) / Fraction(self.delta_mc)
+            return dataclasses.replace(share, delta=round_down(data), delta_mc=round_down(draws))
+
+        return Ledger(delta, delta_mc, tuple(map(moved, self.shares)))
+
     def with_claims(self, stage: int, count: int) -> "Ledger":
         """Halves every share, and divides the other half equally among `count` more claims."""
         if not count:
@@ -153,6 +163,12 @@ def deltas_for(confidence: float) -> tuple[float, float]:
         rest = 1 - decimal.Decimal(str(confidence))
         delta = (rest * 5 / 7).quantize(decimal.Decimal(1).scaleb(rest.adjusted() - 11))
         return float(delta), float(rest - delta)
+
+
+def divided(budget: float, runs: int) -> float:
+    """One run's part of a δ or δ′, rounded down to six digits so that it reads well."""
+    downwards = decimal.Context(prec=6, rounding=decimal.ROUND_FLOOR)
+    return float(downwards.divide(decimal.Decimal(str(budget)), runs))
 
 
 def total_of(shares: Sequence[Share]) -> float:

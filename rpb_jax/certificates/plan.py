@@ -19,7 +19,7 @@ from rpb_jax.arguments import (
 from rpb_jax.certificates import arithmetic
 from rpb_jax.certificates.asking import Questions
 from rpb_jax.certificates.bets import Bets, place_bets
-from rpb_jax.certificates.ledger import Ledger, Share, Use, joint_confidence
+from rpb_jax.certificates.ledger import Ledger, Share, Use, divided, joint_confidence
 from rpb_jax.errors import RpbError
 
 Reference = Literal["none", "previous", "deterministic"]
@@ -261,6 +261,15 @@ class Plan:
             untouched=span,
             untouched_bets=bets,
         )
+
+    def as_one_of(self, runs: int, delta: float, delta_mc: float) -> "Plan":
+        """This plan with every share in proportion, for a budget that is divided among runs.
+
+        Bets stay as they are, so the run's evidence holds under it. The best of so many runs, all
+        fixed beforehand, may then be used.
+        """
+        ledger = self.ledger.with_budget(*(divided(whole, runs) for whole in (delta, delta_mc)))
+        return dataclasses.replace(self, ledger=ledger, best_of=runs * self.best_of)
 
     def _with_bets_for(self, ledger: Ledger) -> tuple[Stage, ...]:
         """The stages under other shares. Only bets that are centred on a guess depend on them."""

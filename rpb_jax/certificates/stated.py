@@ -171,10 +171,10 @@ def stage_table(certificate: Stated) -> Rows:
     ]
 
 
-def units_note(certificate: Stated) -> list[str]:
+def units_note(certificate: Stated, figures: str = "The stages' losses and bounds") -> list[str]:
     """A line for below the table, if its figures are not in the loss's own units."""
     scale = terms_of(certificate).scale
-    return [] if scale == 1 else [f"The stages' losses and bounds are divided by {scale:g}."]
+    return [] if scale == 1 else [f"{figures} are divided by {scale:g}."]
 
 
 def headline(certificate: Stated, bound: float | None = None) -> Claim:

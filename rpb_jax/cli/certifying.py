@@ -1,8 +1,9 @@
-"""The commands that make a certificate: `train`, `certify` and `update`.
+"""The commands that make a certificate: `train`, `sweep`, `certify` and `update`.
 
 What needs JAX is imported when a command runs, so that `--help` and a mistyped flag do not wait.
 """
 
+import csv
 import io
 import sys
 import time
@@ -37,19 +38,29 @@ _TRAIN: common_flags.Definitions = {
     "shares": (TEXT, "Each stage's weight in delta and delta_mc, with commas."),
     "reference_share": (NUMBER, "The part of a stage's share for a test-set bound on the last."),
     "prior_grid": (SWITCH, "Choose the first prior's variance from a grid."),
+    "bins": (WHOLE, "Encode numbers piece by piece over this many bins; 0 only scales them."),
+    "untouched_share": (NUMBER, "The part of delta that tests a pretrained model as it is given."),
+}
+_PROCESSES: common_flags.Definitions = {
     "cluster": (TEXT, "slurm, tpu or gke_tpu: asks it for the next three flags."),
     "coordinator": (TEXT, "HOST:PORT of process 0, to run on several hosts."),
     "num_processes": (WHOLE, "The number of processes."),
     "process_id": (WHOLE, "This process's number, from 0."),
 }
+_RUN_SETTINGS = (*common_flags.TRAINING, *_TRAIN, *common_flags.READ_OPTIONS)
 
 
-def train_flags(values: flags.FlagValues) -> None:
+def _run_flags(values: flags.FlagValues) -> None:
     common_flags.define_workdir(values)
     sources = "mnist_sample, mnist, cifar10, another TFDS name, a file, or a folder of pictures."
     common_flags.define_data(values, "mnist_sample", sources)
     common_flags.define(values, {**common_flags.TRAINING, **_TRAIN})
     LIST("seeds", None, "Several seeds, in place of --seed: one run for each.", values)
+
+
+def train_flags(values: flags.FlagValues) -> None:
+    _run_flags(values)
+    common_flags.define(values, _PROCESSES)
     SWITCH("keep_best", False, "With --seeds, divide delta so that the best may be used.", values)
     SWITCH("side_by_side", None, "With --seeds, vmap the runs; a single accelerator does.", values)
     common_flags.define_json(values)
@@ -80,11 +91,10 @@ def train(values: flags.FlagValues) -> None:
 def _train_seeds(values: flags.FlagValues) -> None:
     from rpb_jax.certificates.stated import to_json
 
-    seeds = [int(seed) if seed.isdigit() else seed for seed in values.seeds]
     with ProgressBar() as progress:
         result = rpb_jax.train_seeds(
             values.dataset,
-            seeds=seeds,
+            seeds=_seeds(values),
             keep_best=values.keep_best,
             side_by_side=values.side_by_side,
             workdir=values.workdir,
@@ -98,14 +108,73 @@ def _train_seeds(values: flags.FlagValues) -> None:
         say(*str(result).split("\n"))
 
 
+def _seeds(values: flags.FlagValues) -> Any:
+    return values.seeds and [int(seed) if seed.isdigit() else seed for seed in values.seeds]
+
+
 def _train_settings(values: flags.FlagValues) -> dict[str, Any]:
-    settings = common_flags.given(values, {**common_flags.TRAINING, **_TRAIN})
-    for name in settings.keys() & {"split", "gamma", "shares"}:
-        if not (name == "split" and settings[name].isalpha()):
-            settings[name] = common_flags.numbers(name, settings[name])
-    if len(settings.get("gamma", ())) == 1:
-        (settings["gamma"],) = settings["gamma"]
-    return settings | common_flags.read_options(values)
+    names = [name for name in (*_RUN_SETTINGS, *_PROCESSES) if name in values]
+    return {n: _setting(n, value) for n, value in common_flags.given(values, names).items()}
+
+
+def _setting(name: str, value: Any) -> Any:
+    """A flag's value as the keyword of `train` takes it."""
+    if name not in ("split", "gamma", "shares") or (name == "split" and value.isalpha()):
+        return value
+    numbers = common_flags.numbers(name, value)
+    return numbers[0] if name == "gamma" and len(numbers) == 1 else numbers
+
+
+def sweep_flags(values: flags.FlagValues) -> None:
+    _run_flags(values)
+    text = "NAME=A,B,C: a flag and its values. Repeat it to run all combinations of several."
+    flags.DEFINE_multi_string("vary", None, text, values)
+    TEXT("shard", "0/1", "I/N runs every Nth run, from the Ith on and counting from 0.", values)
+    SWITCH("json", False, "Print the rows and the best run's certificate alone, as JSON.", values)
+
+
+def sweep(values: flags.FlagValues) -> None:
+    """Train under many settings and seeds, and tabulate the bounds; the same command resumes."""
+    from rpb_jax.certificates.stated import to_json
+
+    vary: dict[str, list[Any]] = {}
+    for text in values.vary or ():
+        name, choices = _varied(values, text)
+        if vary.setdefault(name, choices) is not choices or values[name].present:
+            raise RpbError(f"--{name} is varied, and given once more: leave one of them out")
+    if "seed" in vary and values.seeds is not None:
+        raise RpbError("--seeds varies the seed already: leave one of them out")
+    with ProgressBar() as progress:
+        found = rpb_jax.sweep(
+            values.dataset,
+            workdir=values.workdir,
+            vary=vary,
+            seeds=_seeds(values),
+            shard=values.shard,
+            progress=progress,
+            **_train_settings(values),
+        )
+    say(progress.summary(), f"The results are in {found.workdir}.", "", file=sys.stderr)
+    if values.json:
+        rows = [vars(row) | {"folder": str(row.folder), "status": row.status} for row in found.rows]
+        best = found.best and {**found.best._asdict(), "row": found.rows.index(found.best.row)}
+        say_json(to_json({"rows": rows, "best": best}))
+    else:
+        say(*str(found).split("\n"))
+    if all(row.reason for row in found.rows):
+        raise RpbError("every run failed")
+
+
+def _varied(values: flags.FlagValues, text: str) -> tuple[str, list[Any]]:
+    """The flag that one `--vary` names, and its values. A value with commas stands in quotes."""
+    name, _, listed = text.partition("=")
+    if (name := name.strip().removeprefix("--")) not in ("dataset", *_RUN_SETTINGS) or not listed:
+        raise RpbError(f"--vary={text} must name a flag of a run and values, as in stages=2,4,6")
+    try:
+        texts = next(csv.reader([listed], skipinitialspace=True, strict=True))
+        return name, [_setting(name, values[name].parser.parse(each)) for each in texts]
+    except (csv.Error, ValueError) as error:
+        raise RpbError(f"--vary={text} has a value that --{name} does not take ({error})") from None
 
 
 _CERTIFY: common_flags.Definitions = {

@@ -19,6 +19,7 @@ from rpb_jax.errors import RpbError, printable
 # It is imported only once Ctrl-C is handled. The first one's docstring is the line of help.
 COMMANDS = {
     "train": "certifying",
+    "sweep": "certifying",
     "certify": "certifying",
     "verify": "using",
     "predict": "using",
@@ -140,7 +141,7 @@ def _help(name: str, values: flags.FlagValues) -> str:
         default = "" if flag.default in (None, False) else f" Default: {flag.default}."
         text = flags.text_wrap(flag.help + default, 100, indent=" " * 6)
         lines += [f"  --{flag.name}", text]
-    return "\n".join(lines)
+    return "\n".join([*lines, "  --flagfile", "      A file of further flags, one on each line."])
 
 
 def _fail(message: str, status: int) -> int:

@@ -122,12 +122,12 @@ def _cells(inputs: object, name: str) -> list[str]:
 
 
 def report_flags(values: flags.FlagValues) -> None:
-    text = "A certificate's directory. Repeat the flag, or use commas, to compare several."
+    text = "The directory of a certificate, of seeds or of a sweep. Repeat it to compare several."
     flags.DEFINE_multi_string("workdir", None, text, values, required=True)
     flags.DEFINE_string("output", None, "The HTML file (default: in the first directory).", values)
 
 
 def report(values: flags.FlagValues) -> None:
-    """Write one HTML page about a certificate, or compare several."""
+    """Write one HTML page about a certificate or a sweep, or compare several."""
     lists = ([value] if os.path.exists(value) else value.split(",") for value in values.workdir)
     say(f"Wrote {rpb_jax.report([path for paths in lists for path in paths], values.output)}.")

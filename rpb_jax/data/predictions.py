@@ -88,7 +88,7 @@ def _holds_predictions(path: pathlib.Path, id_columns: list[str]) -> bool:
     except csv.Error:
         return False
     # Any other first column may be the user's own work, such as the true labels.
-    if names[:1] == [_inert(name) for name in id_columns]:
+    if names[:1] == [inert(name) for name in id_columns]:
         names = names[1:]
     return bool(names) and all(map(_PREDICTION.fullmatch, names))
 
@@ -103,13 +103,13 @@ def _as_csv(
     header = [f"prediction_{name}" for name in (range(width) if classes is None else classes)]
     columns = values.reshape(len(values), width).astype(str).T.tolist()
     if is_text:
-        columns = [list(map(_inert, column)) for column in columns]
+        columns = [list(map(inert, column)) for column in columns]
     header = header if width > 1 else ["prediction"]
     for name, cells in ids.items():
         if len(cells) != len(values):
             raise RpbError(f"There are {len(cells):,} ids for {len(values):,} predictions.")
-        header.insert(0, _inert(str(name)))
-        columns.insert(0, [_inert(str(cell)) for cell in cells])
+        header.insert(0, inert(str(name)))
+        columns.insert(0, [inert(str(cell)) for cell in cells])
     text = io.StringIO()
     # Quoted, so that a spreadsheet that splits at semicolons finds no formula inside a text.
     for rows, has_text in (
@@ -121,7 +121,8 @@ def _as_csv(
     return text.getvalue()
 
 
-def _inert(text: str) -> str:
+def inert(text: str) -> str:
+    """The text, with an apostrophe in front if a spreadsheet would run it as a formula."""
     text = encodable(text)
     is_formula = text.lstrip().startswith(_FORMULA_STARTS) and not _PLAIN_NUMBER.fullmatch(text)
     return f"'{text}" if is_formula else text

@@ -38,6 +38,7 @@ class Problem:
       is_embedded: Whether the inputs are a pretrained backbone's features, and nothing else.
       own_model: Whether the model or its weights are the user's, and expect the inputs as they are.
       fresh_layers: How many layers of the user's own model are trained from a random start.
+      standardizes_targets: Whether a regression's fresh model starts in the target's units.
     """
 
     n: int
@@ -48,6 +49,7 @@ class Problem:
     is_embedded: bool = False
     own_model: bool = False
     fresh_layers: int = 0
+    standardizes_targets: bool = True
 
     @classmethod
     def of(cls, encoder: Encoder, n: int, name: str, *, own_model: bool = False) -> "Problem":
@@ -61,6 +63,12 @@ class Problem:
             is_embedded=_is_embedded(encoder),
             own_model=own_model,
         )
+
+    @property
+    def is_standard_regression(self) -> bool:
+        """Whether a model learns a standardized target from a random start."""
+        is_fresh = not self.own_model or self.fresh_layers > 0
+        return self.num_classes is None and self.standardizes_targets and is_fresh
 
     @property
     def is_flat(self) -> bool:
@@ -96,9 +104,12 @@ def fast(problem: Problem, method: str = "recursive") -> RunConfig:
         # On a few dozen rows a network narrows down on the wrong weights, and later stages must
         # pay to leave them. So the first chunk has about 200.
         stages = min(stages, max(3, 1 + round(math.log2(problem.n / 200))))
-    if problem.fresh_layers >= _DEEP:
-        # A deep model memorises a few dozen examples, and has no variance left to learn with
-        # later. It starts on about 600, and its early stages may go far.
+    if problem.is_standard_regression and not problem.own_model:
+        recipe = dataclasses.replace(recipe, prior_scale=4.0)
+    if problem.fresh_layers >= _DEEP or problem.is_standard_regression:
+        # A deep model memorises a few dozen examples, and a regression must shed nearly all of its
+        # noise. Neither has variance left to learn with later. So they start on about 600, and
+        # their early stages may go far.
         stages = min(stages, max(2, 1 + round(math.log2(problem.n / 600))))
         recipe = dataclasses.replace(recipe, kl_discount=0.4, learning_rate=0.06)
     return RunConfig(
@@ -164,8 +175,19 @@ def _one_network(problem: Problem, examples: int) -> tuple[str, Recipe, Pilot]:
                 recipe, point_epochs=20, point_learning_rate=0.003, batch_size=256
             )
         return "wide_edges", recipe, glance
-    if problem.own_model or classes is None or not problem.is_flat:
+    is_tuned = classes is not None or problem.is_standard_regression
+    if problem.own_model or not is_tuned or not problem.is_flat:
         return "mlp", recipe, pilot if problem.is_flat else glance
+    if classes is None:
+        recipe = dataclasses.replace(
+            recipe,
+            point_learning_rate=0.02,
+            point_epochs=max(5, min(40, _MOST_EXAMPLES_SEEN // examples)),
+            point_min_steps=2000,
+            weight_decay=0.0,
+            **tuning.REGRESSION_PENALTIES["mlp"].usual(examples),
+        )
+        return "mlp", recipe, dataclasses.replace(pilot, most_steps=800)
 
     models: tuple[str, ...] = ("mlp",)
     if problem.is_embedded or width > _WIDE:
@@ -230,6 +252,7 @@ def preset_for(name: str, problem: Problem, method: str, format: Format) -> RunC
     """The named preset, as the release that writes this format has it."""
     if not isinstance(name, str) or name not in _PRESETS:
         raise RpbError(f"preset must be one of {', '.join(_PRESETS)}, not {name!r}")
+    problem = dataclasses.replace(problem, standardizes_targets=format.standardizes_targets)
     earlier = {} if format.present_presets else _OF_FORMAT_1
     return earlier.get(name, _PRESETS[name])(problem, method)
 

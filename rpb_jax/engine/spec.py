@@ -64,6 +64,7 @@ def resolve(
     plan: Callable[..., Plan] | None = None,
     learner: Any = None,
     resumed: tuple[str, Choices] | None = None,
+    is_draft: bool = False,
 ) -> Spec:
     """Decides the config, lets the pilot choose, and makes the sample, the network and the plan.
 
@@ -74,6 +75,7 @@ def resolve(
       plan: The user's own method.
       learner: The user's own `Learner`, or a function that makes one of the network.
       resumed: The data's fingerprint and the pilot's choices, if the run was started before.
+      is_draft: Lets the pilot train nothing, for a caller that only checks the settings.
     """
     settings = normalized(settings)
     for_plan = {} if plan is None else _arguments_of_plan(settings)
@@ -105,7 +107,11 @@ def resolve(
         choices = resumed[1] if resumed[0] == plain.fingerprint else Choices()
     else:
         draft = asking(planned(config, n, plain.n_reserved))
-        choices = _pilot_choices(preparer, config, draft, stock_learner=learner is None)
+        piloted = config
+        if is_draft and config.pilot is not None:
+            idle = dataclasses.replace(config.pilot, effort="none", target=None)
+            piloted = dataclasses.replace(config, pilot=idle if idle.class_weights else None)
+        choices = _pilot_choices(preparer, piloted, draft, stock_learner=learner is None)
     chosen = config.with_settings(**choices.settings)
     n_reserved = max(plain.n_reserved, choices.n_read)
     if chosen.encode_first_chunk:

@@ -12,6 +12,7 @@ from rpb_jax.certificates.stated import Rows, stage_table, units_note
 from rpb_jax.certificates.wording import percent, terms_of
 from rpb_jax.reports import figures
 from rpb_jax.reports.subject import Subject
+from rpb_jax.reports.sweep import FIGURES, Spread, Sweep
 
 # What a reader who has not seen the manual needs to know of each figure and table.
 # The columns of a table of stages. Only those that a table has are explained under it.
@@ -98,8 +99,16 @@ def sections(subject: Subject) -> Iterator[Section]:
     yield Section("Settings", [", ".join(f"{name} = {value}" for name, value in settings.items())])
 
 
-def comparison(subjects: Sequence[Subject]) -> Section:
-    """Several certificates side by side."""
+def sweep(found: Sweep) -> Section:
+    """A sweep's means over seeds, and what is to be said of its runs."""
+    title = f"The sweep in {found.workdir}"
+    return Section(
+        title, (), figures.sweep(found), "sweep", found.table(), " ".join(found.remarks())
+    )
+
+
+def comparison(subjects: Sequence[Subject], are_seeds: bool) -> Section:
+    """Several certificates side by side, with their mean if they differ in the seed alone."""
     header = ("", "directory", "certified", "B_T", "test", "confidence", "method", "loss", "groups")
     rows: Rows = [
         (
@@ -119,7 +128,18 @@ def comparison(subjects: Sequence[Subject]) -> Section:
     is_error = all(subject.certificate.loss == "zero_one" for subject in subjects)
     table = _without_empty_columns([header, *rows], also=["loss"] * is_error)
     figure = figures.comparison(subjects)
-    return Section("Comparison", (), figure, "comparison", table, _COMPARISON)
+    text, caption = [], _COMPARISON
+    if are_seeds:
+        certificates = [subject.certificate for subject in subjects]
+        bound, tightest = (Spread.of([getattr(c, n) for c in certificates]) for n in FIGURES[:2])
+        text = [
+            f"Over these {len(subjects)} seeds, B_T is {bound} and the certified bound {tightest} "
+            "(mean ± standard deviation)."
+        ]
+        text += units_note(certificates[0], "These means")
+        if all(getattr(each, "best_of", 1) >= len(subjects) for each in certificates):
+            caption = "These certificates hold together, so the best of them may be used."
+    return Section("Comparison", text, figure, "comparison", table, caption)
 
 
 def _method(certificate: Certificate | StreamCertificate) -> list[str]:

@@ -1,8 +1,14 @@
-"""The figures of a report's second half."""
+"""The figures of a report's second half, and of a sweep."""
 
+import collections
+import contextlib
+import io
 import itertools
+import textwrap
+import warnings
 from collections.abc import Sequence
 
+import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -13,10 +19,13 @@ from rpb_jax.certificates.accounting import PARTS, parts_of_bounds
 from rpb_jax.certificates.wording import terms_of
 from rpb_jax.errors import printable
 from rpb_jax.reports.subject import Curves, Subject
+from rpb_jax.reports.sweep import Cell, Sweep
 
 # Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
 BLUE, ORANGE, GREEN, SKY, GREY = "#0072B2", "#E69F00", "#009E73", "#56B4E9", "#BBBBBB"
 RED = "#D55E00"
+_LINES = list(zip((BLUE, ORANGE, GREEN, RED, SKY, "black"), "os^Dv*", strict=True))
+SOFTWARE = "rpb_jax report"
 
 # The stock learner's metrics. Of a user's own learner, the first few are drawn.
 _METRICS = {"objective": "objective", "error": "error on the batches", "kl": "KL from the prior"}
@@ -167,6 +176,75 @@ def comparison(subjects: Sequence[Subject]) -> Figure:
     axes.set_xlabel(" or ".join(dict.fromkeys(map(_quantity, certificates))))
     figure.legend(loc="outside lower center", ncols=3)
     return figure
+
+
+def sweep(found: Sweep) -> Figure:
+    """The means of B_T and `tightest` with their deviations, against the first varied setting."""
+    cells, (first, *others) = found.cells, found.varied or [""]
+    lines = collections.defaultdict(list)
+    for cell in cells:
+        lines[", ".join(f"{name} = {cell.settings.get(name)}" for name in others)].append(cell)
+    values = list(dict.fromkeys(cell.settings.get(first, "") for cell in cells))
+    is_product = all(cell.settings.keys() == {first, *others} for cell in cells)
+    places = _as_numbers(values) if is_product and len(lines) <= len(_LINES) else None
+    height = 3.4 if places else 1.3 + 0.3 * len(cells)
+    figure, panels = _panels(2, height=height, sharey=True)
+    quantity = " or ".join({_quantity(r.certificate): 0 for r in found.rows if r.certificate})
+    for axes, name, title in zip(panels, ("bound", "tightest"), ("$B_T$", "tightest"), strict=True):
+        axes.set_title(title)
+        if not places:  # Each choice of settings gets a line of its own.
+            means, deviations = _spreads(cells, name)
+            axes.errorbar(means, range(len(cells)), xerr=deviations, fmt="o", color=BLUE, capsize=3)
+            names = (", ".join(map(" = ".join, c.settings.items())) for c in cells)
+            axes.set_yticks(
+                range(len(cells)), [_plain(textwrap.fill(n, 40, max_lines=2)) for n in names]
+            )
+            axes.set(xlabel=quantity, ylim=(len(cells) - 0.5, -0.5))
+            continue
+        for (label, line), (colour, marker) in zip(lines.items(), _LINES, strict=False):
+            line.sort(key=lambda cell: places[cell.settings[first]])
+            x = [places[cell.settings[first]] for cell in line]
+            means, deviations = _spreads(line, name)
+            axes.errorbar(
+                x, means, deviations, fmt=f"{marker}-", color=colour, capsize=3, label=_plain(label)
+            )
+        if max(places.values()) >= 20 * min(places.values()) > 0:
+            axes.set_xscale("log")
+        if len(places) <= 8:
+            axes.set_xticks(list(places.values()), list(places))
+            axes.minorticks_off()
+        axes.set(xlabel=_plain(first), ylabel=quantity if axes is panels[0] else "")
+    if places and others:
+        figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    return figure
+
+
+def plain_style() -> contextlib.AbstractContextManager:
+    """Draw under this: the user's own settings might send their names through TeX."""
+    return matplotlib.style.context("default")
+
+
+def as_png(figure: Figure) -> bytes:
+    """The figure as an image that is marked as a report's."""
+    png = io.BytesIO()
+    with warnings.catch_warnings():
+        # A name in a script that the font lacks is still legible in the page's own text.
+        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
+        figure.savefig(png, format="png", dpi=150, metadata={"Software": SOFTWARE})
+    return png.getvalue()
+
+
+def _as_numbers(texts: Sequence[str]) -> dict[str, float] | None:
+    try:
+        numbers = {text: float(text) for text in texts}
+    except ValueError:
+        return None
+    return numbers if np.isfinite(list(numbers.values())).all() else None
+
+
+def _spreads(cells: Sequence[Cell], name: str) -> np.ndarray:
+    """Shape (2, cells): the means and the deviations, with NaN where there is none."""
+    return np.array([cell.spreads[name] or (None, None) for cell in cells], float).T
 
 
 def _has_two_bounds(certificate: Certificate | StreamCertificate) -> bool:

@@ -5,22 +5,21 @@ The template escapes every piece of text.
 
 import base64
 import contextlib
-import io
+import dataclasses
 import os
 import pathlib
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 
 import jinja2
-import matplotlib.style
-from matplotlib.figure import Figure
 
 from rpb_jax import files
 from rpb_jax.errors import RpbError
-from rpb_jax.reports import details, overview
+from rpb_jax.reports import details, figures, overview
 from rpb_jax.reports.details import Section
-from rpb_jax.reports.subject import read_subject
+from rpb_jax.reports.subject import Subject, read_subject
+from rpb_jax.reports.sweep import load_sweep
+from rpb_jax.store import finished_runs, layout
 from rpb_jax.store.records import as_directory
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -38,8 +37,7 @@ _PAGE_START = (
     b'<meta name="viewport" content="width=device-width, initial-scale=1">'
     b"<title>Certificate report</title>"
 )
-_SOFTWARE = "rpb_jax report"
-_FIGURE_NAME = re.compile(r"(\d+_)?(stages|parts|training|data|history|comparison)\.png")
+_FIGURE_NAME = re.compile(r"(\d+_)?(stages|parts|training|data|history|comparison|sweep)\.png")
 
 
 def report(workdirs: Paths, output: str | os.PathLike[str] | None = None) -> pathlib.Path:
@@ -50,6 +48,7 @@ def report(workdirs: Paths, output: str | os.PathLike[str] | None = None) -> pat
 
     Args:
       workdirs: The directory of a run, a stream or stored predictions; or several to compare.
+        That of several seeds stands for its runs. That of a sweep gives its table and best run.
       output: The HTML file; by default `report.html` in the directory, or `comparison.html` in
         the first of several.
     """
@@ -63,18 +62,18 @@ def report(workdirs: Paths, output: str | os.PathLike[str] | None = None) -> pat
     if target.suffix.lower() not in (".html", ".htm"):
         raise RpbError(f"the report is a web page, so {target} must end in .html")
     _earlier_page(target)
-    subjects = [read_subject(path) for path in paths]
+    summary, subjects = _contents_of(paths)
     images: dict[str, bytes] = {}
 
     def image_of(section: Section, prefix: str) -> str:
         """Keeps a section's figure for the folder, and returns it as a URL."""
         assert section.figure is not None
-        images[prefix + section.name] = png = _as_png(section.figure)
+        images[prefix + section.name] = png = figures.as_png(section.figure)
         return f"data:image/png;base64,{base64.b64encode(png).decode()}"
 
-    # The user's own settings might send their names through TeX.
-    with matplotlib.style.context("default"):
+    with figures.plain_style():
         page = _TEMPLATES.get_template("report.html").render(
+            summary=summary,
             subjects=subjects,
             overview=overview,
             details=details,
@@ -84,14 +83,24 @@ def report(workdirs: Paths, output: str | os.PathLike[str] | None = None) -> pat
     return target
 
 
-def _as_png(figure: Figure) -> bytes:
-    """The figure as an image that is marked as a report's."""
-    png = io.BytesIO()
-    with warnings.catch_warnings():
-        # A name in a script that the font lacks is still legible in the page's own text.
-        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
-        figure.savefig(png, format="png", dpi=150, metadata={"Software": _SOFTWARE})
-    return png.getvalue()
+def _contents_of(paths: Sequence[pathlib.Path]) -> tuple[Section | None, list[Subject]]:
+    """What a page opens with if it is about several runs, and the certificates that it shows."""
+    if not any(map(layout.holds_sweep, paths)):
+        seeds = [layout.seed_folders(path) for path in paths]
+        folders = [f for path, found in zip(paths, seeds, strict=True) for f in found or [path]]
+        subjects, are_seeds = list(map(read_subject, folders)), seeds == [folders]
+        return details.comparison(subjects, are_seeds) if folders[1:] else None, subjects
+    if paths[1:]:
+        raise RpbError("a sweep has a report of its own: name its directory alone")
+    sweep = load_sweep(paths[0])
+    for row in (row for row in sweep.rows if row.certificate):
+        finished_runs.read(row.folder)
+    if sweep.best is None:
+        return details.sweep(sweep), []
+    row, certificate = sweep.best
+    return details.sweep(sweep), [
+        dataclasses.replace(read_subject(row.folder), certificate=certificate)
+    ]
 
 
 def _earlier_page(target: pathlib.Path) -> bytes:
@@ -128,7 +137,8 @@ def _is_our_figure(path: pathlib.Path, earlier_page: bytes) -> bool:
         return False
     # The first release did not mark its figures, but its page holds each of them.
     return (
-        _SOFTWARE.encode() in image[:200] or b"," + base64.b64encode(image) + b'"' in earlier_page
+        figures.SOFTWARE.encode() in image[:200]
+        or b"," + base64.b64encode(image) + b'"' in earlier_page
     )
 
 

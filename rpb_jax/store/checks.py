@@ -64,7 +64,7 @@ def checked_certificate(workdir: pathlib.Path, stated: Any, recomputed: Any) -> 
     said, found = records.as_plain(stated), records.as_plain(recomputed)
     found |= {name: said[name] for name in ("versions", "files")}
     if not format.lists_claims:  # What later formats add was not stated.
-        said, found = (_only_fields_of(written, plain) for plain in (said, found))
+        said, found = (only_fields_of(written, plain) for plain in (said, found))
     refuse(
         workdir,
         [
@@ -114,11 +114,12 @@ def refuse(workdir: pathlib.Path, problems: Sequence[str]) -> None:
         raise RpbError(f"the certificate in {workdir} does not check out: {named}")
 
 
-def _only_fields_of(template: Any, plain: Any) -> Any:
+def only_fields_of(template: Any, plain: Any) -> Any:
+    """Plain data without the fields that an earlier record of its kind does not have."""
     if isinstance(template, dict) and isinstance(plain, dict):
-        return {name: _only_fields_of(template[name], plain.get(name)) for name in template}
+        return {name: only_fields_of(template[name], plain.get(name)) for name in template}
     if isinstance(template, list) and isinstance(plain, list) and len(template) == len(plain):
-        return [_only_fields_of(*pair) for pair in zip(template, plain, strict=True)]
+        return [only_fields_of(*pair) for pair in zip(template, plain, strict=True)]
     return plain
 
 

@@ -36,6 +36,8 @@ def read(workdir: pathlib.Path) -> FinishedRun:
     if not (workdir / layout.CERTIFICATE).exists():
         if (workdir / layout.RUN_MANIFEST).exists():
             raise RpbError(f"the run in {workdir} is unfinished: repeat its `rpb train` command")
+        if layout.holds_sweep(workdir) or layout.seed_folders(workdir):
+            raise RpbError(f"{workdir} holds several runs: name the folder of one, such as seed_0")
         raise RpbError(f"{workdir} holds no run: there is no {layout.CERTIFICATE}")
     stated = records.read_record(workdir / layout.CERTIFICATE, Certificate)
     checks.check_hashes(workdir, [layout.RUN_MANIFEST], stated.files)

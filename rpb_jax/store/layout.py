@@ -1,4 +1,4 @@
-"""The names of the files in the directory of a run, a stream or stored predictions."""
+"""The names of the files in the directory of a run, a stream, a sweep or stored predictions."""
 
 import pathlib
 
@@ -6,6 +6,7 @@ from rpb_jax.errors import RpbError
 
 RUN_MANIFEST = "run.json"
 STREAM_MANIFEST = "stream.json"
+SWEEP_MANIFEST = "sweep.json"
 PREDICTIONS = "stored_predictions.json"
 CERTIFICATE = "certificate.json"
 EVIDENCE = "evidence.json"
@@ -59,6 +60,18 @@ def holds_predictions(workdir: pathlib.Path) -> bool:
     return (workdir / PREDICTIONS).exists()
 
 
+def holds_sweep(workdir: pathlib.Path) -> bool:
+    """Whether the directory is a sweep's. A run's may hold a user's file of that name."""
+    return (workdir / SWEEP_MANIFEST).exists() and not (workdir / CERTIFICATE).exists()
+
+
+def seed_folders(workdir: pathlib.Path) -> list[pathlib.Path]:
+    """The runs of a directory that `train_seeds` filled, in the order of their seeds."""
+    is_run = any((workdir / name).exists() for name in (CERTIFICATE, RUN_MANIFEST, STREAM_MANIFEST))
+    found = [] if is_run else [path.parent for path in workdir.glob(f"seed_*/{RUN_MANIFEST}")]
+    return sorted(found, key=lambda path: (len(path.name), path.name))
+
+
 def refuse_predictions(workdir: pathlib.Path) -> None:
     """Refuses a directory of `rpb certify` where a model is needed."""
     if holds_predictions(workdir):
@@ -68,10 +81,10 @@ def refuse_predictions(workdir: pathlib.Path) -> None:
         )
 
 
-def refuse_foreign_files(workdir: pathlib.Path) -> None:
+def refuse_foreign_files(workdir: pathlib.Path, also: tuple[str, ...] = ()) -> None:
     """Refuses to start in a directory where anything has a name that we might write."""
     refuse_predictions(workdir)
-    for path in (workdir / name for name in _OURS):
+    for path in (workdir / name for name in (*_OURS, *also)):
         is_empty_folder = path.is_dir() and not path.suffix and not any(path.iterdir())
         if (path.exists() or path.is_symlink()) and not is_empty_folder:
             raise RpbError(

@@ -36,18 +36,22 @@ def as_directory(workdir: Any) -> pathlib.Path:
     return pathlib.Path(workdir)
 
 
+class BusyError(RpbError):
+    """Another process holds a directory's lock."""
+
+
 @contextlib.contextmanager
-def locked(directory: pathlib.Path) -> Iterator[None]:
+def locked(directory: pathlib.Path, *, wait: bool = False) -> Iterator[None]:
     """Creates the directory and keeps other processes out. The lock dies with its process."""
     path = directory / layout.LOCK
     if path.is_file() and path.stat().st_size:  # Ours is empty, and locking would empty this one.
         raise RpbError(f"{directory} holds a {layout.LOCK} of something else: choose another")
-    lock = filelock.FileLock(path, blocking=False)
+    lock = filelock.FileLock(path, blocking=wait)
     try:
         directory.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except filelock.Timeout:
-        raise RpbError(f"another process is working in {directory}: wait for it to end") from None
+        raise BusyError(f"another process is working in {directory}: wait for it to end") from None
     except OSError as error:
         raise RpbError(f"cannot use {directory} as a directory: {error.strerror}") from error
     try:

@@ -1,0 +1,163 @@
+"""A sweep's directory: the runs that were planned, their folders, and how each has fared.
+
+Several shards may work in it at once. Each run has its own folder and lock, and what they share is
+written under the directory's lock.
+"""
+
+import dataclasses
+import hashlib
+import pathlib
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from rpb_jax import files
+from rpb_jax.certificates import Certificate
+from rpb_jax.errors import RpbError, encodable
+from rpb_jax.formats import PRESENT
+from rpb_jax.store import checks, layout, records
+
+RESULTS, MARKDOWN, LATEX, FIGURE = "results.csv", "results.md", "results.tex", "results.png"
+_LONGEST_NAME = 60
+
+
+@dataclasses.dataclass(frozen=True)
+class Planned:
+    """One run of a sweep.
+
+    Attributes:
+      settings: Those that are varied, as texts.
+      seed: Its seed.
+      decided: The hashes of its data, and all its settings as `run.json` has them.
+    """
+
+    settings: dict[str, str]
+    seed: int
+    decided: dict[str, Any]
+
+    @property
+    def folder(self) -> str:
+        """Where it is stored, within the sweep's directory."""
+        pairs = sorted(self.settings.items())
+        name = "+".join(f"{name}={value}" for name, value in pairs) or "defaults"
+        # Some file systems ignore case, and none takes every character.
+        if (safe := re.sub(r"[^a-z0-9_.=+-]", "_", name.lower())[:_LONGEST_NAME]) != name:
+            safe += "-" + hashlib.sha256(ascii(pairs).encode()).hexdigest()[:10]
+        return f"{safe}/seed_{self.seed}"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Grid:
+    """`sweep.json`: all that a sweep set out to run. It is stored before any run starts.
+
+    Attributes:
+      settings: Those that all runs share, as texts.
+      delta: The δ with which the best run's bound may fail.
+      delta_mc: Its δ′.
+      runs: Every run that was ever planned here.
+      is_enlarged: Whether runs were added when the results of others may have been seen.
+    """
+
+    format_version: int = PRESENT.version
+    settings: dict[str, str]
+    delta: float
+    delta_mc: float
+    runs: tuple[Planned, ...]
+    is_enlarged: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """How one run of a sweep has fared.
+
+    Attributes:
+      settings: Those that are varied, as texts.
+      seed: Its seed.
+      folder: Its run directory.
+      certificate: Its own certificate, if it has finished.
+      reason: Why it failed, if it did.
+    """
+
+    settings: dict[str, str]
+    seed: int
+    folder: pathlib.Path
+    certificate: Certificate | None = None
+    reason: str | None = None
+
+    @property
+    def status(self) -> str:
+        """One of "finished", "failed" and "pending"."""
+        return "finished" if self.certificate else "failed" if self.reason else "pending"
+
+
+def register(workdir: pathlib.Path, asked: Grid) -> Grid:
+    """Stores the grid, or adds its new runs to the stored one, and returns that."""
+    with records.locked(workdir, wait=True):
+        if layout.holds_sweep(workdir):
+            stored = read_grid(workdir)
+            if (grid := _joined(workdir, stored, asked)) is stored:
+                return grid
+        else:
+            layout.refuse_foreign_files(workdir, also=(RESULTS, MARKDOWN, LATEX, FIGURE))
+            # Whoever deletes the record of a grid has still seen its runs.
+            was_used = any(workdir.glob(f"*/seed_*/{layout.RUN_MANIFEST}"))
+            grid = dataclasses.replace(asked, is_enlarged=was_used)
+        records.write_record(workdir / layout.SWEEP_MANIFEST, grid)
+    return grid
+
+
+def read_grid(workdir: pathlib.Path) -> Grid:
+    if not layout.holds_sweep(workdir):
+        raise RpbError(f"{workdir} holds no sweep: there is no {layout.SWEEP_MANIFEST}")
+    return records.read_record(workdir / layout.SWEEP_MANIFEST, Grid)
+
+
+def note_outcome(folder: pathlib.Path, reason: str | None) -> None:
+    """Records why the run in this folder failed, or with None that it did not."""
+    if reason is None:
+        _failure_file(folder).unlink(missing_ok=True)
+    else:
+        files.write_text(_failure_file(folder), encodable(" ".join(reason.split())) + "\n")
+
+
+def read_rows(workdir: pathlib.Path, runs: Sequence[Planned]) -> tuple[Row, ...]:
+    """Each run's certificate as it is stored, unchecked; or its failure."""
+
+    def outcome(folder: pathlib.Path) -> dict[str, Any]:
+        try:
+            return {"reason": _failure_file(folder).read_text("utf-8", "replace").strip()}
+        except FileNotFoundError:  # Another shard may remove it at any moment.
+            pass
+        try:
+            path = folder / layout.CERTIFICATE
+            return {"certificate": records.read_record(path, Certificate)} if path.exists() else {}
+        except RpbError as error:
+            return {"reason": str(error)}
+
+    folders = [workdir / run.folder for run in runs]
+    pairs = zip(runs, folders, strict=True)
+    return tuple(Row(run.settings, run.seed, folder, **outcome(folder)) for run, folder in pairs)
+
+
+def _joined(workdir: pathlib.Path, stored: Grid, asked: Grid) -> Grid:
+    known = {run.folder: run.decided for run in stored.runs}
+    pairs = [tuple({**g.settings, "delta": (g.delta, g.delta_mc)} for g in (stored, asked))]
+    for run in asked.runs:
+        if was := known.get(run.folder):  # A later release may have more settings.
+            pairs.append((was, checks.only_fields_of(was, run.decided)))
+    causes = [
+        "other data" if where.startswith("fingerprints") else f"{where} = {was}, not {now}"
+        for pair in pairs
+        for where, was, now in records.differences(*pair)
+    ]
+    data = [each["fingerprints"] for each in known.values()]
+    causes += ["other data"] * all(run.decided["fingerprints"] not in data for run in asked.runs)
+    for cause in causes:
+        raise RpbError(f"{workdir} holds a sweep with {cause}: choose another directory")
+    if not (new := [run for run in asked.runs if run.folder not in known]):
+        return stored
+    return dataclasses.replace(stored, runs=(*stored.runs, *new), is_enlarged=True)
+
+
+def _failure_file(folder: pathlib.Path) -> pathlib.Path:
+    return folder.with_name(f"{folder.name}.failed.txt")

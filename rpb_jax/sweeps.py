@@ -1,0 +1,255 @@
+"""One experiment under many settings and seeds, in one process or in several shards."""
+
+import itertools
+import numbers
+import os
+import pathlib
+import re
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rpb_jax import files
+from rpb_jax.api import train
+from rpb_jax.arguments import as_whole, checked
+from rpb_jax.backend import processes
+from rpb_jax.certificates.ledger import DELTA, DELTA_MC, check_budget
+from rpb_jax.data import Dataset
+from rpb_jax.engine import inputs, spec
+from rpb_jax.engine.config import RunConfig, normalized
+from rpb_jax.engine.journal import Progress
+from rpb_jax.engine.preparing import Preparer
+from rpb_jax.errors import RpbError, RpbWarning, encodable
+from rpb_jax.formats import FORMATS, PRESENT, Format
+from rpb_jax.reports import figures
+from rpb_jax.reports.sweep import Sweep, load_sweep
+from rpb_jax.store import layout, records, sweep_directory
+from rpb_jax.store.run_manifest import RunManifest
+from rpb_jax.store.sweep_directory import Grid, Planned
+from rpb_jax.training import Loss
+
+Settings = Mapping[str, Any]
+
+_SECONDS_BETWEEN_RESULTS = 60
+
+
+class _Job(NamedTuple):
+    """A planned run, with its data and all other arguments of `train`."""
+
+    planned: Planned
+    dataset: Dataset
+    arguments: dict[str, Any]
+
+
+@processes.without_users_mesh()
+def sweep(
+    data: Any = "mnist_sample",
+    model: Any = None,
+    *,
+    workdir: str | os.PathLike[str],
+    vary: Mapping[str, Sequence[Any]] | Sequence[Settings] = ({},),
+    seeds: Sequence[int] | None = None,
+    shard: str = "0/1",
+    progress: Callable[[Progress], None] | None = None,
+    **settings: Any,
+) -> Sweep:
+    """Calls `train` for every choice of settings and every seed. The same call resumes it.
+
+    All settings are checked before anything trains. A run that fails even so becomes a row with its
+    reason, and is tried again by the next call.
+
+    Args:
+      data: As for `train`. They are read once.
+      model: As for `train`.
+      workdir: Gets a folder for each run, `results.csv`, and the table and figure of their means.
+      vary: The values of each setting, such as `{"stages": [2, 4]}`, of which all combinations are
+        run; or a list of settings, such as `[{"stages": 2}, {"method": "holdout"}]`. Any argument
+        of `train` may be varied, and `dataset` for its data.
+      seeds: The seeds of every choice that does not name its own `seed`; by default 0 alone.
+      shard: "i/n" runs every nth run, from the ith on and counting from 0. Shards may run at the
+        same time or in any order.
+      progress: As for `train`.
+      **settings: Those of `train` that all runs share.
+    """
+    path, (index, count) = records.as_directory(workdir), _parsed_shard(shard)
+    progress = checked("progress", progress, Callable | None)
+    shared = _given(settings | {"model": model})
+    if "seed" in shared and seeds is not None:
+        raise RpbError("seeds takes the place of seed: give one of them")
+    seeds = [shared.pop("seed", 0)] if seeds is None else checked("seeds", seeds, tuple[int, ...])
+    format = (
+        FORMATS[sweep_directory.read_grid(path).format_version]
+        if layout.holds_sweep(path)
+        else PRESENT
+    )
+    jobs = _jobs(data, shared, _choices(vary, shared), seeds, format)
+    # How the data are read may differ between machines. What was read is compared.
+    texts = {n: _text(value) for n, value in shared.items() if n not in inputs.READ_OPTIONS}
+    runs = tuple(job.planned for job in jobs.values())
+    grid = sweep_directory.register(path, Grid(settings=texts, runs=runs, **_budget(shared)))
+
+    # In the stored order, so that shards agree even if their commands list the values otherwise.
+    asked = [jobs[run.folder] for run in grid.runs if run.folder in jobs]
+    written = time.monotonic()
+    for job in asked[index::count]:
+        _run(path / job.planned.folder, job, progress)
+        if time.monotonic() - written > _SECONDS_BETWEEN_RESULTS:
+            _write_results(path)
+            written = time.monotonic()
+    return _write_results(path)
+
+
+def _write_results(path: pathlib.Path) -> Sweep:
+    """Under the directory's lock, so that no shard writes an older state over a newer one."""
+    with records.locked(path, wait=True):
+        found = load_sweep(path)
+        files.write_text(path / sweep_directory.RESULTS, found.to_csv())
+        files.write_text(path / sweep_directory.MARKDOWN, found.to_markdown())
+        files.write_text(path / sweep_directory.LATEX, found.to_latex())
+        with figures.plain_style(), files.replacing(path / sweep_directory.FIGURE) as file:
+            file.write(figures.as_png(figures.sweep(found)))
+    return found
+
+
+def _run(folder: pathlib.Path, job: _Job, progress: Callable[[Progress], None] | None) -> None:
+    reason = None
+    try:
+        train(job.dataset, workdir=folder, progress=progress, **job.arguments)
+    except records.BusyError:
+        return  # Another shard has it, and will record how it went.
+    except Exception as error:
+        # A run holds the user's code, and may fail in any way.
+        reason = str(error) if isinstance(error, RpbError) else f"{type(error).__name__}: {error}"
+    sweep_directory.note_outcome(folder, reason)
+
+
+def _parsed_shard(shard: Any) -> tuple[int, int]:
+    found = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", str(shard))
+    if not found or int(found[1]) >= int(found[2]):
+        raise RpbError(f"shard must be i/n with 0 <= i < n, such as 0/4, not {shard!r}")
+    return int(found[1]), int(found[2])
+
+
+def _choices(vary: Any, shared: Settings) -> list[dict[str, Any]]:
+    """The settings that are varied, for each cell of the grid."""
+    if isinstance(vary, Mapping):
+        for name, values in vary.items():
+            if isinstance(values, str) or not hasattr(values, "__len__") or not len(values):
+                raise RpbError(f"vary needs a list of values for {name}, not {values!r}")
+        vary = [dict(zip(vary, each, strict=True)) for each in itertools.product(*vary.values())]
+    if (
+        not isinstance(vary, list | tuple)
+        or not vary
+        or not all(isinstance(c, Mapping) for c in vary)
+    ):
+        raise RpbError(f"vary must be a dict of lists or a list of dicts, not {vary!r}")
+    for name in {name for choice in vary for name in choice} | shared.keys():
+        if name in (*inputs.PROCESS_OPTIONS, "workdir", "progress", "seeds", "data"):
+            raise RpbError(f"{name} is no setting of a sweep's runs; shards divide its work")
+        if name in shared and any(name in choice for choice in vary):
+            raise RpbError(f"{name} is varied, and also given one value: leave one of them out")
+    return [dict(choice) for choice in vary]
+
+
+def _jobs(
+    data: Any, shared: Settings, choices: list[dict[str, Any]], seeds: Sequence[int], format: Format
+) -> dict[str, _Job]:
+    """The runs by their folders. Refuses a setting that one of them would refuse."""
+    if not seeds:
+        raise RpbError("seeds must list at least one seed")
+    datasets: dict[tuple, Dataset] = {}
+    jobs: dict[str, _Job] = {}
+    for choice, texts in zip(choices, _texts(choices), strict=True):
+        own_seeds = [choice["seed"]] if "seed" in choice else seeds
+        arguments = {**shared, **_given(choice)}
+        try:
+            dataset = _read(arguments.pop("dataset", data), arguments, datasets)
+            decided = _decided(dataset, arguments | {"seed": own_seeds[0]}, format)
+            for seed in own_seeds:
+                planned = Planned(texts, as_whole("seed", seed, least=0), decided)
+                if planned.folder in jobs:
+                    raise RpbError(f"the run with seed {seed} is listed twice")
+                jobs[planned.folder] = _Job(planned, dataset, arguments | {"seed": seed})
+        except RpbError as error:
+            where = " ".join(f"{name}={text}" for name, text in texts.items())
+            raise RpbError(f"with {where}: {error}" if where else str(error)) from error
+    return jobs
+
+
+def _read(data: Any, arguments: dict[str, Any], known: dict[tuple, Dataset]) -> Dataset:
+    """Takes the options for reading out of `arguments`, and reads data that are not yet known."""
+    options = inputs.taken(arguments, inputs.READ_OPTIONS)
+    declared = arguments.get("never_saw_data", False)
+    model = inputs.as_model(arguments.get("model"), never_saw_data=declared)
+    # Only a user's own model has a say in how data are read. All of these outlive the sweep.
+    own = None if isinstance(model.definition, str | None) else model.definition
+    sources = data, own, model.never_saw_data, *itertools.chain(*sorted(options.items()))
+    key = tuple(each if isinstance(each, str | os.PathLike) else id(each) for each in sources)
+    if key not in known:
+        known[key] = inputs.as_dataset(data, options, model=model)
+    return known[key]
+
+
+def _decided(dataset: Dataset, arguments: dict[str, Any], format: Format) -> dict[str, Any]:
+    """Decides all of a run that needs no training, and gives what its seeds have in common."""
+    own = {name: arguments.pop(name, None) for name in ("model", "config", "plan", "learner")}
+    checked("plan", own["plan"], Callable | None)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RpbWarning)  # The run itself will give them.
+        preparer = Preparer.taken_from(arguments, dataset, own.pop("model"), format)
+        draft = spec.resolve(preparer, own.pop("config"), arguments, **own, is_draft=True)
+    manifest = records.as_plain(RunManifest.of(draft))
+    about = {name: manifest[name] for name in ("fingerprints", "loss", "learner")}
+    return about | manifest["config"] | {"model": manifest["model"], "seed": None}
+
+
+def _budget(shared: Settings) -> dict[str, Any]:
+    """The δ and δ′ of the whole sweep: those that its runs share, or else the defaults."""
+    given = vars(shared.get("config", RunConfig())) | normalized(shared)
+    budget = {"delta": given["delta"] or DELTA, "delta_mc": given["delta_mc"] or DELTA_MC}
+    check_budget(**budget)
+    return {name: float(value) for name, value in budget.items()}
+
+
+def _given(settings: Settings) -> dict[str, Any]:
+    # For prior_std, None is a value: a σ₀ of its own for each array.
+    return {n: value for n, value in settings.items() if value is not None or n == "prior_std"}
+
+
+def _texts(choices: Sequence[Settings]) -> list[dict[str, str]]:
+    """Each choice but its seed, as texts. Objects that read alike are numbered in their order."""
+    alike: dict[tuple[str, str], list[int]] = {}
+
+    def text(name: str, value: Any) -> str:
+        if _is_plain(value):
+            return _text(value)
+        seen = alike.setdefault((name, _text(value)), [])
+        seen += [id(value)] * (id(value) not in seen)
+        return _text(value) + f" ({seen.index(id(value)) + 1})" * (seen[0] != id(value))
+
+    return [{n: text(n, value) for n, value in each.items() if n != "seed"} for each in choices]
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
+        return all(map(_is_plain, value))
+    return isinstance(value, str | os.PathLike | numbers.Number | np.generic | None)
+
+
+def _text(value: Any) -> str:
+    """A setting as it is shown and stored. It is the same in every process."""
+    if isinstance(value, bool | np.bool_ | None):
+        return "default" if value is None else str(value).lower()
+    if isinstance(value, float | np.floating):
+        return str(value).removesuffix(".0")
+    if _is_plain(value):
+        is_list = isinstance(value, list | tuple)
+        return ",".join(map(_text, value)) if is_list else encodable(str(value))
+    if isinstance(value, Mapping):
+        return ",".join(f"{_text(key)}={_text(item)}" for key, item in value.items())
+    return (
+        value.name if isinstance(value, Loss) else getattr(value, "__name__", type(value).__name__)
+    )
