@@ -32,6 +32,7 @@ RECIPE = rpb_jax.Recipe(
 BRIEF = dataclasses.replace(RECIPE, point_epochs=3)
 BUDGET = {"delta": 0.2, "delta_mc": 0.1}
 SITES = ("large", "small")
+SCALE = 200
 
 
 class Rows(NamedTuple):
@@ -77,6 +78,17 @@ def sorted_file(seed: int, n: int = 2000) -> Rows:
     return Rows(x[np.argsort(y)], np.sort(y))
 
 
+def amounts(seed: int, n: int = N) -> Rows:
+    """A target far from 0 with a long tail, and mostly useless inputs to overfit on."""
+    rng = np.random.default_rng([seed, 5])
+    x = rng.normal(size=(n, 20))
+    return Rows(x, 1000 + 50 * (x[:, 0] + rng.lognormal(size=n)))
+
+
+def _linear(params: Any, x: jax.Array) -> jax.Array:
+    return x @ params
+
+
 def train(rows: Rows, seed: int, **settings: Any) -> rpb_jax.Run:
     """A run on the rows. It has claims by site if it is asked for metrics."""
     sites = {"site": np.take(SITES, rows.sites)} if "metrics" in settings else None
@@ -85,7 +97,8 @@ def train(rows: Rows, seed: int, **settings: Any) -> rpb_jax.Run:
         settings = {"recipe": RECIPE, "scaling": "none"} | settings
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", rpb_jax.RpbWarning)
-        return rpb_jax.train(dataset, "linear", seed=seed, classes=(0, 1), **BUDGET, **settings)
+        settings = {"model": "linear", "classes": None if "loss" in settings else (0, 1)} | settings
+        return rpb_jax.train(dataset, seed=seed, **BUDGET, **settings)
 
 
 def any_false(run: rpb_jax.Run, problem: Callable[..., Rows]) -> bool:
@@ -94,12 +107,19 @@ def any_false(run: rpb_jax.Run, problem: Callable[..., Rows]) -> bool:
     if problem in (noise, patients):
         return _below(certificate, 0.5)
     fresh = problem(10**7, FRESH)
+    if problem is amounts:
+        errors = np.abs(run.predict(jax.random.key(0), fresh.x) - fresh.y)
+        return certificate.claims[0].upper < np.minimum(errors, SCALE).mean()
     for t, stage in enumerate(certificate.stages, 1):
         if stage.tightest < 1 or t == len(certificate.stages):
             key = () if run.plan.is_one_network else (jax.random.key(t),)
             answers = run.predict(*key, fresh.x, stage=t)
             if stage.tightest < np.mean(answers != fresh.y):
                 return True
+    if certificate.untouched is not None:
+        if certificate.untouched.tightest < np.mean(run.predict(fresh.x, stage=0) != fresh.y):
+            return True
+        answers = run.predict(fresh.x)
     tables = np.zeros((len(SITES), 2, 2))
     np.add.at(tables, (0 if fresh.sites is None else fresh.sites, fresh.y, answers), 1)
     by_site = dict(zip(SITES, tables, strict=True))
@@ -159,6 +179,8 @@ class Case(NamedTuple):
 BETTING, HOLDOUT = {"inequality": "betting"}, {"method": "holdout"}
 SINGLE = BETTING | {"classifier": "single"}
 METRICS = "recall,false_positive_rate,balanced_error"
+REGRESSION = {"loss": rpb_jax.Loss.clipped_error(SCALE), "scaling": "auto"}
+GIVEN = rpb_jax.Model(_linear, np.array([[0, 1.0], [0, -0.5]], np.float32), never_saw_data=True)
 CASES = {
     "noise, recursive": Case(noise, {"stages": 2}),
     "noise, recursive, bernstein, a share for the reference": Case(
@@ -190,6 +212,12 @@ CASES = {
         signal, SINGLE | {"stages": 2, "metrics": METRICS + ",precision"}
     ),
     "signal, claims, holdout": Case(signal, HOLDOUT | {"metrics": METRICS + ",precision"}),
+    "signal, claims, holdout, an untouched model": Case(
+        signal, HOLDOUT | {"model": GIVEN, "untouched_share": 0.5, "metrics": "recall"}
+    ),
+    "amounts, holdout": Case(amounts, HOLDOUT | REGRESSION),
+    "amounts, recursive, betting": Case(amounts, BETTING | REGRESSION | {"stages": 2}),
+    "amounts, recursive, single": Case(amounts, SINGLE | REGRESSION | {"stages": 2}),
     "patients, holdout": Case(patients, HOLDOUT, {"rows are counted as groups": _rows_as_groups}),
     "sorted file, holdout": Case(
         sorted_file,

@@ -1,7 +1,6 @@
 """One experiment under many settings and seeds, in one process or in several shards."""
 
 import itertools
-import numbers
 import os
 import pathlib
 import re
@@ -9,8 +8,6 @@ import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from rpb_jax import files
 from rpb_jax.api import train
@@ -22,14 +19,13 @@ from rpb_jax.engine import inputs, spec
 from rpb_jax.engine.config import RunConfig, normalized
 from rpb_jax.engine.journal import Progress
 from rpb_jax.engine.preparing import Preparer
-from rpb_jax.errors import RpbError, RpbWarning, encodable
+from rpb_jax.errors import RpbError, RpbWarning
 from rpb_jax.formats import FORMATS, PRESENT, Format
 from rpb_jax.reports import figures
 from rpb_jax.reports.sweep import Sweep, load_sweep
 from rpb_jax.store import layout, records, sweep_directory
 from rpb_jax.store.run_manifest import RunManifest
-from rpb_jax.store.sweep_directory import Grid, Planned
-from rpb_jax.training import Loss
+from rpb_jax.store.sweep_directory import Grid, Planned, as_text, is_plain
 
 Settings = Mapping[str, Any]
 
@@ -87,7 +83,7 @@ def sweep(
     )
     jobs = _jobs(data, shared, _choices(vary, shared), seeds, format)
     # How the data are read may differ between machines. What was read is compared.
-    texts = {n: _text(value) for n, value in shared.items() if n not in inputs.READ_OPTIONS}
+    texts = {n: as_text(value) for n, value in shared.items() if n not in inputs.READ_OPTIONS}
     runs = tuple(job.planned for job in jobs.values())
     grid = sweep_directory.register(path, Grid(settings=texts, runs=runs, **_budget(shared)))
 
@@ -224,32 +220,10 @@ def _texts(choices: Sequence[Settings]) -> list[dict[str, str]]:
     alike: dict[tuple[str, str], list[int]] = {}
 
     def text(name: str, value: Any) -> str:
-        if _is_plain(value):
-            return _text(value)
-        seen = alike.setdefault((name, _text(value)), [])
+        if is_plain(value):
+            return as_text(value)
+        seen = alike.setdefault((name, as_text(value)), [])
         seen += [id(value)] * (id(value) not in seen)
-        return _text(value) + f" ({seen.index(id(value)) + 1})" * (seen[0] != id(value))
+        return as_text(value) + f" ({seen.index(id(value)) + 1})" * (seen[0] != id(value))
 
     return [{n: text(n, value) for n, value in each.items() if n != "seed"} for each in choices]
-
-
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
-        return all(map(_is_plain, value))
-    return isinstance(value, str | os.PathLike | numbers.Number | np.generic | None)
-
-
-def _text(value: Any) -> str:
-    """A setting as it is shown and stored. It is the same in every process."""
-    if isinstance(value, bool | np.bool_ | None):
-        return "default" if value is None else str(value).lower()
-    if isinstance(value, float | np.floating):
-        return str(value).removesuffix(".0")
-    if _is_plain(value):
-        is_list = isinstance(value, list | tuple)
-        return ",".join(map(_text, value)) if is_list else encodable(str(value))
-    if isinstance(value, Mapping):
-        return ",".join(f"{_text(key)}={_text(item)}" for key, item in value.items())
-    return (
-        value.name if isinstance(value, Loss) else getattr(value, "__name__", type(value).__name__)
-    )

@@ -1,4 +1,4 @@
-"""Exact failure probabilities of betting, of one drawn network and of adaptive choices.
+"""Exact failure probabilities of betting, of one drawn network, of losses and of choices.
 
 Most use a memorizing class. Under its prior a classifier errs on each input independently with a
 known probability, which is therefore every classifier's true risk. A posterior may still favour
@@ -16,7 +16,7 @@ from scipy import special, stats
 
 from experiments.bound_studies.outcome import FAULT, Outcome
 from rpb_jax import bounds, certificates
-from rpb_jax.certificates import Counts, Evidence, StageEvidence
+from rpb_jax.certificates import Counts, Evidence, LossValues, StageEvidence, UntouchedEvidence
 
 DELTA = 0.05
 BUDGET = dict(zip(("delta", "delta_mc"), certificates.deltas_for(1 - DELTA), strict=True))
@@ -183,6 +183,71 @@ def all_dates(dates: int = 300) -> dict[str, Outcome]:
     }
 
 
+def _worst_risk(
+    *bounds_by_errors: np.ndarray, risk_of: Callable = lambda chance: chance
+) -> Outcome:
+    """How often the lowest of independent bounds is false, at the worst chance of an error."""
+    chances = np.linspace(0.001, 0.999, 2000)[:, None]
+    holds = 1.0
+    for bound in bounds_by_errors:
+        law = stats.binom.pmf(np.arange(len(bound)), len(bound) - 1, chances)
+        holds = holds * (law * (bound >= risk_of(chances))).sum(1)
+    return Outcome(float(np.max(1 - holds)), DELTA)
+
+
+def real_values(n: int = 200) -> dict[str, Outcome]:
+    """A hold-out's bound on a loss with two values, of which the larger is the rarer."""
+    plan = certificates.holdout(n + 1, split=(1, n), **BUDGET).keeping_values()
+
+    def bound(losses: np.ndarray) -> float:
+        stage = StageEvidence(None, Counts(n), values=LossValues.of(losses))
+        return certificates.certify(plan, Evidence((stage,))).tightest
+
+    def outcome(low: float, high: float, rule: Callable[[np.ndarray], float]) -> Outcome:
+        found = np.array([rule(np.repeat([low, high], [n - k, k])) for k in range(n + 1)])
+        return _worst_risk(found, risk_of=lambda chance: low + chance * (high - low))
+
+    # Rounding matters only where the bound is within a step of the truth.
+    step = 2.0**-12
+    close = 1 - 9.1 * step, 1 - 8.1 * step
+    return {
+        "real values, rare large losses": outcome(0.01, 1, bound),
+        "real values that hardly vary": outcome(*close, bound),
+        FAULT + "losses are rounded down": outcome(*close, lambda f: bound(f // step * step)),
+        FAULT + "the range is the largest loss that was seen": outcome(
+            0.01, 1, lambda losses: losses.max() * bound(losses / losses.max())
+        ),
+    }
+
+
+def untouched(n: int = 60) -> dict[str, Outcome]:
+    """A trained network and the untouched model err independently, and the better is certified."""
+    alone = certificates.holdout(n + 1, split=(1, n), **BUDGET)
+    plan = alone.testing_untouched(0.5, start=1)
+
+    def bound(plan: certificates.Plan, trained: int, given: int) -> float:
+        tested = plan.untouched and UntouchedEvidence(counts=Counts(n - given, given))
+        stage = StageEvidence(None, Counts(n - trained, trained))
+        return certificates.certify(plan, Evidence((stage,), untouched=tested)).tightest
+
+    trained, given, whole = np.array(
+        [(bound(plan, k, n), bound(plan, n, k), bound(alone, k, n)) for k in range(n + 1)]
+    ).T
+    return {
+        "an untouched model beside a trained one": _worst_risk(trained, given),
+        FAULT + "the untouched model's share is left out": _worst_risk(whole, whole),
+    }
+
+
 def run() -> dict[str, Outcome]:
     """All of these studies."""
-    return drawn_network() | best_of_draws() | pilot() | sampled_posterior() | all_dates()
+    studies = (
+        drawn_network,
+        best_of_draws,
+        pilot,
+        sampled_posterior,
+        all_dates,
+        real_values,
+        untouched,
+    )
+    return {name: outcome for study in studies for name, outcome in study().items()}

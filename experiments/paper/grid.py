@@ -1,4 +1,4 @@
-"""Runs the paper's grid, or a part of it. Finished cells are skipped and broken ones resumed."""
+"""Sweeps the paper's grid, or a part of it. Finished cells are skipped and broken ones resumed."""
 
 import itertools
 import pathlib
@@ -73,14 +73,20 @@ def published_data(name: str) -> rpb_jax.data.Dataset:
 
 
 def main(_: list[str]) -> None:
-    for cell in chosen(_CELLS.value, _SHARD.value):
+    cells = chosen(_CELLS.value, _SHARD.value)
+    for cell in cells:
         print(cell.name, "done" if cell.result.exists() else "to do", flush=True)
-        if not (_LIST.value or cell.result.exists()):
-            workdir = pathlib.Path(_WORKDIRS.value, cell.name)
-            run = rpb_jax.train(
-                published_data(cell.dataset), workdir=workdir, seed=cell.seed, **ROWS[cell.row]
-            )
-            common.write_whole(cell.result, run.certificate.to_json())
+    left = [cell for cell in cells if not (_LIST.value or cell.result.exists())]
+    for dataset in dict.fromkeys(cell.dataset for cell in left):
+        runs = {c: ROWS[c.row] | {"seed": c.seed} for c in left if c.dataset == dataset}
+        workdir = pathlib.Path(_WORKDIRS.value, dataset)
+        found = rpb_jax.sweep(published_data(dataset), workdir=workdir, vary=list(runs.values()))
+        for cell, settings in runs.items():
+            row = found.row(**settings)
+            if row.certificate is None:
+                print(cell.name, row.reason or "is being run by another process", flush=True)
+            else:
+                common.write_whole(cell.result, row.certificate.to_json())
 
 
 if __name__ == "__main__":

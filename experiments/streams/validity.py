@@ -18,6 +18,7 @@ from experiments.bound_studies.outcome import FAULT, Outcome
 from rpb_jax.certificates import (
     BatchEvidence,
     Counts,
+    LossValues,
     StreamBudget,
     StreamCertificate,
     certify_update,
@@ -51,6 +52,10 @@ CASES: dict[str, tuple[dict[str, Any], Accounting]] = {
     "split_kl": ({}, certify_update),
     "betting, 3 draws": ({"inequality": "betting", "draws": 3}, certify_update),
     "betting, single network": (SINGLE, certify_update),
+    "betting, 3 draws, real values": (
+        {"inequality": "betting", "draws": 3, "keeps_values": True},
+        certify_update,
+    ),
     FAULT + "each batch is counted ten times": ({}, counts_each_batch_many_times),
     FAULT + "the log-ratio is dropped": (SINGLE, drops_the_log_ratio),
 }
@@ -64,6 +69,10 @@ def is_ever_false(seed: int, settings: dict[str, Any], accounting: Accounting) -
     # What each stage certifies: its posterior, or all mass on the one network that was drawn.
     classifiers: list[np.ndarray] = []
     improved = True
+
+    def loss(error: Any) -> Any:
+        return 0.2 + 0.3 * error if budget.keeps_values else error
+
     for _ in range(BATCHES):
         errs = rng.random((len(RISKS), size)) < RISKS[:, None]
         kl = log_ratio = None
@@ -82,10 +91,14 @@ def is_ever_false(seed: int, settings: dict[str, Any], accounting: Accounting) -
             for weights in classifiers
         ]
         counts = {t: Counts.of(drawn[t], drawn[t - 1]) for t in range(1, len(drawn))}
-        batch = BatchEvidence(n=size, kl=kl, log_ratio=log_ratio, counts=counts)
+        values = {
+            t: LossValues.of(loss(drawn[t]), loss(drawn[t - 1]) if t > 1 else None, budget.gamma)
+            for t in (counts if budget.keeps_values else ())
+        }
+        batch = BatchEvidence(n=size, kl=kl, log_ratio=log_ratio, counts=counts, values=values)
         before, certificate = certificate.tightest, accounting(certificate, batch)
         for stage, weights in zip(certificate.stages, classifiers, strict=True):
-            if stage.tightest < weights @ RISKS:
+            if stage.tightest < loss(weights @ RISKS):
                 return True
         # Press on in small steps while luck lasts, and start afresh with a large batch when not.
         improved = certificate.tightest < before

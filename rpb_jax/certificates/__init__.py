@@ -7,7 +7,13 @@ from rpb_jax.certificates.bets import Bets
 from rpb_jax.certificates.certificate import Certificate, StageCertificate
 from rpb_jax.certificates.claims import Claim
 from rpb_jax.certificates.confusion import Confusion, tabulate
-from rpb_jax.certificates.evidence import Counts, Evidence, LossValues, StageEvidence
+from rpb_jax.certificates.evidence import (
+    Counts,
+    Evidence,
+    LossValues,
+    StageEvidence,
+    UntouchedEvidence,
+)
 from rpb_jax.certificates.ledger import Ledger, Share, deltas_for
 from rpb_jax.certificates.methods import (
     chunk_sizes,
@@ -49,6 +55,7 @@ __all__ = [
     "StreamBudget",
     "StreamCertificate",
     "StreamStage",
+    "UntouchedEvidence",
     "certify",
     "certify_tables",
     "certify_update",

@@ -10,12 +10,12 @@ import pathlib
 import re
 import statistics
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rpb_jax.certificates import Certificate, certify, closing_words
 from rpb_jax.certificates.stated import Rows, units_note
 from rpb_jax.data.predictions import inert
-from rpb_jax.errors import printable
+from rpb_jax.errors import RpbError, printable
 from rpb_jax.store import finished_runs, records, sweep_directory
 from rpb_jax.store.sweep_directory import Grid, Row
 
@@ -94,6 +94,14 @@ class Sweep:
         None if no run has finished, or if picking cannot be paid for: printing says why.
         """
         return None if isinstance(self._picked, str) else self._picked
+
+    def row(self, seed: int, **settings: Any) -> Row:
+        """The run with this seed and exactly these varied settings."""
+        texts = {name: sweep_directory.as_text(value) for name, value in settings.items()}
+        for row in self.rows:
+            if (row.seed, row.settings) == (seed, texts):
+                return row
+        raise RpbError(f"the sweep has no run with the seed {seed} and the settings {texts}")
 
     def table(self) -> Rows:
         """The means over seeds as text, the header first."""

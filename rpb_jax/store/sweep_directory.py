@@ -6,16 +6,21 @@ written under the directory's lock.
 
 import dataclasses
 import hashlib
+import numbers
+import os
 import pathlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from rpb_jax import files
 from rpb_jax.certificates import Certificate
 from rpb_jax.errors import RpbError, encodable
 from rpb_jax.formats import PRESENT
 from rpb_jax.store import checks, layout, records
+from rpb_jax.training import Loss
 
 RESULTS, MARKDOWN, LATEX, FIGURE = "results.csv", "results.md", "results.tex", "results.png"
 _LONGEST_NAME = 60
@@ -90,6 +95,29 @@ class Row:
         return "finished" if self.certificate else "failed" if self.reason else "pending"
 
 
+def is_plain(value: Any) -> bool:
+    """Whether `as_text` tells the setting from all others."""
+    if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
+        return all(map(is_plain, value))
+    return isinstance(value, str | os.PathLike | numbers.Number | np.generic | None)
+
+
+def as_text(value: Any) -> str:
+    """A setting as it is shown and stored. It is the same in every process."""
+    if isinstance(value, bool | np.bool_ | None):
+        return "default" if value is None else str(value).lower()
+    if isinstance(value, float | np.floating):
+        return str(value).removesuffix(".0")
+    if is_plain(value):
+        is_list = isinstance(value, list | tuple)
+        return ",".join(map(as_text, value)) if is_list else encodable(str(value))
+    if isinstance(value, Mapping):
+        return ",".join(f"{as_text(key)}={as_text(item)}" for key, item in value.items())
+    return (
+        value.name if isinstance(value, Loss) else getattr(value, "__name__", type(value).__name__)
+    )
+
+
 def register(workdir: pathlib.Path, asked: Grid) -> Grid:
     """Stores the grid, or adds its new runs to the stored one, and returns that."""
     with records.locked(workdir, wait=True):
@@ -141,7 +169,8 @@ def read_rows(workdir: pathlib.Path, runs: Sequence[Planned]) -> tuple[Row, ...]
 
 def _joined(workdir: pathlib.Path, stored: Grid, asked: Grid) -> Grid:
     known = {run.folder: run.decided for run in stored.runs}
-    pairs = [tuple({**g.settings, "delta": (g.delta, g.delta_mc)} for g in (stored, asked))]
+    old, now = ({**g.settings, "delta": (g.delta, g.delta_mc)} for g in (stored, asked))
+    pairs: list[tuple[Any, Any]] = [(old, now)]
     for run in asked.runs:
         if was := known.get(run.folder):  # A later release may have more settings.
             pairs.append((was, checks.only_fields_of(was, run.decided)))

@@ -73,7 +73,9 @@ def test_the_worst_posterior_brings_a_drawn_network_to_delta_and_each_fault_beyo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["best_of_draws", "pilot", "sampled_posterior", "all_dates"])
+@pytest.mark.parametrize(
+    "name", ["best_of_draws", "pilot", "sampled_posterior", "all_dates", "real_values", "untouched"]
+)
 def test_exact_failure_probabilities_are_the_stored_ones_and_only_faults_pass_delta(name):
     outcomes = getattr(worst_cases, name)()
     assert_only_faults_fail(outcomes)
