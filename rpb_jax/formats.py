@@ -16,6 +16,7 @@ class Format:
       hashes_keys: Keys are hashes of the user's key, and those of measuring of the data too.
       order_version: The first version that shuffled as this one does.
       present_presets: The presets are today's, and not those of the first release.
+      has_authors_rate: The preset `neurips` has the learning rate 0.001, and not 0.005.
       fits_batch_statistics: A model's batch statistics are fitted on the first examples.
       lists_claims: Plans, evidence and certificates hold claims, alarms and the test set's size,
         and a stream keeps each stage's lowest bound.
@@ -39,6 +40,7 @@ class Format:
     hashes_keys: bool = True
     order_version: int = 2
     present_presets: bool = True
+    has_authors_rate: bool = True
     fits_batch_statistics: bool = True
     lists_claims: bool = True
     states_terms: bool = True
@@ -60,6 +62,7 @@ _FORMAT_3 = Format(version=3)
 _FORMAT_2 = dataclasses.replace(
     _FORMAT_3,
     version=2,
+    has_authors_rate=False,
     states_terms=False,
     reads_as_today=False,
     ignores_float_width=False,

@@ -72,7 +72,7 @@ def published_data(name: str) -> rpb_jax.data.Dataset:
             raise app.UsageError(cause) from error
 
 
-def main(_: list[str]) -> None:
+def main(_: list[str]) -> int:
     cells = chosen(_CELLS.value, _SHARD.value)
     for cell in cells:
         print(cell.name, "done" if cell.result.exists() else "to do", flush=True)
@@ -87,6 +87,7 @@ def main(_: list[str]) -> None:
                 print(cell.name, row.reason or "is being run by another process", flush=True)
             else:
                 common.write_whole(cell.result, row.certificate.to_json())
+    return int(not all(cell.result.exists() for cell in left))
 
 
 if __name__ == "__main__":

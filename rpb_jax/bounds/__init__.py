@@ -45,10 +45,9 @@ from rpb_jax.bounds._sampled import (
     sampled_split_kl_bound,
     sampled_tail_means,
 )
-from rpb_jax.bounds._values import VALUE_GRID, bets_for_values, clipped_loss, value_counts
+from rpb_jax.bounds._values import bets_for_values, clipped_loss, value_counts, value_grid
 
 __all__ = [
-    "VALUE_GRID",
     "bernoulli_kl",
     "bernstein_excess_bound",
     "bets_for_values",
@@ -86,4 +85,5 @@ __all__ = [
     "tightest_step",
     "unexpected_bernstein_bound",
     "value_counts",
+    "value_grid",
 ]

@@ -15,9 +15,16 @@ Array = TypeVar("Array", np.ndarray, jax.Array)
 
 # Stored evidence counts multiples of 1/STEPS, so this number can never change.
 STEPS = 2**12
-VALUE_GRID = np.arange(-STEPS, STEPS + 1, dtype=np.float32) / STEPS
-VALUE_GRID.flags.writeable = False
 _BETS = 18
+
+
+def value_grid() -> np.ndarray:
+    """The values that `value_counts` counts: the multiples of 2⁻¹² from −1 to 1.
+
+    >>> print(len(value_grid()), value_grid()[-1])
+    8193 1.0
+    """
+    return np.arange(-STEPS, STEPS + 1, dtype=np.float32) / STEPS
 
 
 def clipped_loss(losses: Numbers, limit: float) -> jax.Array:
@@ -41,7 +48,7 @@ def value_counts(
     gamma: Numbers = 0.0,
     mask: Numbers | None = None,
 ) -> jax.Array:
-    """How often ℓ − γℓ′, rounded up, has each value of `VALUE_GRID`: the multiples of 2⁻¹².
+    """How often ℓ − γℓ′, rounded up, has each value of `value_grid`.
 
     The rounded loss is a fixed loss that is never below the true one, so `betting_bound` on these
     counts bounds the true mean. For a lower bound, count 1 − ℓ. A loss outside [0, 1] gives counts
@@ -54,8 +61,9 @@ def value_counts(
       mask: False marks padding, which is left out whatever it holds.
 
     >>> counts = value_counts(jnp.full(600, 0.3))
-    >>> bets = bets_for_values(600)
-    >>> print(f"{betting_bound(counts, VALUE_GRID, kl=0.0, n=600, delta=0.035, bets=bets):.3f}")
+    >>> given = {"kl": 0.0, "n": 600, "delta": 0.035, "bets": bets_for_values(600)}
+    >>> bound = betting_bound(counts, value_grid(), **given)
+    >>> print(f"{bound:.3f}")
     0.305
     """
     arrays = as_floats(losses, reference_losses, gamma, 1.0 if mask is None else mask)
@@ -64,7 +72,7 @@ def value_counts(
     value = jnp.where(less > 0, jnp.minimum(round_up(own - less, own + less), 1), own)
     is_valid, is_kept = is_probability(own, other, weight), kept != 0
     places = jnp.where(is_valid, jnp.ceil(value * STEPS), 0).astype(np.int32) + STEPS
-    counts = jnp.zeros(len(VALUE_GRID), np.int32).at[places].add(is_kept.astype(np.int32))
+    counts = jnp.zeros(len(value_grid()), np.int32).at[places].add(is_kept.astype(np.int32))
     return jnp.where(jnp.all(is_valid | ~is_kept), counts, -1)
 
 
@@ -97,7 +105,7 @@ def betting_recursion(*arguments: Numbers) -> Recursion:
     for_excess = jnp.where(gamma == 0, 0, jnp.where(gamma == 1, 1, 0.5)).astype(n.dtype)
     shares = round_down((delta + delta_mc) / len(counts)) * jnp.stack([1 - for_excess, for_excess])
     given = {"kl": kl, "n": n, "delta": shares, "draws": draws, "bets": bets_for_values(n, draws)}
-    plain, excess = betting_bound(counts.swapaxes(0, 1), VALUE_GRID.astype(n.dtype), **given)
+    plain, excess = betting_bound(counts.swapaxes(0, 1), value_grid().astype(n.dtype), **given)
     known = {"known_excess": jnp.where(gamma == 0, plain, excess), "known_tightest": plain}
     return unroll(jnp.ones((len(counts), 3), n.dtype), gamma, **known)
 

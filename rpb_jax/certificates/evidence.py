@@ -99,7 +99,7 @@ class LossValues:
         """Counts float32 losses in [0, 1] with `bounds.value_counts`, and their excess if γ > 0."""
 
         def counted(others: ArrayLike, gamma: float) -> dict[int, int]:
-            total = np.zeros(len(bounds.VALUE_GRID), np.int64)
+            total = np.zeros(len(bounds.value_grid()), np.int64)
             for piece in _in_pieces(losses, others):
                 own, other, mask = piece.astype(np.float32)
                 counts = np.asarray(_count_values(own, other, gamma=np.float32(gamma), mask=mask))

@@ -134,7 +134,7 @@ def measure_values(
     def count(_: jax.Array, own: jax.Array, other: jax.Array, mask: jax.Array) -> jax.Array:
         return jnp.stack([bounds.value_counts(own, other, gamma=g, mask=mask) for g in (0, gamma)])
 
-    shape = (2, len(bounds.VALUE_GRID))
+    shape = (2, len(bounds.value_grid()))
     return _summed(count, shape, key, apply, posterior, prior, x, y, start, draws, loss)
 
 

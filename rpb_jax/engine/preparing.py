@@ -88,6 +88,8 @@ class Preparer:
                 format=self.format,
                 feature_map=self.feature_map,
             )
+            if self.format.standardizes_targets:
+                regression.check_precision(self.loss, self._shuffled.dataset.y)
         return self._shuffled
 
     def sample(self, config: RunConfig, n_reserved: int | None = None, bins: int = 0) -> Sample:
@@ -168,9 +170,9 @@ def network_for(key: jax.Array | None, model: Model, encoder: Encoder) -> Networ
         raise RpbError(
             f"a model is one of {', '.join(STOCK_MODELS)} or package.module:factory, not {name!r}"
         )
-    outputs = classes or math.prod(encoder.label_shape)
+    outputs = math.prod(encoder.label_shape)
     if model.frozen or model.params is not None:
-        model = dataclasses.replace(model, definition=STOCK_MODELS[name](outputs))
+        model = dataclasses.replace(model, definition=STOCK_MODELS[name](classes or outputs))
         return build_network(key, model, encoder.input_shape, classes, encoder.input_dtype)
     network = blank_stock_network(name, encoder.input_shape, classes, encoder.input_dtype, outputs)
     return network if is_blank else dataclasses.replace(network, mean=network.restarted(key))

@@ -233,7 +233,9 @@ def paper(problem: Problem, method: str = "recursive") -> RunConfig:
 
 def neurips(problem: Problem, method: str = "recursive") -> RunConfig:
     """Those of its final version, at NeurIPS 2024."""
-    config = paper(problem, method).with_settings(surrogate="neurips", excess="later", epochs=200)
+    # The rate is that of the authors' command for their tables, and not their appendix's.
+    changes = {"surrogate": "neurips", "excess": "later", "epochs": 200, "learning_rate": 0.001}
+    config = paper(problem, method).with_settings(**changes)
     stages = min(8, problem.n) if method == "recursive" else None
     return dataclasses.replace(config, preset="neurips", stages=stages)
 
@@ -254,7 +256,10 @@ def preset_for(name: str, problem: Problem, method: str, format: Format) -> RunC
         raise RpbError(f"preset must be one of {', '.join(_PRESETS)}, not {name!r}")
     problem = dataclasses.replace(problem, standardizes_targets=format.standardizes_targets)
     earlier = {} if format.present_presets else _OF_FORMAT_1
-    return earlier.get(name, _PRESETS[name])(problem, method)
+    config = earlier.get(name, _PRESETS[name])(problem, method)
+    if name == "neurips" and not format.has_authors_rate:
+        return config.with_settings(learning_rate=0.005)
+    return config
 
 
 def stream_preset_for(name: str, problem: Problem, format: Format) -> RunConfig:

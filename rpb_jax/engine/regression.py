@@ -5,6 +5,8 @@ import numpy as np
 
 from rpb_jax import compiling
 from rpb_jax.certificates.claims import Baseline
+from rpb_jax.certificates.wording import CLIPPED_ERROR, Terms
+from rpb_jax.errors import RpbError
 from rpb_jax.networks import Network
 from rpb_jax.networks.units import in_units
 from rpb_jax.training.losses import Loss
@@ -13,6 +15,8 @@ from rpb_jax.training.losses import Loss
 _CANDIDATES, _ROWS = 257, 4096
 # A normal distribution's standard deviation, over its mean distance from the median.
 _DEVIATIONS_PER_DISTANCE = 1.25
+# As a part of the scale, on average. It is a fifth of what rounding losses up adds.
+_NEGLIGIBLE_ROUNDING = 2.5e-5
 
 
 def standardized(network: Network, loss: Loss, targets: np.ndarray) -> Network:
@@ -33,6 +37,17 @@ def standardized(network: Network, loss: Loss, targets: np.ndarray) -> Network:
         return network
     spread = np.where(spread > 0, spread, 1).astype(np.float32)
     return in_units(network, centre, spread, (constant - exact) or 1)
+
+
+def check_precision(loss: Loss, targets: np.ndarray) -> None:
+    """Refuses targets whose rounding to float32 would change a clipped error in a printed digit."""
+    if targets.dtype.kind in "fiu" and CLIPPED_ERROR.fullmatch(loss.name):
+        moves = np.abs(targets.astype(np.float32).astype(np.float64) - targets)
+        if np.minimum(moves / Terms(loss.name).scale, 1).mean() > _NEGLIGIBLE_ROUNDING:
+            raise RpbError(
+                f"the targets have more digits than float32 holds, and rounding moves them by up "
+                f"to {moves.max():.3g}, which matters to the {loss.name}: subtract a constant"
+            )
 
 
 def baseline(

@@ -92,15 +92,17 @@ def blank_stock_network(
     input_shape: tuple[int, ...],
     num_classes: int | None,
     input_dtype: np.dtype,
-    outputs: int,
+    outputs: int = 1,
 ) -> Network:
     """The stock model of this name with all weights 0, which compiles nothing.
 
     Its weights come from `restarted`, or from a stored run. Runs get the same object, so that
-    they share their compiled programs.
+    they share their compiled programs. `outputs` is for a regression.
     """
     shapes = _Shapes(jax.ShapeDtypeStruct(input_shape, input_dtype), None, num_classes)
-    return _build(seed_key(0), Model(STOCK_MODELS[name](outputs)), shapes, is_blank=True)
+    return _build(
+        seed_key(0), Model(STOCK_MODELS[name](num_classes or outputs)), shapes, is_blank=True
+    )
 
 
 def _build(key: jax.Array, model: Model, shapes: _Shapes, *, is_blank: bool = False) -> Network:

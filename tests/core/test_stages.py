@@ -191,8 +191,8 @@ def test_accelerators_get_no_loop_that_waits_for_the_host(monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"y": Y[:, None]}, r"shape \(rows,\)"),
-        ({"y": Y[1:]}, r"shape \(rows,\)"),
+        ({"y": Y[:, None]}, "one class a row"),
+        ({"y": Y[1:]}, r"shape \(rows, ...\)"),
         ({"start": 0.5}, "whole"),
         ({"draws": 0}, "draws must be"),
         ({"draws": 2**22}, "32-bit"),

@@ -43,7 +43,7 @@ def test_the_grid_skips_finished_cells_and_the_tables_say_what_was_not_run(resul
     with flagsaver.flagsaver(cells="^mnist/T2_seed[01]"):
         grid.main([])
         grid.main([])
-    assert len(loads) == 2
+    assert loads == ["mnist"]
     tables.main([])
     text = (results / "paper/tables.md").read_text(encoding="utf-8")
     assert text.count("## Table") == 11
