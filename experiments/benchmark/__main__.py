@@ -18,6 +18,8 @@ _PARTS: dict[str, Callable[[], dict[str, Any]]] = {
     "predict_table": cost.predict_table,
     "predict_one_row": _partial(cost.warm_on_table, "predict_one_row"),
     "second_train": _partial(cost.warm_on_table, "second_train"),
+    "small_sweep": _partial(cost.sweep, 1000),
+    "sweep": cost.sweep,
     "dense_step": _partial(cost.warm, "dense_step"),
     "convolutional_step": _partial(cost.warm, "convolutional_step"),
     "start_up": cost.start_up,

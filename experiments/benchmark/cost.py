@@ -5,6 +5,7 @@ PYTHONPATH names.
 """
 
 import contextlib
+import itertools
 import json
 import os
 import pathlib
@@ -39,15 +40,15 @@ def _script(name: str) -> str:
     return f"import runpy; runpy.run_path({path!r}, run_name='__main__')"
 
 
-def timed(code: str, *arguments: str) -> dict[str, Any]:
-    """Runs Python with an empty compilation cache, and keeps its last line. Linux only."""
+def timed(code: str, *arguments: str, cache: str | None = None) -> dict[str, Any]:
+    """Runs Python with this compilation cache or an empty one; keeps its last line. Linux only."""
     paths = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths))}
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
         done = subprocess.run(
             [sys.executable, "-c", _REPORT + code, *arguments],
-            env=environment | {"JAX_COMPILATION_CACHE_DIR": f"{folder}/cache"},
+            env=environment | {"JAX_COMPILATION_CACHE_DIR": cache or f"{folder}/cache"},
             cwd=folder,
             capture_output=True,
             text=True,
@@ -100,6 +101,24 @@ def table(*flags: str) -> dict[str, Any]:
         return train(*table_flags, *flags)
 
 
+def sweep(rows: int | None = None) -> dict[str, Any]:
+    """Twelve runs on that table, or on its first rows: as one sweep, and as twelve commands.
+
+    Each side starts with an empty compilation cache, which its commands share.
+    """
+    rates, seeds = ("0.01", "0.02", "0.03", "0.05"), ("0", "1", "2")
+    with _table_file(rows) as (_, flags), tempfile.TemporaryDirectory() as folder:
+        grid = f"--vary=learning_rate={','.join(rates)}", f"--seeds={','.join(seeds)}"
+        swept = timed(_COMMAND, "sweep", f"--workdir={folder}/sweep", *flags, *grid)
+        each = (
+            (f"--workdir={folder}/{rate}_{seed}", f"--learning_rate={rate}", f"--seed={seed}")
+            for rate, seed in itertools.product(rates, seeds)
+        )
+        commands = [timed(_COMMAND, "train", *flags, *own, cache=f"{folder}/cache") for own in each]
+    del swept["printed"]
+    return swept | {"seconds_of_commands": [command["seconds"] for command in commands]}
+
+
 def predict_table() -> dict[str, Any]:
     """`rpb predict` for all of them."""
     with _table_file() as (path, flags), tempfile.TemporaryDirectory() as workdir:
@@ -122,13 +141,13 @@ def warm_on_table(work: str) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _table_file() -> Iterator[tuple[str, tuple[str, ...]]]:
+def _table_file(rows: int | None = None) -> Iterator[tuple[str, tuple[str, ...]]]:
     """The table's path, and the flags that train on it."""
     from experiments.tables import sources
 
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/churn.csv"
-        sources.TABLES["wa_churn"].read().to_csv(path, index=False)
+        sources.TABLES["wa_churn"].read()[:rows].to_csv(path, index=False)
         yield path, (f"--dataset={path}", f"--label_column={warm_process.LABEL}")
 
 

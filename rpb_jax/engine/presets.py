@@ -106,6 +106,9 @@ def fast(problem: Problem, method: str = "recursive") -> RunConfig:
         stages = min(stages, max(3, 1 + round(math.log2(problem.n / 200))))
     if problem.is_standard_regression and not problem.own_model:
         recipe = dataclasses.replace(recipe, prior_scale=4.0)
+    elif problem.is_standard_regression and problem.fresh_layers < _DEEP:
+        # Each of so few weights must go far to give the target's whole size.
+        recipe = dataclasses.replace(recipe, point_learning_rate=0.01, point_min_steps=1000)
     if problem.fresh_layers >= _DEEP or problem.is_standard_regression:
         # A deep model memorises a few dozen examples, and a regression must shed nearly all of its
         # noise. Neither has variance left to learn with later. So they start on about 600, and

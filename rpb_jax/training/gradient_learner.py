@@ -21,6 +21,8 @@ from rpb_jax.training.losses import ZERO_ONE, Loss
 from rpb_jax.training.recipe import Recipe
 from rpb_jax.training.step import Trainer
 
+_OPTIMIZERS_NUMBERS = ("learning_rate", "point_learning_rate", "weight_decay")
+
 
 @dataclasses.dataclass(frozen=True)
 class GradientLearner:
@@ -62,7 +64,7 @@ class GradientLearner:
         if is_point:
             start = Gaussian.around(prior.mean, 0)
         else:
-            own_functions.warn_of_tiny_steps(trainer, steps, stage.number)
+            own_functions.warn_of_tiny_steps(self.network, recipe, steps, stage.number)
             reference = _training_reference(recipe, prior, stage)
             if stage.prior_grid is not None:
                 trainer, start = _within_grid(trainer, prior, stage.prior_grid)
@@ -83,7 +85,14 @@ def trainer_for(network: Network, recipe: Recipe, loss: Loss, *, point: bool) ->
     if point:
         normalizes = batch_statistics.are_used_in_training(network)
         trainer = dataclasses.replace(trainer, kind="point", normalizes_batches=normalizes)
-    return dataclasses.replace(trainer, recipe=recipe.for_compiling())
+    names = [name for name in _OPTIMIZERS_NUMBERS if not callable(getattr(recipe, name))]
+    return dataclasses.replace(
+        trainer,
+        recipe=dataclasses.replace(
+            recipe.for_compiling(), **{n: getattr(Recipe, n) for n in names}
+        ),
+        numbers={name: np.float32(getattr(recipe, name)) for name in names},
+    )
 
 
 def fit_side_by_side(assignments: Sequence[Assignment]) -> list[Posterior]:

@@ -13,6 +13,7 @@ import numpy as np
 import optax
 
 from rpb_jax.errors import RpbError, RpbWarning
+from rpb_jax.networks import Network
 from rpb_jax.training.recipe import Recipe
 from rpb_jax.training.step import Trainer
 
@@ -76,13 +77,12 @@ def recipe_from_record(record: dict[str, Any]) -> Recipe:
     return Recipe(**settings)
 
 
-def warn_of_tiny_steps(trainer: Trainer, steps: int, stage: int) -> None:
+def warn_of_tiny_steps(network: Network, recipe: Recipe, steps: int, stage: int) -> None:
     """Warns before the first stage if a step size was meant for weights, not for units of σ."""
-    recipe = trainer.recipe
     if stage != 1 or recipe.parameterization != "relative":
         return
     if is_own(recipe.optimizer) or callable(recipe.learning_rate):
-        step = _mean_step(trainer, min(steps, _STEPS_TRIED))
+        step = _mean_step(network, recipe, min(steps, _STEPS_TRIED))
     else:
         step = recipe.learning_rate if recipe.optimizer == "adam" else np.inf
     if step < _TINY_STEP and step * steps < _SHORT_WAY:
@@ -96,10 +96,10 @@ def warn_of_tiny_steps(trainer: Trainer, steps: int, stage: int) -> None:
         )
 
 
-def _mean_step(trainer: Trainer, steps: int) -> float:
+def _mean_step(network: Network, recipe: Recipe, steps: int) -> float:
     """The mean of the optimizer's largest update, if every gradient were 1."""
-    optimizer = optax.with_extra_args_support(trainer.recipe.make_optimizer(point=False))
-    ones = jax.tree.map(lambda leaf: np.ones((1,) * leaf.ndim, np.float32), trainer.network.mean)
+    optimizer = optax.with_extra_args_support(recipe.make_optimizer(point=False))
+    ones = jax.tree.map(lambda leaf: np.ones((1,) * leaf.ndim, np.float32), network.mean)
     gradient = {"mean": ones, "std": ones}
 
     def step(state: optax.OptState, _: None) -> tuple[optax.OptState, jax.Array]:

@@ -32,8 +32,9 @@ _AT_LEAST |= {"min_steps": 0, "point_min_steps": 0}
 _BELOW = {"weight_decay": math.inf, "sparsity": math.inf, "ridge": math.inf}
 _BELOW |= {"dropout": 1, "label_smoothing": 1}
 # These reach a compiled step as arrays, or decide only how often it is called.
-_LENGTHS = ("epochs", "point_epochs", "min_steps", "point_min_steps")
-_NOT_COMPILED = (*_LENGTHS, "kl_weight", *Regularizers._fields)
+_LENGTHS = ("epochs", "point_epochs", "min_steps", "point_min_steps", "revisit")
+_NUMBERS = ("kl_weight", "kl_discount", "prior_std", "prior_scale", *Regularizers._fields)
+_NOT_COMPILED = (*_LENGTHS, *_NUMBERS)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -191,11 +192,18 @@ class Recipe:
         """The steps that even the smallest chunk gets."""
         return self.min_steps if self.point_min_steps is None or not point else self.point_min_steps
 
-    def make_optimizer(self, *, point: bool) -> optax.GradientTransformation:
-        """The optimizer for a distribution, or for a single network."""
-        rate = self.point_learning_rate if point else self.learning_rate
+    def make_optimizer(self, *, point: bool, **numbers: Any) -> optax.GradientTransformation:
+        """The optimizer for a distribution, or for a single network.
+
+        `numbers`, which may be traced, take the place of its rates and its decay of those names.
+        """
+        given = vars(self) | numbers
+        rate, decay = (
+            given["point_learning_rate" if point else "learning_rate"],
+            given["weight_decay"],
+        )
         if self.optimizer == "adam":
-            return optax.adamw(rate, weight_decay=self.weight_decay) if point else optax.adam(rate)
+            return optax.adamw(rate, weight_decay=decay) if point else optax.adam(rate)
         return optax.sgd(rate, momentum=0.95) if self.optimizer == "sgd" else self.optimizer
 
     def step_factor(self, step: jax.Array, steps: float, *, point: bool) -> jax.Array | None:

@@ -44,6 +44,7 @@ class Trainer:
       features: If not 0, batches hold so many outputs of the network's fixed leading layers.
       normalizes_batches: Whether a single network's batch normalization uses each batch's own
         statistics in place of the frozen ones.
+      numbers: See `Recipe.make_optimizer`. Unlike the recipe's, they cause no new compiling.
     """
 
     network: Network
@@ -57,6 +58,7 @@ class Trainer:
     revision: str = dataclasses.field(default="", metadata={"static": True})
     normalizes_batches: bool = dataclasses.field(default=False, metadata={"static": True})
     features: int = dataclasses.field(default=0, metadata={"static": True})
+    numbers: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def needs_inputs(self) -> bool:
@@ -161,7 +163,7 @@ class Trainer:
 
     @property
     def _optimizer(self) -> optax.GradientTransformation:
-        return self.recipe.make_optimizer(point=self.kind == "point")
+        return self.recipe.make_optimizer(point=self.kind == "point", **self.numbers)
 
     def _objective(self) -> Callable[..., tuple[jax.Array, Info]]:
         # Offsets are the logarithms of class weights. Without these, training would undo them.

@@ -24,6 +24,18 @@ def test_a_second_train_on_more_rows_compiles_nothing(compilations):
 
 
 @pytest.mark.slow
+def test_the_numbers_of_a_recipe_change_the_result_and_not_the_program(compilations):
+    def bound(**settings):
+        return rpb_jax.train(blobs(), **QUICK, **settings).certificate.bound
+
+    usual = bound()
+    compilations.clear()
+    for name in ("learning_rate", "prior_std", "prior_scale", "kl_weight", "kl_discount"):
+        assert bound(**{name: 0.1}) != usual
+    assert compilations == []
+
+
+@pytest.mark.slow
 def test_the_pilots_folds_and_the_first_stage_share_one_loop(compilations):
     jax.clear_caches()
     rpb_jax.train(blobs(600), preset="tight", method="holdout", model="linear", bins=0)

@@ -34,7 +34,7 @@ def test_counted_losses_give_the_exact_bound_or_at_most_a_step_more(
     with jax.enable_x64(True):
         found = bounds.value_counts(np.maximum(excess, 0), np.maximum(-excess, 0), gamma=1)
         bound = bounds.betting_bound(found, GRID.astype(float), **{"delta": 0.035} | given)
-    assert 0 <= bound - expected <= 2**-12
+    assert 0 <= float(bound) - expected <= 2**-12
 
 
 def test_no_loss_and_no_excess_is_rounded_down():

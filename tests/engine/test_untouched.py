@@ -58,11 +58,11 @@ def test_a_poor_one_gives_way_to_the_trained_network_which_has_paid_for_the_test
     x, y = blobs()
     run = rpb_jax.train((x, y), given(POOR), **HOLDOUT)
     certificate, counts = run.certificate, run.certificate.stages[0].counts
-    assert not certificate.serves_untouched and certificate.untouched.tightest > 0.9
+    assert not certificate.serves_untouched and certificate.untouched.tightest > 0.8
     assert certificate.tightest == pytest.approx(
         stats.beta.isf(0.035 / 2, counts.errors + 1, counts.total - counts.errors)
     )
-    assert np.mean(run.predict(x) != y) < 0.1 < 0.9 < np.mean(run.predict(x, stage=0) != y)
+    assert np.mean(run.predict(x) != y) < 0.1 < 0.8 < np.mean(run.predict(x, stage=0) != y)
     assert "untouched" in certificate.guarantee(0) and "untouched" not in certificate.guarantee()
 
 

@@ -51,7 +51,7 @@ def test_a_file_with_decimal_commas_and_gaps_verifies_and_reports(tmp_path, caps
 
 def test_costs_of_classes_go_with_claims_about_them():
     costs = Loss.from_costs([[0, 0.1], [1, 0]])
-    labels, answers = np.repeat(["a", "a", "b", "b", "b"], 100), np.repeat([*"abab?"], 100)
+    labels, answers = np.repeat(["a", "a", "b", "b", "b"], 100), np.repeat([*"ababc"], 100)
     with pytest.warns(RpbWarning, match="no class"):
         cost, recall = certify_predictions(labels, answers, loss=costs, metrics="recall:b").claims
     assert cost.estimate == pytest.approx((0.1 + 1 + 1) / 5, abs=1e-3) and cost.upper < 0.5

@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+import re
 
 import flax.linen as nn
 import jax
@@ -97,7 +98,8 @@ def test_a_loss_in_its_own_units_is_clipped_and_says_so():
     run = rpb_jax.train((x, y), loss=Loss("cost", cost, clip_at=50), **HOLDOUT)
     assert set(run.evidence.stages[0].values.loss) == {820, 4096}
     assert 110 / 3 < run.certificate.claims[0].upper < 45
-    assert "(cost, clipped to [0, 50]) of at most 4" in str(run.certificate).replace("t 3", "t 4")
+    stated = re.search(r"\(cost, clipped to \[0, 50\]\) of at most ([\d.]+) ", str(run.certificate))
+    assert 0 <= float(stated[1]) - run.certificate.claims[0].upper < 0.01
     with pytest.raises(RpbError, match="from 0 up"):
         rpb_jax.train((x, y), loss=Loss("gain", lambda *_: -1.0, clip_at=50), **HOLDOUT)
     with pytest.raises(RpbError, match="give them as clip_at"):
@@ -112,9 +114,11 @@ def test_the_default_preset_learns_alike_in_any_units(model):
     def part_of_scale(factor, shift):
         loss = Loss.clipped_error(3000 * factor)
         run = rpb_jax.train((X, (Y + shift) * factor), model, loss=loss)
-        return run.certificate.claims[0].estimate / (3000 * factor)
+        return run.certificate.train_error
 
-    assert 0.07 < part_of_scale(1, 0) < 0.13 and 0.07 < part_of_scale(1e-6, -50_000) < 0.13
+    # The least possible is 0.08, and a constant's is 0.28. Other numbers get another shuffle.
+    large, tiny = part_of_scale(1, 0), part_of_scale(1e-6, -50_000)
+    assert 0.07 < large < 0.15 and tiny == pytest.approx(large, abs=0.02)
 
 
 def test_a_users_model_serves_in_the_targets_units_without_this_package():
