@@ -32,8 +32,11 @@ nav:
       - guarantees.md
       - scikit_learn.md
       - models.md
+      - losses.md
       - streams.md
+      - sweeps.md
       - recipes.md
+      - core_recipes.md
       - bounds.md
       - performance.md
       - reproduction.md
@@ -48,6 +51,7 @@ nav:
       - glossary.md
   - Measured results:
       - results/tables.md
+      - results/regression.md
       - results/images.md
       - results/pretrained.md
       - results/models.md

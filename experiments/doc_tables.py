@@ -1,5 +1,6 @@
 """Rewrites the tables of measured figures in the README and the manual from the stored results."""
 
+import functools
 import json
 import re
 import statistics
@@ -12,7 +13,7 @@ from experiments import common
 from experiments.benchmark.speed import extrapolated_run
 from experiments.bound_studies.outcome import FAULT
 from experiments.paper import published
-from experiments.tables import summary
+from experiments.tables import sources, summary
 
 Rows = Iterable[Sequence[Any]]
 _MARKED = re.compile(r"(<!-- table: (\w+) -->\n)(?:\|.*\n)*")
@@ -269,6 +270,61 @@ def pretrained() -> Rows:
         yield *problem, len(ways["tight"]), *bounds, over_seeds(ways["tight"], "test_error")
 
 
+def _regression(table: str, way: str, field: str) -> float:
+    runs = _stored("regression").items()
+    return statistics.fmean(run[field] for name, run in runs if name.startswith(f"{table} {way} "))
+
+
+def regression_ratios() -> Rows:
+    tables = sources.REGRESSIONS
+    halves = {h: [t for t in tables if tables[t].half == h] for h in ("tuning", "untouched")}
+    yield "", *(f"{half} tables" for half in halves), "all"
+    for title, above, below in (
+        ("hold-out: bound over its true error", ("holdout", "bound"), ("holdout", "test_error")),
+        ("bound: hold-out over the trees", ("holdout", "bound"), ("trees", "bound")),
+        ("true error: hold-out over the trees", ("holdout", "test_error"), ("trees", "test_error")),
+    ):
+        ratios = {t: _regression(t, *above) / _regression(t, *below) for t in tables}
+        parts = ([ratios[t] for t in part] for part in (*halves.values(), tables))
+        yield title, *(f"{statistics.geometric_mean(part):.3f}" for part in parts)
+
+
+def regression_bounds() -> Rows:
+    ways = {"trees": "trees", "holdout": "hold-out", "fast": "`fast`"}
+    titles = (f"{title}: bound (true error)" for title in ways.values())
+    yield "table", "half", "rows given", "best constant", *titles
+    for table, source in sources.REGRESSIONS.items():
+        mean = functools.partial(_regression, table)
+        cells = (f"{mean(way, 'bound'):.4f} ({mean(way, 'test_error'):.4f})" for way in ways)
+        rows = f"{mean('trees', 'rows'):,.0f}"
+        yield table, source.half, rows, mean("holdout", "baseline"), *cells
+
+
+def good_prior() -> Rows:
+    sizes: dict[str, list[Any]] = {}
+    for name, sample in _stored("presets/good_prior").items():
+        sizes.setdefault(name.partition(",")[0], []).append(sample)
+    yield "", "its own test bound", "`fast`", "`tight`", "hold-out", "which serves it untouched in"
+    for size, samples in sizes.items():
+        ways = ("own", "fast", "single", "holdout")
+        means = (statistics.fmean(sample[way] for sample in samples) for way in ways)
+        yield size, *means, f"{sum(s['serves_untouched'] for s in samples)} of {len(samples)}"
+
+
+def sweeps() -> Rows:
+    yield "rows", "one sweep", "twelve commands"
+    for part, rows in (("small_sweep", "1,000"), ("sweep", "7,043")):
+        work = _stored("benchmark")[part]
+        ours, apart = work["seconds"], sum(work["seconds_of_commands"])
+        yield rows, _time(ours), f"{_time(apart)} ({apart / ours:.1f}×)"
+
+
+def unsampled() -> Rows:
+    yield "B_8 on MNIST", "every layer sampled", "the last layer unsampled"
+    for name, run in _stored("paper/unsampled").items():
+        yield name, run["bound"][-1], run["unsampled_bound"][-1]
+
+
 TABLES: dict[str, Callable[[], Rows]] = {
     table.__name__: table
     for table in (
@@ -292,6 +348,11 @@ TABLES: dict[str, Callable[[], Rows]] = {
         pipeline_validity,
         pretrained,
         many_predictions,
+        regression_ratios,
+        regression_bounds,
+        good_prior,
+        sweeps,
+        unsampled,
     )
 }
 

@@ -13,28 +13,14 @@ from sklearn import ensemble, model_selection
 import rpb_jax
 from experiments import common
 from experiments.tables import sources
-from experiments.tables.sources import Source, from_r
 
-# The presets were tuned on one half and never on the other.
-TABLES = {
-    "diamonds": Source(sources.diamonds, "price", "tuning"),
-    "computers": Source(from_r("Ecdat", "Computers"), "price", "tuning"),
-    "deliveries": Source(from_r("modeldata", "deliveries"), "time_to_delivery", "tuning"),
-    "assets": Source(from_r("wooldridge", "k401ksubs"), "nettfa", "tuning"),
-    "hotel_rates": Source(
-        from_r("modeldata", "hotel_rates", "arrival_date"), "avg_price_per_room", "untouched"
-    ),
-    "wages": Source(from_r("AER", "CPS1988"), "wage", "untouched"),
-    "salaries": Source(from_r("modeldata", "stackoverflow"), "Salary", "untouched"),
-}
 WAYS: dict[str, dict[str, Any]] = {
     "holdout": {"preset": "tight", "method": "holdout"},
-    "single": {"preset": "tight", "classifier": "single"},
     "fast": {"preset": "fast"},
 }
 _DELTA, _FITTED_FRACTION = 0.035, 0.7
 
-_TABLES = flags.DEFINE_list("regressions", list(TABLES), "The tables.")
+_TABLES = flags.DEFINE_list("regressions", list(sources.REGRESSIONS), "The tables.")
 _WAYS = flags.DEFINE_list("methods", ["trees", *WAYS], f"trees, {', '.join(WAYS)}.")
 # Tuning used seeds from 100 up.
 _SEEDS = flags.DEFINE_list("repeats", ["0", "1", "2"], "The seeds.")
@@ -71,7 +57,7 @@ def trees(
 
 def certified(table: str, seed: int, way: str, **settings: Any) -> dict[str, Any]:
     """One way's bound and its mean loss on fresh rows, both as parts of the scale."""
-    x, y, x_test, y_test = sources.divided(TABLES[table], seed, float)
+    x, y, x_test, y_test = sources.divided(sources.REGRESSIONS[table], seed, float)
     # Twice the deviation of rows that no bound is computed from.
     scale, started = float(f"{2 * y_test.std():.2g}"), time.process_time()
     if way == "trees":

@@ -10,6 +10,13 @@ from PIL import Image
 from rpb_jax import data
 
 HAS_BACKBONES = all(map(importlib.util.find_spec, ("torch", "transformers")))
+RDATASETS_WITH_PRICES = """
+import numpy, pandas
+
+def data(package, name):
+    speed, noise = numpy.random.default_rng(0).normal(size=(2, 1000))
+    return pandas.DataFrame({"rownames": 0, "speed": speed, "price": 2000 + 500 * speed + 90 * noise})
+"""
 
 
 def idx_bytes(array):

@@ -88,6 +88,17 @@ TABLES = {
     "lending_club": Source(from_r("modeldata", "lending_club"), "Class", "untouched"),
     "health_insurance": Source(from_r("Ecdat", "HI", "wght"), "whi", "untouched"),
 }
+REGRESSIONS = {
+    "diamonds": Source(diamonds, "price", "tuning"),
+    "computers": Source(from_r("Ecdat", "Computers"), "price", "tuning"),
+    "deliveries": Source(from_r("modeldata", "deliveries"), "time_to_delivery", "tuning"),
+    "assets": Source(from_r("wooldridge", "k401ksubs"), "nettfa", "tuning"),
+    "hotel_rates": Source(
+        from_r("modeldata", "hotel_rates", "arrival_date"), "avg_price_per_room", "untouched"
+    ),
+    "wages": Source(from_r("AER", "CPS1988"), "wage", "untouched"),
+    "salaries": Source(from_r("modeldata", "stackoverflow"), "Salary", "untouched"),
+}
 
 
 @functools.cache

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+import rpb_jax
 from experiments import accelerator, common
 from rpb_jax import data
 from tests import manual, stand_ins
@@ -24,6 +25,7 @@ COMMANDS = {
 ENTRY_TO_COMPUTE = {
     "models": "ViT ordinary",
     "presets.headline": "fast mnist seed 0",
+    "presets.good_prior": "n = 50, sample 0",
     "streams.mnist": "fast",
     "tables": "breast_cancer tight seed 0",
 }
@@ -70,6 +72,8 @@ def test_every_command_has_a_test():
         *SMALL_FLAGS,
         "paper.grid",
         "paper.tables",
+        "paper.unsampled",
+        "regression",
         "doc_tables",
         "pretrained",
         "accelerator",
@@ -109,6 +113,26 @@ def test_the_study_of_backbones_adds_the_entries_that_it_lacks(checkout):
     added = [entry for name, entry in read_json(path).items() if name not in stored]
     assert [entry["n"] for entry in added] == [30] * 3
     assert added[0].keys() == next(iter(stored.values())).keys()
+
+
+@pytest.mark.studies
+def test_the_study_of_regression_gives_bounds_above_the_true_errors(checkout):
+    # It stands in for the package of tables, since the command starts in this folder.
+    (checkout / "rdatasets.py").write_text(stand_ins.RDATASETS_WITH_PRICES)
+    run(checkout, "regression", "--regressions=computers", "--repeats=9")
+    added = [e for n, e in read_json(result_of(checkout, "regression")).items() if "seed 9" in n]
+    assert len(added) == 3 and all(e["test_error"] < e["bound"] < 0.4 for e in added)
+
+
+@pytest.mark.studies
+def test_a_last_layer_without_noise_errs_less(checkout):
+    digits = stand_ins.write_mnist(checkout / "digits")
+    with pytest.warns(rpb_jax.RpbWarning):
+        settings = {"preset": "paper", "stages": 2, "data_dir": digits, "prior_std": 0.1}
+        rpb_jax.train("mnist", "linear", workdir=checkout / "run", **settings)
+    run(checkout, "paper.unsampled", f"--run={checkout / 'run'}", f"--mnist_dir={digits}")
+    found = read_json(result_of(checkout, "paper.unsampled"))["paper, rate 0.005, seed 0"]
+    assert found["unsampled_bound"][-1] < found["bound"][-1]
 
 
 @pytest.mark.slow
