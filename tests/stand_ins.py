@@ -15,7 +15,8 @@ import numpy, pandas
 
 def data(package, name):
     speed, noise = numpy.random.default_rng(0).normal(size=(2, 1000))
-    return pandas.DataFrame({"rownames": 0, "speed": speed, "price": 2000 + 500 * speed + 90 * noise})
+    price = 2000 + 500 * speed + 90 * noise
+    return pandas.DataFrame({"rownames": 0, "speed": speed, "price": price})
 """
 
 

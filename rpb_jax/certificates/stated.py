@@ -134,24 +134,23 @@ def closing_words(certificate: Stated) -> list[str]:
         lines.append(f"  … and {hidden} more, in the certificate's claims and its report.")
     if lines:
         lines.insert(0, "These claims hold together with the guarantee below:")
+    if (baseline := certificate.baseline) and baseline.loss is not None:
+        terms = terms_of(certificate)
+        seen = f"a mean loss of {terms.seen(baseline.error)} on these {terms.units}"
+        lines.insert(0, f"Always answering {baseline.label} has {seen}.")
     return [*map(str, certificate.alarms), *remarks(certificate), *lines, certificate.guarantee()]
 
 
 def remarks(certificate: Stated) -> list[str]:
-    """How the bound compares with the baseline, and which run and stage may be used."""
+    """Whether the bound is no better than the baseline, and which run and stage may be used."""
     lines, baseline, terms = [], certificate.baseline, terms_of(certificate)
     if baseline and terms.loss is None and certificate.tightest >= baseline.error:
         lines.append(
             "The certified error is no better than always answering the most frequent class, "
             f"{quoted(baseline.label)}, which errs on {baseline.error:.2%} of these {terms.units}."
         )
-    elif baseline and baseline.loss is not None:
-        lines.append(
-            f"Always answering {baseline.label} has a mean loss of {terms.seen(baseline.error)} on "
-            f"these {terms.units}."
-            + " The certified loss is no better."
-            * (certificate.tightest >= baseline.error)
-        )
+    elif baseline and baseline.loss is not None and certificate.tightest >= baseline.error:
+        lines.append(f"The certified loss is no better than always answering {baseline.label}.")
     return [*lines, *certificate._advice()]
 
 

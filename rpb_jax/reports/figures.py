@@ -189,6 +189,7 @@ def sweep(found: Sweep) -> Figure:
     places = _as_numbers(values) if is_product and len(lines) <= len(_LINES) else None
     height = 3.4 if places else 1.3 + 0.3 * len(cells)
     figure, panels = _panels(2, height=height, sharey=True)
+    panels[1].sharex(panels[0])
     quantity = " or ".join({_quantity(r.certificate): 0 for r in found.rows if r.certificate})
     for axes, name, title in zip(panels, ("bound", "tightest"), ("$B_T$", "tightest"), strict=True):
         axes.set_title(title)

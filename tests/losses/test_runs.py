@@ -71,7 +71,9 @@ def test_a_regression_is_certified_by_the_betting_bound_on_its_values(settings, 
     assert true_error(run) < claim.upper < 1.6 * true_error(run) < 600
     assert rpb_jax.verify(tmp_path, (X, Y, *prices(300, 2))) == certificate
     assert pickle.loads(pickle.dumps(run)).certificate == certificate
-    assert "Always answering 50" in rpb_jax.report(tmp_path).read_text(encoding="utf-8")
+    page = rpb_jax.report(tmp_path).read_text(encoding="utf-8")
+    assert "Always answering 50" in page and "Always answering 50" in str(certificate)
+    assert "no better" not in page
 
 
 def test_the_kl_accounting_and_a_boolean_loss_keep_their_counts():
@@ -144,6 +146,13 @@ def test_a_loss_that_reads_outputs_in_other_units_gets_them_unscaled():
     )
     run = rpb_jax.train((X, Y), loss=relative, epochs=1, **HOLDOUT)
     assert run.posteriors.stages[0].mean["Dense_0"]["bias"] == 0
+
+
+def test_a_bound_above_the_constants_loss_is_said_to_be_no_better():
+    run = rpb_jax.train((X, FRESH[1][:600]), loss=ERROR, **HOLDOUT)
+    assert f"no better than always answering {run.certificate.baseline.label}." in str(
+        run.certificate
+    )
 
 
 def test_the_baseline_is_the_best_constant_on_the_evaluated_rows():
