@@ -72,7 +72,7 @@ def test_a_regression_is_certified_by_the_betting_bound_on_its_values(settings, 
     assert rpb_jax.verify(tmp_path, (X, Y, *prices(300, 2))) == certificate
     assert pickle.loads(pickle.dumps(run)).certificate == certificate
     page = rpb_jax.report(tmp_path).read_text(encoding="utf-8")
-    assert "Always answering 50" in page and "Always answering 50" in str(certificate)
+    assert "Always answering 50" in page and "Always answering 50" in certificate.statement()
     assert "no better" not in page
 
 
@@ -150,9 +150,8 @@ def test_a_loss_that_reads_outputs_in_other_units_gets_them_unscaled():
 
 def test_a_bound_above_the_constants_loss_is_said_to_be_no_better():
     run = rpb_jax.train((X, FRESH[1][:600]), loss=ERROR, **HOLDOUT)
-    assert f"no better than always answering {run.certificate.baseline.label}." in str(
-        run.certificate
-    )
+    constant = run.certificate.baseline.label
+    assert f"no better than always answering {constant}." in run.certificate.statement()
 
 
 def test_the_baseline_is_the_best_constant_on_the_evaluated_rows():
