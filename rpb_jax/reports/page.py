@@ -62,7 +62,6 @@ def report(workdirs: Paths, output: str | os.PathLike[str] | None = None) -> pat
     if target.suffix.lower() not in (".html", ".htm"):
         raise RpbError(f"the report is a web page, so {target} must end in .html")
     _earlier_page(target)
-    summary, subjects = _contents_of(paths)
     images: dict[str, bytes] = {}
 
     def image_of(section: Section, prefix: str) -> str:
@@ -72,6 +71,7 @@ def report(workdirs: Paths, output: str | os.PathLike[str] | None = None) -> pat
         return f"data:image/png;base64,{base64.b64encode(png).decode()}"
 
     with figures.plain_style():
+        summary, subjects = _contents_of(paths)
         page = _TEMPLATES.get_template("report.html").render(
             summary=summary,
             subjects=subjects,

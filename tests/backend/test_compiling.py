@@ -26,7 +26,7 @@ def test_a_second_train_on_more_rows_compiles_nothing(compilations):
 @pytest.mark.slow
 def test_the_numbers_of_a_recipe_change_the_result_and_not_the_program(compilations):
     def bound(**settings):
-        return rpb_jax.train(blobs(), **QUICK, **settings).certificate.bound
+        return rpb_jax.train(blobs(), **QUICK | settings).certificate.bound
 
     usual = bound()
     compilations.clear()

@@ -13,7 +13,7 @@ import pytest
 
 import rpb_jax
 from rpb_jax import Loss, RpbError, bounds, certificates, streams
-from rpb_jax.certificates import Counts, Evidence, LossValues, StageEvidence
+from rpb_jax.certificates import Counts, Evidence, LossValues, StageEvidence, closing_words
 from tests.helpers import QUICK, blobs, edit_json, read_json, rehash, rpb
 
 HOLDOUT = {"model": "linear", "method": "holdout"}
@@ -72,7 +72,7 @@ def test_a_regression_is_certified_by_the_betting_bound_on_its_values(settings, 
     assert rpb_jax.verify(tmp_path, (X, Y, *prices(300, 2))) == certificate
     assert pickle.loads(pickle.dumps(run)).certificate == certificate
     page = rpb_jax.report(tmp_path).read_text(encoding="utf-8")
-    assert "Always answering 50" in page and "Always answering 50" in certificate.statement()
+    assert "Always answering 50" in page and "Always answering 50" in closing_words(certificate)[0]
     assert "no better" not in page
 
 
@@ -151,7 +151,7 @@ def test_a_loss_that_reads_outputs_in_other_units_gets_them_unscaled():
 def test_a_bound_above_the_constants_loss_is_said_to_be_no_better():
     run = rpb_jax.train((X, FRESH[1][:600]), loss=ERROR, **HOLDOUT)
     constant = run.certificate.baseline.label
-    assert f"no better than always answering {constant}." in run.certificate.statement()
+    assert f"no better than always answering {constant}." in closing_words(run.certificate)[0]
 
 
 def test_the_baseline_is_the_best_constant_on_the_evaluated_rows():

@@ -2,6 +2,7 @@ import base64
 import html.parser
 import json
 import math
+import re
 import shutil
 import typing
 
@@ -133,7 +134,8 @@ def test_a_regression_has_no_percentages_of_errors_and_no_classes(tmp_path):
     rpb_jax.train((x, x[:, 0] / 4), loss=loss, workdir=tmp_path, **QUICK)
     text = page_of(tmp_path).first_screen
     assert "predicts a number" in text and "Expected loss at most 0." in text
-    assert not any(word in text for word in ("Wrong", "answering", "truly"))
+    assert re.search(r"Always answering -?[\d.]+ loses", text)
+    assert not any(word in text for word in ("Wrong", "wrong on", "truly"))
 
 
 @pytest.mark.slow
