@@ -71,8 +71,9 @@ def reproduced() -> Rows:
 
 def _beside_the_paper(dataset: str, row: str) -> str:
     paths = (common.ROOT / "experiments/results/paper" / dataset).glob(f"{row}_seed*.json")
-    bounds = [json.loads(path.read_text())["bound"] for path in paths]
-    ours = f"{statistics.mean(bounds):.3f} ({len(bounds)})" if bounds else "not run"
+    cells = [json.loads(path.read_text()) for path in paths]
+    bounds, mark = [c["bound"] for c in cells], "†" * any(c["format_version"] == 1 for c in cells)
+    ours = f"{statistics.mean(bounds):.3f}{mark} ({len(bounds)})" if bounds else "not run"
     return f"{ours} [{published.OVERALL[dataset][row][-1]:.3f}]"
 
 
@@ -320,7 +321,7 @@ def sweeps() -> Rows:
 
 
 def unsampled() -> Rows:
-    yield "B_8 on MNIST", "every layer sampled", "the last layer unsampled"
+    yield "B₈ on MNIST", "every layer sampled", "the last layer unsampled"
     for name, run in _stored("paper/unsampled").items():
         yield name, run["bound"][-1], run["unsampled_bound"][-1]
 

@@ -138,6 +138,11 @@ def resolve(
         final = final.testing_untouched(
             part, seen_by_model(final, prepared.network, prepared.sample)
         )
+    elif settings.get("untouched_share"):
+        raise RpbError(
+            "untouched_share is for a model that brings all its weights, with the stock plans and "
+            "learner, under --method=holdout or --classifier=single: leave it out"
+        )
     stock = GradientLearner(prepared.network, chosen.recipe, loss)
     stock.check()
     learner = stock if learner is None else own_learner(learner, prepared.network)

@@ -113,3 +113,9 @@ def test_other_presets_randomized_classifiers_and_fresh_weights_get_no_share(set
     )
     with pytest.raises(RpbError, match="stage must be"):
         run.predict(jax.random.key(0), X, stage=0)
+
+
+@pytest.mark.parametrize("settings", [{"model": given(GOOD)}, {"model": "linear", **HOLDOUT}])
+def test_a_share_that_is_asked_for_and_cannot_be_used_is_refused(settings):
+    with pytest.raises(RpbError, match="untouched_share is for"):
+        rpb_jax.train((X, Y), untouched_share=0.5, **settings)
