@@ -41,7 +41,8 @@ def trees(
     every = pd.concat([x, x_test])
     texts = every.columns.difference(every.select_dtypes("number").columns)
     every = every.astype(dict.fromkeys(texts, "category"))
-    cut, n = round(_FITTED_FRACTION * len(y)), len(y) - round(_FITTED_FRACTION * len(y))
+    cut = round(_FITTED_FRACTION * len(y))
+    n = len(y) - cut
     search = model_selection.GridSearchCV(
         ensemble.HistGradientBoostingRegressor(max_iter=300, random_state=seed),
         {"loss": ["absolute_error", "squared_error"]},
@@ -55,7 +56,7 @@ def trees(
     return {"bound": held_out.mean() + width, "test_error": fresh.mean()}
 
 
-def certified(table: str, seed: int, way: str, **settings: Any) -> dict[str, Any]:
+def certified(table: str, seed: int, way: str) -> dict[str, Any]:
     """One way's bound and its mean loss on fresh rows, both as parts of the scale."""
     x, y, x_test, y_test = sources.divided(sources.REGRESSIONS[table], seed, float)
     # Twice the deviation of rows that no bound is computed from.
@@ -63,7 +64,7 @@ def certified(table: str, seed: int, way: str, **settings: Any) -> dict[str, Any
     if way == "trees":
         result = trees(x, y, x_test, y_test, scale, seed)
     else:
-        loss, settings = rpb_jax.Loss.clipped_error(scale), WAYS[way] | settings
+        loss, settings = rpb_jax.Loss.clipped_error(scale), WAYS[way]
         made = rpb_jax.train((x, y, x_test, y_test), loss=loss, seed=seed, **settings).certificate
         assert made.baseline is not None and made.test_error is not None
         result = {"bound": made.tightest, "test_error": made.test_error}
