@@ -130,7 +130,7 @@ def started(
         def finish() -> Run:
             with compiling_ahead.beside_training(spec):
                 posteriors, feed = fitting.finish(), fitting.feed
-            if sample.train is not sample.rows:  # Of each group, one row is measured.
+            if sample.train is not sample.rows:  # Measuring sees what a prediction would.
                 feed = Feed(sample.train, feed.devices, part=memory_part)
             evidence = measure_on(feed, key, plan, network, sample, posteriors, loss, journal)
             certificate = dataclasses.replace(certify(plan, evidence), versions=checks.versions())

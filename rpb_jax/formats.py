@@ -34,6 +34,8 @@ class Format:
       keeps_loss_values: Betting and hold-out count a real-valued loss's values, and toss no coins.
       standardizes_targets: A regression's last layer starts in the units of the first targets.
       tests_untouched_model: A model that brings its weights may get a share for them as they are.
+      suits_wide_tables: Wide, sparse numbers and text beside other columns are scaled down, `tight`
+        has label statistics and tries a hidden layer on any table, and it narrows σ₀.
     """
 
     version: int
@@ -56,6 +58,7 @@ class Format:
     keeps_loss_values: bool = True
     standardizes_targets: bool = True
     tests_untouched_model: bool = True
+    suits_wide_tables: bool = True
 
 
 _FORMAT_3 = Format(version=3)
@@ -71,6 +74,7 @@ _FORMAT_2 = dataclasses.replace(
     keeps_loss_values=False,
     standardizes_targets=False,
     tests_untouched_model=False,
+    suits_wide_tables=False,
 )
 _FORMAT_1 = dataclasses.replace(
     _FORMAT_2,

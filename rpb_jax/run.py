@@ -179,6 +179,7 @@ class Run(Predictor):
             regression=loss.regression,
             n_reserved=manifest.n_encoded if len(dataset.y) >= self.plan.n else None,
             bins=config.bins,
+            label_statistics=config.label_statistics,
             format_version=manifest.format_version,
             feature_map=self.encoder.mapping,
         )

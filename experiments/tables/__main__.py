@@ -14,6 +14,7 @@ from experiments.tables import rival, sources
 _TIGHT = {"preset": "tight", "classifier": "single"}
 _THREE_STAGES = {**_TIGHT, "split": (0.5, 0.25, 0.25), "shares": (0, 1, 1)}
 WAYS: dict[str, dict[str, Any]] = {
+    "holdout": {"preset": "tight", "method": "holdout"},
     "tight": _TIGHT,
     "fast": {"preset": "fast"},
     "three_stages": _THREE_STAGES,
@@ -23,19 +24,19 @@ WAYS: dict[str, dict[str, Any]] = {
 _DELTA = 0.035
 
 _TABLES = flags.DEFINE_list("tables", list(sources.TABLES), "The tables.")
-_WAYS = flags.DEFINE_list("ways", ["rival", "tight"], f"rival, {', '.join(WAYS)}.")
+_WAYS = flags.DEFINE_list("ways", ["catboost", "tight"], f"{', '.join([*rival.RIVALS, *WAYS])}.")
 # Tuning used seeds from 100 up.
 _SEEDS = flags.DEFINE_list("seeds", ["0", "1", "2", "3", "4"], "The seeds.")
 
 
 def certified(table: str, seed: int, way: str) -> dict[str, Any]:
     """One way's bound, and the error of what it certifies on rows that it was not given."""
-    data = sources.divided(table, seed)
+    data, text = sources.divided(table, seed), sources.TABLES[table].text
     started = time.process_time()
-    if way == "rival":
-        result = rival.certify(*data, seed, _DELTA)
+    if way in rival.RIVALS:
+        result = rival.certify(*data, seed, _DELTA, way, text)
     else:
-        dataset = rpb_jax.data.from_arrays(*data)
+        dataset = rpb_jax.data.from_arrays(*data, text_columns=text)
         run = rpb_jax.train(dataset, seed=seed, **WAYS[way])
         result = {
             "bound": min(stage.tightest for stage in run.certificate.stages),

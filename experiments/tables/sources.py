@@ -34,11 +34,12 @@ _UNSEEN_FRACTION = 0.2
 
 
 class Source(NamedTuple):
-    """A table with one row for each subject, its label column, and its half of the benchmark."""
+    """A table, its label column, its half of the benchmark, and any column of free text."""
 
     read: Callable[[], pd.DataFrame]
     label: str
     half: str
+    text: str | None = None
 
 
 def _adult() -> pd.DataFrame:
@@ -71,7 +72,63 @@ def _breast_cancer() -> pd.DataFrame:
     return datasets.load_breast_cancer(as_frame=True).frame
 
 
-TABLES = {
+def _some(frame: pd.DataFrame, rows: int) -> pd.DataFrame:
+    return frame.sample(rows, random_state=0)
+
+
+def _birds() -> pd.DataFrame:
+    return _from_r("openintro", "birds", "remarks", "date", "ac_mass")().dropna(subset="num_engs")
+
+
+def _flights() -> pd.DataFrame:
+    frame = _some(_from_r("nycflights13", "flights")().dropna(subset="arr_delay"), 30_000)
+    times = ["month", "day", "sched_dep_time", "sched_arr_time"]
+    known = frame[[*times, "carrier", "tailnum", "origin", "dest", "distance"]]
+    return known.assign(late=frame.arr_delay > 15)
+
+
+def _lectures() -> pd.DataFrame:
+    frame = _some(_from_r("lme4", "InstEval")(), 30_000)
+    return frame.assign(y=frame.y > 3)
+
+
+def _tate() -> pd.DataFrame:
+    frame = _from_r("modeldata", "tate_text", "id")()
+    return frame.assign(year=frame.year >= 2000)
+
+
+def _tweets() -> pd.DataFrame:
+    frame = _from_r("dslabs", "trump_tweets")()
+    frame = frame[frame.source.isin(["Twitter for Android", "Twitter Web Client"])]
+    frame = frame.assign(created_at=pd.to_datetime(frame.created_at, utc=True))
+    return _some(frame[["source", "text", "created_at", "retweet_count", "favorite_count"]], 6000)
+
+
+def _pets() -> pd.DataFrame:
+    frame = _from_r("openintro", "seattlepets", "license_number", "secondary_breed")()
+    frame = frame.assign(license_issue_date=pd.to_datetime(frame.license_issue_date))
+    return _some(frame[frame.species.isin(["Cat", "Dog"])], 15_000)
+
+
+def _occupations() -> pd.DataFrame:
+    return _some(_from_r("stevedata", "gss_wages")().dropna(subset="occ10"), 20_000)
+
+
+def _police() -> pd.DataFrame:
+    frame = _from_r("openintro", "mn_police_use_of_force", "response_datetime")()
+    return frame.dropna(subset="is_911_call")
+
+
+def _chemistry() -> pd.DataFrame:
+    frame = _some(_from_r("mlmRev", "Chem97", "student", "gcsecnt")(), 20_000)
+    return frame.assign(score=frame.score >= 8)
+
+
+def _movies() -> pd.DataFrame:
+    return _some(_from_r("ggplot2movies", "movies")(), 8000)
+
+
+PLAIN_TABLES = {
     "attrition": Source(_from_r("modeldata", "attrition"), "Attrition", "tuning"),
     "cells": Source(_from_r("modeldata", "cells", "case"), "class", "tuning"),
     "credit_data": Source(_from_r("modeldata", "credit_data"), "Status", "tuning"),
@@ -85,6 +142,22 @@ TABLES = {
     "lending_club": Source(_from_r("modeldata", "lending_club"), "Class", "untouched"),
     "health_insurance": Source(_from_r("Ecdat", "HI", "wght"), "whi", "untouched"),
 }
+# These have many categories, numbers that are codes, very many columns, or a column of text.
+AWKWARD_TABLES = {
+    "birds": Source(_birds, "num_engs", "tuning"),
+    "grants": Source(_from_r("modeldata", "grants_other"), "class", "tuning"),
+    "flights": Source(_flights, "late", "tuning"),
+    "lectures": Source(_lectures, "y", "tuning"),
+    "tate": Source(_tate, "year", "tuning", text="title"),
+    "tweets": Source(_tweets, "source", "tuning", text="text"),
+    "pets": Source(_pets, "species", "untouched"),
+    "occupations": Source(_occupations, "gender", "untouched"),
+    "police": Source(_police, "is_911_call", "untouched"),
+    "chemistry": Source(_chemistry, "score", "untouched"),
+    "speech": Source(_from_r("modeldata", "pd_speech"), "class", "untouched"),
+    "movies": Source(_movies, "Comedy", "untouched", text="title"),
+}
+TABLES = PLAIN_TABLES | AWKWARD_TABLES
 REGRESSIONS = {
     "diamonds": Source(_diamonds, "price", "tuning"),
     "computers": Source(_from_r("Ecdat", "Computers"), "price", "tuning"),

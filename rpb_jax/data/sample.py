@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,10 +12,11 @@ from rpb_jax.data import hashing, inspection, labels, shuffling
 from rpb_jax.data.dataset import Dataset, Inputs, Several, as_read_in, with_labels_by_value
 from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding, is_image_array
 from rpb_jax.data.encoding.encoder import Encoder, Encoding, Examples
+from rpb_jax.data.encoding.label_statistics import Targets
 from rpb_jax.data.encoding.mapped import FeatureScaling, TextFeature
-from rpb_jax.data.encoding.numbers import bins_for_each
+from rpb_jax.data.encoding.numbers import bins_for_each, is_wide
 from rpb_jax.data.encoding.packed import PackedEncoding
-from rpb_jax.data.encoding.tables import TableEncoding
+from rpb_jax.data.encoding.tables import OutOfFold, TableEncoding
 from rpb_jax.data.features.mapping import InputMapping
 from rpb_jax.data.labels import Coded
 from rpb_jax.data.messages import listing, quote, warn
@@ -62,7 +63,7 @@ class Sample:
     format_version: int = PRESENT.version
     group_column: str | None = None
     subgroups: Mapping[str, Coded] = dataclasses.field(default_factory=dict)
-    _grouped: tuple[Examples, Units] | None = dataclasses.field(default=None, repr=False)
+    _training: tuple[Examples, Units] | None = dataclasses.field(default=None, repr=False)
     reading: inspection.Reading | None = None
     _lacks_test_groups: bool = dataclasses.field(default=False, repr=False)
 
@@ -78,14 +79,23 @@ class Sample:
 
     @property
     def rows(self) -> Examples:
-        """Every row, unit after unit, for training. Without groups it is `train`."""
-        return self.train if self._grouped is None else self._grouped[0]
+        """Every row, unit after unit, for training.
+
+        It is `train` unless there are groups or label statistics. Those of a reserved row leave
+        out its own label here, while `train` has every row as a prediction would see it.
+        """
+        return self.train if self._training is None else self._training[0]
+
+    def first_units(self, n: int) -> Examples:
+        """The first n examples of `train`, as they are trained on."""
+        starts = None if self._training is None else self._training[1].starts
+        return (self.rows if starts is None else self.rows.at(starts[:-1])).first(n)
 
     def rows_before(self, position: int) -> int:
         """How many of `rows` belong to the first `position` units."""
-        if self._grouped is None:
+        if self._training is None:
             return min(position, len(self.train))
-        return self._grouped[1].rows_before(position)
+        return self._training[1].rows_before(position)
 
 
 def prepare(
@@ -97,6 +107,7 @@ def prepare(
     regression: bool = False,
     n_reserved: int | None = None,
     bins: int = 0,
+    label_statistics: bool = False,
     format_version: int = PRESENT.version,
     encoder: Encoder | None = None,
     feature_map: Any = None,
@@ -114,6 +125,8 @@ def prepare(
       n_reserved: Fit on this many first units. By default √(6n) of n, and at most a fifth.
       bins: If above 0, each column of numbers, in a table or in a 2-D array under "auto", is also
         cut into up to this many ranges.
+      label_statistics: Whether a table's columns with many values also become the mean label of
+        each value, if `n_reserved` is above its default. Train on the sample's `rows` then.
       format_version: An earlier one shuffles and encodes as its runs did, to measure them again.
       encoder: Use this one, which was fitted on other data, and reserve nothing.
       feature_map: A `FeatureMap`, `Backbone` or function that was not fitted on these examples.
@@ -135,7 +148,9 @@ def prepare(
     )
     if encoder is not None:
         return shuffled.encoded_by(encoder)
-    return shuffled.encoded(scaling=scaling, n_reserved=n_reserved, bins=bins)
+    return shuffled.encoded(
+        scaling=scaling, n_reserved=n_reserved, bins=bins, label_statistics=label_statistics
+    )
 
 
 def shuffle(
@@ -160,6 +175,15 @@ def shuffle(
     return Shuffled(
         dataset, format, seed, fingerprint, units, as_given, classes, regression, feature_map
     )
+
+
+class _Fitted(NamedTuple):
+    """An encoding, how many units it was fitted on, and a sentence that says so."""
+
+    encoding: Encoding
+    n_reserved: int
+    sentence: str
+    out_of_fold: OutOfFold | None = None
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -193,19 +217,26 @@ class Shuffled:
         return InputMapping.choose(self.dataset, self._feature_map, self.format)
 
     def encoded(
-        self, *, scaling: str = "auto", n_reserved: int | None = None, bins: int = 0
+        self,
+        *,
+        scaling: str = "auto",
+        n_reserved: int | None = None,
+        bins: int = 0,
+        label_statistics: bool = False,
     ) -> Sample:
         """The sample under an encoder that is fitted on the first units. See `prepare`."""
         _check_scaling(scaling)
         bins = _whole_number(bins, "bins", 0) if self.format.bins_numbers else 0
         n_reserved = reserved_count(n_reserved, len(self.units))
-        encoding, n_reserved, about_inputs = self._fitted(scaling, n_reserved, bins)
+        # The default slice is too small to say much about rare values.
+        label_statistics &= n_reserved > reserved_count(None, len(self.units))
+        fitted = self._fitted(scaling, n_reserved, bins, label_statistics)
         classes, about_labels = self._classes
         about_features = () if self.mapping is None else (self.mapping.assumption(),)
-        assumptions = (*about_labels, about_inputs, *about_features, *self._about_groups())
+        assumptions = (*about_labels, fitted.sentence, *about_features, *self._about_groups())
         dataset = self.dataset
         encoder = Encoder(
-            encoding,
+            fitted.encoding,
             classes,
             self.format.version,
             dict(dataset.read_options),
@@ -216,7 +247,11 @@ class Shuffled:
         )
         rows = encoder.mapped_examples(self._inputs, dataset.y, self.units.rows)
         are_observed = self._declared_classes is None and dataset.classes is None
-        return self._sample(encoder, rows, n_reserved, assumptions, are_observed)
+        sample = self._sample(encoder, rows, fitted.n_reserved, assumptions, are_observed)
+        if fitted.out_of_fold is None:
+            return sample
+        training = rows._for_training(fitted.out_of_fold), self.units
+        return dataclasses.replace(sample, _training=training)
 
     def encoded_by(self, encoder: Encoder) -> Sample:
         """The sample under an encoder that was fitted on other data. Nothing is reserved."""
@@ -245,8 +280,15 @@ class Shuffled:
                 origin = "were read from the training labels and are taken as known beforehand"
         return classes, (f"The {len(classes):,} classes {origin}.",)
 
-    def _fitted(self, scaling: str, n_reserved: int, bins: int) -> tuple[Encoding, int, str]:
-        """The encoding, how many units it was fitted on, and a sentence that says so."""
+    def _targets(self, n_reserved: int) -> Targets:
+        """The labels of the first units' rows."""
+        n, starts, classes = self.units.rows_before(n_reserved), self.units.starts, self._classes[0]
+        y = self.dataset.y[self.units.rows[:n]]
+        y = labels.regression_targets(y) if classes is None else labels.class_indices(y, classes)
+        units = np.arange(n) if starts is None else np.searchsorted(starts, np.arange(n), "right")
+        return Targets.of(y, units)
+
+    def _fitted(self, scaling: str, n_reserved: int, bins: int, statistics: bool) -> _Fitted:
         x, dataset = self._inputs, self.dataset
         kind = "" if self.mapping is None else self.mapping.recorded.record.kind
         reserved = self.units.rows[: self.units.rows_before(n_reserved)]
@@ -259,33 +301,41 @@ class Shuffled:
                 key: TextFeature(key, FeatureScaling.choose(features, reserved, kind, scaling))
                 for key, features in x.text_features.items()
             }
-            sentence = f"Column types, scaling, categories and the filling of gaps were {fitted}"
-            return TableEncoding.fit(x, reserved, bins, texts), n_reserved, sentence
+            targets = self._targets(n_reserved) if statistics else None
+            encoding, out_of_fold = TableEncoding.fit(x, reserved, bins, texts, targets)
+            parts = "Column types, scaling, categories" + ", label statistics" * bool(out_of_fold)
+            sentence = f"{parts} and the filling of gaps were {fitted}"
+            return _Fitted(encoding, n_reserved, sentence, out_of_fold)
         mean, std = dataset.pixel_moments or (0.5, 0.25)
         if isinstance(x, Several):
             sentence = "Nothing in the making or the scaling of the inputs was fitted on this data."
-            return PackedEncoding.of(x, (mean, std) if scaling == "auto" else None), 0, sentence
+            return _Fitted(
+                PackedEncoding.of(x, (mean, std) if scaling == "auto" else None), 0, sentence
+            )
         assert isinstance(x, np.ndarray)
         if kind:
             scaled = FeatureScaling.choose(x, reserved, kind, scaling)
             if scaled.kind == "standardized":
-                return scaled, n_reserved, f"The features' scaling was {fitted}"
-            return scaled, 0, "Nothing in the scaling of the features was fitted on this data."
+                return _Fitted(scaled, n_reserved, f"The features' scaling was {fitted}")
+            return _Fitted(
+                scaled, 0, "Nothing in the scaling of the features was fitted on this data."
+            )
         if scaling == "none":
             sentence = (
                 "The inputs are used as given; nothing in their making was fitted on this data."
             )
-            return ArrayEncoding.unscaled(x), 0, sentence
+            return _Fitted(ArrayEncoding.unscaled(x), 0, sentence)
         if is_image_array(x):
             sentence = (
                 f"Pixels in [0, 1] are standardised with the constants {mean} and {std}, which "
                 "are taken as fixed beforehand."
             )
-            return ArrayEncoding.pixels(x, mean, std), 0, sentence
+            return _Fitted(ArrayEncoding.pixels(x, mean, std), 0, sentence)
         sentence = f"The inputs' scaling was {fitted}"
-        if x.ndim == 2 and (bins := bins_for_each(bins, x.shape[1])):
-            return MatrixEncoding.fit(x, reserved, bins, self.format), n_reserved, sentence
-        return ArrayEncoding.fit(x, reserved), n_reserved, sentence
+        if x.ndim == 2 and (each := bins_for_each(bins, x.shape[1])):
+            return _Fitted(MatrixEncoding.fit(x, reserved, each, self.format), n_reserved, sentence)
+        sparse = x.ndim == 2 and is_wide(bins, x.shape[1], self.format)
+        return _Fitted(ArrayEncoding.fit(x, reserved, sparse=sparse), n_reserved, sentence)
 
     def _sample(
         self,
@@ -324,7 +374,7 @@ class Shuffled:
                 name: Coded(values, codes[units.representatives])
                 for name, (values, codes) in dataset.subgroups.items()
             },
-            _grouped=None if units.starts is None else (rows, units),
+            _training=None if units.starts is None else (rows, units),
             _lacks_test_groups=dataset.groups is not None and dataset.groups_test is None,
             reading=dataclasses.replace(
                 reading,

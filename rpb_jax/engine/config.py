@@ -57,6 +57,8 @@ class RunConfig:
       bins: Numbers are encoded piece by piece over this many bins; 0 only scales them.
       encode_first_chunk: Whether the encoding is fitted on all the examples that no bound uses,
         instead of a small first slice.
+      label_statistics: Whether a table's columns with many values also become the mean label of
+        each value. They are fitted with the encoding, and so need `encode_first_chunk`.
       pilot: What the first examples may decide, such as the model and the length of training.
       method: "recursive", "uninformed", "informed", "informed_excess" or "holdout".
       stages: The number of stages T.
@@ -86,6 +88,7 @@ class RunConfig:
     scaling: str | None = None
     bins: int = 0
     encode_first_chunk: bool = False
+    label_statistics: bool = False
     pilot: Pilot | None = None
     method: str = "recursive"
     stages: int | None = None
@@ -171,6 +174,8 @@ class RunConfig:
             stages = len(listed) if listed else self.stages or len(self.shares)
             changes["shares"] = (0,) * (stages - 1) + (1,)
             changes["stages"] = None if listed else stages
+        if given.get("label_statistics"):
+            changes["encode_first_chunk"] = True
         if given.get("classifier") == "single":
             changes["draws"] = None
         return {name: value for name, value in changes.items() if name not in given}

@@ -225,9 +225,10 @@ class Pilot:
             return _Trial(model, ladder, *ladder.climb(validate))
 
         compares = searches and self.models and task.model and self._may_choose("model")
-        trials = map(climbed, self.models if compares else [task.model])
-        # Scores compare the settings of one model. Label smoothing would distort them here.
-        return min(trials, key=lambda trial: trial.validation.error)
+        trials = list(map(climbed, self.models if compares else [task.model]))
+        # Scores are the less noisy, but label smoothing distorts them.
+        smooths = any("label_smoothing" in trial.ladder.usual(size) for trial in trials)
+        return min(trials, key=lambda t: t.validation.error if smooths else t.validation.score)
 
     def _tuned(self, task: PilotTask, trial: _Trial) -> tuple[int | None, Choices]:
         """Where the first chunk ends if the pilot moves that, and all choices but the offsets."""

@@ -92,14 +92,12 @@ class Preparer:
                 regression.check_precision(self.loss, self._shuffled.dataset.y)
         return self._shuffled
 
-    def sample(self, config: RunConfig, n_reserved: int | None = None, bins: int = 0) -> Sample:
-        """The shuffled examples, with an encoding fitted on the first `n_reserved` of them."""
-        scaling = self._scaling(config)
-        if (asked := (scaling, n_reserved, bins)) not in self._samples:
-            shuffled = self.shuffled(config)
-            self._samples[asked] = shuffled.encoded(
-                scaling=scaling, n_reserved=n_reserved, bins=bins
-            )
+    def sample(self, config: RunConfig, **options: Any) -> Sample:
+        """The shuffled examples under a plain encoding, or one with these options of `prepare`."""
+        options = {name: value for name, value in options.items() if value}
+        options["scaling"] = self._scaling(config)
+        if (asked := tuple(sorted(options.items()))) not in self._samples:
+            self._samples[asked] = self.shuffled(config).encoded(**options)
         return self._samples[asked]
 
     def problem(self, config: RunConfig) -> Problem:
@@ -117,7 +115,8 @@ class Preparer:
 
     def prepare(self, key: jax.Array, config: RunConfig, n_reserved: int | None = None) -> Prepared:
         """The sample, and the network with its starting weights."""
-        sample, model = self.sample(config, n_reserved, config.bins), self.model
+        encoding = {"bins": config.bins, "label_statistics": config.label_statistics}
+        sample, model = self.sample(config, n_reserved=n_reserved, **encoding), self.model
         if isinstance(model.definition, str | None):
             name = presets.stock_model_in(config.preset, model.definition or config.model)
             model = dataclasses.replace(model, definition=name)

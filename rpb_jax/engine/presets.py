@@ -20,8 +20,9 @@ from rpb_jax.training.recipe import Recipe
 _DEEP = 4
 # Inputs wider than this are more likely measurements of one kind than a table's columns.
 _WIDE = 256
-# Limits of work: the numbers that a pilot holds, and the examples that all steps go through.
+# Limits of work: what a pilot holds and trains, and the examples that all steps go through.
 _PILOT_NUMBERS = 2**26
+_PILOT_STEPS_TIMES_WIDTH = 1_000_000
 _MOST_EXAMPLES_SEEN = 1_000_000
 
 
@@ -36,6 +37,7 @@ class Problem:
       num_classes: The number of classes; None for a regression.
       is_table: Whether the inputs are named columns.
       is_embedded: Whether the inputs are a pretrained backbone's features, and nothing else.
+      is_text: Whether the inputs are columns of free text, and nothing else.
       own_model: Whether the model or its weights are the user's, and expect the inputs as they are.
       fresh_layers: How many layers of the user's own model are trained from a random start.
       standardizes_targets: Whether a regression's fresh model starts in the target's units.
@@ -47,6 +49,7 @@ class Problem:
     num_classes: int | None = 2
     is_table: bool = False
     is_embedded: bool = False
+    is_text: bool = False
     own_model: bool = False
     fresh_layers: int = 0
     standardizes_targets: bool = True
@@ -54,13 +57,16 @@ class Problem:
     @classmethod
     def of(cls, encoder: Encoder, n: int, name: str, *, own_model: bool = False) -> "Problem":
         """The problem that n examples with this encoding pose."""
+        mapping, columns = encoder.mapping, set(encoder.columns or ())
+        is_mapped = mapping is not None and columns <= set(mapping.text_columns)
         return cls(
             n=n,
             input_shape=encoder.input_shape,
             name=name,
             num_classes=None if encoder.classes is None else len(encoder.classes),
             is_table=encoder.columns is not None,
-            is_embedded=_is_embedded(encoder),
+            is_embedded=is_mapped and (encoder.feature_map or {})["kind"] == Backbone.kind,
+            is_text=is_mapped and bool(columns),
             own_model=own_model,
         )
 
@@ -79,13 +85,6 @@ class Problem:
     def is_images(self) -> bool:
         """Whether the inputs are large enough in two directions to be taken for pictures."""
         return len(self.input_shape) >= 2 and min(self.input_shape[:2]) >= 16
-
-
-def _is_embedded(encoder: Encoder) -> bool:
-    mapping = encoder.mapping
-    if mapping is None or mapping.recorded.record.kind != Backbone.kind:
-        return False
-    return set(encoder.columns or ()) <= set(mapping.text_columns)
 
 
 def fast(problem: Problem, method: str = "recursive") -> RunConfig:
@@ -139,7 +138,7 @@ def tight(problem: Problem, method: str = "recursive") -> RunConfig:
     if method in ("recursive", "informed", "informed_excess"):
         # A warm start needs only a narrow prior around it.
         recipe = dataclasses.replace(
-            recipe, warm_start=True, prior_scale=0.02, epochs=2, min_steps=150
+            recipe, warm_start=True, prior_scale=0.02, output_noise=0.03, epochs=2, min_steps=150
         )
         plan |= {"draws": 30} | ({"shares": (0, 1), "gamma": 0.0} if method == "recursive" else {})
     return RunConfig(
@@ -147,6 +146,7 @@ def tight(problem: Problem, method: str = "recursive") -> RunConfig:
         model=model,
         bins=_bins(problem, 24),
         encode_first_chunk=True,
+        label_statistics=problem.is_table and not problem.own_model,
         pilot=pilot,
         # The fewer the examples, the less likely training is to beat a model that is given.
         untouched_share=0.8 if problem.n < 200 else 0.5 if problem.n < 2000 else 0.25,
@@ -192,11 +192,7 @@ def _one_network(problem: Problem, examples: int) -> tuple[str, Recipe, Pilot]:
         )
         return "mlp", recipe, dataclasses.replace(pilot, most_steps=800)
 
-    models: tuple[str, ...] = ("mlp",)
-    if problem.is_embedded or width > _WIDE:
-        # Here a linear model is hard to beat. Hidden layers are tried where they are affordable.
-        others = ("wide_mlp",) if problem.is_embedded or classes > 20 else ("wide_mlp", "mlp")
-        models = ("linear", *others) if width <= 1024 else ("linear",)
+    models = _candidates(problem)
     recipe = dataclasses.replace(
         recipe,
         point_learning_rate=0.02 if models == ("mlp",) else 0.01,
@@ -205,7 +201,25 @@ def _one_network(problem: Problem, examples: int) -> tuple[str, Recipe, Pilot]:
         weight_decay=0.0,
         **tuning.PENALTIES[models[0]].usual(examples),
     )
-    return models[0], recipe, dataclasses.replace(pilot, models=models)
+    steps = pilot.most_steps
+    if "mlp" in models:
+        steps = max(steps // 4, min(steps, _PILOT_STEPS_TIMES_WIDTH // width))
+    return models[0], recipe, dataclasses.replace(pilot, models=models, most_steps=steps)
+
+
+def _candidates(problem: Problem) -> tuple[str, ...]:
+    """The stock classifiers that a pilot compares on rows of numbers. The first is the default."""
+    width = math.prod(problem.input_shape)
+    is_wide, has_many_classes = width > _WIDE, (problem.num_classes or 0) > 20
+    is_of_one_kind = problem.is_embedded or (is_wide and (has_many_classes or not problem.is_table))
+    tried = {
+        "linear": is_wide or problem.is_embedded,
+        # Where every input matters a little, and so many hidden units are affordable.
+        "wide_mlp": is_of_one_kind and width <= 1024,
+        # With its penalty on each input, where a few of them matter much.
+        "mlp": not (problem.is_embedded or problem.is_text or (is_wide and has_many_classes)),
+    }
+    return tuple(name for name in tried if tried[name])
 
 
 def paper(problem: Problem, method: str = "recursive") -> RunConfig:
@@ -262,6 +276,8 @@ def preset_for(name: str, problem: Problem, method: str, format: Format) -> RunC
     config = earlier.get(name, _PRESETS[name])(problem, method)
     if name == "neurips" and not format.has_authors_rate:
         return config.with_settings(learning_rate=0.005)
+    if name == "tight" and not format.suits_wide_tables:
+        return _tight_of_format_2(config, problem)
     return config
 
 
@@ -277,6 +293,7 @@ def stream_preset_for(name: str, problem: Problem, format: Format) -> RunConfig:
         recipe = dataclasses.replace(
             config.recipe,
             ignore_kl=True,
+            output_noise=0.0,
             prior_scale=0.1,
             point_epochs=10,
             point_min_steps=min(200, 10 * problem.n),
@@ -301,7 +318,17 @@ def stock_model_in(preset: str | None, name: str) -> str:
     return _STOCK_SIZES.get(preset or "", {}).get(name, name)
 
 
-# The presets that runs and streams of format 1 were started with. Resuming one needs them.
+# The presets that runs and streams of earlier formats were started with. Resuming one needs them.
+
+
+def _tight_of_format_2(config: RunConfig, problem: Problem) -> RunConfig:
+    pilot, width = config.pilot, math.prod(problem.input_shape)
+    if pilot is not None and "linear" in pilot.models:
+        is_narrow_enough = not problem.is_embedded and (problem.num_classes or 0) <= 20
+        models = ("linear", "wide_mlp", "mlp")[: 1 if width > 1024 else 2 + is_narrow_enough]
+        pilot = dataclasses.replace(pilot, models=models, most_steps=Pilot.most_steps)
+    recipe = dataclasses.replace(config.recipe, output_noise=0.0)
+    return dataclasses.replace(config, label_statistics=False, pilot=pilot, recipe=recipe)
 
 
 def _fast_of_format_1(problem: Problem, method: str) -> RunConfig:

@@ -195,7 +195,7 @@ def _pilot_choices(
 
     loss = preparer.loss.pinned(prepared.network)
     task = PilotTask(
-        examples=sample.train.first(n_read),
+        examples=sample.first_units(n_read),
         plan=draft,
         classes=sample.encoder.classes,
         model=prepared.model_name if prepared.is_stock else None,

@@ -12,14 +12,16 @@ from rpb_jax.backend.feed import Feed
 from rpb_jax.certificates.plan import PriorGrid
 from rpb_jax.core import Goal
 from rpb_jax.errors import RpbError
+from rpb_jax.keys import fold_in
 from rpb_jax.networks.network import Network
 from rpb_jax.posteriors import Gaussian, Posterior
 from rpb_jax.posteriors.families import family_named
-from rpb_jax.training import batch_statistics, loop, own_functions, prior_grid
+from rpb_jax.training import batch_statistics, loop, narrowing, own_functions, prior_grid
 from rpb_jax.training.learner import Assignment, StageTask
 from rpb_jax.training.losses import ZERO_ONE, Loss
 from rpb_jax.training.recipe import Recipe
 from rpb_jax.training.step import Trainer
+from rpb_jax.trees import PyTree
 
 _OPTIMIZERS_NUMBERS = ("learning_rate", "point_learning_rate", "weight_decay")
 
@@ -78,6 +80,16 @@ class GradientLearner:
         )
         return loop.Job(key, trainer, start, examples, positions, goal, reference, stage.log)
 
+    def _warm_start(self, stage: Assignment, mean: PyTree) -> Posterior:
+        """The prior's distribution around a network that the stage has fitted."""
+        start = stage.prior.moved_to(mean)  # type: ignore[attr-defined]
+        most = self.recipe.for_stage(stage.task.number).output_noise
+        if not most or stage.task.has_bound:
+            return start
+        key, are_logits = fold_in(stage.key, 3), self.loss.name == ZERO_ONE.name
+        examples = stage.examples.first(stage.task.chunk.stop)
+        return narrowing.narrowed(key, self.network, start, examples, most, are_logits=are_logits)
+
 
 def trainer_for(network: Network, recipe: Recipe, loss: Loss, *, point: bool) -> Trainer:
     """The step of a distribution or a single network, as alike for all recipes as it can be."""
@@ -100,8 +112,8 @@ def fit_side_by_side(assignments: Sequence[Assignment]) -> list[Posterior]:
     jobs = [learner._job(*arguments) for learner, *arguments in assignments]  # type: ignore[attr-defined]
     results: list[Any] = loop.train(jobs)
     for i, (assigned, job) in enumerate(zip(assignments, jobs, strict=True)):
-        if job.trainer.kind == "point" and not assigned.task.deterministic:  # A warm start.
-            results[i] = assigned.prior.moved_to(results[i].mean)  # type: ignore[attr-defined]
+        if job.trainer.kind == "point" and not assigned.task.deterministic:
+            results[i] = assigned.learner._warm_start(assigned, results[i].mean)  # type: ignore[attr-defined]
     return results
 
 

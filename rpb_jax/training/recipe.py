@@ -29,12 +29,17 @@ _POSITIVE = ("learning_rate", "point_learning_rate", "prior_scale", "kl_weight",
 _SAME_IN_ALL_STAGES = ("prior_std", "prior_scale", "posterior", "per_stage")
 _AT_LEAST = {"epochs": 1, "point_epochs": 1, "batch_size": 1, "shift": 0}
 _AT_LEAST |= {"min_steps": 0, "point_min_steps": 0}
-_BELOW = {"weight_decay": math.inf, "sparsity": math.inf, "ridge": math.inf}
+_BELOW = {
+    "weight_decay": math.inf,
+    "sparsity": math.inf,
+    "ridge": math.inf,
+    "output_noise": math.inf,
+}
 _BELOW |= {"dropout": 1, "label_smoothing": 1}
 # These reach a compiled step as arrays, or decide only how often it is called.
 _LENGTHS = ("epochs", "point_epochs", "min_steps", "point_min_steps", "revisit")
 _NUMBERS = ("kl_weight", "kl_discount", "prior_std", "prior_scale", *Regularizers._fields)
-_NOT_COMPILED = (*_LENGTHS, *_NUMBERS)
+_NOT_COMPILED = (*_LENGTHS, *_NUMBERS, "output_noise")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -81,6 +86,8 @@ class Recipe:
       kl_discount: A further factor for each stage that follows, since early stages matter less
         to the last bound.
       warm_start: Whether a first stage without a bound fits one network, and puts σ₀ around it.
+      output_noise: If not 0, that σ₀ is narrowed until its noise moves the network's outputs by no
+        more than this part of their spread among the stage's examples.
       ignore_kl: Whether every stage is trained in that way, from the mean of the one before. Its
         own bound is then vacuous. This suits a stream, whose later batches bound it without its KL.
       bfloat16: Whether the matrix products of training round their operands to bfloat16, which is
@@ -117,6 +124,7 @@ class Recipe:
     kl_weight: float = 1.0
     kl_discount: float = 1.0
     warm_start: bool = False
+    output_noise: float = 0.0
     ignore_kl: bool = False
     bfloat16: bool = False
     shift: int = 0
@@ -153,6 +161,8 @@ class Recipe:
             settings = {"min_steps": 0, "point_epochs": settings["epochs"], **settings}
         if settings.keys() & {"min_steps", "point_epochs"}:
             settings = {"point_min_steps": None, **settings}
+        if settings.get("prior_std") or "prior_scale" in settings:  # A given σ₀ is meant as it is.
+            settings = {"output_noise": 0.0, **settings}
         return dataclasses.replace(self, **settings)
 
     def for_compiling(self) -> "Recipe":

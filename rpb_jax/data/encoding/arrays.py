@@ -62,12 +62,12 @@ class ArrayEncoding:
         return cls("pixels", x.shape[1:], (255 * mean,), (255 * std,))
 
     @classmethod
-    def fit(cls, x: np.ndarray, rows: np.ndarray) -> Self:
+    def fit(cls, x: np.ndarray, rows: np.ndarray, *, sparse: bool = False) -> Self:
         def blocks() -> Iterator[np.ndarray]:
             for block in limits.row_blocks(len(rows), math.prod(x.shape[1:])):
                 yield np.ascontiguousarray(x[rows[block]], np.float64).reshape(-1, x.shape[-1])
 
-        mean, scale = fit_moments(blocks)
+        mean, scale = fit_moments(blocks, sparse=sparse)
         return cls("standardized", x.shape[1:], tuple(mean.tolist()), tuple(scale.tolist()))
 
     @property

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from rpb_jax.data.cells import Column
+from rpb_jax.data.encoding.label_statistics import FEW_VALUES, MOST_VALUES
 from rpb_jax.data.encoding.restoring import without_unset
 from rpb_jax.data.messages import listing, quote, warn
 from rpb_jax.data.spelling import MISSING_INPUTS, as_number, clean_text
@@ -18,6 +19,8 @@ from rpb_jax.data.table import Table
 from rpb_jax.formats import Format
 
 MAX_CATEGORIES = 100
+# Where label statistics speak for the rest, a category needs so many rows for an indicator.
+_ROWS_FOR_AN_INDICATOR = 50
 _UNRECORDED_UNKNOWN_SHARE = 0.2
 
 
@@ -30,6 +33,8 @@ class CategoricalFeature:
         has none, and it tells codes apart by their values and not by their spelling.
       by_value: Whether any cell that spells no category may match one as a number, as since format
         3. Before, that depended on the other cells of its column all being stored numbers.
+      indicated: How many first categories have an indicator, if not all do. The others are kept
+        for label statistics.
     """
 
     name: str
@@ -37,17 +42,24 @@ class CategoricalFeature:
     categories: tuple[str, ...]
     unknown_share: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
     by_value: bool = False
+    indicated: Annotated[int, msgspec.Meta(ge=0)] | None = None
 
     @property
     def width(self) -> int:
-        return len(self.categories) + self.marks_gaps
+        return len(self.indicators)
+
+    @functools.cached_property
+    def indicators(self) -> np.ndarray:
+        """The slot that each input indicates. That of a gap follows those of the categories."""
+        slots = range(len(self.categories))
+        return np.array([*slots[: self.indicated], *[len(slots)] * self.marks_gaps], np.int32)
 
     def write(self, slots: np.ndarray, out: np.ndarray) -> None:
         """Fills `out`, of shape (len(slots), width), for some rows of what `read` gave."""
-        np.equal(slots[:, None], np.arange(self.width), out=out, casting="unsafe")
+        np.equal(slots[:, None], self.indicators, out=out, casting="unsafe")
 
     def read(self, table: Table, column: Column) -> np.ndarray:
-        """Each row's indicator, or -1. It warns if far more are unknown than were in training."""
+        """Each row's slot, or -1. It warns if far more are unknown than were in training."""
         is_spelled = self.unknown_share is not None
         values, which = column.spellings() if is_spelled else column.values(slice(None))
         slots = self._slots(column, values)
@@ -55,6 +67,11 @@ class CategoricalFeature:
             unknown = np.less(slots, 0) & [value is not None for value in values]
             self._warn_of_unknown(table, column, values, unknown, int(unknown[which].sum()))
         return np.array(slots, np.int32).take(which)
+
+    def slots_of(self, column: Column, rows: np.ndarray) -> np.ndarray:
+        """What `read` gives for some rows."""
+        values, which = column.spellings(rows)
+        return np.array(self._slots(column, values), np.int32).take(which)
 
     def _warn_of_unknown(
         self, table: Table, column: Column, values: list[Any], unknown: np.ndarray, count: int
@@ -71,10 +88,10 @@ class CategoricalFeature:
             )
 
     def to_json(self) -> dict[str, Any]:
-        return without_unset(self, "unknown_share", "by_value")
+        return without_unset(self, "unknown_share", "by_value", "indicated")
 
     def _slots(self, column: Column, values: list[str | None]) -> list[int]:
-        """The indicator of each value, or -1. The exact spelling comes first."""
+        """The slot of each value, or -1. The exact spelling comes first."""
         exact, folded, by_number = self._indices
         gap = len(self.categories) if self.marks_gaps else -1
 
@@ -116,9 +133,12 @@ def _folded(text: str) -> str:
 
 
 def fit_categorical(
-    name: str, column: Column, rows: np.ndarray, format: Format
+    name: str, column: Column, rows: np.ndarray, format: Format, *, keeps_rare: bool = False
 ) -> CategoricalFeature:
-    """The feature for the most frequent values among these rows of a column."""
+    """The feature for the most frequent values among these rows of a column.
+
+    With `keeps_rare`, it also knows values that are too rare for an indicator.
+    """
     values, which = column.spellings(rows) if format.keeps_spelling else column.values(rows)
     if not (column.declared_categorical or column.is_typed):
         # A text file's only spelling of "no value" is its gap. Beside another, NA is a category.
@@ -127,18 +147,24 @@ def fit_categorical(
     counts = collections.Counter(value for i in which if (value := values[i]) is not None)
     categories = sorted(counts, key=lambda value: (-counts[value], value))
     if not column.declared_categorical and len(counts) > max(20, 0.9 * counts.total()):
-        warn(f"Column {column.name!r} {why_useless(categories)}.")
+        # A few first rows may all differ where the whole column repeats itself well.
+        if 2 * len(column.texts) > np.count_nonzero(column.codes >= 0):
+            warn(f"Column {column.name!r} {why_useless(categories)}.")
         categories = [value for value in categories if counts[value] > 1]
-    kept = categories[:MAX_CATEGORIES]
+    kept, indicated = sorted(categories[:MAX_CATEGORIES]), None
+    if keeps_rare and len(categories) > FEW_VALUES:
+        frequent = sum(counts[value] >= _ROWS_FOR_AN_INDICATOR for value in kept)
+        kept, indicated = categories[:MOST_VALUES], max(frequent, FEW_VALUES)
     # A value that was seen once stands for those that were not seen at all (Good and Turing).
     known = sum(counts[value] for value in kept if counts[value] > 1)
     unknown_share = (counts.total() - known + 1) / (counts.total() + 1)
     return CategoricalFeature(
         name,
         counts.total() < len(rows),
-        tuple(sorted(kept)),
+        tuple(kept),
         unknown_share if format.keeps_spelling else None,
         by_value=format.ignores_float_width,
+        indicated=indicated,
     )
 
 

@@ -12,7 +12,7 @@ from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding
 from rpb_jax.data.encoding.mapped import FeatureScaling
 from rpb_jax.data.encoding.packed import PackedEncoding
 from rpb_jax.data.encoding.restoring import Count, restored
-from rpb_jax.data.encoding.tables import TableEncoding
+from rpb_jax.data.encoding.tables import OutOfFold, TableEncoding
 from rpb_jax.data.features.feature_map import as_feature_map
 from rpb_jax.data.features.mapping import InputMapping
 from rpb_jax.data.frames import in_order
@@ -91,6 +91,10 @@ class Examples:
         """The encoded inputs and labels at a vector of positions."""
         rows = self._order[positions]
         return self._encoding.encode(self._x, rows), self._y[rows]
+
+    def _for_training(self, out_of_fold: OutOfFold) -> Self:
+        """The examples, none of which finds its own label in its label statistics."""
+        return dataclasses.replace(self, _x=out_of_fold.applied(self._x))
 
 
 @dataclasses.dataclass(frozen=True)

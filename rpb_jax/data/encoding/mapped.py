@@ -9,12 +9,14 @@ import numpy as np
 from rpb_jax.data.cells import Column
 from rpb_jax.data.dataset import check_finite
 from rpb_jax.data.encoding.arrays import ArrayEncoding, is_image_array
-from rpb_jax.data.encoding.restoring import damaged, restored
+from rpb_jax.data.encoding.restoring import Scale, damaged, restored
 from rpb_jax.data.table import Table
 
 # How far a fitted mean or scale may move with the rounding of features, in units of the scale.
 _TOLERANCE = 2e-3
 _SMALLEST_SHARE_OF_TYPICAL_SCALE = 0.05
+# At full size, a text's hundreds of features would drown the few inputs of the other columns.
+WEIGHT_BESIDE_COLUMNS = 0.25
 
 
 class FeatureScaling(ArrayEncoding):
@@ -48,14 +50,16 @@ class FeatureScaling(ArrayEncoding):
 class _StoredText:
     name: str
     scaling: dict[str, Any]
+    weight: Scale = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
 class TextFeature:
-    """A column of text, by the features that were computed for it."""
+    """A column of text, by the features that were computed for it, scaled and times `weight`."""
 
     name: str
     scaling: FeatureScaling
+    weight: float = 1.0
 
     @property
     def width(self) -> int:
@@ -70,11 +74,13 @@ class TextFeature:
     def write(self, features: np.ndarray, out: np.ndarray) -> None:
         """Fills `out`, of shape (len(features), width), for some rows of what `read` gave."""
         out[:] = self.scaling.encode(features, np.arange(len(features))).reshape(out.shape)
+        out *= self.weight
 
     def to_json(self) -> dict[str, Any]:
-        return {"kind": "text", "name": self.name, "scaling": self.scaling.to_json()}
+        record = {"kind": "text", "name": self.name, "scaling": self.scaling.to_json()}
+        return record if self.weight == 1 else record | {"weight": self.weight}
 
     @classmethod
     def from_json(cls, record: object) -> Self:
         stored = restored(record, _StoredText)
-        return cls(stored.name, FeatureScaling.from_json(stored.scaling))
+        return cls(stored.name, FeatureScaling.from_json(stored.scaling), stored.weight)

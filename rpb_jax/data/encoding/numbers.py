@@ -28,11 +28,21 @@ _SPIKY_SHARE = 0.3
 _ROWS_FOR_A_SPIKE = 10
 
 
-def fit_moments(blocks: Callable[[], Iterable[np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and scale of each column, ignoring NaN. `blocks()` gives the rows anew."""
+def fit_moments(
+    blocks: Callable[[], Iterable[np.ndarray]], *, sparse: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and scale of each column, ignoring NaN. `blocks()` gives the rows anew.
+
+    With `sparse`, a column that is mostly 0 has the typical size of its other values as its scale.
+    Its tiny deviation would blow each of them up, and a network would learn their rows by heart.
+    """
     count = np.maximum(sum(np.sum(~np.isnan(block), axis=0) for block in blocks()), 1)
     mean = sum(np.nansum(block, axis=0) for block in blocks()) / count
     std = np.sqrt(sum(np.nansum((block - mean) ** 2, axis=0) for block in blocks()) / count)
+    if sparse:
+        filled = sum(np.sum(np.abs(block) > 0, axis=0) for block in blocks())
+        size = np.sqrt((std**2 + mean**2) * count / np.maximum(filled, 1))
+        std = np.where(2 * filled < count, size, std)
     # A constant column's deviation is zero or rounding noise, and useless as a unit.
     constant = std <= 1e-12 * np.abs(mean)
     return mean, np.where(constant, np.where(mean == 0, 1.0, np.abs(mean)), std)
@@ -160,8 +170,13 @@ def bins_for_each(bins: int, columns: int) -> int:
     return min(bins, affordable) if affordable >= _FEWEST_BINS else 0
 
 
+def is_wide(bins: int, columns: int, format: Format) -> bool:
+    """Whether bins were asked for that so many columns cannot have. They may be sparse instead."""
+    return format.suits_wide_tables and bins > 0 and not bins_for_each(bins, columns)
+
+
 def fit_numeric(
-    name: str, numbers: np.ndarray, bins: int = 0, format: Format = PRESENT
+    name: str, numbers: np.ndarray, bins: int = 0, format: Format = PRESENT, sparse: bool = False
 ) -> NumericFeature:
     """The feature for these values of a column.
 
@@ -170,8 +185,9 @@ def fit_numeric(
       numbers: Its values in the rows that may be used for fitting. NaN is a gap.
       bins: At most so many quantile bins. With 0 the feature is the standard score alone.
       format: That of the run.
+      sparse: See `fit_moments`.
     """
-    mean, scale = fit_moments(lambda: [numbers[:, None]])
+    mean, scale = fit_moments(lambda: [numbers[:, None]], sparse=sparse)
     score = name, bool(np.isnan(numbers).any()), float(mean[0]), float(scale[0])
     present, in_float32 = numbers[~np.isnan(numbers)], format.ignores_float_width
     # No bin may be so narrow that rounding to float32 crosses it.

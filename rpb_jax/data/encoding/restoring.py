@@ -47,3 +47,4 @@ class StoredColumns:
 
     columns: Annotated[list[dict[str, Any]], msgspec.Meta(min_length=1)]
     missing: tuple[str, ...] | None = None
+    statistics: tuple[dict[str, Any], ...] = ()

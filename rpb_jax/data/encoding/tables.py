@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -11,15 +11,17 @@ from rpb_jax.data.cells import Column
 from rpb_jax.data.dataset import Inputs
 from rpb_jax.data.encoding import dates
 from rpb_jax.data.encoding.categories import CategoricalFeature, fit_categorical, why_useless
-from rpb_jax.data.encoding.mapped import TextFeature
+from rpb_jax.data.encoding.label_statistics import LabelStatistic, Lookup, Targets, fit_statistics
+from rpb_jax.data.encoding.mapped import WEIGHT_BESIDE_COLUMNS, TextFeature
 from rpb_jax.data.encoding.numbers import (
     NumericBlock,
     NumericFeature,
     bins_for_each,
     fit_numeric,
+    is_wide,
     numeric_from_json,
 )
-from rpb_jax.data.encoding.restoring import StoredColumns, restored
+from rpb_jax.data.encoding.restoring import StoredColumns, damaged, restored
 from rpb_jax.data.messages import listing
 from rpb_jax.data.options import joined
 from rpb_jax.data.table import Table
@@ -35,23 +37,48 @@ _MOST_NUMERIC_CODES = 10
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Entries:
-    """What each feature has read of its column."""
+    """What each feature has read of its column, and each label statistic of those."""
 
     columns: list[np.ndarray]
+    lookups: list[Lookup]
 
     def __len__(self) -> int:
         return len(self.columns[0])
 
 
-def _fit_feature(table: Table, name: str, rows: np.ndarray, bins: int) -> Feature:
+class OutOfFold(NamedTuple):
+    """For each label statistic, the inputs that the rows which it was fitted on are trained on."""
+
+    rows: np.ndarray
+    lookups: list[Lookup]
+
+    def applied(self, x: _Entries) -> _Entries:
+        """The entries of the table that those rows belong to, for training."""
+        pairs = zip(x.lookups, self.lookups, strict=True)
+        return _Entries(x.columns, [served.with_others(self.rows, own) for served, own in pairs])
+
+
+def _fit_feature(table: Table, name: str, rows: np.ndarray, bins: int, keeps_rare: bool) -> Feature:
     """The feature for a column, whose kind is decided by these rows alone."""
-    column = table.columns[name]
+    column, format, width = table.columns[name], table.format, len(table.keys)
     if not column.declared_categorical:
         if _holds_numbers(column, rows):
-            return fit_numeric(name, column.numbers[rows], bins, table.format)
-        if table.format.knows_column_types and dates.holds_dates(column, rows):
-            return dates.fit_dates(name, column, rows, table.format)
-    return fit_categorical(name, column, rows, table.format)
+            each, sparse = bins_for_each(bins, width), is_wide(bins, width, format)
+            return fit_numeric(name, column.numbers[rows], each, format, sparse)
+        if format.knows_column_types and dates.holds_dates(column, rows):
+            return dates.fit_dates(name, column, rows, format)
+    return fit_categorical(name, column, rows, format, keeps_rare=keeps_rare)
+
+
+def _codes(table: Table, features: Sequence[Feature], rows: np.ndarray) -> dict[str, np.ndarray]:
+    """What the features of categories and of numbers read in these rows."""
+    return {
+        feature.name: feature.slots_of(table.columns[feature.name], rows)
+        if isinstance(feature, CategoricalFeature)
+        else table.columns[feature.name].numbers[rows]
+        for feature in features
+        if isinstance(feature, CategoricalFeature | NumericFeature)
+    }
 
 
 def _holds_numbers(column: Column, rows: np.ndarray) -> bool:
@@ -73,22 +100,45 @@ def _feature_from_json(record: dict[str, Any]) -> Feature:
 
 @dataclasses.dataclass(frozen=True)
 class TableEncoding:
-    """One feature for each column, side by side.
+    """One feature for each column, and then any label statistics, side by side.
 
     Attributes:
       features: In the order of the columns' keys.
       missing: The markers of gaps that were declared for the training table.
+      statistics: Those of columns with many values.
     """
 
     features: tuple[Feature, ...]
     missing: tuple[str, ...] | None
+    statistics: tuple[LabelStatistic, ...] = ()
 
     @classmethod
-    def fit(cls, table: Table, rows: np.ndarray, bins: int, texts: Mapping[str, Feature]) -> Self:
-        """Fits each column on `rows`, except those of free text, whose features are given."""
-        bins = bins_for_each(bins, len(table.keys))
-        features = tuple(texts.get(k) or _fit_feature(table, k, rows, bins) for k in table.keys)
-        encoding = cls(features, table.missing)
+    def fit(
+        cls,
+        table: Table,
+        rows: np.ndarray,
+        bins: int,
+        texts: Mapping[str, TextFeature],
+        targets: Targets | None = None,
+    ) -> tuple[Self, OutOfFold | None]:
+        """The encoding, and what training needs beside it if it has label statistics.
+
+        Args:
+          table: The training data.
+          rows: Those that it is fitted on.
+          bins: The most bins for a column of numbers.
+          texts: The features of the columns of free text.
+          targets: The labels of `rows`, if there are to be label statistics.
+        """
+        if bins and table.format.suits_wide_tables and len(texts) < len(table.keys):
+            weight = WEIGHT_BESIDE_COLUMNS
+            texts = {key: dataclasses.replace(texts[key], weight=weight) for key in texts}
+        features = tuple(
+            texts.get(key) or _fit_feature(table, key, rows, bins, targets is not None)
+            for key in table.keys
+        )
+        fitted = list(fit_statistics(_codes(table, features, rows), targets)) if targets else []
+        encoding = cls(features, table.missing, tuple(statistic for statistic, _ in fitted))
         if encoding.shape == (0,):
             column = table.columns[table.keys[0]]
             cells = [text for text in column.spellings(rows)[0] if text is not None]
@@ -96,11 +146,11 @@ class TableEncoding:
                 f"{table.source} has no column of numbers, dates or repeated categories. Column "
                 f"{column.name!r} {why_useless(cells)}."
             )
-        return encoding
+        return encoding, OutOfFold(rows, [lookup for _, lookup in fitted]) if fitted else None
 
-    @property
+    @functools.cached_property
     def shape(self) -> tuple[int, ...]:
-        return (sum(feature.width for feature in self.features),)
+        return (sum(part.width for part in (*self.features, *self.statistics)),)
 
     @functools.cached_property
     def dtype(self) -> np.dtype:
@@ -119,7 +169,9 @@ class TableEncoding:
         if self.missing is not None and x.missing != self.missing:
             x = x.read_with(missing=joined((*self.missing, *(x.missing or ()))))
         x = x.only(names)
-        return _Entries([feature.read(x, x.columns[feature.name]) for feature in self.features])
+        entries = {each.name: each.read(x, x.columns[each.name]) for each in self.features}
+        lookups = [Lookup(each.table, each.rows_of(entries)) for each in self.statistics]
+        return _Entries(list(entries.values()), lookups)
 
     def kinds(self) -> dict[str, str]:
         """What each column became, by its key."""
@@ -136,6 +188,9 @@ class TableEncoding:
                 numbers.append(entries[rows])
             else:
                 feature.write(entries[rows], encoded[:, first:start])
+        for table, places in x.lookups:
+            start, first = start + table.shape[1], start
+            encoded[:, first:start] = table[places[rows]]
         if numbers:
             block, places = self._numeric
             encoded[:, places] = block.encode(np.array(numbers).T)
@@ -151,9 +206,19 @@ class TableEncoding:
     def to_json(self) -> dict[str, Any]:
         columns = [feature.to_json() for feature in self.features]
         missing = None if self.missing is None else list(self.missing)
-        return {"kind": "table", "columns": columns, "missing": missing}
+        statistics = [statistic.to_json() for statistic in self.statistics]
+        record = {"kind": "table", "columns": columns, "missing": missing}
+        return record | ({"statistics": statistics} if statistics else {})
 
     @classmethod
     def from_json(cls, record: object) -> Self:
         stored = restored(record, StoredColumns)
-        return cls(tuple(map(_feature_from_json, stored.columns)), stored.missing)
+        features = tuple(map(_feature_from_json, stored.columns))
+        statistics = tuple(map(LabelStatistic.from_json, stored.statistics))
+        kinds = {feature.name: type(feature) for feature in features}
+        for each in statistics:
+            for name, codes in zip(each.columns, each.codes, strict=True):
+                kind = CategoricalFeature if codes is None else NumericFeature
+                if not issubclass(kinds.get(name, object), kind):
+                    raise damaged(f"a statistic does not fit the column {name!r}")
+        return cls(features, stored.missing, statistics)
