@@ -18,6 +18,7 @@ from rpb_jax.engine import inputs, measuring, provenance
 from rpb_jax.engine.config import RunConfig
 from rpb_jax.engine.fitting import REFERENCE
 from rpb_jax.engine.predicting import Predictor
+from rpb_jax.engine.preparing import encoding_options
 from rpb_jax.engine.provenance import Posteriors
 from rpb_jax.engine.stages import Classifier, FixedNetwork
 from rpb_jax.errors import RpbError, RpbWarning
@@ -178,10 +179,11 @@ class Run(Predictor):
             scaling=manifest.scaling,
             regression=loss.regression,
             n_reserved=manifest.n_encoded if len(dataset.y) >= self.plan.n else None,
-            bins=config.bins,
-            label_statistics=config.label_statistics,
             format_version=manifest.format_version,
             feature_map=self.encoder.mapping,
+            **encoding_options(
+                config, manifest.model if manifest.stock_model else None, self._format
+            ),
         )
         assert sample.reading is not None
         inspection.announced(sample.reading)

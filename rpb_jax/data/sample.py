@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rpb_jax.arguments import checked
 from rpb_jax.data import hashing, inspection, labels, shuffling
 from rpb_jax.data.dataset import Dataset, Inputs, Several, as_read_in, with_labels_by_value
 from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding, is_image_array
@@ -108,6 +109,7 @@ def prepare(
     n_reserved: int | None = None,
     bins: int = 0,
     label_statistics: bool = False,
+    text_weight: float = 1.0,
     format_version: int = PRESENT.version,
     encoder: Encoder | None = None,
     feature_map: Any = None,
@@ -127,6 +129,7 @@ def prepare(
         cut into up to this many ranges.
       label_statistics: Whether a table's columns with many values also become the mean label of
         each value, if `n_reserved` is above its default. Train on the sample's `rows` then.
+      text_weight: A factor on the features of a text that stands beside other columns.
       format_version: An earlier one shuffles and encodes as its runs did, to measure them again.
       encoder: Use this one, which was fitted on other data, and reserve nothing.
       feature_map: A `FeatureMap`, `Backbone` or function that was not fitted on these examples.
@@ -148,8 +151,14 @@ def prepare(
     )
     if encoder is not None:
         return shuffled.encoded_by(encoder)
+    if not 0 < checked("text_weight", text_weight, float) < math.inf:
+        raise RpbError(f"text_weight must be positive and finite, not {text_weight}.")
     return shuffled.encoded(
-        scaling=scaling, n_reserved=n_reserved, bins=bins, label_statistics=label_statistics
+        scaling=scaling,
+        n_reserved=n_reserved,
+        bins=bins,
+        label_statistics=checked("label_statistics", label_statistics, bool),
+        text_weight=text_weight,
     )
 
 
@@ -223,6 +232,7 @@ class Shuffled:
         n_reserved: int | None = None,
         bins: int = 0,
         label_statistics: bool = False,
+        text_weight: float = 1.0,
     ) -> Sample:
         """The sample under an encoder that is fitted on the first units. See `prepare`."""
         _check_scaling(scaling)
@@ -230,7 +240,7 @@ class Shuffled:
         n_reserved = reserved_count(n_reserved, len(self.units))
         # The default slice is too small to say much about rare values.
         label_statistics &= n_reserved > reserved_count(None, len(self.units))
-        fitted = self._fitted(scaling, n_reserved, bins, label_statistics)
+        fitted = self._fitted(scaling, n_reserved, bins, label_statistics, text_weight)
         classes, about_labels = self._classes
         about_features = () if self.mapping is None else (self.mapping.assumption(),)
         assumptions = (*about_labels, fitted.sentence, *about_features, *self._about_groups())
@@ -288,7 +298,9 @@ class Shuffled:
         units = np.arange(n) if starts is None else np.searchsorted(starts, np.arange(n), "right")
         return Targets.of(y, units)
 
-    def _fitted(self, scaling: str, n_reserved: int, bins: int, statistics: bool) -> _Fitted:
+    def _fitted(
+        self, scaling: str, n_reserved: int, bins: int, statistics: bool, text_weight: float
+    ) -> _Fitted:
         x, dataset = self._inputs, self.dataset
         kind = "" if self.mapping is None else self.mapping.recorded.record.kind
         reserved = self.units.rows[: self.units.rows_before(n_reserved)]
@@ -297,9 +309,10 @@ class Shuffled:
             f"fitted on the first {n_reserved:,} shuffled {unit}, on which no stage is evaluated."
         )
         if isinstance(x, Table):
+            weight = text_weight if len(x.text_features) < len(x.keys) else 1.0
             texts = {
-                key: TextFeature(key, FeatureScaling.choose(features, reserved, kind, scaling))
-                for key, features in x.text_features.items()
+                key: TextFeature(key, FeatureScaling.choose(each, reserved, kind, scaling), weight)
+                for key, each in x.text_features.items()
             }
             targets = self._targets(n_reserved) if statistics else None
             encoding, out_of_fold = TableEncoding.fit(x, reserved, bins, texts, targets)

@@ -73,6 +73,7 @@ class PilotTask(NamedTuple):
       tunable: Whether the run's first stage is one network from the stock learner, as in the
         pilot's own trials. If not, they say nothing about its settings.
       keeps_values: Whether the loss is real-valued, and the bound will be on its values.
+      examples_for: Gives the same examples as another stock model would get them, by its name.
     """
 
     examples: Examples
@@ -84,6 +85,7 @@ class PilotTask(NamedTuple):
     loss: Loss
     tunable: bool
     keeps_values: bool = False
+    examples_for: Callable[[str], Examples] | None = None
 
 
 class _Trial(NamedTuple):
@@ -195,7 +197,6 @@ class Pilot:
         return {name: value for name, value in settings.items() if self._may_choose(name)}
 
     def _best_trial(self, key: jax.Array, task: PilotTask, searches: bool) -> _Trial:
-        examples = Feed(task.examples, Devices.all())
         size = tuning.training_size(len(task.examples))
         folds = min(FOLDS, math.ceil(_ENOUGH_VALIDATED * FOLDS / len(task.examples)))
         if self.target is not None:
@@ -210,7 +211,10 @@ class Pilot:
                 ladder = ladders[model]
             elif searches:
                 ladder, most_steps = tuning.lengths(task.recipe), math.inf
-            network = task.network(None if model == task.model else model)
+            other, encoded = None if model == task.model else model, task.examples
+            if other is not None and task.examples_for is not None:
+                encoded = task.examples_for(other)
+            network, examples = task.network(other), Feed(encoded, Devices.all())
             tried: dict[Recipe, Validation] = {}
 
             def validate(strength: float) -> Validation:

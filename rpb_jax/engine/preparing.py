@@ -25,6 +25,9 @@ from rpb_jax.training import Loss, Recipe, batch_statistics
 from rpb_jax.training.losses import ZERO_ONE
 
 _EXAMPLES_FOR_STATISTICS = 128
+# At full size a text's many features would drown the other columns in a hidden layer, which would
+# learn its rows by heart. A linear model does better with them as they are.
+_TEXT_WEIGHTS = {"mlp": 0.25}
 
 
 class Prepared(NamedTuple):
@@ -95,6 +98,8 @@ class Preparer:
     def sample(self, config: RunConfig, **options: Any) -> Sample:
         """The shuffled examples under a plain encoding, or one with these options of `prepare`."""
         options = {name: value for name, value in options.items() if value}
+        if self.shuffled(config).mapping is None:
+            options.pop("text_weight", None)  # It would change nothing, but be encoded again.
         options["scaling"] = self._scaling(config)
         if (asked := tuple(sorted(options.items()))) not in self._samples:
             self._samples[asked] = self.shuffled(config).encoded(**options)
@@ -115,11 +120,12 @@ class Preparer:
 
     def prepare(self, key: jax.Array, config: RunConfig, n_reserved: int | None = None) -> Prepared:
         """The sample, and the network with its starting weights."""
-        encoding = {"bins": config.bins, "label_statistics": config.label_statistics}
-        sample, model = self.sample(config, n_reserved=n_reserved, **encoding), self.model
+        model, name = self.model, None
         if isinstance(model.definition, str | None):
             name = presets.stock_model_in(config.preset, model.definition or config.model)
             model = dataclasses.replace(model, definition=name)
+        options = encoding_options(config, name, self.format)
+        sample = self.sample(config, n_reserved=n_reserved, **options)
         own_key = private_key(key, self.format)
         network = self._network(own_key, model, sample.encoder)
         if network.brings_weights and config.scaling is None and self._scaling(config) != "none":
@@ -148,6 +154,12 @@ class Preparer:
         # With a feature map, the declaration is no sign that the model brings weights.
         as_given = is_own and (indices or (self.model.never_saw_data and not self.feature_map))
         return config.scaling or ("none" if as_given else "auto")
+
+
+def encoding_options(config: RunConfig, stock_model: str | None, format: Format) -> dict[str, Any]:
+    """The arguments of `data.prepare` that a run's settings and its model decide."""
+    weight = _TEXT_WEIGHTS.get(stock_model or "", 1.0) if format.suits_wide_tables else 1.0
+    return {"bins": config.bins, "label_statistics": config.label_statistics, "text_weight": weight}
 
 
 def network_for(key: jax.Array | None, model: Model, encoder: Encoder) -> Network:

@@ -14,12 +14,13 @@ import numpy as np
 from rpb_jax.arguments import check_instance
 from rpb_jax.certificates import questions
 from rpb_jax.certificates.plan import Plan
+from rpb_jax.data import Examples
 from rpb_jax.engine import presets, undefined
 from rpb_jax.engine.config import PLAN_SETTINGS, SETTINGS, RunConfig, normalized
 from rpb_jax.engine.fitting import seen_by_model, training_work
 from rpb_jax.engine.measuring import measuring_work
 from rpb_jax.engine.pilot import Choices, PilotTask
-from rpb_jax.engine.preparing import Prepared, Preparer, network_for
+from rpb_jax.engine.preparing import Prepared, Preparer, encoding_options, network_for
 from rpb_jax.errors import RpbError
 from rpb_jax.keys import Purpose, derive, private_key, seed_key
 from rpb_jax.networks import Model, Network
@@ -193,6 +194,10 @@ def _pilot_choices(
     def network(name: str | None) -> Network:
         return prepared.network if name is None else network_for(key, Model(name), sample.encoder)
 
+    def examples_for(name: str) -> Examples:
+        options = encoding_options(config, name, preparer.format)
+        return preparer.sample(config, n_reserved=n_read, **options).first_units(n_read)
+
     loss = preparer.loss.pinned(prepared.network)
     task = PilotTask(
         examples=sample.first_units(n_read),
@@ -204,6 +209,7 @@ def _pilot_choices(
         loss=loss,
         tunable=stock_learner and (first.deterministic or is_warm_start),
         keeps_values=_for_loss(draft, loss, prepared, Choices()).keeps_values,
+        examples_for=examples_for,
     )
     with undefined.as_cause(prepared.network, task.examples):
         choices = config.pilot.choose(derive(key, Purpose.PILOT), task)

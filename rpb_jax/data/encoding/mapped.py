@@ -15,8 +15,6 @@ from rpb_jax.data.table import Table
 # How far a fitted mean or scale may move with the rounding of features, in units of the scale.
 _TOLERANCE = 2e-3
 _SMALLEST_SHARE_OF_TYPICAL_SCALE = 0.05
-# At full size, a text's hundreds of features would drown the few inputs of the other columns.
-WEIGHT_BESIDE_COLUMNS = 0.25
 
 
 class FeatureScaling(ArrayEncoding):

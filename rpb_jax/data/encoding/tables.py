@@ -12,7 +12,7 @@ from rpb_jax.data.dataset import Inputs
 from rpb_jax.data.encoding import dates
 from rpb_jax.data.encoding.categories import CategoricalFeature, fit_categorical, why_useless
 from rpb_jax.data.encoding.label_statistics import LabelStatistic, Lookup, Targets, fit_statistics
-from rpb_jax.data.encoding.mapped import WEIGHT_BESIDE_COLUMNS, TextFeature
+from rpb_jax.data.encoding.mapped import TextFeature
 from rpb_jax.data.encoding.numbers import (
     NumericBlock,
     NumericFeature,
@@ -130,9 +130,6 @@ class TableEncoding:
           texts: The features of the columns of free text.
           targets: The labels of `rows`, if there are to be label statistics.
         """
-        if bins and table.format.suits_wide_tables and len(texts) < len(table.keys):
-            weight = WEIGHT_BESIDE_COLUMNS
-            texts = {key: dataclasses.replace(texts[key], weight=weight) for key in texts}
         features = tuple(
             texts.get(key) or _fit_feature(table, key, rows, bins, targets is not None)
             for key in table.keys
