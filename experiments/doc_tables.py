@@ -337,6 +337,7 @@ TABLES: dict[str, Callable[[], Rows]] = {
         summary.table_ratios,
         summary.table_bounds,
         summary.table_recursions,
+        summary.table_ablation,
         speed_headline,
         speed,
         inverses,

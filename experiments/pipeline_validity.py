@@ -38,7 +38,7 @@ SCALE = 200
 class Rows(NamedTuple):
     """Inputs and labels, with a site or a group for each row where the problem has them."""
 
-    x: np.ndarray
+    x: Any
     y: np.ndarray
     sites: np.ndarray | None = None
     groups: np.ndarray | None = None
@@ -83,6 +83,13 @@ def amounts(seed: int, n: int = N) -> Rows:
     rng = np.random.default_rng([seed, 5])
     x = rng.normal(size=(n, 20))
     return Rows(x, 1000 + 50 * (x[:, 0] + rng.lognormal(size=n)))
+
+
+def shops(seed: int, n: int = 800) -> Rows:
+    """A column of 300 rare categories, each of which has its own label in three of four rows."""
+    rng = np.random.default_rng([seed, 6])
+    shop = rng.integers(300, size=n)
+    return Rows({"shop": [f"shop {i}" for i in shop]}, (shop % 2) ^ (rng.random(n) < 0.25))
 
 
 def _linear(params: Any, x: jax.Array) -> jax.Array:
@@ -141,7 +148,7 @@ def _in_parts(rows: Rows, seed: int, plan: Any, recipe: Any, mean: Any = None, *
     key = jax.random.key(seed)
     dataset = data.from_arrays(rows.x, rows.y)
     sample = data.prepare(dataset, seed=seed, classes=(0, 1), scaling="none", **more)
-    network = _network(rows.x.shape[1:])
+    network = _network(sample.encoder.input_shape)
     network = network if mean is None else dataclasses.replace(network, mean=mean)
     posteriors = rpb_jax.fit(key, plan, network, sample, recipe)
     return rpb_jax.certify(plan, rpb_jax.measure(key, plan, network, sample, posteriors))
@@ -161,6 +168,13 @@ def _seed_alone(run: rpb_jax.Run, rows: Rows, seed: int) -> bool:
     """The shuffle of format 1. No classifier errs on less than a tenth of these examples."""
     plan = certificates.holdout(len(rows.y), **BUDGET)
     return _below(_in_parts(rows, seed, plan, BRIEF, format_version=1), 0.1)
+
+
+def _statistics_of_all_rows(run: rpb_jax.Run, rows: Rows, seed: int) -> bool:
+    """No classifier errs on less than a quarter of these examples."""
+    dataset = data.from_arrays(rows.x, rows.y)
+    leaked = data.prepare(dataset, n_reserved=len(rows.y), label_statistics=True).encoder
+    return _below(_in_parts(rows, seed, run.plan, RECIPE, encoder=leaked), 0.25)
 
 
 def _rows_as_groups(run: rpb_jax.Run, rows: Rows, seed: int) -> bool:
@@ -219,6 +233,11 @@ CASES = {
     "amounts, recursive, betting": Case(amounts, BETTING | REGRESSION | {"stages": 2}),
     "amounts, recursive, single": Case(amounts, SINGLE | REGRESSION | {"stages": 2}),
     "patients, holdout": Case(patients, HOLDOUT, {"rows are counted as groups": _rows_as_groups}),
+    "shops, holdout": Case(
+        shops,
+        HOLDOUT | {"label_statistics": True, "split": (0.7, 0.3)},
+        {"label statistics are fitted on the evaluation rows too": _statistics_of_all_rows},
+    ),
     "sorted file, holdout": Case(
         sorted_file,
         HOLDOUT | {"recipe": BRIEF},

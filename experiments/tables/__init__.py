@@ -1,1 +1,1 @@
-"""Certificates on real tables, beside scikit-learn with a hand-made hold-out."""
+"""Certificates on real tables, beside CatBoost and scikit-learn with a hand-made hold-out."""

@@ -1,4 +1,4 @@
-"""Runs `tight` and its rival on every table, for five seeds that no tuning used."""
+"""Runs `tight` and its rivals on every table, for three seeds that no tuning used."""
 
 import functools
 import time
@@ -26,7 +26,7 @@ _DELTA = 0.035
 _TABLES = flags.DEFINE_list("tables", list(sources.TABLES), "The tables.")
 _WAYS = flags.DEFINE_list("ways", ["catboost", "tight"], f"{', '.join([*rival.RIVALS, *WAYS])}.")
 # Tuning used seeds from 100 up.
-_SEEDS = flags.DEFINE_list("seeds", ["0", "1", "2", "3", "4"], "The seeds.")
+_SEEDS = flags.DEFINE_list("seeds", ["0", "1", "2"], "The seeds.")
 
 
 def certified(table: str, seed: int, way: str) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from experiments import common
+from experiments.tables import sources
 
 _RECURSIONS = {
     "tight": "`tight`",
@@ -15,58 +16,63 @@ _RECURSIONS = {
 }
 
 
-def _stored() -> dict[str, Any]:
-    return json.loads((common.ROOT / "experiments/results/tables/benchmark.json").read_text())
+def _stored(name: str = "benchmark") -> dict[str, Any]:
+    return json.loads((common.ROOT / f"experiments/results/tables/{name}.json").read_text())
 
 
 def _means(wanted: str = "tight") -> dict[str, dict[str, Any]]:
-    """For each table, one way's figures as means over the seeds. The rival's start "rival_"."""
-    stored, runs = _stored(), {}
-    for name, ours in stored.items():
-        table, way, _, seed = name.split()
-        if way == wanted:
-            rival = stored[f"{table} rival seed {seed}"]
-            both = ours | {f"rival_{field}": rival[field] for field in ("bound", "test_error")}
-            runs.setdefault(table, []).append(both)
-    return {
-        table: {
-            field: statistics.mean(run[field] for run in seeds)
-            for field in seeds[0].keys() - {"half"}
-        }
-        | {"half": seeds[0]["half"], "seeds": len(seeds)}
-        for table, seeds in runs.items()
-    }
+    """For each table that one way was run on, its figures as means over the seeds."""
+    stored, means = _stored(), {}
+    for table in sources.TABLES:
+        if runs := [run for name, run in stored.items() if name.split()[:2] == [table, wanted]]:
+            numbers = [field for field, value in runs[0].items() if isinstance(value, int | float)]
+            means[table] = {field: statistics.mean(run[field] for run in runs) for field in numbers}
+            means[table]["seeds"] = len(runs)
+    return means
 
 
 def table_ratios() -> Iterator[Sequence[Any]]:
     halves = {"tuning half": ("tuning",), "untouched half": ("untouched",)}
     halves["all"] = ("tuning", "untouched")
     yield "", *halves
-    for title, above, below in (
-        ("bound: `tight` over the rival", "bound", "rival_bound"),
-        ("bound: hold-out over the rival", "holdout", "rival_bound"),
-        ("true error: `tight` over the rival", "test_error", "rival_test_error"),
-        ("true error: `tight` over hold-out", "test_error", "holdout_test_error"),
+    ours = _means()
+    for title, above, way, below in (
+        ("bound: hold-out over CatBoost", "holdout", "catboost", "bound"),
+        ("bound: `tight` over CatBoost", "bound", "catboost", "bound"),
+        ("true error: hold-out over CatBoost", "holdout_test_error", "catboost", "test_error"),
+        ("bound: hold-out over scikit-learn, plain tables", "holdout", "rival", "bound"),
+        ("true error: `tight` over hold-out", "test_error", "tight", "holdout_test_error"),
     ):
-        ratios = (
-            [table[above] / table[below] for table in _means().values() if table["half"] in half]
-            for half in halves.values()
+        ratios = {name: ours[name][above] / other[below] for name, other in _means(way).items()}
+        parts = (
+            [ratios[t] for t in ratios if sources.TABLES[t].half in h] for h in halves.values()
         )
-        yield title, *(f"{statistics.geometric_mean(values):.3f}" for values in ratios)
+        yield title, *(f"{statistics.geometric_mean(values):.3f}" for values in parts)
 
 
 def table_bounds() -> Iterator[Sequence[Any]]:
-    ways = (f"{way}: bound (true error)" for way in ("rival", "`tight`", "hold-out"))
-    yield "table", "half", "rows given", *ways, "first chunk", "last KL"
-    pairs = ("rival_bound", "rival_test_error"), ("bound", "test_error")
-    for name, table in _means().items():
+    ways = "scikit-learn", "CatBoost", "hold-out", "`tight`"
+    yield "table", "half", "rows given", *ways, "first chunk", "core-seconds: CatBoost, `tight`"
+    rivals, catboost = _means("rival"), _means("catboost")
+    for name, ours in _means().items():
+        held_out = {"bound": ours["holdout"], "test_error": ours["holdout_test_error"]}
         cells = (
-            f"{table[bound]:.4f} ({table[error]:.4f})"
-            for bound, error in (*pairs, ("holdout", "holdout_test_error"))
+            f"{way['bound']:.4f} ({way['test_error']:.4f})" if way else "–"
+            for way in (rivals.get(name), catboost[name], held_out, ours)
         )
-        about = name, table["half"], f"{table['rows']:,}"
-        share = f"{table['first_chunk'] / table['rows']:.0%}"
-        yield *about, *cells, share, f"{table['kl']:.2f}"
+        about = name, sources.TABLES[name].half, f"{ours['rows']:,}"
+        seconds = ", ".join(f"{way['cpu_seconds']:.0f}" for way in (catboost[name], ours))
+        yield *about, *cells, f"{ours['first_chunk'] / ours['rows']:.0%}", seconds
+
+
+def table_ablation() -> Iterator[Sequence[Any]]:
+    stored = {tuple(name.split(": ")): run for name, run in _stored("ablation").items()}
+    tables, variants = (list(dict.fromkeys(names)) for names in zip(*stored, strict=True))
+    yield "bound", *tables, "over the preset"
+    for variant in variants:
+        bounds = [stored[table, variant]["bound"] for table in tables]
+        ratios = (stored[t, variant]["bound"] / stored[t, variants[0]]["bound"] for t in tables)
+        yield variant, *bounds, f"{statistics.geometric_mean(ratios):.3f}"
 
 
 def table_recursions() -> Iterator[Sequence[Any]]:

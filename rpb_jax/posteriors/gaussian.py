@@ -46,11 +46,6 @@ class Gaussian(NamedTuple):
         """See `TrainablePosterior`."""
         return self._replace(mean=mean)
 
-    def scaled(self, factors: Mapping[str, float]) -> "Gaussian":
-        """See `TrainablePosterior`."""
-        stds = {path: std * np.float32(factors[path]) for path, std in by_path(self.std).items()}
-        return self._replace(std=shaped_like(self.std, stds))
-
     def parameterization(self, name: str) -> Parameterization:
         """See `TrainablePosterior`."""
         if name not in PARAMETERIZATIONS:

@@ -53,10 +53,6 @@ class LowRank(NamedTuple):
         origin = jax.tree.map(np.zeros_like, self.coordinates.mean)
         return self._replace(base=mean, coordinates=self.coordinates.moved_to(origin))
 
-    def scaled(self, factors: Mapping[str, float]) -> "LowRank":
-        """See `TrainablePosterior`."""
-        return self._replace(coordinates=self.coordinates.scaled(factors))
-
     def parameterization(self, name: str) -> Parameterization:
         """The coordinates are trained as any Gaussian is."""
         inner = self.coordinates.parameterization(name)

@@ -63,11 +63,7 @@ class Parameterization(NamedTuple):
 
 @runtime_checkable
 class TrainablePosterior(Posterior, Protocol):
-    """A `Posterior` that the stock learner can train.
-
-    A family may also offer `scaled(factors)`: the distribution with each array's noise multiplied
-    by the factor under that array's path. A warm start can then be narrowed.
-    """
+    """A `Posterior` that the stock learner can train."""
 
     @classmethod
     def start(cls, key: jax.Array, mean: PyTree, std: PyTree) -> Self:

@@ -84,7 +84,7 @@ class GradientLearner:
         """The prior's distribution around a network that the stage has fitted."""
         start = stage.prior.moved_to(mean)  # type: ignore[attr-defined]
         most = self.recipe.for_stage(stage.task.number).output_noise
-        if not most or stage.task.has_bound:
+        if not most or stage.task.has_bound or not isinstance(start, Gaussian):
             return start
         key, are_logits = fold_in(stage.key, 3), self.loss.name == ZERO_ONE.name
         examples = stage.examples.first(stage.task.chunk.stop)

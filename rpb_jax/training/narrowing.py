@@ -6,7 +6,6 @@ start was trained on, and that no bound evaluates.
 """
 
 import math
-from typing import Any
 
 import jax
 import numpy as np
@@ -16,6 +15,7 @@ from rpb_jax.backend.processes import from_first_process
 from rpb_jax.backend.scoring import Scorer
 from rpb_jax.keys import fold_in
 from rpb_jax.networks import Network
+from rpb_jax.posteriors import Gaussian
 from rpb_jax.trees import by_path, shaped_like
 
 _EXAMPLES, _DRAWS, _ROUNDS = 128, 3, 5
@@ -24,20 +24,24 @@ _LEAST_FACTOR_IN_A_ROUND = 1 / 64
 
 
 def narrowed(
-    key: jax.Array, network: Network, start: Any, examples: Feed, most: float, *, are_logits: bool
-) -> Any:
+    key: jax.Array,
+    network: Network,
+    start: Gaussian,
+    examples: Feed,
+    most: float,
+    *,
+    are_logits: bool,
+) -> Gaussian:
     """The distribution with less noise on those arrays of weights that move the outputs most.
 
     Args:
       key: For the draws.
       network: The model.
-      start: A distribution around the warm start. A family without `scaled` is left as it is.
+      start: A distribution around the warm start.
       examples: Those of the warm start.
       most: How far the noise may move the outputs, as a part of their spread among the examples.
       are_logits: Whether the same change to all of an example's outputs is no change.
     """
-    if not hasattr(start, "scaled"):
-        return start
     scorer, rows = Scorer(network, examples.devices), range(min(_EXAMPLES, len(examples)))
     mean = by_path(start.mean)
 
@@ -62,7 +66,8 @@ def narrowed(
         # Aim lower than is allowed, since the arrays' effects do not add up exactly.
         level = _level(effects, 0.7 * allowed)
         factors = (level / np.maximum(effects, level)).clip(_LEAST_FACTOR_IN_A_ROUND)
-        start = start.scaled(dict(zip(mean, factors.tolist(), strict=True)))
+        stds = zip(by_path(start.std).items(), factors.astype(np.float32), strict=True)
+        start = start._replace(std=shaped_like(start.std, {p: std * by for (p, std), by in stds}))
     return start
 
 

@@ -74,6 +74,7 @@ def test_every_command_has_a_test():
         "paper.tables",
         "paper.unsampled",
         "regression",
+        "tables.ablation",
         "doc_tables",
         "pretrained",
         "accelerator",
@@ -122,6 +123,14 @@ def test_the_study_of_regression_gives_bounds_above_the_true_errors(checkout):
     run(checkout, "regression", "--regressions=computers", "--repeats=9")
     added = [e for n, e in read_json(result_of(checkout, "regression")).items() if "seed 9" in n]
     assert len(added) == 3 and all(e["test_error"] < e["bound"] < 0.4 for e in added)
+
+
+@pytest.mark.studies
+def test_the_ablation_certifies_every_variant(checkout):
+    run(checkout, "tables.ablation", "--ablated_tables=breast_cancer")
+    entries = read_json(result_of(checkout, "tables.ablation"))
+    added = [entry["bound"] for name, entry in entries.items() if "breast_cancer" in name]
+    assert len(added) == 7 and len(set(added)) > 1 and max(added) < 0.2
 
 
 @pytest.mark.studies

@@ -20,8 +20,10 @@ def test_no_run_is_false_where_a_planted_fault_makes_nearly_all_false(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["sorted file, holdout", "data from the run's seed, holdout"])
-def test_the_shuffle_is_lucky_for_no_order_of_the_rows(name):
+@pytest.mark.parametrize(
+    "name", ["sorted file, holdout", "data from the run's seed, holdout", "shops, holdout"]
+)
+def test_no_order_of_the_rows_and_no_label_statistic_makes_a_hold_out_lucky(name):
     outcomes = pipeline_validity.outcomes(name, range(30))
     # The exact tail uses its δ in full. Were it to fail twice as often, 40% would seldom be met.
     assert outcomes.pop(name).rate <= 0.4

@@ -1,0 +1,93 @@
+"""What each part of `tight` on tables is worth, and what other networks would give.
+
+Every variant is a hold-out with the split and the penalties that the pilot chose for the preset.
+"""
+
+import dataclasses
+import functools
+import json
+import pathlib
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+from absl import app, flags
+
+import rpb_jax
+from experiments import common
+from experiments.tables import sources
+
+_TUNING = [
+    "cells",
+    "credit_data",
+    "mlc_churn",
+    "diamonds",
+    "birds",
+    "grants",
+    "flights",
+    "lectures",
+]
+_TABLES = flags.DEFINE_list("ablated_tables", _TUNING, "The tables.")
+_SEED = 100
+
+
+class Variant(nn.Module):
+    """The stock `mlp`, with some of RealMLP's changes (Holzmüller et al., 2024)."""
+
+    classes: int
+    hidden: tuple[int, ...] = (100,)
+    activation: Callable[[jax.Array], jax.Array] = nn.relu
+    scales_inputs: bool = False
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if self.scales_inputs:
+            x = x * self.param("scales", nn.initializers.ones, x.shape[1:])
+        for width in self.hidden:
+            x = self.activation(nn.Dense(width)(x))
+        return nn.Dense(self.classes)(x)
+
+
+VARIANTS: dict[str, dict[str, Any]] = {
+    "the preset": {},
+    "no label statistics": {"label_statistics": False},
+    "no group lasso": {"sparsity": 0.0},
+    "three hidden layers": {"network": {"hidden": (100, 100, 100)}},
+    "SELU": {"network": {"activation": nn.selu}},
+    "a learnt scale for each input": {"network": {"scales_inputs": True}},
+    "label smoothing": {"label_smoothing": 0.1},
+}
+
+
+@functools.cache
+def _chosen(table: str) -> tuple[rpb_jax.data.Dataset, rpb_jax.RunConfig, int]:
+    dataset = rpb_jax.data.from_arrays(*sources.divided(table, _SEED))
+    with tempfile.TemporaryDirectory() as folder:
+        settings: dict[str, Any] = {"preset": "tight", "method": "holdout", "seed": _SEED}
+        run = rpb_jax.train(dataset, "mlp", workdir=folder, **settings)
+        record = json.loads(pathlib.Path(folder, "run.json").read_bytes())
+    config = run.config.with_settings(**record["choices"]["settings"])
+    return dataset, dataclasses.replace(config, pilot=None), len(run.certificate.classes)
+
+
+def certified(table: str, variant: str) -> dict[str, Any]:
+    (dataset, config, classes), settings = _chosen(table), dict(VARIANTS[variant])
+    model = Variant(classes, **settings.pop("network")) if "network" in settings else None
+    started = time.process_time()
+    run = rpb_jax.train(dataset, model, config=config, **settings)
+    seconds = round(time.process_time() - started, 1)
+    return common.summary(run.certificate) | {"cpu_seconds": seconds}
+
+
+def main(_: list[str]) -> None:
+    results = common.Results("tables/ablation")
+    for table in _TABLES.value:
+        for variant in VARIANTS:
+            results.entry(f"{table}: {variant}", functools.partial(certified, table, variant))
+
+
+if __name__ == "__main__":
+    app.run(main)
