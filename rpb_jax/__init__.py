@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     )
     from rpb_jax.api import train
     from rpb_jax.certificates import Certificate, certify
+    from rpb_jax.checking import Check, check
     from rpb_jax.data import FeatureMap
     from rpb_jax.engine.config import RunConfig
     from rpb_jax.engine.fitting import fit
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from rpb_jax.engine.measuring import measure
     from rpb_jax.engine.provenance import Posteriors
     from rpb_jax.errors import RpbError, RpbWarning
+    from rpb_jax.exporting.export import Export, export
     from rpb_jax.networks import Model
     from rpb_jax.reports.page import report
     from rpb_jax.reports.sweep import Sweep, load_sweep
@@ -42,6 +44,8 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Certificate": "certificates",
+    "Check": "checking",
+    "Export": "exporting.export",
     "FeatureMap": "data",
     "Loss": "training",
     "Model": "networks",
@@ -54,6 +58,8 @@ _HOMES = {
     "RunConfig": "engine.config",
     "certify": "certificates",
     "certify_predictions": "stored_predictions",
+    "check": "checking",
+    "export": "exporting.export",
     "fit": "engine.fitting",
     "load_run": "run",
     "load_sweep": "reports.sweep",
@@ -69,6 +75,8 @@ _HOMES = {
 
 __all__ = [
     "Certificate",
+    "Check",
+    "Export",
     "FeatureMap",
     "Loss",
     "Model",
@@ -85,8 +93,10 @@ __all__ = [
     "certificates",
     "certify",
     "certify_predictions",
+    "check",
     "core",
     "data",
+    "export",
     "fit",
     "load_run",
     "load_sweep",

@@ -9,16 +9,22 @@ import numpy as np
 
 from rpb_jax.api import train
 from rpb_jax.arguments import checked
+from rpb_jax.certificates.aims import decision_of
+from rpb_jax.certificates.decisions import Decision
+from rpb_jax.data import roles, shuffling
 from rpb_jax.data.dataset import is_list_of_texts
 from rpb_jax.data.frames import column_names, is_frame, warn_of_other_indexes
-from rpb_jax.data.labels import as_labels
+from rpb_jax.data.labels import as_labels, class_positions, label_key
+from rpb_jax.data.options import items_of
 from rpb_jax.data.pictures import as_pictures
 from rpb_jax.errors import RpbError
 from rpb_jax.keys import seed_key
+from rpb_jax.stored_predictions import certify_predictions
 
 try:
-    from sklearn.base import BaseEstimator, ClassifierMixin
-    from sklearn.utils import check_random_state
+    import joblib
+    from sklearn.base import BaseEstimator, ClassifierMixin, clone
+    from sklearn.utils import _safe_indexing, check_consistent_length, check_random_state, get_tags
     from sklearn.utils.metaestimators import available_if
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
@@ -30,13 +36,24 @@ except ImportError as error:
 __all__ = ["CertifiedClassifier"]
 
 _ARRAYS = {"accept_sparse": "csr", "ensure_all_finite": "allow-nan", "allow_nd": True}
+# The parameters that only a network has, with their defaults.
+_OF_NETWORKS = {"model": None, "preset": "tight", "classifier": "single", "class_weights": None}
+
+
+def _has_probabilities(classifier: "CertifiedClassifier") -> bool:
+    if classifier.estimator is None:
+        return classifier.classifier == "single"
+    return hasattr(classifier.estimator, "predict_proba")
 
 
 class CertifiedClassifier(ClassifierMixin, BaseEstimator):
     """Trains a network on all the rows given to `fit`, and certifies its error on new ones.
 
-    It scales numbers, encodes categories and fills gaps itself. A pipeline step that was fitted on
-    the same rows, or a search for settings over them, voids the certificate: use other rows.
+    With `estimator`, it fits that classifier on 70% of the rows, and certifies it on the others.
+
+    The network scales numbers, encodes categories and fills gaps itself. A pipeline step in front
+    of this one that was fitted on the same rows, or a search for settings over them, voids the
+    certificate: use other rows, or put the pipeline or the search into `estimator`.
 
     Args:
       model: A stock model's name, or anything that `train` takes; by default the preset's.
@@ -49,15 +66,25 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
       target: What training aims at, as for `train`.
       subgroup_columns: Columns of a frame whose values get claims of their own.
       random_state: The seed. Keeping the best of several seeds voids the certificate.
-      settings: Any further keywords of `train`, such as `{"method": "holdout"}`.
+      settings: Any further keywords of `train`, such as `{"method": "holdout"}`. With `estimator`,
+        those of `certify_predictions`, such as `workdir`, and `split`, the share that is fitted on.
+      estimator: Any scikit-learn classifier or pipeline, in place of a network. It is cloned.
+      answered_error: The most error among the rows that `answered` marks. It implies a hold-out.
+      coverage: How often the sets of `predict_set` are to hold the truth. Likewise.
 
     Attributes:
       certificate_: The `Certificate`.
       run_: The `Run`; `run_.save(directory)` stores it for `verify` and `report`.
+      estimator_: With `estimator`, its fitted clone, in place of `run_`.
       classes_: The labels, sorted.
       n_features_in_: The number of columns.
       feature_names_in_: Their names, if they came in a frame.
     """
+
+    # For pickles that were made before these were parameters.
+    estimator: Any = None
+    answered_error: float | None = None
+    coverage: float | None = None
 
     def __init__(
         self,
@@ -72,6 +99,9 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         subgroup_columns: str | Sequence[str] | None = None,
         random_state: Any = 0,
         settings: Mapping[str, Any] | None = None,
+        estimator: Any = None,
+        answered_error: float | None = None,
+        coverage: float | None = None,
     ) -> None:
         self.model = model
         self.preset = preset
@@ -83,6 +113,9 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         self.subgroup_columns = subgroup_columns
         self.random_state = random_state
         self.settings = settings
+        self.estimator = estimator
+        self.answered_error = answered_error
+        self.coverage = coverage
 
     def fit(self, X: Any, y: Any, groups: Any = None, subgroups: Any = None) -> Self:
         """Trains and certifies.
@@ -100,7 +133,7 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         for name in [name for name in vars(self) if name.endswith("_") and name[0] != "_"]:
             delattr(self, name)
         warn_of_other_indexes(X=X, y=y)  # scikit-learn's checks drop the index of y.
-        if _is_read_as_it_is(X):
+        if _is_read_as_it_is(X) or self.estimator is not None:
             self._check_columns(X, reset=True)
             y = column_or_1d(y, warn=True)
         else:
@@ -109,6 +142,10 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         check_classification_targets(y)
         if "classes" not in settings and len(np.unique(y)) == 1:
             raise RpbError("y holds one class only: a classifier needs at least two")
+        if self.estimator is not None:
+            return self._fit_estimator(X, y, groups, subgroups, settings)
+        if self.answered_error is not None or self.coverage is not None:
+            settings.setdefault("method", "holdout")
         run = train((X, y), groups=groups, subgroups=subgroups, **settings)
         if run.encoder.classes is None:
             raise RpbError("a classifier cannot certify a regression loss: use rpb_jax.train")
@@ -120,25 +157,78 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """The certified classifier's label for each row of X, in shape (n,)."""
+        check_is_fitted(self)
+        if hasattr(self, "estimator_"):
+            if not self.certificate_.rules:
+                return np.ravel(self.estimator_.predict(X))
+            return self.classes_[self._decision().answers(self._scores(X))]
         inputs = self._inputs(X)
         is_fixed = self.certificate_.classifier == "single"
         key = None if is_fixed else seed_key(secrets.randbits(64))
         return self.run_.predict(key, inputs).astype(self.classes_.dtype)
 
-    @available_if(lambda self: self.classifier == "single")
+    @available_if(_has_probabilities)
     def predict_proba(self, X: Any) -> np.ndarray:
         """Probabilities of shape (n, classes), in the order of `classes_`.
 
         What is certified is the most probable class: not their calibration, nor another threshold.
         """
+        return self._scores(X)
+
+    def answered(self, X: Any) -> np.ndarray:
+        """Whether it answers each row or abstains, in shape (n,). It needs `answered_error`."""
+        return self._decision("answered_error").answered(self._scores(X))
+
+    def predict_set(self, X: Any) -> np.ndarray:
+        """Whether each of `classes_` is in each row's set, shaped (n, classes). See `coverage`."""
+        return self._decision("coverage").sets(self._scores(X))
+
+    def _fit_estimator(
+        self, X: Any, y: np.ndarray, groups: Any, subgroups: Any, settings: dict[str, Any]
+    ) -> Self:
+        """Fits a clone on a random part of the rows or groups, and certifies it on the rest."""
+        for name, usual in _OF_NETWORKS.items():
+            if settings.pop(name, usual) != usual:
+                raise RpbError(f"{name} is for the network that `estimator` replaces: leave it out")
+        if "classes" in settings:
+            raise RpbError("with `estimator`, the classes are those that occur: declare none")
+        check_consistent_length(X, y, groups)
+        if columns := settings.pop("subgroup_columns", None):
+            subgroups = _with_columns(X, columns, subgroups)
+        fitting, testing = _divided(X, y, groups, settings.pop("split", 0.7), settings["seed"])
+        fitted = clone(self.estimator).fit(_safe_indexing(X, fitting), y[fitting])
+        classes, x = np.unique(y), _safe_indexing(X, testing)
+        if settings.keys() & {"target", "answered_error", "coverage"}:
+            settings["scores"] = dict(zip(classes, _scores_of(fitted, x, classes).T, strict=True))
+        else:
+            settings["predictions"] = np.ravel(fitted.predict(x))
+        settings |= {"groups": _rows_of(groups, testing), "subgroups": _rows_of(subgroups, testing)}
+        self.certificate_ = certify_predictions(y[testing], **settings | {"classes": classes})
+        self.estimator_, self.classes_ = fitted, classes
+        if hasattr(fitted, "n_features_in_"):
+            self.n_features_in_ = fitted.n_features_in_
+        return self
+
+    def _scores(self, X: Any) -> np.ndarray:
+        """What the thresholds apply to, in the order of `classes_`."""
+        check_is_fitted(self)
+        if hasattr(self, "estimator_"):
+            return _scores_of(self.estimator_, X, self.classes_)
         inputs = self._inputs(X)
         return self.run_.predict_proba(inputs)[:, self.run_.encoder.encode_labels(self.classes_)]
 
+    def _decision(self, needed: str | None = None) -> Decision:
+        check_is_fitted(self)
+        return decision_of(self.certificate_.rules, self.certificate_.classes, needed)
+
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "run_")
+        return hasattr(self, "certificate_")
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
+        if isinstance(self.estimator, BaseEstimator):
+            tags.input_tags = get_tags(self.estimator).input_tags
+            return tags
         tags.input_tags.allow_nan = tags.input_tags.sparse = True
         tags.input_tags.three_d_array = True
         tags.non_deterministic = self.classifier != "single"
@@ -147,6 +237,7 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
     def _settings(self) -> dict[str, Any]:
         """The keywords of `train`."""
         own = self.get_params(deep=False)
+        del own["estimator"]
         further = checked("settings", own.pop("settings"), dict[str, Any] | None) or {}
         seed = own.pop("random_state")
         own["seed"] = (
@@ -177,3 +268,46 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
 def _is_read_as_it_is(X: Any) -> bool:
     """Whether the inputs are a table, texts or pictures, which scikit-learn would make numbers."""
     return is_frame(X) or is_list_of_texts(X) or bool(as_pictures(X))
+
+
+def _divided(X: Any, y: Any, groups: Any, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows to fit on and the others, in an order that depends on the data, as a run's does."""
+    fingerprint, seed = joblib.hash((X, y)), int(seed)
+    if groups is None:
+        units = shuffling.Units(shuffling.permutation(len(y), seed, fingerprint))
+    else:
+        codes = roles.given_labels(groups, "group", "groups").merged(label_key).codes
+        units = shuffling.shuffled_groups(codes, seed, fingerprint)
+    if not 0 < (cut := round(checked("split", share, float) * len(units))) < len(units):
+        raise RpbError(f"a split of {share} leaves none of {len(units)} samples to fit or to test")
+    return units.rows[: units.rows_before(cut)], units.rows[units.rows_before(cut) :]
+
+
+def _rows_of(columns: Any, rows: np.ndarray) -> Any:
+    """Some rows of a vector, a frame or a dict of columns."""
+    if isinstance(columns, Mapping):
+        return {name: _rows_of(column, rows) for name, column in columns.items()}
+    return None if columns is None else _safe_indexing(columns, rows)
+
+
+def _with_columns(X: Any, names: str | Sequence[str], subgroups: Any) -> dict[str, Any]:
+    names = items_of(names) if isinstance(names, str) else names
+    if subgroups is not None or not is_frame(X) or not set(names) <= set(column_names(X)):
+        raise RpbError("subgroup_columns must name columns of a frame, in place of subgroups")
+    return {name: X[name] for name in names}
+
+
+def _scores_of(fitted: Any, X: Any, classes: np.ndarray) -> np.ndarray:
+    """Its probabilities, or else its margins. A class that it was not fitted on has the least."""
+    if hasattr(fitted, "predict_proba"):
+        own, least = np.asarray(fitted.predict_proba(X), np.float64), 0.0
+    elif hasattr(fitted, "decision_function"):
+        own, least = np.asarray(fitted.decision_function(X), np.float64), -np.inf
+        own = np.column_stack([-own, own]) if own.ndim == 1 else own
+    else:
+        raise RpbError("a threshold needs an estimator with predict_proba or decision_function")
+    if own.shape[1] != len(fitted.classes_):
+        raise RpbError("a threshold needs one score for each class from the estimator")
+    scores = np.full((len(own), len(classes)), least)
+    scores[:, class_positions(np.array(list(fitted.classes_)), classes.tolist())] = own
+    return scores

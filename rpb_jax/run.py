@@ -168,6 +168,13 @@ class Run(Predictor):
         is_single = self.plan.classifier == "single"
         return self._recorded.networks[t] if is_single else self.posteriors.stages[t]
 
+    def _loss(self, given: Loss) -> Loss:
+        record = self._recorded
+        loss = inputs.certified_loss(given, record.manifest.loss, record.loss)
+        if record.workdir is not None:
+            start.check_loss(record.workdir, loss)
+        return loss.for_labels(self.encoder.label_shape)
+
     def _sample(self, dataset: data_sets.Dataset, loss: Loss) -> Sample:
         """The data as the run saw them. The preprocessing is fitted again, and must agree."""
         manifest = self._recorded.manifest

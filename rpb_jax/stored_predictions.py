@@ -1,6 +1,7 @@
 """Certifies a model that was trained elsewhere, from its predictions on rows that it never saw."""
 
 import dataclasses
+import math
 import os
 import pathlib
 from collections.abc import Mapping, Sequence
@@ -9,8 +10,19 @@ from typing import Any
 import numpy as np
 
 from rpb_jax.arguments import as_whole, checked
-from rpb_jax.certificates import Certificate, Counts, LossValues, deltas_for, questions, tabulate
-from rpb_jax.certificates.predictions import PredictedLosses
+from rpb_jax.certificates import (
+    Certificate,
+    Counts,
+    LossValues,
+    deltas_for,
+    questions,
+    tabulate,
+    thresholds,
+)
+from rpb_jax.certificates.asking import Questions
+from rpb_jax.certificates.decisions import Decision
+from rpb_jax.certificates.predictions import PredictedLosses, ledger_for
+from rpb_jax.certificates.thresholds import Trial
 from rpb_jax.data import ReadOptions, inspection, stored_predictions
 from rpb_jax.data.frames import is_frame
 from rpb_jax.data.labels import Label
@@ -18,6 +30,7 @@ from rpb_jax.data.messages import listing
 from rpb_jax.data.readers import kinds
 from rpb_jax.data.stored_predictions import Columns, Outcomes
 from rpb_jax.engine import inputs, regression
+from rpb_jax.engine.thresholds import Target
 from rpb_jax.errors import RpbError
 from rpb_jax.store import checks, prediction_directory, records
 from rpb_jax.store.prediction_directory import PredictionRecord
@@ -43,6 +56,12 @@ def certify_predictions(
     seed: int = 0,
     never_saw_data: bool = True,
     loss: Loss | str = ZERO_ONE,
+    score_columns: str | Mapping[Any, str] | None = None,
+    scores: Any = None,
+    target: str | None = None,
+    answered_error: float | None = None,
+    coverage: float | None = None,
+    model_file: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Certificate:
     """Certifies any classifier from its predictions, by exact binomial tails.
@@ -69,6 +88,15 @@ def certify_predictions(
       never_saw_data: The declaration. Without it there is nothing to certify.
       loss: Another loss than 0-1, as for `train`; its mean is bounded by betting. For a regression
         the predictions are its outputs. A predicted class stands for an output of 1 among zeros.
+      score_columns: In place of predictions, a table's column of scores for each class, as a dict
+        or as "Yes=p_yes,No=p_no". The class with the highest is the answer. Of two classes, one may
+        have its probability alone.
+      scores: The same beside an array of labels: a dict or frame of numbers by class.
+      target: With scores, a claim for which a threshold is chosen, such as "recall:Yes>=0.8".
+      answered_error: With scores, the most error among the answers if the model may abstain.
+      coverage: With scores or for a regression, how often a set or interval is to hold the truth.
+      model_file: The model's file. The certificate records its hash, and takes it on trust that
+        the predictions came from it.
       **options: For a table: `label_column` (by default "label"), `group_column`,
         `subgroup_columns`, and the fields of `data.ReadOptions` that say how a file is written.
     """
@@ -88,6 +116,8 @@ def certify_predictions(
     columns = stored_predictions.read(
         data if predictions is None else (data, predictions),
         prediction_columns=prediction_columns,
+        score_columns=score_columns,
+        scores=scores,
         groups=groups,
         subgroups=subgroups,
         regression=loss.regression,
@@ -96,11 +126,18 @@ def certify_predictions(
     known = () if loss.regression else stored_predictions.classes_of(columns, classes)
     # Refuses too many subgroups before any work is done on their values.
     values = {name: column.values for name, column in columns.subgroups.items()}
-    dataclasses.replace(questions(metrics, known), subgroups=values)
+    asked = questions(metrics, known, answered_error=answered_error, coverage=coverage)
+    aims = (*([] if target is None else [Target.parse(target).aim(known or None)]), *asked.aims)
+    asked = dataclasses.replace(asked, subgroups=values, aims=aims)
+    _check_scores(columns, asked, loss)
+    hashed = None if model_file is None else model_file_of(model_file)
     reading = inspection.announced(
         stored_predictions.reading_of(columns, known, classes is not None)
     )
     outcomes = stored_predictions.outcomes_of(columns, known, seed)
+    subgroup_values = {name: tuple(map(str, c.values)) for name, c in outcomes.subgroups.items()}
+    asked = dataclasses.replace(asked, subgroups=subgroup_values)
+    assumptions = _assumptions(columns, len(outcomes.labels), known, classes is not None)
     record = PredictionRecord(
         dataset=columns.source,
         read_options=ReadOptions.parse(options).given(),
@@ -111,10 +148,12 @@ def certify_predictions(
         declared_classes=classes is not None,
         delta=budget[0],
         delta_mc=budget[1],
-        questions=questions(metrics, known, {n: c.values for n, c in outcomes.subgroups.items()}),
-        assumptions=_assumptions(columns, len(outcomes.labels), known, classes is not None),
+        questions=asked,
+        assumptions=(*assumptions, *_about_model_file(hashed)),
         reading=reading,
-        **_counted(outcomes, len(known), loss),
+        score_columns=columns.score_columns,
+        model_file=hashed,
+        **_counted(outcomes, asked, loss, budget),
     )
     certificate = dataclasses.replace(record.certificate(), versions=checks.versions())
     return certificate if path is None else prediction_directory.write(path, record, certificate)
@@ -127,55 +166,116 @@ def verify_predictions(
     record, certificate = prediction_directory.read(workdir)
     if data is None:
         return certificate
-    loss = inputs.as_loss(loss, record.loss)
-    if loss.name != record.loss:
-        raise RpbError(f"the certificate is about the loss {record.loss!r}: pass it to count again")
-    options = _remembered(record, data) | dict(options)
-    with checks.reading_again(record.format):
-        columns = stored_predictions.read(data, regression=loss.regression, **options)
-    declared = record.questions.classes
-    classes = stored_predictions.classes_of(columns, declared) if declared else ()
+    loss = inputs.certified_loss(loss, record.loss)
+    columns, classes = read_like(record, data, options, loss)
     inspection.announced(stored_predictions.reading_of(columns, classes, are_declared=True))
     # What the columns are called this time is no matter, but each must be there.
-    wanted = record.models, list(record.questions.subgroups)
-    has_groups = (record.group_column is not None, columns.groups is not None)
-    given = columns.predictions, columns.subgroups
-    if list(map(len, wanted)) != list(map(len, given)) or len(set(has_groups)) > 1:
-        raise RpbError(
-            f"the certificate is about the predictions {wanted[0]}, the subgroups {wanted[1]} and "
-            f"the groups {record.group_column!r}: pass the same ones to count again"
-        )
-    columns = dataclasses.replace(
-        columns,
-        predictions=dict(zip(wanted[0], given[0].values(), strict=True)),
-        subgroups=dict(zip(wanted[1], given[1].values(), strict=True)),
-    )
+    wanted = list(record.questions.subgroups)
+    if len(wanted) != len(columns.subgroups):
+        raise RpbError(f"the certificate is about the subgroups {wanted}: pass the same ones")
+    named = dict(zip(wanted, columns.subgroups.values(), strict=True))
+    columns = dataclasses.replace(columns, subgroups=named)
     with checks.reading_again(record.format):
         outcomes = stored_predictions.outcomes_of(columns, classes, record.seed)
         if outcomes.fingerprint != record.fingerprint:
             raise RpbError(f"this is not the data that was certified ({record.dataset})")
-    again = dataclasses.replace(
-        record, rows=len(columns.labels.codes), **_counted(outcomes, len(classes), loss)
-    )
+    counted = _counted(outcomes, record.questions, loss, (record.delta, record.delta_mc))
+    again = dataclasses.replace(record, rows=len(columns.labels.codes), **counted)
     checks.refuse(workdir, [f"its record has {found}" for found in record.differences(again)])
     return certificate
 
 
-def _remembered(record: PredictionRecord, data: Any) -> dict[str, Any]:
+def read_like(
+    record: PredictionRecord, data: Any, options: Mapping[str, Any], loss: Loss
+) -> tuple[Columns, tuple[Label, ...]]:
+    """Rows that are read as the record's were, under its models' names; and its classes."""
+    options = _remembered(record, data, options) | dict(options)
+    with checks.reading_again(record.format):
+        columns = stored_predictions.read(data, regression=loss.regression, **options)
+    models = [stored_predictions.SCORES] if columns.scores else list(columns.predictions)
+    has_groups = (record.group_column is not None, columns.groups is not None)
+    needs_scores = bool(record.questions.aims and record.questions.classes) and not columns.scores
+    if len(models) != len(record.models) or len(set(has_groups)) > 1 or needs_scores:
+        raise RpbError(
+            f"the certificate is about the predictions {record.models} and the groups "
+            f"{record.group_column!r}: pass the same ones to count again"
+        )
+    named = dict(zip(record.models, columns.predictions.values(), strict=False))
+    declared = record.questions.classes
+    classes = stored_predictions.classes_of(columns, declared) if declared else ()
+    return dataclasses.replace(columns, predictions=named), classes
+
+
+def model_file_of(file: str | os.PathLike[str]) -> dict[str, str]:
+    """A file's name and hash, as a certificate records them."""
+    path = pathlib.Path(checked("model_file", file, str | os.PathLike)).expanduser()
+    if not path.is_file():
+        raise RpbError(f"--model_file={file} is no file: for a folder, name an archive of it")
+    return {"name": path.name, "sha256": records.sha256(path)}
+
+
+def check_model_file(certificate: Certificate, file: str | os.PathLike[str]) -> None:
+    """Refuses another file than the one whose hash the certificate holds."""
+    if certificate.model_file is None:
+        raise RpbError("the certificate records no model's file: leave out --model_file")
+    if model_file_of(file)["sha256"] != certificate.model_file["sha256"]:
+        raise RpbError(f"{file} is not the model that was certified: its hash differs")
+
+
+def _about_model_file(hashed: Mapping[str, str] | None) -> list[str]:
+    if hashed is None:
+        return []
+    return [
+        f"The user declares that the predictions came from the file {hashed['name']!r}, whose "
+        f"SHA-256 is {hashed['sha256']}."
+    ]
+
+
+def _check_scores(columns: Columns, asked: Questions, loss: Loss) -> None:
+    """Refuses aims and answers that these columns cannot give."""
+    if asked.aims and loss.regression:
+        shapes = [np.shape(c.values)[1:] for c in (columns.labels, *columns.predictions.values())]
+        if any(math.prod(shape) != 1 for shape in shapes):
+            raise RpbError("--coverage gives intervals for predictions of one number: leave it out")
+    elif asked.aims and columns.scores is None:
+        raise RpbError("a threshold needs the model's scores: name them in --score_columns")
+    if columns.scores and len(columns.scores) == 1:
+        ((name, own),) = columns.scores.items()
+        if (np.abs(own - 0.5) > 0.5).any() and not (asked.has_target and len(asked.aims) == 1):
+            raise RpbError(
+                f"the scores of {name!r} are no probabilities, so those of the other class are "
+                "unknown: give a column for each class, or only a --target"
+            )
+
+
+def _remembered(record: PredictionRecord, data: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     """The options that read `data` as the certified table was read."""
-    if isinstance(data, tuple):
+    if isinstance(data, tuple) or "scores" in given:
         return {}
     usable: Sequence[str] = (*stored_predictions.COLUMN_OPTIONS, "missing")
     if isinstance(data, str | os.PathLike):
         usable = kinds.usable_options(data)
-    options = {name: value for name, value in record.read_options.items() if name in usable}
-    names = {"label_column": record.label_column, "prediction_columns": record.models}
-    return names | options
+    options: dict[str, Any] = {n: value for n, value in record.read_options.items() if n in usable}
+    if record.score_columns is not None or "score_columns" in given:
+        options["score_columns"] = record.score_columns
+    else:
+        options["prediction_columns"] = record.models
+    return {"label_column": record.label_column} | options
 
 
-def _counted(outcomes: Outcomes, n_classes: int, loss: Loss) -> dict[str, Any]:
+def _counted(
+    outcomes: Outcomes, asked: Questions, loss: Loss, budget: tuple[float, float]
+) -> dict[str, Any]:
     """The fields of a `PredictionRecord` that come from the rows."""
-    y, answers = outcomes.labels, outcomes.predictions
+    trials: tuple[Trial, ...] = ()
+    if asked.aims:
+        ledger = ledger_for(len(outcomes.predictions), asked, loss != ZERO_ONE, *budget)
+        share, scores = ledger.of_each_claim(0), scores_of(outcomes)
+        trials = thresholds.try_aims(asked.aims, share, scores, outcomes.labels)
+    if asked.has_target:
+        tested = outcomes.at(slice(trials[0].n_aside, None))
+        outcomes = decided(tested, thresholds.decision_of(asked.aims, trials))
+    y, answers, n_classes = outcomes.labels, outcomes.predictions, len(asked.classes)
     paired, losses = None, None if loss == ZERO_ONE else _losses(outcomes, n_classes, loss)
     if len(answers) == 2 and losses is None:
         first, second = ((answer != y) | (y < 0) for answer in answers.values())
@@ -190,10 +290,25 @@ def _counted(outcomes: Outcomes, n_classes: int, loss: Loss) -> dict[str, Any]:
         "confusions": tables,
         "paired": paired,
         "losses": losses,
+        "trials": trials,
     }
 
 
-def _losses(outcomes: Outcomes, n_classes: int, loss: Loss) -> PredictedLosses:
+def scores_of(outcomes: Outcomes) -> np.ndarray:
+    """What thresholds apply to: the scores, or a regression's predictions."""
+    return next(iter(outcomes.predictions.values())) if outcomes.scores is None else outcomes.scores
+
+
+def decided(outcomes: Outcomes, decision: Decision) -> Outcomes:
+    """The outcomes with the answers that this decision makes of their scores, if they have any."""
+    if outcomes.scores is None:
+        return outcomes
+    answers = decision.answers(outcomes.scores)
+    return outcomes._replace(predictions=dict.fromkeys(outcomes.predictions, answers))
+
+
+def losses_of(outcomes: Outcomes, n_classes: int, loss: Loss) -> list[np.ndarray]:
+    """For each model, its loss on each row."""
     y, loss, found = outcomes.labels, loss.for_labels(outcomes.labels.shape[1:]), []
     for outputs in outcomes.predictions.values():
         labels, rows = y, np.arange(len(y))
@@ -204,10 +319,15 @@ def _losses(outcomes: Outcomes, n_classes: int, loss: Loss) -> PredictedLosses:
             outputs = np.where(is_class, answers == np.arange(n_classes), np.nan).astype(np.float32)
         loss.check_name(outputs.shape[1])
         found.append(loss.in_range(loss.on_rows(outputs, labels))[rows.ravel()])
+    return found
+
+
+def _losses(outcomes: Outcomes, n_classes: int, loss: Loss) -> PredictedLosses:
+    y, found = outcomes.labels, losses_of(outcomes, n_classes, loss)
     others = found[::-1] if len(found) == 2 else [None]
     values = (LossValues.of(own, other, 1) for own, other in zip(found, others, strict=True))
-    is_one_number = loss.regression and y.ndim == 1 and outputs.shape[1] == 1
-    baseline = regression.best_constant(loss, y) if is_one_number else None
+    is_one_number = loss.regression and y.ndim == 1 and scores_of(outcomes).shape[1] == 1
+    baseline = regression.best_constant(loss.for_labels(()), y) if is_one_number else None
     return PredictedLosses(
         loss.name, dict(zip(outcomes.predictions, values, strict=True)), baseline
     )

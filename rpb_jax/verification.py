@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.certificates import Certificate, Counts, Evidence, certify
 from rpb_jax.certificates.evidence import UntouchedEvidence
@@ -16,12 +18,13 @@ from rpb_jax.errors import RpbError, RpbWarning
 from rpb_jax.formats import FORMATS
 from rpb_jax.run import Run, load_run
 from rpb_jax.store import checks, finished_runs, layout, records, start
-from rpb_jax.stored_predictions import verify_predictions
+from rpb_jax.stored_predictions import check_model_file, verify_predictions
 from rpb_jax.training.losses import ZERO_ONE, Loss
 
 # The same classifiers are drawn again, but other hardware may break near-ties the other way.
 _TIES_PER_DRAW = 2e-4
 _TIES = 2
+_THRESHOLDS_TOLERANCE = 1e-3
 
 
 @without_users_mesh()
@@ -33,6 +36,7 @@ def verify(
     loss: Loss | str = ZERO_ONE,
     feature_map: Any = None,
     backbone: Any = None,
+    model_file: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Certificate:
     """Returns the run's certificate if it checks out, and raises `RpbError` naming what does not.
@@ -50,6 +54,7 @@ def verify(
       loss: The run's loss, for measuring again, unless that is a stock loss.
       feature_map: The run's own function, to be checked against it and for measuring again.
       backbone: Likewise a backbone's name or folder; by default the recorded one.
+      model_file: For stored predictions, a file that must have the hash which they recorded.
       **options: Further options for reading the file.
     """
     path = records.as_directory(workdir)
@@ -59,7 +64,12 @@ def verify(
     if layout.holds_predictions(path):
         if model is not None or feature_map is not None:
             raise RpbError(f"{path} is about stored predictions, which need no model")
-        return verify_predictions(path, data, options, loss)
+        certificate = verify_predictions(path, data, options, loss)
+        if model_file is not None:
+            check_model_file(certificate, model_file)
+        return certificate
+    if model_file is not None:
+        raise RpbError(f"--model_file is for stored predictions, and {path} holds its own model")
     if data is None:
         certificate = finished_runs.read(path).certificate
         start.check_feature_map(path, feature_map)
@@ -77,6 +87,7 @@ def verify(
         again = run.measure(dataset, loss=loss)
         test_rows = 0 if dataset.y_test is None else len(dataset.y_test)
         problems = [*_other_counts(run.evidence, again), *_other_values(run.evidence, again)]
+        problems += _other_trials(run.evidence, again)
         problems += _other_means(run, again, test_rows)
         checks.refuse(path, problems)
         if again.fingerprints != run.evidence.fingerprints and "test" in again.fingerprints:
@@ -132,6 +143,27 @@ def _other_values(stated: Evidence, again: Evidence) -> Iterator[str]:
                 f"the losses of {name} have the mean {said.mean:.6f}, but measuring again gives "
                 f"{found.mean:.6f}, and they differ by {moved:.1f} in all"
             )
+
+
+def _other_trials(stated: Evidence, again: Evidence) -> Iterator[str]:
+    """The aims whose thresholds, or the counts at them, are not those that the rows give."""
+    pairs = [*zip(stated.trials, again.trials, strict=True)]
+    if stated.untouched and again.untouched:
+        pairs += zip(stated.untouched.trials, again.untouched.trials, strict=True)
+    for said, found in pairs:
+        if len(said.thresholds) != len(found.thresholds) or not np.allclose(
+            said.thresholds, found.thresholds, _THRESHOLDS_TOLERANCE, 1e-12
+        ):
+            yield "measuring again gives other thresholds"
+            continue
+        for name, outcomes in (
+            ("counted", said.n),
+            ("wrong", said.n),
+            ("sizes", max(said.sizes or [0])),
+        ):
+            gaps = np.abs(np.subtract(getattr(said, name), getattr(found, name)))
+            if gaps.max(initial=0) > _allowed(outcomes):
+                yield f"at a threshold, measuring again changes `{name}` by {gaps.max()}"
 
 
 def _cells(evidence: Evidence | UntouchedEvidence) -> dict[Any, dict[str, int]]:

@@ -35,10 +35,13 @@ LAYERS = [
     "run",
     "api",
     "seeds",
-    "estimator",
     "stored_predictions",
+    "estimator",
     "verification",
     "streams",
+    "opening",
+    "checking",
+    "exporting",
     "reports",
     "sweeps",
     "cli",
@@ -81,7 +84,9 @@ def test_importing_changes_no_jax_setting():
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
 
 
-@pytest.mark.parametrize("name", ["certificates.methods", "posteriors.gaussian"])
+@pytest.mark.parametrize(
+    "name", ["certificates.methods", "certificates.thresholds", "posteriors.gaussian"]
+)
 def test_doctests(name):
     result = doctest.testmod(importlib.import_module(f"rpb_jax.{name}"))
     assert result.attempted and not result.failed

@@ -140,6 +140,11 @@ class Scorer:
         return rows * count, draws
 
 
+def as_they_are(outputs: jax.Array, label: jax.Array) -> jax.Array:
+    """The `Score` that gives the outputs themselves."""
+    return outputs
+
+
 def _in_chunks(
     outputs: Callable[[ArrayLike, np.ndarray], jax.Array],
     score: Score,

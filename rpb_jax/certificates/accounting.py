@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from rpb_jax.arguments import as_whole, check_instance
-from rpb_jax.certificates import arithmetic, claims
+from rpb_jax.certificates import aims, arithmetic, claims
 from rpb_jax.certificates.alarms import Alarm, contradicts
 from rpb_jax.certificates.arithmetic import Request
 from rpb_jax.certificates.asking import Questions
@@ -85,9 +85,10 @@ def certify(plan: Plan, evidence: Evidence) -> Certificate:
         )
     served = min(candidates, key=lambda candidate: candidate.tightest)
     confusion, tables = None, served.evidence.confusions
-    if asked.count or (asked.classes and tables):
+    if list(asked) or (asked.classes and tables):
         confusion = claims.check_tables(tables, asked, served.terms.counts.total)
     baseline = claims.baseline_of(confusion, asked.classes) if confusion else None
+    made, rules = _claims(plan, evidence, served)
     return Certificate(
         method=plan.method,
         delta=plan.ledger.delta,
@@ -107,7 +108,7 @@ def certify(plan: Plan, evidence: Evidence) -> Certificate:
         assumptions=(*ASSUMPTIONS, *evidence.assumptions),
         fingerprints=evidence.fingerprints,
         classifier="single" if plan.is_one_network else "randomized",
-        claims=_claims(plan, evidence, served),
+        claims=made,
         alarms=tuple(_alarms(stages, untouched, evidence)),
         classes=asked.classes,
         confusion=confusion,
@@ -115,6 +116,7 @@ def certify(plan: Plan, evidence: Evidence) -> Certificate:
         unit=evidence.unit,
         best_of=plan.best_of,
         untouched=untouched,
+        rules=rules,
     )._worded()
 
 
@@ -208,8 +210,10 @@ def _untouched(plan: Plan, measured: UntouchedEvidence) -> _Candidate:
     return _Candidate(0, terms, stage_bounds([terms])[0].tightest, measured.test_error, measured)
 
 
-def _claims(plan: Plan, evidence: Evidence, served: _Candidate) -> tuple[Claim, ...]:
-    """The certified error, then the answers to the plan's questions."""
+def _claims(
+    plan: Plan, evidence: Evidence, served: _Candidate
+) -> tuple[tuple[Claim, ...], tuple[aims.Rule, ...]]:
+    """The certified error, the answers to the plan's questions and aims, and the aims' rules."""
     name = f"stage {served.stage}" if served.stage else UNTOUCHED
     asked, last = plan.questions or Questions(), served.terms
 
@@ -240,14 +244,20 @@ def _claims(plan: Plan, evidence: Evidence, served: _Candidate) -> tuple[Claim, 
     shares = [s for s in plan.ledger.shares if s.index is not None and s.stage == served.stage]
     saw_no_example = not served.stage or plan.stages[-1].deterministic
     others = claims.answer(
-        list(zip(asked, shares, strict=True)),
+        list(zip(asked, shares, strict=False)),
         served.evidence.confusions,
         asked.classes,
         claims.exact_tail if saw_no_example else pac_bayes,
         classifier=name,
         draws=plan.draws,
     )
-    return error, *(msgspec.structs.replace(c, delta=spent(i)) for i, c in enumerate(others, 1))
+    rules: tuple[aims.Rule, ...] = ()
+    if asked.aims:
+        share = plan.ledger.of_each_claim(served.stage)
+        met, rules = aims.conclude(asked, served.evidence.trials, share, last.n, name)
+        others += met
+    spending = (msgspec.structs.replace(c, delta=spent(i)) for i, c in enumerate(others, 1))
+    return (error, *spending), rules
 
 
 def _alarms(

@@ -2,13 +2,16 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from rpb_jax.arguments import (
+    as_number,
     as_tuple,
     check_choice,
     check_instance,
 )
+from rpb_jax.certificates.ledger import round_down
 from rpb_jax.errors import RpbError
 
 METRICS = ("error", "balanced_error", "recall", "precision", "false_positive_rate")
@@ -27,6 +30,48 @@ class Question(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
+class Aim:
+    """A level that is fixed beforehand, for which the evaluation examples choose a threshold.
+
+    Attributes:
+      metric: "answered_error", "coverage", or for a target a metric of one class.
+      level: The value that the metric is to keep to.
+      label: The index of a target's class.
+    """
+
+    metric: str
+    level: float
+    label: int | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("an aim", self.metric, ("answered_error", "coverage", *BY_CLASS))
+        if not 0 < as_number(self.metric, self.level) < 1:
+            example = 0.02 if self.is_upper else 0.9
+            raise RpbError(
+                f"{self.metric} must lie strictly between 0 and 1, as {example} does, not "
+                f"{self.level}"
+            )
+        object.__setattr__(self, "level", float(self.level))
+
+    @property
+    def is_upper(self) -> bool:
+        """Whether the level is one not to exceed."""
+        return self.metric in ("answered_error", "false_positive_rate")
+
+    @property
+    def rate(self) -> float:
+        """The rate of mistakes that is allowed, rounded down."""
+        # The level is stated as it was typed, and stored as the nearest float.
+        levels = Fraction(self.level), Fraction(str(self.level))
+        return round_down(min(levels) if self.is_upper else 1 - max(levels))
+
+    @property
+    def claims(self) -> int:
+        """The answered error comes with a claim on the share that is answered."""
+        return 1 + (self.metric == "answered_error")
+
+
+@dataclasses.dataclass(frozen=True)
 class Questions:
     """The claims that are asked for. Iterating gives all but the overall error. See `questions`.
 
@@ -34,13 +79,21 @@ class Questions:
       metrics: Pairs of a metric and the index of its class, or None if it has none.
       classes: The names of the classes, by index.
       subgroups: For each column, its values. Every metric is claimed within each of them too.
+      aims: Those that choose a threshold, any target first. Iterating leaves their claims out.
     """
 
     metrics: tuple[tuple[str, int | None], ...] = (("error", None),)
     classes: tuple[str, ...] = ()
     subgroups: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    aims: tuple[Aim, ...] = ()
 
     def __post_init__(self) -> None:
+        for index, aim in enumerate(self.aims):
+            if aim.metric != "coverage" and not self.classes:
+                raise RpbError(f"{aim.metric} needs classes: a regression can have a coverage")
+            is_target = aim.metric in BY_CLASS
+            if aim.label not in (range(len(self.classes) * (not index)) if is_target else [None]):
+                raise RpbError(f"aim number {index} cannot be about class number {aim.label}")
         for metric, label in self.metrics:
             check_choice("a metric", metric, METRICS)
             if label not in (range(len(self.classes)) if metric in BY_CLASS else [None]):
@@ -68,13 +121,21 @@ class Questions:
     @property
     def count(self) -> int:
         """The number of claims beside the overall error."""
-        return sum(1 for _ in self)
+        return sum(1 for _ in self) + sum(aim.claims for aim in self.aims)
+
+    @property
+    def has_target(self) -> bool:
+        """Whether a threshold changes the answers themselves, on which all other claims depend."""
+        return any(aim.label is not None for aim in self.aims)
 
 
 def questions(
     metrics: str | Sequence[str] = ("error",),
     classes: Sequence[Any] = (),
     subgroups: Mapping[str, Sequence[Any]] | None = None,
+    *,
+    answered_error: float | None = None,
+    coverage: float | None = None,
 ) -> Questions:
     """Lists the claims to make. The error is always among them.
 
@@ -84,6 +145,8 @@ def questions(
         is named, as in "recall:Yes".
       classes: The classes, in the order of their indices.
       subgroups: For each subgroup column, its values.
+      answered_error: The most error among the answers of a model that may abstain.
+      coverage: How often a set of classes, or a regression's interval, is to hold the truth.
 
     >>> questions("recall:Yes", ["No", "Yes"], {"sex": ["F", "M"]}).count
     5
@@ -101,7 +164,9 @@ def questions(
     }
     if values and not names:
         raise RpbError("claims about subgroups need a task with classes")
-    return Questions(tuple(dict.fromkeys(asked)), names, values)
+    levels = {"answered_error": answered_error, "coverage": coverage}
+    aims = tuple(Aim(metric, level) for metric, level in levels.items() if level is not None)
+    return Questions(tuple(dict.fromkeys(asked)), names, values, aims)
 
 
 def _parsed(text: str, classes: tuple[str, ...]) -> list[tuple[str, int | None]]:

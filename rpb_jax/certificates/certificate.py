@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
+from rpb_jax.certificates.aims import Rule
 from rpb_jax.certificates.alarms import Alarm
 from rpb_jax.certificates.bets import Bets
 from rpb_jax.certificates.claims import Baseline, Claim
@@ -129,6 +130,8 @@ class Certificate(Stated):
       best_of: The number of runs, this one among them, of which the best may be used.
         `confidence` is the probability that all of them hold, and `delta` this run's part alone.
       untouched: The bound on the model's given weights, if they were tested.
+      rules: For each aim that chose a threshold, how to decide; or that it was missed.
+      model_file: The name and SHA-256 of the file that the user says gave stored predictions.
       assumptions: What is taken on trust, in sentences.
       files: The SHA-256 of every file of the run directory that the statement rests on.
     """
@@ -163,6 +166,8 @@ class Certificate(Stated):
     unit: str | None = None
     best_of: int = 1
     untouched: UntouchedBound | None = None
+    rules: tuple[Rule, ...] = ()
+    model_file: dict[str, str] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -182,6 +187,7 @@ class Certificate(Stated):
         """What is certified of a stage, by default of the certified classifier, in one sentence."""
         if not self.stages:
             name, bound = f"the model behind {quoted(self.claims[0].classifier)}", self.tightest
+            name += ", with its threshold," * any(r.class_name is not None for r in self.rules)
         elif self.untouched and self.means_untouched(stage):
             name, bound = f"the {UNTOUCHED} (its weights as given)", self.untouched.tightest
         else:
@@ -192,6 +198,9 @@ class Certificate(Stated):
         return self._guarantee(name, bound)
 
     def _advice(self) -> Iterator[str]:
+        yield from map(str, self.rules)
+        if any(rule.is_met and rule.metric == "answered_error" for rule in self.rules):
+            yield "The claims that do not speak of abstaining count every row as answered."
         if self.best_of > 1:
             yield (
                 f"This is one of {self.best_of} runs of which the best may be used. The stated "

@@ -40,6 +40,20 @@ _WORDS = {
         "Other cases that it takes for {name} (false positives)",
         "It answers {name} for {verdict} of the examples of other classes{where} (false positives)",
     ),
+    "answered_error": (
+        "Wrong answers, where it does not abstain",
+        "Where it does not abstain, {verdict} of its answers are wrong",
+    ),
+    "wins": ("Where it or {versus} errs alone, how often that is {versus}", ""),
+    "advantage": ("Its lead over {versus}", ""),
+    "answered": (
+        "Cases that it answers",
+        "It answers {verdict} of the examples, and abstains on the others",
+    ),
+    "coverage": (
+        "Sets or intervals that hold the truth (coverage)",
+        "Its set or interval holds the truth for {verdict} of all examples together (coverage)",
+    ),
 }
 
 
@@ -49,6 +63,7 @@ class Claim(msgspec.Struct, frozen=True, kw_only=True):
     Attributes:
       metric: What is bounded: a metric of `questions`, "loss" for the mean of another loss than
         0-1 in its own units, or one of two comparisons with `versus`.
+        An aim adds "answered_error" with "answered", the share that is answered, or "coverage".
         "wins" is the fraction that it gets right of the examples on which just one of the two errs,
         and "advantage" is the other's error, or loss, less its own.
       class_: The class that it is about, if any. In JSON the field is "class".
@@ -123,8 +138,15 @@ def figure(claim: Claim) -> str:
     """The bound, rounded outwards: a percentage, or a loss in its own units."""
     claim = in_own_units(claim)
     if claim.upper is None:
-        return percent_down(claim.lower or 0.0)
-    return percent_up(claim.upper) if claim.loss is None else terms_of(claim).figure(claim.upper)
+        return percent_down(_as_typed(claim.lower or 0.0))
+    if claim.loss is None:
+        return percent_up(_as_typed(claim.upper))
+    return terms_of(claim).figure(claim.upper)
+
+
+def _as_typed(bound: float) -> str:
+    """An aim of 0.02 is certified as that decimal, although the nearest float lies above it."""
+    return repr(float(bound))
 
 
 def verdict(claim: Claim) -> str:
@@ -167,11 +189,12 @@ def _worded(claim: Claim) -> list[str]:
         "verdict": verdict(claim),
         "quantity": terms.quantity,
         "name": quoted(claim.class_),
+        "versus": quoted(claim.versus),
         "where": where,
         "among": where and f" among the examples{where}",
     }
     texts = (text.format(**words) for text in _WORDS[in_own_units(claim).metric])
-    return [text[0].upper() + text[1:] for text in texts]
+    return [text[:1].upper() + text[1:] for text in texts]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -210,6 +233,11 @@ class _Margins:
             self.answered[answer] += count
             self.cell[label, answer] += count
 
+    def parts(self, question: Question, n_classes: int) -> list[tuple[int, int]]:
+        if question.metric == "balanced_error":
+            return [self.mistakes("recall", label) for label in range(n_classes)]
+        return [self.mistakes(question.metric, question.label)]
+
     def mistakes(self, metric: str, c: int | None) -> tuple[int, int]:
         """The outcomes that count against the metric of class c, and all that bear on it."""
         if c is None:
@@ -223,6 +251,14 @@ class _Margins:
         false = answered - self.cell[c, c] - self.cell[c, UNKNOWN]
         undeclared = self.labelled[UNKNOWN] - self.cell[UNKNOWN, c] - self.cell[UNKNOWN, UNKNOWN]
         return false + undeclared, self.total - self.labelled[c]
+
+
+def counted(
+    question: Question, tables: Sequence[Confusion], n_classes: int
+) -> list[tuple[int, int]]:
+    """The mistakes and all outcomes of each part whose rates the question's metric averages."""
+    table = next((each for each in tables if each.subgroup == question.subgroup), Confusion())
+    return _Margins(table).parts(question, n_classes)
 
 
 def answer(
@@ -246,14 +282,9 @@ def answer(
     """
     margins = {table.subgroup: _Margins(table) for table in tables}
     empty = _Margins(Confusion())
-    counted, requests = [], {}
+    tallies, requests = [], {}
     for index, (question, share) in enumerate(asked):
-        sums = margins.get(question.subgroup, empty)
-        if question.metric == "balanced_error":
-            parts = [sums.mistakes("recall", label) for label in range(len(classes))]
-        else:
-            parts = [sums.mistakes(question.metric, question.label)]
-        counted.append(parts)
+        tallies.append(parts := margins.get(question.subgroup, empty).parts(question, len(classes)))
         each = share.times(Fraction(1, len(parts)))
         for part, (mistakes, outcomes) in enumerate(parts):
             if outcomes % draws:
@@ -263,7 +294,7 @@ def answer(
     rates = arithmetic.evaluate(requests)
 
     claims = []
-    for index, ((question, share), parts) in enumerate(zip(asked, counted, strict=True)):
+    for index, ((question, share), parts) in enumerate(zip(asked, tallies, strict=True)):
         # A part without examples has the trivial bound.
         bound = sum(Fraction(rates.get((index, part), 1)) for part in range(len(parts)))
         bound = Fraction(bound, len(parts))

@@ -18,6 +18,7 @@ from rpb_jax.arguments import (
 from rpb_jax.bounds._values import STEPS
 from rpb_jax.certificates.claims import Baseline
 from rpb_jax.certificates.confusion import Confusion
+from rpb_jax.certificates.thresholds import Trial
 from rpb_jax.errors import RpbError
 
 _PIECE = 2**15
@@ -185,6 +186,7 @@ class UntouchedEvidence:
     train_error: float | None = None
     test_error: float | None = None
     baseline: Baseline | None = None
+    trials: tuple[Trial, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -207,6 +209,7 @@ class Evidence:
       mean_network_values: The losses behind `mean_network`, if the plan keeps values.
       baseline: For a regression, the best constant on the last stage's evaluation examples.
       untouched: The measurements of the given weights, if the plan tests them.
+      trials: The evidence for each of the plan's aims.
     """
 
     stages: tuple[StageEvidence, ...]
@@ -222,6 +225,7 @@ class Evidence:
     mean_network_values: LossValues | None = None
     baseline: Baseline | None = None
     untouched: UntouchedEvidence | None = None
+    trials: tuple[Trial, ...] = ()
 
     def __post_init__(self) -> None:
         for name, kind in (("stages", StageEvidence), ("confusions", Confusion)):

@@ -43,7 +43,7 @@ class Share:
         deterministic network's, by "holdout"; or one more "claim" of the certificate.
       delta: The share of δ, for the sampling of data.
       delta_mc: The share of δ′, for the sampling of classifiers.
-      index: For a "claim", its position in the certificate's claims.
+      index: For a "claim", its position among the claims that were asked for.
     """
 
     stage: int
@@ -126,6 +126,10 @@ class Ledger:
     def of_stage(self, stage: int) -> dict[Use, Share]:
         """The shares of one stage's own bounds, by their use."""
         return {s.claim: s for s in self.shares if s.stage == stage and s.index is None}
+
+    def of_each_claim(self, stage: int) -> float:
+        """The probability with which each further claim about a stage may fail."""
+        return min(s.total for s in self.shares if s.stage == stage and s.index is not None)
 
     def with_budget(self, delta: float, delta_mc: float) -> "Ledger":
         """The ledger in which every share has the same part of another δ and δ′."""

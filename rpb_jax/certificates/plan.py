@@ -292,11 +292,18 @@ class Plan:
                 check_instance(name, getattr(self, name), kind)
 
     def _check_questions(self) -> None:
-        asked = list(self.questions or ())
+        asked = self.questions or Questions()
         paid = [(s.stage, s.index) for s in self.ledger.shares if s.index is not None]
         payers = [0] * (self.untouched is not None) + [len(self.stages)]
-        if paid != [(t, index + 1) for t in payers for index in range(len(asked))]:
+        if paid != [(t, index + 1) for t in payers for index in range(asked.count)]:
             raise RpbError("every claim needs its own share of the last stage: use Plan.asking")
+        if asked.has_target:
+            raise RpbError("a run's target comes from its first examples: pass `target` to train")
+        for aim in asked.aims if not self.stages[-1].deterministic else ():
+            raise RpbError(
+                f"--{aim.metric} chooses a threshold on examples that the model never saw, and "
+                "here it trains on them all: use --method=holdout, or `rpb certify` on fresh rows"
+            )
         if not self.is_one_network and any(question.metric == "precision" for question in asked):
             raise RpbError(
                 "the precision of a randomized classifier cannot be certified, as its answers "

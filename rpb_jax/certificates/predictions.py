@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
 from rpb_jax.arguments import as_tuple, as_whole, check_instance
-from rpb_jax.certificates import arithmetic, claims
+from rpb_jax.certificates import aims, arithmetic, claims, thresholds
 from rpb_jax.certificates.asking import MAX_CLAIMS, Question, Questions
 from rpb_jax.certificates.bets import betting, held_out_values, place_bets
 from rpb_jax.certificates.certificate import Certificate
@@ -49,6 +49,7 @@ def certify_tables(
     assumptions: Sequence[str] = (),
     fingerprints: Mapping[str, str] | None = None,
     losses: PredictedLosses | None = None,
+    trials: Sequence[thresholds.Trial] = (),
 ) -> Certificate:
     """Makes claims by exact binomial tails, and compares two classifiers. A pure function.
 
@@ -68,6 +69,8 @@ def certify_tables(
       fingerprints: Hashes of the data.
       losses: Takes the place of the errors and of `paired`, and is bounded by betting. A regression
         has no `confusions`.
+      trials: The evidence for the aims among the questions. With a target, the tables and losses
+        are those of its threshold, on the examples that were not set aside.
     """
     check_instance("confusions", confusions, Mapping)
     check_instance("questions", questions, Questions)
@@ -84,14 +87,15 @@ def certify_tables(
     if paired is not None:
         _check_pair(paired, overall)
 
-    use: Use = "holdout" if losses is None else "betting_loss"
-    whole = Ledger.divide(delta, delta_mc, [(0, use, 1)]).shares[0]
-    errors = [whole.times(Fraction(1, len(names)))] * len(names)
-    errors[1:] = [dataclasses.replace(share, claim="claim", index=1) for share in errors[1:]]
-    # The sign test says nothing about the mean of a real-valued loss.
-    others = len(names) * questions.count + is_paired * (4 if losses is None else 2)
-    ledger = Ledger(float(delta), float(delta_mc), tuple(errors)).with_claims(0, others)
-    shares = iter(ledger.shares)
+    ledger = ledger_for(len(names), questions, losses is not None, delta, delta_mc)
+    shares, rows, met = iter(ledger.shares), n, list[Claim]()
+    rules: tuple[aims.Rule, ...] = ()
+    if questions.has_target and trials:
+        # The answers depend on the threshold, so each claim must hold at all that it might be.
+        shares = (share.times(Fraction(1, trials[0].candidates)) for share in ledger.shares)
+        rows += trials[0].n_aside
+    if questions.aims:
+        met, rules = aims.conclude(questions, trials, ledger.of_each_claim(0), rows, names[0])
 
     def answers(name: str, asked: Sequence[Question]) -> list[Claim]:
         pairs, tables = [(question, next(shares)) for question in asked], confusions.get(name, ())
@@ -122,19 +126,35 @@ def certify_tables(
         train_error=None,
         test_error=None,
         loss=ZERO_ONE if losses is None else losses.name,
-        n=n,
-        n_reserved=0,
+        n=rows,
+        n_reserved=rows - n,
         stages=(),
         ledger=ledger.shares,
         assumptions=(*ASSUMPTIONS, *assumptions),
         fingerprints=dict(fingerprints or {}),
         classifier="single",
-        claims=tuple(made),
+        claims=(*made, *met),
         classes=questions.classes,
         confusion=overall[0] if overall else None,
         baseline=baseline or (losses.baseline if losses else None),
         unit=unit,
+        rules=rules,
     )._worded()
+
+
+def ledger_for(
+    models: int, questions: Questions, has_losses: bool, delta: float, delta_mc: float
+) -> Ledger:
+    """The shares of one or two models' errors, then of their other claims and comparisons."""
+    if questions.aims and models > 1:
+        raise RpbError("thresholds are chosen for one model at a time: certify each on its own")
+    use: Use = "betting_loss" if has_losses else "holdout"
+    whole = Ledger.divide(delta, delta_mc, [(0, use, 1)]).shares[0]
+    errors = [whole.times(Fraction(1, models))] * models
+    errors[1:] = [dataclasses.replace(share, claim="claim", index=1) for share in errors[1:]]
+    # The sign test says nothing about the mean of a real-valued loss.
+    others = models * questions.count + (models > 1) * (2 if has_losses else 4)
+    return Ledger(float(delta), float(delta_mc), tuple(errors)).with_claims(0, others)
 
 
 def _checked(

@@ -12,6 +12,7 @@ import msgspec
 
 from rpb_jax.arguments import as_whole
 from rpb_jax.certificates import claims
+from rpb_jax.certificates.aims import Rule
 from rpb_jax.certificates.alarms import Alarm
 from rpb_jax.certificates.claims import Baseline, Claim
 from rpb_jax.certificates.evidence import mean_loss
@@ -37,6 +38,9 @@ class Stated(abc.ABC):
     alarms: tuple[Alarm, ...]
     baseline: Baseline | None
     stages: tuple[Any, ...]
+    # A stream has no aims, and its claims name no class.
+    rules: tuple[Rule, ...] = ()
+    classes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.format_version not in FORMATS:
@@ -77,6 +81,7 @@ class Stated(abc.ABC):
             for names, records in (
                 (("loss", "unit"), parts),
                 (("best_of", "untouched", "keeps_values"), [plain, plain.get("budget")]),
+                (("rules", "model_file"), [plain]),
                 (("values", "held_out_values"), plain["stages"]),
             ):
                 for record, name in itertools.product(filter(None, records), names):

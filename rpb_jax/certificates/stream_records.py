@@ -17,7 +17,7 @@ from rpb_jax.certificates.evidence import Counts, LossValues
 from rpb_jax.certificates.ledger import DELTA, DELTA_MC, check_budget, confidence_of
 from rpb_jax.certificates.plan import CLASSIFIERS
 from rpb_jax.certificates.stated import Rows, Stated, stage_number
-from rpb_jax.certificates.wording import classifier_name, rounded_up, table_cell
+from rpb_jax.certificates.wording import classifier_name, rounded_up, table_cell, terms_of
 from rpb_jax.errors import RpbError
 from rpb_jax.formats import PRESENT
 
@@ -238,6 +238,12 @@ class StreamCertificate(Stated):
         return self._guarantee(name, bound)
 
     def _advice(self) -> Iterator[str]:
+        if len(self.history) > 1 and (error := self.history[-1].error) is not None:
+            before, terms = self.history[-2], terms_of(self)
+            yield (
+                f"On the newest batch, stage {before.best_stage} had {terms.measured} "
+                f"{terms.seen(error)}. Its bound before that was {terms.at_most(before.tightest)}."
+            )
         if self.best_stage and not self.alarms:
             batches, n = len(self.history), self.history[-1].n_seen
             yield f"After batch {batches} and {n} examples, deploy stage {self.best_stage}."

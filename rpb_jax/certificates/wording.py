@@ -145,12 +145,12 @@ def table_cell(value: float | None) -> str:
     return "-" if value is None else f"{value:.4f}"
 
 
-def percent_up(bound: float) -> str:
+def percent_up(bound: float | str) -> str:
     """An upper bound in percent, to two decimals."""
     return f"{_rounded(bound, decimal.ROUND_CEILING):.2%}"
 
 
-def percent_down(bound: float) -> str:
+def percent_down(bound: float | str) -> str:
     """A lower bound in percent, to two decimals."""
     return f"{_rounded(bound, decimal.ROUND_FLOOR):.2%}"
 
@@ -160,6 +160,6 @@ def percent(confidence: float) -> str:
     return f"{(decimal.Decimal(str(confidence)) * 100).normalize():f}%"
 
 
-def _rounded(bound: float, direction: str, decimals: int = 4) -> decimal.Decimal:
+def _rounded(bound: float | str, direction: str, decimals: int = 4) -> decimal.Decimal:
     exact = decimal.Context(prec=decimal.MAX_PREC)
     return decimal.Decimal(bound).quantize(decimal.Decimal(1).scaleb(-decimals), direction, exact)

@@ -27,10 +27,16 @@ _SECONDS_BETWEEN_LOG_LINES = 30
 _LINE = "{desc}: {percentage:.0f}% of the run, about {remaining} left"
 
 _METRICS = LIST, "Claims: error, recall, precision, false_positive_rate, balanced_error."
+_TARGET = TEXT, "A claim to aim at, in quotes, such as 'recall:Yes>=0.8'."
+_AIMS: common_flags.Definitions = {
+    "answered_error": (NUMBER, "Abstain where unsure, so that at most this share of answers err."),
+    "coverage": (NUMBER, "Give label sets, or intervals, that hold the truth this often."),
+}
 _TRAIN: common_flags.Definitions = {
     "metrics": _METRICS,
+    **_AIMS,
     "class_weights": (TEXT, "How much each class's mistakes count: balanced, or as in Yes=3,No=1."),
-    "target": (TEXT, "A claim to aim at, in quotes, such as 'recall:Yes>=0.8'."),
+    "target": _TARGET,
     "method": (TEXT, "recursive (the default), uninformed, informed, informed_excess or holdout."),
     "stages": (WHOLE, "The number of stages T."),
     "split": (TEXT, "geometric, uniform, or sizes or fractions with commas."),
@@ -181,7 +187,11 @@ def _varied(values: flags.FlagValues, text: str) -> tuple[str, list[Any]]:
 
 _CERTIFY: common_flags.Definitions = {
     "prediction_columns": (LIST, "The predictions, or two to compare (default: prediction)."),
+    "score_columns": (TEXT, "In their place, each class's scores, as in Yes=p_yes,No=p_no."),
     "metrics": _METRICS,
+    "target": _TARGET,
+    **_AIMS,
+    "model_file": (TEXT, "The model's file, whose hash the certificate records."),
     "confidence": common_flags.TRAINING["confidence"],
     "classes": common_flags.TRAINING["classes"],
     "loss": common_flags.TRAINING["loss"],
@@ -216,6 +226,7 @@ _UPDATE: common_flags.Definitions = {
     "score_only": (SWITCH, "Tighten the bounds and train no new stage."),
     "max_scored": (WHOLE, "Retire all but this many newest stages (default: 32)."),
     **common_flags.TRAINING,
+    **dict.fromkeys(_AIMS, (NUMBER, "Not for a stream: see `rpb train --method=holdout`.")),
 }
 
 

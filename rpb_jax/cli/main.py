@@ -16,13 +16,16 @@ from rpb_jax.cli import terminal
 from rpb_jax.errors import RpbError, printable
 
 # The module of this package that has a command's two functions, such as `train` and `train_flags`.
-# It is imported only once Ctrl-C is handled. The first one's docstring is the line of help.
+# It is imported only once Ctrl-C is handled. The first one's docstring is the line of help, and
+# what it returns, if anything, is the exit status.
 COMMANDS = {
     "train": "certifying",
     "sweep": "certifying",
     "certify": "certifying",
     "verify": "using",
     "predict": "using",
+    "check": "using",
+    "export": "using",
     "update": "certifying",
     "report": "using",
 }
@@ -96,8 +99,7 @@ def _run_command(arguments: Sequence[str]) -> int:
 
         host_device()
     with terminal.showing_what_is_read():
-        _function(name)(values)
-    return 0
+        return _function(name)(values) or 0
 
 
 def _without_flag_files(arguments: Iterable[str], above: tuple[str, ...] = ()) -> Iterator[str]:
@@ -125,7 +127,7 @@ def _flags_in(path: pathlib.Path) -> list[str]:
     return [line.strip() for line in lines if line.strip() and not line.startswith(("#", "//"))]
 
 
-def _function(command: str, suffix: str = "") -> Callable[[flags.FlagValues], None]:
+def _function(command: str, suffix: str = "") -> Callable[[flags.FlagValues], int | None]:
     return getattr(importlib.import_module(f"rpb_jax.cli.{COMMANDS[command]}"), command + suffix)
 
 

@@ -1,4 +1,4 @@
-"""The commands that use a stored certificate: `verify`, `predict` and `report`.
+"""The commands that use a stored certificate: `verify`, `predict`, `check`, `export` and `report`.
 
 What needs JAX is imported when a command runs, so that `--help` and a mistyped flag do not wait.
 """
@@ -8,12 +8,15 @@ import pathlib
 import secrets
 from typing import Any
 
+import numpy as np
 from absl import flags
 
 import rpb_jax
 from rpb_jax.cli import common_flags
+from rpb_jax.cli.common_flags import NUMBER, SWITCH, WHOLE
 from rpb_jax.cli.terminal import say, say_json
 from rpb_jax.data import inspection
+from rpb_jax.data.messages import listing
 from rpb_jax.data.pictures import Pictures
 from rpb_jax.data.predictions import check_output
 from rpb_jax.data.readers import kinds
@@ -21,12 +24,22 @@ from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError
 from rpb_jax.store.layout import is_stream
 
+_ALARM = 3
+_ABOUT_MARKS = ("answered_error", "answered", "coverage")
+_CHECK: common_flags.Definitions = {
+    "labels": (SWITCH, "Whether the rows have labels (default: if the label column is there)."),
+    "false_alarm_rate": (NUMBER, "The chance of an alarm if all claims hold (default: 0.01)."),
+    "seed": (WHOLE, "Repeats the draws, and the choice of a row of each group."),
+}
+
 
 def verify_flags(values: flags.FlagValues) -> None:
     common_flags.define_workdir(values)
     common_flags.define_data(values, None, "The run's data, to measure the counts again.")
     common_flags.define_own_model(values)
     common_flags.define_loss(values)
+    text = "For stored predictions, a file that must have the hash which they recorded."
+    flags.DEFINE_string("model_file", None, text, values)
     common_flags.define_json(values)
 
 
@@ -51,10 +64,12 @@ def verify(values: flags.FlagValues) -> None:
 def _verified(values: flags.FlagValues) -> Any:
     options = common_flags.read_options(values)
     if not is_stream(pathlib.Path(values.workdir)):
-        given = common_flags.given(values, ["loss", "backbone"])
+        given = common_flags.given(values, ["loss", "backbone", "model_file"])
         return rpb_jax.verify(values.workdir, values.dataset, values.model, **given, **options)
     if values.dataset is not None or options:
         raise RpbError("a stream cannot be measured again: leave --dataset and its options out")
+    if values.model_file is not None:
+        raise RpbError("--model_file is for stored predictions, and a stream holds its own model")
     certificate = rpb_jax.streams.verify(values.workdir)
     if values.model is not None or values.backbone is not None:
         rpb_jax.streams.load(values.workdir, values.model, backbone=values.backbone)
@@ -80,6 +95,7 @@ def predict_flags(values: flags.FlagValues) -> None:
 def predict(values: flags.FlagValues) -> None:
     """Predict with the certified classifier: its fixed network or, if randomized, fresh draws."""
     from rpb_jax.keys import seed_key
+    from rpb_jax.opening import open_trained
 
     if pathlib.Path(values.output).resolve() == pathlib.Path(values.dataset).resolve():
         raise RpbError("--output is the file of inputs, which would be lost: choose another")
@@ -91,11 +107,8 @@ def predict(values: flags.FlagValues) -> None:
     check_output(
         values.output, id_columns, with_classes=values.class_names, overwrite=values.overwrite
     )
-    load = rpb_jax.streams.load if is_stream(pathlib.Path(values.workdir)) else rpb_jax.load_run
-    run = load(values.workdir, values.model, backbone=values.backbone)
+    run = open_trained(values.workdir, values.model, backbone=values.backbone)
     encoder = run.encoder
-    if encoder is None:
-        raise RpbError("the stream has had no batch yet: run `rpb update` first")
     if values.class_names and encoder.classes is None:
         raise RpbError("a regression has no classes: leave out --class_names")
     options = rpb_jax.data.options_for(values.dataset, encoder, common_flags.read_options(values))
@@ -104,11 +117,31 @@ def predict(values: flags.FlagValues) -> None:
     inspection.announced(inspection.of_inputs(name, inputs, encoder))
     ids = {name: _cells(inputs, name) for name in id_columns}
     key = seed_key(secrets.randbits(64) if values.seed is None else values.seed)
-    labels = run.predict(key, inputs, stage=values.stage, outputs=values.outputs)
+    outputs = run._outputs(key, inputs, values.stage)
+    labels = run._predictions(outputs, values.outputs)
+    marks = {} if values.stage is not None else _marks(run, outputs)
+    if marks and not values.output.lower().endswith(".csv"):
+        raise RpbError("abstentions, sets and intervals need named columns: end --output in .csv")
     classes = encoder.classes if values.class_names else None
-    rpb_jax.data.write_predictions(values.output, labels, ids=ids, classes=classes)
+    rpb_jax.data.write_predictions(values.output, labels, ids=ids, classes=classes, marks=marks)
     say(f"Wrote {len(labels)} predictions to {values.output}.")
+    if values.stage is None:
+        about_marks = (c for c in run.certificate.claims if c.metric in _ABOUT_MARKS)
+        say(*map(str, (*run.certificate.rules, *about_marks)))
     say(run.certificate.statement(values.stage))
+
+
+def _marks(run: Any, outputs: np.ndarray) -> dict[str, np.ndarray]:
+    """The columns that the certificate's thresholds add to the predictions."""
+    decision, classes, marks = run._decision(), run.encoder.classes, {}
+    if decision.confident is not None:
+        marks["answered"] = decision.answered(run._scores(outputs))
+    if decision.covering is not None and classes is None:
+        marks |= zip(("lower", "upper"), decision.intervals(outputs).T, strict=True)
+    elif decision.covering is not None:
+        sets = decision.sets(run._scores(outputs)).T
+        marks |= {f"in_set_{name}": column for name, column in zip(classes, sets, strict=True)}
+    return marks
 
 
 def _cells(inputs: object, name: str) -> list[str]:
@@ -119,6 +152,48 @@ def _cells(inputs: object, name: str) -> list[str]:
         raise RpbError("--id_column names a column, and --dataset is no table: leave it out")
     texts, codes = inputs.raw.reader(inputs.raw.key_of(name, "id_column")).spelled()
     return [texts[code] for code in codes.tolist()]
+
+
+def check_flags(values: flags.FlagValues) -> None:
+    common_flags.define_workdir(values)
+    common_flags.define_data(values, None, "The file of later rows.", required=True)
+    common_flags.define_own_model(values)
+    common_flags.define_loss(values)
+    common_flags.define(values, _CHECK)
+    flags.DEFINE_bool("json", False, "Print the findings alone, as JSON.", values)
+
+
+def check(values: flags.FlagValues) -> int:
+    """Test every claim on later rows, and exit with 3 on an alarm; without labels, inspect them."""
+    given = common_flags.given(values, ["loss", "backbone", *_CHECK])
+    options = common_flags.read_options(values)
+    found = rpb_jax.check(values.workdir, values.dataset, values.model, **given, **options)
+    if values.json:
+        say_json(found.to_json())
+    else:
+        say(*str(found).split("\n"))
+    return _ALARM if found.alarm else 0
+
+
+def export_flags(values: flags.FlagValues) -> None:
+    common_flags.define_workdir(values)
+    flags.DEFINE_string("output", None, "The .onnx file to write.", values, required=True)
+    flags.DEFINE_bool("overwrite", False, "Replace --output whatever it holds.", values)
+    common_flags.define_data(values, None, "Rows to try the file on, beside made-up ones.")
+    flags.DEFINE_string("model", None, "package.module:factory, for a model of your own.", values)
+
+
+def export(values: flags.FlagValues) -> None:
+    """Write the certified classifier, its encoder and its certificate as one ONNX file."""
+    given = {"overwrite": values.overwrite, **common_flags.read_options(values)}
+    done = rpb_jax.export(values.workdir, values.output, values.dataset, values.model, **given)
+    rows = f"{done.rows:,} of your rows and " * bool(done.rows) + f"{done.made_up_rows:,} made-up"
+    ties = f", but for {done.near_ties:,} near ties that rounding decides" * bool(done.near_ties)
+    say(
+        f"Wrote {done.path}. It answers as `rpb predict` does on {rows} rows{ties}.",
+        f"Inputs: {listing(done.inputs, 12)}. Outputs: {listing(done.outputs)}.",
+        "Its metadata describe the inputs, and hold the certificate.",
+    )
 
 
 def report_flags(values: flags.FlagValues) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from rpb_jax.data import hashing, labels, suspicions
 from rpb_jax.data.dataset import Dataset, Inputs, Several
 from rpb_jax.data.encoding.encoder import Encoder
+from rpb_jax.data.encoding.profile import ColumnProfile
 from rpb_jax.data.labels import Label
 from rpb_jax.data.messages import Notes, listing, quote, warn
 from rpb_jax.data.spelling import column_key
@@ -19,7 +20,7 @@ from rpb_jax.data.table import Table
 # Hears of each `Reading` at the level DEBUG. The commands print what it hears.
 LOG = logging.getLogger("rpb_jax.data")
 _ONE = {"categories": "category"} | {
-    kind: kind[:-1] for kind in ("numbers", "dates", "groups", "subgroups", "predictions")
+    kind: kind[:-1] for kind in ("numbers", "dates", "groups", "subgroups", "predictions", "scores")
 }
 
 
@@ -38,6 +39,7 @@ class Reading:
       columns: The names of a table's columns by what they became, such as "numbers" or "ignored".
       test_rows: The rows of a test set that came with them.
       warnings: The doubts that came up in reading and inspecting them.
+      profile: By column, its gaps, unknown categories and range, for `check` to compare with.
     """
 
     source: str
@@ -50,6 +52,7 @@ class Reading:
     columns: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     test_rows: int = 0
     warnings: tuple[str, ...] = ()
+    profile: dict[str, ColumnProfile] = dataclasses.field(default_factory=dict)
 
     def __str__(self) -> str:
         return "\n  ".join(self._lines())

@@ -17,6 +17,7 @@ from rpb_jax.errors import RpbError, encodable
 
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
 _PREDICTION = re.compile(r"prediction(_.+)?", re.DOTALL)
+_MARK = re.compile(r"answered|lower|upper|in_set_.*", re.DOTALL)
 _PLAIN_NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
 # After the array, where NumPy ignores it. Nothing else tells predictions from a user's own labels.
 _NPY_MARK = b"\nrpb_jax predictions\n"
@@ -28,6 +29,7 @@ def write_predictions(
     *,
     ids: Mapping[str, Sequence[Any]] | None = None,
     classes: Sequence[Any] | None = None,
+    marks: Mapping[str, np.ndarray] | None = None,
 ) -> None:
     """Writes labels atomically, as a .npy array or as a .csv file with the column `prediction`.
 
@@ -38,10 +40,12 @@ def write_predictions(
       labels: Shape (n,); or outputs of shape (n, k), whose columns are `prediction_0` and so on.
       ids: For a .csv file, the name of a column to put first, and its n values.
       classes: For a .csv file, k classes that name the columns, as in `prediction_yes`.
+      marks: For a .csv file, columns of n truth values or numbers to put last, such as `answered`.
     """
     if not isinstance(ids, Mapping | None) or len(ids or ()) > 1:
         raise RpbError(f"ids must be a dict of one column's name and values, not {quote(ids)}.")
-    path = check_output(path, ids or (), with_classes=classes is not None, overwrite=True)
+    has_names = classes is not None or bool(marks)
+    path = check_output(path, ids or (), with_classes=has_names, overwrite=True)
     with refusing((ValueError, TypeError), "labels is not an array", "give one for each row"):
         values = np.asarray(labels)
     if values.dtype.kind not in "biuf" or values.ndim == 0:
@@ -51,7 +55,7 @@ def write_predictions(
             np.save(file, values, allow_pickle=False)
             file.write(_NPY_MARK)
         else:
-            file.write(_as_csv(values, ids or {}, classes).encode())
+            file.write(_as_csv(values, ids or {}, classes, marks or {}).encode())
 
 
 def check_output(
@@ -90,11 +94,16 @@ def _holds_predictions(path: pathlib.Path, id_columns: list[str]) -> bool:
     # Any other first column may be the user's own work, such as the true labels.
     if names[:1] == [inert(name) for name in id_columns]:
         names = names[1:]
+    while names and _MARK.fullmatch(names[-1]):
+        names.pop()
     return bool(names) and all(map(_PREDICTION.fullmatch, names))
 
 
 def _as_csv(
-    values: np.ndarray, ids: Mapping[str, Sequence[Any]], classes: Sequence[Any] | None
+    values: np.ndarray,
+    ids: Mapping[str, Sequence[Any]],
+    classes: Sequence[Any] | None,
+    marks: Mapping[str, np.ndarray],
 ) -> str:
     is_text = values.dtype.kind == "U"
     width = int(np.prod(values.shape[1:]))
@@ -105,6 +114,8 @@ def _as_csv(
     if is_text:
         columns = [list(map(inert, column)) for column in columns]
     header = header if width > 1 else ["prediction"]
+    header += [inert(name) for name in marks]
+    columns += [np.reshape(mark, len(values)).astype(str).tolist() for mark in marks.values()]
     for name, cells in ids.items():
         if len(cells) != len(values):
             raise RpbError(f"There are {len(cells):,} ids for {len(values):,} predictions.")

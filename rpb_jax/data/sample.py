@@ -17,6 +17,7 @@ from rpb_jax.data.encoding.label_statistics import Targets
 from rpb_jax.data.encoding.mapped import FeatureScaling, TextFeature
 from rpb_jax.data.encoding.numbers import bins_for_each, is_wide
 from rpb_jax.data.encoding.packed import PackedEncoding
+from rpb_jax.data.encoding.profile import profile_of
 from rpb_jax.data.encoding.tables import OutOfFold, TableEncoding
 from rpb_jax.data.features.mapping import InputMapping
 from rpb_jax.data.labels import Coded
@@ -393,6 +394,7 @@ class Shuffled:
                 reading,
                 test_rows=0 if dataset.y_test is None else reading.test_rows,
                 warnings=(*reading.warnings, *doubts),
+                profile=profile_of(rows, n_fitted=units.rows_before(n_reserved)),
             ),
         )
 

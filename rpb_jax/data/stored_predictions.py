@@ -10,7 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rpb_jax.data import frames, inspection, labels, roles, shuffling, stored_numbers, suspicions
+from rpb_jax.certificates.decisions import Decision
+from rpb_jax.data import (
+    frames,
+    inspection,
+    labels,
+    roles,
+    shuffling,
+    stored_numbers,
+    stored_scores,
+    suspicions,
+)
 from rpb_jax.data.cells import Cells
 from rpb_jax.data.dataset import Dataset
 from rpb_jax.data.frames import column_names, is_frame, warn_of_other_indexes
@@ -24,13 +34,16 @@ from rpb_jax.errors import RpbError
 from rpb_jax.formats import PRESENT
 
 DEFAULT_PREDICTION_COLUMN = "prediction"
+# What a model is called whose predictions come from its scores.
+SCORES = "scores"
 # The fields of `ReadOptions` that name columns, and those that say how a file is written.
 COLUMN_OPTIONS = ("label_column", "group_column", "subgroup_columns")
 FILE_OPTIONS = ("missing", "delimiter", "decimal", "quotes", "encoding", "header_row", "sheet")
 
 _MISSING = -1
 _NOT_CLASSES = (
-    "turn them into classes first, with argmax or a threshold that was not chosen on these rows"
+    "give them as scores (--score_columns), or turn them into classes first, with argmax or a "
+    "threshold that was not chosen on these rows"
 )
 
 # Up to this size a table's other columns are read too, when copies are looked for.
@@ -42,7 +55,8 @@ _NOT_SEARCHED = "not searched for copies"
 class Columns:
     """Labels and predictions as their source spells them, with any groups and subgroups.
 
-    The `values` of a regression's labels and predictions are arrays of numbers.
+    The `values` of a regression's labels and predictions are arrays of numbers. `scores` has
+    numbers by the name of their class, and then there are no `predictions`.
     """
 
     source: str
@@ -53,6 +67,8 @@ class Columns:
     groups: Coded | None = None
     subgroups: dict[str, Coded] = dataclasses.field(default_factory=dict)
     table: Table | None = None  # whose inputs are its other columns
+    scores: dict[str, np.ndarray] | None = None
+    score_columns: dict[str, str] | None = None
 
 
 class Outcomes(NamedTuple):
@@ -65,18 +81,31 @@ class Outcomes(NamedTuple):
         predictions of shape (n, outputs) with NaN for a missing one.
       subgroups: For each column, its values and every example's index among them.
       fingerprint: A hash of all rows, which does not depend on the file's format.
+      scores: Shape (n, classes), if the model gave scores, which then decide its predictions.
     """
 
     labels: np.ndarray
     predictions: dict[str, np.ndarray]
     subgroups: dict[str, Coded]
     fingerprint: str
+    scores: np.ndarray | None = None
+
+    def at(self, rows: np.ndarray | slice) -> "Outcomes":
+        """Those of some rows."""
+        return self._replace(
+            labels=self.labels[rows],
+            predictions={name: answers[rows] for name, answers in self.predictions.items()},
+            subgroups={n: Coded(c.values, c.codes[rows]) for n, c in self.subgroups.items()},
+            scores=None if self.scores is None else self.scores[rows],
+        )
 
 
 def read(
     data: Any,
     *,
     prediction_columns: str | Sequence[str] | None = None,
+    score_columns: Any = None,
+    scores: Any = None,
     groups: Any = None,
     subgroups: Any = None,
     regression: bool = False,
@@ -90,10 +119,36 @@ def read(
         else {"data": data}
     )
     warn_of_other_indexes(**paired, groups=groups, subgroups=subgroups)
-    if isinstance(data, tuple) and len(data) == 2:
-        for name in [*settings.given(), *["prediction_columns"] * (prediction_columns is not None)]:
+    is_pair = isinstance(data, tuple) and len(data) == 2
+    if scores is not None or score_columns is not None:
+        if regression:
+            raise RpbError("A regression has no scores: its predictions are its numbers.")
+        if (
+            is_pair
+            or prediction_columns is not None
+            or not (scores is None or score_columns is None)
+        ):
+            raise RpbError(
+                "Scores decide the predictions: give them in one way, and no predictions."
+            )
+    if is_pair or scores is not None:
+        named_columns = prediction_columns is not None
+        for name in [*settings.given(), *["prediction_columns"] * named_columns]:
             raise RpbError(f"{name} is for a file or a frame, and these are arrays: leave it out.")
+    if scores is not None:
+        if isinstance(data, str | os.PathLike) or _shape(data)[1:] > (1,):
+            raise RpbError("A table holds its scores: name them in score_columns.")
+        name = frames.name_of(data, DEFAULT_LABEL_COLUMN)
+        y = _array(name, data)
+        columns = Columns("arrays", name, y, {}, scores=stored_scores.given(scores, len(y.codes)))
+    elif is_pair:
         columns = _numbers_from_arrays(*data) if regression else _from_arrays(*data)
+    elif score_columns is not None and (is_frame(data) or isinstance(data, str | os.PathLike)):
+        by_class = stored_scores.columns_named(score_columns)
+        columns = _from_table(data, [], settings, groups, list(by_class.values()))
+        assert columns.table is not None
+        numbers = stored_scores.from_table(columns.table.raw, by_class, settings)
+        columns = dataclasses.replace(columns, scores=numbers, score_columns=by_class)
     elif is_frame(data) or isinstance(data, str | os.PathLike):
         columns = _from_table(data, _prediction_names(prediction_columns), settings, groups)
         if regression and columns.table is not None:
@@ -121,7 +176,9 @@ def read(
 
 
 def classes_of(columns: Columns, declared: Sequence[Any] | None) -> tuple[Label, ...]:
-    """The declared classes, or else those that occur among the labels."""
+    """The declared classes; else those that have scores, or that occur among the labels."""
+    if declared is None and columns.scores and len(columns.scores) > 1:
+        declared = list(columns.scores)
     return labels.classes_of(labels.label_array(columns.labels.values), declared, PRESENT)
 
 
@@ -143,6 +200,7 @@ def reading_of(
         roles = {columns.label_column: "label", columns.group_column or "": "groups"}
         roles = dict.fromkeys(columns.subgroups, "subgroups") | roles
         roles |= dict.fromkeys(columns.predictions, "predictions")
+        roles |= dict.fromkeys((columns.score_columns or {}).values(), "scores")
         by_key = {column_key(name): role for name, role in roles.items() if name}
         reading = inspection.of_source(columns.source, table, by_key)
         found = inspection.inspect(
@@ -168,7 +226,11 @@ def outcomes_of(columns: Columns, classes: Sequence[Label], seed: int) -> Outcom
     else:
         y = np.asarray(columns.labels.values)[columns.labels.codes]
         answers = {name: np.asarray(c.values) for name, c in columns.predictions.items()}
-    fingerprint = _digest("", [y, *answers.values()])
+    scores = None
+    if columns.scores is not None:
+        scores = stored_scores.by_class(columns.scores, classes)
+        answers = {SCORES: Decision().answers(scores)}
+    fingerprint = _digest("", [y, *answers.values()] if scores is None else [y, scores])
     rows: Any = slice(None)
     if columns.groups is not None:
         # One patient under two spellings must not count as two independent ones.
@@ -177,12 +239,12 @@ def outcomes_of(columns: Columns, classes: Sequence[Label], seed: int) -> Outcom
         rows = shuffling.shuffled_groups(group, seed, fingerprint).representatives
     # The subgroups come last into the hash, so that asking about them chooses no other rows.
     subgroups = {name: roles.as_subgroups(column) for name, column in columns.subgroups.items()}
-    return Outcomes(
-        y[rows],
-        {name: answer[rows] for name, answer in answers.items()},
-        {name: Coded(column.values, column.codes[rows]) for name, column in subgroups.items()},
-        _digest(fingerprint, [column.codes for column in subgroups.values()]),
-    )
+    whole = _digest(fingerprint, [column.codes for column in subgroups.values()])
+    outcomes = Outcomes(y, answers, subgroups, whole, scores).at(rows)
+    if scores is None:
+        return outcomes
+    # Some first rows may be set aside, so their order must be random.
+    return outcomes.at(shuffling.permutation(len(outcomes.labels), seed, fingerprint))
 
 
 def _class_indices(column: Coded, classes: Sequence[Label]) -> np.ndarray:
@@ -213,7 +275,13 @@ def _check_one_or_two(names: Sequence[Any]) -> None:
         )
 
 
-def _from_table(table: Any, predictions: list[str], settings: ReadOptions, groups: Any) -> Columns:
+def _from_table(
+    table: Any,
+    predictions: list[str],
+    settings: ReadOptions,
+    groups: Any,
+    scores: Sequence[str] = (),
+) -> Columns:
     usable: Sequence[str] = (*COLUMN_OPTIONS, *FILE_OPTIONS)
     if is_frame(table):
         source, usable = "a table in memory", (*COLUMN_OPTIONS, "missing")
@@ -226,17 +294,19 @@ def _from_table(table: Any, predictions: list[str], settings: ReadOptions, group
 
     label, group = settings.label_column or DEFAULT_LABEL_COLUMN, settings.group_column or None
     complete = [label, *filter(None, [group])]
-    keys = [column_key(name) for name in (*complete, *predictions)]
+    keys = [column_key(name) for name in (*complete, *predictions, *scores)]
     if len(set(keys)) < len(keys):
         raise RpbError(
-            f"The columns {listing([*complete, *predictions])} must all be different: one column "
-            "cannot hold two of the labels, the groups and the predictions."
+            f"The columns {listing([*complete, *predictions, *scores])} must all be different: "
+            "one column cannot hold two of the labels, the groups and the predictions."
         )
     subgroups = list({column_key(n): n for n in items_of(settings.subgroup_columns)}.values())
     names = [*complete, *predictions, *subgroups]
     # With groups from elsewhere, a repeated identifier needs no warning either.
     options = settings if groups is None else dataclasses.replace(settings, group_column="groups")
-    found, raw = _read_columns(table, names, set(names) - set(complete), options, whole=True)
+    found, raw = _read_columns(
+        table, names, set(names) - set(complete), options, whole=True, unread=scores
+    )
     others = tuple(sorted(raw.by_key.keys() - keys))
     if len(raw.row_numbers) * len(others) > _MOST_CELLS and _NOT_SEARCHED not in raw.notes.form:
         raw.notes.form.append(_NOT_SEARCHED)
@@ -382,11 +452,15 @@ def _read_columns(
     settings: ReadOptions,
     *,
     whole: bool = False,
+    unread: Sequence[str] = (),
 ) -> tuple[dict[str, Coded], RawTable]:
-    """`load_columns`, and the table. With `whole` that has all columns, unless it is too large."""
+    """`load_columns`, and the table, which holds the `unread` columns too.
+
+    With `whole` it has all columns, unless it is too large.
+    """
     if not isinstance(names, list | tuple) or not names or {type(n) for n in names} != {str}:
         raise RpbError(f"names must be a list of column names, not {quote(names)}.")
-    keys = {name: column_key(name) for name in names}
+    keys = {name: column_key(name) for name in (*names, *unread)}
     if is_frame(source):
         raw = frames.read(source, "The table")
         found = raw.names
@@ -413,6 +487,7 @@ def _read_columns(
             labels.class_key
         )
         for name, key in keys.items()
+        if name in names
     }
     if whole and len(raw.cells) < len(found):
         size = sum(file.stat().st_size for file in (path, *path.rglob("*")))
@@ -423,7 +498,7 @@ def _read_columns(
                 others = table_files.read(path, settings, only=every, quietly=True)
                 if len(others.row_numbers) == len(raw.row_numbers):
                     return columns, dataclasses.replace(raw, cells=others.cells)
-        unread = [Cells(name, None) for name in found if column_key(name) not in raw.by_key]
-        raw = dataclasses.replace(raw, cells=[*raw.cells, *unread])
+        skipped = [Cells(name, None) for name in found if column_key(name) not in raw.by_key]
+        raw = dataclasses.replace(raw, cells=[*raw.cells, *skipped])
         raw.notes.form.append(_NOT_SEARCHED)
     return columns, raw

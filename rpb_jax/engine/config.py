@@ -37,6 +37,7 @@ PLAN_SETTINGS = (
 )
 RECIPE_SETTINGS = tuple(field.name for field in dataclasses.fields(Recipe))
 PILOT_SETTINGS = ("class_weights", "target")
+AIM_SETTINGS = ("answered_error", "coverage")
 # With fewer draws for each example, betting pays more for them than the kl inequality does.
 _DRAWS_FOR_BETTING = 10
 
@@ -78,6 +79,8 @@ class RunConfig:
       untouched_share: The part of δ and δ′ that tests the model's given weights as they are. It
         applies where one fixed network is certified and the model brings all its weights.
       metrics: What is claimed beside the error, such as "recall" or "precision:Yes".
+      answered_error: The most error among the answers, for a hold-out's model that may abstain.
+      coverage: How often a hold-out's label sets, or its intervals, are to hold the truth.
       recipe: How the stock learner trains.
     """
 
@@ -105,6 +108,8 @@ class RunConfig:
     best_of: int = 1
     untouched_share: float = 0.0
     metrics: tuple[str, ...] = ("error",)
+    answered_error: float | None = None
+    coverage: float | None = None
     recipe: Recipe = dataclasses.field(default_factory=Recipe)
 
     def __post_init__(self) -> None:

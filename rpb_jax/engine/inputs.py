@@ -142,6 +142,14 @@ def as_loss(loss: Any, stored: str | None = None) -> Loss:
     return found
 
 
+def certified_loss(given: Any, name: str, at_hand: Loss | None = None) -> Loss:
+    """The loss that a certificate calls `name`: the given one, one at hand, or a stock loss."""
+    is_at_hand = given is ZERO_ONE and at_hand is not None and at_hand.name == name
+    if (loss := as_loss(at_hand if is_at_hand else given, name)).name != name:
+        raise RpbError(f"the certificate is about the loss {name!r}: pass it to count again")
+    return loss
+
+
 def _scale(text: str) -> float:
     try:
         scale = float(text)

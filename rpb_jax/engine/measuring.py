@@ -10,11 +10,13 @@ import numpy as np
 from rpb_jax.backend.devices import Devices
 from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.processes import without_users_mesh
-from rpb_jax.backend.scoring import Scorer
+from rpb_jax.backend.scoring import Scorer, as_they_are
 from rpb_jax.certificates import Confusion, Counts, Evidence, LossValues, StageEvidence, confusion
 from rpb_jax.certificates.claims import Baseline
+from rpb_jax.certificates.decisions import probabilities
 from rpb_jax.certificates.evidence import UntouchedEvidence
 from rpb_jax.certificates.plan import Plan, Span
+from rpb_jax.certificates.thresholds import Trial, try_aims
 from rpb_jax.data import Sample
 from rpb_jax.data.messages import warn
 from rpb_jax.engine import counting, provenance, regression, undefined
@@ -133,6 +135,7 @@ def measure_on(
         mean_network_values=mean_values,
         baseline=_baseline(network, loss, sample, plan.stages[-1].evaluate),
         untouched=_untouched(meter, tester, plan, network, sample, posteriors.stages[0]),
+        trials=_trials(meter, plan, sample, len(stages), classifiers[len(stages)]),
     )
 
 
@@ -269,7 +272,23 @@ def _untouched(
         train_error=float(scores[0].losses.mean(dtype=np.float64)),
         test_error=None if tester is None else test_error(tester, 0, given),
         baseline=_baseline(network, meter.loss, sample, plan.untouched),
+        trials=_trials(meter, plan, sample, 0, given),
     )
+
+
+def _trials(
+    meter: Meter, plan: Plan, sample: Sample, t: int, classifier: Classifier
+) -> tuple[Trial, ...]:
+    """Chooses the thresholds of the plan's aims, on the examples that evaluate stage t."""
+    span = plan.stages[t - 1].evaluate if t else plan.untouched
+    if plan.questions is None or not plan.questions.aims or span is None:
+        return ()
+    assert isinstance(classifier, FixedNetwork)
+    rows = range(span.start, span.stop)
+    outputs = meter.scorer.fixed_scores(classifier.params, meter.feed, rows, as_they_are)
+    scores = outputs if sample.encoder.classes is None else probabilities(outputs)
+    labels = sample.train.labels[span.start : span.stop]
+    return try_aims(plan.questions.aims, plan.ledger.of_each_claim(t), scores, labels)
 
 
 def _baseline(network: Network, loss: Loss, sample: Sample, rows: Span | None) -> Baseline | None:

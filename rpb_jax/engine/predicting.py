@@ -12,7 +12,9 @@ from rpb_jax.arguments import checked
 from rpb_jax.backend.devices import Devices
 from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.processes import without_users_mesh
-from rpb_jax.backend.scoring import Scorer
+from rpb_jax.backend.scoring import Scorer, as_they_are
+from rpb_jax.certificates import aims
+from rpb_jax.certificates.decisions import Decision, probabilities
 from rpb_jax.data import Examples
 from rpb_jax.engine import undefined
 from rpb_jax.engine.stages import Classifier, FixedNetwork
@@ -20,7 +22,7 @@ from rpb_jax.errors import RpbError, RpbWarning
 from rpb_jax.formats import FORMATS, Format
 from rpb_jax.keys import Purpose, derive, private_key
 from rpb_jax.networks import Network, folding
-from rpb_jax.training.losses import reads_best_class_only
+from rpb_jax.training.losses import Loss, reads_best_class_only
 from rpb_jax.trees import PyTree
 
 # Up to this many rows go to a fixed network one by one, which spares the set-up of a chunk.
@@ -51,7 +53,9 @@ class Predictor(abc.ABC):
           outputs: Gives the outputs instead of labels, for a loss with a decision of its own.
         """
         key, x = (None, key) if x is None else (key, x)
-        values = self._outputs(key, x, stage)
+        return self._predictions(self._outputs(key, x, stage), outputs)
+
+    def _predictions(self, values: np.ndarray, outputs: bool) -> np.ndarray:
         if outputs or self.encoder.classes is None:
             return values[:, 0] if values.shape[1] == 1 else values
         if not reads_best_class_only(loss := self.certificate.loss):
@@ -70,9 +74,29 @@ class Predictor(abc.ABC):
         self._fixed(stage, "probabilities")
         if self.encoder.classes is None:
             raise RpbError("a regression has no classes, and so no probabilities")
-        logits = self._outputs(None, x, stage).astype(np.float64)
-        odds = np.exp(logits - logits.max(1, keepdims=True))
-        return odds / odds.sum(1, keepdims=True)
+        return probabilities(self._outputs(None, x, stage))
+
+    def answered(self, x: Any) -> np.ndarray:
+        """Whether it answers each row or abstains, in shape (n,), for a run with `answered_error`.
+
+        `predict` has a label for every row, and that claim is about those marked True here.
+        """
+        return self._decision("answered_error").answered(self.predict_proba(x))
+
+    def predict_set(self, x: Any) -> np.ndarray:
+        """Whether each class is in each row's set, for a run with `coverage`.
+
+        The shape is (n, classes), in `encoder.classes`' order. A set may be empty.
+        """
+        if self.encoder.classes is None:
+            raise RpbError("a regression has no sets of classes: call predict_interval")
+        return self._decision("coverage").sets(self.predict_proba(x))
+
+    def predict_interval(self, x: Any) -> np.ndarray:
+        """Each row's interval, in shape (n, 2), for a regression with `coverage`."""
+        if self.encoder.classes is not None:
+            raise RpbError("a classifier has no intervals: call predict_set")
+        return self._decision("coverage").intervals(self._outputs(None, x, None))
 
     def parameters(self, stage: int | None = None, *, with_offsets: bool | None = None) -> PyTree:
         """One fixed network as a plain PyTree, for `model.apply(parameters, inputs)`.
@@ -102,6 +126,17 @@ class Predictor(abc.ABC):
     def _classifier(self, stage: int | None) -> Classifier:
         """The classifier of this stage, or of the certified one."""
 
+    @abc.abstractmethod
+    def _loss(self, given: Loss) -> Loss:
+        """The certified loss. The default, `ZERO_ONE`, gives way to one that is at hand."""
+
+    def _decision(self, needed: str | None = None) -> Decision:
+        return aims.decision_of(self.certificate.rules, self.certificate.classes, needed)
+
+    def _scores(self, outputs: np.ndarray) -> np.ndarray:
+        """What the certificate's thresholds apply to."""
+        return outputs if self.encoder.classes is None else probabilities(outputs)
+
     @property
     def _format(self) -> Format:
         return FORMATS[self.format_version]
@@ -120,13 +155,14 @@ class Predictor(abc.ABC):
 
     @without_users_mesh()
     def _outputs(self, key: Any, x: Any, stage: int | None) -> np.ndarray:
+        """The model's outputs for raw inputs, or for `Examples` of its encoder."""
         classifier = self._classifier(None if stage is None else checked("stage", stage, int))
         if key is None and not isinstance(classifier, FixedNetwork):
             raise RpbError(
                 "a randomized classifier needs a key: call predict(jax.random.key(seed), x), or "
                 "train with --classifier=single"
             )
-        examples = self.encoder.examples(x)
+        examples = x if isinstance(x, Examples) else self.encoder.examples(x)
         if isinstance(classifier, FixedNetwork) and len(examples) <= _FEW_ROWS:
             values = self._row_by_row(classifier, stage, examples)
         else:
@@ -134,10 +170,10 @@ class Predictor(abc.ABC):
             devices, every = Devices.all(), range(len(examples))
             scorer, feed = Scorer(self.network, devices), Feed(examples, devices, resident=False)
             if isinstance(classifier, FixedNetwork):
-                values = scorer.fixed_scores(classifier.params, feed, every, _as_they_are)
+                values = scorer.fixed_scores(classifier.params, feed, every, as_they_are)
             else:
                 key = derive(private_key(key, self._format), Purpose.PREDICT)
-                values = scorer.scores(key, classifier, feed, every, _as_they_are)
+                values = scorer.scores(key, classifier, feed, every, as_they_are)
         if (rows := np.flatnonzero(np.isnan(values).any(1))).size:
             _warn(
                 f"The model's outputs are NaN on {rows.size} rows, so their labels mean nothing, "
@@ -158,10 +194,6 @@ class Predictor(abc.ABC):
 def _apply(network: Network, params: PyTree, example: jax.Array) -> jax.Array:
     with jax.default_matmul_precision("highest"):
         return network.apply_parts(params, network.frozen, example)
-
-
-def _as_they_are(outputs: jax.Array, label: jax.Array) -> jax.Array:
-    return outputs
 
 
 def _warn(message: str) -> None:

@@ -16,7 +16,7 @@ from rpb_jax.certificates import questions
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Examples
 from rpb_jax.engine import presets, undefined
-from rpb_jax.engine.config import PLAN_SETTINGS, SETTINGS, RunConfig, normalized
+from rpb_jax.engine.config import AIM_SETTINGS, PLAN_SETTINGS, SETTINGS, RunConfig, normalized
 from rpb_jax.engine.fitting import seen_by_model, training_work
 from rpb_jax.engine.measuring import measuring_work
 from rpb_jax.engine.pilot import Choices, PilotTask
@@ -98,7 +98,8 @@ def resolve(
     n, classes = len(plain.train), plain.encoder.classes
     metrics = (*config.metrics, *(config.pilot.claims(classes) if config.pilot else ()))
     subgroups = {column: values for column, (values, _) in plain.subgroups.items()}
-    asked = questions(metrics, classes or (), subgroups)
+    aims = {name: getattr(config, name) for name in AIM_SETTINGS}
+    asked = questions(metrics, classes or (), subgroups, **aims)
 
     def asking(plan: Plan) -> Plan:
         return plan.asking(asked) if preparer.format.lists_claims or asked.count else plan
@@ -125,6 +126,14 @@ def resolve(
 
     n_reserved = max(prepared.sample.n_reserved, choices.n_read)
     loss = preparer.loss.pinned(prepared.network)
+    if (
+        asked.aims
+        and not classes
+        and (loss.label_shape or loss.arguments(prepared.network)[0].size > 1)
+    ):
+        raise RpbError(
+            "--coverage gives intervals for a model that predicts one number: leave it out"
+        )
     final = planned(chosen, n, n_reserved, choices.error_guess)
     final = asking(_for_loss(final, loss, prepared, choices))
     if _unused(final) < choices.n_read:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rpb_jax import bounds
+from rpb_jax.certificates.asking import Aim
 from rpb_jax.data.labels import class_key
 from rpb_jax.data.messages import listing, warn
 from rpb_jax.errors import RpbError
@@ -36,7 +37,7 @@ class Target(NamedTuple):
         """The target that a user wrote."""
         if match := _TARGET.fullmatch(text):
             metric, name, relation, number, percent = match.groups()
-            level = float(number) / (100 if percent else 1)
+            level = float(f"{number}e-2" if percent else number)
             if _RELATIONS.get(metric) == relation and 0 < level < 1:
                 return cls(metric, name.strip(), level)
         raise RpbError(
@@ -48,6 +49,10 @@ class Target(NamedTuple):
         """Its entry among a run's `metrics`."""
         index = _class_index("target", self.class_name, classes)
         return f"{self.metric}:{(classes or ())[index]}"
+
+    def aim(self, classes: Sequence[Any] | None) -> Aim:
+        """The same, for a threshold that is chosen on the evaluation examples."""
+        return Aim(self.metric, self.level, _class_index("target", self.class_name, classes))
 
     def offsets(
         self, classes: Sequence[Any], logits: np.ndarray, labels: np.ndarray, n: int, nats: float

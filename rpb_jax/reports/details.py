@@ -65,6 +65,15 @@ _UNTOUCHED = (
     "The model's weights were also tested as they were given, as stage 0, with shares of their own "
     "that were fixed beforehand. Whichever of the two has the lower bound is certified."
 )
+_CERTIFIED_POINT = (
+    "Only the marked point is certified: its error is no higher, and the share that it answers no "
+    "lower. Moving the threshold voids that."
+)
+_BY_THRESHOLDS = (
+    "The thresholds were chosen on the same examples. That of a set or an interval is an order "
+    "statistic. Any other comes from a list that a fifth of the examples, 5,000 at most, fixed: "
+    "the others tested its thresholds in order, up to the first that failed."
+)
 _COMPARISON = (
     "Each certificate holds on its own. To pick the best of r on the same data, each must be "
     "allowed to fail only 1/r as often, and all must be fixed before any is evaluated."
@@ -85,7 +94,7 @@ class Section(NamedTuple):
 def sections(subject: Subject) -> Iterator[Section]:
     """How the guarantees were computed, stage by stage and share by share."""
     certificate = subject.certificate
-    yield Section("Method", _method(certificate))
+    yield Section("Method", _method(certificate) + [_BY_THRESHOLDS] * bool(certificate.rules))
     if any(stage.kl is not None for stage in certificate.stages):
         yield from _stages(certificate)
     if training := figures.training_curves(subject.curves):
@@ -97,6 +106,15 @@ def sections(subject: Subject) -> Iterator[Section]:
     yield _ledger(certificate)
     settings = {**subject.settings, **certificate.versions}
     yield Section("Settings", [", ".join(f"{name} = {value}" for name, value in settings.items())])
+
+
+def abstaining(certificate: Certificate | StreamCertificate) -> Iterator[Section]:
+    """For the first screen: the error against the share that is answered, if that was an aim."""
+    for rule in (rule for rule in certificate.rules if rule.curve):
+        caption = "The line is what was seen at other thresholds, and is no guarantee. "
+        caption += _CERTIFIED_POINT if rule.is_met else "No point on it is certified."
+        figure = figures.abstaining(rule, certificate.claims)
+        yield Section("What abstaining buys", figure=figure, name="answers", caption=caption)
 
 
 def sweep(found: Sweep) -> Section:

@@ -12,10 +12,11 @@ import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from rpb_jax.certificates import Certificate, StreamCertificate
+from rpb_jax.certificates import Certificate, Claim, StreamCertificate
 from rpb_jax.certificates.accounting import PARTS, parts_of_bounds
+from rpb_jax.certificates.aims import Rule
 from rpb_jax.certificates.wording import terms_of
 from rpb_jax.errors import printable
 from rpb_jax.reports.subject import Curves, Subject
@@ -52,6 +53,25 @@ def by_stage(certificate: Certificate | StreamCertificate) -> Figure:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.set(xlabel="stage", ylabel=_quantity(certificate), xlim=(0.5, len(stages) + 0.5))
     axes.set_ylim(0, 1.08 * axes.dataLim.ymax)
+    axes.legend()
+    return figure
+
+
+def abstaining(rule: Rule, claims: Sequence[Claim]) -> Figure:
+    """The error that was seen against the share that is answered, and the certified point."""
+    figure, (axes,) = _panels(1)
+    axes.plot(*zip(*sorted(rule.curve), strict=True), color=GREEN, label="seen")
+    axes.axhline(rule.level, color=GREY, linestyle="--", label="the aim")
+    if rule.is_met:
+        own, share = (next(c for c in claims if c.metric == m) for m in (rule.metric, "answered"))
+        axes.plot(
+            share.estimate or 0, own.estimate or 0, "o", color=GREEN, label="seen at the threshold"
+        )
+        axes.plot(share.lower or 0, rule.level, "D", color=BLUE, markersize=9, label="certified")
+    axes.set(xlabel="share of the examples that it answers", ylabel="error among its answers")
+    axes.set(xlim=(0, 1.02), ylim=(0, 1.1 * axes.dataLim.ymax))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
     axes.legend()
     return figure
 

@@ -1,6 +1,7 @@
 """The report's first screen: the task, the headline, the claims as bars, and the confusions."""
 
 import collections
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from rpb_jax.certificates import Certificate, Claim, Confusion, StreamCertificate, claims
@@ -106,8 +107,9 @@ def task(subject: Subject) -> str:
     return f"{who} {target}. {whose} answers, {names}, were checked on {data}."
 
 
-def tiles(certificate: Certificate | StreamCertificate) -> list[Tile]:
-    """The certified error, the baseline and the confidence."""
+def tiles(subject: Subject) -> list[Tile]:
+    """Any target and aims, the certified error, the baseline and the confidence."""
+    certificate = subject.certificate
     terms, first = terms_of(certificate), headline(certificate)
     overall = [
         c for c in certificate.claims[1:] if c.metric in ("error", "loss") and not c.subgroup
@@ -126,7 +128,30 @@ def tiles(certificate: Certificate | StreamCertificate) -> list[Tile]:
         )
         made.append(Tile(lead, terms.seen(baseline.error), note, is_guaranteed=False))
     note = "that all guarantees here hold"
-    return [*made, Tile("Confidence", percent(certificate.confidence), note)]
+    return [*_aims(subject), *made, Tile("Confidence", percent(certificate.confidence), note)]
+
+
+def _aims(subject: Subject) -> Iterator[Tile]:
+    """What the user asked for, and whether it is certified."""
+    certificate = subject.certificate
+    asked = [(rule.metric, rule.class_name, rule.level) for rule in certificate.rules]
+    if (target := subject.target) and target.label is not None:
+        asked.insert(0, (target.metric, certificate.classes[target.label], target.level))
+    overall = {(c.metric, c.class_): c for c in certificate.claims if not c.subgroup}
+    for metric, name, level in asked:
+        aim = f"the aim was {percent(level)}"
+        if (claim := overall.get((metric, name))) is None:
+            unclaimed = Claim(
+                metric=metric, class_=name, n=0, estimate=None, delta=0, classifier=""
+            )
+            yield Tile(claims.heading(unclaimed), "missed", aim, is_guaranteed=False)
+            continue
+        is_met = (claim.lower or 0) >= level if claim.upper is None else claim.upper <= level
+        note = aim + (", and is met" if is_met else ", and is missed")
+        if metric == "answered_error":
+            note = f"and it answers {claims.verdict(overall['answered', None])} of the cases"
+        side = "at least" if claim.upper is None else "at most"
+        yield Tile(f"{claims.heading(claim)}: {side}", claims.figure(claim), note)
 
 
 def overall_claims(certificate: Certificate | StreamCertificate) -> list[Part]:

@@ -37,7 +37,9 @@ _PAGE_START = (
     b'<meta name="viewport" content="width=device-width, initial-scale=1">'
     b"<title>Certificate report</title>"
 )
-_FIGURE_NAME = re.compile(r"(\d+_)?(stages|parts|training|data|history|comparison|sweep)\.png")
+_FIGURE_NAME = re.compile(
+    r"(\d+_)?(stages|parts|training|data|history|comparison|sweep|answers)\.png"
+)
 
 
 def report(workdirs: Paths, output: str | os.PathLike[str] | None = None) -> pathlib.Path:

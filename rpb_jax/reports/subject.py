@@ -8,7 +8,9 @@ import warnings
 from typing import Any
 
 from rpb_jax.certificates import Certificate, Confusion, StreamCertificate
+from rpb_jax.certificates.asking import Aim
 from rpb_jax.data import Encoder, Reading
+from rpb_jax.engine.thresholds import Target
 from rpb_jax.errors import RpbWarning
 from rpb_jax.formats import Format
 from rpb_jax.store import finished_runs, layout, prediction_directory, start
@@ -35,6 +37,7 @@ class Subject:
       curves: The training metrics.
       format: The format that it was started in.
       readings: What was understood of the data; for a stream, of each batch.
+      target: The claim that a run's threshold was moved for, if any.
     """
 
     name: str
@@ -49,6 +52,7 @@ class Subject:
     curves: Curves = dataclasses.field(default_factory=dict)
     format: Format
     readings: tuple[Reading | None, ...]
+    target: Aim | None = None
 
     @property
     def short_name(self) -> str:
@@ -97,10 +101,12 @@ def _run(workdir: pathlib.Path) -> Subject:
         settings["learner"] = manifest.learner
     elif certificate.stages[-1].kl is not None:  # Most of a recipe is about distributions.
         settings |= manifest.recipe
+    target = ((manifest.config or {}).get("pilot") or {}).get("target")
     return _trained(
         workdir,
         manifest,
         settings,
+        target=target and Target.parse(target).aim(certificate.classes),
         certificate=certificate,
         n=certificate.n,
         dataset=manifest.dataset,

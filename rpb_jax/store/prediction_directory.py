@@ -9,6 +9,7 @@ from rpb_jax.bounds._values import STEPS
 from rpb_jax.certificates import Certificate, Confusion, Counts, certify_tables
 from rpb_jax.certificates.asking import Questions
 from rpb_jax.certificates.predictions import PredictedLosses
+from rpb_jax.certificates.thresholds import Trial
 from rpb_jax.certificates.wording import ZERO_ONE
 from rpb_jax.data import Reading
 from rpb_jax.errors import RpbError
@@ -37,6 +38,9 @@ class PredictionRecord:
       paired: For two columns, how often neither, only the first, only the second and both err.
       reading: What was understood of the source. Formats before 3 have none.
       losses: The values of another loss than 0-1, if that is what is certified.
+      score_columns: By class, the columns of the scores that gave the predictions, if any did.
+      trials: The evidence for the aims among the questions.
+      model_file: The name and SHA-256 of the model's file, if the user gave one.
     """
 
     format_version: int = PRESENT.version
@@ -56,6 +60,9 @@ class PredictionRecord:
     paired: Counts | None
     reading: Reading | None = None
     losses: PredictedLosses | None = None
+    score_columns: dict[str, str] | None = None
+    trials: tuple[Trial, ...] = ()
+    model_file: dict[str, str] | None = None
 
     @property
     def format(self) -> Format:
@@ -74,7 +81,7 @@ class PredictionRecord:
 
     def certificate(self) -> Certificate:
         """The certificate that these counts give."""
-        return certify_tables(
+        certificate = certify_tables(
             self.confusions,
             self.questions,
             paired=self.paired,
@@ -84,7 +91,9 @@ class PredictionRecord:
             assumptions=self.assumptions,
             fingerprints={"predictions": self.fingerprint},
             losses=self.losses,
+            trials=self.trials,
         )
+        return dataclasses.replace(certificate, model_file=self.model_file)
 
     def differences(self, other: "PredictionRecord") -> Iterator[str]:
         """What is not the same in the other record. Where the rows came from is no matter."""
@@ -103,6 +112,7 @@ class PredictionRecord:
                         "reading",
                         "format_version",
                         "losses",
+                        "score_columns",
                     )
                 ),
             }

@@ -7,7 +7,7 @@ from typing import Any
 from rpb_jax.certificates import StreamBudget, StreamCertificate
 from rpb_jax.data import Encoder, FeatureMap
 from rpb_jax.engine import inputs, presets
-from rpb_jax.engine.config import RECIPE_SETTINGS, normalized
+from rpb_jax.engine.config import AIM_SETTINGS, RECIPE_SETTINGS, normalized
 from rpb_jax.engine.predicting import Predictor
 from rpb_jax.engine.stages import Classifier, FixedNetwork
 from rpb_jax.errors import RpbError
@@ -66,6 +66,11 @@ class Stream(Predictor):
             raise RpbError(f"the stream holds no stage {t} to predict with")
         return held[t]
 
+    def _loss(self, given: Loss) -> Loss:
+        assert self.encoder is not None
+        loss = inputs.certified_loss(given, self.certificate.loss, self.loss)
+        return loss.for_labels(self.encoder.label_shape)
+
 
 def start(
     model: Any = None,
@@ -119,6 +124,11 @@ def recipe_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
         recipe = settings.pop("recipe")
         whole = {name: getattr(recipe, name) for name in RECIPE_SETTINGS if name != "per_stage"}
         settings = normalized(whole) | settings
+    for name in settings.keys() & set(AIM_SETTINGS):
+        raise RpbError(
+            f"--{name} needs a fixed model and a fixed number of examples, and a stream has "
+            "neither: use `rpb train --method=holdout`, or `rpb certify` on fresh rows"
+        )
     for name in settings.keys() - (set(RECIPE_SETTINGS) - {"per_stage"}):
         is_fixed = name in (*BUDGET_FIELDS, *inputs.FEATURE_OPTIONS)
         raise RpbError(

@@ -12,7 +12,7 @@ import numpy as np
 
 from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.processes import from_first_process
-from rpb_jax.backend.scoring import Scorer
+from rpb_jax.backend.scoring import Scorer, as_they_are
 from rpb_jax.keys import fold_in
 from rpb_jax.networks import Network
 from rpb_jax.posteriors import Gaussian
@@ -47,7 +47,7 @@ def narrowed(
 
     def outputs(changed: dict[str, np.ndarray]) -> np.ndarray:
         params = shaped_like(start.mean, mean | changed)
-        found = scorer.fixed_scores(params, examples, rows, _as_they_are).astype(np.float64)
+        found = scorer.fixed_scores(params, examples, rows, as_they_are).astype(np.float64)
         (found,) = from_first_process([found], [found]) or [found]  # All hosts must agree.
         return found - found.mean(axis=1, keepdims=True) if are_logits else found
 
@@ -76,7 +76,3 @@ def _level(effects: np.ndarray, total: float) -> float:
     squares = np.sort(effects**2)
     below = np.concatenate([[0], np.cumsum(squares[:-1])])
     return math.sqrt(np.max((total**2 - below) / np.arange(len(squares), 0, -1)))
-
-
-def _as_they_are(outputs: jax.Array, label: jax.Array) -> jax.Array:
-    return outputs

@@ -60,8 +60,7 @@ class CategoricalFeature:
 
     def read(self, table: Table, column: Column) -> np.ndarray:
         """Each row's slot, or -1. It warns if far more are unknown than were in training."""
-        is_spelled = self.unknown_share is not None
-        values, which = column.spellings() if is_spelled else column.values(slice(None))
+        values, which = self._cells(column, None)
         slots = self._slots(column, values)
         if -1 in slots:
             unknown = np.less(slots, 0) & [value is not None for value in values]
@@ -70,8 +69,13 @@ class CategoricalFeature:
 
     def slots_of(self, column: Column, rows: np.ndarray) -> np.ndarray:
         """What `read` gives for some rows."""
-        values, which = column.spellings(rows)
+        values, which = self._cells(column, rows)
         return np.array(self._slots(column, values), np.int32).take(which)
+
+    def _cells(self, column: Column, rows: np.ndarray | None) -> tuple[list, np.ndarray]:
+        if self.unknown_share is not None:
+            return column.spellings(rows)
+        return column.values(slice(None) if rows is None else rows)
 
     def _warn_of_unknown(
         self, table: Table, column: Column, values: list[Any], unknown: np.ndarray, count: int

@@ -108,6 +108,11 @@ class BinnedFeature(NumericFeature):
     def width(self) -> int:
         return super().width + len(self.centers) + len(self.spikes)
 
+    @property
+    def height(self) -> float:
+        """How far each ramp rises."""
+        return _RAMPS_LENGTH / math.sqrt(len(self.centers))
+
 
 class NumericBlock:
     """Applies several features side by side, in a few operations on whole arrays."""
@@ -122,7 +127,7 @@ class NumericBlock:
         for column, feature in enumerate(features):
             if isinstance(feature, BinnedFeature):
                 bins, first = len(feature.centers), self._scores[column] + 1 + feature.marks_gaps
-                height, binned = _RAMPS_LENGTH / math.sqrt(bins), len(self._edges)
+                height, binned = feature.height, len(self._edges)
                 ramps += [(binned, first + i, i, c, height) for i, c in enumerate(feature.centers)]
                 spikes += [
                     (column, first + bins + i, s, feature.in_float32)

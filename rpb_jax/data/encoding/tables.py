@@ -41,6 +41,7 @@ class _Entries:
 
     columns: list[np.ndarray]
     lookups: list[Lookup]
+    table: Table
 
     def __len__(self) -> int:
         return len(self.columns[0])
@@ -55,7 +56,8 @@ class OutOfFold(NamedTuple):
     def applied(self, x: _Entries) -> _Entries:
         """The entries of the table that those rows belong to, for training."""
         pairs = zip(x.lookups, self.lookups, strict=True)
-        return _Entries(x.columns, [served.with_others(self.rows, own) for served, own in pairs])
+        lookups = [served.with_others(self.rows, own) for served, own in pairs]
+        return dataclasses.replace(x, lookups=lookups)
 
 
 def _fit_feature(table: Table, name: str, rows: np.ndarray, bins: int, keeps_rare: bool) -> Feature:
@@ -168,7 +170,7 @@ class TableEncoding:
         x = x.only(names)
         entries = {each.name: each.read(x, x.columns[each.name]) for each in self.features}
         lookups = [Lookup(each.table, each.rows_of(entries)) for each in self.statistics]
-        return _Entries(list(entries.values()), lookups)
+        return _Entries(list(entries.values()), lookups, x)
 
     def kinds(self) -> dict[str, str]:
         """What each column became, by its key."""

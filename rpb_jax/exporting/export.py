@@ -1,0 +1,139 @@
+"""Builds the ONNX file of a run or a stream, and writes it only if it answers as `predict` does."""
+
+import dataclasses
+import os
+import pathlib
+from collections.abc import Mapping
+from typing import Any
+
+from rpb_jax import data as data_sets
+from rpb_jax import files
+from rpb_jax.data import Encoder, Reading, inspection
+from rpb_jax.data.dataset import Inputs
+from rpb_jax.data.spelling import column_key
+from rpb_jax.data.table import Table
+from rpb_jax.engine.predicting import Predictor
+from rpb_jax.engine.stages import FixedNetwork
+from rpb_jax.errors import RpbError
+from rpb_jax.exporting import PRODUCER, refusal
+from rpb_jax.opening import open_trained, training_reading
+from rpb_jax.training.losses import reads_best_class_only
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Export:
+    """A file that was written, and how it compared with `predict`.
+
+    Attributes:
+      path: The file.
+      inputs: The names of its inputs.
+      outputs: Those of its outputs. The first is the prediction.
+      rows: How many of the user's rows it was tried on.
+      made_up_rows: How many made-up ones.
+      near_ties: On how many of all those rounding changed a label, an abstention or a set.
+    """
+
+    path: pathlib.Path
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    rows: int
+    made_up_rows: int
+    near_ties: int
+
+
+def export(
+    certified: Any,
+    output: str | os.PathLike[str],
+    data: Any = None,
+    model: Any = None,
+    *,
+    overwrite: bool = False,
+    **options: Any,
+) -> Export:
+    """Writes the certified classifier as one ONNX file, with its encoder and its certificate.
+
+    The file is run against `predict` first, and is refused if they differ by more than rounding.
+
+    Args:
+      certified: A `Run` or a `Stream` with one fixed network, or its directory.
+      output: The file, whose name ends in .onnx. An earlier export is replaced.
+      data: Inputs to try it on, beside made-up ones: a file, or anything that `predict` takes.
+      model: The model of a directory, unless that is a stock model.
+      overwrite: Replaces `output` whatever it holds.
+      **options: Further options for reading the file of inputs.
+    """
+    try:
+        from rpb_jax.exporting import trying
+    except ImportError as error:
+        raise RpbError("exporting needs the extra `onnx`: pip install 'rpb_jax[onnx]'") from error
+    path = _checked_output(output, overwrite)
+    trained = open_trained(certified, model)
+    _check_exportable(trained)
+    given = _given_rows(trained.encoder, data, options)
+    tried = trying.build_and_try(
+        trained, _column_names(training_reading(certified, trained), given), given
+    )
+    with files.replacing(path) as file:
+        file.write(tried.content)
+    return Export(
+        path=path,
+        inputs=tried.inputs,
+        outputs=tried.outputs,
+        rows=0 if given is None else len(given),
+        made_up_rows=tried.made_up_rows,
+        near_ties=tried.near_ties,
+    )
+
+
+def _check_exportable(trained: Predictor) -> None:
+    encoder, loss = trained.encoder, trained.certificate.loss
+    if not isinstance(trained._classifier(None), FixedNetwork):
+        raise RpbError(
+            "a randomized classifier cannot be exported, since it needs fresh weights for every "
+            "row: train with --method=holdout or --classifier=single"
+        )
+    if encoder.packing is not None:
+        raise refusal("its model takes several inputs")
+    if encoder.classes is not None and not reads_best_class_only(loss):
+        raise refusal(f"the loss {loss!r} may decide in a way of its own")
+    if encoder.mapping is not None:
+        raise RpbError(
+            "the run cannot be exported, since ONNX cannot hold its features exactly "
+            f"({encoder.mapping.recorded.record.name}): serve it with `rpb predict` or `load_run`, "
+            "or compute the features yourself and train on them as an array"
+        )
+
+
+def _given_rows(encoder: Encoder, data: Any, options: Mapping[str, Any]) -> Inputs | None:
+    if not isinstance(data, str | os.PathLike):
+        for name in options:
+            raise RpbError(f"--{name} is for reading a file of rows, which needs --dataset")
+        return None if data is None else encoder._used(data)
+    x = encoder._used(data_sets.load_inputs(data, **data_sets.options_for(data, encoder, options)))
+    inspection.announced(inspection.of_inputs(pathlib.Path(data).absolute().name, x, encoder))
+    return x
+
+
+def _column_names(reading: Reading | None, given: Inputs | None) -> dict[str, str]:
+    """By key, the columns as the training data spelled them; or else as the given rows do."""
+    names = given.raw.names if isinstance(given, Table) else []
+    names += [name for some in (reading.columns.values() if reading else ()) for name in some]
+    return {column_key(name): name for name in names}
+
+
+def _checked_output(output: Any, overwrite: bool) -> pathlib.Path:
+    if not isinstance(output, str | os.PathLike) or not os.fspath(output).lower().endswith(".onnx"):
+        raise RpbError(f"--output must be a path that ends in .onnx, not {output!r}")
+    path = pathlib.Path(output).expanduser()
+    if os.path.lexists(path) and not overwrite:
+        try:
+            with open(path, "rb") as file:
+                is_ours = PRODUCER.encode() in file.read(32)
+        except OSError:
+            is_ours = False
+        if not is_ours:
+            raise RpbError(
+                f"{path} exists and is no earlier export, so replacing it may lose data: choose "
+                "another --output, or pass --overwrite"
+            )
+    return path

@@ -1,0 +1,104 @@
+"""Rows to try an export on: made-up ones that reach every branch of the encoder, and the user's."""
+
+import numpy as np
+
+from rpb_jax.data import Encoder
+from rpb_jax.data.dataset import Inputs
+from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding
+from rpb_jax.data.encoding.categories import CategoricalFeature
+from rpb_jax.data.encoding.dates import DateFeature
+from rpb_jax.data.encoding.numbers import BinnedFeature, NumericFeature
+from rpb_jax.data.encoding.tables import TableEncoding
+from rpb_jax.data.table import Table
+from rpb_jax.exporting.encoding import SECONDS_A_DAY, used_features
+
+_ROWS, _NUMBERS = 1000, 2**21
+
+# A graph's inputs: by a column's key, or under "x".
+Feeds = dict[str, np.ndarray]
+
+
+def made_up(encoder: Encoder) -> Inputs:
+    """Rows with gaps, unknown categories, far values, and values on the edges of bins."""
+    encoding, generator = encoder._encoding, np.random.default_rng(0)
+    n = max(16, min(_ROWS, _NUMBERS // int(np.prod(encoding.shape))))
+    if isinstance(encoding, MatrixEncoding):
+        return np.column_stack([_numbers(generator, each, n) for each in encoding.features])
+    if isinstance(encoding, ArrayEncoding):
+        return _array(generator, encoding, n)
+    assert isinstance(encoding, TableEncoding)
+    columns = {}
+    for feature in encoding.features:
+        if isinstance(feature, CategoricalFeature):
+            known = generator.choice(np.array([*feature.categories, ""], object), n)
+            columns[feature.name] = _mixed(generator, known, ["", "no such category"])
+        elif isinstance(feature, DateFeature):
+            days = generator.normal(feature.mean, 2 * feature.scale, n).clip(-100_000, 100_000)
+            seconds = _mixed(generator, np.round(days * SECONDS_A_DAY), [np.nan])
+            columns[feature.name] = seconds.astype("datetime64[s]")
+        elif isinstance(feature, NumericFeature):
+            columns[feature.name] = _numbers(generator, feature, n)
+    # Random values would seldom meet in a cell of a label statistic.
+    features = {feature.name: feature for feature in encoding.features}
+    for statistic in encoding.statistics:
+        rows, cells = (
+            generator.integers(size, size=n // 4) for size in (n, len(statistic.cells[0]))
+        )
+        for name, codes, slots in zip(
+            statistic.columns, statistic.codes, statistic.cells, strict=True
+        ):
+            values = (
+                [*getattr(features[name], "categories", ()), ""]
+                if codes is None
+                else [*codes, np.nan]
+            )
+            columns[name][rows] = [values[slots[cell]] for cell in cells]
+    return encoder.read(columns)
+
+
+def feeds_of(encoder: Encoder, x: Inputs) -> Feeds:
+    """Rows that an encoder has read, as a program that serves the graph would hand them over."""
+    encoding = encoder._encoding
+    if not isinstance(encoding, TableEncoding):
+        shape = (
+            (len(encoding.features),) if isinstance(encoding, MatrixEncoding) else encoding.shape
+        )
+        return {"x": np.asarray(x).reshape(-1, *shape)}
+    assert isinstance(x, Table)
+    read = encoding.checked(x, "x")
+    entries = dict(zip(encoder.columns or (), read.columns, strict=True))
+    feeds = {}
+    for feature in used_features(encoding):
+        feeds[feature.name] = entries[feature.name]
+        if isinstance(feature, DateFeature):
+            feeds[feature.name] = entries[feature.name] * SECONDS_A_DAY
+        elif isinstance(feature, CategoricalFeature):
+            reader = read.table.columns[feature.name].reader
+            assert reader is not None
+            texts, which = reader.spelled()
+            feeds[feature.name] = np.array(texts, object)[which]
+    return feeds
+
+
+def _mixed(generator: np.random.Generator, usual: np.ndarray, special: list) -> np.ndarray:
+    others = generator.choice(np.array(special, usual.dtype), len(usual))
+    return np.where(generator.random(len(usual)) < 0.2, others, usual)
+
+
+def _numbers(generator: np.random.Generator, feature: NumericFeature, n: int) -> np.ndarray:
+    numbers = generator.normal(feature.mean, feature.scale, n)
+    if isinstance(feature, BinnedFeature):
+        edges = generator.choice([*feature.edges, *feature.spikes], n)
+        numbers = np.where(generator.random(n) < 0.5, edges, numbers)
+    far = feature.mean + feature.scale * np.array([-20, 20])
+    return _mixed(generator, numbers, [np.nan, np.nan, 0, *far]).clip(-1e38, 1e38)
+
+
+def _array(generator: np.random.Generator, encoding: ArrayEncoding, n: int) -> np.ndarray:
+    shape = (n, *encoding.shape)
+    if encoding.kind in ("pixels", "integers"):
+        return generator.integers(256 if encoding.kind == "pixels" else 2, size=shape)
+    if encoding.kind == "floats":
+        return generator.normal(size=shape)
+    numbers = generator.normal(encoding.mean, 3 * np.array(encoding.scale), shape)
+    return np.where(generator.random(shape) < 0.05, np.nan, numbers)
