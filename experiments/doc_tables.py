@@ -235,6 +235,42 @@ def pipeline_validity() -> Rows:
     return _failures({name: outcome for case in cases for name, outcome in case.items()})
 
 
+def threshold_validity() -> Rows:
+    yield "case", "false", "allowed"
+    for case in _stored("threshold_validity").values():
+        for name, outcome in case.items():
+            title = name.rpartition(" (")[0] or name
+            yield title, f"{outcome['rate']:.3g}", f"{outcome['allowed']:.3g}"
+
+
+def serving() -> Rows:
+    stored = _stored("serving")
+    seeds = [name.split()[-1] for name in stored if name.startswith("abstaining")]
+    yield "Banking77", *(f"seed {seed}" for seed in seeds)
+    for title, study, field, form in (
+        ("share answered at 2% error, certified", "abstaining", "certified_share", ".1%"),
+        ("share answered on the test file", "abstaining", "test_share", ".1%"),
+        ("error among those answers", "abstaining", "test_error", ".2%"),
+        ("coverage of the sets for 98%, on the test file", "label_sets", "coverage", ".2%"),
+        ("their mean size", "label_sets", "size", ".2f"),
+        ("that of MAPIE's at the same coverage", "label_sets", "mapie_size", ".2f"),
+    ):
+        yield title, *(format(stored[f"{study} seed {seed}"][field], form) for seed in seeds)
+
+
+def exports() -> Rows:
+    tables = [run for name, run in _stored("serving").items() if name.startswith("export")]
+    yield "tables", "rows", "labels that differ from those of `predict`"
+    yield len(tables), *(f"{sum(run[f] for run in tables):,}" for f in ("rows", "differing"))
+
+
+def million_rows() -> Rows:
+    yield "a million rows", "time", "peak memory"
+    for command in ("train", "predict", "check"):
+        work = _stored("benchmark")["million_rows"][command]
+        yield f"`rpb {command}`", _time(work["seconds"]), f"{work['peak_gb']} GB"
+
+
 def many_predictions() -> Rows:
     cases = _stored("many_predictions")
     setting = cases.pop("setting")
@@ -348,6 +384,10 @@ TABLES: dict[str, Callable[[], Rows]] = {
         toolbox_validity,
         stream_validity,
         pipeline_validity,
+        threshold_validity,
+        serving,
+        exports,
+        million_rows,
         pretrained,
         many_predictions,
         regression_ratios,

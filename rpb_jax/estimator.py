@@ -203,7 +203,8 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         else:
             settings["predictions"] = np.ravel(fitted.predict(x))
         settings |= {"groups": _rows_of(groups, testing), "subgroups": _rows_of(subgroups, testing)}
-        self.certificate_ = certify_predictions(y[testing], **settings | {"classes": classes})
+        settings["classes"] = classes
+        self.certificate_ = certify_predictions(y[testing], **settings)
         self.estimator_, self.classes_ = fitted, classes
         if hasattr(fitted, "n_features_in_"):
             self.n_features_in_ = fitted.n_features_in_

@@ -28,6 +28,7 @@ _PARTS: dict[str, Callable[[], dict[str, Any]]] = {
     "tight_short": _partial(cost.on_mnist, "--preset=tight", "--epochs=4"),
     "paper_short": _partial(cost.on_mnist, *cost.PAPER_FLAGS, "--epochs=5"),
     "growth": cost.growth,
+    "million_rows": cost.million_rows,
     "dense": _partial(speed.compare, "dense"),
     "convolutional": _partial(speed.compare, "convolutional"),
     "tight": _partial(cost.on_mnist, "--preset=tight"),

@@ -151,6 +151,28 @@ def _table_file(rows: int | None = None) -> Iterator[tuple[str, tuple[str, ...]]
         yield path, (f"--dataset={path}", f"--label_column={warm_process.LABEL}")
 
 
+def million_rows() -> dict[str, Any]:
+    """A hold-out on a table in which one column has another value in every row, and its use."""
+    import pandas as pd
+
+    rng, n = np.random.default_rng(0), 10**6
+    numbers, shop = rng.normal(size=(6, n)).round(3), rng.integers(50_000, size=n)
+    risk = numbers[0] * numbers[1] + rng.normal(size=50_000)[shop] + rng.logistic(size=n)
+    columns = {f"number {i}": column for i, column in enumerate(numbers)}
+    columns |= {"order": [f"o{i}" for i in rng.permutation(n)], "shop": [f"s{i}" for i in shop]}
+    columns |= {"region": rng.choice(list("ABCDEFGH"), n), "label": risk > 0}
+    with tempfile.TemporaryDirectory() as folder:
+        pd.DataFrame(columns).to_csv(f"{folder}/rows.csv", index=False)
+        own = {
+            "train": ("--preset=tight", "--method=holdout", "--metrics=recall,precision"),
+            "predict": (f"--output={folder}/predictions.csv",),
+            "check": (),
+        }
+        where = f"--workdir={folder}/run", f"--dataset={folder}/rows.csv"
+        runs = {command: timed(_COMMAND, command, *where, *own[command]) for command in own}
+    return {name: {n: run[n] for n in ("seconds", "peak_gb")} for name, run in runs.items()}
+
+
 def start_up() -> dict[str, Any]:
     return {
         "rpb --help": timed(_COMMAND, "--help")["seconds"],

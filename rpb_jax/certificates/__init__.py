@@ -1,6 +1,7 @@
 """Plans, evidence, and the pure function that turns the two into a certificate."""
 
 from rpb_jax.certificates.accounting import certify
+from rpb_jax.certificates.aims import Rule
 from rpb_jax.certificates.alarms import Alarm
 from rpb_jax.certificates.asking import questions
 from rpb_jax.certificates.bets import Bets
@@ -47,6 +48,7 @@ __all__ = [
     "LossValues",
     "Plan",
     "PriorGrid",
+    "Rule",
     "Share",
     "Span",
     "Stage",

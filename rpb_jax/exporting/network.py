@@ -66,6 +66,9 @@ def _convert(graph: Graph, operations: Sequence[programs.Operation], values: dic
         )
         if not any(isinstance(argument, str) for argument in arguments):
             results = programs.bind(operation, *arguments)
+        elif not any(variable.aval.size for variable in operation.outvars):
+            # Padding makes empty arrays, and to ONNX a length of 0 means something else.
+            results = [np.zeros(v.aval.shape, v.aval.dtype) for v in operation.outvars]
         elif name in _CALLS:
             inner = operation.params[_CALLS[name]]
             own = dict(zip(inner.jaxpr.constvars, inner.consts, strict=True))
@@ -214,7 +217,11 @@ def _concatenate(graph: Graph, *parts: _Value, dimension: int, **_: Any) -> str:
     def with_rows(part: _Value) -> str:
         return graph("Expand", part.operand, graph("Concat", rows, integers(*part.shape), axis=0))
 
-    operands = (part.operand if part.has_rows else with_rows(part) for part in parts)
+    operands = (
+        part.operand if part.has_rows else with_rows(part)
+        for part in parts
+        if part.shape[dimension]
+    )
     return graph("Concat", *operands, axis=dimension + 1)
 
 

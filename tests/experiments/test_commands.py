@@ -27,6 +27,7 @@ ENTRY_TO_COMPUTE = {
     "presets.headline": "fast mnist seed 0",
     "presets.good_prior": "n = 50, sample 0",
     "streams.mnist": "fast",
+    "serving": "export breast_cancer",
     "tables": "breast_cancer tight seed 0",
 }
 # These compute all their results, with few trials.
@@ -38,6 +39,7 @@ SMALL_FLAGS = {
     "streams.validity": ["--streams=40"],
     "many_predictions": ["--rows=10000"],
     "pipeline_validity": ["--trials=12"],
+    "threshold_validity": ["--samples=250"],
 }
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from experiments import pipeline_validity
+from experiments import pipeline_validity, threshold_validity
 from experiments.bound_studies.outcome import FAULT, Outcome
 from experiments.streams import validity
 from tests.helpers import ROOT
@@ -38,12 +38,14 @@ def test_streams_hold_and_a_broken_accounting_is_caught(name):
 
 
 @pytest.mark.parametrize(
-    "study", ["bound_studies/validity", "streams/validity", "pipeline_validity"]
+    "study",
+    ["bound_studies/validity", "streams/validity", "pipeline_validity", "threshold_validity"],
 )
 def test_the_stored_results_catch_every_fault_and_nothing_else(study):
     stored = json.loads((ROOT / f"experiments/results/{study}.json").read_bytes())
-    if study == "pipeline_validity":
-        assert stored.keys() == pipeline_validity.CASES.keys()
+    by_case = {"pipeline_validity": pipeline_validity, "threshold_validity": threshold_validity}
+    if study in by_case:
+        assert stored.keys() == by_case[study].CASES.keys()
         stored = {title: found for case in stored.values() for title, found in case.items()}
     caught = {title for title, found in stored.items() if Outcome(**found).is_caught}
     assert caught and caught == {title for title in stored if FAULT in title}

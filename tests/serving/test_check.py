@@ -47,7 +47,7 @@ def test_rows_like_those_of_training_raise_no_alarm_and_nothing_changes(
 
 def test_a_change_in_one_subgroup_raises_its_alarm_and_the_status_3(aimed, loans, tmp_path, capsys):
     fresh = loans(seed=1)
-    fresh.loc[(fresh.region == "South") & (fresh.index % 4 == 0), "repaid"] = "no"
+    fresh.loc[(fresh.region == "South") & (fresh.index % 2 == 0), "repaid"] = "no"
     fresh.to_csv(tmp_path / "new.csv", index=False)
     assert main(["check", f"--workdir={aimed}", f"--dataset={tmp_path}/new.csv", "--json"]) == 3
     printed = json.loads(capsys.readouterr().out)

@@ -57,7 +57,7 @@ def test_a_target_gives_a_threshold_that_meets_it(target, low, high):
 def test_claims_that_depend_on_a_threshold_pay_for_every_candidate(tmp_path):
     settings = {"score_columns": COLUMNS, "target": "recall:Yes>=0.9", "answered_error": 0.05}
     certificate = rpb_jax.certify_predictions(scored(), workdir=tmp_path, **settings)
-    target, walk = json.loads((tmp_path / "predictions.json").read_text())["trials"]
+    target, walk = json.loads((tmp_path / "stored_predictions.json").read_text())["trials"]
     error, recall, answered_error, answered = certificate.claims
     candidates = len(target["thresholds"]) + 1
     assert candidates > 20 and error.n == 4800 and recall.delta == pytest.approx(0.0175 / 3)
@@ -75,7 +75,7 @@ def test_the_list_of_thresholds_comes_from_the_rows_set_aside_alone(monkeypatch,
     def listed(name, frame):
         settings = {"score_columns": COLUMNS, "answered_error": 0.05, "workdir": tmp_path / name}
         rpb_jax.certify_predictions(frame, **settings)
-        return json.loads((tmp_path / name / "predictions.json").read_text())["trials"][0][
+        return json.loads((tmp_path / name / "stored_predictions.json").read_text())["trials"][0][
             "thresholds"
         ]
 
@@ -164,7 +164,7 @@ def test_any_pipeline_is_split_fitted_and_certified(loans):
     assert np.mean(answers[y == "yes"] == "yes") >= 0.95
     assert np.mean(answers != y) <= certificate.tightest < 0.3
     assert (
-        0.95 <= fitted.predict_set(fresh.iloc[:, :-1])[np.arange(len(y)), 1 * (y == "yes")].mean()
+        fitted.predict_set(fresh.iloc[:, :-1])[np.arange(len(y)), 1 * (y == "yes")].mean() >= 0.95
     )
     assert sum(bool(each.subgroup) for each in certificate.claims) == 3
 
