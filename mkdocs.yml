@@ -30,6 +30,7 @@ nav:
       - data.md
       - pictures_and_text.md
       - guarantees.md
+      - serving.md
       - scikit_learn.md
       - models.md
       - losses.md
@@ -54,6 +55,7 @@ nav:
       - results/regression.md
       - results/images.md
       - results/pretrained.md
+      - results/serving.md
       - results/models.md
       - results/streams.md
       - results/predictions.md

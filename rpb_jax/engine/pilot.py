@@ -30,6 +30,8 @@ from rpb_jax.training.regularizers import Regularizers
 # With fewer examples cross-validation tells nothing. With more validated ones, it tells no more.
 _FEWEST_EXAMPLES = 40
 _ENOUGH_VALIDATED = 1000
+# Label statistics gain from more rows, which the learning curve cannot see: they never overfit.
+_CUT_WITH_STATISTICS = 0.7
 # For each setting that the pilot may choose, the settings by which a user has decided it.
 _DECIDED_BY = {
     "model": {"model"},
@@ -74,6 +76,7 @@ class PilotTask(NamedTuple):
         pilot's own trials. If not, they say nothing about its settings.
       keeps_values: Whether the loss is real-valued, and the bound will be on its values.
       examples_for: Gives the same examples as another stock model would get them, by its name.
+      has_statistics: Whether they are encoded with label statistics.
     """
 
     examples: Examples
@@ -86,6 +89,7 @@ class PilotTask(NamedTuple):
     tunable: bool
     keeps_values: bool = False
     examples_for: Callable[[str], Examples] | None = None
+    has_statistics: bool = False
 
 
 class _Trial(NamedTuple):
@@ -254,8 +258,9 @@ class Pilot:
         cut, first_chunk = None, len(plan.stages[0].train)
         if self._may_choose("split") and len(plan.stages) <= 2:
             # Never before the half: a slightly lower bound is not worth a much worse model.
+            earliest = _CUT_WITH_STATISTICS if task.has_statistics else 0.5
             cut = first_chunk = curve.best_cut(
-                plan.n, max(n_read, plan.n // 2), 1 if dispersion is None else dispersion
+                plan.n, max(n_read, int(earliest * plan.n)), 1 if dispersion is None else dispersion
             )
             settings["split"] = [cut, plan.n - cut]
         settings |= self._allowed(trial.ladder.settings(trial.strength, first_chunk))

@@ -219,6 +219,7 @@ def _pilot_choices(
         tunable=stock_learner and (first.deterministic or is_warm_start),
         keeps_values=_for_loss(draft, loss, prepared, Choices()).keeps_values,
         examples_for=examples_for,
+        has_statistics=sample.encoder._has_statistics,
     )
     with undefined.as_cause(prepared.network, task.examples):
         choices = config.pilot.choose(derive(key, Purpose.PILOT), task)

@@ -183,6 +183,10 @@ class Encoder:
         """What each column of a table became, by its key."""
         return self._encoding.kinds() if isinstance(self._encoding, TableEncoding) else {}
 
+    @property
+    def _has_statistics(self) -> bool:
+        return isinstance(self._encoding, TableEncoding) and bool(self._encoding.statistics)
+
     @functools.cached_property
     def _labels(self) -> np.ndarray:
         return np.asarray(labels.label_array(self.classes or ()), self._label_dtype)
