@@ -76,7 +76,7 @@ def _as_input(column: pd.Series, kind: str) -> np.ndarray:
         return column.astype(object).fillna("").astype(str).to_numpy(object)
     if kind == "dates":
         column = (pd.to_datetime(column, utc=True) - pd.Timestamp(0, tz="UTC")).dt.total_seconds()
-    return column.to_numpy(float)
+    return pd.to_numeric(column, errors="coerce").to_numpy(float)
 
 
 def main(_: list[str]) -> None:

@@ -8,7 +8,6 @@ start come from a first part of the rows, which is set aside and tests nothing.
 import bisect
 import dataclasses
 import math
-import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,9 +21,10 @@ from rpb_jax.errors import RpbError
 
 _PART_SET_ASIDE, _MOST_SET_ASIDE = 5, 5000
 _MOST_THRESHOLDS = 60
-# A list starts where it should pass by this many standard errors more than it needs, and ends where
-# the rows set aside are this many above the aim.
-_CLEAR_PASS, _CLEAR_FAILURE = 1.5, 3.0
+# The neighbours of the nth threshold lie within n divided by this.
+_NEIGHBOURS = 6
+# A list ends where the rows set aside are this many standard errors above the aim.
+_CLEAR_FAILURE = 3.0
 # Many scores may sit at an order statistic, and another runtime rounds them all another way.
 _MARGIN = 1e-4
 _FLOAT32_STEPS = 4 * 2.0**-23
@@ -196,16 +196,23 @@ def _of_answers(decision: Decision, scores: np.ndarray, labels: np.ndarray) -> _
     return _Rows(decision.confidence(scores), (answers == labels) & (answers != UNKNOWN))
 
 
-def _listed(aim: Aim, share: float, aside: _Rows, n: int) -> np.ndarray:
+def _listed(aim: Aim, aside: _Rows, n: int) -> np.ndarray:
     """The list for a walk on n other rows, from the safest threshold to the boldest."""
     thresholds = aside.between() if aim.metric == "recall" else aside.between()[::-1]
     counted, wrong = aside.tally(aim.metric, thresholds)
     deviation = math.sqrt(aim.rate * (1 - aim.rate))
     to_come = counted * n / max(len(aside.scores), 1)
-    lead = (aim.rate - (wrong + 0.5) / (counted + 1)) * np.sqrt(to_come) / deviation
-    lead = np.where(counted > 0, lead, -np.inf)
-    needed = _CLEAR_PASS - statistics.NormalDist().inv_cdf(share)
-    start = int(np.argmax(lead >= min(needed, lead.max())))
+    # By how many standard errors each threshold should pass. A few lucky rows must not decide the
+    # start, so that is averaged over its neighbours, and the start is amid the best.
+    lead = (aim.rate - (wrong + 1) / (counted + 1)) * np.sqrt(to_come) / deviation
+    places, sums = np.arange(len(lead)), np.r_[0, lead.cumsum()]
+    low, high = (
+        places - places // _NEIGHBOURS,
+        np.minimum(places + places // _NEIGHBOURS + 1, len(lead)),
+    )
+    lead = np.where(counted > 0, (sums[high] - sums[low]) / (high - low), -np.inf)
+    best = np.flatnonzero(lead >= lead.max() - 1)
+    start = int(best[len(best) // 2])
     is_hopeful = wrong <= aim.rate * counted + _CLEAR_FAILURE * deviation * np.sqrt(counted)
     stop = min(int(np.flatnonzero(is_hopeful).max(initial=0)) + 1, len(thresholds) - 1)
     return thresholds[np.unique(np.linspace(start, max(start, stop), _MOST_THRESHOLDS).astype(int))]
@@ -215,7 +222,7 @@ def _walked(aim: Aim, share: float, rows: _Rows) -> Trial:
     """The trial in which the last threshold that passed is chosen."""
     cut = set_aside(len(rows.scores))
     aside, tested = rows.part(slice(cut)), rows.part(slice(cut, None))
-    thresholds = _listed(aim, share, aside, len(tested.scores))
+    thresholds = _listed(aim, aside, len(tested.scores))
     counted, wrong = tested.tally(aim.metric, thresholds)
     others = tested.between()
     others = others[np.unique(np.linspace(0, len(others) - 1, _CURVE_POINTS).astype(int))]

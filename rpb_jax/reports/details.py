@@ -66,7 +66,7 @@ _UNTOUCHED = (
     "that were fixed beforehand. Whichever of the two has the lower bound is certified."
 )
 _CERTIFIED_POINT = (
-    "Only the marked point is certified: its error is no higher, and the share that it answers no "
+    "Only the diamond is certified: its error is no higher, and the share that it answers no "
     "lower. Moving the threshold voids that."
 )
 _BY_THRESHOLDS = (

@@ -170,7 +170,7 @@ def test_the_report_opens_with_the_aims_and_draws_the_certified_point(aimed, tmp
     folder = shutil.copytree(aimed, tmp_path / "run")
     page = rpb_jax.report(folder).read_text("utf-8")
     assert page.index("where it does not abstain: at most") < page.index("Wrong on at most")
-    assert "Only the marked point is certified" in page
+    assert "Only the diamond is certified" in page
     assert (folder / "report_figures/answers.png").exists() and rpb_jax.report(folder)
 
 
