@@ -18,7 +18,7 @@ import rpb_jax
 from experiments import common
 from experiments.bound_studies.outcome import FAULT, Outcome
 
-_SAMPLES = flags.DEFINE_integer("samples", 1000, "Samples for each case.")
+_SAMPLES = flags.DEFINE_integer("threshold_samples", 1000, "Samples for each case.")
 
 RATE, FALSE_ALARMS = 0.1, 0.2
 # The error keeps half of the 0.38, which leaves 0.19 for one further claim, or 0.095 for two.

@@ -36,6 +36,8 @@ from rpb_jax.store import checks, prediction_directory, records
 from rpb_jax.store.prediction_directory import PredictionRecord
 from rpb_jax.training.losses import ZERO_ONE, Loss
 
+# What a model is called whose predictions come from its scores.
+_SCORES = "scores"
 DECLARATION = (
     "The user declares that no model named here ever saw these rows: not in training, nor in "
     "preprocessing, tuning, or the choice of a threshold, a prompt or the model itself."
@@ -192,7 +194,7 @@ def read_like(
     options = _remembered(record, data, options) | dict(options)
     with checks.reading_again(record.format):
         columns = stored_predictions.read(data, regression=loss.regression, **options)
-    models = [stored_predictions.SCORES] if columns.scores else list(columns.predictions)
+    models = [_SCORES] if columns.scores else list(columns.predictions)
     has_groups = (record.group_column is not None, columns.groups is not None)
     needs_scores = bool(record.questions.aims and record.questions.classes) and not columns.scores
     if len(models) != len(record.models) or len(set(has_groups)) > 1 or needs_scores:
@@ -267,7 +269,7 @@ def _counted(
     outcomes: Outcomes, asked: Questions, loss: Loss, budget: tuple[float, float]
 ) -> dict[str, Any]:
     """The fields of a `PredictionRecord` that come from the rows."""
-    trials: tuple[Trial, ...] = ()
+    outcomes, trials = decided(outcomes, Decision()), tuple[Trial, ...]()
     if asked.aims:
         ledger = ledger_for(len(outcomes.predictions), asked, loss != ZERO_ONE, *budget)
         share, scores = ledger.of_each_claim(0), scores_of(outcomes)
@@ -303,8 +305,7 @@ def decided(outcomes: Outcomes, decision: Decision) -> Outcomes:
     """The outcomes with the answers that this decision makes of their scores, if they have any."""
     if outcomes.scores is None:
         return outcomes
-    answers = decision.answers(outcomes.scores)
-    return outcomes._replace(predictions=dict.fromkeys(outcomes.predictions, answers))
+    return outcomes._replace(predictions={_SCORES: decision.answers(outcomes.scores)})
 
 
 def losses_of(outcomes: Outcomes, n_classes: int, loss: Loss) -> list[np.ndarray]:

@@ -238,15 +238,15 @@ class StreamCertificate(Stated):
         return self._guarantee(name, bound)
 
     def _advice(self) -> Iterator[str]:
-        if len(self.history) > 1 and (error := self.history[-1].error) is not None:
-            before, terms = self.history[-2], terms_of(self)
-            yield (
-                f"On the newest batch, stage {before.best_stage} had {terms.measured} "
-                f"{terms.seen(error)}. Its bound before that was {terms.at_most(before.tightest)}."
-            )
         if self.best_stage and not self.alarms:
             batches, n = len(self.history), self.history[-1].n_seen
             yield f"After batch {batches} and {n} examples, deploy stage {self.best_stage}."
+        if len(self.history) > 1 and (error := self.history[-1].error) is not None:
+            before, terms = self.history[-2], terms_of(self)
+            yield (
+                f"On the newest batch, stage {before.best_stage} had the {terms.measured} "
+                f"{terms.seen(error)}. Its bound before that was {terms.at_most(before.tightest)}."
+            )
 
     def _own_columns(self) -> Rows:
         return [("KL", "B_t", "held_out", "tightest", "test", "")] + [

@@ -46,7 +46,6 @@ _TRAIN: common_flags.Definitions = {
     "prior_grid": (SWITCH, "Choose the first prior's variance from a grid."),
     "bins": (WHOLE, "Encode numbers piece by piece over this many bins; 0 only scales them."),
     "label_statistics": (SWITCH, "Encode columns with many values by their mean label too."),
-    "output_noise": (NUMBER, "How far a warm start's noise may move the outputs; 0 is no limit."),
     "untouched_share": (NUMBER, "The part of delta that tests a pretrained model as it is given."),
 }
 _PROCESSES: common_flags.Definitions = {

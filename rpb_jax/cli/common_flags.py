@@ -58,6 +58,7 @@ TRAINING: Definitions = {
     "revisit": (SWITCH, "Train each stage on the earlier chunks too."),
     "sample_activations": (SWITCH, "Train with fresh noise for each example, not each batch."),
     "warm_start": (SWITCH, "Fit one network in a first stage that has no bound."),
+    "output_noise": (NUMBER, "How far a warm start's noise may move the outputs; 0 is no limit."),
     "ignore_kl": (SWITCH, "Fit one network in every stage, as suits a stream."),
     "point_learning_rate": (NUMBER, "Step size for single networks."),
     "point_epochs": (WHOLE, "Passes for single networks."),

@@ -65,7 +65,8 @@ class Sample:
     format_version: int = PRESENT.version
     group_column: str | None = None
     subgroups: Mapping[str, Coded] = dataclasses.field(default_factory=dict)
-    _training: tuple[Examples, Units] | None = dataclasses.field(default=None, repr=False)
+    # The rows of training and their units, where those are not `train`.
+    _grouped: tuple[Examples, Units] | None = dataclasses.field(default=None, repr=False)
     reading: inspection.Reading | None = None
     _lacks_test_groups: bool = dataclasses.field(default=False, repr=False)
 
@@ -86,18 +87,18 @@ class Sample:
         It is `train` unless there are groups or label statistics. Those of a reserved row leave
         out its own label here, while `train` has every row as a prediction would see it.
         """
-        return self.train if self._training is None else self._training[0]
+        return self.train if self._grouped is None else self._grouped[0]
 
     def first_units(self, n: int) -> Examples:
         """The first n examples of `train`, as they are trained on."""
-        starts = None if self._training is None else self._training[1].starts
+        starts = None if self._grouped is None else self._grouped[1].starts
         return (self.rows if starts is None else self.rows.at(starts[:-1])).first(n)
 
     def rows_before(self, position: int) -> int:
         """How many of `rows` belong to the first `position` units."""
-        if self._training is None:
+        if self._grouped is None:
             return min(position, len(self.train))
-        return self._training[1].rows_before(position)
+        return self._grouped[1].rows_before(position)
 
 
 def prepare(
@@ -262,7 +263,7 @@ class Shuffled:
         if fitted.out_of_fold is None:
             return sample
         training = rows._for_training(fitted.out_of_fold), self.units
-        return dataclasses.replace(sample, _training=training)
+        return dataclasses.replace(sample, _grouped=training)
 
     def encoded_by(self, encoder: Encoder) -> Sample:
         """The sample under an encoder that was fitted on other data. Nothing is reserved."""
@@ -388,7 +389,7 @@ class Shuffled:
                 name: Coded(values, codes[units.representatives])
                 for name, (values, codes) in dataset.subgroups.items()
             },
-            _training=None if units.starts is None else (rows, units),
+            _grouped=None if units.starts is None else (rows, units),
             _lacks_test_groups=dataset.groups is not None and dataset.groups_test is None,
             reading=dataclasses.replace(
                 reading,

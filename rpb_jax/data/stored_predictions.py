@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rpb_jax.certificates.decisions import Decision
 from rpb_jax.data import (
     frames,
     inspection,
@@ -34,8 +33,6 @@ from rpb_jax.errors import RpbError
 from rpb_jax.formats import PRESENT
 
 DEFAULT_PREDICTION_COLUMN = "prediction"
-# What a model is called whose predictions come from its scores.
-SCORES = "scores"
 # The fields of `ReadOptions` that name columns, and those that say how a file is written.
 COLUMN_OPTIONS = ("label_column", "group_column", "subgroup_columns")
 FILE_OPTIONS = ("missing", "delimiter", "decimal", "quotes", "encoding", "header_row", "sheet")
@@ -81,7 +78,7 @@ class Outcomes(NamedTuple):
         predictions of shape (n, outputs) with NaN for a missing one.
       subgroups: For each column, its values and every example's index among them.
       fingerprint: A hash of all rows, which does not depend on the file's format.
-      scores: Shape (n, classes), if the model gave scores, which then decide its predictions.
+      scores: Shape (n, classes), if the model gave scores in place of predictions.
     """
 
     labels: np.ndarray
@@ -226,10 +223,7 @@ def outcomes_of(columns: Columns, classes: Sequence[Label], seed: int) -> Outcom
     else:
         y = np.asarray(columns.labels.values)[columns.labels.codes]
         answers = {name: np.asarray(c.values) for name, c in columns.predictions.items()}
-    scores = None
-    if columns.scores is not None:
-        scores = stored_scores.by_class(columns.scores, classes)
-        answers = {SCORES: Decision().answers(scores)}
+    scores = None if columns.scores is None else stored_scores.by_class(columns.scores, classes)
     fingerprint = _digest("", [y, *answers.values()] if scores is None else [y, scores])
     rows: Any = slice(None)
     if columns.groups is not None:

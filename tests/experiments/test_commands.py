@@ -39,7 +39,7 @@ SMALL_FLAGS = {
     "streams.validity": ["--streams=40"],
     "many_predictions": ["--rows=10000"],
     "pipeline_validity": ["--trials=12"],
-    "threshold_validity": ["--samples=150"],
+    "threshold_validity": ["--threshold_samples=150"],
 }
 
 

@@ -133,7 +133,7 @@ def test_a_randomized_stream_is_checked_and_prints_its_newest_error(tmp_path):
     for seed in range(2):
         certificate = streams.update_stored(tmp_path, blobs(seed, 600), model="linear")
     said = " ".join(rpb_jax.certificates.closing_words(certificate))
-    assert f"On the newest batch, stage 1 had error {certificate.history[-1].error:.4f}" in said
+    assert f"On the newest batch, stage 1 had the error {certificate.history[-1].error:.4f}" in said
     assert not rpb_jax.check(tmp_path, blobs(5, 2000)).alarm
     drifted = [rpb_jax.check(tmp_path, blobs(5, 2000, gap=0.2), seed=s) for s in (1, 1, 2)]
     assert drifted[0].alarm and drifted[0] == drifted[1] != drifted[2]
