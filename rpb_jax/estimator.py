@@ -1,5 +1,6 @@
 """A classifier with scikit-learn's conventions that certifies itself while it is fitted."""
 
+import copy
 import numbers
 import secrets
 from collections.abc import Mapping, Sequence
@@ -24,7 +25,7 @@ from rpb_jax.stored_predictions import certify_predictions
 try:
     import joblib
     from sklearn.base import BaseEstimator, ClassifierMixin, clone
-    from sklearn.utils import _safe_indexing, check_consistent_length, check_random_state, get_tags
+    from sklearn.utils import _safe_indexing, check_random_state, get_tags, indexable
     from sklearn.utils.metaestimators import available_if
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
@@ -192,11 +193,11 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
                 raise RpbError(f"{name} is for the network that `estimator` replaces: leave it out")
         if "classes" in settings:
             raise RpbError("with `estimator`, the classes are those that occur: declare none")
-        check_consistent_length(X, y, groups)
+        X, y, groups = indexable(X, y, groups)
         if columns := settings.pop("subgroup_columns", None):
             subgroups = _with_columns(X, columns, subgroups)
         fitting, testing = _divided(X, y, groups, settings.pop("split", 0.7), settings["seed"])
-        fitted = clone(self.estimator).fit(_safe_indexing(X, fitting), y[fitting])
+        fitted = _unfitted(self.estimator).fit(_safe_indexing(X, fitting), y[fitting])
         classes, x = np.unique(y), _safe_indexing(X, testing)
         if settings.keys() & {"target", "answered_error", "coverage"}:
             settings["scores"] = dict(zip(classes, _scores_of(fitted, x, classes).T, strict=True))
@@ -269,6 +270,17 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
 def _is_read_as_it_is(X: Any) -> bool:
     """Whether the inputs are a table, texts or pictures, which scikit-learn would make numbers."""
     return is_frame(X) or is_list_of_texts(X) or bool(as_pictures(X))
+
+
+def _unfitted(estimator: Any) -> Any:
+    """A copy whose `fit` starts anew."""
+    try:
+        return clone(estimator)
+    except RuntimeError as error:
+        # CatBoost copies its `cat_features`, and so fails a check of `clone`, also in a pipeline.
+        if any(v for name, v in estimator.get_params().items() if name.endswith("warm_start")):
+            raise RpbError("the estimator cannot be cloned: turn its warm_start off") from error
+        return copy.deepcopy(estimator)
 
 
 def _divided(X: Any, y: Any, groups: Any, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:

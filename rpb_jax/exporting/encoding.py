@@ -1,7 +1,8 @@
 """An encoder as ONNX nodes: from numbers, strings and seconds to the inputs of the network."""
 
+import functools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from rpb_jax.data.encoding.label_statistics import PAIR, LabelStatistic
 from rpb_jax.data.encoding.numbers import CLIP, BinnedFeature, NumericFeature
 from rpb_jax.data.encoding.tables import Feature, TableEncoding
 from rpb_jax.data.options import ReadOptions, joined
-from rpb_jax.data.spelling import MISSING_INPUTS, marked_numbers
+from rpb_jax.data.spelling import MISSING_INPUTS, clean_text, marked_numbers
 from rpb_jax.exporting.graph import Graph, integers
 
 SECONDS_A_DAY = 86_400.0
@@ -74,10 +75,11 @@ def _table(
     for feature in features:
         name = columns.names.get(feature.name, feature.name)
         if isinstance(feature, CategoricalFeature):
-            texts = _spellings(feature, encoding, columns.spellings.get(feature.name, ()))
-            slots = _slots(encoder, encoding, feature, texts)
-            known = np.array(texts, object)[slots >= 0], slots[slots >= 0]
-            entries[feature.name] = slot = graph.look_up(graph.input(name, str), *known, -1)
+            slots_of = functools.partial(_slots, encoder, encoding, feature)
+            exact = [*feature.categories, *columns.spellings.get(feature.name, ())]
+            likely = _spellings(feature, encoding)
+            slot = _category(graph, graph.input(name, str), exact, likely, slots_of)
+            entries[feature.name] = slot
             is_each = graph("Equal", graph.reshape(slot, [1]), feature.indicators.astype(np.int64))
             parts.append(_whole(graph.cast(is_each, np.float64), feature.name, feature.width))
             described.append({"name": name, "kind": "categories", "values": feature.categories})
@@ -181,14 +183,29 @@ def _statistic(graph: Graph, statistic: LabelStatistic, entries: Mapping[str, st
     return graph.cast(graph("Gather", statistic.table, rows, axis=0), np.float64)
 
 
-def _spellings(
-    feature: CategoricalFeature, encoding: TableEncoding, more: Collection[str]
-) -> list[str]:
-    """The graph cannot tidy a text, so it gets the likely ways to write each category."""
-    plain = [*feature.categories, "", *MISSING_INPUTS, "NaN", "NaT", *(encoding.missing or ())]
+def _category(
+    graph: Graph,
+    cells: str,
+    exact: list[str],
+    likely: list[str],
+    slots_of: Callable[[list[str]], np.ndarray],
+) -> str:
+    """Each cell's slot: that of an exact spelling, or else of a likely one between any spaces."""
+    exact = list(dict.fromkeys(exact))
+    found = graph.look_up(cells, np.array(exact, object), slots_of(exact) if exact else [], -1)
+    # With a space, no text is taken for the exact spelling of another category.
+    slots = slots_of([f" {text} " for text in likely])
+    tidied = graph.look_up(graph.stripped(cells), np.array(likely, object), slots, -1)
+    return graph("Where", graph("Less", found, np.int64(0)), tidied, found)
+
+
+def _spellings(feature: CategoricalFeature, encoding: TableEncoding) -> list[str]:
+    """ONNX folds no case without a locale, so the graph gets the likely ways to write each text."""
+    texts = [*feature.categories, "", *MISSING_INPUTS, "NaN", "NaT", *(encoding.missing or ())]
+    plain = dict.fromkeys(tidy(text) for text in texts for tidy in (str.strip, clean_text))
     cased = (case(text) for text in plain for case in (str.lower, str.upper, str.title))
-    as_floats = (f"{text}.0" for text in feature.categories if text.lstrip("-").isdigit())
-    return list(dict.fromkeys([*plain, *cased, *as_floats, *more]))
+    as_floats = (f"{text}.0" for text in plain if text.lstrip("-").isdigit())
+    return list(dict.fromkeys([*plain, *cased, *as_floats]))
 
 
 def _slots(

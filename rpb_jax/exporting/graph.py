@@ -58,10 +58,19 @@ class Graph:
         """The value with this shape for each row."""
         return self("Reshape", value, integers(-1, *shape))
 
+    def stripped(self, texts: str) -> str:
+        """A vector of strings without the spaces around each."""
+        # Were all of them blank, the split would have no column. So a word goes in front.
+        padded = self("Concat", np.array(["word"]), texts, axis=0)
+        pieces, counts = next(self._names), next(self._names)
+        self._nodes.append(helper.make_node("StringSplit", [padded], [pieces, counts], maxsplit=0))
+        whole = self("Gather", pieces, np.int64(0), axis=1)
+        return self("Slice", whole, integers(1), integers(np.iinfo(np.int64).max))
+
     def look_up(self, value: str, keys: np.ndarray, values: Any, default: int) -> str:
         """For each entry, the integer that stands at its key."""
         if not len(keys):  # A table may not be empty.
-            keys, values = np.zeros(1, keys.dtype), [default]
+            keys, values = np.zeros(1, str if keys.dtype == object else keys.dtype), [default]
         return self(
             "LabelEncoder",
             value,

@@ -31,7 +31,9 @@ def made_up(encoder: Encoder) -> Inputs:
     for feature in encoding.features:
         if isinstance(feature, CategoricalFeature):
             known = generator.choice(np.array([*feature.categories, ""], object), n)
-            columns[feature.name] = _mixed(generator, known, ["", "no such category"])
+            columns[feature.name] = _mixed(
+                generator, known, ["", "no such category", f" {known[0]}  "]
+            )
         elif isinstance(feature, DateFeature):
             days = generator.normal(feature.mean, 2 * feature.scale, n).clip(-100_000, 100_000)
             seconds = _mixed(generator, np.round(days * SECONDS_A_DAY), [np.nan])

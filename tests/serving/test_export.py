@@ -14,6 +14,7 @@ from rpb_jax import RpbError, streams
 from rpb_jax.cli.main import main
 from rpb_jax.exporting import encoding
 from rpb_jax.networks.stock import STOCK_MODELS
+from tests.helpers import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore::rpb_jax.RpbWarning")
 BRIEF = {"method": "holdout", "epochs": 1}
@@ -39,7 +40,7 @@ def arrays(n=200, shape=(4,)):
 def test_a_table_model_answers_as_predict_does_at_any_batch_size(aimed, loans, tmp_path):
     run, fresh, path = rpb_jax.load_run(aimed), loans(seed=4), tmp_path / "model.onnx"
     assert len(run.encoder.to_json()["inputs"]["statistics"]) >= 2
-    fresh.loc[:200, "region"], fresh.loc[100:300, "Branch Name"] = "NORTH", "new"
+    fresh.loc[:200, "region"], fresh.loc[100:300, "Branch Name"] = " NORTH   ", "new"
     fresh.loc[200:400, "opened"], fresh.loc[300:500, "code"] = None, 5
     assert main(["export", f"--workdir={aimed}", f"--output={path}"]) == 0
     onnx.checker.check_model(path, full_check=True)
@@ -138,6 +139,11 @@ def test_a_file_that_differs_from_predict_is_not_written(name, value, tmp_path, 
     with pytest.raises(RpbError, match="cannot be exported"):
         rpb_jax.export(run, tmp_path / "wrong.onnx")
     assert not (tmp_path / "wrong.onnx").exists()
+
+
+@pytest.mark.parametrize("name", ["messy_table", "typed_table", "target"])
+def test_a_run_of_an_earlier_release_is_exported(name, tmp_path):
+    assert rpb_jax.export(ROOT / "tests/store/format_2" / name, tmp_path / "m.onnx").near_ties == 0
 
 
 def test_another_file_is_not_replaced_unasked(aimed, tmp_path):

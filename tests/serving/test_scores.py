@@ -191,3 +191,19 @@ def test_margins_serve_as_scores_and_networks_take_the_aims_too():
         assert hasattr(fitted, "predict_proba") == ("model" in settings)
     with pytest.raises(RpbError, match="model is for the network"):
         CertifiedClassifier("mlp", estimator=svm.LinearSVC()).fit(x, y)
+
+
+class CopiesItsColumns(linear_model.LogisticRegression):
+    """As CatBoost does, which `clone` refuses."""
+
+    def __init__(self, columns=(), warm_start=False):
+        super().__init__(warm_start=warm_start)
+        self.columns = list(columns)
+
+
+def test_an_estimator_that_clone_refuses_is_copied_unless_it_may_remember():
+    x, y = scored()[["p"]], scored().label
+    fitted = CertifiedClassifier(estimator=(given := CopiesItsColumns(["p"]))).fit(x, y)
+    assert fitted.certificate_.tightest < 0.2 and not hasattr(given, "coef_")
+    with pytest.raises(RpbError, match="warm_start"):
+        CertifiedClassifier(estimator=CopiesItsColumns(["p"], warm_start=True)).fit(x, y)
