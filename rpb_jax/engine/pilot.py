@@ -35,6 +35,7 @@ _CUT_WITH_STATISTICS = 0.7
 # For each setting that the pilot may choose, the settings by which a user has decided it.
 _DECIDED_BY = {
     "model": {"model"},
+    "label_statistics": {"label_statistics"},
     "split": {"split", "stages", "shares", "plan"},
     "point_epochs": {"point_epochs", "epochs", "recipe", "per_stage"},
     "point_min_steps": {"point_min_steps", "min_steps", "point_epochs", "epochs", "recipe"},
@@ -75,8 +76,9 @@ class PilotTask(NamedTuple):
       tunable: Whether the run's first stage is one network from the stock learner, as in the
         pilot's own trials. If not, they say nothing about its settings.
       keeps_values: Whether the loss is real-valued, and the bound will be on its values.
-      examples_for: Gives the same examples as another stock model would get them, by its name.
-      has_statistics: Whether they are encoded with label statistics.
+      other: `other(name, statistics)` gives a stock model's network, and the same examples as it
+        would get them, with or without label statistics.
+      has_statistics: Whether `examples` have label statistics.
     """
 
     examples: Examples
@@ -88,7 +90,7 @@ class PilotTask(NamedTuple):
     loss: Loss
     tunable: bool
     keeps_values: bool = False
-    examples_for: Callable[[str], Examples] | None = None
+    other: Callable[[str, bool], tuple[Network, Examples]] | None = None
     has_statistics: bool = False
 
 
@@ -99,6 +101,7 @@ class _Trial(NamedTuple):
     ladder: tuning.Ladder
     strength: float
     validation: Validation
+    has_statistics: bool
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -208,17 +211,21 @@ class Pilot:
         elif not searches:
             folds = 1
 
-        def climbed(model: str | None) -> _Trial:
+        def climbed(model: str | None, statistics: bool, rung: float | None = None) -> _Trial:
             ladder, most_steps = tuning.UNCHANGED, float(self.most_steps)
             ladders = tuning.ladders(task.loss)
             if searches and model in ladders:
                 ladder = ladders[model]
             elif searches:
                 ladder, most_steps = tuning.lengths(task.recipe), math.inf
-            other, encoded = None if model == task.model else model, task.examples
-            if other is not None and task.examples_for is not None:
-                encoded = task.examples_for(other)
-            network, examples = task.network(other), Feed(encoded, Devices.all())
+            if model and task.other and (model, statistics) != (task.model, task.has_statistics):
+                network, encoded = task.other(model, statistics)
+            else:
+                network, encoded = (
+                    task.network(None if model == task.model else model),
+                    task.examples,
+                )
+            examples = Feed(encoded, Devices.all())
             tried: dict[Recipe, Validation] = {}
 
             def validate(strength: float) -> Validation:
@@ -230,13 +237,22 @@ class Pilot:
                     )
                 return tried[recipe]
 
-            return _Trial(model, ladder, *ladder.climb(validate))
+            found = ladder.climb(validate) if rung is None else (rung, validate(rung))
+            return _Trial(model, ladder, *found, statistics)
 
         compares = searches and self.models and task.model and self._may_choose("model")
-        trials = list(map(climbed, self.models if compares else [task.model]))
+        trials = [
+            climbed(m, task.has_statistics) for m in (self.models if compares else [task.model])
+        ]
         # Scores are the less noisy, but label smoothing distorts them.
         smooths = any("label_smoothing" in trial.ladder.usual(size) for trial in trials)
-        return min(trials, key=lambda t: t.validation.error if smooths else t.validation.score)
+        best = min(trials, key=lambda t: t.validation.error if smooths else t.validation.score)
+        is_open = searches and best.model and self._may_choose("label_statistics")
+        if not (is_open and best.has_statistics):
+            return best
+        # A statistic may only repeat, with noise, what the network finds in the other columns.
+        plain = climbed(best.model, False, best.strength)
+        return min(best, plain, key=lambda trial: trial.validation.score)
 
     def _tuned(self, task: PilotTask, trial: _Trial) -> tuple[int | None, Choices]:
         """Where the first chunk ends if the pilot moves that, and all choices but the offsets."""
@@ -255,10 +271,12 @@ class Pilot:
             baseline,
         )
         settings: tuning.Settings = {} if trial.model == task.model else {"model": trial.model}
+        if task.has_statistics and not trial.has_statistics:
+            settings["label_statistics"] = False
         cut, first_chunk = None, len(plan.stages[0].train)
         if self._may_choose("split") and len(plan.stages) <= 2:
             # Never before the half: a slightly lower bound is not worth a much worse model.
-            earliest = _CUT_WITH_STATISTICS if task.has_statistics else 0.5
+            earliest = _CUT_WITH_STATISTICS if trial.has_statistics else 0.5
             cut = first_chunk = curve.best_cut(
                 plan.n, max(n_read, int(earliest * plan.n)), 1 if dispersion is None else dispersion
             )

@@ -133,7 +133,7 @@ class Preparer:
             return self.prepare(key, dataclasses.replace(config, scaling="none"), n_reserved)
         network, sample = _with_statistics(own_key, network, sample, config.recipe, n_reserved)
         if self.format.standardizes_targets and config.scaling != "none":
-            network, sample = _in_target_units(network, sample, self.loss, n_reserved)
+            network, sample = in_target_units(network, sample, self.loss, n_reserved)
         return Prepared(sample, network, model, self._scaling(config))
 
     def _network(self, key: jax.Array, model: Model, encoder: Encoder) -> Network:
@@ -225,7 +225,7 @@ def _with_statistics(
     return network, dataclasses.replace(sample, n_reserved=max(sample.n_reserved, n))
 
 
-def _in_target_units(
+def in_target_units(
     network: Network, sample: Sample, loss: Loss, n_unused: int | None
 ) -> tuple[Network, Sample]:
     """A regression's fresh network, started from the first targets, which the sample reserves."""

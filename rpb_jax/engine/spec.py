@@ -20,7 +20,13 @@ from rpb_jax.engine.config import AIM_SETTINGS, PLAN_SETTINGS, SETTINGS, RunConf
 from rpb_jax.engine.fitting import seen_by_model, training_work
 from rpb_jax.engine.measuring import measuring_work
 from rpb_jax.engine.pilot import Choices, PilotTask
-from rpb_jax.engine.preparing import Prepared, Preparer, encoding_options, network_for
+from rpb_jax.engine.preparing import (
+    Prepared,
+    Preparer,
+    encoding_options,
+    in_target_units,
+    network_for,
+)
 from rpb_jax.errors import RpbError
 from rpb_jax.keys import Purpose, derive, private_key, seed_key
 from rpb_jax.networks import Model, Network
@@ -203,9 +209,14 @@ def _pilot_choices(
     def network(name: str | None) -> Network:
         return prepared.network if name is None else network_for(key, Model(name), sample.encoder)
 
-    def examples_for(name: str) -> Examples:
+    def other(name: str, statistics: bool) -> tuple[Network, Examples]:
         options = encoding_options(config, name, preparer.format)
-        return preparer.sample(config, n_reserved=n_read, **options).first_units(n_read)
+        if sample.encoder._has_statistics:
+            options["label_statistics"] = statistics
+        own = preparer.sample(config, n_reserved=n_read, **options)
+        model = dataclasses.replace(prepared.model, definition=name)
+        built = network_for(key, model if name == prepared.model_name else Model(name), own.encoder)
+        return in_target_units(built, own, preparer.loss, n_read)[0], own.first_units(n_read)
 
     loss = preparer.loss.pinned(prepared.network)
     task = PilotTask(
@@ -218,7 +229,7 @@ def _pilot_choices(
         loss=loss,
         tunable=stock_learner and (first.deterministic or is_warm_start),
         keeps_values=_for_loss(draft, loss, prepared, Choices()).keeps_values,
-        examples_for=examples_for,
+        other=other,
         has_statistics=sample.encoder._has_statistics,
     )
     with undefined.as_cause(prepared.network, task.examples):

@@ -140,3 +140,14 @@ def test_a_damaged_statistic_is_refused(damage):
     record["inputs"]["statistics"][0] |= damage
     with pytest.raises(RpbError, match="damaged"):
         data.Encoder.from_json(record)
+
+
+def test_the_pilot_drops_a_statistic_that_only_repeats_another_column(tmp_path):
+    rng = np.random.default_rng(0)
+    shop = rng.integers(400, size=N)
+    level = rng.normal(size=400)[shop]
+    x = {"shop": shop * 7, "level": level, "size": rng.normal(size=N)}
+    y = (level > 0).astype(int) + (level + x["size"] > 0)
+    assert statistics(prepared(x, y))
+    run = rpb_jax.train((x, y), preset="tight", method="holdout", workdir=tmp_path)
+    assert not statistics(run) and rpb_jax.verify(tmp_path, (x, y))

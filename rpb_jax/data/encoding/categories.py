@@ -156,7 +156,7 @@ def fit_categorical(
             warn(f"Column {column.name!r} {why_useless(categories)}.")
         categories = [value for value in categories if counts[value] > 1]
     kept, indicated = sorted(categories[:MAX_CATEGORIES]), None
-    if keeps_rare and len(categories) > FEW_VALUES:
+    if keeps_rare and len(categories) > MAX_CATEGORIES:
         frequent = sum(counts[value] >= _ROWS_FOR_AN_INDICATOR for value in kept)
         kept, indicated = categories[:MOST_VALUES], max(frequent, FEW_VALUES)
     # A value that was seen once stands for those that were not seen at all (Good and Turing).
