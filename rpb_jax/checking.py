@@ -239,10 +239,8 @@ def _of_examples(
         rows = shuffling.shuffled_groups(dataset.groups.codes, seed, "check").representatives
         examples = examples.at(rows)
     is_fixed = isinstance(trained._classifier(None), FixedNetwork)
-    outputs, y = (
-        trained._outputs(None if is_fixed else seed_key(seed), examples, None),
-        examples.labels,
-    )
+    key, y = None if is_fixed else seed_key(seed), examples.labels
+    outputs = trained._outputs(key, examples, None)
     tables: tuple = ()
     if encoder.classes is not None:
         answers = np.where(np.isnan(outputs).any(axis=1), -1, outputs.argmax(axis=1))

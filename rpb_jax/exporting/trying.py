@@ -16,8 +16,9 @@ from rpb_jax.exporting import refusal, served
 from rpb_jax.exporting.rows import feeds_of, made_up
 
 _ROWS_AT_ONCE = 2048
-# How far two runtimes' outputs may differ by rounding, as a part of the largest one.
-_TOLERANCE = 1e-4
+# How far two runtimes' outputs may differ by rounding, as parts of a row's largest output and of
+# its distance from the typical row.
+_OF_SIZE, _OF_SPREAD = 1e-5, 1e-3
 
 
 class Tried(NamedTuple):
@@ -80,10 +81,8 @@ class _Rows:
     def near_ties(self, found: list[np.ndarray], trained: Predictor) -> int:
         """How many rows are decided otherwise. Refuses a graph for which rounding is no excuse."""
         *decided, outputs = found
-        size = np.abs(self.outputs).max(where=np.isfinite(self.outputs), initial=0)
-        differs = ~np.isclose(outputs, self.outputs, 0, _TOLERANCE * size, equal_nan=True).all(
-            axis=1
-        )
+        is_close = np.isclose(outputs, self.outputs, 0, _room(self.outputs), equal_nan=True)
+        differs = ~is_close.all(axis=1)
         if differs.any():
             raise refusal(
                 f"its outputs differ from those of `predict` on {differs.sum():,} of "
@@ -94,12 +93,18 @@ class _Rows:
             given, due = given[is_defined], due[is_defined]
             if not (np.allclose(given, due) if due.dtype.kind == "f" else np.all(given == due)):
                 raise refusal("it decides otherwise than `predict`")
-        pairs = zip(
-            served.decided(trained, outputs), served.decided(trained, self.outputs), strict=True
-        )
-        changed = [
-            (one != other).reshape(len(one), -1).any(axis=1)
-            for index, (one, other) in enumerate(pairs)
-            if trained.encoder.classes is not None and index != 1
-        ]
-        return int(np.any(changed, axis=0).sum()) if changed else 0
+        if trained.encoder.classes is None:
+            return 0
+        pairs = list(zip(decided, served.decided(trained, self.outputs), strict=True))
+        del pairs[1]  # The probabilities, which decide nothing by themselves.
+        changed = [(one != other).reshape(len(one), -1).any(axis=1) for one, other in pairs]
+        return int(np.any(changed, axis=0).sum())
+
+
+def _room(outputs: np.ndarray) -> np.ndarray:
+    """What rounding may change in each row. A few extreme rows must not excuse the others."""
+    finite = np.nan_to_num(outputs, posinf=0, neginf=0)
+    sizes, spreads = (
+        np.abs(a).max(1, keepdims=True) for a in (finite, finite - np.median(finite, 0))
+    )
+    return _OF_SIZE * sizes + _OF_SPREAD * np.maximum(spreads, np.median(spreads))

@@ -3,8 +3,7 @@
 A statistic is a table of the mean label for each value of a column, or for each pair of values of
 two columns. It is fitted on rows that no bound evaluates. A model that trained on those same rows
 would find their own labels in it, and trust it too much. So for training alone, each of those rows
-gets its inputs from a table that was fitted without the row's fold (Micci-Barreca, 2001; Wolpert,
-1992).
+gets its inputs from a table that was fitted without the row's fold.
 """
 
 import dataclasses
