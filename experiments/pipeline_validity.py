@@ -85,10 +85,10 @@ def amounts(seed: int, n: int = N) -> Rows:
     return Rows(x, 1000 + 50 * (x[:, 0] + rng.lognormal(size=n)))
 
 
-def shops(seed: int, n: int = 800) -> Rows:
-    """A column of 300 rare categories, each of which has its own label in three of four rows."""
+def shops(seed: int, n: int = 2400) -> Rows:
+    """A column of 800 rare categories, each of which has its own label in three of four rows."""
     rng = np.random.default_rng([seed, 6])
-    shop = rng.integers(300, size=n)
+    shop = rng.integers(800, size=n)
     return Rows({"shop": [f"shop {i}" for i in shop]}, (shop % 2) ^ (rng.random(n) < 0.25))
 
 
