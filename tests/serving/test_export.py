@@ -131,7 +131,7 @@ def test_what_cannot_be_expressed_is_refused(x, settings, message, tmp_path):
 def test_a_file_that_differs_from_predict_is_not_written(name, value, tmp_path, monkeypatch):
     rng = np.random.default_rng(0)
     a, b = rng.integers(12, size=(2, 1500))
-    x = {"a": a, "b": b, "size": rng.normal(size=1500), "day": a.astype("datetime64[D]") + 18_000}
+    x = {"a": a, "b": b, "size": rng.normal(size=1500), "day": (a + 18_000).astype("datetime64[D]")}
     y = (rng.random((12, 12)) < 0.5)[a, b]
     run = rpb_jax.train((x, y), label_statistics=True, **BRIEF)
     rpb_jax.export(run, tmp_path / "right.onnx")

@@ -35,7 +35,7 @@ class ColumnProfile:
 def profile_of(
     examples: Examples, earlier: Mapping[str, ColumnProfile] | None = None, *, n_fitted: int = 0
 ) -> dict[str, ColumnProfile]:
-    """By key, the columns of a table but its free text; or by number those of an array.
+    """By key, the used columns of a table but its free text; or by number those of an array.
 
     Args:
       examples: The rows. Of a large array, only the first count.
@@ -58,9 +58,11 @@ def _columns(examples: Examples) -> Iterator[tuple[str, np.ndarray, np.ndarray |
     x, rows = examples._x, examples._order
     if isinstance(examples._encoding, TableEncoding):
         for feature, entries in zip(examples._encoding.features, x.columns, strict=True):
+            if not feature.width or isinstance(feature, TextFeature):
+                continue
             if isinstance(feature, CategoricalFeature):
                 yield feature.name, entries[rows], x.table.columns[feature.name].is_filled(rows)
-            elif not isinstance(feature, TextFeature):
+            else:
                 yield feature.name, entries[rows], None
     elif isinstance(x, np.ndarray) and x.ndim == 2 and x.shape[1] <= _MOST_ARRAY_COLUMNS:
         for index, numbers in enumerate(x[np.sort(rows[: _MOST_ARRAY_NUMBERS // x.shape[1]])].T):
