@@ -30,7 +30,7 @@ from rpb_jax.engine.predicting import Predictor
 from rpb_jax.engine.stages import FixedNetwork
 from rpb_jax.errors import RpbError, printable
 from rpb_jax.keys import seed_key
-from rpb_jax.opening import open_trained, training_reading
+from rpb_jax.opening import open_trained, read_inputs, training_reading
 from rpb_jax.store import layout, prediction_directory, records
 from rpb_jax.training.losses import ZERO_ONE, Loss
 
@@ -200,14 +200,13 @@ def _has_labels(data: Any, encoder: Encoder, options: Mapping[str, Any]) -> bool
 def _of_inputs(
     encoder: Encoder, data: Any, earlier: Mapping[str, ColumnProfile], options: Mapping[str, Any]
 ) -> Reading:
-    name = "arrays"
     if isinstance(data, str | os.PathLike):
-        name = pathlib.Path(data).absolute().name
-        data = data_sets.load_inputs(data, **data_sets.options_for(data, encoder, options))
+        x, reading = read_inputs(data, encoder, options)
     elif options:
         raise RpbError(f"{next(iter(options))} has no meaning for inputs in memory: leave it out")
-    x = encoder._used(data)
-    reading = inspection.of_inputs(name, x, encoder)
+    else:
+        x = encoder._used(data)
+        reading = inspection.of_inputs("arrays", x, encoder)
     return dataclasses.replace(reading, profile=profile_of(encoder.examples(x), earlier))
 
 

@@ -1,8 +1,12 @@
-"""Opens a run or a stream, for what works on either: predicting, checking and exporting."""
+"""Opens a run or a stream, and a file of inputs for it: to predict, to check or to export."""
 
+import os
+import pathlib
+from collections.abc import Mapping
 from typing import Any
 
-from rpb_jax.data import Reading
+from rpb_jax.data import Encoder, Reading, inspection, load_inputs, options_for
+from rpb_jax.data.dataset import Inputs
 from rpb_jax.engine.predicting import Predictor
 from rpb_jax.errors import RpbError
 from rpb_jax.run import Run, load_run
@@ -33,3 +37,11 @@ def training_reading(source: Any, trained: Predictor) -> Reading | None:
     if source is trained:
         return None
     return stored.readings(records.as_directory(source), trained.certificate)[0]
+
+
+def read_inputs(
+    path: str | os.PathLike, encoder: Encoder, options: Mapping[str, Any]
+) -> tuple[Inputs, Reading]:
+    """What the encoder uses of a file, and the account of it."""
+    x = encoder._used(load_inputs(path, **options_for(path, encoder, options)))
+    return x, inspection.of_inputs(pathlib.Path(path).absolute().name, x, encoder)

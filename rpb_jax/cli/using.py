@@ -95,7 +95,7 @@ def predict_flags(values: flags.FlagValues) -> None:
 def predict(values: flags.FlagValues) -> None:
     """Predict with the certified classifier: its fixed network or, if randomized, fresh draws."""
     from rpb_jax.keys import seed_key
-    from rpb_jax.opening import open_trained
+    from rpb_jax.opening import open_trained, read_inputs
 
     if pathlib.Path(values.output).resolve() == pathlib.Path(values.dataset).resolve():
         raise RpbError("--output is the file of inputs, which would be lost: choose another")
@@ -111,10 +111,8 @@ def predict(values: flags.FlagValues) -> None:
     encoder = run.encoder
     if values.class_names and encoder.classes is None:
         raise RpbError("a regression has no classes: leave out --class_names")
-    options = rpb_jax.data.options_for(values.dataset, encoder, common_flags.read_options(values))
-    inputs = encoder._used(rpb_jax.data.load_inputs(values.dataset, **options))
-    name = pathlib.Path(values.dataset).absolute().name
-    inspection.announced(inspection.of_inputs(name, inputs, encoder))
+    inputs, reading = read_inputs(values.dataset, encoder, common_flags.read_options(values))
+    inspection.announced(reading)
     ids = {name: _cells(inputs, name) for name in id_columns}
     key = seed_key(secrets.randbits(64) if values.seed is None else values.seed)
     outputs = run._outputs(key, inputs, values.stage)

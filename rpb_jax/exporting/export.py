@@ -6,7 +6,6 @@ import pathlib
 from collections.abc import Mapping
 from typing import Any
 
-from rpb_jax import data as data_sets
 from rpb_jax import files
 from rpb_jax.data import Encoder, Reading, inspection
 from rpb_jax.data.dataset import Inputs
@@ -16,7 +15,7 @@ from rpb_jax.engine.predicting import Predictor
 from rpb_jax.engine.stages import FixedNetwork
 from rpb_jax.errors import RpbError
 from rpb_jax.exporting import PRODUCER, refusal
-from rpb_jax.opening import open_trained, training_reading
+from rpb_jax.opening import open_trained, read_inputs, training_reading
 from rpb_jax.training.losses import reads_best_class_only
 
 
@@ -109,8 +108,8 @@ def _given_rows(encoder: Encoder, data: Any, options: Mapping[str, Any]) -> Inpu
         for name in options:
             raise RpbError(f"--{name} is for reading a file of rows, which needs --dataset")
         return None if data is None else encoder._used(data)
-    x = encoder._used(data_sets.load_inputs(data, **data_sets.options_for(data, encoder, options)))
-    inspection.announced(inspection.of_inputs(pathlib.Path(data).absolute().name, x, encoder))
+    x, reading = read_inputs(data, encoder, options)
+    inspection.announced(reading)
     return x
 
 
