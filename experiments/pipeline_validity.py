@@ -16,9 +16,8 @@ import numpy as np
 from absl import app, flags
 
 import rpb_jax
-from experiments import common
 from experiments.bound_studies.claims import is_false
-from experiments.bound_studies.outcome import FAULT, Outcome
+from experiments.bound_studies.outcome import FAULT, Outcome, run_study
 from rpb_jax import certificates, data, networks
 
 _TRIALS = flags.DEFINE_integer("trials", 100, "Samples for each case; a quarter with a pilot.")
@@ -265,17 +264,11 @@ def outcomes(name: str, trials: Iterable[int]) -> dict[str, Outcome]:
 
 
 def main(_: list[str]) -> int:
-    results, surprises = common.Results("pipeline_validity"), 0
-    for name in CASES:
+    def of_case(name: str) -> dict[str, Outcome]:
+        has_pilot = "preset" in CASES[name].settings
+        return outcomes(name, range(0, _TRIALS.value, 4 if has_pilot else 1))
 
-        def compute(name: str = name) -> dict[str, Any]:
-            has_pilot = "preset" in CASES[name].settings
-            found = outcomes(name, range(0, _TRIALS.value, 4 if has_pilot else 1))
-            return {title: dataclasses.asdict(outcome) for title, outcome in found.items()}
-
-        for title, stored in results.entry(name, compute).items():
-            surprises += Outcome(**stored).is_caught != title.startswith(FAULT)
-    return int(surprises > 0)
+    return run_study("pipeline_validity", CASES, of_case)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ The scores come from distributions whose true rates are known exactly. A fault i
 the same choice wrongly, on the same sample.
 """
 
-import dataclasses
 import functools
 import tempfile
 import warnings
@@ -15,8 +14,7 @@ from absl import app, flags
 from scipy import stats
 
 import rpb_jax
-from experiments import common
-from experiments.bound_studies.outcome import FAULT, Outcome
+from experiments.bound_studies.outcome import FAULT, Outcome, run_study
 
 _SAMPLES = flags.DEFINE_integer("threshold_samples", 1000, "Samples for each case.")
 
@@ -142,16 +140,7 @@ def outcomes(name: str, samples: int) -> dict[str, Outcome]:
 
 
 def main(_: list[str]) -> int:
-    results, surprises = common.Results("threshold_validity"), 0
-    for name in CASES:
-
-        def compute(name: str = name) -> dict[str, dict]:
-            found = outcomes(name, _SAMPLES.value)
-            return {title: dataclasses.asdict(outcome) for title, outcome in found.items()}
-
-        for title, stored in results.entry(name, compute).items():
-            surprises += Outcome(**stored).is_caught != title.startswith(FAULT)
-    return int(surprises > 0)
+    return run_study("threshold_validity", CASES, lambda name: outcomes(name, _SAMPLES.value))
 
 
 if __name__ == "__main__":
