@@ -63,6 +63,7 @@ class _Sheet(NamedTuple):
     name: str
     cells: python_calamine.CalamineSheet
     unread: _Unread
+    merged: Sequence[tuple[_Place, _Place]]
 
 
 def read(
@@ -99,7 +100,9 @@ def _chosen_sheet(path: pathlib.Path, asked: str | None, label: str, notes: Note
         # Once the table is found, the other sheets are only looked at, and cannot stop it.
         with contextlib.suppress(*(RpbError, *_ERRORS) * is_labelled):
             unread = surveyed.get(name) or _survey(archive, name, f"{path}, sheet {quote(name)}")
-            sheet = _Sheet(name, workbook.get_sheet_by_name(name), unread)
+            # The library knows no merged cells of an .ods file: the survey has found those.
+            loaded = workbook.get_sheet_by_name(name, load_merged_cells=not surveyed)
+            sheet = _Sheet(name, loaded, unread, () if surveyed else loaded.merged_cell_ranges)
             limits.check_table_size(sheet.cells.total_height, sheet.cells.total_width, path)
             head = records.trimmed(_rows(sheet, records.HEAD_ROWS))
             names_label = any(records.names_label(cells, label) for _, cells in head)
@@ -147,7 +150,7 @@ def _restore_cells(
             if start <= row < len(rows) and 0 <= column - margin < len(rows[row][1]):
                 rows[row][1][column - margin] = mark
     unfilled = list(sheet.unread.merged)
-    for (top, left), (bottom, right) in sheet.cells.merged_cell_ranges or ():
+    for (top, left), (bottom, right) in sheet.merged:
         if start <= top < len(rows) and 0 <= left - margin < len(rows[top][1]):
             for _, cells in rows[top + 1 : bottom + 1]:
                 if not records.is_blank(cells):
