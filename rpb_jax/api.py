@@ -56,6 +56,8 @@ def train(
         returned; one with other settings or data is refused.
       preset: "fast" (the default), "tight", "paper" or "neurips": the defaults of all settings.
       method: "recursive" (the default), "uninformed", "informed", "informed_excess" or "holdout".
+        A table gets "tight" with "holdout", unless a preset, method, classifier, config, plan or
+        learner is named, or a setting that a hold-out refuses.
       plan: Your own method, called as `plan(n, n_reserved=...)`, in place of `method`.
       seed: Decides the shuffle and every draw, together with the data; 0 by default.
       loss: The loss to certify.
@@ -72,7 +74,7 @@ def train(
     settings |= {"preset": preset, "method": method, "plan": plan, "seed": seed, "loss": loss}
     settings |= {"classes": classes, "scaling": scaling, "progress": progress, "config": config}
     settings |= {"learner": learner, "feature_map": feature_map}
-    with started(data, model, workdir, settings) as run:
+    with started(data, model, workdir, settings, holds_out_tables=True) as run:
         return run.finish()
 
 
@@ -95,28 +97,39 @@ def started(
     workdir: str | os.PathLike[str] | None,
     settings: Mapping[str, Any],
     memory_part: float = 1,
+    **deciding: Any,
 ) -> Iterator[Started]:
-    """The first half of `train`. All its other arguments are in `settings`; see also `Fitting`."""
+    """The first half of `train`, whose other arguments are in `settings`.
+
+    `memory_part` is for `Fitting`, and `deciding` for `resolve`.
+    """
     settings = dict(settings)
     plan = checked("plan", settings.pop("plan", None), Callable | None)
     progress = checked("progress", settings.pop("progress", None), Callable | None)
     config, learner = settings.pop("config", None), settings.pop("learner", None)
     processes.join(**inputs.taken(settings, inputs.PROCESS_OPTIONS))
     path = None if workdir is None else records.as_directory(workdir)
-    earlier = run_directory.earlier_manifest(path)
-    preparer = Preparer.taken_from(settings, data, model, earlier.format if earlier else PRESENT)
-    resumed = None if earlier is None else (earlier.fingerprints["train"], earlier.choices)
-    spec = resolve(preparer, config, settings, plan=plan, learner=learner, resumed=resumed)
+    if (begun := run_directory.begun(path)) is None:
+        preparer = Preparer.taken_from(settings, data, model, PRESENT)
+    else:
+        origin, encoder = begun.origin, begun.encoder
+        preparer = Preparer.taken_from(
+            settings, data, model, origin.format, encoder=encoder, is_stored=True
+        )
+        if path is not None and preparer.fingerprint() != origin.fingerprint:
+            raise layout.holding_another(path, "a run with other data")
+    spec = resolve(preparer, config, settings, plan=plan, learner=learner, begun=begun, **deciding)
     manifest = RunManifest.of(spec)
     if manifest.reading is not None and processes.is_first_process():
         inspection.announced(manifest.reading)
 
-    model, feature_map = preparer.model, preparer.feature_map
+    model, feature_map, doubts = preparer.model, preparer.feature_map, spec.prepared.sample.doubts
     del preparer  # And with it the samples that only the preset and the pilot needed.
 
     def stored() -> Run:
         assert path is not None
-        return load_run(path, model, feature_map=feature_map)
+        run = load_run(path, model, feature_map=feature_map)
+        return dataclasses.replace(run, certificate=run.certificate._doubted(doubts))
 
     with run_directory.opened(path, spec, manifest, progress) as (spec, journal):
         is_finished = path is not None and (path / layout.CERTIFICATE).exists()
@@ -125,7 +138,9 @@ def started(
             return
         key, plan, loss = seed_key(manifest.seed), spec.plan, spec.loss
         sample, network = spec.prepared.sample, spec.prepared.network
-        fitting = Fitting(key, plan, network, sample, spec.learner, loss, journal, memory_part)
+        # A sweep's run trains as it would alone.
+        alone = spec.plan_alone or plan
+        fitting = Fitting(key, alone, network, sample, spec.learner, loss, journal, memory_part)
 
         def finish() -> Run:
             with compiling_ahead.beside_training(spec):
@@ -133,7 +148,8 @@ def started(
             if sample.train is not sample.rows:  # Measuring sees what a prediction would.
                 feed = Feed(sample.train, feed.devices, part=memory_part)
             evidence = measure_on(feed, key, plan, network, sample, posteriors, loss, journal)
-            certificate = dataclasses.replace(certify(plan, evidence), versions=checks.versions())
+            certificate = certify(plan, evidence)._doubted(doubts)
+            certificate = dataclasses.replace(certificate, versions=checks.versions())
             networks = drawn_networks(key, plan, posteriors.stages, manifest.origin)
             if path is not None and processes.is_first_process():
                 if is_finished:  # The other processes needed this one to go through it all again.

@@ -16,15 +16,28 @@ from rpb_jax.certificates import Claim, aims, claims, tabulate
 from rpb_jax.certificates.findings import Finding, Seen, findings
 from rpb_jax.certificates.stated import Stated, headline, to_json
 from rpb_jax.certificates.wording import percent, terms_of
-from rpb_jax.data import Dataset, Encoder, Reading, inspection, shuffling
+from rpb_jax.data import (
+    Dataset,
+    Encoder,
+    Examples,
+    Reading,
+    doubts,
+    inspection,
+    roles,
+    shuffling,
+    stored_scores,
+)
 from rpb_jax.data import stored_predictions as prediction_tables
+from rpb_jax.data.dataset import Inputs, given_groups
 from rpb_jax.data.encoding.profile import ColumnProfile, profile_of
 from rpb_jax.data.frames import column_names, is_frame
-from rpb_jax.data.labels import Coded
-from rpb_jax.data.messages import listing
+from rpb_jax.data.labels import Coded, label_from_text
+from rpb_jax.data.messages import Doubt, listing
 from rpb_jax.data.options import DEFAULT_LABEL_COLUMN, ReadOptions
 from rpb_jax.data.readers import kinds, table_files
+from rpb_jax.data.sample import fingerprint_of
 from rpb_jax.data.spelling import column_key
+from rpb_jax.data.table import Table
 from rpb_jax.engine import inputs
 from rpb_jax.engine.predicting import Predictor
 from rpb_jax.engine.stages import FixedNetwork
@@ -32,9 +45,12 @@ from rpb_jax.errors import RpbError, printable
 from rpb_jax.keys import seed_key
 from rpb_jax.opening import open_trained, read_inputs, training_reading
 from rpb_jax.store import layout, prediction_directory, records
+from rpb_jax.store.prediction_directory import PredictionRecord
+from rpb_jax.streams import Stream, repeats
 from rpb_jax.training.losses import ZERO_ONE, Loss
 
 _COLUMNS_SHOWN = 30
+_WITHOUT_LABELS = "answered"  # The one metric that needs none.
 _SHARES = {"gaps": "gaps", "unknown": "unknown categories", "outside": "out of range"}
 
 
@@ -44,7 +60,7 @@ class Check:
 
     Attributes:
       alarm: Whether the certificate is contradicted: by a finding, or by an alarm of its own.
-      findings: One for each claim; none if the rows have no labels.
+      findings: One for each claim; without labels, for those that need none.
       false_alarm_rate: How often the findings hold an alarm although all claims are true.
       reading: What was understood of the rows. Its `profile` describes their columns.
       training_profile: The same columns in training, if the run recorded them.
@@ -89,7 +105,13 @@ class Check:
         def cell(now: float | None, was: float | None) -> str:
             return "-" if now is None else f"{now:.1%}" + ("" if was is None else f" ({was:.1%})")
 
-        notable = [n for n in self.reading.profile if any(any(shares(n, f)) for f in _SHARES)]
+        def is_notable(name: str) -> bool:
+            # The range leaves out training's most extreme rows, so some lie outside it anyway.
+            now, was = shares(name, "outside")
+            is_further = (now or 0) > 2 * (was or 0) + 0.01
+            return is_further or any((*shares(name, "gaps"), *shares(name, "unknown")))
+
+        notable = list(filter(is_notable, self.reading.profile))
         shown = sorted(notable, key=change, reverse=True)[:_COLUMNS_SHOWN]
         if shown:
             yield "The columns, with the shares in training in brackets:"
@@ -98,14 +120,16 @@ class Check:
         if len(notable) > len(shown):
             yield f"… and {len(notable) - len(shown):,} more, which changed less."
         elif self.reading.profile:
-            ranges = ", or numbers out of training's range" * bool(self.training_profile)
+            ranges = ", or unusually many numbers out of training's range" * bool(
+                self.training_profile
+            )
             yield f"No {'other ' * bool(shown)}column has gaps or unknown categories{ranges}."
         if self.reading.profile and not self.training_profile:
             yield "No shares or ranges of the training data are at hand to compare with."
 
     def _verdict(self) -> str:
         if not self.findings:
-            return "The rows have no labels, so no claim was tested."
+            return "Without labels, no claim could be tested."
         if count := sum(finding.is_alarm for finding in self.findings):
             return (
                 f"ALARM: these rows contradict {count} of {len(self.findings)} claims, which "
@@ -139,67 +163,85 @@ def check(
 
     Args:
       certified: The directory of a run, a stream or stored predictions; or a `Run` or a `Stream`.
-      data: The later rows, as for `train`, or their inputs alone. For stored predictions, as for
-        `certify_predictions`. A file is read as the certified one was.
+      data: The later rows, as for `train`, or with `labels=False` their inputs alone. For stored
+        predictions, as for `certify_predictions`. A file is read as the certified one was.
       model: The model of a directory, unless that is a stock model.
-      labels: Whether the rows have labels. By default a table has if it holds the label column.
+      labels: False says that the rows have none, and tests only the claims that need none.
       false_alarm_rate: The probability of an alarm if all claims are true. They divide it equally.
       seed: Repeats a randomized classifier's draws, and the choice of one row of each group.
       loss: The certified loss, unless that is a stock loss.
       feature_map: As for `load_run`.
       backbone: As for `load_run`.
-      **options: Further options for reading the rows, and `groups`, `subgroups` or `scores`.
+      **options: Further options for reading the rows, and `groups`, `subgroups`, `scores`,
+        `score_columns` or `prediction_columns`.
     """
     if not 0 < as_number("false_alarm_rate", false_alarm_rate) < 1:
         raise RpbError(f"false_alarm_rate must lie strictly between 0 and 1: {false_alarm_rate}")
     seed = secrets.randbits(62) if seed is None else as_whole("seed", seed, least=0)
-    labels, earlier = checked("labels", labels, bool | None), None
+    has_labels, earlier = checked("labels", labels, bool | None) is not False, None
     if not isinstance(certified, Predictor) and layout.holds_predictions(
         path := records.as_directory(certified)
     ):
-        if labels is False or any(given is not None for given in (model, feature_map, backbone)):
-            raise RpbError(f"{path} is about stored predictions: give labels, and no model")
-        certificate, reading, seen = _of_predictions(path, data, loss, seed, options)
+        if any(given is not None for given in (model, feature_map, backbone)):
+            raise RpbError(f"{path} is about stored predictions: give no model")
+        record, certificate = prediction_directory.read(path)
+        if has_labels:
+            reading, seen = _of_predictions(record, certificate, data, loss, seed, options)
+        else:
+            reading, seen = _of_scores(record, certificate, data, seed, options)
     else:
         trained = open_trained(certified, model, feature_map=feature_map, backbone=backbone)
         certificate, earlier = trained.certificate, training_reading(certified, trained)
-        labels = _has_labels(data, trained.encoder, options) if labels is None else labels
-        profile = earlier.profile if earlier else {}
-        if labels:
-            reading, seen = _of_examples(trained, data, loss, seed, profile, options)
+        if has_labels:
+            _check_labelled(data, trained.encoder, options)
+            reading, seen = _of_examples(trained, data, loss, seed, earlier, options)
         else:
-            reading, seen = _of_inputs(trained.encoder, data, profile, options), {}
-    found: tuple[Finding, ...] = ()
-    if seen:
-        made = (headline(certificate), *certificate.claims[1:])
-        decision = aims.decision_of(certificate.rules, certificate.classes)
-        found = findings(made, seen, certificate.classes, decision, false_alarm_rate)
+            reading, seen = _of_inputs(trained, data, seed, earlier, options)
+    made = (headline(certificate), *certificate.claims[1:])
+    made = made if has_labels else tuple(c for c in made if c.metric == _WITHOUT_LABELS)
+    decision = aims.decision_of(certificate.rules, certificate.classes)
+    found = findings(made, seen, certificate.classes, decision, false_alarm_rate) if made else ()
     return Check(
         alarm=bool(certificate.alarms) or any(finding.is_alarm for finding in found),
         findings=found,
         false_alarm_rate=false_alarm_rate,
         reading=inspection.announced(reading),
-        training_profile=earlier.profile if earlier else {},
+        training_profile=_profile(earlier),
         earlier_alarms=tuple(map(str, certificate.alarms)),
     )
 
 
-def _has_labels(data: Any, encoder: Encoder, options: Mapping[str, Any]) -> bool:
+def _profile(reading: Reading | None) -> dict[str, ColumnProfile]:
+    return {} if reading is None else reading.profile
+
+
+def _check_labelled(data: Any, encoder: Encoder, options: Mapping[str, Any]) -> None:
+    """Refuses inputs alone, so that a file which has lost its labels does not pass untested."""
     label = options.get("label_column") or encoder.label_column or DEFAULT_LABEL_COLUMN
-    if not isinstance(data, str | os.PathLike):
-        if is_frame(data) and encoder.packing is None:
-            return column_key(label) in (column_key(str(name)) for name in column_names(data))
-        return isinstance(data, Dataset) or (isinstance(data, tuple) and len(data) == 2)
-    if (kind := kinds.kind_of(data)) not in kinds.TABLES:
-        return kind != "npy" or "labels_file" in options
-    settings = ReadOptions.parse(data_sets.options_for(data, encoder, options))
-    names = table_files.column_names(pathlib.Path(data).expanduser(), settings)
-    return "label_column" in options or column_key(label) in map(column_key, names)
+    names: Sequence[Any] | None = None
+    if is_frame(data) and encoder.packing is None:
+        names = column_names(data)
+    elif not isinstance(data, str | os.PathLike):
+        names = None if isinstance(data, Dataset | tuple) else ()
+    elif (kind := kinds.kind_of(data)) in kinds.TABLES:
+        settings = ReadOptions.parse(data_sets.options_for(data, encoder, options))
+        names = table_files.column_names(pathlib.Path(data).expanduser(), settings)
+    elif kind == "npy" and "labels_file" not in options:
+        names = ()
+    if names is not None and column_key(label) not in (column_key(str(n)) for n in names):
+        column = f" (no column {label!r})" * bool(encoder.columns)
+        raise RpbError(
+            f"the rows have no labels{column}: give them, or pass --nolabels (labels=False) to "
+            "test only the claims that need none"
+        )
 
 
 def _of_inputs(
-    encoder: Encoder, data: Any, earlier: Mapping[str, ColumnProfile], options: Mapping[str, Any]
-) -> Reading:
+    trained: Predictor, data: Any, seed: int, earlier: Reading | None, options: Mapping[str, Any]
+) -> tuple[Reading, dict[str, Seen]]:
+    """The account of rows without labels, and their scores if a claim needs no more."""
+    certificate, encoder, options = trained.certificate, trained.encoder, dict(options)
+    groups = options.pop("groups", None)
     if isinstance(data, str | os.PathLike):
         x, reading = read_inputs(data, encoder, options)
     elif options:
@@ -207,7 +249,73 @@ def _of_inputs(
     else:
         x = encoder._used(data)
         reading = inspection.of_inputs("arrays", x, encoder)
-    return dataclasses.replace(reading, profile=profile_of(encoder.examples(x), earlier))
+    examples = encoder.examples(x)
+    reading = dataclasses.replace(reading, profile=profile_of(examples, _profile(earlier)))
+    if not any(claim.metric == _WITHOUT_LABELS for claim in certificate.claims):
+        return reading, {}
+    examples = examples.at(_one_of_each(certificate, x, groups, seed))
+    return reading, _unlabelled(
+        certificate, trained._scores(trained._outputs(None, examples, None))
+    )
+
+
+def _of_scores(
+    record: PredictionRecord, certificate: Stated, data: Any, seed: int, options: Mapping[str, Any]
+) -> tuple[Reading, dict[str, Seen]]:
+    """The same for a table of stored scores."""
+    if not any(claim.metric == _WITHOUT_LABELS for claim in certificate.claims):
+        raise RpbError("every claim about these stored predictions needs labels: give them")
+    options = stored_predictions.remembered_options(record, data, options) | dict(options)
+    columns = stored_scores.columns_named(options.pop("score_columns", None))
+    groups, x = options.pop("groups", None), data_sets.load_inputs(data, **options)
+    if not isinstance(x, Table):
+        raise RpbError("without labels, give the scores as a table")
+    keys = {x.raw.key_of(name, "score_columns"): "scores" for name in columns.values()}
+    numbers = stored_scores.from_table(x.raw, columns, x.options)
+    stored_predictions.check_lone_score(numbers, record.questions)
+    scores = stored_scores.by_class(numbers, list(map(label_from_text, certificate.classes)))
+    reading = inspection.of_source(x.source, x, keys)
+    return reading, _unlabelled(certificate, scores[_one_of_each(certificate, x, groups, seed)])
+
+
+def _one_of_each(certificate: Stated, x: Inputs, groups: Any, seed: int) -> np.ndarray:
+    """All rows of inputs; or one of each group, if the certificate is about groups."""
+    rows, key = np.arange(len(x)), column_key(certificate.unit or "")
+    if certificate.unit is None:
+        return rows
+    if groups is not None:
+        coded = given_groups(groups, x, "groups")
+    elif isinstance(x, Table) and key in x.raw.by_key:
+        coded = roles.groups_in(x.raw, key, x.options)
+    else:
+        raise _needs_groups(certificate)
+    return shuffling.shuffled(rows, coded, seed, "check").representatives
+
+
+def _needs_groups(certificate: Stated) -> RpbError:
+    return RpbError(
+        f"the certificate is about groups ({certificate.unit}): give those of these rows"
+    )
+
+
+def _unlabelled(certificate: Stated, scores: np.ndarray) -> dict[str, Seen]:
+    unknown = np.full(len(scores), -1)
+    return {headline(certificate).classifier: Seen(np.ones(len(scores)), (), unknown, scores)}
+
+
+def _trained_on(
+    trained: Predictor, dataset: Dataset, examples: Examples, digests: Sequence[str | None]
+) -> Iterator[Doubt]:
+    """Rows that are known to be those of training, by their hashes."""
+    encoder = trained.encoder
+    if isinstance(trained, Stream):
+        hashes = repeats.hashes_of(encoder, dataset, examples)
+        yield from (Doubt(d.cause, "new_rows") for d in repeats.came_before(trained.seen, hashes))
+        return
+    own = fingerprint_of(dataset, trained._format, regression=encoder.classes is None)
+    if digests[0] == digests[1] or own == trained.certificate.fingerprints["train"]:
+        cause = "These are the rows that the run was trained on, and they show nothing of new ones"
+        yield Doubt(f"{cause}: give later rows", "new_rows")
 
 
 def _of_examples(
@@ -215,7 +323,7 @@ def _of_examples(
     data: Any,
     loss: Loss | str,
     seed: int,
-    earlier: Mapping[str, ColumnProfile],
+    earlier: Reading | None,
     options: Mapping[str, Any],
 ) -> tuple[Reading, dict[str, Seen]]:
     """The account of labelled rows, and what the certified classifier does on one of each unit."""
@@ -224,19 +332,22 @@ def _of_examples(
         data = data, None
         options = {"label_column": encoder.label_column or DEFAULT_LABEL_COLUMN, **options}
     dataset = inputs.as_dataset(data, options, encoder)
-    if (certificate.unit is None) != (dataset.groups is None):
-        raise RpbError(
-            "the certificate is about single rows, so give no groups"
-            if certificate.unit is None
-            else f"the certificate is about groups ({certificate.unit}): give those of these rows"
-        )
+    if certificate.unit is None and dataset.groups is not None:
+        raise RpbError("the certificate is about single rows, so give no groups")
+    if certificate.unit is not None and dataset.groups is None:
+        raise _needs_groups(certificate)
     dataset = dataclasses.replace(dataset, x=encoder._used(dataset.x), x_test=None, y_test=None)
-    examples, rows = encoder.examples(dataset.x, dataset.y), np.arange(len(dataset.y))
-    reading = inspection.of_examples(dataset, encoder)
-    reading = dataclasses.replace(reading, profile=profile_of(examples, earlier))
+    found = inspection.inspect(dataset, is_for_training=False)
+    every = encoder.examples(dataset.x, dataset.y)
+    counted, digests = every.at(found.rows), (found.digest, earlier.digest if earlier else None)
+    raised = (*_trained_on(trained, dataset, counted, digests), *found.doubts)
+    doubts.refuse(raised, dataset.read_options, has_classes=True)
+    reading = inspection.of_examples(dataset, encoder, found)
+    reading = dataclasses.replace(reading, profile=profile_of(counted, _profile(earlier)))
+    rows = found.rows
     if dataset.groups is not None:
-        rows = shuffling.shuffled_groups(dataset.groups.codes, seed, "check").representatives
-        examples = examples.at(rows)
+        rows = shuffling.shuffled(rows, dataset.groups, seed, "check").representatives
+    examples = every.at(rows)
     is_fixed = isinstance(trained._classifier(None), FixedNetwork)
     key, y = None if is_fixed else seed_key(seed), examples.labels
     outputs = trained._outputs(key, examples, None)
@@ -255,14 +366,20 @@ def _of_examples(
 
 
 def _of_predictions(
-    workdir: pathlib.Path, data: Any, loss: Loss | str, seed: int, options: Mapping[str, Any]
-) -> tuple[Stated, Reading, dict[str, Seen]]:
-    record, certificate = prediction_directory.read(workdir)
+    record: PredictionRecord,
+    certificate: Stated,
+    data: Any,
+    loss: Loss | str,
+    seed: int,
+    options: Mapping[str, Any],
+) -> tuple[Reading, dict[str, Seen]]:
     loss = inputs.certified_loss(loss, record.loss)
     columns, classes = stored_predictions.read_like(record, data, options, loss)
-    reading = prediction_tables.reading_of(columns, classes, are_declared=True)
+    reading, rows, doubted = prediction_tables.inspected(columns, classes, are_declared=True)
+    for doubt in doubted:
+        raise RpbError(doubt)
     outcomes = stored_predictions.decided(
-        prediction_tables.outcomes_of(columns, classes, seed),
+        prediction_tables.outcomes_of(columns, classes, seed, rows),
         aims.decision_of(certificate.rules, certificate.classes),
     )
     y, subgroups = outcomes.labels, _as_claimed(certificate, outcomes.subgroups)
@@ -273,7 +390,7 @@ def _of_predictions(
     ):
         tables = tabulate(y, answers, len(classes), subgroups) if classes else ()
         seen[name] = Seen(own, tables, y, stored_predictions.scores_of(outcomes))
-    return certificate, reading, seen
+    return reading, seen
 
 
 def _as_claimed(certificate: Stated, subgroups: Mapping[str, Coded]) -> dict[str, Coded]:

@@ -11,8 +11,12 @@ class RpbError(ValueError):
     """Input, settings or stored files that rpb_jax refuses. One line names the cause."""
 
 
+class AlarmError(RpbError):
+    """A refusal because the certificate holds an alarm."""
+
+
 class RpbWarning(UserWarning):
-    """Something that does not stop the work but may undermine a certificate's assumptions."""
+    """Something that a user should know, although the result is right all the same."""
 
 
 def printable(text: str) -> str:

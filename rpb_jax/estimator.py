@@ -12,20 +12,24 @@ from rpb_jax.api import train
 from rpb_jax.arguments import checked
 from rpb_jax.certificates.aims import decision_of
 from rpb_jax.certificates.decisions import Decision
-from rpb_jax.data import roles, shuffling
-from rpb_jax.data.dataset import is_list_of_texts
-from rpb_jax.data.frames import column_names, is_frame, warn_of_other_indexes
-from rpb_jax.data.labels import as_labels, class_positions, label_key
-from rpb_jax.data.options import items_of
+from rpb_jax.data import doubts, inspection, shuffling
+from rpb_jax.data.dataset import Dataset, is_list_of_texts
+from rpb_jax.data.foreign import as_inspected
+from rpb_jax.data.frames import column_names, is_frame, other_indexes
+from rpb_jax.data.labels import as_labels, class_positions, doubts_about
+from rpb_jax.data.options import ReadOptions, items_of
 from rpb_jax.data.pictures import as_pictures
+from rpb_jax.data.sample import fingerprint_of
 from rpb_jax.errors import RpbError
+from rpb_jax.formats import PRESENT
 from rpb_jax.keys import seed_key
 from rpb_jax.stored_predictions import certify_predictions
 
 try:
-    import joblib
+    from sklearn import config_context
     from sklearn.base import BaseEstimator, ClassifierMixin, clone
     from sklearn.utils import _safe_indexing, check_random_state, get_tags, indexable
+    from sklearn.utils.metadata_routing import get_routing_for_object
     from sklearn.utils.metaestimators import available_if
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
@@ -45,6 +49,10 @@ def _has_probabilities(classifier: "CertifiedClassifier") -> bool:
     if classifier.estimator is None:
         return classifier.classifier == "single"
     return hasattr(classifier.estimator, "predict_proba")
+
+
+def _has_margins(classifier: "CertifiedClassifier") -> bool:
+    return hasattr(classifier.estimator, "decision_function")
 
 
 class CertifiedClassifier(ClassifierMixin, BaseEstimator):
@@ -68,7 +76,8 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
       subgroup_columns: Columns of a frame whose values get claims of their own.
       random_state: The seed. Keeping the best of several seeds voids the certificate.
       settings: Any further keywords of `train`, such as `{"method": "holdout"}`. With `estimator`,
-        those of `certify_predictions`, such as `workdir`, and `split`, the share that is fitted on.
+        those of `certify_predictions`, such as `workdir` or `copies`, and `split`, the share that
+        is fitted on.
       estimator: Any scikit-learn classifier or pipeline, in place of a network. It is cloned.
       answered_error: The most error among the rows that `answered` marks. It implies a hold-out.
       coverage: How often the sets of `predict_set` are to hold the truth. Likewise.
@@ -86,6 +95,7 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
     estimator: Any = None
     answered_error: float | None = None
     coverage: float | None = None
+    _answers_itself = False
 
     def __init__(
         self,
@@ -133,7 +143,9 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         # A refit that fails must not leave the last certificate behind.
         for name in [name for name in vars(self) if name.endswith("_") and name[0] != "_"]:
             delattr(self, name)
-        warn_of_other_indexes(X=X, y=y)  # scikit-learn's checks drop the index of y.
+        # scikit-learn's checks drop the index of y.
+        unpaired = other_indexes(X=X, y=y, groups=groups, subgroups=subgroups)
+        doubts.refuse(unpaired, _declarations(settings))
         if _is_read_as_it_is(X) or self.estimator is not None:
             self._check_columns(X, reset=True)
             y = column_or_1d(y, warn=True)
@@ -160,7 +172,7 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         """The certified classifier's label for each row of X, in shape (n,)."""
         check_is_fitted(self)
         if hasattr(self, "estimator_"):
-            if not self.certificate_.rules:
+            if self._answers_itself or not self.certificate_.rules:
                 return np.ravel(self.estimator_.predict(X))
             return self.classes_[self._decision().answers(self._scores(X))]
         inputs = self._inputs(X)
@@ -175,6 +187,12 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         What is certified is the most probable class: not their calibration, nor another threshold.
         """
         return self._scores(X)
+
+    @available_if(_has_margins)
+    def decision_function(self, X: Any) -> np.ndarray:
+        """The margins of `estimator_`. What is certified is `predict`."""
+        check_is_fitted(self)
+        return self.estimator_.decision_function(X)
 
     def answered(self, X: Any) -> np.ndarray:
         """Whether it answers each row or abstains, in shape (n,). It needs `answered_error`."""
@@ -191,22 +209,43 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         for name, usual in _OF_NETWORKS.items():
             if settings.pop(name, usual) != usual:
                 raise RpbError(f"{name} is for the network that `estimator` replaces: leave it out")
-        if "classes" in settings:
-            raise RpbError("with `estimator`, the classes are those that occur: declare none")
+        if "classes" in settings and {*map(str, settings["classes"])} != {*map(str, np.unique(y))}:
+            raise RpbError("with `estimator`, the classes are those that occur: declare no others")
+        if isinstance(self.estimator, BaseEstimator) and get_tags(self).input_tags.pairwise:
+            raise RpbError(
+                "a precomputed kernel or distance ties each row to all the others, also to those "
+                "that are held out: pass the rows themselves, and the kernel as a function"
+            )
         X, y, groups = indexable(X, y, groups)
         if columns := settings.pop("subgroup_columns", None):
             subgroups = _with_columns(X, columns, subgroups)
-        fitting, testing = _divided(X, y, groups, settings.pop("split", 0.7), settings["seed"])
-        fitted = _unfitted(self.estimator).fit(_safe_indexing(X, fitting), y[fitting])
-        classes, x = np.unique(y), _safe_indexing(X, testing)
-        if settings.keys() & {"target", "answered_error", "coverage"}:
-            settings["scores"] = dict(zip(classes, _scores_of(fitted, x, classes).T, strict=True))
-        else:
-            settings["predictions"] = np.ravel(fitted.predict(x))
+        declared = _declarations(settings)
+        dataset, classes = as_inspected(X, y, groups, declared), np.unique(y)
+        found = inspection.inspect(dataset)
+        raised = (*found.doubts, *doubts_about(classes.tolist()))
+        doubts.refuse(raised, declared, has_classes="classes" in settings)
+        fitting, testing = _divided(dataset, settings.pop("split", 0.7), settings["seed"])
+        fitted = _fitted(self.estimator, X, y, groups, fitting)
+        x, aims = _safe_indexing(X, testing), settings.keys() & {"target", "answered_error"}
+        answers = np.ravel(fitted.predict(x))
+        if aims or "coverage" in settings:
+            scores = _scores_of(fitted, x, classes)
+            settings["scores"] = dict(zip(classes, scores.T, strict=True))
+        if "scores" not in settings or np.any(answers != classes[scores.argmax(axis=1)]):
+            for name in aims:
+                raise RpbError(
+                    f"{name} sets a threshold on the scores, but the estimator has one of its own, "
+                    "since it does not always predict the class with the highest: pass the "
+                    f"estimator without it, or leave out {name}"
+                )
+            settings["predictions"] = answers
+        settings = {n: value for n, value in settings.items() if n != "copies"}
+        copies = doubts.assumptions({n: v for n, v in declared.items() if n == "copies"})
+        settings["assumptions"] = (*settings.get("assumptions", ()), *copies)
         settings |= {"groups": _rows_of(groups, testing), "subgroups": _rows_of(subgroups, testing)}
         settings["classes"] = classes
         self.certificate_ = certify_predictions(y[testing], **settings)
-        self.estimator_, self.classes_ = fitted, classes
+        self.estimator_, self.classes_, self._answers_itself = fitted, classes, not aims
         if hasattr(fitted, "n_features_in_"):
             self.n_features_in_ = fitted.n_features_in_
         return self
@@ -283,14 +322,25 @@ def _unfitted(estimator: Any) -> Any:
         return copy.deepcopy(estimator)
 
 
-def _divided(X: Any, y: Any, groups: Any, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def _declarations(settings: Mapping[str, Any]) -> dict[str, str]:
+    return ReadOptions.parse({name: settings.get(name) for name in doubts.OPTIONS}).given()
+
+
+def _fitted(estimator: Any, X: Any, y: np.ndarray, groups: Any, rows: np.ndarray) -> Any:
+    """A copy that is fitted on these rows. A search inside it gets their groups, if it asks."""
+    copied, arguments = _unfitted(estimator), (_safe_indexing(X, rows), y[rows])
+    if groups is None or not get_routing_for_object(copied).consumes("fit", ["groups"]):
+        return copied.fit(*arguments)
+    with config_context(enable_metadata_routing=True):
+        return copied.fit(*arguments, groups=_safe_indexing(groups, rows))
+
+
+def _divided(dataset: Dataset, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """The rows to fit on and the others, in an order that depends on the data, as a run's does."""
-    fingerprint, seed = joblib.hash((X, y)), int(seed)
-    if groups is None:
-        units = shuffling.Units(shuffling.permutation(len(y), seed, fingerprint))
-    else:
-        codes = roles.given_labels(groups, "group", "groups").merged(label_key).codes
-        units = shuffling.shuffled_groups(codes, seed, fingerprint)
+    fingerprint = fingerprint_of(dataset, PRESENT, regression=False)
+    units = shuffling.shuffled(
+        inspection.inspect(dataset).rows, dataset.groups, int(seed), fingerprint
+    )
     if not 0 < (cut := round(checked("split", share, float) * len(units))) < len(units):
         raise RpbError(f"a split of {share} leaves none of {len(units)} samples to fit or to test")
     return units.rows[: units.rows_before(cut)], units.rows[units.rows_before(cut) :]
@@ -314,6 +364,13 @@ def _scores_of(fitted: Any, X: Any, classes: np.ndarray) -> np.ndarray:
     """Its probabilities, or else its margins. A class that it was not fitted on has the least."""
     if hasattr(fitted, "predict_proba"):
         own, least = np.asarray(fitted.predict_proba(X), np.float64), 0.0
+    elif len(classes) > 2 and any(
+        name.endswith("decision_function_shape") and value == "ovo"
+        for name, value in getattr(fitted, "best_estimator_", fitted).get_params().items()
+    ):
+        raise RpbError(
+            "a threshold needs a score for each class: pass decision_function_shape='ovr'"
+        )
     elif hasattr(fitted, "decision_function"):
         own, least = np.asarray(fitted.decision_function(X), np.float64), -np.inf
         own = np.column_stack([-own, own]) if own.ndim == 1 else own

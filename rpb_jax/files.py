@@ -1,8 +1,10 @@
 """Files that are written whole or not at all."""
 
 import contextlib
+import glob
 import os
 import pathlib
+import secrets
 from collections.abc import Iterator
 from typing import IO
 
@@ -15,10 +17,12 @@ _unfinished: set[pathlib.Path] = set()
 def replacing(path: pathlib.Path) -> Iterator[IO[bytes]]:
     """Opens a file that takes the place of `path` once it is complete and on the disk.
 
-    Missing folders are created. The temporary name is one that no user's file has, and is always
-    the same, so the next attempt overwrites whatever a killed process left under it.
+    Missing folders are created. The temporary name is one that no user's file has, nor any other
+    writer. What those left behind is removed: one that is still at work then fails, and says so.
     """
-    partial = path.with_name(f".{path.name}.rpb_jax.partial")
+    for abandoned in path.parent.glob(f".{glob.escape(path.name)}.*rpb_jax.partial"):
+        _remove(abandoned)
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.rpb_jax.partial")
     _unfinished.add(partial)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

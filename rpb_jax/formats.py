@@ -61,6 +61,7 @@ class Format:
     suits_wide_tables: bool = True
 
 
+_FORMAT_4 = Format(version=4)
 _FORMAT_3 = Format(version=3)
 _FORMAT_2 = dataclasses.replace(
     _FORMAT_3,
@@ -91,5 +92,5 @@ _FORMAT_1 = dataclasses.replace(
     stores_read_options=False,
 )
 
-PRESENT = _FORMAT_3
-FORMATS = {each.version: each for each in (_FORMAT_1, _FORMAT_2, _FORMAT_3)}
+PRESENT = _FORMAT_4
+FORMATS = {each.version: each for each in (_FORMAT_1, _FORMAT_2, _FORMAT_3, _FORMAT_4)}

@@ -100,7 +100,8 @@ def _hash(tables: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
         missing = -rows.shape[1] % (8 // rows.dtype.itemsize)
         return jnp.pad(rows, ((0, 0), (0, missing))).view(np.uint32)
 
-    words = jnp.concatenate([as_words(table) for table in tables], 1)
+    # Or XLA would hash data that a `jit` closes over while compiling, in its slow interpreter.
+    words = jnp.concatenate([as_words(table) for table in jax.lax.optimization_barrier(tables)], 1)
     first, second = jnp.split(words, 2, 1)
     row, column = (jax.lax.broadcasted_iota(np.uint32, first.shape, axis) for axis in (0, 1))
     zero = np.uint32(0)

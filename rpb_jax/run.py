@@ -9,16 +9,17 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from rpb_jax import data as data_sets
 from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.certificates import Certificate, Evidence, Plan
 from rpb_jax.data import Encoder, Reading, Sample, inspection
+from rpb_jax.data.sample import shuffle
 from rpb_jax.engine import inputs, measuring, provenance
 from rpb_jax.engine.config import RunConfig
 from rpb_jax.engine.fitting import REFERENCE
-from rpb_jax.engine.predicting import Predictor
-from rpb_jax.engine.preparing import encoding_options
+from rpb_jax.engine.predicting import Predictor, loss_probes
 from rpb_jax.engine.provenance import Posteriors
 from rpb_jax.engine.stages import Classifier, FixedNetwork
 from rpb_jax.errors import RpbError, RpbWarning
@@ -41,6 +42,7 @@ class RunRecord:
       model: The model as it was handed in.
       loss: The loss, if it is at hand.
       workdir: Its directory, if it has one.
+      stored_probes: What that holds of the loss.
     """
 
     manifest: RunManifest
@@ -48,6 +50,7 @@ class RunRecord:
     model: Any
     loss: Loss | None = None
     workdir: pathlib.Path | None = None
+    stored_probes: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -99,6 +102,14 @@ class Run(Predictor):
           loss: The loss; by default the run's. A stored run needs a loss of your own again.
           **options: Further options for reading the file.
         """
+        evidence, sample = self._measured(data, key, loss, options)
+        for doubt in sample.doubts:
+            warnings.warn(doubt, RpbWarning, stacklevel=2)
+        return evidence
+
+    def _measured(
+        self, data: Any, key: jax.Array | None, loss: Loss | None, options: Mapping[str, Any]
+    ) -> tuple[Evidence, Sample]:
         record = self._recorded
         loss = loss or record.loss or Loss.named(record.manifest.loss) or ZERO_ONE
         loss = loss.for_labels(self.encoder.label_shape)
@@ -112,7 +123,8 @@ class Run(Predictor):
             dataset = inputs.as_dataset(data, options, self.encoder, same_data=True)
             sample = self._sample(dataset, loss)
         key = seed_key(record.manifest.seed) if key is None else key
-        return measuring.measure(key, self.plan, self.network, sample, self.posteriors, loss=loss)
+        plan, network = self.plan, self.network
+        return measuring.measure(key, plan, network, sample, self.posteriors, loss=loss), sample
 
     def save(self, workdir: str | os.PathLike[str]) -> Certificate:
         """Stores the run in a new directory, and returns its certificate with the files' hashes."""
@@ -121,7 +133,9 @@ class Run(Predictor):
         stages, reference, _ = self.posteriors
         with records.locked(path):
             layout.refuse_foreign_files(path)
-            start.write(path, record.manifest, self.encoder, self.network, record.loss, stages[0])
+            start.write(
+                path, record.manifest, self.encoder, self.network, self._loss_probes(), stages[0]
+            )
             for t, posterior in enumerate(stages[1:], 1):
                 records.write_posterior(path / layout.posterior_file(t), posterior)
             if reference is not None:
@@ -168,6 +182,10 @@ class Run(Predictor):
         is_single = self.plan.classifier == "single"
         return self._recorded.networks[t] if is_single else self.posteriors.stages[t]
 
+    def _loss_probes(self) -> Mapping[str, np.ndarray]:
+        record = self._recorded
+        return loss_probes(record.loss, self.network) if record.loss else record.stored_probes
+
     def _loss(self, given: Loss) -> Loss:
         record = self._recorded
         loss = inputs.certified_loss(given, record.manifest.loss, record.loss)
@@ -176,30 +194,23 @@ class Run(Predictor):
         return loss.for_labels(self.encoder.label_shape)
 
     def _sample(self, dataset: data_sets.Dataset, loss: Loss) -> Sample:
-        """The data as the run saw them. The preprocessing is fitted again, and must agree."""
+        """The data as the run saw them, under its stored encoder."""
         manifest = self._recorded.manifest
-        config = manifest.run_config().with_settings(**manifest.choices.settings)
-        sample = data_sets.prepare(
+        shuffled = shuffle(
             dataset,
             seed=manifest.seed,
             classes=self.encoder.classes if manifest.declared_classes else None,
-            scaling=manifest.scaling,
             regression=loss.regression,
-            n_reserved=manifest.n_encoded if len(dataset.y) >= self.plan.n else None,
-            format_version=manifest.format_version,
-            feature_map=self.encoder.mapping,
-            **encoding_options(
-                config, manifest.model if manifest.stock_model else None, self._format
-            ),
+            format=manifest.format,
+            is_stored=True,
         )
-        assert sample.reading is not None
-        inspection.announced(sample.reading)
-        if sample.fingerprint != manifest.fingerprints["train"]:
+        if shuffled.fingerprint != manifest.fingerprints["train"]:
             raise RpbError(
                 f"this is not the data that the run was certified on ({manifest.dataset})"
             )
-        for where in start.differences_of_encoders(self.encoder, sample.encoder):
-            raise RpbError(f"fitting the preprocessing again gives another {where}")
+        sample = shuffled.encoded_as_stored(self.encoder, manifest.n_encoded)
+        assert sample.reading is not None
+        inspection.announced(sample.reading)
         if sample.test is None and "test" in manifest.fingerprints:
             message = "The test set is absent: the mean network was not measured, nor its error."
             warnings.warn(message, RpbWarning, stacklevel=3)
@@ -239,7 +250,7 @@ def load_run(
     posteriors = provenance.fitted(
         plan, manifest.origin, stages, reference, own_learner=manifest.learner is not None
     )
-    record = RunRecord(manifest, networks, model, workdir=path)
+    record = RunRecord(manifest, networks, model, None, path, start.read_loss_probes(path))
     return Run(certificate, plan, network, posteriors, encoder, evidence, record)
 
 

@@ -13,6 +13,7 @@ from rpb_jax.api import started
 from rpb_jax.arguments import check_instance, checked
 from rpb_jax.backend import processes
 from rpb_jax.certificates.ledger import DELTA, DELTA_MC, divided, joint_confidence
+from rpb_jax.certificates.stated import missed_aims
 from rpb_jax.certificates.wording import terms_of
 from rpb_jax.engine import inputs
 from rpb_jax.engine.config import RunConfig, normalized
@@ -57,7 +58,7 @@ class SeededRuns:
         lines, terms = [], terms_of(next(iter(self.runs.values())).certificate)
         for seed, run in self.runs.items():
             lines.append(f"seed {seed}: {terms.at_most(run.certificate.tightest)}")
-            lines += map(str, run.certificate.alarms)
+            lines += [*map(str, run.certificate.alarms), *missed_aims(run.certificate)]
         mean, deviation = map(terms.seen, (self.mean, self.deviation))
         spread = f"The mean is {mean}, with a standard deviation of {deviation}."
         if self.confidence is None:
@@ -66,7 +67,9 @@ class SeededRuns:
         best = self.runs[self.best_seed].certificate
         # A run that format 2 stored states only the confidence that it has on its own.
         guarantee = dataclasses.replace(best, confidence=self.confidence).guarantee()
-        return "\n".join([*lines, spread, f"The best is seed {self.best_seed}.", guarantee])
+        return "\n".join(
+            [*lines, spread, f"The best is seed {self.best_seed}.", guarantee, *missed_aims(best)]
+        )
 
     @property
     def _bounds(self) -> list[float]:
@@ -119,13 +122,18 @@ def train_seeds(
     options = inputs.taken(settings, inputs.READ_OPTIONS)
     declared = inputs.as_model(model, never_saw_data=settings.get("never_saw_data", False))
     first = None if workdir is None else records.as_directory(workdir) / f"seed_{seeds[0]}"
-    format = earlier.format if (earlier := run_directory.earlier_manifest(first)) else PRESENT
-    dataset = inputs.as_dataset(data, options, model=declared, format=format)
+    begun = run_directory.begun(first)
+    format, encoder = (PRESENT, None) if begun is None else (begun.origin.format, begun.encoder)
+    dataset = inputs.as_dataset(
+        data, options, encoder, same_data=True, model=declared, format=format
+    )
+    # The seeds that have not begun get the default that the first one had.
+    holds_out = begun is None or begun.plan.method == "holdout"
 
     def start(seed: int, listener: Callable | None, memory_part: float = 1) -> Any:
         folder = None if workdir is None else records.as_directory(workdir) / f"seed_{seed}"
         own = settings | {"seed": seed, "progress": listener}
-        return started(dataset, model, folder, own, memory_part)
+        return started(dataset, model, folder, own, memory_part, holds_out_tables=holds_out)
 
     runs, width = [], len(seeds) if side_by_side else 1
     for begin in range(0, len(seeds), width):

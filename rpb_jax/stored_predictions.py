@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rpb_jax.arguments import as_whole, checked
+from rpb_jax.arguments import as_tuple, as_whole, checked
 from rpb_jax.certificates import (
     Certificate,
     Counts,
@@ -23,7 +23,7 @@ from rpb_jax.certificates.asking import Questions
 from rpb_jax.certificates.decisions import Decision
 from rpb_jax.certificates.predictions import PredictedLosses, ledger_for
 from rpb_jax.certificates.thresholds import Trial
-from rpb_jax.data import ReadOptions, inspection, stored_predictions
+from rpb_jax.data import ReadOptions, doubts, inspection, stored_predictions
 from rpb_jax.data.frames import is_frame
 from rpb_jax.data.labels import Label
 from rpb_jax.data.messages import listing
@@ -32,7 +32,7 @@ from rpb_jax.data.stored_predictions import Columns, Outcomes
 from rpb_jax.engine import inputs, regression
 from rpb_jax.engine.thresholds import Target
 from rpb_jax.errors import RpbError
-from rpb_jax.store import checks, prediction_directory, records
+from rpb_jax.store import checks, layout, prediction_directory, records
 from rpb_jax.store.prediction_directory import PredictionRecord
 from rpb_jax.training.losses import ZERO_ONE, Loss
 
@@ -64,6 +64,7 @@ def certify_predictions(
     answered_error: float | None = None,
     coverage: float | None = None,
     model_file: str | os.PathLike[str] | None = None,
+    assumptions: Sequence[str] = (),
     **options: Any,
 ) -> Certificate:
     """Certifies any classifier from its predictions, by exact binomial tails.
@@ -92,15 +93,17 @@ def certify_predictions(
         the predictions are its outputs. A predicted class stands for an output of 1 among zeros.
       score_columns: In place of predictions, a table's column of scores for each class, as a dict
         or as "Yes=p_yes,No=p_no". The class with the highest is the answer. Of two classes, one may
-        have its probability alone.
+        have its probability alone. Beside predictions, they serve only a `coverage`.
       scores: The same beside an array of labels: a dict or frame of numbers by class.
       target: With scores, a claim for which a threshold is chosen, such as "recall:Yes>=0.8".
       answered_error: With scores, the most error among the answers if the model may abstain.
       coverage: With scores or for a regression, how often a set or interval is to hold the truth.
       model_file: The model's file. The certificate records its hash, and takes it on trust that
         the predictions came from it.
+      assumptions: Further sentences for the certificate, on what you take on trust.
       **options: For a table: `label_column` (by default "label"), `group_column`,
-        `subgroup_columns`, and the fields of `data.ReadOptions` that say how a file is written.
+        `subgroup_columns`, and the fields of `data.ReadOptions` that say how a file is written. For
+        any data, `copies` and `assume`.
     """
     if not checked("never_saw_data", never_saw_data, bool):
         raise RpbError(
@@ -132,14 +135,18 @@ def certify_predictions(
     aims = (*([] if target is None else [Target.parse(target).aim(known or None)]), *asked.aims)
     asked = dataclasses.replace(asked, subgroups=values, aims=aims)
     _check_scores(columns, asked, loss)
+    if model_file is not None and len(columns.predictions) > 1:
+        raise RpbError("--model_file is the file of one model, and two are compared: leave it out")
     hashed = None if model_file is None else model_file_of(model_file)
-    reading = inspection.announced(
-        stored_predictions.reading_of(columns, known, classes is not None)
-    )
-    outcomes = stored_predictions.outcomes_of(columns, known, seed)
+    reading, rows, doubted = stored_predictions.inspected(columns, known, classes is not None)
+    outcomes = stored_predictions.outcomes_of(columns, known, seed, rows)
+    for doubt in () if path is not None and layout.holds_predictions(path) else doubted:
+        raise RpbError(doubt)
+    inspection.announced(reading)
     subgroup_values = {name: tuple(map(str, c.values)) for name, c in outcomes.subgroups.items()}
     asked = dataclasses.replace(asked, subgroups=subgroup_values)
-    assumptions = _assumptions(columns, len(outcomes.labels), known, classes is not None)
+    own = _assumptions(columns, len(outcomes.labels), known, classes is not None)
+    own += (*doubts.assumptions(columns.declarations), *as_tuple("assumptions", assumptions, str))
     record = PredictionRecord(
         dataset=columns.source,
         read_options=ReadOptions.parse(options).given(),
@@ -151,14 +158,16 @@ def certify_predictions(
         delta=budget[0],
         delta_mc=budget[1],
         questions=asked,
-        assumptions=(*assumptions, *_about_model_file(hashed)),
+        assumptions=(*own, *_about_model_file(hashed)),
         reading=reading,
         score_columns=columns.score_columns,
         model_file=hashed,
         **_counted(outcomes, asked, loss, budget),
     )
     certificate = dataclasses.replace(record.certificate(), versions=checks.versions())
-    return certificate if path is None else prediction_directory.write(path, record, certificate)
+    if path is None:
+        return certificate
+    return prediction_directory.write(path, record, certificate)._doubted(doubted)
 
 
 def verify_predictions(
@@ -169,8 +178,9 @@ def verify_predictions(
     if data is None:
         return certificate
     loss = inputs.certified_loss(loss, record.loss)
-    columns, classes = read_like(record, data, options, loss)
-    inspection.announced(stored_predictions.reading_of(columns, classes, are_declared=True))
+    columns, classes = read_like(record, data, options, loss, same_data=True)
+    reading, rows, doubted = stored_predictions.inspected(columns, classes, record.declared_classes)
+    inspection.announced(reading)
     # What the columns are called this time is no matter, but each must be there.
     wanted = list(record.questions.subgroups)
     if len(wanted) != len(columns.subgroups):
@@ -178,23 +188,29 @@ def verify_predictions(
     named = dict(zip(wanted, columns.subgroups.values(), strict=True))
     columns = dataclasses.replace(columns, subgroups=named)
     with checks.reading_again(record.format):
-        outcomes = stored_predictions.outcomes_of(columns, classes, record.seed)
+        outcomes = stored_predictions.outcomes_of(columns, classes, record.seed, rows)
         if outcomes.fingerprint != record.fingerprint:
             raise RpbError(f"this is not the data that was certified ({record.dataset})")
     counted = _counted(outcomes, record.questions, loss, (record.delta, record.delta_mc))
     again = dataclasses.replace(record, rows=len(columns.labels.codes), **counted)
     checks.refuse(workdir, [f"its record has {found}" for found in record.differences(again)])
-    return certificate
+    return certificate._doubted(doubted)
 
 
 def read_like(
-    record: PredictionRecord, data: Any, options: Mapping[str, Any], loss: Loss
+    record: PredictionRecord,
+    data: Any,
+    options: Mapping[str, Any],
+    loss: Loss,
+    *,
+    same_data: bool = False,
 ) -> tuple[Columns, tuple[Label, ...]]:
     """Rows that are read as the record's were, under its models' names; and its classes."""
-    options = _remembered(record, data, options) | dict(options)
+    declared = doubts.remembered(record.read_options, same_data=same_data)
+    options = remembered_options(record, data, options) | declared | dict(options)
     with checks.reading_again(record.format):
         columns = stored_predictions.read(data, regression=loss.regression, **options)
-    models = [_SCORES] if columns.scores else list(columns.predictions)
+    models = list(columns.predictions) or [_SCORES]
     has_groups = (record.group_column is not None, columns.groups is not None)
     needs_scores = bool(record.questions.aims and record.questions.classes) and not columns.scores
     if len(models) != len(record.models) or len(set(has_groups)) > 1 or needs_scores:
@@ -202,9 +218,10 @@ def read_like(
             f"the certificate is about the predictions {record.models} and the groups "
             f"{record.group_column!r}: pass the same ones to count again"
         )
+    check_lone_score(columns.scores, record.questions)
     named = dict(zip(record.models, columns.predictions.values(), strict=False))
-    declared = record.questions.classes
-    classes = stored_predictions.classes_of(columns, declared) if declared else ()
+    known = record.questions.classes
+    classes = stored_predictions.classes_of(columns, known) if known else ()
     return dataclasses.replace(columns, predictions=named), classes
 
 
@@ -241,8 +258,18 @@ def _check_scores(columns: Columns, asked: Questions, loss: Loss) -> None:
             raise RpbError("--coverage gives intervals for predictions of one number: leave it out")
     elif asked.aims and columns.scores is None:
         raise RpbError("a threshold needs the model's scores: name them in --score_columns")
-    if columns.scores and len(columns.scores) == 1:
-        ((name, own),) = columns.scores.items()
+    elif columns.scores and columns.predictions and {a.metric for a in asked.aims} != {"coverage"}:
+        raise RpbError(
+            "scores decide the answers, so beside predictions they serve only a --coverage: give "
+            "no predictions for another threshold"
+        )
+    check_lone_score(columns.scores, asked)
+
+
+def check_lone_score(scores: Mapping[str, np.ndarray] | None, asked: Questions) -> None:
+    """Refuses the scores of one class alone, if they must be probabilities and are none."""
+    if scores and len(scores) == 1:
+        ((name, own),) = scores.items()
         if (np.abs(own - 0.5) > 0.5).any() and not (asked.has_target and len(asked.aims) == 1):
             raise RpbError(
                 f"the scores of {name!r} are no probabilities, so those of the other class are "
@@ -250,7 +277,9 @@ def _check_scores(columns: Columns, asked: Questions, loss: Loss) -> None:
             )
 
 
-def _remembered(record: PredictionRecord, data: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+def remembered_options(
+    record: PredictionRecord, data: Any, given: Mapping[str, Any]
+) -> dict[str, Any]:
     """The options that read `data` as the certified table was read."""
     if isinstance(data, tuple) or "scores" in given:
         return {}
@@ -260,7 +289,7 @@ def _remembered(record: PredictionRecord, data: Any, given: Mapping[str, Any]) -
     options: dict[str, Any] = {n: value for n, value in record.read_options.items() if n in usable}
     if record.score_columns is not None or "score_columns" in given:
         options["score_columns"] = record.score_columns
-    else:
+    if "score_columns" not in options or record.models != [_SCORES]:
         options["prediction_columns"] = record.models
     return {"label_column": record.label_column} | options
 
@@ -302,8 +331,8 @@ def scores_of(outcomes: Outcomes) -> np.ndarray:
 
 
 def decided(outcomes: Outcomes, decision: Decision) -> Outcomes:
-    """The outcomes with the answers that this decision makes of their scores, if they have any."""
-    if outcomes.scores is None:
+    """The outcomes with the answers that this decision makes of their scores, if those decide."""
+    if outcomes.scores is None or outcomes.predictions.keys() - {_SCORES}:
         return outcomes
     return outcomes._replace(predictions={_SCORES: decision.answers(outcomes.scores)})
 
@@ -312,6 +341,9 @@ def losses_of(outcomes: Outcomes, n_classes: int, loss: Loss) -> list[np.ndarray
     """For each model, its loss on each row."""
     y, loss, found = outcomes.labels, loss.for_labels(outcomes.labels.shape[1:]), []
     for outputs in outcomes.predictions.values():
+        if loss == ZERO_ONE:
+            found.append(((outputs != y) | (y < 0)).astype(np.float32))
+            continue
         labels, rows = y, np.arange(len(y))
         if n_classes:  # Each pair of a label and an answer is scored once.
             pairs, rows = np.unique(np.stack([y, outputs]), axis=1, return_inverse=True)

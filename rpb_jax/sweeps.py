@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rpb_jax import files
-from rpb_jax.api import train
+from rpb_jax.api import started
 from rpb_jax.arguments import as_whole, checked
 from rpb_jax.backend import processes
 from rpb_jax.certificates.ledger import DELTA, DELTA_MC, check_budget
@@ -20,7 +20,7 @@ from rpb_jax.engine.config import RunConfig, normalized
 from rpb_jax.engine.journal import Progress
 from rpb_jax.engine.preparing import Preparer
 from rpb_jax.errors import RpbError, RpbWarning
-from rpb_jax.formats import FORMATS, PRESENT, Format
+from rpb_jax.formats import FORMATS, PRESENT
 from rpb_jax.reports import figures
 from rpb_jax.reports.sweep import Sweep, load_sweep
 from rpb_jax.store import layout, records, sweep_directory
@@ -76,12 +76,8 @@ def sweep(
     if "seed" in shared and seeds is not None:
         raise RpbError("seeds takes the place of seed: give one of them")
     seeds = [shared.pop("seed", 0)] if seeds is None else checked("seeds", seeds, tuple[int, ...])
-    format = (
-        FORMATS[sweep_directory.read_grid(path).format_version]
-        if layout.holds_sweep(path)
-        else PRESENT
-    )
-    jobs = _jobs(data, shared, _choices(vary, shared), seeds, format)
+    stored = sweep_directory.read_grid(path) if layout.holds_sweep(path) else None
+    jobs = _jobs(data, shared, _choices(vary, shared), seeds, stored)
     # How the data are read may differ between machines. What was read is compared.
     texts = {n: as_text(value) for n, value in shared.items() if n not in inputs.READ_OPTIONS}
     runs = tuple(job.planned for job in jobs.values())
@@ -91,7 +87,7 @@ def sweep(
     asked = [jobs[run.folder] for run in grid.runs if run.folder in jobs]
     written = time.monotonic()
     for job in asked[index::count]:
-        _run(path / job.planned.folder, job, progress)
+        _run(path / job.planned.folder, job, progress, grid)
         if time.monotonic() - written > _SECONDS_BETWEEN_RESULTS:
             _write_results(path)
             written = time.monotonic()
@@ -110,10 +106,16 @@ def _write_results(path: pathlib.Path) -> Sweep:
     return found
 
 
-def _run(folder: pathlib.Path, job: _Job, progress: Callable[[Progress], None] | None) -> None:
-    reason = None
+def _run(
+    folder: pathlib.Path, job: _Job, progress: Callable[[Progress], None] | None, grid: Grid
+) -> None:
+    reason, settings = None, job.arguments | {"progress": progress}
+    paying = None if grid.is_enlarged else grid.paying
     try:
-        train(job.dataset, workdir=folder, progress=progress, **job.arguments)
+        with started(
+            job.dataset, settings.pop("model", None), folder, settings, paying=paying
+        ) as run:
+            run.finish()
     except records.BusyError:
         return  # Another shard has it, and will record how it went.
     except Exception as error:
@@ -151,7 +153,11 @@ def _choices(vary: Any, shared: Settings) -> list[dict[str, Any]]:
 
 
 def _jobs(
-    data: Any, shared: Settings, choices: list[dict[str, Any]], seeds: Sequence[int], format: Format
+    data: Any,
+    shared: Settings,
+    choices: list[dict[str, Any]],
+    seeds: Sequence[int],
+    stored: Grid | None,
 ) -> dict[str, _Job]:
     """The runs by their folders. Refuses a setting that one of them would refuse."""
     if not seeds:
@@ -163,7 +169,7 @@ def _jobs(
         arguments = {**shared, **_given(choice)}
         try:
             dataset = _read(arguments.pop("dataset", data), arguments, datasets)
-            decided = _decided(dataset, arguments | {"seed": own_seeds[0]}, format)
+            decided = _decided(dataset, arguments | {"seed": own_seeds[0]}, stored)
             for seed in own_seeds:
                 planned = Planned(texts, as_whole("seed", seed, least=0), decided)
                 if planned.folder in jobs:
@@ -189,13 +195,16 @@ def _read(data: Any, arguments: dict[str, Any], known: dict[tuple, Dataset]) -> 
     return known[key]
 
 
-def _decided(dataset: Dataset, arguments: dict[str, Any], format: Format) -> dict[str, Any]:
+def _decided(dataset: Dataset, arguments: dict[str, Any], stored: Grid | None) -> dict[str, Any]:
     """Decides all of a run that needs no training, and gives what its seeds have in common."""
     own = {name: arguments.pop(name, None) for name in ("model", "config", "plan", "learner")}
     checked("plan", own["plan"], Callable | None)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RpbWarning)  # The run itself will give them.
-        preparer = Preparer.taken_from(arguments, dataset, own.pop("model"), format)
+        format = PRESENT if stored is None else FORMATS[stored.format_version]
+        preparer = Preparer.taken_from(
+            arguments, dataset, own.pop("model"), format, is_stored=stored is not None
+        )
         draft = spec.resolve(preparer, own.pop("config"), arguments, **own, is_draft=True)
     manifest = records.as_plain(RunManifest.of(draft))
     about = {name: manifest[name] for name in ("fingerprints", "loss", "learner")}

@@ -13,7 +13,7 @@ from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.certificates import Certificate, Counts, Evidence, certify
 from rpb_jax.certificates.evidence import UntouchedEvidence
 from rpb_jax.certificates.wording import UNTOUCHED, terms_of
-from rpb_jax.engine.inputs import as_dataset, as_feature_map, as_loss
+from rpb_jax.engine.inputs import as_feature_map, as_loss
 from rpb_jax.errors import RpbError, RpbWarning
 from rpb_jax.formats import FORMATS
 from rpb_jax.run import Run, load_run
@@ -45,6 +45,7 @@ def verify(
     weights, and every bound from the counts. Only measuring again shows that the counts are true.
     A certificate that checks out may still hold `alarms`: evidence against its assumptions. A
     test set that is not the run's own is measured, and any alarm that it raises is added to them.
+    So is whatever would get the data refused today.
 
     Args:
       workdir: The directory of a run, or of `certify_predictions`.
@@ -82,15 +83,14 @@ def verify(
                 f"the run certifies the loss {run.certificate.loss!r}: pass it to measure again"
             )
         assert run.evidence is not None
-        with checks.reading_again(FORMATS[run.format_version]):
-            dataset = as_dataset(data, options, run.encoder, same_data=True)
-        again = run.measure(dataset, loss=loss)
-        test_rows = 0 if dataset.y_test is None else len(dataset.y_test)
+        again, sample = run._measured(data, None, loss, options)
+        test_rows = 0 if sample.test is None else len(sample.test)
         problems = [*_other_counts(run.evidence, again), *_other_values(run.evidence, again)]
         problems += _other_trials(run.evidence, again)
         problems += _other_means(run, again, test_rows)
         checks.refuse(path, problems)
-        if again.fingerprints != run.evidence.fingerprints and "test" in again.fingerprints:
+        run = dataclasses.replace(run, certificate=run.certificate._doubted(sample.doubts))
+        if again.fingerprints != run.certificate.fingerprints and "test" in again.fingerprints:
             return _with_other_test_set(run, again)
     return run.certificate
 

@@ -36,7 +36,7 @@ def certified(table: str, seed: int, way: str) -> dict[str, Any]:
     if way in rival.RIVALS:
         result = rival.certify(*data, seed, _DELTA, way, text)
     else:
-        dataset = rpb_jax.data.from_arrays(*data, text_columns=text)
+        dataset = rpb_jax.data.from_arrays(*data, text_columns=text, **sources.DECLARED)
         run = rpb_jax.train(dataset, seed=seed, **WAYS[way])
         result = {
             "bound": min(stage.tightest for stage in run.certificate.stages),

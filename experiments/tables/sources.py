@@ -31,6 +31,8 @@ _ADULT_COLUMNS = [
     "income",
 ]
 _UNSEEN_FRACTION = 0.2
+# Some tables hold equal rows. Here the population is the table itself, of which `divided` draws.
+DECLARED = {"copies": "independent"}
 
 
 class Source(NamedTuple):

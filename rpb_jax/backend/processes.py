@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 from collections.abc import Iterator
 from typing import TypeVar
 
@@ -66,11 +67,17 @@ def _initialize(
     jax.config.update("jax_enable_compilation_cache", False)
     # That service would swallow SIGTERM.
     jax.config.update("jax_enable_preemption_service", False)
+    # Under Slurm JAX takes the device numbered SLURM_LOCALID, which a task with one GPU lacks.
+    is_named = "JAX_LOCAL_DEVICE_IDS" in os.environ
+    sees_one = cluster == "slurm" and re.fullmatch(
+        "[^,]+", os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    )
     try:
         jax.distributed.initialize(
             coordinator,
             num_processes,
             process_id,
+            local_device_ids=[0] if sees_one and not is_named else None,
             cluster_detection_method="deactivate" if cluster is None else CLUSTERS[cluster],
             coordinator_bind_address=coordinator,
         )

@@ -256,8 +256,8 @@ def _claims(
         share = plan.ledger.of_each_claim(served.stage)
         met, rules = aims.conclude(asked, served.evidence.trials, share, last.n, name)
         others += met
-    spending = (msgspec.structs.replace(c, delta=spent(i)) for i, c in enumerate(others, 1))
-    return (error, *spending), rules
+    others = [msgspec.structs.replace(c, delta=spent(i)) for i, c in enumerate(others, 1)]
+    return (error, *others), (*rules, *aims.missed_target(asked, others, last.n))
 
 
 def _alarms(

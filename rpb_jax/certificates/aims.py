@@ -143,6 +143,28 @@ def conclude(
     return claims, tuple(rules)
 
 
+def missed_target(asked: Questions, claims: Sequence[Claim], rows: int) -> tuple[Rule, ...]:
+    """The rule that says so, if the claim on a run's target falls short of its level."""
+    if (aim := asked.target) is None or aim.label is None:
+        return ()
+    about = aim.metric, asked.classes[aim.label], None
+    claim = next(c for c in claims if (c.metric, c.class_, c.subgroup) == about)
+    if aim.is_met_by(claim.bound):
+        return ()
+    wrong = claim.n * ((claim.estimate or 0) if aim.is_upper else 1 - (claim.estimate or 0))
+    needed = _rows_needed(aim, Trial(n=rows, curve=((claim.n, round(wrong)),)), claim.delta, rows)
+    rule = Rule(
+        metric=aim.metric,
+        level=aim.level,
+        class_name=claim.class_,
+        is_met=False,
+        threshold=None,
+        n=rows,
+        rows_needed=needed,
+    )
+    return (rule,)
+
+
 def _claims(
     aim: Aim, trial: Trial, j: int, share: float, name: str | None, classifier: str
 ) -> list[Claim]:

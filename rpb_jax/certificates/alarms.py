@@ -12,28 +12,33 @@ FALSE_ALARM_RATE = 0.001
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Alarm(Worded):
-    """An error on new examples that is significantly above the certified bound.
+    """An error on new examples that is significantly above the bound, or a doubt about the data.
 
     Attributes:
       kind: "test_error" if a run's test set showed it, "drift" if a stream's later batches did.
+        "assumption" is for a stored run whose data would be refused today, and has only a `cause`.
       stage: The stage whose bound it contradicts; 0 for the untouched model.
       bound: That bound.
       error: The error that was observed.
       n: The number of examples that it was observed on.
       batch: For a stream, the batch that raised the alarm.
+      cause: What was found, for an "assumption".
       loss: As for a `Claim`. `bound` and `error` are in [0, 1] for every loss.
       unit: As for a `Claim`.
     """
 
-    kind: Literal["test_error", "drift"]
-    stage: int
-    bound: float
-    error: float
-    n: int
+    kind: Literal["test_error", "drift", "assumption"]
+    stage: int = 0
+    bound: float = 0.0
+    error: float = 0.0
+    n: int = 0
     batch: int | None = None
+    cause: str | None = None
 
     def statement(self) -> str:
         """The alarm and what to do about it, in words."""
+        if self.cause is not None:
+            return f"ALARM: the certificate's assumptions are in doubt. {self.cause}"
         terms = terms_of(self)
         seen = "an error" if self.loss is None else "a mean loss"
         name = f"stage {self.stage}" if self.stage else f"the {UNTOUCHED}"

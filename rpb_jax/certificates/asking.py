@@ -65,6 +65,10 @@ class Aim:
         levels = Fraction(self.level), Fraction(str(self.level))
         return round_down(min(levels) if self.is_upper else 1 - max(levels))
 
+    def is_met_by(self, bound: float) -> bool:
+        """Whether a bound on its metric, from the side that matters, keeps to the level."""
+        return bound <= self.level if self.is_upper else bound >= self.level
+
     @property
     def claims(self) -> int:
         """The answered error comes with a claim on the share that is answered."""
@@ -80,12 +84,15 @@ class Questions:
       classes: The names of the classes, by index.
       subgroups: For each column, its values. Every metric is claimed within each of them too.
       aims: Those that choose a threshold, any target first. Iterating leaves their claims out.
+      target: A run's target, whose threshold comes from its first examples. One of `metrics` shows
+        whether it is met.
     """
 
     metrics: tuple[tuple[str, int | None], ...] = (("error", None),)
     classes: tuple[str, ...] = ()
     subgroups: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     aims: tuple[Aim, ...] = ()
+    target: Aim | None = None
 
     def __post_init__(self) -> None:
         for index, aim in enumerate(self.aims):

@@ -198,7 +198,7 @@ class Certificate(Stated):
         return self._guarantee(name, bound)
 
     def _advice(self) -> Iterator[str]:
-        yield from map(str, self.rules)
+        yield from (str(rule) for rule in self.rules if rule.is_met)
         if any(rule.is_met and rule.metric == "answered_error" for rule in self.rules):
             yield "The claims that do not speak of abstaining count every row as answered."
         if self.best_of > 1:

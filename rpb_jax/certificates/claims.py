@@ -94,6 +94,11 @@ class Claim(msgspec.Struct, frozen=True, kw_only=True):
     loss: str | None = None
     unit: str | None = None
 
+    @property
+    def bound(self) -> float:
+        """The side that was paid for."""
+        return (self.lower or 0.0) if self.upper is None else self.upper
+
     def statement(self) -> str:
         """The claim in a plain sentence."""
         text = self._comparison() if self.versus is not None else _worded(self)[1]

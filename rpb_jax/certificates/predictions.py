@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
+import msgspec
+
 from rpb_jax.arguments import as_tuple, as_whole, check_instance
 from rpb_jax.certificates import aims, arithmetic, claims, thresholds
 from rpb_jax.certificates.asking import MAX_CLAIMS, Question, Questions
@@ -133,13 +135,30 @@ def certify_tables(
         assumptions=(*ASSUMPTIONS, *assumptions),
         fingerprints=dict(fingerprints or {}),
         classifier="single",
-        claims=(*made, *met),
+        claims=consistent((*made, *met)),
         classes=questions.classes,
         confusion=overall[0] if overall else None,
         baseline=baseline or (losses.baseline if losses else None),
         unit=unit,
         rules=rules,
     )._worded()
+
+
+def consistent(made: Sequence[Claim]) -> tuple[Claim, ...]:
+    """Claims that hold together, without those that another makes look doubtful or says better.
+
+    A model that the sign test shows to be the better one has an advantage of at least 0. Of a
+    target and the same metric, the stronger claim stays.
+    """
+    tests = {c.classifier: c for c in made if c.metric == "wins" and c.bound > 0.5}
+    best: dict[tuple, Claim] = {}
+    for c in made:
+        if c.metric == "advantage" and c.bound < 0 and c.classifier in tests:
+            c = msgspec.structs.replace(c, lower=0.0, delta=tests[c.classifier].delta)
+        about = c.classifier, c.metric, c.class_, *(c.subgroup or {}).items()
+        stronger = max if c.upper is None else min
+        best[about] = stronger(best.get(about, c), c, key=lambda claim: claim.bound)
+    return tuple(best.values())
 
 
 def ledger_for(

@@ -65,16 +65,25 @@ class Stated(abc.ABC):
         """The columns of `stage_table` that differ between runs and streams, the header first."""
 
     def statement(self, stage: int | None = None) -> str:
-        """Any alarm, then what is guaranteed, of which classifier and at what confidence.
+        """Any alarm; what is guaranteed, of which classifier and how surely; and any missed aim.
 
         Args:
           stage: By default the stage that `tightest` is about.
         """
-        return " ".join([*map(str, self.alarms), self.guarantee(stage)])
+        missed = missed_aims(self) if stage is None else []
+        return " ".join([*map(str, self.alarms), self.guarantee(stage), *missed])
+
+    def _doubted(self, causes: Sequence[str]) -> Self:
+        """The certificate with an alarm for each of these doubts about its assumptions."""
+        raised = (Alarm(kind="assumption", cause=c, **vars(terms_of(self))) for c in causes)  # type: ignore[arg-type]
+        alarms = tuple(dict.fromkeys((*self.alarms, *raised)))
+        return dataclasses.replace(typing.cast(Any, self), alarms=alarms)
 
     def to_json(self) -> str:
         """The text of `certificate.json`."""
         plain = msgspec.to_builtins(self, enc_hook=_python_scalar)
+        for alarm in (alarm for alarm in plain["alarms"] if alarm["cause"] is None):
+            del alarm["cause"]  # A stream's checksum is of this text, as its release wrote it.
         if not FORMATS[self.format_version].states_terms:
             # A stream's checksum is of this text, so it must be what that release wrote.
             parts = [*plain["claims"], *plain["alarms"], *map(plain.get, _WORDED_PARTS)]
@@ -97,8 +106,10 @@ class Stated(abc.ABC):
         def tagged(tag: str, text: str) -> str:
             return f"<{tag}>{html.escape(text)}</{tag}>"
 
-        *lines, guarantee = closing_words(self)
-        parts = [*(tagged("p", line) for line in lines), f"<p>{tagged('strong', guarantee)}</p>"]
+        parts = [
+            f"<p>{tagged('strong', line)}</p>" if line == self.guarantee() else tagged("p", line)
+            for line in closing_words(self)
+        ]
         if table := stage_table(self):
             rows = [
                 "".join(tagged("td" if index else "th", cell) for cell in row)
@@ -120,7 +131,7 @@ class Stated(abc.ABC):
 
 
 def closing_words(certificate: Stated) -> list[str]:
-    """What a reader must know, as lines: alarms, remarks, claims, and last the one guarantee.
+    """What a reader must know, as lines: alarms, remarks, claims, the guarantee, missed aims.
 
     Args:
       certificate: Of a run, a stream or stored predictions.
@@ -143,7 +154,13 @@ def closing_words(certificate: Stated) -> list[str]:
         terms = terms_of(certificate)
         seen = f"a mean loss of {terms.seen(baseline.error)} on these {terms.units}"
         lines.insert(0, f"Always answering {baseline.label} has {seen}.")
-    return [*map(str, certificate.alarms), *remarks(certificate), *lines, certificate.guarantee()]
+    lines = [*map(str, certificate.alarms), *remarks(certificate), *lines]
+    return [*lines, certificate.guarantee(), *missed_aims(certificate)]
+
+
+def missed_aims(certificate: Stated) -> list[str]:
+    """A sentence for each aim that was missed. They come last, where no reader overlooks them."""
+    return [str(rule) for rule in certificate.rules if not rule.is_met]
 
 
 def remarks(certificate: Stated) -> list[str]:

@@ -89,6 +89,7 @@ def certify_update(previous: StreamCertificate, batch: BatchEvidence) -> StreamC
         history=history,
         claims=(_error_claim(budget, t, best),),
         alarms=previous.alarms or _drift(history),
+        assumptions=tuple(dict.fromkeys((*previous.assumptions, *batch.assumptions))),
         class_counts=dict(class_counts),
         baseline=Baseline.of(class_counts, class_counts.total()) or _constant(previous, batch),
     )._worded()

@@ -94,6 +94,7 @@ class BatchEvidence:
       log_ratio: That of the new stage's drawn network, if a single network is certified.
       deployed_errors: The errors, over all draws, of the stage that was the best before this batch.
         The drift alarm needs them if that stage is not among `counts`.
+      assumptions: What the user declared about it, in sentences.
       class_counts: How many of the batch's examples have each class, for the baseline.
       fingerprint: A hash of the batch.
       values: The losses behind `counts`, by stage, if the budget keeps values.
@@ -111,6 +112,7 @@ class BatchEvidence:
     fingerprint: str | None = None
     values: dict[int, LossValues] = dataclasses.field(default_factory=dict)
     baseline: Baseline | None = None
+    assumptions: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

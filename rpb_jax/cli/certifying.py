@@ -15,7 +15,8 @@ from tqdm import tqdm
 import rpb_jax
 from rpb_jax.cli import common_flags
 from rpb_jax.cli.common_flags import LIST, NUMBER, SWITCH, TEXT, WHOLE
-from rpb_jax.cli.terminal import say, say_json
+from rpb_jax.cli.terminal import say, say_json, status_of
+from rpb_jax.data import doubts
 from rpb_jax.data.stored_predictions import COLUMN_OPTIONS, FILE_OPTIONS
 from rpb_jax.errors import RpbError
 
@@ -37,7 +38,10 @@ _TRAIN: common_flags.Definitions = {
     **_AIMS,
     "class_weights": (TEXT, "How much each class's mistakes count: balanced, or as in Yes=3,No=1."),
     "target": _TARGET,
-    "method": (TEXT, "recursive (the default), uninformed, informed, informed_excess or holdout."),
+    "method": (
+        TEXT,
+        "recursive, uninformed, informed, informed_excess, or (for a table, by default) holdout.",
+    ),
     "stages": (WHOLE, "The number of stages T."),
     "split": (TEXT, "geometric, uniform, or sizes or fractions with commas."),
     "gamma": (TEXT, "The weight of the previous stage, in [0, 1]; or one for each."),
@@ -73,13 +77,12 @@ def train_flags(values: flags.FlagValues) -> None:
     common_flags.define_json(values)
 
 
-def train(values: flags.FlagValues) -> None:
+def train(values: flags.FlagValues) -> int:
     """Train a classifier and certify it; the same command resumes a broken run."""
     from rpb_jax.backend.processes import is_first_process
 
     if values.seeds is not None:
-        _train_seeds(values)
-        return
+        return _train_seeds(values)
     if values.keep_best:
         raise RpbError("--keep_best chooses among the runs of --seeds: pass both")
     if values.side_by_side:
@@ -89,13 +92,14 @@ def train(values: flags.FlagValues) -> None:
             values.dataset, workdir=values.workdir, progress=progress, **_train_settings(values)
         )
     if not is_first_process():
-        return
+        return status_of([run.certificate])
     finished_before = f"{values.workdir} holds this run already, and it checks out."
     say(progress.summary() if progress.seconds else finished_before, "", file=sys.stderr)
     _show(run.certificate, as_json=values.json)
+    return status_of([run.certificate])
 
 
-def _train_seeds(values: flags.FlagValues) -> None:
+def _train_seeds(values: flags.FlagValues) -> int:
     from rpb_jax.certificates.stated import to_json
 
     with ProgressBar() as progress:
@@ -113,6 +117,7 @@ def _train_seeds(values: flags.FlagValues) -> None:
         say_json(to_json(certificates))
     else:
         say(*str(result).split("\n"))
+    return status_of(certificates.values())
 
 
 def _seeds(values: flags.FlagValues) -> Any:
@@ -140,7 +145,7 @@ def sweep_flags(values: flags.FlagValues) -> None:
     SWITCH("json", False, "Print the rows and the best run's certificate alone, as JSON.", values)
 
 
-def sweep(values: flags.FlagValues) -> None:
+def sweep(values: flags.FlagValues) -> int:
     """Train under many settings and seeds, and tabulate the bounds; the same command resumes."""
     from rpb_jax.certificates.stated import to_json
 
@@ -170,6 +175,7 @@ def sweep(values: flags.FlagValues) -> None:
         say(*str(found).split("\n"))
     if all(row.reason for row in found.rows):
         raise RpbError("every run failed")
+    return status_of(row.certificate for row in found.rows if row.certificate)
 
 
 def _varied(values: flags.FlagValues, text: str) -> tuple[str, list[Any]]:
@@ -185,8 +191,7 @@ def _varied(values: flags.FlagValues, text: str) -> tuple[str, list[Any]]:
 
 
 _CERTIFY: common_flags.Definitions = {
-    "prediction_columns": (LIST, "The predictions, or two to compare (default: prediction)."),
-    "score_columns": (TEXT, "In their place, each class's scores, as in Yes=p_yes,No=p_no."),
+    **common_flags.STORED_COLUMNS,
     "metrics": _METRICS,
     "target": _TARGET,
     **_AIMS,
@@ -196,7 +201,10 @@ _CERTIFY: common_flags.Definitions = {
     "loss": common_flags.TRAINING["loss"],
     "seed": (WHOLE, "Chooses one row of each group, with the data (default: 0)."),
     "never_saw_data": (SWITCH, "Says what running this command declares anyway."),
-    **{name: common_flags.READ_OPTIONS[name] for name in (*COLUMN_OPTIONS, *FILE_OPTIONS)},
+    **{
+        name: common_flags.READ_OPTIONS[name]
+        for name in (*COLUMN_OPTIONS, *FILE_OPTIONS, *doubts.OPTIONS)
+    },
 }
 
 
@@ -209,7 +217,7 @@ def certify_flags(values: flags.FlagValues) -> None:
     common_flags.define_json(values)
 
 
-def certify(values: flags.FlagValues) -> None:
+def certify(values: flags.FlagValues) -> int:
     """Certify a model that was trained elsewhere, from its predictions on rows it never saw."""
     from rpb_jax.stored_predictions import DECLARATION, certify_predictions
 
@@ -217,6 +225,7 @@ def certify(values: flags.FlagValues) -> None:
     certificate = certify_predictions(values.dataset, workdir=values.workdir, **settings)
     print(DECLARATION, file=sys.stderr if values.json else sys.stdout)
     _show(certificate, as_json=values.json)
+    return status_of([certificate])
 
 
 _UPDATE: common_flags.Definitions = {
@@ -236,15 +245,16 @@ def update_flags(values: flags.FlagValues) -> None:
     common_flags.define_json(values)
 
 
-def update(values: flags.FlagValues) -> None:
+def update(values: flags.FlagValues) -> int:
     """Add a batch to a stream and certify again; the first call starts the stream."""
-    rpb_jax.streams.update_stored(
+    updated = rpb_jax.streams.update_stored(
         values.workdir,
         values.dataset,
         announce=lambda certificate: _show(certificate, as_json=values.json),
         **common_flags.given(values, _UPDATE),
         **common_flags.read_options(values),
     )
+    return status_of([updated])
 
 
 def _show(certificate: "Certificate | StreamCertificate", *, as_json: bool = False) -> None:

@@ -22,9 +22,16 @@ _LOSS = (
     "or package.module:name of an rpb_jax.Loss."
 )
 
+STORED_COLUMNS: Definitions = {
+    "prediction_columns": (
+        LIST,
+        "The stored predictions, or two to compare (default: prediction).",
+    ),
+    "score_columns": (TEXT, "In their place, each class's scores, as in Yes=p_yes,No=p_no."),
+}
 # What `train` and `update` share: the model, the budget and the recipe.
 TRAINING: Definitions = {
-    "preset": (TEXT, "Defaults: fast (the default), tight for your own data, paper or neurips."),
+    "preset": (TEXT, "The defaults: tight (for a table), fast (for other data), paper or neurips."),
     "classifier": (TEXT, "randomized (the default), or single for one fixed network."),
     "confidence": (NUMBER, "The probability that the certificate holds (default: 0.965)."),
     "model": (TEXT, "linear, mlp, cnn, edges, or package.module:factory."),

@@ -1,9 +1,12 @@
 """Picks the command, parses its flags, and turns a refusal into one line and an exit status."""
 
+import contextlib
 import gc
+import glob
 import importlib
 import os
 import pathlib
+import re
 import signal
 import sys
 import warnings
@@ -13,7 +16,7 @@ from typing import Any
 from absl import flags
 
 from rpb_jax.cli import terminal
-from rpb_jax.errors import RpbError, printable
+from rpb_jax.errors import AlarmError, RpbError, printable
 
 # The module of this package that has a command's two functions, such as `train` and `train_flags`.
 # It is imported only once Ctrl-C is handled. The first one's docstring is the line of help, and
@@ -31,6 +34,7 @@ COMMANDS = {
 }
 _HELP = {"-h", "--help", "-help", "help"}
 _REFUSED, _MISUSED = 1, 2
+_DAMAGED_PROGRAM = re.compile(r"Error reading persistent compilation cache entry for '(\w+)'")
 
 
 def run() -> None:
@@ -52,6 +56,8 @@ def main(arguments: Sequence[str]) -> int:
             warnings.showwarning = _show_warning
             status = _run_command(arguments)
         sys.stdout.flush()
+    except AlarmError as error:
+        return _fail(str(error), terminal.ALARM)
     except RpbError as error:
         # A reader such as `head` has gone on purpose, and needs no message.
         is_quiet = isinstance(error.__cause__, BrokenPipeError)
@@ -117,11 +123,13 @@ def _without_flag_files(arguments: Iterable[str], above: tuple[str, ...] = ()) -
 
 
 def _flags_in(path: pathlib.Path) -> list[str]:
+    from rpb_jax.data import doubts
     from rpb_jax.data.messages import Notes
     from rpb_jax.data.readers import files
 
     try:
-        lines = list(files.read_lines(path, files.find_encoding(path, Notes())))
+        lines = list(files.read_lines(path, files.find_encoding(path, notes := Notes())))
+        doubts.refuse(notes.doubts, {})
     except RpbError as error:
         raise flags.Error(f"--flagfile={path} cannot be read: save it as UTF-8") from error
     return [line.strip() for line in lines if line.strip() and not line.startswith(("#", "//"))]
@@ -152,6 +160,11 @@ def _fail(message: str, status: int) -> int:
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    if damaged := _DAMAGED_PROGRAM.match(str(message)):  # JAX would never replace it.
+        folder = pathlib.Path(os.environ.get("JAX_COMPILATION_CACHE_DIR", os.devnull))
+        for entry in folder.glob(f"{glob.escape(damaged[1])}-*-cache"):
+            with contextlib.suppress(OSError):
+                entry.unlink()
     print(f"rpb: warning: {printable(' '.join(str(message).split()))}", file=sys.stderr)
 
 

@@ -7,18 +7,23 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TextIO
 
 from rpb_jax import files
 from rpb_jax.errors import RpbError, printable
 
-INTERRUPTED = 130
+ALARM, INTERRUPTED = 3, 130
 INTERRUPTED_MESSAGE = "interrupted: the same command goes on from here"
 
 
 class OutputLostError(RpbError):
     """Standard output cannot be written."""
+
+
+def status_of(certificates: Iterable[Any]) -> int:
+    """The exit status of a command that has met these certificates."""
+    return ALARM if any(certificate.alarms for certificate in certificates) else 0
 
 
 def say(*lines: object, file: TextIO | None = None) -> None:

@@ -14,7 +14,7 @@ from absl import flags
 import rpb_jax
 from rpb_jax.cli import common_flags
 from rpb_jax.cli.common_flags import NUMBER, SWITCH, WHOLE
-from rpb_jax.cli.terminal import say, say_json
+from rpb_jax.cli.terminal import ALARM, say, say_json, status_of
 from rpb_jax.data import inspection
 from rpb_jax.data.messages import listing
 from rpb_jax.data.pictures import Pictures
@@ -24,12 +24,12 @@ from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError
 from rpb_jax.store.layout import is_stream
 
-_ALARM = 3
 _ABOUT_MARKS = ("answered_error", "answered", "coverage")
 _CHECK: common_flags.Definitions = {
-    "labels": (SWITCH, "Whether the rows have labels (default: if the label column is there)."),
+    "labels": (SWITCH, "--nolabels tests only the claims that need no labels."),
     "false_alarm_rate": (NUMBER, "The chance of an alarm if all claims hold (default: 0.01)."),
     "seed": (WHOLE, "Repeats the draws, and the choice of a row of each group."),
+    **common_flags.STORED_COLUMNS,
 }
 
 
@@ -43,14 +43,14 @@ def verify_flags(values: flags.FlagValues) -> None:
     common_flags.define_json(values)
 
 
-def verify(values: flags.FlagValues) -> None:
+def verify(values: flags.FlagValues) -> int:
     """Check a certificate against its files; with --dataset, measure again."""
     from rpb_jax.certificates import closing_words
 
     certificate = _verified(values)
     if values.json:
         say_json(certificate.to_json())
-        return
+        return status_of([certificate])
     checked = "its files, every KL" if certificate.stages else "its files"
     print(f"The certificate checks out: {checked} and every bound.")
     if values.dataset is None:
@@ -59,6 +59,7 @@ def verify(values: flags.FlagValues) -> None:
         print("Measuring again gave the same counts.")
     say("It assumes:", *(f"- {sentence}" for sentence in certificate.assumptions))
     say(*closing_words(certificate))
+    return status_of([certificate])
 
 
 def _verified(values: flags.FlagValues) -> Any:
@@ -92,7 +93,7 @@ def predict_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("seed", None, seed, flag_values=values)
 
 
-def predict(values: flags.FlagValues) -> None:
+def predict(values: flags.FlagValues) -> int:
     """Predict with the certified classifier: its fixed network or, if randomized, fresh draws."""
     from rpb_jax.keys import seed_key
     from rpb_jax.opening import open_trained, read_inputs
@@ -125,8 +126,9 @@ def predict(values: flags.FlagValues) -> None:
     say(f"Wrote {len(labels)} predictions to {values.output}.")
     if values.stage is None:
         about_marks = (c for c in run.certificate.claims if c.metric in _ABOUT_MARKS)
-        say(*map(str, (*run.certificate.rules, *about_marks)))
+        say(*(rule for rule in run.certificate.rules if rule.is_met), *about_marks)
     say(run.certificate.statement(values.stage))
+    return status_of([run.certificate])
 
 
 def _marks(run: Any, outputs: np.ndarray) -> dict[str, np.ndarray]:
@@ -162,7 +164,7 @@ def check_flags(values: flags.FlagValues) -> None:
 
 
 def check(values: flags.FlagValues) -> int:
-    """Test every claim on later rows, and exit with 3 on an alarm; without labels, inspect them."""
+    """Test every claim on later rows, and exit with 3 on an alarm."""
     given = common_flags.given(values, ["loss", "backbone", *_CHECK])
     options = common_flags.read_options(values)
     found = rpb_jax.check(values.workdir, values.dataset, values.model, **given, **options)
@@ -170,7 +172,7 @@ def check(values: flags.FlagValues) -> int:
         say_json(found.to_json())
     else:
         say(*str(found).split("\n"))
-    return _ALARM if found.alarm else 0
+    return ALARM if found.alarm else 0
 
 
 def export_flags(values: flags.FlagValues) -> None:
@@ -191,6 +193,7 @@ def export(values: flags.FlagValues) -> None:
         f"Wrote {done.path}. It answers as `rpb predict` does on {rows} rows{ties}.",
         f"Inputs: {listing(done.inputs, 12)}. Outputs: {listing(done.outputs)}.",
         "Its metadata describe the inputs, and hold the certificate.",
+        *done.missed_aims,
     )
 
 
@@ -200,7 +203,11 @@ def report_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("output", None, "The HTML file (default: in the first directory).", values)
 
 
-def report(values: flags.FlagValues) -> None:
+def report(values: flags.FlagValues) -> int:
     """Write one HTML page about a certificate or a sweep, or compare several."""
+    from rpb_jax.reports.page import written
+
     lists = ([value] if os.path.exists(value) else value.split(",") for value in values.workdir)
-    say(f"Wrote {rpb_jax.report([path for paths in lists for path in paths], values.output)}.")
+    page, certificates = written([path for paths in lists for path in paths], values.output)
+    say(f"Wrote {page}.", *dict.fromkeys(alarm for each in certificates for alarm in each.alarms))
+    return status_of(certificates)

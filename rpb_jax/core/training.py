@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from rpb_jax import compiling, keys, noise
 from rpb_jax.core import objectives, rows
 from rpb_jax.core.objectives import Batch, Goal, Info
+from rpb_jax.errors import RpbError
 from rpb_jax.posteriors.protocol import Parameterization, Posterior, Variables
 from rpb_jax.sampling import Apply
 
@@ -46,7 +47,23 @@ def init(
     """
     variables = _named(parameterization, prior).start(prior)
     goal = jax.tree.map(lambda value: jnp.asarray(value, jnp.float32), goal)
+    _check_optimizer(optimizer, variables)
     return State(variables, optimizer.init(variables), jnp.zeros((), jnp.int32), goal)
+
+
+def _check_optimizer(optimizer: optax.GradientTransformation, variables: Variables) -> None:
+    def first_update(variables: Variables) -> Any:
+        update = optax.with_extra_args_support(optimizer).update
+        return update(variables, optimizer.init(variables), variables, value=jnp.ones(()))
+
+    try:
+        jax.eval_shape(first_update, variables)
+    except (AttributeError, TypeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise RpbError(
+            "the optimizer cannot be used: it gets gradients, `value` and plain parameters alone, "
+            f"which is too little for L-BFGS, lookahead or SAM ({cause})"
+        ) from error
 
 
 def step(

@@ -42,6 +42,7 @@ class Cells:
       is_index: The source says that it labels the rows, as a pandas index does.
       is_categorical: The source says so, beside the Arrow type.
       fault: Why it cannot be used, if it cannot.
+      header: The name with its stray spaces, if a file's reader has tidied that.
     """
 
     name: str
@@ -49,6 +50,7 @@ class Cells:
     is_index: bool = False
     is_categorical: bool = False
     fault: str | None = None
+    header: str | None = None
 
 
 def text_array(texts: list[str]) -> Any:
@@ -144,6 +146,11 @@ class CellReader:
         texts, which = self._distinct(tidy=not self.is_typed)
         return Coded(tuple(t.removeprefix(STORED_NUMBER) for t in _with_plain_times(texts)), which)
 
+    def written(self) -> Coded:
+        """The cells exactly as the source holds them, with any stray spaces."""
+        texts, which = self._distinct(tidy=False)
+        return Coded(tuple(text.removeprefix(STORED_NUMBER) for text in texts), which)
+
     @property
     def holds_numbers(self) -> bool:
         """Whether the source stores numbers here, which have no spelling of their own."""
@@ -173,9 +180,9 @@ class CellReader:
                 label = text if is_text else labels.label_from_cell(text, decimal_comma)
             is_gap = not text.strip() or is_marker(str(label), missing)
             if (is_gap and not gaps_allowed) or label in (math.inf, -math.inf):
-                fix = "fill it in or remove the row"
+                fix = f"fill it in. {labels.LEAVING_OUT}"
                 if text.strip():
-                    fix += "; if it is a value, pass --missing= with the true marks of gaps, if any"
+                    fix += ". If it is a value, pass --missing= with the true marks of gaps, if any"
                 place = self._describer(texts, which)(index)
                 raise RpbError(f"{self.source}, {place} is a missing or infinite value: {fix}.")
             found.append(None if is_gap else label)
@@ -340,6 +347,15 @@ class Column:
     def holds_numbers(self) -> bool:
         """Whether the source stores numbers here, which have no spelling of their own."""
         return self.reader is None or self.reader.holds_numbers
+
+    @functools.cached_property
+    def identities(self) -> np.ndarray:
+        """A number for each cell, equal only where the cells are. Those of texts are far out."""
+        # Cells that differed in stray spaces alone have one text under several codes.
+        used, which = np.unique(self.codes, return_inverse=True)
+        texts = labels.coded([self.texts[code] if code >= 0 else None for code in used.tolist()])
+        of_texts = (texts.codes[which] + 1) * 2.0**200
+        return np.where(self.codes >= 0, of_texts, np.nan_to_num(self.numbers, nan=np.inf))
 
     def is_filled(self, rows: np.ndarray) -> np.ndarray:
         return (self.codes[rows] >= 0) | ~np.isnan(self.numbers[rows])

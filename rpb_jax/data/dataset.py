@@ -7,10 +7,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from rpb_jax.data import frames, limits, roles
-from rpb_jax.data.frames import is_frame, is_polars, warn_of_other_indexes
+from rpb_jax.data import doubts, frames, limits, roles
+from rpb_jax.data.frames import is_frame, is_polars, other_indexes
 from rpb_jax.data.labels import Coded, Label, as_labels, label_key
-from rpb_jax.data.messages import refusing
+from rpb_jax.data.messages import Doubt, Notes, refusing
 from rpb_jax.data.options import CELL_OPTIONS, ReadOptions
 from rpb_jax.data.pictures import Pictures, as_pictures, is_list_like
 from rpb_jax.data.spelling import FLOAT32_MAX, column_key
@@ -93,6 +93,14 @@ def _as_numbers(value: Any, where: str) -> np.ndarray:
 Inputs = np.ndarray | Table | Pictures | Several
 
 
+def notes_of(x: Inputs) -> Notes:
+    """What the reader of these inputs noted."""
+    if isinstance(x, np.ndarray | Several):
+        arrays = x.arrays if isinstance(x, Several) else [x]
+        return Notes([f"{array.dtype} of shape {array.shape}" for array in arrays])
+    return x.raw.notes if isinstance(x, Table) else x.notes
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
     """Raw examples, as `load` and `from_arrays` return them.
@@ -110,6 +118,7 @@ class Dataset:
       group_column: What the groups are called, or None.
       subgroups: For each subgroup column, the value of each row.
       read_options: The `ReadOptions` that it was read with.
+      doubts: What was ambiguous about its source.
     """
 
     name: str
@@ -126,8 +135,9 @@ class Dataset:
     read_options: Mapping[str, str] = dataclasses.field(default_factory=dict)
     # The names of a polars frame's columns, in its order.
     _frame_columns: tuple[str, ...] = ()
-    # Its inspection's result, once there is one: a run prepares its data several times.
-    _doubts: list[tuple[str, ...]] = dataclasses.field(default_factory=list, init=False)
+    doubts: tuple[Doubt, ...] = ()
+    # What `inspection.inspect` found: a sweep prepares its data many times.
+    _inspections: dict[bool, Any] = dataclasses.field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
         n_test = 0 if self.y_test is None else len(self.y_test)
@@ -160,16 +170,41 @@ def from_arrays(
       subgroups: A value for each row, or a dict or frame of such columns, for claims of their own.
       groups_test: The groups of the test rows.
       **options: For a table, the fields of `ReadOptions` about its columns and cells, such as
-        `ignore_columns`, `categorical_columns`, `group_column` and `subgroup_columns`.
+        `ignore_columns`, `categorical_columns`, `group_column` and `subgroup_columns`. For any
+        data, `copies` and `assume`.
     """
+    options |= {"groups": groups, "subgroups": subgroups, "groups_test": groups_test}
+    return unambiguous(of_arrays(x, y, x_test, y_test, **options))
+
+
+def unambiguous(dataset: Dataset) -> Dataset:
+    """The data set, unless a doubt about its source is open. Classes may yet be declared."""
+    doubts.refuse(dataset.doubts, dataset.read_options, has_classes=True)
+    return dataset
+
+
+def of_arrays(
+    x: Any,
+    y: Any,
+    x_test: Any = None,
+    y_test: Any = None,
+    *,
+    groups: Any = None,
+    subgroups: Any = None,
+    groups_test: Any = None,
+    **options: Any,
+) -> Dataset:
+    """`from_arrays`, which leaves its doubts to the inspection."""
     settings = ReadOptions.parse(options)
-    warn_of_other_indexes(x=x, y=y, groups=groups, subgroups=subgroups)
-    warn_of_other_indexes(x_test=x_test, y_test=y_test, groups_test=groups_test)
+    unpaired = (
+        *other_indexes(x=x, y=y, groups=groups, subgroups=subgroups),
+        *other_indexes(x_test=x_test, y_test=y_test, groups_test=groups_test),
+    )
     if y is not None and are_several(x, y):
         x, x_test = Several.of(x, "x"), None if x_test is None else Several.of(x_test, "x_test")
     usable = CELL_OPTIONS if is_frame(x) else ("image_size",) if as_pictures(x) else ()
     for name in settings.given():
-        if name not in usable:
+        if name not in (*usable, *doubts.OPTIONS):
             kind = "a table in memory" if is_frame(x) else "an array or list"
             raise RpbError(f"{name} has no meaning for {kind}: leave it out.")
     if groups is not None and settings.group_column is not None:
@@ -178,16 +213,17 @@ def from_arrays(
         raise RpbError("groups_test belongs with groups and x_test: give them too.")
     train, test = _parts(x, y, settings, "x"), _parts(x_test, y_test, settings, "x_test")
     dataset = from_parts("arrays", train, test, settings, prefix="")
+    dataset = dataclasses.replace(dataset, doubts=(*dataset.doubts, *unpaired))
     if is_polars(x):
         dataset = dataclasses.replace(dataset, _frame_columns=tuple(x.columns))
     if groups is not None:
         dataset = dataclasses.replace(
             dataset,
-            groups=_given_groups(groups, dataset.x, "groups"),
+            groups=given_groups(groups, dataset.x, "groups"),
             group_column=frames.name_of(groups, "groups"),
         )
     if groups_test is not None:
-        coded = _given_groups(groups_test, dataset.x_test, "groups_test")
+        coded = given_groups(groups_test, dataset.x_test, "groups_test")
         dataset = dataclasses.replace(dataset, groups_test=coded)
     if subgroups is not None:
         named = {**dataset.subgroups, **_given_subgroups(subgroups, dataset.x)}
@@ -212,7 +248,7 @@ def _one_a_row(column: Coded, x: Any, where: str) -> Coded:
     return column
 
 
-def _given_groups(groups: Any, x: Any, where: str) -> Coded:
+def given_groups(groups: Any, x: Any, where: str) -> Coded:
     return _one_a_row(roles.given_labels(groups, "group", where), x, where).merged(label_key)
 
 
@@ -252,8 +288,11 @@ def from_parts(
     name: str, train: roles.Parts, test: roles.Parts, options: ReadOptions, *, prefix: str
 ) -> Dataset:
     """A checked data set that remembers how it was read. See `checked_dataset` for `prefix`."""
+    dataset = checked_dataset(name, train.x, train.y, test.x, test.y, prefix=prefix)
+    sources = (x for x in (dataset.x, dataset.x_test) if x is not None)
     return dataclasses.replace(
-        checked_dataset(name, train.x, train.y, test.x, test.y, prefix=prefix),
+        dataset,
+        doubts=tuple(doubt for x in sources for doubt in notes_of(x).doubts),
         groups=train.groups,
         groups_test=test.groups,
         group_column=options.group_column or None,

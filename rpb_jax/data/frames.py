@@ -11,7 +11,7 @@ import numpy as np
 
 from rpb_jax.data.cells import Cells, cell_text, text_array
 from rpb_jax.data.labels import is_scalar_array
-from rpb_jax.data.messages import Notes, listing, quote, refusing, warn
+from rpb_jax.data.messages import Doubt, Notes, listing, quote, refusing
 from rpb_jax.data.table import RawTable
 from rpb_jax.errors import RpbError, encodable
 
@@ -50,7 +50,7 @@ def in_order(x: Any, names: tuple[str, ...]) -> Any:
     return np.stack([np.asarray(x[name]) for name in names], axis=1)
 
 
-def warn_of_other_indexes(**arguments: Any) -> None:
+def other_indexes(**arguments: Any) -> Iterator[Doubt]:
     """Rows are paired by position. pandas would pair them by their index, which users rely on."""
     indexes: dict[str, Any] = {}
     for name, value in arguments.items():
@@ -64,10 +64,10 @@ def warn_of_other_indexes(**arguments: Any) -> None:
         # An array that was put into a series is numbered from 0, which says nothing of its rows.
         is_fresh = any(list(index) == list(range(len(index))) for index in (one, other))
         if not is_fresh or set(one) == set(other):
-            warn(
-                f"The indexes of {name} and {other_name} disagree, and rows are paired by their "
-                "position. If that pairs the wrong ones, the certificate is void: put both in one "
-                "order, or pass to_numpy() if they are."
+            yield Doubt(
+                f"The indexes of {name} and {other_name} disagree, but rows are paired by their "
+                "position: put both in one order, as with .loc[index]",
+                "same_order",
             )
             return
 

@@ -16,19 +16,19 @@ from rpb_jax.data.table import Table
 
 def fingerprint(x: Inputs, y: np.ndarray) -> str:
     """The SHA-256 of examples in their order, read a block at a time."""
-    digest = hashlib.sha256(json.dumps([len(x), _layout(x)]).encode())
+    whole = hashlib.sha256(json.dumps([len(x), _layout(x)]).encode())
     if isinstance(x, Pictures):
-        digest.update(b"".join(x.digests))
+        whole.update(b"".join(x.digests))
     elif isinstance(x, Table):
         for column in x.columns.values():
-            digest.update(_cell_words(column.numbers, column.codes, column.texts).tobytes())
+            whole.update(_cell_words(column.numbers, column.codes, column.texts).tobytes())
     else:
         for array in _arrays(x):
             dtype = array.dtype.newbyteorder("<")
             for rows in limits.row_blocks(len(array), math.prod(array.shape[1:])):
-                digest.update(np.ascontiguousarray(array[rows], dtype).data)
-    digest.update(_label_words(y).tobytes())
-    return digest.hexdigest()
+                whole.update(np.ascontiguousarray(array[rows], dtype).data)
+    whole.update(_label_words(y).tobytes())
+    return whole.hexdigest()
 
 
 def _layout(x: Inputs) -> object:
@@ -43,17 +43,12 @@ def _arrays(x: np.ndarray | Several) -> tuple[np.ndarray, ...]:
     return x.arrays if isinstance(x, Several) else (x,)
 
 
-def with_columns(digest: str, columns: Mapping[str, Coded]) -> str:
+def with_columns(start: str, columns: Mapping[str, Coded]) -> str:
     """A fingerprint that also covers columns that are no inputs, such as the groups."""
     for name, column in sorted(columns.items()):
-        start = json.dumps([digest, name]).encode()
-        digest = hashlib.sha256(start + value_hashes(column)[column.codes].tobytes()).hexdigest()
-    return digest
-
-
-def value_hashes(column: Coded) -> np.ndarray:
-    """A uint64 for each different value, by which groups are recognised in other data."""
-    return _text_words(map(label_key, column.values))
+        words = _text_words(map(label_key, column.values))[column.codes]
+        start = hashlib.sha256(json.dumps([start, name]).encode() + words.tobytes()).hexdigest()
+    return start
 
 
 def row_hashes(dataset: Dataset) -> np.ndarray:
@@ -76,6 +71,11 @@ def row_hashes(dataset: Dataset) -> np.ndarray:
     y = rounded(dataset.y) if dataset.y.dtype.kind == "f" else dataset.y
     # The product keeps a row that equals its label from cancelling out.
     return (inputs * np.uint64(0x9E3779B97F4A7C15) + _label_words(y)).astype(np.uint64)
+
+
+def digest(hashes: np.ndarray) -> int:
+    """One number for the `row_hashes` of some rows, whatever their order."""
+    return int.from_bytes(hashlib.sha256(np.sort(hashes).astype("<u8").tobytes()).digest()[:8])
 
 
 def _hash_words(items: Iterable[bytes]) -> np.ndarray:

@@ -4,16 +4,16 @@ import collections
 import dataclasses
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rpb_jax.data import hashing, labels, suspicions
-from rpb_jax.data.dataset import Dataset, Inputs, Several
+from rpb_jax.data import clusters, copies, hashing, labels, suspicions
+from rpb_jax.data.dataset import Dataset, Inputs, notes_of
 from rpb_jax.data.encoding.encoder import Encoder
 from rpb_jax.data.encoding.profile import ColumnProfile
-from rpb_jax.data.labels import Label
-from rpb_jax.data.messages import Notes, listing, quote, warn
+from rpb_jax.data.labels import Coded, Label
+from rpb_jax.data.messages import Doubt, listing, quote, warn
 from rpb_jax.data.spelling import column_key
 from rpb_jax.data.table import Table
 
@@ -38,8 +38,9 @@ class Reading:
       classes: How many rows have each class; empty for a regression, and without labels.
       columns: The names of a table's columns by what they became, such as "numbers" or "ignored".
       test_rows: The rows of a test set that came with them.
-      warnings: The doubts that came up in reading and inspecting them.
+      warnings: What came up in reading them. They quote no cell.
       profile: By column, its gaps, unknown categories and range, for `check` to compare with.
+      digest: One hash of all rows in any order, by which `check` knows them again.
     """
 
     source: str
@@ -53,6 +54,18 @@ class Reading:
     test_rows: int = 0
     warnings: tuple[str, ...] = ()
     profile: dict[str, ColumnProfile] = dataclasses.field(default_factory=dict)
+    digest: str | None = None
+
+    def counting(self, found: "Inspection", groups: Coded | None) -> "Reading":
+        """The account once the inspection has said which rows count."""
+        copied = self.rows - len(found.rows)
+        return dataclasses.replace(
+            self,
+            rows=len(found.rows),
+            left_out=self.left_out | ({"copies": copied} if copied else {}),
+            groups=None if groups is None else len(np.unique(groups.codes[found.rows])),
+            digest=found.digest,
+        )
 
     def __str__(self) -> str:
         return "\n  ".join(self._lines())
@@ -88,62 +101,81 @@ class Reading:
             yield f"Columns: {', '.join(kinds)}."
 
 
-def inspect(dataset: Dataset, *, is_for_training: bool = True) -> tuple[str, ...]:
-    """Gives every warning that applies, unless this data set has had them, and returns them.
+class Inspection(NamedTuple):
+    """What the inspection of labelled examples found.
+
+    Attributes:
+      rows: Those that count: all, but for the copies that --copies=once leaves out.
+      doubts: What may void a certificate, whether or not the user has settled it.
+      digest: A hash of the rows that count, which does not depend on their order.
+    """
+
+    rows: np.ndarray
+    doubts: tuple[Doubt, ...]
+    digest: str | None = None
+
+
+def inspect(
+    dataset: Dataset, *, is_for_training: bool = True, outcomes: Sequence[np.ndarray] = ()
+) -> Inspection:
+    """Looks at a data set, once however many runs use it.
 
     Args:
       dataset: The examples. For stored predictions, its inputs are the table's other columns.
       is_for_training: Whether a model will learn from these inputs.
+      outcomes: What a certificate counts of each row, beside its label.
     """
-    if not dataset._doubts:
-        dataset._doubts.append(tuple(_doubts(dataset, is_for_training)))
-        for message in dataset._doubts[0]:
-            warn(message)
-    return dataset._doubts[0]
+    if is_for_training not in dataset._inspections:
+        dataset._inspections[is_for_training] = _inspected(dataset, is_for_training, outcomes)
+    return dataset._inspections[is_for_training]
 
 
-def _doubts(dataset: Dataset, is_for_training: bool) -> Iterator[str]:
-    x = dataset.x
+def _inspected(
+    dataset: Dataset, is_for_training: bool, outcomes: Sequence[np.ndarray]
+) -> Inspection:
+    x, rows, found = dataset.x, np.arange(len(dataset.y)), list(dataset.doubts)
     if dataset.groups is not None:
-        yield from suspicions.groups_spelled_twice(dataset.groups)
+        found += clusters.groups_spelled_twice(dataset.groups)
     if isinstance(x, Table):
-        yield from suspicions.rows_of_totals(x)
-        if not x.keys:
-            return
-        if dataset.groups is None and is_for_training:
-            yield from suspicions.repeated_identifiers(x)
-    hashes = hashing.row_hashes(dataset)
-    yield from suspicions.copies(dataset, hashes)
-    yield from suspicions.shared_with_test(dataset, hashes)
-    if is_for_training:
-        yield from suspicions.columns_that_give_the_label_away(x, dataset.y)
+        found += suspicions.rows_of_totals(x)
+    has_inputs, digest = not isinstance(x, Table) or bool(x.keys), None
+    if has_inputs:
+        hashes = hashing.row_hashes(dataset)
+        if dataset.read_options.get("copies") == "once":
+            rows = copies.first_of_each(hashes, dataset.groups)
+        found += copies.within(dataset, hashes, rows)
+        found += copies.shared_with_test(dataset, hashes[rows])
+        digest = f"{hashing.digest(hashes[rows]):016x}"
+    if isinstance(x, Table) or (isinstance(x, np.ndarray) and x.ndim == 2):
+        if dataset.groups is None:
+            found += clusters.repeated_identifiers(x, [dataset.y, *outcomes], rows)
+        if is_for_training:
+            found += clusters.counters(x, dataset.y, rows)
+            found += suspicions.columns_that_give_the_label_away(x, dataset.y)
+    return Inspection(rows, tuple(found), digest)
 
 
-def of_examples(dataset: Dataset, encoder: Encoder, more: Sequence[str] = ()) -> Reading:
-    """The account of labelled examples, as this encoder takes them. Gives `more` warnings too."""
-    doubts = inspect(dataset)
-    for message in more:
-        warn(message)
+def of_examples(dataset: Dataset, encoder: Encoder, found: Inspection) -> Reading:
+    """The account of labelled examples, as this encoder takes them."""
     roles = {"label": encoder.label_column, "groups": dataset.group_column}
     if isinstance(dataset.x, Table):
         roles["label"] = dataset.x.options.label_column
     reading = _of_inputs(dataset.name, dataset.x, encoder, roles, dataset.subgroups)
-    values, counts = np.unique(dataset.y, return_counts=True)
+    values, counts = np.unique(dataset.y[found.rows], return_counts=True)
     test_notes = notes_of(dataset.x_test).warnings if dataset.x_test is not None else ()
     return dataclasses.replace(
-        reading,
-        groups=None if dataset.groups is None else len(dataset.groups.values),
+        reading.counting(found, dataset.groups),
         label=roles["label"] or ("y" if encoder.classes is None else None),
         classes={} if encoder.classes is None else class_counts(values, counts, encoder.classes),
         test_rows=0 if dataset.y_test is None else len(dataset.y_test),
-        warnings=(*reading.warnings, *test_notes, *doubts, *more),
+        warnings=(*reading.warnings, *test_notes),
     )
 
 
 def of_inputs(name: str, x: Inputs, encoder: Encoder) -> Reading:
     """The account of the inputs that an encoder uses to predict. They need not be independent."""
-    for message in suspicions.rows_of_totals(x) if isinstance(x, Table) else ():
-        warn(message)
+    for doubt in suspicions.rows_of_totals(x) if isinstance(x, Table) else ():
+        warn(f"{doubt.cause}.")
     return _of_inputs(name, x, encoder, {}, {})
 
 
@@ -162,14 +194,6 @@ def class_counts(
     for position, count in zip(labels.class_positions(values, classes), counts, strict=True):
         found[names[position]] += int(count)
     return dict(found)
-
-
-def notes_of(x: Inputs) -> Notes:
-    """What the reader of these inputs noted."""
-    if isinstance(x, np.ndarray | Several):
-        arrays = x.arrays if isinstance(x, Several) else [x]
-        return Notes([f"{array.dtype} of shape {array.shape}" for array in arrays])
-    return x.raw.notes if isinstance(x, Table) else x.notes
 
 
 def of_source(name: str, x: Inputs, kinds: Mapping[str, str]) -> Reading:

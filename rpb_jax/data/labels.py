@@ -3,20 +3,31 @@
 import decimal
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rpb_jax.data import limits
-from rpb_jax.data.messages import listing, quote, refusing, warn
-from rpb_jax.data.spelling import FLOAT32_MAX, WHOLE_NUMBER, clean_text, code_text, number_text
+from rpb_jax.data.messages import Doubt, listing, quote, refusing, warn
+from rpb_jax.data.spelling import (
+    FLOAT32_MAX,
+    WHOLE_NUMBER,
+    as_number,
+    clean_text,
+    code_text,
+    number_text,
+)
 from rpb_jax.errors import RpbError, encodable
 from rpb_jax.formats import Format
 
 Label = bool | int | float | str
 
 UNLABELLED = (-1, -100)
+LEAVING_OUT = (
+    "Leave such rows out only if they are a random part of all: otherwise the certificate does not "
+    "hold for new examples"
+)
 
 _FRACTION = re.compile(r"[+-]?[0-9]*[.,][0-9]+(e[+-]?[0-9]+)?", re.IGNORECASE)
 # As numpy.savetxt writes every number.
@@ -148,7 +159,7 @@ def as_labels(y: Any, where: str, place: Callable[[int], str] | None = None) -> 
             row = int(np.argwhere(bad)[0, 0])
             raise RpbError(
                 f"{place(row) if place else f'{where}[{row}]'}: the label is missing, infinite, "
-                "or neither a number nor a string; correct or remove that example."
+                f"or neither a number nor a string: correct it. {LEAVING_OUT}."
             )
 
     if np.ma.is_masked(y):
@@ -236,8 +247,12 @@ def _observed_classes(labels: np.ndarray, format: Format) -> tuple[Label, ...]:
             f"The labels are {len(distinct):,} different fractions, which look like "
             "measurements: check --label_column, declare the classes, or use a regression loss."
         )
-    key = class_key if format.keeps_spelling else label_key
-    classes = tuple({key(label): label for label in distinct}.values())
+    key = _class_key_without_spaces if format.keeps_spelling else label_key
+    spellings: dict[str, Label] = {}
+    for label in distinct:
+        if key(label) not in spellings or key(label) == class_key(label):
+            spellings[key(label)] = label
+    classes = tuple(label for label in distinct if spellings[key(label)] is label)
     if len(classes) < 2:
         raise RpbError(
             f"Every example has the label {quote(classes[0])}: check the labels, or declare the "
@@ -251,6 +266,10 @@ def _observed_classes(labels: np.ndarray, format: Format) -> tuple[Label, ...]:
     return classes
 
 
+def _class_key_without_spaces(label: Label) -> str:
+    return class_key(clean_text(label) if isinstance(label, str) else label)
+
+
 def _look_like_measurements(distinct: list[Label], format: Format) -> bool:
     if len(distinct) <= _MOST_FRACTIONAL_CLASSES:
         return False
@@ -259,28 +278,35 @@ def _look_like_measurements(distinct: list[Label], format: Format) -> bool:
     return isinstance(distinct[0], float)
 
 
-def doubts_about(classes: Sequence[Label], counts: np.ndarray) -> Iterator[str]:
-    """Warnings of classes that were read from the labels, and may be none."""
+def doubts_about(classes: Sequence[Label]) -> Iterator[Doubt]:
+    """Classes that were read from the labels, and may be none."""
     folded: dict[str, Label] = {}
     are_truths = set(map(label_key, classes)) <= {"0", "1"}
     for label in classes:
         key = label_key(label) if are_truths else clean_text(str(label)).casefold()
         if (other := folded.setdefault(key, label)) != label:
-            pair = listing([other, label])
-            how = "in case or spaces, or as True and 1 do"
-            yield f"The labels {pair} differ only {how}, and are two classes."
-            break
-    if isinstance(classes[0], str):
-        if counts.min() == 1 and counts.mean() >= 10:
-            yield (
-                f"The label {quote(classes[int(counts.argmin())])} occurs once and is a class of "
-                "its own: correct it if it is a typo, a row of units or totals, or the end of a "
-                "truncated file."
+            yield Doubt(
+                f"The labels {listing([other, label])} differ only in case, or as True and 1 do: "
+                "spell each class in one way, or list both in --classes if they are two",
+                "classes",
             )
-    elif len(classes) > 2 and classes[0] in UNLABELLED and float(classes[1]) >= 0:
+            break
+    numbers = sorted(n for n in (as_number(label_key(c)) for c in classes) if not math.isnan(n))
+    if len(numbers) == len(classes) > 2 and numbers[0] in UNLABELLED and numbers[1] >= 0:
+        yield Doubt(
+            f"The label {numbers[0]:.0f} often marks unlabelled examples: label them, or list it "
+            f"in --classes if it is a class. {LEAVING_OUT}",
+            "classes",
+        )
+
+
+def lone_labels(counts: Mapping[str, int]) -> Iterator[str]:
+    """A warning of a class of one example. It can make a bound higher, but not false."""
+    lone = [name for name, count in counts.items() if count == 1 and math.isnan(as_number(name))]
+    if lone and sum(counts.values()) >= 10 * len(counts):
         yield (
-            f"The label {classes[0]} often marks unlabelled examples, and is a class here: remove "
-            f"those {counts[0]:,} examples, or declare the classes if it is one."
+            f"The label {quote(lone[0])} occurs once and is a class of its own: correct it if it "
+            "is a typo, a row of units, or the end of a truncated file."
         )
 
 

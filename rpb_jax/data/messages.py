@@ -5,8 +5,23 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from rpb_jax.errors import RpbError, RpbWarning
+
+
+class Doubt(NamedTuple):
+    """Something that may void a certificate. `doubts.py` says what becomes of it.
+
+    Attributes:
+      cause: What was found, and how to mend it. It may be stored, so it quotes no cell.
+      declaration: What settles it: an item of --assume, "copies" or "classes". None if nothing.
+      column: The column that this item names, if any.
+    """
+
+    cause: str
+    declaration: str | None = None
+    column: str | None = None
 
 
 @dataclasses.dataclass
@@ -16,12 +31,14 @@ class Notes:
     Attributes:
       form: How the source is written, in phrases such as "text in UTF-8".
       left_out: By reason, how many rows or files are no examples.
-      warnings: Its doubts.
+      warnings: What a user should know. They are stored, so they quote no cell.
+      doubts: What is ambiguous about the source.
     """
 
     form: list[str] = dataclasses.field(default_factory=list)
     left_out: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     warnings: list[str] = dataclasses.field(default_factory=list)
+    doubts: list[Doubt] = dataclasses.field(default_factory=list)
 
     def warn(self, message: str) -> None:
         """Warns now, and keeps the warning."""

@@ -25,7 +25,7 @@ CELL_OPTIONS = (
     "decimal",
     "date_order",
 )
-_LISTS = ("ignore_columns", "categorical_columns", "text_columns", "subgroup_columns", "missing")
+_LISTS = (*(name for name in CELL_OPTIONS if name.endswith("columns")), "missing", "assume")
 
 
 def _option(help_text: str, choices: tuple[str, ...] = ()) -> Any:
@@ -63,6 +63,11 @@ class ReadOptions:
     header_row: str | None = _option("The header's line number; 0 for none (default: detected).")
     sheet: str | None = _option("A workbook's sheet (default: the first with the label column).")
     image_size: str | None = _option("The side in pixels of a folder's pictures (default: 32).")
+    copies: str | None = _option(
+        "once if equal rows are copies of one example, independent if each was drawn by itself.",
+        ("once", "independent"),
+    )
+    assume: str | None = _option("Comma-separated declarations, each of which a refusal names.")
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> Self:

@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from rpb_jax.arguments import checked
-from rpb_jax.data import hashing, inspection, labels, shuffling
+from rpb_jax.data import copies, doubts, hashing, inspection, labels, shuffling
 from rpb_jax.data.dataset import Dataset, Inputs, Several, as_read_in, with_labels_by_value
+from rpb_jax.data.encoding.anonymity import Reserved
 from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding, is_image_array
 from rpb_jax.data.encoding.encoder import Encoder, Encoding, Examples
 from rpb_jax.data.encoding.label_statistics import Targets
@@ -18,7 +19,7 @@ from rpb_jax.data.encoding.mapped import FeatureScaling, TextFeature
 from rpb_jax.data.encoding.numbers import bins_for_each, is_wide
 from rpb_jax.data.encoding.packed import PackedEncoding
 from rpb_jax.data.encoding.profile import profile_of
-from rpb_jax.data.encoding.tables import OutOfFold, TableEncoding
+from rpb_jax.data.encoding.tables import TableEncoding
 from rpb_jax.data.features.mapping import InputMapping
 from rpb_jax.data.labels import Coded
 from rpb_jax.data.messages import listing, quote, warn
@@ -27,6 +28,11 @@ from rpb_jax.data.spelling import column_key
 from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError
 from rpb_jax.formats import FORMATS, PRESENT, Format
+
+_NO_TEST_GROUPS = (
+    "The test rows have no groups, so they cannot count as independent: the test error is shown, "
+    "but no bound or alarm rests on it. Pass groups_test."
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,6 +57,7 @@ class Sample:
       subgroups: For each subgroup column, its values as texts and the index of the value at each
         position of `train`.
       reading: What was understood of the source, with the warnings about it.
+      doubts: Why these data would be refused, were they not those of a stored run.
     """
 
     name: str
@@ -68,6 +75,7 @@ class Sample:
     # The rows of training and their units, where those are not `train`.
     _grouped: tuple[Examples, Units] | None = dataclasses.field(default=None, repr=False)
     reading: inspection.Reading | None = None
+    doubts: tuple[str, ...] = ()
     _lacks_test_groups: bool = dataclasses.field(default=False, repr=False)
 
     @property
@@ -132,7 +140,8 @@ def prepare(
       label_statistics: Whether a table's columns with many values also become the mean label of
         each value, if `n_reserved` is above its default. Train on the sample's `rows` then.
       text_weight: A factor on the features of a text that stands beside other columns.
-      format_version: An earlier one shuffles and encodes as its runs did, to measure them again.
+      format_version: An earlier one reads and shuffles as its runs did. To measure one again, pass
+        its `encoder` too.
       encoder: Use this one, which was fitted on other data, and reserve nothing.
       feature_map: A `FeatureMap`, `Backbone` or function that was not fitted on these examples.
         Its outputs take the place of the arrays, the pictures or a table's columns of text.
@@ -172,29 +181,31 @@ def shuffle(
     regression: bool = False,
     format: Format = PRESENT,
     feature_map: Any = None,
+    is_stored: bool = False,
 ) -> "Shuffled":
-    """Inspects, hashes and shuffles a data set: the first half of `prepare`, which see."""
+    """Inspects, hashes and shuffles a data set: the first half of `prepare`, which see.
+
+    The data of a run that `is_stored` are not refused for a doubt. Its samples list that instead.
+    """
     if regression and classes is not None:
         raise RpbError("A regression has no classes: declare none.")
     seed = _whole_number(seed, "--seed", 0)
-    inspection.inspect(as_given := dataset)
-    dataset = as_read_in(format, dataset)
-    if regression and format.keeps_spelling:
-        dataset = with_labels_by_value(dataset)
-    fingerprint = _fingerprint(dataset)
-    units = _shuffled(dataset, seed, fingerprint, format)
+    found = inspection.inspect(as_given := dataset)
+    dataset = _as_parsed(dataset, format, regression)
+    has_classes, raised = classes is not None or dataset.classes is not None, list(found.doubts)
+    if not (regression or has_classes):
+        raised += labels.doubts_about(labels.classes_of(dataset.y, None, format))
+    if not is_stored:
+        doubts.refuse(raised, dataset.read_options, has_classes=has_classes)
+    fingerprint = _fingerprint(dataset, found.rows)
+    if format.shuffles_by_content:
+        units = shuffling.shuffled(found.rows, dataset.groups, seed, fingerprint)
+    else:
+        units = Units(shuffling.permutation_by_seed_alone(len(dataset.y), seed))
+    left = doubts.unsettled(raised, dataset.read_options, has_classes=has_classes)
     return Shuffled(
-        dataset, format, seed, fingerprint, units, as_given, classes, regression, feature_map
+        dataset, format, seed, fingerprint, units, left, as_given, classes, regression, feature_map
     )
-
-
-class _Fitted(NamedTuple):
-    """An encoding, how many units it was fitted on, and a sentence that says so."""
-
-    encoding: Encoding
-    n_reserved: int
-    sentence: str
-    out_of_fold: OutOfFold | None = None
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -209,7 +220,8 @@ class Shuffled:
       format: The rules of the run.
       seed: The seed of the shuffle.
       fingerprint: The SHA-256 of the parsed training examples.
-      units: Their order.
+      units: The order of those that count.
+      doubts: See `Sample`.
     """
 
     dataset: Dataset
@@ -217,6 +229,7 @@ class Shuffled:
     seed: int
     fingerprint: str
     units: Units
+    doubts: tuple[str, ...]
     _as_given: Dataset
     _declared_classes: Sequence[Any] | None
     _regression: bool
@@ -242,13 +255,9 @@ class Shuffled:
         n_reserved = reserved_count(n_reserved, len(self.units))
         # The default slice is too small to say much about rare values.
         label_statistics &= n_reserved > reserved_count(None, len(self.units))
-        fitted = self._fitted(scaling, n_reserved, bins, label_statistics, text_weight)
-        classes, about_labels = self._classes
-        about_features = () if self.mapping is None else (self.mapping.assumption(),)
-        assumptions = (*about_labels, fitted.sentence, *about_features, *self._about_groups())
-        dataset = self.dataset
+        dataset, classes = self.dataset, self._classes
         encoder = Encoder(
-            fitted.encoding,
+            self._fitted(scaling, n_reserved, bins, label_statistics, text_weight),
             classes,
             self.format.version,
             dict(dataset.read_options),
@@ -256,21 +265,22 @@ class Shuffled:
             self.mapping,
             dataset._frame_columns,
             dataset.y.shape[1:] if classes is None else (),
+            is_anonymous=True,
         )
-        rows = encoder.mapped_examples(self._inputs, dataset.y, self.units.rows)
-        are_observed = self._declared_classes is None and dataset.classes is None
-        sample = self._sample(encoder, rows, fitted.n_reserved, assumptions, are_observed)
-        if fitted.out_of_fold is None:
-            return sample
-        training = rows._for_training(fitted.out_of_fold), self.units
-        return dataclasses.replace(sample, _grouped=training)
+        return self._under(encoder, self._inputs, n_reserved)
+
+    def encoded_as_stored(self, encoder: Encoder, n_reserved: int | None) -> Sample:
+        """The sample of a stored run, whose encoder was fitted on so many first units."""
+        x = encoder.read(self.dataset.x)
+        x = x if encoder.mapping is None else encoder.mapping.apply(x, "x")
+        return self._under(encoder, x, reserved_count(n_reserved, len(self.units)))
 
     def encoded_by(self, encoder: Encoder) -> Sample:
         """The sample under an encoder that was fitted on other data. Nothing is reserved."""
         if self._feature_map is not None:
             encoder = encoder.with_feature_map(self._feature_map)
         rows = encoder.examples(self.dataset.x, self.dataset.y, self.units.rows)
-        return self._sample(encoder, rows, 0, self._about_groups(), classes_are_observed=False)
+        return self._sample(encoder, rows, 0, self._about_rows())
 
     @functools.cached_property
     def _inputs(self) -> Inputs:
@@ -278,105 +288,128 @@ class Shuffled:
         return self.dataset.x if self.mapping is None else self.mapping.apply(self.dataset.x, "x")
 
     @functools.cached_property
-    def _classes(self) -> tuple[tuple[labels.Label, ...] | None, tuple[str, ...]]:
-        """The classes and a sentence on their origin; neither for a regression."""
+    def _classes(self) -> tuple[labels.Label, ...] | None:
         if self._regression:
-            return None, ()
-        declared = self._declared_classes
-        if declared is None and self.dataset.classes is not None:
-            classes, origin = self.dataset.classes, "are those that the data set defines"
-        else:
-            classes = labels.classes_of(self.dataset.y, declared, self.format)
-            origin = "were declared by the user"
-            if declared is None:
-                origin = "were read from the training labels and are taken as known beforehand"
-        return classes, (f"The {len(classes):,} classes {origin}.",)
+            return None
+        if self._declared_classes is None and self.dataset.classes is not None:
+            return self.dataset.classes
+        return labels.classes_of(self.dataset.y, self._declared_classes, self.format)
 
-    def _targets(self, n_reserved: int) -> Targets:
-        """The labels of the first units' rows."""
-        n, starts, classes = self.units.rows_before(n_reserved), self.units.starts, self._classes[0]
-        y = self.dataset.y[self.units.rows[:n]]
-        y = labels.regression_targets(y) if classes is None else labels.class_indices(y, classes)
+    def _about_classes(self, classes: Sequence[labels.Label]) -> str:
+        origin = "were read from the training labels and are taken as known beforehand"
+        if self._declared_classes is not None:
+            origin = "were declared by the user"
+        elif self.dataset.classes is not None:
+            origin = "are those that the data set defines"
+        return f"The {len(classes):,} classes {origin}."
+
+    def _reserved(self, n_reserved: int) -> Reserved:
+        """The rows of the first units."""
+        n, starts = self.units.rows_before(n_reserved), self.units.starts
         units = np.arange(n) if starts is None else np.searchsorted(starts, np.arange(n), "right")
-        return Targets.of(y, units)
+        return Reserved(self.units.rows[:n], units)
+
+    def _targets(self, reserved: Reserved, classes: Sequence[labels.Label] | None) -> Targets:
+        y = self.dataset.y[reserved.rows]
+        y = labels.regression_targets(y) if classes is None else labels.class_indices(y, classes)
+        return Targets.of(y, reserved.units)
 
     def _fitted(
         self, scaling: str, n_reserved: int, bins: int, statistics: bool, text_weight: float
-    ) -> _Fitted:
-        x, dataset = self._inputs, self.dataset
+    ) -> Encoding:
+        x, reserved = self._inputs, self._reserved(n_reserved)
         kind = "" if self.mapping is None else self.mapping.recorded.record.kind
-        reserved = self.units.rows[: self.units.rows_before(n_reserved)]
-        unit = "examples" if dataset.groups is None else "groups"
-        fitted = (
-            f"fitted on the first {n_reserved:,} shuffled {unit}, on which no stage is evaluated."
-        )
         if isinstance(x, Table):
             weight = text_weight if len(x.text_features) < len(x.keys) else 1.0
             texts = {
                 key: TextFeature(key, FeatureScaling.choose(each, reserved, kind, scaling), weight)
                 for key, each in x.text_features.items()
             }
-            targets = self._targets(n_reserved) if statistics else None
-            encoding, out_of_fold = TableEncoding.fit(x, reserved, bins, texts, targets)
-            parts = "Column types, scaling, categories" + ", label statistics" * bool(out_of_fold)
-            sentence = f"{parts} and the filling of gaps were {fitted}"
-            return _Fitted(encoding, n_reserved, sentence, out_of_fold)
-        mean, std = dataset.pixel_moments or (0.5, 0.25)
+            targets = self._targets(reserved, self._classes) if statistics else None
+            return TableEncoding.fit(x, reserved, bins, texts, targets)
         if isinstance(x, Several):
-            sentence = "Nothing in the making or the scaling of the inputs was fitted on this data."
-            return _Fitted(
-                PackedEncoding.of(x, (mean, std) if scaling == "auto" else None), 0, sentence
-            )
+            return PackedEncoding.of(x, self._pixel_moments if scaling == "auto" else None)
         assert isinstance(x, np.ndarray)
         if kind:
-            scaled = FeatureScaling.choose(x, reserved, kind, scaling)
-            if scaled.kind == "standardized":
-                return _Fitted(scaled, n_reserved, f"The features' scaling was {fitted}")
-            return _Fitted(
-                scaled, 0, "Nothing in the scaling of the features was fitted on this data."
-            )
+            return FeatureScaling.choose(x, reserved, kind, scaling)
         if scaling == "none":
-            sentence = (
-                "The inputs are used as given; nothing in their making was fitted on this data."
-            )
-            return _Fitted(ArrayEncoding.unscaled(x), 0, sentence)
+            return ArrayEncoding.unscaled(x)
         if is_image_array(x):
-            sentence = (
-                f"Pixels in [0, 1] are standardised with the constants {mean} and {std}, which "
-                "are taken as fixed beforehand."
-            )
-            return _Fitted(ArrayEncoding.pixels(x, mean, std), 0, sentence)
-        sentence = f"The inputs' scaling was {fitted}"
+            return ArrayEncoding.pixels(x, *self._pixel_moments)
         if x.ndim == 2 and (each := bins_for_each(bins, x.shape[1])):
-            return _Fitted(MatrixEncoding.fit(x, reserved, each, self.format), n_reserved, sentence)
+            return MatrixEncoding.fit(x, reserved, each, self.format)
         sparse = x.ndim == 2 and is_wide(bins, x.shape[1], self.format)
-        return _Fitted(ArrayEncoding.fit(x, reserved, sparse=sparse), n_reserved, sentence)
+        return ArrayEncoding.fit(x, reserved, sparse=sparse)
+
+    @property
+    def _pixel_moments(self) -> tuple[float, float]:
+        return self.dataset.pixel_moments or (0.5, 0.25)
+
+    def _about(self, encoder: Encoder, n_reserved: int) -> tuple[int, str]:
+        """How many of the reserved units the encoding depends on, and a sentence that says so."""
+        encoding, unit = encoder._encoding, "examples" if self.dataset.groups is None else "groups"
+        fitted = (
+            f"fitted on the first {n_reserved:,} shuffled {unit}, on which no stage is evaluated."
+        )
+        if isinstance(encoding, TableEncoding):
+            parts = "Column types, scaling, categories" + ", label statistics" * bool(
+                encoding.statistics
+            )
+            return n_reserved, f"{parts} and the filling of gaps were {fitted}"
+        if isinstance(encoding, PackedEncoding):
+            return 0, "Nothing in the making or the scaling of the inputs was fitted on this data."
+        if isinstance(encoding, MatrixEncoding) or encoding.kind == "standardized":
+            whose = "inputs'" if encoder.mapping is None else "features'"
+            return n_reserved, f"The {whose} scaling was {fitted}"
+        if encoder.mapping is not None:
+            return 0, "Nothing in the scaling of the features was fitted on this data."
+        if encoding.kind != "pixels":
+            return (
+                0,
+                "The inputs are used as given; nothing in their making was fitted on this data.",
+            )
+        return 0, (
+            "Pixels in [0, 1] are standardised with the constants {} and {}, which are taken as "
+            "fixed beforehand."
+        ).format(*self._pixel_moments)
+
+    def _under(self, encoder: Encoder, x: Inputs, n_reserved: int) -> Sample:
+        """The sample under an encoder that was fitted on its first units. `x` is mapped."""
+        n_reserved, sentence = self._about(encoder, n_reserved)
+        about_features = () if encoder.mapping is None else (encoder.mapping.assumption(),)
+        about_labels = () if encoder.classes is None else (self._about_classes(encoder.classes),)
+        assumptions = (*about_labels, sentence, *about_features, *self._about_rows())
+        rows = encoder.mapped_examples(x, self.dataset.y, self.units.rows)
+        sample = self._sample(encoder, rows, n_reserved, assumptions)
+        if not (isinstance(encoding := encoder._encoding, TableEncoding) and encoding.statistics):
+            return sample
+        reserved = self._reserved(n_reserved)
+        targets = self._targets(reserved, encoder.classes)
+        training = rows._for_training(encoding.out_of_fold(rows._x.table, reserved.rows, targets))
+        return dataclasses.replace(sample, _grouped=(training, self.units))
 
     def _sample(
-        self,
-        encoder: Encoder,
-        rows: Examples,
-        n_reserved: int,
-        assumptions: tuple[str, ...],
-        classes_are_observed: bool,
+        self, encoder: Encoder, rows: Examples, n_reserved: int, assumptions: tuple[str, ...]
     ) -> Sample:
         """Adds the test set and the account of what was read, and gives the warnings on both."""
         dataset, units = self.dataset, self.units
-        reading = inspection.of_examples(self._as_given, encoder)
-        doubts: list[str] = []
-        if classes_are_observed and encoder.classes is not None:
-            sizes = np.bincount(rows.labels + 1, minlength=len(encoder.classes) + 1)[1:]
-            doubts += labels.doubts_about(encoder.classes, sizes)
+        reading = inspection.of_examples(
+            self._as_given, encoder, inspection.inspect(self._as_given)
+        )
+        remarks = [] if self._declared_classes else [*labels.lone_labels(reading.classes)]
         if self.format.reads_as_today:
             dataset, about_test = without_unlabelled_test(dataset, encoder)
-            doubts += about_test
-        for message in doubts:
+            remarks += about_test
+        if lacks_groups := dataset.groups is not None and dataset.groups_test is None:
+            remarks += [_NO_TEST_GROUPS] * (dataset.y_test is not None)
+        for message in remarks:
             warn(message)
+        train = rows if units.starts is None else rows.at(units.starts[:-1])
         test = None if dataset.y_test is None else self._test_examples(encoder)
         return Sample(
             name=dataset.name,
             seed=self.seed,
-            train=rows if units.starts is None else rows.at(units.starts[:-1]),
+            train=train,
             test=test,
             n_reserved=n_reserved,
             encoder=encoder,
@@ -390,12 +423,13 @@ class Shuffled:
                 for name, (values, codes) in dataset.subgroups.items()
             },
             _grouped=None if units.starts is None else (rows, units),
-            _lacks_test_groups=dataset.groups is not None and dataset.groups_test is None,
+            _lacks_test_groups=lacks_groups,
+            doubts=self.doubts,
             reading=dataclasses.replace(
                 reading,
                 test_rows=0 if dataset.y_test is None else reading.test_rows,
-                warnings=(*reading.warnings, *doubts),
-                profile=profile_of(rows, n_fitted=units.rows_before(n_reserved)),
+                warnings=(*reading.warnings, *remarks),
+                profile=profile_of(train, n_fitted=n_reserved),
             ),
         )
 
@@ -413,13 +447,17 @@ class Shuffled:
             test = encoder.examples(dataset.x_test, dataset.y_test)
         except RpbError as error:
             raise RpbError(f"In the test set: {error}") from error
+        rows = np.arange(len(test))
+        if dataset.read_options.get("copies") == "once":
+            assert dataset.x_test is not None and dataset.y_test is not None
+            as_training = dataclasses.replace(dataset, x=dataset.x_test, y=dataset.y_test)
+            rows = copies.first_of_each(hashing.row_hashes(as_training), dataset.groups_test)
         if dataset.groups_test is None:
-            return test
-        codes = dataset.groups_test.codes
-        units = shuffling.shuffled_groups(codes, self.seed, self._test_fingerprint)
+            return test.at(rows)
+        units = shuffling.shuffled(rows, dataset.groups_test, self.seed, self._test_fingerprint)
         return test.at(np.sort(units.representatives))
 
-    def _about_groups(self) -> tuple[str, ...]:
+    def _about_rows(self) -> tuple[str, ...]:
         dataset, units, sentences = self.dataset, self.units, []
         if dataset.groups is not None:
             sentences.append(
@@ -432,7 +470,7 @@ class Shuffled:
                 f"The subgroups of {listing(dataset.subgroups)} were read from the training "
                 "examples and are taken as known beforehand."
             )
-        return tuple(sentences)
+        return (*sentences, *doubts.assumptions(dataset.read_options))
 
 
 def without_unlabelled_test(dataset: Dataset, encoder: Encoder) -> tuple[Dataset, list[str]]:
@@ -445,9 +483,9 @@ def without_unlabelled_test(dataset: Dataset, encoder: Encoder) -> tuple[Dataset
     if not marks and len(unknown) < len(values):
         return dataset, []
     message = (
-        f"The test set is left out, since it seems to be unlabelled: it has the labels "
-        f"{listing(marks or unknown, 3)}, which are not among the classes "
-        f"({listing(encoder.classes, 3)})."
+        "The test set is left out, since it seems to be unlabelled: "
+        + (f"it has the label {listing(marks)}, which is not" if marks else "none of its labels is")
+        + f" among the classes ({listing(encoder.classes, 3)})."
     )
     return dataclasses.replace(dataset, x_test=None, y_test=None), [message]
 
@@ -471,7 +509,18 @@ def reserved_count(asked: int | None, n: int) -> int:
     return _whole_number(asked, "n_reserved", 1, n)
 
 
-def _fingerprint(dataset: Dataset) -> str:
+def fingerprint_of(dataset: Dataset, format: Format, *, regression: bool) -> str:
+    """The fingerprint that a run of this format would have on these data."""
+    return _fingerprint(_as_parsed(dataset, format, regression), inspection.inspect(dataset).rows)
+
+
+def _as_parsed(dataset: Dataset, format: Format, regression: bool) -> Dataset:
+    dataset = as_read_in(format, dataset)
+    return with_labels_by_value(dataset) if regression and format.keeps_spelling else dataset
+
+
+def _fingerprint(dataset: Dataset, rows: np.ndarray) -> str:
+    """The hash that keys the shuffle. `rows` are those that count."""
     # A subgroup column that is an input is covered already, so asking about it changes no model.
     inputs = dataset.x.keys if isinstance(dataset.x, Table) else ()
     others = {
@@ -481,12 +530,6 @@ def _fingerprint(dataset: Dataset) -> str:
     }
     if dataset.groups is not None:
         others["groups"] = dataset.groups
+    if len(rows) < len(dataset.y):
+        others["counted"] = Coded((0, 1), np.isin(np.arange(len(dataset.y)), rows).astype(int))
     return hashing.with_columns(hashing.fingerprint(dataset.x, dataset.y), others)
-
-
-def _shuffled(dataset: Dataset, seed: int, fingerprint: str, format: Format) -> Units:
-    if not format.shuffles_by_content:
-        return Units(shuffling.permutation_by_seed_alone(len(dataset.y), seed))
-    if dataset.groups is None:
-        return Units(shuffling.permutation(len(dataset.y), seed, fingerprint))
-    return shuffling.shuffled_groups(dataset.groups.codes, seed, fingerprint)

@@ -6,6 +6,8 @@ import json
 
 import numpy as np
 
+from rpb_jax.data.labels import Coded
+
 
 def permutation(n: int, seed: int, fingerprint: str) -> np.ndarray:
     """A random order of n units, which is another one for every seed and every data set.
@@ -52,7 +54,15 @@ class Units:
         return position if self.starts is None else int(self.starts[position])
 
 
-def shuffled_groups(codes: np.ndarray, seed: int, fingerprint: str) -> Units:
+def shuffled(rows: np.ndarray, groups: Coded | None, seed: int, fingerprint: str) -> Units:
+    """These rows of a source in random order, group by group if it has groups."""
+    if groups is None:
+        return Units(rows[permutation(len(rows), seed, fingerprint)])
+    units = _shuffled_groups(groups.codes[rows], seed, fingerprint)
+    return Units(rows[units.rows], units.starts)
+
+
+def _shuffled_groups(codes: np.ndarray, seed: int, fingerprint: str) -> Units:
     """Shuffles whole groups. `codes` numbers the group of each row."""
     # Numbered by their first rows, so that the order does not depend on how a reader coded them.
     _, first_rows, which = np.unique(codes, return_index=True, return_inverse=True)

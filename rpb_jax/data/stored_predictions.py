@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rpb_jax.data import (
+    clusters,
+    doubts,
     frames,
     inspection,
     labels,
@@ -18,13 +20,12 @@ from rpb_jax.data import (
     shuffling,
     stored_numbers,
     stored_scores,
-    suspicions,
 )
 from rpb_jax.data.cells import Cells
 from rpb_jax.data.dataset import Dataset
-from rpb_jax.data.frames import column_names, is_frame, warn_of_other_indexes
+from rpb_jax.data.frames import column_names, is_frame, other_indexes
 from rpb_jax.data.labels import Coded, Label
-from rpb_jax.data.messages import listing, quote, warn
+from rpb_jax.data.messages import Doubt, listing, quote, warn
 from rpb_jax.data.options import DEFAULT_LABEL_COLUMN, ReadOptions, items_of, joined
 from rpb_jax.data.readers import kinds, table_files
 from rpb_jax.data.spelling import MISSING_LABELS, NumeralReader, clean_text, column_key, is_marker
@@ -46,6 +47,8 @@ _NOT_CLASSES = (
 # Up to this size a table's other columns are read too, when copies are looked for.
 _MOST_CELLS, _MOST_BYTES = 10**7, 2**28
 _NOT_SEARCHED = "not searched for copies"
+# Two models that disagree on so many rows, and agree on none, were not sampled at random.
+_FEWEST_DISAGREEMENTS = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Columns:
     """Labels and predictions as their source spells them, with any groups and subgroups.
 
     The `values` of a regression's labels and predictions are arrays of numbers. `scores` has
-    numbers by the name of their class, and then there are no `predictions`.
+    numbers by the name of their class. They decide the answers, unless there are `predictions` too.
     """
 
     source: str
@@ -66,6 +69,8 @@ class Columns:
     table: Table | None = None  # whose inputs are its other columns
     scores: dict[str, np.ndarray] | None = None
     score_columns: dict[str, str] | None = None
+    declarations: dict[str, str] = dataclasses.field(default_factory=dict)
+    doubts: tuple[Doubt, ...] = ()
 
 
 class Outcomes(NamedTuple):
@@ -109,30 +114,29 @@ def read(
     **options: Any,
 ) -> Columns:
     """Reads a table, or the pair (labels, predictions). `certify_predictions` has the arguments."""
+    declarations = ReadOptions.parse({n: options.pop(n, None) for n in doubts.OPTIONS}).given()
     settings = ReadOptions.parse(options)
     paired = (
         dict(zip(("labels", "predictions"), data, strict=False))
         if isinstance(data, tuple)
         else {"data": data}
     )
-    warn_of_other_indexes(**paired, groups=groups, subgroups=subgroups)
+    unpaired = tuple(other_indexes(**paired, scores=scores, groups=groups, subgroups=subgroups))
     is_pair = isinstance(data, tuple) and len(data) == 2
     if scores is not None or score_columns is not None:
         if regression:
             raise RpbError("A regression has no scores: its predictions are its numbers.")
-        if (
-            is_pair
-            or prediction_columns is not None
-            or not (scores is None or score_columns is None)
-        ):
-            raise RpbError(
-                "Scores decide the predictions: give them in one way, and no predictions."
-            )
+        if score_columns is not None and (is_pair or scores is not None):
+            raise RpbError("score_columns is for a table, and scores for arrays: give one of them.")
     if is_pair or scores is not None:
         named_columns = prediction_columns is not None
         for name in [*settings.given(), *["prediction_columns"] * named_columns]:
             raise RpbError(f"{name} is for a file or a frame, and these are arrays: leave it out.")
-    if scores is not None:
+    if scores is not None and is_pair:
+        columns = _from_arrays(*data)
+        numbers = stored_scores.given(scores, len(columns.labels.codes))
+        columns = dataclasses.replace(columns, scores=numbers)
+    elif scores is not None:
         if isinstance(data, str | os.PathLike) or _shape(data)[1:] > (1,):
             raise RpbError("A table holds its scores: name them in score_columns.")
         name = frames.name_of(data, DEFAULT_LABEL_COLUMN)
@@ -142,7 +146,8 @@ def read(
         columns = _numbers_from_arrays(*data) if regression else _from_arrays(*data)
     elif score_columns is not None and (is_frame(data) or isinstance(data, str | os.PathLike)):
         by_class = stored_scores.columns_named(score_columns)
-        columns = _from_table(data, [], settings, groups, list(by_class.values()))
+        beside = [] if prediction_columns is None else _prediction_names(prediction_columns)
+        columns = _from_table(data, beside, settings, groups, list(by_class.values()))
         assert columns.table is not None
         numbers = stored_scores.from_table(columns.table.raw, by_class, settings)
         columns = dataclasses.replace(columns, scores=numbers, score_columns=by_class)
@@ -169,7 +174,9 @@ def read(
                 f"{quote(name)} has {len(column.codes):,} values for {n:,} labels: give one for "
                 "each."
             )
-    return dataclasses.replace(columns, subgroups=named)
+    if columns.table is not None:
+        unpaired += tuple(columns.table.raw.notes.doubts)
+    return dataclasses.replace(columns, subgroups=named, declarations=declarations, doubts=unpaired)
 
 
 def classes_of(columns: Columns, declared: Sequence[Any] | None) -> tuple[Label, ...]:
@@ -179,19 +186,21 @@ def classes_of(columns: Columns, declared: Sequence[Any] | None) -> tuple[Label,
     return labels.classes_of(labels.label_array(columns.labels.values), declared, PRESENT)
 
 
-def reading_of(
+def inspected(
     columns: Columns, classes: Sequence[Label], are_declared: bool
-) -> inspection.Reading:
-    """Inspects the rows as a run's are inspected, and gives their account."""
+) -> tuple[inspection.Reading, np.ndarray, tuple[str, ...]]:
+    """Inspects the rows as a run's are: their account, those that count, and any open doubts."""
     values, codes = columns.labels
-    counts, doubts = {}, []
-    if classes:
-        counts = inspection.class_counts(labels.label_array(values), np.bincount(codes), classes)
-    if classes and not are_declared:
-        doubts = list(labels.doubts_about(classes, np.array([*counts.values()])))
     groups = columns.groups and columns.groups.merged(labels.label_key)
+    answers = _as_classes(columns, classes)
+    if columns.declarations.get("copies") == "once" and not (columns.table and columns.table.keys):
+        raise RpbError(
+            "--copies=once knows copies by a table's other columns, and there are none, or too "
+            "many to search: give each example once."
+        )
     if (table := columns.table) is None:
-        doubts += suspicions.groups_spelled_twice(groups) if groups else ()
+        raised = tuple(clusters.groups_spelled_twice(groups)) if groups else ()
+        found = inspection.Inspection(np.arange(len(codes)), raised)
         reading = inspection.Reading(source=columns.source, form=("in memory",), rows=len(codes))
     else:
         roles = {columns.label_column: "label", columns.group_column or "": "groups"}
@@ -200,23 +209,57 @@ def reading_of(
         roles |= dict.fromkeys((columns.score_columns or {}).values(), "scores")
         by_key = {column_key(name): role for name, role in roles.items() if name}
         reading = inspection.of_source(columns.source, table, by_key)
-        found = inspection.inspect(
-            Dataset(columns.source, table, codes, groups=groups), is_for_training=False
+        y = codes if classes else np.asarray(values)[codes]
+        outcomes = [own != answers[0] for own in answers[1:]] + [*(columns.scores or {}).values()]
+        dataset = Dataset(
+            columns.source, table, y, groups=groups, read_options=columns.declarations
         )
-        reading = dataclasses.replace(reading, warnings=(*reading.warnings, *found))
-    for message in doubts:
+        found = inspection.inspect(dataset, is_for_training=False, outcomes=outcomes[:2])
+    raised, counts = (*columns.doubts, *found.doubts), {}
+    if classes:
+        sizes = np.bincount(codes[found.rows], minlength=len(values))
+        counts = inspection.class_counts(labels.label_array(values), sizes, classes)
+        raised += tuple(labels.doubts_about(classes))
+    if (
+        len(answers) == 3
+        and len(codes) >= _FEWEST_DISAGREEMENTS
+        and np.all(answers[1] != answers[2])
+    ):
+        raised += (
+            Doubt(
+                f"The predictions {listing(columns.predictions)} differ on every row, so the rows "
+                "seem to be picked: give all rows of the sample, also those on which they agree",
+                "random_sample",
+            ),
+        )
+    remarks = () if are_declared else tuple(labels.lone_labels(counts))
+    for message in remarks:
         warn(message)
-    return dataclasses.replace(
-        reading,
-        groups=len(groups.values) if groups else None,
+    reading = dataclasses.replace(
+        reading.counting(found, groups),
         label=columns.label_column,
         classes=counts,
-        warnings=(*reading.warnings, *doubts),
+        warnings=(*reading.warnings, *remarks),
     )
+    left = doubts.unsettled(raised, columns.declarations, has_classes=are_declared)
+    return reading, found.rows, left
 
 
-def outcomes_of(columns: Columns, classes: Sequence[Label], seed: int) -> Outcomes:
-    """Matches labels and predictions with any classes, and keeps one random row of each group."""
+def _as_classes(columns: Columns, classes: Sequence[Label]) -> list[np.ndarray]:
+    """The labels and each column of predictions as class indices; nothing for a regression."""
+    coded = [columns.labels, *columns.predictions.values()]
+    # Probabilities in place of classes are refused later, and would take long here.
+    if not classes or any(len(each.values) > 100 * len(classes) for each in coded):
+        return []
+    known = (["" if value is None else value for value in each.values] for each in coded)
+    positions = (labels.class_positions(labels.label_array(each), classes) for each in known)
+    return [found[each.codes] for found, each in zip(positions, coded, strict=True)]
+
+
+def outcomes_of(
+    columns: Columns, classes: Sequence[Label], seed: int, counted: np.ndarray
+) -> Outcomes:
+    """Matches the `counted` rows with any classes, and keeps one random row of each group."""
     if classes:
         y = _class_indices(columns.labels, classes)
         answers = {name: _answers(name, c, classes) for name, c in columns.predictions.items()}
@@ -224,13 +267,15 @@ def outcomes_of(columns: Columns, classes: Sequence[Label], seed: int) -> Outcom
         y = np.asarray(columns.labels.values)[columns.labels.codes]
         answers = {name: np.asarray(c.values) for name, c in columns.predictions.items()}
     scores = None if columns.scores is None else stored_scores.by_class(columns.scores, classes)
-    fingerprint = _digest("", [y, *answers.values()] if scores is None else [y, scores])
+    fingerprint = _digest("", [y, *answers.values(), *[scores] * (scores is not None)])
     rows: Any = slice(None)
+    if len(counted) < len(y):
+        rows, fingerprint = counted, _digest(fingerprint, [counted])
     if columns.groups is not None:
         # One patient under two spellings must not count as two independent ones.
-        group = columns.groups.merged(labels.label_key).codes
-        fingerprint = _digest(fingerprint, [group])
-        rows = shuffling.shuffled_groups(group, seed, fingerprint).representatives
+        groups = columns.groups.merged(labels.label_key)
+        fingerprint = _digest(fingerprint, [groups.codes])
+        rows = shuffling.shuffled(counted, groups, seed, fingerprint).representatives
     # The subgroups come last into the hash, so that asking about them chooses no other rows.
     subgroups = {name: roles.as_subgroups(column) for name, column in columns.subgroups.items()}
     whole = _digest(fingerprint, [column.codes for column in subgroups.values()])
@@ -296,7 +341,7 @@ def _from_table(
         )
     subgroups = list({column_key(n): n for n in items_of(settings.subgroup_columns)}.values())
     names = [*complete, *predictions, *subgroups]
-    # With groups from elsewhere, a repeated identifier needs no warning either.
+    # With groups from elsewhere, no identifier need be read either.
     options = settings if groups is None else dataclasses.replace(settings, group_column="groups")
     found, raw = _read_columns(
         table, names, set(names) - set(complete), options, whole=True, unread=scores
@@ -305,6 +350,7 @@ def _from_table(
     if len(raw.row_numbers) * len(others) > _MOST_CELLS and _NOT_SEARCHED not in raw.notes.form:
         raw.notes.form.append(_NOT_SEARCHED)
     others = () if _NOT_SEARCHED in raw.notes.form else tuple(filter(raw.is_readable, others))
+    roles = joined([*names, *scores])  # The inspection takes none of these for an identifier.
     return Columns(
         source,
         label,
@@ -314,7 +360,7 @@ def _from_table(
         None if group is None else found[group],
         {name: found[name] for name in subgroups},
         # As codes, so that no doubt about a decimal mark refuses a column that is only compared.
-        Table(raw, ReadOptions(categorical_columns=joined(others)), others),
+        Table(raw, ReadOptions(categorical_columns=joined(others), subgroup_columns=roles), others),
     )
 
 
@@ -413,7 +459,7 @@ def _warn_of(column: Coded, is_wrong: np.ndarray, problem: str) -> None:
         warn(f"{count:,} of {n:,} {problem}{shown}; they count as errors.")
 
 
-def _digest(start: str, arrays: Sequence[np.ndarray]) -> str:
+def _digest(start: str, arrays: Sequence[Any]) -> str:
     digest = hashlib.sha256(f"{start} {len(arrays)}".encode())
     for array in arrays:
         digest.update(np.ascontiguousarray(array, "<f8" if array.dtype.kind == "f" else "<i4").data)
@@ -429,14 +475,16 @@ def load_columns(
       source: A table file that `load` reads, a frame, a pyarrow table or a dict of columns.
       names: The columns.
       with_gaps: The names of those that may have gaps. In the others a gap is refused.
-      **options: The fields of `ReadOptions`. Without `group_column`, another column that looks
-        like an identifier and repeats gets a warning.
+      **options: The fields of `ReadOptions`.
 
     Returns:
       For each name, `values` and `codes`: the column's different labels in order of appearance
       (None for a gap), and for each row the position of its label among them.
     """
-    return _read_columns(source, names, with_gaps, ReadOptions.parse(options))[0]
+    settings = ReadOptions.parse(options)
+    columns, raw = _read_columns(source, names, with_gaps, settings)
+    doubts.refuse(raw.notes.doubts, settings.given())
+    return columns
 
 
 def _read_columns(
@@ -469,13 +517,10 @@ def _read_columns(
         if key not in map(column_key, found):
             where, is_typed = (str(source), False) if raw is None else (raw.source, True)
             raise absent_column(where, name, None, found, is_typed)
-    identifiers = [] if settings.group_column else filter(suspicions.looks_like_identifier, found)
+    identifiers = [] if settings.group_column else filter(clusters.looks_like_identifier, found)
     suspects = [key for key in map(column_key, identifiers) if key not in keys.values()][:3]
     if raw is None:
         raw = table_files.read(path, settings, only={*keys.values(), *suspects})
-    for key in suspects:
-        for message in suspicions.rows_that_share(raw, key):
-            raw.notes.warn(message)
     columns = {
         name: raw.read_labels(key, settings, gaps_allowed=name in with_gaps).merged(
             labels.class_key

@@ -54,7 +54,8 @@ class RawTable:
 
     @property
     def names(self) -> list[str]:
-        return [cells.name for cells in self.cells]
+        """The columns' names as their source has them."""
+        return [cells.header or cells.name for cells in self.cells]
 
     def is_readable(self, key: str) -> bool:
         """Whether a column holds plain values, and has its name to itself."""

@@ -11,11 +11,12 @@ import numpy as np
 
 from rpb_jax import data as data_sets
 from rpb_jax.arguments import checked
-from rpb_jax.data import Backbone, Dataset, Encoder, FeatureMap, ReadOptions
-from rpb_jax.data.dataset import Several, are_several
+from rpb_jax.data import Backbone, Dataset, Encoder, FeatureMap, ReadOptions, doubts
+from rpb_jax.data.dataset import Several, are_several, of_arrays
 from rpb_jax.data.features import feature_map as feature_maps
 from rpb_jax.data.frames import in_order, is_polars
 from rpb_jax.data.options import CELL_OPTIONS
+from rpb_jax.data.readers import sources
 from rpb_jax.errors import RpbError
 from rpb_jax.formats import PRESENT, Format
 from rpb_jax.networks import Model
@@ -47,7 +48,7 @@ def as_dataset(
     model: Model | None = None,
     format: Format = PRESENT,
 ) -> Dataset:
-    """A `Dataset` from anything that `train` takes as `data`.
+    """A `Dataset` from anything that `train` takes as `data`. Its doubts are still open.
 
     Args:
       data: A name, a file, arrays or a `Dataset`.
@@ -60,8 +61,12 @@ def as_dataset(
     if isinstance(data, str | os.PathLike):
         if earlier is not None:
             options = data_sets.options_for(data, earlier, options, same_data=same_data)
-        return data_sets.load(data, **options)
+        return sources.read(data, **options)
+    declared = (
+        {} if earlier is None else doubts.remembered(earlier.read_options, same_data=same_data)
+    )
     if isinstance(data, tuple | list) and len(data) in (2, 4):
+        options = declared | dict(options)
         if earlier is not None and earlier.columns is not None:
             about_cells = earlier.read_options.keys() & set(CELL_OPTIONS) - {"label_column"}
             options = {name: earlier.read_options[name] for name in about_cells} | dict(options)
@@ -80,17 +85,18 @@ def as_dataset(
             if is_array and np.asarray(frame[:1]).dtype != object:
                 names = (earlier and earlier._frame_columns) or tuple(frame.columns)
                 arrays = [in_order(x, names) if i % 2 == 0 else x for i, x in enumerate(data)]
-                dataset = data_sets.from_arrays(*arrays, **options)
+                dataset = of_arrays(*arrays, **options)
                 return dataclasses.replace(dataset, _frame_columns=names)
-        return data_sets.from_arrays(*data, **options)
+        return of_arrays(*data, **options)
     if not isinstance(data, Dataset):
         raise RpbError(
             "data must be a name, a file, a Dataset, (x, y) or (x, y, x_test, y_test), "
             f"not a {type(data).__name__}"
         )
-    for name in options:
+    for name in options.keys() - doubts.OPTIONS:
         raise RpbError(f"{name} says how to read data, but these are read: pass it to data.load")
-    return data
+    whole = declared | dict(data.read_options) | ReadOptions.parse(options).given()
+    return data if whole == data.read_options else dataclasses.replace(data, read_options=whole)
 
 
 def as_model(model: Any, frozen: Any = (), never_saw_data: Any = False) -> Model:

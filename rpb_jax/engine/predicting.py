@@ -3,6 +3,7 @@
 import abc
 import functools
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -22,7 +23,7 @@ from rpb_jax.errors import RpbError, RpbWarning
 from rpb_jax.formats import FORMATS, Format
 from rpb_jax.keys import Purpose, derive, private_key
 from rpb_jax.networks import Network, folding
-from rpb_jax.training.losses import Loss, reads_best_class_only
+from rpb_jax.training.losses import ZERO_ONE, Loss, has_own_decision, reads_best_class_only
 from rpb_jax.trees import PyTree
 
 # Up to this many rows go to a fixed network one by one, which spares the set-up of a chunk.
@@ -58,11 +59,11 @@ class Predictor(abc.ABC):
     def _predictions(self, values: np.ndarray, outputs: bool) -> np.ndarray:
         if outputs or self.encoder.classes is None:
             return values[:, 0] if values.shape[1] == 1 else values
-        if not reads_best_class_only(loss := self.certificate.loss):
-            _warn(
-                "These labels are each row's largest output. The certificate is about the loss "
-                f"{loss!r}, and covers them only if that loss decides in the same way; otherwise "
-                "ask for the outputs (--outputs) and apply its rule."
+        if self._has_own_decision:
+            raise RpbError(
+                f"the loss {self.certificate.loss!r} decides otherwise than for the largest "
+                "output, so no label can be given for it: ask for the outputs (--outputs), and "
+                "apply its rule to them"
             )
         return self.encoder.decode_labels(values.argmax(1))
 
@@ -106,21 +107,27 @@ class Predictor(abc.ABC):
         Args:
           stage: By default the certified one.
           with_offsets: A target or class weights add `network.frozen["offsets"]` to the model's
-            logits. True puts them into the bias of its last layer, so that `apply` alone is the
-            certified classifier. False leaves them for you to add; so does None, with a warning.
+            logits. They go into the bias of its last layer, so that `apply` alone is the
+            certified classifier. False leaves them for you to add.
         """
         params = self._fixed(stage, "one set of parameters").params
         offsets = self.network.frozen.get("offsets")
-        if offsets is not None and np.ptp(offsets) > 0:
-            if checked("with_offsets", with_offsets, bool | None):
-                return folding.with_offsets_in_bias(self.network, params)
-            if with_offsets is None:
-                _warn(
-                    "These parameters are not yet the certified classifier, which adds the offsets "
-                    f"{np.asarray(offsets).tolist()} to their logits. Call parameters(with_offsets="
-                    "True) to have them included, or with_offsets=False if you add them yourself."
-                )
+        is_wanted = checked("with_offsets", with_offsets, bool | None) is not False
+        if is_wanted and offsets is not None and np.ptp(offsets) > 0:
+            return folding.with_offsets_in_bias(self.network, params)
         return self.network.variables(params)
+
+    @functools.cached_property
+    def _has_own_decision(self) -> bool:
+        """Whether the certified loss is about other answers than the largest outputs."""
+        if self.encoder.classes is None or reads_best_class_only(self.certificate.loss):
+            return False
+        probed = self._loss_probes().get("losses")
+        return probed is None or has_own_decision(probed, len(self.encoder.classes))
+
+    @abc.abstractmethod
+    def _loss_probes(self) -> Mapping[str, np.ndarray]:
+        """`loss_probes` of the certified loss, which need not be at hand."""
 
     @abc.abstractmethod
     def _classifier(self, stage: int | None) -> Classifier:
@@ -162,7 +169,7 @@ class Predictor(abc.ABC):
                 "a randomized classifier needs a key: call predict(jax.random.key(seed), x), or "
                 "train with --classifier=single"
             )
-        examples = x if isinstance(x, Examples) else self.encoder.examples(x)
+        examples = x if isinstance(x, Examples) else self.encoder.examples_to_predict(x)
         if isinstance(classifier, FixedNetwork) and len(examples) <= _FEW_ROWS:
             values = self._row_by_row(classifier, stage, examples)
         else:
@@ -188,6 +195,14 @@ class Predictor(abc.ABC):
         network, params = self._on_device[-1], self._on_device[stage]
         inputs = examples.take(np.arange(len(examples)))[0]
         return np.stack([np.asarray(_apply(network, params, row)) for row in inputs])
+
+
+def loss_probes(loss: Loss, network: Network) -> dict[str, np.ndarray]:
+    """What is stored of a loss: its values on made-up outputs, and the shape of its labels."""
+    if loss.name == ZERO_ONE.name:
+        return {}
+    probes = {"losses": loss.probe(loss.arguments(network)[0].shape[-1])}
+    return probes | ({"label": np.zeros(loss.label_shape)} if loss.label_shape else {})
 
 
 @jax.jit

@@ -10,7 +10,9 @@ import numpy as np
 
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Dataset, Encoder, FeatureMap, Sample
-from rpb_jax.data.sample import Shuffled, reserved_count, shuffle
+from rpb_jax.data.options import items_of
+from rpb_jax.data.sample import Shuffled, fingerprint_of, reserved_count, shuffle
+from rpb_jax.data.spelling import column_key
 from rpb_jax.engine import inputs, presets, regression
 from rpb_jax.engine.config import RunConfig
 from rpb_jax.engine.presets import Problem
@@ -25,6 +27,7 @@ from rpb_jax.training import Loss, Recipe, batch_statistics
 from rpb_jax.training.losses import ZERO_ONE
 
 _EXAMPLES_FOR_STATISTICS = 128
+_SHAPE_AN_ENCODER = ("categorical_columns", "text_columns", "date_order", "missing", "image_size")
 # At full size a text's many features would drown the other columns in a hidden layer, which would
 # learn its rows by heart. A linear model does better with them as they are.
 _TEXT_WEIGHTS = {"mlp": 0.25}
@@ -52,6 +55,7 @@ class Preparer:
 
     The data are inspected, hashed and shuffled once, and a user's model is built once. A preset,
     a pilot and the run itself may each need an encoder of their own, fitted on other first rows.
+    If the run or stream `is_stored`, its data are not refused, and its `encoder` serves them all.
     """
 
     def __init__(
@@ -61,35 +65,57 @@ class Preparer:
         loss: Loss,
         format: Format,
         feature_map: FeatureMap | None = None,
+        *,
+        encoder: Encoder | None = None,
+        is_stored: bool = False,
     ) -> None:
+        if encoder is not None:
+            _check_same_cells(encoder, dataset)
+            encoder = encoder.with_feature_map(feature_map)
+        self._encoder, self._is_stored = encoder, is_stored
         self.model, self.loss, self.format = model, loss.for_labels(dataset.y.shape[1:]), format
-        self._dataset, self.feature_map = dataset, feature_map
+        self.dataset, self.feature_map = dataset, feature_map
         self._shuffled: Shuffled | None = None
         self._samples: dict[tuple, Sample] = {}
         self._networks: dict[tuple, Network] = {}
 
     @classmethod
     def taken_from(
-        cls, settings: dict[str, Any], data: Any, model: Any, format: Format
+        cls,
+        settings: dict[str, Any],
+        data: Any,
+        model: Any,
+        format: Format,
+        *,
+        encoder: Encoder | None = None,
+        is_stored: bool = False,
     ) -> "Preparer":
         """For what `train`'s arguments name. It removes the `settings` that it uses."""
         model = inputs.as_model(model, **inputs.taken(settings, inputs.MODEL_OPTIONS))
         feature_map = inputs.declared_feature_map(settings, model)
         options = inputs.taken(settings, inputs.READ_OPTIONS)
         data, loss = settings.pop("dataset", data), settings.pop("loss", ZERO_ONE)
-        dataset = inputs.as_dataset(data, options, model=model, format=format)
-        return cls(dataset, model, inputs.as_loss(loss), format, feature_map)
+        dataset = inputs.as_dataset(
+            data, options, encoder, same_data=True, model=model, format=format
+        )
+        loss = inputs.as_loss(loss)
+        return cls(dataset, model, loss, format, feature_map, encoder=encoder, is_stored=is_stored)
+
+    def fingerprint(self) -> str:
+        """The hash of the data, before any config is known."""
+        return fingerprint_of(self.dataset, self.format, regression=self.loss.regression)
 
     def shuffled(self, config: RunConfig) -> Shuffled:
         """The data in their random order. The first config's seed and classes hold for all."""
         if self._shuffled is None:
             self._shuffled = shuffle(
-                self._dataset,
+                self.dataset,
                 seed=config.seed,
                 classes=config.classes,
                 regression=self.loss.regression,
                 format=self.format,
                 feature_map=self.feature_map,
+                is_stored=self._is_stored,
             )
             if self.format.standardizes_targets:
                 regression.check_precision(self.loss, self._shuffled.dataset.y)
@@ -97,6 +123,8 @@ class Preparer:
 
     def sample(self, config: RunConfig, **options: Any) -> Sample:
         """The shuffled examples under a plain encoding, or one with these options of `prepare`."""
+        if self._encoder is not None:
+            return self.shuffled(config).encoded_as_stored(self._encoder, options.get("n_reserved"))
         options = {name: value for name, value in options.items() if value}
         if self.shuffled(config).mapping is None:
             options.pop("text_weight", None)  # It would change nothing, but be encoded again.
@@ -147,13 +175,21 @@ class Preparer:
 
     def _scaling(self, config: RunConfig) -> str:
         is_own = not isinstance(self.model.definition, str | None)
-        mapping = self.shuffled(config).mapping
-        source = self._dataset.x if mapping is None else mapping.recorded
+        mapping = (self._encoder or self.shuffled(config)).mapping
+        source = self.dataset.x if mapping is None else mapping.recorded
         dtype = np.dtype(getattr(source, "dtype", float))
         indices = dtype.kind in "iu" and dtype != np.uint8
         # With a feature map, the declaration is no sign that the model brings weights.
         as_given = is_own and (indices or (self.model.never_saw_data and not self.feature_map))
         return config.scaling or ("none" if as_given else "auto")
+
+
+def _check_same_cells(encoder: Encoder, dataset: Dataset) -> None:
+    """Refuses options that would have given another encoder, and that no fingerprint shows."""
+    for name in _SHAPE_AN_ENCODER if encoder.format.stores_read_options else ():
+        was, now = encoder.read_options.get(name), dataset.read_options.get(name)
+        if {*map(column_key, items_of(was))} != {*map(column_key, items_of(now))}:
+            raise RpbError(f"the directory was begun with {name} = {was}, not {now}")
 
 
 def encoding_options(config: RunConfig, stock_model: str | None, format: Format) -> dict[str, Any]:

@@ -276,8 +276,6 @@ def preset_for(name: str, problem: Problem, method: str, format: Format) -> RunC
     config = earlier.get(name, _PRESETS[name])(problem, method)
     if name == "neurips" and not format.has_authors_rate:
         return config.with_settings(learning_rate=0.005)
-    if name == "tight" and not format.suits_wide_tables:
-        return _tight_of_format_2(config, problem)
     return config
 
 
@@ -318,17 +316,7 @@ def stock_model_in(preset: str | None, name: str) -> str:
     return _STOCK_SIZES.get(preset or "", {}).get(name, name)
 
 
-# The presets that runs and streams of earlier formats were started with. Resuming one needs them.
-
-
-def _tight_of_format_2(config: RunConfig, problem: Problem) -> RunConfig:
-    pilot, width = config.pilot, math.prod(problem.input_shape)
-    if pilot is not None and "linear" in pilot.models:
-        is_narrow_enough = not problem.is_embedded and (problem.num_classes or 0) <= 20
-        models = ("linear", "wide_mlp", "mlp")[: 1 if width > 1024 else 2 + is_narrow_enough]
-        pilot = dataclasses.replace(pilot, models=models, most_steps=Pilot.most_steps)
-    recipe = dataclasses.replace(config.recipe, output_noise=0.0)
-    return dataclasses.replace(config, label_statistics=False, pilot=pilot, recipe=recipe)
+# The presets of format 1, whose runs and streams stored no config to resume from.
 
 
 def _fast_of_format_1(problem: Problem, method: str) -> RunConfig:

@@ -1,7 +1,8 @@
 """The spec: from what a user asks for to a run whose every setting is decided.
 
 It is resolved once, before any training, and a run directory stores it as `run.json`. A resumed run
-takes the pilot's choices from there, and is refused if its command would decide anything otherwise.
+takes its config, its encoder and the pilot's choices from there, and is refused if its command
+changes any of them.
 """
 
 import dataclasses
@@ -14,7 +15,8 @@ import numpy as np
 from rpb_jax.arguments import check_instance
 from rpb_jax.certificates import questions
 from rpb_jax.certificates.plan import Plan
-from rpb_jax.data import Examples
+from rpb_jax.data import Dataset, Encoder, Examples, inspection
+from rpb_jax.data.table import Table
 from rpb_jax.engine import presets, undefined
 from rpb_jax.engine.config import AIM_SETTINGS, PLAN_SETTINGS, SETTINGS, RunConfig, normalized
 from rpb_jax.engine.fitting import seen_by_model, training_work
@@ -27,6 +29,8 @@ from rpb_jax.engine.preparing import (
     in_target_units,
     network_for,
 )
+from rpb_jax.engine.provenance import Origin
+from rpb_jax.engine.thresholds import Target
 from rpb_jax.errors import RpbError
 from rpb_jax.keys import Purpose, derive, private_key, seed_key
 from rpb_jax.networks import Model, Network
@@ -35,6 +39,22 @@ from rpb_jax.trees import PyTree
 
 # What decides the plain sample, whose size and shape a preset is told.
 _BEFORE_THE_PRESET = ("seed", "classes", "scaling", "method")
+_CHOOSE_A_METHOD = {"preset", "method", "classifier"}
+_HOLDS_OUT = (
+    "A table is trained with --preset=tight --method=holdout, which gives the lowest bound. For "
+    "Recursive PAC-Bayes, pass --preset=fast."
+)
+
+
+class Begun(NamedTuple):
+    """What a stored run has settled. The fields are those of its manifest, and its encoder."""
+
+    origin: Origin
+    config: RunConfig | None
+    choices: Choices
+    plan: Plan
+    plan_alone: Plan | None
+    encoder: Encoder | None
 
 
 class Spec(NamedTuple):
@@ -48,6 +68,7 @@ class Spec(NamedTuple):
     learner: Learner
     stock_learner: GradientLearner
     loss: Loss
+    plan_alone: Plan | None
 
     def work(self) -> float:
         """All the run's work, in the units of `Progress`."""
@@ -70,7 +91,9 @@ def resolve(
     *,
     plan: Callable[..., Plan] | None = None,
     learner: Any = None,
-    resumed: tuple[str, Choices] | None = None,
+    begun: Begun | None = None,
+    paying: Callable[[Plan], Plan] | None = None,
+    holds_out_tables: bool = False,
     is_draft: bool = False,
 ) -> Spec:
     """Decides the config, lets the pilot choose, and makes the sample, the network and the plan.
@@ -81,12 +104,20 @@ def resolve(
       settings: Changes to them. With `plan`, those that a config lacks are that function's.
       plan: The user's own method.
       learner: The user's own `Learner`, or a function that makes one of the network.
-      resumed: The data's fingerprint and the pilot's choices, if the run was started before.
+      begun: The stored run, if it was started before.
+      paying: Gives a plan the budget under which its run may be picked among several.
+      holds_out_tables: Whether a table gets a hold-out, unless the settings ask for something else.
       is_draft: Lets the pilot train nothing, for a caller that only checks the settings.
     """
     settings = normalized(settings)
     for_plan = {} if plan is None else _arguments_of_plan(settings)
-    config = _config(preparer, config, {n: settings[n] for n in settings.keys() - for_plan})
+    settings = {n: settings[n] for n in settings.keys() - for_plan}
+    if config is None and begun is not None and (began := begun.config) is not None:
+        if all(settings.get(name, was) == was for name, was in _kind_of(began).items()):
+            config, settings = began, {n: settings[n] for n in settings.keys() - {"preset"}}
+    elif holds_out_tables and (config, plan, learner, begun) == (None,) * 4:
+        settings |= _for_a_table(preparer.dataset, settings)
+    config = _config(preparer, config, dict(settings))
     if not preparer.format.states_terms:  # Its stored plan does not say that it is one of several.
         config = dataclasses.replace(config, best_of=1)
     if plan is not None and config.pilot is not None:
@@ -107,15 +138,19 @@ def resolve(
     aims = {name: getattr(config, name) for name in AIM_SETTINGS}
     asked = questions(metrics, classes or (), subgroups, **aims)
 
+    if begun is not None:
+        asked = dataclasses.replace(asked, target=(begun.plan.questions or asked).target)
+    elif config.pilot is not None and config.pilot.target is not None:
+        asked = dataclasses.replace(asked, target=Target.parse(config.pilot.target).aim(classes))
+
     def asking(plan: Plan) -> Plan:
         return plan.asking(asked) if preparer.format.lists_claims or asked.count else plan
 
-    if resumed is not None:
-        # With other data the run will be refused, and the choices might not even fit them.
-        choices = resumed[1] if resumed[0] == plain.fingerprint else Choices()
+    if begun is not None:
+        choices = begun.choices
     else:
         draft = asking(planned(config, n, plain.n_reserved))
-        piloted = config
+        draft, piloted = draft if paying is None else paying(draft), config
         if is_draft and config.pilot is not None:
             idle = dataclasses.replace(config.pilot, effort="none", target=None)
             piloted = dataclasses.replace(config, pilot=idle if idle.class_weights else None)
@@ -162,7 +197,30 @@ def resolve(
     stock = GradientLearner(prepared.network, chosen.recipe, loss)
     stock.check()
     learner = stock if learner is None else own_learner(learner, prepared.network)
-    return Spec(config, choices, n_encoded, prepared, final, learner, stock, loss)
+    paid = None if paying is None else paying(final)
+    if begun is not None:
+        paid = begun.plan if begun.plan_alone else None
+    alone = None if paid is None else final
+    return Spec(config, choices, n_encoded, prepared, paid or final, learner, stock, loss, alone)
+
+
+def _kind_of(config: RunConfig) -> dict[str, str | None]:
+    return {"preset": config.preset, "method": config.method}
+
+
+def _for_a_table(dataset: Dataset, settings: Mapping[str, Any]) -> dict[str, str]:
+    """The preset and method with the lowest bound on a table, if the settings leave them open."""
+    x, n = dataset.x, len(dataset.y)
+    is_list_of_texts = isinstance(x, Table) and x.options.text_columns and not dataset.read_options
+    if not isinstance(x, Table) or is_list_of_texts or settings.keys() & _CHOOSE_A_METHOD:
+        return {}
+    try:
+        about_plan = {name: settings[name] for name in settings.keys() & set(PLAN_SETTINGS)}
+        RunConfig(method="holdout").with_settings(**about_plan).plan(n)
+    except RpbError:
+        return {}
+    inspection.LOG.debug("%s", _HOLDS_OUT)
+    return {"preset": "tight", "method": "holdout"}
 
 
 def _config(preparer: Preparer, config: RunConfig | None, settings: dict) -> RunConfig:

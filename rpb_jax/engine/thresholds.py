@@ -90,8 +90,8 @@ class Target(NamedTuple):
         if not meets.any():
             warn(
                 f"No threshold is likely to certify the target for the {self.metric} of "
-                f"{self.class_name!r}, so the one that comes closest is used. Ask for less, or "
-                "bring more examples."
+                f"{self.class_name!r}, so the one that comes closest is used. The certificate "
+                "will say whether the target is missed."
             )
             meets = certified == certified.max()
         return np.eye(len(classes))[index] * min(moves[meets], key=abs)

@@ -1,34 +1,23 @@
 """An encoder as ONNX nodes: from numbers, strings and seconds to the inputs of the network."""
 
-import functools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rpb_jax.data import Encoder, frames, roles
-from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding
+from rpb_jax.data import Encoder
+from rpb_jax.data.encoding.arrays import BRIGHT, BRIGHT_SHARE, ArrayEncoding, MatrixEncoding
 from rpb_jax.data.encoding.categories import CategoricalFeature
 from rpb_jax.data.encoding.dates import DateFeature
 from rpb_jax.data.encoding.label_statistics import PAIR, LabelStatistic
 from rpb_jax.data.encoding.numbers import CLIP, BinnedFeature, NumericFeature
 from rpb_jax.data.encoding.tables import Feature, TableEncoding
-from rpb_jax.data.options import ReadOptions, joined
-from rpb_jax.data.spelling import MISSING_INPUTS, clean_text, marked_numbers
+from rpb_jax.data.spelling import marked_numbers
+from rpb_jax.exporting.categories import add_slots
 from rpb_jax.exporting.graph import Graph, integers
 
 SECONDS_A_DAY = 86_400.0
-
-
-class Columns(NamedTuple):
-    """What the graph's inputs are to be called, and further spellings of categories to know.
-
-    Both are by the column's key.
-    """
-
-    names: Mapping[str, str]
-    spellings: Mapping[str, Collection[str]]
 
 
 def used_features(encoding: TableEncoding) -> list[Feature]:
@@ -37,11 +26,11 @@ def used_features(encoding: TableEncoding) -> list[Feature]:
     return [each for each in encoding.features if each.width or each.name in in_statistics]
 
 
-def add_encoder(graph: Graph, encoder: Encoder, columns: Columns) -> tuple[str, list[dict]]:
-    """The network's inputs, and a description of each of the graph's."""
+def add_encoder(graph: Graph, encoder: Encoder, names: Mapping[str, str]) -> tuple[str, list[dict]]:
+    """The network's inputs, and a description of the graph's. `names` has those of the columns."""
     encoding = encoder._encoding
     if isinstance(encoding, TableEncoding):
-        return _table(graph, encoder, encoding, columns)
+        return _table(graph, encoder, encoding, names)
     if isinstance(encoding, MatrixEncoding):
         shape: tuple[int, ...] = (len(encoding.features),)
         parts = _numbers(graph, graph.input("x", np.float64, shape), encoding.features)
@@ -61,6 +50,9 @@ class _Part(NamedTuple):
 
 def _array(graph: Graph, x: str, encoding: ArrayEncoding) -> str:
     mean, scale = np.array(encoding.mean), np.array(encoding.scale)
+    if white := encoding.pixel_range:
+        message = f"x has pixels on another scale than the model's, which is from 0 to {white}"
+        x = graph.unless(_is_on_another_scale(graph, x, white), message, x, np.float64)
     if encoding.kind == "pixels":
         x = graph("Div", graph("Sub", x, mean), scale)
     elif encoding.kind == "standardized":
@@ -68,18 +60,28 @@ def _array(graph: Graph, x: str, encoding: ArrayEncoding) -> str:
     return graph.cast(x, encoding.dtype)
 
 
+def _is_on_another_scale(graph: Graph, pixels: str, white: int) -> str:
+    """The encoder's own test, on all rows together."""
+
+    def share(condition: str) -> str:
+        return graph("ReduceMean", graph.cast(condition, np.float64), keepdims=0)
+
+    if white == 1:
+        bright = share(graph("Greater", pixels, np.float64(BRIGHT)))
+        return graph("Greater", bright, np.float64(BRIGHT_SHARE))
+    bright = share(graph("Greater", graph("Abs", pixels), np.float64(BRIGHT)))
+    fractional = share(graph("Less", graph("Floor", pixels), pixels))
+    return graph("And", graph("Equal", bright, np.float64(0)), graph("Less", bright, fractional))
+
+
 def _table(
-    graph: Graph, encoder: Encoder, encoding: TableEncoding, columns: Columns
+    graph: Graph, encoder: Encoder, encoding: TableEncoding, names: Mapping[str, str]
 ) -> tuple[str, list[dict]]:
     features, entries, described, parts = used_features(encoding), {}, [], []
     for feature in features:
-        name = columns.names.get(feature.name, feature.name)
+        name = names.get(feature.name, feature.name)
         if isinstance(feature, CategoricalFeature):
-            slots_of = functools.partial(_slots, encoder, encoding, feature)
-            exact = [*feature.categories, *columns.spellings.get(feature.name, ())]
-            likely = _spellings(feature, encoding)
-            slot = _category(graph, graph.input(name, str), exact, likely, slots_of)
-            entries[feature.name] = slot
+            entries[feature.name] = slot = add_slots(graph, name, encoder, feature)
             is_each = graph("Equal", graph.reshape(slot, [1]), feature.indicators.astype(np.int64))
             parts.append(_whole(graph.cast(is_each, np.float64), feature.name, feature.width))
             described.append({"name": name, "kind": "categories", "values": feature.categories})
@@ -181,38 +183,3 @@ def _statistic(graph: Graph, statistic: LabelStatistic, entries: Mapping[str, st
         wanted = wanted * PAIR + np.array(cells, np.int64)
     rows = graph.look_up(str(keys), wanted, np.arange(len(wanted)), len(wanted))
     return graph.cast(graph("Gather", statistic.table, rows, axis=0), np.float64)
-
-
-def _category(
-    graph: Graph,
-    cells: str,
-    exact: list[str],
-    likely: list[str],
-    slots_of: Callable[[list[str]], np.ndarray],
-) -> str:
-    """Each cell's slot: that of an exact spelling, or else of a likely one between any spaces."""
-    exact = list(dict.fromkeys(exact))
-    found = graph.look_up(cells, np.array(exact, object), slots_of(exact) if exact else [], -1)
-    # With a space, no text is taken for the exact spelling of another category.
-    slots = slots_of([f" {text} " for text in likely])
-    tidied = graph.look_up(graph.stripped(cells), np.array(likely, object), slots, -1)
-    return graph("Where", graph("Less", found, np.int64(0)), tidied, found)
-
-
-def _spellings(feature: CategoricalFeature, encoding: TableEncoding) -> list[str]:
-    """ONNX folds no case without a locale, so the graph gets the likely ways to write each text."""
-    texts = [*feature.categories, "", *MISSING_INPUTS, "NaN", "NaT", *(encoding.missing or ())]
-    plain = dict.fromkeys(tidy(text) for text in texts for tidy in (str.strip, clean_text))
-    cased = (case(text) for text in plain for case in (str.lower, str.upper, str.title))
-    as_floats = (f"{text}.0" for text in plain if text.lstrip("-").isdigit())
-    return list(dict.fromkeys([*plain, *cased, *as_floats]))
-
-
-def _slots(
-    encoder: Encoder, encoding: TableEncoding, feature: CategoricalFeature, texts: list[str]
-) -> np.ndarray:
-    """What the encoder itself makes of these cells."""
-    missing = None if encoding.missing is None else joined(encoding.missing)
-    options = ReadOptions(missing=missing, categorical_columns="cells")
-    table = roles.inputs_of(frames.read({"cells": texts}, "x"), options, encoder.format)
-    return feature.slots_of(table.columns["cells"], np.arange(len(texts)))

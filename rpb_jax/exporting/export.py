@@ -3,19 +3,30 @@
 import dataclasses
 import os
 import pathlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from rpb_jax import files
-from rpb_jax.data import Encoder, Reading, inspection
+from rpb_jax.certificates import certify
+from rpb_jax.certificates.stated import missed_aims
+from rpb_jax.data import Encoder, Reading, inspection, roles
 from rpb_jax.data.dataset import Inputs
+from rpb_jax.data.encoding import anonymity
+from rpb_jax.data.encoding.anonymity import FEWEST_HOLDERS
+from rpb_jax.data.encoding.categories import CategoricalFeature
+from rpb_jax.data.encoding.tables import TableEncoding
+from rpb_jax.data.sample import reserved_count
 from rpb_jax.data.spelling import column_key
 from rpb_jax.data.table import Table
 from rpb_jax.engine.predicting import Predictor
 from rpb_jax.engine.stages import FixedNetwork
-from rpb_jax.errors import RpbError
+from rpb_jax.errors import AlarmError, RpbError
 from rpb_jax.exporting import PRODUCER, refusal
 from rpb_jax.opening import open_trained, read_inputs, training_reading
+from rpb_jax.run import Run
+from rpb_jax.store import sweep_directory
 from rpb_jax.training.losses import reads_best_class_only
 
 
@@ -30,6 +41,7 @@ class Export:
       rows: How many of the user's rows it was tried on.
       made_up_rows: How many made-up ones.
       near_ties: On how many of all those rounding changed a label, an abstention or a set.
+      missed_aims: What the certificate says of each aim that was missed.
     """
 
     path: pathlib.Path
@@ -38,6 +50,7 @@ class Export:
     rows: int
     made_up_rows: int
     near_ties: int
+    missed_aims: tuple[str, ...] = ()
 
 
 def export(
@@ -52,6 +65,7 @@ def export(
     """Writes the certified classifier as one ONNX file, with its encoder and its certificate.
 
     The file is run against `predict` first, and is refused if they differ by more than rounding.
+    It is refused too if the certificate holds an alarm. It keeps no cell of `data`.
 
     Args:
       certified: A `Run` or a `Stream` with one fixed network, or its directory.
@@ -67,11 +81,17 @@ def export(
         raise RpbError("exporting needs the extra `onnx`: pip install 'rpb_jax[onnx]'") from error
     path = _checked_output(output, overwrite)
     trained = open_trained(certified, model)
+    reading = training_reading(certified, trained)
+    trained = _paid_for(trained) if isinstance(trained, Run) else trained
     _check_exportable(trained)
     given = _given_rows(trained.encoder, data, options)
-    tried = trying.build_and_try(
-        trained, _column_names(training_reading(certified, trained), given), given
-    )
+    for column in _may_hold_rare_values(trained, reading, given):
+        raise RpbError(
+            f"the run cannot be exported, since an earlier release may have stored rare values of "
+            f"the column {column!r}, which can name single people: train again in a new directory, "
+            f"or show with --dataset that {FEWEST_HOLDERS} rows have each of its categories"
+        )
+    tried = trying.build_and_try(trained, _column_names(reading, given), given)
     with files.replacing(path) as file:
         file.write(tried.content)
     return Export(
@@ -81,10 +101,65 @@ def export(
         rows=0 if given is None else len(given),
         made_up_rows=tried.made_up_rows,
         near_ties=tried.near_ties,
+        missed_aims=tuple(missed_aims(trained.certificate)),
     )
 
 
+def _paid_for(run: Run) -> Run:
+    """The run with a certificate that pays for picking it, which an earlier sweep did not store."""
+    record = run._recorded
+    grid = record.workdir and sweep_directory.sweep_around(record.workdir)
+    if not grid or grid.is_enlarged or record.manifest.plan_alone is not None:
+        return run
+    assert run.evidence is not None
+    paid = certify(grid.paying(run.plan), run.evidence)
+    doubts = [alarm.cause for alarm in run.certificate.alarms if alarm.cause]
+    return dataclasses.replace(run, certificate=paid._doubted(doubts))
+
+
+def _may_hold_rare_values(
+    trained: Predictor, reading: Reading | None, given: Inputs | None
+) -> Iterator[str]:
+    """The columns of which an encoder of an earlier release may know a value of a few rows."""
+    encoding, unit = trained.encoder._encoding, trained.certificate.unit
+    if trained.encoder.is_anonymous or not isinstance(encoding, TableEncoding):
+        return
+    for statistic in encoding.statistics:  # Their counts are of rows, and say nothing of groups.
+        if unit is not None or statistic.fewest_rows < FEWEST_HOLDERS:
+            yield statistic.columns[0]
+    for feature in encoding.features:
+        if not isinstance(feature, CategoricalFeature) or not feature.categories:
+            continue
+        if isinstance(given, Table) and (unit is None or column_key(unit) in given.raw.by_key):
+            rows = np.arange(len(given))
+            slots = feature.slots_of(given.columns[feature.name], rows)
+            units = (
+                roles.groups_in(given.raw, column_key(unit), given.options).codes if unit else rows
+            )
+            if set(anonymity.common(slots, units)) >= set(range(len(feature.categories))):
+                continue
+        elif unit is None and _has_no_rare_tail(feature, _rows_fitted(trained), reading):
+            continue
+        yield feature.name
+
+
+def _rows_fitted(trained: Predictor) -> int:
+    if isinstance(trained, Run):
+        return reserved_count(trained._recorded.manifest.n_encoded, trained.plan.n)
+    return reserved_count(None, trained.certificate.history[0].n_seen)
+
+
+def _has_no_rare_tail(feature: CategoricalFeature, n: int, reading: Reading | None) -> bool:
+    """Whether the stored shares show a few frequent categories, and no row with any other."""
+    later = reading.profile.get(feature.name) if reading else None
+    # The share is at least this if any value was alone among the n rows.
+    has_lone_values = (feature.unknown_share or 1) >= 2 / (n + 1) or bool(later and later.unknown)
+    return not has_lone_values and n >= 2 * FEWEST_HOLDERS * len(feature.categories)
+
+
 def _check_exportable(trained: Predictor) -> None:
+    for alarm in trained.certificate.alarms:
+        raise AlarmError(f"nothing was exported, since the certificate holds an alarm. {alarm}")
     encoder, loss = trained.encoder, trained.certificate.loss
     if not isinstance(trained._classifier(None), FixedNetwork):
         raise RpbError(

@@ -58,14 +58,16 @@ class Graph:
         """The value with this shape for each row."""
         return self("Reshape", value, integers(-1, *shape))
 
-    def stripped(self, texts: str) -> str:
-        """A vector of strings without the spaces around each."""
-        # Were all of them blank, the split would have no column. So a word goes in front.
-        padded = self("Concat", np.array(["word"]), texts, axis=0)
-        pieces, counts = next(self._names), next(self._names)
-        self._nodes.append(helper.make_node("StringSplit", [padded], [pieces, counts], maxsplit=0))
-        whole = self("Gather", pieces, np.int64(0), axis=1)
-        return self("Slice", whole, integers(1), integers(np.iinfo(np.int64).max))
+    def matches(self, texts: str, pattern: str) -> str:
+        """Whether each string matches this regular expression as a whole."""
+        return self("RegexFullMatch", texts, pattern=pattern)
+
+    def unless(self, condition: str, message: str, value: str, dtype: type) -> str:
+        """The value, but the run fails with this message if the condition holds anywhere."""
+        # ONNX has no assertion. A runtime's error names the node whose index is out of range.
+        zeros = self("Gather", np.zeros(1, dtype), self.cast(condition, np.int64))
+        self._nodes[-1].name = message
+        return self("Add", value, zeros)
 
     def look_up(self, value: str, keys: np.ndarray, values: Any, default: int) -> str:
         """For each entry, the integer that stands at its key."""

@@ -26,6 +26,9 @@ _ELEMENTWISE = {
 }
 # Each of these holds a program, in the parameter that is named here.
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+_CALLS |= {"remat2": "jaxpr", "checkpoint": "jaxpr"}
+# These only move the entries of their first operand.
+_MOVES = ("split", "unstack", "rev", "tile", "gather", "dynamic_slice")
 
 
 class _Value(NamedTuple):
@@ -71,14 +74,27 @@ def _convert(graph: Graph, operations: Sequence[programs.Operation], values: dic
             results = [np.zeros(v.aval.shape, v.aval.dtype) for v in operation.outvars]
         elif name in _CALLS:
             inner = operation.params[_CALLS[name]]
-            own = dict(zip(inner.jaxpr.constvars, inner.consts, strict=True))
-            own |= zip(inner.jaxpr.invars, arguments, strict=True)
-            _convert(graph, inner.jaxpr.eqns, own)
-            results = [programs.read(own, variable) for variable in inner.jaxpr.outvars]
+            inner, constants = getattr(inner, "jaxpr", inner), getattr(inner, "consts", ())
+            own = dict(zip(inner.constvars, constants, strict=True))
+            own |= zip(inner.invars, arguments, strict=True)
+            _convert(graph, inner.eqns, own)
+            results = [programs.read(own, variable) for variable in inner.outvars]
+        elif name in _MOVES and not any(isinstance(argument, str) for argument in arguments[1:]):
+            results = _moved(graph, operation, *arguments)
         else:
             operands = list(map(_value, arguments, operation.invars))
             results = [_node(graph, name, operands, operation.outvars[0].aval, operation.params)]
         values.update(zip(operation.outvars, results, strict=True))
+
+
+def _moved(graph: Graph, operation: programs.Operation, x: str, *others: Any) -> list[str]:
+    """The operation is applied to the entries' positions, which shows where each result is from."""
+    given = operation.invars[0].aval
+    positions = np.arange(given.size, dtype=np.int32).reshape(given.shape)
+    sources = [np.asarray(each, np.int64) for each in programs.bind(operation, positions, *others)]
+    if any((each < 0).any() for each in sources):
+        raise _UnsupportedError("an index that is out of range")
+    return [graph("Gather", graph.reshape(x, [given.size]), each, axis=1) for each in sources]
 
 
 def _value(argument: Any, variable: programs.Variable) -> _Value:
@@ -225,13 +241,41 @@ def _concatenate(graph: Graph, *parts: _Value, dimension: int, **_: Any) -> str:
     return graph("Concat", *operands, axis=dimension + 1)
 
 
+def _stack(graph: Graph, *parts: _Value, result: Any, axis: int, **_: Any) -> str:
+    shape = (*result.shape[:axis], 1, *result.shape[axis + 1 :])
+    operands = (
+        graph.reshape(str(p.operand), shape) if p.has_rows else np.reshape(p.operand, shape)
+        for p in parts
+    )
+    return _concatenate(graph, *(_Value(x, shape, result.dtype) for x in operands), dimension=axis)
+
+
+def _embedding(graph: Graph, table: _Value, indices: _Value, *, result: Any, **params: Any) -> str:
+    numbers, leading = params["dimension_numbers"], indices.shape[:-1]
+    takes_rows = numbers.start_index_map == numbers.collapsed_slice_dims == (0,)
+    is_last = numbers.offset_dims == tuple(range(len(leading), result.ndim))
+    if table.has_rows or not (
+        takes_rows and is_last and result.shape[len(leading) :] == table.shape[1:]
+    ):
+        raise _UnsupportedError("a computed index into anything but the rows of a table")
+    rows = graph.cast(graph.reshape(str(indices.operand), leading), np.int64)
+    within = graph("Clip", rows, np.int64(0), np.int64(table.shape[0] - 1))
+    found = graph("Gather", table.operand, within, axis=0)
+    if params["mode"].name != "FILL_OR_DROP":
+        return found
+    is_within = graph.reshape(graph("Equal", rows, within), [*leading, *[1] * len(table.shape[1:])])
+    return graph("Where", is_within, found, np.asarray(params["fill_value"], result.dtype))
+
+
 _RULES: dict[str, Callable[..., str]] = {
     "broadcast_in_dim": _broadcast,
     "concatenate": _concatenate,
     "conv_general_dilated": _convolution,
     "dot_general": _product,
+    "gather": _embedding,
     "pad": _pad,
     "reduce_window_max": functools.partial(_pooling, False),
     "reduce_window_sum": functools.partial(_pooling, True),
     "slice": _slice,
+    "stack": _stack,
 }

@@ -1,11 +1,16 @@
 """Rows to try an export on: made-up ones that reach every branch of the encoder, and the user's."""
 
+import collections
+import re
+import unicodedata
+from collections.abc import Iterator
+
 import numpy as np
 
 from rpb_jax.data import Encoder
 from rpb_jax.data.dataset import Inputs
 from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding
-from rpb_jax.data.encoding.categories import CategoricalFeature
+from rpb_jax.data.encoding.categories import CategoricalFeature, folded
 from rpb_jax.data.encoding.dates import DateFeature
 from rpb_jax.data.encoding.numbers import BinnedFeature, NumericFeature
 from rpb_jax.data.encoding.tables import TableEncoding
@@ -31,9 +36,8 @@ def made_up(encoder: Encoder) -> Inputs:
     for feature in encoding.features:
         if isinstance(feature, CategoricalFeature):
             known = generator.choice(np.array([*feature.categories, ""], object), n)
-            columns[feature.name] = _mixed(
-                generator, known, ["", "no such category", f" {known[0]}  "]
-            )
+            others = ["", "no such category", *_other_spellings(feature, known[:20])]
+            columns[feature.name] = _mixed(generator, known, others)
         elif isinstance(feature, DateFeature):
             days = generator.normal(feature.mean, 2 * feature.scale, n).clip(-100_000, 100_000)
             seconds = _mixed(generator, np.round(days * SECONDS_A_DAY), [np.nan])
@@ -77,9 +81,18 @@ def feeds_of(encoder: Encoder, x: Inputs) -> Feeds:
         elif isinstance(feature, CategoricalFeature):
             reader = read.table.columns[feature.name].reader
             assert reader is not None
-            texts, which = reader.spelled()
+            texts, which = reader.written()
             feeds[feature.name] = np.array(texts, object)[which]
     return feeds
+
+
+def _other_spellings(feature: CategoricalFeature, texts: np.ndarray) -> Iterator[str]:
+    times = collections.Counter(map(folded, feature.categories))
+    for text in map(folded, texts):
+        # Numerals are compared by value, and the graph is right to fail on an ambiguous text.
+        if times[text] == 1 and not re.search(r"\d", text):
+            yield unicodedata.normalize("NFD", text.upper())
+            yield f"\t{text} ".replace(" ", "\xa0 ")
 
 
 def _mixed(generator: np.random.Generator, usual: np.ndarray, special: list) -> np.ndarray:
@@ -101,6 +114,6 @@ def _array(generator: np.random.Generator, encoding: ArrayEncoding, n: int) -> n
     if encoding.kind in ("pixels", "integers"):
         return generator.integers(256 if encoding.kind == "pixels" else 2, size=shape)
     if encoding.kind == "floats":
-        return generator.normal(size=shape)
+        return generator.normal(size=shape) * (encoding.white or 1)
     numbers = generator.normal(encoding.mean, 3 * np.array(encoding.scale), shape)
     return np.where(generator.random(shape) < 0.05, np.nan, numbers)

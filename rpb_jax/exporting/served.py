@@ -3,27 +3,27 @@
 from collections.abc import Mapping
 
 import numpy as np
+from google.protobuf.message import EncodeError
 
 from rpb_jax.certificates.stated import closing_words, to_json
 from rpb_jax.data.messages import first_line
 from rpb_jax.engine.predicting import Predictor
 from rpb_jax.exporting import refusal
-from rpb_jax.exporting.encoding import Columns, add_encoder
+from rpb_jax.exporting.encoding import add_encoder
 from rpb_jax.exporting.graph import Graph, integers
 from rpb_jax.exporting.network import add_network
 
 _CONVENTIONS = {
     "numbers": "doubles, with NaN for a gap",
-    "categories": "strings, spelled as in `values`, with the empty string for a gap",
+    "categories": "strings, in any case and with any stray spaces, with the empty string for a gap",
     "dates": "doubles: seconds since 1970-01-01 00:00 UTC, with NaN for a gap",
 }
 
 
-def build(trained: Predictor, names: Mapping[str, str], feeds: Mapping[str, np.ndarray]) -> bytes:
-    """The file's content. Its inputs have these names, and know the spellings in `feeds`."""
+def build(trained: Predictor, names: Mapping[str, str]) -> bytes:
+    """The file's content. Its inputs have these names."""
     graph, certificate, encoder = Graph(), trained.certificate, trained.encoder
-    spellings = {key: sorted(set(cells)) for key, cells in feeds.items() if cells.dtype == object}
-    encoded, inputs = add_encoder(graph, encoder, Columns(names, spellings))
+    encoded, inputs = add_encoder(graph, encoder, names)
     params = trained._fixed(None, "export").params
     outputs, width = add_network(graph, trained.network, params, encoded)
     decision, scores = trained._decision(), graph.cast(outputs, np.float64)
@@ -57,8 +57,8 @@ def build(trained: Predictor, names: Mapping[str, str], feeds: Mapping[str, np.n
     }
     try:
         return graph.model(metadata).SerializeToString()
-    except ValueError as error:
-        raise refusal(f"it does not fit into one file ({first_line(error)})") from error
+    except (ValueError, EncodeError) as error:
+        raise refusal(f"it does not fit into one file of 2 GB ({first_line(error)})") from error
 
 
 def decided(trained: Predictor, outputs: np.ndarray) -> list[np.ndarray]:

@@ -1,6 +1,7 @@
 """Runs a new ONNX model against `predict`, and refuses it if they differ by more than rounding."""
 
 import dataclasses
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -37,14 +38,17 @@ def build_and_try(trained: Predictor, names: Mapping[str, str], given: Inputs | 
         warnings.simplefilter("ignore", RpbWarning)  # These rows are odd on purpose.
         tried = [_Rows.of(trained, made_up(trained.encoder))]
     tried += [] if given is None else [_Rows.of(trained, given)]
-    content = served.build(trained, names, {} if given is None else tried[-1].feeds)
+    content = served.build(trained, names)
     settings = onnxruntime.SessionOptions()
     settings.log_severity_level = 4
     try:
         session = onnxruntime.InferenceSession(content, settings, ["CPUExecutionProvider"])
         found = [rows.run(session, names) for rows in tried]
     except Exception as error:  # onnxruntime's errors share no class of their own.
-        raise refusal(f"onnxruntime cannot run it ({first_line(error)})") from error
+        said = re.search("Name:'(.+)' Status", str(error))  # What `Graph.unless` has to say.
+        raise refusal(
+            said[1] if said else f"onnxruntime cannot run it ({first_line(error)})"
+        ) from error
     return Tried(
         content,
         tuple(each.name for each in session.get_inputs()),
@@ -63,7 +67,9 @@ class _Rows:
 
     @classmethod
     def of(cls, trained: Predictor, x: Inputs) -> "_Rows":
-        return cls(feeds_of(trained.encoder, x), trained._outputs(None, x, None))
+        return cls(
+            feeds_of(trained.encoder, x), trained._outputs(None, trained.encoder.examples(x), None)
+        )
 
     def run(self, session: Any, names: Mapping[str, str]) -> list[np.ndarray]:
         """The graph's outputs, for one row and then for batches of the others."""

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from rpb_jax.errors import RpbError
-from rpb_jax.keys import host_generator
+from rpb_jax.keys import fold_in, threefry_key
 from rpb_jax.posteriors.gaussian import Gaussian
 from rpb_jax.posteriors.protocol import Parameterization
 from rpb_jax.trees import PyTree, by_path, shaped_like
@@ -26,22 +26,23 @@ class LowRank(NamedTuple):
     """
 
     base: PyTree
-    directions: dict[str, np.ndarray]
+    directions: dict[str, Any]
     coordinates: Gaussian
 
     @classmethod
     def start(cls, key: jax.Array, mean: PyTree, std: PyTree, rank: int = 8) -> "LowRank":
         """A prior around `mean` with `rank` random directions for each matrix."""
-        generator = np.random.Generator(host_generator(key))
         directions, spreads = {}, {}
-        for path, spread in by_path(std).items():
+        for index, (path, spread) in enumerate(by_path(std).items()):
             if spread.ndim > 1 and spread.shape[-1] > rank:
-                columns, _ = np.linalg.qr(generator.normal(size=(spread.shape[-1], rank)))
-                directions[path] = columns.T.astype(np.float32)
+                drawn = jax.random.normal(
+                    fold_in(threefry_key(key), index), (spread.shape[-1], rank), np.float32
+                )
+                directions[path] = jnp.linalg.qr(drawn)[0].T
                 # Each weight keeps its variance, on average.
                 spread = spread[..., :rank] * np.float32(math.sqrt(spread.shape[-1] / rank))
             spreads[path] = spread
-        return cls(mean, directions, Gaussian(jax.tree.map(np.zeros_like, spreads), spreads))
+        return cls(mean, directions, Gaussian(jax.tree.map(jnp.zeros_like, spreads), spreads))
 
     @property
     def mean(self) -> PyTree:

@@ -49,7 +49,7 @@ def by_stage(certificate: Certificate | StreamCertificate) -> Figure:
             # The larger dot still shows where the two bounds are equal.
             size = _dots(stages) * (1.7 if field == "bound" else 1)
             axes.plot(stages, values, style, color=colour, label=label, markersize=size)
-    _mark_alarms(axes, [(alarm.stage, alarm.error) for alarm in certificate.alarms])
+    _mark_alarms(axes, [(alarm.stage, alarm.error) for alarm in certificate.alarms if alarm.n])
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.set(xlabel="stage", ylabel=_quantity(certificate), xlim=(0.5, len(stages) + 0.5))
     axes.set_ylim(0, 1.08 * axes.dataLim.ymax)

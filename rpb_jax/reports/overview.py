@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from rpb_jax.certificates import Certificate, Claim, Confusion, StreamCertificate, claims
+from rpb_jax.certificates.asking import Aim
 from rpb_jax.certificates.confusion import UNKNOWN
-from rpb_jax.certificates.stated import headline, remarks
+from rpb_jax.certificates.stated import headline, missed_aims, remarks
 from rpb_jax.certificates.wording import percent, quoted, terms_of
 from rpb_jax.reports.subject import Subject
 
@@ -138,7 +139,7 @@ def _aims(subject: Subject) -> Iterator[Tile]:
     if (target := subject.target) and target.label is not None:
         asked.insert(0, (target.metric, certificate.classes[target.label], target.level))
     overall = {(c.metric, c.class_): c for c in certificate.claims if not c.subgroup}
-    for metric, name, level in asked:
+    for metric, name, level in dict.fromkeys(asked):
         aim = f"the aim was {percent(level)}"
         if (claim := overall.get((metric, name))) is None:
             unclaimed = Claim(
@@ -146,7 +147,7 @@ def _aims(subject: Subject) -> Iterator[Tile]:
             )
             yield Tile(claims.heading(unclaimed), "missed", aim, is_guaranteed=False)
             continue
-        is_met = (claim.lower or 0) >= level if claim.upper is None else claim.upper <= level
+        is_met = Aim(metric, level).is_met_by(claim.bound)
         note = aim + (", and is met" if is_met else ", and is missed")
         if metric == "answered_error":
             note = f"and it answers {claims.verdict(overall['answered', None])} of the cases"
@@ -193,7 +194,13 @@ def notes(subject: Subject) -> list[str]:
     earlier = [] if subject.format.hashes_keys else [_SHUFFLED_BY_SEED_ALONE]
     doubts = sum(len(reading.warnings) for reading in subject.readings if reading)
     warned = f'Reading the data gave {doubts} warning{"s" * (doubts > 1)}: see "What was read".'
-    return [*remarks(subject.certificate), *verdicts, *earlier, *[warned] * (doubts > 0)]
+    return [
+        *missed_aims(subject.certificate),
+        *remarks(subject.certificate),
+        *verdicts,
+        *earlier,
+        *[warned] * (doubts > 0),
+    ]
 
 
 def readings(subject: Subject) -> list[tuple[str, list[str], tuple[str, ...]]]:

@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 import jinja2
 
 from rpb_jax import files
+from rpb_jax.certificates.stated import Stated
 from rpb_jax.errors import RpbError
 from rpb_jax.reports import details, figures, overview
 from rpb_jax.reports.details import Section
@@ -54,6 +55,13 @@ def report(workdirs: Paths, output: str | os.PathLike[str] | None = None) -> pat
       output: The HTML file; by default `report.html` in the directory, or `comparison.html` in
         the first of several.
     """
+    return written(workdirs, output)[0]
+
+
+def written(
+    workdirs: Paths, output: str | os.PathLike[str] | None
+) -> tuple[pathlib.Path, list[Stated]]:
+    """The page that `report` writes, and all the certificates that it speaks of."""
     is_list = hasattr(workdirs, "__iter__") and not isinstance(workdirs, str | bytes)
     paths = list(map(as_directory, workdirs if is_list else [workdirs]))  # type: ignore[arg-type]
     if not paths:
@@ -73,7 +81,7 @@ def report(workdirs: Paths, output: str | os.PathLike[str] | None = None) -> pat
         return f"data:image/png;base64,{base64.b64encode(png).decode()}"
 
     with figures.plain_style():
-        summary, subjects = _contents_of(paths)
+        summary, subjects, certificates = _contents_of(paths)
         page = _TEMPLATES.get_template("report.html").render(
             summary=summary,
             subjects=subjects,
@@ -82,27 +90,30 @@ def report(workdirs: Paths, output: str | os.PathLike[str] | None = None) -> pat
             image_of=image_of,
         )
     _write(target, page, images)
-    return target
+    return target, certificates
 
 
-def _contents_of(paths: Sequence[pathlib.Path]) -> tuple[Section | None, list[Subject]]:
-    """What a page opens with if it is about several runs, and the certificates that it shows."""
+def _contents_of(
+    paths: Sequence[pathlib.Path],
+) -> tuple[Section | None, list[Subject], list[Stated]]:
+    """A page's summary of several runs, those shown in full, and all certificates."""
     if not any(map(layout.holds_sweep, paths)):
         seeds = [layout.seed_folders(path) for path in paths]
         folders = [f for path, found in zip(paths, seeds, strict=True) for f in found or [path]]
         subjects, are_seeds = list(map(read_subject, folders)), seeds == [folders]
-        return details.comparison(subjects, are_seeds) if folders[1:] else None, subjects
+        summary = details.comparison(subjects, are_seeds) if folders[1:] else None
+        return summary, subjects, [subject.certificate for subject in subjects]
     if paths[1:]:
         raise RpbError("a sweep has a report of its own: name its directory alone")
     sweep = load_sweep(paths[0])
-    for row in (row for row in sweep.rows if row.certificate):
-        finished_runs.read(row.folder)
-    if sweep.best is None:
-        return details.sweep(sweep), []
-    row, certificate = sweep.best
-    return details.sweep(sweep), [
-        dataclasses.replace(read_subject(row.folder), certificate=certificate)
+    every: list[Stated] = [
+        finished_runs.read(row.folder).certificate for row in sweep.rows if row.certificate
     ]
+    if sweep.best is None:
+        return details.sweep(sweep), [], every
+    row, certificate = sweep.best
+    best = dataclasses.replace(read_subject(row.folder), certificate=certificate)
+    return details.sweep(sweep), [best], every
 
 
 def _earlier_page(target: pathlib.Path) -> bytes:

@@ -62,8 +62,8 @@ class Sweep:
 
     Attributes:
       workdir: Its directory.
-      rows: Every planned run, with its `settings`, `seed`, `folder` and `status`, and its own
-        `certificate` or the `reason` of its failure.
+      rows: Every planned run, with its `settings`, `seed`, `folder` and `status`, and the
+        `certificate` that holds of it alone or the `reason` of its failure.
     """
 
     workdir: pathlib.Path
@@ -90,7 +90,7 @@ class Sweep:
     def best(self) -> Best | None:
         """The best `row`, with a `certificate` that holds although it was picked.
 
-        That is recomputed from the run's evidence at δ/r and δ′/r, for all r planned runs. It is
+        That has δ/r and δ′/r, for all r planned runs, and is the one in the run's folder. It is
         None if no run has finished, or if picking cannot be paid for: printing says why.
         """
         return None if isinstance(self._picked, str) else self._picked
@@ -175,10 +175,14 @@ class Sweep:
         assert row.certificate is not None
         yield (
             f"The lowest bound is that of {_name(row)}, in {row.folder}. To pay for picking it, "
-            f"the guarantee below is recomputed with δ and δ′ divided among all {len(self.rows)} "
-            "planned runs. The certificate in its folder does not pay for that."
+            f"the guarantee below has δ and δ′ divided among all {len(self.rows)} planned runs."
         )
-        if certificate.serves_untouched != row.certificate.serves_untouched:
+        if not certificate.files:
+            yield "The certificate in its folder, from an earlier release, does not pay for that."
+        if (
+            not certificate.files
+            and certificate.serves_untouched != row.certificate.serves_untouched
+        ):
             stage = 0 if certificate.serves_untouched else len(certificate.stages)
             yield f"This guarantee is about another classifier than that one: use --stage={stage}."
 
@@ -203,11 +207,10 @@ class Sweep:
             return f"{caution} runs were added after the sweep had started."
         row = min(finished, key=lambda row: getattr(row.certificate, "tightest"))  # noqa: B009
         manifest, evidence, own = finished_runs.read(row.folder)
-        pilot = manifest.run_config().pilot
-        if pilot is not None and pilot.target is not None:
-            return f"{caution} its threshold was chosen for a target, with the whole of δ."
-        plan = manifest.plan.as_one_of(len(self.rows), self._grid.delta, self._grid.delta_mc)
-        return Best(row, dataclasses.replace(certify(plan, evidence), versions=own.versions))
+        if manifest.plan_alone is not None:
+            return Best(row, own)
+        paid = certify(self._grid.paying(manifest.plan), evidence)
+        return Best(row, dataclasses.replace(paid, versions=own.versions))
 
 
 def load_sweep(workdir: str | os.PathLike[str]) -> Sweep:

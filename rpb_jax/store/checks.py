@@ -62,6 +62,7 @@ def checked_certificate(workdir: pathlib.Path, stated: Any, recomputed: Any) -> 
     format = FORMATS[stated.format_version]
     recomputed = in_format(recomputed, format)
     said, found = records.as_plain(stated), records.as_plain(recomputed)
+    said["alarms"] = [a for a in said["alarms"] if a["cause"] is None]  # No evidence gives these.
     found |= {name: said[name] for name in ("versions", "files")}
     if not format.lists_claims:  # What later formats add was not stated.
         said, found = (only_fields_of(written, plain) for plain in (said, found))

@@ -1,8 +1,6 @@
 """Reads a finished run's directory, and checks it without the data or the model."""
 
 import pathlib
-import warnings
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -11,9 +9,10 @@ import numpy as np
 from rpb_jax.certificates import Certificate, Evidence, Plan, certify
 from rpb_jax.certificates.ledger import joint_confidence
 from rpb_jax.certificates.wording import percent
+from rpb_jax.data.messages import warn
 from rpb_jax.engine.fitting import REFERENCE
 from rpb_jax.engine.measuring import certified_stages
-from rpb_jax.errors import RpbError, RpbWarning
+from rpb_jax.errors import RpbError
 from rpb_jax.keys import seed_key
 from rpb_jax.store import checks, layout, records, start
 from rpb_jax.store.run_manifest import RunManifest
@@ -46,9 +45,13 @@ def read(workdir: pathlib.Path) -> FinishedRun:
     evidence = records.read_record(workdir / layout.EVIDENCE, Evidence)
     _check_weights(workdir, manifest, evidence)
     certificate = checks.checked_certificate(workdir, stated, certify(manifest.plan, evidence))
+    # Where the release that made a run stated more than it had shown.
+    n_read = manifest.choices.n_read
+    if any(stage.evaluate and stage.evaluate.start < n_read for stage in manifest.plan.stages):
+        cause = f"Its plan evaluates on some of the {n_read} examples that its pilot read."
+        certificate = certificate._doubted([f"{cause} Train again in a new directory."])
     if not manifest.format.states_terms:
-        for doubt in _doubts_about_earlier_formats(workdir, manifest):
-            warnings.warn(doubt, RpbWarning, stacklevel=2)
+        _warn_of_other_seeds(workdir, manifest)
     return FinishedRun(manifest, evidence, certificate)
 
 
@@ -66,20 +69,13 @@ def drawn_stages(plan: Plan) -> list[int]:
     return random if plan.classifier == "single" else []
 
 
-def _doubts_about_earlier_formats(workdir: pathlib.Path, manifest: RunManifest) -> Iterator[str]:
-    """Where the release that made a run stated more than it had shown."""
-    plan, n_read = manifest.plan, manifest.choices.n_read
-    if any(stage.evaluate and stage.evaluate.start < n_read for stage in plan.stages):
-        yield (
-            f"Do not rely on the certificate in {workdir}: its plan evaluates on some of the "
-            f"{n_read} examples that its pilot read. Train again in a new directory."
-        )
+def _warn_of_other_seeds(workdir: pathlib.Path, manifest: RunManifest) -> None:
     # `--keep_best` left no trace but a δ of its own, which a user may also have given.
-    folder = workdir.resolve()
+    folder, plan = workdir.resolve(), manifest.plan
     runs = len(list(folder.parent.glob(f"seed_*/{layout.RUN_MANIFEST}")))
     if runs > 1 and folder.name == f"seed_{manifest.seed}" and (manifest.config or {}).get("delta"):
         joint = max(0, joint_confidence([(plan.ledger.delta, plan.ledger.delta_mc)] * runs))
-        yield (
+        warn(
             f"{workdir} is one of {runs} seeds. If it was picked as the best of them, its "
             f"certificate holds with {percent(joint)} confidence, and not with the one it states."
         )

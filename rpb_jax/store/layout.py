@@ -72,6 +72,14 @@ def seed_folders(workdir: pathlib.Path) -> list[pathlib.Path]:
     return sorted(found, key=lambda path: (len(path.name), path.name))
 
 
+def holding_another(workdir: pathlib.Path, what: str) -> RpbError:
+    """The refusal of a directory that was begun with other data or settings."""
+    return RpbError(
+        f"{workdir} holds {what}: choose another directory. (Settings that are chosen after seeing "
+        "a result need new examples.)"
+    )
+
+
 def refuse_predictions(workdir: pathlib.Path) -> None:
     """Refuses a directory of `rpb certify` where a model is needed."""
     if holds_predictions(workdir):

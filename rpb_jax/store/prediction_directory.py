@@ -1,5 +1,6 @@
 """The directory of a certificate for stored predictions: one record of counts, and the result."""
 
+import contextlib
 import dataclasses
 import pathlib
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from rpb_jax import files
 from rpb_jax.bounds._values import STEPS
 from rpb_jax.certificates import Certificate, Confusion, Counts, certify_tables
 from rpb_jax.certificates.asking import Questions
-from rpb_jax.certificates.predictions import PredictedLosses
+from rpb_jax.certificates.predictions import PredictedLosses, consistent
 from rpb_jax.certificates.thresholds import Trial
 from rpb_jax.certificates.wording import ZERO_ONE
 from rpb_jax.data import Reading
@@ -113,6 +114,7 @@ class PredictionRecord:
                         "format_version",
                         "losses",
                         "score_columns",
+                        "assumptions",
                     )
                 ),
             }
@@ -134,16 +136,15 @@ class PredictionRecord:
 
 def write(workdir: pathlib.Path, record: PredictionRecord, certificate: Certificate) -> Certificate:
     """Stores both, or checks that they are there. Returns the certificate with its file's hash."""
-    with records.locked(workdir):
+    is_finished = layout.holds_predictions(workdir) and (workdir / layout.CERTIFICATE).exists()
+    with contextlib.nullcontext() if is_finished else records.locked(workdir):
         if layout.holds_predictions(workdir):
             try:
                 stored = records.read_record(workdir / layout.PREDICTIONS, PredictionRecord)
             except RpbError as error:
                 raise RpbError(f"{error}. If it is your own, choose another directory") from error
             for difference in stored.differences(record):
-                raise RpbError(
-                    f"{workdir} holds a certificate with {difference}: choose another directory"
-                )
+                raise layout.holding_another(workdir, f"a certificate with {difference}")
             if (workdir / layout.CERTIFICATE).exists():
                 return read(workdir)[1]
         else:
@@ -162,4 +163,7 @@ def read(workdir: pathlib.Path) -> tuple[PredictionRecord, Certificate]:
     stated = records.read_record(workdir / layout.CERTIFICATE, Certificate)
     checks.check_hashes(workdir, [layout.PREDICTIONS], stated.files)
     record = records.read_record(workdir / layout.PREDICTIONS, PredictionRecord)
-    return record, checks.checked_certificate(workdir, stated, record.certificate())
+    # An earlier release may have stated a claim more weakly, or twice.
+    tidied = dataclasses.replace(stated, claims=consistent(stated.claims))
+    checked = checks.checked_certificate(workdir, tidied, record.certificate())
+    return record, dataclasses.replace(checked, claims=stated.claims)

@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import os
 import pathlib
+import re
 import zipfile
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
@@ -27,6 +28,7 @@ from rpb_jax.trees import PyTree
 Record = TypeVar("Record")
 # The array that names a posterior's family. A Gaussian's file has none.
 _FAMILY, _UNNAMED = "family", "gaussian"
+_OWN_LOCK = re.compile(rb"(\d+\n.+\n(.*\n)*)?")
 
 
 def as_directory(workdir: Any) -> pathlib.Path:
@@ -44,16 +46,23 @@ class BusyError(RpbError):
 def locked(directory: pathlib.Path, *, wait: bool = False) -> Iterator[None]:
     """Creates the directory and keeps other processes out. The lock dies with its process."""
     path = directory / layout.LOCK
-    if path.is_file() and path.stat().st_size:  # Ours is empty, and locking would empty this one.
+    # Locking would empty another's file. Ours is empty or, without flock, names its process.
+    if path.is_file() and not _OWN_LOCK.fullmatch(path.read_bytes()):
         raise RpbError(f"{directory} holds a {layout.LOCK} of something else: choose another")
     lock = filelock.FileLock(path, blocking=wait)
     try:
         directory.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise RpbError(f"cannot use {directory} as a directory: {error.strerror}") from error
+    try:
         lock.acquire()
     except filelock.Timeout:
         raise BusyError(f"another process is working in {directory}: wait for it to end") from None
     except OSError as error:
-        raise RpbError(f"cannot use {directory} as a directory: {error.strerror}") from error
+        raise RpbError(
+            f"cannot lock {directory} ({error.strerror}): choose a directory that can be written, "
+            "on a file system with locks"
+        ) from error
     try:
         yield
     finally:

@@ -19,10 +19,12 @@ from rpb_jax import files
 from rpb_jax.backend import termination
 from rpb_jax.backend.processes import from_first_process, is_first_process
 from rpb_jax.certificates import Certificate, Evidence
+from rpb_jax.data import Encoder
 from rpb_jax.engine import stages
 from rpb_jax.engine.journal import Journal, Progress
+from rpb_jax.engine.predicting import loss_probes
 from rpb_jax.engine.provenance import Posteriors
-from rpb_jax.engine.spec import Spec
+from rpb_jax.engine.spec import Begun, Spec
 from rpb_jax.engine.stages import FixedNetwork
 from rpb_jax.errors import RpbError
 from rpb_jax.keys import private_key, seed_key
@@ -45,6 +47,21 @@ def earlier_manifest(workdir: pathlib.Path | None) -> RunManifest | None:
     return records.shared_between_processes(found, RunManifest)
 
 
+def begun(workdir: pathlib.Path | None) -> Begun | None:
+    """What a run that was started in this directory before has settled, in every process."""
+    if workdir is None or (manifest := earlier_manifest(workdir)) is None:
+        return None
+    stored = None
+    if is_first_process() and _has_its_start(workdir):
+        stored = records.read_record(workdir / layout.PREPROCESSING, dict)
+    stored = records.shared_between_processes(stored, dict)
+    return manifest.begun(None if stored is None else Encoder.from_json(stored))
+
+
+def _has_its_start(workdir: pathlib.Path) -> bool:
+    return any((workdir / name).exists() for name in (layout.CERTIFICATE, layout.posterior_file(0)))
+
+
 @contextlib.contextmanager
 def opened(
     workdir: pathlib.Path | None,
@@ -64,7 +81,9 @@ def opened(
     if workdir is None:
         yield spec, Journal(listener, spec.work())
         return
-    with records.locked(workdir) if is_first_process() else contextlib.nullcontext():
+    # A finished run is only read, and may lie where nothing can be written.
+    writes = is_first_process() and not (workdir / layout.CERTIFICATE).exists()
+    with records.locked(workdir) if writes else contextlib.nullcontext():
         frozen = _start_or_resume(workdir, spec, manifest) if is_first_process() else None
         frozen = from_first_process(frozen, spec.prepared.network.frozen)
         journal = _DirectoryJournal(workdir, manifest, listener, spec.work())
@@ -97,11 +116,8 @@ def _start_or_resume(workdir: pathlib.Path, spec: Spec, manifest: RunManifest) -
     """Returns the frozen arrays that the run started with."""
     if (workdir / layout.RUN_MANIFEST).exists():
         stored = records.read_record(workdir / layout.RUN_MANIFEST, RunManifest)
-        for where, was, now in records.differences(stored.essentials(), manifest.essentials()):
-            cause = (
-                "other data" if where.startswith("fingerprints") else f"{where} = {was}, not {now}"
-            )
-            raise RpbError(f"{workdir} holds a run with {cause}: choose another directory")
+        for difference in stored.differences(manifest):
+            raise layout.holding_another(workdir, f"a run with {difference}")
     else:
         layout.refuse_foreign_files(workdir)
 
@@ -109,11 +125,10 @@ def _start_or_resume(workdir: pathlib.Path, spec: Spec, manifest: RunManifest) -
     prior = stages.first_prior(private_key(key, manifest.format), spec.learner)
     network = start.starting_at(spec.prepared.network, prior)
     is_finished = (workdir / layout.CERTIFICATE).exists()
-    if not (is_finished or (workdir / layout.posterior_file(0)).exists()):
-        start.write(workdir, manifest, encoder, network, spec.loss, prior)
+    if not _has_its_start(workdir):
+        start.write(workdir, manifest, encoder, network, loss_probes(spec.loss, network), prior)
         return network.frozen
 
-    start.check_encoder(workdir, encoder)
     start.check_loss(workdir, spec.loss)
     stored_network = start.with_stored_values(workdir, network)
     start.check_model(workdir, network)

@@ -2,17 +2,21 @@
 
 import dataclasses
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 from rpb_jax.certificates.plan import Plan
-from rpb_jax.data import Reading
+from rpb_jax.data import Encoder, Reading
 from rpb_jax.engine import measuring
 from rpb_jax.engine.config import METHODS, RunConfig
 from rpb_jax.engine.pilot import Choices
 from rpb_jax.engine.provenance import Origin
-from rpb_jax.engine.spec import Spec
+from rpb_jax.engine.spec import Begun, Spec
 from rpb_jax.store import layout, records, start
 from rpb_jax.training import Recipe, own_functions
+
+# These leave no other trace in a manifest, and a stored encoder would ignore them.
+_OF_THE_ENCODER = ("classes", "bins", "label_statistics")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,6 +30,7 @@ class RunManifest(start.Manifest):
       declared_classes: Whether the user declared the classes.
       n_encoded: The first examples that the encoding was fitted on; None for the default slice.
       plan: The plan.
+      plan_alone: For a run of a sweep, the plan before it paid for being one of several.
       recipe: The fields of the recipe that was used.
       learner: The name of the user's own learner, if one took the recipe's place.
       choices: What the pilot chose.
@@ -41,6 +46,7 @@ class RunManifest(start.Manifest):
     declared_classes: bool
     n_encoded: int | None = None
     plan: Plan
+    plan_alone: Plan | None = None
     recipe: dict[str, Any]
     learner: str | None = None
     choices: Choices = dataclasses.field(default_factory=Choices)
@@ -66,6 +72,7 @@ class RunManifest(start.Manifest):
             declared_classes=config.classes is not None,
             n_encoded=spec.n_encoded,
             plan=spec.plan,
+            plan_alone=spec.plan_alone,
             recipe=stock.record(),
             learner=None if spec.learner is stock else type(spec.learner).__qualname__,
             choices=spec.choices,
@@ -82,9 +89,28 @@ class RunManifest(start.Manifest):
         """What must be the same for a command to go on with this run, the plainest things first."""
         plain = records.as_plain(self)
         config, *_ = plain.pop("config") or {}, plain.pop("dataset"), plain.pop("reading")
+        plain["plan"] = plain.pop("plan_alone") or plain["plan"]
         # Settings that the run's release did not have yet were at their defaults.
         plain["recipe"] = records.as_plain(Recipe()) | {"per_stage": {}} | plain["recipe"]
         return {"fingerprints": self.fingerprints, **plain, "pilot": config.get("pilot")}
+
+    def differences(self, now: "RunManifest") -> Iterator[str]:
+        """Why a command that gives `now` cannot go on with this run, in the user's terms first."""
+        found = list(records.differences(self.essentials(), now.essentials()))
+        if self.config is not None and now.config is not None:
+            was = records.as_plain(RunConfig()) | self.config
+            names = was.keys() - {"recipe", "pilot", "model"} if found else _OF_THE_ENCODER
+            asked = [(n, was[n], now.config[n]) for n in was if n in names]
+            found = [each for each in asked if each[1] != each[2]] + found
+        if self.fingerprints != now.fingerprints:
+            yield "other data"
+        for where, stored, given in found:
+            yield f"{where} = {stored}, not {given}"
+
+    def begun(self, encoder: Encoder | None) -> Begun:
+        """What a command that goes on with this run takes as it is."""
+        config = None if self.config is None else self.run_config()
+        return Begun(self.origin, config, self.choices, self.plan, self.plan_alone, encoder)
 
     def run_config(self) -> RunConfig:
         """The config. A run of format 1 stored none, so there it is read off the plan."""

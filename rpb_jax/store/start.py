@@ -2,6 +2,7 @@
 
 import dataclasses
 import pathlib
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -14,9 +15,9 @@ from rpb_jax.errors import RpbError
 from rpb_jax.formats import FORMATS, PRESENT, Format
 from rpb_jax.networks import Model, Network
 from rpb_jax.posteriors import Posterior, families
-from rpb_jax.store import checks, layout, records
+from rpb_jax.store import layout, records
 from rpb_jax.training import batch_statistics
-from rpb_jax.training.losses import ZERO_ONE, Loss
+from rpb_jax.training.losses import Loss
 from rpb_jax.trees import by_path, shaped_like
 
 FILES = (layout.PREPROCESSING, layout.FROZEN, layout.PROBE, layout.posterior_file(0))
@@ -52,15 +53,12 @@ def write(
     manifest: Manifest,
     encoder: Encoder,
     network: Network,
-    loss: Loss | None,
+    of_loss: Mapping[str, np.ndarray],
     prior: Posterior,
 ) -> None:
     """Stores the manifest, the encoding, the frozen arrays, the probes, and last of all π_0."""
     families.name_of(prior)  # Refuses a family that has no name, before anything is written.
-    probes = {"outputs": starting_at(network, prior).probe()[0]}
-    if loss is not None and loss.name != ZERO_ONE.name:
-        probes["losses"] = loss.probe(probes["outputs"].shape[-1])
-        probes |= {"label": np.zeros(loss.label_shape)} if loss.label_shape else {}
+    probes = {"outputs": starting_at(network, prior).probe()[0], **of_loss}
     records.write_record(workdir / manifest.FILE, manifest)
     records.write_record(workdir / layout.PREPROCESSING, encoder.to_json())
     records.write_arrays(workdir / layout.FROZEN, by_path(network.frozen))
@@ -84,22 +82,6 @@ def check_feature_map(workdir: pathlib.Path, given: FeatureMap | None) -> None:
     mapping = read_encoder(workdir, given).mapping
     if mapping is not None and given is None:
         mapping.recorded.check_files()
-
-
-def check_encoder(workdir: pathlib.Path, encoder: Encoder) -> None:
-    """Refuses another preprocessing than the stored one."""
-    for where in differences_of_encoders(read_encoder(workdir), encoder):
-        raise RpbError(f"{workdir} holds a run with another preprocessing ({where})")
-
-
-def differences_of_encoders(one: Encoder, other: Encoder) -> list[str]:
-    """Where two encodings differ by more than rounding. How their files were read is no matter."""
-    if one.mapping != other.mapping:
-        return ["feature map"]
-    if one.mapping is not None:  # Features round more coarsely, which their encoders allow for.
-        return [] if one == other else ["encoding of the features"]
-    plain = [{name: e.to_json()[name] for name in ("inputs", "classes")} for e in (one, other)]
-    return [where for where, _, _ in checks.mismatches(*plain)]
 
 
 def rebuild(workdir: pathlib.Path, manifest: Manifest, model: Any, encoder: Encoder) -> Network:
@@ -145,6 +127,12 @@ def check_model(workdir: pathlib.Path, network: Network) -> None:
             f"the model is not the one that {workdir} was made with: its code or its starting "
             "weights have changed"
         )
+
+
+def read_loss_probes(workdir: pathlib.Path) -> dict[str, np.ndarray]:
+    """The `loss_probes` that `write` was given."""
+    probes = records.read_arrays(workdir / layout.PROBE)
+    return {name: array for name, array in probes.items() if name != "outputs"}
 
 
 def check_loss(workdir: pathlib.Path, loss: Loss) -> None:

@@ -16,10 +16,11 @@ from typing import Any
 import numpy as np
 
 from rpb_jax import files
-from rpb_jax.certificates import Certificate
+from rpb_jax.certificates import Certificate, Evidence, Plan, certify
 from rpb_jax.errors import RpbError, encodable
 from rpb_jax.formats import PRESENT
 from rpb_jax.store import checks, layout, records
+from rpb_jax.store.run_manifest import RunManifest
 from rpb_jax.training import Loss
 
 RESULTS, MARKDOWN, LATEX, FIGURE = "results.csv", "results.md", "results.tex", "results.png"
@@ -70,6 +71,10 @@ class Grid:
     runs: tuple[Planned, ...]
     is_enlarged: bool = False
 
+    def paying(self, plan: Plan) -> Plan:
+        """A run's plan under which it may be picked as the best of all that were planned."""
+        return plan.as_one_of(len(self.runs), self.delta, self.delta_mc)
+
 
 @dataclasses.dataclass(frozen=True)
 class Row:
@@ -79,7 +84,8 @@ class Row:
       settings: Those that are varied, as texts.
       seed: Its seed.
       folder: Its run directory.
-      certificate: Its own certificate, if it has finished.
+      certificate: What holds of it alone, if it has finished. The one in its folder also pays for
+        picking it.
       reason: Why it failed, if it did.
     """
 
@@ -157,8 +163,7 @@ def read_rows(workdir: pathlib.Path, runs: Sequence[Planned]) -> tuple[Row, ...]
         except FileNotFoundError:  # Another shard may remove it at any moment.
             pass
         try:
-            path = folder / layout.CERTIFICATE
-            return {"certificate": records.read_record(path, Certificate)} if path.exists() else {}
+            return {"certificate": _alone(folder)} if (folder / layout.CERTIFICATE).exists() else {}
         except RpbError as error:
             return {"reason": str(error)}
 
@@ -167,12 +172,34 @@ def read_rows(workdir: pathlib.Path, runs: Sequence[Planned]) -> tuple[Row, ...]
     return tuple(Row(run.settings, run.seed, folder, **outcome(folder)) for run, folder in pairs)
 
 
+def sweep_around(workdir: pathlib.Path) -> Grid | None:
+    """The sweep that planned the run in this folder, if one did."""
+    folder = workdir.resolve()
+    if not layout.holds_sweep(above := folder.parent.parent):
+        return None
+    grid = read_grid(above)
+    return grid if any(above / run.folder == folder for run in grid.runs) else None
+
+
+def _alone(folder: pathlib.Path) -> Certificate:
+    stated = records.read_record(folder / layout.CERTIFICATE, Certificate)
+    plan = records.read_record(folder / layout.RUN_MANIFEST, RunManifest).plan_alone
+    if plan is None:
+        return stated
+    alone = certify(plan, records.read_record(folder / layout.EVIDENCE, Evidence))
+    doubts = [alarm.cause for alarm in stated.alarms if alarm.cause]
+    return dataclasses.replace(alone, versions=stated.versions)._doubted(doubts)
+
+
 def _joined(workdir: pathlib.Path, stored: Grid, asked: Grid) -> Grid:
     known = {run.folder: run.decided for run in stored.runs}
     old, now = ({**g.settings, "delta": (g.delta, g.delta_mc)} for g in (stored, asked))
     pairs: list[tuple[Any, Any]] = [(old, now)]
     for run in asked.runs:
-        if was := known.get(run.folder):  # A later release may have more settings.
+        if was := known.get(run.folder):
+            # A later release may have more settings, and its presets may decide otherwise.
+            is_today = stored.format_version == asked.format_version
+            was = was if is_today else {name: was[name] for name in ("fingerprints", "loss")}
             pairs.append((was, checks.only_fields_of(was, run.decided)))
     causes = [
         "other data" if where.startswith("fingerprints") else f"{where} = {was}, not {now}"
@@ -182,7 +209,7 @@ def _joined(workdir: pathlib.Path, stored: Grid, asked: Grid) -> Grid:
     data = [each["fingerprints"] for each in known.values()]
     causes += ["other data"] * all(run.decided["fingerprints"] not in data for run in asked.runs)
     for cause in causes:
-        raise RpbError(f"{workdir} holds a sweep with {cause}: choose another directory")
+        raise layout.holding_another(workdir, f"a sweep with {cause}")
     if not (new := [run for run in asked.runs if run.folder not in known]):
         return stored
     return dataclasses.replace(stored, runs=(*stored.runs, *new), is_enlarged=True)

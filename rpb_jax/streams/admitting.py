@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from rpb_jax.arguments import check_instance, checked
-from rpb_jax.data import Dataset, Encoder, Examples, Reading, Sample, inspection
+from rpb_jax.data import Dataset, Encoder, Examples, Reading, Sample, doubts, inspection
+from rpb_jax.data.messages import warn
 from rpb_jax.data.sample import without_unlabelled_test
 from rpb_jax.engine import presets, stages
 from rpb_jax.engine.config import RunConfig
@@ -40,6 +41,7 @@ class Admitted(NamedTuple):
       learner: Trains the new stage; None if the batch is only scored.
       max_scored: How many of the newest stages are scored.
       reading: What was understood of its source.
+      assumptions: What the user declared about it.
     """
 
     stream: Stream
@@ -50,6 +52,7 @@ class Admitted(NamedTuple):
     learner: Learner | None
     max_scored: int
     reading: Reading
+    assumptions: tuple[str, ...]
 
 
 def admit(
@@ -82,18 +85,14 @@ def admit(
         examples, test, n_reserved = sample.train, sample.test, sample.n_reserved
         reading = sample.reading
     else:
-        examples, n_reserved = stream.encoder.examples(dataset.x, dataset.y), 0
-        reading, test = _inspected(dataset, stream.encoder)
+        (reading, examples, test), n_reserved = _inspected(dataset, stream.encoder), 0
     assert reading is not None
     inspection.announced(reading)
     assert stream.network is not None
     stream = _with_same_functions(stream, stream.network)
     assert stream.network is not None and stream.encoder is not None
-    if stream.encoder.mapping is None:
-        hashes = repeats.encoded_hashes(examples)
-    else:
-        hashes = repeats.raw_hashes(stream.encoder, dataset)
-    repeats.check(stream.seen, hashes)
+    hashes = repeats.hashes_of(stream.encoder, dataset, examples)
+    doubts.refuse(repeats.came_before(stream.seen, hashes), dataset.read_options)
 
     is_own = not stream.network.is_stock or stream.network.brings_weights
     problem = Problem.of(stream.encoder, len(examples), dataset.name, own_model=is_own)
@@ -102,22 +101,33 @@ def admit(
         first = stages.first_prior(private_key(key, stream._format), learner)
         stream = dataclasses.replace(stream, posteriors={0: first})
     trains = None if score_only else learner
-    return Admitted(stream, examples, test, n_reserved, hashes, trains, max_scored, reading)
+    declared = doubts.assumptions(dataset.read_options)
+    return Admitted(
+        stream, examples, test, n_reserved, hashes, trains, max_scored, reading, declared
+    )
 
 
-def _inspected(dataset: Dataset, encoder: Encoder) -> tuple[Reading, Examples | None]:
-    """A later batch's account and test set. It gets the warnings that a first batch would."""
-    dataset, doubts = without_unlabelled_test(dataset, encoder)
+def _inspected(dataset: Dataset, encoder: Encoder) -> tuple[Reading, Examples, Examples | None]:
+    """A later batch's account, examples and test set. It is inspected as a first batch would be."""
+    dataset, remarks = without_unlabelled_test(dataset, encoder)
+    examples = encoder.examples(dataset.x, dataset.y)
     test = None if dataset.x_test is None else encoder.examples(dataset.x_test, dataset.y_test)
     as_used = dataclasses.replace(dataset, x=encoder._used(dataset.x))
-    return inspection.of_examples(as_used, encoder, doubts), test
+    found = inspection.inspect(as_used)
+    doubts.refuse(found.doubts, dataset.read_options, has_classes=True)
+    for message in remarks:
+        warn(message)
+    reading = inspection.of_examples(as_used, encoder, found)
+    reading = dataclasses.replace(reading, warnings=(*reading.warnings, *remarks))
+    return reading, examples.at(found.rows), test
 
 
 def _started(
     key: jax.Array, stream: Stream, dataset: Dataset, settings: Mapping[str, Any]
 ) -> tuple[Stream, Sample]:
     """The stream with the preprocessing and the network that its first batch gives it."""
-    preparer = Preparer(dataset, stream.model, stream.loss, stream._format, stream.feature_map)
+    arguments = dataset, stream.model, stream.loss, stream._format, stream.feature_map
+    preparer = Preparer(*arguments, encoder=stream.encoder)  # An interrupted update has stored one.
     shuffle_key = derive(private_key(key, stream._format), Purpose.SHUFFLE)
     seed = int(jax.random.bits(shuffle_key, dtype=np.uint32))
     early = {"seed": seed, "classes": stream.classes, "scaling": stream.scaling}

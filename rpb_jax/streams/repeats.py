@@ -1,21 +1,22 @@
-"""Notices a batch that was sent before, from hashes of its rows and in bounded space."""
+"""Notices rows that were sent before, from hashes of its rows and in bounded space."""
 
 import dataclasses
-import hashlib
 import math
-import warnings
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from rpb_jax import data
-from rpb_jax.errors import RpbError, RpbWarning
+from rpb_jax.data import copies
+from rpb_jax.data.hashing import digest
+from rpb_jax.data.messages import Doubt
 
 # The row hashes that are kept: the smallest ones, which are a random sample of all.
 _SKETCH = 2**14
 # Refusing a batch that repeats by chance would drop it for its contents, so that must be rare.
 _REFUSE_BELOW = math.log(1e-12)
-_WARN_BELOW = math.log(1e-3)
+_DOUBT_BELOW = math.log(1e-3)
 _VALUES_AT_ONCE = 2**22
 _FEWEST_TO_TRUST_THE_PAST = 5
 
@@ -28,8 +29,15 @@ class Seen(NamedTuple):
     times: np.ndarray = np.zeros(0, np.int64)
 
 
-def encoded_hashes(examples: data.Examples) -> np.ndarray:
-    """A hash of each example as the model sees it: columns that it ignores hide no repeat."""
+def hashes_of(encoder: data.Encoder, dataset: data.Dataset, examples: data.Examples) -> np.ndarray:
+    """A hash of each of the `examples`, which are rows of the data set.
+
+    It is taken as the model sees them, so that columns which it ignores hide no repeat; but before
+    a feature map, whose rounding would.
+    """
+    if encoder.mapping is not None:
+        as_used = dataclasses.replace(dataset, x=encoder._used(dataset.x))
+        return data.row_hashes(as_used)[np.sort(examples._order)]
     rows = max(1, _VALUES_AT_ONCE // math.prod(examples.input_shape))
     blocks = np.array_split(np.arange(len(examples)), -(-len(examples) // rows))
     return np.concatenate(
@@ -37,18 +45,8 @@ def encoded_hashes(examples: data.Examples) -> np.ndarray:
     )
 
 
-def raw_hashes(encoder: data.Encoder, dataset: data.Dataset) -> np.ndarray:
-    """A hash of each example before a feature map, whose rounding would hide a repeat."""
-    return data.row_hashes(dataclasses.replace(dataset, x=encoder._used(dataset.x)))
-
-
-def digest(hashes: np.ndarray) -> int:
-    """One number for a batch, whatever the order of its rows."""
-    return int.from_bytes(hashlib.sha256(np.sort(hashes).astype("<u8").tobytes()).digest()[:8])
-
-
-def check(seen: Seen, hashes: np.ndarray) -> None:
-    """Refuses a batch that was sent before, and warns of one that overlaps earlier ones."""
+def came_before(seen: Seen, hashes: np.ndarray) -> Iterator[Doubt]:
+    """A batch that was sent before, or that overlaps earlier ones more than chance explains."""
     # Good and Turing's estimate, made cautious, of the chance that a new row equals an old one.
     chance = (seen.times[seen.times > 1].sum() + 3) / (seen.times.sum() + 3)
     distinct, times = np.unique(hashes, return_counts=True)
@@ -57,20 +55,19 @@ def check(seen: Seen, hashes: np.ndarray) -> None:
         log_chance = _log_chance_under_any_distribution(times)
         if len(distinct) >= _FEWEST_TO_TRUST_THE_PAST:
             log_chance = min(log_chance, len(distinct) * math.log(chance))
-        repeat = f"these {len(hashes)} rows are those of batch {earlier[0] + 1}"
+        repeat = f"These {len(hashes)} rows are those of batch {earlier[0] + 1}"
         if log_chance < _REFUSE_BELOW:
-            raise RpbError(f"{repeat}: a batch that is sent again is no new sample")
-        _warn(f"{repeat}; so few may repeat by chance, and they are counted as new")
+            yield Doubt(f"{repeat}: a batch that is sent again is no new sample")
+        elif len(distinct) * math.log(chance) < _DOUBT_BELOW:
+            yield Doubt(f"{repeat}, and seem to have been sent again", "new_rows")
         return
     sampled = hashes if len(seen.rows) < _SKETCH else hashes[hashes <= seen.rows[-1]]
-    overlap = int(np.isin(sampled, seen.rows).sum())
-    expected = chance * len(sampled)
-    # Chernoff's bound on the chance of so many repeats.
-    if (
-        overlap > expected
-        and overlap - expected - overlap * math.log(overlap / expected) < _WARN_BELOW
-    ):
-        _warn(f"about {overlap / len(sampled):.0%} of this batch's rows came in earlier batches")
+    if shared := copies.overlap(seen.rows, seen.times, sampled):
+        yield Doubt(
+            f"About {shared / len(sampled):.0%} of these rows came in earlier batches, an overlap "
+            "that chance does not explain: give only the rows that are new",
+            "new_rows",
+        )
 
 
 def remember(seen: Seen, hashes: np.ndarray) -> Seen:
@@ -86,10 +83,4 @@ def _log_chance_under_any_distribution(times: np.ndarray) -> float:
     n = int(times.sum())
     return math.lgamma(n + 1) + sum(
         k * math.log(k / n) - math.lgamma(k + 1) for k in times.tolist()
-    )
-
-
-def _warn(message: str) -> None:
-    warnings.warn(
-        f"{message}. If they are copies, the certificate is void.", RpbWarning, stacklevel=2
     )

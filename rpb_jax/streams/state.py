@@ -4,11 +4,13 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from rpb_jax.certificates import StreamBudget, StreamCertificate
 from rpb_jax.data import Encoder, FeatureMap
 from rpb_jax.engine import inputs, presets
 from rpb_jax.engine.config import AIM_SETTINGS, RECIPE_SETTINGS, normalized
-from rpb_jax.engine.predicting import Predictor
+from rpb_jax.engine.predicting import Predictor, loss_probes
 from rpb_jax.engine.stages import Classifier, FixedNetwork
 from rpb_jax.errors import RpbError
 from rpb_jax.formats import PRESENT
@@ -34,6 +36,7 @@ class Stream(Predictor):
       network: The Bayesian network; None before the first batch, which gives its input shape.
       encoder: The preprocessing, fitted on a slice of the first batch; None before it.
       feature_map: The one that the first batch's encoder is to have.
+      stored_probes: What its directory holds of the loss, which may not be at hand.
       format_version: The format whose keys and presets the stream was started with.
     """
 
@@ -51,6 +54,7 @@ class Stream(Predictor):
     preset: str
     settings: Mapping[str, Any]
     seen: Seen
+    stored_probes: Mapping[str, np.ndarray] | None = None
     format_version: int = PRESENT.version
 
     def __repr__(self) -> str:
@@ -65,6 +69,10 @@ class Stream(Predictor):
         if t < 1 or t not in held:
             raise RpbError(f"the stream holds no stage {t} to predict with")
         return held[t]
+
+    def _loss_probes(self) -> Mapping[str, np.ndarray]:
+        assert self.network is not None
+        return self.stored_probes or loss_probes(self.loss, self.network)
 
     def _loss(self, given: Loss) -> Loss:
         assert self.encoder is not None

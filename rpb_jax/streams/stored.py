@@ -165,6 +165,7 @@ def open_stream(
         preset=manifest.preset,
         settings=manifest.settings,
         seen=Seen(**arrays),
+        stored_probes=start.read_loss_probes(workdir),
         format_version=manifest.format_version,
     )
 

@@ -13,6 +13,7 @@ from rpb_jax import data as data_sets
 from rpb_jax import files
 from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.certificates import BatchEvidence, StreamCertificate
+from rpb_jax.data import hashing
 from rpb_jax.data.dataset import as_read_in
 from rpb_jax.engine import inputs
 from rpb_jax.engine.config import normalized
@@ -21,7 +22,7 @@ from rpb_jax.formats import FORMATS
 from rpb_jax.keys import seed_key
 from rpb_jax.networks import Model
 from rpb_jax.store import checks, layout, records, start
-from rpb_jax.streams import admitting, repeats, state, stored, updating
+from rpb_jax.streams import admitting, state, stored, updating
 from rpb_jax.streams.state import BUDGET_FIELDS, Stream
 from rpb_jax.streams.stored import StreamManifest
 from rpb_jax.training import own_functions
@@ -91,7 +92,7 @@ def update_stored(
 
         choices = {"score_only": score_only, "max_scored": max_scored, **_plain(settings)}
         hashes = data_sets.row_hashes(as_read_in(FORMATS[stream.format_version], dataset))
-        digest = f"{repeats.digest(hashes):016x}"
+        digest = f"{hashing.digest(hashes):016x}"
         pending = _Pending(len(stream.certificate.history) + 1, dataset.name, digest, choices)
         certificate = stream.certificate
         if not _counts_already(path, pending):
@@ -122,7 +123,8 @@ def _unstarted(workdir: pathlib.Path, model: Model, loss: Loss, settings: dict[s
     if not begun.format.present_presets:
         settings.setdefault("inequality", begun.budget.inequality)
     stream = state.start(model, loss=loss, **settings)
-    return dataclasses.replace(stream, format_version=begun.format_version)
+    encoder = start.read_encoder(workdir)
+    return dataclasses.replace(stream, format_version=begun.format_version, encoder=encoder)
 
 
 def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -190,7 +192,7 @@ def _write_start(workdir: pathlib.Path, stream: Stream, seed: int) -> None:
         start.check_loss(workdir, stream.loss)
     elif (workdir / stored.evidence_file(1)).exists():
         raise RpbError(f"{workdir} has had batches, but its {layout.CERTIFICATE} is missing")
-    start.write(workdir, manifest, stream.encoder, stream.network, stream.loss, prior)
+    start.write(workdir, manifest, stream.encoder, stream.network, stream._loss_probes(), prior)
 
 
 def _commit(

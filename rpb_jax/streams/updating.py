@@ -112,6 +112,7 @@ def apply(key: jax.Array, batch: Admitted) -> tuple[Stream, BatchEvidence]:
         fingerprint=fingerprint,
         values=values,
         baseline=_baseline(stream, batch.examples),
+        assumptions=batch.assumptions,
         **about_stage,
     )
     certificate = certify_update(previous, evidence)

@@ -36,6 +36,13 @@ class GradientLearner:
 
     def check(self) -> None:
         """Refuses an optimizer, a function or a loss that does not fit the network."""
+        if self.recipe.posterior == "low_rank" and (
+            self.recipe.warm_start or self.recipe.ignore_kl
+        ):
+            raise RpbError(
+                "the posterior low_rank stays in a fixed subspace, which a stage that fits one "
+                "network leaves: use --preset=fast, or pass --nowarm_start and --noignore_kl"
+            )
         _trainer(self.network, self.recipe, self.loss).check()
 
     def initial(self, key: jax.Array) -> Posterior:

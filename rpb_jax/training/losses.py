@@ -199,12 +199,30 @@ class Loss:
 
     def probe(self, width: int) -> np.ndarray:
         """Its values on made-up outputs of this width and many sizes. They tell losses apart."""
-        size = math.prod(self.label_shape)
-        words = np.random.PCG64(0).random_raw((_PROBE_EXAMPLES, width + size))
-        sizes = 2.0 ** (np.arange(_PROBE_EXAMPLES)[:, None] % 16 - 5)
-        values = (((words >> 40) * 2.0**-23 - 1) * sizes).astype(np.float32)
-        labels = values[:, width:] if self.regression else (words[:, -1] % width).astype(np.int32)
-        return self.on_rows(values[:, :width], labels.reshape(-1, *self.label_shape))
+        outputs, labels = _made_up(width, math.prod(self.label_shape), self.regression)
+        return self.on_rows(outputs, labels.reshape(-1, *self.label_shape))
+
+
+def has_own_decision(probed: np.ndarray, classes: int) -> bool:
+    """Whether the loss with this `probe` charges for answers that are not the largest output.
+
+    Such a loss has few different values, and several for one label and one largest output. One that
+    changes smoothly, as the Brier score does, makes no decision.
+    """
+    outputs, labels = _made_up(classes, 1, regression=False)
+    cases = np.column_stack([labels, outputs.argmax(axis=1)])
+    with_values = np.column_stack([cases, np.nan_to_num(probed).round(5)])
+    varies = len(np.unique(with_values, axis=0)) > len(np.unique(cases, axis=0))
+    return varies and len(np.unique(with_values[:, -1])) < _PROBE_EXAMPLES / 4
+
+
+def _made_up(width: int, size: int, regression: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The outputs and labels of a probe. Runs store the losses on them, so they cannot change."""
+    words = np.random.PCG64(0).random_raw((_PROBE_EXAMPLES, width + size))
+    sizes = 2.0 ** (np.arange(_PROBE_EXAMPLES)[:, None] % 16 - 5)
+    values = (((words >> 40) * 2.0**-23 - 1) * sizes).astype(np.float32)
+    labels = values[:, width:] if regression else (words[:, -1] % width).astype(np.int32)
+    return values[:, :width], labels
 
 
 def _zero_one(outputs: jax.Array, label: jax.Array) -> jax.Array:

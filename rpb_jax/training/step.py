@@ -103,7 +103,7 @@ class Trainer:
 
         try:
             return str(jax.make_jaxpr(first_update)(Gaussian(self.network.mean, self.network.mean)))
-        except (TypeError, ValueError) as error:
+        except (AttributeError, TypeError, ValueError) as error:
             cause = str(error).partition("\n")[0]
             raise RpbError(
                 "the optimizer cannot be used: it gets gradients, `value` and parameters "

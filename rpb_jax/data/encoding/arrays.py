@@ -11,6 +11,7 @@ import numpy as np
 
 from rpb_jax.data import limits
 from rpb_jax.data.dataset import Inputs, Several, check_finite
+from rpb_jax.data.encoding.anonymity import Reserved, coarse_moments
 from rpb_jax.data.encoding.numbers import (
     NumericBlock,
     NumericFeature,
@@ -25,18 +26,41 @@ from rpb_jax.data.encoding.restoring import (
     Scale,
     StoredColumns,
     damaged,
-    plain,
     restored,
+    without_unset,
 )
-from rpb_jax.data.messages import warn
 from rpb_jax.data.pictures import Pictures
 from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError
 from rpb_jax.formats import Format
 
+# On a scale from 0 to 1, no picture has this share of its pixels above this value.
+BRIGHT_SHARE, BRIGHT = 0.02, 10
+_FEWEST_PIXELS_IN_A_ROW = 256
+
 
 def is_image_array(x: np.ndarray) -> bool:
     return x.dtype == np.uint8 and x.ndim >= 3
+
+
+def _first_rows(x: np.ndarray) -> np.ndarray:
+    return np.asarray(x[next(limits.row_blocks(len(x), math.prod(x.shape[1:])))])
+
+
+def _white_of(x: np.ndarray) -> Literal[1, 255] | None:
+    """No encoding depends on this. It only decides which other inputs are refused."""
+    first = _first_rows(x)
+    if (x.ndim < 3 and x.shape[1] < _FEWEST_PIXELS_IN_A_ROW) or not first.min() >= 0:
+        return None
+    are_levels = x.dtype.kind == "f" or x.dtype == np.uint8  # Other integers are indices.
+    return 1 if 0.5 < first.max() <= 1 else 255 if are_levels and 127 < first.max() <= 255 else None
+
+
+def _is_on_another_scale(pixels: np.ndarray, white: int) -> bool:
+    if white == 1:
+        return bool(np.mean(pixels > BRIGHT) > BRIGHT_SHARE)
+    # Fractions that stay small were scaled to [0, 1], or standardized.
+    return pixels.dtype.kind == "f" and bool(np.abs(pixels).max() <= BRIGHT and np.any(pixels % 1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,17 +68,19 @@ class ArrayEncoding:
     """Floats and integers pass as they are; the other kinds become (x - mean) / scale.
 
     Pixels have one mean and scale; standardized arrays have one for each entry of the last axis.
+    `white` is 1 or 255 if the other kinds were given what looks like pixels on that scale.
     """
 
     kind: Literal["floats", "integers", "pixels", "standardized"]
     shape: Annotated[tuple[Count, ...], msgspec.Meta(min_length=1)]
     mean: tuple[Finite, ...] = ()
     scale: tuple[Scale, ...] = ()
+    white: Literal[1, 255] | None = None
 
     @classmethod
     def unscaled(cls, x: np.ndarray) -> Self:
         is_index = x.dtype.kind in "iu" and not is_image_array(x)
-        return cls("integers" if is_index else "floats", x.shape[1:])
+        return cls("integers" if is_index else "floats", x.shape[1:], white=_white_of(x))
 
     @classmethod
     def pixels(cls, x: np.ndarray, mean: float, std: float) -> Self:
@@ -62,13 +88,26 @@ class ArrayEncoding:
         return cls("pixels", x.shape[1:], (255 * mean,), (255 * std,))
 
     @classmethod
-    def fit(cls, x: np.ndarray, rows: np.ndarray, *, sparse: bool = False) -> Self:
+    def fit(cls, x: np.ndarray, reserved: Reserved, *, sparse: bool = False) -> Self:
+        rows = reserved.rows
+
         def blocks() -> Iterator[np.ndarray]:
             for block in limits.row_blocks(len(rows), math.prod(x.shape[1:])):
                 yield np.ascontiguousarray(x[rows[block]], np.float64).reshape(-1, x.shape[-1])
 
-        mean, scale = fit_moments(blocks, sparse=sparse)
-        return cls("standardized", x.shape[1:], tuple(mean.tolist()), tuple(scale.tolist()))
+        firsts = rows[np.unique(reserved.units, return_index=True)[1]]
+        holders = sum(
+            (np.abs(x[firsts[block]]) > 0).any(axis=tuple(range(1, x.ndim - 1))).sum(axis=0)
+            for block in limits.row_blocks(len(firsts), math.prod(x.shape[1:]))
+        )
+        moments = coarse_moments(*fit_moments(blocks, sparse=sparse), np.asarray(holders))
+        mean, scale = (tuple(each.tolist()) for each in moments)
+        return cls("standardized", x.shape[1:], mean, scale, _white_of(x))
+
+    @property
+    def pixel_range(self) -> int | None:
+        """The value of a white pixel in training, if the inputs were pictures."""
+        return 255 if self.kind == "pixels" else self.white
 
     @property
     def dtype(self) -> np.dtype:
@@ -106,8 +145,11 @@ class ArrayEncoding:
                             f"{where} has values that are not 32-bit integers, which the model "
                             "takes: renumber them from 0."
                         )
-        if self.kind == "pixels" and x.dtype.kind == "f" and 0 < x.max() <= 1:
-            warn(f"{where} has no value above 1, but the model takes pixels from 0 to 255.")
+        if self.pixel_range and _is_on_another_scale(_first_rows(x), self.pixel_range):
+            raise RpbError(
+                f"{where} has pixels on another scale than the model's, which is from 0 to "
+                f"{self.pixel_range}: scale them as its training data were."
+            )
         return x
 
     def encode(self, x: Inputs, rows: np.ndarray) -> np.ndarray:
@@ -126,7 +168,7 @@ class ArrayEncoding:
         return encoded
 
     def to_json(self) -> dict[str, Any]:
-        return plain(self)
+        return without_unset(self, "white")
 
     @classmethod
     def from_json(cls, record: object) -> Self:
@@ -144,11 +186,9 @@ class MatrixEncoding:
     features: tuple[NumericFeature, ...]
 
     @classmethod
-    def fit(cls, x: np.ndarray, rows: np.ndarray, bins: int, format: Format) -> Self:
-        columns = enumerate(np.asarray(x[rows]).T)
-        return cls(
-            tuple(fit_numeric(str(i), c.astype(np.float64), bins, format) for i, c in columns)
-        )
+    def fit(cls, x: np.ndarray, reserved: Reserved, bins: int, format: Format) -> Self:
+        columns = enumerate(np.asarray(x[reserved.rows], np.float64).T)
+        return cls(tuple(fit_numeric(str(i), c, reserved.units, bins, format) for i, c in columns))
 
     @property
     def shape(self) -> tuple[int, ...]:

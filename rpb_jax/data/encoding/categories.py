@@ -11,8 +11,10 @@ import msgspec
 import numpy as np
 
 from rpb_jax.data.cells import Column
+from rpb_jax.data.encoding import anonymity
 from rpb_jax.data.encoding.label_statistics import FEW_VALUES, MOST_VALUES
 from rpb_jax.data.encoding.restoring import without_unset
+from rpb_jax.data.labels import coded
 from rpb_jax.data.messages import listing, quote, warn
 from rpb_jax.data.spelling import MISSING_INPUTS, as_number, clean_text
 from rpb_jax.data.table import Table
@@ -91,18 +93,23 @@ class CategoricalFeature:
                 f"spelling against {listing(self.categories, 3)}."
             )
 
+    @property
+    def numbers(self) -> dict[float, int]:
+        """The slots of the categories that spell a number; −1 if several spell the same."""
+        return self._indices[2]
+
     def to_json(self) -> dict[str, Any]:
         return without_unset(self, "unknown_share", "by_value", "indicated")
 
     def _slots(self, column: Column, values: list[str | None]) -> list[int]:
         """The slot of each value, or -1. The exact spelling comes first."""
-        exact, folded, by_number = self._indices
+        exact, by_folded, by_number = self._indices
         gap = len(self.categories) if self.marks_gaps else -1
 
         def slot(value: str | None) -> int:
             if value is None:
                 return gap
-            if (found := exact.get(value, folded.get(_folded(value)))) is not None:
+            if (found := exact.get(value, by_folded.get(folded(value)))) is not None:
                 return found
             if self.unknown_share is None:
                 return -1
@@ -111,7 +118,7 @@ class CategoricalFeature:
                 return by_number.get(number, by_number.get(_in_float32(number), -1))
             if column.holds_numbers:
                 return by_number.get(float(value), -1)
-            return gap if column.missing is None and _folded(value) in MISSING_INPUTS else -1
+            return gap if column.missing is None and folded(value) in MISSING_INPUTS else -1
 
         return [slot(value) for value in values]
 
@@ -124,7 +131,7 @@ class CategoricalFeature:
                 number = float(category.replace(",", "."))
                 if abs(number) < 2**53:
                     by_number[number] = -1 if number in by_number else index
-        return exact, {_folded(category): index for category, index in exact.items()}, by_number
+        return exact, {folded(category): index for category, index in exact.items()}, by_number
 
 
 def _in_float32(number: float) -> float:
@@ -132,17 +139,19 @@ def _in_float32(number: float) -> float:
     return number if number % 1 == 0 or abs(number) > 2**24 else float(str(np.float32(number)))
 
 
-def _folded(text: str) -> str:
+def folded(text: str) -> str:
+    """What stays of a text without its case and its stray spaces."""
     return clean_text(text).casefold()
 
 
 def fit_categorical(
-    name: str, column: Column, rows: np.ndarray, format: Format, *, keeps_rare: bool = False
+    name: str, column: Column, reserved: anonymity.Reserved, format: Format, *, keeps_more: bool
 ) -> CategoricalFeature:
-    """The feature for the most frequent values among these rows of a column.
+    """The feature for the most frequent values of a column, among those that are common enough.
 
-    With `keeps_rare`, it also knows values that are too rare for an indicator.
+    With `keeps_more`, it also knows values that are too rare for an indicator.
     """
+    rows = reserved.rows
     values, which = column.spellings(rows) if format.keeps_spelling else column.values(rows)
     if not (column.declared_categorical or column.is_typed):
         # A text file's only spelling of "no value" is its gap. Beside another, NA is a category.
@@ -150,17 +159,18 @@ def fit_categorical(
         values = [None if len(gaps) == 1 and value in gaps else value for value in values]
     counts = collections.Counter(value for i in which if (value := values[i]) is not None)
     categories = sorted(counts, key=lambda value: (-counts[value], value))
-    if not column.declared_categorical and len(counts) > max(20, 0.9 * counts.total()):
-        # A few first rows may all differ where the whole column repeats itself well.
-        if 2 * len(column.texts) > np.count_nonzero(column.codes >= 0):
-            warn(f"Column {column.name!r} {why_useless(categories)}.")
-        categories = [value for value in categories if counts[value] > 1]
+    is_varied = not column.declared_categorical and len(counts) > max(20, 0.9 * counts.total())
+    # A few first rows may all differ where the whole column repeats itself well.
+    if is_varied and 2 * len(column.texts) > np.count_nonzero(column.codes >= 0):
+        warn(f"Column {column.name!r} {why_useless(categories)}.")
+    distinct, codes = coded(values)
+    common = {distinct[code] for code in anonymity.common(codes[which], reserved.units)}
+    categories = [value for value in categories if value in common]
     kept, indicated = sorted(categories[:MAX_CATEGORIES]), None
-    if keeps_rare and len(categories) > MAX_CATEGORIES:
+    if keeps_more and len(counts) > MAX_CATEGORIES:
         frequent = sum(counts[value] >= _ROWS_FOR_AN_INDICATOR for value in kept)
         kept, indicated = categories[:MOST_VALUES], max(frequent, FEW_VALUES)
-    # A value that was seen once stands for those that were not seen at all (Good and Turing).
-    known = sum(counts[value] for value in kept if counts[value] > 1)
+    known = sum(counts[value] for value in kept)
     unknown_share = (counts.total() - known + 1) / (counts.total() + 1)
     return CategoricalFeature(
         name,

@@ -7,7 +7,8 @@ import numpy as np
 
 from rpb_jax.data import dates
 from rpb_jax.data.cells import Column
-from rpb_jax.data.encoding.numbers import fit_moments, standardize
+from rpb_jax.data.encoding import anonymity
+from rpb_jax.data.encoding.numbers import fit_score, standardize
 from rpb_jax.data.encoding.restoring import Finite, Scale, without_unset
 from rpb_jax.data.messages import quote, warn
 from rpb_jax.data.table import Table
@@ -15,7 +16,7 @@ from rpb_jax.errors import RpbError
 from rpb_jax.formats import Format
 
 _DAY, _WEEK, _YEAR = 1.0, 7.0, 365.2425
-_GAPS_OF_MARGIN = 5
+_GAPS_OF_MARGIN = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,20 +101,19 @@ def _proven_order(column: Column, rows: np.ndarray) -> Any:
     return proven[0] if len(proven) == 1 else None
 
 
-def fit_dates(name: str, column: Column, rows: np.ndarray, format: Format) -> DateFeature:
-    order: Any = column.date_order or _proven_order(column, rows)
-    days = _days(column, rows, order)
+def fit_dates(
+    name: str, column: Column, reserved: anonymity.Reserved, format: Format
+) -> DateFeature:
+    order: Any = column.date_order or _proven_order(column, reserved.rows)
+    days = _days(column, reserved.rows, order)
     known = days[~np.isnan(days)]
-    mean, scale = fit_moments(lambda: [days[:, None]])
     periods = (_YEAR, _WEEK, _DAY) if (known % 1).any() else (_YEAR, _WEEK)
-    span = None
-    if format.clips_dates and known.size:
-        # These rows are a sample, and the others reach a few of their gaps further.
-        margin = _GAPS_OF_MARGIN * np.ptp(known) / known.size
-        span = float(known.min() - margin), float(known.max() + margin)
-    return DateFeature(
-        name, len(known) < len(days), float(mean[0]), float(scale[0]), periods, order, span
-    )
+    span = anonymity.inner_range(days, reserved.units) if format.clips_dates else None
+    if span is not None:
+        # These rows are a sample without its ends, and the others reach some gaps further.
+        margin = _GAPS_OF_MARGIN * (span[1] - span[0]) / max(1, known.size - _GAPS_OF_MARGIN)
+        span = span[0] - margin, span[1] + margin
+    return DateFeature(name, *fit_score(days, reserved.units), periods, order, span)
 
 
 def _days(column: Column, rows: np.ndarray, order: str | None) -> np.ndarray:

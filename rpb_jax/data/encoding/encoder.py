@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
-from rpb_jax.data import labels, roles
+from rpb_jax.data import doubts, labels, roles
 from rpb_jax.data.dataset import Inputs, Several, as_inputs
 from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding
 from rpb_jax.data.encoding.mapped import FeatureScaling
@@ -16,7 +16,6 @@ from rpb_jax.data.encoding.tables import OutOfFold, TableEncoding
 from rpb_jax.data.features.feature_map import as_feature_map
 from rpb_jax.data.features.mapping import InputMapping
 from rpb_jax.data.frames import in_order
-from rpb_jax.data.messages import warn
 from rpb_jax.data.options import items_of, joined
 from rpb_jax.data.pictures import is_list_like
 from rpb_jax.data.table import Table
@@ -49,6 +48,7 @@ class _StoredEncoder:
     feature_map: dict[str, Any] | None = None
     frame_columns: tuple[str, ...] = ()
     label_shape: tuple[Count, ...] = ()
+    is_anonymous: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -110,6 +110,7 @@ class Encoder:
         not the encoding, so two encoders that differ only in them are equal.
       mapping: The feature map in front of the scaling, if any; `feature_map` describes it.
       label_shape: The shape of one label. Only a regression's may be an array.
+      is_anonymous: Whether it is known to hold no value that fewer than five rows or groups had.
     """
 
     _encoding: Encoding = dataclasses.field(repr=False)
@@ -122,6 +123,7 @@ class Encoder:
     # A polars frame's columns in its order. With them, frames and arrays may stand for each other.
     _frame_columns: tuple[str, ...] = dataclasses.field(default=(), compare=False, repr=False)
     label_shape: tuple[int, ...] = ()
+    is_anonymous: bool = dataclasses.field(default=False, compare=False)
 
     @property
     def format(self) -> Format:
@@ -225,6 +227,15 @@ class Encoder:
             inputs = self.mapping.apply(inputs, "x")
         return self.mapped_examples(inputs, raw_y, order)
 
+    def examples_to_predict(self, raw_x: Any) -> Examples:
+        """As `examples`, but a column that is no longer written as in training is refused."""
+        examples = self.examples(raw_x)
+        if isinstance(self._encoding, TableEncoding):
+            own = examples._x.table.options.given()
+            declared = doubts.remembered(self.read_options, same_data=False) | own
+            doubts.refuse(self._encoding.lost_columns(examples._x), declared)
+        return examples
+
     def read(self, raw_x: Any, *, for_prediction: bool = False) -> Inputs:
         """Raw rows as the training data's were read, before any feature map or scaling.
 
@@ -291,9 +302,7 @@ class Encoder:
             f"the training file had {trained}, so it is unclear which is which: keep every column "
             "in its place, even if it is empty."
         )
-        if width > trained:
-            warn(unclear)
-        elif width < trained and len(inputs) < max(inputs):
+        if width > trained or (width < trained and len(inputs) < max(inputs)):
             raise RpbError(unclear)
 
     def to_json(self) -> dict[str, Any]:
@@ -305,6 +314,8 @@ class Encoder:
         }
         if self.label_shape:
             record["label_shape"] = list(self.label_shape)
+        if self.is_anonymous:
+            record["is_anonymous"] = True
         if not self.format.stores_read_options:
             return record
         if self.mapping is not None:
@@ -329,4 +340,4 @@ class Encoder:
         classes = None if stored.classes is None else labels.checked_classes(stored.classes)
         encoding = kind.from_json(stored.inputs)
         rest = stored.read_options, stored.label_dtype, mapping, stored.frame_columns
-        return cls(encoding, classes, version, *rest, stored.label_shape)
+        return cls(encoding, classes, version, *rest, stored.label_shape, stored.is_anonymous)

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from rpb_jax.data.encoding import anonymity
 from rpb_jax.data.encoding.numbers import CLIP, fit_moments, standardize
 from rpb_jax.data.encoding.restoring import Finite, damaged, plain, restored
 
-# Stored runs fit their statistics again to be verified, so none of these values can change.
 FOLDS = 5
 # A column with no more values than this is served well by its indicators or its ramps.
 FEW_VALUES = 24
@@ -43,11 +43,11 @@ class Targets(NamedTuple):
 
     Attributes:
       values: Shape (rows, outputs), with the mean 0 and about the deviation 1.
-      folds: Each row's fold. The rows of a group share one.
+      units: The number of each row, or of its group. The rows of a group share a fold.
     """
 
     values: np.ndarray
-    folds: np.ndarray
+    units: np.ndarray
 
     @classmethod
     def of(cls, labels: np.ndarray, units: np.ndarray) -> "Targets":
@@ -60,7 +60,7 @@ class Targets(NamedTuple):
             kept = np.argsort(-counts, kind="stable")[: 1 if len(classes) == 2 else _MOST_CLASSES]
             values, mean = labels[:, None] == classes[kept], counts[kept] / len(labels)
             scale = np.sqrt(mean * (1 - mean)).clip(_LEAST_DEVIATION)
-        return cls(standardize(values, mean, scale), units % FOLDS)
+        return cls(standardize(values, mean, scale), units)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,9 +91,22 @@ class LabelStatistic:
 
     def rows_of(self, entries: Mapping[str, np.ndarray]) -> np.ndarray:
         """Each example's row of `table`, given what the columns' features have read."""
-        slots = map(_slots, (entries[name] for name in self.columns), self._codes)
-        found = _positions(self._keys, _joined(list(slots)))
+        found = _positions(self._keys, _joined(self._slots_of(entries)))
         return np.where(found < 0, len(self._keys), found).astype(np.int32)
+
+    def out_of_fold(self, entries: Mapping[str, np.ndarray], targets: Targets) -> "Lookup":
+        """The inputs that the rows which it was fitted on are trained on."""
+        tally = _Tally(self._slots_of(entries), *targets, self._keys)
+        return Lookup(tally.inputs(out_of_fold=True).astype(np.float32), tally.places)
+
+    @property
+    def fewest_rows(self) -> int:
+        """No cell had fewer rows. It is read off `inputs`, whose counts are at most scaled down."""
+        above_none = (self.table[:-1, -1].min() - self.table[-1, -1]) / _COUNTS_SCALE
+        return round(math.expm1(above_none))
+
+    def _slots_of(self, entries: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        return list(map(_slots, (entries[name] for name in self.columns), self._codes))
 
     @functools.cached_property
     def _codes(self) -> list[np.ndarray | None]:
@@ -153,11 +166,16 @@ class _Candidate(NamedTuple):
 class _Tally:
     """The rows and the sums of some values in each of a candidate's cells, fold by fold."""
 
-    def __init__(self, slots: Sequence[np.ndarray], values: np.ndarray, folds: np.ndarray) -> None:
-        keys, self._values = _joined(slots), values
-        known, counts = np.unique(keys[keys >= 0], return_counts=True)
+    def __init__(
+        self,
+        slots: Sequence[np.ndarray],
+        values: np.ndarray,
+        units: np.ndarray,
+        cells: np.ndarray | None = None,
+    ) -> None:
+        keys, folds, self._values = _joined(slots), units % FOLDS, values
         most = min(MOST_VALUES, _MOST_NUMBERS // (values.shape[1] + 1))
-        self.keys = np.sort(known[np.argsort(-counts, kind="stable")[:most]])
+        self.keys = _commonest(keys[keys >= 0], units[keys >= 0], most) if cells is None else cells
         # Rows in no cell go to a last one, which stays empty.
         size = len(self.keys) + 1
         self.places = folds * size + _positions(self.keys, keys) % size
@@ -183,6 +201,16 @@ class _Tally:
         """Each row's values, as the other folds predict them."""
         return self.means(self.without_fold).astype(np.float32)[self.places]
 
+    def inputs(self, *, out_of_fold: bool) -> np.ndarray:
+        """What the model gets for each cell; or for each fold and cell, without that fold."""
+        # The other folds have fewer rows than the whole, which the model must not be able to tell.
+        others = np.log1p(self.without_fold[:, -1:] * FOLDS / (FOLDS - 1))
+        middle, spread = fit_moments(lambda: [others[self.places]])
+        means = self.means(self.without_fold if out_of_fold else self.whole)
+        counts = others if out_of_fold else np.log1p(self.whole[:, -1:])
+        sizes = _COUNTS_SCALE * (counts - middle) / np.maximum(spread, 1)
+        return np.hstack([(_MEANS_SCALE * means).clip(-CLIP, CLIP), sizes]).round(4)
+
     def gain(self, significant: float) -> float:
         """The squared error that `predictions` remove, or 0 if that may be luck."""
         gains = (self._values**2 - (self._values - self.predictions()) ** 2).sum(1, np.float64)
@@ -190,29 +218,34 @@ class _Tally:
         return float(gains.mean()) if gains.mean() > luck else 0.0
 
 
-def fit_statistics(
-    entries: Mapping[str, np.ndarray], targets: Targets
-) -> Iterator[tuple[LabelStatistic, Lookup]]:
-    """The statistics that tell something, each with the inputs that these rows are trained on.
+def fit_statistics(entries: Mapping[str, np.ndarray], targets: Targets) -> Iterator[LabelStatistic]:
+    """The statistics that tell something. Their cells are those that enough rows or groups share.
 
     Args:
       entries: By column, the rows' slots of categories as integers, or their numbers as floats.
       targets: Their labels.
     """
-    columns = [c for name in entries if (c := _candidate(name, entries[name])) and c.n_values > 1]
+    candidates = (_candidate(name, entries[name], targets.units) for name in entries)
+    columns = [c for c in candidates if c and c.n_values > 1]
     for candidate in (*_singles(columns, targets), *_pairs(columns, targets)):
         yield _fitted(candidate, targets)
 
 
-def _candidate(name: str, entries: np.ndarray) -> _Candidate | None:
+def _candidate(name: str, entries: np.ndarray, units: np.ndarray) -> _Candidate | None:
     """Of numbers, only whole ones are taken for codes."""
     if entries.dtype.kind != "f":
         return _Candidate((name,), (None,), (entries,))
-    codes, counts = np.unique(entries[~np.isnan(entries)], return_counts=True)
-    if not 0 < len(codes) <= 0.9 * len(entries) or (codes % 1).any():
+    if (entries % 1 > 0).any():
         return None
-    codes = np.sort(codes[np.argsort(-counts, kind="stable")[:MOST_VALUES]])
-    return _Candidate((name,), (codes,), (_slots(entries, codes),))
+    codes = _commonest(entries[~np.isnan(entries)], units[~np.isnan(entries)], MOST_VALUES)
+    return _Candidate((name,), (codes,), (_slots(entries, codes),)) if len(codes) else None
+
+
+def _commonest(values: np.ndarray, units: np.ndarray, most: int) -> np.ndarray:
+    """Up to so many of the values that may be stored, rising."""
+    distinct, counts = np.unique(values, return_counts=True)
+    is_common = np.isin(distinct, anonymity.common(values, units))
+    return np.sort(distinct[is_common][np.argsort(-counts[is_common], kind="stable")[:most]])
 
 
 def _singles(columns: Sequence[_Candidate], targets: Targets) -> list[_Candidate]:
@@ -223,7 +256,7 @@ def _singles(columns: Sequence[_Candidate], targets: Targets) -> list[_Candidate
         if column.codes[0] is not None:
             ranges = np.searchsorted(np.sort(slots), slots) * FEW_VALUES // len(slots)
             values = values - _Tally([ranges], *targets).predictions()
-        return _Tally([slots], values, targets.folds).gain(_SIGNIFICANT)
+        return _Tally([slots], values, targets.units).gain(_SIGNIFICANT)
 
     many = [column for column in columns if column.n_values > FEW_VALUES]
     return _best(many, list(map(gain, many)), _MOST_SINGLES)
@@ -240,15 +273,15 @@ def _pairs(columns: Sequence[_Candidate], targets: Targets) -> list[_Candidate]:
     if not pairs:
         return []
     n = _ROWS_FOR_PAIRS // math.ceil(targets.values.shape[1] / 8)  # Many classes take longer.
-    values, folds = targets.values[:n].astype(np.float64), targets.folds[:n]
-    alone = np.stack([_Tally(c.first(n).slots, values, folds).predictions() for c in columns], -1)
+    values, units = targets.values[:n].astype(np.float64), targets.units[:n]
+    alone = np.stack([_Tally(c.first(n).slots, values, units).predictions() for c in columns], -1)
     rest = np.column_stack(
         [
             y - x @ np.linalg.lstsq(x, y)[0]
             for x, y in zip(alone.swapaxes(0, 1), values.T, strict=True)
         ]
     )
-    tallies = (_Tally(pair.first(n).slots, rest, folds) for pair in pairs)
+    tallies = (_Tally(pair.first(n).slots, rest, units) for pair in pairs)
     gains = [t.gain(_SIGNIFICANT_PAIR) * (len(t.keys) >= _FEWEST_PAIRED_CELLS) for t in tallies]
     return _best(pairs, gains, _MOST_PAIRS)
 
@@ -259,25 +292,15 @@ def _best(candidates: Sequence[_Candidate], gains: Sequence[float], most: int) -
     return [candidates[i] for i in sorted(order) if gains[i] > 0]
 
 
-def _fitted(candidate: _Candidate, targets: Targets) -> tuple[LabelStatistic, Lookup]:
+def _fitted(candidate: _Candidate, targets: Targets) -> LabelStatistic:
     tally = _Tally(candidate.slots, *targets)
-    # The other folds have fewer rows than the whole, which the model must not be able to tell.
-    others = np.log1p(tally.without_fold[:, -1:] * FOLDS / (FOLDS - 1))
-    moments = fit_moments(lambda: [others[tally.places]])
-
-    def inputs(tallies: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        means = (_MEANS_SCALE * tally.means(tallies)).clip(-CLIP, CLIP)
-        sizes = _COUNTS_SCALE * (counts - moments[0]) / np.maximum(moments[1], 1)
-        return np.hstack([means, sizes]).round(4)
-
     cells = np.divmod(tally.keys, PAIR)[-len(candidate.columns) :]
-    statistic = LabelStatistic(
+    return LabelStatistic(
         candidate.columns,
         tuple(None if codes is None else tuple(codes.tolist()) for codes in candidate.codes),
         tuple(tuple(slots.tolist()) for slots in cells),
-        tuple(inputs(tally.whole, np.log1p(tally.whole[:, -1:])).ravel().tolist()),
+        tuple(tally.inputs(out_of_fold=False).ravel().tolist()),
     )
-    return statistic, Lookup(inputs(tally.without_fold, others).astype(np.float32), tally.places)
 
 
 def _joined(slots: Sequence[np.ndarray]) -> np.ndarray:

@@ -8,20 +8,19 @@ import numpy as np
 
 from rpb_jax.data.cells import Column
 from rpb_jax.data.dataset import check_finite
+from rpb_jax.data.encoding.anonymity import Reserved
 from rpb_jax.data.encoding.arrays import ArrayEncoding, is_image_array
 from rpb_jax.data.encoding.restoring import Scale, damaged, restored
 from rpb_jax.data.table import Table
 
-# How far a fitted mean or scale may move with the rounding of features, in units of the scale.
-_TOLERANCE = 2e-3
 _SMALLEST_SHARE_OF_TYPICAL_SCALE = 0.05
 
 
 class FeatureScaling(ArrayEncoding):
-    """An array's encoding that equals another up to rounding, as features differ by machine."""
+    """The encoding of an array of features."""
 
     @classmethod
-    def choose(cls, features: np.ndarray, rows: np.ndarray, kind: str, scaling: str) -> Self:
+    def choose(cls, features: np.ndarray, rows: Reserved, kind: str, scaling: str) -> Self:
         """The scaling for the outputs of this kind of feature map, fitted on `rows` if at all."""
         if scaling == "none" or kind == "hashed_ngrams":
             return cls.unscaled(features)
@@ -34,14 +33,6 @@ class FeatureScaling(ArrayEncoding):
         # Embeddings have dead entries, whose rounding errors must not be blown up into inputs.
         least = _SMALLEST_SHARE_OF_TYPICAL_SCALE * np.median(fitted.scale)
         return dataclasses.replace(fitted, scale=tuple(np.maximum(fitted.scale, least).tolist()))
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, FeatureScaling):
-            return NotImplemented
-        if (self.kind, self.shape) != (other.kind, other.shape):
-            return False
-        moved = np.abs(np.subtract((self.mean, self.scale), (other.mean, other.scale)))
-        return bool(np.all(moved <= _TOLERANCE * np.array(self.scale)))
 
 
 @dataclasses.dataclass(frozen=True)

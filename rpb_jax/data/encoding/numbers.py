@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rpb_jax.data.cells import Column
+from rpb_jax.data.encoding import anonymity
 from rpb_jax.data.encoding.restoring import Finite, Scale, damaged, restored, without_unset
 from rpb_jax.data.hashing import rounded
 from rpb_jax.data.table import Table
@@ -180,30 +181,48 @@ def is_wide(bins: int, columns: int, format: Format) -> bool:
     return format.suits_wide_tables and bins > 0 and not bins_for_each(bins, columns)
 
 
+def fit_score(
+    numbers: np.ndarray, units: np.ndarray, *, sparse: bool = False
+) -> tuple[bool, float, float]:
+    """Whether one column has gaps, and the mean and scale that may be stored of it."""
+    holders = np.array([len(np.unique(units[np.abs(numbers) > 0]))])
+    moments = fit_moments(lambda: [numbers[:, None]], sparse=sparse)
+    mean, scale = anonymity.coarse_moments(*moments, holders)
+    return bool(np.isnan(numbers).any()), float(mean[0]), float(scale[0])
+
+
 def fit_numeric(
-    name: str, numbers: np.ndarray, bins: int = 0, format: Format = PRESENT, sparse: bool = False
+    name: str,
+    numbers: np.ndarray,
+    units: np.ndarray,
+    bins: int = 0,
+    format: Format = PRESENT,
+    sparse: bool = False,
 ) -> NumericFeature:
     """The feature for these values of a column.
 
     Args:
       name: The column's key.
       numbers: Its values in the rows that may be used for fitting. NaN is a gap.
+      units: The number of each one's row or group.
       bins: At most so many quantile bins. With 0 the feature is the standard score alone.
       format: That of the run.
       sparse: See `fit_moments`.
     """
-    mean, scale = fit_moments(lambda: [numbers[:, None]], sparse=sparse)
-    score = name, bool(np.isnan(numbers).any()), float(mean[0]), float(scale[0])
-    present, in_float32 = numbers[~np.isnan(numbers)], format.ignores_float_width
+    score = name, *fit_score(numbers, units, sparse=sparse)
+    is_present, in_float32 = ~np.isnan(numbers), format.ignores_float_width
     # No bin may be so narrow that rounding to float32 crosses it.
-    values, counts = np.unique(rounded(present) if in_float32 else present, return_counts=True)
+    present, units = rounded(numbers[is_present]), units[is_present]
+    values, counts = np.unique(present, return_counts=True)
     bins = min(bins, len(present) // _ROWS_FOR_A_BIN)
-    if bins < 2 or len(values) < 3:
+    if bins < 2 or len(values) < 3 or not (span := anonymity.inner_range(present, units)):
         return NumericFeature(*score)
-    edges = tuple(_edges(values, counts, bins).tolist())
+    inner = anonymity.blurred(_edges(values, counts, bins), present, units).clip(*span)
+    if len(edges := tuple(np.unique(rounded(np.r_[span, inner])).tolist())) < 2:
+        return NumericFeature(*score)
     ramps = _place(values, edges)[:, None] - np.arange(len(edges) - 1, dtype=np.float32)
     centers = np.average(ramps.clip(0, 1), axis=0, weights=counts).round(4)
-    spikes = _spikes(values, counts, bins)
+    spikes = np.intersect1d(_spikes(values, counts, bins), anonymity.common(present, units))
     spikes = np.unique(spikes.astype(np.float32)) if in_float32 else spikes
     return BinnedFeature(*score, edges, tuple(centers.tolist()), tuple(spikes.tolist()), in_float32)
 

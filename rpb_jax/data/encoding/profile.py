@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from rpb_jax.data.encoding import anonymity
 from rpb_jax.data.encoding.categories import CategoricalFeature
 from rpb_jax.data.encoding.encoder import Examples
 from rpb_jax.data.encoding.mapped import TextFeature
@@ -20,9 +21,9 @@ class ColumnProfile:
     Attributes:
       gaps: The share of its cells that are empty, or that cannot be read.
       unknown: The share that hold a category which the encoder does not know.
-      outside: The share that hold a number or a date outside an earlier profile's range.
-      low: The lowest number; for dates, in days since 1970.
-      high: The highest.
+      outside: The share that hold a number or a date outside its range, or an earlier profile's.
+      low: The lowest number that five rows or groups reach; for dates, in days since 1970.
+      high: The highest, likewise.
     """
 
     gaps: float
@@ -38,7 +39,7 @@ def profile_of(
     """By key, the used columns of a table but its free text; or by number those of an array.
 
     Args:
-      examples: The rows. Of a large array, only the first count.
+      examples: One row of each group. Of a large array, only the first count.
       earlier: A profile whose ranges the numbers are compared with.
       n_fitted: The first rows, which the encoder was fitted on. It knows their categories better
         than those of new rows, so they do not count for the unknown ones.
@@ -70,14 +71,10 @@ def _columns(examples: Examples) -> Iterator[tuple[str, np.ndarray, np.ndarray |
 
 
 def _of_numbers(numbers: np.ndarray, earlier: ColumnProfile | None) -> ColumnProfile:
-    gaps = np.isnan(numbers)
-    if gaps.all():
-        return ColumnProfile(gaps=1.0)
-    outside = None
-    if earlier is not None and earlier.low is not None and earlier.high is not None:
-        outside = _share((numbers < earlier.low) | (numbers > earlier.high))
-    low, high = float(np.nanmin(numbers)), float(np.nanmax(numbers))
-    return ColumnProfile(gaps=_share(gaps), outside=outside, low=low, high=high)
+    low, high = anonymity.inner_range(numbers, np.arange(len(numbers))) or (None, None)
+    ends = (low, high) if earlier is None else (earlier.low, earlier.high)
+    outside = None if None in ends else _share((numbers < ends[0]) | (numbers > ends[1]))
+    return ColumnProfile(gaps=_share(np.isnan(numbers)), outside=outside, low=low, high=high)
 
 
 def _share(flags: np.ndarray) -> float:

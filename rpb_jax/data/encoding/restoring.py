@@ -48,3 +48,4 @@ class StoredColumns:
     columns: Annotated[list[dict[str, Any]], msgspec.Meta(min_length=1)]
     missing: tuple[str, ...] | None = None
     statistics: tuple[dict[str, Any], ...] = ()
+    unread: dict[str, float] = dataclasses.field(default_factory=dict)

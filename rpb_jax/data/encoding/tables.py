@@ -2,14 +2,16 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from rpb_jax.data import clusters
 from rpb_jax.data.cells import Column
 from rpb_jax.data.dataset import Inputs
 from rpb_jax.data.encoding import dates
+from rpb_jax.data.encoding.anonymity import FEWEST_HOLDERS, Reserved
 from rpb_jax.data.encoding.categories import CategoricalFeature, fit_categorical, why_useless
 from rpb_jax.data.encoding.label_statistics import LabelStatistic, Lookup, Targets, fit_statistics
 from rpb_jax.data.encoding.mapped import TextFeature
@@ -22,7 +24,7 @@ from rpb_jax.data.encoding.numbers import (
     numeric_from_json,
 )
 from rpb_jax.data.encoding.restoring import StoredColumns, damaged, restored
-from rpb_jax.data.messages import listing
+from rpb_jax.data.messages import Doubt, listing, quote
 from rpb_jax.data.options import joined
 from rpb_jax.data.table import Table
 from rpb_jax.errors import RpbError
@@ -33,6 +35,10 @@ Feature = NumericFeature | CategoricalFeature | dates.DateFeature | TextFeature
 
 # Beside a text, this few different numbers are taken for codes, as in 2, 3, 4, "more".
 _MOST_NUMERIC_CODES = 10
+# How often rows like those of training may be refused for their unreadable cells.
+_FALSE_REFUSAL = 1e-4
+# A column is lost if so many of at least so many rows have nothing that the encoder knows.
+_LOST, _FEWEST_ROWS = 0.9, 20
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -60,16 +66,23 @@ class OutOfFold(NamedTuple):
         return dataclasses.replace(x, lookups=lookups)
 
 
-def _fit_feature(table: Table, name: str, rows: np.ndarray, bins: int, keeps_rare: bool) -> Feature:
+def _fit_feature(
+    table: Table, name: str, reserved: Reserved, bins: int, keeps_more: bool
+) -> Feature:
     """The feature for a column, whose kind is decided by these rows alone."""
     column, format, width = table.columns[name], table.format, len(table.keys)
     if not column.declared_categorical:
-        if _holds_numbers(column, rows):
+        if _holds_numbers(column, rows := reserved.rows):
             each, sparse = bins_for_each(bins, width), is_wide(bins, width, format)
-            return fit_numeric(name, column.numbers[rows], each, format, sparse)
+            return fit_numeric(name, column.numbers[rows], reserved.units, each, format, sparse)
         if format.knows_column_types and dates.holds_dates(column, rows):
-            return dates.fit_dates(name, column, rows, format)
-    return fit_categorical(name, column, rows, format, keeps_rare=keeps_rare)
+            return dates.fit_dates(name, column, reserved, format)
+    return fit_categorical(name, column, reserved, format, keeps_more=keeps_more)
+
+
+def _unread(column: Column, read: np.ndarray, rows: np.ndarray) -> int:
+    """How many of these cells hold something, though no number or date was read of them."""
+    return int(np.sum(column.is_filled(rows) & np.isnan(read)))
 
 
 def _codes(table: Table, features: Sequence[Feature], rows: np.ndarray) -> dict[str, np.ndarray]:
@@ -108,44 +121,59 @@ class TableEncoding:
       features: In the order of the columns' keys.
       missing: The markers of gaps that were declared for the training table.
       statistics: Those of columns with many values.
+      unread: For each column of numbers or dates, the share of other cells to expect in it.
     """
 
     features: tuple[Feature, ...]
     missing: tuple[str, ...] | None
     statistics: tuple[LabelStatistic, ...] = ()
+    unread: dict[str, float] = dataclasses.field(default_factory=dict, compare=False)
 
     @classmethod
     def fit(
         cls,
         table: Table,
-        rows: np.ndarray,
+        reserved: Reserved,
         bins: int,
         texts: Mapping[str, TextFeature],
         targets: Targets | None = None,
-    ) -> tuple[Self, OutOfFold | None]:
-        """The encoding, and what training needs beside it if it has label statistics.
+    ) -> Self:
+        """The encoding of a table.
 
         Args:
           table: The training data.
-          rows: Those that it is fitted on.
+          reserved: The rows that it is fitted on.
           bins: The most bins for a column of numbers.
           texts: The features of the columns of free text.
-          targets: The labels of `rows`, if there are to be label statistics.
+          targets: The labels of those rows, if there are to be label statistics.
         """
         features = tuple(
-            texts.get(key) or _fit_feature(table, key, rows, bins, targets is not None)
+            texts.get(key) or _fit_feature(table, key, reserved, bins, targets is not None)
             for key in table.keys
         )
-        fitted = list(fit_statistics(_codes(table, features, rows), targets)) if targets else []
-        encoding = cls(features, table.missing, tuple(statistic for statistic, _ in fitted))
+        rows, unread = reserved.rows, {}
+        fitted = fit_statistics(_codes(table, features, rows), targets) if targets else ()
+        for each in features:
+            if isinstance(each, NumericFeature | dates.DateFeature):
+                column, is_date = table.columns[each.name], isinstance(each, dates.DateFeature)
+                read = np.fmax(*column.dates(rows).T) if is_date else column.numbers[rows]
+                unread[each.name] = round((_unread(column, read, rows) + 1) / (len(rows) + 1), 2)
+        encoding = cls(features, table.missing, tuple(fitted), unread)
         if encoding.shape == (0,):
             column = table.columns[table.keys[0]]
             cells = [text for text in column.spellings(rows)[0] if text is not None]
             raise RpbError(
-                f"{table.source} has no column of numbers, dates or repeated categories. Column "
-                f"{column.name!r} {why_useless(cells)}."
+                f"{table.source} has no column of numbers, of dates, or of categories that "
+                f"{FEWEST_HOLDERS} of the {len(rows):,} reserved rows, or of their groups, share."
+                + f" Column {column.name!r} {why_useless(cells)}."
+                * (2 * len(cells) > len(rows))
             )
-        return encoding, OutOfFold(rows, [lookup for _, lookup in fitted]) if fitted else None
+        return encoding
+
+    def out_of_fold(self, table: Table, rows: np.ndarray, targets: Targets) -> OutOfFold:
+        """What training needs beside the label statistics, for the rows that fitted them."""
+        entries = _codes(table, self.features, rows)
+        return OutOfFold(rows, [each.out_of_fold(entries, targets) for each in self.statistics])
 
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:
@@ -171,6 +199,36 @@ class TableEncoding:
         entries = {each.name: each.read(x, x.columns[each.name]) for each in self.features}
         lookups = [Lookup(each.table, each.rows_of(entries)) for each in self.statistics]
         return _Entries(list(entries.values()), lookups, x)
+
+    def lost_columns(self, x: _Entries) -> Iterator[Doubt]:
+        """The columns that the model can read far less of than it could in training."""
+        rows = np.arange(n := len(x))
+        for feature, entries in zip(self.features, x.columns, strict=True):
+            if isinstance(feature, TextFeature) or not feature.width:
+                continue
+            column = x.table.columns[feature.name]
+            filled, name = column.is_filled(rows), quote(column.name)
+            unread, cause = _unread(column, entries, rows), None
+            # An encoder without this record may have met words wherever it met gaps.
+            usual = self.unread.get(feature.name, 0.3 * feature.marks_gaps)
+            if clusters.exceeds(unread / n, min(2 * usual + 0.05, 0.9), n, _FALSE_REFUSAL):
+                kind = "number" if isinstance(feature, NumericFeature) else "date"
+                cause = f"{unread:,} of {n:,} cells of column {name} are no {kind}"
+            elif not feature.marks_gaps and n >= _FEWEST_ROWS and np.mean(~filled) >= _LOST:
+                cause = f"{np.sum(~filled):,} of {n:,} cells of column {name} are empty"
+            elif isinstance(feature, CategoricalFeature) and filled.sum() >= _FEWEST_ROWS:
+                unknown = entries[filled] < 0
+                if unknown.mean() >= _LOST and (feature.unknown_share or 0) < 0.5:
+                    cause = (
+                        f"{unknown.sum():,} of {n:,} cells of column {name} are unknown categories"
+                    )
+            if cause:
+                yield Doubt(
+                    f"{x.table.source}: {cause}, far more than in training, so the certificate "
+                    "does not cover these rows: write the column as it was then",
+                    "expected",
+                    column.name,
+                )
 
     def kinds(self) -> dict[str, str]:
         """What each column became, by its key."""
@@ -206,7 +264,8 @@ class TableEncoding:
         columns = [feature.to_json() for feature in self.features]
         missing = None if self.missing is None else list(self.missing)
         statistics = [statistic.to_json() for statistic in self.statistics]
-        record = {"kind": "table", "columns": columns, "missing": missing}
+        record: dict[str, Any] = {"kind": "table", "columns": columns, "missing": missing}
+        record |= {"unread": self.unread} if self.unread else {}
         return record | ({"statistics": statistics} if statistics else {})
 
     @classmethod
@@ -220,4 +279,4 @@ class TableEncoding:
                 kind = CategoricalFeature if codes is None else NumericFeature
                 if not issubclass(kinds.get(name, object), kind):
                     raise damaged(f"a statistic does not fit the column {name!r}")
-        return cls(features, stored.missing, statistics)
+        return cls(features, stored.missing, statistics, stored.unread)

@@ -41,11 +41,9 @@ class InputMapping:
 
         Args:
           dataset: Only its inputs' kind and shape, and its options, are looked at.
-          given: The user's feature map or function, a mapping that was chosen before, or None.
+          given: The user's feature map or function, or None.
           format: That of the run.
         """
-        if isinstance(given, cls):
-            return given
         x, image_size = dataset.x, dataset.read_options.get("image_size")
         feature_map = None if given is None else as_feature_map(given)
         for_texts = feature_map or HashedNgrams()

@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager
 from typing import IO, cast
 
 from rpb_jax.data import limits
-from rpb_jax.data.messages import Notes, listing, quote, refusing
+from rpb_jax.data.messages import Doubt, Notes, listing, refusing
 from rpb_jax.errors import RpbError
 
 # zipfile reports a password as a RuntimeError.
@@ -26,13 +26,17 @@ _NOTES = (r"(^|/)(readme|licen[cs]e)", r"(^|/)(readme|licen[cs]e)(\.txt)?$")
 
 MAX_LINE_LENGTH = 2**24
 
-# Given all the encodings that it knows, the library takes French for something else.
-_NARROW = ["utf_8", "cp1252", "cp1251", "gb18030", "cp932"]
-_WIDE = ["utf_32", "utf_32_le", "utf_32_be", "utf_16", "utf_16_le", "utf_16_be"]
-# A few words fit several code pages about equally well. This much doubt still goes to these.
-_HEAD_START = {"utf_8": float("inf"), "cp1252": 0.1}
-# How Windows-1252 shows letters of Central European and Turkish words, and UTF-8.
-_NOT_WESTERN = re.compile(r"[^\W\d_][£¥³¹¼¾¯Ÿ]|[£¥³¹¼¾¯ŸìòùðýþÌÒÙÐÝÞ][^\W\d_]|[ÂÃ][^\0-\x7f]|â€|ï»")
+_WESTERN = "cp1252"
+_ENCODINGS = (
+    *("utf-8", _WESTERN, "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257"),
+    *("iso8859-2", "koi8-r", "gb18030", "big5", "cp932", "cp949"),
+)
+_WIDE_ENCODINGS = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+# In chardet's confidence, which is low for a few words. A guess needs this much, and twice that of
+# any other reading. Where none is as likely, Windows-1252 may lag behind by a little.
+_CONFIDENT, _LIKELY, _HEAD_START = 0.04, 0.025, 0.004
+# As Windows-1252 shows a byte that it lacks, cells in UTF-8, and words without any Latin letter.
+_NOT_WESTERN = re.compile(r"\ufffd|[ÂÃ][\x80-\xbf]|â€|\A[^A-Za-z]*[À-ÖØ-öø-ÿ][^A-Za-z]*\Z")
 _BLOCK_BYTES, _BLOCKS_SEARCHED, _CELLS_JUDGED = 2**20, 1024, 200
 _BLOCK_CHARACTERS = 2**13
 
@@ -66,47 +70,42 @@ def only_member(archive: zipfile.ZipFile) -> str:
 
 
 def find_encoding(path: pathlib.Path, notes: Notes) -> str:
-    """The encoding of the file's first cells that are not ASCII. A guess gets a warning."""
+    """The encoding of the file's first cells that are not ASCII. An unsure guess is a doubt."""
     with _reading(path), open_unzipped(path) as file:
         blocks = (file.read(_BLOCK_BYTES) for _ in range(_BLOCKS_SEARCHED))
         sample = next((b for b in blocks if not b.isascii() or b"\0" in b), None)
         if sample is None:
-            return "utf_8"
-        if is_wide := b"\0" in sample:
-            # A block must not end between the halves of an emoji.
-            while len(sample) > _BLOCK_BYTES / 2 and re.search(rb"[\xd8-\xdb]", sample[-2:]):
-                sample = sample[:-4]
-        else:
-            # Without its digits, a column of amounts in € is one cell, and outweighs no other.
-            plain = re.sub(rb"(?<![\x80-\xff])\d+", b"0", sample + file.read(_BLOCK_BYTES))
-            cells = re.split(rb'[,;\t\r\n"]', plain)
+            return "utf-8"
+        if not (is_wide := b"\0" in sample):
+            cells = re.split(rb'[,;\t\r\n"]', sample + file.read(_BLOCK_BYTES))
             whole = cells[:-1] if file.read(1) else cells
             odd = list(dict.fromkeys(cell for cell in whole if not cell.isascii()))
-            sample = b"\n".join([b"name,label", *odd[:_CELLS_JUDGED], b""])
-    import charset_normalizer
+            sample = b"\n".join([*odd[:_CELLS_JUDGED], b""])
+    import chardet
 
-    known = _WIDE if is_wide else _NARROW
-    matches = charset_normalizer.from_bytes(
-        sample, cp_isolation=known, threshold=100, preemptive_behaviour=False
-    )
-    readings = [
-        (match.chaos - _HEAD_START.get(name, 0), known.index(name), str(match))
-        for match in matches
-        for name in match.could_be_from_charset
-        # Bytes in the wrong order or width have no line ends or commas, or zeros between them.
-        if name in known and re.search("[\r\n,=]", str(match)) and "\0" not in str(match)
-    ]
-    _, index, text = min(readings, default=(0, None, ""))
-    if index is None:
-        return "utf_8"  # Reading the lines then names what is wrong.
-    if not is_wide and index > 0:
-        lines = text.splitlines()[1:]
-        for cell in list(filter(_NOT_WESTERN.search, lines) if index == 1 else lines)[:1]:
-            notes.warnings.append(
-                f"{path} is not in UTF-8, and is taken to be in {known[index]}, in which a cell "
-                f"reads {quote(cell)}. If that is wrong, name its encoding in --encoding."
+    known = _WIDE_ENCODINGS if is_wide else _ENCODINGS
+    guesses = chardet.detect_all(sample, True, include_encodings=known, compat_names=False)
+    by_text: dict[str, tuple[float, str]] = {}
+    for guess in guesses:
+        name = guess["encoding"] or "utf-8"  # Reading the lines then names what is wrong.
+        by_text.setdefault(sample.decode(name, "replace"), (guess["confidence"], name))
+    first = next(iter(by_text.values()))[1]
+    if is_wide or first.startswith("utf"):
+        return first.removesuffix("-sig")
+    western = sample.decode(_WESTERN, "replace")
+    own = by_text.pop(western, (0, _WESTERN))[0]
+    (best, name), (second, _), *_ = *by_text.values(), (0, _WESTERN), (0, _WESTERN)
+    if best >= max(_CONFIDENT, 2 * own, 2 * second):
+        return name
+    is_beaten = best > (own + _HEAD_START if best < _LIKELY else 0.7 * own)
+    if is_beaten or _NOT_WESTERN.search(western):
+        notes.doubts.append(
+            Doubt(
+                f"{path} is not in UTF-8, and its text does not show which encoding it is in: "
+                f"name that, as in --encoding={name} or --encoding={_WESTERN}, or save it as UTF-8"
             )
-    return known[index]
+        )
+    return name if best > own + _HEAD_START else _WESTERN
 
 
 def read_lines(

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rpb_jax.data import frames, limits
-from rpb_jax.data.messages import Notes, listing, refusing
+from rpb_jax.data.messages import Doubt, Notes, listing, refusing
 from rpb_jax.data.readers import files, kinds
 from rpb_jax.data.spelling import column_key
 from rpb_jax.data.table import RawTable
@@ -24,6 +24,7 @@ _ERRORS = (pa.ArrowException, ValueError, *files.READ_ERRORS)
 # Hidden files, the folders of logs and unfinished jobs, and summaries of the parts.
 _NO_PART = re.compile(r"(^|/)(\.|_[^/]*/|_(common_)?metadata$)")
 _OTHER_TABLE = re.compile(r"(?i)\.(csv|tsv|jsonl|xlsx|orc|avro|arrow|feather)(\.\w+)?$")
+_ICEBERG_LOG = "metadata/*.metadata.json"
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -69,28 +70,36 @@ def _parts(path: pathlib.Path, notes: Notes) -> list[pathlib.Path]:
             "latter in --test_file."
         )
     if splits >= {"test", "validation"}:
-        notes.warnings.append(
-            f"{path} holds test and validation examples, and all are read as one."
+        notes.doubts.append(
+            Doubt(f"{path} holds both test and validation examples: name the folder of one kind")
         )
     others = sorted(
         p.relative_to(path).as_posix() for p in {*path.rglob("*")} - {*parts} if p.is_file()
     )
-    if any(re.search(r"(^|/)\.hoodie/|\.metadata\.json$", name) for name in others):
-        notes.warnings.append(
-            f"{path} is an Iceberg or Hudi table. If rows were ever changed, their outdated copies "
-            "are read too, and the certificate is void: export the table as plain Parquet."
+    # The user may have named a partition, or Iceberg's folder of data.
+    above = [*path.resolve().parents][:3]
+    is_inside = any((p / ".hoodie").is_dir() or any(p.glob(_ICEBERG_LOG)) for p in above)
+    if is_inside or any(re.search(r"(^|/)\.hoodie/|\.metadata\.json$", name) for name in others):
+        notes.doubts.append(
+            Doubt(
+                f"{path} is an Iceberg or Hudi table, whose outdated parts cannot be told from "
+                "the current ones: export the table as plain Parquet"
+            )
         )
     elif strays := [name for name in others if _may_be_a_part(path, name)]:
-        notes.warnings.append(f"{path} has files that are left out: {listing(strays, 3)}.")
+        notes.doubts.append(
+            Doubt(
+                f"{path} has {listing(strays, 3)} beside its Parquet parts: save that as a part "
+                "if its rows belong to the table, and move it elsewhere if not"
+            )
+        )
     current = _current_in_delta_logs(path, parts)
     if outdated := len(parts) - len(current):
         notes.form.append(f"without {outdated:,} parts that its Delta Lake log does not list")
     by_size = sorted(current, key=lambda part: (part.parent, part.stat().st_size))
     for pair in [p for p in itertools.pairwise(by_size) if _are_twins(*p)][:1]:
-        notes.warnings.append(
-            f"{pair[0]} and {pair[1]} are the same. If the table was written twice, its rows "
-            "repeat, and the certificate is void."
-        )
+        fix = "delete one if the table was written twice, or else pass --copies=independent"
+        notes.doubts.append(Doubt(f"{pair[0]} and {pair[1]} are the same: {fix}", "copies"))
     if not current:
         raise RpbError(f"The Delta Lake log of {path} lists no part: check the table.")
     return current

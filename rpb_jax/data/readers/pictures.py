@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rpb_jax.data import labels
-from rpb_jax.data.messages import Notes, listing, refusing
+from rpb_jax.data.messages import Doubt, Notes, listing, refusing, warn
 from rpb_jax.data.pictures import SUFFIXES, Pictures
 from rpb_jax.data.readers.kinds import split_of
 from rpb_jax.errors import RpbError, encodable
@@ -88,10 +88,13 @@ def _labelled(folder: pathlib.Path) -> tuple[Pictures, np.ndarray]:
     inside = [tuple(path.name for path in _subfolders(entry)) for entry in _subfolders(folder)]
     shared = [each for each, times in collections.Counter(inside).items() if each[1:] and times > 1]
     if doubtful := shared or [each for each in inside if any(map(split_of, each))]:
-        notes.warn(
-            f"The classes are taken to be {listing(dict.fromkeys(names), 3)}, which have "
-            f"subfolders such as {listing(doubtful[0], 3)}. If those are the classes or the "
-            f"splits, arrange {folder} as split/class/picture."
+        notes.doubts.append(
+            Doubt(
+                f"The folders {listing(dict.fromkeys(names), 3)} have subfolders such as "
+                f"{listing(doubtful[0], 3)}: arrange {folder} as split/class/picture if those are "
+                "the classes or the splits, and otherwise list the classes in --classes",
+                "classes",
+            )
         )
     return Pictures(tuple(pictures), notes), labels.label_array(names)
 
@@ -133,7 +136,7 @@ def _notes(folder: pathlib.Path, strays: list[pathlib.Path]) -> Notes:
     notes = Notes([f"pictures in {folder.absolute().name!r}"])
     if strays:
         notes.left_out["no pictures, or in no class"] = len(strays)
-        notes.warn(
+        warn(
             f"{folder} has files that are no pictures, or in no class, and are left out: "
             f"{listing((str(p.relative_to(folder)) for p in strays), 3)}."
         )

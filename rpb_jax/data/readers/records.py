@@ -76,19 +76,19 @@ def note_header(notes: Notes, number: int, rows_above: int) -> None:
 def read_header(
     records: Iterator[Record], path: pathlib.Path, options: ReadOptions
 ) -> tuple[list[str], Iterator[Record]]:
-    """The columns' names, and the records of data."""
+    """The columns' names as they are written, and the records of data."""
     first = next((record for record in records if not is_blank(record[1])), None)
     if first is None:
         raise RpbError(f"{path} has no rows: copy or save it again, or check --header_row.")
-    names = [clean_text(cell.removeprefix(STORED_NUMBER)) for cell in first[1]]
+    written = [cell.removeprefix(STORED_NUMBER) for cell in first[1]]
     if header_row(options) == 0:
-        return [str(i) for i in range(1, len(names) + 1)], itertools.chain([first], records)
-    names[0] = names[0].removeprefix("# ")  # as numpy.savetxt writes a header
-    if header_row(options) is None and looks_like_data(names):
+        return [str(i) for i in range(1, len(written) + 1)], itertools.chain([first], records)
+    written[0] = written[0].removeprefix("# ")  # as numpy.savetxt writes a header
+    if header_row(options) is None and looks_like_data(names := list(map(clean_text, written))):
         head = list(itertools.islice(records, HEAD_ROWS))
         _refuse_lost_row(names, head, path, label_key(options), first[0])
         records = itertools.chain(head, records)
-    return names, records
+    return written, records
 
 
 def _refuse_lost_row(
@@ -128,7 +128,8 @@ def as_table(
     """
     import pyarrow as pa
 
-    names, records = read_header(records, path, options)
+    written, records = read_header(records, path, options)
+    names = list(map(clean_text, written))
     wanted = [i for i, name in enumerate(names) if only is None or column_key(name) in only]
     chunks: dict[int, list[Any]] = {index: [] for index in wanted}
     row_numbers = array.array("q")
@@ -140,7 +141,9 @@ def as_table(
         limits.check_table_size(len(row_numbers), len(wanted), path)
         for index, column in chunks.items():
             column.append(text_array([row[index] for row in cells]))
-    columns = [Cells(names[i], pa.chunked_array(chunks[i], pa.string())) for i in wanted]
+    columns = [
+        Cells(names[i], pa.chunked_array(chunks[i], pa.string()), header=written[i]) for i in wanted
+    ]
     return RawTable(str(path), columns, np.asarray(row_numbers), delimiter, notes=notes)
 
 

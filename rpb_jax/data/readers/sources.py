@@ -7,8 +7,8 @@ import pathlib
 from collections.abc import Mapping
 from typing import Any
 
-from rpb_jax.data import roles
-from rpb_jax.data.dataset import Dataset, Inputs, as_inputs, from_parts
+from rpb_jax.data import doubts, frames, roles
+from rpb_jax.data.dataset import Dataset, Inputs, as_inputs, from_parts, unambiguous
 from rpb_jax.data.encoding.encoder import Encoder
 from rpb_jax.data.options import DEFAULT_LABEL_COLUMN, ReadOptions, items_of, joined
 from rpb_jax.data.readers import array_files, kinds, named, pictures, table_files
@@ -29,6 +29,11 @@ def load(source: str | os.PathLike[str] = "mnist_sample", **options: Any) -> Dat
         for each class.
       **options: The fields of `ReadOptions`.
     """
+    return unambiguous(read(source, **options))
+
+
+def read(source: str | os.PathLike[str], **options: Any) -> Dataset:
+    """`load`, which leaves its doubts to the inspection."""
     settings = ReadOptions.parse(options)
     kind = kinds.kind_of(source)
     _refuse_unusable_options(source, settings)
@@ -54,9 +59,11 @@ def load_inputs(source: str | os.PathLike[str], **options: Any) -> Inputs:
     It takes the arguments of `load`, and ignores labels and options that do not apply. Every row of
     a table is kept, even one whose cells are all empty. A named data set or a folder of IDX files
     gives its test inputs if it has any. A folder of pictures gives all of them, in the order of
-    their paths.
+    their paths. A frame is taken too, for the sake of the options.
     """
     settings = ReadOptions.parse(options)
+    if frames.is_frame(source):
+        return roles.inputs_of(frames.read(source, "x"), settings)
     kind = kinds.kind_of(source)
     path = pathlib.Path(source).expanduser()
     if kind in ("name", "idx"):
@@ -68,7 +75,10 @@ def load_inputs(source: str | os.PathLike[str], **options: Any) -> Inputs:
         return as_inputs(array_files.read_npy(path), str(path))
     if kind == "npz":
         return as_inputs(array_files.read_npz(path, ["x"])["x"], f"{path}: x")
-    return roles.inputs_of(table_files.read(path, settings, keep_blank_rows=True), settings)
+    raw = table_files.read(path, settings, keep_blank_rows=True)
+    # Rows to predict for may repeat.
+    doubts.refuse(raw.notes.doubts, settings.given() | {"copies": "independent"})
+    return roles.inputs_of(raw, settings)
 
 
 def _with_label_column(options: ReadOptions) -> ReadOptions:
@@ -82,7 +92,7 @@ def _refuse_unusable_options(source: str | os.PathLike[str], options: ReadOption
         test_path = pathlib.Path(options.test_file)
         usable, test_kind = usable + kinds.usable_options(test_path), kinds.kind_of(test_path)
     for name in options.given():
-        if name not in usable:
+        if name not in (*usable, *doubts.OPTIONS):
             raise RpbError(
                 f"--{name} has no meaning for {source}: leave it out, or check --dataset."
             )
@@ -146,7 +156,7 @@ def options_for(
     options = {name: value for name, value in remembered.items() if name in usable}
     if encoder.columns is not None and kinds.kind_of(source) in kinds.TABLES:
         options = _fitted_to_table(pathlib.Path(source).expanduser(), encoder, options, now)
-    return options | now
+    return options | doubts.remembered(encoder.read_options, same_data=same_data) | now
 
 
 def _fitted_to_table(

@@ -72,7 +72,7 @@ def column_names(path: pathlib.Path, options: ReadOptions) -> list[str]:
 
 def _with_encoding(path: pathlib.Path, options: ReadOptions, notes: Notes) -> ReadOptions:
     encoding = options.encoding or files.find_encoding(path, notes)
-    name = encoding.replace("utf_", "UTF-").replace("_", "-")
+    name = encoding.replace("_", "-").replace("utf-", "UTF-")
     is_guess = not (options.encoding or name.startswith("UTF"))
     notes.form.append(f"text in {name}" + " (or say otherwise with --encoding)" * is_guess)
     return dataclasses.replace(options, encoding=encoding)

@@ -20,7 +20,7 @@ import python_calamine
 
 from rpb_jax.data import limits
 from rpb_jax.data.cells import Cells, cell_text
-from rpb_jax.data.messages import Notes, listing, quote, refusing
+from rpb_jax.data.messages import Doubt, Notes, listing, quote, refusing
 from rpb_jax.data.options import ReadOptions
 from rpb_jax.data.readers import files, records
 from rpb_jax.data.table import RawTable
@@ -112,9 +112,11 @@ def _chosen_sheet(path: pathlib.Path, asked: str | None, label: str, notes: Note
     if chosen is None:
         raise RpbError(f"{path} has no visible sheet: name one in --sheet.")
     if (alike := [name for name, top in tops.items() if top and top == tops[chosen.name]])[1:]:
-        notes.warnings.append(
-            f"{path} has such a table on each of the sheets {listing(alike)}, and only the first "
-            "is read: name the one you mean in --sheet."
+        notes.doubts.append(
+            Doubt(
+                f"{path} has such a table on each of the sheets {listing(alike)}: name the one "
+                "you mean in --sheet, or put all rows on one"
+            )
         )
     return chosen
 
