@@ -82,8 +82,8 @@ class Stated(abc.ABC):
     def to_json(self) -> str:
         """The text of `certificate.json`."""
         plain = msgspec.to_builtins(self, enc_hook=_python_scalar)
-        for alarm in (alarm for alarm in plain["alarms"] if alarm["cause"] is None):
-            del alarm["cause"]  # A stream's checksum is of this text, as its release wrote it.
+        for alarm in (alarm for alarm in plain["alarms"] if not alarm.get("cause")):
+            alarm.pop("cause", None)  # A stream's checksum is of this text, as it was written.
         if not FORMATS[self.format_version].states_terms:
             # A stream's checksum is of this text, so it must be what that release wrote.
             parts = [*plain["claims"], *plain["alarms"], *map(plain.get, _WORDED_PARTS)]

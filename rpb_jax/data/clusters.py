@@ -44,7 +44,7 @@ _PLACE_OR_KIND = re.compile(
 
 def handful(n: int) -> float:
     """How many of n rows may repeat others. So few move a rate by a small part of its deviation."""
-    return max(6, math.sqrt(n) / 2)
+    return max(2, min(6, n / 20), math.sqrt(n) / 2)
 
 
 def exceeds(seen: float, due: float, n: int, level: float) -> bool:
@@ -82,8 +82,8 @@ def repeated_identifiers(
 ) -> Iterator[Doubt]:
     """Columns that seem to say whose row it is, since rows that share a value are alike.
 
-    Shops and postcodes make rows alike too. So unless its name says that it is an identifier, most
-    other columns must agree within it, and the labels too.
+    Shops and postcodes make rows alike too. So unless its name says that it is an identifier, the
+    labels must agree within it; and if it is an input, most other columns too.
 
     Args:
       x: The inputs. A table's ignored columns are looked at too.
@@ -126,15 +126,14 @@ def repeated_identifiers(
         if distinct < fewest or repeats <= handful(total):
             continue
         sharing, adjacent = ((order[:-1][at], order[1:][at]) for at in (is_same, ~is_same))
+        are_alike = any(s.likeness(*sharing) > _STRONG for s in measured)
         if is_named:
             are_alike = any(s.likeness(*sharing) > _WEAK for s in (*measured, *others(key)))
-        elif are_alike := any(s.likeness(*sharing) > _STRONG for s in measured):
+        elif are_alike and key in inputs:
             # Rows with the same age are alike too, but no more than those a year apart.
             gains = [s.likeness(*sharing) - max(s.likeness(*adjacent), 0) for s in others(key)]
-            are_alike = (
-                len(gains) > 2 and statistics.median(gains) > _STRONG and not _is_date(column)
-            )
-        if are_alike:
+            are_alike = len(gains) > 2 and statistics.median(gains) > _STRONG
+        if are_alike and (is_named or not _is_date(column)):
             fix = "name it in --group_column" if isinstance(x, Table) else "pass it as `groups`"
             yield Doubt(
                 f"Column {quote(column.name)} has {distinct:,} different values in "

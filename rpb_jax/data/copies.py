@@ -13,13 +13,15 @@ from rpb_jax.data.messages import Doubt, listing
 from rpb_jax.data.pictures import Pictures
 from rpb_jax.data.table import Table
 
-# Columns depend on each other in many ways, so a row must be this many times more frequent than chance.
+# Columns depend on each other in many ways, so a row must be this many times too frequent.
 _UNLIKELY, _IMPOSSIBLE = 8, 1e5
 # The share of the rows from which on unlikely copies count. Of impossible ones, a handful pass.
 _MANY = 0.1
 _ROWS_SAMPLED, _MOST_OWN_NUMBERS = 4096, 3
 _MOST_CELLS = 2**26  # in which such numbers are looked for
 _MOST_DEPENDENT, _MOST_PARENTS = 64, 24  # columns between which dependence is looked for
+_FEWEST_SHOWN = 5
+_RECURRING = 0.25  # The share of a column's values that different rows have, if it lists things.
 _MOST_CLASSES = 1000  # that are looked at one by one
 # How often two independent samples may be taken to overlap.
 _FALSE_OVERLAP = 1e-5
@@ -143,7 +145,7 @@ def shared_with_test(dataset: Dataset, hashes: np.ndarray) -> Iterator[Doubt]:
 
 
 def _own_numbers(x: Inputs, rows: np.ndarray) -> dict[str, str]:
-    """The names, by key, of the few columns in which each of these rows has a value of its own."""
+    """The names, by key, of the few columns in which each row has its own whole number or text."""
     if not (isinstance(x, Table) or (isinstance(x, np.ndarray) and x.ndim == 2)):
         return {}
 
@@ -151,13 +153,13 @@ def _own_numbers(x: Inputs, rows: np.ndarray) -> dict[str, str]:
         some: np.ndarray, keys: Container[str] | None = None
     ) -> Iterator[tuple[str, Column]]:
         columns = clusters.columns_of(x, some, keys)
-        return ((key, c) for key, c in columns if len(np.unique(c.identities)) == len(some))
+        whole = ((key, c) for key, c in columns if not np.any(c.numbers % 1 > 0))
+        return ((key, c) for key, c in whole if len(np.unique(c.identities)) == len(some))
 
     width = len(x.keys) if isinstance(x, Table) else x.shape[1]
     if len(x) * width > _MOST_CELLS or width > clusters.MOST_COLUMNS:
         return {}
-    # The first rows rule out most columns. Of many that remain, whole numbers and texts go first.
-    likely = sorted(own_among(rows[:_ROWS_SAMPLED]), key=lambda own: np.any(own[1].numbers % 1 > 0))
+    likely = list(own_among(rows[:_ROWS_SAMPLED]))  # The first rows rule out most columns.
     found = {key: column.name for key, column in own_among(rows, dict(likely[:16]))}
     return found if len(found) <= min(_MOST_OWN_NUMBERS, width - 2, width // 2) else {}
 
@@ -187,17 +189,29 @@ def _chances(x: Inputs, hashes: np.ndarray, rows: np.ndarray, others: np.ndarray
         # A value that only its copies have is as rare as its digits or letters make it.
         lengths = np.array([len(column.texts[code]) if code >= 0 else 0 for code in texts])
         rarest = np.where(texts >= 0, 0.5**lengths, _resolution(column.numbers[len(rows) :]))
+        if np.mean(np.unique(codes[distinct], return_counts=True)[1] > 1) > _RECURRING:
+            rarest = np.maximum(rarest, 1 / len(hashes))  # As the places of shops recur.
         is_category = (texts >= 0) & (not column.declared_text) & (lengths < 40)
         seen = seen - own_copies * ~is_category
         chance = np.maximum(seen / len(others), np.where(is_category, 1 / len(hashes), rarest))
         for parent, alike in parents[: place * (len(columns) <= _MOST_DEPENDENT)]:
             both = sharing(parent * len(codes) + codes)
+            if _fixes(parent[distinct], codes[distinct]):
+                chance = np.ones(len(rows))
+                break
             # Less a deviation, or the luckiest of many parents would explain any copy.
             chance = np.maximum(
                 chance, (both - np.sqrt(both * (1 - both / (alike + 1)))) / (alike + 1)
             )
         chances *= chance
     return chances
+
+
+def _fixes(parent: np.ndarray, codes: np.ndarray) -> bool:
+    """Whether different rows show, with several values, that one column decides another."""
+    _, first, which, times = np.unique(parent, True, True, True)
+    shown = np.unique(codes[first[times > 1]])
+    return len(shown) >= _FEWEST_SHOWN and np.array_equal(codes[first][which], codes)
 
 
 def _resolution(numbers: np.ndarray) -> float:

@@ -11,8 +11,9 @@ import numpy as np
 from rpb_jax.arguments import checked
 from rpb_jax.data import copies, doubts, hashing, inspection, labels, shuffling
 from rpb_jax.data.dataset import Dataset, Inputs, Several, as_read_in, with_labels_by_value
-from rpb_jax.data.encoding.anonymity import Reserved
+from rpb_jax.data.encoding.anonymity import FEWEST_HOLDERS, Reserved
 from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding, is_image_array
+from rpb_jax.data.encoding.categories import why_useless
 from rpb_jax.data.encoding.encoder import Encoder, Encoding, Examples
 from rpb_jax.data.encoding.label_statistics import Targets
 from rpb_jax.data.encoding.mapped import FeatureScaling, TextFeature
@@ -75,8 +76,8 @@ class Sample:
     # The rows of training and their units, where those are not `train`.
     _grouped: tuple[Examples, Units] | None = dataclasses.field(default=None, repr=False)
     reading: inspection.Reading | None = None
-    doubts: tuple[str, ...] = ()
     _lacks_test_groups: bool = dataclasses.field(default=False, repr=False)
+    doubts: tuple[str, ...] = ()
 
     @property
     def format(self) -> Format:
@@ -164,13 +165,14 @@ def prepare(
         return shuffled.encoded_by(encoder)
     if not 0 < checked("text_weight", text_weight, float) < math.inf:
         raise RpbError(f"text_weight must be positive and finite, not {text_weight}.")
-    return shuffled.encoded(
+    sample = shuffled.encoded(
         scaling=scaling,
         n_reserved=n_reserved,
         bins=bins,
         label_statistics=checked("label_statistics", label_statistics, bool),
         text_weight=text_weight,
     )
+    return shuffled.with_inputs(sample)
 
 
 def shuffle(
@@ -268,6 +270,21 @@ class Shuffled:
             is_anonymous=True,
         )
         return self._under(encoder, self._inputs, n_reserved)
+
+    def with_inputs(self, sample: Sample) -> Sample:
+        """A sample of `encoded`, unless its encoder has left a model nothing to learn from."""
+        if sample.encoder.input_shape != (0,) or not isinstance(table := self._inputs, Table):
+            return sample
+        column = table.columns[table.keys[0]]
+        raise RpbError(
+            f"{table.source} has no column of numbers, of dates, or of categories that "
+            f"{FEWEST_HOLDERS} of the first {sample.n_reserved:,} examples share. "
+            + (
+                f"Column {column.name!r} {why_useless(list(column.texts))}."
+                if 2 * len(column.texts) > len(table)
+                else "With --preset=tight the encoder is fitted on more of them."
+            )
+        )
 
     def encoded_as_stored(self, encoder: Encoder, n_reserved: int | None) -> Sample:
         """The sample of a stored run, whose encoder was fitted on so many first units."""

@@ -154,6 +154,7 @@ class Preparer:
             model = dataclasses.replace(model, definition=name)
         options = encoding_options(config, name, self.format)
         sample = self.sample(config, n_reserved=n_reserved, **options)
+        sample = self.shuffled(config).with_inputs(sample)
         own_key = private_key(key, self.format)
         network = self._network(own_key, model, sample.encoder)
         if network.brings_weights and config.scaling is None and self._scaling(config) != "none":

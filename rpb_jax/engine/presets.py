@@ -61,7 +61,8 @@ class Problem:
         is_mapped = mapping is not None and columns <= set(mapping.text_columns)
         return cls(
             n=n,
-            input_shape=encoder.input_shape,
+            # A table's first rows may share no category, though its first chunk will.
+            input_shape=tuple(max(size, 1) for size in encoder.input_shape),
             name=name,
             num_classes=None if encoder.classes is None else len(encoder.classes),
             is_table=encoder.columns is not None,

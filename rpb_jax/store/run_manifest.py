@@ -105,7 +105,7 @@ class RunManifest(start.Manifest):
         if self.fingerprints != now.fingerprints:
             yield "other data"
         for where, stored, given in found:
-            yield f"{where} = {stored}, not {given}"
+            yield f"{where} = {'the default' if stored is None else stored}, not {given}"
 
     def begun(self, encoder: Encoder | None) -> Begun:
         """What a command that goes on with this run takes as it is."""

@@ -11,8 +11,8 @@ from rpb_jax.data import clusters
 from rpb_jax.data.cells import Column
 from rpb_jax.data.dataset import Inputs
 from rpb_jax.data.encoding import dates
-from rpb_jax.data.encoding.anonymity import FEWEST_HOLDERS, Reserved
-from rpb_jax.data.encoding.categories import CategoricalFeature, fit_categorical, why_useless
+from rpb_jax.data.encoding.anonymity import Reserved
+from rpb_jax.data.encoding.categories import CategoricalFeature, fit_categorical
 from rpb_jax.data.encoding.label_statistics import LabelStatistic, Lookup, Targets, fit_statistics
 from rpb_jax.data.encoding.mapped import TextFeature
 from rpb_jax.data.encoding.numbers import (
@@ -158,17 +158,7 @@ class TableEncoding:
                 column, is_date = table.columns[each.name], isinstance(each, dates.DateFeature)
                 read = np.fmax(*column.dates(rows).T) if is_date else column.numbers[rows]
                 unread[each.name] = round((_unread(column, read, rows) + 1) / (len(rows) + 1), 2)
-        encoding = cls(features, table.missing, tuple(fitted), unread)
-        if encoding.shape == (0,):
-            column = table.columns[table.keys[0]]
-            cells = [text for text in column.spellings(rows)[0] if text is not None]
-            raise RpbError(
-                f"{table.source} has no column of numbers, of dates, or of categories that "
-                f"{FEWEST_HOLDERS} of the {len(rows):,} reserved rows, or of their groups, share."
-                + f" Column {column.name!r} {why_useless(cells)}."
-                * (2 * len(cells) > len(rows))
-            )
-        return encoding
+        return cls(features, table.missing, tuple(fitted), unread)
 
     def out_of_fold(self, table: Table, rows: np.ndarray, targets: Targets) -> OutOfFold:
         """What training needs beside the label statistics, for the rows that fitted them."""
