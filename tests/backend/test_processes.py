@@ -59,3 +59,12 @@ def test_sigterm_is_held_back_but_never_lost():
         assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     assert stop.value.code == 143
     assert not termination.is_requested()
+
+
+@pytest.mark.parametrize(("visible", "taken"), [("3", [0]), ("0,1,2,3", None)])
+def test_a_slurm_task_that_sees_one_gpu_takes_it(joins, monkeypatch, visible, taken):
+    for name in ("JOB_ID", "STEP_NODELIST", "NTASKS", "PROCID", "LOCALID"):
+        monkeypatch.setenv(f"SLURM_{name}", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    processes.join(cluster="slurm")
+    assert joins["local_device_ids"] == taken

@@ -225,3 +225,9 @@ def test_importing_the_core_loads_no_part_of_the_shell():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     shell = {"data", "store", "engine", "files", "certificates", "pyarrow", "msgspec", "flax"}
     assert "core" in loaded and shell.isdisjoint(loaded)
+
+
+@pytest.mark.parametrize("optimizer", [optax.lbfgs(), optax.lookahead(optax.sgd(0.1), 5, 0.5)])
+def test_an_optimizer_that_needs_more_than_gradients_is_refused(optimizer):
+    with pytest.raises(RpbError, match="optimizer cannot be used"):
+        core.init(prior(), core.Goal(n_eval=100, steps=5), optimizer=optimizer)

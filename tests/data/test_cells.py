@@ -49,8 +49,8 @@ def test_labels_match_across_formats():
     assert sorted(data.prepare(floats, classes=[0.1, 0.2]).train.labels) == [0, 0, 1, 1]
     spaced = stored_encoder(data.from_arrays(np.arange(4), [" no", " yes", "1", "1.0"]))
     assert spaced.encode_labels(["yes", 1]).tolist() == [1, 2]
-    with pytest.warns(RpbWarning, match="differ only in case or spaces"):
-        assert len(stored_encoder(data.from_arrays(np.arange(2), ["a", "a "])).classes) == 2
+    stray = stored_encoder(data.from_arrays(np.arange(3), [" a", "a", "b "]))
+    assert stray.classes == ("a", "b ") and stray.encode_labels([" a", "b"]).tolist() == [0, 1]
 
 
 def test_na_is_a_class_where_the_source_or_the_user_says_so(save, tmp_path):

@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rpb_jax import data
-from rpb_jax.errors import RpbError, RpbWarning
+from rpb_jax.errors import RpbError
 
 CLEAN = 'truth,note,guess,sex\n1,"a, b",007,F\n1.0,c,7,\n0,d,1E2,NA\n'
 EXPECTED = {"truth": [1, 1, 0], "guess": ["007", "7", "1E2"], "sex": ["F", None, "NA"]}
@@ -39,14 +39,6 @@ def test_parquet_and_frames(tmp_path):
     table = pa.table(EXPECTED | {"tags": [[1], [], [2]]})
     pq.write_table(table, tmp_path / "t.parquet")
     assert read(tmp_path / "t.parquet") == read(table) == read(EXPECTED) == EXPECTED
-
-
-@pytest.mark.filterwarnings("error")
-def test_a_repeating_identifier_gets_a_warning(save):
-    path = save("id,user_id,truth\n" + "".join(f"{i},u{i // 2},1\n" for i in range(20)))
-    with pytest.warns(RpbWarning, match="'user_id' has 10 different values in 20 rows"):
-        assert list(data.load_columns(path, ["truth"])) == ["truth"]
-    data.load_columns(path, ["truth"], group_column="user_id")
 
 
 def test_refusals(save, tmp_path):

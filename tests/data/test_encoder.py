@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from rpb_jax import data
-from rpb_jax.errors import RpbError, RpbWarning
+from rpb_jax.errors import RpbError
 
 # Format 1 as it was released: every later release must read these two.
 TABLE = {
@@ -63,7 +63,7 @@ def test_arrays_fit_by_shape():
     for shape in [(1, 3, 2), (2, 3), (6,)]:
         with pytest.raises(RpbError, match=r"takes \(n, 2, 3, 1\)"):
             encoder.encode_inputs(pixels.reshape(shape))
-    with pytest.warns(RpbWarning, match="0 to 255"):
+    with pytest.raises(RpbError, match="0 to 255"):
         encoder.encode_inputs(pixels[None] / 255)
 
 
@@ -97,7 +97,7 @@ def test_json_round_trip(scaling, y):
 @pytest.mark.parametrize(
     ("record", "damage", "message"),
     [
-        (TABLE, lambda r: r.update(format_version=4), "upgrade"),
+        (TABLE, lambda r: r.update(format_version=5), "upgrade"),
         (TABLE, lambda r: r.pop("classes"), "classes"),
         (TABLE, lambda r: r.update(classes=["a", "a"]), "different"),
         (TABLE, lambda r: r["inputs"]["columns"][0].update(scale=0), "scale"),

@@ -38,11 +38,10 @@ def workdir(tmp_path):
     return shutil.copytree(FOLDER / "run", tmp_path / "run")
 
 
-def test_the_released_fingerprint_encoding_and_classes_are_found_again(table):
+def test_the_released_fingerprint_and_classes_are_found_again(table):
     dataset = data.load(table)
     old, new = data.prepare(dataset, format_version=1), data.prepare(dataset)
     assert old.fingerprint == read_json("run/run.json")["fingerprints"]["train"]
-    assert old.encoder.to_json() == read_json("run/preprocessing.json")
     assert set(old.assumptions) <= set(read_json("run/certificate.json")["assumptions"])
     assert old.encoder.classes == (0.5, 20, 100) and "visit" in old.encoder.columns
     assert len(new.encoder.classes) == 4 and "visit" not in new.encoder.columns

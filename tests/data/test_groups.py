@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rpb_jax import data
-from rpb_jax.errors import RpbError, RpbWarning
+from rpb_jax.errors import RpbError
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -95,16 +95,18 @@ def test_a_subgroup_column_stays_an_input_unless_it_is_ignored():
 def test_a_test_set_keeps_one_row_of_each_group():
     test = {"x_test": [-1, -2, -3, -4], "y_test": Y[:4], "groups": PATIENTS}
     assert len(numbered(**test, groups_test=[100, 101, 100, 101]).test) == 2
-    with pytest.warns(RpbWarning, match="1 of the test set's 2 groups also occur in training"):
+    with pytest.raises(RpbError, match="1 of the test set's 2 groups also occur in training"):
         numbered(**test, groups_test=["7", "new", "7", "7"])
 
 
 @pytest.mark.parametrize(
     ("name", "options"), [("id", {}), ("PatientID", {}), ("chart", {"ignore_columns": "chart"})]
 )
-def test_a_repeating_identifier_gets_a_warning(name, options):
-    with pytest.warns(RpbWarning, match=f"'{name}' has 100 different values.*--group_column"):
-        data.prepare(data.from_arrays({"dose": TABLE["dose"], name: PATIENTS}, Y, **options))
+def test_a_repeating_identifier_is_refused(name, options):
+    table = {"dose": TABLE["dose"], name: PATIENTS}
+    data.prepare(data.from_arrays(table, Y, **options))  # Here a patient's rows are not alike.
+    with pytest.raises(RpbError, match=f"'{name}' has 100 different values.*--group_column"):
+        data.prepare(data.from_arrays(table, PATIENTS % 2, **options))
 
 
 def test_other_columns_may_repeat():

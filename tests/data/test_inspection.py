@@ -1,7 +1,6 @@
 """Rows that are not independent or give their label away, and the account of what was read."""
 
 import html
-import warnings
 
 import jax
 import numpy as np
@@ -10,7 +9,7 @@ import pytest
 from sklearn import datasets
 
 import rpb_jax
-from rpb_jax import RpbWarning, data
+from rpb_jax import RpbError, data
 from rpb_jax.estimator import CertifiedClassifier
 from tests import stand_ins
 from tests.helpers import rpb
@@ -55,36 +54,36 @@ TRAINING = [as_frame, as_array, as_file, as_later_batch]
 
 
 @pytest.mark.parametrize("route", [*TRAINING, as_predictions])
-def test_a_few_copies_of_measured_rows_are_noticed_with_or_without_a_number(route, tmp_path):
+def test_a_few_copies_of_measured_rows_are_refused_with_or_without_a_number(route, tmp_path):
     route(rows := noise(1000), tmp_path)
-    copied = pd.concat([rows, rows[:15]], ignore_index=True)
-    with pytest.warns(RpbWarning, match=f"15 of 1,015 {COPIES} exactly"):
+    copied = pd.concat([rows, rows[:20]], ignore_index=True)
+    with pytest.raises(RpbError, match=f"20 of 1,020 {COPIES} exactly"):
         route(copied, tmp_path)
-    with pytest.warns(RpbWarning, match=f"{COPIES} but for column"):
-        route(copied.assign(number=np.random.default_rng(0).permutation(1015)), tmp_path)
+    with pytest.raises(RpbError, match=f"{COPIES} but for column"):
+        route(copied.assign(number=np.random.default_rng(0).permutation(1020)), tmp_path)
 
 
 @pytest.mark.parametrize("route", [as_frame, as_array, as_predictions])
 def test_rows_of_few_values_repeat_by_chance_but_not_each_twice(route, tmp_path):
     rows = (noise(3000, 8) > 0.8).astype(int).assign(x1=lambda f: f.x0 | f.x1)
     route(rows, tmp_path)
-    with pytest.warns(RpbWarning, match=COPIES):
+    with pytest.raises(RpbError, match=COPIES):
         route(pd.concat([rows, rows]), tmp_path)
 
 
-def test_oversampled_rows_of_small_whole_numbers_are_noticed(tmp_path):
+def test_oversampled_rows_of_small_whole_numbers_are_refused(tmp_path):
     rows = (noise(2000, 8) * 1.5).round()
     as_frame(rows, tmp_path)
-    with pytest.warns(RpbWarning, match=COPIES):
+    with pytest.raises(RpbError, match=COPIES):
         as_frame(pd.concat([rows, rows[:400]]), tmp_path)
 
 
-def test_copied_texts_and_pictures_are_noticed(tmp_path):
+def test_copied_texts_and_pictures_are_refused(tmp_path):
     texts = [f"Order {i} has still not arrived at my home" for i in range(300)]
-    with pytest.warns(RpbWarning, match=COPIES):
+    with pytest.raises(RpbError, match=COPIES):
         data.prepare(data.from_arrays(texts + texts[:10], [0, 1] * 155))
     paths = sorted(stand_ins.write_pictures(tmp_path, 40).glob("*/*"))
-    with pytest.warns(RpbWarning, match=COPIES):
+    with pytest.raises(RpbError, match=COPIES):
         data.prepare(data.from_arrays(paths + paths[:4], [0, 1] * 22))
 
 
@@ -92,15 +91,15 @@ def test_copied_texts_and_pictures_are_noticed(tmp_path):
 def test_copies_count_across_groups_and_not_within_them(route, tmp_path):
     rows = pd.concat([noise(200)] * 2)
     route(rows.assign(patient=rows.index), tmp_path, group_column="patient")
-    with pytest.warns(RpbWarning, match="one of another group"):
+    with pytest.raises(RpbError, match="one of another group"):
         route(rows.assign(patient=range(400)), tmp_path, group_column="patient")
 
 
 @pytest.mark.parametrize("route", [as_file, as_predictions])
 @pytest.mark.parametrize("other", ["P{:04}", "p{}", "P-{}"])
-def test_a_group_under_two_spellings_is_named(route, other, tmp_path):
+def test_a_group_under_two_spellings_is_refused(route, other, tmp_path):
     names = [*map("P{}".format, range(100)), *map(other.format, range(100))]
-    with pytest.warns(RpbWarning, match="100 groups have a second spelling"):
+    with pytest.raises(RpbError, match="100 groups have a second spelling"):
         route(noise(200).assign(patient=names), tmp_path, group_column="patient")
     apart = [f"{i // 20}-{i % 20}" for i in range(200)]
     route(noise(200).assign(patient=apart), tmp_path, group_column="patient")
@@ -110,31 +109,31 @@ def test_a_group_under_two_spellings_is_named(route, other, tmp_path):
 @pytest.mark.parametrize(
     "number", [np.arange(300) + (np.arange(300) > 100), -10 * np.arange(300), np.arange(300) % 200]
 )
-def test_a_column_that_rises_or_falls_is_named(route, number, tmp_path):
-    with pytest.warns(RpbWarning, match="Column '(number|6)' counts the rows"):
+def test_a_column_that_rises_or_falls_is_refused(route, number, tmp_path):
+    with pytest.raises(RpbError, match=r"Column '(number|6)' numbers the rows"):
         route(noise(300).sort_values("label").assign(number=number), tmp_path)
 
 
-def test_rising_dates_are_named_only_if_the_labels_are_in_order_too(tmp_path):
+def test_rising_dates_are_refused_only_if_the_labels_are_in_order_too(tmp_path):
     rows, days = noise(300), pd.date_range("2020-01-01", periods=300)
     as_file(rows.assign(day=days, hour=np.arange(300) % 24), tmp_path)
-    with pytest.warns(RpbWarning, match="'day' counts the rows"):
+    with pytest.raises(RpbError, match="'day' numbers the rows"):
         as_file(rows.sort_values("label").assign(day=days), tmp_path)
 
 
 def test_the_label_under_other_names_and_in_paths(tmp_path):
     rows = noise(300)
     names = rows.label.map({0: "cats", 1: "dogs"})
-    with pytest.warns(RpbWarning, match="'kind' has one value for each class"):
+    with pytest.raises(RpbError, match="'kind' has one value for each class"):
         as_frame(rows.assign(kind=names), tmp_path)
     paths = [f"{name}/{i:03}.png" for i, name in enumerate(names)]
-    with pytest.warns(RpbWarning, match="'picture' holds paths"):
+    with pytest.raises(RpbError, match="'picture' holds paths"):
         as_file(rows.assign(picture=paths), tmp_path, text_columns="picture")
-    with pytest.warns(RpbWarning, match=r"holds paths.*not 'cats/a.heic'"):
+    with pytest.raises(RpbError, match=r"holds paths.*position 0 is none"):
         data.prepare(data.from_arrays(["cats/a.heic", *paths[1:]], names))
 
 
-def test_indexes_that_disagree_are_named_by_every_route():
+def test_indexes_that_disagree_are_refused_by_every_route():
     rows = noise(60)
     x, y, mixed = rows[["x0"]], rows.label, rows.label.sample(frac=1, random_state=0)
     for call in (
@@ -148,7 +147,7 @@ def test_indexes_that_disagree_are_named_by_every_route():
         lambda: rpb_jax.certify_predictions(rows.assign(prediction=y), subgroups=mixed),
         lambda: CertifiedClassifier("linear", preset="fast").fit(x, mixed),
     ):
-        with pytest.warns(RpbWarning, match="indexes of .* disagree"):
+        with pytest.raises(RpbError, match=r"indexes of .* disagree"):
             call()
     # Predictions that were put into a new series have lost their index, and keep their order.
     rpb_jax.certify_predictions(mixed[:40], pd.Series(mixed[:40].to_numpy()))
@@ -203,10 +202,11 @@ def test_every_command_says_what_it_read_and_the_report_shows_it(messy, tmp_path
     assert rpb_jax.load_run(tmp_path / "run").reading.rows == 90
 
 
-def test_a_reviewer_sees_the_warnings(tmp_path):
+def test_a_reviewer_sees_the_warnings_and_what_was_declared(tmp_path):
     rows = pd.concat([noise(100)] * 2)
-    with warnings.catch_warnings(action="ignore"):
-        data = rows.drop(columns="label"), rows.label
-        rpb_jax.train(data, "linear", method="holdout", workdir=tmp_path)
+    data = rows.drop(columns="label"), ["typo", *rows.label.map({0: "no", 1: "yes"})[1:]]
+    with pytest.warns(rpb_jax.RpbWarning, match="occurs once"):
+        rpb_jax.train(data, "linear", method="holdout", workdir=tmp_path, copies="independent")
     page = rpb_jax.report(tmp_path).read_text("utf-8")
-    assert "Reading the data gave 1 warning" in page and "100 of 200 examples repeat" in page
+    assert "Reading the data gave 1 warning" in page and "occurs once" in page
+    assert "equal rows are independent draws" in page

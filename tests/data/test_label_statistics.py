@@ -10,7 +10,7 @@ from rpb_jax import RpbError, data
 from rpb_jax.data import shuffling
 
 pytestmark = pytest.mark.filterwarnings("ignore::rpb_jax.RpbWarning")
-N, FIRST = 3000, 1800
+N, FIRST = 9000, 5400
 
 
 def shops(seed=0, n=N, kinds=400):
@@ -21,8 +21,13 @@ def shops(seed=0, n=N, kinds=400):
     return {"shop": [f"shop {i}" for i in shop], "size": rng.normal(size=n)}, y, shop
 
 
-def prepared(x, y, regression=False, **options):
-    settings = {"n_reserved": FIRST, "bins": 8, "label_statistics": True, "regression": regression}
+def prepared(x, y, regression=False, n_reserved=FIRST, **options):
+    settings = {
+        "n_reserved": n_reserved,
+        "bins": 8,
+        "label_statistics": True,
+        "regression": regression,
+    }
     return data.prepare(data.from_arrays(x, y, **options), **settings)
 
 
@@ -117,9 +122,9 @@ def test_a_row_is_trained_on_without_its_own_label_and_measured_with_all(rows_st
 
 
 def test_the_rows_of_a_group_tell_nothing_about_each_other():
-    x, y, shop = shops(n=9000, kinds=3000)
-    assert statistics(prepared(x, y)) == [["shop"]]
-    assert statistics(prepared(x, y, groups=shop)) == []
+    x, y, shop = shops(n=27000, kinds=2000)
+    assert statistics(prepared(x, y, n_reserved=18000)) == [["shop"]]
+    assert statistics(prepared(x, y, n_reserved=1400, groups=shop)) == []
 
 
 def test_gaps_are_a_value_and_unknown_values_are_average():

@@ -111,7 +111,7 @@ def test_half_an_emoji_is_replaced(save):
 @pytest.mark.skipif(os.uname().sysname != "Linux", reason="other systems refuse such names")
 def test_names_that_are_not_utf_8_are_escaped(save):
     table = save(TABLE, os.fsdecode(b"caf\xe9.csv"))
-    test = save(TABLE.replace("\n1", "\n99"), os.fsdecode(b"th\xe9.csv"))
+    test = save(TABLE.replace(",", "5,").replace("x5", "x"), os.fsdecode(b"th\xe9.csv"))
     assert rpb(*TRAIN, f"--dataset={table}", f"--test_file={test}") == 0
     assert rpb_jax.load_run("run").reading.source == "caf\\xe9.csv"
     for i in range(40):

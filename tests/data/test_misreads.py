@@ -81,20 +81,25 @@ def test_unicode_and_western_files_just_work(save, encoding, labels):
         ("cp932", ["東京", "とても良い商品です", "悪い"]),
     ],
 )
-def test_other_code_pages_are_read_and_the_guess_is_shown(save, encoding, labels):
-    with pytest.warns(RpbWarning, match=f"{encoding}.*{labels[0]}.*--encoding"):
-        assert data.load(save(labelled(labels).encode(encoding))).y.tolist() == labels
+def test_other_code_pages_are_read_if_the_guess_is_sure(save, encoding, labels):
+    assert data.load(save(labelled(labels).encode(encoding))).y.tolist() == labels
 
 
 @pytest.mark.parametrize(
     ("encoding", "labels"),
-    [("cp1250", ["Łódź", "Płock"]), ("cp1254", ["Muğla", "Kars"]), ("cp1253", ["ναι", "όχι"])],
+    [("cp1250", ["Łódź", "Płock"]), ("cp1254", ["Muğla", "Kars"]), ("cp1251", ["М", "Ж"])],
 )
-def test_a_code_page_that_is_not_tried_needs_the_flag(save, encoding, labels):
+def test_a_code_page_that_is_in_doubt_needs_the_flag(save, encoding, labels):
     path = save(labelled(labels).encode(encoding))
-    with pytest.warns(RpbWarning, match="--encoding"):
-        data.load(path)
+    for read in (data.load, data.load_inputs):
+        with pytest.raises(RpbError, match="--encoding"):
+            read(path)
     assert data.load(path, encoding=encoding).y.tolist() == labels
+
+
+def test_a_file_in_two_encodings_is_refused(save):
+    with pytest.raises(RpbError, match="encoding"):
+        data.load(save(labelled(["Köln", "München"]).encode() + "\n9,Düsseldorf".encode("cp1252")))
 
 
 def test_an_accent_far_down_decides_and_a_later_file_is_judged_afresh(save):
@@ -156,7 +161,7 @@ def test_a_second_sheet_with_the_table_is_named():
         book.copy_worksheet(book.active).title = "All"
 
     path = workbook([["x", "label"], [1, 0], [2, 1]], add)
-    with pytest.warns(RpbWarning, match=r"sheets 'Sheet', 'All', .*--sheet"):
+    with pytest.raises(RpbError, match=r"sheets 'Sheet', 'All': .*--sheet"):
         data.load(path)
     data.load(path, sheet="all")
 
@@ -165,7 +170,7 @@ def test_a_second_sheet_with_the_table_is_named():
 def test_a_row_of_totals_is_named(save, name, cause):
     rows = [f"{'ab'[i % 3 > 0]},{i * 7 % 40},{i % 2}" for i in range(40)]
     path = save("\n".join(["shop,sales,label", *rows, f"{name},780,20"]))
-    with pytest.warns(RpbWarning, match=f"row 42 {cause}"):
+    with pytest.raises(RpbError, match=f"row 42 {cause}"):
         data.prepare(data.load(path))
 
 
@@ -173,7 +178,7 @@ def test_parquet_parts_are_known_by_their_content():
     folder = parts("a.parquet", "b.parq", "c.parquet.gzip", "000000_0", "_temporary/0/e.parquet")
     open("parts/_SUCCESS", "w").close()
     assert len(data.load(folder).y) == 8
-    with pytest.warns(RpbWarning, match=r"left out: '_d.parquet'"):
+    with pytest.raises(RpbError, match=r"'_d\.parquet' beside"):
         data.load(parts("_d.parquet"))
 
 
@@ -249,8 +254,8 @@ def test_times_of_day_as_people_type_them():
     np.testing.assert_array_equal(encode({"a": typed}), encode({"a": [34200, 300, 77400, -3600]}))
 
 
-def test_true_beside_one_gets_a_warning(save):
-    with pytest.warns(RpbWarning, match="'0', 'False' differ only"):
+def test_true_beside_one_is_refused(save):
+    with pytest.raises(RpbError, match="'0', 'False' differ only"):
         data.prepare(data.load(save(labelled(["True", "False", 1, 0]))))
 
 
@@ -260,7 +265,7 @@ def test_minus_one_marks_unlabelled_examples_unless_it_is_one_of_two_or_declared
         with pytest.warns(RpbWarning, match="test set is left out"):
             assert data.prepare(data.from_arrays(x[:60], y, x[60:], y_test)).test is None
     three = data.from_arrays(x, np.arange(90) % 3 - 1)
-    with pytest.warns(RpbWarning, match="label -1 often marks unlabelled"):
+    with pytest.raises(RpbError, match="label -1 often marks unlabelled"):
         data.prepare(three)
     data.prepare(three, classes=[-1, 0, 1])
     assert len(data.prepare(data.from_arrays(x[:60], 2 * y - 1, x[60:], [-1] * 30)).test) == 30
@@ -290,13 +295,13 @@ def test_other_folders_that_hold_the_same_subfolders_are_refused_or_named():
     pictures(*(f"{top}/{name}" for top in ("a/val", "a/test", "b/1", "b/2") for name in "xy"))
     with pytest.raises(RpbError, match="splits 'test', 'val'"):
         data.load("a")
-    with pytest.warns(RpbWarning, match=r"classes are taken to be 1, 2, .* 'x', 'y'"):
-        data.load("b")
+    with pytest.raises(RpbError, match=r"folders 1, 2 have .* 'x', 'y'.*--classes"):
+        data.prepare(data.load("b", image_size=4))
 
 
 def test_a_test_folder_without_classes_is_left_out():
     pictures("pets/train/cat", "pets/train/dog", "pets/test/images")
-    with pytest.warns(RpbWarning, match=r"test set is left out.*'images'"):
+    with pytest.warns(RpbWarning, match=r"test set is left out.*none of its labels"):
         assert data.prepare(data.load("pets", image_size=4)).test is None
 
 

@@ -23,10 +23,10 @@ def encoded(encoder, values):
 def test_ramps_rise_across_their_quantile_bins():
     values = np.append(np.arange(101.0), np.nan)
     encoder, stored = fitted(values, 4)
-    assert stored["edges"] == [0, 25, 50, 75, 100]
+    assert stored["edges"] == [4.5, 25.5, 50.5, 74.5, 95.5]  # None is one row's value.
     low, middle, high, gap = encoded(encoder, [-7, 60, 1e30, np.nan])
     # The score and the gap indicator come first. Four ramps have a height of 3/√4 each.
-    np.testing.assert_allclose((middle - low)[2:], [1.5, 1.5, 0.6, 0], atol=1e-6)
+    np.testing.assert_allclose((middle - low)[2:], [1.5, 1.5, 1.5 * 9.5 / 24, 0], atol=1e-6)
     np.testing.assert_allclose((high - low)[2:], 1.5, atol=1e-6)
     assert gap.tolist() == [0, 1, 0, 0, 0, 0]
     np.testing.assert_allclose(encoded(encoder, values)[:, 2:].mean(0), 0, atol=1e-3)

@@ -125,12 +125,11 @@ def test_identifiers_and_sentences_get_their_own_advice():
         data.prepare(sentences)
 
 
-def test_test_rows_that_are_training_rows_get_one_warning():
+def test_test_rows_that_are_training_rows_are_refused():
     fresh = np.random.default_rng(1).normal(size=(90, 3))
     dataset = data.from_arrays(X, Y, np.vstack([X[:10], fresh]), Y[:100])
-    with pytest.warns(RpbWarning, match="10 of 100 test examples are also training"):
+    with pytest.raises(RpbError, match="10 of 100 test examples are also training"):
         data.prepare(dataset)
-    data.prepare(dataset)
 
 
 def test_rows_that_meet_by_chance_get_no_warning():
@@ -147,8 +146,8 @@ def test_sparse_matrices_equal_their_dense_form():
         data.from_arrays(sparse.csr_matrix((N, 10**8)), Y)
 
 
-def test_a_row_counter_gets_a_warning():
-    with pytest.warns(RpbWarning, match="'id' counts the rows"):
+def test_a_row_counter_is_refused():
+    with pytest.raises(RpbError, match="'id' numbers the rows"):
         data.prepare(data.from_arrays({"id": range(1, N + 1)}, np.sort(Y)))
 
 
@@ -196,8 +195,8 @@ def test_regression_keeps_its_targets(encoded, shuffle):
     np.testing.assert_array_equal(encoded(sample)[1], X[shuffle(N), 2].astype("f4"), strict=True)
 
 
-def test_many_duplicates_get_a_warning():
-    with pytest.warns(RpbWarning, match="600 of 1,200 examples repeat"):
+def test_many_duplicates_are_refused():
+    with pytest.raises(RpbError, match="600 of 1,200 examples repeat"):
         data.prepare(data.from_arrays(np.vstack([X, X]), np.tile(Y, 2)))
 
 
@@ -229,7 +228,7 @@ def test_many_duplicates_get_a_warning():
         ([1, 2], [0, 1], {"scaling": np.ones(2)}, "--scaling"),
         ([1, 2], [0, 1], {"n_reserved": 3}, "from 1 to 2"),
         ([1, 2], [0, 1], {"bins": 1.5}, "bins"),
-        ([1, 2], [0, 1], {"format_version": 4}, "format_version"),
+        ([1, 2], [0, 1], {"format_version": 5}, "format_version"),
         ([1, 2], [0, 1], {"encoder": {}}, "Encoder"),
         (None, [0, 1], {}, "x has type"),
         ([1, 2], None, {}, "y has shape"),

@@ -276,7 +276,7 @@ def test_declared_layout(save):
 
 
 def test_declared_columns_and_test_file(save):
-    train = save("id,zip,label\n" + "".join(f"{i},{i % 2},{i % 3}\n" for i in range(6)))
+    train = save("id,zip,label\n" + "".join(f"{i},{i % 2},{i % 3}\n" for i in range(96)))
     test = save("label;zip;id\n0;1;7\n", "test.csv")
     dataset = data.load(train, ignore_columns="ID", categorical_columns=["zip"], test_file=test)
     sample = data.prepare(dataset)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rpb_jax
-from rpb_jax import Loss, RpbError, RpbWarning, streams
+from rpb_jax import Loss, RpbError, streams
 from rpb_jax.formats import FORMATS
 from rpb_jax.keys import Purpose, derive, private_key, seed_key
 from tests.helpers import QUICK, blobs
@@ -114,9 +114,9 @@ def test_a_test_error_far_above_the_bound_raises_a_stored_alarm(tmp_path):
         assert "Do not rely" in str(certificate)
 
 
-def test_test_rows_that_are_training_rows_are_warned_of():
+def test_test_rows_that_are_training_rows_are_refused():
     x, y = blobs()
-    with pytest.warns(RpbWarning, match="training"):
+    with pytest.raises(rpb_jax.RpbError, match="training"):
         rpb_jax.train((x, y, x[:300], y[:300]), **QUICK)
 
 

@@ -100,8 +100,8 @@ def with_stages(plan, sample, *stages):
 
 def test_counts_are_those_of_independent_draws_with_known_error_rates():
     x, y = np.zeros((600, 4), np.float32), np.zeros(600, int)
-    with pytest.warns(rpb_jax.RpbWarning):
-        sample = prepared(x, y, classes=[0, 1, 2])
+    dataset = data.from_arrays(x, y, copies="independent")
+    sample = data.prepare(dataset, classes=[0, 1, 2], scaling="none")
     plan = certificates.recursive(600, stages=2, draws=40)
 
     def erring_with(probability):

@@ -34,23 +34,21 @@ class Layers(nn.Module):
 
 
 @pytest.mark.parametrize("model", [Layers(), Layers(outputs=1), Layers(has_bias=False)])
-def test_parameters_hold_the_offsets_or_say_that_they_do_not(model):
+def test_parameters_hold_the_offsets_or_are_refused(model):
     run = rpb_jax.train((X, Y), model, method="holdout", class_weights={1: 9})
     inputs, served = run.encoder.encode_inputs(X), run.predict(X, outputs=True)
 
     def margins(logits):
         return logits[:, 0] if logits.shape[1] == 1 else np.diff(logits)[:, 0]
 
-    with pytest.warns(RpbWarning, match=r"not yet the certified classifier.*with_offsets"):
-        run.parameters()
     plain = margins(model.apply(run.parameters(with_offsets=False), inputs))
     np.testing.assert_allclose(plain + np.log(9), margins(served), atol=1e-3)
     if model.has_bias:
-        whole = model.apply(run.parameters(with_offsets=True), inputs)
+        whole = model.apply(run.parameters(), inputs)
         np.testing.assert_allclose(margins(whole), margins(served), atol=1e-3)
     else:
         with pytest.raises(RpbError, match="does not end with a bias"):
-            run.parameters(with_offsets=True)
+            run.parameters()
 
 
 @pytest.mark.parametrize("frequent", [0.3, 99_999_999.0])
@@ -107,7 +105,7 @@ def test_a_file_without_a_header_must_keep_its_width(tmp_path):
     assert encode(data.load_inputs(saved(rows), header_row=0)).shape == (400, 2)
     with pytest.raises(RpbError, match="only 3 columns, where the training file had 4"):
         encode(data.load_inputs(saved(rows.drop(columns="label")), header_row=0))
-    with pytest.warns(RpbWarning, match="5 columns, where the training file had 4"):
+    with pytest.raises(RpbError, match="5 columns, where the training file had 4"):
         encode(data.load_inputs(saved(rows.reset_index()), header_row=0))
 
 

@@ -143,6 +143,11 @@ def test_optimizers_with_keys_or_values_work_and_line_searches_are_refused(tmp_p
     assert not list(tmp_path.iterdir())
 
 
+def test_a_low_rank_posterior_is_refused_where_a_stage_fits_one_network():
+    with pytest.raises(RpbError, match="low_rank stays in a fixed subspace"):
+        rpb_jax.train(blobs(), "linear", preset="tight", posterior="low_rank")
+
+
 def test_a_plan_of_ones_own():
     def plan(n, n_reserved):
         return certificates.recursive(n, split=(0.1, 0.9), gamma=0.25, n_reserved=n_reserved)

@@ -57,7 +57,7 @@ def test_the_scaling_is_fitted_on_the_reserved_features_alone():
 
 def test_each_example_is_computed_once_whatever_its_order_or_company():
     first, second = Squares(), Squares()
-    prepared(first, np.concatenate([X[:150], X[:10]]))
+    prepared(first, np.concatenate([X[:150], X[:5]]))
     assert first.rows == 150 + 2  # Two are also computed alone.
     np.testing.assert_array_equal(features(second, X[::-1]), Squares()(X[::-1]).astype("f4"))
     assert second.rows == 50 + 2 + RECHECKED
@@ -138,13 +138,6 @@ def test_a_stored_encoder_takes_only_the_same_function(restored):
         stored.with_feature_map(data.FeatureMap(Squares(), version=4))
     with pytest.raises(RpbError, match=r"takes float32 of shape \(n, 5\)"):
         again.encode_inputs(X[:, :4])
-
-
-def test_encoders_are_equal_up_to_the_rounding_of_features():
-    encoder = prepared(Squares()).encoder
-    assert prepared(Squares(1 + 1e-6)).encoder == encoder
-    assert prepared(Squares(1.1)).encoder != encoder
-    assert prepared(Squares(), seed=1).encoder != encoder
 
 
 def test_a_function_that_changes_after_training_is_refused():

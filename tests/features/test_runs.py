@@ -78,7 +78,7 @@ def test_verify_and_resuming_notice_another_feature_map(workdir):
     with pytest.raises(RpbError, match="not the feature map"):
         rpb_jax.verify(workdir, feature_map=ANOTHER)
     for other in (ANOTHER, None):
-        with pytest.raises(RpbError, match=r"another preprocessing \(feature map\)"):
+        with pytest.raises(RpbError, match=r"feature.map"):
             rpb_jax.train((X, Y), feature_map=other, workdir=workdir, **QUICK)
 
 

@@ -78,3 +78,11 @@ def test_a_family_needs_a_name_of_its_own_to_be_stored(tmp_path):
         records.write_posterior(tmp_path / "p.npz", Unnamed(*PRIOR))
     with pytest.raises(RpbError, match="is taken"):
         posteriors.register("gaussian", Unnamed)
+
+
+def test_a_low_rank_prior_starts_from_a_traced_key():
+    traced, eager = jax.jit(LowRank.start)(KEY, *PRIOR), LowRank.start(KEY, *PRIOR)
+    np.testing.assert_allclose(traced.directions["w"], eager.directions["w"], atol=1e-6)
+    np.testing.assert_allclose(
+        eager.directions["w"] @ eager.directions["w"].T, np.eye(8), atol=1e-5
+    )

@@ -63,9 +63,11 @@ def test_without_labels_it_compares_the_columns_with_those_of_training(
     fresh = loans(seed=1, n=1000).drop(columns="repaid")
     fresh.loc[:299, "region"], fresh.loc[:99, "gain"], fresh.loc[:499, "Income"] = "West", 99, None
     fresh.to_csv(tmp_path / "new.csv", index=False)
-    assert main(["check", f"--workdir={aimed}", f"--dataset={tmp_path}/new.csv"]) == 0
-    assert "30.0% (0.0%)" in (said := capsys.readouterr().out) and "no claim was tested" in said
-    found = rpb_jax.check(aimed, fresh)
+    command = ["check", f"--workdir={aimed}", f"--dataset={tmp_path}/new.csv"]
+    assert main(command) == 1 and "--nolabels" in capsys.readouterr().err
+    assert main([*command, "--nolabels"]) == 0 and "30.0% (0.0%)" in capsys.readouterr().out
+    found = rpb_jax.check(aimed, fresh, labels=False)
+    assert [finding.claim.metric for finding in found.findings] == ["answered"]
     now, before = found.reading.profile, found.training_profile
     assert (now["region"].unknown, now["gain"].outside) == (0.3, 0.1)
     assert now["income"].gaps > 0.5 and 0.08 < before["income"].gaps < 0.12
@@ -137,4 +139,7 @@ def test_a_randomized_stream_is_checked_and_prints_its_newest_error(tmp_path):
     assert not rpb_jax.check(tmp_path, blobs(5, 2000)).alarm
     drifted = [rpb_jax.check(tmp_path, blobs(5, 2000, gap=0.2), seed=s) for s in (1, 1, 2)]
     assert drifted[0].alarm and drifted[0] == drifted[1] != drifted[2]
-    assert rpb_jax.check(tmp_path, 3 * blobs(5, 2000)[0]).reading.profile["0"].outside > 0.2
+    assert (
+        rpb_jax.check(tmp_path, 3 * blobs(5, 2000)[0], labels=False).reading.profile["0"].outside
+        > 0.2
+    )

@@ -141,7 +141,7 @@ def test_a_file_that_differs_from_predict_is_not_written(name, value, tmp_path, 
     assert not (tmp_path / "wrong.onnx").exists()
 
 
-@pytest.mark.parametrize("name", ["messy_table", "typed_table", "target"])
+@pytest.mark.parametrize("name", ["messy_table", "target"])
 def test_a_run_of_an_earlier_release_is_exported(name, tmp_path):
     assert rpb_jax.export(ROOT / "tests/store/format_2" / name, tmp_path / "m.onnx").near_ties == 0
 

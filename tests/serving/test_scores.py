@@ -138,7 +138,7 @@ def test_the_command_stores_thresholds_and_a_hash_that_verify_checks(tmp_path, c
         ({"score_columns": "Yes=absent"}, "has no column 'absent'"),
         ({"score_columns": "Yes=margin"}, "no probabilities"),
         ({"score_columns": "Yes=guess"}, "No row has a number"),
-        ({"score_columns": "Yes=p", "prediction_columns": "guess"}, "and no predictions"),
+        ({"score_columns": "Yes=p", "prediction_columns": "guess"}, "serve only a --coverage"),
         ({"score_columns": "Yes=p", "target": "recall:Maybe>=0.5"}, "names no class"),
         ({"score_columns": "Yes=p", "model_file": "."}, "is no file"),
     ],

@@ -92,7 +92,7 @@ def test_a_run_on_a_polars_frame_still_takes_frames_and_arrays(tmp_path):
 
 def test_posteriors_are_measured_again_part_by_part():
     run = rpb_jax.load_run(FOLDER / "keep_best/seed_0")
-    sample = rpb_jax.data.prepare(rpb_jax.data.from_arrays(*BLOBS), bins=run.config.bins)
+    sample = rpb_jax.data.prepare(rpb_jax.data.from_arrays(*BLOBS), encoder=run.encoder)
     key = np.zeros(2, np.uint32)
     again = rpb_jax.measure(key, run.plan, run.network, sample, run.posteriors)
     assert again.confusions == run.evidence.confusions

@@ -62,7 +62,7 @@ def test_work_goes_on_from_the_checkpoint(activity, tmp_path, data_file, finishe
 
 def test_a_full_disk_loses_nothing(tmp_path, data_file, finished_run, monkeypatch):
     def full(descriptor):
-        if (tmp_path / "posteriors/.stage_2.npz.rpb_jax.partial").exists():
+        if any(tmp_path.glob("posteriors/.stage_2.npz.*.partial")):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:
@@ -89,7 +89,7 @@ def test_a_finished_run_is_shown_again_and_never_overwritten(run_copy, data_file
     assert "holds this run already" in capsys.readouterr().err
     other_data = helpers.save_npz(tmp_path / "other.npz", *helpers.blobs(seed=5))
     for flag, cause in (
-        ("--gamma=0.4", "gamma = 0.5, not 0.4"),
+        ("--gamma=0.4", "gamma = the default, not 0.4"),
         ("--epochs=6", "epochs = 5, not 6"),
         ("--seed=1", "seed = 0, not 1"),
         ("--model=mlp", "model = linear, not mlp"),

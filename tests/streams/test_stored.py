@@ -151,7 +151,7 @@ def test_format_1_opens_and_goes_on(tmp_path, batches):
     stored = shutil.copytree(pathlib.Path(__file__).parent / "format_1", tmp_path / "stream")
     assert streams.verify(stored).tightest == read_json(stored / "certificate.json")["tightest"]
     assert len(streams.update_stored(stored, batches[2]).stages) == 3
-    assert streams.verify(stored).format_version == 3
+    assert streams.verify(stored).format_version == 4
     assert len(streams.load(stored).predict(jax.random.key(0), blobs(3)[0])) == 3
 
 
@@ -175,7 +175,7 @@ def test_a_drift_alarm_is_stored_and_shown_by_every_later_command(stream, batche
     capsys.readouterr()
     predict = ("predict", f"--dataset={batches[3]}", f"--output={stream}/labels.csv")
     for command in (("update", f"--dataset={batches[2]}"), ("verify",), predict):
-        assert rpb(*command, f"--workdir={stream}") == 0
+        assert rpb(*command, f"--workdir={stream}") == 3
         out = capsys.readouterr().out
         assert "ALARM" in out and "Do not rely" in out and "deploy" not in out
     edit_json(stream / "certificate.json", lambda c: c["alarms"].clear())

@@ -113,20 +113,20 @@ def hashes(n, seed, values=2**63):
     return np.random.default_rng(seed).integers(values, size=n).astype(np.uint64)
 
 
-def test_partial_overlap_warns_even_after_the_sketch_is_full():
+def test_partial_overlap_is_found_even_after_the_sketch_is_full():
     seen = repeats.remember(repeats.Seen(), old := hashes(100_000, 0))
     assert len(seen.rows) == 2**14
-    with pytest.warns(RpbWarning, match="came in earlier batches"):
-        repeats.check(seen, np.concatenate([old[:300], hashes(700, 1)]))
+    [doubt] = repeats.came_before(seen, np.concatenate([old[:300], hashes(700, 1)]))
+    assert "came in earlier batches" in doubt.cause
 
 
-def test_chance_repeats_of_discrete_data_are_never_refused_and_copies_are():
+@pytest.mark.parametrize(("values", "size"), [(4, 8), (300, 60), (5000, 400)])
+def test_chance_repeats_of_discrete_data_are_never_refused_and_copies_are(values, size):
     seen = repeats.Seen()
-    with pytest.warns(RpbWarning, match="may repeat by chance"):
-        for seed in range(300):
-            batch = hashes(1 + seed % 8, seed, values=4)
-            repeats.check(seen, batch)
-            seen = repeats.remember(seen, batch)
+    for seed in range(300):
+        batch = hashes(1 + seed % size, seed, values=values)
+        assert not list(repeats.came_before(seen, batch))
+        seen = repeats.remember(seen, batch)
     seen = repeats.remember(seen, large := hashes(2000, 0, values=30))
-    with pytest.raises(RpbError, match="sent again"):
-        repeats.check(seen, large[::-1])
+    [doubt] = repeats.came_before(seen, large[::-1])
+    assert "sent again" in doubt.cause and doubt.declaration is None

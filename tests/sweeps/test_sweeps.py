@@ -13,6 +13,7 @@ import pytest
 import rpb_jax
 from rpb_jax import RpbError, certificates
 from rpb_jax.cli.main import flags_of
+from rpb_jax.data.readers import sources
 from tests.helpers import QUICK, blobs, contents, finish, rpb, save_npz, spawn
 
 DATA = blobs()
@@ -33,7 +34,9 @@ def test_each_row_is_the_run_that_train_gives(done):
     assert (table.bound[3], table.tightest[3]) == pytest.approx(
         (alone.bound, alone.tightest), 1e-14
     )
-    assert rpb_jax.load_run(done.row(1, stages=3).folder).certificate.bound == alone.bound
+    paid = rpb_jax.load_run(done.row(1, stages=3).folder).certificate
+    assert [s.counts for s in paid.stages] == [s.counts for s in alone.stages]
+    assert paid.best_of == 4 and paid.bound > alone.bound
     for figure in (table.bound[2:], table.tightest[2:]):
         spread = f"{statistics.mean(figure):.4f} ± {statistics.stdev(figure):.4f}"
         assert spread in str(done) and spread in (done.workdir / "results.md").read_text("utf-8")
@@ -102,11 +105,17 @@ def test_an_enlarged_grid_has_no_corrected_bound_ever_again(tmp_path, forgets):
         assert len(found.rows) == 2 and found.best is None and "runs were added" in str(found)
 
 
-def test_a_threshold_that_was_chosen_with_delta_has_no_corrected_bound(tmp_path):
-    found = rpb_jax.sweep(
-        DATA, "linear", workdir=tmp_path, method="holdout", target="recall:1>=0.6"
-    )
-    assert found.rows[0].certificate and found.best is None and "threshold" in str(found)
+def test_the_best_run_keeps_its_aims_and_pays_in_its_folder_and_its_export(tmp_path):
+    aims = {"method": "holdout", "target": "recall:1>=0.6", "coverage": 0.9}
+    found = rpb_jax.sweep(DATA, "linear", workdir=tmp_path, seeds=range(4), **aims)
+    row, paid = found.best
+    assert paid == rpb_jax.verify(row.folder, DATA) and paid.tightest > row.certificate.tightest
+    assert (paid.best_of, paid.confidence, row.certificate.best_of) == (4, 0.965, 1)
+    assert [(rule.metric, rule.is_met) for rule in paid.rules] == [("coverage", True)]
+    exported = rpb_jax.export(row.folder, tmp_path / "best.onnx")
+    assert "label_set" in exported.outputs and b'"best_of": 4' in exported.path.read_bytes()
+    again = rpb_jax.train(DATA, "linear", workdir=row.folder, seed=row.seed, **aims)
+    assert again.certificate == paid
 
 
 @pytest.mark.parametrize(
@@ -192,8 +201,8 @@ def test_the_report_of_a_sweep_states_the_corrected_bound_alone(done, tmp_path):
 def test_the_command_reads_its_file_once_and_parses_values_as_their_flags(
     tmp_path, monkeypatch, capsys
 ):
-    loads, load = [], rpb_jax.data.load
-    monkeypatch.setattr(rpb_jax.data, "load", lambda *a, **k: loads.append(a) or load(*a, **k))
+    loads, load = [], sources.read
+    monkeypatch.setattr(sources, "read", lambda *a, **k: loads.append(a) or load(*a, **k))
     (tmp_path / "grid.txt").write_text('# Two by two\n--vary=split="0.5,0.5",uniform\n--stages=2\n')
     command = (
         "sweep",
