@@ -1,6 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# `make PINS=` installs the latest versions. The second variable is for pip's build environments.
+PINS ?= constraints.txt
+INSTALL := PIP_CONSTRAINT=$(PINS) PIP_BUILD_CONSTRAINT=$(PINS) $(BIN)/python -m pip install --quiet
 
 .PHONY: run test test-slow test-studies lint docs
 
@@ -24,11 +27,11 @@ lint: $(VENV)/installed-dev
 docs: $(VENV)/installed-dev
 	$(BIN)/python -m mkdocs build
 
-$(VENV)/installed: pyproject.toml setup.cfg
+$(VENV)/installed: pyproject.toml setup.cfg $(PINS)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable .
+	$(INSTALL) --editable .
 	touch $@
 
 $(VENV)/installed-dev: $(VENV)/installed
-	$(BIN)/python -m pip install --quiet --editable ".[dev,docs]"
+	$(INSTALL) --editable ".[dev,docs]"
 	touch $@
