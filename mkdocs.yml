@@ -50,6 +50,7 @@ nav:
       - api.md
       - runs.md
       - glossary.md
+      - changelog.md
   - Measured results:
       - results/tables.md
       - results/regression.md

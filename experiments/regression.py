@@ -65,6 +65,7 @@ def certified(table: str, seed: int, way: str) -> dict[str, Any]:
         result = trees(x, y, x_test, y_test, scale, seed)
     else:
         loss, settings = rpb_jax.Loss.clipped_error(scale), WAYS[way]
+        settings = settings | sources.DECLARED
         made = rpb_jax.train((x, y, x_test, y_test), loss=loss, seed=seed, **settings).certificate
         assert made.baseline is not None and made.test_error is not None
         result = {"bound": made.tightest, "test_error": made.test_error}

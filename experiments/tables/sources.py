@@ -3,7 +3,7 @@
 import functools
 import zipfile
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -32,7 +32,7 @@ _ADULT_COLUMNS = [
 ]
 _UNSEEN_FRACTION = 0.2
 # Some tables hold equal rows. Here the population is the table itself, of which `divided` draws.
-DECLARED = {"copies": "independent"}
+DECLARED: dict[str, Any] = {"copies": "independent"}
 
 
 class Source(NamedTuple):
