@@ -181,6 +181,8 @@ class CellReader:
             is_gap = not text.strip() or is_marker(str(label), missing)
             if (is_gap and not gaps_allowed) or label in (math.inf, -math.inf):
                 fix = f"fill it in. {labels.LEAVING_OUT}"
+                if np.argmax(which == index) == len(which) - 1:
+                    fix = f"delete this last row if it holds totals or averages, or else {fix}"
                 if text.strip():
                     fix += ". If it is a value, pass --missing= with the true marks of gaps, if any"
                 place = self._describer(texts, which)(index)

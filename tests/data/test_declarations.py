@@ -57,6 +57,12 @@ def test_a_refusal_names_its_declaration_which_becomes_an_assumption(declaration
     assert declared.startswith("The user declares") and declaration.partition(":")[2] in declared
 
 
+def test_a_last_row_without_a_label_may_hold_totals(tmp_path):
+    (tmp_path / "t.csv").write_text("name,amount,label\na,1,yes\nb,2,no\nTotal,3,\n")
+    with pytest.raises(RpbError, match=r"row 4.*delete this last row if it holds totals"):
+        data.load(tmp_path / "t.csv")
+
+
 @pytest.mark.parametrize("text", ["independent", "new_rows:x0", "everything"])
 def test_an_unknown_declaration_is_refused(text):
     with pytest.raises(RpbError, match="--assume takes independent:COLUMN"):
