@@ -1,6 +1,5 @@
 """A column of categories as ONNX nodes: a raw cell gets the encoder's slot, or a failure."""
 
-import collections
 import re
 from collections.abc import Callable, Sequence
 
@@ -10,7 +9,7 @@ from rpb_jax.data import Encoder, frames, roles
 from rpb_jax.data.encoding.categories import CategoricalFeature, folded
 from rpb_jax.data.encoding.tables import TableEncoding
 from rpb_jax.data.options import ReadOptions, joined
-from rpb_jax.data.spelling import MISSING_INPUTS, marked_numbers
+from rpb_jax.data.spelling import MISSING_INPUTS, clean_text, marked_numbers
 from rpb_jax.exporting import spellings
 from rpb_jax.exporting.graph import Graph
 
@@ -47,12 +46,17 @@ def add_slots(graph: Graph, name: str, encoder: Encoder, feature: CategoricalFea
     as_floats = (f"{text}.0" for text in known if text.lstrip("-").isdecimal())
     exact = list(dict.fromkeys(["", *known, *as_floats]))
     slots = graph.look_up(cells, np.array(exact, object), slots_of(exact), _OPEN)
-    # Of two categories that differ in case or spaces alone, a third spelling may be either.
-    times = collections.Counter(map(folded, known))
-    texts = list(dict.fromkeys([*times, "", *MISSING_INPUTS, *(encoding.missing or ())]))
-    found = np.where(
-        [times[text] > 1 for text in texts], _AMBIGUOUS, slots_of([f" {t}" for t in texts])
-    )
+    texts = [*map(folded, known), "", *MISSING_INPUTS, *(encoding.missing or ())]
+    texts = list(dict.fromkeys(texts))
+    found = slots_of([f" {text}" for text in texts])
+    # Beside "yes", a file's " Yes" is the category "Yes", but a frame's may be either.
+    by_folded = dict(zip(texts, found, strict=True))
+    twins = [
+        t for slot, t in enumerate(known) if by_folded[folded(t)] != slot and t == clean_text(t)
+    ]
+    for part in _parts(twins) if twins else ():
+        is_twin = graph.matches(cells, spellings.any_of(map(spellings.in_its_case, twins[part])))
+        slots = where_open(slots, np.int64(_AMBIGUOUS), is_twin)
     for part in _parts(texts):
         slots = where_open(slots, _matched(graph, cells, texts[part], found[part]))
     doubtful = [spellings.unsure(), spellings.any_of([_EXCEL_TEXT])]

@@ -26,6 +26,16 @@ def pattern_of(text: str) -> str:
     return f"{space()}+".join(map(_word, parts))
 
 
+def in_its_case(text: str) -> str:
+    """Matches a tidy text with any spaces between its words, and its accents in either form."""
+
+    def either(character: str) -> str:
+        apart = "".join(map(_class, unicodedata.normalize("NFD", character)))
+        return f"{space()}+" if character == " " else f"(?:{_class(character)}|{apart})"
+
+    return "".join(map(either, text))
+
+
 def any_of(patterns: Iterable[str]) -> str:
     """Matches what one of these does, between any spaces."""
     return f"{space()}*(?:{'|'.join(patterns)}){space()}*"

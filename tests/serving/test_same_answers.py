@@ -77,14 +77,14 @@ def test_an_export_answers_as_predict_does_on_any_spelling_or_fails(missing, tmp
             )
         except Exception as error:
             assert "has a spelling that this file cannot match" in str(error)
-            failed += [(town.lower(), *row["town"], *row["code"])]
+            failed += [(*row["town"], *row["code"])]
         else:
             np.testing.assert_allclose(
                 found, run.predict(row, outputs=True), 1e-4, 1e-5, err_msg=str(row)
             )
-    # It fails only on "yes", which two categories fit, on stray marks and on unusual numerals.
-    odd = r"^yes\||[\ufeff\u0301]|\|[^|]*(_0|e3|[\t\u3000\xa0])[^|]*$"
-    assert failed and all(re.search(odd, "|".join(cells)) for cells in failed)
+    # It fails only on a padded "Yes", which fits two categories, on stray marks and on unusual numerals.
+    odd = r"^\s*Yes\s*\||[\ufeff\u0301]|\|[^|]*(_0|[eE]3|[\t\u3000\xa0])[^|]*$"
+    assert failed and [cells for cells in failed if not re.search(odd, "|".join(cells))] == []
 
 
 def test_an_export_takes_a_files_raw_names_and_cells_and_many_categories(tmp_path):
