@@ -82,7 +82,7 @@ def test_an_export_answers_as_predict_does_on_any_spelling_or_fails(missing, tmp
             np.testing.assert_allclose(
                 found, run.predict(row, outputs=True), 1e-4, 1e-5, err_msg=str(row)
             )
-    # It fails only on a padded "Yes", which fits two categories, on stray marks and on unusual numerals.
+    # It fails only on a padded "Yes", which fits two categories, on stray marks and odd numerals.
     odd = r"^\s*Yes\s*\||[\ufeff\u0301]|\|[^|]*(_0|[eE]3|[\t\u3000\xa0])[^|]*$"
     assert failed and [cells for cells in failed if not re.search(odd, "|".join(cells))] == []
 
