@@ -84,11 +84,11 @@ def amounts(seed: int, n: int = N) -> Rows:
     return Rows(x, 1000 + 50 * (x[:, 0] + rng.lognormal(size=n)))
 
 
-def shops(seed: int, n: int = 2400) -> Rows:
-    """A column of 800 rare categories, each of which has its own label in three of four rows."""
+def shops(seed: int, n: int = 6400) -> Rows:
+    """A column of 800 categories, each of which has its own label in two of three rows."""
     rng = np.random.default_rng([seed, 6])
     shop = rng.integers(800, size=n)
-    return Rows({"shop": [f"shop {i}" for i in shop]}, (shop % 2) ^ (rng.random(n) < 0.25))
+    return Rows({"shop": [f"shop {i}" for i in shop]}, (shop % 2) ^ (rng.random(n) < 1 / 3))
 
 
 def _linear(params: Any, x: jax.Array) -> jax.Array:
@@ -170,10 +170,10 @@ def _seed_alone(run: rpb_jax.Run, rows: Rows, seed: int) -> bool:
 
 
 def _statistics_of_all_rows(run: rpb_jax.Run, rows: Rows, seed: int) -> bool:
-    """No classifier errs on less than a quarter of these examples."""
+    """No classifier errs on less than a third of these examples."""
     dataset = data.from_arrays(rows.x, rows.y)
     leaked = data.prepare(dataset, n_reserved=len(rows.y), label_statistics=True).encoder
-    return _below(_in_parts(rows, seed, run.plan, RECIPE, encoder=leaked), 0.25)
+    return _below(_in_parts(rows, seed, run.plan, RECIPE, encoder=leaked), 1 / 3)
 
 
 def _rows_as_groups(run: rpb_jax.Run, rows: Rows, seed: int) -> bool:

@@ -192,7 +192,8 @@ def _chances(x: Inputs, hashes: np.ndarray, rows: np.ndarray, others: np.ndarray
         if np.mean(np.unique(codes[distinct], return_counts=True)[1] > 1) > _RECURRING:
             rarest = np.maximum(rarest, 1 / len(hashes))  # As the places of shops recur.
         is_category = (texts >= 0) & (not column.declared_text) & (lengths < 40)
-        seen = seen - own_copies * ~is_category
+        is_nothing = (texts < 0) & (np.nan_to_num(column.numbers[: len(rows)]) == 0)  # A gap, or 0.
+        seen = seen - own_copies * ~(is_category | is_nothing)
         chance = np.maximum(seen / len(others), np.where(is_category, 1 / len(hashes), rarest))
         for parent, alike in parents[: place * (len(columns) <= _MOST_DEPENDENT)]:
             both = sharing(parent * len(codes) + codes)

@@ -137,7 +137,7 @@ def test_predictions_on_fresh_examples_err_less_than_certified(finished_run, tmp
 def test_a_messy_table_gives_the_clean_ones_certificate_and_predicts_by_column_name(tmp_path):
     x, y = blobs(300)
     rows = [
-        [f"{1000 * a:.1f}", f"{b:.3f}", "éyz"[int(c > 1)], ["low", "=mid", "high"][k]]
+        [f"{1000 * a:.1f}", f"{b:.3f}", ["café", "y"][int(c > 1)], ["low", "=mid", "high"][k]]
         for (a, b, c, _), k in zip(x, y, strict=True)
     ]
     rows[200][1], rows[250][2] = "", "new"

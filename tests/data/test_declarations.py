@@ -177,6 +177,16 @@ def test_honest_rows_with_redundant_columns_shops_and_stray_spaces_pass_in_silen
     assert prepared(noise().assign(label=np.arange(600) % 2 * 2 - 1)).encoder.classes == (-1, 1)
 
 
+@pytest.mark.parametrize("nothing", [0.0, np.nan])
+def test_a_kind_of_row_that_has_no_amount_is_no_copy(nothing):
+    rng = np.random.default_rng(0)
+    plan = rng.choice(["free", "basic", "plus"], 900)
+    paid = np.where(plan == "free", nothing, rng.random(900))
+    prepared(pd.DataFrame({"plan": plan, "paid": paid, "label": plan == "free"}))
+    with pytest.raises(RpbError, match="--copies"):  # Padding is.
+        prepared(pd.concat([noise(), noise(200).assign(label=0) * 0]))
+
+
 def test_a_table_gets_a_hold_out_unless_the_settings_ask_for_something_else(tmp_path, capsys):
     (rows := noise(120)).to_csv(path := tmp_path / "t.csv", index=False)
     assert rpb("train", f"--workdir={tmp_path / 'run'}", f"--dataset={path}", "--model=linear") == 0

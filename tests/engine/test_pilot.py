@@ -84,7 +84,7 @@ def test_what_the_user_set_is_left_alone():
 
 @pytest.mark.slow
 def test_tight_finds_the_band_and_its_last_stage_trains():
-    run = rpb_jax.train((*band(), *band(4000, seed=1)), **TIGHT)
+    run = rpb_jax.train((*band(), *band(4000, seed=1)), seed=1, **TIGHT)
     assert run.certificate.test_error < run.certificate.tightest < 0.16  # Always "No" errs 0.27.
     assert run.certificate.stages[-1].kl > 0.01
     assert run.plan.error_guess == pytest.approx(run.certificate.test_error, rel=0.4)

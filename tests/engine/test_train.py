@@ -117,13 +117,13 @@ def test_a_clipped_regression_error_is_certified():
 
 
 @pytest.mark.slow
-def test_a_loss_with_its_own_decision_is_true_of_the_outputs_and_labels_warn():
+def test_a_loss_with_its_own_decision_is_true_of_the_outputs_and_gives_no_labels():
     loss = Loss("never class 0", lambda outputs, label: 1 + jax.numpy.argmax(outputs[1:]) != label)
     run, (x, y) = rpb_jax.train(blobs(), loss=loss, **QUICK), blobs(20_000, seed=9)
     outputs = run.predict(KEY, x, outputs=True)
     assert np.mean(1 + outputs[:, 1:].argmax(1) != y) < run.certificate.tightest
-    with pytest.warns(rpb_jax.RpbWarning, match="covers them only if"):
-        np.testing.assert_array_equal(run.predict(KEY, x), outputs.argmax(1))
+    with pytest.raises(RpbError, match="decides otherwise"):
+        run.predict(KEY, x)
 
 
 @pytest.mark.slow

@@ -31,8 +31,8 @@ def test_seeds_side_by_side_train_as_they_would_alone(model, compilations):
 @pytest.mark.slow
 def test_seeds_whose_shapes_differ_go_in_turn_and_no_thread_is_started(compilations):
     x, y = blobs(300)
-    # Each seed's first rows show other rare categories, so their encodings differ in width.
-    table = {"a": x[:, 0], "b": x[:, 1], "kind": [f"k{int(5 * abs(v) ** 2)}" for v in x[:, 2]]}
+    # Each seed's first rows have five of other categories, so their encodings differ in width.
+    table = {"a": x[:, 0], "b": x[:, 1], "kind": [f"k{int(4 * abs(v))}" for v in x[:, 2]]}
     threads = set()
     runs = rpb_jax.train_seeds(
         (table, y),
