@@ -85,7 +85,7 @@ def recursion(
       x: The inputs, of shape (n, ...), in any order.
       y: Their labels, of shape (n,) for classes. They may be numbers or arrays for another loss.
       ends: Where each stage's chunk of the shuffled rows ends; usually the last is n.
-      optimizer: Any optax optimizer. It starts afresh in each stage.
+      optimizer: An optax optimizer, as for `init`. It starts afresh in each stage.
       steps: The steps of each stage.
       gamma: γ in [0, 1], for all stages or for each. That of the first is not used.
       delta: δ, the chance of an unlucky sample.

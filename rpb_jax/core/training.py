@@ -41,7 +41,7 @@ def init(
     Args:
       prior: π_{t−1}, of any family that can be trained.
       goal: The stage's numbers.
-      optimizer: Any optax optimizer.
+      optimizer: An optax optimizer that needs only gradients and the objective's value.
       parameterization: The variables that it moves. For a Gaussian, "relative" counts in units of
         the prior's σ, so that one learning rate suits every σ₀; "softplus" is the paper's.
     """
@@ -58,11 +58,12 @@ def _check_optimizer(optimizer: optax.GradientTransformation, variables: Variabl
 
     try:
         jax.eval_shape(first_update, variables)
-    except (AttributeError, TypeError) as error:
+    except (AttributeError, TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise RpbError(
-            "the optimizer cannot be used: it gets gradients, `value` and plain parameters alone, "
-            f"which is too little for L-BFGS, lookahead or SAM ({cause})"
+            "the optimizer cannot be used: it gets gradients, `value` and parameters like "
+            "{'mean': ..., 'std': ...} alone, which is too little for L-BFGS, lookahead or SAM "
+            f"({cause})"
         ) from error
 
 
@@ -158,7 +159,7 @@ def train_stage(
       y: Their labels, of shape (n,) for classes. Other labels need a surrogate in `objective`.
       start: The first row of the stage's chunk S_t.
       stop: The first row after it.
-      optimizer: Any optax optimizer.
+      optimizer: An optax optimizer, as for `init`.
       steps: The number of its steps.
       batch_size: The rows of each. Batches go round and round the chunk.
       gamma: Trains on the excess over γ times the prior's loss. 0 trains on the plain loss.

@@ -15,7 +15,6 @@ from rpb_jax import core, sampling
 from rpb_jax.backend.devices import Devices, with_automatic_axes
 from rpb_jax.backend.fixed_layers import LaterLayers
 from rpb_jax.core import Batch, Goal, Info, State, surrogates
-from rpb_jax.errors import RpbError
 from rpb_jax.keys import threefry_key
 from rpb_jax.networks.network import Network, Units
 from rpb_jax.posteriors.gaussian import Gaussian
@@ -101,14 +100,7 @@ class Trainer:
             state = self.init(prior, Goal(1, 1))
             return self._update(state.variables, state, jnp.ones(()))
 
-        try:
-            return str(jax.make_jaxpr(first_update)(Gaussian(self.network.mean, self.network.mean)))
-        except (AttributeError, TypeError, ValueError) as error:
-            cause = str(error).partition("\n")[0]
-            raise RpbError(
-                "the optimizer cannot be used: it gets gradients, `value` and parameters "
-                f"like {{'mean': ..., 'std': ...}} alone ({cause})"
-            ) from error
+        return str(jax.make_jaxpr(first_update)(Gaussian(self.network.mean, self.network.mean)))
 
     def check(self) -> None:
         """Refuses an optimizer or a loss that does not fit the network, before any work."""
