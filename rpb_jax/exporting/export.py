@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from rpb_jax import files
-from rpb_jax.certificates import certify
 from rpb_jax.certificates.stated import missed_aims
 from rpb_jax.data import Encoder, Reading, inspection, roles
 from rpb_jax.data.dataset import Inputs
@@ -26,7 +25,7 @@ from rpb_jax.errors import AlarmError, RpbError
 from rpb_jax.exporting import PRODUCER, refusal
 from rpb_jax.opening import open_trained, read_inputs, training_reading
 from rpb_jax.run import Run
-from rpb_jax.store import sweep_directory
+from rpb_jax.store import finished_runs, sweep_directory
 from rpb_jax.training.losses import reads_best_class_only
 
 
@@ -112,9 +111,8 @@ def _paid_for(run: Run) -> Run:
     if not grid or grid.is_enlarged or record.manifest.plan_alone is not None:
         return run
     assert run.evidence is not None
-    paid = certify(grid.paying(run.plan), run.evidence)
-    doubts = [alarm.cause for alarm in run.certificate.alarms if alarm.cause]
-    return dataclasses.replace(run, certificate=paid._doubted(doubts))
+    paid = finished_runs.recertified(run.certificate, grid.paying(run.plan), run.evidence)
+    return dataclasses.replace(run, certificate=paid)
 
 
 def _may_hold_rare_values(

@@ -12,7 +12,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from rpb_jax.certificates import Certificate, certify, closing_words
+from rpb_jax.certificates import Certificate, closing_words
 from rpb_jax.certificates.stated import Rows, units_note
 from rpb_jax.data.predictions import inert
 from rpb_jax.errors import RpbError, printable
@@ -209,8 +209,7 @@ class Sweep:
         manifest, evidence, own = finished_runs.read(row.folder)
         if manifest.plan_alone is not None:
             return Best(row, own)
-        paid = certify(self._grid.paying(manifest.plan), evidence)
-        return Best(row, dataclasses.replace(paid, versions=own.versions))
+        return Best(row, finished_runs.recertified(own, self._grid.paying(manifest.plan), evidence))
 
 
 def load_sweep(workdir: str | os.PathLike[str]) -> Sweep:

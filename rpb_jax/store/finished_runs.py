@@ -1,5 +1,6 @@
 """Reads a finished run's directory, and checks it without the data or the model."""
 
+import dataclasses
 import pathlib
 from typing import NamedTuple
 
@@ -61,6 +62,12 @@ def certified_files(plan: Plan) -> list[str]:
     weights += [layout.weights_file(REFERENCE)] if plan.reference_train else []
     weights += map(layout.network_file, drawn_stages(plan))
     return [layout.RUN_MANIFEST, layout.EVIDENCE, *start.FILES, *weights]
+
+
+def recertified(stated: Certificate, plan: Plan, evidence: Evidence) -> Certificate:
+    """A run's certificate under another budget. It keeps the versions and the doubts."""
+    doubts = [alarm.cause for alarm in stated.alarms if alarm.cause]
+    return dataclasses.replace(certify(plan, evidence), versions=stated.versions)._doubted(doubts)
 
 
 def drawn_stages(plan: Plan) -> list[int]:

@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 
 from rpb_jax import files
-from rpb_jax.certificates import Certificate, Evidence, Plan, certify
+from rpb_jax.certificates import Certificate, Evidence, Plan
 from rpb_jax.errors import RpbError, encodable
 from rpb_jax.formats import PRESENT
-from rpb_jax.store import checks, layout, records
+from rpb_jax.store import checks, finished_runs, layout, records
 from rpb_jax.store.run_manifest import RunManifest
 from rpb_jax.training import Loss
 
@@ -186,9 +186,8 @@ def _alone(folder: pathlib.Path) -> Certificate:
     plan = records.read_record(folder / layout.RUN_MANIFEST, RunManifest).plan_alone
     if plan is None:
         return stated
-    alone = certify(plan, records.read_record(folder / layout.EVIDENCE, Evidence))
-    doubts = [alarm.cause for alarm in stated.alarms if alarm.cause]
-    return dataclasses.replace(alone, versions=stated.versions)._doubted(doubts)
+    evidence = records.read_record(folder / layout.EVIDENCE, Evidence)
+    return finished_runs.recertified(stated, plan, evidence)
 
 
 def _joined(workdir: pathlib.Path, stored: Grid, asked: Grid) -> Grid:
