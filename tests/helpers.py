@@ -10,6 +10,7 @@ import sys
 import jax
 import numpy as np
 
+import rpb_jax
 from rpb_jax.cli.main import main
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -105,3 +106,12 @@ def contents(directory):
     """Every file's bytes by name."""
     files = (path for path in pathlib.Path(directory).rglob("*") if path.is_file())
     return {str(p.relative_to(directory)): p.read_bytes() for p in files if p.name != ".lock"}
+
+
+def shown_and_measured_again(case, workdir, stored):
+    """What a finished run's command gives in a copy of it, and again without its last files."""
+    run = rpb_jax.train(case.data, workdir=workdir, **case.settings)
+    assert contents(workdir) == contents(stored)
+    for file in ("certificate.json", "evidence.json"):
+        (workdir / file).unlink()
+    return run, rpb_jax.train(case.data, workdir=workdir, **case.settings)

@@ -196,10 +196,10 @@ def _chances(x: Inputs, hashes: np.ndarray, rows: np.ndarray, others: np.ndarray
         seen = seen - own_copies * ~(is_category | is_nothing)
         chance = np.maximum(seen / len(others), np.where(is_category, 1 / len(hashes), rarest))
         for parent, alike in parents[: place * (len(columns) <= _MOST_DEPENDENT)]:
-            both = sharing(parent * len(codes) + codes)
             if _fixes(parent[distinct], codes[distinct]):
                 chance = np.ones(len(rows))
                 break
+            both = sharing(parent * len(codes) + codes)
             # Less a deviation, or the luckiest of many parents would explain any copy.
             chance = np.maximum(
                 chance, (both - np.sqrt(both * (1 - both / (alike + 1)))) / (alike + 1)

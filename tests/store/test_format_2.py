@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import rpb_jax
-from tests.helpers import contents, read_json
+from tests.helpers import contents, read_json, shown_and_measured_again
 from tests.store import released_runs as released
 from tests.store.released_runs import BLOBS, CASES, DATA, FOLDER, LATER, X, Y
 
@@ -44,11 +44,7 @@ def test_a_run_verifies_with_its_data_and_predicts_the_same(name, monkeypatch):
 @pytest.mark.parametrize("name", sorted(CASES.keys() - {"own_model"}))
 def test_the_command_of_a_run_shows_it_again_and_measures_it_if_that_was_cut_short(name, tmp_path):
     workdir, case = shutil.copytree(FOLDER / name, tmp_path / name), CASES[name]
-    run = rpb_jax.train(case.data, workdir=workdir, **case.settings)
-    assert contents(workdir) == contents(FOLDER / name)
-    for file in ("certificate.json", "evidence.json"):
-        (workdir / file).unlink()
-    resumed = rpb_jax.train(case.data, workdir=workdir, **case.settings)
+    run, resumed = shown_and_measured_again(case, workdir, FOLDER / name)
     assert resumed.evidence.confusions == run.evidence.confusions
     assert rpb_jax.verify(workdir).tightest == pytest.approx(run.certificate.tightest)
 

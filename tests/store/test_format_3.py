@@ -9,7 +9,7 @@ import pytest
 
 import rpb_jax
 from rpb_jax import RpbError, streams
-from tests.helpers import contents, read_json, rpb
+from tests.helpers import contents, read_json, rpb, shown_and_measured_again
 from tests.store import format_3_runs as released
 from tests.store.format_3_runs import CASES, DATA, FOLDER
 from tests.store.released_runs import outputs
@@ -65,11 +65,7 @@ def test_what_verify_newly_finds_is_an_alarm_that_a_declaration_settles(capsys):
 )
 def test_the_command_of_a_run_shows_it_again_and_measures_it_if_that_was_cut_short(name, tmp_path):
     workdir, case = copied(name, tmp_path), CASES[name]
-    run = rpb_jax.train(case.data, workdir=workdir, **case.settings)
-    assert contents(workdir) == contents(FOLDER / name)
-    for file in ("certificate.json", "evidence.json"):
-        (workdir / file).unlink()
-    resumed = rpb_jax.train(case.data, workdir=workdir, **case.settings)
+    run, resumed = shown_and_measured_again(case, workdir, FOLDER / name)
     assert resumed.evidence.confusions == run.evidence.confusions
     assert resumed.certificate.alarms == run.certificate.alarms == rpb_jax.verify(workdir).alarms
     assert bool(run.certificate.alarms) == (name in DOUBTS)
