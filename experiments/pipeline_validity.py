@@ -142,11 +142,15 @@ def _with_free_last_stage(run: rpb_jax.Run, **free: float) -> bool:
     return _below(rpb_jax.certify(run.plan, dataclasses.replace(run.evidence, stages=stages)), 0.5)
 
 
-def _in_parts(rows: Rows, seed: int, plan: Any, recipe: Any, mean: Any = None, **more: Any) -> Any:
+def _in_parts(
+    rows: Rows, seed: int, plan: Any, recipe: Any, mean: Any = None, order: Any = None
+) -> Any:
     """A certificate from `fit` and `measure`, which can be misused in ways that `train` cannot."""
     key = jax.random.key(seed)
     dataset = data.from_arrays(rows.x, rows.y)
-    sample = data.prepare(dataset, seed=seed, classes=(0, 1), scaling="none", **more)
+    sample = data.prepare(dataset, seed=seed, classes=(0, 1), scaling="none")
+    if order is not None:
+        sample = dataclasses.replace(sample, train=sample.encoder.examples(rows.x, rows.y, order))
     network = _network(sample.encoder.input_shape)
     network = network if mean is None else dataclasses.replace(network, mean=mean)
     posteriors = rpb_jax.fit(key, plan, network, sample, recipe)
@@ -166,7 +170,8 @@ def _leaked_prior(run: rpb_jax.Run, rows: Rows, seed: int) -> bool:
 def _seed_alone(run: rpb_jax.Run, rows: Rows, seed: int) -> bool:
     """The shuffle of format 1. No classifier errs on less than a tenth of these examples."""
     plan = certificates.holdout(len(rows.y), **BUDGET)
-    return _below(_in_parts(rows, seed, plan, BRIEF, format_version=1), 0.1)
+    order = np.argsort(np.random.PCG64(seed).random_raw(len(rows.y)))
+    return _below(_in_parts(rows, seed, plan, BRIEF, order=order), 0.1)
 
 
 def _statistics_of_all_rows(run: rpb_jax.Run, rows: Rows, seed: int) -> bool:

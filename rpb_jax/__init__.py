@@ -2,7 +2,7 @@
 
 The public names are those in `__all__` here and in the `__all__` of `core`, `bounds`,
 `posteriors`, `certificates`, `networks`, `presets`, `training`, `data` and `streams`. To read the
-code, start at `core`, which is the method. Each name is imported when it is first used, so that
+code, start at `core`, which is the method, and then `commands/train.py`. Each name is imported when it is first used, so that
 `import rpb_jax.bounds` and `rpb --help` do not wait for Flax.
 """
 
@@ -21,56 +21,59 @@ if TYPE_CHECKING:
         streams,
         training,
     )
-    from rpb_jax.api import train
-    from rpb_jax.certificates import Certificate, certify
-    from rpb_jax.checking import Check, check
-    from rpb_jax.data import FeatureMap
+    from rpb_jax.base.errors import RpbError, RpbWarning
+    from rpb_jax.certificates.accounting import certify
+    from rpb_jax.certificates.certificate import Certificate
+    from rpb_jax.commands.certify import certify_predictions
+    from rpb_jax.commands.check import check
+    from rpb_jax.commands.export import Export, export
+    from rpb_jax.commands.report import report
+    from rpb_jax.commands.sweep import sweep
+    from rpb_jax.commands.train import train
+    from rpb_jax.commands.train_seeds import SeededRuns, train_seeds
+    from rpb_jax.commands.verify import verify
+    from rpb_jax.data.features.feature_map import FeatureMap
     from rpb_jax.engine.config import RunConfig
     from rpb_jax.engine.fitting import fit
-    from rpb_jax.engine.journal import Progress
     from rpb_jax.engine.measuring import measure
+    from rpb_jax.engine.progress import Progress
     from rpb_jax.engine.provenance import Posteriors
-    from rpb_jax.errors import RpbError, RpbWarning
-    from rpb_jax.exporting.export import Export, export
-    from rpb_jax.networks import Model
-    from rpb_jax.reports.page import report
+    from rpb_jax.networks.model import Model
+    from rpb_jax.reports.check import Check
     from rpb_jax.reports.sweep import Sweep, load_sweep
     from rpb_jax.run import Run, load_run
-    from rpb_jax.seeds import SeededRuns, train_seeds
-    from rpb_jax.stored_predictions import certify_predictions
-    from rpb_jax.sweeps import sweep
-    from rpb_jax.training import Loss, Recipe
-    from rpb_jax.verification import verify
+    from rpb_jax.training.losses import Loss
+    from rpb_jax.training.recipe import Recipe
 
 _HOMES = {
-    "Certificate": "certificates",
-    "Check": "checking",
-    "Export": "exporting.export",
-    "FeatureMap": "data",
-    "Loss": "training",
-    "Model": "networks",
+    "Certificate": "certificates.certificate",
+    "Check": "reports.check",
+    "Export": "commands.export",
+    "FeatureMap": "data.features.feature_map",
+    "Loss": "training.losses",
+    "Model": "networks.model",
     "Posteriors": "engine.provenance",
-    "Progress": "engine.journal",
-    "Recipe": "training",
-    "RpbError": "errors",
-    "RpbWarning": "errors",
+    "Progress": "engine.progress",
+    "Recipe": "training.recipe",
+    "RpbError": "base.errors",
+    "RpbWarning": "base.errors",
     "Run": "run",
     "RunConfig": "engine.config",
-    "certify": "certificates",
-    "certify_predictions": "stored_predictions",
-    "check": "checking",
-    "export": "exporting.export",
+    "certify": "certificates.accounting",
+    "certify_predictions": "commands.certify",
+    "check": "commands.check",
+    "export": "commands.export",
     "fit": "engine.fitting",
     "load_run": "run",
     "load_sweep": "reports.sweep",
     "measure": "engine.measuring",
-    "report": "reports.page",
-    "SeededRuns": "seeds",
+    "report": "commands.report",
+    "SeededRuns": "commands.train_seeds",
     "Sweep": "reports.sweep",
-    "sweep": "sweeps",
-    "train": "api",
-    "train_seeds": "seeds",
-    "verify": "verification",
+    "sweep": "commands.sweep",
+    "train": "commands.train",
+    "train_seeds": "commands.train_seeds",
+    "verify": "commands.verify",
 }
 
 __all__ = [

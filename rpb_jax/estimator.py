@@ -8,10 +8,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from rpb_jax.api import train
-from rpb_jax.arguments import checked
+from rpb_jax.base.arguments import checked
+from rpb_jax.base.errors import RpbError
 from rpb_jax.certificates.aims import decision_of
 from rpb_jax.certificates.decisions import Decision
+from rpb_jax.commands.certify import certify_predictions
+from rpb_jax.commands.train import train
 from rpb_jax.data import doubts, inspection, shuffling
 from rpb_jax.data.dataset import Dataset, is_list_of_texts
 from rpb_jax.data.foreign import as_inspected
@@ -20,10 +22,7 @@ from rpb_jax.data.labels import as_labels, class_positions, doubts_about
 from rpb_jax.data.options import ReadOptions, items_of
 from rpb_jax.data.pictures import as_pictures
 from rpb_jax.data.sample import fingerprint_of
-from rpb_jax.errors import RpbError
-from rpb_jax.formats import PRESENT
-from rpb_jax.keys import seed_key
-from rpb_jax.stored_predictions import certify_predictions
+from rpb_jax.randomness.keys import seed_key
 
 try:
     from sklearn import config_context
@@ -65,7 +64,7 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
     certificate: use other rows, or put the pipeline or the search into `estimator`.
 
     Args:
-      model: A stock model's name, or anything that `train` takes; by default the preset's.
+      model: A built-in model's name, or anything that `train` takes; by default the preset's.
       preset: The defaults of all settings of training.
       classifier: "single" for one fixed network. "randomized" draws fresh weights for every
         prediction, and has no `predict_proba`.
@@ -337,7 +336,7 @@ def _fitted(estimator: Any, X: Any, y: np.ndarray, groups: Any, rows: np.ndarray
 
 def _divided(dataset: Dataset, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """The rows to fit on and the others, in an order that depends on the data, as a run's does."""
-    fingerprint = fingerprint_of(dataset, PRESENT, regression=False)
+    fingerprint = fingerprint_of(dataset)
     units = shuffling.shuffled(
         inspection.inspect(dataset).rows, dataset.groups, int(seed), fingerprint
     )

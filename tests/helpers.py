@@ -9,6 +9,7 @@ import sys
 
 import jax
 import numpy as np
+import pytest
 
 import rpb_jax
 from rpb_jax.cli.main import main
@@ -71,8 +72,8 @@ def killed_at_write(name, *, times=1, signal="SIGKILL", after=False):
     """A prelude: the process signals itself when a file of this name is about to be in place."""
     return f"""
 import os, signal
-from rpb_jax.store import run_directory
-run_directory.CHECKPOINT_SECONDS = 0
+from rpb_jax.store import runs
+runs.CHECKPOINT_SECONDS = 0
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts deaf to it.
 replace, left = os.replace, [{times}]
 def replace_or_die(source, target):
@@ -115,3 +116,26 @@ def shown_and_measured_again(case, workdir, stored):
     for file in ("certificate.json", "evidence.json"):
         (workdir / file).unlink()
     return run, rpb_jax.train(case.data, workdir=workdir, **case.settings)
+
+
+def assert_states(certificate, workdir):
+    """The certificate says all that the directory's file does. Today's may say more."""
+
+    def check(opened, stored):
+        if isinstance(stored, dict):
+            for name, value in stored.items():
+                check(opened[name], value)
+        elif isinstance(stored, list):
+            for pair in zip(opened, stored, strict=True):
+                check(*pair)
+        else:
+            assert opened == stored
+
+    opened, stored = json.loads(certificate.to_json()), read_json(workdir / "certificate.json")
+    if stored["loss"] != "zero_one" and (first := stored["claims"][0])["metric"] == "error":
+        # Format 2 stated a loss as an error, divided by its scale.
+        scale = opened["claims"][0]["upper"] / first["upper"]
+        assert scale == pytest.approx(round(scale)) and opened["claims"][0]["metric"] == "loss"
+        assert opened["claims"][0]["estimate"] == pytest.approx(scale * first["estimate"])
+        first |= {name: opened["claims"][0][name] for name in ("metric", "upper", "estimate")}
+    check(opened, stored)

@@ -4,7 +4,7 @@ from concurrent import futures
 
 import numpy as np
 
-from rpb_jax.trees import per_structure
+from rpb_jax.base.trees import per_structure
 
 
 def test_threads_that_ask_at_once_get_the_same_object():

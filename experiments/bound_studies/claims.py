@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 import numpy as np
 
+import rpb_jax
 from experiments.bound_studies.outcome import FAULT, Outcome
 from rpb_jax import bounds, certificates
 from rpb_jax.certificates import Claim, Counts, Evidence, StageEvidence
@@ -62,13 +63,13 @@ def many_claims(seed: int) -> dict[str, bool]:
     def tables(answers: np.ndarray) -> tuple[certificates.Confusion, ...]:
         return certificates.tabulate(labels, answers, len(CLASSES), {"site": ([*SITES], sites)})
 
-    def trained(answers: np.ndarray, **settings: object) -> certificates.Certificate:
+    def trained(answers: np.ndarray, **settings: object) -> rpb_jax.Certificate:
         single = answers.ndim == 1
         plan = certificates.uninformed(N, **settings, **BUDGET)
         counts = Counts.of(answers != labels, np.zeros(answers.shape, bool))
         stage = StageEvidence(0.0, counts, log_ratio=0.0 if single else None)
         evidence = Evidence((stage,), confusions=tables(answers))
-        return certificates.certify(plan.asking(with_precision if single else asked), evidence)
+        return rpb_jax.certify(plan.asking(with_precision if single else asked), evidence)
 
     stored = certificates.certify_tables({"a": tables(answers[0])}, with_precision, **BUDGET)
     made = {
@@ -87,7 +88,7 @@ def many_claims(seed: int) -> dict[str, bool]:
     return failed | {FAULT + "the share is not divided": _any_false(_undivided(stored))}
 
 
-def _undivided(certificate: certificates.Certificate) -> list[Claim]:
+def _undivided(certificate: rpb_jax.Certificate) -> list[Claim]:
     """The recalls and precisions again, each at the whole δ."""
     claims = [claim for claim in certificate.claims if claim.lower is not None]
     n = np.array([claim.n for claim in claims])

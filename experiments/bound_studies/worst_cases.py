@@ -14,9 +14,10 @@ import jax
 import numpy as np
 from scipy import special, stats
 
+import rpb_jax
 from experiments.bound_studies.outcome import FAULT, Outcome
 from rpb_jax import bounds, certificates
-from rpb_jax.certificates import Counts, Evidence, LossValues, StageEvidence, UntouchedEvidence
+from rpb_jax.certificates import Counts, Evidence, LossValues, StageEvidence, Tally
 
 DELTA = 0.05
 BUDGET = dict(zip(("delta", "delta_mc"), certificates.deltas_for(1 - DELTA), strict=True))
@@ -31,7 +32,7 @@ def _certified(plan: certificates.Plan, errors: int, log_ratio: float) -> float:
     counts = Counts(len(plan.stages[-1].evaluate) - errors, errors)
     earlier = [StageEvidence(0.0, None)] * (len(plan.stages) - 1)
     last = StageEvidence(0.0, counts, log_ratio=log_ratio)
-    return certificates.certify(plan, Evidence((*earlier, last))).tightest
+    return rpb_jax.certify(plan, Evidence((*earlier, last))).tightest
 
 
 def _single(n: int, inequality: str = "betting", **budget: float) -> certificates.Plan:
@@ -201,7 +202,7 @@ def real_values(n: int = 200) -> dict[str, Outcome]:
 
     def bound(losses: np.ndarray) -> float:
         stage = StageEvidence(None, Counts(n), values=LossValues.of(losses))
-        return certificates.certify(plan, Evidence((stage,))).tightest
+        return rpb_jax.certify(plan, Evidence((stage,))).tightest
 
     def outcome(low: float, high: float, rule: Callable[[np.ndarray], float]) -> Outcome:
         found = np.array([rule(np.repeat([low, high], [n - k, k])) for k in range(n + 1)])
@@ -226,9 +227,9 @@ def untouched(n: int = 60) -> dict[str, Outcome]:
     plan = alone.testing_untouched(0.5, start=1)
 
     def bound(plan: certificates.Plan, trained: int, given: int) -> float:
-        tested = plan.untouched and UntouchedEvidence(counts=Counts(n - given, given))
+        tested = plan.untouched and Tally(counts=Counts(n - given, given))
         stage = StageEvidence(None, Counts(n - trained, trained))
-        return certificates.certify(plan, Evidence((stage,), untouched=tested)).tightest
+        return rpb_jax.certify(plan, Evidence((stage,), untouched=tested)).tightest
 
     trained, given, whole = np.array(
         [(bound(plan, k, n), bound(plan, n, k), bound(alone, k, n)) for k in range(n + 1)]

@@ -1,1 +1,1 @@
-"""What makes it fast: the traced program, exact sampling, noise, kernels, devices, processes."""
+"""Runs the core on real machines: devices, processes, and data that are fed in pieces."""

@@ -11,8 +11,8 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from rpb_jax.errors import RpbError
-from rpb_jax.trees import PyTree
+from rpb_jax.base.errors import RpbError
+from rpb_jax.base.trees import PyTree
 
 _AMPERE = 8
 _AXIS = "examples"
@@ -98,20 +98,6 @@ class Devices:
         """How much data may stay on each device."""
         limit = (self.mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
         return _RESIDENT_BYTES_ON_CPU if limit is None else limit // 3
-
-
-def with_automatic_axes(function: Callable, *arguments: PyTree) -> PyTree:
-    """`function(*arguments)`, also where these are sharded over a mesh's explicit axes.
-
-    Explicit axes want every operation told how its result is sharded, so XLA is left to decide.
-    The results are on every device.
-    """
-    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(arguments)]
-    explicit = [mesh for mesh in meshes if jax.sharding.AxisType.Explicit in mesh.axis_types]
-    if not explicit:
-        return function(*arguments)
-    with jax.sharding.use_abstract_mesh(explicit[0]):
-        return jax.sharding.auto_axes(function, out_sharding=PartitionSpec())(*arguments)
 
 
 def _own_part(batch: jax.Array) -> jax.Array:

@@ -14,14 +14,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rpb_jax import compiling, sampling
+from rpb_jax import sampling
+from rpb_jax.backend.device_examples import DeviceExamples
 from rpb_jax.backend.devices import Devices
-from rpb_jax.backend.feed import Feed
+from rpb_jax.base import compiling
+from rpb_jax.base.trees import PyTree, per_structure
 from rpb_jax.sampling import program as programs
 from rpb_jax.sampling.exactness import size_of
-from rpb_jax.sampling.network import Network
+from rpb_jax.sampling.network import PerExampleModel
 from rpb_jax.sampling.program import Operation, Program, Variable
-from rpb_jax.trees import PyTree, per_structure
 
 # Cheaper leading layers are not worth a program of their own: they must write this many numbers
 # for each feature, or have a matrix product.
@@ -34,7 +35,7 @@ _CHUNK_BYTES_ON_ACCELERATORS = 2**30
 _MOST_EXAMPLES_PER_CHUNK = 256
 
 
-def skip(network: Network, feed: Feed) -> tuple[Network, Feed]:
+def skip(network: PerExampleModel, feed: DeviceExamples) -> tuple[PerExampleModel, DeviceExamples]:
     """An equivalent network and its inputs, with the fixed leading layers already applied.
 
     They come back as they are if there are no such layers, or if the features would not fit on
@@ -104,7 +105,7 @@ class _Cut:
     later: list[Operation]
 
     @classmethod
-    def of(cls, network: Network) -> "_Cut":
+    def of(cls, network: PerExampleModel) -> "_Cut":
         program = programs.trace(network.apply_parts, network.mean, network.frozen, network.example)
         leaves = program.inputs[: len(jax.tree.leaves(network.mean))]
         random = programs.dependents(program.operations, leaves)
@@ -145,7 +146,7 @@ class _LeadingLayers:
 
 
 @per_structure
-def _leading_layers(network: Network) -> _LeadingLayers | None:
+def _leading_layers(network: PerExampleModel) -> _LeadingLayers | None:
     with jax.default_matmul_precision("highest"):
         cut = sampling.fast_or_plain(lambda: _Cut.of(network), lambda: None)
     if cut is None or any(operation.effects for operation in cut.program.operations):

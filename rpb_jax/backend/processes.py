@@ -1,17 +1,16 @@
 """What several processes need to act as one."""
 
 import contextlib
-import functools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import jax
 import numpy as np
 
-from rpb_jax.compiling import host_device
-from rpb_jax.errors import RpbError
+from rpb_jax.base.compiling import host_device
+from rpb_jax.base.errors import RpbError
 
 Tree = TypeVar("Tree")
 
@@ -126,23 +125,30 @@ def identical_programs() -> Iterator[None]:
 
 
 @identical_programs()
-def from_first_process(tree: Tree | None, template: Tree) -> Tree | None:
-    """Gives every process what the first one found, so that hosts need share no disk."""
+def from_first_process(tree: Tree) -> Tree:
+    """The first process's arrays in place of these, so that all go on with the same rounding."""
     if jax.process_count() == 1:
         return tree
     from jax.experimental import multihost_utils
 
-    send = functools.partial(multihost_utils.broadcast_one_to_all, is_source=is_first_process())
-    if not send(np.array(tree is not None)):
-        return None
-
     def broadcast(leaf: np.ndarray) -> np.ndarray:
         # As bytes: 64-bit numbers would be narrowed on the way.
         leaf = np.asarray(leaf)
-        sent = send(np.frombuffer(leaf.tobytes(), np.uint8))
+        own = np.frombuffer(leaf.tobytes(), np.uint8)
+        sent = multihost_utils.broadcast_one_to_all(own, is_source=is_first_process())
         return np.asarray(sent, np.uint8).view(leaf.dtype).reshape(leaf.shape)
 
-    return jax.tree.map(broadcast, template if tree is None else tree)
+    return jax.tree.map(broadcast, tree)
+
+
+def read_by_first(read: Callable[[], bytes | None]) -> bytes | None:
+    """What `read` gives in the first process, so that hosts need share no disk. All must ask."""
+    content = read() if is_first_process() else None
+    if jax.process_count() == 1:
+        return content
+    if (size := int(from_first_process(np.array(-1 if content is None else len(content))))) <= 0:
+        return None if size else b""
+    return from_first_process(np.frombuffer(content or bytes(size), np.uint8)).tobytes()
 
 
 @identical_programs()

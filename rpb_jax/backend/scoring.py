@@ -8,16 +8,17 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from rpb_jax import compiling, sampling
+from rpb_jax import sampling
 from rpb_jax.backend import fixed_layers
+from rpb_jax.backend.device_examples import DeviceExamples
 from rpb_jax.backend.devices import Devices
-from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.processes import identical_programs
+from rpb_jax.base import compiling
+from rpb_jax.base.trees import PyTree, per_structure
 from rpb_jax.core import measuring
 from rpb_jax.core.measuring import PerExample as Score
 from rpb_jax.posteriors import Posterior
-from rpb_jax.sampling import Network
-from rpb_jax.trees import PyTree, per_structure
+from rpb_jax.sampling import PerExampleModel
 
 _LEAST_BLOCK = 8192
 # More draws in one call would share no more work, and the last call would waste more.
@@ -42,7 +43,7 @@ class Scorer:
 
     def __init__(
         self,
-        network: Network,
+        network: PerExampleModel,
         devices: Devices,
         *,
         chunk_bytes: int | None = None,
@@ -61,7 +62,7 @@ class Scorer:
         self,
         key: jax.Array,
         posterior: Posterior,
-        feed: Feed,
+        feed: DeviceExamples,
         positions: range,
         score: Score,
         *,
@@ -88,7 +89,7 @@ class Scorer:
         self,
         key: jax.Array,
         posterior: Posterior,
-        feed: Feed,
+        feed: DeviceExamples,
         positions: range,
         score: Score,
         draws: range,
@@ -120,7 +121,9 @@ class Scorer:
         )
 
     @identical_programs()
-    def fixed_scores(self, params: PyTree, feed: Feed, positions: range, score: Score) -> PyTree:
+    def fixed_scores(
+        self, params: PyTree, feed: DeviceExamples, positions: range, score: Score
+    ) -> PyTree:
         """As `scores`, for the one network with these parameters, in full float32 precision."""
         network, feed = fixed_layers.skip(self._network, feed)
         chunk, _ = self._chunk(network, len(positions), True)
@@ -132,7 +135,9 @@ class Scorer:
         scores = _in_chunks(outputs, score, feed, positions, chunk)
         return jax.tree.map(lambda array: array[:, 0], scores)
 
-    def _chunk(self, network: Network, examples: int, sample_activations: bool) -> tuple[int, int]:
+    def _chunk(
+        self, network: PerExampleModel, examples: int, sample_activations: bool
+    ) -> tuple[int, int]:
         """The examples that all devices together take at a time, and the draws that fit."""
         count, platform = self._devices.mesh.size, self._devices.platform
         each = bytes_per_example(network, platform, sample_activations)
@@ -148,7 +153,7 @@ def as_they_are(outputs: jax.Array, label: jax.Array) -> jax.Array:
 def _in_chunks(
     outputs: Callable[[ArrayLike, np.ndarray], jax.Array],
     score: Score,
-    feed: Feed,
+    feed: DeviceExamples,
     positions: range,
     chunk: int,
 ) -> PyTree:
@@ -170,7 +175,7 @@ def _in_chunks(
 @compiling.jit(compiling.Runs.OFTEN, static_argnames=("devices", "sample_activations"))
 def _fresh_outputs(
     key_words: jax.Array,
-    network: Network,
+    network: PerExampleModel,
     posterior: Posterior,
     draws: jax.Array,
     x: jax.Array,
@@ -195,7 +200,7 @@ def _fresh_outputs(
 
 @compiling.jit(compiling.Runs.OFTEN, static_argnames="devices")
 def _fixed_outputs(
-    network: Network, params: PyTree, x: jax.Array, *, devices: Devices
+    network: PerExampleModel, params: PyTree, x: jax.Array, *, devices: Devices
 ) -> jax.Array:
     """Shape (examples, 1, outputs), as for one draw."""
 

@@ -10,13 +10,13 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 
+from rpb_jax.base.compiling import host_device
+from rpb_jax.base.errors import RpbError
 from rpb_jax.bounds._arguments import Numbers, Side, as_floats, compiled, nan_unless, on_side, tails
 from rpb_jax.bounds._complexity import complexity, sampling_radius
 from rpb_jax.bounds._inverse import bisect, divergence
 from rpb_jax.bounds._kl_bounds import kl_bound
 from rpb_jax.bounds._rounding import clip_to_unit, round_down, round_up, slack, spacing
-from rpb_jax.compiling import host_device
-from rpb_jax.errors import RpbError
 
 # From 16 on, five terms of Stirling's series are exact to float64.
 _SMALL_REMAINDERS = [

@@ -17,7 +17,7 @@ from rpb_jax.bounds._kl_bounds import split_kl_kernel
 from rpb_jax.bounds._rounding import clip_to_unit, round_up, spacing
 
 
-class Recursion(NamedTuple):
+class Unrolled(NamedTuple):
     """For each stage: B_t, the lowest bound, E_t, and the reference's bound that B_t builds on."""
 
     bound: jax.Array
@@ -113,7 +113,7 @@ def unroll(
     known_excess: jax.Array | float = 1.0,
     known_bound: jax.Array | float = 1.0,
     known_tightest: jax.Array | float = 1.0,
-) -> Recursion:
+) -> Unrolled:
     """The recursion of every run, stream and toolbox function.
 
     Args:
@@ -131,19 +131,17 @@ def unroll(
     stages = [jnp.moveaxis(array, -1, 0) for array in arrays]
     tails = jnp.moveaxis(jnp.broadcast_to(tail_bounds, (*excess.shape, 3)), -2, 0)
 
-    def step(previous: jax.Array, stage: tuple[jax.Array, ...]) -> tuple[jax.Array, Recursion]:
+    def step(previous: jax.Array, stage: tuple[jax.Array, ...]) -> tuple[jax.Array, Unrolled]:
         # `previous` and `carried` stack the value for B_t and the one for `tightest`.
         tails, excess, gamma, follows, reference, bound, tightest = stage
         carried = jnp.minimum(jnp.where(follows > 0, previous, 1), reference)
         stepped = jnp.minimum(recursion_step(excess, carried, gamma=gamma), bound)
         tightest = jnp.minimum(jnp.minimum(stepped[1], tightest), tightest_step(tails, carried[1]))
-        return jnp.stack([stepped[0], tightest]), Recursion(
-            stepped[0], tightest, excess, carried[0]
-        )
+        return jnp.stack([stepped[0], tightest]), Unrolled(stepped[0], tightest, excess, carried[0])
 
     start = jnp.ones((2, *excess.shape[:-1]), excess.dtype)
     results = jax.lax.scan(step, start, (tails, *stages))[1]
-    return Recursion(*(jnp.moveaxis(result, 0, -1) for result in results))
+    return Unrolled(*(jnp.moveaxis(result, 0, -1) for result in results))
 
 
 def first_without_reference(gamma: jax.Array, stages: int) -> jax.Array:
@@ -152,7 +150,7 @@ def first_without_reference(gamma: jax.Array, stages: int) -> jax.Array:
 
 
 @compiled
-def theorem_5(*arguments: Numbers) -> Recursion:
+def theorem_5(*arguments: Numbers) -> Unrolled:
     """`recursive_bound` and `tightest_bound` at once, from the arguments of the first in order."""
     counts, kl, n, gamma, delta, delta_mc = as_floats(*arguments)
     if counts.ndim < 2 or counts.shape[-2] == 0:

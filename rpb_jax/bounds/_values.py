@@ -8,7 +8,7 @@ import numpy as np
 
 from rpb_jax.bounds._arguments import Numbers, as_floats, compiled, is_probability, is_size
 from rpb_jax.bounds._betting import LARGEST_STAKE, LARGEST_STAKE_PER_DRAW, betting_bound
-from rpb_jax.bounds._recursion import Recursion, first_without_reference, unroll
+from rpb_jax.bounds._recursion import Unrolled, first_without_reference, unroll
 from rpb_jax.bounds._rounding import round_down, round_up, spacing
 
 Array = TypeVar("Array", np.ndarray, jax.Array)
@@ -94,7 +94,7 @@ def bets_for_values(n: Numbers, draws: Numbers | None = None) -> jax.Array:
 
 
 @compiled
-def betting_recursion(*arguments: Numbers) -> Recursion:
+def betting_recursion(*arguments: Numbers) -> Unrolled:
     """`theorem_5` by betting: from its arguments, but counts of shape (T, 2, values), and draws.
 
     Each stage has an equal share, of which the loss and the excess get half each. At γ = 0 or 1

@@ -1,11 +1,11 @@
 """Plans, evidence, and the pure function that turns the two into a certificate."""
 
-from rpb_jax.certificates.accounting import certify
 from rpb_jax.certificates.aims import Rule
 from rpb_jax.certificates.alarms import Alarm
 from rpb_jax.certificates.asking import questions
+from rpb_jax.certificates.base_certificate import closing_words
 from rpb_jax.certificates.bets import Bets
-from rpb_jax.certificates.certificate import Certificate, StageCertificate
+from rpb_jax.certificates.certificate import StageCertificate
 from rpb_jax.certificates.claims import Claim
 from rpb_jax.certificates.confusion import Confusion, tabulate
 from rpb_jax.certificates.evidence import (
@@ -13,7 +13,7 @@ from rpb_jax.certificates.evidence import (
     Evidence,
     LossValues,
     StageEvidence,
-    UntouchedEvidence,
+    Tally,
 )
 from rpb_jax.certificates.ledger import Ledger, Share, deltas_for
 from rpb_jax.certificates.methods import (
@@ -26,7 +26,6 @@ from rpb_jax.certificates.methods import (
 )
 from rpb_jax.certificates.plan import Plan, PriorGrid, Span, Stage
 from rpb_jax.certificates.predictions import certify_tables
-from rpb_jax.certificates.stated import closing_words
 from rpb_jax.certificates.stream import certify_update
 from rpb_jax.certificates.stream_records import (
     BatchEvidence,
@@ -39,7 +38,6 @@ __all__ = [
     "Alarm",
     "BatchEvidence",
     "Bets",
-    "Certificate",
     "Claim",
     "Confusion",
     "Counts",
@@ -57,8 +55,7 @@ __all__ = [
     "StreamBudget",
     "StreamCertificate",
     "StreamStage",
-    "UntouchedEvidence",
-    "certify",
+    "Tally",
     "certify_tables",
     "certify_update",
     "chunk_sizes",

@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 import msgspec
 
-from rpb_jax.arguments import as_whole, check_instance
+from rpb_jax.base.arguments import check_instance
+from rpb_jax.base.errors import RpbError
 from rpb_jax.certificates import aims, arithmetic, claims
 from rpb_jax.certificates.alarms import Alarm, contradicts
 from rpb_jax.certificates.arithmetic import Request
 from rpb_jax.certificates.asking import Questions
+from rpb_jax.certificates.base_certificate import lowest_stage
 from rpb_jax.certificates.bets import held_out_values, place_bets
 from rpb_jax.certificates.certificate import (
     Certificate,
@@ -24,7 +26,7 @@ from rpb_jax.certificates.evidence import (
     Evidence,
     LossValues,
     StageEvidence,
-    UntouchedEvidence,
+    Tally,
     check_counts,
     check_divergence,
     check_values,
@@ -33,9 +35,7 @@ from rpb_jax.certificates.evidence import (
 from rpb_jax.certificates.ledger import EVENTS, Share, total_of
 from rpb_jax.certificates.plan import Plan, Stage
 from rpb_jax.certificates.recursion import StageBounds, StageTerms, stage_bounds
-from rpb_jax.certificates.stated import lowest_stage
 from rpb_jax.certificates.wording import UNTOUCHED
-from rpb_jax.errors import RpbError
 
 ASSUMPTIONS = (
     "The examples are independent draws from one distribution, and so are future ones.",
@@ -53,7 +53,7 @@ class _Candidate(NamedTuple):
     terms: StageTerms
     tightest: float
     test_error: float | None
-    evidence: Evidence | UntouchedEvidence
+    evidence: Evidence | Tally
 
 
 def certify(plan: Plan, evidence: Evidence) -> Certificate:
@@ -107,6 +107,7 @@ def certify(plan: Plan, evidence: Evidence) -> Certificate:
         mean_network=_mean_network_bound(plan, evidence.mean_network, evidence.mean_network_values),
         assumptions=(*ASSUMPTIONS, *evidence.assumptions),
         fingerprints=evidence.fingerprints,
+        best_stage=lowest_stage(stages),
         classifier="single" if plan.is_one_network else "randomized",
         claims=made,
         alarms=tuple(_alarms(stages, untouched, evidence)),
@@ -117,7 +118,7 @@ def certify(plan: Plan, evidence: Evidence) -> Certificate:
         best_of=plan.best_of,
         untouched=untouched,
         rules=rules,
-    )._worded()
+    ).with_terms()
 
 
 def parts_of_bounds(certificate: Certificate) -> dict[int, dict[str, list[float]]]:
@@ -155,15 +156,6 @@ def parts_of_bounds(certificate: Certificate) -> dict[int, dict[str, list[float]
     return sums
 
 
-def compile_bounds(plan: Plan, *, with_mean_network: bool) -> None:
-    """Compiles the bounds that `certify` will need, by computing them for made-up counts."""
-    if plan.keeps_values:  # Their program depends on how many different values there will be.
-        return
-    counts = [Counts(len(stage.evaluate or ()) * plan.draws) for stage in plan.stages]
-    stage_bounds(_stage_terms(plan, Evidence(tuple(StageEvidence(0.0, each) for each in counts))))
-    _mean_network_bound(plan, Counts(1) if with_mean_network else None, None)
-
-
 def _stage_terms(plan: Plan, evidence: Evidence) -> list[StageTerms]:
     """What each stage's bounds are computed from."""
     return [
@@ -197,7 +189,7 @@ def _after_choosing_prior(share: Share, plan: Plan, evidence: Evidence) -> Share
     return left if joined else dataclasses.replace(left, delta_mc=share.delta_mc)
 
 
-def _untouched(plan: Plan, measured: UntouchedEvidence) -> _Candidate:
+def _untouched(plan: Plan, measured: Tally) -> _Candidate:
     """The given weights are one network that saw no example, so theirs is a test-set bound."""
     terms = StageTerms(
         counts=measured.counts,
@@ -264,7 +256,6 @@ def _alarms(
     stages: Sequence[StageCertificate], untouched: UntouchedBound | None, evidence: Evidence
 ) -> Iterator[Alarm]:
     """Checks what may be deployed against the test set: the last stage, the best, and stage 0."""
-    # Evidence of format 1 tells the size of the test set only through the mean network.
     n = evidence.n_test or (evidence.mean_network or Counts()).total
     for t in dict.fromkeys([len(stages), lowest_stage(stages), 0]):
         stage = stages[t - 1] if t else untouched
@@ -325,8 +316,6 @@ def _check_fit(plan: Plan, evidence: Evidence) -> None:
         )
     if (plan.prior_grid is None) != (evidence.prior_index is None):
         raise RpbError("the evidence needs a prior index from 1 on exactly if the plan has a grid")
-    if evidence.prior_index is not None:
-        as_whole("the prior index", evidence.prior_index)
     for t, (stage, measured) in enumerate(zip(plan.stages, evidence.stages, strict=True), 1):
         if stage.deterministic != (measured.kl is None):
             raise RpbError(

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.certificates import arithmetic, thresholds
 from rpb_jax.certificates.asking import Aim, Questions
 from rpb_jax.certificates.claims import Claim
@@ -12,7 +13,6 @@ from rpb_jax.certificates.decisions import Decision
 from rpb_jax.certificates.ledger import round_down
 from rpb_jax.certificates.thresholds import Trial
 from rpb_jax.certificates.wording import percent, quoted
-from rpb_jax.errors import RpbError
 
 _AIMS = {
     "answered_error": "at most {level} wrong answers",

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from rpb_jax import bounds, compiling
+from rpb_jax import bounds
+from rpb_jax.base import compiling
+from rpb_jax.base.errors import RpbError
 from rpb_jax.bounds._binomial import upper_tail
 from rpb_jax.certificates.ledger import round_down
-from rpb_jax.errors import RpbError
 
 Key = TypeVar("Key", bound=Hashable)
 

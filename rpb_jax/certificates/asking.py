@@ -5,14 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from rpb_jax.arguments import (
-    as_number,
-    as_tuple,
-    check_choice,
-    check_instance,
-)
+from rpb_jax.base.arguments import as_number, as_tuple, check_choice, check_instance
+from rpb_jax.base.errors import RpbError
 from rpb_jax.certificates.ledger import round_down
-from rpb_jax.errors import RpbError
 
 METRICS = ("error", "balanced_error", "recall", "precision", "false_positive_rate")
 BY_CLASS = METRICS[2:]

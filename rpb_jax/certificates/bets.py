@@ -8,11 +8,11 @@ from fractions import Fraction
 import numpy as np
 
 from rpb_jax import bounds
-from rpb_jax.arguments import as_fraction, as_tuple
+from rpb_jax.base.arguments import Between, FromZeroToOne, check_fields
+from rpb_jax.base.errors import RpbError
 from rpb_jax.bounds._betting import LARGEST_STAKE, LARGEST_STAKE_PER_DRAW, WIDE_STAKES, WIDE_WEIGHTS
 from rpb_jax.bounds._values import STEPS, stakes_for_values
 from rpb_jax.certificates.arithmetic import Request
-from rpb_jax.errors import RpbError
 
 MAX_BETS = 32
 # How a guess is hedged: multiples of the stake that would be best if it were right, with weights.
@@ -37,17 +37,13 @@ class Bets:
       weights: One for each bet. They are not negative, and sum to at most 1.
     """
 
-    sizes: tuple[float, ...]
-    weights: tuple[float, ...]
+    sizes: tuple[Between, ...]
+    weights: tuple[FromZeroToOne, ...]
 
     def __post_init__(self) -> None:
-        for name in ("sizes", "weights"):
-            values = as_tuple(name, getattr(self, name))
-            object.__setattr__(self, name, tuple(as_fraction(name, x) for x in values))
+        check_fields(self)
         if not 1 <= len(self.sizes) == len(self.weights) <= MAX_BETS:
             raise RpbError(f"give from 1 to {MAX_BETS} bets, and a weight for each")
-        if not all(0 < size < 1 for size in self.sizes):
-            raise RpbError(f"a bet must lie strictly between 0 and 1: {self.sizes}")
         if math.fsum(self.weights) > 1:
             raise RpbError(f"the weights of bets must sum to at most 1: {self.weights}")
 

@@ -3,15 +3,16 @@
 import dataclasses
 from collections.abc import Iterator
 
+from rpb_jax.base.files import FORMAT_VERSION
 from rpb_jax.certificates.aims import Rule
 from rpb_jax.certificates.alarms import Alarm
+from rpb_jax.certificates.base_certificate import BaseCertificate, Rows, stage_number
 from rpb_jax.certificates.bets import Bets
 from rpb_jax.certificates.claims import Baseline, Claim
 from rpb_jax.certificates.confusion import Confusion
 from rpb_jax.certificates.evidence import Counts, LossValues
 from rpb_jax.certificates.ledger import Share
 from rpb_jax.certificates.plan import Reference, Span
-from rpb_jax.certificates.stated import Rows, Stated, lowest_stage, stage_number
 from rpb_jax.certificates.wording import (
     UNTOUCHED,
     Worded,
@@ -22,7 +23,6 @@ from rpb_jax.certificates.wording import (
     table_cell,
     terms_of,
 )
-from rpb_jax.formats import PRESENT
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -109,7 +109,7 @@ class MeanNetworkBound(Worded):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Certificate(Stated):
+class Certificate(BaseCertificate):
     """With probability `confidence`, all claims and the bounds of all stages hold together.
 
     Attributes:
@@ -136,7 +136,7 @@ class Certificate(Stated):
       files: The SHA-256 of every file of the run directory that the statement rests on.
     """
 
-    format_version: int = PRESENT.version
+    format_version: int = FORMAT_VERSION
     method: str
     delta: float
     delta_mc: float
@@ -168,11 +168,6 @@ class Certificate(Stated):
     untouched: UntouchedBound | None = None
     rules: tuple[Rule, ...] = ()
     model_file: dict[str, str] | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        # Format 1 did not store it.
-        object.__setattr__(self, "best_stage", self.best_stage or lowest_stage(self.stages))
 
     @property
     def serves_untouched(self) -> bool:

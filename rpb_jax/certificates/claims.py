@@ -7,13 +7,13 @@ from fractions import Fraction
 
 import msgspec
 
+from rpb_jax.base.errors import RpbError, printable
 from rpb_jax.certificates import arithmetic
 from rpb_jax.certificates.arithmetic import Request
 from rpb_jax.certificates.asking import Question, Questions
 from rpb_jax.certificates.confusion import UNKNOWN, Confusion
 from rpb_jax.certificates.ledger import Share, round_down
 from rpb_jax.certificates.wording import percent, percent_down, percent_up, quoted, terms_of
-from rpb_jax.errors import RpbError, printable
 
 # Given the mistakes, the number of examples and a share: an upper bound on the rate of mistakes.
 Inequality = Callable[[int, int, Share], Request]
@@ -76,8 +76,7 @@ class Claim(msgspec.Struct, frozen=True, kw_only=True):
       classifier: Which classifier it is about: "stage t", "untouched model", or the name of stored
         predictions.
       versus: The classifier that it is compared with, if any.
-      loss: The name of the loss whose mean it bounds; None if it is about wrong answers. Format 2
-        stored such a claim with the metric "error", and with figures in [0, 1].
+      loss: The name of the loss whose mean it bounds; None if it is about wrong answers.
       unit: The group column, if it is about one random row of each group.
     """
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rpb_jax.errors import RpbError
+from rpb_jax.base.errors import RpbError
 
 # A label that is no declared class, or an output of NaN. It counts against every claim.
 UNKNOWN = -1

@@ -4,24 +4,31 @@ import collections
 import dataclasses
 import math
 from collections.abc import Iterator
+from typing import Annotated
 
+import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rpb_jax import bounds, compiling
-from rpb_jax.arguments import (
+from rpb_jax import bounds
+from rpb_jax.base import compiling
+from rpb_jax.base.arguments import (
+    Natural,
+    Whole,
     as_number,
-    as_tuple,
-    as_whole,
-    check_instance,
+    check_fields,
 )
+from rpb_jax.base.errors import RpbError
 from rpb_jax.bounds._values import STEPS
 from rpb_jax.certificates.claims import Baseline
-from rpb_jax.certificates.confusion import Confusion
+from rpb_jax.certificates.confusion import Confusion, merged
 from rpb_jax.certificates.thresholds import Trial
-from rpb_jax.errors import RpbError
+from rpb_jax.certificates.wording import UNTOUCHED
 
+MEAN_NETWORK = "the mean network"
 _PIECE = 2**15
+_Loss = Annotated[int, msgspec.Meta(ge=0, le=STEPS)]
+_Excess = Annotated[int, msgspec.Meta(ge=-STEPS, le=STEPS)]
 _count = compiling.jit(compiling.Runs.ONCE)(bounds.excess_counts)
 _count_values = compiling.jit(compiling.Runs.ONCE)(bounds.value_counts)
 
@@ -82,16 +89,13 @@ class LossValues:
       excess: The same for ℓ − γℓ′, which is rounded as a whole. Empty without a reference.
     """
 
-    loss: dict[int, int] = dataclasses.field(default_factory=dict)
-    excess: dict[int, int] = dataclasses.field(default_factory=dict)
+    loss: dict[_Loss, Whole] = dataclasses.field(default_factory=dict)
+    excess: dict[_Excess, Whole] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for name, least in (("loss", 0), ("excess", -STEPS)):
-            check_instance(name, counts := getattr(self, name), dict)
-            if any(as_whole("a value", step, least) > STEPS for step in counts):
-                raise RpbError(f"no value of a loss may be above 1, which is {STEPS} steps")
-            whole = {int(step): as_whole("a count", counts[step], 0) for step in sorted(counts)}
-            object.__setattr__(self, name, whole)
+        check_fields(self)
+        for name, counts in vars(self).items():
+            object.__setattr__(self, name, dict(sorted(counts.items())))
 
     @classmethod
     def of(
@@ -172,21 +176,32 @@ class StageEvidence:
     values: LossValues | None = None
 
     def __post_init__(self) -> None:
-        if self.counts is not None:
-            check_instance("counts", self.counts, Counts)
+        check_fields(self)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class UntouchedEvidence:
-    """The measurements of the model's given weights. See `StageEvidence` and `Evidence`."""
+class Tally:
+    """What was counted of one classifier. The fields are as in `StageEvidence` and `Evidence`."""
 
-    counts: Counts
+    counts: Counts = Counts()
     values: LossValues | None = None
     confusions: tuple[Confusion, ...] = ()
     train_error: float | None = None
     test_error: float | None = None
     baseline: Baseline | None = None
     trials: tuple[Trial, ...] = ()
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    def __add__(self, other: "Tally") -> "Tally":
+        """The counts, values and tables of further examples or draws, added to these."""
+        kept = [each.values for each in (self, other) if each.values is not None]
+        return Tally(
+            counts=self.counts + other.counts,
+            values=sum(kept, LossValues()) if kept else None,
+            confusions=merged((*self.confusions, *other.confusions)),
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -214,7 +229,7 @@ class Evidence:
 
     stages: tuple[StageEvidence, ...]
     train_error: float | None = None
-    prior_index: int | None = None
+    prior_index: Natural | None = None
     mean_network: Counts | None = None
     loss: str = "zero_one"
     fingerprints: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -224,27 +239,47 @@ class Evidence:
     unit: str | None = None
     mean_network_values: LossValues | None = None
     baseline: Baseline | None = None
-    untouched: UntouchedEvidence | None = None
+    untouched: Tally | None = None
     trials: tuple[Trial, ...] = ()
 
     def __post_init__(self) -> None:
-        for name, kind in (("stages", StageEvidence), ("confusions", Confusion)):
-            object.__setattr__(self, name, as_tuple(name, getattr(self, name), kind))
+        check_fields(self)
+
+    def tallies(self) -> dict[str, Tally]:
+        """All that was counted, by the name of the classifier."""
+        found = {
+            f"stage {t}": Tally(
+                counts=s.counts or Counts(), values=s.values, test_error=s.test_error
+            )
+            for t, s in enumerate(self.stages, 1)
+        }
+        last = f"stage {len(self.stages)}"
+        found[last] = dataclasses.replace(
+            found[last],
+            confusions=self.confusions,
+            train_error=self.train_error,
+            baseline=self.baseline,
+            trials=self.trials,
+        )
+        if self.untouched is not None:
+            found[f"the {UNTOUCHED}"] = self.untouched
+        if self.mean_network is not None:
+            found[MEAN_NETWORK] = Tally(counts=self.mean_network, values=self.mean_network_values)
+        return found
 
 
 def check_divergence(t: int, kl: float, log_ratio: float | None, *, single: bool) -> None:
     """Refuses a number that is no KL, and a log-ratio that is missing, not finite or not due."""
-    if not 0 <= as_number("kl", kl) < math.inf:
+    if not 0 <= kl < math.inf:
         raise RpbError(f"the KL of stage {t} is {kl}: it must be finite and at least 0")
     if single != (log_ratio is not None):
         raise RpbError(f"stage {t} needs a log-ratio exactly if one drawn network is certified")
-    if single and not math.isfinite(as_number("log_ratio", log_ratio)):
+    if log_ratio is not None and not math.isfinite(log_ratio):
         raise RpbError(f"the log-ratio of stage {t} is {log_ratio}: it must be finite")
 
 
 def check_counts(t: int, counts: Counts, expected: int, *, has_reference: bool) -> None:
     """Refuses counts that the stage's draws cannot have given."""
-    check_instance("counts", counts, Counts)
     if counts.total != expected:
         raise RpbError(f"the counts of stage {t} sum to {counts.total}, not to {expected}")
     if not has_reference and counts.reference_only + counts.both:
@@ -257,10 +292,8 @@ def check_values(
     """Refuses values that are missing, not due, or not those of `expected` draws."""
     if (values is not None) != are_kept:
         raise RpbError(f"stage {t} needs the values of its losses exactly if they are to be kept")
-    if values is not None:
-        check_instance("values", values, LossValues)
-        if (values.total, sum(values.excess.values())) != (expected, expected * has_excess):
-            raise RpbError(f"the values of stage {t} are not those of {expected} draws")
+    if values and (values.total, sum(values.excess.values())) != (expected, expected * has_excess):
+        raise RpbError(f"the values of stage {t} are not those of {expected} draws")
 
 
 def _in_pieces(one: ArrayLike, other: ArrayLike) -> Iterator[np.ndarray]:

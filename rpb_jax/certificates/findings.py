@@ -15,23 +15,8 @@ from rpb_jax.certificates.claims import Claim
 from rpb_jax.certificates.confusion import Confusion
 from rpb_jax.certificates.decisions import Decision
 from rpb_jax.certificates.evidence import LossValues
+from rpb_jax.certificates.outcomes import Outcomes
 from rpb_jax.certificates.wording import terms_of
-
-
-class Seen(NamedTuple):
-    """What one classifier did on the later examples, one for each independent unit.
-
-    Attributes:
-      losses: Shape (n,). The certified loss, in [0, 1].
-      tables: From `tabulate`; none for a regression.
-      labels: Shape (n,). Class indices, or a regression's numbers.
-      scores: What the certificate's thresholds apply to, if it has any.
-    """
-
-    losses: np.ndarray
-    tables: Sequence[Confusion]
-    labels: np.ndarray
-    scores: np.ndarray | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,7 +38,7 @@ class Finding:
 
 def findings(
     made: Sequence[Claim],
-    seen: Mapping[str, Seen],
+    seen: Mapping[str, Outcomes],
     classes: Sequence[str],
     decision: Decision,
     level: float,
@@ -67,7 +52,9 @@ def findings(
       decision: The certificate's thresholds.
       level: The probability of any alarm if all claims are true of these examples.
     """
-    tests = [_test(claim, seen, classes, decision, level / len(made)) for claim in made]
+    tables = {name: outcomes.confusions() for name, outcomes in seen.items()}
+    each_level = level / len(made)
+    tests = [_test(c, seen, tables[c.classifier], classes, decision, each_level) for c in made]
     requests = {(i, j): each for i, test in enumerate(tests) for j, each in enumerate(test.parts)}
     upper = arithmetic.evaluate({key: request for key, request in requests.items() if request})
     found = []
@@ -90,7 +77,12 @@ class _Test(NamedTuple):
 
 
 def _test(
-    claim: Claim, seen: Mapping[str, Seen], classes: Sequence[str], decision: Decision, level: float
+    claim: Claim,
+    seen: Mapping[str, Outcomes],
+    tables: Sequence[Confusion],
+    classes: Sequence[str],
+    decision: Decision,
+    level: float,
 ) -> _Test:
     own, scale = seen[claim.classifier], terms_of(claim).scale
     n = len(own.losses)
@@ -106,7 +98,7 @@ def _test(
         request = held_out_values(LossValues.of(1 - own.losses).loss, n, level)
         mean = float(own.losses.mean(dtype=np.float64))
         return _Test(n, mean * scale, [request], 1 - claim.upper / scale)
-    parts = _mistakes(claim, seen, classes, decision)
+    parts = _mistakes(claim, seen, tables, classes, decision)
     rates = [mistakes / total for mistakes, total in parts if total]
     rate = statistics.fmean(rates) if rates else None
     tails = [
@@ -120,7 +112,11 @@ def _test(
 
 
 def _mistakes(
-    claim: Claim, seen: Mapping[str, Seen], classes: Sequence[str], decision: Decision
+    claim: Claim,
+    seen: Mapping[str, Outcomes],
+    tables: Sequence[Confusion],
+    classes: Sequence[str],
+    decision: Decision,
 ) -> list[tuple[int, int]]:
     """For each part of a claim on a rate, the outcomes that count against it, and all of them."""
     own = seen[claim.classifier]
@@ -137,5 +133,5 @@ def _mistakes(
     else:
         label = None if claim.class_ is None else classes.index(claim.class_)
         subgroup = next(iter((claim.subgroup or {}).items()), None)
-        return claims.counted(Question(claim.metric, label, subgroup), own.tables, len(classes))
+        return claims.counted(Question(claim.metric, label, subgroup), tables, len(classes))
     return [(int(wrong.sum()), len(wrong))]

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Literal
 
-from rpb_jax.arguments import as_number, as_tuple, as_whole, check_choice
-from rpb_jax.errors import RpbError
+from rpb_jax.base.arguments import as_number, as_tuple, as_whole, check_choice
+from rpb_jax.base.errors import RpbError
 
 # What a share can be used for.
 Use = Literal[

@@ -9,10 +9,10 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
-from rpb_jax.arguments import as_fraction, as_number, as_tuple, as_whole, check_choice
+from rpb_jax.base.arguments import as_fraction, as_number, as_tuple, as_whole, check_choice
+from rpb_jax.base.errors import RpbError
 from rpb_jax.certificates.ledger import DELTA, DELTA_MC, EVENTS, Ledger, Use
 from rpb_jax.certificates.plan import Plan, PriorGrid, Span, Stage, with_bets
-from rpb_jax.errors import RpbError
 
 Split = str | Sequence[float]
 

@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import Literal
 
 from rpb_jax import bounds
-from rpb_jax.arguments import (
+from rpb_jax.base.arguments import (
     as_fraction,
     as_number,
     as_tuple,
@@ -16,11 +16,11 @@ from rpb_jax.arguments import (
     check_choice,
     check_instance,
 )
+from rpb_jax.base.errors import RpbError
 from rpb_jax.certificates import arithmetic
 from rpb_jax.certificates.asking import Questions
 from rpb_jax.certificates.bets import Bets, place_bets
 from rpb_jax.certificates.ledger import Ledger, Share, Use, divided, joint_confidence
-from rpb_jax.errors import RpbError
 
 Reference = Literal["none", "previous", "deterministic"]
 CLASSIFIERS = ("randomized", "single")
@@ -178,6 +178,17 @@ class Plan:
     def is_one_network(self) -> bool:
         """Whether the last stage certifies one fixed network, which always answers the same."""
         return self.classifier == "single" or self.stages[-1].deterministic
+
+    @property
+    def first_evaluated(self) -> int:
+        """The first example that any stage is evaluated on. Those before it may decide anything."""
+        return min(stage.evaluate.start for stage in self.stages if stage.evaluate)
+
+    @property
+    def drawn_stages(self) -> list[int]:
+        """The stages that one network is drawn from."""
+        random = [t for t, stage in enumerate(self.stages, 1) if not stage.deterministic]
+        return random if self.classifier == "single" else []
 
     def asking(self, questions: Questions) -> "Plan":
         """This plan with claims about its last stage.

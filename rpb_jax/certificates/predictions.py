@@ -6,7 +6,8 @@ from fractions import Fraction
 
 import msgspec
 
-from rpb_jax.arguments import as_tuple, as_whole, check_instance
+from rpb_jax.base.arguments import as_tuple, as_whole, check_instance
+from rpb_jax.base.errors import RpbError
 from rpb_jax.certificates import aims, arithmetic, claims, thresholds
 from rpb_jax.certificates.asking import MAX_CLAIMS, Question, Questions
 from rpb_jax.certificates.bets import betting, held_out_values, place_bets
@@ -16,7 +17,6 @@ from rpb_jax.certificates.confusion import Confusion
 from rpb_jax.certificates.evidence import Counts, LossValues, check_values
 from rpb_jax.certificates.ledger import DELTA, DELTA_MC, Ledger, Share, Use, round_down
 from rpb_jax.certificates.wording import ZERO_ONE, Terms
-from rpb_jax.errors import RpbError
 
 ASSUMPTIONS = (
     "The examples are independent draws from one distribution, and so are future ones.",
@@ -141,7 +141,7 @@ def certify_tables(
         baseline=baseline or (losses.baseline if losses else None),
         unit=unit,
         rules=rules,
-    )._worded()
+    ).with_terms()
 
 
 def consistent(made: Sequence[Claim]) -> tuple[Claim, ...]:

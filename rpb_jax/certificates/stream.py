@@ -7,13 +7,13 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
-from rpb_jax.arguments import (
-    as_whole,
-    check_instance,
-)
+from rpb_jax.base.arguments import check_instance
+from rpb_jax.base.errors import RpbError
+from rpb_jax.base.files import FORMAT_VERSION
 from rpb_jax.certificates import arithmetic
 from rpb_jax.certificates.alarms import Alarm, contradicts
 from rpb_jax.certificates.arithmetic import Request
+from rpb_jax.certificates.base_certificate import lowest_stage
 from rpb_jax.certificates.bets import Bets, betting, place_bets
 from rpb_jax.certificates.claims import Baseline, Claim
 from rpb_jax.certificates.evidence import (
@@ -27,7 +27,6 @@ from rpb_jax.certificates.evidence import (
 from rpb_jax.certificates.ledger import EVENTS, Share, Use, round_down
 from rpb_jax.certificates.methods import uses_for
 from rpb_jax.certificates.recursion import StageBounds, StageTerms, stage_bounds
-from rpb_jax.certificates.stated import lowest_stage
 from rpb_jax.certificates.stream_records import (
     BatchEvidence,
     StreamBudget,
@@ -35,8 +34,6 @@ from rpb_jax.certificates.stream_records import (
     StreamStage,
     Update,
 )
-from rpb_jax.errors import RpbError
-from rpb_jax.formats import FORMATS
 
 # With betting, the part of a stage's share that goes to its held-out bound, which usually wins.
 _HELD_OUT_PART = Fraction(9, 10)
@@ -50,12 +47,11 @@ def certify_update(previous: StreamCertificate, batch: BatchEvidence) -> StreamC
     """Adds one batch's evidence to a stream's certificate. A pure function.
 
     Args:
-      previous: The certificate so far, or `StreamCertificate.empty`. One of format version 1 is
-        updated by that format's rule, which keeps neither lowest bounds nor claims nor alarms.
+      previous: The certificate so far, or `StreamCertificate.empty`.
       batch: What the update measured.
     """
     _check_fit(previous, batch)
-    budget, lists_claims = previous.budget, FORMATS[previous.format_version].lists_claims
+    budget = previous.budget
     n_before = previous.history[-1].n_seen if previous.history else 0
     stages = [
         _with_later_batch(stage, batch.counts[t], batch.values.get(t))
@@ -65,34 +61,31 @@ def certify_update(previous: StreamCertificate, batch: BatchEvidence) -> StreamC
     ]
     if batch.kl is not None:
         stages.append(_new_stage(budget, len(stages) + 1, batch, batch.kl, n_before))
-    stages = _with_bounds(budget, stages, keep_lowest=lists_claims)
+    stages = _with_bounds(budget, stages)
 
     t = lowest_stage(stages)
     best = stages[t - 1]
-    update = Update(n_before + batch.n, t, best.tightest, best.test_error)
-    certificate = dataclasses.replace(
+    update = Update(
+        n_before + batch.n, t, best.tightest, best.test_error, _new_error(previous, batch)
+    )
+    history = (*previous.history, update)
+    class_counts = collections.Counter(previous.class_counts)
+    class_counts.update(batch.class_counts)
+    return dataclasses.replace(
         previous,
+        format_version=FORMAT_VERSION,
         bound=best.bound,
         tightest=best.tightest,
         test_error=best.test_error,
         best_stage=t,
         stages=tuple(stages),
-        history=(*previous.history, update),
-    )
-    if not lists_claims:
-        return certificate
-    history = (*previous.history, dataclasses.replace(update, error=_new_error(previous, batch)))
-    class_counts = collections.Counter(previous.class_counts)
-    class_counts.update(batch.class_counts)
-    return dataclasses.replace(
-        certificate,
         history=history,
         claims=(_error_claim(budget, t, best),),
         alarms=previous.alarms or _drift(history),
         assumptions=tuple(dict.fromkeys((*previous.assumptions, *batch.assumptions))),
         class_counts=dict(class_counts),
         baseline=Baseline.of(class_counts, class_counts.total()) or _constant(previous, batch),
-    )._worded()
+    ).with_terms()
 
 
 def _new_stage(
@@ -210,9 +203,7 @@ def _held_out(stage: StreamStage, delta: float) -> Request:
     return betting(counts, kl=0.0, n=n, delta=delta, draws=None, bets=stage.held_out_bets)
 
 
-def _with_bounds(
-    budget: StreamBudget, stages: list[StreamStage], *, keep_lowest: bool
-) -> list[StreamStage]:
+def _with_bounds(budget: StreamBudget, stages: list[StreamStage]) -> list[StreamStage]:
     """The stages with new bounds for all that are still scored."""
     scored = [t for t, stage in enumerate(stages, 1) if stage.n_eval and not stage.retired]
     if not scored:
@@ -229,8 +220,6 @@ def _with_bounds(
         if t not in shares:
             terms.append(StageTerms(known=StageBounds(stage.bound, stage.tightest)))
             continue
-        if not keep_lowest:
-            stage = dataclasses.replace(stage, bound=1.0, held_out_bound=1.0, tightest=1.0)
         lowest = min(stage.held_out_bound, held_out.get(t, 1.0))
         updated[t - 1] = dataclasses.replace(stage, held_out_bound=lowest)
         terms.append(
@@ -317,13 +306,11 @@ def _check_fit(previous: StreamCertificate, batch: BatchEvidence) -> None:
         scored.add(newest)
     elif not previous.stages:
         raise RpbError("a stream's first batch must train a stage: there is none to score yet")
-    n, n_reserved = as_whole("n", batch.n, 0), as_whole("n_reserved", batch.n_reserved, 0)
-    if n_reserved > (0 if previous.stages else n) or n < 1:
-        raise RpbError("a batch needs an example, and only the first can reserve some of its own")
-    outcomes = (n - n_reserved) * budget.draws
-    if as_whole("deployed_errors", batch.deployed_errors or 0, least=0) > outcomes:
+    if batch.n_reserved > (0 if previous.stages else batch.n):
+        raise RpbError("only the first batch can reserve examples, and only its own")
+    outcomes = (batch.n - batch.n_reserved) * budget.draws
+    if (batch.deployed_errors or 0) > outcomes:
         raise RpbError(f"the deployed stage cannot err more than {outcomes} times on this batch")
-    check_instance("counts", batch.counts, dict)
     for t, counts in batch.counts.items():
         if t not in scored:
             raise RpbError(f"stage {t} cannot be scored: it is retired, or does not exist")

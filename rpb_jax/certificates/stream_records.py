@@ -3,23 +3,24 @@
 import dataclasses
 from collections.abc import Iterator
 from fractions import Fraction
+from typing import Literal
 
-from rpb_jax.arguments import (
-    as_fraction,
-    as_whole,
-    check_choice,
+from rpb_jax.base.arguments import (
+    FromZeroToOne,
+    Natural,
+    Whole,
+    check_fields,
     check_instance,
 )
+from rpb_jax.base.errors import RpbError
+from rpb_jax.base.files import FORMAT_VERSION
 from rpb_jax.certificates.alarms import Alarm
+from rpb_jax.certificates.base_certificate import BaseCertificate, Rows, stage_number
 from rpb_jax.certificates.bets import Bets
 from rpb_jax.certificates.claims import Baseline, Claim
 from rpb_jax.certificates.evidence import Counts, LossValues
 from rpb_jax.certificates.ledger import DELTA, DELTA_MC, check_budget, confidence_of
-from rpb_jax.certificates.plan import CLASSIFIERS
-from rpb_jax.certificates.stated import Rows, Stated, stage_number
 from rpb_jax.certificates.wording import classifier_name, rounded_up, table_cell, terms_of
-from rpb_jax.errors import RpbError
-from rpb_jax.formats import PRESENT
 
 ASSUMPTIONS = (
     "The examples of all batches are independent draws from one distribution, and so are future "
@@ -48,22 +49,18 @@ class StreamBudget:
         A stream's first batch sets it, from the loss's type alone.
     """
 
-    horizon: int | None = None
+    horizon: Natural | None = None
     delta: float = DELTA
     delta_mc: float = DELTA_MC
-    draws: int = 1
-    gamma: float = 0.5
-    inequality: str = "split_kl"
-    classifier: str = "randomized"
+    draws: Natural = 1
+    gamma: FromZeroToOne = 0.5
+    inequality: Literal["split_kl", "betting"] = "split_kl"
+    classifier: Literal["randomized", "single"] = "randomized"
     keeps_values: bool = False
 
     def __post_init__(self) -> None:
+        check_fields(self)
         check_budget(self.delta, self.delta_mc)
-        as_whole("horizon", 1 if self.horizon is None else self.horizon)
-        as_whole("draws", self.draws)
-        as_fraction("gamma", self.gamma)
-        check_choice("a stream's inequality", self.inequality, ("split_kl", "betting"))
-        check_choice("classifier", self.classifier, CLASSIFIERS)
         if self.keeps_values and self.inequality != "betting":
             raise RpbError("only betting can keep the values of a loss")
         if self.classifier == "single":
@@ -101,18 +98,21 @@ class BatchEvidence:
       baseline: For a regression, how the stream's constant answer did on this batch.
     """
 
-    n: int
-    n_reserved: int = 0
+    n: Natural
+    n_reserved: Whole = 0
     kl: float | None
     counts: dict[int, Counts]
     test_error: float | None = None
     log_ratio: float | None = None
-    deployed_errors: int | None = None
+    deployed_errors: Whole | None = None
     class_counts: dict[str, int] = dataclasses.field(default_factory=dict)
     fingerprint: str | None = None
     values: dict[int, LossValues] = dataclasses.field(default_factory=dict)
     baseline: Baseline | None = None
     assumptions: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        check_fields(self)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -181,7 +181,7 @@ class Update:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class StreamCertificate(Stated):
+class StreamCertificate(BaseCertificate):
     """With probability `confidence`, all bounds of all stages and dates hold together.
 
     `bound`, `tightest` and `test_error` repeat those of `best_stage`, the one to deploy, and
@@ -189,7 +189,7 @@ class StreamCertificate(Stated):
     `baseline` and `unit` are as in `Certificate`.
     """
 
-    format_version: int = PRESENT.version
+    format_version: int = FORMAT_VERSION
     method: str = "stream"
     delta: float
     delta_mc: float
@@ -213,13 +213,10 @@ class StreamCertificate(Stated):
     unit: str | None = None
 
     @classmethod
-    def empty(
-        cls, budget: StreamBudget, format_version: int = PRESENT.version
-    ) -> "StreamCertificate":
+    def empty(cls, budget: StreamBudget) -> "StreamCertificate":
         """The certificate before the first batch."""
         check_instance("budget", budget, StreamBudget)
         return cls(
-            format_version=format_version,
             delta=budget.delta,
             delta_mc=budget.delta_mc,
             confidence=confidence_of(budget.delta, budget.delta_mc),

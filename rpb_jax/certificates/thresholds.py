@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.certificates import arithmetic
 from rpb_jax.certificates.asking import Aim
 from rpb_jax.certificates.confusion import UNKNOWN
 from rpb_jax.certificates.decisions import Decision
-from rpb_jax.errors import RpbError
 
 _PART_SET_ASIDE, _MOST_SET_ASIDE = 5, 5000
 _MOST_THRESHOLDS = 60

@@ -10,8 +10,8 @@ import re
 from fractions import Fraction
 from typing import Any
 
+from rpb_jax.base.errors import printable
 from rpb_jax.certificates.ledger import round_down
-from rpb_jax.errors import printable
 
 ZERO_ONE = "zero_one"
 UNTOUCHED = "untouched model"

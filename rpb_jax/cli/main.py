@@ -10,28 +10,16 @@ import re
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from absl import flags
 
+from rpb_jax.base.errors import AlarmError, RpbError, printable
 from rpb_jax.cli import terminal
-from rpb_jax.errors import AlarmError, RpbError, printable
 
-# The module of this package that has a command's two functions, such as `train` and `train_flags`.
-# It is imported only once Ctrl-C is handled. The first one's docstring is the line of help, and
-# what it returns, if anything, is the exit status.
-COMMANDS = {
-    "train": "certifying",
-    "sweep": "certifying",
-    "certify": "certifying",
-    "verify": "using",
-    "predict": "using",
-    "check": "using",
-    "export": "using",
-    "update": "certifying",
-    "report": "using",
-}
+# Each is a module of this package. It is imported only once Ctrl-C is handled.
+COMMANDS = ("train", "sweep", "certify", "verify", "predict", "check", "export", "update", "report")
 _HELP = {"-h", "--help", "-help", "help"}
 _REFUSED, _MISUSED = 1, 2
 _DAMAGED_PROGRAM = re.compile(r"Error reading persistent compilation cache entry for '(\w+)'")
@@ -79,9 +67,9 @@ def main(arguments: Sequence[str]) -> int:
 
 def flags_of(name: str) -> flags.FlagValues:
     """A command's flags, not yet parsed."""
-    values = flags.FlagValues()
-    _function(name, "_flags")(values)
-    return values
+    from rpb_jax.cli.flags import defined
+
+    return defined(_module(name).FLAGS)
 
 
 def _run_command(arguments: Sequence[str]) -> int:
@@ -101,11 +89,12 @@ def _run_command(arguments: Sequence[str]) -> int:
     except flags.Error as error:
         return _fail(f"{error} (see `rpb {name} --help`)", _MISUSED)
     if name != "train":  # That one may have to find its other processes before JAX starts.
-        from rpb_jax.compiling import host_device
+        from rpb_jax.base.compiling import host_device
 
         host_device()
     with terminal.showing_what_is_read():
-        return _function(name)(values) or 0
+        given = {n: value for n, value in values.flag_values_dict().items() if value is not None}
+        return _module(name).run(**given)
 
 
 def _without_flag_files(arguments: Iterable[str], above: tuple[str, ...] = ()) -> Iterator[str]:
@@ -135,18 +124,18 @@ def _flags_in(path: pathlib.Path) -> list[str]:
     return [line.strip() for line in lines if line.strip() and not line.startswith(("#", "//"))]
 
 
-def _function(command: str, suffix: str = "") -> Callable[[flags.FlagValues], int | None]:
-    return getattr(importlib.import_module(f"rpb_jax.cli.{COMMANDS[command]}"), command + suffix)
+def _module(command: str) -> Any:
+    return importlib.import_module(f"rpb_jax.cli.{command}")
 
 
 def _overview() -> str:
-    lines = [f"  rpb {name:<8} {_function(name).__doc__}" for name in COMMANDS]
+    lines = [f"  rpb {name:<8} {_module(name).__doc__}" for name in COMMANDS]
     head = "Train a classifier and certify its true error with Recursive PAC-Bayes."
     return "\n".join([head, "", *lines, "", "`rpb COMMAND --help` lists a command's flags."])
 
 
 def _help(name: str, values: flags.FlagValues) -> str:
-    lines = [f"rpb {name}: {_function(name).__doc__}", ""]
+    lines = [f"rpb {name}: {_module(name).__doc__}", ""]
     for flag in (values[flag_name] for flag_name in values):
         default = "" if flag.default in (None, False) else f" Default: {flag.default}."
         text = flags.text_wrap(flag.help + default, 100, indent=" " * 6)

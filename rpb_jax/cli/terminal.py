@@ -10,8 +10,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TextIO
 
-from rpb_jax import files
-from rpb_jax.errors import RpbError, printable
+from rpb_jax.base import files
+from rpb_jax.base.errors import RpbError, printable
 
 ALARM, INTERRUPTED = 3, 130
 INTERRUPTED_MESSAGE = "interrupted: the same command goes on from here"
@@ -31,13 +31,29 @@ def say(*lines: object, file: TextIO | None = None) -> None:
     print(*(printable(str(line)) for line in lines), sep="\n", file=file, flush=True)
 
 
-def say_json(text: str) -> None:
-    """Prints JSON, with escapes also for those control characters that it may hold as they are."""
+def say_result(text: str, *, as_json: bool) -> None:
+    """Prints lines of text; or JSON, with escapes for the control characters that it may hold."""
 
     def escaped(match: re.Match[str]) -> str:
         return match[0] if printable(match[0]) == match[0] else f"\\u{ord(match[0]):04x}"
 
-    print(re.sub(r"[^\n -~]", escaped, text), end="", flush=True)
+    say(*(re.sub(r"[^\n -~]", escaped, text).rstrip() if as_json else text).split("\n"))
+
+
+def show(certificate: Any, *, as_json: bool) -> None:
+    """Prints the table, any remark, and last the guarantee; or the certificate's JSON alone."""
+    from rpb_jax.certificates.base_certificate import closing_words, stage_table, units_note
+
+    if as_json:
+        say_result(certificate.to_json(), as_json=True)
+        return
+    rows = stage_table(certificate)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.rjust, row, widths)).rstrip() for row in rows]
+    lines += units_note(certificate)
+    if mean_network := getattr(certificate, "mean_network", None):
+        lines += ["", mean_network.statement()]
+    say(*lines, "", *closing_words(certificate))
 
 
 @contextlib.contextmanager

@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from rpb_jax import bounds, compiling, keys, noise, sampling
+from rpb_jax import bounds, sampling
+from rpb_jax.base import compiling
+from rpb_jax.base.errors import RpbError
+from rpb_jax.base.trees import PyTree
 from rpb_jax.core import rows
-from rpb_jax.errors import RpbError
 from rpb_jax.posteriors import Posterior
-from rpb_jax.trees import PyTree
+from rpb_jax.randomness import keys, noise
 
 # A function of one example's outputs and its label.
 PerExample = Callable[[jax.Array, jax.Array], PyTree]
@@ -28,7 +30,7 @@ def zero_one(outputs: jax.Array, label: jax.Array) -> jax.Array:
 
 def outputs_of_draws(
     key: jax.Array,
-    network: sampling.Network,
+    network: sampling.PerExampleModel,
     posterior: Posterior,
     x: jax.Array,
     positions: jax.Array,

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rpb_jax import keys, noise, sampling
+from rpb_jax import sampling
+from rpb_jax.base.errors import RpbError
 from rpb_jax.core import surrogates
 from rpb_jax.core.measuring import PerExample, zero_one
-from rpb_jax.errors import RpbError
 from rpb_jax.posteriors import Posterior
+from rpb_jax.randomness import keys, noise
 
 _NEWTON_STEPS = 6
 

@@ -10,7 +10,9 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from rpb_jax import bounds, compiling, keys
+from rpb_jax import bounds
+from rpb_jax.base import compiling
+from rpb_jax.base.errors import RpbError
 from rpb_jax.bounds._recursion import theorem_5
 from rpb_jax.bounds._rounding import round_up
 from rpb_jax.bounds._values import betting_recursion
@@ -18,8 +20,8 @@ from rpb_jax.core import rows
 from rpb_jax.core.measuring import PerExample, measure_stage, measure_values, zero_one
 from rpb_jax.core.objectives import Info, objective
 from rpb_jax.core.training import train_stage
-from rpb_jax.errors import RpbError
 from rpb_jax.posteriors import Posterior
+from rpb_jax.randomness import keys
 from rpb_jax.sampling import Apply
 
 

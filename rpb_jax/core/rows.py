@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from rpb_jax import keys, noise
-from rpb_jax.errors import RpbError
+from rpb_jax.base.errors import RpbError
+from rpb_jax.randomness import keys, noise
 
 
 def checked(x: ArrayLike, y: ArrayLike) -> tuple[jax.Array, jax.Array]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rpb_jax.errors import RpbError
+from rpb_jax.base.errors import RpbError
 from rpb_jax.sampling import Outputs
 
 P_MIN = 1e-5
@@ -33,7 +33,7 @@ class Surrogate(NamedTuple):
 
 
 def named(surrogate: str | Callable) -> Surrogate:
-    """A stock surrogate by its name, or the one made of a function of (outputs, label)."""
+    """A built-in surrogate by its name, or the one made of a function of (outputs, label)."""
     if callable(surrogate):
         return Surrogate(
             lambda outputs, label: surrogate(outputs.values, label).reshape(()),

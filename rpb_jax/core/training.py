@@ -1,5 +1,6 @@
 """Training a stage: a state, a step, and a loop over it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,11 +10,12 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from rpb_jax import compiling, keys, noise
+from rpb_jax.base import compiling
+from rpb_jax.base.errors import RpbError
 from rpb_jax.core import objectives, rows
 from rpb_jax.core.objectives import Batch, Goal, Info
-from rpb_jax.errors import RpbError
 from rpb_jax.posteriors.protocol import Parameterization, Posterior, Variables
+from rpb_jax.randomness import keys, noise
 from rpb_jax.sampling import Apply
 
 # Called as `objective(key, apply, posterior, prior, batch, goal, kl=kl)`.
@@ -47,17 +49,15 @@ def init(
     """
     variables = _named(parameterization, prior).start(prior)
     goal = jax.tree.map(lambda value: jnp.asarray(value, jnp.float32), goal)
-    _check_optimizer(optimizer, variables)
+    jax.eval_shape(functools.partial(first_update, optimizer), variables)
     return State(variables, optimizer.init(variables), jnp.zeros((), jnp.int32), goal)
 
 
-def _check_optimizer(optimizer: optax.GradientTransformation, variables: Variables) -> None:
-    def first_update(variables: Variables) -> Any:
+def first_update(optimizer: optax.GradientTransformation, variables: Variables) -> Any:
+    """The optimizer's update for a made-up gradient. Refuses one that needs more than a step has."""
+    try:
         update = optax.with_extra_args_support(optimizer).update
         return update(variables, optimizer.init(variables), variables, value=jnp.ones(()))
-
-    try:
-        jax.eval_shape(first_update, variables)
     except (AttributeError, TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise RpbError(

@@ -7,7 +7,6 @@ reserved first slice, which gives a `Sample`. Nothing here imports JAX.
 from rpb_jax.data.dataset import Dataset, from_arrays
 from rpb_jax.data.encoding.encoder import Encoder, Examples
 from rpb_jax.data.features.backbone import Backbone
-from rpb_jax.data.features.feature_map import FeatureMap
 from rpb_jax.data.hashing import row_hashes
 from rpb_jax.data.inspection import Reading
 from rpb_jax.data.options import ReadOptions
@@ -21,7 +20,6 @@ __all__ = [
     "Dataset",
     "Encoder",
     "Examples",
-    "FeatureMap",
     "ReadOptions",
     "Reading",
     "Sample",

@@ -4,6 +4,7 @@ Columns are Arrow arrays. Arrow is imported where it is used, so that arrays do 
 """
 
 import dataclasses
+import enum
 import functools
 import math
 import re
@@ -12,13 +13,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from rpb_jax.base.errors import RpbError, encodable
 from rpb_jax.data import dates, labels, spelling
 from rpb_jax.data.labels import Coded
 from rpb_jax.data.messages import first_line, quote
 from rpb_jax.data.options import ReadOptions
 from rpb_jax.data.spelling import NumeralReader, clean_text, code_text, is_marker, number_text
-from rpb_jax.errors import RpbError, encodable
-from rpb_jax.formats import Format
 
 # Among texts, a cell that its source stores as a number starts with this, which no text file has.
 # Its point is Python's and not the user's, so --decimal must not apply to it.
@@ -30,6 +30,20 @@ _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _MOST_TEXTS_KEPT = 1000
 # Each of Arrow's kernels takes as long to start as Python needs for so many cells.
 _FEW_ROWS = 64
+
+
+class CellRules(enum.IntEnum):
+    """How cells are read. A stored encoder keeps its rules, or it would predict otherwise.
+
+    Each value is the first format version that had these rules.
+    """
+
+    # Labels and categories lose their spelling: 007 is 7. Dates, durations, declared categories
+    # and a frame's index are columns like any other.
+    BY_VALUE = 1
+    # A time of day is text, and a date stays in its own zone.
+    LOCAL_TIMES = 2
+    CURRENT = 3
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -95,15 +109,16 @@ class CellReader:
     _kept: list[Coded] = dataclasses.field(default_factory=list, init=False)
 
     def column(
-        self, numerals: NumeralReader, categorical: bool, options: ReadOptions, format: Format
+        self, numerals: NumeralReader, categorical: bool, options: ReadOptions, rules: CellRules
     ) -> "Column":
         """The cells as inputs, with gaps in place of their markers."""
         values, missing = self._values, spelling.declared_markers(options)
         markers = spelling.MISSING_INPUTS if missing is None else missing
         is_coded = hasattr(values.type, "index_type")
-        categorical |= is_coded or (format.knows_column_types and self.cells.is_categorical)
+        knows_types = rules > CellRules.BY_VALUE
+        categorical |= is_coded or (knows_types and self.cells.is_categorical)
         words: list[str] = []
-        if self._kind == "duration" and format.knows_column_types and not is_coded:
+        if self._kind == "duration" and knows_types and not is_coded:
             numbers = np.asarray(values.cast("int64"), float) / _PER_SECOND[values.type.unit]
             codes = np.full(len(numbers), -1, np.int32)
         elif self._kind in ("integer", "float64") and not is_coded:
@@ -111,14 +126,14 @@ class CellReader:
             codes = np.full(len(numbers), -1, np.int32)
         else:
             texts, which = self._distinct(tidy=True)
-            if format.knows_column_types:
-                texts = _with_plain_times(texts, in_utc=format.reads_as_today)
+            if knows_types:
+                texts = _with_plain_times(texts, in_utc=rules is CellRules.CURRENT)
             describe = None if categorical else self._describer(texts, which)
             numerals_only = [_without_mark(t[1:]) if t[:1] == STORED_NUMBER else t for t in texts]
             found = numerals.read(numerals_only, describe, decorated=True)
             places = [-1] * len(texts)
             for index, text in enumerate(texts):
-                if format.reads_as_today and math.isnan(found[index]):
+                if rules is CellRules.CURRENT and math.isnan(found[index]):
                     found[index] = dates.seconds(text)
                 if text and math.isnan(found[index]):
                     places[index] = -1 if text.casefold() in markers else len(words)

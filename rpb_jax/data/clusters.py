@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data.cells import Column
 from rpb_jax.data.dataset import Inputs, Several
 from rpb_jax.data.labels import Coded, label_key
@@ -17,7 +18,6 @@ from rpb_jax.data.options import items_of
 from rpb_jax.data.pictures import Pictures
 from rpb_jax.data.spelling import MISSING_INPUTS, column_key, is_marker
 from rpb_jax.data.table import Table
-from rpb_jax.errors import RpbError
 
 MOST_COLUMNS = 1024  # of an array that are looked at
 _MOST_ROWS, _MOST_CELLS, _COLUMNS_COMPARED = 200_000, 2**23, 32

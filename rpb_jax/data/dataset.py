@@ -7,7 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data import doubts, frames, limits, roles
+from rpb_jax.data.cells import CellRules
 from rpb_jax.data.frames import is_frame, is_polars, other_indexes
 from rpb_jax.data.labels import Coded, Label, as_labels, label_key
 from rpb_jax.data.messages import Doubt, Notes, refusing
@@ -15,8 +17,6 @@ from rpb_jax.data.options import CELL_OPTIONS, ReadOptions
 from rpb_jax.data.pictures import Pictures, as_pictures, is_list_like
 from rpb_jax.data.spelling import FLOAT32_MAX, column_key
 from rpb_jax.data.table import Table
-from rpb_jax.errors import RpbError
-from rpb_jax.formats import Format
 
 _TEXT_COLUMN = "text"
 
@@ -260,20 +260,18 @@ def _given_subgroups(subgroups: Any, x: Inputs) -> dict[str, Coded]:
     return {name: _one_a_row(column, x, "subgroups") for name, column in found.items()}
 
 
-def as_read_in(format: Format, dataset: Dataset) -> Dataset:
-    """The data set as the runs of a format see it, so that they still measure again and predict."""
-    if not format.shuffles_by_content and (dataset.groups is not None or dataset.subgroups):
-        raise RpbError("A run of format 1 has no groups or subgroups: start a new run.")
+def read_by(rules: CellRules, dataset: Dataset) -> Dataset:
+    """The data set as an encoder with these rules sees it."""
 
     def inputs(x: Any) -> Any:
         if not isinstance(x, Table):
             return x
-        if format.knows_column_types:
-            return x.read_with(format)
-        return roles.inputs_of(x.raw, x.options, format)  # with a saved frame's index
+        if rules > CellRules.BY_VALUE:
+            return x.read_with(rules)
+        return roles.inputs_of(x.raw, x.options, rules)  # with a saved frame's index
 
     dataset = dataclasses.replace(dataset, x=inputs(dataset.x), x_test=inputs(dataset.x_test))
-    return dataset if format.keeps_spelling else with_labels_by_value(dataset)
+    return dataset if rules > CellRules.BY_VALUE else with_labels_by_value(dataset)
 
 
 def with_labels_by_value(dataset: Dataset) -> Dataset:

@@ -6,10 +6,10 @@ New data with an open doubt are refused. A stored run's data cannot be, so there
 import shlex
 from collections.abc import Iterable, Mapping
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data.messages import Doubt
 from rpb_jax.data.options import items_of, joined
 from rpb_jax.data.spelling import column_key
-from rpb_jax.errors import RpbError
 
 # The options that hold declarations. They apply to data of every kind.
 OPTIONS = ("copies", "assume")

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from rpb_jax.base.errors import RpbError, encodable
 from rpb_jax.data.cells import Cells, cell_text, text_array
 from rpb_jax.data.labels import is_scalar_array
 from rpb_jax.data.messages import Doubt, Notes, listing, quote, refusing
 from rpb_jax.data.table import RawTable
-from rpb_jax.errors import RpbError, encodable
 
 _BRACKETS = {"left": "[{}, {})", "right": "({}, {}]", "both": "[{}, {}]", "neither": "({}, {})"}
 

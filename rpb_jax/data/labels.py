@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rpb_jax.base.errors import RpbError, encodable
 from rpb_jax.data import limits
 from rpb_jax.data.messages import Doubt, listing, quote, refusing, warn
 from rpb_jax.data.spelling import (
@@ -18,8 +19,6 @@ from rpb_jax.data.spelling import (
     code_text,
     number_text,
 )
-from rpb_jax.errors import RpbError, encodable
-from rpb_jax.formats import Format
 
 Label = bool | int | float | str
 
@@ -204,16 +203,9 @@ def checked_classes(classes: Iterable[object]) -> tuple[Label, ...]:
     return plain
 
 
-def classes_of(
-    labels: np.ndarray, declared: Iterable[object] | None, format: Format
-) -> tuple[Label, ...]:
+def classes_of(labels: np.ndarray, declared: Iterable[object] | None = None) -> tuple[Label, ...]:
     """The declared classes, or else those that occur among the labels."""
-    if declared is None:
-        return _observed_classes(labels, format)
-    classes = _declared_classes(declared, labels)
-    if format.keeps_spelling:
-        return classes
-    return tuple(clean_text(label) if isinstance(label, str) else label for label in classes)
+    return _observed_classes(labels) if declared is None else _declared_classes(declared, labels)
 
 
 def _declared_classes(classes: Iterable[object], labels: np.ndarray) -> tuple[Label, ...]:
@@ -233,21 +225,21 @@ def narrow_float_dtype(labels: np.ndarray, classes: Sequence[Label]) -> str | No
     return None
 
 
-def _observed_classes(labels: np.ndarray, format: Format) -> tuple[Label, ...]:
+def _observed_classes(labels: np.ndarray) -> tuple[Label, ...]:
     check_one_a_row(labels.shape)
     values = np.unique(labels)
     distinct = values.tolist()
     if labels.dtype.kind == "f":
         if all(label.is_integer() for label in distinct):
             distinct = [int(label) for label in distinct]
-        elif format.keeps_spelling:
+        else:
             distinct = [float(str(value)) for value in values]
-    if _look_like_measurements(distinct, format):
+    if _look_like_measurements(distinct):
         raise RpbError(
             f"The labels are {len(distinct):,} different fractions, which look like "
             "measurements: check --label_column, declare the classes, or use a regression loss."
         )
-    key = _class_key_without_spaces if format.keeps_spelling else label_key
+    key = _class_key_without_spaces
     spellings: dict[str, Label] = {}
     for label in distinct:
         if key(label) not in spellings or key(label) == class_key(label):
@@ -270,10 +262,10 @@ def _class_key_without_spaces(label: Label) -> str:
     return class_key(clean_text(label) if isinstance(label, str) else label)
 
 
-def _look_like_measurements(distinct: list[Label], format: Format) -> bool:
+def _look_like_measurements(distinct: list[Label]) -> bool:
     if len(distinct) <= _MOST_FRACTIONAL_CLASSES:
         return False
-    if isinstance(distinct[0], str) and format.keeps_spelling:
+    if isinstance(distinct[0], str):
         return 2 * sum(bool(_FRACTION.fullmatch(str(x))) for x in distinct) > len(distinct)
     return isinstance(distinct[0], float)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rpb_jax.errors import RpbError
+from rpb_jax.base.errors import RpbError
 
 MAX_ARRAY_BYTES = 16 * 2**30  # for arrays that are read into memory; a .npy file is mapped
 MAX_WORKBOOK_BYTES = 2**30  # unpacked

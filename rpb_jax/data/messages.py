@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from rpb_jax.errors import RpbError, RpbWarning
+from rpb_jax.base.errors import RpbError, RpbWarning
 
 
 class Doubt(NamedTuple):

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data.messages import listing, quote
-from rpb_jax.errors import RpbError
 
 DEFAULT_LABEL_COLUMN = "label"
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from rpb_jax import files
+from rpb_jax.base import files
+from rpb_jax.base.errors import RpbError, encodable
 from rpb_jax.data.labels import as_labels
 from rpb_jax.data.messages import quote, refusing
-from rpb_jax.errors import RpbError, encodable
 
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
 _PREDICTION = re.compile(r"prediction(_.+)?", re.DOTALL)

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data import frames, labels
+from rpb_jax.data.cells import CellRules
 from rpb_jax.data.labels import Coded
 from rpb_jax.data.messages import quote, warn
 from rpb_jax.data.options import ReadOptions, items_of
 from rpb_jax.data.spelling import clean_text, column_key
 from rpb_jax.data.table import RawTable, Table
-from rpb_jax.errors import RpbError
-from rpb_jax.formats import PRESENT, Format
 
 # Row numbers that pandas and R save. In a file sorted by label they would give the label away.
 _UNNAMED = re.compile(r"|unnamed: \d+|index level \d+")
@@ -31,7 +31,7 @@ class Parts:
     subgroups: dict[str, Coded] = dataclasses.field(default_factory=dict)
 
 
-def inputs_of(raw: RawTable, options: ReadOptions, format: Format = PRESENT) -> Table:
+def inputs_of(raw: RawTable, options: ReadOptions, rules: CellRules = CellRules.CURRENT) -> Table:
     """Every column that may be an input. The options may name columns that are absent."""
     single = filter(None, (options.label_column, options.group_column))
     excluded = set(map(column_key, (*single, *items_of(options.ignore_columns))))
@@ -41,9 +41,9 @@ def inputs_of(raw: RawTable, options: ReadOptions, format: Format = PRESENT) -> 
         for key, (cells, *_) in sorted(raw.by_key.items())
         if key not in excluded
         and not _UNNAMED.fullmatch(key)
-        and not (cells.is_index and key not in categorical and format.knows_column_types)
+        and not (cells.is_index and key not in categorical and rules > CellRules.BY_VALUE)
     )
-    return Table(raw, options, keys, format)
+    return Table(raw, options, keys, rules)
 
 
 def split(raw: RawTable, options: ReadOptions) -> Parts:
@@ -122,8 +122,8 @@ def labels_by_value(x: object, y: np.ndarray) -> np.ndarray:
     texts = [clean_text(text) for text in distinct.tolist()]
     if not isinstance(x, Table) or x.options.label_column is None:
         return np.array(texts)[which]
-    if x.format.keeps_spelling:  # Refuses a decimal mark that is in doubt, as among inputs.
-        x.raw.read_inputs((*x.keys, column_key(x.options.label_column)), x.options, x.format)
+    if x.rules > CellRules.BY_VALUE:  # Refuses a decimal mark in doubt, as among inputs.
+        x.raw.read_inputs((*x.keys, column_key(x.options.label_column)), x.options, x.rules)
     numbers = x.raw.read_numerals(texts, x.options)
     return labels.label_array(list(map(_by_value, texts, numbers)))[which]
 

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from rpb_jax.arguments import checked
+from rpb_jax.base.arguments import checked
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data import copies, doubts, hashing, inspection, labels, shuffling
-from rpb_jax.data.dataset import Dataset, Inputs, Several, as_read_in, with_labels_by_value
+from rpb_jax.data.cells import CellRules
+from rpb_jax.data.dataset import Dataset, Inputs, Several, read_by, with_labels_by_value
 from rpb_jax.data.encoding.anonymity import FEWEST_HOLDERS, Reserved
 from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding, is_image_array
 from rpb_jax.data.encoding.categories import why_useless
@@ -27,8 +29,6 @@ from rpb_jax.data.messages import listing, quote, warn
 from rpb_jax.data.shuffling import Units
 from rpb_jax.data.spelling import column_key
 from rpb_jax.data.table import Table
-from rpb_jax.errors import RpbError
-from rpb_jax.formats import FORMATS, PRESENT, Format
 
 _NO_TEST_GROUPS = (
     "The test rows have no groups, so they cannot count as independent: the test error is shown, "
@@ -53,7 +53,8 @@ class Sample:
       fingerprint: The SHA-256 of the parsed training examples in their source's order.
       test_fingerprint: That of the test examples, or None.
       assumptions: What a certificate takes for granted about labels and preprocessing.
-      format_version: The format of the run, which decides how the units were shuffled.
+      declares_classes: Whether the user declared the classes.
+      by_seed_alone: Whether the order and the keys ignore the data, as those of format 1 did.
       group_column: What the groups are called, or None.
       subgroups: For each subgroup column, its values as texts and the index of the value at each
         position of `train`.
@@ -70,7 +71,8 @@ class Sample:
     fingerprint: str
     test_fingerprint: str | None
     assumptions: tuple[str, ...]
-    format_version: int = PRESENT.version
+    declares_classes: bool = False
+    by_seed_alone: bool = False
     group_column: str | None = None
     subgroups: Mapping[str, Coded] = dataclasses.field(default_factory=dict)
     # The rows of training and their units, where those are not `train`.
@@ -80,9 +82,14 @@ class Sample:
     doubts: tuple[str, ...] = ()
 
     @property
-    def format(self) -> Format:
-        """The rules that `format_version` stands for."""
-        return FORMATS[self.format_version]
+    def fingerprints(self) -> dict[str, str]:
+        """The hashes of the data that a certificate is about."""
+        named = {"train": self.fingerprint, "test": self.test_fingerprint}
+        return {name: digest for name, digest in named.items() if digest is not None}
+
+    def reserving(self, n: int) -> "Sample":
+        """The sample with at least its first n units kept out of evaluation."""
+        return dataclasses.replace(self, n_reserved=max(self.n_reserved, n))
 
     @property
     def n_test(self) -> int:
@@ -121,7 +128,6 @@ def prepare(
     bins: int = 0,
     label_statistics: bool = False,
     text_weight: float = 1.0,
-    format_version: int = PRESENT.version,
     encoder: Encoder | None = None,
     feature_map: Any = None,
 ) -> Sample:
@@ -141,8 +147,6 @@ def prepare(
       label_statistics: Whether a table's columns with many values also become the mean label of
         each value, if `n_reserved` is above its default. Train on the sample's `rows` then.
       text_weight: A factor on the features of a text that stands beside other columns.
-      format_version: An earlier one reads and shuffles as its runs did. To measure one again, pass
-        its `encoder` too.
       encoder: Use this one, which was fitted on other data, and reserve nothing.
       feature_map: A `FeatureMap`, `Backbone` or function that was not fitted on these examples.
         Its outputs take the place of the arrays, the pictures or a table's columns of text.
@@ -158,8 +162,8 @@ def prepare(
         seed=seed,
         classes=classes,
         regression=regression,
-        format=FORMATS[_whole_number(format_version, "format_version", 1, PRESENT.version)],
         feature_map=feature_map,
+        rules=CellRules.CURRENT if encoder is None else encoder.cell_rules,
     )
     if encoder is not None:
         return shuffled.encoded_by(encoder)
@@ -181,32 +185,45 @@ def shuffle(
     seed: int = 0,
     classes: Sequence[Any] | None = None,
     regression: bool = False,
-    format: Format = PRESENT,
     feature_map: Any = None,
+    rules: CellRules = CellRules.CURRENT,
+    by_seed_alone: bool = False,
     is_stored: bool = False,
 ) -> "Shuffled":
     """Inspects, hashes and shuffles a data set: the first half of `prepare`, which see.
 
     The data of a run that `is_stored` are not refused for a doubt. Its samples list that instead.
+    Such a run also brings its encoder's `rules`, and `by_seed_alone` as in `Sample`.
     """
     if regression and classes is not None:
         raise RpbError("A regression has no classes: declare none.")
     seed = _whole_number(seed, "--seed", 0)
     found = inspection.inspect(as_given := dataset)
-    dataset = _as_parsed(dataset, format, regression)
+    dataset = _as_parsed(dataset, rules, regression)
     has_classes, raised = classes is not None or dataset.classes is not None, list(found.doubts)
     if not (regression or has_classes):
-        raised += labels.doubts_about(labels.classes_of(dataset.y, None, format))
+        raised += labels.doubts_about(labels.classes_of(dataset.y))
     if not is_stored:
         doubts.refuse(raised, dataset.read_options, has_classes=has_classes)
     fingerprint = _fingerprint(dataset, found.rows)
-    if format.shuffles_by_content:
+    if not by_seed_alone:
         units = shuffling.shuffled(found.rows, dataset.groups, seed, fingerprint)
-    else:
+    elif dataset.groups is None and not dataset.subgroups:
         units = Units(shuffling.permutation_by_seed_alone(len(dataset.y), seed))
+    else:
+        raise RpbError("A run of format 1 has no groups or subgroups: start a new run.")
     left = doubts.unsettled(raised, dataset.read_options, has_classes=has_classes)
     return Shuffled(
-        dataset, format, seed, fingerprint, units, left, as_given, classes, regression, feature_map
+        dataset,
+        seed,
+        by_seed_alone,
+        fingerprint,
+        units,
+        left,
+        as_given,
+        classes,
+        regression,
+        feature_map,
     )
 
 
@@ -218,29 +235,30 @@ class Shuffled:
     set's fingerprint.
 
     Attributes:
-      dataset: The examples as `format` reads them, in their source's order.
-      format: The rules of the run.
+      dataset: The examples as they were parsed, in their source's order.
       seed: The seed of the shuffle.
+      by_seed_alone: See `Sample`.
       fingerprint: The SHA-256 of the parsed training examples.
       units: The order of those that count.
       doubts: See `Sample`.
+      feature_map: The user's, if they gave one.
     """
 
     dataset: Dataset
-    format: Format
     seed: int
+    by_seed_alone: bool
     fingerprint: str
     units: Units
     doubts: tuple[str, ...]
     _as_given: Dataset
     _declared_classes: Sequence[Any] | None
     _regression: bool
-    _feature_map: Any
+    feature_map: Any
 
     @functools.cached_property
     def mapping(self) -> InputMapping | None:
         """The feature map in front of the encoding, if there is one."""
-        return InputMapping.choose(self.dataset, self._feature_map, self.format)
+        return InputMapping.choose(self.dataset, self.feature_map)
 
     def encoded(
         self,
@@ -253,7 +271,7 @@ class Shuffled:
     ) -> Sample:
         """The sample under an encoder that is fitted on the first units. See `prepare`."""
         _check_scaling(scaling)
-        bins = _whole_number(bins, "bins", 0) if self.format.bins_numbers else 0
+        bins = _whole_number(bins, "bins", 0)
         n_reserved = reserved_count(n_reserved, len(self.units))
         # The default slice is too small to say much about rare values.
         label_statistics &= n_reserved > reserved_count(None, len(self.units))
@@ -261,7 +279,7 @@ class Shuffled:
         encoder = Encoder(
             self._fitted(scaling, n_reserved, bins, label_statistics, text_weight),
             classes,
-            self.format.version,
+            CellRules.CURRENT,
             dict(dataset.read_options),
             None if classes is None else labels.narrow_float_dtype(dataset.y, classes),
             self.mapping,
@@ -294,8 +312,8 @@ class Shuffled:
 
     def encoded_by(self, encoder: Encoder) -> Sample:
         """The sample under an encoder that was fitted on other data. Nothing is reserved."""
-        if self._feature_map is not None:
-            encoder = encoder.with_feature_map(self._feature_map)
+        if self.feature_map is not None:
+            encoder = encoder.with_feature_map(self.feature_map)
         rows = encoder.examples(self.dataset.x, self.dataset.y, self.units.rows)
         return self._sample(encoder, rows, 0, self._about_rows())
 
@@ -310,7 +328,7 @@ class Shuffled:
             return None
         if self._declared_classes is None and self.dataset.classes is not None:
             return self.dataset.classes
-        return labels.classes_of(self.dataset.y, self._declared_classes, self.format)
+        return labels.classes_of(self.dataset.y, self._declared_classes)
 
     def _about_classes(self, classes: Sequence[labels.Label]) -> str:
         origin = "were read from the training labels and are taken as known beforehand"
@@ -354,8 +372,8 @@ class Shuffled:
         if is_image_array(x):
             return ArrayEncoding.pixels(x, *self._pixel_moments)
         if x.ndim == 2 and (each := bins_for_each(bins, x.shape[1])):
-            return MatrixEncoding.fit(x, reserved, each, self.format)
-        sparse = x.ndim == 2 and is_wide(bins, x.shape[1], self.format)
+            return MatrixEncoding.fit(x, reserved, each)
+        sparse = x.ndim == 2 and is_wide(bins, x.shape[1])
         return ArrayEncoding.fit(x, reserved, sparse=sparse)
 
     @property
@@ -414,7 +432,7 @@ class Shuffled:
             self._as_given, encoder, inspection.inspect(self._as_given)
         )
         remarks = [] if self._declared_classes else [*labels.lone_labels(reading.classes)]
-        if self.format.reads_as_today:
+        if encoder.cell_rules is CellRules.CURRENT:  # Runs under the others measured any test set.
             dataset, about_test = without_unlabelled_test(dataset, encoder)
             remarks += about_test
         if lacks_groups := dataset.groups is not None and dataset.groups_test is None:
@@ -433,7 +451,8 @@ class Shuffled:
             fingerprint=self.fingerprint,
             test_fingerprint=None if test is None else self._test_fingerprint,
             assumptions=assumptions,
-            format_version=self.format.version,
+            declares_classes=self._declared_classes is not None,
+            by_seed_alone=self.by_seed_alone,
             group_column=dataset.group_column,
             subgroups={
                 name: Coded(values, codes[units.representatives])
@@ -526,14 +545,17 @@ def reserved_count(asked: int | None, n: int) -> int:
     return _whole_number(asked, "n_reserved", 1, n)
 
 
-def fingerprint_of(dataset: Dataset, format: Format, *, regression: bool) -> str:
-    """The fingerprint that a run of this format would have on these data."""
-    return _fingerprint(_as_parsed(dataset, format, regression), inspection.inspect(dataset).rows)
+def fingerprint_of(
+    dataset: Dataset, rules: CellRules = CellRules.CURRENT, *, regression: bool = False
+) -> str:
+    """The fingerprint that a run would have on these data."""
+    return _fingerprint(_as_parsed(dataset, rules, regression), inspection.inspect(dataset).rows)
 
 
-def _as_parsed(dataset: Dataset, format: Format, regression: bool) -> Dataset:
-    dataset = as_read_in(format, dataset)
-    return with_labels_by_value(dataset) if regression and format.keeps_spelling else dataset
+def _as_parsed(dataset: Dataset, rules: CellRules, regression: bool) -> Dataset:
+    dataset = read_by(rules, dataset)
+    is_by_value = rules is CellRules.BY_VALUE
+    return with_labels_by_value(dataset) if regression and not is_by_value else dataset
 
 
 def _fingerprint(dataset: Dataset, rows: np.ndarray) -> str:

@@ -14,8 +14,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data.options import ReadOptions, items_of
-from rpb_jax.errors import RpbError
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 MISSING_LABELS = ("na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?")

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data import frames, labels
+from rpb_jax.data.cells import CellRules
 from rpb_jax.data.labels import Coded
 from rpb_jax.data.messages import listing, quote, refusing, warn
 from rpb_jax.data.options import ReadOptions
 from rpb_jax.data.spelling import column_key
 from rpb_jax.data.table import RawTable
-from rpb_jax.errors import RpbError
-from rpb_jax.formats import PRESENT
 
 
 def from_table(
@@ -19,7 +19,7 @@ def from_table(
 ) -> tuple[Coded, dict[str, Coded]]:
     """The columns of these names, read as numbers among a run's inputs are."""
     keys = {name: column_key(name) for name in (label, *predictions)}
-    found = raw.read_inputs(keys.values(), options, PRESENT)
+    found = raw.read_inputs(keys.values(), options, CellRules.CURRENT)
     targets = found[keys[label]]
     if targets.texts:
         raise RpbError(

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data import (
     clusters,
     doubts,
@@ -30,8 +31,6 @@ from rpb_jax.data.options import DEFAULT_LABEL_COLUMN, ReadOptions, items_of, jo
 from rpb_jax.data.readers import kinds, table_files
 from rpb_jax.data.spelling import MISSING_LABELS, NumeralReader, clean_text, column_key, is_marker
 from rpb_jax.data.table import RawTable, Table, absent_column
-from rpb_jax.errors import RpbError
-from rpb_jax.formats import PRESENT
 
 DEFAULT_PREDICTION_COLUMN = "prediction"
 # The fields of `ReadOptions` that name columns, and those that say how a file is written.
@@ -73,7 +72,7 @@ class Columns:
     doubts: tuple[Doubt, ...] = ()
 
 
-class Outcomes(NamedTuple):
+class CountedRows(NamedTuple):
     """One outcome for each independent example: every row, or one random row of each group.
 
     Attributes:
@@ -92,7 +91,7 @@ class Outcomes(NamedTuple):
     fingerprint: str
     scores: np.ndarray | None = None
 
-    def at(self, rows: np.ndarray | slice) -> "Outcomes":
+    def at(self, rows: np.ndarray | slice) -> "CountedRows":
         """Those of some rows."""
         return self._replace(
             labels=self.labels[rows],
@@ -183,7 +182,7 @@ def classes_of(columns: Columns, declared: Sequence[Any] | None) -> tuple[Label,
     """The declared classes; else those that have scores, or that occur among the labels."""
     if declared is None and columns.scores and len(columns.scores) > 1:
         declared = list(columns.scores)
-    return labels.classes_of(labels.label_array(columns.labels.values), declared, PRESENT)
+    return labels.classes_of(labels.label_array(columns.labels.values), declared)
 
 
 def inspected(
@@ -256,9 +255,9 @@ def _as_classes(columns: Columns, classes: Sequence[Label]) -> list[np.ndarray]:
     return [found[each.codes] for found, each in zip(positions, coded, strict=True)]
 
 
-def outcomes_of(
+def counted_rows(
     columns: Columns, classes: Sequence[Label], seed: int, counted: np.ndarray
-) -> Outcomes:
+) -> CountedRows:
     """Matches the `counted` rows with any classes, and keeps one random row of each group."""
     if classes:
         y = _class_indices(columns.labels, classes)
@@ -279,7 +278,7 @@ def outcomes_of(
     # The subgroups come last into the hash, so that asking about them chooses no other rows.
     subgroups = {name: roles.as_subgroups(column) for name, column in columns.subgroups.items()}
     whole = _digest(fingerprint, [column.codes for column in subgroups.values()])
-    outcomes = Outcomes(y, answers, subgroups, whole, scores).at(rows)
+    outcomes = CountedRows(y, answers, subgroups, whole, scores).at(rows)
     if scores is None:
         return outcomes
     # Some first rows may be set aside, so their order must be random.
@@ -407,7 +406,7 @@ def _shape(values: Any) -> tuple[int, ...]:
 
 
 def _answers(name: str, column: Coded, classes: Sequence[Label]) -> np.ndarray:
-    """Each row's prediction, coded as `Outcomes` describes."""
+    """Each row's prediction, coded as `CountedRows` describes."""
     is_given = np.array([value is not None for value in column.values])
     given = [value for value in column.values if value is not None]
     if len(given) > 100 * len(classes) and _are_probabilities(given):

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data import frames, labels
+from rpb_jax.data.cells import CellRules
 from rpb_jax.data.labels import Label
 from rpb_jax.data.messages import listing, quote, refusing, warn
 from rpb_jax.data.options import ReadOptions, items_of
 from rpb_jax.data.spelling import column_key
 from rpb_jax.data.table import RawTable
-from rpb_jax.errors import RpbError
-from rpb_jax.formats import PRESENT
 
 
 def columns_named(given: Any) -> dict[str, str]:
@@ -35,7 +35,7 @@ def from_table(
     raw: RawTable, columns: Mapping[str, str], options: ReadOptions
 ) -> dict[str, np.ndarray]:
     """By class, the numbers of its column, read as those among a run's inputs are."""
-    found = raw.read_inputs(map(column_key, columns.values()), options, PRESENT)
+    found = raw.read_inputs(map(column_key, columns.values()), options, CellRules.CURRENT)
     return {name: found[column_key(column)].numbers for name, column in columns.items()}
 
 

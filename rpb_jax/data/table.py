@@ -9,14 +9,13 @@ from typing import Self
 
 import numpy as np
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data import limits
-from rpb_jax.data.cells import CellReader, Cells, Column
+from rpb_jax.data.cells import CellReader, CellRules, Cells, Column
 from rpb_jax.data.labels import Coded
 from rpb_jax.data.messages import Notes, listing, quote, warn
 from rpb_jax.data.options import ReadOptions, items_of
 from rpb_jax.data.spelling import FLOAT32_MAX, NumeralReader, column_key, declared_markers
-from rpb_jax.errors import RpbError
-from rpb_jax.formats import PRESENT, Format
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -76,7 +75,7 @@ class RawTable:
         return CellReader(cells, self.source, self.row_numbers, self.is_typed)
 
     def read_inputs(
-        self, keys: Iterable[str], options: ReadOptions, format: Format
+        self, keys: Iterable[str], options: ReadOptions, rules: CellRules
     ) -> dict[str, Column]:
         numerals = NumeralReader(options.decimal, self.delimiter)
         categorical = set(map(column_key, items_of(options.categorical_columns)))
@@ -87,7 +86,7 @@ class RawTable:
             if key in free_text:
                 columns[key] = reader.free_text()
             else:
-                columns[key] = reader.column(numerals, key in categorical, options, format)
+                columns[key] = reader.column(numerals, key in categorical, options, rules)
         numerals.check(self.source)
         return columns
 
@@ -133,19 +132,19 @@ class Table:
       raw: Every column of the source.
       options: How cells are read.
       keys: The `column_key` of each input, sorted, so that a file's own order has no effect.
-      format: That of the run that reads it.
+      rules: Those of the encoder that reads it.
       text_features: By key, the features that were computed for columns of free text.
     """
 
     raw: RawTable
     options: ReadOptions
     keys: tuple[str, ...]
-    format: Format = PRESENT
+    rules: CellRules = CellRules.CURRENT
     text_features: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def columns(self) -> dict[str, Column]:
-        columns = self.raw.read_inputs(self.keys, self.options, self.format)
+        columns = self.raw.read_inputs(self.keys, self.options, self.rules)
         for key in columns.keys() & self.text_features.keys():
             columns[key] = dataclasses.replace(columns[key], features=self.text_features[key])
         return columns
@@ -179,13 +178,13 @@ class Table:
             vars(table)["columns"] = {key: known[key] for key in keys}
         return table
 
-    def read_with(self, format: Format | None = None, **options: str | None) -> Self:
+    def read_with(self, rules: CellRules | None = None, **options: str | None) -> Self:
         """The table under other options. If nothing changes, its cells are not read again."""
-        format = format or self.format
-        if format == self.format and options.items() <= vars(self.options).items():
+        rules = rules or self.rules
+        if rules == self.rules and options.items() <= vars(self.options).items():
             return self
         changed = dataclasses.replace(self.options, **options)
-        return dataclasses.replace(self, options=changed, format=format)
+        return dataclasses.replace(self, options=changed, rules=rules)
 
     def place(self, row: int, column: Column) -> str:
         return f"{self.source}, row {self.raw.row_numbers[row]}, column {column.name!r}"

@@ -1,1 +1,6 @@
-"""The one engine of runs and streams: settings, stages, fitting, measuring, predicting."""
+"""The steps of a run, each a function of what the one before gave.
+
+    inputs.read ▶ setup.set_up ▶ fitting.fit ▶ measuring.measure
+
+`commands/train.py` calls them in this order. A stream's steps are in the package `streaming`.
+"""

@@ -6,12 +6,12 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rpb_jax.arguments import check_fields, check_instance, checked
+from rpb_jax.base.arguments import BelowOne, check_fields, check_instance, checked
+from rpb_jax.base.errors import RpbError
 from rpb_jax.certificates import methods
 from rpb_jax.certificates.ledger import deltas_for
 from rpb_jax.certificates.plan import Plan, PriorGrid
 from rpb_jax.engine.pilot import Pilot
-from rpb_jax.errors import RpbError
 from rpb_jax.training.recipe import Recipe
 
 METHODS: dict[str, Callable[..., Plan]] = {
@@ -49,8 +49,8 @@ class RunConfig:
     A setting of the plan that is None takes the method's own default.
 
     Attributes:
-      preset: The name of the preset that it came from, which says what size a stock model has.
-      model: A stock model's name. A model that is passed to `train` takes its place.
+      preset: The name of the preset that it came from, which says what size a built-in model has.
+      model: A built-in model's name. A model that is passed to `train` takes its place.
       seed: Decides the shuffle and every draw, together with the data.
       classes: The possible labels; by default those that occur.
       scaling: "auto" or "none", as for `data.prepare`. By default inputs are scaled, unless they
@@ -81,7 +81,7 @@ class RunConfig:
       metrics: What is claimed beside the error, such as "recall" or "precision:Yes".
       answered_error: The most error among the answers, for a hold-out's model that may abstain.
       coverage: How often a hold-out's label sets, or its intervals, are to hold the truth.
-      recipe: How the stock learner trains.
+      recipe: How the built-in learner trains.
     """
 
     preset: str | None = None
@@ -106,7 +106,7 @@ class RunConfig:
     delta: float | None = None
     delta_mc: float | None = None
     best_of: int = 1
-    untouched_share: float = 0.0
+    untouched_share: BelowOne = 0.0
     metrics: tuple[str, ...] = ("error",)
     answered_error: float | None = None
     coverage: float | None = None
@@ -116,8 +116,6 @@ class RunConfig:
         check_fields(self)
         if self.method not in METHODS:
             raise RpbError(f"method must be one of {', '.join(METHODS)}, not {self.method!r}")
-        if not 0 <= self.untouched_share < 1:
-            raise RpbError(f"untouched_share must lie in [0, 1), not {self.untouched_share}")
 
     def with_settings(self, **settings: Any) -> "RunConfig":
         """A copy with these settings changed, and with those that they contradict given way.

@@ -1,18 +1,22 @@
-"""Scores the stages' classifiers on examples, and counts who errs. Runs and streams share it."""
+"""Scores classifiers on examples, and tallies their outcomes. Runs and streams share it."""
 
+import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rpb_jax.backend.feed import Feed
+from rpb_jax.backend.device_examples import DeviceExamples
 from rpb_jax.backend.scoring import Scorer
-from rpb_jax.certificates import Counts, LossValues
+from rpb_jax.certificates.confusion import UNKNOWN
+from rpb_jax.certificates.evidence import LossValues, Tally
+from rpb_jax.certificates.outcomes import Outcomes
+from rpb_jax.data import Examples, Sample
 from rpb_jax.engine.stages import Classifier, FixedNetwork
-from rpb_jax.keys import Purpose, derive, host_generator
+from rpb_jax.randomness.keys import Purpose, derive, host_generator
 from rpb_jax.training.losses import Loss
 
 # Draws are scored this many at a time, which bounds the memory and the time between checkpoints.
@@ -20,11 +24,21 @@ _DRAWS_AT_ONCE = 32
 
 
 class Comparison(NamedTuple):
-    """A stage, the classifier that it is compared with (by number, or None), and its examples."""
+    """What is counted of one classifier. Classifiers go by their stage's number.
+
+    Attributes:
+      stage: The classifier.
+      rows: The examples.
+      reference: The classifier that it is compared with, if any.
+      gamma: The weight of that one's loss.
+      sample: The sample that the rows are of, if confusion tables are wanted.
+    """
 
     stage: int
-    reference: int | None
     rows: range
+    reference: int | None = None
+    gamma: float = 0.0
+    sample: Sample | None = None
 
 
 class Scores(NamedTuple):
@@ -32,90 +46,107 @@ class Scores(NamedTuple):
 
     rows: range
     losses: np.ndarray
-    predicted: np.ndarray
+    answers: np.ndarray
 
-    def on(self, rows: range) -> "Scores":
+    def on(self, rows: range, sample: Sample | None = None) -> Outcomes:
+        """The outcomes on some of the rows, with what the sample knows of them, if it is given."""
         part = slice(rows.start - self.rows.start, rows.stop - self.rows.start)
-        return Scores(rows, self.losses[:, part], self.predicted[:, part])
+        found = Outcomes(self.losses[:, part], self.answers[:, part])
+        if sample is None:
+            return found
+        at = np.arange(rows.start, rows.stop)
+        return found._replace(
+            labels=sample.train.at(at).labels,
+            n_classes=len(sample.encoder.classes or ()),
+            subgroups={name: (c.values, c.codes[at]) for name, c in sample.subgroups.items()},
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class Meter:
-    """Measures on one set of examples. A draw depends only on the key, its number and its row."""
+    """Measures on one set of examples. A draw depends only on the key, its number and its row.
+
+    Attributes:
+      key: The key of measuring.
+      scorer: Runs the model.
+      examples: The examples.
+      loss: The loss.
+      keeps_values: Whether the losses' values are counted too.
+      is_test: Whether the examples are a test set, which gets other draws.
+    """
 
     key: jax.Array
     scorer: Scorer
-    feed: Feed
+    examples: DeviceExamples
     loss: Loss
+    keeps_values: bool
+    is_test: bool = False
 
-    def count(
-        self,
-        classifiers: Mapping[int, Classifier],
-        comparisons: Sequence[Comparison],
-        draws: range,
-        also_scored: Mapping[int, range],
-    ) -> tuple[dict[int, Counts], dict[int, Scores]]:
-        """The four counts of each comparison, and the scores that they were made from.
-
-        A classifier is scored once: a stage's own draws serve again as the next one's reference.
-        `also_scored` names classifiers and rows whose scores are wanted besides.
-        """
-        wanted = [*also_scored.items()]
-        wanted += [(t, c.rows) for c in comparisons for t in c[:2] if t is not None]
-        scores = {}
-        for t in {t for t, rows in wanted if rows}:
-            parts = [rows for other, rows in wanted if other == t and rows]
-            rows = range(min(r.start for r in parts), max(r.stop for r in parts))
-            scores[t] = self.scores(Purpose.MEASURE, t, classifiers[t], rows, draws)
-        counts = {comparison.stage: Counts() for comparison in comparisons}
-        for t, reference, rows in (c for c in comparisons if c.rows):
-            own, u = scores[t].on(rows).losses, self.coins(Purpose.COIN, t, rows, draws)
-            other = 0 if reference is None else scores[reference].on(rows).losses
-            counts[t] = Counts.of(u < own, u < other)
-        return counts, scores
+    def on_test_set(self, test: Examples) -> "Meter":
+        """The same meter for a test set."""
+        examples = DeviceExamples(test, self.examples.devices, resident=False)
+        return dataclasses.replace(self, examples=examples, is_test=True)
 
     def scores(
-        self, purpose: Purpose, t: int, classifier: Classifier, rows: range, draws: range = range(1)
-    ) -> Scores:
-        """Scores a fresh classifier for each draw and row. Refuses a loss outside [0, 1]."""
-        score, key = _LossAndClass(self.loss), derive(self.key, purpose, t)
-        if isinstance(classifier, FixedNetwork):
-            once = self.scorer.fixed_scores(classifier.params, self.feed, rows, score)
-            losses, predicted = (np.tile(array, (len(draws), 1)) for array in once)
-        else:
-            losses, predicted = self.scorer.scores_of_draws(
-                key, classifier, self.feed, rows, score, draws
-            )
-        return Scores(rows, self.loss.in_range(losses), predicted)
+        self,
+        classifiers: Mapping[int, Classifier],
+        comparisons: Iterable[Comparison],
+        draws: range = range(1),
+    ) -> dict[int, Scores]:
+        """Scores each classifier once, on all the rows that the comparisons need of it.
 
-    def coins(self, purpose: Purpose, t: int, rows: range, draws: range = range(1)) -> np.ndarray:
-        """A uniform u in [0, 1) for each draw and row. A loss ℓ counts as an error if u < ℓ.
-
-        A 0-1 loss counts as itself; any other keeps its mean, which fixed thresholds would lower.
+        So a stage's own draws serve again as the next one's reference.
         """
-        key = derive(self.key, purpose, t)
+        needed: dict[int, list[int]] = collections.defaultdict(list)
+        for each in comparisons:
+            for t in (each.stage, each.reference):
+                if t is not None and each.rows:
+                    needed[t] += each.rows.start, each.rows.stop
+        return {
+            t: self._scores(t, classifiers[t], range(min(ends), max(ends)), draws)
+            for t, ends in needed.items()
+        }
+
+    def tally(
+        self, scores: Mapping[int, Scores], comparison: Comparison, draws: range = range(1)
+    ) -> Tally:
+        """Counts who errs in one comparison, from the `scores` of these draws."""
+        t, rows, reference, gamma, sample = comparison
+        if not rows:
+            return Tally(values=LossValues() if self.keeps_values else None)
+        key = derive(self.key, Purpose.COIN_TEST if self.is_test else Purpose.COIN, t)
         words = [host_generator(key, d).advance(rows.start).random_raw(len(rows)) for d in draws]
-        return (np.stack(words) >> 11) * 2.0**-53
+        outcomes = scores[t].on(rows, sample)
+        return outcomes.tally(
+            None if reference is None else scores[reference].on(rows).losses,
+            coins=(np.stack(words) >> 11) * 2.0**-53,
+            gamma=gamma,
+            keeps_values=self.keeps_values,
+        )
 
+    def mean_loss(self, t: int, classifier: Classifier) -> float:
+        """A classifier's mean loss on all of the examples. No bound uses it."""
+        scores = self._scores(t, classifier, range(len(self.examples)), range(1))
+        return float(scores.losses.mean(dtype=np.float64))
 
-def values_of(scores: Mapping[int, Scores], comparison: Comparison, gamma: float) -> LossValues:
-    """The losses behind a comparison's counts, from the scores that `Meter.count` returned."""
-    t, reference, rows = comparison
-    if not rows:
-        return LossValues()
-    others = None if reference is None else scores[reference].on(rows).losses
-    return LossValues.of(scores[t].on(rows).losses, others, gamma)
+    def _scores(self, t: int, classifier: Classifier, rows: range, draws: range) -> Scores:
+        """Scores a fresh classifier for each draw and row. Refuses a loss outside [0, 1]."""
+        score = _LossAndClass(self.loss)
+        if isinstance(classifier, FixedNetwork):
+            once = self.scorer.fixed_scores(classifier.params, self.examples, rows, score)
+            losses, answers = (np.tile(array, (len(draws), 1)) for array in once)
+        else:
+            key = derive(self.key, Purpose.MEASURE_TEST if self.is_test else Purpose.MEASURE, t)
+            losses, answers = self.scorer.scores_of_draws(
+                key, classifier, self.examples, rows, score, draws
+            )
+        return Scores(rows, self.loss.in_range(losses), answers)
 
 
 def in_groups(draws: int) -> list[range]:
     """The first draw on its own, then the others a few at a time."""
     starts = range(1, draws, _DRAWS_AT_ONCE)
     return [range(1), *(range(start, min(start + _DRAWS_AT_ONCE, draws)) for start in starts)]
-
-
-def best_class(outputs: jax.Array) -> jax.Array:
-    """The index of the largest output, or -1 if any is NaN."""
-    return jnp.where(jnp.isnan(outputs).any(), -1, jnp.argmax(outputs)).astype(jnp.int32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,4 +156,5 @@ class _LossAndClass:
     loss: Loss
 
     def __call__(self, outputs: jax.Array, label: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return self.loss(outputs, label), best_class(outputs)
+        answer = jnp.where(jnp.isnan(outputs).any(), UNKNOWN, jnp.argmax(outputs))
+        return self.loss(outputs, label), answer.astype(jnp.int32)

@@ -1,26 +1,28 @@
-"""The many forms in which data, a model and a loss may be given, each brought to one."""
+"""The first step: the many forms in which data, a model and a loss are given, each made one."""
 
 import dataclasses
+import functools
 import importlib
 import os
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rpb_jax import data as data_sets
-from rpb_jax.arguments import checked
-from rpb_jax.data import Backbone, Dataset, Encoder, FeatureMap, ReadOptions, doubts
+from rpb_jax.base.arguments import check_instance, checked
+from rpb_jax.base.errors import RpbError, users_code
+from rpb_jax.certificates.plan import Plan
+from rpb_jax.data import Backbone, Dataset, Encoder, doubts
 from rpb_jax.data.dataset import Several, are_several, of_arrays
 from rpb_jax.data.features import feature_map as feature_maps
+from rpb_jax.data.features.feature_map import FeatureMap
 from rpb_jax.data.frames import in_order, is_polars
-from rpb_jax.data.options import CELL_OPTIONS
+from rpb_jax.data.options import CELL_OPTIONS, ReadOptions
 from rpb_jax.data.readers import sources
-from rpb_jax.errors import RpbError
-from rpb_jax.formats import PRESENT, Format
-from rpb_jax.networks import Model
+from rpb_jax.engine.config import PLAN_SETTINGS, SETTINGS, RunConfig, normalized
 from rpb_jax.networks.building import required_inputs
+from rpb_jax.networks.model import Model
 from rpb_jax.training.losses import ZERO_ONE, Loss
 
 # The fields of `ReadOptions`, and the arrays that `from_arrays` takes in place of some of them.
@@ -33,7 +35,56 @@ FEATURE_OPTIONS = ("feature_map", "backbone")
 PROCESS_OPTIONS = ("coordinator", "num_processes", "process_id", "cluster")
 
 
-def taken(settings: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+class Given(NamedTuple):
+    """What the user gave to `train`, with the data read.
+
+    Attributes:
+      dataset: The examples, in their source's order.
+      model: The model. Its `definition` is None if the preset is to choose.
+      loss: The loss.
+      feature_map: What stands in front of the model, if anything.
+      config: The settings to start from, in place of a preset's.
+      settings: Changes to them.
+      plan: The user's own method, which lacks only n and `n_reserved`.
+      learner: The user's own `Learner`, or a function that makes one of the network.
+    """
+
+    dataset: Dataset
+    model: Model
+    loss: Loss
+    feature_map: FeatureMap | None
+    config: RunConfig | None
+    settings: dict[str, Any]
+    plan: Callable[..., Plan] | None
+    learner: Any
+
+    def changed(self, **settings: Any) -> "Given":
+        """The same, with these settings too."""
+        return self._replace(settings=self.settings | settings)
+
+
+def read(data: Any, model: Any, arguments: Mapping[str, Any], earlier: Encoder | None) -> Given:
+    """Reads the data, and sorts the other arguments of `train`. `earlier` is as in `as_dataset`."""
+    settings = normalized(arguments)
+    model = as_model(model, **pop_given(settings, MODEL_OPTIONS))
+    feature_map, options = declared_feature_map(settings, model), pop_given(settings, READ_OPTIONS)
+    data, loss = settings.pop("dataset", data), as_loss(settings.pop("loss", ZERO_ONE))
+    config = settings.pop("config", None)
+    plan = checked("plan", settings.pop("plan", None), Callable | None)
+    learner = settings.pop("learner", None)
+    if config is not None:
+        check_instance("config", config, RunConfig)
+        if "preset" in settings:
+            raise RpbError("a config holds its preset's settings already: give one of the two")
+    if plan is not None:
+        its_own = [name for name in settings if name in PLAN_SETTINGS or name not in SETTINGS]
+        plan = functools.partial(plan, **pop_given(settings, tuple(its_own)))
+    dataset = as_dataset(data, options, earlier, same_data=True, model=model)
+    loss = loss.for_labels(dataset.y.shape[1:])
+    return Given(dataset, model, loss, feature_map, config, settings, plan, learner)
+
+
+def pop_given(settings: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     """Removes these names from `settings`, and returns those that had a value."""
     values = {name: settings.pop(name, None) for name in names}
     return {name: value for name, value in values.items() if value is not None}
@@ -46,7 +97,6 @@ def as_dataset(
     *,
     same_data: bool = False,
     model: Model | None = None,
-    format: Format = PRESENT,
 ) -> Dataset:
     """A `Dataset` from anything that `train` takes as `data`. Its doubts are still open.
 
@@ -56,11 +106,10 @@ def as_dataset(
       earlier: The encoder of a run or stream, which remembers the options of its first file.
       same_data: Whether these are the data that it was fitted on, with their test set.
       model: A dict of columns is no table if this model asks for them as separate inputs.
-      format: That of the run which they are for.
     """
     if isinstance(data, str | os.PathLike):
         if earlier is not None:
-            options = data_sets.options_for(data, earlier, options, same_data=same_data)
+            options = sources.options_for(data, earlier, options, same_data=same_data)
         return sources.read(data, **options)
     declared = (
         {} if earlier is None else doubts.remembered(earlier.read_options, same_data=same_data)
@@ -80,8 +129,7 @@ def as_dataset(
         if is_polars(frame := data[0]) and not options.keys() & set(CELL_OPTIONS):
             # A user's model or feature map has always got such a frame as one array, in its order.
             is_own = model is not None and (callable(model.definition) or model.never_saw_data)
-            is_array = is_own or not format.reads_as_today
-            is_array = is_array if earlier is None else not earlier.columns
+            is_array = is_own if earlier is None else not earlier.columns
             if is_array and np.asarray(frame[:1]).dtype != object:
                 names = (earlier and earlier._frame_columns) or tuple(frame.columns)
                 arrays = [in_order(x, names) if i % 2 == 0 else x for i, x in enumerate(data)]
@@ -122,7 +170,7 @@ def as_feature_map(feature_map: Any = None, backbone: Any = None) -> FeatureMap 
 
 def declared_feature_map(settings: dict[str, Any], model: Model) -> FeatureMap | None:
     """Takes a new run's feature map out of `settings`. The user must vouch for it."""
-    given = taken(settings, FEATURE_OPTIONS)
+    given = pop_given(settings, FEATURE_OPTIONS)
     if given and not model.never_saw_data:
         raise RpbError(
             f"the certificate holds only if the {next(iter(given))} was neither trained on these "
@@ -134,7 +182,7 @@ def declared_feature_map(settings: dict[str, Any], model: Model) -> FeatureMap |
 def as_loss(loss: Any, stored: str | None = None) -> Loss:
     """A `Loss`, or the one that "absolute_error:SCALE" or "package.module:name" names.
 
-    A stock loss need not be given again: the default gives way to the one of the `stored` name.
+    A built-in loss need not be given again: the default gives way to the one of the `stored` name.
     """
     if loss is ZERO_ONE and stored is not None:
         return Loss.named(stored) or loss
@@ -148,11 +196,12 @@ def as_loss(loss: Any, stored: str | None = None) -> Loss:
     return found
 
 
-def certified_loss(given: Any, name: str, at_hand: Loss | None = None) -> Loss:
-    """The loss that a certificate calls `name`: the given one, one at hand, or a stock loss."""
-    is_at_hand = given is ZERO_ONE and at_hand is not None and at_hand.name == name
-    if (loss := as_loss(at_hand if is_at_hand else given, name)).name != name:
-        raise RpbError(f"the certificate is about the loss {name!r}: pass it to count again")
+def certified_loss(given: Any, name: str) -> Loss:
+    """The loss that a certificate calls `name`: the given one, or else a built-in one."""
+    if (loss := as_loss(given, name)).name != name:
+        raise RpbError(
+            f"the certificate is about the loss {name!r}: pass it to count again, as `loss`"
+        )
     return loss
 
 
@@ -171,9 +220,5 @@ def _imported(setting: str, name: str) -> Any:
     module, _, attribute = name.partition(":")
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
-    try:
+    with users_code(f"--{setting}={name} cannot be imported as module:name"):
         return getattr(importlib.import_module(module), attribute)
-    except Exception as error:
-        # The module is the user's code, and may fail in any way.
-        cause = f"{type(error).__name__}: {error}"
-        raise RpbError(f"--{setting}={name} cannot be imported as module:name ({cause})") from error

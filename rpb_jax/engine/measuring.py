@@ -1,52 +1,47 @@
 """Turns posteriors into evidence: integer counts and recomputed KLs."""
 
-import itertools
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 import jax
 import msgspec
 import numpy as np
 
-from rpb_jax.backend.devices import Devices
-from rpb_jax.backend.feed import Feed
+from rpb_jax.backend.device_examples import DeviceExamples
 from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.backend.scoring import Scorer, as_they_are
-from rpb_jax.certificates import Confusion, Counts, Evidence, LossValues, StageEvidence, confusion
-from rpb_jax.certificates.claims import Baseline
+from rpb_jax.base.errors import RpbError
+from rpb_jax.certificates.confusion import UNKNOWN
 from rpb_jax.certificates.decisions import probabilities
-from rpb_jax.certificates.evidence import UntouchedEvidence
+from rpb_jax.certificates.evidence import Evidence, StageEvidence, Tally
 from rpb_jax.certificates.plan import Plan, Span
 from rpb_jax.certificates.thresholds import Trial, try_aims
 from rpb_jax.data import Sample
 from rpb_jax.data.messages import warn
-from rpb_jax.engine import counting, provenance, regression, undefined
-from rpb_jax.engine.counting import Comparison, Meter, Scores
-from rpb_jax.engine.fitting import check_sample
-from rpb_jax.engine.journal import Journal
-from rpb_jax.engine.preparing import model_assumption
+from rpb_jax.engine import counting, provenance, regression, stages
+from rpb_jax.engine.counting import Comparison, Meter
+from rpb_jax.engine.preparing import check_sample, model_assumption
+from rpb_jax.engine.progress import RunLog
 from rpb_jax.engine.provenance import Origin, Posteriors
-from rpb_jax.engine.stages import Certified, Classifier, FixedNetwork, certified
-from rpb_jax.errors import RpbError
-from rpb_jax.keys import Purpose, private_key
-from rpb_jax.networks import Network
-from rpb_jax.posteriors import Posterior
+from rpb_jax.engine.stages import Classifier, FixedNetwork, StageClassifier
+from rpb_jax.networks.network import Network
+from rpb_jax.posteriors.protocol import Posterior
+from rpb_jax.training.loop import NAN_ADVICE
 from rpb_jax.training.losses import ZERO_ONE, Loss
 from rpb_jax.training.prior_grid import prior_index
 
 # Measuring an example takes about this fraction of the time that training on it does.
 _RELATIVE_WORK = 0.5
-# The number under which the deterministic reference h* stands among the stages' classifiers.
-_REFERENCE = 0
+# Where the untouched model and the deterministic reference h* stand among the stages' classifiers.
+_UNTOUCHED, _REFERENCE = 0, -1
 
 
-class _Tally(msgspec.Struct, frozen=True):
-    """The sums so far. `rows_done` runs on through each group of draws in turn."""
+class _Sums(msgspec.Struct, frozen=True):
+    """What is counted so far, by stage. `rows_done` runs on through each group of draws in turn."""
 
-    counts: tuple[Counts, ...]
+    tallies: dict[int, Tally] = {}
+    losses: dict[int, float] = {}
     rows_done: int = 0
-    confusions: tuple[Confusion, ...] = ()
-    train_loss: float = 0.0
-    values: dict[int, LossValues] = {}
 
 
 @without_users_mesh()
@@ -58,7 +53,8 @@ def measure(
     posteriors: Posteriors,
     *,
     loss: Loss = ZERO_ONE,
-    journal: Journal | None = None,
+    log: RunLog | None = None,
+    rows: DeviceExamples | None = None,
 ) -> Evidence:
     """Scores every stage's classifier on the examples that the plan gives it, and counts.
 
@@ -70,100 +66,74 @@ def measure(
       sample: Their data, from `data.prepare`.
       posteriors: From `fit`, or from `Posteriors.from_outside`.
       loss: The loss to certify.
-      journal: Where `train` hears of progress, and keeps checkpoints.
+      log: Where `train` hears of progress, and keeps checkpoints.
+      rows: What `fit` had on the devices. They serve again if they are `sample.train`.
     """
     check_sample(plan, network, sample, loss)
-    feed = Feed(sample.train, Devices.all())
-    return measure_on(feed, key, plan, network, sample, posteriors, loss, journal or Journal())
+    declared, origin = provenance.assumptions_about(posteriors, plan, sample), Origin.of(sample)
+    by_stage = stage_classifiers(key, plan, posteriors.stages, origin)
+    classifiers = {t: each.classifier for t, each in by_stage.items()}
+    classifiers.update(_further_classifiers(plan, network, posteriors))
 
+    network = network.pinned()
+    loss = loss.for_labels(sample.encoder.label_shape).pinned(network)
+    rows = rows if rows and rows.are(sample.train) else DeviceExamples(sample.train)
+    scorer = Scorer(network, rows.devices)
+    meter = Meter(origin.measuring_key(key), scorer, rows, loss, plan.keeps_values)
+    tallies = _count(meter, plan, classifiers, sample, log or RunLog())
+    for t, span in _candidates(plan).items():
+        tallies[t] = dataclasses.replace(
+            tallies[t],
+            baseline=regression.baseline(
+                network, loss, sample.train.labels[span.start : span.stop]
+            ),
+            trials=_trials(meter, plan, sample, t, classifiers[t], span),
+        )
 
-def measure_on(
-    feed: Feed,
-    key: jax.Array,
-    plan: Plan,
-    network: Network,
-    sample: Sample,
-    posteriors: Posteriors,
-    loss: Loss,
-    journal: Journal,
-) -> Evidence:
-    """`measure`, for a caller that has `sample.train` on the devices already."""
-    declared = provenance.assumptions_about(posteriors, plan, sample)
-    stages = certified_stages(key, plan, posteriors.stages, Origin.of(sample))
-    classifiers = {t: stage.classifier for t, stage in enumerate(stages, 1)}
-    if posteriors.reference is not None:
-        classifiers[_REFERENCE] = FixedNetwork(posteriors.reference.mean)
-
-    network, loss = network.pinned(), loss.for_labels(sample.encoder.label_shape)
-    scorer, loss = Scorer(network, feed.devices), loss.pinned(network)
-    meter = Meter(measuring_key(key, Origin.of(sample)), scorer, feed, loss)
-    tally = _count(meter, plan, classifiers, sample, journal)
-
-    is_undefined = any(a == confusion.UNKNOWN for t in tally.confusions for _, a, _ in t.cells)
-    if is_undefined and (cause := undefined.first_example(network, sample.train)):
-        warn(f"Some outputs of the model are NaN, and count as errors. {cause}")
-
-    test_errors: list[float | None] = [None] * len(stages)
-    tester = mean_network = mean_values = None
+    last, mean_network = len(plan.stages), None
     if sample.test is not None:
-        tester = Meter(meter.key, scorer, Feed(sample.test, feed.devices, resident=False), loss)
-        test_errors = [test_error(tester, t, classifiers[t]) for t in range(1, len(stages) + 1)]
-        if sample.n_test and not isinstance(last := stages[-1].classifier, FixedNetwork):
-            mean_network, mean_values = _mean_network(tester, FixedNetwork(last.mean), plan)
+        tester = meter.on_test_set(sample.test)
+        for t, tally in tallies.items():
+            tallies[t] = dataclasses.replace(tally, test_error=tester.mean_loss(t, classifiers[t]))
+        if sample.n_test and not plan.is_one_network:
+            mean_network = _mean_network(tester, posteriors.stages[-1])
     return Evidence(
         stages=tuple(
             StageEvidence(
-                kl=stage.kl,
-                counts=None if planned.evaluate is None else counts,
-                test_error=error,
-                log_ratio=stage.log_ratio,
-                values=None if planned.evaluate is None else tally.values.get(t),
+                kl=by_stage[t].kl,
+                log_ratio=by_stage[t].log_ratio,
+                counts=tallies[t].counts if stage.evaluate else None,
+                values=tallies[t].values if stage.evaluate else None,
+                test_error=tallies[t].test_error,
             )
-            for t, (planned, stage, counts, error) in enumerate(
-                zip(plan.stages, stages, tally.counts, test_errors, strict=True), 1
-            )
+            for t, stage in enumerate(plan.stages, 1)
         ),
-        train_error=tally.train_loss / plan.n,
+        train_error=tallies[last].train_error,
+        confusions=tallies[last].confusions,
+        baseline=tallies[last].baseline,
+        trials=tallies[last].trials,
+        untouched=tallies.get(_UNTOUCHED),
+        mean_network=mean_network.counts if mean_network else None,
+        mean_network_values=mean_network.values if mean_network else None,
         prior_index=prior_index(plan.prior_grid, posteriors.stages[0]),
-        mean_network=mean_network,
         loss=loss.name,
-        fingerprints=fingerprints(sample),
+        fingerprints=sample.fingerprints,
         assumptions=(*sample.assumptions, model_assumption(network), *declared),
         n_test=sample.n_test,
-        confusions=tally.confusions,
         unit=sample.group_column,
-        mean_network_values=mean_values,
-        baseline=_baseline(network, loss, sample, plan.stages[-1].evaluate),
-        untouched=_untouched(meter, tester, plan, network, sample, posteriors.stages[0]),
-        trials=_trials(meter, plan, sample, len(stages), classifiers[len(stages)]),
     )
 
 
-def certified_stages(
+def stage_classifiers(
     key: jax.Array, plan: Plan, posteriors: Sequence[Posterior], origin: Origin
-) -> list[Certified]:
+) -> dict[int, StageClassifier]:
     """Each stage's classifier, KL and log-ratio, from π_0 … π_T and the key that `measure` gets."""
-    key, pairs = measuring_key(key, origin), itertools.pairwise(posteriors)
+    key = origin.measuring_key(key)
     kinds = ["deterministic" if stage.deterministic else plan.classifier for stage in plan.stages]
-    return [
-        certified(key, t, posterior, prior, kind)
-        for t, (kind, (prior, posterior)) in enumerate(zip(kinds, pairs, strict=True), 1)
-    ]
-
-
-def drawn_networks(
-    key: jax.Array, plan: Plan, posteriors: Sequence[Posterior], origin: Origin
-) -> dict[int, FixedNetwork]:
-    """The single networks that `measure` draws with this key, by stage, if the plan has any."""
-    stages = certified_stages(key, plan, posteriors, origin) if plan.classifier == "single" else []
     return {
-        t: s.classifier for t, s in enumerate(stages, 1) if isinstance(s.classifier, FixedNetwork)
+        t: stages.classifier_of(key, t, posteriors[t], posteriors[t - 1], kind)
+        for t, kind in enumerate(kinds, 1)
     }
-
-
-def measuring_key(key: jax.Array, origin: Origin) -> jax.Array:
-    """The root of all draws that a bound's confidence is over. Any other data give another."""
-    return private_key(key, origin.format, origin.fingerprint)
 
 
 def measuring_work(plan: Plan) -> float:
@@ -172,126 +142,86 @@ def measuring_work(plan: Plan) -> float:
     return _RELATIVE_WORK * (plan.draws * evaluated + plan.n)
 
 
-def fingerprints(sample: Sample) -> dict[str, str]:
-    """The hashes of the data that a certificate is about."""
-    named = {"train": sample.fingerprint, "test": sample.test_fingerprint}
-    return {name: digest for name, digest in named.items() if digest is not None}
+def _further_classifiers(
+    plan: Plan, network: Network, posteriors: Posteriors
+) -> Iterator[tuple[int, Classifier]]:
+    if posteriors.reference is not None:
+        yield _REFERENCE, FixedNetwork(posteriors.reference.mean)
+    if plan.untouched is not None:
+        # A run stores and serves the given weights as the centre of π_0.
+        if not jax.tree.all(jax.tree.map(np.array_equal, posteriors.stages[0].mean, network.mean)):
+            raise RpbError(
+                "the first prior is not centred on the untouched model: give it no share"
+            )
+        yield _UNTOUCHED, FixedNetwork(network.mean)
 
 
-def test_error(meter: Meter, t: int, classifier: Classifier) -> float:
-    """A classifier's mean loss on all of the meter's examples. No bound uses it."""
-    scores = meter.scores(Purpose.MEASURE_TEST, t, classifier, range(len(meter.feed)))
-    return float(scores.losses.mean(dtype=np.float64))
+def _candidates(plan: Plan) -> dict[int, Span]:
+    """The classifiers that the claims may be about, with the examples that evaluate them."""
+    spans = {len(plan.stages): plan.stages[-1].evaluate, _UNTOUCHED: plan.untouched}
+    return {t: span for t, span in spans.items() if span is not None}
 
 
 def _count(
-    meter: Meter, plan: Plan, classifiers: dict[int, Classifier], sample: Sample, journal: Journal
-) -> _Tally:
-    last, groups = len(plan.stages), counting.in_groups(plan.draws)
-    log = journal.begin("tally", "measuring", measuring_work(plan))
-    tally = log.restore(_Tally((Counts(),) * last))
-    while tally.rows_done < len(groups) * plan.n:
-        group, first = divmod(tally.rows_done, plan.n)
-        block = range(first, min(first + meter.scorer.block, plan.n))
-        comparisons = list(_comparisons(plan, block))
-        # The first draw of the last stage also gives its error on all the examples.
-        also_scored = {last: block} if group == 0 else {}
-        counts, scores = meter.count(classifiers, comparisons, groups[group], also_scored)
-        evaluated = comparisons[-1].rows
-        tables = _confusions(sample, scores[last].on(evaluated)) if evaluated else ()
-        losses = float(scores[last].losses.sum(dtype=np.float64)) if group == 0 else 0
-        tally = _Tally(
-            counts=tuple(before + counts[t] for t, before in enumerate(tally.counts, 1)),
-            rows_done=tally.rows_done + len(block),
-            confusions=confusion.merged((*tally.confusions, *tables)),
-            train_loss=tally.train_loss + losses,
-            values={
-                t: tally.values.get(t, LossValues()) + counting.values_of(scores, each, stage.gamma)
-                for t, (stage, each) in enumerate(zip(plan.stages, comparisons, strict=True), 1)
-                if plan.keeps_values
-            },
-        )
-        log.checkpoint(tally)
-        draws_done = groups[group].start + len(groups[group]) * block.stop / plan.n
-        log.report(draws_done / plan.draws)
+    meter: Meter, plan: Plan, classifiers: dict[int, Classifier], sample: Sample, run_log: RunLog
+) -> dict[int, Tally]:
+    """The tallies of the stages and of any untouched model, a block of examples at a time."""
+    groups, candidates = counting.in_groups(plan.draws), _candidates(plan)
+    log = run_log.part("measuring", "measuring", measuring_work(plan))
+    sums = log.restore(_Sums())
+    while sums.rows_done < len(groups) * plan.n:
+        group, first = divmod(sums.rows_done, plan.n)
+        block, draws = range(first, min(first + meter.scorer.block, plan.n)), groups[group]
+        comparisons = list(_comparisons(plan, sample, block))
+        # A candidate's first draw also gives its error on all the examples.
+        whole = [Comparison(t, block) for t in candidates if group == 0]
+        scores = meter.scores(classifiers, comparisons + whole, draws)
+        tallies, losses = dict(sums.tallies), dict(sums.losses)
+        for each in comparisons:
+            tallies[each.stage] = tallies.get(each.stage, Tally()) + meter.tally(
+                scores, each, draws
+            )
+        for t, *_ in whole:
+            losses[t] = losses.get(t, 0) + float(scores[t].losses.sum(dtype=np.float64))
+        log.checkpoint(sums := _Sums(tallies, losses, sums.rows_done + len(block)))
+        log.report((draws.start + len(draws) * block.stop / plan.n) / plan.draws)
     log.report(1.0)
-    return tally
+    tables = sums.tallies[len(plan.stages)].confusions
+    if any(answer == UNKNOWN for table in tables for _, answer, _ in table.cells):
+        warn(f"Some outputs of the model are NaN, and count as errors. {NAN_ADVICE}")
+    return sums.tallies | {
+        t: dataclasses.replace(sums.tallies[t], train_error=total / plan.n)
+        for t, total in sums.losses.items()
+    }
 
 
-def _confusions(sample: Sample, scores: Scores) -> tuple[Confusion, ...]:
-    """The tables of labels against predictions, overall and by subgroup; none for a regression."""
-    if sample.encoder.classes is None:
-        return ()
-    rows = slice(scores.rows.start, scores.rows.stop)
-    subgroups = {name: (values, at[rows]) for name, (values, at) in sample.subgroups.items()}
-    labels, n_classes = sample.train.labels[rows], len(sample.encoder.classes)
-    return confusion.tabulate(labels, scores.predicted, n_classes, subgroups)
+def _comparisons(plan: Plan, sample: Sample, block: range) -> Iterator[Comparison]:
+    def within(span: Span | None) -> range:
+        return range(max(span.start, block.start), min(span.stop, block.stop)) if span else range(0)
 
-
-def _comparisons(plan: Plan, block: range) -> Iterator[Comparison]:
     for t, stage in enumerate(plan.stages, 1):
-        reference = {"none": None, "previous": t - 1, "deterministic": _REFERENCE}[stage.reference]
-        yield Comparison(t, reference, _overlap(stage.evaluate, block))
+        reference = {"previous": t - 1, "deterministic": _REFERENCE}.get(stage.reference)
+        tabulated = sample if t == len(plan.stages) else None
+        yield Comparison(t, within(stage.evaluate), reference, stage.gamma, tabulated)
+    if plan.untouched is not None:
+        yield Comparison(_UNTOUCHED, within(plan.untouched), sample=sample)
 
 
-def _overlap(span: Span | None, block: range) -> range:
-    return range(max(span.start, block.start), min(span.stop, block.stop)) if span else range(0)
-
-
-def _mean_network(
-    meter: Meter, network: FixedNetwork, plan: Plan
-) -> tuple[Counts, LossValues | None]:
+def _mean_network(tester: Meter, posterior: Posterior) -> Tally:
     """The test-set outcomes of a randomized classifier's mean weights, as one network."""
-    rows = range(len(meter.feed))
-    losses = meter.scores(Purpose.MEASURE_TEST, 0, network, rows).losses
-    errors = int(np.sum(meter.coins(Purpose.COIN_TEST, 0, rows) < losses))
-    return Counts(len(rows) - errors, errors), LossValues.of(losses) if plan.keeps_values else None
-
-
-def _untouched(
-    meter: Meter,
-    tester: Meter | None,
-    plan: Plan,
-    network: Network,
-    sample: Sample,
-    first_prior: Posterior,
-) -> UntouchedEvidence | None:
-    """Scores the model's given weights, without noise, if the plan has a share for them."""
-    if plan.untouched is None:
-        return None
-    # A run stores and serves them as the centre of π_0.
-    if not jax.tree.all(jax.tree.map(np.array_equal, first_prior.mean, network.mean)):
-        raise RpbError("the first prior is not centred on the untouched model: give it no share")
-    given, every = FixedNetwork(network.mean), range(plan.n)
-    comparison = Comparison(0, None, _overlap(plan.untouched, every))
-    counts, scores = meter.count({0: given}, [comparison], range(1), {0: every})
-    return UntouchedEvidence(
-        counts=counts[0],
-        values=counting.values_of(scores, comparison, 0) if plan.keeps_values else None,
-        confusions=_confusions(sample, scores[0].on(comparison.rows)),
-        train_error=float(scores[0].losses.mean(dtype=np.float64)),
-        test_error=None if tester is None else test_error(tester, 0, given),
-        baseline=_baseline(network, meter.loss, sample, plan.untouched),
-        trials=_trials(meter, plan, sample, 0, given),
-    )
+    comparison = Comparison(0, range(len(tester.examples)))
+    return tester.tally(tester.scores({0: FixedNetwork(posterior.mean)}, [comparison]), comparison)
 
 
 def _trials(
-    meter: Meter, plan: Plan, sample: Sample, t: int, classifier: Classifier
+    meter: Meter, plan: Plan, sample: Sample, t: int, classifier: Classifier, span: Span
 ) -> tuple[Trial, ...]:
     """Chooses the thresholds of the plan's aims, on the examples that evaluate stage t."""
-    span = plan.stages[t - 1].evaluate if t else plan.untouched
-    if plan.questions is None or not plan.questions.aims or span is None:
+    if plan.questions is None or not plan.questions.aims:
         return ()
     assert isinstance(classifier, FixedNetwork)
     rows = range(span.start, span.stop)
-    outputs = meter.scorer.fixed_scores(classifier.params, meter.feed, rows, as_they_are)
+    outputs = meter.scorer.fixed_scores(classifier.params, meter.examples, rows, as_they_are)
     scores = outputs if sample.encoder.classes is None else probabilities(outputs)
     labels = sample.train.labels[span.start : span.stop]
     return try_aims(plan.questions.aims, plan.ledger.of_each_claim(t), scores, labels)
-
-
-def _baseline(network: Network, loss: Loss, sample: Sample, rows: Span | None) -> Baseline | None:
-    if rows is None or not sample.format.keeps_loss_values:
-        return None
-    return regression.baseline(network, loss, sample.train.labels[rows.start : rows.stop])

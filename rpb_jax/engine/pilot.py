@@ -7,24 +7,31 @@ examples alone, and every stage's evaluation starts after them.
 import dataclasses
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 
-from rpb_jax.arguments import check_fields
-from rpb_jax.backend.devices import Devices
-from rpb_jax.backend.feed import Feed
+from rpb_jax.backend.device_examples import DeviceExamples
+from rpb_jax.base.arguments import Between, Natural, check_fields
+from rpb_jax.base.errors import RpbError
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Examples
-from rpb_jax.engine import thresholds, tuning
-from rpb_jax.engine.thresholds import ClassWeights, Target
+from rpb_jax.engine import tuning
+from rpb_jax.engine.offsets import (
+    ClassWeights,
+    parse_target,
+    plain_class_weights,
+    target_aim,
+    target_offsets,
+    too_few_examples,
+    weight_offsets,
+)
 from rpb_jax.engine.tuning import FOLDS, LearningCurve, Validation
-from rpb_jax.errors import RpbError
 from rpb_jax.networks import Network
-from rpb_jax.training import Loss, Recipe
 from rpb_jax.training.loop import DivergedError
-from rpb_jax.training.losses import ZERO_ONE
+from rpb_jax.training.losses import ZERO_ONE, Loss
+from rpb_jax.training.recipe import Recipe
 from rpb_jax.training.regularizers import Regularizers
 
 # With fewer examples cross-validation tells nothing. With more validated ones, it tells no more.
@@ -69,15 +76,14 @@ class PilotTask(NamedTuple):
       examples: The examples that it may read: one for each of the first independent units.
       plan: The plan that the run would follow without it.
       classes: The classes; None for a regression.
-      model: The stock model's name, or None if the model is the user's own.
-      network: `network(name)` builds a stock model for these inputs; `network(None)` the run's.
+      model: The built-in model's name, or None if the model is the user's own.
+      candidate: `candidate(settings)` gives the network, and the same examples as it would get
+        them, if the run's model or `label_statistics` were changed so.
       recipe: The run's recipe.
       loss: The loss that will be certified.
-      tunable: Whether the run's first stage is one network from the stock learner, as in the
+      tunable: Whether the run's first stage is one network from the built-in learner, as in the
         pilot's own trials. If not, they say nothing about its settings.
       keeps_values: Whether the loss is real-valued, and the bound will be on its values.
-      other: `other(name, statistics)` gives a stock model's network, and the same examples as it
-        would get them, with or without label statistics.
       has_statistics: Whether `examples` have label statistics.
     """
 
@@ -85,23 +91,21 @@ class PilotTask(NamedTuple):
     plan: Plan
     classes: tuple[Any, ...] | None
     model: str | None
-    network: Callable[[str | None], Network]
+    candidate: Callable[[tuning.Settings], tuple[Network, Examples]]
     recipe: Recipe
     loss: Loss
     tunable: bool
-    keeps_values: bool = False
-    other: Callable[[str, bool], tuple[Network, Examples]] | None = None
-    has_statistics: bool = False
+    keeps_values: bool
+    has_statistics: bool
 
 
 class _Trial(NamedTuple):
-    """A model at one rung of its ladder, and how it did."""
+    """A candidate, by its changes to the run, at one rung of its ladder; and how it did."""
 
-    model: str | None
+    changes: tuning.Settings
     ladder: tuning.Ladder
     strength: float
     validation: Validation
-    has_statistics: bool
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -112,7 +116,7 @@ class Pilot:
       effort: "search" cross-validates several settings, and chooses the best one, the split and
         a guess of the error. "glance" trains once, for the last two. "none" does only what
         `class_weights` or `target` need.
-      models: The stock models that a search compares; by default only the run's.
+      models: The built-in models that a search compares; by default only the run's.
       fraction: The part of the shuffled examples that it reads.
       most_examples: It never reads more than these, or three times as many for a target.
       most_steps: The length at which it cuts a training short, unless the length is in question.
@@ -121,26 +125,20 @@ class Pilot:
       keeps: The settings that the user gave, which it leaves as they are.
     """
 
-    effort: str = "search"
+    effort: Literal["search", "glance", "none"] = "search"
     models: tuple[str, ...] = ()
-    fraction: float = 0.5
-    most_examples: int = 8000
-    most_steps: int = 400
+    fraction: Between = 0.5
+    most_examples: Natural = 8000
+    most_steps: Natural = 400
     class_weights: ClassWeights | None = None
     target: str | None = None
     keeps: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        object.__setattr__(
-            self, "class_weights", thresholds.plain_class_weights(self.class_weights)
-        )
+        object.__setattr__(self, "class_weights", plain_class_weights(self.class_weights))
         check_fields(self)
-        if self.effort not in ("search", "glance", "none"):
-            raise RpbError(f"a pilot's effort is search, glance or none, not {self.effort!r}")
-        if not 0 < self.fraction < 1 or min(self.most_examples, self.most_steps) < 1:
-            raise RpbError("a pilot needs a fraction between 0 and 1, and limits of at least 1")
         if self.target is not None:
-            Target.parse(self.target)
+            parse_target(self.target)
             if self.class_weights is not None:
                 raise RpbError("class_weights and target both set the threshold: give one of them")
 
@@ -148,10 +146,6 @@ class Pilot:
         """The pilot that leaves these settings alone too."""
         relevant = set(names) & set().union(*_DECIDED_BY.values())
         return dataclasses.replace(self, keeps=tuple(sorted(relevant.union(self.keeps))))
-
-    def claims(self, classes: tuple[Any, ...] | None) -> tuple[str, ...]:
-        """The metrics that a certificate must claim to show whether the target was met."""
-        return () if self.target is None else (Target.parse(self.target).claim(classes),)
 
     def reads(self, plan: Plan) -> int:
         """How many of the first examples it reads, given the plan that would hold without it."""
@@ -169,25 +163,28 @@ class Pilot:
         n_read = len(task.examples)
         offsets, choices = None, Choices(n_read=n_read)
         if self.class_weights is not None:
-            offsets = thresholds.weight_offsets(
-                self.class_weights, task.classes, task.examples.labels
-            )
+            offsets = weight_offsets(self.class_weights, task.classes, task.examples.labels)
         if self.target is not None and n_read < _FEWEST_EXAMPLES:
-            raise thresholds.too_few_examples(f"{n_read} can be spared for it")
+            raise too_few_examples(f"{n_read} can be spared for it")
         tunes = self.effort != "none" and task.tunable and n_read >= _FEWEST_EXAMPLES
         if tunes or self.target is not None:
             trial = self._best_trial(key, task, self.effort == "search" and tunes)
             validation, cut = trial.validation, None
             if not math.isfinite(validation.score):
-                raise DivergedError("training diverged in the pilot: lower the learning rate")
+                raise DivergedError("in the pilot")
             if tunes:
                 cut, choices = self._tuned(task, trial)
             if self.target is not None:
                 assert task.classes is not None
                 last = task.plan.stages[-1].evaluate or ()
                 n_eval = len(last) if cut is None else task.plan.n - cut
-                offsets = Target.parse(self.target).offsets(
-                    task.classes, validation.outputs, validation.labels, n_eval, _nats(task.plan)
+                offsets = target_offsets(
+                    target_aim(self.target, task.classes),
+                    task.classes,
+                    validation.outputs,
+                    validation.labels,
+                    n_eval,
+                    _nats(task.plan),
                 )
             if tunes and offsets is not None:
                 errs = np.argmax(validation.outputs + offsets, axis=1) != validation.labels
@@ -211,21 +208,16 @@ class Pilot:
         elif not searches:
             folds = 1
 
-        def climbed(model: str | None, statistics: bool, rung: float | None = None) -> _Trial:
+        def climbed(changes: tuning.Settings, rung: float | None = None) -> _Trial:
+            model = changes.get("model", task.model)
             ladder, most_steps = tuning.UNCHANGED, float(self.most_steps)
             ladders = tuning.ladders(task.loss)
             if searches and model in ladders:
                 ladder = ladders[model]
             elif searches:
                 ladder, most_steps = tuning.lengths(task.recipe), math.inf
-            if model and task.other and (model, statistics) != (task.model, task.has_statistics):
-                network, encoded = task.other(model, statistics)
-            else:
-                network, encoded = (
-                    task.network(None if model == task.model else model),
-                    task.examples,
-                )
-            examples = Feed(encoded, Devices.all())
+            network, encoded = task.candidate(changes)
+            examples = DeviceExamples(encoded)
             tried: dict[Recipe, Validation] = {}
 
             def validate(strength: float) -> Validation:
@@ -238,20 +230,19 @@ class Pilot:
                 return tried[recipe]
 
             found = ladder.climb(validate) if rung is None else (rung, validate(rung))
-            return _Trial(model, ladder, *found, statistics)
+            return _Trial(changes, ladder, *found)
 
         compares = searches and self.models and task.model and self._may_choose("model")
-        trials = [
-            climbed(m, task.has_statistics) for m in (self.models if compares else [task.model])
-        ]
+        models = self.models if compares else [task.model]
+        trials = [climbed({} if model == task.model else {"model": model}) for model in models]
         # Scores are the less noisy, but label smoothing distorts them.
         smooths = any("label_smoothing" in trial.ladder.usual(size) for trial in trials)
         best = min(trials, key=lambda t: t.validation.error if smooths else t.validation.score)
-        is_open = searches and best.model and self._may_choose("label_statistics")
-        if not (is_open and best.has_statistics):
+        is_open = searches and task.model and self._may_choose("label_statistics")
+        if not (is_open and task.has_statistics):
             return best
         # A statistic may only repeat, with noise, what the network finds in the other columns.
-        plain = climbed(best.model, False, best.strength)
+        plain = climbed(best.changes | {"label_statistics": False}, best.strength)
         return min(best, plain, key=lambda trial: trial.validation.score)
 
     def _tuned(self, task: PilotTask, trial: _Trial) -> tuple[int | None, Choices]:
@@ -270,13 +261,12 @@ class Pilot:
             validation.training_error,
             baseline,
         )
-        settings: tuning.Settings = {} if trial.model == task.model else {"model": trial.model}
-        if task.has_statistics and not trial.has_statistics:
-            settings["label_statistics"] = False
+        settings = dict(trial.changes)
+        has_statistics = settings.get("label_statistics", task.has_statistics)
         cut, first_chunk = None, len(plan.stages[0].train)
         if self._may_choose("split") and len(plan.stages) <= 2:
             # Never before the half: a slightly lower bound is not worth a much worse model.
-            earliest = _CUT_WITH_STATISTICS if trial.has_statistics else 0.5
+            earliest = _CUT_WITH_STATISTICS if has_statistics else 0.5
             cut = first_chunk = curve.best_cut(
                 plan.n, max(n_read, int(earliest * plan.n)), 1 if dispersion is None else dispersion
             )

@@ -1,42 +1,72 @@
 """Predictions of a certified classifier on raw inputs, for runs and streams alike."""
 
 import abc
+import dataclasses
 import functools
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from rpb_jax.arguments import checked
+from rpb_jax.backend.device_examples import DeviceExamples
 from rpb_jax.backend.devices import Devices
-from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.backend.scoring import Scorer, as_they_are
+from rpb_jax.base.arguments import checked
+from rpb_jax.base.errors import RpbError
+from rpb_jax.base.trees import PyTree
 from rpb_jax.certificates import aims
 from rpb_jax.certificates.decisions import Decision, probabilities
-from rpb_jax.data import Examples
-from rpb_jax.engine import undefined
+from rpb_jax.data import Examples, Reading
+from rpb_jax.data.messages import warn
+from rpb_jax.engine import inputs
 from rpb_jax.engine.stages import Classifier, FixedNetwork
-from rpb_jax.errors import RpbError, RpbWarning
-from rpb_jax.formats import FORMATS, Format
-from rpb_jax.keys import Purpose, derive, private_key
 from rpb_jax.networks import Network, folding
-from rpb_jax.training.losses import ZERO_ONE, Loss, has_own_decision, reads_best_class_only
-from rpb_jax.trees import PyTree
+from rpb_jax.networks.model import Model
+from rpb_jax.randomness.keys import Purpose, derive, private_key
+from rpb_jax.training.loop import NAN_ADVICE
+from rpb_jax.training.losses import (
+    ZERO_ONE,
+    Loss,
+    check_probes,
+    has_own_decision,
+    reads_best_class_only,
+)
 
 # Up to this many rows go to a fixed network one by one, which spares the set-up of a chunk.
 _FEW_ROWS = 8
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Predictor(abc.ABC):
-    """The methods with which a `Run` and a `Stream` predict."""
+    """What a `Run` and a `Stream` have in common, and the methods with which they predict.
+
+    Attributes:
+      certificate: What is guaranteed.
+      network: The model as a pure function.
+      encoder: The preprocessing.
+      model: The model as it was handed in.
+      loss: The certified loss if that is at hand, and otherwise the default.
+      loss_probes: The certified loss's values on made-up outputs, by which it is recognised.
+      by_seed_alone: See `data.Sample`.
+      reading: What was understood of the data that the encoder was fitted on, if that was kept.
+    """
 
     certificate: Any
     network: Any
     encoder: Any
-    format_version: int
+    model: Model
+    loss: Loss = ZERO_ONE
+    loss_probes: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    by_seed_alone: bool = False
+    reading: Reading | None = None
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {self.certificate}>"
+
+    def _repr_html_(self) -> str:
+        return self.certificate._repr_html_()
 
     def predict(
         self, key: Any = None, x: Any = None, *, stage: int | None = None, outputs: bool = False
@@ -122,20 +152,20 @@ class Predictor(abc.ABC):
         """Whether the certified loss is about other answers than the largest outputs."""
         if self.encoder.classes is None or reads_best_class_only(self.certificate.loss):
             return False
-        probed = self._loss_probes().get("losses")
+        probed = self.loss_probes.get("losses")
         return probed is None or has_own_decision(probed, len(self.encoder.classes))
-
-    @abc.abstractmethod
-    def _loss_probes(self) -> Mapping[str, np.ndarray]:
-        """`loss_probes` of the certified loss, which need not be at hand."""
 
     @abc.abstractmethod
     def _classifier(self, stage: int | None) -> Classifier:
         """The classifier of this stage, or of the certified one."""
 
-    @abc.abstractmethod
-    def _loss(self, given: Loss) -> Loss:
-        """The certified loss. The default, `ZERO_ONE`, gives way to one that is at hand."""
+    def _certified_loss(self, given: Loss | str) -> Loss:
+        """The given loss, if it is the certified one. The default gives way to one at hand."""
+        loss = inputs.certified_loss(
+            self.loss if given is ZERO_ONE else given, self.certificate.loss
+        )
+        check_probes(loss, self.network, self.loss_probes)
+        return loss.for_labels(self.encoder.label_shape)
 
     def _decision(self, needed: str | None = None) -> Decision:
         return aims.decision_of(self.certificate.rules, self.certificate.classes, needed)
@@ -143,10 +173,6 @@ class Predictor(abc.ABC):
     def _scores(self, outputs: np.ndarray) -> np.ndarray:
         """What the certificate's thresholds apply to."""
         return outputs if self.encoder.classes is None else probabilities(outputs)
-
-    @property
-    def _format(self) -> Format:
-        return FORMATS[self.format_version]
 
     @functools.cached_property
     def _on_device(self) -> dict[int | None, PyTree]:
@@ -175,16 +201,19 @@ class Predictor(abc.ABC):
         else:
             self.network.check_unchanged()
             devices, every = Devices.all(), range(len(examples))
-            scorer, feed = Scorer(self.network, devices), Feed(examples, devices, resident=False)
+            scorer, rows = (
+                Scorer(self.network, devices),
+                DeviceExamples(examples, devices, resident=False),
+            )
             if isinstance(classifier, FixedNetwork):
-                values = scorer.fixed_scores(classifier.params, feed, every, as_they_are)
+                values = scorer.fixed_scores(classifier.params, rows, every, as_they_are)
             else:
-                key = derive(private_key(key, self._format), Purpose.PREDICT)
-                values = scorer.scores(key, classifier, feed, every, as_they_are)
-        if (rows := np.flatnonzero(np.isnan(values).any(1))).size:
-            _warn(
-                f"The model's outputs are NaN on {rows.size} rows, so their labels mean nothing, "
-                f"and count as its errors. {undefined.cause(examples, rows[0])}"
+                key = derive(key if self.by_seed_alone else private_key(key), Purpose.PREDICT)
+                values = scorer.scores(key, classifier, rows, every, as_they_are)
+        if (lost := np.flatnonzero(np.isnan(values).any(1))).size:
+            warn(
+                f"The model's outputs are NaN on {lost.size} rows, from row {lost[0]} on (counted "
+                f"from 0). Their labels mean nothing, and count as its errors. {NAN_ADVICE}"
             )
         return values
 
@@ -193,23 +222,11 @@ class Predictor(abc.ABC):
             self.network.check_unchanged()
             self._on_device[stage] = jax.device_put(fixed.params)
         network, params = self._on_device[-1], self._on_device[stage]
-        inputs = examples.take(np.arange(len(examples)))[0]
-        return np.stack([np.asarray(_apply(network, params, row)) for row in inputs])
-
-
-def loss_probes(loss: Loss, network: Network) -> dict[str, np.ndarray]:
-    """What is stored of a loss: its values on made-up outputs, and the shape of its labels."""
-    if loss.name == ZERO_ONE.name:
-        return {}
-    probes = {"losses": loss.probe(loss.arguments(network)[0].shape[-1])}
-    return probes | ({"label": np.zeros(loss.label_shape)} if loss.label_shape else {})
+        rows = examples.take(np.arange(len(examples)))[0]
+        return np.stack([np.asarray(_apply(network, params, row)) for row in rows])
 
 
 @jax.jit
 def _apply(network: Network, params: PyTree, example: jax.Array) -> jax.Array:
     with jax.default_matmul_precision("highest"):
         return network.apply_parts(params, network.frozen, example)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, RpbWarning, stacklevel=3)

@@ -8,12 +8,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data import Backbone, Encoder
 from rpb_jax.engine import tuning
 from rpb_jax.engine.config import RunConfig
 from rpb_jax.engine.pilot import Pilot
-from rpb_jax.errors import RpbError
-from rpb_jax.formats import Format
 from rpb_jax.training.recipe import Recipe
 
 # A model with this many layers is trained in another way.
@@ -40,7 +39,6 @@ class Problem:
       is_text: Whether the inputs are columns of free text, and nothing else.
       own_model: Whether the model or its weights are the user's, and expect the inputs as they are.
       fresh_layers: How many layers of the user's own model are trained from a random start.
-      standardizes_targets: Whether a regression's fresh model starts in the target's units.
     """
 
     n: int
@@ -52,7 +50,6 @@ class Problem:
     is_text: bool = False
     own_model: bool = False
     fresh_layers: int = 0
-    standardizes_targets: bool = True
 
     @classmethod
     def of(cls, encoder: Encoder, n: int, name: str, *, own_model: bool = False) -> "Problem":
@@ -75,7 +72,7 @@ class Problem:
     def is_standard_regression(self) -> bool:
         """Whether a model learns a standardized target from a random start."""
         is_fresh = not self.own_model or self.fresh_layers > 0
-        return self.num_classes is None and self.standardizes_targets and is_fresh
+        return self.num_classes is None and is_fresh
 
     @property
     def is_flat(self) -> bool:
@@ -209,7 +206,7 @@ def _one_network(problem: Problem, examples: int) -> tuple[str, Recipe, Pilot]:
 
 
 def _candidates(problem: Problem) -> tuple[str, ...]:
-    """The stock classifiers that a pilot compares on rows of numbers. The first is the default."""
+    """The built-in classifiers that a pilot compares on rows of numbers. The first is the default."""
     width = math.prod(problem.input_shape)
     is_wide, has_many_classes = width > _WIDE, (problem.num_classes or 0) > 20
     is_of_one_kind = problem.is_embedded or (is_wide and (has_many_classes or not problem.is_table))
@@ -265,28 +262,21 @@ _PRESETS: dict[str, Callable[[Problem, str], RunConfig]] = {
     "neurips": neurips,
 }
 _PAPER_MODELS = {"mlp": "paper_mlp", "cnn": "paper_cnn"}
-_STOCK_SIZES = {"paper": _PAPER_MODELS, "neurips": _PAPER_MODELS, "tight": {"edges": "wide_edges"}}
+_SIZES = {"paper": _PAPER_MODELS, "neurips": _PAPER_MODELS, "tight": {"edges": "wide_edges"}}
 
 
-def preset_for(name: str, problem: Problem, method: str, format: Format) -> RunConfig:
-    """The named preset, as the release that writes this format has it."""
+def preset_for(name: str, problem: Problem, method: str) -> RunConfig:
+    """The named preset."""
     if not isinstance(name, str) or name not in _PRESETS:
         raise RpbError(f"preset must be one of {', '.join(_PRESETS)}, not {name!r}")
-    problem = dataclasses.replace(problem, standardizes_targets=format.standardizes_targets)
-    earlier = {} if format.present_presets else _OF_FORMAT_1
-    config = earlier.get(name, _PRESETS[name])(problem, method)
-    if name == "neurips" and not format.has_authors_rate:
-        return config.with_settings(learning_rate=0.005)
-    return config
+    return _PRESETS[name](problem, method)
 
 
-def stream_preset_for(name: str, problem: Problem, format: Format) -> RunConfig:
+def stream_preset_for(name: str, problem: Problem) -> RunConfig:
     """The named preset's model and recipe for one batch of a stream."""
-    config = preset_for(name, problem, "recursive", format)
+    config = preset_for(name, problem, "recursive")
     if name in ("paper", "neurips"):
         return config
-    if not format.present_presets:
-        return _for_stream_of_format_1(config, problem)
     if name == "tight" and problem.is_images and not problem.own_model:
         # So wide a network gets its bounds from later batches alone, and learns best unhindered.
         recipe = dataclasses.replace(
@@ -312,47 +302,6 @@ def stream_budget_for(name: str) -> dict[str, Any]:
     return {"inequality": "betting"} if name == "tight" else {}
 
 
-def stock_model_in(preset: str | None, name: str) -> str:
-    """What a stock model's short name stands for under a preset."""
-    return _STOCK_SIZES.get(preset or "", {}).get(name, name)
-
-
-# The presets of format 1, whose runs and streams stored no config to resume from.
-
-
-def _fast_of_format_1(problem: Problem, method: str) -> RunConfig:
-    size = 256 if problem.n >= 5000 else 128
-    recipe = Recipe(
-        epochs=4, min_steps=400, batch_size=size, revisit=True, kl_discount=0.8, weight_decay=0.1
-    )
-    stages = max(1, min(8, round(math.log2(problem.n / 16)))) if method == "recursive" else None
-    model = "edges" if problem.is_images else "mlp"
-    return RunConfig(preset="fast", model=model, method=method, stages=stages, recipe=recipe)
-
-
-def _tight_of_format_1(problem: Problem, method: str) -> RunConfig:
-    shift = round(min(problem.input_shape[:2]) / 14) if problem.is_images else 0
-    recipe = Recipe(
-        epochs=4,
-        point_epochs=40,
-        point_learning_rate=0.002,
-        min_steps=500,
-        weight_decay=0.1,
-        shift=shift,
-    )
-    fitted = 0.7 if problem.n >= 5000 else 0.5
-    plan: dict[str, Any] = {} if method == "uninformed" else {"split": (fitted, 1 - fitted)}
-    if method in ("recursive", "informed", "informed_excess"):
-        recipe = dataclasses.replace(recipe, warm_start=True, prior_scale=0.02)
-        plan |= {"draws": 30} | ({"shares": (0, 1), "gamma": 0.0} if method == "recursive" else {})
-    model = "wide_edges" if problem.is_images else "mlp"
-    return RunConfig(preset="tight", model=model, method=method, recipe=recipe, **plan)
-
-
-def _for_stream_of_format_1(config: RunConfig, problem: Problem) -> RunConfig:
-    steps = min(200, 10 * problem.n)
-    recipe = Recipe(epochs=10, min_steps=steps, kl_weight=0.1, shift=config.recipe.shift)
-    return dataclasses.replace(config, recipe=recipe)
-
-
-_OF_FORMAT_1 = {"fast": _fast_of_format_1, "tight": _tight_of_format_1}
+def built_in_model_in(preset: str | None, name: str) -> str:
+    """What a built-in model's short name stands for under a preset."""
+    return _SIZES.get(preset or "", {}).get(name, name)

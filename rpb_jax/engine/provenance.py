@@ -9,13 +9,13 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from rpb_jax.base.errors import RpbError, RpbWarning
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Sample
-from rpb_jax.errors import RpbError, RpbWarning
-from rpb_jax.formats import FORMATS, Format
 from rpb_jax.posteriors import Posterior
+from rpb_jax.randomness.keys import private_key
 
-_DECLARED = "declared"
+DECLARED = "declared"
 OWN_LEARNER = "The user's own learner used no examples but those that it was handed."
 _DECLARATION = (
     "The posteriors were made outside rpb_jax. The user declares that the first prior depends on "
@@ -29,11 +29,15 @@ class Origin(NamedTuple):
 
     fingerprint: str
     seed: int
-    format: Format
+    by_seed_alone: bool
 
     @classmethod
     def of(cls, sample: Sample) -> "Origin":
-        return cls(sample.fingerprint, sample.seed, sample.format)
+        return cls(sample.fingerprint, sample.seed, sample.by_seed_alone)
+
+    def measuring_key(self, key: jax.Array) -> jax.Array:
+        """The root of all draws that a bound's confidence is over. Any other data give another."""
+        return key if self.by_seed_alone else private_key(key, self.fingerprint)
 
 
 class Posteriors(NamedTuple):
@@ -71,7 +75,7 @@ class Posteriors(NamedTuple):
                 "a certificate is false if a prior saw its stage's evaluation examples: declare "
                 "that each stage saw only its own and earlier chunks, with kept_to_plan=True"
             )
-        return cls(tuple(stages), reference, _DECLARED)
+        return cls(tuple(stages), reference, DECLARED)
 
 
 def fitted(
@@ -91,24 +95,16 @@ def assumptions_about(posteriors: Posteriors, plan: Plan, sample: Sample) -> tup
     """What must be taken on trust of these posteriors. Refuses those of another plan or order."""
     stages, reference, provenance = posteriors
     of_plan, of_arrays, learner, *_ = *provenance.split(" "), "", ""
-    origin = Origin.of(sample)
-    if of_plan not in (_DECLARED, _hash_of_plan(plan, origin)):
-        for version, other in FORMATS.items():
-            if of_plan == _hash_of_plan(plan, origin._replace(format=other)):
-                raise RpbError(
-                    f"the posteriors are of a run of format {version}, which shuffled in another "
-                    f"order: use `run.measure(data)`, or prepare the sample with "
-                    f"format_version={version}"
-                )
+    if of_plan not in (DECLARED, _hash_of_plan(plan, Origin.of(sample))):
         raise RpbError(
             "the posteriors were fitted on other data, in another order, or under a plan with "
-            "other chunks or another prior grid"
+            "other chunks or another prior grid: for those of a stored run, use `run.measure(data)`"
         )
     if len(stages) != len(plan.stages) + 1 or not all(isinstance(s, Posterior) for s in stages):
         raise RpbError(f"the plan needs {len(plan.stages) + 1} posteriors, from the first prior on")
     if plan.reference_train is not None and reference is None:
         raise RpbError("the plan has a deterministic reference, but the posteriors have none")
-    if of_plan == _DECLARED:
+    if of_plan == DECLARED:
         return (_DECLARATION,)
     if of_arrays == _hash_of_arrays((stages, reference)):
         return (OWN_LEARNER,) if learner else ()
@@ -121,8 +117,7 @@ def _hash_of_plan(plan: Plan, origin: Origin) -> str:
     seen = [stage.train.stop for stage in plan.stages]
     seen += [plan.reference_train.stop] if plan.reference_train else []
     grid = [] if plan.prior_grid is None else map(float, dataclasses.astuple(plan.prior_grid))
-    order = origin.fingerprint, origin.seed, origin.format.order_version
-    return hashlib.sha256(" ".join(map(str, [*order, *seen, *grid])).encode()).hexdigest()
+    return hashlib.sha256(" ".join(map(str, [*origin, *seen, *grid])).encode()).hexdigest()
 
 
 def _hash_of_arrays(tree: object) -> str:

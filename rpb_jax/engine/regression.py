@@ -3,10 +3,10 @@
 import jax
 import numpy as np
 
-from rpb_jax import compiling
+from rpb_jax.base import compiling
+from rpb_jax.base.errors import RpbError
 from rpb_jax.certificates.claims import Baseline
 from rpb_jax.certificates.wording import CLIPPED_ERROR, Terms
-from rpb_jax.errors import RpbError
 from rpb_jax.networks import Network
 from rpb_jax.networks.units import in_units
 from rpb_jax.training.losses import Loss

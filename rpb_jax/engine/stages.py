@@ -1,19 +1,23 @@
 """One stage, of a run or of a stream: training its posterior, and the classifier to certify."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeVar
+import inspect
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
-from rpb_jax.errors import RpbError
-from rpb_jax.keys import Purpose, derive
+from rpb_jax.backend.device_examples import DeviceExamples
+from rpb_jax.base.errors import RpbError
+from rpb_jax.base.trees import PyTree
+from rpb_jax.networks.network import Network
 from rpb_jax.posteriors import Gaussian, Posterior
-from rpb_jax.training.gradient_learner import fit_side_by_side
-from rpb_jax.training.learner import Assignment, Learner, StageTask
+from rpb_jax.randomness.keys import Purpose, derive, private_key
+from rpb_jax.training.gradient_learner import GradientLearner
+from rpb_jax.training.learner import Learner, StageTask
 from rpb_jax.training.loop import DivergedError
-from rpb_jax.trees import PyTree, by_path, shaped_like
+from rpb_jax.training.losses import Loss
+from rpb_jax.training.recipe import Recipe
 
 Tree = TypeVar("Tree")
 
@@ -27,19 +31,12 @@ class FixedNetwork(NamedTuple):
 
     params: PyTree
 
-    def to_arrays(self) -> dict[str, np.ndarray]:
-        return by_path(self.params)
-
-    @classmethod
-    def from_arrays(cls, arrays: Mapping[str, np.ndarray], like: PyTree) -> "FixedNetwork":
-        return cls(shaped_like(like, dict(arrays)))
-
 
 # A posterior stands for its randomized classifier.
 Classifier = Posterior | FixedNetwork
 
 
-class Certified(NamedTuple):
+class StageClassifier(NamedTuple):
     """A stage's classifier, and what its bound pays for having seen the data.
 
     Attributes:
@@ -53,42 +50,56 @@ class Certified(NamedTuple):
     log_ratio: float | None = None
 
 
+def learner_for(given: Any, network: Network, recipe: Recipe, loss: Loss) -> Learner:
+    """The user's learner, the one that their class or function makes, or else the built-in one."""
+    built_in = GradientLearner(network, recipe, loss)
+    built_in.check()
+    if given is None:
+        return built_in
+    is_factory = inspect.isclass(given) or (callable(given) and not isinstance(given, Learner))
+    learner = given(network) if is_factory else given
+    if not isinstance(learner, Learner):
+        raise RpbError(
+            "a learner has the methods initial(key) and fit(key, prior, examples, stage), which "
+            f"a {type(learner).__name__} lacks"
+        )
+    return learner
+
+
 def first_prior(key: jax.Array, learner: Learner) -> Posterior:
-    """The learner's π_0."""
-    prior = learner.initial(derive(key, Purpose.FIRST_PRIOR))
+    """The learner's π_0, from the run's key."""
+    prior = learner.initial(derive(private_key(key), Purpose.FIRST_PRIOR))
     if not isinstance(prior, Posterior):
         raise RpbError(f"a learner's first prior must be a Posterior, not a {type(prior).__name__}")
     return _copy(prior)
 
 
-def train_stage(stage: Assignment) -> Posterior:
+def learn(
+    learner: Learner, key: jax.Array, prior: Posterior, examples: DeviceExamples, task: StageTask
+) -> Posterior:
     """Has the learner train a stage, and shows it no example after the stage's chunk.
 
     Raises:
       DivergedError: The result is not finite, or absurdly far from the prior.
     """
-    return _checked(stage.learner.fit(*_as_shown(stage)[1:]), stage.prior, stage.task)
+    return accepted(learner.fit(*as_shown(key, prior, examples, task)), prior, task)
 
 
-def train_side_by_side(stages: Sequence[Assignment]) -> list[Posterior]:
-    """`train_stage` for stages of several runs, all of which have the stock learner."""
-    pairs = zip(fit_side_by_side(list(map(_as_shown, stages))), stages, strict=True)
-    return [_checked(posterior, stage.prior, stage.task) for posterior, stage in pairs]
-
-
-def _as_shown(stage: Assignment) -> Assignment:
+def as_shown(
+    key: jax.Array, prior: Posterior, examples: DeviceExamples, task: StageTask
+) -> tuple[jax.Array, Posterior, DeviceExamples, StageTask]:
     """What the learner gets: a key of the stage's own, no later example, and copies.
 
     A learner that changed the prior in place would hide its own KL, and the reference is often the
     prior itself.
     """
-    learner, key, prior, feed, task = stage
-    key = derive(key, Purpose.TRAIN, task.number)
     task = dataclasses.replace(task, reference=_copy(task.reference))
-    return Assignment(learner, key, _copy(prior), feed.first(task.chunk.stop), task)
+    key = derive(key, Purpose.TRAIN, task.number)
+    return key, _copy(prior), examples.first(task.chunk.stop), task
 
 
-def _checked(posterior: Posterior, prior: Posterior, task: StageTask) -> Posterior:
+def accepted(posterior: Posterior, prior: Posterior, task: StageTask) -> Posterior:
+    """A copy of what a learner returned, if that is a finite distribution of the right family."""
     if not isinstance(posterior, Posterior if task.deterministic else type(prior)):
         raise RpbError(
             f"the learner must return a {type(prior).__name__}, like its prior, not a "
@@ -102,13 +113,13 @@ def _checked(posterior: Posterior, prior: Posterior, task: StageTask) -> Posteri
         is_free = not task.has_bound or task.prior_grid is not None
         is_sane = posterior.kl(prior) < (np.inf if is_free else limit)
     if not is_sane:
-        raise DivergedError(f"training diverged in stage {task.number}: lower the learning rate")
+        raise DivergedError(f"in stage {task.number}")
     return posterior
 
 
-def certified(
+def classifier_of(
     key: jax.Array, t: int, posterior: Posterior, prior: Posterior, kind: str
-) -> Certified:
+) -> StageClassifier:
     """Stage t's classifier, with its KL recomputed from the parameters as they are stored.
 
     Args:
@@ -119,12 +130,12 @@ def certified(
       kind: "randomized", "single" or "deterministic".
     """
     if kind == "deterministic":
-        return Certified(FixedNetwork(posterior.mean))
+        return StageClassifier(FixedNetwork(posterior.mean))
     kl = float(posterior.kl(prior))
     if kind == "randomized":
-        return Certified(posterior, kl)
+        return StageClassifier(posterior, kl)
     params, ratio = posterior.sample_with_log_ratio(derive(key, Purpose.FIXED_NETWORK, t), prior)
-    return Certified(FixedNetwork(_copy(params)), kl, float(ratio))
+    return StageClassifier(FixedNetwork(_copy(params)), kl, float(ratio))
 
 
 def _copy(tree: Tree) -> Tree:

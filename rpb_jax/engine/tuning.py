@@ -11,16 +11,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from rpb_jax.backend.feed import Feed
+from rpb_jax.backend.device_examples import DeviceExamples
 from rpb_jax.backend.processes import from_first_process, without_users_mesh
 from rpb_jax.backend.scoring import Scorer
 from rpb_jax.core import Goal
-from rpb_jax.keys import fold_in
 from rpb_jax.networks import Network
 from rpb_jax.posteriors import Gaussian
-from rpb_jax.training import Loss, Recipe, loop
-from rpb_jax.training.gradient_learner import trainer_for
-from rpb_jax.training.losses import ZERO_ONE
+from rpb_jax.randomness.keys import fold_in
+from rpb_jax.training import loop
+from rpb_jax.training.losses import ZERO_ONE, Loss
+from rpb_jax.training.recipe import Recipe
+from rpb_jax.training.step import RecipeStep
 
 Settings = dict[str, Any]
 
@@ -63,7 +64,7 @@ def cross_validate(
     network: Network,
     recipe: Recipe,
     loss: Loss,
-    examples: Feed,
+    examples: DeviceExamples,
     *,
     steps: int,
     folds: int = FOLDS,
@@ -80,22 +81,21 @@ def cross_validate(
       folds: How many of the `FOLDS` folds are used.
     """
     n, size = len(examples), len(examples) // FOLDS
-    trainer = trainer_for(network, recipe, loss, point=True)
+    step = RecipeStep.of(network, recipe, loss, examples.devices, point=True)
     start, goal = Gaussian.around(network.mean, 0), Goal(n, steps, regularizers=recipe.regularizers)
     held_out = np.arange(n) // size == np.arange(folds)[:, None]
-    jobs = [
-        loop.Job(fold_in(key, fold), trainer, start, examples, np.flatnonzero(~is_held), goal)
-        for fold, is_held in enumerate(held_out)
-    ]
     scorer, results = Scorer(network, examples.devices), []
-    for job in jobs:
+    for fold, is_held in enumerate(held_out):
+        descent = loop.Descent(
+            fold_in(key, fold), step, start, examples, np.flatnonzero(~is_held), goal
+        )
         try:
-            (point,) = loop.train([job])
+            (point,) = loop.finish([descent])
         except loop.DivergedError:  # Another setting may still do.
             return Validation(np.zeros(0), np.zeros(0), math.inf, math.inf, math.inf)
         results.append(scorer.fixed_scores(point.mean, examples, range(n), _WithLoss(loss)))
     # All hosts must come to the same choices, whatever their rounding.
-    results = from_first_process(results, results) or results
+    results = from_first_process(results)
     outputs, losses = (np.stack(part) for part in zip(*results, strict=True))
     outputs, labels = outputs[held_out], examples.take(np.arange(folds * size))[1]
     error = float(losses[held_out].mean())
@@ -172,7 +172,7 @@ def _smooth_network(strength: float, examples: int) -> Settings:
     return _ridge(strength, examples) | {"dropout": 0.25} | gentle
 
 
-# The ladder of each stock model that has one.
+# The ladder of each built-in model that has one.
 PENALTIES = {
     "mlp": Ladder((1, 2, 4, 8, 16, 32), 3, _sparse_network),
     "wide_mlp": Ladder((1,), 0, _smooth_network),
@@ -189,7 +189,7 @@ REGRESSION_PENALTIES = {"mlp": Ladder((0.25, 1, 4, 16, 64), 2, _regression_netwo
 
 
 def ladders(loss: Loss) -> dict[str, Ladder]:
-    """The ladders of the stock models that have one for this loss."""
+    """The ladders of the built-in models that have one for this loss."""
     if loss.regression:
         return REGRESSION_PENALTIES
     return PENALTIES if loss.name == ZERO_ONE.name else {}

@@ -1,6 +1,6 @@
-"""The certified classifier as one ONNX file. All but `export.py` need the extra `onnx`."""
+"""The certified classifier as one ONNX file. The files here need the extra `onnx`."""
 
-from rpb_jax.errors import RpbError
+from rpb_jax.base.errors import RpbError
 
 PRODUCER = "rpb_jax"
 

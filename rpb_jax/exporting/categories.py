@@ -35,7 +35,9 @@ def add_slots(graph: Graph, name: str, encoder: Encoder, feature: CategoricalFea
         """What the encoder itself makes of these cells."""
         missing = None if encoding.missing is None else joined(encoding.missing)
         options = ReadOptions(missing=missing, categorical_columns="cells")
-        table = roles.inputs_of(frames.read({"cells": list(texts)}, "x"), options, encoder.format)
+        table = roles.inputs_of(
+            frames.read({"cells": list(texts)}, "x"), options, encoder.cell_rules
+        )
         return feature.slots_of(table.columns["cells"], np.arange(len(texts)))
 
     def where_open(slots: str, others: str | np.generic, condition: str | None = None) -> str:

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rpb_jax.base.trees import PyTree
 from rpb_jax.exporting import refusal
 from rpb_jax.exporting.graph import Graph, Operand, integers
 from rpb_jax.networks import Network
 from rpb_jax.sampling import program as programs
-from rpb_jax.trees import PyTree
 
 _ELEMENTWISE = {
     **{name: name.title() for name in ("abs", "add", "and", "cos", "div", "erf", "exp", "floor")},

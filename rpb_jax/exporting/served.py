@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 from google.protobuf.message import EncodeError
 
-from rpb_jax.certificates.stated import closing_words, to_json
+from rpb_jax.base.records import to_json
+from rpb_jax.certificates.base_certificate import closing_words
 from rpb_jax.data.messages import first_line
 from rpb_jax.engine.predicting import Predictor
 from rpb_jax.exporting import refusal

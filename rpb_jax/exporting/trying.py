@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnxruntime
 
+from rpb_jax.base.errors import RpbWarning
 from rpb_jax.data.dataset import Inputs
 from rpb_jax.data.messages import first_line
 from rpb_jax.engine.predicting import Predictor
-from rpb_jax.errors import RpbWarning
 from rpb_jax.exporting import refusal, served
 from rpb_jax.exporting.rows import feeds_of, made_up
 

@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rpb_jax import compiling
-from rpb_jax.errors import RpbError
-from rpb_jax.trees import PyTree, by_path
+from rpb_jax.base import compiling
+from rpb_jax.base.errors import RpbError
+from rpb_jax.base.trees import PyTree, by_path
 
 STATEFUL = (
     "the model updates its own state when it is called ({}), which would be fitted on evaluation "

@@ -17,18 +17,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rpb_jax import compiling
-from rpb_jax.errors import RpbError, RpbWarning
-from rpb_jax.keys import seed_key
+from rpb_jax.base import compiling
+from rpb_jax.base.errors import RpbError, RpbWarning, users_code
+from rpb_jax.base.trees import PyTree, by_path
 from rpb_jax.networks import adapters
 from rpb_jax.networks.adapters import Call, nnx_rngs
+from rpb_jax.networks.built_in_models import BUILT_IN_MODELS
 from rpb_jax.networks.model import Model
 from rpb_jax.networks.network import Network, agrees_with_probe, partition, synthetic
 from rpb_jax.networks.packing import Packing
-from rpb_jax.networks.stock import STOCK_MODELS
+from rpb_jax.randomness.keys import seed_key
 from rpb_jax.sampling import fast_or_plain
 from rpb_jax.sampling import program as programs
-from rpb_jax.trees import PyTree, by_path
 
 # Mixing the examples of a batch changes outputs by far more than this part of the largest.
 _BATCH_TOLERANCE = 0.05
@@ -87,27 +87,27 @@ def build_network(
 
 
 @functools.lru_cache(maxsize=8)
-def blank_stock_network(
+def blank_network(
     name: str,
     input_shape: tuple[int, ...],
     num_classes: int | None,
     input_dtype: np.dtype,
     outputs: int = 1,
 ) -> Network:
-    """The stock model of this name with all weights 0, which compiles nothing.
+    """The built-in model of this name with all weights 0, which compiles nothing.
 
     Its weights come from `restarted`, or from a stored run. Runs get the same object, so that
     they share their compiled programs. `outputs` is for a regression.
     """
     shapes = _Shapes(jax.ShapeDtypeStruct(input_shape, input_dtype), None, num_classes)
     return _build(
-        seed_key(0), Model(STOCK_MODELS[name](num_classes or outputs)), shapes, is_blank=True
+        seed_key(0), Model(BUILT_IN_MODELS[name](num_classes or outputs)), shapes, is_blank=True
     )
 
 
 def _build(key: jax.Array, model: Model, shapes: _Shapes, *, is_blank: bool = False) -> Network:
     example, packing, num_classes = shapes
-    try:
+    with users_code(f"the model fails on inputs of shape {shapes.input_shape}"):
         model, adapted, name, brings_weights = _resolve(key, model, shapes)
         if brings_weights and not model.never_saw_data:
             raise RpbError(
@@ -118,18 +118,10 @@ def _build(key: jax.Array, model: Model, shapes: _Shapes, *, is_blank: bool = Fa
         params, state = _zeros(jax.eval_shape(adapted.init, key)) if is_blank else adapted.init(key)
         mean, frozen = partition(params, _random_paths(params, model.frozen).__contains__)
         fixed = jax.tree.map(np.asarray, {"params": frozen, "state": state})
-        is_stock = type(model.definition).__module__.startswith("rpb_jax.")
-        network = Network(mean, fixed, adapted, example, name, brings_weights, is_stock, packing)
+        is_built_in = type(model.definition).__module__.startswith("rpb_jax.")
+        network = Network(mean, fixed, adapted, example, name, brings_weights, is_built_in, packing)
         network = _with_logits(network, num_classes).pinned()
         _check(network, gives_logits=num_classes is not None)
-    except RpbError:
-        raise
-    except Exception as error:
-        # The model is the user's code, and may fail in any way.
-        cause = f"{type(error).__name__}: {error}".splitlines()[0]
-        raise RpbError(
-            f"the model fails on inputs of shape {shapes.input_shape}: {cause}"
-        ) from error
     return network
 
 
@@ -276,7 +268,7 @@ def _check(network: Network, *, gives_logits: bool) -> None:
     always with the same state and keys.
     """
     _warn_of_channels_first(network)
-    if network.is_stock:
+    if network.is_built_in:
         return
     _refuse_effects(network)
     outputs = network.probe()
@@ -332,7 +324,7 @@ def _warn_of_channels_first(network: Network) -> None:
     shape = network.example.shape
     looks_so = len(shape) == 3 and shape[0] <= _MOST_CHANNELS < min(shape[1:])
     if looks_so and (
-        network.is_stock or fast_or_plain(lambda: _convolves_with_channels_last(network), bool)
+        network.is_built_in or fast_or_plain(lambda: _convolves_with_channels_last(network), bool)
     ):
         _warn(
             f"Inputs of shape {shape} look like images with channels first, but the model takes "

@@ -5,9 +5,9 @@ import dataclasses
 import jax
 import numpy as np
 
-from rpb_jax.errors import RpbError
+from rpb_jax.base.errors import RpbError
+from rpb_jax.base.trees import PyTree, by_path, path_name
 from rpb_jax.networks.network import Network
-from rpb_jax.trees import PyTree, by_path, path_name
 
 
 def with_offsets_in_bias(network: Network, params: PyTree) -> PyTree:

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from rpb_jax.errors import RpbError
-from rpb_jax.trees import PyTree
+from rpb_jax.base.errors import RpbError
+from rpb_jax.base.trees import PyTree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,3 +38,8 @@ class Model:
         if self.never_saw_data not in (True, False, None):
             raise RpbError(f"never_saw_data must be True or False, not {self.never_saw_data!r}")
         object.__setattr__(self, "frozen", patterns)
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether it is the name of a built-in model, or None for the preset's."""
+        return isinstance(self.definition, str | None)

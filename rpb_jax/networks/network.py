@@ -14,12 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from rpb_jax import compiling, keys, noise
-from rpb_jax.errors import RpbError
+from rpb_jax.base import compiling
+from rpb_jax.base.errors import RpbError
+from rpb_jax.base.trees import PyTree, by_path, path_name
 from rpb_jax.networks.adapters import Adapted
 from rpb_jax.networks.packing import Packing
 from rpb_jax.networks.pinning import Pinned, pin
-from rpb_jax.trees import PyTree, by_path, path_name
+from rpb_jax.randomness import keys, noise
 
 # A part of the largest output: above rounding on other hardware, below a change of code.
 _PROBE_TOLERANCE = 1e-3
@@ -28,7 +29,7 @@ _PROBE_EXAMPLES = 4
 _SHORT_FLOATS = {":bf16[": 2.0**-8, ":f16[": 2.0**-11}
 
 
-class Units(NamedTuple):
+class TargetUnits(NamedTuple):
     """How a last layer's weights in a target's own units come from those for a standard target.
 
     Attributes:
@@ -65,7 +66,7 @@ def _where(numbers: dict[str, np.ndarray], change: Callable, params: PyTree) -> 
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["mean", "frozen", "units"],
-    meta_fields=["adapted", "example", "name", "brings_weights", "is_stock", "packing"],
+    meta_fields=["adapted", "example", "name", "brings_weights", "is_built_in", "packing"],
 )
 @dataclasses.dataclass(frozen=True)
 class Network:
@@ -79,7 +80,7 @@ class Network:
       example: The shape and type of one encoded input.
       name: The model's name, for the record.
       brings_weights: Whether the starting values came with the model.
-      is_stock: Whether the model's code is this package's, which reads nothing that can change.
+      is_built_in: Whether the model's code is this package's, which reads nothing that can change.
       packing: How an encoded input holds several, if the model takes several.
       units: For training alone: those of a regression's target, which `mean` is in already.
     """
@@ -90,9 +91,9 @@ class Network:
     example: jax.ShapeDtypeStruct
     name: str
     brings_weights: bool
-    is_stock: bool = False
+    is_built_in: bool = False
     packing: Packing | None = None
-    units: Units | None = None
+    units: TargetUnits | None = None
 
     def apply(self, params: PyTree, x: jax.Array) -> jax.Array:
         """The outputs (n, outputs) with these values of the random parameters, on encoded `x`."""
@@ -148,7 +149,7 @@ class Network:
 
     def pinned(self) -> "Network":
         """The network keyed by what the model computes now, so that JAX reuses no older trace."""
-        if self.is_stock:
+        if self.is_built_in:
             return self
         params = jax.eval_shape(_merged, self.mean, self.frozen["params"])
         batch = jax.ShapeDtypeStruct((1, *self.example.shape), self.example.dtype)
@@ -252,7 +253,7 @@ def _synthetic_inputs(key: jax.Array, example: jax.ShapeDtypeStruct) -> np.ndarr
 def _probed(network: Network, x: jax.Array) -> jax.Array:
     with jax.default_matmul_precision("highest"):
         alone = together = network.apply(network.mean, x)
-        if not network.is_stock:  # Stock models never mix the examples of a batch.
+        if not network.is_built_in:  # Built-in models never mix the examples of a batch.
             params = network.all_params(network.mean)
             together = network.adapted.apply(params, network.frozen["state"], x)
     return jnp.stack([alone, together.reshape(alone.shape).astype(alone.dtype)])

@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from rpb_jax.base.trees import PyTree
 from rpb_jax.sampling.program import is_literal
-from rpb_jax.trees import PyTree
 
 # Part of the key of all JAX's caches, so also of a `jit` or `scan` inside the user's function.
 _version = jax.make_user_context(None)

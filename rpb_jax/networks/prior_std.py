@@ -14,10 +14,10 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from rpb_jax.base.trees import PyTree, by_path
 from rpb_jax.networks.network import Network
 from rpb_jax.sampling import fast_or_plain
 from rpb_jax.sampling import program as programs
-from rpb_jax.trees import PyTree, by_path
 
 _PRETRAINED_SCALE = 0.2
 _SPREAD_OF_CONSTANTS = 0.1
@@ -61,7 +61,7 @@ def prior_std(network: Network, scale: float) -> PyTree:
         return units.widened(prior_std(standard, scale))
     leaves, structure = jax.tree.flatten(network.mean)
     pretrained = _is_pretrained(network)
-    if network.is_stock or pretrained:
+    if network.is_built_in or pretrained:
         # Noise adds up over the layers, and must not drown what pretrained weights know.
         scale *= math.sqrt(2 / max(sum(leaf.ndim > 1 for leaf in leaves), 2))
         scale *= _PRETRAINED_SCALE if pretrained else 1

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from rpb_jax.base.trees import PyTree, by_path, shaped_like
 from rpb_jax.networks.network import Network
-from rpb_jax.trees import PyTree, by_path, shaped_like
 
 # Flax's default. With another, `absorbed` is off only for channels that hardly vary.
 _EPSILON = 1e-5

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from rpb_jax.networks.network import Network, Units, synthetic
-from rpb_jax.trees import by_path
+from rpb_jax.base.trees import by_path
+from rpb_jax.networks.network import Network, TargetUnits, synthetic
 
 
 def in_units(network: Network, centre: np.ndarray, spread: np.ndarray, loss: float) -> Network:
@@ -22,13 +22,13 @@ def in_units(network: Network, centre: np.ndarray, spread: np.ndarray, loss: flo
       network: As it was built.
       centre: Shape (outputs,).
       spread: Shape (outputs,), positive.
-      loss: See `Units`.
+      loss: See `TargetUnits`.
     """
     for kernel, bias in _dense_layers(network, len(centre)):
         is_transposed = by_path(network.mean)[kernel].shape[-1] != len(centre)
         factors = {kernel: spread[:, None] if is_transposed else spread, bias: spread}
-        units = Units({bias: centre}, factors, np.float32(loss))
-        if network.is_stock or _moves_outputs(network, units, centre, spread):
+        units = TargetUnits({bias: centre}, factors, np.float32(loss))
+        if network.is_built_in or _moves_outputs(network, units, centre, spread):
             return dataclasses.replace(network, mean=units.own(network.mean), units=units)
     return network
 
@@ -44,7 +44,9 @@ def _dense_layers(network: Network, width: int) -> Iterator[tuple[str, str]]:
         yield from zip(reversed(kernels), reversed(biases), strict=False)
 
 
-def _moves_outputs(network: Network, units: Units, centre: np.ndarray, spread: np.ndarray) -> bool:
+def _moves_outputs(
+    network: Network, units: TargetUnits, centre: np.ndarray, spread: np.ndarray
+) -> bool:
     params, x = synthetic(network)
     apply = jax.jit(network.apply)
     with jax.default_matmul_precision("highest"):

@@ -1,4 +1,4 @@
-"""Distributions over a model's parameters: what a family must offer, and the stock families."""
+"""Distributions over a model's parameters: what a family must offer, and the built-in families."""
 
 from rpb_jax.posteriors.families import register
 from rpb_jax.posteriors.gaussian import Gaussian

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rpb_jax.errors import RpbError
+from rpb_jax.base.errors import RpbError
 from rpb_jax.posteriors.gaussian import Gaussian
 from rpb_jax.posteriors.low_rank import LowRank
 

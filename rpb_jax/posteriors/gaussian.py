@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from rpb_jax import noise
+from rpb_jax.base.errors import RpbError
+from rpb_jax.base.trees import PyTree, by_path, shaped_like
 from rpb_jax.bounds._gaussian import gaussian_kl, gaussian_log_ratio
-from rpb_jax.errors import RpbError
-from rpb_jax.keys import host_generator, threefry_key
 from rpb_jax.posteriors.protocol import Parameterization, Variables
 from rpb_jax.posteriors.softplus import softplus
-from rpb_jax.trees import PyTree, by_path, shaped_like
+from rpb_jax.randomness import noise
+from rpb_jax.randomness.keys import host_generator, threefry_key
 
 # Far above float64's rounding in the terms and their sum, far below anything that matters.
 _MARGIN = 1e-11
@@ -76,8 +76,16 @@ class Gaussian(NamedTuple):
         return self.sample(key), gaussian_log_ratio(standard, *self, *prior)
 
     def kl(self, prior: "Gaussian") -> float:
-        """See `kl_divergence`."""
-        return kl_divergence(self, prior)
+        """KL(self‖prior), summed over all weights in float64 on the host and rounded up.
+
+        It is NaN if a parameter is NaN or a scale is negative, and never negative.
+
+        >>> prior = Gaussian.around({"w": np.zeros(100)}, 0.5)
+        >>> round(Gaussian.around({"w": np.full(100, 0.5)}, 0.5).kl(prior), 6)
+        50.0
+        """
+        sums = [_leaf_kl(*leaves) for leaves in _leaves(self, prior).values()]
+        return math.fsum(sums) * (1 + _MARGIN)
 
     def sample_with_log_ratio(self, key: jax.Array, prior: "Gaussian") -> tuple[PyTree, float]:
         """One draw, and its log-ratio of densities. Both come from float64 noise on the host.
@@ -113,19 +121,6 @@ class Gaussian(NamedTuple):
             # Parameters that are one bare array have no path of their own.
             parts[part] |= {path: array} if path else by_path(array)
         return cls(*(part if like is None else shaped_like(like, part) for part in parts.values()))
-
-
-def kl_divergence(posterior: Gaussian, prior: Gaussian) -> float:
-    """KL(posterior‖prior), summed over all weights in float64 on the host and rounded up.
-
-    It is NaN if a parameter is NaN or a scale is negative, and never negative.
-
-    >>> prior = Gaussian.around({"w": np.zeros(100)}, 0.5)
-    >>> round(kl_divergence(Gaussian.around({"w": np.full(100, 0.5)}, 0.5), prior), 6)
-    50.0
-    """
-    sums = [_leaf_kl(*leaves) for leaves in _leaves(posterior, prior).values()]
-    return math.fsum(sums) * (1 + _MARGIN)
 
 
 def _leaves(posterior: Gaussian, prior: Gaussian) -> dict[str, list[np.ndarray]]:

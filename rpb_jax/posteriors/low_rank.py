@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rpb_jax.errors import RpbError
-from rpb_jax.keys import fold_in, threefry_key
+from rpb_jax.base.errors import RpbError
+from rpb_jax.base.trees import PyTree, by_path, shaped_like
 from rpb_jax.posteriors.gaussian import Gaussian
 from rpb_jax.posteriors.protocol import Parameterization
-from rpb_jax.trees import PyTree, by_path, shaped_like
+from rpb_jax.randomness.keys import fold_in, threefry_key
 
 
 class LowRank(NamedTuple):

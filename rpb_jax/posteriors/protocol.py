@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, Self, runtime_checkable
 import jax
 import numpy as np
 
-from rpb_jax.trees import PyTree
+from rpb_jax.base.trees import PyTree
 
 # The free variables that an optimizer moves: any PyTree.
 Variables = PyTree
@@ -63,7 +63,7 @@ class Parameterization(NamedTuple):
 
 @runtime_checkable
 class TrainablePosterior(Posterior, Protocol):
-    """A `Posterior` that the stock learner can train."""
+    """A `Posterior` that the built-in learner can train."""
 
     @classmethod
     def start(cls, key: jax.Array, mean: PyTree, std: PyTree) -> Self:

@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from rpb_jax.noise import horner
+from rpb_jax.randomness.noise import horner
 
 # A rational fit of ln(1 + e)/e on [0, 1], with a relative error of about 1e-9.
 _LOG1P_NUMERATOR = (0.00342781197, 0.23854507, 1.06692508, 1.0)

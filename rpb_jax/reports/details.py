@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from rpb_jax.certificates import Certificate, StreamCertificate
+from rpb_jax.certificates import StreamCertificate
+from rpb_jax.certificates.base_certificate import Rows, stage_table, units_note
+from rpb_jax.certificates.certificate import Certificate
 from rpb_jax.certificates.ledger import EVENTS, Use
-from rpb_jax.certificates.stated import Rows, stage_table, units_note
 from rpb_jax.certificates.wording import percent, terms_of
 from rpb_jax.reports import figures
 from rpb_jax.reports.subject import Subject

@@ -14,11 +14,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from rpb_jax.certificates import Certificate, Claim, StreamCertificate
+from rpb_jax.base.errors import printable
+from rpb_jax.certificates import Claim, StreamCertificate
 from rpb_jax.certificates.accounting import PARTS, parts_of_bounds
 from rpb_jax.certificates.aims import Rule
+from rpb_jax.certificates.certificate import Certificate
 from rpb_jax.certificates.wording import terms_of
-from rpb_jax.errors import printable
 from rpb_jax.reports.subject import Curves, Subject
 from rpb_jax.reports.sweep import Cell, Sweep
 
@@ -28,7 +29,7 @@ RED = "#D55E00"
 _LINES = list(zip((BLUE, ORANGE, GREEN, RED, SKY, "black"), "os^Dv*", strict=True))
 SOFTWARE = "rpb_jax report"
 
-# The stock learner's metrics. Of a user's own learner, the first few are drawn.
+# The built-in learner's metrics. Of a user's own learner, the first few are drawn.
 _METRICS = {"objective": "objective", "error": "error on the batches", "kl": "KL from the prior"}
 _MOST_METRICS = 3
 

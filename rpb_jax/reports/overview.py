@@ -4,10 +4,11 @@ import collections
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rpb_jax.certificates import Certificate, Claim, Confusion, StreamCertificate, claims
+from rpb_jax.certificates import Claim, Confusion, StreamCertificate, claims
 from rpb_jax.certificates.asking import Aim
+from rpb_jax.certificates.base_certificate import headline, missed_aims, remarks
+from rpb_jax.certificates.certificate import Certificate
 from rpb_jax.certificates.confusion import UNKNOWN
-from rpb_jax.certificates.stated import headline, missed_aims, remarks
 from rpb_jax.certificates.wording import percent, quoted, terms_of
 from rpb_jax.reports.subject import Subject
 
@@ -191,7 +192,7 @@ def notes(subject: Subject) -> list[str]:
     # Once one model is shown to be better, that the other is not needs no saying.
     winners = {c.classifier for c in comparisons if c.metric == "wins" and (c.lower or 0) > 0.5}
     verdicts = [c.statement() for c in comparisons if c.versus not in winners]
-    earlier = [] if subject.format.hashes_keys else [_SHUFFLED_BY_SEED_ALONE]
+    earlier = [_SHUFFLED_BY_SEED_ALONE] * subject.by_seed_alone
     doubts = sum(len(reading.warnings) for reading in subject.readings if reading)
     warned = f'Reading the data gave {doubts} warning{"s" * (doubts > 1)}: see "What was read".'
     return [

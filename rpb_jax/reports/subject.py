@@ -7,14 +7,15 @@ import pathlib
 import warnings
 from typing import Any
 
-from rpb_jax.certificates import Certificate, Confusion, StreamCertificate
+from rpb_jax.base.errors import RpbWarning
+from rpb_jax.certificates import Confusion, StreamCertificate
 from rpb_jax.certificates.asking import Aim
+from rpb_jax.certificates.certificate import Certificate
 from rpb_jax.data import Encoder, Reading
-from rpb_jax.engine.thresholds import Target
-from rpb_jax.errors import RpbWarning
-from rpb_jax.formats import Format
-from rpb_jax.store import finished_runs, layout, prediction_directory, start
-from rpb_jax.streams import stored
+from rpb_jax.engine.manifests import Manifest
+from rpb_jax.engine.offsets import target_aim
+from rpb_jax.store import predictions, runs, start, streams
+from rpb_jax.store.directory import METRICS, Directory, Kind
 
 # For each piece of training, such as "stage_1": the metrics at each of its reports.
 Curves = dict[str, list[dict[str, float]]]
@@ -35,7 +36,7 @@ class Subject:
       confusions: The confusion table of all examples, for each classifier that has one.
       settings: The settings to show.
       curves: The training metrics.
-      format: The format that it was started in.
+      by_seed_alone: See `data.Sample`.
       readings: What was understood of the data; for a stream, of each batch.
       target: The claim that a run's threshold was moved for, if any.
     """
@@ -50,7 +51,7 @@ class Subject:
     confusions: dict[str, Confusion] = dataclasses.field(default_factory=dict)
     settings: dict[str, Any]
     curves: Curves = dataclasses.field(default_factory=dict)
-    format: Format
+    by_seed_alone: bool = False
     readings: tuple[Reading | None, ...]
     target: Aim | None = None
 
@@ -60,17 +61,17 @@ class Subject:
         return self.name if len(self.name) < 30 else f"…{self.name[-28:]}"
 
 
-def read_subject(workdir: pathlib.Path) -> Subject:
+def read_subject(directory: Directory) -> Subject:
     """Refuses a directory that does not pass `verify`."""
-    if layout.holds_predictions(workdir):
-        return _predictions(workdir)
-    return _stream(workdir) if layout.is_stream(workdir) else _run(workdir)
+    return {Kind.PREDICTIONS: _predictions, Kind.STREAM: _stream}.get(
+        directory.kind or Kind.RUN, _run
+    )(directory)
 
 
-def _predictions(workdir: pathlib.Path) -> Subject:
-    record, certificate = prediction_directory.read(workdir)
+def _predictions(directory: Directory) -> Subject:
+    record, certificate = predictions.read(directory)
     return Subject(
-        name=str(workdir),
+        name=str(directory),
         certificate=certificate,
         n=certificate.n,
         dataset=record.dataset,
@@ -81,21 +82,20 @@ def _predictions(workdir: pathlib.Path) -> Subject:
             for name, tables in record.confusions.items()
         },
         settings=record.read_options | ({"seed": record.seed} if record.group_column else {}),
-        format=record.format,
         readings=(record.reading,),
     )
 
 
-def _stream(workdir: pathlib.Path) -> Subject:
-    manifest, certificate = stored.read_checked(workdir)
+def _stream(directory: Directory) -> Subject:
+    manifest, certificate = streams.read(directory)
     settings = {"preset": manifest.preset, **dataclasses.asdict(manifest.budget)}
-    readings = stored.readings(workdir, certificate)
+    readings = tuple(streams.reading_of(directory, i + 1) for i in range(len(certificate.history)))
     n = certificate.history[-1].n_seen
-    return _trained(workdir, manifest, settings, certificate=certificate, n=n, readings=readings)
+    return _trained(directory, manifest, settings, certificate=certificate, n=n, readings=readings)
 
 
-def _run(workdir: pathlib.Path) -> Subject:
-    manifest, _, certificate = finished_runs.read(workdir)
+def _run(directory: Directory) -> Subject:
+    manifest, _, certificate = runs.read(directory)
     settings: dict[str, Any] = {"method": certificate.method}
     if manifest.learner is not None:
         settings["learner"] = manifest.learner
@@ -103,31 +103,31 @@ def _run(workdir: pathlib.Path) -> Subject:
         settings |= manifest.recipe
     target = ((manifest.config or {}).get("pilot") or {}).get("target")
     return _trained(
-        workdir,
+        directory,
         manifest,
         settings,
-        target=target and Target.parse(target).aim(certificate.classes),
+        target=target and target_aim(target, certificate.classes),
         certificate=certificate,
         n=certificate.n,
         dataset=manifest.dataset,
         readings=(manifest.reading,),
         confusions={"": certificate.confusion} if certificate.confusion else {},
-        curves=_curves(workdir / layout.METRICS),
+        curves=_curves(directory.path / METRICS),
     )
 
 
 def _trained(
-    workdir: pathlib.Path, manifest: start.Manifest, settings: dict[str, Any], **fields: Any
+    directory: Directory, manifest: Manifest, settings: dict[str, Any], **fields: Any
 ) -> Subject:
-    encoder = start.read_encoder(workdir)
+    encoder = start.read_encoder(directory)
     settings = {"model": manifest.model, "seed": manifest.seed, **settings}
     return Subject(
-        name=str(workdir),
+        name=str(directory),
         label_column=encoder.label_column,
         classes=tuple(map(str, encoder.classes or ())),
         encoder=encoder,
         settings={name: value for name, value in settings.items() if value not in (None, {}, [])},
-        format=manifest.format,
+        by_seed_alone=manifest.by_seed_alone,
         **fields,
     )
 

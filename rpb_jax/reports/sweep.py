@@ -12,12 +12,13 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from rpb_jax.certificates import Certificate, closing_words
-from rpb_jax.certificates.stated import Rows, units_note
+from rpb_jax.base.errors import RpbError, printable
+from rpb_jax.certificates.base_certificate import Rows, closing_words, units_note
+from rpb_jax.certificates.certificate import Certificate
 from rpb_jax.data.predictions import inert
-from rpb_jax.errors import RpbError, printable
-from rpb_jax.store import finished_runs, records, sweep_directory
-from rpb_jax.store.sweep_directory import Grid, Row
+from rpb_jax.store import runs, sweeps
+from rpb_jax.store.directory import Directory
+from rpb_jax.store.sweeps import Grid, Row
 
 FIGURES = ("bound", "tightest", "test_error")
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
@@ -97,7 +98,7 @@ class Sweep:
 
     def row(self, seed: int, **settings: Any) -> Row:
         """The run with this seed and exactly these varied settings."""
-        texts = {name: sweep_directory.as_text(value) for name, value in settings.items()}
+        texts = {name: sweeps.as_text(value) for name, value in settings.items()}
         for row in self.rows:
             if (row.seed, row.settings) == (seed, texts):
                 return row
@@ -206,10 +207,7 @@ class Sweep:
         if self._grid.is_enlarged:
             return f"{caution} runs were added after the sweep had started."
         row = min(finished, key=lambda row: getattr(row.certificate, "tightest"))  # noqa: B009
-        manifest, evidence, own = finished_runs.read(row.folder)
-        if manifest.plan_alone is not None:
-            return Best(row, own)
-        return Best(row, finished_runs.recertified(own, self._grid.paying(manifest.plan), evidence))
+        return Best(row, sweeps.paid_for(row.folder, *runs.read(Directory(row.folder))))
 
 
 def load_sweep(workdir: str | os.PathLike[str]) -> Sweep:
@@ -218,8 +216,8 @@ def load_sweep(workdir: str | os.PathLike[str]) -> Sweep:
     Args:
       workdir: The sweep's directory.
     """
-    grid = sweep_directory.read_grid(path := records.as_directory(workdir))
-    return Sweep(path, sweep_directory.read_rows(path, grid.runs), grid)
+    grid = sweeps.read_grid(directory := Directory.at(workdir))
+    return Sweep(directory.path, sweeps.read_rows(directory.path, grid.runs), grid)
 
 
 def _each(rows: Sequence[Row], figure: str) -> list[float | None]:

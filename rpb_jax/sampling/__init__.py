@@ -5,7 +5,7 @@ program, sample activations in place of weights where that is exact, and swap in
 """
 
 from rpb_jax.sampling.activations import Outputs
-from rpb_jax.sampling.network import Apply, Network, as_network
+from rpb_jax.sampling.network import Apply, PerExampleModel, as_network
 from rpb_jax.sampling.outputs import (
     at_once,
     bytes_per_example,
@@ -19,8 +19,8 @@ from rpb_jax.sampling.outputs import (
 
 __all__ = [
     "Apply",
-    "Network",
     "Outputs",
+    "PerExampleModel",
     "as_network",
     "at_once",
     "bytes_per_example",

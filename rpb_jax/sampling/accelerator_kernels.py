@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from rpb_jax.sampling.program import Rule
+from rpb_jax.sampling.program import Replacement
 
 
 def convolution_as_product(images: jax.Array, kernel: jax.Array, **params: Any) -> jax.Array | None:
@@ -73,7 +73,7 @@ def _is_ordinary_float32(left: jax.Array, right: jax.Array, params: dict[str, An
 
 
 # For training only.
-BFLOAT16: dict[str, Rule] = {
+BFLOAT16: dict[str, Replacement] = {
     "dot_general": _bfloat16_product,
     "conv_general_dilated": _bfloat16_convolution,
 }

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from rpb_jax import noise
+from rpb_jax.base.trees import PyTree
+from rpb_jax.randomness import noise
 from rpb_jax.sampling import accelerator_kernels, exactness, products
 from rpb_jax.sampling import program as programs
-from rpb_jax.sampling.network import Network
-from rpb_jax.sampling.program import Program, Rule, Values, Variable
-from rpb_jax.trees import PyTree
+from rpb_jax.sampling.network import PerExampleModel
+from rpb_jax.sampling.program import Program, Replacement, Values, Variable
 
 # Examples with their own weights share no work. On a CPU, past this size, they go through those
 # layers one by one, in the cache.
@@ -48,7 +48,7 @@ class Layout:
     products: dict[int, exactness.ExactProduct]
 
     @classmethod
-    def of(cls, network: Network, *, sample_activations: bool = True) -> "Layout":
+    def of(cls, network: PerExampleModel, *, sample_activations: bool = True) -> "Layout":
         """Traces the network. Without `sample_activations`, every leaf is drawn."""
         program = programs.trace(network.apply_parts, network.mean, network.frozen, network.example)
         leaves = program.inputs[: len(jax.tree.leaves(network.mean))]
@@ -89,7 +89,7 @@ class Layout:
         operations = self.program.operations
         return {p.leaf: operations[i].outvars[0].aval.shape for i, p in self.products.items()}
 
-    def fixed_values(self, network: Network) -> Values:
+    def fixed_values(self, network: PerExampleModel) -> Values:
         """The program's constants and the network's frozen arrays."""
         frozen = self.program.inputs[len(self.leaves) : -1]
         return self.program.constants | dict(
@@ -117,7 +117,12 @@ class Layout:
 
 
 def fresh_outputs(
-    keys: jax.Array, network: Network, factors: Factors, x: jax.Array, platform: str, layout: Layout
+    keys: jax.Array,
+    network: PerExampleModel,
+    factors: Factors,
+    x: jax.Array,
+    platform: str,
+    layout: Layout,
 ) -> jax.Array:
     """Independent classifiers' outputs; NaN where float32 cannot hold a product's variance."""
     as_products = layout.drawn_convolutions if platform != "cpu" else ()
@@ -155,11 +160,11 @@ def fresh_outputs(
 
 def training_outputs(
     key: jax.Array,
-    network: Network,
+    network: PerExampleModel,
     factors: Factors,
     x: jax.Array,
     rows: jax.Array,
-    rules: Mapping[str, Rule],
+    rules: Mapping[str, Replacement],
     layout: Layout,
 ) -> Outputs:
     """Outputs for which activations are sampled row by row, and other weights drawn once."""

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from rpb_jax.sampling import winograd
-from rpb_jax.sampling.program import Rule
+from rpb_jax.sampling.program import Replacement
 
 # The patches of one group of images: few enough for the cache, enough for XLA to use its threads.
 _PATCH_BYTES = 10 * 2**20
@@ -227,7 +227,7 @@ def _dense_backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array, jax.Ar
 _dense.defvjp(lambda rows, weights: (_dense(rows, weights), (rows, weights)), _dense_backward)
 
 
-def rules_for(platform: str) -> dict[str, Rule]:
+def rules_for(platform: str) -> dict[str, Replacement]:
     """The replacements that pay on this platform: none on accelerators."""
     if platform != "cpu":
         return {}

@@ -6,11 +6,11 @@ from typing import Protocol
 
 import jax
 
-from rpb_jax.errors import RpbError
-from rpb_jax.trees import PyTree
+from rpb_jax.base.errors import RpbError
+from rpb_jax.base.trees import PyTree
 
 
-class Network(Protocol):
+class PerExampleModel(Protocol):
     """What is needed of a model. `rpb_jax.networks.Network` is one, and so is `OfBatches`.
 
     Attributes:
@@ -31,8 +31,8 @@ class Network(Protocol):
     def apply_parts(self, params: PyTree, frozen: PyTree, example: jax.Array) -> jax.Array: ...
 
 
-# `apply(params, x)` for a batch of inputs, or a `Network`.
-Apply = Callable[[PyTree, jax.Array], jax.Array] | Network
+# `apply(params, x)` for a batch of inputs, or a `PerExampleModel`.
+Apply = Callable[[PyTree, jax.Array], jax.Array] | PerExampleModel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +55,7 @@ class OfBatches:
         return outputs.reshape(-1)
 
 
-def as_network(apply: Apply, params: PyTree, x: jax.Array) -> Network:
+def as_network(apply: Apply, params: PyTree, x: jax.Array) -> PerExampleModel:
     """The model, for parameters like `params` and rows like those of `x`."""
     if hasattr(apply, "apply_parts"):
         return apply  # type: ignore[return-value]

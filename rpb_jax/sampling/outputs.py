@@ -12,14 +12,14 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
-from rpb_jax import noise
-from rpb_jax.errors import RpbWarning
+from rpb_jax.base.errors import RpbWarning
+from rpb_jax.base.trees import PyTree, by_path
 from rpb_jax.posteriors import Posterior
+from rpb_jax.randomness import noise
 from rpb_jax.sampling import accelerator_kernels, activations, cpu_kernels, products
 from rpb_jax.sampling import program as programs
 from rpb_jax.sampling.activations import Factors, Layout, Outputs
-from rpb_jax.sampling.network import Network
-from rpb_jax.trees import PyTree, by_path
+from rpb_jax.sampling.network import PerExampleModel
 
 Result = TypeVar("Result")
 
@@ -33,7 +33,7 @@ _LIMITS_ON_ACCELERATORS = (2**30, 1024, 8192)
 
 def fresh_outputs(
     keys: jax.Array,
-    network: Network,
+    network: PerExampleModel,
     posterior: Posterior,
     x: jax.Array,
     *,
@@ -79,7 +79,7 @@ def fresh_outputs(
 
 def training_outputs(
     key: jax.Array,
-    network: Network,
+    network: PerExampleModel,
     posterior: Posterior,
     x: jax.Array,
     rows: jax.Array,
@@ -112,7 +112,7 @@ def training_outputs(
 
 
 def point_outputs(
-    network: Network, params: PyTree, x: jax.Array, *, platform: str, bfloat16: bool = False
+    network: PerExampleModel, params: PyTree, x: jax.Array, *, platform: str, bfloat16: bool = False
 ) -> jax.Array:
     """The outputs of one network, of shape (examples, outputs)."""
     apply = jax.vmap(lambda example: network.apply_parts(params, network.frozen, example))
@@ -120,7 +120,7 @@ def point_outputs(
     return fast_or_plain(lambda: programs.call(rules, apply, x), lambda: apply(x))
 
 
-def exactly_sampled(network: Network) -> list[str]:
+def exactly_sampled(network: PerExampleModel) -> list[str]:
     """The paths of the weights whose activations are sampled in their place."""
     paths = list(by_path(network.mean))
     return fast_or_plain(
@@ -129,7 +129,7 @@ def exactly_sampled(network: Network) -> list[str]:
     )
 
 
-def bytes_per_example(network: Network, platform: str, sample_activations: bool) -> int:
+def bytes_per_example(network: PerExampleModel, platform: str, sample_activations: bool) -> int:
     """An upper estimate of the memory that `fresh_outputs` needs for each example."""
 
     def traced() -> int:
@@ -184,7 +184,7 @@ def fast_or_plain(fast: Callable[[], Result], plain: Callable[[], Result]) -> Re
     return result
 
 
-def _rules(platform: str, bfloat16: bool) -> dict[str, programs.Rule]:
+def _rules(platform: str, bfloat16: bool) -> dict[str, programs.Replacement]:
     return accelerator_kernels.BFLOAT16 if bfloat16 else cpu_kernels.rules_for(platform)
 
 

@@ -14,7 +14,7 @@ import jax
 Operation = Any
 Variable = Any
 # Computes one operation from its inputs, or declines with None.
-Rule = Callable[..., jax.Array | None]
+Replacement = Callable[..., jax.Array | None]
 Values = dict[Variable, Any]
 
 
@@ -39,7 +39,7 @@ def trace(function: Callable[..., jax.Array], *args: Any, inline: bool = True) -
     return Program(tuple(flat.jaxpr.eqns), tuple(flat.jaxpr.invars), output, constants)
 
 
-def run(operations: Iterable[Operation], values: Values, rules: Mapping[str, Rule]) -> None:
+def run(operations: Iterable[Operation], values: Values, rules: Mapping[str, Replacement]) -> None:
     """Runs the operations, each by its rule if it has one, and adds the results to `values`."""
     for operation in operations:
         arguments = [read(values, variable) for variable in operation.invars]
@@ -50,7 +50,10 @@ def run(operations: Iterable[Operation], values: Values, rules: Mapping[str, Rul
 
 
 def call(
-    rules: Mapping[str, Rule], function: Callable[..., jax.Array], *args: Any, inline: bool = True
+    rules: Mapping[str, Replacement],
+    function: Callable[..., jax.Array],
+    *args: Any,
+    inline: bool = True,
 ) -> jax.Array:
     """`function(*args)`, with the rules standing in for JAX's own operations."""
     program = trace(function, *args, inline=inline)

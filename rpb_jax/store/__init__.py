@@ -1,1 +1,1 @@
-"""Run and stream directories: their files, and how they are written, resumed and checked."""
+"""What is kept on disk: one kind of directory, and the files that each kind of result puts in it."""

@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rpb_jax.backend.feed import Feed
+from rpb_jax.backend.device_examples import DeviceExamples
+from rpb_jax.base.trees import PyTree
 from rpb_jax.networks import Network, statistics
 from rpb_jax.posteriors import Posterior
 from rpb_jax.sampling import cpu_kernels, fast_or_plain
 from rpb_jax.sampling import program as programs
-from rpb_jax.trees import PyTree
 
 # The frozen array that says where the statistics come from: a number of examples, and their mark.
 FITTED_ON = "fitted_on"
@@ -69,7 +69,7 @@ def outputs(network: Network, params: PyTree, x: jax.Array, platform: str) -> ja
     return fast_or_plain(lambda: programs.call(rules, apply, x), lambda: apply(x))
 
 
-def absorbed(network: Network, params: PyTree, examples: Feed, positions: Any) -> PyTree:
+def absorbed(network: Network, params: PyTree, examples: DeviceExamples, positions: Any) -> PyTree:
     """`params`, which were trained with real batch statistics, made to work with frozen ones."""
     size = min(_BATCH_SIZE, len(positions))
     starts = range(0, len(positions) - size + 1, size)[:_MOST_BATCHES]

@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import Protocol, TypeVar, runtime_checkable
 
 import jax
 
-from rpb_jax.backend.feed import Feed
+from rpb_jax.backend.device_examples import DeviceExamples
 from rpb_jax.certificates.plan import PriorGrid
 from rpb_jax.posteriors import Posterior
 
@@ -71,7 +71,9 @@ class Learner(Protocol):
     def initial(self, key: jax.Array) -> Posterior:
         """The first prior π_0, made without any example."""
 
-    def fit(self, key: jax.Array, prior: Posterior, examples: Feed, stage: StageTask) -> Posterior:
+    def fit(
+        self, key: jax.Array, prior: Posterior, examples: DeviceExamples, stage: StageTask
+    ) -> Posterior:
         """Trains one stage.
 
         Args:
@@ -84,13 +86,3 @@ class Learner(Protocol):
         Returns:
           A distribution of the prior's family.
         """
-
-
-class Assignment(NamedTuple):
-    """A learner, and the arguments of one call of its `fit`."""
-
-    learner: Learner
-    key: jax.Array
-    prior: Posterior
-    examples: Feed
-    task: StageTask

@@ -12,21 +12,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rpb_jax import compiling, keys
 from rpb_jax.backend import fixed_layers
-from rpb_jax.backend.feed import Feed
+from rpb_jax.backend.device_examples import DeviceExamples
 from rpb_jax.backend.processes import identical_programs
 from rpb_jax.backend.scoring import Scorer, bytes_per_example
+from rpb_jax.base import compiling
+from rpb_jax.base.errors import RpbError
+from rpb_jax.base.trees import per_structure
 from rpb_jax.core import Batch, Goal, Info, State, surrogates
 from rpb_jax.core.training import take_steps
-from rpb_jax.errors import RpbError
 from rpb_jax.networks.pinning import pin
 from rpb_jax.posteriors import Gaussian, Posterior
+from rpb_jax.randomness import keys
 from rpb_jax.sampling import Outputs
 from rpb_jax.training import batch_statistics
 from rpb_jax.training.learner import StageLog
-from rpb_jax.training.step import Trainer
-from rpb_jax.trees import per_structure
+from rpb_jax.training.step import RecipeStep
 
 # A stage's diagnostics are averaged over this many equal stretches of it.
 WINDOWS = 40
@@ -42,34 +43,20 @@ _SMALL_WEIGHTS, _SMALL_ACTIVATIONS = 2**20, 2**16
 _MOST_BYTES_SIDE_BY_SIDE = 2**31
 # The reference is fixed, so its losses are drawn ahead; the passes take turns with them.
 _REFERENCE_DRAWS = 4
+NAN_ADVICE = (
+    "A model that gives NaN from the start may have inputs that it cannot take, as an embedding "
+    "cannot take a token past its vocabulary."
+)
 
 
 class DivergedError(RpbError):
     """Training left the range of finite numbers."""
 
+    def __init__(self, where: str) -> None:
+        super().__init__(f"training diverged {where}: lower the learning rate. {NAN_ADVICE}")
 
-class Job(NamedTuple):
-    """A stage to train.
-
-    Attributes:
-      key: The stage's key.
-      trainer: The step.
-      prior: Where training starts, and what the KL is measured from.
-      feed: The data.
-      positions: The examples to train on; no others are read. With a reference it is a range.
-      goal: The stage's numbers.
-      reference: What the excess loss compares with, if `goal.gamma` is not 0.
-      log: Takes progress and checkpoints, and may have one to go on from.
-    """
-
-    key: jax.Array
-    trainer: Trainer
-    prior: Posterior
-    feed: Feed
-    positions: Any
-    goal: Goal
-    reference: Posterior | None = None
-    log: StageLog = StageLog()
+    def __reduce__(self) -> tuple:
+        return RpbError, self.args
 
 
 class Checkpoint(NamedTuple):
@@ -79,23 +66,10 @@ class Checkpoint(NamedTuple):
     sums: np.ndarray
 
 
-@identical_programs()
-def train(jobs: Sequence[Job]) -> list[Posterior]:
-    """The jobs' posteriors. Those with the same program take their steps together, under `vmap`.
-
-    Raises:
-      DivergedError: One of them left the range of finite numbers.
-    """
-    stages = [_Stage(job) for job in jobs]
-    for group in _alike(stages):
-        _finish(group)
-    return [stage.posterior() for stage in stages]
-
-
 def run_steps(
     state: State,
     key_words: jax.Array,
-    trainer: Trainer,
+    step: RecipeStep,
     prior: Posterior,
     pool: tuple[jax.Array, jax.Array],
     schedule: tuple[jax.Array, jax.Array, jax.Array],
@@ -109,13 +83,13 @@ def run_steps(
 
     results = take_steps(
         jax.random.wrap_key_data(key_words, impl="threefry2x32"),
-        lambda key, state, batch: trainer.step(key, state, prior, batch),
+        lambda key, state, batch: step.step(key, state, prior, batch),
         state,
         batch_at,
         len(schedule[0]),
         steps,
     )
-    return results if trainer.devices is None else trainer.devices.everywhere(results)
+    return step.devices.everywhere(results)
 
 
 class Batches:
@@ -147,39 +121,63 @@ class Batches:
         return np.random.default_rng([*self._entropy, epoch]).permutation(self._positions)
 
 
-class _Stage:
-    """A job under way: its state on the devices, and the arguments of its next call."""
+class Descent:
+    """A stage's training under way: its state on the devices, and the arguments of its next call.
 
-    def __init__(self, job: Job) -> None:
-        devices, batch_size = job.feed.devices, job.trainer.recipe.batch_size
+    Args:
+      key: The stage's key.
+      step: The step.
+      prior: Where training starts, and what the KL is measured from.
+      examples: The data.
+      positions: Those to train on; no others are read. With a reference it is a range.
+      goal: The stage's numbers.
+      reference: What the excess loss compares with, if `goal.gamma` is not 0.
+      log: Takes progress and checkpoints, and may have one to go on from.
+    """
+
+    @identical_programs()
+    def __init__(
+        self,
+        key: jax.Array,
+        step: RecipeStep,
+        prior: Posterior,
+        examples: DeviceExamples,
+        positions: Any,
+        goal: Goal,
+        reference: Posterior | None = None,
+        log: StageLog | None = None,
+    ) -> None:
+        devices, batch_size = step.devices, step.recipe.batch_size
         order_key, noise_key, reference_key = (
-            keys.fold_in(keys.threefry_key(job.key), i) for i in range(3)
+            keys.fold_in(keys.threefry_key(key), i) for i in range(3)
         )
-        self.job, self.total = job, int(job.goal.steps)
-        self._batches = Batches(order_key, job.positions, batch_size, devices.round_up(batch_size))
-        passes = -(-self.total // self._batches.per_epoch)
-        self._references = _reference_losses(reference_key, job, min(_REFERENCE_DRAWS, passes))
+        self.total, self._positions, self._log = int(goal.steps), positions, log or StageLog()
+        self._batches = Batches(order_key, positions, batch_size, devices.round_up(batch_size))
+        self._references = None
+        if reference is not None:
+            draws = range(min(_REFERENCE_DRAWS, -(-self.total // self._batches.per_epoch)))
+            self._references = Scorer(step.network, devices).scores_of_draws(
+                reference_key, reference, examples, positions, _SurrogateLoss(step.surrogate), draws
+            )
+        step, self._examples = _without_fixed_layers(step, examples)
 
-        trainer, self._feed = _without_fixed_layers(job.trainer, job.feed)
-        weights = sum(leaf.nbytes for leaf in jax.tree.leaves(trainer.network.mean))
-        activations = bytes_per_example(trainer.on_batches, devices.platform, True)
+        weights = sum(leaf.nbytes for leaf in jax.tree.leaves(step.network.mean))
+        activations = bytes_per_example(step.on_batches, devices.platform, True)
         self.is_small = weights < _SMALL_WEIGHTS and activations < _SMALL_ACTIVATIONS
         self.activation_bytes = batch_size * activations
         self.length = _STEPS_ON_CPU
         if devices.platform != "cpu":
             is_small = self.is_small
             self.length = _SMALL_STEPS_ON_ACCELERATORS if is_small else _LARGE_STEPS_ON_ACCELERATORS
-        if not self._feed.resident:
-            fitting = _PIECE_BYTES // (self._feed.row_bytes * batch_size)
+        if not self._examples.resident:
+            fitting = _PIECE_BYTES // (self._examples.row_bytes * batch_size)
             self.length = min(self.length, max(1, fitting))
 
-        self._trainer = dataclasses.replace(devices.replicate(trainer), devices=devices)
-        self._key_words, self._prior = devices.replicate(
-            (jax.random.key_data(noise_key), job.prior)
-        )
-        start = jax.device_get(_init(self._trainer, self._prior, job.goal))
+        self.step = devices.replicate(step)
+        self._key_words, self._prior = devices.replicate((jax.random.key_data(noise_key), prior))
+        start = jax.device_get(_init(self.step, self._prior, goal))
         sums = np.zeros((WINDOWS, len(Info._fields) + 1), np.float32)
-        state, sums = job.log.restore(Checkpoint(start, sums))
+        state, sums = self._log.restore(Checkpoint(start, sums))
         self.done, self._sums = int(state.steps_done), np.array(sums)
         self.state = devices.replicate(state)
 
@@ -190,33 +188,30 @@ class _Stage:
         if self._references is not None:
             epochs = (steps.start + np.arange(self.length)) // self._batches.per_epoch
             turns = epochs[:, None] % len(self._references)
-            references = self._references[turns, at - self.job.positions.start]
-        pool, rows = self._feed.pool(at)
-        return self._key_words, self._trainer, self._prior, pool, (rows, weights, references)
+            references = self._references[turns, at - self._positions.start]
+        pool, rows = self._examples.pool(at)
+        return self._key_words, self.step, self._prior, pool, (rows, weights, references)
 
     def record(self, steps: range, state: State, info: Info) -> None:
         """Takes the results of a call, offers a checkpoint and reports."""
         self.state, self.done = state, steps.stop
         rows = np.stack([*jax.device_get(info), np.ones(self.length, np.float32)], 1)[: len(steps)]
         if not np.isfinite(rows).all():
-            raise DivergedError(
-                f"training diverged within {steps.stop} steps: lower the learning rate"
-            )
+            raise DivergedError(f"within {steps.stop} steps")
         np.add.at(self._sums, np.array(steps) * WINDOWS // self.total, rows)
-        self.job.log.checkpoint(Checkpoint(state, self._sums))
-        self.job.log.report(self.done / self.total, self._curves())
+        self._log.checkpoint(Checkpoint(state, self._sums))
+        self._log.report(self.done / self.total, self._curves())
 
     def posterior(self) -> Posterior:
         """The result, on the host."""
-        job = self.job
-        posterior = jax.device_get(_posterior(self._trainer, self.state, self._prior))
+        posterior = jax.device_get(_posterior(self.step, self.state, self._prior))
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(posterior)):
-            raise DivergedError("training diverged in its last steps: lower the learning rate")
-        job.log.report(1.0, self._curves())
-        if not job.trainer.normalizes_batches:
+            raise DivergedError("in its last steps")
+        self._log.report(1.0, self._curves())
+        if not self.step.normalizes_batches:
             return posterior
-        network = job.trainer.network
-        mean = batch_statistics.absorbed(network, posterior.mean, job.feed, job.positions)
+        network, examples = self.step.network, self._examples
+        mean = batch_statistics.absorbed(network, posterior.mean, examples, self._positions)
         return Gaussian.around(mean, 0)
 
     def _curves(self) -> list[dict[str, float]]:
@@ -229,7 +224,19 @@ class _Stage:
         ]
 
 
-def _finish(stages: list[_Stage]) -> None:
+@identical_programs()
+def finish(descents: Sequence[Descent]) -> list[Posterior]:
+    """Their posteriors. Those with the same program take their steps together, under `vmap`.
+
+    Raises:
+      DivergedError: One of them left the range of finite numbers.
+    """
+    for group in _alike(list(descents)):
+        _take_steps(group)
+    return [descent.posterior() for descent in descents]
+
+
+def _take_steps(stages: list[Descent]) -> None:
     """Takes the remaining steps of stages that are alike."""
     first = stages[0]
 
@@ -256,16 +263,16 @@ def _finish(stages: list[_Stage]) -> None:
         pace = _next_pace(first, len(taken), time.monotonic() - started)
 
 
-def _next_pace(stage: _Stage, steps: int, seconds: float) -> int:
+def _next_pace(stage: Descent, steps: int, seconds: float) -> int:
     """Short calls keep progress and checkpoints timely."""
-    if stage.job.feed.devices.platform != "cpu":
+    if stage.step.devices.platform != "cpu":
         return stage.length  # Fewer steps would take as long: see `compiling.repeat`.
     if jax.process_count() > 1:
         return _PACE_OF_SEVERAL_PROCESSES  # All make the same calls, whatever their clocks say.
     return max(1, int(steps * _SECONDS_PER_CALL / max(seconds, 1e-6)))
 
 
-def _alike(stages: list[_Stage]) -> Iterator[list[_Stage]]:
+def _alike(stages: list[Descent]) -> Iterator[list[Descent]]:
     """Groups of stages that have the same program and the same steps left."""
     if len(stages) == 1:
         yield stages
@@ -295,18 +302,20 @@ def _vmapped(structure: Any, leaves: list[list[jax.Array]], steps: jax.Array) ->
 
 _small_steps = compiling.jit(compiling.Runs.OFTEN, donate_argnums=0)(run_steps)
 _large_steps = compiling.jit(compiling.Runs.LONG, donate_argnums=0)(run_steps)
-_init = compiling.jit(compiling.Runs.ONCE)(Trainer.init)
-_posterior = compiling.jit(compiling.Runs.ONCE)(Trainer.posterior)
+_init = compiling.jit(compiling.Runs.ONCE)(RecipeStep.init)
+_posterior = compiling.jit(compiling.Runs.ONCE)(RecipeStep.posterior)
 
 
-def _without_fixed_layers(trainer: Trainer, feed: Feed) -> tuple[Trainer, Feed]:
-    """A trainer that starts from features, and a feed of them, where that is the same training."""
-    if trainer.needs_inputs:
-        return trainer, feed
-    network, features = fixed_layers.skip(trainer.network, feed)
-    if features is feed:
-        return trainer, feed
-    return dataclasses.replace(trainer, features=network.example.size), features
+def _without_fixed_layers(
+    step: RecipeStep, examples: DeviceExamples
+) -> tuple[RecipeStep, DeviceExamples]:
+    """A step that starts from features, and those features, where that is the same training."""
+    if step.needs_inputs:
+        return step, examples
+    network, features = fixed_layers.skip(step.network, examples)
+    if features is examples:
+        return step, examples
+    return dataclasses.replace(step, features=network.example.size), features
 
 
 @dataclasses.dataclass(frozen=True)
@@ -317,12 +326,3 @@ class _SurrogateLoss:
 
     def __call__(self, outputs: jax.Array, label: jax.Array) -> jax.Array:
         return surrogates.named(self.surrogate).loss(Outputs(outputs), label)
-
-
-def _reference_losses(key: jax.Array, job: Job, draws: int) -> np.ndarray | None:
-    if job.reference is None:
-        return None
-    scorer, score = Scorer(job.trainer.network, job.feed.devices), job.trainer.surrogate
-    return scorer.scores_of_draws(
-        key, job.reference, job.feed, job.positions, _SurrogateLoss(score), range(draws)
-    )

@@ -3,17 +3,18 @@
 import dataclasses
 import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from rpb_jax import bounds, compiling
-from rpb_jax.arguments import check_fields
+from rpb_jax import bounds
+from rpb_jax.base import compiling
+from rpb_jax.base.arguments import check_fields
+from rpb_jax.base.errors import RpbError, users_code
 from rpb_jax.certificates import wording
-from rpb_jax.errors import RpbError
 from rpb_jax.networks import Network
 from rpb_jax.networks.pinning import pin
 
@@ -62,7 +63,7 @@ class Loss:
 
     @classmethod
     def named(cls, name: str) -> "Loss | None":
-        """The stock loss that a certificate calls so, if there is one."""
+        """The built-in loss that a certificate calls so, if there is one."""
         if clipped := wording.CLIPPED_ERROR.fullmatch(name):
             scale = clipped["scale"]
             return cls.clipped_error(int(scale) if scale.isdigit() else float(scale))
@@ -178,29 +179,42 @@ class Loss:
         if self == ZERO_ONE:
             return self
         outputs, label = self.arguments(network)
-        try:
+        with users_code(f"the loss ({self.name}) fails on one example"):
             surrogate = self.surrogate and pin(self.surrogate, outputs, label)
             function = pin(self.function, outputs, label)
-        except RpbError:
-            raise
-        except Exception as error:
-            # The functions are the user's code, and may fail in any way.
-            cause = f"{type(error).__name__}: {error}".splitlines()[0]
-            raise RpbError(f"the loss ({self.name}) fails on one example: {cause}") from error
         self.check_name(outputs.size)
         return dataclasses.replace(self, function=function, surrogate=surrogate)
 
     def check_name(self, width: int) -> None:
-        """Sentences take a loss with a stock loss's name for that one, so it must be that one."""
-        is_stock = getattr(self.function, "__module__", None) == __name__
-        stock = None if is_stock else Loss.named(self.name)
-        if stock and not np.allclose(self.probe(width), stock.probe(width), 0, 1e-4):
-            raise RpbError(f"{self.name!r} names a stock loss, and yours differs: rename it")
+        """Sentences take a loss with a built-in loss's name for that one, so it must be that one."""
+        is_built_in = getattr(self.function, "__module__", None) == __name__
+        namesake = None if is_built_in else Loss.named(self.name)
+        if namesake and not np.allclose(self.probe(width), namesake.probe(width), 0, 1e-4):
+            raise RpbError(f"{self.name!r} names a built-in loss, and yours differs: rename it")
 
     def probe(self, width: int) -> np.ndarray:
         """Its values on made-up outputs of this width and many sizes. They tell losses apart."""
         outputs, labels = _made_up(width, math.prod(self.label_shape), self.regression)
         return self.on_rows(outputs, labels.reshape(-1, *self.label_shape))
+
+
+def probes_of(loss: Loss, network: Network) -> dict[str, np.ndarray]:
+    """What is stored of a loss: its values on made-up outputs, and the shape of its labels."""
+    if loss.name == ZERO_ONE.name:
+        return {}
+    probes = {"losses": loss.probe(loss.arguments(network)[0].shape[-1])}
+    return probes | ({"label": np.zeros(loss.label_shape)} if loss.label_shape else {})
+
+
+def check_probes(loss: Loss, network: Network, stored: Mapping[str, np.ndarray]) -> None:
+    """Refuses a loss that has the certified one's name, but computes something else."""
+    if "losses" in stored:
+        now = probes_of(loss.for_labels(np.shape(stored.get("label", 0))), network)["losses"]
+        if not np.allclose(now, stored["losses"], 0, 1e-4, equal_nan=True):
+            raise RpbError(
+                f"the loss {loss.name!r} is not the one that was certified: its function gives "
+                "other values now"
+            )
 
 
 def has_own_decision(probed: np.ndarray, classes: int) -> bool:

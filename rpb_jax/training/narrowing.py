@@ -10,13 +10,13 @@ import math
 import jax
 import numpy as np
 
-from rpb_jax.backend.feed import Feed
+from rpb_jax.backend.device_examples import DeviceExamples
 from rpb_jax.backend.processes import from_first_process
 from rpb_jax.backend.scoring import Scorer, as_they_are
-from rpb_jax.keys import fold_in
+from rpb_jax.base.trees import by_path, shaped_like
 from rpb_jax.networks import Network
 from rpb_jax.posteriors import Gaussian
-from rpb_jax.trees import by_path, shaped_like
+from rpb_jax.randomness.keys import fold_in
 
 _EXAMPLES, _DRAWS, _ROUNDS = 128, 3, 5
 # A saturated network hides how large the noise is, and one that is lost tells nothing at all.
@@ -27,7 +27,7 @@ def narrowed(
     key: jax.Array,
     network: Network,
     start: Gaussian,
-    examples: Feed,
+    examples: DeviceExamples,
     most: float,
     *,
     are_logits: bool,
@@ -48,7 +48,7 @@ def narrowed(
     def outputs(changed: dict[str, np.ndarray]) -> np.ndarray:
         params = shaped_like(start.mean, mean | changed)
         found = scorer.fixed_scores(params, examples, rows, as_they_are).astype(np.float64)
-        (found,) = from_first_process([found], [found]) or [found]  # All hosts must agree.
+        found = from_first_process(found)  # All hosts must agree.
         return found - found.mean(axis=1, keepdims=True) if are_logits else found
 
     def moves(draws: list[dict[str, np.ndarray]]) -> float:

@@ -1,10 +1,10 @@
 """The functions that a user puts into a `Recipe`: what they are known by, and whether they fit."""
 
 import dataclasses
+import functools
 import hashlib
 import re
 import warnings
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
@@ -12,10 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rpb_jax.errors import RpbError, RpbWarning
+from rpb_jax.base.errors import RpbError, RpbWarning, users_code
+from rpb_jax.core.training import first_update
 from rpb_jax.networks import Network
+from rpb_jax.networks.pinning import pin
+from rpb_jax.training.losses import Loss
 from rpb_jax.training.recipe import Recipe
-from rpb_jax.training.step import Trainer
 
 # In units of the prior's σ: with smaller steps, that add up to less, nothing is learnt.
 _TINY_STEP, _SHORT_WAY = 0.005, 3.0
@@ -26,10 +28,11 @@ _STEPS_TRIED = 2000
 class Recorded:
     """Stands for a function of the user's own in a recipe that was read from a file."""
 
+    setting: str
     description: str
 
     def __call__(self, *_: Any, **__: Any) -> NoReturn:
-        raise RpbError(f"a stored run only names its {self.description}: pass that function again")
+        raise RpbError(f"a stored run only names its {self.setting}: pass that function again")
 
     init = update = __call__
 
@@ -39,42 +42,44 @@ def is_own(value: Any) -> bool:
     return callable(value) or hasattr(value, "update")
 
 
-def described(trainer: Trainer) -> dict[str, str]:
-    """A short text for each function in the recipe, with a hash of what it computes now."""
-    recipe, descriptions = trainer.recipe, {}
-    for field in dataclasses.fields(recipe):
-        if field.name == "optimizer" and is_own(recipe.optimizer):
-            descriptions[field.name] = f"optax {_digest(trainer.optimizer_program())}"
-        elif callable(function := getattr(recipe, field.name)):
-            descriptions[field.name] = (
-                f"function {_digest(_program(trainer, field.name, function))}"
-            )
-    return descriptions
+def kind_of(setting: str) -> str:
+    """The word that stands for such a setting in a stored record."""
+    return "optax" if setting == "optimizer" else "function"
 
 
-def recipe_record(trainer: Trainer) -> dict[str, Any]:
-    """The trainer's recipe as plain data."""
-    recipe = trainer.recipe
-    record = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(recipe)}
-    record["per_stage"] = {}
+def is_description(value: Any) -> bool:
+    """Whether a stored setting stands for a function: that word, and perhaps a hash."""
+    return isinstance(value, str) and bool(re.fullmatch(r"(optax|function)( \w+)?", value))
+
+
+def described(recipe: Recipe, network: Network, loss: Loss) -> dict[str, str]:
+    """For each function in the recipe, its kind and a hash of what it computes now."""
+    return {
+        name: value.description
+        if isinstance(value, Recorded)
+        else f"{kind_of(name)} {_digest(name, value, network, loss)[:12]}"
+        for name, value in vars(recipe).items()
+        if is_own(value)
+    }
+
+
+def recipe_record(recipe: Recipe, network: Network, loss: Loss) -> dict[str, Any]:
+    """The recipe as plain data."""
+    per_stage = {}
     for t, settings in recipe.per_stage:
-        own = described(dataclasses.replace(trainer, recipe=recipe.for_stage(t)))
-        record["per_stage"][str(t)] = {name: own.get(name, value) for name, value in settings}
-    return record | described(trainer)
+        own = described(recipe.for_stage(t), network, loss)
+        per_stage[str(t)] = {name: own.get(name, value) for name, value in settings}
+    return vars(recipe) | {"per_stage": per_stage} | described(recipe, network, loss)
 
 
 def recipe_from_record(record: dict[str, Any]) -> Recipe:
     """Undoes `recipe_record`, as far as plain data can."""
 
     def restored(settings: dict[str, Any]) -> dict[str, Any]:
-        return {
-            name: Recorded(name) if re.fullmatch(r"(optax|function) \w+", str(value)) else value
-            for name, value in settings.items()
-        }
+        return {n: Recorded(n, v) if is_description(v) else v for n, v in settings.items()}
 
     per_stage = {int(t): restored(own) for t, own in record.get("per_stage", {}).items()}
-    settings: dict[str, Any] = restored(record) | {"per_stage": per_stage}
-    return Recipe(**settings)
+    return dataclasses.replace(Recipe(), **restored(record | {"per_stage": per_stage}))
 
 
 def warn_of_tiny_steps(network: Network, recipe: Recipe, steps: int, stage: int) -> None:
@@ -110,32 +115,22 @@ def _mean_step(network: Network, recipe: Recipe, steps: int) -> float:
     return float(np.mean(sizes))
 
 
-def _program(trainer: Trainer, name: str, function: Callable) -> str:
+def _digest(name: str, function: Any, network: Network, loss: Loss) -> str:
+    """Refuses a function that fails, or that returns the wrong shape."""
     if name == "posterior":
-        return repr(function)
-    network, number = trainer.network, np.float32(0.5)
+        return hashlib.sha256(getattr(function, "__qualname__", "").encode()).hexdigest()
+    if name == "optimizer":
+        variables = {"mean": network.mean, "std": network.mean}
+        return pin(functools.partial(first_update, function), variables).digest
     arguments = {
-        "objective": (number, number),
-        "surrogate": trainer.loss.arguments(network),
+        "objective": (np.float32(0.5), np.float32(0.5)),
+        "surrogate": loss.arguments(network),
         "augment": (jax.random.key(0, impl="threefry2x32"), network.example),
     }.get(name, (np.int32(0),))
-    try:
-        # A new lambda each time, or JAX would answer from an earlier trace.
-        program = jax.make_jaxpr(lambda *values: function(*values))(*arguments)
-    except RpbError:
-        raise
-    except Exception as error:
-        cause = f"{type(error).__name__}: {error}".splitlines()[0]
-        raise RpbError(f"the recipe's {name} fails ({cause})") from error
-    shapes = [result.shape for result in program.out_avals]
+    with users_code(f"the recipe's {name} fails"):
+        pinned = pin(function, *arguments)
+    shapes = [result.shape for result in jax.tree.leaves(jax.eval_shape(pinned, *arguments))]
     if shapes != [network.example.shape if name == "augment" else ()]:
         wanted = "one example of the same shape" if name == "augment" else "one number"
         raise RpbError(f"the recipe's {name} must return {wanted}, but gives shapes {shapes}")
-    constants = (
-        hashlib.sha256(np.asarray(value).tobytes()).hexdigest() for value in program.consts
-    )
-    return f"{program}{list(constants)}"
-
-
-def _digest(program: str) -> str:
-    return hashlib.sha256(re.sub(r"0x[0-9a-f]+", "", program).encode()).hexdigest()[:12]
+    return pinned.digest

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rpb_jax.base.errors import RpbError
+from rpb_jax.base.trees import PyTree
 from rpb_jax.certificates.plan import PriorGrid
-from rpb_jax.errors import RpbError
 from rpb_jax.posteriors import Gaussian, Posterior
-from rpb_jax.trees import PyTree
 
 
 def widest_std(grid: PriorGrid) -> float:

@@ -3,43 +3,20 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from rpb_jax.arguments import check_fields
-from rpb_jax.core.objectives import OBJECTIVES
-from rpb_jax.core.surrogates import SURROGATES
-from rpb_jax.errors import RpbError
+from rpb_jax.base.arguments import BelowOne, Natural, NotNegative, Positive, Whole, check_fields
+from rpb_jax.base.errors import RpbError
 from rpb_jax.networks import Network
 from rpb_jax.networks.prior_std import prior_std
-from rpb_jax.posteriors.gaussian import PARAMETERIZATIONS, Gaussian
+from rpb_jax.posteriors.gaussian import Gaussian
 from rpb_jax.training.regularizers import Regularizers
 
-_CHOICES = {
-    "surrogate": tuple(SURROGATES),
-    "objective": tuple(OBJECTIVES),
-    "excess": ("never", "later", "always"),
-    "schedule": ("cosine", "constant"),
-    "parameterization": tuple(PARAMETERIZATIONS),
-}
-_POSITIVE = ("learning_rate", "point_learning_rate", "prior_scale", "kl_weight", "kl_discount")
 _SAME_IN_ALL_STAGES = ("prior_std", "prior_scale", "posterior", "per_stage")
-_AT_LEAST = {"epochs": 1, "point_epochs": 1, "batch_size": 1, "shift": 0}
-_AT_LEAST |= {"min_steps": 0, "point_min_steps": 0}
-_BELOW = {
-    "weight_decay": math.inf,
-    "sparsity": math.inf,
-    "ridge": math.inf,
-    "output_noise": math.inf,
-}
-_BELOW |= {"dropout": 1, "label_smoothing": 1}
-# These reach a compiled step as arrays, or decide only how often it is called.
-_LENGTHS = ("epochs", "point_epochs", "min_steps", "point_min_steps", "revisit")
-_NUMBERS = ("kl_weight", "kl_discount", "prior_std", "prior_scale", *Regularizers._fields)
-_NOT_COMPILED = (*_LENGTHS, *_NUMBERS, "output_noise")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -99,54 +76,41 @@ class Recipe:
       per_stage: Other settings for some stages, such as `{1: {"epochs": 50}}`.
     """
 
-    surrogate: str | Callable = "margin"
-    objective: str | Callable = "kl"
-    excess: str = "never"
+    surrogate: Literal["margin", "paper", "neurips"] | Callable = "margin"
+    objective: Literal["kl", "mcallester", "quadratic", "lambda", "bbb"] | Callable = "kl"
+    excess: Literal["never", "later", "always"] = "never"
     optimizer: Any = "adam"
-    learning_rate: float | Callable = 0.03
-    point_learning_rate: float | Callable = 0.003
-    weight_decay: float = 0.0
-    sparsity: float = 0.0
-    ridge: float = 0.0
-    dropout: float = 0.0
-    label_smoothing: float = 0.0
-    schedule: str | Callable = "cosine"
-    parameterization: str = "relative"
-    prior_std: float | None = None
-    prior_scale: float = 2.0
-    epochs: int = 10
-    point_epochs: int = 20
-    min_steps: int = 0
-    point_min_steps: int | None = None
-    batch_size: int = 128
+    learning_rate: Positive | Callable = 0.03
+    point_learning_rate: Positive | Callable = 0.003
+    weight_decay: NotNegative = 0.0
+    sparsity: NotNegative = 0.0
+    ridge: NotNegative = 0.0
+    dropout: BelowOne = 0.0
+    label_smoothing: BelowOne = 0.0
+    schedule: Literal["cosine", "constant"] | Callable = "cosine"
+    parameterization: Literal["relative", "softplus"] = "relative"
+    prior_std: Positive | None = None
+    prior_scale: Positive = 2.0
+    epochs: Natural = 10
+    point_epochs: Natural = 20
+    min_steps: Whole = 0
+    point_min_steps: Whole | None = None
+    batch_size: Natural = 128
     sample_activations: bool = True
     revisit: bool = False
-    kl_weight: float = 1.0
-    kl_discount: float = 1.0
+    kl_weight: Positive = 1.0
+    kl_discount: Positive = 1.0
     warm_start: bool = False
-    output_noise: float = 0.0
+    output_noise: NotNegative = 0.0
     ignore_kl: bool = False
     bfloat16: bool = False
-    shift: int = 0
+    shift: Whole = 0
     augment: Callable | None = None
     posterior: str | Callable = "gaussian"
     per_stage: Any = ()
 
     def __post_init__(self) -> None:
         check_fields(self)
-        for name, choices in _CHOICES.items():
-            if not callable(value := getattr(self, name)) and value not in choices:
-                raise RpbError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-        for name in _POSITIVE + ("prior_std",) * (self.prior_std is not None):
-            if not callable(value := getattr(self, name)) and not 0 < value < math.inf:
-                raise RpbError(f"{name} must be positive and finite, not {value}")
-        for name, least in _AT_LEAST.items():
-            if (value := getattr(self, name)) is not None and value < least:
-                raise RpbError(f"{name} must be a whole number of at least {least}, not {value}")
-        for name, limit in _BELOW.items():
-            if not 0 <= (value := getattr(self, name)) < limit:
-                allowed = "finite and at least 0" if limit == math.inf else "in [0, 1)"
-                raise RpbError(f"{name} must be {allowed}, not {value}")
         if self.optimizer not in ("adam", "sgd") and not (
             hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")
         ):
@@ -164,10 +128,6 @@ class Recipe:
         if settings.get("prior_std") or "prior_scale" in settings:  # A given σ₀ is meant as it is.
             settings = {"output_noise": 0.0, **settings}
         return dataclasses.replace(self, **settings)
-
-    def for_compiling(self) -> "Recipe":
-        """The recipe without what a compiled step does not read, so that more runs share one."""
-        return dataclasses.replace(self, **{name: getattr(Recipe, name) for name in _NOT_COMPILED})
 
     @property
     def regularizers(self) -> Regularizers | None:

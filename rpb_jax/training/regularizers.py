@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rpb_jax.trees import PyTree
+from rpb_jax.base.trees import PyTree
 
 # Rounds off the norm's corner at zero, where it has no gradient.
 _SMALLEST_SQUARED_NORM = 1e-6

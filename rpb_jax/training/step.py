@@ -12,32 +12,39 @@ import numpy as np
 import optax
 
 from rpb_jax import core, sampling
-from rpb_jax.backend.devices import Devices, with_automatic_axes
+from rpb_jax.backend.devices import Devices
 from rpb_jax.backend.fixed_layers import LaterLayers
 from rpb_jax.core import Batch, Goal, Info, State, surrogates
-from rpb_jax.keys import threefry_key
-from rpb_jax.networks.network import Network, Units
+from rpb_jax.networks.network import Network, TargetUnits
 from rpb_jax.posteriors.gaussian import Gaussian
 from rpb_jax.posteriors.protocol import Parameterization, Posterior, Variables
-from rpb_jax.training import batch_statistics, prior_grid
-from rpb_jax.training.losses import ZERO_ONE, Loss
+from rpb_jax.training import batch_statistics, own_functions, prior_grid
+from rpb_jax.training.losses import Loss
 from rpb_jax.training.recipe import Recipe
+from rpb_jax.training.regularizers import Regularizers
 
-_AS_THEY_ARE = Units({}, {}, 1.0)
+_AS_THEY_ARE = TargetUnits({}, {}, 1.0)
+_OPTIMIZERS_NUMBERS = ("learning_rate", "point_learning_rate", "weight_decay")
+# These settings reach the step as arrays, or not at all. Runs that differ in no others share one
+# compiled step. A setting that is not listed here is compiled in, which is always right.
+_NOT_COMPILED = (
+    *("epochs", "point_epochs", "min_steps", "point_min_steps", "revisit", "output_noise"),
+    *("kl_weight", "kl_discount", "prior_std", "prior_scale", *Regularizers._fields),
+)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Trainer:
+class RecipeStep:
     """The pure functions of a stage: `init`, `step` and `posterior`. It can pass through `jit`.
 
     Attributes:
       network: What is trained.
       recipe: How.
       loss: The loss that will be certified.
+      devices: They divide each batch among them.
       kind: "posterior"; "posterior_and_prior_std", where the prior's one σ follows the posterior;
         or "point", a single network fitted by its plain loss.
-      devices: Divides each batch among these; by default the step runs where its arguments are.
       widest_prior_std: The limit of the prior's σ, where it follows the posterior.
       revision: Any text that changes when a function in the recipe does, so that `jit` notices.
       features: If not 0, batches hold so many outputs of the network's fixed leading layers.
@@ -48,16 +55,34 @@ class Trainer:
 
     network: Network
     recipe: Recipe = dataclasses.field(metadata={"static": True})
-    loss: Loss = dataclasses.field(default=ZERO_ONE, metadata={"static": True})
+    loss: Loss = dataclasses.field(metadata={"static": True})
+    devices: Devices = dataclasses.field(metadata={"static": True})
     kind: Literal["posterior", "posterior_and_prior_std", "point"] = dataclasses.field(
         default="posterior", metadata={"static": True}
     )
-    devices: Devices | None = dataclasses.field(default=None, metadata={"static": True})
     widest_prior_std: float = dataclasses.field(default=math.inf, metadata={"static": True})
     revision: str = dataclasses.field(default="", metadata={"static": True})
     normalizes_batches: bool = dataclasses.field(default=False, metadata={"static": True})
     features: int = dataclasses.field(default=0, metadata={"static": True})
     numbers: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, network: Network, recipe: Recipe, loss: Loss, devices: Devices, *, point: bool
+    ) -> "RecipeStep":
+        """The step of a distribution or a single network, as alike for all recipes as can be."""
+        names = [name for name in _OPTIMIZERS_NUMBERS if not callable(getattr(recipe, name))]
+        defaults = {name: getattr(Recipe, name) for name in (*names, *_NOT_COMPILED)}
+        return cls(
+            network,
+            dataclasses.replace(recipe, **defaults),
+            loss,
+            devices,
+            kind="point" if point else "posterior",
+            revision=str(own_functions.described(recipe, network, loss)),
+            normalizes_batches=point and batch_statistics.are_used_in_training(network),
+            numbers={name: np.float32(getattr(recipe, name)) for name in names},
+        )
 
     @property
     def needs_inputs(self) -> bool:
@@ -65,7 +90,7 @@ class Trainer:
         return bool(self.recipe.shift or self.recipe.augment or self.normalizes_batches)
 
     @property
-    def on_batches(self) -> sampling.Network:
+    def on_batches(self) -> sampling.PerExampleModel:
         """The network, or with `features` the part of it that follows them."""
         return LaterLayers(self.network, self.features) if self.features else self.network
 
@@ -85,28 +110,11 @@ class Trainer:
         self, key: jax.Array, state: State, prior: Posterior, batch: Batch
     ) -> tuple[State, Info]:
         """One update from one batch."""
-        if self.devices is None:
-            return with_automatic_axes(Trainer._step, self, key, state, prior, batch)
-        return self.devices.on_each(Trainer._step, self, key, state, prior, batch)
+        return self.devices.on_each(RecipeStep._step, self, key, state, prior, batch)
 
     def posterior(self, state: State, prior: Posterior) -> Posterior:
         """The distribution that the state stands for: the next stage's prior."""
         return core.posterior_of(state, prior, parameterization=self._parameterization(prior))
-
-    def optimizer_program(self) -> str:
-        """The traced program of the optimizer's first update. Refuses one that cannot be used."""
-
-        def first_update(prior: Posterior) -> tuple:
-            state = self.init(prior, Goal(1, 1))
-            return self._update(state.variables, state, jnp.ones(()))
-
-        return str(jax.make_jaxpr(first_update)(Gaussian(self.network.mean, self.network.mean)))
-
-    def check(self) -> None:
-        """Refuses an optimizer or a loss that does not fit the network, before any work."""
-        if not isinstance(self.recipe.optimizer, str):
-            self.optimizer_program()
-        jax.eval_shape(self.loss, *self.loss.arguments(self.network))
 
     def _step(
         self, key: jax.Array, state: State, prior: Posterior, batch: Batch
@@ -122,10 +130,8 @@ class Trainer:
 
         if self.normalizes_batches and batch.weight is not None:
             batch = batch._replace(x=batch_statistics.without_padding(batch.x, batch.weight))
-        if batch.reference is None:
-            batch = batch._replace(reference=jnp.zeros(len(batch.y), jnp.float32))
         return core.step(
-            threefry_key(key),
+            key,
             self.on_batches,
             state,
             prior,
@@ -172,7 +178,7 @@ class Trainer:
     def _point_objective(
         self,
         key: jax.Array,
-        on_batches: sampling.Network,
+        on_batches: sampling.PerExampleModel,
         point: Gaussian,
         prior: Posterior,
         batch: Batch,
@@ -201,10 +207,10 @@ class Trainer:
         return value, Info(value, risk, kl, error)
 
     def _outputs(
-        self, key: jax.Array, network: sampling.Network, posterior: Posterior, x: jax.Array
+        self, key: jax.Array, network: sampling.PerExampleModel, posterior: Posterior, x: jax.Array
     ) -> sampling.Outputs:
         """The core's outputs, after augmenting the inputs and with the batch divided."""
-        platform = jax.default_backend() if self.devices is None else self.devices.platform
+        platform = self.devices.platform
         options: dict[str, Any] = {"platform": platform, "bfloat16": self.recipe.bfloat16}
         if self.recipe.shift and x.ndim >= 3:
             shift_key, key = jax.random.split(key)
@@ -231,13 +237,11 @@ class Trainer:
                 **options,
             )
 
-        arguments = posterior, (x, np.arange(len(x), dtype=np.uint32))
-        if self.devices is None:
-            return on_device(*arguments)
-        return self.devices.over_examples(on_device, *arguments)
+        rows = np.arange(len(x), dtype=np.uint32)
+        return self.devices.over_examples(on_device, posterior, (x, rows))
 
 
-def _point(units: Units) -> Parameterization:
+def _point(units: TargetUnits) -> Parameterization:
     """A single network: only the mean moves, in standard units, and there is no KL to pay."""
     return Parameterization(
         lambda prior: {"mean": units.standard(prior.mean)},

@@ -1,12 +1,10 @@
-import threading
-
 import jax
 import numpy as np
 import pytest
 
 import rpb_jax
-from rpb_jax import api, compiling
-from tests.helpers import QUICK, blobs, blobs_with_test
+from rpb_jax.base import compiling
+from tests.helpers import QUICK, blobs
 
 
 def test_a_tuned_function_also_runs_inside_another():
@@ -51,18 +49,3 @@ def test_a_loop_takes_as_many_turns_as_it_is_asked_for(platform, monkeypatch):
 
     assert [jax.jit(total)(count) for count in (0, 3, 5, None)] == [0, 7, 31, 31]
     assert ("while" in str(jax.make_jaxpr(total)(3))) == (platform == "cpu")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("settings", [{"draws": 3}, {"classifier": "single"}])
-def test_measuring_and_certifying_find_their_programs_compiled(settings, compilations, monkeypatch):
-    def measure(*arguments):
-        assert "jit(run_steps)" in compilations and threading.active_count() == threads
-        compilations.clear()
-        return measure_on(*arguments)
-
-    measure_on, threads = api.measure_on, threading.active_count()
-    jax.clear_caches()
-    monkeypatch.setattr(api, "measure_on", measure)
-    rpb_jax.train(blobs_with_test(), **QUICK, **settings)
-    assert set(compilations) <= {"jit(excess_counts)"}

@@ -6,14 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rpb_jax import sampling
+from rpb_jax import Model, Recipe, sampling, train
 from rpb_jax.backend import fixed_layers
+from rpb_jax.backend.device_examples import DeviceExamples
 from rpb_jax.backend.devices import Devices
-from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.scoring import Scorer
-from rpb_jax.networks import Model, build_network
-from rpb_jax.training import Goal, Recipe, Trainer
-from rpb_jax.training.loop import Job, train
+from rpb_jax.core import Goal
+from rpb_jax.networks import build_network
+from rpb_jax.training.step import RecipeStep
 from tests.sampling.cases import KEY, Arrays, first_output, network_of, uneven
 
 X = np.random.default_rng(0).normal(size=(300, 4)).astype("f")
@@ -45,7 +45,7 @@ class Counted(Arrays):
 @pytest.mark.slow
 def test_features_are_computed_once_and_change_no_draw(network):
     source, devices = Counted(X), Devices.all()
-    feed = Feed(source, devices, resident=False)
+    feed = DeviceExamples(source, devices, resident=False)
     later, features = fixed_layers.skip(network, feed.first(200))
     assert (later.example.shape, len(features)) == ((6 + 6 + 3,), 200)
     assert sampling.exactly_sampled(later) == sampling.exactly_sampled(network) == ["head/kernel"]
@@ -56,13 +56,13 @@ def test_features_are_computed_once_and_change_no_draw(network):
     skipped, read = scores(), source.read
     scores()
     assert source.read == read
-    feed = Feed(source, devices, resident=False, part=1000 / devices.resident_bytes())
+    feed = DeviceExamples(source, devices, resident=False, part=1000 / devices.resident_bytes())
     assert fixed_layers.skip(network, feed) == (network, feed)
     np.testing.assert_allclose(skipped, scores(), atol=1e-5)
 
 
 def test_other_frozen_values_give_other_features(network):
-    feed = Feed(Arrays(X), Devices.all())
+    feed = DeviceExamples(Arrays(X), Devices.all())
     doubled = dataclasses.replace(network, frozen=jax.tree.map(lambda a: 2 * a, network.frozen))
     for one in (network, doubled, network):
         scores = Scorer(one, feed.devices).fixed_scores(one.mean, feed, range(300), first_output)
@@ -71,27 +71,27 @@ def test_other_frozen_values_give_other_features(network):
 
 
 def test_a_network_that_starts_with_random_weights_is_left_alone():
-    network, feed = network_of("dense")[0], Feed(Arrays(X), Devices.all())
+    network, feed = network_of("dense")[0], DeviceExamples(Arrays(X), Devices.all())
     assert fixed_layers.skip(network, feed) == (network, feed)
 
 
 @pytest.mark.slow
 def test_training_from_features_is_the_same_training(network, monkeypatch):
     def trained():
-        source, trainer = Counted(X), Trainer(network, Recipe(optimizer="sgd", batch_size=50))
-        feed = Feed(source, Devices.all(), resident=False)
+        source, trainer = Counted(X), RecipeStep(network, Recipe(optimizer="sgd", batch_size=50))
+        feed = DeviceExamples(source, Devices.all(), resident=False)
         (posterior,) = train([Job(KEY, trainer, uneven(network), feed, range(3), Goal(100, 8))])
         return np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(posterior)]), source.read
 
     from_features, read = trained()
-    monkeypatch.setattr(Trainer, "needs_inputs", True)
+    monkeypatch.setattr(RecipeStep, "needs_inputs", True)
     from_inputs, read_each_step = trained()
     np.testing.assert_allclose(from_features, from_inputs, atol=1e-5)
     assert read < read_each_step
 
 
 def test_a_constant_that_has_changed_gives_other_features():
-    feed, matrix = Feed(Arrays(X), Devices.all()), np.ones((4, 3), np.float32)
+    feed, matrix = DeviceExamples(Arrays(X), Devices.all()), np.ones((4, 3), np.float32)
     model = Model(lambda params, x: (x @ matrix) * params, np.ones(3, "f"), never_saw_data=True)
     for sign in (1, -1):
         matrix = sign * matrix

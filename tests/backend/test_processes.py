@@ -3,8 +3,8 @@ import signal
 import jax
 import pytest
 
+from rpb_jax import RpbError
 from rpb_jax.backend import processes, termination
-from rpb_jax.errors import RpbError
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import mpmath
 import pytest
 from scipy import stats
 
-from rpb_jax import RpbError, bounds, certificates
-from rpb_jax.certificates import Counts, Evidence, StageEvidence, certify
+from rpb_jax import RpbError, bounds, certificates, certify
+from rpb_jax.certificates import Counts, Evidence, StageEvidence
 from tests.certificates.formulas import raised, three_events, upper
 from tests.helpers import ROOT
 

@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from rpb_jax import RpbError, certificates
+from rpb_jax import RpbError, certificates, certify
 from rpb_jax.certificates import (
     BatchEvidence,
     Bets,
@@ -14,7 +14,6 @@ from rpb_jax.certificates import (
     StageEvidence,
     StreamBudget,
     StreamCertificate,
-    certify,
     certify_update,
 )
 from tests.certificates.formulas import betting, upper

@@ -9,14 +9,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from rpb_jax import RpbError, certificates
+from rpb_jax import Certificate, RpbError, certificates, certify
 from rpb_jax.certificates import (
-    Certificate,
     Confusion,
     Counts,
     Evidence,
     StageEvidence,
-    certify,
     certify_tables,
     questions,
     tabulate,

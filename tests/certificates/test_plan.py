@@ -4,7 +4,8 @@ from fractions import Fraction
 import pytest
 
 from rpb_jax import RpbError, certificates
-from rpb_jax.certificates import Ledger, Plan, Share, Span, Stage, chunk_sizes
+from rpb_jax.certificates import Ledger, Plan, Share, Span, Stage
+from rpb_jax.certificates.methods import chunk_sizes
 
 
 def test_geometric_splits_are_the_papers():

@@ -1,29 +1,29 @@
 """Alarms, closing words, settings of the wrong type, and certificates of format 1."""
 
 import json
+import shutil
 
 import msgspec
 import numpy as np
 import pytest
 
-from rpb_jax import RpbError, certificates
+import rpb_jax
+from rpb_jax import Certificate, RpbError, certificates, certify
 from rpb_jax.certificates import (
     BatchEvidence,
-    Certificate,
     Counts,
     Evidence,
     Plan,
     StageEvidence,
     StreamBudget,
     StreamCertificate,
-    certify,
     certify_update,
-    closing_words,
     deltas_for,
     questions,
     tabulate,
 )
-from tests.helpers import ROOT
+from rpb_jax.certificates.base_certificate import closing_words
+from tests.helpers import ROOT, edit_json
 
 
 def held_out(test_error=None, classes=("a", "b"), **more):
@@ -33,8 +33,8 @@ def held_out(test_error=None, classes=("a", "b"), **more):
     return certify(plan, Evidence((stage,), confusions=tabulate(labels, 0 * labels, 2), **more))
 
 
-def stream(*errors, n=500, **empty):
-    certificate = StreamCertificate.empty(StreamBudget(), **empty)
+def stream(*errors, n=500):
+    certificate = StreamCertificate.empty(StreamBudget())
     batches = [BatchEvidence(n=2000, kl=1.0, counts={1: Counts(1600, 400)})]
     batches += [BatchEvidence(n=n, kl=None, counts={1: Counts(n - k, k)}) for k in errors]
     for batch in batches:
@@ -65,8 +65,8 @@ def test_a_drift_shows_in_tiny_batches_and_in_a_retired_stage():
     assert certify_update(stream(), batch).alarms
 
 
-def test_a_stage_keeps_its_lowest_bound_but_not_in_format_1():
-    assert stream(130).tightest == stream().tightest < stream(130, format_version=1).tightest
+def test_a_stage_keeps_its_lowest_bound():
+    assert stream(130).tightest == stream().tightest
     assert stream(20, 120).stages[0].held_out_bound == stream(20).stages[0].held_out_bound
 
 
@@ -156,10 +156,11 @@ def test_a_run_of_format_1_gives_the_numbers_that_it_stored():
     assert numbers(new).expected == numbers(old) and new.claims
 
 
-def test_a_stream_of_format_1_replays_to_the_numbers_that_it_stored():
+def test_a_stream_of_format_1_replays_to_the_numbers_that_it_stored(tmp_path):
     old = stored("streams/format_1/certificate.json", StreamCertificate)
-    new = StreamCertificate.empty(old.budget, format_version=1)
-    for batch in (1, 2):
-        evidence = stored(f"streams/format_1/batches/batch_{batch}.json", BatchEvidence)
-        new = certify_update(new, evidence)
-    assert numbers(new).expected == numbers(old) and not new.claims
+    workdir = shutil.copytree(ROOT / "tests/streams/format_1", tmp_path / "stream")
+    new = rpb_jax.streams.verify(workdir)
+    assert numbers(new).expected == numbers(old) and new.claims[0].n == new.stages[0].n_eval
+    edit_json(workdir / "certificate.json", lambda c: c["stages"][0].update(bound=0.3))
+    with pytest.raises(RpbError, match=r"stage 1 bound is 0\.3"):
+        rpb_jax.streams.verify(workdir)

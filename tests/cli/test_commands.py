@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from rpb_jax import Progress
-from rpb_jax.cli.certifying import ProgressBar
 from rpb_jax.cli.main import COMMANDS
+from rpb_jax.cli.progress_bar import ProgressBar
 from tests.certificates.formulas import raised
 from tests.helpers import QUICK_FLAGS, blobs, finish, read_json, rpb, save_npz, spawn
 

@@ -11,8 +11,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from rpb_jax import data
-from rpb_jax.errors import RpbError, RpbWarning
+from rpb_jax import RpbError, RpbWarning, data
 
 X = np.random.default_rng(0).normal(size=(40, 3))
 Y = np.arange(40) % 2

@@ -8,8 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rpb_jax import data
-from rpb_jax.errors import RpbError, RpbWarning
+from rpb_jax import RpbError, RpbWarning, data
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:.*repeat another one")
 

@@ -5,8 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rpb_jax import data
-from rpb_jax.errors import RpbError
+from rpb_jax import RpbError, data
 
 CLEAN = 'truth,note,guess,sex\n1,"a, b",007,F\n1.0,c,7,\n0,d,1E2,NA\n'
 EXPECTED = {"truth": [1, 1, 0], "guess": ["007", "7", "1E2"], "sex": ["F", None, "NA"]}

@@ -7,8 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from rpb_jax import data
-from rpb_jax.errors import RpbError
+from rpb_jax import RpbError, data
 
 # Format 1 as it was released: every later release must read these two.
 TABLE = {

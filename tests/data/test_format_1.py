@@ -39,11 +39,11 @@ def workdir(tmp_path):
 
 
 def test_the_released_fingerprint_and_classes_are_found_again(table):
-    dataset = data.load(table)
-    old, new = data.prepare(dataset, format_version=1), data.prepare(dataset)
-    assert old.fingerprint == read_json("run/run.json")["fingerprints"]["train"]
-    assert set(old.assumptions) <= set(read_json("run/certificate.json")["assumptions"])
-    assert old.encoder.classes == (0.5, 20, 100) and "visit" in old.encoder.columns
+    run, new = rpb_jax.load_run(FOLDER / "run"), data.prepare(data.load(table))
+    again = run.measure(table)
+    assert again.fingerprints == read_json("run/run.json")["fingerprints"] != new.fingerprints
+    assert set(again.assumptions) <= set(read_json("run/certificate.json")["assumptions"])
+    assert run.encoder.classes == (0.5, 20, 100) and "visit" in run.encoder.columns
     assert len(new.encoder.classes) == 4 and "visit" not in new.encoder.columns
 
 

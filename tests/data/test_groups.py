@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from rpb_jax import data
-from rpb_jax.errors import RpbError
+from rpb_jax import RpbError, data
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -8,9 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rpb_jax import data
+from rpb_jax import RpbError, data
 from rpb_jax.data.predictions import check_output
-from rpb_jax.errors import RpbError
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -15,6 +15,7 @@ import pytest
 from PIL import Image
 
 from rpb_jax import RpbError, RpbWarning, data
+from tests.helpers import ROOT, read_json
 
 pytestmark = pytest.mark.filterwarnings("error::rpb_jax.RpbWarning")
 
@@ -321,7 +322,10 @@ def test_deep_pictures_that_lose_their_contrast_get_a_warning(dtype, low, high):
 @pytest.mark.parametrize("word", ["किताब", "புலி"])
 def test_combining_marks_stay_in_their_word_in_new_runs(word):
     texts = data.from_arrays([f"text {i}" for i in range(10)], [0, 1] * 5)
+    of_format_2 = read_json(ROOT / "tests/store/format_2/text/preprocessing.json")
     for version in (2, 3):
-        stored = data.prepare(texts, format_version=version).encoder.to_json()
+        stored = data.prepare(texts).encoder.to_json()
+        if version == 2:
+            stored["feature_map"] = of_format_2["feature_map"] | {"text_columns": ["text"]}
         whole, apart = data.Encoder.from_json(stored).encode_inputs([word, " ".join(word)])
         assert np.array_equal(whole, apart) == (version == 2)

@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
-from rpb_jax import data
+from rpb_jax import RpbError, RpbWarning, data
 from rpb_jax.data.sample import shuffle
-from rpb_jax.errors import RpbError, RpbWarning
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -23,7 +22,6 @@ def order_of(y, **settings):
 
 
 def test_shuffles_are_pinned():
-    assert order_of(Y[:8], format_version=1) == [3, 2, 1, 6, 0, 7, 4, 5]
     assert order_of(Y[:8]) == [1, 3, 2, 0, 6, 5, 4, 7]
 
 
@@ -36,7 +34,6 @@ def test_one_changed_label_or_another_seed_reshuffles():
 @pytest.mark.parametrize("seed", range(3))
 def test_data_drawn_from_the_runs_own_seed_is_not_sorted(seed):
     y = np.random.default_rng(seed).random(2000) < 0.1
-    assert not y[order_of(y, seed=seed, format_version=1)[1000:]].any()
     assert y[order_of(y, seed=seed)[1000:]].mean() == pytest.approx(0.1, abs=0.035)
 
 
@@ -228,7 +225,6 @@ def test_many_duplicates_are_refused():
         ([1, 2], [0, 1], {"scaling": np.ones(2)}, "--scaling"),
         ([1, 2], [0, 1], {"n_reserved": 3}, "from 1 to 2"),
         ([1, 2], [0, 1], {"bins": 1.5}, "bins"),
-        ([1, 2], [0, 1], {"format_version": 5}, "format_version"),
         ([1, 2], [0, 1], {"encoder": {}}, "Encoder"),
         (None, [0, 1], {}, "x has type"),
         ([1, 2], None, {}, "y has shape"),

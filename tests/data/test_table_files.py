@@ -12,9 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rpb_jax import data
+from rpb_jax import RpbError, RpbWarning, data
 from rpb_jax.data import limits
-from rpb_jax.errors import RpbError, RpbWarning
 
 pytestmark = pytest.mark.filterwarnings("error")
 

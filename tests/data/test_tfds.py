@@ -14,8 +14,7 @@ import threading
 import numpy as np
 import pytest
 
-from rpb_jax import data
-from rpb_jax.errors import RpbError
+from rpb_jax import RpbError, data
 from tests.stand_ins import prepare_tfds
 
 pytestmark = pytest.mark.filterwarnings("ignore:The labels in .* are not those of the published")

@@ -31,11 +31,11 @@ def test_a_wide_sparse_table_gets_a_hidden_layer():
 def test_only_wide_data_keep_the_size_of_their_rare_values():
     x, y = (np.random.default_rng(0).random((2000, 200)) < 0.02) * 5.0, np.arange(2000) % 2
 
-    def largest(x, **settings):
-        sample = data.prepare(data.from_arrays(x, y), n_reserved=1000, bins=8, **settings)
+    def largest(x, bins=8):
+        sample = data.prepare(data.from_arrays(x, y), n_reserved=1000, bins=bins)
         return sample.encoder.encode_inputs(x).max()
 
-    assert largest(x) < 1.01 and min(largest(x[:, :20]), largest(x, format_version=2)) > 5
+    assert largest(x) < 1.01 and min(largest(x[:, :20]), largest(x, bins=0)) > 5
 
 
 @pytest.mark.slow

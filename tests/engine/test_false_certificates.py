@@ -8,8 +8,7 @@ import pytest
 
 import rpb_jax
 from rpb_jax import Loss, RpbError, streams
-from rpb_jax.formats import FORMATS
-from rpb_jax.keys import Purpose, derive, private_key, seed_key
+from rpb_jax.randomness.keys import Purpose, derive, private_key, seed_key
 from tests.helpers import QUICK, blobs
 
 KEY = jax.random.key(0)

@@ -12,7 +12,8 @@ import rpb_jax
 from rpb_jax import Loss, Recipe, RpbError, certificates, data
 from rpb_jax.backend import devices, scoring
 from rpb_jax.data import shuffling
-from rpb_jax.networks import MLP, Gaussian, build_network, kl_divergence
+from rpb_jax.networks import MLP, build_network
+from rpb_jax.posteriors import Gaussian
 from rpb_jax.training import loop
 from tests.helpers import blobs
 
@@ -116,7 +117,7 @@ def test_counts_are_those_of_independent_draws_with_known_error_rates():
     assert stats.chisquare(second, 12000 * np.array([0.54, 0.06, 0.36, 0.04])).pvalue > 1e-3
     assert evidence.train_error == pytest.approx(0.1, abs=0.04)
     # The KL is that of the distributions that were handed over, not one from training.
-    assert evidence.stages[1].kl == kl_divergence(erring_with(0.1), erring_with(0.4))
+    assert evidence.stages[1].kl == Gaussian.kl(erring_with(0.1), erring_with(0.4))
 
 
 def test_a_fractional_loss_keeps_its_mean_and_one_outside_the_range_is_refused():

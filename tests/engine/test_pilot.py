@@ -8,16 +8,13 @@ import numpy as np
 import pytest
 
 import rpb_jax
-from rpb_jax import presets
+from rpb_jax import RpbError, RpbWarning, presets
+from rpb_jax.certificates import thresholds
 from rpb_jax.data import shuffling
-from rpb_jax.engine import inputs, thresholds, tuning
+from rpb_jax.engine import inputs, tuning
 from rpb_jax.engine.pilot import Pilot
 from rpb_jax.engine.preparing import Preparer
-from rpb_jax.engine.spec import resolve
-from rpb_jax.engine.thresholds import Target
 from rpb_jax.engine.tuning import LearningCurve, Validation
-from rpb_jax.errors import RpbError, RpbWarning
-from rpb_jax.formats import FORMATS
 from rpb_jax.training.losses import ZERO_ONE
 
 N = 1200

@@ -146,10 +146,10 @@ class Reader(nn.Module):
 
 def test_a_token_past_the_vocabulary_is_named():
     tokens = np.random.default_rng(0).integers(10, size=(200, 8))
-    labels, cause = tokens[:, 0] % 2, "example 3, .* index 10: .* past its vocabulary"
+    labels, cause = tokens[:, 0] % 2, "NaN .* past its vocabulary"
     run = rpb_jax.train((tokens, labels), Reader(), method="holdout")
     tokens[3::10, 1] = 10
-    with pytest.warns(RpbWarning, match=cause):
+    with pytest.warns(RpbWarning, match=f"20 rows, from row 3 on .*{cause}"):
         run.predict(tokens)
     for preset in ("fast", "tight"):
         with pytest.raises(RpbError, match=cause):

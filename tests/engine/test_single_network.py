@@ -9,7 +9,6 @@ import pytest
 import rpb_jax
 from rpb_jax import RpbError, data, streams
 from rpb_jax.networks import MLP
-from rpb_jax.store import records
 from tests.helpers import QUICK, blobs, edit_json, rehash
 
 SINGLE = {**QUICK, "classifier": "single"}

@@ -67,11 +67,9 @@ def test_a_cost_is_not_worded_as_an_error_rate(tmp_path):
         rpb_jax.verify(released.FOLDER / "costs"),
         rpb_jax.streams.verify(released.FOLDER / "stream"),
     ]
-    for certificate, metric in zip(
-        [run.certificate, stream, *old], ["loss"] * 2 + ["error"] * 2, strict=True
-    ):
+    for certificate in (run.certificate, stream, *old):
         claim = certificate.claims[0]
-        assert (claim.metric, claim.upper) == (metric, certificate.tightest)
+        assert (claim.metric, claim.upper) == ("loss", certificate.tightest)
         assert str(claim).startswith("Its expected loss (cost matrix")
         assert "error" not in str(certificate)
     assert run.certificate.alarms and old[1].alarms
@@ -97,7 +95,7 @@ def test_a_clipped_error_is_stated_in_the_targets_units(tmp_path):
 @pytest.mark.parametrize("name", ["zero_one", "absolute error clipped at 0.5"])
 def test_another_loss_may_not_take_a_stock_losss_name(name):
     loss = rpb_jax.Loss(name, lambda out, y: jnp.fmin(jnp.abs(out[0] - y), 0.5), regression=True)
-    with pytest.raises(RpbError, match="names a stock loss"):
+    with pytest.raises(RpbError, match="names a built-in loss"):
         rpb_jax.train(blobs(), loss=loss, **HOLDOUT)
 
 

@@ -81,7 +81,10 @@ def test_it_is_tested_on_no_row_that_fitted_its_scaling_or_offsets(fitting):
     assert run.plan.untouched.start == run.plan.n_reserved == 25
     early = dataclasses.replace(run.plan, untouched=certificates.Span(24, 50))
     with pytest.raises(RpbError, match="may have seen the first 25"):
-        dataclasses.replace(run, plan=early).measure((X, Y))
+        sample = rpb_jax.data.prepare(
+            rpb_jax.data.from_arrays(X, Y), scaling=fitting.get("scaling", "none"), n_reserved=25
+        )
+        rpb_jax.measure(jax.random.key(0), early, run.network, sample, run.posteriors)
 
 
 def test_a_real_valued_loss_is_tested_by_its_values():

@@ -9,8 +9,7 @@ import pytest
 from PIL import Image
 
 import rpb_jax
-from rpb_jax import data, presets
-from rpb_jax.errors import RpbError, RpbWarning
+from rpb_jax import RpbError, RpbWarning, data, presets
 from tests import stand_ins
 from tests.helpers import rpb
 

@@ -6,14 +6,14 @@ import jax
 import numpy as np
 import pytest
 
-from rpb_jax import data
+import rpb_jax
+from rpb_jax import RpbError, RpbWarning, data
 from rpb_jax.data.features import computing
-from rpb_jax.errors import RpbError, RpbWarning
 
 N = 200
 X = np.random.default_rng(0).normal(size=(N, 5)).astype(np.float32) + 10
 Y = np.arange(N) % 2
-RECHECKED = data.FeatureMap.n_rechecked
+RECHECKED = rpb_jax.FeatureMap.n_rechecked
 
 
 class Squares:
@@ -105,7 +105,7 @@ def test_a_damaged_cache_is_not_believed(cache):
 
 def test_large_features_are_mapped_from_disk(monkeypatch):
     monkeypatch.setattr(computing, "_MOST_BYTES_IN_MEMORY", 100)
-    feature_map = data.FeatureMap(Squares())
+    feature_map = rpb_jax.FeatureMap(Squares())
     computed = prepared(feature_map).encoder.mapping.apply(X, "x")
     assert isinstance(computed, np.memmap)
     np.testing.assert_array_equal(computed, feature_map(X))
@@ -125,17 +125,17 @@ def test_a_users_products_keep_all_digits_on_any_device():
 
 
 def test_a_stored_encoder_takes_only_the_same_function(restored):
-    encoder = prepared(data.FeatureMap(Squares(), version=3)).encoder
+    encoder = prepared(rpb_jax.FeatureMap(Squares(), version=3)).encoder
     stored = restored(encoder)
     assert stored == encoder and stored.feature_map["version"] == "3"
     with pytest.raises(RpbError, match="pass that as feature_map"):
         stored.encode_inputs(X)
-    again = stored.with_feature_map(data.FeatureMap(Squares(1 + 1e-6), version=3))
+    again = stored.with_feature_map(rpb_jax.FeatureMap(Squares(1 + 1e-6), version=3))
     np.testing.assert_allclose(again.encode_inputs(X.tolist()), encoder.encode_inputs(X), atol=1e-4)
     with pytest.raises(RpbError, match="other features for the probe"):
-        stored.with_feature_map(data.FeatureMap(Squares(1.1), version=3))
+        stored.with_feature_map(rpb_jax.FeatureMap(Squares(1.1), version=3))
     with pytest.raises(RpbError, match="version is '4', not '3'"):
-        stored.with_feature_map(data.FeatureMap(Squares(), version=4))
+        stored.with_feature_map(rpb_jax.FeatureMap(Squares(), version=4))
     with pytest.raises(RpbError, match=r"takes float32 of shape \(n, 5\)"):
         again.encode_inputs(X[:, :4])
 
@@ -155,7 +155,7 @@ def test_own_probes_serve_a_function_that_cannot_take_made_up_ones():
     x = np.stack([10 + 10 * Y, np.arange(N)], axis=1)
     with pytest.raises(RpbError, match=r"KeyError.*probe="):
         prepared(lookup, x)
-    assert prepared(data.FeatureMap(lookup, probe=x[:2]), x).train.input_shape == (2,)
+    assert prepared(rpb_jax.FeatureMap(lookup, probe=x[:2]), x).train.input_shape == (2,)
 
 
 @pytest.mark.parametrize(

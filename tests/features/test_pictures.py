@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from rpb_jax import data
-from rpb_jax.errors import RpbError, RpbWarning
+from rpb_jax import RpbError, RpbWarning, data
 from tests.stand_ins import write_pictures
 
 

@@ -12,8 +12,7 @@ import pytest
 from flax import nnx
 
 import rpb_jax
-from rpb_jax import data, presets
-from rpb_jax.errors import RpbError
+from rpb_jax import RpbError, data, presets
 from tests.helpers import ROOT, rpb
 from tests.stand_ins import write_pictures
 

@@ -5,8 +5,7 @@ import zlib
 import numpy as np
 import pytest
 
-from rpb_jax import data
-from rpb_jax.errors import RpbError
+from rpb_jax import RpbError, data
 
 TEXTS = [f"{word} film, number {i}" for i in range(20) for word in ("a fine", "an awful")]
 LABELS = ["good", "bad"] * 20

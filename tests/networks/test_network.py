@@ -7,8 +7,8 @@ from flax import nnx
 
 from rpb_jax import Model, RpbError
 from rpb_jax.networks import MLP, build_network
-from rpb_jax.networks.building import blank_stock_network
-from rpb_jax.networks.stock import STOCK_MODELS
+from rpb_jax.networks.building import blank_network
+from rpb_jax.networks.built_in_models import BUILT_IN_MODELS
 from tests.helpers import by_path
 from tests.networks import models
 
@@ -21,7 +21,7 @@ def build(model, classes=3):
 
 
 def shapes(name, input_shape, classes):
-    module = STOCK_MODELS[name](classes)
+    module = BUILT_IN_MODELS[name](classes)
     outputs, variables = jax.eval_shape(module.init_with_output, KEY, jnp.zeros((2, *input_shape)))
     assert outputs.shape == (2, classes)
     return [leaf.shape for path, leaf in by_path(variables).items() if path.endswith("kernel")]
@@ -37,7 +37,7 @@ def test_the_papers_networks():
     ]
 
 
-@pytest.mark.parametrize("name", STOCK_MODELS)
+@pytest.mark.parametrize("name", BUILT_IN_MODELS)
 def test_stock_models_take_any_input_shape(name):
     for input_shape in ((1,), (30,), (5, 40), (32, 32, 3), (4, 6, 6, 2)):
         assert shapes(name, input_shape, 7)[-1][-1] == 7
@@ -179,8 +179,8 @@ def test_offsets_move_the_outputs_and_leave_the_probe():
         network.with_offsets([1, 2])
 
 
-def test_a_blank_stock_network_compiles_nothing_and_starts_as_any_other(compilations):
-    blank = blank_stock_network("mlp", (4,), 3, np.dtype(np.float32))
+def test_a_blank_network_compiles_nothing_and_starts_as_any_other(compilations):
+    blank = blank_network("mlp", (4,), 3, np.dtype(np.float32))
     assert compilations == []
     assert not any(leaf.any() for leaf in jax.tree.leaves(blank.mean))
     jax.tree.map(np.testing.assert_array_equal, blank.restarted(KEY), build(MLP(3)).mean)

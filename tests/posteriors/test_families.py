@@ -5,7 +5,6 @@ from scipy import stats
 
 from rpb_jax import RpbError, posteriors
 from rpb_jax.posteriors import Gaussian, LowRank
-from rpb_jax.store import records
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)

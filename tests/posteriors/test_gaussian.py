@@ -4,15 +4,16 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from rpb_jax import RpbError, noise
-from rpb_jax.keys import Purpose, derive
-from rpb_jax.networks import Gaussian, kl_divergence
+from rpb_jax import RpbError
+from rpb_jax.posteriors import Gaussian
+from rpb_jax.randomness import noise
+from rpb_jax.randomness.keys import Purpose, derive
 
 
 def test_kl_is_summed_within_and_over_layers():
     prior = Gaussian.around({"a": np.zeros((10, 6)), "b": np.zeros(40)}, 0.25)
     posterior = Gaussian(jax.tree.map(lambda mean: mean + 0.25, prior.mean), prior.std)
-    assert kl_divergence(posterior, prior) == pytest.approx(50, rel=1e-10)
+    assert Gaussian.kl(posterior, prior) == pytest.approx(50, rel=1e-10)
 
 
 @pytest.mark.parametrize("scale", [1e-20, 0.03, 1e10])
@@ -23,7 +24,7 @@ def test_kl_is_never_below_the_true_value_even_between_near_equals(scale):
         with mpmath.workdps(60):
             ratio = mpmath.mpf(float(std)) / mpmath.mpf(float(prior_std))
             exact = (ratio**2 - 1) / 2 - mpmath.log(ratio)
-            found = kl_divergence(
+            found = Gaussian.kl(
                 Gaussian(np.zeros(1), np.array([std])), Gaussian(np.zeros(1), np.array([prior_std]))
             )
             assert exact <= found <= exact * (1 + 1e-9)
@@ -31,13 +32,13 @@ def test_kl_is_never_below_the_true_value_even_between_near_equals(scale):
 
 def test_kl_of_equals_is_zero_and_of_nonsense_is_not_finite():
     prior = Gaussian.around(np.zeros(3), 0.1)
-    assert kl_divergence(prior, prior) == 0
+    assert Gaussian.kl(prior, prior) == 0
     for mean, std in ((np.nan, 0.1), (0, np.nan), (0, -0.1), (0, 0)):
-        assert not np.isfinite(kl_divergence(Gaussian.around(np.full(3, mean), std), prior))
+        assert not np.isfinite(Gaussian.kl(Gaussian.around(np.full(3, mean), std), prior))
     negative = Gaussian.around(np.zeros(3), -0.1)
-    assert np.isnan(kl_divergence(negative, negative))
+    assert np.isnan(Gaussian.kl(negative, negative))
     with pytest.raises(RpbError, match="same parameters"):
-        kl_divergence(Gaussian.around(np.zeros(1), 0.1), prior)
+        Gaussian.kl(Gaussian.around(np.zeros(1), 0.1), prior)
 
 
 def test_noise_is_jaxs_own_generator():

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 
@@ -8,7 +9,7 @@ from scipy import stats
 
 import rpb_jax
 from rpb_jax import RpbError, RpbWarning, certify_predictions
-from rpb_jax.stored_predictions import DECLARATION
+from rpb_jax.commands.certify import DECLARATION
 from tests.helpers import contents, edit_json, rpb
 
 METRICS = "recall,precision,false_positive_rate"
@@ -194,7 +195,7 @@ def test_verify_notices_a_changed_bound_and_changed_counts(tmp_path):
     edit_json(forged / record, lambda r: r.update(fingerprint=fingerprint))
     with pytest.raises(RpbError, match="not the file that was certified"):
         rpb_jax.verify(forged)
-    hashes = rpb_jax.store.checks.hashes(forged, [record])
+    hashes = {record: hashlib.sha256((forged / record).read_bytes()).hexdigest()}
     edit_json(
         forged / "certificate.json",
         lambda c: c.update(files=hashes, fingerprints={"predictions": fingerprint}),

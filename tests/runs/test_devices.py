@@ -16,13 +16,15 @@ import pytest
 
 import rpb_jax
 from rpb_jax import Recipe, RpbError, presets, sampling
+from rpb_jax.backend.device_examples import DeviceExamples
 from rpb_jax.backend.devices import Devices
-from rpb_jax.backend.feed import Feed
 from rpb_jax.backend.processes import identical_programs
 from rpb_jax.backend.scoring import Scorer
-from rpb_jax.networks import CNN, MLP, Gaussian, build_network
-from rpb_jax.store import layout
-from rpb_jax.training import Batch, Goal, GradientLearner, Trainer, loop
+from rpb_jax.core import Batch, Goal
+from rpb_jax.networks import CNN, MLP, build_network
+from rpb_jax.posteriors import Gaussian
+from rpb_jax.training import GradientLearner, loop
+from rpb_jax.training.step import RecipeStep
 from tests import manual
 from tests.helpers import QUICK, QUICK_FLAGS, ROOT, blobs, finish, read_json, rpb, save_npz, spawn
 from tests.sampling.cases import Arrays, first_output
@@ -182,7 +184,7 @@ def check_balance():
     network = build_network(jax.random.key(0), MLP(2, ()), (1,), 2)
     for devices in (Devices.all(), Accelerator(Devices.all().mesh)):
         scorer = Scorer(network, devices)
-        feed = Feed(Arrays(np.zeros((scorer.block, 1), np.float32)), devices)
+        feed = DeviceExamples(Arrays(np.zeros((scorer.block, 1), np.float32)), devices)
         for n in (scorer.block, 8192):
             work = jax.random.key(0), DeviceNumber(network.mean), feed, range(n), first_output
             assert np.bincount(scorer.scores(*work).astype(int)).tolist() == [n // 8] * 8
@@ -191,13 +193,13 @@ def check_balance():
 def check_explicit_axes():
     (x, y), key, mesh = blobs(64), jax.random.key(0), jax.make_mesh((8,), ("batch",))
     network = build_network(key, MLP(3, (5,)), x.shape[1:], 3)
-    trainer, prior = Trainer(network, rpb_jax.Recipe()), Gaussian.around(network.mean, 0.1)
+    trainer, prior = RecipeStep(network, rpb_jax.Recipe()), Gaussian.around(network.mean, 0.1)
     state, batch = trainer.init(prior, Goal(100, 10)), Batch(x.astype("f"), y.astype("i"))
-    _, plain = jax.jit(Trainer.step)(trainer, key, state, prior, batch)
+    _, plain = jax.jit(RecipeStep.step)(trainer, key, state, prior, batch)
     sharded = jax.device_put(batch, jax.NamedSharding(mesh, jax.P("batch")))
     for context in (contextlib.nullcontext, lambda: jax.set_mesh(mesh)):
         with context():
-            _, info = jax.jit(Trainer.step)(trainer, key, state, prior, sharded)
+            _, info = jax.jit(RecipeStep.step)(trainer, key, state, prior, sharded)
         np.testing.assert_allclose(jax.device_get(info), plain, atol=1e-5)
     with jax.set_mesh(mesh):
         run = rpb_jax.train(blobs(), **QUICK)
@@ -236,9 +238,9 @@ def network():
 @pytest.mark.parametrize("preset", ["fast", "tight", "paper", "neurips"])
 def test_training_lowers_for_tpu_and_cuda(network, preset):
     recipe = getattr(presets, preset)(presets.Problem(n=1000, input_shape=(16, 16, 1))).recipe
-    trainer = Trainer(network, recipe, devices=Accelerator(Devices.all().mesh))
+    trainer = RecipeStep(network, recipe, devices=Accelerator(Devices.all().mesh))
     prior = Gaussian.around(network.mean, 0.1)
-    state = jax.eval_shape(Trainer.init, trainer, prior, Goal(100, 10))
+    state = jax.eval_shape(RecipeStep.init, trainer, prior, Goal(100, 10))
     pool = np.zeros((50, 16, 16, 1), np.float32), np.zeros(50, np.int32)
     schedule = np.zeros((4, 8), np.int32), np.ones((4, 8), np.float32), np.ones((4, 8), np.float32)
     text = lowered(

@@ -3,7 +3,8 @@
 import jax
 import numpy as np
 
-from rpb_jax.networks import CNN, MLP, Gaussian, build_network
+from rpb_jax.networks import CNN, MLP, build_network
+from rpb_jax.posteriors import Gaussian
 from tests.networks import models
 
 KEY = jax.random.key(0)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rpb_jax import compiling
+from rpb_jax.base import compiling
 from rpb_jax.sampling import cpu_kernels, program
 
 

@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from rpb_jax import compiling, keys, noise, sampling
-from rpb_jax.errors import RpbWarning
-from rpb_jax.networks import Gaussian, exactly_sampled
+from rpb_jax import RpbWarning, sampling
+from rpb_jax.base import compiling
+from rpb_jax.base.trees import by_path
+from rpb_jax.networks import exactly_sampled
+from rpb_jax.posteriors import Gaussian
+from rpb_jax.randomness import keys, noise
 from rpb_jax.sampling import activations, program
-from rpb_jax.trees import by_path
 from tests.sampling.cases import CASES, KEY, VECTOR, network_of, uneven
 
 DRAWS = 6000

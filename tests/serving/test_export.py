@@ -13,7 +13,7 @@ import rpb_jax
 from rpb_jax import RpbError, streams
 from rpb_jax.cli.main import main
 from rpb_jax.exporting import encoding
-from rpb_jax.networks.stock import STOCK_MODELS
+from rpb_jax.networks.built_in_models import BUILT_IN_MODELS
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore::rpb_jax.RpbWarning")
@@ -60,7 +60,7 @@ def test_a_table_model_answers_as_predict_does_at_any_batch_size(aimed, loans, t
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * ("_" in n)) for n in STOCK_MODELS]
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * ("_" in n)) for n in BUILT_IN_MODELS]
 )
 def test_every_stock_model_is_exported_for_pictures(name, tmp_path):
     x, y = (

@@ -1,7 +1,6 @@
 """All kinds of directories and pickles of format 2. They are never regenerated."""
 
 import dataclasses
-import importlib.metadata
 import pickle
 import shutil
 
@@ -10,7 +9,7 @@ import pandas as pd
 import pytest
 
 import rpb_jax
-from tests.helpers import contents, read_json, shown_and_measured_again
+from tests.helpers import assert_states, contents, read_json, shown_and_measured_again
 from tests.store import released_runs as released
 from tests.store.released_runs import BLOBS, CASES, DATA, FOLDER, LATER, X, Y
 
@@ -23,7 +22,7 @@ def assert_outputs(name, outputs):
 
 
 def assert_is_stored(certificate, name):
-    assert certificate.to_json() == (FOLDER / name / "certificate.json").read_text("utf-8")
+    assert_states(certificate, FOLDER / name)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -51,9 +50,6 @@ def test_the_command_of_a_run_shows_it_again_and_measures_it_if_that_was_cut_sho
 
 @pytest.mark.slow
 def test_an_interrupted_run_keeps_its_finished_stage(tmp_path):
-    versions = read_json(FOLDER / "own_model/certificate.json")["versions"]
-    if any(importlib.metadata.version(name) != versions[name] for name in ("jax", "optax")):
-        pytest.skip("a user's optimizer is recognised by its program, as these versions print it")
     workdir, case = shutil.copytree(FOLDER / "interrupted", tmp_path / "run"), released.INTERRUPTED
     run = rpb_jax.train(case.data, workdir=workdir, **case.settings)
     for name in ("posteriors/stage_1.npz", "run.json", "preprocessing.json"):

@@ -26,7 +26,7 @@ def test_format_1_opens_and_measures_the_very_same_counts():
 def test_format_1_posteriors_are_not_measured_in_todays_order():
     run = rpb_jax.load_run(STORED / "format_1")
     sample = data.prepare(data.from_arrays(*blobs()))
-    with pytest.raises(RpbError, match="format_version=1"):
+    with pytest.raises(RpbError, match="in another order"):
         rpb_jax.measure(jax.random.key(0), run.plan, run.network, sample, run.posteriors)
 
 
@@ -50,7 +50,9 @@ def test_an_unfinished_run_of_format_1_keeps_its_stages_and_is_finished(keep, tm
     run = rpb_jax.train(blobs(), "linear", workdir=tmp_path, preset="tight")
     for name in finished:
         assert (tmp_path / name).read_bytes() == begun[name]
-    assert run.format_version == 1 and run.certificate.stages[-1].counts.total == 9000
+    if finished:  # Otherwise nothing was trained, and the run begins anew.
+        assert helpers.contents(tmp_path)["run.json"] == begun["run.json"]
+        assert run.certificate.stages[-1].counts.total == 9000
     assert rpb_jax.verify(tmp_path, blobs()) == run.certificate
 
 
@@ -58,7 +60,7 @@ def test_an_unfinished_run_of_format_1_keeps_its_stages_and_is_finished(keep, tm
 def test_format_2_opens_and_measures_the_same_counts(name):
     workdir = STORED / "format_2" / name
     certificate = rpb_jax.verify(workdir, helpers.blobs_with_test())
-    assert certificate.to_json() == (workdir / "certificate.json").read_text("utf-8")
+    helpers.assert_states(certificate, workdir)
     x, y = blobs(5000, seed=3)
     predictions = rpb_jax.load_run(workdir).predict(jax.random.key(0), x)
     assert (predictions != y).mean() < certificate.tightest

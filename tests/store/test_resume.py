@@ -8,7 +8,7 @@ import pytest
 
 import rpb_jax
 from rpb_jax import RpbError
-from rpb_jax.store import run_directory
+from rpb_jax.store import runs
 from tests import helpers
 from tests.helpers import QUICK, QUICK_FLAGS, contents, finish, killed_at_write, rpb, spawn
 
@@ -50,7 +50,7 @@ def interrupted(workdir, data_file, activity):
 
 @pytest.mark.parametrize("activity", ["training stage 3/3", "measuring"])
 def test_work_goes_on_from_the_checkpoint(activity, tmp_path, data_file, finished_run, monkeypatch):
-    monkeypatch.setattr(run_directory, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(runs, "CHECKPOINT_SECONDS", 0)
     reached = interrupted(tmp_path, data_file, activity)
     reports = []
     rpb_jax.train(data_file, workdir=tmp_path, progress=reports.append, **QUICK)
@@ -75,7 +75,7 @@ def test_a_full_disk_loses_nothing(tmp_path, data_file, finished_run, monkeypatc
 
 
 def test_a_damaged_checkpoint_is_refused_with_the_way_out(tmp_path, data_file, monkeypatch):
-    monkeypatch.setattr(run_directory, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(runs, "CHECKPOINT_SECONDS", 0)
     interrupted(tmp_path, data_file, "training stage 2/3")
     checkpoint = tmp_path / "checkpoint.npz"
     checkpoint.write_bytes(checkpoint.read_bytes()[:-40])
@@ -120,7 +120,7 @@ def test_a_start_that_other_hardware_rounded_differently_is_resumed(tmp_path, da
 
     interrupted(tmp_path, data_file, "training stage 2/3")
     nudge(1.0)
-    with pytest.raises(RpbError, match="started from other weights"):
+    with pytest.raises(RpbError, match="starting weights have changed"):
         rpb_jax.train(data_file, workdir=tmp_path, **QUICK)
     nudge(-0.5 + 1e-6)
     run = rpb_jax.train(data_file, workdir=tmp_path, **QUICK)

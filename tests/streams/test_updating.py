@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from rpb_jax import RpbError, RpbWarning, streams
-from rpb_jax.streams import repeats
+from rpb_jax.streaming import repeats
 from tests.helpers import blobs
 
 KEY = jax.random.key(0)
@@ -114,7 +114,7 @@ def hashes(n, seed, values=2**63):
 
 
 def test_partial_overlap_is_found_even_after_the_sketch_is_full():
-    seen = repeats.remember(repeats.Seen(), old := hashes(100_000, 0))
+    seen = repeats.remember(repeats.RowHashes(), old := hashes(100_000, 0))
     assert len(seen.rows) == 2**14
     [doubt] = repeats.came_before(seen, np.concatenate([old[:300], hashes(700, 1)]))
     assert "came in earlier batches" in doubt.cause
@@ -122,7 +122,7 @@ def test_partial_overlap_is_found_even_after_the_sketch_is_full():
 
 @pytest.mark.parametrize(("values", "size"), [(4, 8), (300, 60), (5000, 400)])
 def test_chance_repeats_of_discrete_data_are_never_refused_and_copies_are(values, size):
-    seen = repeats.Seen()
+    seen = repeats.RowHashes()
     for seed in range(300):
         batch = hashes(1 + seed % size, seed, values=values)
         assert not list(repeats.came_before(seen, batch))

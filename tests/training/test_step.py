@@ -9,8 +9,10 @@ import pytest
 from scipy import special
 
 from rpb_jax import Loss, Recipe, RpbError
-from rpb_jax.networks import MLP, Gaussian, build_network, kl_divergence
-from rpb_jax.training import Batch, Goal, Trainer
+from rpb_jax.core import Batch, Goal
+from rpb_jax.networks import MLP, build_network
+from rpb_jax.posteriors import Gaussian
+from rpb_jax.training.step import RecipeStep
 from tests.helpers import blobs
 
 KEY = jax.random.key(0)
@@ -23,7 +25,7 @@ PAPER = Recipe(
     parameterization="softplus",
     sample_activations=False,
 )
-step = jax.jit(Trainer.step)
+step = jax.jit(RecipeStep.step)
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +49,7 @@ def test_the_kls_gradient_is_that_of_the_certified_kl():
     prior, at = Gaussian(np.array([0.5]), np.array([0.3])), np.array([[0.7], [0.2]])
     slopes = jax.grad(lambda point: Gaussian(*point).pure_kl(prior))(at)
     for slope, step in zip(slopes, 1e-6 * np.eye(2)[..., None], strict=True):
-        rise = kl_divergence(Gaussian(*(at + step)), prior) - kl_divergence(Gaussian(*at), prior)
+        rise = Gaussian.kl(Gaussian(*(at + step)), prior) - Gaussian.kl(Gaussian(*at), prior)
         assert float(slope[0]) == pytest.approx(rise / 1e-6, rel=1e-4)
 
 
@@ -61,7 +63,7 @@ def cross_entropies(name, logits):
 
 @pytest.mark.parametrize("name", ["paper", "neurips"])
 def test_the_objective_is_the_papers(network, name):
-    trainer = Trainer(network, dataclasses.replace(PAPER, surrogate=name))
+    trainer = RecipeStep(network, dataclasses.replace(PAPER, surrogate=name))
     prior = Gaussian.around(network.mean, 1e-7)
     losses, scale, slope = cross_entropies(
         name, np.asarray(network.apply(network.mean, 4 * X), float)
@@ -86,20 +88,20 @@ def test_the_objective_is_the_papers(network, name):
 @pytest.mark.parametrize("recipe", [PAPER, Recipe(optimizer=optax.lion(0.05), excess="later")])
 @pytest.mark.slow
 def test_steps_start_at_the_prior_learn_and_report_the_true_kl(network, recipe):
-    trainer, prior = Trainer(network, recipe), Gaussian.around(network.mean, 0.3)
+    trainer, prior = RecipeStep(network, recipe), Gaussian.around(network.mean, 0.3)
     state = trainer.init(prior, Goal(n_eval=1e5, steps=100))
-    assert kl_divergence(trainer.posterior(state, prior), prior) < 1e-9
+    assert Gaussian.kl(trainer.posterior(state, prior), prior) < 1e-9
     infos = []
     for key in jax.random.split(KEY, 100):
         before = trainer.posterior(state, prior) if len(infos) == 99 else None
         state, info = step(trainer, key, state, prior, Batch(X, Y))
         infos.append(info)
     assert np.mean([info.error for info in infos[-10:]]) < infos[0].error / 2
-    assert float(info.kl) == pytest.approx(kl_divergence(before, prior), rel=1e-3)
+    assert float(info.kl) == pytest.approx(Gaussian.kl(before, prior), rel=1e-3)
 
 
 def test_padding_has_no_influence(network):
-    trainer, prior = Trainer(network, Recipe()), Gaussian.around(network.mean, 0.3)
+    trainer, prior = RecipeStep(network, Recipe()), Gaussian.around(network.mean, 0.3)
     state, weight = trainer.init(prior, Goal(1000, 10)), (np.arange(32) < 5).astype(np.float32)
     other = np.where(weight[:, None] > 0, X, 99).astype(np.float32)
     one, two = (step(trainer, KEY, state, prior, Batch(x, Y, weight)) for x in (X, other))
@@ -107,7 +109,7 @@ def test_padding_has_no_influence(network):
 
 
 def test_losses():
-    zero_one, costs = Trainer.loss, Loss.from_costs([[0, 0.25], [1, 0]])
+    zero_one, costs = RecipeStep.loss, Loss.from_costs([[0, 0.25], [1, 0]])
     outputs = jnp.array([0.0, 1.0])
     assert [float(zero_one(outputs, label)) for label in (0, 1, -1)] == [1, 0, 1]
     assert [float(costs(outputs, label)) for label in (0, 1, -1)] == [0.25, 0, 1]

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 import numpy as np
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data import limits
 from rpb_jax.data.dataset import Inputs, Several, check_finite
 from rpb_jax.data.encoding.anonymity import Reserved, coarse_moments
@@ -31,8 +32,6 @@ from rpb_jax.data.encoding.restoring import (
 )
 from rpb_jax.data.pictures import Pictures
 from rpb_jax.data.table import Table
-from rpb_jax.errors import RpbError
-from rpb_jax.formats import Format
 
 # On a scale from 0 to 1, no picture has this share of its pixels above this value.
 BRIGHT_SHARE, BRIGHT = 0.02, 10
@@ -186,9 +185,9 @@ class MatrixEncoding:
     features: tuple[NumericFeature, ...]
 
     @classmethod
-    def fit(cls, x: np.ndarray, reserved: Reserved, bins: int, format: Format) -> Self:
+    def fit(cls, x: np.ndarray, reserved: Reserved, bins: int) -> Self:
         columns = enumerate(np.asarray(x[reserved.rows], np.float64).T)
-        return cls(tuple(fit_numeric(str(i), c, reserved.units, bins, format) for i, c in columns))
+        return cls(tuple(fit_numeric(str(i), c, reserved.units, bins) for i, c in columns))
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -18,7 +18,6 @@ from rpb_jax.data.labels import coded
 from rpb_jax.data.messages import listing, quote, warn
 from rpb_jax.data.spelling import MISSING_INPUTS, as_number, clean_text
 from rpb_jax.data.table import Table
-from rpb_jax.formats import Format
 
 MAX_CATEGORIES = 100
 # Where label statistics speak for the rest, a category needs so many rows for an indicator.
@@ -145,14 +144,14 @@ def folded(text: str) -> str:
 
 
 def fit_categorical(
-    name: str, column: Column, reserved: anonymity.Reserved, format: Format, *, keeps_more: bool
+    name: str, column: Column, reserved: anonymity.Reserved, *, keeps_more: bool
 ) -> CategoricalFeature:
     """The feature for the most frequent values of a column, among those that are common enough.
 
     With `keeps_more`, it also knows values that are too rare for an indicator.
     """
     rows = reserved.rows
-    values, which = column.spellings(rows) if format.keeps_spelling else column.values(rows)
+    values, which = column.spellings(rows)
     if not (column.declared_categorical or column.is_typed):
         # A text file's only spelling of "no value" is its gap. Beside another, NA is a category.
         gaps = {v for v in values if v is None or (v.casefold() in column.markers)}
@@ -176,8 +175,8 @@ def fit_categorical(
         name,
         counts.total() < len(rows),
         tuple(kept),
-        unknown_share if format.keeps_spelling else None,
-        by_value=format.ignores_float_width,
+        unknown_share,
+        by_value=True,
         indicated=indicated,
     )
 

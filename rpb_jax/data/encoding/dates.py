@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data import dates
 from rpb_jax.data.cells import Column
 from rpb_jax.data.encoding import anonymity
@@ -12,8 +13,6 @@ from rpb_jax.data.encoding.numbers import fit_score, standardize
 from rpb_jax.data.encoding.restoring import Finite, Scale, without_unset
 from rpb_jax.data.messages import quote, warn
 from rpb_jax.data.table import Table
-from rpb_jax.errors import RpbError
-from rpb_jax.formats import Format
 
 _DAY, _WEEK, _YEAR = 1.0, 7.0, 365.2425
 _GAPS_OF_MARGIN = 10
@@ -101,14 +100,12 @@ def _proven_order(column: Column, rows: np.ndarray) -> Any:
     return proven[0] if len(proven) == 1 else None
 
 
-def fit_dates(
-    name: str, column: Column, reserved: anonymity.Reserved, format: Format
-) -> DateFeature:
+def fit_dates(name: str, column: Column, reserved: anonymity.Reserved) -> DateFeature:
     order: Any = column.date_order or _proven_order(column, reserved.rows)
     days = _days(column, reserved.rows, order)
     known = days[~np.isnan(days)]
     periods = (_YEAR, _WEEK, _DAY) if (known % 1).any() else (_YEAR, _WEEK)
-    span = anonymity.inner_range(days, reserved.units) if format.clips_dates else None
+    span = anonymity.inner_range(days, reserved.units)
     if span is not None:
         # These rows are a sample without its ends, and the others reach some gaps further.
         margin = _GAPS_OF_MARGIN * (span[1] - span[0]) / max(1, known.size - _GAPS_OF_MARGIN)

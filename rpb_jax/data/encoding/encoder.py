@@ -2,11 +2,15 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
+from rpb_jax.base.errors import RpbError
+from rpb_jax.base.files import FORMAT_VERSION
 from rpb_jax.data import doubts, labels, roles
+from rpb_jax.data.cells import CellRules
 from rpb_jax.data.dataset import Inputs, Several, as_inputs
 from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding
 from rpb_jax.data.encoding.mapped import FeatureScaling
@@ -18,9 +22,8 @@ from rpb_jax.data.features.mapping import InputMapping
 from rpb_jax.data.frames import in_order
 from rpb_jax.data.options import items_of, joined
 from rpb_jax.data.pictures import is_list_like
+from rpb_jax.data.spelling import column_key
 from rpb_jax.data.table import Table
-from rpb_jax.errors import RpbError
-from rpb_jax.formats import FORMATS, PRESENT, Format
 
 if TYPE_CHECKING:
     from rpb_jax.networks.packing import Packing
@@ -32,6 +35,7 @@ _ENCODINGS: dict[str, type[Encoding]] = {
     "several": PackedEncoding,
     "table": TableEncoding,
 }
+_SHAPE_AN_ENCODER = ("categorical_columns", "text_columns", "date_order", "missing", "image_size")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +109,7 @@ class Encoder:
 
     Attributes:
       classes: The user's labels in the order of the model's outputs; None for a regression.
-      format_version: That of the run. Format 1 reads tables and labels as it did when released.
+      cell_rules: How it reads a table's cells and the labels.
       read_options: The `ReadOptions` that the training data was read with. They describe a file,
         not the encoding, so two encoders that differ only in them are equal.
       mapping: The feature map in front of the scaling, if any; `feature_map` describes it.
@@ -115,7 +119,7 @@ class Encoder:
 
     _encoding: Encoding = dataclasses.field(repr=False)
     classes: tuple[labels.Label, ...] | None
-    format_version: int = PRESENT.version
+    cell_rules: CellRules = CellRules.CURRENT
     read_options: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
     # Set for labels in a narrow float type, so that predictions compare equal to them.
     _label_dtype: str | None = dataclasses.field(default=None, compare=False, repr=False)
@@ -124,11 +128,6 @@ class Encoder:
     _frame_columns: tuple[str, ...] = dataclasses.field(default=(), compare=False, repr=False)
     label_shape: tuple[int, ...] = ()
     is_anonymous: bool = dataclasses.field(default=False, compare=False)
-
-    @property
-    def format(self) -> Format:
-        """The rules that `format_version` stands for."""
-        return FORMATS[self.format_version]
 
     @property
     def feature_map(self) -> dict[str, Any] | None:
@@ -186,7 +185,7 @@ class Encoder:
         return self._encoding.kinds() if isinstance(self._encoding, TableEncoding) else {}
 
     @property
-    def _has_statistics(self) -> bool:
+    def has_statistics(self) -> bool:
         return isinstance(self._encoding, TableEncoding) and bool(self._encoding.statistics)
 
     @functools.cached_property
@@ -236,11 +235,8 @@ class Encoder:
             doubts.refuse(self._encoding.lost_columns(examples._x), declared)
         return examples
 
-    def read(self, raw_x: Any, *, for_prediction: bool = False) -> Inputs:
-        """Raw rows as the training data's were read, before any feature map or scaling.
-
-        `for_prediction` has no effect: a row is read in one way, whatever it is read for.
-        """
+    def read(self, raw_x: Any) -> Inputs:
+        """Raw rows as the training data's were read, before any feature map or scaling."""
         if self.packing is not None:
             return Several.of(raw_x, "x")
         if self.columns is None:
@@ -252,7 +248,7 @@ class Encoder:
             inputs = as_inputs(dict(zip(names, inputs.T, strict=True)), "x")
         return self._as_in_training(inputs) if isinstance(inputs, Table) else inputs
 
-    def _used(self, raw_x: Any) -> Inputs:
+    def used_inputs(self, raw_x: Any) -> Inputs:
         """As `read`, without the columns that the model does not take."""
         x = self.read(raw_x)
         return x.only(self.columns) if isinstance(x, Table) and self.columns else x
@@ -264,7 +260,7 @@ class Encoder:
             y = np.zeros(len(x), np.float32 if self.classes is None else np.int32)
         else:
             y = labels.as_labels(raw_y, "y")
-            by_value = not self.format.keeps_spelling or self.classes is None
+            by_value = self.cell_rules is CellRules.BY_VALUE or self.classes is None
             y = self.encode_labels(roles.labels_by_value(inputs, y) if by_value else y)
         if len(y) != len(x):
             raise RpbError(f"There are {len(x):,} inputs but {len(y):,} labels: give one for each.")
@@ -286,7 +282,15 @@ class Encoder:
         free_text = joined(self.mapping.text_columns) if self.mapping else None
         if table.options.header_row == "0":
             self._check_places(table)
-        return table.read_with(self.format, **remembered, text_columns=free_text)
+        return table.read_with(self.cell_rules, **remembered, text_columns=free_text)
+
+    def check_options(self, options: Mapping[str, str]) -> None:
+        """Refuses options that would have given another encoder, and that no fingerprint shows."""
+        # An encoder of the oldest rules has no record of its options.
+        for name in _SHAPE_AN_ENCODER if self.cell_rules > CellRules.BY_VALUE else ():
+            was, now = self.read_options.get(name), options.get(name)
+            if {*map(column_key, items_of(was))} != {*map(column_key, items_of(now))}:
+                raise RpbError(f"the directory was begun with {name} = {was}, not {now}")
 
     def _check_places(self, table: Table) -> None:
         """Without a header, a column more or less further left would move the inputs."""
@@ -307,8 +311,9 @@ class Encoder:
 
     def to_json(self) -> dict[str, Any]:
         """Plain data for `json.dumps`, in a format that every later release reads."""
+        is_current = self.cell_rules is CellRules.CURRENT
         record = {
-            "format_version": self.format_version,
+            "format_version": FORMAT_VERSION if is_current else int(self.cell_rules),
             "inputs": self._encoding.to_json(),
             "classes": None if self.classes is None else list(self.classes),
         }
@@ -316,22 +321,24 @@ class Encoder:
             record["label_shape"] = list(self.label_shape)
         if self.is_anonymous:
             record["is_anonymous"] = True
-        if not self.format.stores_read_options:
-            return record
         if self.mapping is not None:
             record["feature_map"] = self.feature_map
         if self._frame_columns:
             record["frame_columns"] = list(self._frame_columns)
-        return record | {"read_options": dict(self.read_options), "label_dtype": self._label_dtype}
+        if self.read_options:
+            record["read_options"] = dict(self.read_options)
+        if self._label_dtype is not None:
+            record["label_dtype"] = self._label_dtype
+        return record
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> Self:
         """Restores an encoder from the result of `to_json`, and refuses a damaged one."""
         version = restored(record, _StoredVersion).format_version
-        if version not in FORMATS:
+        if not 1 <= version <= FORMAT_VERSION:
             raise RpbError(
                 f"The stored encoder has format {version}, and this release reads up to "
-                f"{PRESENT.version}: upgrade rpb_jax."
+                f"{FORMAT_VERSION}: upgrade rpb_jax."
             )
         stored = restored(record, _StoredEncoder)
         mapping = None if stored.feature_map is None else InputMapping.from_json(stored.feature_map)
@@ -340,4 +347,5 @@ class Encoder:
         classes = None if stored.classes is None else labels.checked_classes(stored.classes)
         encoding = kind.from_json(stored.inputs)
         rest = stored.read_options, stored.label_dtype, mapping, stored.frame_columns
-        return cls(encoding, classes, version, *rest, stored.label_shape, stored.is_anonymous)
+        rules = CellRules(min(version, CellRules.CURRENT))
+        return cls(encoding, classes, rules, *rest, stored.label_shape, stored.is_anonymous)

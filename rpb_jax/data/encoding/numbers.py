@@ -13,7 +13,6 @@ from rpb_jax.data.encoding import anonymity
 from rpb_jax.data.encoding.restoring import Finite, Scale, damaged, restored, without_unset
 from rpb_jax.data.hashing import rounded
 from rpb_jax.data.table import Table
-from rpb_jax.formats import PRESENT, Format
 
 # Stored encoders rely on this value: it cannot change.
 CLIP = 10.0
@@ -176,9 +175,9 @@ def bins_for_each(bins: int, columns: int) -> int:
     return min(bins, affordable) if affordable >= _FEWEST_BINS else 0
 
 
-def is_wide(bins: int, columns: int, format: Format) -> bool:
+def is_wide(bins: int, columns: int) -> bool:
     """Whether bins were asked for that so many columns cannot have. They may be sparse instead."""
-    return format.suits_wide_tables and bins > 0 and not bins_for_each(bins, columns)
+    return bins > 0 and not bins_for_each(bins, columns)
 
 
 def fit_score(
@@ -196,7 +195,6 @@ def fit_numeric(
     numbers: np.ndarray,
     units: np.ndarray,
     bins: int = 0,
-    format: Format = PRESENT,
     sparse: bool = False,
 ) -> NumericFeature:
     """The feature for these values of a column.
@@ -206,11 +204,10 @@ def fit_numeric(
       numbers: Its values in the rows that may be used for fitting. NaN is a gap.
       units: The number of each one's row or group.
       bins: At most so many quantile bins. With 0 the feature is the standard score alone.
-      format: That of the run.
       sparse: See `fit_moments`.
     """
     score = name, *fit_score(numbers, units, sparse=sparse)
-    is_present, in_float32 = ~np.isnan(numbers), format.ignores_float_width
+    is_present = ~np.isnan(numbers)
     # No bin may be so narrow that rounding to float32 crosses it.
     present, units = rounded(numbers[is_present]), units[is_present]
     values, counts = np.unique(present, return_counts=True)
@@ -223,8 +220,10 @@ def fit_numeric(
     ramps = _place(values, edges)[:, None] - np.arange(len(edges) - 1, dtype=np.float32)
     centers = np.average(ramps.clip(0, 1), axis=0, weights=counts).round(4)
     spikes = np.intersect1d(_spikes(values, counts, bins), anonymity.common(present, units))
-    spikes = np.unique(spikes.astype(np.float32)) if in_float32 else spikes
-    return BinnedFeature(*score, edges, tuple(centers.tolist()), tuple(spikes.tolist()), in_float32)
+    spikes = np.unique(spikes.astype(np.float32))
+    return BinnedFeature(
+        *score, edges, tuple(centers.tolist()), tuple(spikes.tolist()), in_float32=True
+    )
 
 
 def _place(numbers: np.ndarray, edges: Sequence[float] | np.ndarray) -> np.ndarray:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 import msgspec
 import numpy as np
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data.dataset import Inputs, Several
 from rpb_jax.data.encoding.arrays import ArrayEncoding, is_image_array
 from rpb_jax.data.encoding.restoring import damaged, plain, restored
-from rpb_jax.errors import RpbError
 
 if TYPE_CHECKING:
     from rpb_jax.networks.packing import Packing

@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from rpb_jax.errors import RpbError
+from rpb_jax.base.errors import RpbError
 
 Finite = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 Scale = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]

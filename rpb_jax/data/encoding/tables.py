@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data import clusters
 from rpb_jax.data.cells import Column
 from rpb_jax.data.dataset import Inputs
@@ -27,7 +28,6 @@ from rpb_jax.data.encoding.restoring import StoredColumns, damaged, restored
 from rpb_jax.data.messages import Doubt, listing, quote
 from rpb_jax.data.options import joined
 from rpb_jax.data.table import Table
-from rpb_jax.errors import RpbError
 
 # The fitted encoding of one column. `read` checks a column and gives an entry for each row, which
 # depends on that row's cell alone. An entry then becomes `width` inputs of the model.
@@ -70,14 +70,14 @@ def _fit_feature(
     table: Table, name: str, reserved: Reserved, bins: int, keeps_more: bool
 ) -> Feature:
     """The feature for a column, whose kind is decided by these rows alone."""
-    column, format, width = table.columns[name], table.format, len(table.keys)
+    column, width = table.columns[name], len(table.keys)
     if not column.declared_categorical:
         if _holds_numbers(column, rows := reserved.rows):
-            each, sparse = bins_for_each(bins, width), is_wide(bins, width, format)
-            return fit_numeric(name, column.numbers[rows], reserved.units, each, format, sparse)
-        if format.knows_column_types and dates.holds_dates(column, rows):
-            return dates.fit_dates(name, column, reserved, format)
-    return fit_categorical(name, column, reserved, format, keeps_more=keeps_more)
+            each, sparse = bins_for_each(bins, width), is_wide(bins, width)
+            return fit_numeric(name, column.numbers[rows], reserved.units, each, sparse)
+        if dates.holds_dates(column, rows):
+            return dates.fit_dates(name, column, reserved)
+    return fit_categorical(name, column, reserved, keeps_more=keeps_more)
 
 
 def _unread(column: Column, read: np.ndarray, rows: np.ndarray) -> int:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data.features import hub
 from rpb_jax.data.features.feature_map import FeatureMap
 from rpb_jax.data.messages import quote
-from rpb_jax.errors import RpbError
 
 if TYPE_CHECKING:
     from rpb_jax.data.features.embedding import Embedder

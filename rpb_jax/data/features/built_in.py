@@ -15,9 +15,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data.features.feature_map import FeatureMap
 from rpb_jax.data.messages import quote
-from rpb_jax.errors import RpbError
 
 MAX_SIZES = {"resizing": 1024, "hashed_ngrams": 2**20}
 

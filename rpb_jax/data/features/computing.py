@@ -16,10 +16,10 @@ from typing import Any
 
 import numpy as np
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data.features.feature_map import FeatureMap, Raw, batch_of, nearly_equal
 from rpb_jax.data.messages import first_line, refusing, warn
 from rpb_jax.data.pictures import Pictures
-from rpb_jax.errors import RpbError
 
 _SECONDS_TO_WAIT_FOR_A_WRITER = 60
 

@@ -15,9 +15,9 @@ import safetensors.torch
 import torch
 import transformers
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data.features.hub import ModelFiles, Steps
 from rpb_jax.data.messages import first_line, listing, refusing, warn
-from rpb_jax.errors import RpbError
 
 _MOST_TOKENS = 512
 # A CPU is fastest while the activations fit in its cache.

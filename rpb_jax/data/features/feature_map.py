@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data.messages import first_line, quote
 from rpb_jax.data.pictures import Pictures
-from rpb_jax.errors import RpbError
 
 # Far above float32's rounding, since other libraries may multiply matrices with fewer digits.
 _TOLERANCE = 5e-3

@@ -10,8 +10,8 @@ import pathlib
 import re
 from typing import Any, NamedTuple
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data.messages import quote, refusing
-from rpb_jax.errors import RpbError
 
 # Stored runs hold the hashes of these files, so the list cannot change.
 _PATTERNS = (

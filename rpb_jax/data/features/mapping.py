@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data.dataset import Dataset, Inputs, Several
 from rpb_jax.data.encoding.restoring import plain, restored
 from rpb_jax.data.features.built_in import HashedNgrams, Resizing
@@ -14,8 +15,6 @@ from rpb_jax.data.messages import listing
 from rpb_jax.data.options import joined
 from rpb_jax.data.pictures import Pictures
 from rpb_jax.data.table import Table
-from rpb_jax.errors import RpbError
-from rpb_jax.formats import Format
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,25 +35,21 @@ class InputMapping:
     text_columns: tuple[str, ...] = ()
 
     @classmethod
-    def choose(cls, dataset: Dataset, given: object, format: Format) -> Self | None:
+    def choose(cls, dataset: Dataset, given: object) -> Self | None:
         """The mapping for a data set, or None if the model can take its inputs as they are.
 
         Args:
           dataset: Only its inputs' kind and shape, and its options, are looked at.
           given: The user's feature map or function, or None.
-          format: That of the run.
         """
         x, image_size = dataset.x, dataset.read_options.get("image_size")
         feature_map = None if given is None else as_feature_map(given)
-        for_texts = feature_map or HashedNgrams()
-        if not format.embeds_texts_fully:
-            for_texts = for_texts._as_in_format_2()
         if feature_map is not None and image_size is not None:
             raise RpbError("A backbone or feature map does its own resizing: drop --image_size.")
         if isinstance(x, Table):
             columns = tuple(key for key, column in x.columns.items() if column.declared_text)
             if columns:
-                return cls(RecordedMap.of(for_texts, []), columns)
+                return cls(RecordedMap.of(feature_map or HashedNgrams(), []), columns)
             if feature_map is not None:
                 raise RpbError(
                     f"In a table, {feature_map.name!r} is applied to columns of text: name them in "

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 import numpy as np
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data.features import hub
 from rpb_jax.data.features.backbone import Backbone
 from rpb_jax.data.features.built_in import MAX_SIZES, HashedNgrams, Resizing
@@ -16,7 +17,6 @@ from rpb_jax.data.features.computing import compute_features
 from rpb_jax.data.features.feature_map import FeatureMap, Raw, batch_of, kind_of, nearly_equal
 from rpb_jax.data.messages import warn
 from rpb_jax.data.pictures import Pictures, as_pictures
-from rpb_jax.errors import RpbError
 
 # A probe's features are stored as at most this many sums. Stored runs rely on the value.
 _SUMS = 251

@@ -12,10 +12,10 @@ from typing import IO
 
 import numpy as np
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data import limits
 from rpb_jax.data.messages import listing, refusing
 from rpb_jax.data.readers import files
-from rpb_jax.errors import RpbError
 
 _NUMPY_ERRORS = (
     *files.READ_ERRORS,

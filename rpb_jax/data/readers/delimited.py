@@ -8,6 +8,7 @@ import pathlib
 import re
 from collections.abc import Collection, Iterable, Iterator
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data import limits
 from rpb_jax.data.messages import Notes
 from rpb_jax.data.options import ReadOptions
@@ -15,7 +16,6 @@ from rpb_jax.data.readers import records
 from rpb_jax.data.readers.files import check_unpacked_size, read_lines
 from rpb_jax.data.readers.records import Record
 from rpb_jax.data.table import RawTable
-from rpb_jax.errors import RpbError
 
 # A tie goes to the earlier one: commas also stand inside numbers and texts.
 _DELIMITERS = "\t;|,"

@@ -12,9 +12,9 @@ from collections.abc import Generator
 from contextlib import AbstractContextManager
 from typing import IO, cast
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data import limits
 from rpb_jax.data.messages import Doubt, Notes, listing, refusing
-from rpb_jax.errors import RpbError
 
 # zipfile reports a password as a RuntimeError.
 READ_ERRORS = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)

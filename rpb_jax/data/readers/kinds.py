@@ -5,11 +5,11 @@ import pathlib
 import re
 import zipfile
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data import pictures
 from rpb_jax.data.messages import listing, quote, refusing
 from rpb_jax.data.options import CELL_OPTIONS
 from rpb_jax.data.readers import array_files, files, named
-from rpb_jax.errors import RpbError
 
 _TABLE_SUFFIXES = {
     **dict.fromkeys((".csv", ".tsv", ".tab", ".txt", ".data"), "text"),

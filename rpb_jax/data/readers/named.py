@@ -8,11 +8,11 @@ import zlib
 
 import numpy as np
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data.dataset import Dataset, checked_dataset
 from rpb_jax.data.messages import warn
 from rpb_jax.data.options import ReadOptions
 from rpb_jax.data.readers import array_files, tfds
-from rpb_jax.errors import RpbError
 
 
 @dataclasses.dataclass(frozen=True)

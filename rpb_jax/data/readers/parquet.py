@@ -13,12 +13,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data import frames, limits
 from rpb_jax.data.messages import Doubt, Notes, listing, refusing
 from rpb_jax.data.readers import files, kinds
 from rpb_jax.data.spelling import column_key
 from rpb_jax.data.table import RawTable
-from rpb_jax.errors import RpbError
 
 _ERRORS = (pa.ArrowException, ValueError, *files.READ_ERRORS)
 # Hidden files, the folders of logs and unfinished jobs, and summaries of the parts.

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from rpb_jax.base.errors import RpbError, encodable
 from rpb_jax.data import labels
 from rpb_jax.data.messages import Doubt, Notes, listing, refusing, warn
 from rpb_jax.data.pictures import SUFFIXES, Pictures
 from rpb_jax.data.readers.kinds import split_of
-from rpb_jax.errors import RpbError, encodable
 
 # What operating systems and archivers leave behind, besides hidden files.
 _LITTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir", "__pycache__")

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data import limits
 from rpb_jax.data.cells import STORED_NUMBER, Cells, text_array
 from rpb_jax.data.messages import Notes, listing
 from rpb_jax.data.options import DEFAULT_LABEL_COLUMN, ReadOptions
 from rpb_jax.data.spelling import clean_text, column_key
 from rpb_jax.data.table import RawTable, looks_like_data
-from rpb_jax.errors import RpbError
 
 HEAD_ROWS = 100  # in which the header is looked for
 _BATCH_CELLS, _FEWEST_BATCH_ROWS = 2**14, 256  # which stay in the processor's cache

@@ -7,13 +7,13 @@ import pathlib
 from collections.abc import Mapping
 from typing import Any
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data import doubts, frames, roles
 from rpb_jax.data.dataset import Dataset, Inputs, as_inputs, from_parts, unambiguous
 from rpb_jax.data.encoding.encoder import Encoder
 from rpb_jax.data.options import DEFAULT_LABEL_COLUMN, ReadOptions, items_of, joined
 from rpb_jax.data.readers import array_files, kinds, named, pictures, table_files
 from rpb_jax.data.spelling import column_key
-from rpb_jax.errors import RpbError
 
 _COMPANION_FILES = ("labels_file", "test_file", "test_labels_file")
 _LAYOUT = ("delimiter", "header_row", "sheet", "encoding")

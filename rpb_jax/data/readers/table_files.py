@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from rpb_jax.base.errors import SURROGATE, RpbError
 from rpb_jax.data import frames, limits
 from rpb_jax.data.cells import Cells
 from rpb_jax.data.messages import Notes, refusing, warn
@@ -16,7 +17,6 @@ from rpb_jax.data.options import ReadOptions
 from rpb_jax.data.readers import delimited, files, kinds
 from rpb_jax.data.readers.files import check_unpacked_size, read_lines
 from rpb_jax.data.table import RawTable
-from rpb_jax.errors import SURROGATE, RpbError
 
 _LONGEST_JSON_LINE = 2**29
 _JSON_FIX = 'save one record a line, such as {"age": 41, "label": "yes"}'

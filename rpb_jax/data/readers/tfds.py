@@ -19,12 +19,12 @@ from typing import Any
 
 import numpy as np
 
-from rpb_jax import files
+from rpb_jax.base import files
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data import limits
 from rpb_jax.data.dataset import Dataset, checked_dataset
 from rpb_jax.data.messages import refusing
 from rpb_jax.data.readers import array_files
-from rpb_jax.errors import RpbError
 
 _PROBE_SECONDS = 4
 _BUILDERS = {

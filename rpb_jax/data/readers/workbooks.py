@@ -18,13 +18,13 @@ from xml.etree import ElementTree
 import pyarrow.compute as pc
 import python_calamine
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data import limits
 from rpb_jax.data.cells import Cells, cell_text
 from rpb_jax.data.messages import Doubt, Notes, listing, quote, refusing
 from rpb_jax.data.options import ReadOptions
 from rpb_jax.data.readers import files, records
 from rpb_jax.data.table import RawTable
-from rpb_jax.errors import RpbError
 
 _ERRORS = (
     *files.READ_ERRORS,

@@ -1,0 +1,123 @@
+"""What differs between platforms: the compiler's effort, loops, and where the host is.
+
+On a CPU, compiling takes longer than training on a small table. Accelerators keep XLA's defaults.
+"""
+
+import enum
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from rpb_jax.base.errors import RpbError
+
+Carry = TypeVar("Carry")
+
+# XLA's older code generator compiles much faster, and its code is about as quick.
+_OLDER_GENERATOR = ("xla_cpu_use_fusion_emitters", False)
+# XLA would stop at 256 bits, even where the processor has more.
+_WIDE_VECTORS = ("xla_cpu_prefer_vector_width", 512)
+# XLA would cut a program into 32 modules however few cores compile them, and each has its cost.
+_MODULE_PER_CORE = ("xla_cpu_parallel_codegen_split_count", min(32, os.cpu_count() or 1))
+
+
+class Runs(enum.Enum):
+    """How much a program runs, with the options of XLA's CPU compiler that suit it."""
+
+    ONCE = (
+        _OLDER_GENERATOR,
+        ("xla_backend_optimization_level", 0),
+        ("xla_llvm_disable_expensive_passes", True),
+        ("xla_cpu_parallel_codegen_split_count", 1),
+    )
+    OFTEN = (
+        _WIDE_VECTORS,
+        _MODULE_PER_CORE,
+        _OLDER_GENERATOR,
+        ("xla_backend_optimization_level", 1),
+    )
+    LONG = (_WIDE_VECTORS,)
+
+    def options(self) -> dict[str, Any]:
+        """Those that this version of XLA has, as `compiler_options` for a program on the CPU."""
+        if _are_known(*self.value):
+            return dict(self.value)
+        return dict(filter(_are_known, self.value))
+
+
+def jit(runs: Runs, **options: Any) -> Callable[[Callable], Callable]:
+    """A decorator like `jax.jit(**options)`, with only as much optimization as will pay."""
+
+    def decorate(function: Callable) -> Callable:
+        plain = jax.jit(function, **options)
+
+        @functools.cache
+        def tuned() -> Callable:
+            return jax.jit(function, compiler_options=runs.options(), **options)
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            # Only the outermost `jit` may have options. Inside another, even a constant is traced.
+            is_plain = jax.default_backend() != "cpu" or isinstance(_zero(), jax.core.Tracer)
+            return (plain if is_plain else tuned())(*args, **kwargs)
+
+        return call
+
+    return decorate
+
+
+def repeat(
+    turn: Callable[[jax.Array, Carry], Carry],
+    carry: Carry,
+    most: int,
+    count: ArrayLike | None = None,
+) -> Carry:
+    """`carry = turn(i, carry)` for each i below `count`, which may be traced, or else below `most`.
+
+    On a GPU a loop with a traced bound waits for the host at every turn. So accelerators take
+    `most` turns whatever the count, and drop the results of those that were not asked for.
+    """
+    if count is not None and jax.default_backend() == "cpu":
+        return jax.lax.fori_loop(np.int32(0), jnp.asarray(count, np.int32), turn, carry)
+
+    def scanned(carry: Carry, index: jax.Array) -> tuple[Carry, None]:
+        after = turn(index, carry)
+        if count is not None:
+            after = jax.tree.map(functools.partial(jax.lax.select, index < count), after, carry)
+        return after, None
+
+    return jax.lax.scan(scanned, carry, jnp.arange(most, dtype=np.int32))[0]
+
+
+def host_device() -> jax.Device:
+    """The CPU, on which certificates are computed. Refuses platforms on which JAX cannot start."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except (RuntimeError, AssertionError) as error:  # JAX asserts that it found some device.
+        platforms = jax.config.values["jax_platforms"] or ""
+        cause = str(error).partition("\n")[0] or "it finds no such device"
+        raise RpbError(
+            f"JAX cannot work with JAX_PLATFORMS={platforms} ({cause}): unset "
+            "that, or name cpu and only such accelerators as this machine has, as in cuda,cpu"
+        ) from error
+
+
+@jax.jit
+def _zero() -> jax.Array:
+    return jax.lax.iota(np.int32, 1)
+
+
+@functools.cache
+def _are_known(*options: tuple[str, Any]) -> bool:
+    """XLA's options come and go between versions."""
+    try:
+        with jax.default_device(host_device()):
+            jax.jit(lambda: ()).lower().compile(dict(options))
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True

@@ -1,0 +1,68 @@
+"""What a classifier did on each example, and the one way in which that is counted.
+
+Stages, the untouched model, the mean network, streams, stored predictions and `check` all come
+through here.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rpb_jax.certificates.confusion import UNKNOWN, Confusion, tabulate
+from rpb_jax.certificates.evidence import Counts, LossValues, Tally
+
+
+class Outcomes(NamedTuple):
+    """One classifier on n independent examples. `losses` and `answers` may have a row for each draw.
+
+    Attributes:
+      losses: The certified loss, in [0, 1].
+      answers: Class indices, as for `tabulate`.
+      labels: Shape (n,). Class indices, −1 for no class; or a regression's targets.
+      n_classes: The number of classes. With 0 the answers are not tabulated.
+      subgroups: For each column, its values and every example's index among them.
+      scores: What thresholds apply to, if there are any.
+    """
+
+    losses: np.ndarray
+    answers: np.ndarray | None = None
+    labels: np.ndarray = np.zeros(0)
+    n_classes: int = 0
+    subgroups: Mapping[str, tuple[Sequence[Any], np.ndarray]] = {}
+    scores: np.ndarray | None = None
+
+    def confusions(self) -> tuple[Confusion, ...]:
+        """The tables of labels against answers, overall and by subgroup."""
+        if not self.n_classes:
+            return ()
+        return tabulate(self.labels, self.answers, self.n_classes, self.subgroups)
+
+    def tally(
+        self,
+        reference: np.ndarray | None = None,
+        *,
+        coins: np.ndarray | float = 0.0,
+        gamma: float = 0.0,
+        keeps_values: bool = False,
+    ) -> Tally:
+        """Counts the outcomes, beside the losses of a reference on the same examples and draws.
+
+        Args:
+          reference: Its losses. None is a reference that never errs.
+          coins: A uniform u in [0, 1) for each loss ℓ, which counts as an error if u < ℓ. So a 0-1
+            loss counts as itself, and any other keeps its mean.
+          gamma: The weight of the reference in the values of the excess loss.
+          keeps_values: Whether the losses' values are counted too.
+        """
+        other = 0 if reference is None else reference
+        return Tally(
+            counts=Counts.of(coins < self.losses, np.less(coins, other)),
+            values=LossValues.of(self.losses, reference, gamma) if keeps_values else None,
+            confusions=self.confusions(),
+        )
+
+
+def zero_one_losses(labels: np.ndarray, answers: np.ndarray) -> np.ndarray:
+    """1 where the answer is not the label, or the label is no class."""
+    return ((answers != labels) | (labels == UNKNOWN)).astype(np.float32)

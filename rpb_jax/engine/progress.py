@@ -1,0 +1,91 @@
+"""What a run's steps report to, and where they keep their work."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+from rpb_jax.posteriors.protocol import Posterior
+from rpb_jax.training.learner import Curve, StageLog, State
+
+REFERENCE = "reference"
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    """Where a run stands.
+
+    Attributes:
+      activity: What is being done, such as "training stage 2/6".
+      done: The work done so far, in units that take about equally long.
+      total: All the run's work, in the same units.
+      stage: The stage that is being trained, if any.
+      metrics: Its latest training metrics. The built-in learner gives `step`, and the means of
+        `objective`, `risk`, `kl` and `error` over the last steps. They are no guarantee.
+    """
+
+    activity: str
+    done: float
+    total: float
+    stage: int | None = None
+    metrics: Mapping[str, float] = dataclasses.field(default_factory=dict, hash=False)
+
+
+class RunLog:
+    """Passes progress on, and keeps the finished stages in memory. A run's directory does more.
+
+    Attributes:
+      posteriors: Those that are finished, by `stage_name` or as `REFERENCE`.
+      total: All the run's work, in the units of `Progress`.
+    """
+
+    def __init__(self, listener: Callable[[Progress], None] | None = None) -> None:
+        self.listener, self.total = listener, 0.0
+        self.posteriors: dict[str, Posterior] = {}
+        self._ends: dict[str, float] = {}
+
+    def part(self, name: str, activity: str, work: float, stage: int | None = None) -> "PartLog":
+        """The log of the next piece of work, whose checkpoints are kept under `name`."""
+        end = self._ends.setdefault(name, max(self._ends.values(), default=0) + work)
+        return PartLog(self, name, Progress(activity, end - work, self.total, stage), work)
+
+    def keep(self, name: str, posterior: Posterior, curve: Curve = ()) -> None:
+        """Takes a finished distribution and its training metrics."""
+        self.posteriors[name] = posterior
+
+    def discard(self) -> None:
+        """Forgets a run that diverged: it would do so again, and stands in the way of another."""
+
+    def restore(self, name: str, start: State) -> State:
+        """The last checkpoint of this piece of work, or else its start."""
+        return start
+
+    def checkpoint(self, name: str, state: object) -> None:
+        """Offers a state to go on from: a PyTree of arrays, or a `msgspec.Struct` of any size."""
+
+
+@dataclasses.dataclass
+class PartLog(StageLog):
+    """A `RunLog` as one piece of work sees it. `curve` holds the metrics that were last reported."""
+
+    _run: RunLog
+    _name: str
+    _start: Progress
+    _work: float
+    curve: Curve = ()
+
+    def report(self, done: float, curve: Curve = ()) -> None:
+        self.curve = curve or self.curve
+        if self._run.listener is not None:
+            metrics = self.curve[-1] if self.curve else {}
+            now = self._start.done + done * self._work
+            self._run.listener(dataclasses.replace(self._start, done=now, metrics=metrics))
+
+    def restore(self, start: State) -> State:
+        return self._run.restore(self._name, start)
+
+    def checkpoint(self, state: object) -> None:
+        self._run.checkpoint(self._name, state)
+
+
+def stage_name(t: int) -> str:
+    """The name of π_t in a log and in a directory."""
+    return f"stage_{t}"

@@ -1,0 +1,116 @@
+"""The second step for a stored run: its setup is read, and only what the user gave is compared."""
+
+import dataclasses
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from rpb_jax.base.errors import RpbError
+from rpb_jax.base.records import as_plain, differences
+from rpb_jax.certificates.plan import Plan
+from rpb_jax.data import Dataset, Encoder, Sample
+from rpb_jax.data.labels import class_key
+from rpb_jax.data.sample import shuffle
+from rpb_jax.engine import inputs, stages
+from rpb_jax.engine.config import PLAN_SETTINGS, RunConfig
+from rpb_jax.engine.inputs import Given
+from rpb_jax.engine.manifests import RunManifest, config_record
+from rpb_jax.engine.preparing import as_begun
+from rpb_jax.engine.setup import Setup, config_as_asked, plan_of
+from rpb_jax.networks.network import Network
+from rpb_jax.training import own_functions
+
+
+class AnotherRunError(RpbError):
+    """What was given is not what the stored run began with. The message is the difference."""
+
+
+def resume(given: Given, manifest: RunManifest, encoder: Encoder, network: Network) -> Setup:
+    """The setup that a stored run had. Nothing is fitted or decided again.
+
+    Args:
+      given: From `inputs.read`. Of it, the data and the user's own functions are used.
+      manifest: The stored manifest.
+      encoder: The stored encoder.
+      network: The user's model, or the built-in one, with the stored starting values.
+    """
+    loss = inputs.as_loss(given.loss, manifest.loss).for_labels(encoder.label_shape)
+    if loss.name != manifest.loss:
+        raise AnotherRunError(f"loss = {manifest.loss}, not {loss.name}")
+    encoder.check_options(given.dataset.read_options)
+    sample = stored_sample(given.dataset, manifest, encoder)
+    if sample is None or sample.fingerprints != manifest.fingerprints:
+        raise AnotherRunError("other data")
+    config = config_as_asked(given.config or manifest.run_config(), given)
+    in_units, reserving = as_begun(network, sample, loss, config.scaling, manifest.n_encoded)
+    # A run that began without a regression's units may have kept no examples aside for them.
+    if reserving.n_reserved <= manifest.plan.n_reserved:
+        network, sample = in_units, reserving
+    loss = loss.pinned(network)
+    recipe = config.with_settings(**manifest.choices.settings).recipe
+    learner = stages.learner_for(given.learner, network, recipe, loss)
+    own_learner = None if given.learner is None else type(learner).__qualname__
+    changes = [
+        *_other_settings(given, manifest, config, config_record(config, network, loss)),
+        *differences(manifest.learner, own_learner, "learner"),
+    ]
+    for where, was, now in changes:
+        raise AnotherRunError(f"{where} = {'the default' if was is None else was}, not {now}")
+    return Setup(manifest, sample, network, learner, loss, given.model)
+
+
+def stored_sample(dataset: Dataset, manifest: RunManifest, encoder: Encoder) -> Sample | None:
+    """The data as the run saw them, in its order and under its encoder; None for other data."""
+    shuffled = shuffle(
+        dataset,
+        seed=manifest.seed,
+        classes=encoder.classes if manifest.declared_classes else None,
+        regression=encoder.classes is None,
+        rules=encoder.cell_rules,
+        by_seed_alone=manifest.by_seed_alone,
+        is_stored=True,
+    )
+    if shuffled.fingerprint != manifest.fingerprints["train"]:
+        return None
+    if manifest.n_encoded == 0:
+        return shuffled.encoded_by(encoder)
+    return shuffled.encoded_as_stored(encoder, manifest.n_encoded)
+
+
+def _other_settings(
+    given: Given, manifest: RunManifest, config: RunConfig, record: dict[str, Any]
+) -> Iterator[tuple[str, Any, Any]]:
+    """The settings that differ from the stored ones, unless they come to the same."""
+    plan, stored = manifest.plan_alone or manifest.plan, manifest.config or {}
+    size = plan.n, plan.n_reserved
+    same = {"model"}  # The model is known by its weights and outputs.
+    if given.plan is not None:
+        yield from differences(_outline(plan), _outline(plan_of(given, config, *size)), "plan")
+    elif any(stored.get(name) != record[name] for name in PLAN_SETTINGS):
+        # A default may have been spelled out.
+        now_planned = dataclasses.replace(config, best_of=1).plan(*size)
+        if now_planned == dataclasses.replace(manifest.run_config(), best_of=1).plan(*size):
+            same |= set(PLAN_SETTINGS)
+    if config.scaling == manifest.scaling:
+        same.add("scaling")
+    was, now = (_comparable(each, stored.keys() - same) for each in (stored, record))
+    for where, one, other in differences(was, now):
+        # A function that was stored without a hash may be any.
+        if not (own_functions.is_description(one) and str(other).startswith(f"{one} ")):
+            yield where, one, other
+
+
+def _comparable(config: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    found = {name: value for name, value in config.items() if name in names}
+    if found.get("pilot"):
+        found["pilot"] = found["pilot"] | {"keeps": None}
+    if found.get("classes"):
+        found["classes"] = list(map(class_key, found["classes"]))
+    return found
+
+
+def _outline(plan: Plan) -> dict[str, Any]:
+    """What a method decides of a plan. The bets and the claims are added later."""
+    stages = [dataclasses.replace(s, loss_bets=None, excess_bets=None) for s in plan.stages]
+    names = "method", "draws", "classifier", "prior_grid", "reference_train"
+    budget = {"delta": plan.ledger.delta, "delta_mc": plan.ledger.delta_mc}
+    return as_plain({name: getattr(plan, name) for name in names} | budget | {"stages": stages})

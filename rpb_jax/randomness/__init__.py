@@ -1,0 +1,1 @@
+"""Keys and noise. Stored runs are measured again from them, so they belong to the format."""

@@ -1,0 +1,42 @@
+"""The files of a certificate for stored predictions: one record of counts, and the result."""
+
+import contextlib
+import dataclasses
+
+from rpb_jax.base.errors import RpbError
+from rpb_jax.base.records import to_json
+from rpb_jax.certificates.certificate import Certificate
+from rpb_jax.certificates.predictions import consistent
+from rpb_jax.engine.stored_predictions import PredictionRecord
+from rpb_jax.store.directory import CERTIFICATE, Directory, Kind
+
+_RECORD = Kind.PREDICTIONS.manifest
+
+
+def write(directory: Directory, record: PredictionRecord, certificate: Certificate) -> Certificate:
+    """Stores both, or checks that they are there. Returns the certificate with its file's hash."""
+    is_finished = directory.kind is Kind.PREDICTIONS and directory.has(CERTIFICATE)
+    with contextlib.nullcontext() if is_finished else directory.locked():
+        if directory.kind is Kind.PREDICTIONS:
+            try:
+                stored = directory.record(_RECORD, PredictionRecord)
+            except RpbError as error:
+                raise RpbError(f"{error}. If it is your own, choose another directory") from error
+            for difference in stored.differences(record):
+                raise directory.holding_another(Kind.PREDICTIONS, difference)
+        else:
+            directory.refuse_foreign_files()
+            directory.write(_RECORD, to_json(record))
+        if directory.has(CERTIFICATE):
+            return read(directory)[1]
+        return directory.seal(certificate, [_RECORD])
+
+
+def read(directory: Directory) -> tuple[PredictionRecord, Certificate]:
+    """Checks the record's hash, and recomputes every bound from its counts."""
+    stated = directory.certificate(Kind.PREDICTIONS, Certificate)
+    record = directory.record(_RECORD, PredictionRecord)
+    # An earlier release may have stated a claim more weakly, or twice.
+    tidied = dataclasses.replace(stated, claims=consistent(stated.claims))
+    directory.confirmed(tidied, record.certificate())
+    return record, stated
