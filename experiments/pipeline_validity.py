@@ -143,12 +143,12 @@ def _with_free_last_stage(run: rpb_jax.Run, **free: float) -> bool:
 
 
 def _in_parts(
-    rows: Rows, seed: int, plan: Any, recipe: Any, mean: Any = None, order: Any = None
+    rows: Rows, seed: int, plan: Any, recipe: Any, mean: Any = None, order: Any = None, **more: Any
 ) -> Any:
     """A certificate from `fit` and `measure`, which can be misused in ways that `train` cannot."""
     key = jax.random.key(seed)
     dataset = data.from_arrays(rows.x, rows.y)
-    sample = data.prepare(dataset, seed=seed, classes=(0, 1), scaling="none")
+    sample = data.prepare(dataset, seed=seed, classes=(0, 1), scaling="none", **more)
     if order is not None:
         sample = dataclasses.replace(sample, train=sample.encoder.examples(rows.x, rows.y, order))
     network = _network(sample.encoder.input_shape)

@@ -4,8 +4,7 @@ from fractions import Fraction
 import pytest
 
 from rpb_jax import RpbError, certificates
-from rpb_jax.certificates import Ledger, Plan, Share, Span, Stage
-from rpb_jax.certificates.methods import chunk_sizes
+from rpb_jax.certificates import Ledger, Plan, Share, Span, Stage, chunk_sizes
 
 
 def test_geometric_splits_are_the_papers():

@@ -18,11 +18,11 @@ from rpb_jax.certificates import (
     StreamBudget,
     StreamCertificate,
     certify_update,
+    closing_words,
     deltas_for,
     questions,
     tabulate,
 )
-from rpb_jax.certificates.base_certificate import closing_words
 from tests.helpers import ROOT, edit_json
 
 

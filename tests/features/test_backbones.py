@@ -208,7 +208,10 @@ def test_poolings_prompts_and_dense_layers_are_followed(folder):
     # A run of format 2 took the mean of the tokens, and goes on doing so.
     dataset = data.from_arrays([f"text {i}" for i in range(20)], np.arange(20) % 2)
     for version, width in ((2, 384), (3, 5)):
-        sample = data.prepare(dataset, feature_map=data.Backbone(folder), format_version=version)
+        backbone = data.Backbone(folder)
+        sample = data.prepare(
+            dataset, feature_map=backbone._as_in_format_2() if version == 2 else backbone
+        )
         stored = data.Encoder.from_json(sample.encoder.to_json())
         for encoder in (stored, stored.with_feature_map(data.Backbone(folder))):
             assert encoder.encode_inputs(texts).shape == (2, width)

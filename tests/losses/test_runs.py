@@ -13,8 +13,7 @@ import pytest
 
 import rpb_jax
 from rpb_jax import Loss, RpbError, bounds, certificates, streams
-from rpb_jax.certificates import Counts, Evidence, LossValues, StageEvidence
-from rpb_jax.certificates.base_certificate import closing_words
+from rpb_jax.certificates import Counts, Evidence, LossValues, StageEvidence, closing_words
 from tests.helpers import QUICK, blobs, edit_json, read_json, rehash, rpb
 
 HOLDOUT = {"model": "linear", "method": "holdout"}
