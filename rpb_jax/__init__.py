@@ -2,8 +2,8 @@
 
 The public names are those in `__all__` here and in the `__all__` of `core`, `bounds`,
 `posteriors`, `certificates`, `networks`, `presets`, `training`, `data` and `streams`. To read the
-code, start at `core`, which is the method, and then `commands/train.py`. Each name is imported when it is first used, so that
-`import rpb_jax.bounds` and `rpb --help` do not wait for Flax.
+code, start at `core`, which is the method, and go on to `commands/train.py`. Each name is imported
+when it is first used, so that `import rpb_jax.bounds` and `rpb --help` do not wait for Flax.
 """
 
 import importlib

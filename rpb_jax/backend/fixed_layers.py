@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rpb_jax import sampling
 from rpb_jax.backend.device_examples import DeviceExamples
 from rpb_jax.backend.devices import Devices
 from rpb_jax.base import compiling
@@ -148,8 +147,8 @@ class _LeadingLayers:
 @per_structure
 def _leading_layers(network: PerExampleModel) -> _LeadingLayers | None:
     with jax.default_matmul_precision("highest"):
-        cut = sampling.fast_or_plain(lambda: _Cut.of(network), lambda: None)
-    if cut is None or any(operation.effects for operation in cut.program.operations):
+        cut = _Cut.of(network)
+    if any(operation.effects for operation in cut.program.operations):
         return None
     if not cut.features or any(v.aval.dtype.name not in _EXACT_IN_FLOAT32 for v in cut.features):
         return None

@@ -62,13 +62,6 @@ def as_number(name: str, value: Any) -> float:
     return checked(name, int(value) if isinstance(value, bool) else value, float)
 
 
-def as_fraction(name: str, value: Any) -> float:
-    """`value` as a float, if it lies in [0, 1]."""
-    if not 0 <= as_number(name, value) <= 1:
-        raise RpbError(f"{name} must lie in [0, 1], not {value}")
-    return float(value)
-
-
 def as_whole(name: str, value: Any, least: int = 1) -> int:
     """`value` as an int, if it is a whole number of at least `least`."""
     if not isinstance(value, numbers.Integral) or int(value) < least:

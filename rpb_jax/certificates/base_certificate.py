@@ -78,7 +78,7 @@ class BaseCertificate(abc.ABC):
         return dataclasses.replace(typing.cast(Any, self), alarms=alarms)
 
     def with_terms(self) -> Self:
-        """The certificate in which each part names its loss and unit, and is in the loss's units."""
+        """The certificate with each part naming its loss and unit, and in that loss's units."""
         terms, replace = terms_of(self), msgspec.structs.replace
         # Unless they name the loss, all claims but the first count wrong answers.
         named = (

@@ -3,12 +3,18 @@
 import dataclasses
 import decimal
 import math
-import typing
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Literal
 
-from rpb_jax.base.arguments import as_number, as_tuple, as_whole, check_choice
+from rpb_jax.base.arguments import (
+    BelowOne,
+    Between,
+    Whole,
+    as_number,
+    check_fields,
+    checked,
+)
 from rpb_jax.base.errors import RpbError
 
 # What a share can be used for.
@@ -46,26 +52,16 @@ class Share:
       index: For a "claim", its position among the claims that were asked for.
     """
 
-    stage: int
+    stage: Whole
     claim: Use
-    delta: float
-    delta_mc: float = 0.0
+    delta: Between
+    delta_mc: BelowOne = 0.0
     index: int | None = None
 
     def __post_init__(self) -> None:
-        as_whole("a share's stage", self.stage, least=0)
-        check_choice("a share's claim", self.claim, typing.get_args(Use))
+        check_fields(self)
         if (self.claim == "claim") != (self.index is not None):
             raise RpbError('a share has an index exactly if it is for a "claim"')
-        delta, delta_mc = (
-            as_number("delta", self.delta),
-            as_number("delta_mc", self.delta_mc),
-        )
-        if not (0 < delta < 1 and 0 <= delta_mc < 1):
-            raise RpbError(
-                f"the share of stage {self.stage} for {self.claim} must lie between 0 and 1, "
-                f"but it is {self.delta} of delta and {self.delta_mc} of delta_mc"
-            )
 
     @property
     def total(self) -> float:
@@ -88,7 +84,7 @@ class Ledger:
 
     def __post_init__(self) -> None:
         check_budget(self.delta, self.delta_mc)
-        object.__setattr__(self, "shares", as_tuple("shares", self.shares, Share))
+        check_fields(self)
         if len({(s.stage, s.claim, s.index) for s in self.shares}) < len(self.shares):
             raise RpbError("the ledger lists the same claim of the same stage twice")
         for name in ("delta", "delta_mc"):
@@ -182,9 +178,7 @@ def total_of(shares: Sequence[Share]) -> float:
 
 def check_budget(delta: float, delta_mc: float) -> None:
     """Refuses failure probabilities that leave no confidence."""
-    for name, value in (("delta", delta), ("delta_mc", delta_mc)):
-        if not 0 < as_number(name, value) < 1:
-            raise RpbError(f"{name} must lie strictly between 0 and 1, not {value}")
+    delta, delta_mc = checked("delta", delta, Between), checked("delta_mc", delta_mc, Between)
     if delta + delta_mc >= 1:
         raise RpbError(f"delta + delta_mc must be below 1, but it is {delta + delta_mc:g}")
 

@@ -9,7 +9,14 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
-from rpb_jax.base.arguments import as_fraction, as_number, as_tuple, as_whole, check_choice
+from rpb_jax.base.arguments import (
+    FromZeroToOne,
+    as_number,
+    as_tuple,
+    as_whole,
+    check_choice,
+    checked,
+)
 from rpb_jax.base.errors import RpbError
 from rpb_jax.certificates.ledger import DELTA, DELTA_MC, EVENTS, Ledger, Use
 from rpb_jax.certificates.plan import Plan, PriorGrid, Span, Stage, with_bets
@@ -83,17 +90,8 @@ def recursive(
             "reference_share needs an evaluated stage after the first with gamma above 0"
         )
     ledger = Ledger.divide(delta, delta_mc, entries)
-    return _plan(
-        "recursive",
-        n,
-        planned,
-        ledger,
-        classifier,
-        error_guess,
-        draws,
-        n_reserved,
-        prior_grid=prior_grid,
-    )
+    measuring = classifier, error_guess, draws, n_reserved
+    return _plan("recursive", n, planned, ledger, *measuring, prior_grid=prior_grid)
 
 
 def uninformed(
@@ -111,17 +109,8 @@ def uninformed(
     """One stage from a data-free prior, bounded on all examples. Arguments as for `recursive`."""
     stage = Stage(Span(0, as_whole("n", n)), _from(0, n, n_reserved))
     ledger = Ledger.divide(delta, delta_mc, [(1, _plain_use("uninformed", inequality), 1)])
-    return _plan(
-        "uninformed",
-        n,
-        [stage],
-        ledger,
-        classifier,
-        error_guess,
-        draws,
-        n_reserved,
-        prior_grid=prior_grid,
-    )
+    measuring = classifier, error_guess, draws, n_reserved
+    return _plan("uninformed", n, [stage], ledger, *measuring, prior_grid=prior_grid)
 
 
 def informed(
@@ -140,7 +129,8 @@ def informed(
     first, second = _two_parts("informed", n, split)
     stages = (Stage(first, None), Stage(second, _from(second.start, n, n_reserved)))
     ledger = Ledger.divide(delta, delta_mc, [(2, _plain_use("informed", inequality), 1)])
-    return _plan("informed", n, stages, ledger, classifier, error_guess, draws, n_reserved)
+    measuring = classifier, error_guess, draws, n_reserved
+    return _plan("informed", n, stages, ledger, *measuring)
 
 
 def informed_excess(
@@ -164,17 +154,8 @@ def informed_excess(
     uses = uses_for(inequality, 1.0)
     entries: list[tuple[int, Use, float]] = [(2, use, 1) for use in uses]
     ledger = Ledger.divide(delta, delta_mc, [*entries, (2, "reference_test_set", len(uses))])
-    return _plan(
-        "informed_excess",
-        n,
-        stages,
-        ledger,
-        classifier,
-        error_guess,
-        draws,
-        n_reserved,
-        reference_train=first,
-    )
+    measuring = classifier, error_guess, draws, n_reserved
+    return _plan("informed_excess", n, stages, ledger, *measuring, reference_train=first)
 
 
 def holdout(
@@ -253,7 +234,7 @@ def _plan(
 ) -> Plan:
     as_whole("draws", draws)
     draws = 1 if classifier == "single" else draws
-    guess = None if error_guess is None else as_fraction("error_guess", error_guess)
+    guess = None if error_guess is None else checked("error_guess", error_guess, FromZeroToOne)
     stages = with_bets(stages, ledger, draws, classifier, guess)
     has_bets = any(stage.loss_bets or stage.excess_bets for stage in stages)
     others |= {"classifier": classifier, "error_guess": guess if has_bets else None}

@@ -14,7 +14,7 @@ from rpb_jax.certificates.evidence import Counts, LossValues, Tally
 
 
 class Outcomes(NamedTuple):
-    """One classifier on n independent examples. `losses` and `answers` may have a row for each draw.
+    """One classifier on n independent examples. Losses and answers may have a row for each draw.
 
     Attributes:
       losses: The certified loss, in [0, 1].

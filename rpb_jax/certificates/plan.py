@@ -1,7 +1,6 @@
 """The plan: all that validity rests on, fixed before the data are seen."""
 
 import dataclasses
-import math
 import typing
 from collections.abc import Sequence
 from fractions import Fraction
@@ -9,11 +8,12 @@ from typing import Literal
 
 from rpb_jax import bounds
 from rpb_jax.base.arguments import (
-    as_fraction,
+    FromZeroToOne,
+    Natural,
+    Positive,
+    Whole,
     as_number,
-    as_tuple,
-    as_whole,
-    check_choice,
+    check_fields,
     check_instance,
 )
 from rpb_jax.base.errors import RpbError
@@ -23,18 +23,18 @@ from rpb_jax.certificates.bets import Bets, place_bets
 from rpb_jax.certificates.ledger import Ledger, Share, Use, divided, joint_confidence
 
 Reference = Literal["none", "previous", "deterministic"]
-CLASSIFIERS = ("randomized", "single")
 
 
 @dataclasses.dataclass(frozen=True)
 class Span:
     """The positions `start <= i < stop` of the shuffled examples."""
 
-    start: int
-    stop: int
+    start: Whole
+    stop: Whole
 
     def __post_init__(self) -> None:
-        if as_whole("start", self.start, 0) >= as_whole("stop", self.stop, 0):
+        check_fields(self)
+        if self.start >= self.stop:
             raise RpbError(f"a span needs 0 <= start < stop, not {self.start} and {self.stop}")
 
     def __len__(self) -> int:
@@ -59,18 +59,13 @@ class Stage:
     train: Span
     evaluate: Span | None
     reference: Reference = "none"
-    gamma: float = 0.0
+    gamma: FromZeroToOne = 0.0
     deterministic: bool = False
     loss_bets: Bets | None = None
     excess_bets: Bets | None = None
 
     def __post_init__(self) -> None:
-        as_fraction("gamma", self.gamma)
-        check_choice("reference", self.reference, typing.get_args(Reference))
-        check_instance("train", self.train, Span)
-        for name, kind in (("evaluate", Span), ("loss_bets", Bets), ("excess_bets", Bets)):
-            if getattr(self, name) is not None:
-                check_instance(name, getattr(self, name), kind)
+        check_fields(self)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,12 +75,11 @@ class PriorGrid:
     Stage 1 picks j from its chunk and keeps the fraction 6/(π²j²) of its share of δ.
     """
 
-    largest: float = 0.1
-    resolution: float = 100.0
+    largest: Positive = 0.1
+    resolution: Positive = 100.0
 
     def __post_init__(self) -> None:
-        if not all(0 < as_number(*field) < math.inf for field in vars(self).items()):
-            raise RpbError("a prior grid needs a positive largest variance and resolution")
+        check_fields(self)
 
     def variance(self, index: int) -> float:
         """The variance of the grid's point j."""
@@ -130,25 +124,24 @@ class Plan:
     """
 
     method: str
-    n: int
+    n: Natural
     stages: tuple[Stage, ...]
     ledger: Ledger
-    draws: int = 1
-    n_reserved: int = 0
+    draws: Natural = 1
+    n_reserved: Whole = 0
     reference_train: Span | None = None
     prior_grid: PriorGrid | None = None
-    classifier: str = "randomized"
-    error_guess: float | None = None
+    classifier: Literal["randomized", "single"] = "randomized"
+    error_guess: FromZeroToOne | None = None
     questions: Questions | None = None
-    best_of: int = 1
+    best_of: Natural = 1
     keeps_values: bool = False
     variance_guess: float | None = None
     untouched: Span | None = None
     untouched_bets: Bets | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "stages", as_tuple("stages", self.stages, Stage))
-        self._check_types()
+        check_fields(self)
         if not self.stages or self.stages[-1].evaluate is None:
             raise RpbError("a plan needs a last stage that is evaluated")
         if self.classifier == "single" and self.draws != 1:
@@ -288,19 +281,6 @@ class Plan:
             return self.stages
         about = self.draws, self.classifier, self.error_guess, self.variance_guess
         return with_bets(self.stages, ledger, *about, for_values=self.keeps_values)
-
-    def _check_types(self) -> None:
-        check_instance("ledger", self.ledger, Ledger)
-        as_whole("n", self.n)
-        as_whole("draws", self.draws)
-        as_whole("best_of", self.best_of)
-        as_whole("n_reserved", self.n_reserved, least=0)
-        check_choice("classifier", self.classifier, CLASSIFIERS)
-        optional = {"reference_train": Span, "prior_grid": PriorGrid, "questions": Questions}
-        optional |= {"untouched": Span, "untouched_bets": Bets}
-        for name, kind in optional.items():
-            if getattr(self, name) is not None:
-                check_instance(name, getattr(self, name), kind)
 
     def _check_questions(self) -> None:
         asked = self.questions or Questions()

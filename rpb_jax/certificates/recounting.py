@@ -48,8 +48,8 @@ def _of_counts(name: str, one: Tally, other: Tally) -> Iterator[str]:
         if sum(gaps.values()) > 2 * _allowed(said.total()):
             cell = max(gaps, key=gaps.__getitem__)
             yield (
-                f"{name} counts {cell} is {said[cell]}, but measuring again gives {found[cell]}, and "
-                f"{sum(gaps.values()) // 2} outcomes differ in all"
+                f"{name} counts {cell} is {said[cell]}, but measuring again gives {found[cell]}, "
+                f"and {sum(gaps.values()) // 2} outcomes differ in all"
             )
     if (one.values is None) != (other.values is None):
         yield f"the evidence and the plan disagree on whether {name} has values of its losses"
@@ -57,8 +57,8 @@ def _of_counts(name: str, one: Tally, other: Tally) -> Iterator[str]:
         moved = one.values.distance(other.values)
         if moved > _allowed(one.values.total):
             yield (
-                f"the losses of {name} have the mean {one.values.mean:.6f}, but measuring again gives "
-                f"{other.values.mean:.6f}, and they differ by {moved:.1f} in all"
+                f"the losses of {name} have the mean {one.values.mean:.6f}, but measuring again "
+                f"gives {other.values.mean:.6f}, and they differ by {moved:.1f} in all"
             )
 
 

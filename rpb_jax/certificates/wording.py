@@ -135,11 +135,6 @@ def rounded_up(bound: float) -> str:
     return str(_rounded(bound, decimal.ROUND_CEILING))
 
 
-def rounded_down(bound: float) -> str:
-    """A lower bound to four decimals."""
-    return str(_rounded(bound, decimal.ROUND_FLOOR))
-
-
 def table_cell(value: float | None) -> str:
     """A measured value for a table, or a dash."""
     return "-" if value is None else f"{value:.4f}"

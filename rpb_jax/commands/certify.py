@@ -1,4 +1,4 @@
-"""`rpb certify`: a model that was trained elsewhere, by its predictions on rows that it never saw."""
+"""`rpb certify`: a model that was trained elsewhere, by its predictions on rows it never saw."""
 
 import dataclasses
 import hashlib

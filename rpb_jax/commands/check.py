@@ -1,4 +1,4 @@
-"""`rpb check`: tests a certificate on new data: its claims if they have labels, and their inputs."""
+"""`rpb check`: tests a certificate's claims on new data, and compares their inputs."""
 
 import dataclasses
 import os

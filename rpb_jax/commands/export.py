@@ -1,4 +1,4 @@
-"""`rpb export`: the ONNX file of a run or a stream, written only if it answers as `predict` does."""
+"""`rpb export`: a run or a stream as an ONNX file, written only if it answers as `predict` does."""
 
 import dataclasses
 import os

@@ -45,7 +45,7 @@ def train(
 
     Args:
       data: A data set's name, a file, a `Dataset`, `(x, y)` or `(x, y, x_test, y_test)`.
-      model: A built-in model's name, a Flax module, a factory or a `Model`; by default the preset's.
+      model: A built-in model's name, a Flax module, a factory or a `Model`; or else the preset's.
       workdir: Stores the run here. An interrupted run resumes; a finished one is checked and
         returned; one with other settings or data is refused.
       preset: "fast" (the default), "tight", "paper" or "neurips": the defaults of all settings.

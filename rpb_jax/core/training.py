@@ -54,7 +54,7 @@ def init(
 
 
 def first_update(optimizer: optax.GradientTransformation, variables: Variables) -> Any:
-    """The optimizer's update for a made-up gradient. Refuses one that needs more than a step has."""
+    """The optimizer's update for a made-up gradient. Refuses one that needs more than that."""
     try:
         update = optax.with_extra_args_support(optimizer).update
         return update(variables, optimizer.init(variables), variables, value=jnp.ones(()))

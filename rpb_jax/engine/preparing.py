@@ -149,12 +149,13 @@ def network_for(key: jax.Array | None, model: Model, encoder: Encoder) -> Networ
         return build_network(key, model, shape, classes, dtype, packing=encoder.packing)
     if encoder.packing is not None:
         raise RpbError(
-            f"x is several arrays, but the built-in model {name} takes one: join them, or pass a "
-            "model of your own"
+            f"x is several arrays, but the built-in model {name} takes one: join them, or pass "
+            "a model of your own"
         )
     if name not in BUILT_IN_MODELS:
         raise RpbError(
-            f"a model is one of {', '.join(BUILT_IN_MODELS)} or package.module:factory, not {name!r}"
+            f"a model is one of {', '.join(BUILT_IN_MODELS)} or package.module:factory, "
+            f"not {name!r}"
         )
     outputs = math.prod(encoder.label_shape)
     if model.frozen or model.params is not None:

@@ -206,7 +206,7 @@ def _one_network(problem: Problem, examples: int) -> tuple[str, Recipe, Pilot]:
 
 
 def _candidates(problem: Problem) -> tuple[str, ...]:
-    """The built-in classifiers that a pilot compares on rows of numbers. The first is the default."""
+    """The built-in models that a pilot compares on rows of numbers. The first is the default."""
     width = math.prod(problem.input_shape)
     is_wide, has_many_classes = width > _WIDE, (problem.num_classes or 0) > 20
     is_of_one_kind = problem.is_embedded or (is_wide and (has_many_classes or not problem.is_table))

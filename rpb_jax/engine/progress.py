@@ -64,7 +64,7 @@ class RunLog:
 
 @dataclasses.dataclass
 class PartLog(StageLog):
-    """A `RunLog` as one piece of work sees it. `curve` holds the metrics that were last reported."""
+    """A `RunLog` as one piece of work sees it. `curve` holds the metrics last reported."""
 
     _run: RunLog
     _name: str

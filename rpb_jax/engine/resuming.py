@@ -109,8 +109,20 @@ def _comparable(config: Mapping[str, Any], names: Collection[str]) -> dict[str, 
 
 
 def _outline(plan: Plan) -> dict[str, Any]:
-    """What a method decides of a plan. The bets and the claims are added later."""
-    stages = [dataclasses.replace(s, loss_bets=None, excess_bets=None) for s in plan.stages]
-    names = "method", "draws", "classifier", "prior_grid", "reference_train"
-    budget = {"delta": plan.ledger.delta, "delta_mc": plan.ledger.delta_mc}
-    return as_plain({name: getattr(plan, name) for name in names} | budget | {"stages": stages})
+    """What a method decides of a plan. The bets are added later, and so are further shares."""
+    own = [share for share in plan.ledger.shares if share.stage and share.index is None]
+    whole = sum(share.delta for share in own)
+    outline = {
+        name: getattr(plan, name) for name in ("method", "draws", "classifier", "prior_grid")
+    }
+    return as_plain(
+        outline
+        | {"delta": plan.ledger.delta, "delta_mc": plan.ledger.delta_mc}
+        | {"stages": [(s.train, s.evaluate, s.reference, s.gamma) for s in plan.stages]}
+        | {"shares": [round(share.delta / whole, 9) for share in own]}
+        | {
+            "betting": [
+                bool(s.loss_bets or s.excess_bets) for s in plan.stages if not s.deterministic
+            ]
+        }
+    )

@@ -245,7 +245,7 @@ def _final_plan(
     if plan.first_evaluated < choices.n_read:
         raise RpbError(
             f"the pilot has read the first {choices.n_read} examples, but the plan evaluates from "
-            f"example {plan.first_evaluated} on: evaluate on none of the n_reserved that it is given"
+            f"example {plan.first_evaluated} on: evaluate on none of the n_reserved it is given"
         )
     # A plan or a learner of the user's own keeps its budget, and may start from other weights.
     is_given = network.brings_weights and given.plan is None and given.learner is None

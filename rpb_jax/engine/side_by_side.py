@@ -1,18 +1,20 @@
 """Trains several runs as one vmapped program, which fills an accelerator better than one alone."""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 from rpb_jax.backend.device_examples import DeviceExamples
 from rpb_jax.engine import stages
 from rpb_jax.engine.fitting import keep, stages_left
 from rpb_jax.engine.progress import RunLog
 from rpb_jax.engine.setup import Setup
+from rpb_jax.posteriors.protocol import Posterior
 from rpb_jax.randomness.keys import private_key
 from rpb_jax.training import loop
 from rpb_jax.training.gradient_learner import GradientLearner
+from rpb_jax.training.learner import StageTask
 from rpb_jax.training.loop import DivergedError
 
 
@@ -22,19 +24,25 @@ def train_side_by_side(runs: Sequence[tuple[Setup, RunLog, DeviceExamples]]) -> 
     Each stage goes into its run's log, where `fit` finds it. What is left out here is left to
     `fit`: the runs with a learner of the user's own, and all from a stage on that diverges.
     """
-    runs = [run for run in runs if type(run[0].learner) is GradientLearner]
-    left = [stages_left(s.key, s.plan, s.network, s.sample, s.learner, log) for s, log, _ in runs]
     with contextlib.suppress(DivergedError):
-        for next_stages in itertools.zip_longest(*left):
-            _train_together([(*run, *s) for run, s in zip(runs, next_stages, strict=True) if s])
+        for together in itertools.zip_longest(*itertools.starmap(_stages_of, runs)):
+            ready = [stage for stage in together if stage is not None]
+            trained = loop.finish([descent for descent, _ in ready])
+            for (_, conclude), posterior in zip(ready, trained, strict=True):
+                conclude(posterior)
 
 
-def _train_together(jobs: Sequence[tuple[Any, ...]]) -> None:
-    shown = [
-        stages.as_shown(private_key(setup.key), prior, rows, task)
-        for setup, _, rows, prior, task in jobs
-    ]
-    descents = [job[0].learner.descent(*own) for job, own in zip(jobs, shown, strict=True)]
-    for job, own, trained in zip(jobs, shown, loop.finish(descents), strict=True):
-        setup, log, _, prior, task = job
-        keep(log, task, stages.accepted(setup.learner.concluded(trained, *own), prior, task))
+def _stages_of(
+    setup: Setup, log: RunLog, rows: DeviceExamples
+) -> Iterator[tuple[loop.Descent, Callable[[Posterior], None]]]:
+    """`stages.learn` for each stage that is left, in two halves: before its steps, and after."""
+    learner, key = setup.learner, setup.key
+    if type(learner) is not GradientLearner:
+        return
+
+    def conclude(shown: tuple, prior: Posterior, task: StageTask, trained: Posterior) -> None:
+        keep(log, task, stages.accepted(learner.concluded(trained, *shown), prior, task))
+
+    for prior, task in stages_left(key, setup.plan, setup.network, setup.sample, learner, log):
+        shown = stages.as_shown(private_key(key), prior, rows, task)
+        yield learner.descent(*shown), functools.partial(conclude, shown, prior, task)

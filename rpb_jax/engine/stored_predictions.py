@@ -1,4 +1,4 @@
-"""Counts a model's stored predictions: to certify them, to verify that, and to check on new data."""
+"""Counts a model's stored predictions: for `certify`, `verify` and `check` alike."""
 
 import dataclasses
 import os

@@ -27,7 +27,6 @@ from rpb_jax.networks.model import Model
 from rpb_jax.networks.network import Network, agrees_with_probe, partition, synthetic
 from rpb_jax.networks.packing import Packing
 from rpb_jax.randomness.keys import seed_key
-from rpb_jax.sampling import fast_or_plain
 from rpb_jax.sampling import program as programs
 
 # Mixing the examples of a batch changes outputs by far more than this part of the largest.
@@ -323,9 +322,7 @@ def _gives_probabilities(network: Network) -> bool:
 def _warn_of_channels_first(network: Network) -> None:
     shape = network.example.shape
     looks_so = len(shape) == 3 and shape[0] <= _MOST_CHANNELS < min(shape[1:])
-    if looks_so and (
-        network.is_built_in or fast_or_plain(lambda: _convolves_with_channels_last(network), bool)
-    ):
+    if looks_so and (network.is_built_in or _convolves_with_channels_last(network)):
         _warn(
             f"Inputs of shape {shape} look like images with channels first, but the model takes "
             "channels last and will learn badly: pass x.transpose(0, 2, 3, 1)."

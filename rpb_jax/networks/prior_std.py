@@ -16,7 +16,6 @@ import numpy as np
 
 from rpb_jax.base.trees import PyTree, by_path
 from rpb_jax.networks.network import Network
-from rpb_jax.sampling import fast_or_plain
 from rpb_jax.sampling import program as programs
 
 _PRETRAINED_SCALE = 0.2
@@ -122,13 +121,6 @@ def _spread(leaf: np.ndarray) -> float:
 
 def roles(network: Network) -> list[Role]:
     """The role of each random leaf, in the order of `jax.tree.leaves(network.mean)`."""
-    leaves = by_path(network.mean)
-    return fast_or_plain(
-        lambda: _by_use(network), lambda: [_by_shape(path, leaves[path].shape) for path in leaves]
-    )
-
-
-def _by_use(network: Network) -> list[Role]:
     program = programs.trace(network.apply_parts, network.mean, network.frozen, network.example)
     leaves = by_path(network.mean)
     leaf_of = dict(zip(program.inputs, leaves, strict=False))

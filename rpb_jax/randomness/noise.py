@@ -73,7 +73,7 @@ def for_leaves(key: jax.Array, shapes: Mapping[int, Shape], bits: Bits) -> dict[
     return drawn
 
 
-def like(key: jax.Array, tree: Any, bits: Bits = bits) -> Any:
+def like(key: jax.Array, tree: Any) -> Any:
     """`for_leaves` for every weight of a PyTree."""
     leaves, structure = jax.tree.flatten(tree)
     drawn = for_leaves(key, dict(enumerate(map(jnp.shape, leaves))), bits)

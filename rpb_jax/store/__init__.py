@@ -1,1 +1,1 @@
-"""What is kept on disk: one kind of directory, and the files that each kind of result puts in it."""
+"""What is kept on disk: one kind of directory, and the files of each kind of result."""

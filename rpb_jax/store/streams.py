@@ -116,7 +116,7 @@ def as_stream(
     loss: Loss,
     feature_map: FeatureMap | None,
 ) -> Stream:
-    """The stream with these records. A stage's weights are read, and checked, when they are used."""
+    """The stream with these records. A stage's weights are read and checked as they are used."""
     fields, batches = start.read(directory, manifest, model, feature_map), len(certificate.history)
     like = fields["network"].mean
     if (loss := inputs.as_loss(loss, manifest.loss)).name == manifest.loss:

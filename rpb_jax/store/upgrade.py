@@ -1,4 +1,4 @@
-"""All that is known of earlier formats. Their records become today's, in memory and as they are read.
+"""All that is known of earlier formats. Their records become today's as they are read.
 
 Nothing on disk is changed, so the hashes still hold. Two traces go further: a manifest's
 `by_seed_alone`, and an encoder's `cell_rules`. A record that was upgraded may be stored again under
@@ -125,7 +125,7 @@ def doubts_about(manifest: RunManifest, folder: pathlib.Path) -> list[str]:
             joint = max(0, joint_confidence([(plan.ledger.delta, plan.ledger.delta_mc)] * runs))
             warn(
                 f"{folder} is one of {runs} seeds. If it was picked as the best of them, its "
-                f"certificate holds with {percent(joint)} confidence, and not with the one it states."
+                f"certificate holds with {percent(joint)} confidence, not with the one it states."
             )
     if plan.first_evaluated >= (n_read := manifest.choices.n_read):
         return []
@@ -135,7 +135,7 @@ def doubts_about(manifest: RunManifest, folder: pathlib.Path) -> list[str]:
 
 @contextlib.contextmanager
 def reading_again(record: Any) -> Iterator[None]:
-    """Adds to the refusal of a stored record's data that an earlier release may have misread them."""
+    """Adds to a refusal of a record's data that an earlier release may have misread them."""
     try:
         yield
     except RpbError as error:

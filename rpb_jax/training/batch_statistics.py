@@ -17,7 +17,7 @@ from rpb_jax.backend.device_examples import DeviceExamples
 from rpb_jax.base.trees import PyTree
 from rpb_jax.networks import Network, statistics
 from rpb_jax.posteriors import Posterior
-from rpb_jax.sampling import cpu_kernels, fast_or_plain
+from rpb_jax.sampling import cpu_kernels
 from rpb_jax.sampling import program as programs
 
 # The frozen array that says where the statistics come from: a number of examples, and their mark.
@@ -65,8 +65,7 @@ def without_padding(x: jax.Array, weight: jax.Array) -> jax.Array:
 def outputs(network: Network, params: PyTree, x: jax.Array, platform: str) -> jax.Array:
     """One network's outputs with the statistics of the whole batch, on however many devices."""
     apply = functools.partial(statistics.batch_outputs, network, params)
-    rules = cpu_kernels.rules_for(platform)
-    return fast_or_plain(lambda: programs.call(rules, apply, x), lambda: apply(x))
+    return programs.call(cpu_kernels.rules_for(platform), apply, x)
 
 
 def absorbed(network: Network, params: PyTree, examples: DeviceExamples, positions: Any) -> PyTree:

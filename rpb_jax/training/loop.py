@@ -55,9 +55,6 @@ class DivergedError(RpbError):
     def __init__(self, where: str) -> None:
         super().__init__(f"training diverged {where}: lower the learning rate. {NAN_ADVICE}")
 
-    def __reduce__(self) -> tuple:
-        return RpbError, self.args
-
 
 class Checkpoint(NamedTuple):
     """All that a stage needs to go on. `sums` has a row for each window: `Info`, then steps."""

@@ -186,7 +186,7 @@ class Loss:
         return dataclasses.replace(self, function=function, surrogate=surrogate)
 
     def check_name(self, width: int) -> None:
-        """Sentences take a loss with a built-in loss's name for that one, so it must be that one."""
+        """Sentences take a loss with a built-in one's name for that one, so it must be that one."""
         is_built_in = getattr(self.function, "__module__", None) == __name__
         namesake = None if is_built_in else Loss.named(self.name)
         if namesake and not np.allclose(self.probe(width), namesake.probe(width), 0, 1e-4):

@@ -100,7 +100,7 @@ def test_a_dict_of_columns_is_a_table_unless_the_model_asks_for_them():
     run = rpb_jax.train((columns, Y), Columns(), method="holdout", point_learning_rate=0.05)
     assert run.encoder.columns is None
     assert (run.predict(columns) == Y).all()
-    with pytest.raises(RpbError, match="the stock model mlp takes one"):
+    with pytest.raises(RpbError, match="the built-in model mlp takes one"):
         rpb_jax.train(((X, Y), Y), "mlp")
 
 
