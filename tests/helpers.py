@@ -1,9 +1,12 @@
 """Small problems that many tests share, so that they share compiled programs too."""
 
+import contextlib
 import hashlib
+import io
 import json
 import os
 import pathlib
+import re
 import subprocess
 import sys
 
@@ -13,6 +16,7 @@ import pytest
 
 import rpb_jax
 from rpb_jax.cli.main import main
+from rpb_jax.data import shuffling
 
 ROOT = pathlib.Path(__file__).parent.parent
 QUICK = {"model": "linear", "stages": 3, "epochs": 5, "scaling": "none", "learning_rate": 0.3}
@@ -41,9 +45,33 @@ def save_npz(path, *arrays):
     return str(path)
 
 
+def hold_shuffle(monkeypatch, order=np.arange):
+    """Makes `order(n)` the shuffle of any n rows."""
+    # Private: any change of the data gives another shuffle, so later rows cannot change alone.
+    monkeypatch.setattr(shuffling, "permutation", lambda n, *_: order(n))
+
+
 def rpb(*arguments):
     """Runs a command in this process."""
     return main([str(argument) for argument in arguments])
+
+
+def _listed_by_help(pattern, *command):
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        assert rpb(*command, "--help") == 0
+    names = re.findall(pattern, out.getvalue(), re.MULTILINE)
+    assert names
+    return names
+
+
+def commands():
+    """The commands that `rpb --help` lists."""
+    return _listed_by_help(r"^  rpb (\w+)")
+
+
+def flags_of(command):
+    """The flags that a command's help lists, without the --flagfile that every command has."""
+    return set(_listed_by_help(r"^  --(\w+)$", command)) - {"flagfile"}
 
 
 def spawn(*arguments, prelude="", env=None, cwd=None):

@@ -7,9 +7,8 @@ import pytest
 
 from experiments import doc_tables
 from experiments.benchmark import cost
-from rpb_jax.cli.main import COMMANDS, flags_of
 from tests import manual, stand_ins
-from tests.helpers import ROOT, rpb
+from tests.helpers import ROOT, commands, flags_of, rpb
 from tests.manual import PAGES
 
 
@@ -67,7 +66,7 @@ def test_links_lead_somewhere():
 
 def test_every_flag_is_in_the_manual():
     text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
-    for command in COMMANDS:
+    for command in commands():
         for name in flags_of(command):
             assert re.search(rf"--{name}\b", text), name
 

@@ -4,11 +4,10 @@ import sys
 import numpy as np
 import pytest
 
+import rpb_jax
 from rpb_jax import Progress
-from rpb_jax.cli.main import COMMANDS
-from rpb_jax.cli.progress_bar import ProgressBar
 from tests.certificates.formulas import raised
-from tests.helpers import QUICK_FLAGS, blobs, finish, read_json, rpb, save_npz, spawn
+from tests.helpers import QUICK_FLAGS, blobs, commands, finish, read_json, rpb, save_npz, spawn
 
 
 def train(workdir, data_file, *flags):
@@ -100,7 +99,7 @@ def test_help_imports_no_jax():
 def test_every_command_has_help_and_needs_a_workdir(capsys):
     assert rpb("--help") == 0
     assert rpb("nonsense") == 2
-    for name in COMMANDS:
+    for name in commands():
         assert rpb(name, "--help") == 0
         assert rpb(name) == 2
         assert "workdir" in capsys.readouterr().err
@@ -187,14 +186,19 @@ def test_a_factory_is_imported_only_when_the_flag_names_it(tmp_path, monkeypatch
     assert rpb(*predict, "--model=own_model:make") == 0
 
 
-def test_progress_estimates_the_time_left(monkeypatch, capsys):
+def test_progress_estimates_the_time_left(finished_run, data_file, monkeypatch, capsys):
     now = [0]
-    monkeypatch.setattr("tqdm.std.time", lambda: now[0])
-    with ProgressBar() as bar:
-        bar(Progress("training stage 1/2", 10, 100))
+
+    def slow_training(*_, progress, **__):
+        progress(Progress("training stage 1/2", 10, 100))
         now[0] = 80
-        bar(Progress("training stage 2/2", 50, 100))
-    assert capsys.readouterr().err.splitlines() == [
+        progress(Progress("training stage 2/2", 50, 100))
+        return rpb_jax.load_run(finished_run)
+
+    monkeypatch.setattr("tqdm.std.time", lambda: now[0])
+    monkeypatch.setattr(rpb_jax, "train", slow_training)
+    assert train(finished_run, data_file) == 0
+    assert [line for line in capsys.readouterr().err.splitlines() if "%" in line] == [
         "training stage 1/2: 10% of the run",
         "training stage 2/2: 50% of the run, about 01:40 left",
     ]

@@ -9,8 +9,7 @@ import sys
 import pytest
 
 import rpb_jax
-from rpb_jax.cli.main import flags_of
-from tests.helpers import QUICK_FLAGS, ROOT, blobs, finish, rpb, spawn
+from tests.helpers import QUICK_FLAGS, ROOT, blobs, finish, flags_of, rpb, spawn
 
 # Python ignores an exception in a callback of the garbage collector, and JAX has one.
 CTRL_C_WHILE_COLLECTING = """
@@ -63,7 +62,7 @@ def test_json_is_all_that_is_printed(run_copy, data_file, capsys):
 
 
 def test_train_takes_every_flag_as_a_keyword():
-    for name in set(flags_of("train")) - {"json", "seeds", "keep_best", "side_by_side"}:
+    for name in flags_of("train") - {"json", "seeds", "keep_best", "side_by_side"}:
         with pytest.raises(rpb_jax.RpbError) as refusal:
             rpb_jax.train(blobs(), **{name: object()})
         assert "there is no setting" not in str(refusal.value)

@@ -5,7 +5,7 @@ import gzip
 import numpy as np
 import pytest
 
-from rpb_jax.data import shuffling
+from tests.helpers import hold_shuffle
 from tests.stand_ins import idx_bytes
 
 
@@ -19,10 +19,10 @@ def encoded():
 def shuffle(monkeypatch):
     """Holds the shuffle fixed whatever the data, and gives the source row at each position."""
 
-    def order(n, *_):
+    def order(n):
         return np.random.default_rng(1).permutation(n)
 
-    monkeypatch.setattr(shuffling, "permutation", order)
+    hold_shuffle(monkeypatch, order)
     return order
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import rpb_jax
 from rpb_jax import RpbError, data
-from rpb_jax.data import shuffling
+from tests.helpers import hold_shuffle
 
 pytestmark = pytest.mark.filterwarnings("ignore::rpb_jax.RpbWarning")
 N, FIRST = 9000, 5400
@@ -42,7 +42,7 @@ def means(examples, positions):
 
 @pytest.fixture
 def rows_stay_in_order(monkeypatch):
-    monkeypatch.setattr(shuffling, "permutation", lambda n, *_: np.arange(n))
+    hold_shuffle(monkeypatch)
 
 
 def test_hundreds_of_categories_are_learnt_stored_and_measured_again(tmp_path):

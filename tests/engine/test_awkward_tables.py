@@ -7,7 +7,7 @@ import pytest
 
 import rpb_jax
 from rpb_jax import data
-from rpb_jax.data import shuffling
+from tests.helpers import hold_shuffle
 
 pytestmark = pytest.mark.filterwarnings("ignore::rpb_jax.RpbWarning")
 HOLDOUT = {"preset": "tight", "method": "holdout"}
@@ -74,7 +74,7 @@ def test_tight_stays_near_its_hold_out_on_inputs_that_magnify_noise():
 
 
 def test_the_evaluation_rows_have_no_say_in_the_noise(monkeypatch):
-    monkeypatch.setattr(shuffling, "permutation", lambda n, *_: np.arange(n))
+    hold_shuffle(monkeypatch)
     x, y = near_300()
     other = np.r_[x[:1000], 50 * x[1000:]], np.r_[y[:1000], 1 - y[1000:]]
     first, start = tight(x, y).posteriors.stages[:2]

@@ -10,12 +10,9 @@ from scipy import stats
 
 import rpb_jax
 from rpb_jax import Loss, Recipe, RpbError, certificates, data
-from rpb_jax.backend import devices, scoring
-from rpb_jax.data import shuffling
 from rpb_jax.networks import MLP, build_network
 from rpb_jax.posteriors import Gaussian
-from rpb_jax.training import loop
-from tests.helpers import blobs
+from tests.helpers import blobs, hold_shuffle
 
 KEY = jax.random.key(0)
 RECIPE = Recipe(epochs=3, learning_rate=0.3, excess="always", revisit=True)
@@ -45,8 +42,7 @@ def equal(one, other):
 )
 def test_later_chunks_leave_earlier_posteriors_bit_for_bit(method, settings, monkeypatch):
     order = np.random.default_rng(1).permutation(600)
-    # Any change of the data would otherwise give another shuffle.
-    monkeypatch.setattr(shuffling, "permutation", lambda *_: order)
+    hold_shuffle(monkeypatch, lambda n: order)
 
     def fitted(changed_from):
         x, y = blobs()
@@ -77,6 +73,10 @@ def test_one_compilation_serves_all_stages_and_epochs(compilations):
 
 @pytest.mark.slow
 def test_feeding_in_pieces_and_in_other_calls_changes_nothing(monkeypatch):
+    # Private: no setting forces small blocks, short calls or data that stay on the host.
+    from rpb_jax.backend import devices, scoring
+    from rpb_jax.training import loop
+
     plan = certificates.recursive(600, stages=2)
 
     def result():

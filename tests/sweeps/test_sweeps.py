@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import statistics
+import zipfile
 
 import filelock
 import numpy as np
@@ -12,9 +13,7 @@ import pytest
 
 import rpb_jax
 from rpb_jax import RpbError, certificates
-from rpb_jax.cli.main import flags_of
-from rpb_jax.data.readers import sources
-from tests.helpers import QUICK, blobs, contents, finish, rpb, save_npz, spawn
+from tests.helpers import QUICK, blobs, contents, finish, flags_of, rpb, save_npz, spawn
 
 DATA = blobs()
 SHARED = {name: value for name, value in QUICK.items() if name != "stages"}
@@ -201,8 +200,14 @@ def test_the_report_of_a_sweep_states_the_corrected_bound_alone(done, tmp_path):
 def test_the_command_reads_its_file_once_and_parses_values_as_their_flags(
     tmp_path, monkeypatch, capsys
 ):
-    loads, load = [], sources.read
-    monkeypatch.setattr(sources, "read", lambda *a, **k: loads.append(a) or load(*a, **k))
+    opened, open_member = [], zipfile.ZipFile.open
+
+    def counting(archive, member, mode="r", **options):
+        if mode == "r" and archive.filename == str(tmp_path / "d.npz"):
+            opened.append(member)
+        return open_member(archive, member, mode, **options)
+
+    monkeypatch.setattr(zipfile.ZipFile, "open", counting)
     (tmp_path / "grid.txt").write_text('# Two by two\n--vary=split="0.5,0.5",uniform\n--stages=2\n')
     command = (
         "sweep",
@@ -212,7 +217,7 @@ def test_the_command_reads_its_file_once_and_parses_values_as_their_flags(
     flags = *command, f"--flagfile={tmp_path / 'grid.txt'}", *FLAGS
     assert rpb(*flags, "--vary=revisit=true,false", "--json") == 0
     printed = json.loads(capsys.readouterr().out)
-    assert len(loads) == 1 and printed["best"]["certificate"]["best_of"] == 4
+    assert len(opened) == len(DATA) and printed["best"]["certificate"]["best_of"] == 4
     assert printed["rows"][1]["settings"] == {"split": "0.5,0.5", "revisit": "false"}
     for bad in ("revisit=maybe", "stages=3", "split=uniform", "nothing=1", "gamma", "workdir=a"):
         assert rpb(*flags, f"--vary={bad}") == 1
@@ -222,7 +227,7 @@ def test_the_command_reads_its_file_once_and_parses_values_as_their_flags(
 def test_every_plain_setting_of_a_recipe_is_a_flag():
     plain = {field.name for field in dataclasses.fields(rpb_jax.Recipe)} - {"augment", "per_stage"}
     for command in ("train", "sweep", "update"):
-        assert plain <= set(flags_of(command))
+        assert plain <= flags_of(command)
 
 
 @pytest.mark.slow
