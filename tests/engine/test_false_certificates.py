@@ -8,7 +8,9 @@ import pytest
 
 import rpb_jax
 from rpb_jax import Loss, RpbError, streams
-from rpb_jax.randomness.keys import Purpose, derive, private_key, seed_key
+
+# Private: nothing public shows the keys that measuring draws its classifiers with.
+from rpb_jax.randomness.keys import Purpose, derive, private_key
 from tests.helpers import QUICK, blobs
 
 KEY = jax.random.key(0)
@@ -45,13 +47,15 @@ def test_no_key_is_within_three_splits_of_the_users():
         frontier = jax.vmap(lambda key: jax.random.split(key, 16))(frontier).ravel()
         users |= set(map(tuple, np.asarray(jax.random.key_data(frontier)).tolist()))
 
-    def ours(version, fingerprint=""):
-        root = private_key(seed_key(0), FORMATS[version], fingerprint)
+    def derived(root):
         return {words(derive(root, purpose, t)) for purpose in Purpose for t in range(3)}
 
-    assert ours(1) <= users
-    assert not ours(2) & users
-    assert not ours(2, "some data") & (users | ours(2) | ours(2, "other data"))
+    def ours(fingerprint=""):
+        return derived(private_key(KEY, fingerprint))
+
+    assert derived(KEY) <= users
+    assert not ours() & users
+    assert not ours("some data") & (users | ours() | ours("other data"))
 
 
 @pytest.mark.slow

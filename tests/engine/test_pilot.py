@@ -8,14 +8,8 @@ import numpy as np
 import pytest
 
 import rpb_jax
-from rpb_jax import RpbError, RpbWarning, presets
-from rpb_jax.certificates import thresholds
-from rpb_jax.data import shuffling
-from rpb_jax.engine import inputs, tuning
-from rpb_jax.engine.pilot import Pilot
-from rpb_jax.engine.preparing import Preparer
-from rpb_jax.engine.tuning import LearningCurve, Validation
-from rpb_jax.training.losses import ZERO_ONE
+from rpb_jax import RpbError, RpbWarning, data, presets
+from tests.helpers import hold_shuffle
 
 N = 1200
 TIGHT = {"preset": "tight", "classifier": "single"}
@@ -28,15 +22,14 @@ def band(n=N, seed=0):
     return x, np.where(np.abs(x[:, 0] + 0.15 * rng.normal(size=n)) < 0.35, "Yes", "No")
 
 
-def setup_for(x, y, **settings):
-    """The run with all its choices made, before any stage is trained."""
-    dataset = rpb_jax.data.from_arrays(x, y)
-    return resolve(Preparer(dataset, inputs.as_model(None), ZERO_ONE, FORMATS[2]), None, settings)
+def pilot(**changes):
+    usual = presets.tight(presets.Problem(n=N, input_shape=(3,))).pilot
+    return dataclasses.replace(usual, **changes)
 
 
 @pytest.fixture
 def unshuffled(monkeypatch):
-    monkeypatch.setattr(shuffling, "permutation", lambda n, seed, fingerprint: np.arange(n))
+    hold_shuffle(monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -49,34 +42,42 @@ def unshuffled(monkeypatch):
 )
 @pytest.mark.slow
 def test_later_rows_change_no_choice_and_earlier_ones_do(unshuffled, aim):
+    def trained(x, y):
+        return rpb_jax.train((x, y), **TIGHT, **aim)
+
     x, y = band()
-    first = setup_for(x, y, **TIGHT, **aim)
-    n_read, start = first.choices.n_read, first.plan.stages[-1].evaluate.start
+    first = trained(x, y)
+    choices = first.manifest.choices
+    n_read, start = choices.n_read, first.plan.stages[-1].evaluate.start
     assert 0 < n_read <= start
 
     other_x, other_y = x.copy(), y.copy()
     other_x[n_read:], other_y[n_read:] = 100 * x[n_read:] + 7, y[n_read:][::-1]
-    assert setup_for(other_x, other_y, **TIGHT, **aim).choices == first.choices
+    assert trained(other_x, other_y).manifest.choices == choices
     other_x[:start] = x[:start]
-    assert setup_for(other_x, y, **TIGHT, **aim).prepared.sample.encoder == (
-        first.prepared.sample.encoder
-    )
+    assert trained(other_x, y).encoder == first.encoder
     other_y[: n_read // 4] = "Yes"
-    assert setup_for(x, other_y, **TIGHT, **aim).choices != first.choices
+    assert trained(x, other_y).manifest.choices != choices
 
 
-def test_the_pilot_reads_no_row_that_a_users_plan_evaluates_on():
-    plan = presets.tight(presets.Problem(n=N, input_shape=(3,))).with_settings(split=(0.2, 0.8))
-    assert Pilot().reads(plan.plan(N)) == 240
-    assert Pilot(target="recall:Yes>=0.5").reads(plan.plan(N)) == 300
-    setup = setup_for(*band(), preset="fast", class_weights="balanced")
-    assert min(stage.evaluate.start for stage in setup.plan.stages) == setup.choices.n_read > 0
+@pytest.mark.parametrize(
+    ("settings", "n_read"),
+    [
+        ({**TIGHT, "split": (0.2, 0.8)}, 240),
+        ({**TIGHT, "split": (0.2, 0.8), "target": "recall:Yes>=0.5"}, 300),
+        ({"preset": "fast", "class_weights": "balanced"}, 600),
+    ],
+)
+def test_the_pilot_reads_no_row_that_a_users_plan_evaluates_on(settings, n_read):
+    run = rpb_jax.train(band(), "linear", epochs=1, **settings)
+    first_evaluated = min(stage.evaluate.start for stage in run.plan.stages if stage.evaluate)
+    assert first_evaluated == run.manifest.choices.n_read == n_read
 
 
 def test_what_the_user_set_is_left_alone():
-    setup = setup_for(*band(), **TIGHT, split=(0.6, 0.4), sparsity=0.001)
-    assert setup.choices.settings.keys() == {"ridge", "dropout"}
-    assert (len(setup.plan.stages[0].train), setup.learner.recipe.sparsity) == (720, 0.001)
+    run = rpb_jax.train(band(), **TIGHT, split=(0.6, 0.4), sparsity=0.001)
+    assert run.manifest.choices.settings.keys() == {"ridge", "dropout"}
+    assert (len(run.plan.stages[0].train), run.manifest.recipe["sparsity"]) == (720, 0.001)
 
 
 @pytest.mark.slow
@@ -89,18 +90,18 @@ def test_tight_finds_the_band_and_its_last_stage_trains():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "settings",
+    ("settings", "metric", "relation", "level"),
     [
-        {**TIGHT, "target": "recall:Yes>=0.9"},
-        {**TIGHT, "target": "precision:Yes>=0.85"},
-        {"preset": "tight", "method": "holdout", "target": "false_positive_rate:Yes<=0.04"},
+        (TIGHT, "recall", ">=", 0.9),
+        (TIGHT, "precision", ">=", 0.85),
+        ({"preset": "tight", "method": "holdout"}, "false_positive_rate", "<=", 0.04),
     ],
 )
-def test_the_certificate_meets_the_target(settings):
-    target = Target.parse(settings["target"])
-    (claim,) = rpb_jax.train(band(4000), **settings).certificate.claims[1:]
-    assert (claim.metric, claim.class_) == (target.metric, "Yes")
-    assert claim.upper <= target.level if claim.lower is None else claim.lower >= target.level
+def test_the_certificate_meets_the_target(settings, metric, relation, level):
+    run = rpb_jax.train(band(4000), target=f"{metric}:Yes{relation}{level}", **settings)
+    (claim,) = run.certificate.claims[1:]
+    assert (claim.metric, claim.class_) == (metric, "Yes")
+    assert claim.upper <= level if relation == "<=" else claim.lower >= level
 
 
 @pytest.mark.slow
@@ -154,36 +155,46 @@ def test_tight_takes_awkward_tasks(n, settings):
     assert 0 < certificate.tightest <= (1 if n == 10 or "shares" in settings else 0.7)
 
 
-@pytest.mark.parametrize(("best", "tried"), [(1, [4, 2, 1]), (4, [4, 2, 8]), (8, [4, 2, 8, 16])])
-def test_a_ladder_is_climbed_while_the_score_falls(best, tried):
-    calls = []
-
-    def validate(strength):
-        calls.append(strength)
-        return Validation(None, None, 0, 0, abs(math.log(strength / best)))
-
-    assert tuning.Ladder((1, 2, 4, 8, 16, 32), 2, None).climb(validate)[0] == best
-    assert calls == tried
-
-
+@pytest.mark.slow
 def test_the_first_chunk_grows_where_more_examples_help():
-    noisy = LearningCurve.through(3000, 0.2, 0.195, baseline=0.25)
-    learnable = LearningCurve.through(3000, 0.05, 0.0, baseline=0.9)
-    assert learnable.error(3000) == pytest.approx(0.05)
-    assert noisy.best_cut(10_000, 5000) == 5000
-    assert 7000 < learnable.best_cut(10_000, 5000) <= 8500
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(10_000, 10))
+    settings = {"preset": "tight", "method": "holdout", "pilot": pilot(effort="glance")}
+
+    def first_chunk(y):
+        return len(rpb_jax.train((x, y), "linear", **settings).plan.stages[0].train)
+
+    assert first_chunk(x[:, 0] + rng.normal(size=len(x)) > 1) == 5000
+    assert 7000 < first_chunk(x.argmax(1)) <= 8500
 
 
+@pytest.mark.filterwarnings("ignore::rpb_jax.RpbWarning")
 @pytest.mark.parametrize(
     ("weights", "expected"),
     [("balanced", [1, 9.5 / 1.5, 19]), ("b=4, 2=0.5", [1, 4, 0.5]), ({2.0: 3}, [1, 1, 3])],
 )
-def test_class_weights_become_their_logarithms(weights, expected):
-    weights = Pilot(class_weights=weights).class_weights
-    offsets = thresholds.weight_offsets(weights, ("a", "b", 2), np.array([0] * 9 + [1, -1]))
-    np.testing.assert_allclose(np.exp(offsets), expected)
+def test_class_weights_become_their_logarithms(unshuffled, weights, expected):
+    y = ["a"] * 9 + ["b", "undeclared"] + ["a", "b", "2"] * 10
+    settings = {"method": "holdout", "split": (11, 30), "classes": ("a", "b", 2), "epochs": 1}
+    run = rpb_jax.train((band(41)[0], y), "linear", class_weights=weights, **settings)
+    assert run.manifest.choices.offsets == tuple(np.log(expected).round(4))
 
 
+def offsets_for(target, scores, labels, n_read):
+    """What the pilot adds to the logits (0, score) of a model that training does not change."""
+    model = rpb_jax.Model(
+        lambda w, x: x * np.arange(2) + 0 * w, np.ones(1, "f"), never_saw_data=True
+    )
+    # For a target it reads three times `most_examples`.
+    reading = pilot(effort="none", fraction=0.9, most_examples=n_read // 3, most_steps=1)
+    settings = {"method": "holdout", "split": (n_read, len(labels) - n_read), "epochs": 1}
+    dataset = data.from_arrays(scores, labels, copies="independent")
+    run = rpb_jax.train(dataset, model, pilot=reading, target=target, **settings)
+    assert run.manifest.choices.n_read == n_read
+    return np.array(run.manifest.choices.offsets)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "threshold"),
     # The scores are N(±1, 1), and the classes equally frequent.
@@ -194,21 +205,19 @@ def test_class_weights_become_their_logarithms(weights, expected):
         ("precision:1>=0.95", 0.98),
     ],
 )
-def test_a_threshold_is_the_ideal_one_with_a_margin_that_shrinks(text, threshold):
+def test_a_threshold_is_the_ideal_one_with_a_margin_that_shrinks(unshuffled, text, threshold):
     rng = np.random.default_rng(0)
-    labels = rng.integers(2, size=40_000)
-    logits = np.c_[0 * labels, 2 * labels - 1 + rng.normal(size=len(labels))]
-    roomy, cramped = (
-        Target.parse(text).offsets((0, 1), logits, labels, n, 5) for n in (1e7, 20_000)
-    )
+    labels = rng.integers(2, size=1_000_000)
+    scores = 2 * labels - 1 + rng.normal(size=len(labels))
+    roomy, cramped = (offsets_for(text, scores[:n], labels[:n], 42_000) for n in (None, 62_000))
     assert -roomy == pytest.approx([0, threshold], abs=0.08)
     assert abs(cramped[1]) > abs(roomy[1]) + 0.03 or threshold == 0
 
 
 def test_a_hopeless_target_gets_a_warning():
-    labels, logits = np.arange(200) % 2, np.random.default_rng(0).normal(size=(200, 2))
+    labels, scores = np.arange(400) % 2, np.random.default_rng(0).normal(size=400)
     with pytest.warns(RpbWarning, match="No threshold"):
-        Target.parse("precision:1>=0.9").offsets((0, 1), logits, labels, 200, 5)
+        offsets_for("precision:1>=0.9", scores, labels, 201)
 
 
 @pytest.mark.parametrize(
@@ -230,7 +239,7 @@ def test_a_hopeless_target_gets_a_warning():
 )
 def test_a_bad_aim_is_refused(settings, message):
     with pytest.raises(RpbError, match=message):
-        setup_for(*band(30), **settings)
+        rpb_jax.train(band(30), **settings)
 
 
 def test_the_papers_presets_have_no_pilot_and_own_models_no_bins():

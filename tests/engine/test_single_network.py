@@ -9,7 +9,7 @@ import pytest
 import rpb_jax
 from rpb_jax import RpbError, data, streams
 from rpb_jax.networks import MLP
-from tests.helpers import QUICK, blobs, edit_json, rehash
+from tests.helpers import QUICK, blobs, by_path, edit_json, rehash
 
 SINGLE = {**QUICK, "classifier": "single"}
 
@@ -62,7 +62,7 @@ def test_verify_recomputes_the_log_ratio_and_the_draw(workdir, tmp_path):
 
     copy, name = shutil.copytree(workdir, tmp_path / "draw"), "posteriors/network_3.npz"
     run = rpb_jax.load_run(copy)
-    records.write_arrays(copy / name, records.read_posterior(copy / "posteriors/stage_3.npz").mean)
+    np.savez(copy / name, **by_path(run.posteriors.stages[3].mean))
     rehash(copy, name)
     with pytest.raises(RpbError, match="not the one that its seed draws"):
         rpb_jax.verify(copy)

@@ -6,12 +6,12 @@ import pytest
 
 import rpb_jax
 from rpb_jax import Loss, Model, RpbError, certificates, presets
-from rpb_jax.engine.config import METHODS
 from rpb_jax.networks import MLP
 from tests.helpers import QUICK, blobs, blobs_with_test, read_json
 from tests.networks import models
 
 KEY = jax.random.key(0)
+METHODS = ("recursive", "uninformed", "informed", "informed_excess", "holdout")
 BASELINE = {name: value for name, value in QUICK.items() if name != "stages"}
 OWN = {name: value for name, value in QUICK.items() if name != "model"}
 
@@ -168,6 +168,8 @@ def test_the_paper_preset_trains_its_convolutional_network(tmp_path):
 
 
 def test_presets_give_a_plan_for_any_size_method_and_number_of_stages():
+    with pytest.raises(RpbError, match=f"one of {', '.join(METHODS)}, not"):
+        rpb_jax.RunConfig(method="another")
     for n in (2, 5, 600, 60_000, 10**7):
         problem = presets.Problem(n=n, input_shape=(20,))
         for preset in (presets.fast, presets.tight, presets.paper, presets.neurips):

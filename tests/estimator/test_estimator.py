@@ -1,3 +1,4 @@
+import dataclasses
 import pickle
 
 import joblib
@@ -10,8 +11,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import rpb_jax
-from rpb_jax import RpbError
-from rpb_jax.engine.pilot import Pilot
+from rpb_jax import RpbError, presets
 from rpb_jax.estimator import CertifiedClassifier
 from tests.helpers import QUICK, blobs
 
@@ -90,7 +90,8 @@ def test_a_randomized_classifier_draws_afresh_and_has_no_probabilities():
 
 
 # The default's path, two stages and one drawn network, without its search for settings.
-CHEAP = CertifiedClassifier("linear", settings={"pilot": Pilot(effort="none")})
+PILOT = presets.tight(presets.Problem(n=100, input_shape=(4,))).pilot
+CHEAP = CertifiedClassifier("linear", settings={"pilot": dataclasses.replace(PILOT, effort="none")})
 EXCEPTIONS = {
     "check_classifier_data_not_an_array": (
         "the shuffle is keyed by a hash of the data, which covers a frame's column names, so a "
