@@ -15,11 +15,11 @@ from rpb_jax.certificates import (
     Counts,
     Evidence,
     StageEvidence,
+    Tally,
     certify_tables,
     questions,
     tabulate,
 )
-from rpb_jax.certificates.confusion import merged
 from tests.certificates.formulas import betting, raised
 
 CLASSES = ["No", "Yes", "Rare"]
@@ -115,7 +115,8 @@ def test_unknown_labels_and_outputs_count_against_every_claim():
 
 
 def test_tables_of_draws_add_up():
-    assert merged(table for answers in ANSWERS for table in tables(answers)) == tables(ANSWERS)
+    total = sum((Tally(confusions=tables(answers)) for answers in ANSWERS), Tally())
+    assert total.confusions == tables(ANSWERS)
     with pytest.raises(RpbError, match="an index for each"):
         tabulate(Y, Y, 3, {"site": (SITES, [0])})
 

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rpb_jax import RpbError, data
-from rpb_jax.data.predictions import check_output
+from tests.helpers import QUICK_FLAGS, rpb
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -98,19 +98,24 @@ def test_outputs_are_numbered_or_named_by_class(tmp_path):
     ]
 
 
-def test_only_predictions_may_be_replaced(save, tmp_path):
-    def check(path, ids=()):
-        check_output(path, ids, with_classes=False, overwrite=False)
+def test_only_predictions_may_be_replaced(save, tmp_path, capsys):
+    table = save("id,a,label\n" + "".join(f"r{i},{i},{i % 2}\n" for i in range(40)), "rows.csv")
+    where = f"--workdir={tmp_path / 'run'}", f"--dataset={table}"
+    assert rpb("train", *where, "--ignore_columns=id", *QUICK_FLAGS, "--scaling=auto") == 0
+
+    def predict(path, *flags):
+        return rpb("predict", *where, f"--output={path}", *flags)
 
     for name in ("p.csv", "p.npy"):
         data.write_predictions(tmp_path / name, [1, 2])
-        check(tmp_path / name)
+        assert predict(tmp_path / name) == 0
     data.write_predictions(tmp_path / "p.csv", [1], ids={"id": ["a"]})
-    check(tmp_path / "p.csv", ["id"])
+    assert predict(tmp_path / "p.csv", "--id_column=id") == 0
     np.save(tmp_path / "labels.npy", [1, 2])
     for path in (tmp_path / "labels.npy", save(GERMAN), save("truth,prediction\n1,1\n", "b.csv")):
-        with pytest.raises(RpbError, match="--overwrite"):
-            check(path)
+        before = path.read_bytes()
+        assert predict(path) == 1 and "--overwrite" in capsys.readouterr().err
+        assert path.read_bytes() == before
 
 
 def test_failed_write_keeps_the_old_predictions(tmp_path, monkeypatch):

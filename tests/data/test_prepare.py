@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+import rpb_jax
 from rpb_jax import RpbError, RpbWarning, data
-from rpb_jax.data.sample import shuffle
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -265,19 +265,16 @@ def test_row_hashes_follow_the_content_alone():
 
 
 @pytest.mark.parametrize("as_table", [False, True])
-def test_a_data_set_that_is_shuffled_once_gives_the_samples_of_prepare(as_table):
+def test_a_run_that_encodes_its_data_twice_ends_with_the_sample_of_prepare(as_table):
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(400, 3)), rng.integers(3, size=400)
     parts = [dict(zip("abc", p.T, strict=True)) if as_table else p for p in (x[:300], x[300:])]
     groups = {"groups": np.arange(300) // 2, "groups_test": 1000 + np.arange(100) // 2}
     dataset = data.from_arrays(parts[0], y[:300], parts[1], y[300:], **groups)
-    shuffled = shuffle(dataset, seed=3)
-    for settings in ({}, {"n_reserved": 90, "bins": 8}, {"scaling": "none"}):
-        sample, expected = shuffled.encoded(**settings), data.prepare(dataset, seed=3, **settings)
-        for name in ("encoder", "n_reserved", "assumptions", "reading", "test_fingerprint"):
-            assert getattr(sample, name) == getattr(expected, name)
-        for name in ("train", "rows", "test"):
-            examples, positions = getattr(sample, name), np.arange(len(getattr(expected, name)))
-            np.testing.assert_equal(
-                examples.take(positions), getattr(expected, name).take(positions)
-            )
+    settings = {"method": "holdout", "split": (90, 60), "encode_first_chunk": True, "epochs": 1}
+    run = rpb_jax.train(dataset, "linear", seed=3, bins=8, **settings)
+    sample = data.prepare(dataset, seed=3, n_reserved=90, bins=8)
+    assert (run.encoder, run.manifest.reading) == (sample.encoder, sample.reading)
+    assert set(sample.assumptions) <= set(run.certificate.assumptions)
+    key = run.manifest.key
+    assert rpb_jax.measure(key, run.plan, run.network, sample, run.posteriors) == run.evidence

@@ -13,7 +13,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from rpb_jax import RpbError, RpbWarning, data
-from rpb_jax.data import limits
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -357,10 +356,10 @@ def test_bad_parquet(tmp_path):
             data.load(path)
 
 
-def test_tables_over_the_limit_are_refused(save, tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_CELLS", 100)
-    pq.write_table(pa.table(COLUMNS), tmp_path / "table.parquet")
-    for path in (save(CLEAN), tmp_path / "table.parquet"):
+def test_tables_over_the_limit_are_refused(save, tmp_path):
+    gaps = dict.fromkeys(["kind", *map(str, range(200))], pa.nulls(10**6, pa.int8()))
+    pq.write_table(pa.table(gaps), tmp_path / "table.parquet")
+    for path in (save("kind" + ",a" * 100_000 + "\n"), tmp_path / "table.parquet"):
         with pytest.raises(RpbError, match="over the limit"):
             data.load(path, label_column="kind")
 

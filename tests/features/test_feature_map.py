@@ -1,6 +1,7 @@
 """A user's function in front of the model: what is computed, cached, recorded and refused."""
 
 import sqlite3
+import tracemalloc
 
 import jax
 import numpy as np
@@ -8,7 +9,6 @@ import pytest
 
 import rpb_jax
 from rpb_jax import RpbError, RpbWarning, data
-from rpb_jax.data.features import computing
 
 N = 200
 X = np.random.default_rng(0).normal(size=(N, 5)).astype(np.float32) + 10
@@ -103,12 +103,21 @@ def test_a_damaged_cache_is_not_believed(cache):
         np.testing.assert_array_equal(features(Squares()), expected)
 
 
-def test_large_features_are_mapped_from_disk(monkeypatch):
-    monkeypatch.setattr(computing, "_MOST_BYTES_IN_MEMORY", 100)
-    feature_map = rpb_jax.FeatureMap(Squares())
-    computed = prepared(feature_map).encoder.mapping.apply(X, "x")
-    assert isinstance(computed, np.memmap)
-    np.testing.assert_array_equal(computed, feature_map(X))
+def test_large_features_are_not_held_in_memory():
+    def widened(x):
+        return np.repeat(x, 2**12, axis=1)
+
+    x = np.arange(5000, dtype=np.float32)[:, None]
+    dataset = data.from_arrays(x, np.arange(5000) % 2)
+    tracemalloc.start()
+    try:
+        sample = data.prepare(dataset, feature_map=widened, scaling="none")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 2**12 * x.nbytes / 2
+    raw = data.prepare(dataset, scaling="none").train.take(some := np.arange(0, 5000, 50))[0]
+    np.testing.assert_array_equal(sample.train.take(some)[0], widened(raw))
 
 
 def test_a_users_products_keep_all_digits_on_any_device():

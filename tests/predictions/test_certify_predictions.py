@@ -9,9 +9,12 @@ from scipy import stats
 
 import rpb_jax
 from rpb_jax import RpbError, RpbWarning, certify_predictions
-from rpb_jax.commands.certify import DECLARATION
 from tests.helpers import contents, edit_json, rpb
 
+DECLARATION = (
+    "The user declares that no model named here ever saw these rows: not in training, nor in "
+    "preprocessing, tuning, or the choice of a threshold, a prompt or the model itself."
+)
 METRICS = "recall,precision,false_positive_rate"
 
 

@@ -10,12 +10,10 @@ import jax.numpy as jnp
 import matplotlib
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
 import rpb_jax
-from rpb_jax import RpbError, RpbWarning
-from rpb_jax.certificates.ledger import Use
-from rpb_jax.reports import details, figures
-from rpb_jax.reports.subject import read_subject
+from rpb_jax import RpbError, RpbWarning, certificates
 from tests.certificates.formulas import upper
 from tests.helpers import QUICK, ROOT, blobs, contents, edit_json, rpb, save_npz
 
@@ -43,6 +41,23 @@ class Page(html.parser.HTMLParser):
 
 def page_of(*workdirs, output=None):
     return Page(rpb_jax.report(workdirs, output))
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """`drawn(workdir, name)` is the Matplotlib figure behind that image of the report, if any."""
+    by_image, savefig = {}, Figure.savefig
+
+    def remember(figure, file, **options):
+        savefig(figure, file, **options)
+        by_image[file.getvalue()] = figure
+
+    def find(workdir, name):
+        path = workdir / f"report_figures/{name}.png"
+        return by_image[path.read_bytes()] if path.exists() else None
+
+    monkeypatch.setattr(Figure, "savefig", remember)
+    return find
 
 
 @pytest.fixture
@@ -110,21 +125,29 @@ def test_a_holdout_shows_nothing_of_stages_or_divergences(tmp_path):
     assert not any(word in page.text for word in PAC_BAYES_WORDS)
 
 
-def test_one_bet_on_a_single_network_shows_neither_recursion_nor_sampling(tmp_path):
+def test_one_bet_on_a_single_network_shows_neither_recursion_nor_sampling(tmp_path, drawn):
     settings = {"inequality": "betting", "classifier": "single", "shares": (0, 0, 1), "gamma": 0}
     certificate = rpb_jax.train(blobs(), workdir=tmp_path, **settings, **QUICK).certificate
     page = page_of(tmp_path)
     assert page.figures == {"parts", "training", "data"} and "log-ratio" in page.text
     assert not any(word in page.text for word in ("γ", "B_t", "δ′"))
-    [axes] = (figure := figures.parts(certificate)).axes
+    [axes] = (figure := drawn(tmp_path, "parts")).axes
     assert {text.get_text() for text in figure.legends[0].texts} <= {
         "error",
         "confidence",
         "log-ratio",
     }
     assert sum(bar.get_width() for bar in axes.patches) == pytest.approx(certificate.tightest)
-    [axes] = figures.by_stage(certificate).axes  # The bounds of 1 do not flatten it.
-    assert certificate.bound < axes.get_ylim()[1] < 0.5
+
+
+def test_a_trivial_bound_does_not_flatten_the_others(tmp_path, drawn):
+    settings = {"inequality": "betting", "classifier": "single", "shares": (0, 1, 1), "gamma": 0}
+    first, *others = rpb_jax.train(
+        blobs(), workdir=tmp_path, **settings, **QUICK
+    ).certificate.stages
+    rpb_jax.report(tmp_path)
+    [axes] = drawn(tmp_path, "stages").axes
+    assert first.bound == 1 and max(stage.bound for stage in others) < axes.get_ylim()[1] < 0.5
 
 
 @pytest.mark.slow
@@ -211,25 +234,25 @@ def test_figures_are_replaced_after_their_page_was_deleted(tmp_path):
     assert "parts" in page_of(workdir).figures
 
 
-def test_any_learners_metrics_are_drawn_or_left_out(run_copy):
+def test_any_learners_metrics_are_drawn_or_left_out(run_copy, drawn):
     def figure_of(points):
         lines = (json.dumps({"name": "_stage $1", **point}) + "\n" for point in points)
         (run_copy / "metrics.jsonl").write_text("".join(lines))
-        return figures.training_curves(read_subject(run_copy).curves)
+        rpb_jax.report(run_copy)
+        return drawn(run_copy, "training")
 
     assert figure_of([]) is None and figure_of([{}, {}]) is None
     own = figure_of({"$\\bad$": x, "flat": 1, "note": "text"} for x in (3, float("nan"), 1))
-    own.draw_without_rendering()
     [axes] = own.axes
     assert np.array_equal(axes.lines[0].get_xydata(), [[1, 3], [2, np.nan], [3, 1]], True)
     (run_copy / "metrics.jsonl").write_text("{broken")
     with pytest.warns(RpbWarning, match="no training curves"):
-        assert read_subject(run_copy).curves == {}
+        assert "training" not in page_of(run_copy).figures
 
 
-def test_the_parts_are_those_of_the_bound(finished_run):
-    certificate = rpb_jax.verify(finished_run)
-    first, bars = certificate.stages[0], figures.parts(certificate).axes[0].containers
+def test_the_parts_are_those_of_the_bound(run_copy, drawn):
+    rpb_jax.report(run_copy)
+    first, bars = rpb_jax.verify(run_copy).stages[0], drawn(run_copy, "parts").axes[0].containers
     error, sampled, confident, bound = np.cumsum([part[0].get_width() for part in bars])
     assert (error, bound) == pytest.approx((first.counts.posterior_error, first.bound))
     assert sampled == pytest.approx(upper(error, np.log(3 / 0.01) / 600), abs=1e-6)
@@ -238,8 +261,19 @@ def test_the_parts_are_those_of_the_bound(finished_run):
     )
 
 
-def test_every_inequality_is_explained():
-    assert tuple(details.USES) == typing.get_args(Use)
+@pytest.mark.slow
+def test_every_inequality_is_explained(tmp_path):
+    text = ""
+    for name, settings in {
+        "split_kl": {"stages": 2},
+        "bernstein": {"stages": 2, "inequality": "bernstein", "reference_share": 0.2},
+        "betting": {"stages": 2, "inequality": "betting"},
+        "holdout": {"method": "holdout", "metrics": "recall"},
+    }.items():
+        rpb_jax.train(blobs(), workdir=tmp_path / name, **ONE_STAGE, **settings)
+        text += page_of(tmp_path / name).text
+    uses = typing.get_args(typing.get_type_hints(certificates.Share)["claim"])
+    assert uses and [use for use in uses if f" {use} bounds " not in text] == []
 
 
 @pytest.mark.parametrize("arguments", [(None,), ([],), ([3],), ("a", 3), ("a", "a.pdf")])

@@ -10,8 +10,7 @@ from scipy import stats
 
 import rpb_jax
 from rpb_jax import RpbError
-from rpb_jax.certificates.thresholds import Trial, most_mistakes
-from rpb_jax.cli.main import main
+from tests.helpers import rpb
 
 pytestmark = pytest.mark.filterwarnings("ignore::rpb_jax.RpbWarning")
 
@@ -19,6 +18,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::rpb_jax.RpbWarning")
 def claim(certificate, metric):
     (found,) = (c for c in certificate.claims if c.metric == metric and not c.subgroup)
     return found
+
+
+def most_mistakes(n, rate, share):
+    """The largest k with P(Binomial(n, rate) ≤ k) ≤ share, if there is one."""
+    return max(
+        np.flatnonzero(stats.binom.cdf(np.arange(n), n, rate) <= share).tolist(), default=None
+    )
 
 
 def blobs(seed, n, gap=1.0):
@@ -29,28 +35,37 @@ def blobs(seed, n, gap=1.0):
 
 @pytest.mark.parametrize(
     ("n", "rate", "share"),
-    [
-        (0, 0.1, 0.035),
-        (31, 0.1, 0.035),
-        (32, 0.1, 0.035),
-        (1000, 0.05, 0.005),
-        (10**5, 0.01, 0.035),
-    ],
+    [(31, 0.1, 0.035), (32, 0.1, 0.035), (1000, 0.05, 0.005), (10**5, 0.01, 0.035)],
 )
 def test_the_order_statistic_allows_as_many_mistakes_as_the_binomial_tail(n, rate, share):
-    passing = np.flatnonzero(stats.binom.cdf(np.arange(n), n, rate) <= share)
-    assert most_mistakes(n, rate, share) == (passing[-1] if len(passing) else None)
+    own = np.linspace(0, 1, n + 2)[1:-1]
+    # The error takes the other half of the budget.
+    settings = {"scores": {"a": own, "b": 1 - own}, "confidence": 1 - 2 * share}
+    certificate = rpb_jax.certify_predictions(["a"] * n, coverage=1 - rate, **settings)
+    (rule,) = certificate.rules
+    assert (np.sum(own < rule.threshold) if rule.is_met else None) == most_mistakes(n, rate, share)
 
 
 def test_a_walk_stops_at_the_first_failure_and_at_a_threshold_without_answers():
-    def passed(counted, wrong):
-        thresholds = tuple(map(float, range(len(wrong))))
-        trial = Trial(n=800, thresholds=thresholds, counted=counted, wrong=wrong, sizes=counted)
-        return trial.passed(0.05, 0.035)
+    settings = {"method": "holdout", "split": (200, 1000), "answered_error": 0.05}
+    run = rpb_jax.train(blobs(0, 1200), "linear", confidence=0.86, **settings)
+
+    def concluded(counted, wrong):
+        """The certificate for each threshold that the walk might have chosen."""
+        places = range(len(wrong))
+        counts = {"counted": counted, "wrong": wrong, "sizes": counted}
+        walk = dataclasses.replace(
+            run.evidence.trials[0], thresholds=tuple(map(float, places)), chosen=None, **counts
+        )
+        for j in places:
+            trials = (dataclasses.replace(walk, chosen=j),)
+            yield rpb_jax.certify(run.plan, dataclasses.replace(run.evidence, trials=trials))
 
     # The fourth tail is 0.0355, and the fifth would pass again.
-    assert passed((150, 200, 300, 400, 600, 800), (1, 3, 7, 12, 18, 45)) == 3
-    assert passed((0, 200), (0, 0)) == 0
+    walked = list(concluded((150, 200, 300, 400, 600, 800), (1, 3, 7, 12, 18, 45)))
+    assert [each.rules[0].is_met for each in walked] == [True] * 3 + [False] * 3
+    assert claim(walked[0], "answered_error").delta == pytest.approx(0.035)
+    assert not any(each.rules[0].is_met for each in concluded((0, 200), (0, 0)))
 
 
 def test_the_claims_are_the_levels_and_hold_on_fresh_rows(aimed, loans):
@@ -117,7 +132,7 @@ def test_a_regression_gets_intervals(tmp_path):
     assert 0.9 <= np.mean((low <= y[4000:]) & (y[4000:] <= high)) < 0.94
     np.save(tmp_path / "x.npy", x[4000:4005])
     flags = [f"--workdir={tmp_path}/run", f"--dataset={tmp_path}/x.npy"]
-    assert main(["predict", *flags, f"--output={tmp_path}/out.csv"]) == 0
+    assert rpb("predict", *flags, f"--output={tmp_path}/out.csv") == 0
     assert np.allclose(pd.read_csv(tmp_path / "out.csv").upper, high[:5])
     with pytest.raises(RpbError, match="answered_error needs classes"):
         rpb_jax.train((x, y), answered_error=0.1, **settings)
@@ -149,7 +164,7 @@ def test_aims_are_refused_where_they_do_not_hold(settings, message):
 def test_a_stream_refuses_aims_with_the_way_out(tmp_path, capsys):
     np.savez(tmp_path / "a.npz", **dict(zip("xy", blobs(0, 50), strict=True)))
     flags = [f"--workdir={tmp_path}/stream", f"--dataset={tmp_path}/a.npz", "--coverage=0.9"]
-    assert main(["update", *flags]) == 1
+    assert rpb("update", *flags) == 1
     assert "rpb train --method=holdout" in capsys.readouterr().err
 
 
@@ -157,13 +172,13 @@ def test_predict_marks_abstentions_and_gives_the_sets(aimed, loans, tmp_path, ca
     run, fresh = rpb_jax.load_run(aimed), loans(seed=2, n=300)
     fresh.to_csv(tmp_path / "new.csv", index=False)
     command = ["predict", f"--workdir={aimed}", f"--dataset={tmp_path}/new.csv"]
-    assert [main([*command, f"--output={tmp_path}/out.csv"]) for _ in range(2)] == [0, 0]
+    assert [rpb(*command, f"--output={tmp_path}/out.csv") for _ in range(2)] == [0, 0]
     assert "Where it does not abstain" in capsys.readouterr().out
     written = pd.read_csv(tmp_path / "out.csv")
     assert list(written) == ["prediction", "answered", "in_set_no", "in_set_yes"]
     assert np.array_equal(written.answered, run.answered(fresh))
     assert np.array_equal(written.iloc[:, 2:], run.predict_set(fresh))
-    assert main([*command, f"--output={tmp_path}/out.npy"]) == 1
+    assert rpb(*command, f"--output={tmp_path}/out.npy") == 1
 
 
 def test_the_report_opens_with_the_aims_and_draws_the_certified_point(aimed, tmp_path):

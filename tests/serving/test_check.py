@@ -8,7 +8,7 @@ from scipy import stats
 
 import rpb_jax
 from rpb_jax import RpbError, streams
-from rpb_jax.cli.main import main
+from tests.helpers import rpb
 
 pytestmark = pytest.mark.filterwarnings("ignore::rpb_jax.RpbWarning")
 
@@ -34,7 +34,7 @@ def test_rows_like_those_of_training_raise_no_alarm_and_nothing_changes(
 ):
     fresh, before = loans(seed=1), contents(aimed)
     fresh.to_csv(tmp_path / "new.csv", index=False)
-    assert main(["check", f"--workdir={aimed}", f"--dataset={tmp_path}/new.csv"]) == 0
+    assert rpb("check", f"--workdir={aimed}", f"--dataset={tmp_path}/new.csv") == 0
     assert "proves nothing" in capsys.readouterr().out and contents(aimed) == before
     run, found = rpb_jax.load_run(aimed), rpb_jax.check(aimed, fresh)
     assert [finding.claim for finding in found.findings] == list(run.certificate.claims)
@@ -49,7 +49,7 @@ def test_a_change_in_one_subgroup_raises_its_alarm_and_the_status_3(aimed, loans
     fresh = loans(seed=1)
     fresh.loc[(fresh.region == "South") & (fresh.index % 2 == 0), "repaid"] = "no"
     fresh.to_csv(tmp_path / "new.csv", index=False)
-    assert main(["check", f"--workdir={aimed}", f"--dataset={tmp_path}/new.csv", "--json"]) == 3
+    assert rpb("check", f"--workdir={aimed}", f"--dataset={tmp_path}/new.csv", "--json") == 3
     printed = json.loads(capsys.readouterr().out)
     assert printed["alarm"] and any(finding["is_alarm"] for finding in printed["findings"])
     found = alarms(rpb_jax.check(aimed, fresh))
@@ -64,8 +64,8 @@ def test_without_labels_it_compares_the_columns_with_those_of_training(
     fresh.loc[:299, "region"], fresh.loc[:99, "gain"], fresh.loc[:499, "Income"] = "West", 99, None
     fresh.to_csv(tmp_path / "new.csv", index=False)
     command = ["check", f"--workdir={aimed}", f"--dataset={tmp_path}/new.csv"]
-    assert main(command) == 1 and "--nolabels" in capsys.readouterr().err
-    assert main([*command, "--nolabels"]) == 0 and "30.0% (0.0%)" in capsys.readouterr().out
+    assert rpb(*command) == 1 and "--nolabels" in capsys.readouterr().err
+    assert rpb(*command, "--nolabels") == 0 and "30.0% (0.0%)" in capsys.readouterr().out
     found = rpb_jax.check(aimed, fresh, labels=False)
     assert [finding.claim.metric for finding in found.findings] == ["answered"]
     now, before = found.reading.profile, found.training_profile

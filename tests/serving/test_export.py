@@ -11,12 +11,10 @@ import pytest
 
 import rpb_jax
 from rpb_jax import RpbError, streams
-from rpb_jax.cli.main import main
-from rpb_jax.exporting import encoding
-from rpb_jax.networks.built_in_models import BUILT_IN_MODELS
-from tests.helpers import ROOT
+from tests.helpers import ROOT, rpb
 
 pytestmark = pytest.mark.filterwarnings("ignore::rpb_jax.RpbWarning")
+STOCK = ("linear", "mlp", "wide_mlp", "cnn", "edges", "wide_edges", "paper_mlp", "paper_cnn")
 BRIEF = {"method": "holdout", "epochs": 1}
 
 
@@ -42,7 +40,7 @@ def test_a_table_model_answers_as_predict_does_at_any_batch_size(aimed, loans, t
     assert len(run.encoder.to_json()["inputs"]["statistics"]) >= 2
     fresh.loc[:200, "region"], fresh.loc[100:300, "Branch Name"] = " NORTH   ", "new"
     fresh.loc[200:400, "opened"], fresh.loc[300:500, "code"] = None, 5
-    assert main(["export", f"--workdir={aimed}", f"--output={path}"]) == 0
+    assert rpb("export", f"--workdir={aimed}", f"--output={path}") == 0
     onnx.checker.check_model(path, full_check=True)
     found = served(path, feeds_of(fresh))
     assert next(iter(found)) == "label" and np.array_equal(found["label"], run.predict(fresh))
@@ -59,8 +57,13 @@ def test_a_table_model_answers_as_predict_does_at_any_batch_size(aimed, loans, t
     assert (done.rows, done.near_ties, set(done.inputs)) == (6000, 0, feeds_of(fresh).keys())
 
 
+def test_no_stock_model_is_left_out():
+    with pytest.raises(RpbError, match=f"one of {', '.join(STOCK)} or"):
+        rpb_jax.train(arrays(), "another", **BRIEF)
+
+
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * ("_" in n)) for n in BUILT_IN_MODELS]
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * ("_" in n)) for n in STOCK]
 )
 def test_every_stock_model_is_exported_for_pictures(name, tmp_path):
     x, y = (
@@ -126,17 +129,31 @@ def test_what_cannot_be_expressed_is_refused(x, settings, message, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("CLIP", 3.0), ("SECONDS_A_DAY", 86_000.0), ("PAIR", 1)]
+    ("right", "wrong"),
+    [(10, 3), (86_400, 86_000), (2**32, 1)],
+    ids=["clipping", "seconds in a day", "key of a pair"],
 )
-def test_a_file_that_differs_from_predict_is_not_written(name, value, tmp_path, monkeypatch):
+def test_a_file_that_differs_from_predict_is_not_written(right, wrong, tmp_path, monkeypatch):
+    session = onnxruntime.InferenceSession
+
+    def with_a_wrong_constant(content, *arguments):
+        model = onnx.load_from_string(content)
+        for tensor in model.graph.initializer:
+            value = onnx.numpy_helper.to_array(tensor)
+            if value.shape == () and value.item() == right:
+                tensor.CopyFrom(
+                    onnx.numpy_helper.from_array(np.full_like(value, wrong), tensor.name)
+                )
+        return session(model.SerializeToString(), *arguments)
+
     rng = np.random.default_rng(0)
     a, b = rng.integers(12, size=(2, 1500))
     x = {"a": a, "b": b, "size": rng.normal(size=1500), "day": (a + 18_000).astype("datetime64[D]")}
     y = (rng.random((12, 12)) < 0.5)[a, b]
     run = rpb_jax.train((x, y), label_statistics=True, **BRIEF)
     rpb_jax.export(run, tmp_path / "right.onnx")
-    monkeypatch.setattr(encoding, name, value)
-    with pytest.raises(RpbError, match="cannot be exported"):
+    monkeypatch.setattr(onnxruntime, "InferenceSession", with_a_wrong_constant)
+    with pytest.raises(RpbError, match=r"cannot be exported.*outputs differ"):
         rpb_jax.export(run, tmp_path / "wrong.onnx")
     assert not (tmp_path / "wrong.onnx").exists()
 

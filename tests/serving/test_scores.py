@@ -12,9 +12,8 @@ from sklearn import compose, linear_model, neighbors, pipeline, preprocessing, s
 
 import rpb_jax
 from rpb_jax import RpbError
-from rpb_jax.cli.main import main
-from rpb_jax.data import shuffling
 from rpb_jax.estimator import CertifiedClassifier
+from tests.helpers import hold_shuffle, rpb
 
 pytestmark = pytest.mark.filterwarnings("ignore::rpb_jax.RpbWarning")
 COLUMNS = {"Yes": "p", "No": "q"}
@@ -70,7 +69,7 @@ def test_claims_that_depend_on_a_threshold_pay_for_every_candidate(tmp_path):
 
 
 def test_the_list_of_thresholds_comes_from_the_rows_set_aside_alone(monkeypatch, tmp_path):
-    monkeypatch.setattr(shuffling, "permutation", lambda n, *_: np.arange(n))
+    hold_shuffle(monkeypatch)
 
     def listed(name, frame):
         settings = {"score_columns": COLUMNS, "answered_error": 0.05, "workdir": tmp_path / name}
@@ -115,17 +114,17 @@ def test_the_command_stores_thresholds_and_a_hash_that_verify_checks(tmp_path, c
     where = [f"--workdir={tmp_path}/c", f"--dataset={tmp_path}/scores.csv"]
     model = f"--model_file={tmp_path}/model.bin"
     aims = ["--target=recall:Yes>=0.9", "--coverage=0.95", "--answered_error=0.1"]
-    assert main(["certify", *where, "--score_columns=Yes=p,No=q", *aims, model]) == 0
+    assert rpb("certify", *where, "--score_columns=Yes=p,No=q", *aims, model) == 0
     certificate, said = rpb_jax.verify(tmp_path / "c"), capsys.readouterr().out
     assert all(rule.is_met and repr(rule.threshold) in said for rule in certificate.rules)
     assert certificate.model_file["sha256"] == hashlib.sha256(b"weights").hexdigest()
-    assert main(["verify", *where, model]) == main(["check", *where]) == 0
+    assert rpb("verify", *where, model) == rpb("check", *where) == 0
     page = rpb_jax.report(tmp_path / "c").read_text("utf-8")
     assert page.index("(recall): at least") < page.index("Wrong on at most")
     (tmp_path / "model.bin").write_bytes(b"others")
-    assert main(["verify", *where, model]) == 1
+    assert rpb("verify", *where, model) == 1
     scored().assign(p=lambda f: f.p * 0.999).to_csv(tmp_path / "scores.csv", index=False)
-    assert main(["verify", *where]) == 1
+    assert rpb("verify", *where) == 1
 
 
 @pytest.mark.parametrize(

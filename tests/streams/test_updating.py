@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from rpb_jax import RpbError, RpbWarning, streams
-from rpb_jax.streaming import repeats
 from tests.helpers import blobs
 
 KEY = jax.random.key(0)
@@ -109,24 +108,32 @@ def test_a_column_that_the_model_ignores_hides_no_repeat():
         streams.update(KEY, stream, ({**table, "exported": np.arange(100)}, y))
 
 
-def hashes(n, seed, values=2**63):
-    return np.random.default_rng(seed).integers(values, size=n).astype(np.uint64)
+def numbered(n, seed, values=2**48):
+    """n rows that are drawn from so many possible ones."""
+    numbers = np.random.default_rng(seed).integers(values, size=n)
+    return (numbers[:, None] >> np.array([0, 12, 24, 36]) & 4095).astype("f") / 4096, numbers % 3
+
+
+def scored(stream, x, y, **options):
+    return streams.update(KEY, stream, (x, y), score_only=True, copies="independent", **options)[0]
 
 
 def test_partial_overlap_is_found_even_after_the_sketch_is_full():
-    seen = repeats.remember(repeats.RowHashes(), old := hashes(100_000, 0))
-    assert len(seen.rows) == 2**14
-    [doubt] = repeats.came_before(seen, np.concatenate([old[:300], hashes(700, 1)]))
-    assert "came in earlier batches" in doubt.cause
+    stream = scored(after(started(), 40), *(old := numbered(100_000, 0)))
+    assert max(map(np.size, jax.tree.leaves(stream.seen))) == 2**14
+    mixed = (np.concatenate([a[:300], b]) for a, b in zip(old, numbered(700, 1), strict=True))
+    with pytest.raises(RpbError, match="came in earlier batches"):
+        scored(stream, *mixed)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::rpb_jax.RpbWarning")
 @pytest.mark.parametrize(("values", "size"), [(4, 8), (300, 60), (5000, 400)])
 def test_chance_repeats_of_discrete_data_are_never_refused_and_copies_are(values, size):
-    seen = repeats.RowHashes()
-    for seed in range(300):
-        batch = hashes(1 + seed % size, seed, values=values)
-        assert not list(repeats.came_before(seen, batch))
-        seen = repeats.remember(seen, batch)
-    seen = repeats.remember(seen, large := hashes(2000, 0, values=30))
-    [doubt] = repeats.came_before(seen, large[::-1])
-    assert "sent again" in doubt.cause and doubt.declaration is None
+    stream, _ = streams.update(KEY, started(), numbered(1, 0, values))
+    for seed in range(1, 300):
+        stream = scored(stream, *numbered(1 + seed % size, seed, values))
+    x, y = numbered(2000, 0, values=30)
+    stream = scored(stream, x, y, assume="new_rows")
+    with pytest.raises(RpbError, match="sent again is no new sample"):
+        scored(stream, x[::-1], y[::-1], assume="new_rows")
