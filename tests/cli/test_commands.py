@@ -58,8 +58,8 @@ def test_train_prints_the_table_and_the_guarantee_and_stores_the_fixed_layout(
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--gamma=1.5"], "gamma must lie in [0, 1]"),
-        (["--gamma=-0.1"], "gamma must lie in [0, 1]"),
+        (["--gamma=1.5"], "gamma must be in [0, 1]"),
+        (["--gamma=-0.1"], "gamma must be in [0, 1]"),
         (["--gamma=half"], "--gamma=half"),
         (["--delta=0.7", "--delta_mc=0.3"], "below 1"),
         (["--stages=601"], "more stages (601) than examples (600)"),
