@@ -201,9 +201,11 @@ def _rows_needed(aim: Aim, trial: Trial, share: float, rows: int) -> int | None:
     def needed(counted: int, wrong: int) -> float:
         # Half a mistake more keeps a few lucky rows from promising much. Coverage cannot be lucky.
         seen = (wrong + 0.5 * (aim.metric != "coverage" and counted * aim.rate > 1)) / counted
+        if seen >= aim.rate:
+            return math.inf
         pairs = (seen, aim.rate), (1 - seen, 1 - aim.rate)
         divergence = sum(p * math.log(p / q) for p, q in pairs if p)
-        return -math.log(share) / divergence * rows / counted if seen < aim.rate else math.inf
+        return -math.log(share) / divergence * rows / counted
 
     least = min((needed(*pair) for pair in trial.curve if pair[0]), default=math.inf)
     return None if least == math.inf else int(float(f"{max(least, _LEAST_GROWTH * rows):.2g}"))

@@ -206,3 +206,12 @@ def test_an_estimator_that_clone_refuses_is_copied_unless_it_may_remember():
     assert fitted.certificate_.tightest < 0.2 and not hasattr(given, "coef_")
     with pytest.raises(RpbError, match="warm_start"):
         CertifiedClassifier(estimator=CopiesItsColumns(["p"], warm_start=True)).fit(x, y)
+
+
+def test_a_model_that_is_always_wrong_misses_its_aim():
+    scores = {"a": np.full(200, 0.1), "b": np.full(200, 0.9)}
+    labels = np.array(["a"] * 200)
+    found = rpb_jax.certify_predictions(
+        labels, scores=scores, classes=["a", "b"], answered_error=0.1
+    )
+    assert (found.rules[0].is_met, found.rules[0].rows_needed) == (False, None)
