@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 from rpb_jax import bounds
+
+# Private: only a planted bad guess shows that the bound's validity does not rest on the guess.
 from rpb_jax.bounds import _inverse
 
 pytestmark = pytest.mark.slow  # Nearly all of its time is compiling.

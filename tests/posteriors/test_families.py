@@ -3,13 +3,16 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from rpb_jax import RpbError, posteriors
+import rpb_jax
+from rpb_jax import Model, Posteriors, RpbError, Run, certificates, data, posteriors
+from rpb_jax.networks import build_network
 from rpb_jax.posteriors import Gaussian, LowRank
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
 MEAN = {"b": RNG.normal(size=12).astype("f"), "w": RNG.normal(size=(3, 12)).astype("f")}
 PRIOR = Gaussian.around(MEAN, 0.5)
+MODEL = Model(lambda params, x: x @ params["w"] + params["b"], MEAN, never_saw_data=True)
 
 
 def moved(gaussian):
@@ -24,6 +27,16 @@ def pair(family):
     if family is Gaussian:
         return moved(prior), prior
     return prior._replace(coordinates=moved(prior.coordinates)), prior
+
+
+def run_of(posterior, prior):
+    """A run that certifies one network drawn from this posterior."""
+    x, y = np.random.default_rng(0).normal(size=(240, 3)), np.arange(240) % 12
+    sample = data.prepare(data.from_arrays(x, y), scaling="none")
+    plan = certificates.uninformed(240, classifier="single", n_reserved=sample.n_reserved)
+    stages = Posteriors.from_outside([prior, posterior], kept_to_plan=True)
+    work = KEY, plan, build_network(KEY, MODEL, (3,), 12), sample, stages
+    return Run.of(*work, rpb_jax.measure(*work))
 
 
 def test_the_log_ratio_is_that_of_the_two_densities_at_the_draw():
@@ -47,16 +60,16 @@ def test_both_ways_of_drawing_have_one_law_and_the_ratios_mean_is_the_kl(family)
 
 
 @pytest.mark.parametrize("family", [Gaussian, LowRank])
+@pytest.mark.slow
 def test_a_stored_posterior_gives_the_same_draw_with_or_without_the_model(family, tmp_path):
     posterior, prior = pair(family)
-    records.write_posterior(tmp_path / "p.npz", posterior)
-    for like in (MEAN, None):
-        read = records.read_posterior(tmp_path / "p.npz", like)
-        assert type(read) is family
-        assert (
-            read.sample_with_log_ratio(KEY, prior)[1]
-            == posterior.sample_with_log_ratio(KEY, prior)[1]
-        )
+    run_of(posterior, prior).save(tmp_path)
+    rpb_jax.verify(tmp_path)  # It has no model, draws the network again and compares the ratios.
+    read = rpb_jax.load_run(tmp_path, MODEL).posteriors.stages[1]
+    assert type(read) is family
+    assert (
+        read.sample_with_log_ratio(KEY, prior)[1] == posterior.sample_with_log_ratio(KEY, prior)[1]
+    )
 
 
 def test_low_rank_weights_stay_in_their_subspace_and_another_has_no_kl():
@@ -69,12 +82,14 @@ def test_low_rank_weights_stay_in_their_subspace_and_another_has_no_kl():
         posterior.kl(prior.moved_to(moved(PRIOR).mean))
 
 
+@pytest.mark.slow
 def test_a_family_needs_a_name_of_its_own_to_be_stored(tmp_path):
     class Unnamed(Gaussian):
         pass
 
+    run = run_of(Unnamed(*moved(PRIOR)), Unnamed(*PRIOR))
     with pytest.raises(RpbError, match="register"):
-        records.write_posterior(tmp_path / "p.npz", Unnamed(*PRIOR))
+        run.save(tmp_path)
     with pytest.raises(RpbError, match="is taken"):
         posteriors.register("gaussian", Unnamed)
 

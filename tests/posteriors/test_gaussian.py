@@ -6,8 +6,7 @@ from scipy import stats
 
 from rpb_jax import RpbError
 from rpb_jax.posteriors import Gaussian
-from rpb_jax.randomness import noise
-from rpb_jax.randomness.keys import Purpose, derive
+from tests.sampling.cases import first_output, mean_surrogate
 
 
 def test_kl_is_summed_within_and_over_layers():
@@ -41,44 +40,40 @@ def test_kl_of_equals_is_zero_and_of_nonsense_is_not_finite():
         Gaussian.kl(Gaussian.around(np.zeros(1), 0.1), prior)
 
 
-def test_noise_is_jaxs_own_generator():
-    key = jax.random.key(7)
-    np.testing.assert_array_equal(
-        noise.bits(key, 0, np.arange(35, dtype="u4")), jax.random.bits(key, (35,))
-    )
+def noise_of_a_draw(key, standard):
+    return standard.sample(key)
 
 
-@pytest.mark.parametrize("bits", [noise.bits, noise.training_bits])
-def test_streams_are_standard_normal_and_uncorrelated(bits):
-    keys = jax.random.split(jax.random.key(0))
-    first, *others = (
-        noise.for_leaves(keys[k], {leaf: (200_000,)}, bits)[leaf]
-        for k, leaf in ((0, 0), (0, 1), (1, 0))
+def noise_of_training(key, standard):
+    """The gradient of the weights' sum for their σ."""
+
+    def apply(params, x):
+        return x * sum(leaf.sum() for leaf in params)
+
+    def total(gaussian):
+        return mean_surrogate(apply, gaussian, np.ones((1, 1), "f"), np.zeros(1), first_output, key)
+
+    return jax.grad(total)(standard).std
+
+
+def standard_normal(*shapes):
+    return Gaussian.around([np.zeros(shape, np.float32) for shape in shapes], 1)
+
+
+@pytest.mark.parametrize("noise", [noise_of_a_draw, noise_of_training])
+def test_streams_are_standard_normal_and_uncorrelated(noise):
+    (first, next_leaf), (next_key, _) = (
+        np.asarray(jax.jit(noise)(key, standard_normal(200_000, 200_000)))
+        for key in jax.random.split(jax.random.key(0))
     )
     assert stats.kstest(first, "norm").pvalue > 0.01
-    for other in [*others, *(np.roll(first, lag) for lag in (1, 2, 256, 600))]:
+    for other in [next_leaf, next_key, *(np.roll(first, lag) for lag in (1, 2, 256, 600))]:
         for power in (1, 2):
             assert abs(np.corrcoef(first**power, other**power)[0, 1]) < 0.01
 
 
 def test_a_leafs_noise_does_not_depend_on_its_size_or_on_the_other_leaves():
     key = jax.random.key(0)
-    together = noise.for_leaves(key, {0: (2, 3), 1: (5000,), 4: (7,)}, noise.bits)
-    for leaf, drawn in together.items():
-        alone = noise.for_leaves(key, {leaf: (9000,)}, noise.bits)[leaf]
-        np.testing.assert_array_equal(drawn.ravel(), alone[: drawn.size])
-
-
-def test_every_cell_has_its_normal_quantile():
-    u = (np.arange(1, 2**23, 2) * 2.0**-23).astype(np.float32)
-    exact = stats.norm.isf((1 - u.astype(float)) / 2)
-    np.testing.assert_allclose(
-        jax.jit(noise.quantile)(np.stack([u, -u])), [exact, -exact], rtol=1e-6
-    )
-
-
-def test_keys_differ_by_purpose_and_stage_and_come_from_any_key():
-    keys = [derive(jax.random.key(0), purpose, t) for purpose in Purpose for t in range(3)]
-    assert len({tuple(jax.random.key_data(key).tolist()) for key in keys}) == len(keys)
-    assert derive(jax.random.PRNGKey(0), Purpose.INITIALISE) == keys[0]
-    assert derive(jax.random.key(0, impl="rbg"), Purpose.TRAIN).dtype == keys[0].dtype
+    for leaf, drawn in enumerate(standard_normal((2, 3), 5000, 7).sample(key)):
+        large = standard_normal(*[1] * leaf, 9000).sample(key)[leaf]
+        np.testing.assert_array_equal(drawn.ravel(), large[: drawn.size])

@@ -1,8 +1,11 @@
-"""Small networks, each with the weights that may be sampled exactly, and data for them."""
+"""Small networks, each with the weights that may be sampled exactly, and ways to see draws."""
+
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from rpb_jax import core
 from rpb_jax.networks import CNN, MLP, build_network
 from rpb_jax.posteriors import Gaussian
 from tests.networks import models
@@ -50,3 +53,48 @@ class Arrays:
 
 def first_output(outputs, label):
     return outputs[0]
+
+
+class Point(NamedTuple):
+    """A family whose every draw is its mean."""
+
+    mean: Any
+
+    def sample(self, key):
+        return self.mean
+
+
+def mean_surrogate(apply, posterior, x, y, surrogate, key=KEY):
+    """What training sees: the mean of `surrogate(outputs, label)`, which can be differentiated."""
+    batch = core.Batch(x, y, reference=np.zeros(len(x), np.float32))
+    options = {"kl": 0.0, "surrogate": surrogate, "bound": "bbb", "loss": lambda *_: 0.0}
+    return core.objective(key, apply, posterior, posterior, batch, core.Goal(1, 1), **options)[
+        1
+    ].risk
+
+
+def measurer(apply):
+    """A compiled function of (posterior, x): the outputs that measuring shows to the loss."""
+    seen = {}
+
+    def record(outputs, rows):
+        seen.update(
+            zip(np.ravel(rows).tolist(), np.array(outputs).reshape(rows.size, -1), strict=True)
+        )
+        return np.zeros(rows.shape, bool)
+
+    def loss(outputs, row):
+        result = jax.ShapeDtypeStruct((), bool)
+        return jax.pure_callback(record, result, outputs, row, vmap_method="broadcast_all")
+
+    @jax.jit
+    def measure(posterior, x):
+        rows = np.arange(len(x), dtype=np.int32)
+        return core.measure_stage(KEY, apply, posterior, None, x, rows, start=0, loss=loss)
+
+    def outputs(posterior, x):
+        seen.clear()
+        measure(posterior, x).block_until_ready()
+        return np.stack([seen[row] for row in range(len(x))])
+
+    return outputs

@@ -1,12 +1,10 @@
-import functools
-
 import jax
 import numpy as np
 import pytest
 
-from rpb_jax import sampling
-from rpb_jax.sampling import accelerator_kernels, program
-from tests.sampling.cases import KEY, network_of, uneven
+from rpb_jax import core
+from rpb_jax.posteriors import Gaussian
+from tests.sampling.cases import KEY, measurer
 
 LAST = ("NHWC", "HWIO", "NHWC")
 
@@ -19,31 +17,22 @@ LAST = ("NHWC", "HWIO", "NHWC")
         ((1, 2, 9), (3, 2, 3), (1,), [(-1, 2)], {"lhs_dilation": (2,), "rhs_dilation": (3,)}),
     ],
 )
-def test_a_kernel_for_each_example_is_a_batched_product(images, kernel, strides, padding, options):
+def test_a_kernel_for_each_example_is_a_batched_product(
+    images, kernel, strides, padding, options, monkeypatch
+):
     rng = np.random.default_rng(0)
-    arguments = [rng.normal(size=(3, *shape)).astype("f") for shape in (images, kernel)]
-    plain = functools.partial(
-        jax.lax.conv_general_dilated, window_strides=strides, padding=padding, **options
-    )
-    rules = {"conv_general_dilated": accelerator_kernels.convolution_as_product}
-    ours = jax.jit(jax.vmap(functools.partial(program.call, rules, plain)))
-    assert "stablehlo.convolution" not in ours.lower(*arguments).as_text()
-    np.testing.assert_allclose(ours(*arguments), jax.jit(jax.vmap(plain))(*arguments), atol=1e-5)
+    x, mean = (rng.normal(size=shape).astype("f") for shape in ((3, *images), kernel))
+    gaussian, outputs = Gaussian.around(mean, 0.5), {}
 
+    def apply(kernel, x):
+        convolved = jax.lax.conv_general_dilated(x[0], kernel, strides, padding, **options)
+        return convolved.reshape(1, -1)
 
-def test_bfloat16_reaches_every_product_of_a_gradient():
-    network, x = network_of("convolution")
-
-    def total(gaussian, bfloat16):
-        options = {"platform": "gpu", "sample_activations": True, "bfloat16": bfloat16}
-        outputs = sampling.training_outputs(
-            KEY, network, gaussian, x[None], np.arange(1), **options
+    for platform in ("cpu", "gpu"):
+        monkeypatch.setattr(jax, "default_backend", lambda platform=platform: platform)
+        measure = jax.jit(
+            lambda q: core.measure_stage(KEY, apply, q, None, x, np.arange(3), start=0)
         )
-        return outputs.values.sum()
-
-    gradient = jax.jit(jax.grad(total), static_argnums=1)
-    for bfloat16 in (True, False):
-        lines = gradient.lower(uneven(network), bfloat16).as_text().splitlines()
-        products = [line for line in lines if ".dot_general" in line or ".convolution" in line]
-        assert len(products) > 10
-        assert {"bf16" in product for product in products} == {bfloat16}
+        assert ("stablehlo.convolution" in measure.lower(gaussian).as_text()) == (platform == "cpu")
+        outputs[platform] = measurer(apply)(gaussian, x)
+    np.testing.assert_allclose(outputs["gpu"], outputs["cpu"], atol=1e-5)

@@ -4,8 +4,32 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rpb_jax.base import compiling
-from rpb_jax.sampling import cpu_kernels, program
+# Private: small images must be cut into groups, and take Winograd's way, as large ones do.
+from rpb_jax.sampling import cpu_kernels
+from tests.sampling.cases import Point, mean_surrogate
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="these kernels are a CPU's")
+
+
+def compare(function, x, w, *, replaced, atol):
+    """Compares the values and gradients of `function(x, w)` in training with JAX's own."""
+    size = jax.eval_shape(function, x, w).size
+    cotangent = np.cos(np.arange(size, dtype="f"))
+
+    def apply(w, rows):
+        return function(rows[0], w).reshape(1, -1)
+
+    def in_training(x, w, cotangent):
+        return mean_surrogate(apply, Point(w), x[None], cotangent[None], lambda a, b: (a * b).sum())
+
+    def plain(x, w, cotangent):
+        return (function(x, w).ravel() * cotangent).sum()
+
+    assert ("custom_vjp" in str(jax.make_jaxpr(in_training)(x, w, cotangent))) == replaced
+    # The gradient for the cotangent holds the values.
+    pair = (jax.jit(jax.grad(f, (0, 1, 2)))(x, w, cotangent) for f in (in_training, plain))
+    for ours, theirs in zip(*pair, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=atol)
 
 
 def convolution(strides, padding, **more):
@@ -39,38 +63,15 @@ def convolution(strides, padding, **more):
 )
 def test_values_and_gradients_are_xlas(function, replaced, monkeypatch):
     monkeypatch.setattr(cpu_kernels, "_PATCH_BYTES", 10_000)
-    rng = np.random.default_rng(0)
     monkeypatch.setattr(cpu_kernels, "_WINOGRAD_CHANNELS", 2)
+    rng = np.random.default_rng(0)
     # Eighths, so that sums are exact and both sides see the same ties.
     shapes = (6, 9, 8, 2), (3, 3, 2, 4)
     arguments = [np.round(8 * rng.normal(size=shape)).astype("f") / 8 for shape in shapes]
-
-    def rewritten(*args):
-        return program.call(cpu_kernels.rules_for("cpu"), function, *args)
-
-    def with_gradients(f):
-        outputs, back = jax.vjp(f, *arguments)
-        return outputs, *back(jnp.cos(jnp.arange(outputs.size, dtype="f")).reshape(outputs.shape))
-
-    assert ("custom_vjp" in str(jax.make_jaxpr(rewritten)(*arguments))) == replaced
-    pair = compiling.jit(compiling.Runs.OFTEN)(
-        lambda: (with_gradients(rewritten), with_gradients(function))
-    )()
-    for ours, theirs in zip(*pair, strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=1e-4)
+    compare(function, *arguments, replaced=replaced, atol=1e-4)
 
 
 def test_a_dense_layer_has_jaxs_gradients():
     rng = np.random.default_rng(0)
     arguments = [rng.normal(size=shape).astype("f") for shape in ((2, 3, 4), (4, 5))]
-
-    def rewritten(*args):
-        return program.call(cpu_kernels.rules_for("cpu"), jnp.dot, *args)
-
-    assert "custom_vjp" in str(jax.make_jaxpr(rewritten)(*arguments))
-    ours, theirs = (
-        jax.jit(jax.grad(lambda x, w, f=f: jnp.sin(f(x, w)).sum(), (0, 1)))(*arguments)
-        for f in (rewritten, jnp.dot)
-    )
-    for one, other in zip(ours, theirs, strict=True):
-        np.testing.assert_allclose(one, other, atol=1e-5)
+    compare(jnp.dot, *arguments, replaced=True, atol=1e-5)
