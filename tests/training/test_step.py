@@ -1,4 +1,4 @@
-import dataclasses
+import functools
 import math
 
 import jax
@@ -8,12 +8,12 @@ import optax
 import pytest
 from scipy import special
 
-from rpb_jax import Loss, Recipe, RpbError
+from rpb_jax import Loss, Recipe, RpbError, core
 from rpb_jax.core import Batch, Goal
 from rpb_jax.networks import MLP, build_network
 from rpb_jax.posteriors import Gaussian
-from rpb_jax.training.step import RecipeStep
 from tests.helpers import blobs
+from tests.training.learning import fitted, handed
 
 KEY = jax.random.key(0)
 X, Y = blobs(32)
@@ -25,7 +25,7 @@ PAPER = Recipe(
     parameterization="softplus",
     sample_activations=False,
 )
-step = jax.jit(RecipeStep.step)
+LION = Recipe(optimizer=optax.lion(0.05), excess="later")
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +63,6 @@ def cross_entropies(name, logits):
 
 @pytest.mark.parametrize("name", ["paper", "neurips"])
 def test_the_objective_is_the_papers(network, name):
-    trainer = RecipeStep(network, dataclasses.replace(PAPER, surrogate=name))
     prior = Gaussian.around(network.mean, 1e-7)
     losses, scale, slope = cross_entropies(
         name, np.asarray(network.apply(network.mean, 4 * X), float)
@@ -71,13 +70,13 @@ def test_the_objective_is_the_papers(network, name):
     reference = np.linspace(0, 3, 32, dtype=np.float32)
     penalty = math.sqrt(math.log(2 * math.sqrt(5000) / 0.025) / (2 * 5000))
 
+    @jax.jit
     def objective(gamma):
-        state = trainer.init(prior, Goal(n_eval=5000, steps=1, gamma=gamma))
-        return float(
-            step(trainer, KEY, state, prior, Batch(4 * X, Y, reference=reference))[1].objective
-        )
+        batch, goal = Batch(4 * X, Y, reference=reference), Goal(n_eval=5000, steps=1, gamma=gamma)
+        options = {"kl": 0.0, "surrogate": name, "bound": "mcallester"}
+        return core.objective(KEY, network, prior, prior, batch, goal, **options)[0]
 
-    assert objective(0) == pytest.approx(losses.mean() / scale + penalty, abs=1e-4)
+    assert objective(0.0) == pytest.approx(losses.mean() / scale + penalty, abs=1e-4)
     terms = [
         weight * (special.expit(slope * (losses - 0.3 * reference - threshold)).mean() + penalty)
         for threshold, weight in ((0, 0.3), (0.7, 0.7), (1, 0.3))
@@ -85,31 +84,55 @@ def test_the_objective_is_the_papers(network, name):
     assert objective(0.3) == pytest.approx(sum(terms) - 0.3, abs=1e-4)
 
 
-@pytest.mark.parametrize("recipe", [PAPER, Recipe(optimizer=optax.lion(0.05), excess="later")])
 @pytest.mark.slow
-def test_steps_start_at_the_prior_learn_and_report_the_true_kl(network, recipe):
-    trainer, prior = RecipeStep(network, recipe), Gaussian.around(network.mean, 0.3)
-    state = trainer.init(prior, Goal(n_eval=1e5, steps=100))
-    assert Gaussian.kl(trainer.posterior(state, prior), prior) < 1e-9
-    infos = []
+def test_the_learner_minimizes_the_objective_that_its_recipe_names(network):
+    recipe = PAPER.with_settings({"prior_std": 1e-7, "epochs": 1})
+    _, (first,) = fitted(network, recipe, *handed(4 * X, Y), n_eval=5000)
+    logits = np.asarray(network.apply(network.mean, 4 * X), float)
+    losses, scale, _ = cross_entropies("paper", logits)
+    penalty = math.sqrt(math.log(2 * math.sqrt(5000) / 0.025) / (2 * 5000))
+    assert first["objective"] == pytest.approx(losses.mean() / scale + penalty, abs=1e-4)
+
+
+@pytest.mark.parametrize("parameterization", ["softplus", "relative"])
+@pytest.mark.slow
+def test_steps_start_at_the_prior_and_report_the_true_kl(network, parameterization):
+    prior = Gaussian.around(network.mean, 0.3)
+    options = {"optimizer": optax.adam(0.05), "parameterization": parameterization}
+    posterior = functools.partial(core.posterior_of, prior=prior, parameterization=parameterization)
+    step = jax.jit(functools.partial(core.step, **options))
+    state = core.init(prior, Goal(n_eval=1e5, steps=100), **options)
+    assert Gaussian.kl(posterior(state), prior) < 1e-9
     for key in jax.random.split(KEY, 100):
-        before = trainer.posterior(state, prior) if len(infos) == 99 else None
-        state, info = step(trainer, key, state, prior, Batch(X, Y))
-        infos.append(info)
-    assert np.mean([info.error for info in infos[-10:]]) < infos[0].error / 2
-    assert float(info.kl) == pytest.approx(Gaussian.kl(before, prior), rel=1e-3)
+        before, (state, info) = state, step(key, network, state, prior, Batch(X, Y))
+    assert float(info.kl) == pytest.approx(Gaussian.kl(posterior(before), prior), rel=1e-3)
+
+
+@pytest.mark.parametrize("recipe", [PAPER, LION])
+@pytest.mark.slow
+def test_the_learner_learns_and_reports_the_true_kl(network, recipe):
+    recipe = recipe.with_settings({"prior_std": 0.3, "schedule": "constant"})
+    # Up to 40 steps, each has metrics of its own.
+    (before, _), (_, curve), (_, longer) = (
+        fitted(network, recipe.with_settings({"epochs": steps}), *handed(X, Y), n_eval=10**5)
+        for steps in (39, 40, 100)
+    )
+    assert np.mean([metrics["error"] for metrics in longer[-4:]]) < curve[0]["error"] / 2
+    assert curve[-1]["kl"] == pytest.approx(before.kl(recipe.first_prior(network)), rel=1e-3)
 
 
 def test_padding_has_no_influence(network):
-    trainer, prior = RecipeStep(network, Recipe()), Gaussian.around(network.mean, 0.3)
-    state, weight = trainer.init(prior, Goal(1000, 10)), (np.arange(32) < 5).astype(np.float32)
+    prior, optimizer = Gaussian.around(network.mean, 0.3), optax.adam(0.03)
+    step = jax.jit(functools.partial(core.step, optimizer=optimizer))
+    state = core.init(prior, Goal(1000, 10), optimizer=optimizer)
+    weight = (np.arange(32) < 5).astype(np.float32)
     other = np.where(weight[:, None] > 0, X, 99).astype(np.float32)
-    one, two = (step(trainer, KEY, state, prior, Batch(x, Y, weight)) for x in (X, other))
+    one, two = (step(KEY, network, state, prior, Batch(x, Y, weight)) for x in (X, other))
     jax.tree.map(np.testing.assert_array_equal, one, two)
 
 
 def test_losses():
-    zero_one, costs = RecipeStep.loss, Loss.from_costs([[0, 0.25], [1, 0]])
+    zero_one, costs = Loss.named("zero_one"), Loss.from_costs([[0, 0.25], [1, 0]])
     outputs = jnp.array([0.0, 1.0])
     assert [float(zero_one(outputs, label)) for label in (0, 1, -1)] == [1, 0, 1]
     assert [float(costs(outputs, label)) for label in (0, 1, -1)] == [0.25, 0, 1]
