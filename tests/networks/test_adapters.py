@@ -1,15 +1,19 @@
 """Models as people write them."""
 
+import dataclasses
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
+import rpb_jax
 from rpb_jax import Model, RpbError, data
-from rpb_jax.networks import build_network, statistics
-from tests.helpers import by_path
+from rpb_jax.networks import build_network
+from tests.helpers import blobs, by_path
 from tests.networks import models
 
 KEY = jax.random.key(0)
@@ -149,28 +153,48 @@ class ExplicitAverage(models.RegularisedNnx):
 @pytest.mark.parametrize(
     "model",
     [
-        pytest.param(models.Regularised(), marks=pytest.mark.slow),
+        models.Regularised(),
         nn.Sequential([nn.Dense(8), nn.BatchNorm(True, axis_name="batch"), nn.Dense(3)]),
-        pytest.param(models.RegularisedNnx, marks=pytest.mark.slow),
+        models.RegularisedNnx,
         ExplicitAverage,
     ],
 )
+@pytest.mark.slow
 def test_fitted_statistics_are_those_of_all_batches_together(model):
-    network = build_network(KEY, model, (4,), 3)
-    x = np.concatenate([X, 3 + 2 * X])
-    assert statistics.are_unfitted(network)
-    halves = [(network.mean, half) for half in np.split(x, 2)]
-    fitted = statistics.fitted(network, halves)
-    assert statistics.are_unfitted(network) and not statistics.are_unfitted(fitted)
+    x, y = blobs(320)
+    metrics = []
+    # One step, which adds 0.3 to every weight. Its examples are then absorbed in two batches.
+    adding = optax.stateless(lambda gradient, _: jax.tree.map(lambda a: 0 * a + 0.3, gradient))
+    run = rpb_jax.train(
+        (x, y),
+        model,
+        preset="fast",
+        method="holdout",
+        split=(256, 64),
+        scaling="none",
+        recipe=rpb_jax.Recipe(optimizer=adding, prior_std=1e-7, batch_size=256, point_epochs=1),
+        progress=lambda now: metrics.append(now.metrics),
+    )
+    network, sample = run.network, data.prepare(data.from_arrays(x, y), scaling="none")
+    x, y = sample.train.take(np.arange(256))
 
-    (kernel,) = (leaf for leaf in jax.tree.leaves(network.mean) if leaf.shape == (4, 8))
-    mean, variance = by_path(fitted.frozen).values()
-    np.testing.assert_allclose(mean, (x @ kernel).mean(0), atol=1e-4)
-    np.testing.assert_allclose(variance, (x @ kernel).var(0), rtol=1e-3)
-    on_the_batch = jax.jit(statistics.batch_outputs)(network, network.mean, x)
-    np.testing.assert_allclose(jax.jit(fitted.apply)(fitted.mean, x), on_the_batch, atol=1e-3)
+    def statistics(params, x):
+        (path,) = (path for path, leaf in by_path(params).items() if leaf.shape == (4, 8))
+        hidden = x @ by_path(params)[path] + by_path(params)[path.replace("kernel", "bias")]
+        return [hidden.mean(0), hidden.var(0)]
 
-    params = jax.tree.map(lambda leaf: leaf + 0.3, network.mean)
-    absorbed = statistics.absorbed(fitted, params, [x])
-    on_the_batch = jax.jit(statistics.batch_outputs)(network, params, x)
-    np.testing.assert_allclose(jax.jit(fitted.apply)(absorbed, x), on_the_batch, atol=1e-3)
+    def on_the_batch(params):
+        state = jax.tree.structure(network.frozen["state"]).unflatten(statistics(params, x))
+        return dataclasses.replace(network, frozen=network.frozen | {"state": state}).apply(
+            params, x
+        )
+
+    mean, variance = jax.tree.leaves(network.frozen["state"])
+    expected = statistics(network.mean, x[: run.plan.n_reserved])
+    np.testing.assert_allclose(mean, expected[0], atol=1e-4)
+    np.testing.assert_allclose(variance, expected[1], rtol=1e-3)
+
+    risk = optax.softmax_cross_entropy_with_integer_labels(on_the_batch(network.mean), y).mean()
+    assert next(filter(None, metrics))["risk"] == pytest.approx(float(risk), abs=1e-4)
+    moved = jax.tree.map(lambda leaf: leaf + 0.3, network.mean)
+    np.testing.assert_allclose(run.predict(x, outputs=True), on_the_batch(moved), atol=1e-3)

@@ -5,28 +5,43 @@ import numpy as np
 import pytest
 from flax import nnx
 
+import rpb_jax
 from rpb_jax import Model, RpbError
 from rpb_jax.networks import MLP, build_network
-from rpb_jax.networks.building import blank_network
-from rpb_jax.networks.built_in_models import BUILT_IN_MODELS
 from tests.helpers import by_path
 from tests.networks import models
 
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32)
+STOCK = ["linear", "mlp", "wide_mlp", "cnn", "edges", "wide_edges", "paper_mlp", "paper_cnn"]
 
 
 def build(model, classes=3):
     return build_network(KEY, model, (4,), classes)
 
 
+class Built(BaseException):
+    """Ends a run with the network that its learner would get."""
+
+
+def stock(name, input_shape, classes):
+    def learner(network):
+        raise Built(network)
+
+    x = np.random.default_rng(0).normal(size=(100, *input_shape)).astype(np.float32)
+    with pytest.raises(Built) as built:
+        rpb_jax.train((x, np.arange(100) % classes), name, scaling="none", learner=learner)
+    return built.value.args[0]
+
+
 def shapes(name, input_shape, classes):
-    module = BUILT_IN_MODELS[name](classes)
-    outputs, variables = jax.eval_shape(module.init_with_output, KEY, jnp.zeros((2, *input_shape)))
+    network = stock(name, input_shape, classes)
+    outputs = jax.eval_shape(network.apply, network.mean, jnp.zeros((2, *input_shape)))
     assert outputs.shape == (2, classes)
-    return [leaf.shape for path, leaf in by_path(variables).items() if path.endswith("kernel")]
+    return [leaf.shape for path, leaf in by_path(network.mean).items() if path.endswith("kernel")]
 
 
+@pytest.mark.slow
 def test_the_papers_networks():
     assert shapes("paper_mlp", (28, 28, 1), 10) == [(784, 600), (600, 600), (600, 600), (600, 10)]
     assert shapes("paper_cnn", (28, 28, 1), 10) == [
@@ -37,7 +52,13 @@ def test_the_papers_networks():
     ]
 
 
-@pytest.mark.parametrize("name", BUILT_IN_MODELS)
+def test_an_unknown_name_is_refused_with_the_stock_models():
+    with pytest.raises(RpbError, match=f"one of {', '.join(STOCK)} or"):
+        stock("absent", (4,), 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", STOCK)
 def test_stock_models_take_any_input_shape(name):
     for input_shape in ((1,), (30,), (5, 40), (32, 32, 3), (4, 6, 6, 2)):
         assert shapes(name, input_shape, 7)[-1][-1] == 7
@@ -179,8 +200,7 @@ def test_offsets_move_the_outputs_and_leave_the_probe():
         network.with_offsets([1, 2])
 
 
-def test_a_blank_network_compiles_nothing_and_starts_as_any_other(compilations):
-    blank = blank_network("mlp", (4,), 3, np.dtype(np.float32))
-    assert compilations == []
-    assert not any(leaf.any() for leaf in jax.tree.leaves(blank.mean))
-    jax.tree.map(np.testing.assert_array_equal, blank.restarted(KEY), build(MLP(3)).mean)
+def test_a_stock_model_starts_as_its_module_does():
+    jax.tree.map(
+        np.testing.assert_array_equal, stock("mlp", (4,), 3).restarted(KEY), build(MLP(3)).mean
+    )

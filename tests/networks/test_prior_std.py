@@ -1,3 +1,5 @@
+import dataclasses
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -6,7 +8,6 @@ import pytest
 
 from rpb_jax import Model, Recipe
 from rpb_jax.networks import MLP, build_network
-from rpb_jax.networks.prior_std import Kind, look_fresh, roles
 from tests.helpers import by_path
 
 KEY = jax.random.key(0)
@@ -29,7 +30,7 @@ class StartsNearZero(nn.Module):
     def __call__(self, tokens):
         tiny = nn.initializers.normal(1e-6)
         x = nn.Embed(5, 4, name="words")(tokens) + self.param("places", tiny, (3, 4))
-        x = x + nn.MultiHeadDotProductAttention(2, name="attention")(x)
+        x = x + nn.MultiHeadDotProductAttention(2, kernel_init=tiny, name="attention")(x)
         branch = nn.Dense(4, kernel_init=tiny, bias_init=tiny, name="hidden")(x)
         x = x + branch * self.param("gate", nn.initializers.zeros, (4,))
         return nn.Dense(3, kernel_init=nn.initializers.zeros, name="head")(x.mean(1))
@@ -37,14 +38,18 @@ class StartsNearZero(nn.Module):
 
 def test_parameters_are_told_by_their_use_and_none_is_left_without_room():
     network = build_network(KEY, StartsNearZero(), (3,), 3, np.int32)
-    found = dict(zip(by_path(network.mean), roles(network), strict=True))
-    assert found["words/embedding"].kind is Kind.TABLE
-    assert found["places"].kind is Kind.POSITIONS
-    assert found["gate"].kind is Kind.GAIN
-    assert found["attention/query/bias"].kind is Kind.BIAS
-    assert found["attention/query/kernel"] == found["attention/out/kernel"] == (Kind.WEIGHTS, 4)
-    assert found["head/kernel"] == (Kind.LAST_WEIGHTS, 4)
-    std = stds(network)
+    # Six layers: a hidden one gets 3^-1.5 of the room, and the last one 2.5 times as much.
+    std, hidden, of_a_layer = stds(network), 3**-1.5, 0.5 / np.sqrt(4)
+    expected = {
+        "words/embedding": np.std(network.mean["words"]["embedding"]),
+        "places": 0.25,
+        "gate": hidden,
+        "attention/query/bias": hidden * 0.1,
+        "attention/query/kernel": hidden * of_a_layer,
+        "attention/out/kernel": hidden * of_a_layer,
+        "head/kernel": 2.5 * of_a_layer,
+    }
+    assert {path: std[path] / 2 for path in expected} == pytest.approx(expected, rel=0.005)
     assert min(std.values()) > 0.03
     assert std["head/kernel"] > std["places"] > std["hidden/kernel"]
 
@@ -53,9 +58,9 @@ def test_the_joined_kernels_of_a_recurrent_cell_are_weights():
     def apply_fn(p, x):
         return x @ jnp.concatenate([p["in"]["kernel"], p["forget"]["kernel"]], 1)
 
-    params = {name: {"kernel": np.ones((4, 2))} for name in ("in", "forget")}
-    network = build_network(KEY, Model(apply_fn, params, never_saw_data=True), (4,), None)
-    assert Kind.POSITIONS not in {role.kind for role in roles(network)}
+    params = {name: {"kernel": np.ones((16, 2))} for name in ("in", "forget")}
+    network = build_network(KEY, Model(apply_fn, params, never_saw_data=True), (16,), None)
+    assert list(stds(network).values()) == pytest.approx([2 * 0.5 / np.sqrt(16)] * 2)
 
 
 def layers(rng, draw, bias):
@@ -81,8 +86,30 @@ def zeros(rng, shape):
     return np.zeros(shape)
 
 
+def two_layers(p, x):
+    return jnp.tanh(x @ p["first"]["w"] + p["first"]["b"]) @ p["last"]["w"] + p["last"]["b"]
+
+
+def network_of(apply_fn, params):
+    inputs = len(jax.tree.leaves(params.get("first", params))[-1])
+    return build_network(KEY, Model(apply_fn, params, never_saw_data=True), (inputs,), None)
+
+
+def looks_fresh(network):
+    """Whether its matrices get the room of fresh weights, and not a fifth of it."""
+    std, start = stds(network), by_path(network.mean)
+    return all(std[path] > np.std(start[path]) for path in start if path.endswith("w"))
+
+
 def test_fresh_weights_are_told_from_trained_ones():
     rng = np.random.default_rng(0)
+    network = network_of(two_layers, layers(np.random.default_rng(0), normal, zeros))
+
+    def look_fresh(params):
+        if "w" in params:
+            return looks_fresh(network_of(lambda p, x: x @ p["w"], params))
+        return looks_fresh(dataclasses.replace(network, mean=params))
+
     for _ in range(30):
         assert look_fresh(layers(rng, normal, zeros))  # Flax and Haiku
         assert look_fresh(layers(rng, uniform, uniform))  # Equinox
@@ -94,11 +121,8 @@ def test_fresh_weights_are_told_from_trained_ones():
 
 
 def test_only_trained_weights_get_a_fifth_of_the_room():
-    def apply_fn(p, x):
-        return jnp.tanh(x @ p["first"]["w"] + p["first"]["b"]) @ p["last"]["w"] + p["last"]["b"]
-
     for bias, factor in ((zeros, 2), (normal, 0.4)):
         params = layers(np.random.default_rng(0), normal, bias)
-        network = build_network(KEY, Model(apply_fn, params, never_saw_data=True), (20,), 3)
+        network = network_of(two_layers, params)
         expected = factor * np.std(params["first"]["w"])
         assert stds(network)["first/w"] == pytest.approx(expected, rel=0.005)
