@@ -1,16 +1,10 @@
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
 
 import rpb_jax
-from rpb_jax.base import compiling
 from tests.helpers import QUICK, blobs
-
-
-def test_a_tuned_function_also_runs_inside_another():
-    double = compiling.jit(compiling.Runs.ONCE)(lambda x: 2 * x)
-    one = np.float32(1)
-    assert double(one) == jax.jit(double)(one) == jax.jit(lambda: double(one))() == 2
 
 
 @pytest.mark.slow
@@ -40,12 +34,12 @@ def test_the_pilots_folds_and_the_first_stage_share_one_loop(compilations):
     assert compilations.count("jit(run_steps)") == 1
 
 
-@pytest.mark.parametrize("platform", ["cpu", "gpu"])
-def test_a_loop_takes_as_many_turns_as_it_is_asked_for(platform, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+@pytest.mark.slow
+def test_an_accelerators_loop_drops_the_steps_that_it_was_not_asked_for(monkeypatch):
+    def trained(platform):
+        monkeypatch.setattr(jax, "default_backend", lambda: platform)
+        # A model of one's own is traced anew for each run.
+        run = rpb_jax.train(blobs(), **QUICK | {"model": nn.Dense(3)})
+        return np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(run.posteriors.stages)])
 
-    def total(count):
-        return compiling.repeat(lambda index, total: total + 2**index, np.int32(0), 5, count)
-
-    assert [jax.jit(total)(count) for count in (0, 3, 5, None)] == [0, 7, 31, 31]
-    assert ("while" in str(jax.make_jaxpr(total)(3))) == (platform == "cpu")
+    np.testing.assert_allclose(trained("gpu"), trained("cpu"), atol=1e-3)

@@ -1,4 +1,8 @@
+"""Leading layers in which nothing is random are computed once for each example."""
+
 import dataclasses
+from concurrent import futures
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -6,97 +10,121 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rpb_jax import Model, Recipe, sampling, train
-from rpb_jax.backend import fixed_layers
-from rpb_jax.backend.device_examples import DeviceExamples
-from rpb_jax.backend.devices import Devices
-from rpb_jax.backend.scoring import Scorer
-from rpb_jax.core import Goal
-from rpb_jax.networks import build_network
-from rpb_jax.training.step import RecipeStep
-from tests.sampling.cases import KEY, Arrays, first_output, network_of, uneven
+import rpb_jax
+from rpb_jax import Model, Recipe, Run, certificates, data
+from rpb_jax.networks import build_network, exactly_sampled
+from tests.helpers import blobs
+from tests.training.learning import KEY, fitted, handed
 
-X = np.random.default_rng(0).normal(size=(300, 4)).astype("f")
+pytestmark = pytest.mark.slow
+
+X, Y = blobs(300)
+RECIPE = Recipe(optimizer="sgd", batch_size=50, epochs=2, point_epochs=2)
+passed = []
+
+
+def counted(x):
+    """The inputs, whose number is added to `passed` whenever a program computes them."""
+
+    def count(x):
+        passed.append(x.size // x.shape[-1])
+        return x
+
+    return jax.pure_callback(count, jax.typeof(x), x, vmap_method="broadcast_all")
 
 
 class Backbone(nn.Module):
     """Three values cross the cut, one of them a mask, and a frozen layer comes after it."""
 
+    mask_type: Any = bool
+
     @nn.compact
     def __call__(self, x):
-        hidden = jnp.tanh(nn.Dense(6, name="first")(x))
-        mixed = jnp.where(hidden > 0, nn.Dense(6, name="head")(hidden), 0)
+        hidden = jnp.tanh(nn.Dense(6, name="first")(counted(x)))
+        head = nn.Dense(6, name="head")(hidden)
+        mixed = jax.lax.select_n((hidden > 0).astype(self.mask_type), 0 * head, head)
         return nn.Dense(3, name="last")(mixed) + x[:, :3]
+
+
+def backbone(mask_type):
+    return build_network(KEY, Model(Backbone(mask_type), frozen=("first", "last")), (4,), 3)
 
 
 @pytest.fixture(scope="module")
 def network():
-    return build_network(KEY, Model(Backbone(), frozen=("first", "last")), (4,), 3)
+    return backbone(bool)
 
 
-class Counted(Arrays):
-    read = 0
+def run_of(network, stages, epochs):
+    """A run, and how many inputs its training and its measuring put through the first layer."""
+    sample = data.prepare(data.from_arrays(X, Y), scaling="none")
+    plan = certificates.recursive(300, stages=stages, split="uniform", n_reserved=sample.n_reserved)
+    passed.clear()
+    posteriors = rpb_jax.fit(KEY, plan, network, sample, RECIPE.with_settings({"epochs": epochs}))
+    in_training = sum(passed)
+    evidence = rpb_jax.measure(KEY, plan, network, sample, posteriors)
+    work = np.array([in_training, sum(passed) - in_training])
+    return Run.of(KEY, plan, network, sample, posteriors, evidence), work
 
-    def take(self, positions):
-        self.read += len(positions)
-        return super().take(positions)
+
+def flat(tree):
+    return np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(tree)])
 
 
-@pytest.mark.slow
-def test_features_are_computed_once_and_change_no_draw(network):
-    source, devices = Counted(X), Devices.all()
-    feed = DeviceExamples(source, devices, resident=False)
-    later, features = fixed_layers.skip(network, feed.first(200))
-    assert (later.example.shape, len(features)) == ((6 + 6 + 3,), 200)
-    assert sampling.exactly_sampled(later) == sampling.exactly_sampled(network) == ["head/kernel"]
+def test_features_are_computed_once_and_change_neither_training_nor_any_draw(network):
+    plain = backbone(np.int32)  # Features are float32, which cannot hold every int32.
+    assert exactly_sampled(network) == exactly_sampled(plain) == ["head/kernel"]
+    (ours, once), (theirs, each_time) = (run_of(one, 3, 8) for one in (network, plain))
+    assert (once == run_of(network, 2, 2)[1]).all() and (once < each_time).all()
+    np.testing.assert_allclose(*(flat(run.posteriors.stages) for run in (ours, theirs)), atol=1e-5)
+    np.testing.assert_allclose(
+        *(run.predict(KEY, X, outputs=True) for run in (ours, theirs)), atol=1e-5
+    )
 
-    def scores():
-        return Scorer(network, devices).scores(KEY, uneven(network), feed, range(300), first_output)
 
-    skipped, read = scores(), source.read
-    scores()
-    assert source.read == read
-    feed = DeviceExamples(source, devices, resident=False, part=1000 / devices.resident_bytes())
-    assert fixed_layers.skip(network, feed) == (network, feed)
-    np.testing.assert_allclose(skipped, scores(), atol=1e-5)
+def test_features_that_would_not_fit_are_not_computed():
+    wide = nn.Sequential([counted, nn.Dense(2**14), jnp.tanh, nn.Dense(3)])
+    network = build_network(KEY, Model(wide, frozen="layers_1"), (4,), 3)
+    # Their features would take 1.3 GB.
+    (examples,) = handed(*blobs(20_000))
+    passed.clear()
+    fitted(network, RECIPE, examples, range(50), deterministic=True)
+    assert sum(passed) == 2 * 50
+
+
+def assert_trains_on_its_own_features(network, examples):
+    """The first step's risk is that of the network as it is now."""
+    recipe = Recipe(batch_size=300, point_epochs=1, surrogate=first_square)
+    _, (metrics,) = fitted(network, recipe, examples, deterministic=True)
+    outputs = np.asarray(jax.jit(type(network).apply)(network, network.mean, X))
+    assert metrics["risk"] == pytest.approx(np.mean((outputs[:, 0] - 1) ** 2), rel=1e-5)
+
+
+def first_square(outputs, label):
+    return (outputs[0] - 1) ** 2
 
 
 def test_other_frozen_values_give_other_features(network):
-    feed = DeviceExamples(Arrays(X), Devices.all())
+    (examples,) = handed(X, Y)
     doubled = dataclasses.replace(network, frozen=jax.tree.map(lambda a: 2 * a, network.frozen))
     for one in (network, doubled, network):
-        scores = Scorer(one, feed.devices).fixed_scores(one.mean, feed, range(300), first_output)
-        expected = jax.jit(type(one).apply)(one, one.mean, X)[:, 0]
-        np.testing.assert_allclose(scores, expected, atol=1e-5)
-
-
-def test_a_network_that_starts_with_random_weights_is_left_alone():
-    network, feed = network_of("dense")[0], DeviceExamples(Arrays(X), Devices.all())
-    assert fixed_layers.skip(network, feed) == (network, feed)
-
-
-@pytest.mark.slow
-def test_training_from_features_is_the_same_training(network, monkeypatch):
-    def trained():
-        source, trainer = Counted(X), RecipeStep(network, Recipe(optimizer="sgd", batch_size=50))
-        feed = DeviceExamples(source, Devices.all(), resident=False)
-        (posterior,) = train([Job(KEY, trainer, uneven(network), feed, range(3), Goal(100, 8))])
-        return np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(posterior)]), source.read
-
-    from_features, read = trained()
-    monkeypatch.setattr(RecipeStep, "needs_inputs", True)
-    from_inputs, read_each_step = trained()
-    np.testing.assert_allclose(from_features, from_inputs, atol=1e-5)
-    assert read < read_each_step
+        assert_trains_on_its_own_features(one, examples)
 
 
 def test_a_constant_that_has_changed_gives_other_features():
-    feed, matrix = DeviceExamples(Arrays(X), Devices.all()), np.ones((4, 3), np.float32)
+    (examples,), matrix = handed(X, Y), np.ones((4, 3), np.float32)
     model = Model(lambda params, x: (x @ matrix) * params, np.ones(3, "f"), never_saw_data=True)
     for sign in (1, -1):
         matrix = sign * matrix
-        network = build_network(KEY, model, (4,), 3)
-        assert fixed_layers.skip(network, feed)[1] is not feed
-        scorer = Scorer(network, feed.devices)
-        scores = scorer.fixed_scores(network.mean, feed, range(300), first_output)
-        np.testing.assert_allclose(scores, sign * X.sum(1), atol=1e-5)
+        assert_trains_on_its_own_features(build_network(KEY, model, (4,), 3), examples)
+
+
+def test_threads_that_predict_at_once_get_their_own_answers(network):
+    run, _ = run_of(network, 2, 2)
+
+    def predict(x):
+        return run.predict(KEY, x, outputs=True)
+
+    with futures.ThreadPoolExecutor(2) as threads:
+        together = list(threads.map(predict, [X, -X]))
+    np.testing.assert_array_equal(together, [predict(X), predict(-X)])

@@ -1,6 +1,5 @@
 """Several devices, several processes, and programs for accelerators that are not here."""
 
-import contextlib
 import dataclasses
 import os
 import re
@@ -15,12 +14,12 @@ import numpy as np
 import pytest
 
 import rpb_jax
-from rpb_jax import Recipe, RpbError, presets, sampling
+from rpb_jax import Loss, Posteriors, Recipe, RpbError, core, presets
+
+# Private: no public name lowers the shell's step, or divides its work, for an absent accelerator.
 from rpb_jax.backend.device_examples import DeviceExamples
 from rpb_jax.backend.devices import Devices
-from rpb_jax.backend.processes import identical_programs
 from rpb_jax.backend.scoring import Scorer
-from rpb_jax.core import Batch, Goal
 from rpb_jax.networks import CNN, MLP, build_network
 from rpb_jax.posteriors import Gaussian
 from rpb_jax.training import GradientLearner, loop
@@ -30,12 +29,14 @@ from tests.helpers import QUICK, QUICK_FLAGS, ROOT, blobs, finish, read_json, rp
 from tests.sampling.cases import Arrays, first_output
 
 FOUR_DEVICES = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
-# Measuring again must give the very same counts.
-NO_TIES = """
-import jax
-from rpb_jax import verification
-verification._TIES = verification._TIES_PER_DRAW = 0
-assert jax.device_count() == 4
+HAS_FOUR = "import jax\nassert jax.device_count() == 4"
+# `verify` allows for ties, but measuring again must give the very same counts.
+SAME_COUNTS = """
+import rpb_jax
+run = rpb_jax.load_run({workdir!r})
+again, stored = run.measure({data!r}), run.evidence
+assert [stage.counts for stage in again.stages] == [stage.counts for stage in stored.stages]
+assert (again.confusions, again.mean_network) == (stored.confusions, stored.mean_network)
 """
 
 
@@ -50,7 +51,8 @@ def assert_same_training(workdir, other):
 @pytest.mark.slow
 def test_four_devices_measure_the_same_counts(finished_run, data_file):
     verify = ("verify", f"--workdir={finished_run}", f"--dataset={data_file}")
-    finish(spawn(*verify, prelude=NO_TIES, env=FOUR_DEVICES))
+    prelude = HAS_FOUR + SAME_COUNTS.format(workdir=str(finished_run), data=data_file)
+    finish(spawn(*verify, prelude=prelude, env=FOUR_DEVICES))
 
 
 @pytest.mark.slow
@@ -66,7 +68,7 @@ def test_four_devices_train_a_convolutional_network_like_one(tmp_path):
         "--batch_size=30",
         "--optimizer=sgd",
     )
-    process = spawn(*train, f"--workdir={tmp_path / 'four'}", prelude=NO_TIES, env=FOUR_DEVICES)
+    process = spawn(*train, f"--workdir={tmp_path / 'four'}", prelude=HAS_FOUR, env=FOUR_DEVICES)
     assert rpb(*train, f"--workdir={tmp_path / 'one'}") == 0
     finish(process)
     assert_same_training(tmp_path / "four", tmp_path / "one")
@@ -120,15 +122,14 @@ def test_two_processes_train_and_resume_together_and_only_the_first_writes(
     assert read_json(workdir / "certificate.json")["stages"] == certificate["stages"]
 
 
+# Stage 1 is one call, and reports after its checkpoint.
 SIGTERM_IN_STAGE_2 = """
-import os, signal
-from rpb_jax.engine.journal import WorkLog
-offer = WorkLog.checkpoint
-def checkpoint(log, state):
-    if log._name == "stage_2":
-        os.kill(os.getpid(), signal.SIGTERM)
-    offer(log, state)
-WorkLog.checkpoint = checkpoint
+import os, signal, rpb_jax
+train, signals = rpb_jax.train, [signal.SIGTERM]
+def terminate(now):
+    if now.stage == 1 and signals:
+        os.kill(os.getpid(), signals.pop())
+rpb_jax.train = lambda *data, **settings: train(*data, **settings | {"progress": terminate})
 """
 
 
@@ -155,7 +156,7 @@ def test_sigterm_to_one_of_slurms_tasks_saves_the_work_and_stops_all(
     finally:
         for process in processes:
             process.kill()
-    with np.load(tmp_path / "0" / layout.CHECKPOINT) as checkpoint:
+    with np.load(tmp_path / "0" / "checkpoint.npz") as checkpoint:
         assert "stage_2/0" in checkpoint
     assert not (tmp_path / "1").exists()
     assert rpb(*train, f"--workdir={tmp_path / '0'}") == 0
@@ -166,6 +167,7 @@ def test_sigterm_to_one_of_slurms_tasks_saves_the_work_and_stops_all(
 def test_on_eight_devices():
     """Runs the two checks below in a process that has the devices."""
     command = [sys.executable, "-m", "pytest", __file__, "-q", "-o", "python_functions=check_*"]
+    command += ["-p", "no:cacheprovider"]
     env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
     subprocess.run(command, check=True, cwd=ROOT, env=env)
 
@@ -192,29 +194,33 @@ def check_balance():
 
 def check_explicit_axes():
     (x, y), key, mesh = blobs(64), jax.random.key(0), jax.make_mesh((8,), ("batch",))
-    network = build_network(key, MLP(3, (5,)), x.shape[1:], 3)
-    trainer, prior = RecipeStep(network, rpb_jax.Recipe()), Gaussian.around(network.mean, 0.1)
-    state, batch = trainer.init(prior, Goal(100, 10)), Batch(x.astype("f"), y.astype("i"))
-    _, plain = jax.jit(RecipeStep.step)(trainer, key, state, prior, batch)
-    sharded = jax.device_put(batch, jax.NamedSharding(mesh, jax.P("batch")))
-    for context in (contextlib.nullcontext, lambda: jax.set_mesh(mesh)):
-        with context():
-            _, info = jax.jit(RecipeStep.step)(trainer, key, state, prior, sharded)
-        np.testing.assert_allclose(jax.device_get(info), plain, atol=1e-5)
     with jax.set_mesh(mesh):
         run = rpb_jax.train(blobs(), **QUICK)
         assert np.mean(run.predict(key, x) == y) > 0.8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 2])
-def test_several_processes_compile_without_their_call_stacks(monkeypatch, processes):
+def test_several_processes_compile_without_their_call_stacks(monkeypatch, finished_run, processes):
     def names_this_file():
         program = jax.jit(lambda x: x + 1).lower(np.float32(0))
         return "test_devices.py" in program.as_text(debug_info=True)
 
+    class Witness(NamedTuple):
+        """A posterior that looks around while it is compiled."""
+
+        mean: Any
+
+        def sample(self, key):
+            seen.add(names_this_file())
+            return self.mean
+
+    run, seen = rpb_jax.load_run(finished_run), set()
+    stages = [Witness(stage.mean) for stage in run.posteriors.stages]
+    run = dataclasses.replace(run, posteriors=Posteriors.from_outside(stages, kept_to_plan=True))
     monkeypatch.setattr(jax, "process_count", lambda: processes)
-    with identical_programs():
-        assert names_this_file() == (processes == 1)
+    run.predict(jax.random.key(0), blobs(20)[0])
+    assert seen == {processes == 1}
     assert names_this_file()
 
 
@@ -235,30 +241,49 @@ def network():
     return build_network(jax.random.key(0), CNN(3, (2,), 3, hidden=5), (16, 16, 1), 3)
 
 
-@pytest.mark.parametrize("preset", ["fast", "tight", "paper", "neurips"])
-def test_training_lowers_for_tpu_and_cuda(network, preset):
-    recipe = getattr(presets, preset)(presets.Problem(n=1000, input_shape=(16, 16, 1))).recipe
-    trainer = RecipeStep(network, recipe, devices=Accelerator(Devices.all().mesh))
+def lowered_training(network, recipe):
+    devices = Accelerator(Devices.all().mesh)
+    step = RecipeStep.of(network, recipe, Loss.named("zero_one"), devices, point=False)
     prior = Gaussian.around(network.mean, 0.1)
-    state = jax.eval_shape(RecipeStep.init, trainer, prior, Goal(100, 10))
+    state = jax.eval_shape(RecipeStep.init, step, prior, core.Goal(100, 10))
     pool = np.zeros((50, 16, 16, 1), np.float32), np.zeros(50, np.int32)
     schedule = np.zeros((4, 8), np.int32), np.ones((4, 8), np.float32), np.ones((4, 8), np.float32)
-    text = lowered(
+    return lowered(
         lambda state: jax.jit(loop.run_steps)(
-            state, np.zeros(2, np.uint32), trainer, prior, pool, schedule, 4
+            state, np.zeros(2, np.uint32), step, prior, pool, schedule, 4
         ),
         state,
     )
-    assert "stablehlo.convolution" in text  # The stock one, not the CPU's.
 
 
-def test_measuring_lowers_for_tpu_and_cuda_in_full_precision(network):
+def products_in(text):
+    return re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
+
+
+@pytest.mark.parametrize("preset", ["fast", "tight", "paper", "neurips"])
+def test_training_lowers_for_tpu_and_cuda(network, preset):
+    recipe = getattr(presets, preset)(presets.Problem(n=1000, input_shape=(16, 16, 1))).recipe
+    # The stock one, not the CPU's.
+    assert "stablehlo.convolution" in lowered_training(network, recipe)
+
+
+@pytest.mark.parametrize("bfloat16", [True, False])
+def test_bfloat16_reaches_every_product_of_a_step(network, bfloat16):
+    products = products_in(lowered_training(network, Recipe(bfloat16=bfloat16)))
+    # The KL sums each array by a product with a vector, in full precision.
+    products = [p for p in products if not re.search(r"HIGHEST.*, tensor<\d+xf32>\) ->", p)]
+    assert len(products) > 10
+    assert {"bf16" in product for product in products} == {bfloat16}
+
+
+def test_measuring_lowers_for_tpu_and_cuda_in_full_precision(network, monkeypatch):
     def measure(x):
-        keys, gaussian = jax.random.split(jax.random.key(0), 8), Gaussian.around(network.mean, 0.1)
-        return sampling.fresh_outputs(keys, network, gaussian, x, platform="tpu")
+        key, gaussian = jax.random.key(0), Gaussian.around(network.mean, 0.1)
+        return core.measure_stage(key, network, gaussian, None, x, np.zeros(8, np.int32), start=0)
 
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     text = lowered(measure, np.zeros((8, 16, 16, 1), np.float32))
-    products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
+    products = products_in(text)
     assert len(products) >= 5
     assert "stablehlo.convolution" not in text  # It would have a group for each example.
     assert all("HIGHEST" in product for product in products)
@@ -267,9 +292,7 @@ def test_measuring_lowers_for_tpu_and_cuda_in_full_precision(network):
 @pytest.mark.parametrize("capability", ["7.5", "8.0", "10.0", "gfx90a"])
 def test_bfloat16_is_refused_before_ampere(network, capability, monkeypatch):
     card = types.SimpleNamespace(compute_capability=capability, device_kind="Tesla T4")
-    monkeypatch.setattr(
-        Devices, "all", lambda: Devices(types.SimpleNamespace(local_devices=[card]))
-    )
+    monkeypatch.setattr(jax.sharding.Mesh, "local_devices", property(lambda mesh: [card]))
     learner = GradientLearner(network, Recipe(bfloat16=True))
     if capability == "7.5":
         with pytest.raises(RpbError, match=r"Ampere.*Tesla T4"):

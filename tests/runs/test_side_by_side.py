@@ -48,14 +48,12 @@ def test_seeds_whose_shapes_differ_go_in_turn_and_no_thread_is_started(compilati
 @pytest.mark.slow
 def test_a_seed_that_diverges_takes_no_other_run_with_it(tmp_path):
     rpb_jax.train(blobs(), seed=0, workdir=tmp_path / "seed_0", **QUICK)
-    stock = rpb_jax.training.GradientLearner
 
-    def diverging(self, key, prior, examples, stage):
-        return job(self, key, jax.tree.map(lambda a: a * np.nan, prior), examples, stage)
+    def diverging(self, key):
+        return jax.tree.map(lambda a: a * np.nan, self.recipe.first_prior(self.network))
 
-    job = stock._job
     with pytest.MonkeyPatch.context() as patch, pytest.raises(rpb_jax.RpbError, match="diverged"):
-        patch.setattr(stock, "_job", diverging)
+        patch.setattr(rpb_jax.training.GradientLearner, "initial", diverging)
         rpb_jax.train_seeds(blobs(), seeds=[0, 1, 2], side_by_side=True, workdir=tmp_path, **QUICK)
     rpb_jax.verify(tmp_path / "seed_0")
     assert not (tmp_path / "seed_1" / "run.json").exists()
