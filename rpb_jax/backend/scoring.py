@@ -38,24 +38,18 @@ class Scorer:
       network: The model.
       devices: They divide each chunk among them.
       chunk_bytes: The memory that one device may use for a chunk.
-      sample_activations: False draws every weight for every example.
     """
 
     def __init__(
-        self,
-        network: PerExampleModel,
-        devices: Devices,
-        *,
-        chunk_bytes: int | None = None,
-        sample_activations: bool = True,
+        self, network: PerExampleModel, devices: Devices, *, chunk_bytes: int | None = None
     ) -> None:
         self._network, self._devices = devices.replicate(network), devices
-        self._sample_activations, self._bytes = sample_activations, chunk_bytes
+        self._bytes = chunk_bytes
 
     @property
     def block(self) -> int:
         """How many examples to hand to `scores` at once, so that every device has work."""
-        chunk, _ = self._chunk(self._network, 2**40, self._sample_activations)
+        chunk, _ = self._chunk(self._network, 2**40, True)
         return chunk * max(_QUEUE + 1, -(-_LEAST_BLOCK // chunk))
 
     def scores(
@@ -100,8 +94,7 @@ class Scorer:
         first product included.
         """
         network, feed = fixed_layers.skip(self._network, feed)
-        fast = self._sample_activations and sampling.is_factorized(posterior)
-        chunk, fitting = self._chunk(network, len(positions), fast)
+        chunk, fitting = self._chunk(network, len(positions), sampling.is_factorized(posterior))
         size = 1 if len(draws) == 1 else min(fitting, _MOST_DRAWS)
         shared = self._devices.replicate((jax.random.key_data(key), network, posterior))
 
@@ -111,7 +104,6 @@ class Scorer:
                 *shared,
                 np.arange(first, first + size, dtype=np.uint32),
                 devices=self._devices,
-                sample_activations=fast,
             )
             return _in_chunks(outputs, score, feed, positions, chunk)
 
@@ -172,7 +164,7 @@ def _in_chunks(
     return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(positions)], *done)
 
 
-@compiling.jit(compiling.Runs.OFTEN, static_argnames=("devices", "sample_activations"))
+@compiling.jit(compiling.Runs.OFTEN, static_argnames="devices")
 def _fresh_outputs(
     key_words: jax.Array,
     network: PerExampleModel,
@@ -182,7 +174,6 @@ def _fresh_outputs(
     positions: jax.Array,
     *,
     devices: Devices,
-    sample_activations: bool,
 ) -> jax.Array:
     """Shape (examples, draws, outputs)."""
 
@@ -190,9 +181,7 @@ def _fresh_outputs(
         key_words, network, posterior, draws = shared
         key = jax.random.wrap_key_data(key_words, impl="threefry2x32")
         return measuring.outputs_of_draws(
-            *(key, network, posterior, *part, draws),
-            platform=devices.platform,
-            sample_activations=sample_activations,
+            *(key, network, posterior, *part, draws), platform=devices.platform
         )
 
     return devices.divided(on_device, (key_words, network, posterior, draws), (x, positions))

@@ -37,7 +37,6 @@ def outputs_of_draws(
     draws: jax.Array,
     *,
     platform: str,
-    sample_activations: bool = True,
 ) -> jax.Array:
     """The outputs of an independent classifier for each row and draw, as (rows, draws, outputs).
 
@@ -48,14 +47,7 @@ def outputs_of_draws(
 
     def of_draw(draw: jax.Array) -> jax.Array:
         own_keys = jax.vmap(noise.fold_in, (None, 0))(noise.fold_in(key, draw), positions)
-        return sampling.fresh_outputs(
-            own_keys,
-            network,
-            posterior,
-            x,
-            platform=platform,
-            sample_activations=sample_activations,
-        )
+        return sampling.fresh_outputs(own_keys, network, posterior, x, platform=platform)
 
     # All that comes before the first noise is the same for every draw, and `vmap` computes it once.
     return jax.vmap(of_draw)(draws).swapaxes(0, 1)

@@ -21,13 +21,7 @@ _LIMITS_ON_ACCELERATORS = (2**30, 1024, 8192)
 
 
 def fresh_outputs(
-    keys: jax.Array,
-    network: PerExampleModel,
-    posterior: Posterior,
-    x: jax.Array,
-    *,
-    platform: str,
-    sample_activations: bool = True,
+    keys: jax.Array, network: PerExampleModel, posterior: Posterior, x: jax.Array, *, platform: str
 ) -> jax.Array:
     """The output of an independent classifier on each example, in full float32 precision.
 
@@ -40,7 +34,6 @@ def fresh_outputs(
       posterior: The distribution of its random parameters.
       x: The inputs, of shape (examples, ...).
       platform: "cpu", "gpu" or "tpu".
-      sample_activations: False draws every weight for every example: the same law, far slower.
 
     Returns:
       Shape (examples, outputs).
@@ -52,8 +45,7 @@ def fresh_outputs(
     with jax.default_matmul_precision("highest"):
         if (factors := _factors(posterior)) is None:
             return jax.vmap(with_drawn_weights)(keys, x)
-        layout = Layout.of(network, sample_activations=sample_activations)
-        outputs = activations.fresh_outputs(keys, network, factors, x, platform, layout)
+        outputs = activations.fresh_outputs(keys, network, factors, x, platform, Layout.of(network))
         drawable = jnp.array([products.can_be_drawn(std) for std in jax.tree.leaves(factors[1])])
         return jnp.where(drawable.all(), outputs, jnp.nan)
 
@@ -72,8 +64,9 @@ def training_outputs(
     """Outputs for a training step. Weights that are drawn are shared by the whole batch.
 
     That makes the examples' losses dependent: fine for a gradient, never for a certificate.
-    `rows` numbers the examples, for the activations that are sampled. With `bfloat16`, matrix
-    products and convolutions round their operands. The other arguments are `fresh_outputs`'s.
+    `rows` numbers the examples, for the activations that are sampled if `sample_activations` is
+    set. With `bfloat16`, matrix products and convolutions round their operands. The other arguments
+    are `fresh_outputs`'s.
     """
     if (factors := _factors(posterior)) is None:
         params = posterior.sample(key)

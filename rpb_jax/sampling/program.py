@@ -1,7 +1,7 @@
 """A function as a flat list of JAX operations, which can be inspected and run piece by piece.
 
 JAX promises no compatibility for the classes of a traced program, nor for where they are found.
-So they are not imported, and whoever reads a program has a plain way to fall back on.
+So they are not imported, and `pyproject.toml` caps JAX at a version that the tests have passed on.
 """
 
 import dataclasses
