@@ -36,8 +36,8 @@ if TYPE_CHECKING:
     from rpb_jax.engine.config import RunConfig
     from rpb_jax.engine.fitting import fit
     from rpb_jax.engine.measuring import measure
-    from rpb_jax.engine.progress import Progress
     from rpb_jax.engine.provenance import Posteriors
+    from rpb_jax.engine.workspace import Progress
     from rpb_jax.networks.model import Model
     from rpb_jax.reports.check import Check
     from rpb_jax.reports.sweep import Sweep, load_sweep
@@ -53,7 +53,7 @@ _HOMES = {
     "Loss": "training.losses",
     "Model": "networks.model",
     "Posteriors": "engine.provenance",
-    "Progress": "engine.progress",
+    "Progress": "engine.workspace",
     "Recipe": "training.recipe",
     "RpbError": "base.errors",
     "RpbWarning": "base.errors",

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from rpb_jax.base.errors import RpbError
 
@@ -61,3 +62,10 @@ def per_structure(function: Callable[..., Result]) -> Callable[..., Result]:
             return cached(structure, shapes, jax.enable_x64.value, *more)
 
     return call
+
+
+def alike(stored: Any, now: Any, tolerance: float) -> bool:
+    """Whether two arrays differ by at most this part of the largest entry."""
+    stored, now = np.asarray(stored, np.float64), np.asarray(now, np.float64)
+    slack = tolerance * np.max(np.abs(now), where=np.isfinite(now), initial=0)
+    return stored.shape == now.shape and np.allclose(stored, now, 0, slack, equal_nan=True)

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 from rpb_jax.base.arguments import as_number, as_tuple, check_choice, check_instance
 from rpb_jax.base.errors import RpbError
 from rpb_jax.certificates.ledger import round_down
+from rpb_jax.certificates.metrics import METRICS, TARGETS
 
-METRICS = ("error", "balanced_error", "recall", "precision", "false_positive_rate")
-BY_CLASS = METRICS[2:]
 MAX_CLAIMS = 2000
 # A balanced error takes one inequality for each class.
 MAX_INEQUALITIES = 20_000
@@ -39,7 +38,7 @@ class Aim:
     label: int | None = None
 
     def __post_init__(self) -> None:
-        check_choice("an aim", self.metric, ("answered_error", "coverage", *BY_CLASS))
+        check_choice("an aim", self.metric, ("answered_error", "coverage", *TARGETS))
         if not 0 < as_number(self.metric, self.level) < 1:
             example = 0.02 if self.is_upper else 0.9
             raise RpbError(
@@ -51,7 +50,9 @@ class Aim:
     @property
     def is_upper(self) -> bool:
         """Whether the level is one not to exceed."""
-        return self.metric in ("answered_error", "false_positive_rate")
+        if self.metric in TARGETS:
+            return not METRICS[self.metric].is_lower
+        return self.metric == "answered_error"
 
     @property
     def rate(self) -> float:
@@ -93,12 +94,12 @@ class Questions:
         for index, aim in enumerate(self.aims):
             if aim.metric != "coverage" and not self.classes:
                 raise RpbError(f"{aim.metric} needs classes: a regression can have a coverage")
-            is_target = aim.metric in BY_CLASS
+            is_target = aim.metric in TARGETS
             if aim.label not in (range(len(self.classes) * (not index)) if is_target else [None]):
                 raise RpbError(f"aim number {index} cannot be about class number {aim.label}")
         for metric, label in self.metrics:
-            check_choice("a metric", metric, METRICS)
-            if label not in (range(len(self.classes)) if metric in BY_CLASS else [None]):
+            check_choice("a metric", metric, tuple(METRICS))
+            if label not in (range(len(self.classes)) if METRICS[metric].by_class else [None]):
                 raise RpbError(f"{metric} cannot be asked of class number {label}")
         parts = 1 + sum(map(len, self.subgroups.values()))
         claims = parts * len(self.metrics)
@@ -174,10 +175,10 @@ def questions(
 def _parsed(text: str, classes: tuple[str, ...]) -> list[tuple[str, int | None]]:
     metric, colon, name = text.partition(":")
     metric = metric.strip()
-    check_choice("a metric", metric, METRICS)
+    check_choice("a metric", metric, tuple(METRICS))
     if metric != "error" and not classes:
         raise RpbError(f"{metric} needs a task with classes")
-    if metric not in BY_CLASS:
+    if not METRICS[metric].by_class:
         if colon:
             raise RpbError(f"{metric} is about all classes: write it without ':{name}'")
         return [(metric, None)]

@@ -11,35 +11,18 @@ from rpb_jax.base.errors import RpbError, printable
 from rpb_jax.certificates import arithmetic
 from rpb_jax.certificates.arithmetic import Request
 from rpb_jax.certificates.asking import Question, Questions
-from rpb_jax.certificates.confusion import UNKNOWN, Confusion
+from rpb_jax.certificates.confusion import Confusion
 from rpb_jax.certificates.ledger import Share, round_down
+from rpb_jax.certificates.metrics import METRICS, Margins
 from rpb_jax.certificates.wording import percent, percent_down, percent_up, quoted, terms_of
 
 # Given the mistakes, the number of examples and a share: an upper bound on the rate of mistakes.
 Inequality = Callable[[int, int, Share], Request]
 
-# These are stated as 1 minus a rate of mistakes.
-_LOWER_BOUNDED = ("recall", "precision")
-# For each metric, the heading of its bars in a report, and its sentence.
+# For each kind of claim, the heading of its bars in a report, and its sentence.
 _WORDS = {
-    "error": ("Wrong answers", "It is wrong on {verdict} of the examples{where}"),
+    **{name: (metric.heading, metric.sentence) for name, metric in METRICS.items()},
     "loss": ("Its {quantity}", "Its {quantity} is {verdict}"),
-    "balanced_error": (
-        "Wrong answers, every class weighing the same (balanced error)",
-        "Its error, averaged over the classes{among}, is {verdict}",
-    ),
-    "recall": (
-        "Cases of {name} that it finds (recall)",
-        "It finds {verdict} of the examples of class {name}{where} (recall)",
-    ),
-    "precision": (
-        "Answers {name} that are right (precision)",
-        "{verdict} of its answers {name}{among} are right (precision)",
-    ),
-    "false_positive_rate": (
-        "Other cases that it takes for {name} (false positives)",
-        "It answers {name} for {verdict} of the examples of other classes{where} (false positives)",
-    ),
     "answered_error": (
         "Wrong answers, where it does not abstain",
         "Where it does not abstain, {verdict} of its answers are wrong",
@@ -224,45 +207,12 @@ class Baseline:
         return cls(label, 1 - class_counts[label] / total)
 
 
-class _Margins:
-    """The sums of a confusion table that every metric is made of."""
-
-    def __init__(self, table: Confusion) -> None:
-        self.total, self.errors = table.total, table.errors
-        self.labelled: collections.Counter[int] = collections.Counter()
-        self.answered: collections.Counter[int] = collections.Counter()
-        self.cell: collections.Counter[tuple[int, int]] = collections.Counter()
-        for label, answer, count in table.cells:
-            self.labelled[label] += count
-            self.answered[answer] += count
-            self.cell[label, answer] += count
-
-    def parts(self, question: Question, n_classes: int) -> list[tuple[int, int]]:
-        if question.metric == "balanced_error":
-            return [self.mistakes("recall", label) for label in range(n_classes)]
-        return [self.mistakes(question.metric, question.label)]
-
-    def mistakes(self, metric: str, c: int | None) -> tuple[int, int]:
-        """The outcomes that count against the metric of class c, and all that bear on it."""
-        if c is None:
-            return self.errors, self.total
-        if metric == "recall":
-            return self.labelled[c] - self.cell[c, c], self.labelled[c]
-        # An output of NaN might be read as any class, so it counts as a wrong answer c.
-        answered = self.answered[c] + self.answered[UNKNOWN]
-        if metric == "precision":
-            return answered - self.cell[c, c], answered
-        false = answered - self.cell[c, c] - self.cell[c, UNKNOWN]
-        undeclared = self.labelled[UNKNOWN] - self.cell[UNKNOWN, c] - self.cell[UNKNOWN, UNKNOWN]
-        return false + undeclared, self.total - self.labelled[c]
-
-
 def counted(
     question: Question, tables: Sequence[Confusion], n_classes: int
 ) -> list[tuple[int, int]]:
     """The mistakes and all outcomes of each part whose rates the question's metric averages."""
     table = next((each for each in tables if each.subgroup == question.subgroup), Confusion())
-    return _Margins(table).parts(question, n_classes)
+    return METRICS[question.metric].parts(Margins(table, n_classes), question.label)
 
 
 def answer(
@@ -284,11 +234,12 @@ def answer(
       classifier: The name that the claims carry.
       draws: The outcomes that the tables hold for each example.
     """
-    margins = {table.subgroup: _Margins(table) for table in tables}
-    empty = _Margins(Confusion())
+    margins = {table.subgroup: Margins(table, len(classes)) for table in tables}
+    empty = Margins(Confusion(), len(classes))
     tallies, requests = [], {}
     for index, (question, share) in enumerate(asked):
-        tallies.append(parts := margins.get(question.subgroup, empty).parts(question, len(classes)))
+        own = margins.get(question.subgroup, empty)
+        tallies.append(parts := METRICS[question.metric].parts(own, question.label))
         each = share.times(Fraction(1, len(parts)))
         for part, (mistakes, outcomes) in enumerate(parts):
             if outcomes % draws:
@@ -304,7 +255,7 @@ def answer(
         bound = Fraction(bound, len(parts))
         seen = [Fraction(mistakes, outcomes) for mistakes, outcomes in parts if outcomes]
         rate = sum(seen) / len(seen) if seen else None
-        is_lower = question.metric in _LOWER_BOUNDED
+        is_lower = METRICS[question.metric].is_lower
         claims.append(
             Claim(
                 metric=question.metric,
@@ -328,7 +279,7 @@ def exact_tail(mistakes: int, n: int, share: Share) -> Request:
 
 def baseline_of(table: Confusion, classes: Sequence[str]) -> Baseline | None:
     """The majority-class baseline on the examples of a table."""
-    labelled = _Margins(table).labelled
+    labelled = Margins(table, len(classes)).labelled
     return Baseline.of({name: labelled[c] for c, name in enumerate(classes)}, table.total)
 
 

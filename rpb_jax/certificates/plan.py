@@ -21,6 +21,7 @@ from rpb_jax.certificates import arithmetic
 from rpb_jax.certificates.asking import Questions
 from rpb_jax.certificates.bets import Bets, place_bets
 from rpb_jax.certificates.ledger import Ledger, Share, Use, divided, joint_confidence
+from rpb_jax.certificates.metrics import METRICS
 
 Reference = Literal["none", "previous", "deterministic"]
 
@@ -295,11 +296,12 @@ class Plan:
                 f"--{aim.metric} chooses a threshold on examples that the model never saw, and "
                 "here it trains on them all: use --method=holdout, or `rpb certify` on fresh rows"
             )
-        if not self.is_one_network and any(question.metric == "precision" for question in asked):
-            raise RpbError(
-                "the precision of a randomized classifier cannot be certified, as its answers "
-                "change from draw to draw: use --classifier=single or --method=holdout"
-            )
+        for metric, _ in () if self.is_one_network else asked.metrics:
+            if METRICS[metric].depends_on_answers:
+                raise RpbError(
+                    f"the {metric} of a randomized classifier cannot be certified, as its answers "
+                    "change from draw to draw: use --classifier=single or --method=holdout"
+                )
 
     def _check_untouched(self) -> None:
         if self.untouched is None:

@@ -180,6 +180,7 @@ class _Rows(NamedTuple):
             return np.full_like(right, np.sum(~self.are_right)), other + np.sum(
                 lost & ~self.are_right
             )
+        assert metric in ("precision", "answered_error")
         return right + other + lost.sum(), other + lost.sum()
 
     def between(self) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from tqdm import tqdm
 
 if TYPE_CHECKING:
-    from rpb_jax.engine.progress import Progress
+    from rpb_jax.engine.workspace import Progress
 
 _SECONDS_BETWEEN_LOG_LINES = 30
 _LINE = "{desc}: {percentage:.0f}% of the run, about {remaining} left"

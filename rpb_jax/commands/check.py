@@ -16,7 +16,7 @@ from rpb_jax.certificates.base_certificate import BaseCertificate, headline
 from rpb_jax.certificates.decisions import Decision
 from rpb_jax.certificates.findings import findings
 from rpb_jax.certificates.outcomes import Outcomes, zero_one_losses
-from rpb_jax.commands.opening import open_trained, read_inputs
+from rpb_jax.commands.serving import open_trained, read_inputs
 from rpb_jax.data import (
     Dataset,
     Encoder,

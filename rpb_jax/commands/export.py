@@ -11,14 +11,14 @@ import numpy as np
 from rpb_jax.base import files
 from rpb_jax.base.errors import AlarmError, RpbError
 from rpb_jax.certificates.base_certificate import missed_aims
-from rpb_jax.commands.opening import open_trained, read_inputs
+from rpb_jax.commands.serving import open_trained, read_inputs
 from rpb_jax.data import Encoder, Reading, inspection, roles
 from rpb_jax.data.dataset import Inputs
 from rpb_jax.data.encoding import anonymity
 from rpb_jax.data.encoding.anonymity import FEWEST_HOLDERS
 from rpb_jax.data.encoding.categories import CategoricalFeature
 from rpb_jax.data.encoding.tables import TableEncoding
-from rpb_jax.data.sample import reserved_count
+from rpb_jax.data.sample import fitted_count
 from rpb_jax.data.spelling import column_key
 from rpb_jax.data.table import Table
 from rpb_jax.engine.predicting import Predictor
@@ -136,8 +136,8 @@ def _may_hold_rare_values(
 
 def _rows_fitted(trained: Predictor) -> int:
     if isinstance(trained, Run):
-        return reserved_count(trained.manifest.n_encoded, trained.plan.n)
-    return reserved_count(None, trained.certificate.history[0].n_seen)
+        return fitted_count(trained.manifest.n_encoded, trained.plan.n)
+    return fitted_count(None, trained.certificate.history[0].n_seen)
 
 
 def _has_no_rare_tail(feature: CategoricalFeature, n: int, reading: Reading | None) -> bool:

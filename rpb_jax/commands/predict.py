@@ -8,7 +8,7 @@ import numpy as np
 
 from rpb_jax.base.errors import RpbError
 from rpb_jax.certificates.base_certificate import BaseCertificate
-from rpb_jax.commands.opening import open_trained, read_inputs
+from rpb_jax.commands.serving import open_trained, read_inputs
 from rpb_jax.data import inspection
 from rpb_jax.data.pictures import Pictures
 from rpb_jax.data.predictions import check_output, write_predictions

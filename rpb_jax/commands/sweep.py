@@ -20,8 +20,8 @@ from rpb_jax.data import Dataset
 from rpb_jax.engine import inputs
 from rpb_jax.engine.config import RunConfig, normalized
 from rpb_jax.engine.inputs import Given
-from rpb_jax.engine.progress import Progress
 from rpb_jax.engine.setup import set_up
+from rpb_jax.engine.workspace import Progress
 from rpb_jax.reports import figures
 from rpb_jax.reports.sweep import Sweep, load_sweep
 from rpb_jax.store import sweeps

@@ -14,8 +14,8 @@ from rpb_jax.engine import inputs
 from rpb_jax.engine.config import RunConfig
 from rpb_jax.engine.fitting import fit
 from rpb_jax.engine.measuring import measure
-from rpb_jax.engine.progress import Progress
 from rpb_jax.engine.setup import Setup, set_up
+from rpb_jax.engine.workspace import Progress
 from rpb_jax.run import Run, finished_run, open_run
 from rpb_jax.store.directory import Directory
 from rpb_jax.store.runs import Result, RunDirectory, RunStore
@@ -84,8 +84,8 @@ def complete(setup: Setup, store: RunStore, rows: DeviceExamples | None = None) 
         certificate = run.certificate.with_doubts(sample.doubts)
         return dataclasses.replace(run, certificate=certificate, encoder=sample.encoder, loss=loss)
     manifest, rows = setup.manifest, rows or DeviceExamples(sample.rows)
-    shared: dict[str, Any] = {"loss": loss, "log": store, "rows": rows}
-    posteriors = fit(key, setup.plan, network, sample, setup.learner, **shared)
+    shared: dict[str, Any] = {"loss": loss, "workspace": store, "rows": rows}
+    posteriors = fit(key, setup.training_plan, network, sample, setup.learner, **shared)
     evidence = measure(key, manifest.plan, network, sample, posteriors, **shared)
     certificate = certify(manifest.plan, evidence).with_doubts(sample.doubts)
     result = store.save(manifest, Result.of(manifest, posteriors, evidence, certificate))

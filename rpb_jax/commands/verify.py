@@ -17,7 +17,7 @@ from rpb_jax.data.messages import warn
 from rpb_jax.engine import inputs
 from rpb_jax.engine.stored_predictions import counted, read_like
 from rpb_jax.run import Run, open_run
-from rpb_jax.store import predictions, runs, start, streams, upgrade
+from rpb_jax.store import results, start, upgrade
 from rpb_jax.store.directory import Directory, Kind
 from rpb_jax.training.losses import ZERO_ONE, Loss
 
@@ -64,14 +64,13 @@ def verify(
         raise RpbError(
             f"--model_file is for stored predictions, and {directory} holds its own model"
         )
-    is_stream = directory.kind is Kind.STREAM
     if data is not None:
-        if is_stream:
+        if directory.kind is Kind.STREAM:
             raise RpbError("a stream cannot be measured again: leave --dataset and its options out")
         return _measured_again(
             directory, open_run(directory, model, feature_map), data, loss, options
         )
-    manifest, *_, certificate = (streams if is_stream else runs).read(directory)
+    manifest, certificate = results.read(directory)
     if model is not None:
         start.read(directory, manifest, model, feature_map)
     elif (mapping := start.read_encoder(directory, feature_map).mapping) and feature_map is None:
@@ -99,7 +98,7 @@ def _measured_again(
 def _of_predictions(
     directory: Directory, data: Any, loss: Loss | str, model_file: Any, options: Mapping[str, Any]
 ) -> Certificate:
-    record, certificate = predictions.read(directory)
+    record, certificate = results.read(directory)
     if model_file is not None:
         if certificate.model_file is None:
             raise RpbError("the certificate records no model's file: leave out --model_file")

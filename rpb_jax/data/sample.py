@@ -166,7 +166,7 @@ def prepare(
         rules=CellRules.CURRENT if encoder is None else encoder.cell_rules,
     )
     if encoder is not None:
-        return shuffled.encoded_by(encoder)
+        return shuffled.encoded_by(encoder, 0)
     if not 0 < checked("text_weight", text_weight, float) < math.inf:
         raise RpbError(f"text_weight must be positive and finite, not {text_weight}.")
     sample = shuffled.encoded(
@@ -304,18 +304,19 @@ class Shuffled:
             )
         )
 
-    def encoded_as_stored(self, encoder: Encoder, n_reserved: int | None) -> Sample:
-        """The sample of a stored run, whose encoder was fitted on so many first units."""
-        x = encoder.read(self.dataset.x)
-        x = x if encoder.mapping is None else encoder.mapping.apply(x, "x")
-        return self._under(encoder, x, reserved_count(n_reserved, len(self.units)))
+    def encoded_by(self, encoder: Encoder, n_fitted: int | None) -> Sample:
+        """The sample under an encoder that was fitted before.
 
-    def encoded_by(self, encoder: Encoder) -> Sample:
-        """The sample under an encoder that was fitted on other data. Nothing is reserved."""
+        Args:
+          encoder: A stored one, or that of other data.
+          n_fitted: The first units that it was fitted on: None for the default slice, and 0 if it
+            is of other data.
+        """
         if self.feature_map is not None:
             encoder = encoder.with_feature_map(self.feature_map)
-        rows = encoder.examples(self.dataset.x, self.dataset.y, self.units.rows)
-        return self._sample(encoder, rows, 0, self._about_rows())
+        x = encoder.read(self.dataset.x)
+        x = x if encoder.mapping is None else encoder.mapping.apply(x, "x")
+        return self._under(encoder, x, fitted_count(n_fitted, len(self.units)))
 
     @functools.cached_property
     def _inputs(self) -> Inputs:
@@ -385,6 +386,8 @@ class Shuffled:
         encoding, unit = encoder._encoding, "examples" if self.dataset.groups is None else "groups"
         fitted = (
             f"fitted on the first {n_reserved:,} shuffled {unit}, on which no stage is evaluated."
+            if n_reserved
+            else "given, and taken as fitted on other data."
         )
         if isinstance(encoding, TableEncoding):
             parts = "Column types, scaling, categories" + ", label statistics" * bool(
@@ -416,7 +419,8 @@ class Shuffled:
         assumptions = (*about_labels, sentence, *about_features, *self._about_rows())
         rows = encoder.mapped_examples(x, self.dataset.y, self.units.rows)
         sample = self._sample(encoder, rows, n_reserved, assumptions)
-        if not (isinstance(encoding := encoder._encoding, TableEncoding) and encoding.statistics):
+        encoding = encoder._encoding
+        if not (n_reserved and isinstance(encoding, TableEncoding) and encoding.statistics):
             return sample
         reserved = self._reserved(n_reserved)
         targets = self._targets(reserved, encoder.classes)
@@ -543,6 +547,11 @@ def reserved_count(asked: int | None, n: int) -> int:
     if asked is None:
         return max(1, min(math.isqrt(6 * n), n // 5))
     return _whole_number(asked, "n_reserved", 1, n)
+
+
+def fitted_count(stored: int | None, n: int) -> int:
+    """How many of n first units an encoder was fitted on, from the number that a run stores."""
+    return 0 if stored == 0 else reserved_count(stored, n)
 
 
 def fingerprint_of(

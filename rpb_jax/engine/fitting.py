@@ -12,8 +12,8 @@ from rpb_jax.certificates.plan import Plan, Span
 from rpb_jax.data import Sample
 from rpb_jax.engine import provenance, stages
 from rpb_jax.engine.preparing import check_sample
-from rpb_jax.engine.progress import REFERENCE, PartLog, RunLog, stage_name
 from rpb_jax.engine.provenance import Origin, Posteriors
+from rpb_jax.engine.workspace import REFERENCE, PartLog, Workspace, stage_name
 from rpb_jax.networks.network import Network
 from rpb_jax.posteriors.gaussian import Gaussian
 from rpb_jax.posteriors.protocol import Posterior
@@ -38,7 +38,7 @@ def fit(
     recipe: Recipe | Learner,
     *,
     loss: Loss = ZERO_ONE,
-    log: RunLog | None = None,
+    workspace: Workspace | None = None,
     rows: DeviceExamples | None = None,
 ) -> Posteriors:
     """Trains π_1 … π_T, each from the one before it and on its own and earlier chunks alone.
@@ -50,7 +50,7 @@ def fit(
       sample: From `data.prepare`.
       recipe: A `Recipe` for the built-in learner, or a `Learner` of your own.
       loss: The loss that will be certified.
-      log: Where `train` hears of progress, and keeps and finds finished stages.
+      workspace: Where `train` hears of progress, and keeps and finds finished stages.
       rows: `sample.rows` on the devices, if the caller has them there already.
     """
     check_sample(plan, network, sample, loss)
@@ -58,35 +58,40 @@ def fit(
         check_instance("recipe", learner, Recipe)
         network, loss = network.pinned(), loss.for_labels(sample.encoder.label_shape)
         learner = GradientLearner(network, learner, loss.pinned(network))
-    log, rows = log or RunLog(), rows or DeviceExamples(sample.rows)
+    workspace, rows = workspace or Workspace(), rows or DeviceExamples(sample.rows)
     try:
-        for prior, task in stages_left(key, plan, network, sample, learner, log):
-            keep(log, task, stages.learn(learner, private_key(key), prior, rows, task))
+        for prior, task in stages_left(key, plan, network, sample, learner, workspace):
+            keep(workspace, task, stages.learn(learner, private_key(key), prior, rows, task))
     except DivergedError:
-        log.discard()
+        workspace.delete_run()
         raise
-    trained = [log.posteriors[stage_name(t)] for t in range(len(plan.stages) + 1)]
+    trained = [workspace.posteriors[stage_name(t)] for t in range(len(plan.stages) + 1)]
     if plan.prior_grid is not None:
         trained[0] = prior_grid.best_prior(plan.prior_grid, *trained[:2])
-    reference, is_own = log.posteriors.get(REFERENCE), type(learner) is not GradientLearner
+    reference, is_own = workspace.posteriors.get(REFERENCE), type(learner) is not GradientLearner
     return provenance.fitted(plan, Origin.of(sample), trained, reference, own_learner=is_own)
 
 
 def stages_left(
-    key: jax.Array, plan: Plan, network: Network, sample: Sample, learner: Learner, log: RunLog
+    key: jax.Array,
+    plan: Plan,
+    network: Network,
+    sample: Sample,
+    learner: Learner,
+    workspace: Workspace,
 ) -> Iterator[tuple[Posterior, StageTask]]:
-    """The prior and task of each stage that the log lacks. `keep` each before taking the next."""
-    if stage_name(0) not in log.posteriors:
-        log.keep(stage_name(0), stages.first_prior(key, learner))
+    """The prior and task of each stage that the workspace lacks. `keep` each before the next."""
+    if stage_name(0) not in workspace.posteriors:
+        workspace.keep(stage_name(0), stages.first_prior(key, learner))
     for task in _tasks(plan, sample):
         t, name = task.number, _name(task)
         title = f"stage {t}/{len(plan.stages)}" if t else "the reference"
-        own_log = log.part(name, f"training {title}", _work(learner, task), t)
-        if name in log.posteriors:
+        own_log = workspace.part(name, f"training {title}", _work(learner, task), t)
+        if name in workspace.posteriors:
             continue
         if t:
-            prior = log.posteriors[stage_name(t - 1)]
-            references = {"previous": prior, "deterministic": log.posteriors.get(REFERENCE)}
+            prior = workspace.posteriors[stage_name(t - 1)]
+            references = {"previous": prior, "deterministic": workspace.posteriors.get(REFERENCE)}
             reference = references.get(plan.stages[t - 1].reference)
         else:
             start = network.restarted(derive(private_key(key), Purpose.INITIALISE, 1))
@@ -94,10 +99,10 @@ def stages_left(
         yield prior, dataclasses.replace(task, reference=reference, log=own_log)
 
 
-def keep(log: RunLog, task: StageTask, posterior: Posterior) -> None:
-    """Hands the result of one of `stages_left` to the log."""
+def keep(workspace: Workspace, task: StageTask, posterior: Posterior) -> None:
+    """Hands the result of one of `stages_left` to the workspace."""
     assert isinstance(task.log, PartLog)
-    log.keep(_name(task), posterior, task.log.curve)
+    workspace.keep(_name(task), posterior, task.log.curve)
 
 
 def training_work(plan: Plan, sample: Sample, learner: Learner) -> float:

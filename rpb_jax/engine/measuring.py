@@ -21,9 +21,9 @@ from rpb_jax.data.messages import warn
 from rpb_jax.engine import counting, provenance, regression, stages
 from rpb_jax.engine.counting import Comparison, Meter
 from rpb_jax.engine.preparing import check_sample, model_assumption
-from rpb_jax.engine.progress import RunLog
 from rpb_jax.engine.provenance import Origin, Posteriors
 from rpb_jax.engine.stages import Classifier, FixedNetwork, StageClassifier
+from rpb_jax.engine.workspace import Workspace
 from rpb_jax.networks.network import Network
 from rpb_jax.posteriors.protocol import Posterior
 from rpb_jax.training.loop import NAN_ADVICE
@@ -53,7 +53,7 @@ def measure(
     posteriors: Posteriors,
     *,
     loss: Loss = ZERO_ONE,
-    log: RunLog | None = None,
+    workspace: Workspace | None = None,
     rows: DeviceExamples | None = None,
 ) -> Evidence:
     """Scores every stage's classifier on the examples that the plan gives it, and counts.
@@ -66,7 +66,7 @@ def measure(
       sample: Their data, from `data.prepare`.
       posteriors: From `fit`, or from `Posteriors.from_outside`.
       loss: The loss to certify.
-      log: Where `train` hears of progress, and keeps checkpoints.
+      workspace: Where `train` hears of progress, and keeps checkpoints.
       rows: What `fit` had on the devices. They serve again if they are `sample.train`.
     """
     check_sample(plan, network, sample, loss)
@@ -80,7 +80,7 @@ def measure(
     rows = rows if rows and rows.are(sample.train) else DeviceExamples(sample.train)
     scorer = Scorer(network, rows.devices)
     meter = Meter(origin.measuring_key(key), scorer, rows, loss, plan.keeps_values)
-    tallies = _count(meter, plan, classifiers, sample, log or RunLog())
+    tallies = _count(meter, plan, classifiers, sample, workspace or Workspace())
     for t, span in _candidates(plan).items():
         tallies[t] = dataclasses.replace(
             tallies[t],
@@ -163,11 +163,15 @@ def _candidates(plan: Plan) -> dict[int, Span]:
 
 
 def _count(
-    meter: Meter, plan: Plan, classifiers: dict[int, Classifier], sample: Sample, run_log: RunLog
+    meter: Meter,
+    plan: Plan,
+    classifiers: dict[int, Classifier],
+    sample: Sample,
+    workspace: Workspace,
 ) -> dict[int, Tally]:
     """The tallies of the stages and of any untouched model, a block of examples at a time."""
     groups, candidates = counting.in_groups(plan.draws), _candidates(plan)
-    log = run_log.part("measuring", "measuring", measuring_work(plan))
+    log = workspace.part("measuring", "measuring", measuring_work(plan))
     sums = log.restore(_Sums())
     while sums.rows_done < len(groups) * plan.n:
         group, first = divmod(sums.rows_done, plan.n)

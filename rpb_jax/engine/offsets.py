@@ -10,12 +10,13 @@ import numpy as np
 from rpb_jax import bounds
 from rpb_jax.base.errors import RpbError
 from rpb_jax.certificates.asking import Aim
+from rpb_jax.certificates.metrics import METRICS, TARGETS
 from rpb_jax.data.labels import class_key
 from rpb_jax.data.messages import listing, warn
 
 ClassWeights = str | tuple[tuple[str, float], ...]
 
-_RELATIONS = {"recall": ">=", "precision": ">=", "false_positive_rate": "<="}
+_RELATIONS = {name: ">=" if METRICS[name].is_lower else "<=" for name in TARGETS}
 _TARGET = re.compile(r"\s*(\w+)\s*:(.+)([<>]=)\s*(\d*\.?\d+)\s*(%?)\s*", re.DOTALL)
 _FEWEST_EXAMPLES = 5
 # The pilot's examples may flatter a threshold, and those of the evaluation may be unkind to it.

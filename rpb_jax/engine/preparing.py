@@ -45,6 +45,10 @@ class Preparer:
       model: The model; the config names it if that is left to the preset.
       loss: The loss.
       scaling: The setting of that name.
+
+    Attributes:
+      plain: The sample under the plainest encoding, fitted on the default slice.
+      scaling: What that setting has come to.
     """
 
     def __init__(
@@ -55,11 +59,7 @@ class Preparer:
         self._scaling, self.scaling = scaling, scaling or _usual_scaling(shuffled, model)
         self._samples: dict[tuple, Sample] = {}
         self._networks: dict[tuple, Network] = {}
-
-    @property
-    def plain(self) -> Sample:
-        """The sample under the plainest encoding, fitted on the default slice."""
-        return self._sample()
+        self.plain = self._sample()
 
     def problem(self) -> Problem:
         """What a preset is told."""

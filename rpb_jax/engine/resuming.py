@@ -4,11 +4,15 @@ import dataclasses
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+import jax
+
 from rpb_jax.base.errors import RpbError
 from rpb_jax.base.records import as_plain, differences
+from rpb_jax.base.trees import alike, by_path
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Dataset, Encoder, Sample
 from rpb_jax.data.labels import class_key
+from rpb_jax.data.messages import listing
 from rpb_jax.data.sample import shuffle
 from rpb_jax.engine import inputs, stages
 from rpb_jax.engine.config import PLAN_SETTINGS, RunConfig
@@ -16,15 +20,22 @@ from rpb_jax.engine.inputs import Given
 from rpb_jax.engine.manifests import RunManifest, config_record
 from rpb_jax.engine.preparing import as_begun
 from rpb_jax.engine.setup import Setup, config_as_asked, plan_of
+from rpb_jax.networks.model import Model
 from rpb_jax.networks.network import Network
 from rpb_jax.training import own_functions
+from rpb_jax.training.losses import Loss
+
+# Relative to an array's largest entry: above other hardware's rounding, below another start.
+_SAME_START = 1e-2
 
 
 class AnotherRunError(RpbError):
     """What was given is not what the stored run began with. The message is the difference."""
 
 
-def resume(given: Given, manifest: RunManifest, encoder: Encoder, network: Network) -> Setup:
+def resume(
+    given: Given, manifest: RunManifest, encoder: Encoder, network: Network, built: Network
+) -> Setup:
     """The setup that a stored run had. Nothing is fitted or decided again.
 
     Args:
@@ -32,7 +43,9 @@ def resume(given: Given, manifest: RunManifest, encoder: Encoder, network: Netwo
       manifest: The stored manifest.
       encoder: The stored encoder.
       network: The user's model, or the built-in one, with the stored starting values.
+      built: The same with the values that it brings itself.
     """
+    stored_config = manifest.run_config()
     loss = inputs.as_loss(given.loss, manifest.loss).for_labels(encoder.label_shape)
     if loss.name != manifest.loss:
         raise AnotherRunError(f"loss = {manifest.loss}, not {loss.name}")
@@ -40,7 +53,8 @@ def resume(given: Given, manifest: RunManifest, encoder: Encoder, network: Netwo
     sample = stored_sample(given.dataset, manifest, encoder)
     if sample is None or sample.fingerprints != manifest.fingerprints:
         raise AnotherRunError("other data")
-    config = config_as_asked(given.config or manifest.run_config(), given)
+    _check_same_start(given.model, manifest, network, built, loss)
+    config = config_as_asked(given.config or stored_config, given)
     in_units, reserving = as_begun(network, sample, loss, config.scaling, manifest.n_encoded)
     # A run that began without a regression's units may have kept no examples aside for them.
     if reserving.n_reserved <= manifest.plan.n_reserved:
@@ -71,9 +85,20 @@ def stored_sample(dataset: Dataset, manifest: RunManifest, encoder: Encoder) -> 
     )
     if shuffled.fingerprint != manifest.fingerprints["train"]:
         return None
-    if manifest.n_encoded == 0:
-        return shuffled.encoded_by(encoder)
-    return shuffled.encoded_as_stored(encoder, manifest.n_encoded)
+    return shuffled.encoded_by(encoder, manifest.n_encoded)
+
+
+def _check_same_start(
+    model: Model, manifest: RunManifest, stored: Network, built: Network, loss: Loss
+) -> None:
+    if model.frozen and (paths := by_path(built.mean).keys() ^ by_path(stored.mean)):
+        raise AnotherRunError(f"other frozen parameters ({listing(sorted(paths))})")
+    # A learner of the user's own may have moved the start, and a regression's units do.
+    was_moved = manifest.learner is not None or (loss.regression and not built.brings_weights)
+    one, other = (jax.tree.leaves(each.all_params(each.mean)) for each in (stored, built))
+    is_same = all(alike(*pair, _SAME_START) for pair in zip(one, other, strict=True))
+    if not (model.is_built_in or was_moved or is_same):
+        raise AnotherRunError("other starting weights")
 
 
 def _other_settings(

@@ -13,6 +13,7 @@ import numpy as np
 from rpb_jax.backend.processes import from_first_process
 from rpb_jax.base.arguments import check_instance
 from rpb_jax.base.errors import RpbError
+from rpb_jax.base.records import as_plain
 from rpb_jax.certificates.asking import Questions, questions
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Examples, Sample, inspection
@@ -59,19 +60,23 @@ class Setup:
         return self.manifest.key
 
     @property
-    def plan(self) -> Plan:
-        """The plan that it trains under. A sweep's run trains as it would alone."""
+    def training_plan(self) -> Plan:
+        """The manifest's plan; but a sweep's run trains as it would alone, at the whole of δ."""
         return self.manifest.plan_alone or self.manifest.plan
 
     def work(self) -> float:
         """All the run's work, in the units of `Progress`."""
-        return training_work(self.plan, self.sample, self.learner) + measuring_work(self.plan)
+        plan = self.training_plan
+        return training_work(plan, self.sample, self.learner) + measuring_work(plan)
 
 
 def set_up(
     given: Given, *, paying: Callable[[Plan], Plan] | None = None, is_draft: bool = False
 ) -> Setup:
     """Shuffles, decides the config, lets the pilot choose, and makes sample, network and plan.
+
+    The manifest keeps the config as it was asked for, and the pilot's choices beside it. Both the
+    pilot and the encoder see only first examples, which the plan then keeps out of evaluation.
 
     Args:
       given: From `inputs.read`.
@@ -80,34 +85,18 @@ def set_up(
         about the data are left in the sample.
     """
     given = given.changed(**_for_a_table(given))
-    early = {name: given.settings[name] for name in given.settings.keys() & _BEFORE_THE_PRESET}
-    early_config = dataclasses.replace(given.config or RunConfig(), **early)
-    shuffled = shuffle(
-        given.dataset,
-        seed=early_config.seed,
-        classes=early_config.classes,
-        regression=given.loss.regression,
-        feature_map=given.feature_map,
-        is_stored=is_draft,
-    )
-    key = seed_key(early_config.seed)
-    preparer = Preparer(key, shuffled, given.model, given.loss, early_config.scaling)
-    preset = given.settings.get("preset", "fast")
-    start = given.config or presets.preset_for(preset, preparer.problem(), early_config.method)
-    config, plain = config_as_asked(start, given), preparer.plain
-    n, asked = len(plain.train), _questions(config, plain)
-
-    choices = Choices()
+    preparer, config = _shuffled_and_configured(given, is_draft)
+    asked, choices = _questions(config, preparer.plain), Choices()
     if config.pilot is not None:
-        draft = plan_of(given, config, n, plain.n_reserved).asking(asked)
-        draft = draft if paying is None else paying(draft)
-        choices = _pilot_choices(key, given, preparer, config, draft, is_draft)
+        draft = plan_of(given, config, len(preparer.plain.train), preparer.plain.n_reserved).asking(
+            asked
+        )
+        choices = _pilot_choices(
+            given, preparer, config, paying(draft) if paying else draft, is_draft
+        )
     chosen = config.with_settings(**choices.settings) if choices.settings else config
 
-    n_unused = max(plain.n_reserved, choices.n_read)
-    if chosen.encode_first_chunk:
-        n_unused = plan_of(given, chosen, n, n_unused).first_evaluated
-    n_encoded = None if n_unused == plain.n_reserved else n_unused
+    n_encoded = _examples_for_encoder(given, chosen, choices, preparer.plain)
     network, sample = preparer.prepare(chosen, n_encoded)
     if choices.offsets is not None:
         network = network.with_offsets(np.array(choices.offsets))
@@ -115,8 +104,6 @@ def set_up(
     loss = given.loss.pinned(network)
 
     plan = _final_plan(given, chosen, choices, asked, network, sample, loss)
-    if config.classes is not None:
-        config = dataclasses.replace(config, classes=sample.encoder.classes)
     learner = stages.learner_for(given.learner, network, chosen.recipe, loss)
     manifest = RunManifest.of(
         sample,
@@ -130,7 +117,8 @@ def set_up(
         recipe=own_functions.recipe_record(chosen.recipe, network, loss),
         learner=None if given.learner is None else type(learner).__qualname__,
         choices=choices,
-        config=config_record(config, network, loss),
+        config=config_record(config, network, loss)
+        | {"classes": config.classes and as_plain(sample.encoder.classes)},
     )
     return Setup(manifest, sample, network, learner, loss, given.model)
 
@@ -155,6 +143,34 @@ def plan_of(
         return config.plan(n, n_reserved, error_guess)
     check_instance("the result of plan", plan := given.plan(n, n_reserved=n_reserved), Plan)
     return dataclasses.replace(plan, best_of=max(plan.best_of, config.best_of))
+
+
+def _shuffled_and_configured(given: Given, is_draft: bool) -> tuple[Preparer, RunConfig]:
+    """The shuffled data, and the config: the user's, or that of the preset for such data."""
+    settings = {name: given.settings[name] for name in given.settings.keys() & _BEFORE_THE_PRESET}
+    early = dataclasses.replace(given.config or RunConfig(), **settings)
+    shuffled = shuffle(
+        given.dataset,
+        seed=early.seed,
+        classes=early.classes,
+        regression=given.loss.regression,
+        feature_map=given.feature_map,
+        is_stored=is_draft,
+    )
+    preparer = Preparer(seed_key(early.seed), shuffled, given.model, given.loss, early.scaling)
+    preset = given.settings.get("preset", "fast")
+    start = given.config or presets.preset_for(preset, preparer.problem(), early.method)
+    return preparer, config_as_asked(start, given)
+
+
+def _examples_for_encoder(
+    given: Given, config: RunConfig, choices: Choices, plain: Sample
+) -> int | None:
+    """How many first examples the encoder is fitted on; None for the default slice."""
+    n = max(plain.n_reserved, choices.n_read)
+    if config.encode_first_chunk:
+        n = plan_of(given, config, len(plain.train), n).first_evaluated
+    return None if n == plain.n_reserved else n
 
 
 def _for_a_table(given: Given) -> dict[str, str]:
@@ -187,7 +203,7 @@ def _questions(config: RunConfig, sample: Sample) -> Questions:
 
 
 def _pilot_choices(
-    key: jax.Array, given: Given, preparer: Preparer, config: RunConfig, draft: Plan, is_draft: bool
+    given: Given, preparer: Preparer, config: RunConfig, draft: Plan, is_draft: bool
 ) -> Choices:
     """Shows the pilot the first examples, and no others."""
     pilot = config.pilot
@@ -219,7 +235,7 @@ def _pilot_choices(
         keeps_values=loss.is_real_valued(network) and draft.keeping_values().keeps_values,
         has_statistics=sample.encoder.has_statistics,
     )
-    choices = pilot.choose(derive(private_key(key), Purpose.PILOT), task)
+    choices = pilot.choose(derive(private_key(seed_key(config.seed)), Purpose.PILOT), task)
     return dataclasses.replace(choices, n_read=n_read)  # What it was shown, whatever it says.
 
 

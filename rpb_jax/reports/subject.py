@@ -12,10 +12,11 @@ from rpb_jax.certificates import Confusion, StreamCertificate
 from rpb_jax.certificates.asking import Aim
 from rpb_jax.certificates.certificate import Certificate
 from rpb_jax.data import Encoder, Reading
-from rpb_jax.engine.manifests import Manifest
+from rpb_jax.engine.manifests import Manifest, RunManifest, StreamManifest
 from rpb_jax.engine.offsets import target_aim
-from rpb_jax.store import predictions, runs, start, streams
-from rpb_jax.store.directory import METRICS, Directory, Kind
+from rpb_jax.engine.stored_predictions import PredictionRecord
+from rpb_jax.store import results, start, streams
+from rpb_jax.store.directory import METRICS, Directory
 
 # For each piece of training, such as "stage_1": the metrics at each of its reports.
 Curves = dict[str, list[dict[str, float]]]
@@ -62,14 +63,18 @@ class Subject:
 
 
 def read_subject(directory: Directory) -> Subject:
-    """Refuses a directory that does not pass `verify`."""
-    return {Kind.PREDICTIONS: _predictions, Kind.STREAM: _stream}.get(
-        directory.kind or Kind.RUN, _run
-    )(directory)
+    """Refuses a directory whose hashes, KLs or bounds do not hold."""
+    record, certificate = results.read(directory)
+    if isinstance(record, PredictionRecord):
+        return _predictions(directory, record, certificate)
+    if isinstance(record, StreamManifest):
+        return _stream(directory, record, certificate)
+    return _run(directory, record, certificate)
 
 
-def _predictions(directory: Directory) -> Subject:
-    record, certificate = predictions.read(directory)
+def _predictions(
+    directory: Directory, record: PredictionRecord, certificate: Certificate
+) -> Subject:
     return Subject(
         name=str(directory),
         certificate=certificate,
@@ -86,16 +91,16 @@ def _predictions(directory: Directory) -> Subject:
     )
 
 
-def _stream(directory: Directory) -> Subject:
-    manifest, certificate = streams.read(directory)
+def _stream(
+    directory: Directory, manifest: StreamManifest, certificate: StreamCertificate
+) -> Subject:
     settings = {"preset": manifest.preset, **dataclasses.asdict(manifest.budget)}
     readings = tuple(streams.reading_of(directory, i + 1) for i in range(len(certificate.history)))
     n = certificate.history[-1].n_seen
     return _trained(directory, manifest, settings, certificate=certificate, n=n, readings=readings)
 
 
-def _run(directory: Directory) -> Subject:
-    manifest, _, certificate = runs.read(directory)
+def _run(directory: Directory, manifest: RunManifest, certificate: Certificate) -> Subject:
     settings: dict[str, Any] = {"method": certificate.method}
     if manifest.learner is not None:
         settings["learner"] = manifest.learner

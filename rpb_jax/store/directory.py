@@ -25,9 +25,9 @@ from rpb_jax.backend import processes
 from rpb_jax.base import files
 from rpb_jax.base.errors import RpbError
 from rpb_jax.base.records import as_plain, differences
-from rpb_jax.base.trees import PyTree, by_path, shaped_like
-from rpb_jax.engine.progress import stage_name
+from rpb_jax.base.trees import PyTree, alike, by_path, shaped_like
 from rpb_jax.engine.stages import FixedNetwork, StageClassifier
+from rpb_jax.engine.workspace import stage_name
 from rpb_jax.posteriors import families
 from rpb_jax.posteriors.protocol import Posterior
 from rpb_jax.store import upgrade
@@ -196,7 +196,7 @@ class Directory:
             "that are chosen after seeing a result need new examples.)"
         )
 
-    def seal(self, certificate: Record, names: Iterable[str]) -> Record:
+    def write_certificate(self, certificate: Record, names: Iterable[str]) -> Record:
         """Adds these files' hashes to the certificate and writes it, which finishes the work."""
         sealed: Any = certificate
         hashes = sealed.files | {name: self._hash(name) for name in names}
@@ -321,13 +321,6 @@ def with_versions(certificate: Record) -> Record:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     return dataclasses.replace(certificate, versions=found)  # type: ignore[type-var]
-
-
-def alike(stored: Any, now: Any, tolerance: float) -> bool:
-    """Whether two arrays differ by at most this part of the largest entry."""
-    stored, now = np.asarray(stored, np.float64), np.asarray(now, np.float64)
-    slack = tolerance * np.max(np.abs(now), where=np.isfinite(now), initial=0)
-    return stored.shape == now.shape and np.allclose(stored, now, 0, slack, equal_nan=True)
 
 
 def _close(one: Any, other: Any) -> bool:

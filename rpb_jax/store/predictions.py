@@ -29,7 +29,7 @@ def write(directory: Directory, record: PredictionRecord, certificate: Certifica
             directory.write(_RECORD, to_json(record))
         if directory.has(CERTIFICATE):
             return read(directory)[1]
-        return directory.seal(certificate, [_RECORD])
+        return directory.write_certificate(certificate, [_RECORD])
 
 
 def read(directory: Directory) -> tuple[PredictionRecord, Certificate]:

@@ -20,17 +20,16 @@ from rpb_jax.certificates.certificate import Certificate
 from rpb_jax.certificates.evidence import Evidence
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Encoder, inspection
-from rpb_jax.data.messages import listing
 from rpb_jax.engine import provenance, stages
 from rpb_jax.engine.inputs import Given
 from rpb_jax.engine.manifests import OUTSIDE, RunManifest
 from rpb_jax.engine.measuring import stage_classifiers
 from rpb_jax.engine.predicting import Predictor
-from rpb_jax.engine.progress import REFERENCE, Progress, RunLog, stage_name
 from rpb_jax.engine.provenance import Posteriors
 from rpb_jax.engine.resuming import AnotherRunError, resume
 from rpb_jax.engine.setup import Setup
 from rpb_jax.engine.stages import FixedNetwork
+from rpb_jax.engine.workspace import REFERENCE, Progress, Workspace, stage_name
 from rpb_jax.posteriors.protocol import Posterior
 from rpb_jax.randomness.keys import private_key
 from rpb_jax.store import start, upgrade
@@ -80,7 +79,7 @@ class Result(NamedTuple):
         return cls(posteriors, networks, evidence, with_versions(certificate))
 
 
-class RunStore(RunLog):
+class RunStore(Workspace):
     """Where `train` finds a run that was begun, and leaves its own. This one is in memory."""
 
     def stored_encoder(self) -> Encoder | None:
@@ -97,7 +96,7 @@ class RunStore(RunLog):
 
     @contextlib.contextmanager
     def opened(self, setup: Setup) -> Iterator[None]:
-        """Makes ready to take the run's work."""
+        """Makes ready for the work. A directory is locked, and its finished stages are read."""
         own = to_json(dataclasses.replace(setup.manifest, dataset="", reading=None)).encode()
         if processes.read_by_first(lambda: own) != own:
             raise RpbError("this process has other data or settings than process 0")
@@ -129,22 +128,17 @@ class RunDirectory(RunStore):
     def resumed(self, given: Given) -> Setup | None:
         if (manifest := self._manifest) is None:
             return None
-        directory, model = self._directory, given.model
+        directory = self._directory
         encoder = start.read_encoder(directory).with_feature_map(given.feature_map)
         key = manifest.key if manifest.by_seed_alone else private_key(manifest.key)
-        built = start.built_network(directory, manifest, model, encoder, key)
-        network = start.with_stored_values(directory, built)
-        # A learner of the user's own may have moved the start, and a regression's units do.
-        is_as_built = manifest.learner is None and (encoder.classes or built.brings_weights)
+        built = start.built_network(directory, manifest, given.model, encoder, key)
         try:
-            if model.frozen and (other := by_path(built.mean).keys() ^ by_path(network.mean)):
-                raise AnotherRunError(f"other frozen parameters ({listing(sorted(other))})")
-            if not model.is_built_in and is_as_built and start.other_weights(built, network):
-                raise AnotherRunError("other starting weights")
-            setup = resume(given, manifest, encoder, network)
+            setup = resume(
+                given, manifest, encoder, start.with_stored_values(directory, built), built
+            )
         except AnotherRunError as difference:
             raise directory.holding_another(Kind.RUN, difference) from None
-        check_probes(setup.loss, network, start.read_loss_probes(directory))
+        check_probes(setup.loss, setup.network, start.read_loss_probes(directory))
         return setup
 
     def finished(self) -> Directory | None:
@@ -161,7 +155,7 @@ class RunDirectory(RunStore):
                 held.enter_context(termination.deferred())
                 if self._manifest is None:
                     self._begin(setup)
-                for name in _distributions(setup.plan):
+                for name in _distributions(setup.training_plan):
                     if directory.has(weights_file(name)):
                         self.posteriors[name] = directory.posterior(name, setup.network.mean)
             yield
@@ -184,7 +178,7 @@ class RunDirectory(RunStore):
         directory.write_posterior(name, posterior)
         directory.remove(CHECKPOINT)
 
-    def discard(self) -> None:
+    def delete_run(self) -> None:
         """Removes the run's own files, the manifest last, and none that the user put there."""
         weights = map(weights_file, reversed(self.posteriors))
         for name in (CHECKPOINT, METRICS, *weights, *start.FILES, Kind.RUN.manifest):
@@ -291,7 +285,7 @@ def _write_result(directory: Directory, plan: Plan, result: Result) -> Certifica
     for t, network in result.networks.items():
         directory.write_arrays(network_file(t), by_path(network.params))
     directory.write(EVIDENCE, to_json(result.evidence))
-    return directory.seal(result.certificate, _certified_files(plan))
+    return directory.write_certificate(result.certificate, _certified_files(plan))
 
 
 def _distributions(plan: Plan) -> list[str]:

@@ -15,7 +15,7 @@ from rpb_jax.data.features.feature_map import FeatureMap
 from rpb_jax.engine import inputs
 from rpb_jax.engine.manifests import Manifest, RunManifest
 from rpb_jax.engine.preparing import network_for
-from rpb_jax.engine.progress import stage_name
+from rpb_jax.engine.workspace import stage_name
 from rpb_jax.networks.model import Model
 from rpb_jax.networks.network import Network
 from rpb_jax.posteriors import families
@@ -25,7 +25,6 @@ from rpb_jax.store.directory import (
     PREPROCESSING,
     Directory,
     Kind,
-    alike,
     posterior_file,
     weights_file,
 )
@@ -33,8 +32,6 @@ from rpb_jax.training import batch_statistics
 
 FROZEN, PROBE = weights_file("frozen"), weights_file("probe")
 FILES = (PREPROCESSING, FROZEN, PROBE, posterior_file(0))
-# Relative to an array's largest entry: above other hardware's rounding, below another start.
-_SAME_START = 1e-2
 
 
 def write(
@@ -126,12 +123,6 @@ def with_stored_values(directory: Directory, network: Network) -> Network:
             "weights have changed"
         )
     return network
-
-
-def other_weights(built: Network, stored: Network) -> bool:
-    """Whether a model starts from other values than the stored network, rounding aside."""
-    one, other = (jax.tree.leaves(each.all_params(each.mean)) for each in (stored, built))
-    return not all(alike(*pair, _SAME_START) for pair in zip(one, other, strict=True))
 
 
 def _starting_at(network: Network, prior: Posterior) -> Network:

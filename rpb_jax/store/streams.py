@@ -19,8 +19,8 @@ from rpb_jax.data import Reading
 from rpb_jax.data.features.feature_map import FeatureMap
 from rpb_jax.engine import inputs, stages
 from rpb_jax.engine.manifests import StreamManifest
-from rpb_jax.engine.progress import stage_name
 from rpb_jax.engine.stages import FixedNetwork
+from rpb_jax.engine.workspace import stage_name
 from rpb_jax.posteriors.protocol import Posterior
 from rpb_jax.randomness.keys import seed_key
 from rpb_jax.store import start, upgrade
@@ -193,7 +193,9 @@ def write_batch(
         directory.write_arrays(written[-1], by_path(stream.networks[t].params))
     written += (Kind.STREAM.manifest, *start.FILES) if number == 1 else ()
     kept = {name: own for name, own in certificate.files.items() if name != _seen_file(number - 1)}
-    return directory.seal(with_versions(dataclasses.replace(certificate, files=kept)), written)
+    return directory.write_certificate(
+        with_versions(dataclasses.replace(certificate, files=kept)), written
+    )
 
 
 def remove_outdated(directory: Directory, certificate: StreamCertificate) -> None:

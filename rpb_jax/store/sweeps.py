@@ -207,10 +207,11 @@ def _joined(directory: Directory, stored: Grid, asked: Grid) -> Grid:
     known = {run.folder: run.decided for run in stored.runs}
     old, now = ({**g.settings, "delta": (g.delta, g.delta_mc)} for g in (stored, asked))
     pairs: list[tuple[Any, ...]] = [(old, now)]
-    for run in (run for run in asked.runs if run.folder in known):
-        pairs.append(
-            tuple(upgrade.decided_as_then(stored, d) for d in (known[run.folder], run.decided))
-        )
+    pairs += [
+        upgrade.comparable(stored, known[r.folder], r.decided)
+        for r in asked.runs
+        if r.folder in known
+    ]
     causes = [
         "other data" if where.startswith("fingerprints") else f"{where} = {was}, not {now}"
         for pair in pairs

@@ -27,6 +27,7 @@ from rpb_jax.certificates.wording import percent
 from rpb_jax.data.messages import warn
 from rpb_jax.engine.config import METHODS, RunConfig
 from rpb_jax.engine.manifests import Manifest, RunManifest
+from rpb_jax.engine.pilot import Pilot
 from rpb_jax.training import own_functions
 from rpb_jax.training.recipe import Recipe
 
@@ -50,7 +51,7 @@ def upgraded(plain: Any, kind: type[Record]) -> Record:
     version = _version(plain)
     if version == 1 and issubclass(kind, Manifest):
         plain = plain | {"by_seed_alone": True}
-    if version <= 3 and kind is RunManifest:
+    if kind is RunManifest and (version == 1 or plain.get("config")):
         plain = plain | {"config": _config(plain, version)}
     record: Any = msgspec.convert(plain, kind, str_keys=True)
     if version <= 2 and isinstance(record, BaseCertificate):
@@ -108,11 +109,19 @@ def counted_as_then(manifest: RunManifest, stated: Evidence, again: Evidence) ->
     )
 
 
-def decided_as_then(grid: Any, decided: Plain) -> Plain:
-    """What must be the same in a sweep's run. An earlier release's presets decided otherwise."""
-    if grid.format_version == FORMAT_VERSION:
-        return decided
-    return {name: decided[name] for name in ("fingerprints", "loss")}
+def comparable(grid: Any, stored: Plain, now: Plain) -> tuple[Plain, Plain]:
+    """What must be the same in a sweep's run, as it was stored and as it is decided now.
+
+    Settings that came later are left out, and so is all that an earlier release's presets decided.
+    """
+
+    def known(stored: Any, now: Any) -> Any:
+        are_records = isinstance(stored, dict) and isinstance(now, dict)
+        return {name: known(stored[name], now.get(name)) for name in stored} if are_records else now
+
+    if grid.format_version < FORMAT_VERSION:
+        stored = {name: stored[name] for name in ("fingerprints", "loss")}
+    return stored, known(stored, now)
 
 
 def doubts_about(manifest: RunManifest, folder: pathlib.Path) -> list[str]:
@@ -154,11 +163,17 @@ def _version(plain: Any) -> int:
 
 
 def _config(manifest: Plain, version: int) -> Plain:
-    """The run's config. A setting that it leaves out was not recorded, and is never compared."""
+    """The run's config, with the default of each setting that came later, in whatever format.
+
+    A setting that it still leaves out was not recorded, and is never compared.
+    """
     stored = manifest.get("config") or _config_of_format_1(manifest)
-    unrecorded = {"best_of"} | ({"preset", "classes"} if version == 1 else set())
+    unrecorded = {1: ("best_of", "preset", "classes"), 2: ("best_of",)}.get(version, ())
     config = {n: v for n, v in as_plain(RunConfig()).items() if n not in unrecorded} | stored
-    config["recipe"] = as_plain(Recipe()) | {"per_stage": {}} | _without_hashes(config["recipe"])
+    recipe = _without_hashes(config["recipe"]) if version <= 3 else config["recipe"]
+    config["recipe"] = as_plain(Recipe()) | {"per_stage": {}} | recipe
+    if config["pilot"] is not None:
+        config["pilot"] = as_plain(Pilot()) | config["pilot"]
     return config
 
 

@@ -136,7 +136,7 @@ def _with_first_batch(
     )
     if encoder is not None:  # The update was interrupted, and has stored its start.
         encoder.check_options(dataset.read_options)
-        sample = shuffled.encoded_as_stored(encoder, None)
+        sample = shuffled.encoded_by(encoder, None)
         network, sample = as_begun(stream.network, sample, loss, stream.scaling, None)
         return dataclasses.replace(stream, network=network, reading=sample.reading), sample
 

@@ -1,6 +1,7 @@
 """Alarms, closing words, settings of the wrong type, and certificates of format 1."""
 
 import json
+import pickle
 import shutil
 
 import msgspec
@@ -164,3 +165,10 @@ def test_a_stream_of_format_1_replays_to_the_numbers_that_it_stored(tmp_path):
     edit_json(workdir / "certificate.json", lambda c: c["stages"][0].update(bound=0.3))
     with pytest.raises(RpbError, match=r"stage 1 bound is 0\.3"):
         rpb_jax.streams.verify(workdir)
+
+
+def test_a_pickled_certificate_holds_its_text_and_names_no_record():
+    for certificate in (held_out(), stream(420, 0)):
+        pickled = pickle.dumps(certificate)
+        assert pickle.loads(pickled) == certificate
+        assert certificate.to_json().encode() in pickled and b"certificates.claims" not in pickled

@@ -68,6 +68,7 @@ def test_a_given_encoder_is_not_fitted_again():
     encoder = data.prepare(data.from_arrays(X, Y)).encoder
     later = data.prepare(data.from_arrays(X[:9] * 2, Y[:9]), encoder=encoder)
     assert (later.encoder, later.n_reserved, len(later.train)) == (encoder, 0, 9)
+    assert any("taken as fitted on other data" in sentence for sentence in later.assumptions)
 
 
 def test_array_scaling_comes_from_the_reserved_rows(shuffle, encoded):

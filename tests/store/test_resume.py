@@ -125,3 +125,45 @@ def test_a_start_that_other_hardware_rounded_differently_is_resumed(tmp_path, da
     nudge(-0.5 + 1e-6)
     run = rpb_jax.train(data_file, workdir=tmp_path, **QUICK)
     assert rpb_jax.verify(tmp_path, data_file) == run.certificate
+
+
+def test_a_run_and_a_sweep_from_before_a_setting_existed_go_on(tmp_path, data_file):
+    def forget(config):
+        del config["recipe"]["shift"], config["untouched_share"]
+
+    interrupted(run := tmp_path / "run", data_file, "training stage 2/3")
+    helpers.edit_json(run / "run.json", lambda manifest: forget(manifest["config"]))
+    with pytest.raises(RpbError, match="shift = 0, not 1"):
+        rpb_jax.train(data_file, workdir=run, shift=1, **QUICK)
+    finished = rpb_jax.train(data_file, workdir=run, **QUICK)
+    assert rpb_jax.verify(run, data_file) == finished.certificate
+
+    before = rpb_jax.sweep(data_file, workdir=tmp_path / "sweep", **QUICK)
+    helpers.edit_json(
+        tmp_path / "sweep/sweep.json", lambda grid: forget(grid["runs"][0]["decided"])
+    )
+    assert rpb_jax.sweep(data_file, workdir=tmp_path / "sweep", **QUICK).rows == before.rows
+
+
+def test_a_plan_of_ones_own_is_compared_with_the_stored_one(tmp_path, data_file):
+    settings = QUICK | {"workdir": tmp_path, "plan": rpb_jax.certificates.recursive}
+    run = rpb_jax.train(data_file, **settings)
+    assert rpb_jax.train(data_file, **settings).certificate == run.certificate
+    for change in ({"shares": (1, 1, 2)}, {"inequality": "betting"}, {"split": "uniform"}):
+        with pytest.raises(RpbError, match=r"holds a run with .*plan"):
+            rpb_jax.train(data_file, **settings, **change)
+
+
+def test_a_default_may_be_spelled_out_and_other_weights_are_refused(tmp_path, data_file):
+    def model(weight):
+        kernel = np.full((4, 3), weight, np.float32)
+        return rpb_jax.Model(lambda w, x: x @ w, kernel, never_saw_data=True)
+
+    def train(weight, **more):
+        return rpb_jax.train(
+            data_file, workdir=tmp_path, **QUICK | {"model": model(weight)}, **more
+        )
+
+    assert train(0.1).certificate == train(0.1, gamma=0.5, confidence=0.965).certificate
+    with pytest.raises(RpbError, match="other starting weights"):
+        train(0.2)

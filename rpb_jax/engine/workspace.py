@@ -29,8 +29,11 @@ class Progress:
     metrics: Mapping[str, float] = dataclasses.field(default_factory=dict, hash=False)
 
 
-class RunLog:
-    """Passes progress on, and keeps the finished stages in memory. A run's directory does more.
+class Workspace:
+    """Where `fit` and `measure` report progress and keep their work. This one is in memory.
+
+    `store.runs.RunDirectory` keeps it on disk too. `fit` skips the stages that it finds here, which
+    is how a run resumes.
 
     Attributes:
       posteriors: Those that are finished, by `stage_name` or as `REFERENCE`.
@@ -51,8 +54,8 @@ class RunLog:
         """Takes a finished distribution and its training metrics."""
         self.posteriors[name] = posterior
 
-    def discard(self) -> None:
-        """Forgets a run that diverged: it would do so again, and stands in the way of another."""
+    def delete_run(self) -> None:
+        """Deletes a run that diverged: it would do so again, and stands in the way of another."""
 
     def restore(self, name: str, start: State) -> State:
         """The last checkpoint of this piece of work, or else its start."""
@@ -64,9 +67,9 @@ class RunLog:
 
 @dataclasses.dataclass
 class PartLog(StageLog):
-    """A `RunLog` as one piece of work sees it. `curve` holds the metrics last reported."""
+    """A `Workspace` as one piece of work sees it. `curve` holds the metrics last reported."""
 
-    _run: RunLog
+    _run: Workspace
     _name: str
     _start: Progress
     _work: float
@@ -87,5 +90,5 @@ class PartLog(StageLog):
 
 
 def stage_name(t: int) -> str:
-    """The name of π_t in a log and in a directory."""
+    """The name of π_t in a workspace and in a directory."""
     return f"stage_{t}"
