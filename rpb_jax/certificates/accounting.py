@@ -156,6 +156,15 @@ def parts_of_bounds(certificate: Certificate) -> dict[int, dict[str, list[float]
     return sums
 
 
+def compile_bounds(plan: Plan, *, with_mean_network: bool) -> None:
+    """Compiles the bounds that `certify` will need, by computing them for made-up counts."""
+    if plan.keeps_values:  # Their program depends on how many different values there will be.
+        return
+    counts = [Counts(len(stage.evaluate or ()) * plan.draws) for stage in plan.stages]
+    stage_bounds(_stage_terms(plan, Evidence(tuple(StageEvidence(0.0, each) for each in counts))))
+    _mean_network_bound(plan, Counts(1) if with_mean_network else None, None)
+
+
 def _stage_terms(plan: Plan, evidence: Evidence) -> list[StageTerms]:
     """What each stage's bounds are computed from."""
     return [

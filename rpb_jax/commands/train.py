@@ -10,7 +10,7 @@ from rpb_jax.backend.device_examples import DeviceExamples
 from rpb_jax.base.arguments import checked
 from rpb_jax.certificates.accounting import certify
 from rpb_jax.certificates.plan import Plan
-from rpb_jax.engine import inputs
+from rpb_jax.engine import compiling_ahead, inputs
 from rpb_jax.engine.config import RunConfig
 from rpb_jax.engine.fitting import fit
 from rpb_jax.engine.measuring import measure
@@ -85,7 +85,10 @@ def complete(setup: Setup, store: RunStore, rows: DeviceExamples | None = None) 
         return dataclasses.replace(run, certificate=certificate, encoder=sample.encoder, loss=loss)
     manifest, rows = setup.manifest, rows or DeviceExamples(sample.rows)
     shared: dict[str, Any] = {"loss": loss, "workspace": store, "rows": rows}
-    posteriors = fit(key, setup.training_plan, network, sample, setup.learner, **shared)
+    with compiling_ahead.beside(
+        compiling_ahead.measuring_and_bounds, manifest.plan, sample, network, loss
+    ):
+        posteriors = fit(key, setup.training_plan, network, sample, setup.learner, **shared)
     evidence = measure(key, manifest.plan, network, sample, posteriors, **shared)
     certificate = certify(manifest.plan, evidence).with_doubts(sample.doubts)
     result = store.save(manifest, Result.of(manifest, posteriors, evidence, certificate))

@@ -1,10 +1,12 @@
+import threading
+
 import flax.linen as nn
 import jax
 import numpy as np
 import pytest
 
 import rpb_jax
-from tests.helpers import QUICK, blobs
+from tests.helpers import QUICK, blobs, blobs_with_test
 
 
 @pytest.mark.slow
@@ -43,3 +45,21 @@ def test_an_accelerators_loop_drops_the_steps_that_it_was_not_asked_for(monkeypa
         return np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(run.posteriors.stages)])
 
     np.testing.assert_allclose(trained("gpu"), trained("cpu"), atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{"draws": 3}, {"classifier": "single"}])
+def test_measuring_and_certifying_find_their_programs_compiled(settings):
+    def listen(event, seconds, **details):
+        if event.endswith("to_mlir_module_duration") and threading.get_ident() == this_thread:
+            waited_for.append(details["fun_name"])
+
+    waited_for, this_thread, threads = [], threading.get_ident(), threading.active_count()
+    jax.clear_caches()
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        rpb_jax.train(blobs_with_test(), **QUICK, **settings)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert "jit(run_steps)" in waited_for and threading.active_count() == threads
+    assert not {"jit(_fresh_outputs)", "jit(_fixed_outputs)", "jit(scores_of)"} & set(waited_for)
