@@ -85,9 +85,7 @@ def complete(setup: Setup, store: RunStore, rows: DeviceExamples | None = None) 
         return dataclasses.replace(run, certificate=certificate, encoder=sample.encoder, loss=loss)
     manifest, rows = setup.manifest, rows or DeviceExamples(sample.rows)
     shared: dict[str, Any] = {"loss": loss, "workspace": store, "rows": rows}
-    with compiling_ahead.beside(
-        compiling_ahead.measuring_and_bounds, manifest.plan, sample, network, loss
-    ):
+    with compiling_ahead.beside_training(manifest.plan, network, sample, loss):
         posteriors = fit(key, setup.training_plan, network, sample, setup.learner, **shared)
     evidence = measure(key, manifest.plan, network, sample, posteriors, **shared)
     certificate = certify(manifest.plan, evidence).with_doubts(sample.doubts)

@@ -5,9 +5,8 @@ change a result.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent import futures
-from typing import Any
 
 import jax
 import numpy as np
@@ -27,24 +26,19 @@ from rpb_jax.training.losses import ZERO_ONE, Loss
 
 
 @contextlib.contextmanager
-def beside(dry_run: Callable[..., None], *arguments: Any) -> Iterator[None]:
-    """Calls `dry_run` in a second thread while the block runs, and waits for it at the end."""
+def beside_training(plan: Plan, network: Network, sample: Sample, loss: Loss) -> Iterator[None]:
+    """Compiles while the block runs, and waits for that at its end."""
     with futures.ThreadPoolExecutor(1) as thread:
         # The programs of several devices must all start in one order.
         if jax.device_count() == 1:
             # Whatever fails here will fail again in the real work, which reports it.
-            thread.submit(dry_run, *arguments)
+            thread.submit(_dry_run, plan, network, sample, loss)
         yield
 
 
-def bounds(plan: Plan, sample: Sample) -> None:
-    """Counts and bounds made-up outcomes."""
-    Counts.of(np.zeros(1, bool), np.zeros(1, bool))
-    accounting.compile_bounds(plan, with_mean_network=_has_mean_network(plan, sample))
-
-
-def measuring_and_bounds(plan: Plan, sample: Sample, network: Network, loss: Loss) -> None:
-    """Also scores the starting weights on one example."""
+def _dry_run(plan: Plan, network: Network, sample: Sample, loss: Loss) -> None:
+    """Scores the starting weights on one example, and bounds made-up counts."""
+    has_mean_network = sample.n_test > 0 and not plan.is_one_network
     if network.is_built_in and loss is ZERO_ONE:  # A user's own code may not bear a second thread.
         rows = DeviceExamples(sample.train.first(1), resident=False)
         meter = Meter(seed_key(0), Scorer(network, rows.devices), rows, loss, keeps_values=False)
@@ -52,10 +46,7 @@ def measuring_and_bounds(plan: Plan, sample: Sample, network: Network, loss: Los
         if not plan.is_one_network:
             for draws in in_groups(plan.draws)[:2]:
                 meter.scores({0: Gaussian.around(network.mean, 1)}, one_row, draws)
-        if plan.is_one_network or _has_mean_network(plan, sample):
+        if plan.is_one_network or has_mean_network:
             meter.scores({0: FixedNetwork(network.mean)}, one_row)
-    bounds(plan, sample)
-
-
-def _has_mean_network(plan: Plan, sample: Sample) -> bool:
-    return sample.n_test > 0 and not plan.is_one_network
+    Counts.of(np.zeros(1, bool), np.zeros(1, bool))
+    accounting.compile_bounds(plan, with_mean_network=has_mean_network)

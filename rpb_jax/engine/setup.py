@@ -19,7 +19,7 @@ from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Examples, Sample, inspection
 from rpb_jax.data.sample import shuffle
 from rpb_jax.data.table import Table
-from rpb_jax.engine import compiling_ahead, presets, stages, tuning
+from rpb_jax.engine import presets, stages, tuning
 from rpb_jax.engine.config import AIM_SETTINGS, PLAN_SETTINGS, RunConfig
 from rpb_jax.engine.fitting import training_work
 from rpb_jax.engine.inputs import Given
@@ -235,8 +235,7 @@ def _pilot_choices(
         keeps_values=loss.is_real_valued(network) and draft.keeping_values().keeps_values,
         has_statistics=sample.encoder.has_statistics,
     )
-    with compiling_ahead.beside(compiling_ahead.bounds, draft, sample):
-        choices = pilot.choose(derive(private_key(seed_key(config.seed)), Purpose.PILOT), task)
+    choices = pilot.choose(derive(private_key(seed_key(config.seed)), Purpose.PILOT), task)
     return dataclasses.replace(choices, n_read=n_read)  # What it was shown, whatever it says.
 
 

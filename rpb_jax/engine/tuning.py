@@ -84,16 +84,18 @@ def cross_validate(
     step = RecipeStep.of(network, recipe, loss, examples.devices, point=True)
     start, goal = Gaussian.around(network.mean, 0), Goal(n, steps, regularizers=recipe.regularizers)
     held_out = np.arange(n) // size == np.arange(folds)[:, None]
-    scorer, results = Scorer(network, examples.devices), []
-    for fold, is_held in enumerate(held_out):
-        descent = loop.Descent(
-            fold_in(key, fold), step, start, examples, np.flatnonzero(~is_held), goal
-        )
-        try:
-            (point,) = loop.finish([descent])
-        except loop.DivergedError:  # Another setting may still do.
-            return Validation(np.zeros(0), np.zeros(0), math.inf, math.inf, math.inf)
-        results.append(scorer.fixed_scores(point.mean, examples, range(n), _WithLoss(loss)))
+    descents = (
+        loop.Descent(fold_in(key, fold), step, start, examples, np.flatnonzero(~is_held), goal)
+        for fold, is_held in enumerate(held_out)
+    )
+    scorer = Scorer(network, examples.devices)
+    try:
+        results = [
+            scorer.fixed_scores(point.mean, examples, range(n), _WithLoss(loss))
+            for point in loop.finish_each(descents)
+        ]
+    except loop.DivergedError:  # Another setting may still do.
+        return Validation(np.zeros(0), np.zeros(0), math.inf, math.inf, math.inf)
     # All hosts must come to the same choices, whatever their rounding.
     results = from_first_process(results)
     outputs, losses = (np.stack(part) for part in zip(*results, strict=True))

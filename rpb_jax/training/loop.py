@@ -4,8 +4,11 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
 from typing import Any, NamedTuple
 
 import jax
@@ -231,6 +234,23 @@ def finish(descents: Sequence[Descent]) -> list[Posterior]:
     for group in _alike(list(descents)):
         _take_steps(group)
     return [descent.posterior() for descent in descents]
+
+
+def finish_each(descents: Iterator[Descent]) -> Iterator[Posterior]:
+    """`finish` for descents of one network that keep no log, without `vmap`, in their order.
+
+    The steps of a small network keep one core busy, so there each descent gets a thread.
+    """
+    first = next(descents)
+    groups = ([descent] for descent in itertools.chain([first], descents))
+    on_one_cpu = first.step.devices.platform == "cpu" and jax.device_count() == 1
+    # A user's own model may not bear a second thread.
+    if not (on_one_cpu and first.is_small and first.step.network.is_built_in):
+        yield from itertools.chain.from_iterable(map(finish, groups))
+        return
+    first.inputs(range(0))  # Encodes the examples, which the threads share.
+    with futures.ThreadPoolExecutor(os.cpu_count()) as threads:
+        yield from itertools.chain.from_iterable(threads.map(finish, groups))
 
 
 def _take_steps(stages: list[Descent]) -> None:
