@@ -19,6 +19,16 @@ from rpb_jax.cli.main import main
 from rpb_jax.data import shuffling
 
 ROOT = pathlib.Path(__file__).parent.parent
+BUILT_IN_MODELS = (
+    "linear",
+    "mlp",
+    "wide_mlp",
+    "cnn",
+    "edges",
+    "wide_edges",
+    "paper_mlp",
+    "paper_cnn",
+)
 QUICK = {"model": "linear", "stages": 3, "epochs": 5, "scaling": "none", "learning_rate": 0.3}
 QUICK_FLAGS = [f"--{name}={value}" for name, value in QUICK.items()]
 

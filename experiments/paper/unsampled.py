@@ -19,7 +19,7 @@ _RUN = flags.DEFINE_string("run", None, "The directory of a recursive run on MNI
 
 
 def with_last_layer_fixed(posterior: Any) -> Any:
-    """The Gaussian without noise in the last layer of a stock model."""
+    """The Gaussian without noise in the last layer of a built-in model."""
     last = max(posterior.std)
     return posterior._replace(
         std=posterior.std | {last: jax.tree.map(np.zeros_like, posterior.std[last])}

@@ -35,7 +35,7 @@ _SEED = 100
 
 
 class Variant(nn.Module):
-    """The stock `mlp`, with some of RealMLP's changes (Holzmüller et al., 2024)."""
+    """The built-in `mlp`, with some of RealMLP's changes (Holzmüller et al., 2024)."""
 
     classes: int
     hidden: tuple[int, ...] = (100,)

@@ -112,7 +112,7 @@ def test_a_file_without_a_header_must_keep_its_width(tmp_path):
 @pytest.mark.parametrize(
     "settings",
     [{}, {"model": nn.Dense(2)}, {"feature_map": np.tanh, "never_saw_data": True}],
-    ids=["stock", "own model", "feature map"],
+    ids=["built in", "own model", "feature map"],
 )
 def test_polars_columns_are_matched_by_name(settings, tmp_path):
     frame = pl.DataFrame(X, schema=["b", "a"])

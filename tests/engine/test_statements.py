@@ -93,7 +93,7 @@ def test_a_clipped_error_is_stated_in_the_targets_units(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["zero_one", "absolute error clipped at 0.5"])
-def test_another_loss_may_not_take_a_stock_losss_name(name):
+def test_another_loss_may_not_take_a_built_in_losss_name(name):
     loss = rpb_jax.Loss(name, lambda out, y: jnp.fmin(jnp.abs(out[0] - y), 0.5), regression=True)
     with pytest.raises(RpbError, match="names a built-in loss"):
         rpb_jax.train(blobs(), loss=loss, **HOLDOUT)

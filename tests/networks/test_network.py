@@ -8,12 +8,11 @@ from flax import nnx
 import rpb_jax
 from rpb_jax import Model, RpbError
 from rpb_jax.networks import MLP, build_network
-from tests.helpers import by_path
+from tests.helpers import BUILT_IN_MODELS, by_path
 from tests.networks import models
 
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32)
-STOCK = ["linear", "mlp", "wide_mlp", "cnn", "edges", "wide_edges", "paper_mlp", "paper_cnn"]
 
 
 def build(model, classes=3):
@@ -24,7 +23,7 @@ class Built(BaseException):
     """Ends a run with the network that its learner would get."""
 
 
-def stock(name, input_shape, classes):
+def built_in(name, input_shape, classes):
     def learner(network):
         raise Built(network)
 
@@ -35,7 +34,7 @@ def stock(name, input_shape, classes):
 
 
 def shapes(name, input_shape, classes):
-    network = stock(name, input_shape, classes)
+    network = built_in(name, input_shape, classes)
     outputs = jax.eval_shape(network.apply, network.mean, jnp.zeros((2, *input_shape)))
     assert outputs.shape == (2, classes)
     return [leaf.shape for path, leaf in by_path(network.mean).items() if path.endswith("kernel")]
@@ -52,14 +51,14 @@ def test_the_papers_networks():
     ]
 
 
-def test_an_unknown_name_is_refused_with_the_stock_models():
-    with pytest.raises(RpbError, match=f"one of {', '.join(STOCK)} or"):
-        stock("absent", (4,), 3)
+def test_an_unknown_name_is_refused_with_the_built_in_models():
+    with pytest.raises(RpbError, match=f"one of {', '.join(BUILT_IN_MODELS)} or"):
+        built_in("absent", (4,), 3)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", STOCK)
-def test_stock_models_take_any_input_shape(name):
+@pytest.mark.parametrize("name", BUILT_IN_MODELS)
+def test_built_in_models_take_any_input_shape(name):
     for input_shape in ((1,), (30,), (5, 40), (32, 32, 3), (4, 6, 6, 2)):
         assert shapes(name, input_shape, 7)[-1][-1] == 7
 
@@ -200,7 +199,7 @@ def test_offsets_move_the_outputs_and_leave_the_probe():
         network.with_offsets([1, 2])
 
 
-def test_a_stock_model_starts_as_its_module_does():
+def test_a_built_in_model_starts_as_its_module_does():
     jax.tree.map(
-        np.testing.assert_array_equal, stock("mlp", (4,), 3).restarted(KEY), build(MLP(3)).mean
+        np.testing.assert_array_equal, built_in("mlp", (4,), 3).restarted(KEY), build(MLP(3)).mean
     )

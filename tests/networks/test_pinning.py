@@ -56,6 +56,6 @@ def test_a_network_notices_that_its_model_has_changed():
     assert call(network.pinned()) == -1
 
 
-def test_stock_models_are_not_traced_again():
+def test_built_in_models_are_not_traced_again():
     network = build_network(jax.random.key(0), MLP(3), (4,), 3)
     assert network.pinned() is network

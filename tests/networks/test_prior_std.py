@@ -18,7 +18,7 @@ def stds(network):
     return {path: leaf.flat[0] for path, leaf in by_path(prior.std).items()}
 
 
-def test_a_stock_model_gets_twice_its_spread_less_a_part_for_its_depth():
+def test_a_built_in_model_gets_twice_its_spread_less_a_part_for_its_depth():
     network = build_network(KEY, MLP(3, hidden=(5, 5)), (4,), 3)
     for path, std in stds(network).items():
         spread = np.std(by_path(network.mean)[path]) or 0.1

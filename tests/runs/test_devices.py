@@ -263,7 +263,7 @@ def products_in(text):
 @pytest.mark.parametrize("preset", ["fast", "tight", "paper", "neurips"])
 def test_training_lowers_for_tpu_and_cuda(network, preset):
     recipe = getattr(presets, preset)(presets.Problem(n=1000, input_shape=(16, 16, 1))).recipe
-    # The stock one, not the CPU's.
+    # XLA's own, not the CPU's.
     assert "stablehlo.convolution" in lowered_training(network, recipe)
 
 

@@ -11,10 +11,9 @@ import pytest
 
 import rpb_jax
 from rpb_jax import RpbError, streams
-from tests.helpers import ROOT, rpb
+from tests.helpers import BUILT_IN_MODELS, ROOT, rpb
 
 pytestmark = pytest.mark.filterwarnings("ignore::rpb_jax.RpbWarning")
-STOCK = ("linear", "mlp", "wide_mlp", "cnn", "edges", "wide_edges", "paper_mlp", "paper_cnn")
 BRIEF = {"method": "holdout", "epochs": 1}
 
 
@@ -57,15 +56,15 @@ def test_a_table_model_answers_as_predict_does_at_any_batch_size(aimed, loans, t
     assert (done.rows, done.near_ties, set(done.inputs)) == (6000, 0, feeds_of(fresh).keys())
 
 
-def test_no_stock_model_is_left_out():
-    with pytest.raises(RpbError, match=f"one of {', '.join(STOCK)} or"):
+def test_no_built_in_model_is_left_out():
+    with pytest.raises(RpbError, match=f"one of {', '.join(BUILT_IN_MODELS)} or"):
         rpb_jax.train(arrays(), "another", **BRIEF)
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * ("_" in n)) for n in STOCK]
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * ("_" in n)) for n in BUILT_IN_MODELS]
 )
-def test_every_stock_model_is_exported_for_pictures(name, tmp_path):
+def test_every_built_in_model_is_exported_for_pictures(name, tmp_path):
     x, y = (
         np.random.default_rng(0).integers(256, size=(120, 16, 17, 3), dtype=np.uint8),
         arrays(120)[1],
