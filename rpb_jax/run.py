@@ -190,7 +190,7 @@ def load_run(
       feature_map: Its feature map, if that is a function of your own.
       backbone: Its backbone, if that is no longer where the run found it.
     """
-    return open_run(Directory.at(workdir), model, inputs.as_feature_map(feature_map, backbone))
+    return open_run(Directory.at(workdir), model, inputs.given_feature_map(feature_map, backbone))
 
 
 def open_run(directory: Directory, model: Any, feature_map: FeatureMap | None = None) -> Run:

@@ -34,25 +34,27 @@ _CHUNK_BYTES_ON_ACCELERATORS = 2**30
 _MOST_EXAMPLES_PER_CHUNK = 256
 
 
-def skip(network: PerExampleModel, feed: DeviceExamples) -> tuple[PerExampleModel, DeviceExamples]:
+def skip(
+    network: PerExampleModel, examples: DeviceExamples
+) -> tuple[PerExampleModel, DeviceExamples]:
     """An equivalent network and its inputs, with the fixed leading layers already applied.
 
     They come back as they are if there are no such layers, or if the features would not fit on
-    the devices. The features stay with the feed, for the next call.
+    the devices. The features stay with the examples, for the next call.
     """
     layers = _leading_layers(network)
-    if layers is None or 4 * layers.width * feed.capacity > feed.budget:
-        return network, feed
+    if layers is None or 4 * layers.width * examples.capacity > examples.budget:
+        return network, examples
     frozen = jax.tree.leaves(network.frozen)
     used = [np.asarray(frozen[index]) for index in layers.frozen]
     digest = hashlib.sha256()
     for array in used:
         digest.update(array.tobytes())
-    devices = feed.devices
+    devices = examples.devices
     budget = _CHUNK_BYTES.get(devices.platform, _CHUNK_BYTES_ON_ACCELERATORS)
     chunk = min(_MOST_EXAMPLES_PER_CHUNK, max(1, budget // (4 * layers.work)))
     on_devices = functools.cache(lambda: devices.replicate(used))
-    features = feed.mapped(
+    features = examples.mapped(
         (layers, digest.digest()),
         lambda x: _features(on_devices(), x, layers=layers, devices=devices),
         chunk * devices.mesh.size,

@@ -56,7 +56,7 @@ class Scorer:
         self,
         key: jax.Array,
         posterior: Posterior,
-        feed: DeviceExamples,
+        examples: DeviceExamples,
         positions: range,
         score: Score,
         *,
@@ -67,7 +67,7 @@ class Scorer:
         Args:
           key: Decides the classifiers, with `draw` and the position.
           posterior: What they are drawn from.
-          feed: The data.
+          examples: The data.
           positions: The examples to score.
           score: `score(outputs, label)` for one example; an array or a PyTree of arrays.
           draw: Numbers independent draws for the same examples.
@@ -75,7 +75,9 @@ class Scorer:
         Returns:
           What `score` returns, as NumPy arrays with a first axis over `positions`.
         """
-        scores = self.scores_of_draws(key, posterior, feed, positions, score, range(draw, draw + 1))
+        scores = self.scores_of_draws(
+            key, posterior, examples, positions, score, range(draw, draw + 1)
+        )
         return jax.tree.map(lambda array: array[0], scores)
 
     @identical_programs()
@@ -83,7 +85,7 @@ class Scorer:
         self,
         key: jax.Array,
         posterior: Posterior,
-        feed: DeviceExamples,
+        examples: DeviceExamples,
         positions: range,
         score: Score,
         draws: range,
@@ -93,7 +95,7 @@ class Scorer:
         They share one pass through all that comes before the first noise, the moments of the
         first product included.
         """
-        network, feed = fixed_layers.skip(self._network, feed)
+        network, examples = fixed_layers.skip(self._network, examples)
         chunk, fitting = self._chunk(network, len(positions), sampling.is_factorized(posterior))
         size = 1 if len(draws) == 1 else min(fitting, _MOST_DRAWS)
         shared = self._devices.replicate((jax.random.key_data(key), network, posterior))
@@ -105,7 +107,7 @@ class Scorer:
                 np.arange(first, first + size, dtype=np.uint32),
                 devices=self._devices,
             )
-            return _in_chunks(outputs, score, feed, positions, chunk)
+            return _in_chunks(outputs, score, examples, positions, chunk)
 
         parts = [scores_from(first) for first in draws[::size]]
         return jax.tree.map(
@@ -114,26 +116,24 @@ class Scorer:
 
     @identical_programs()
     def fixed_scores(
-        self, params: PyTree, feed: DeviceExamples, positions: range, score: Score
+        self, params: PyTree, examples: DeviceExamples, positions: range, score: Score
     ) -> PyTree:
         """As `scores`, for the one network with these parameters, in full float32 precision."""
-        network, feed = fixed_layers.skip(self._network, feed)
+        network, examples = fixed_layers.skip(self._network, examples)
         chunk, _ = self._chunk(network, len(positions), True)
         shared = self._devices.replicate((network, params))
 
         def outputs(x: ArrayLike, _: np.ndarray) -> jax.Array:
             return _fixed_outputs(*shared, x, devices=self._devices)
 
-        scores = _in_chunks(outputs, score, feed, positions, chunk)
+        scores = _in_chunks(outputs, score, examples, positions, chunk)
         return jax.tree.map(lambda array: array[:, 0], scores)
 
-    def _chunk(
-        self, network: PerExampleModel, examples: int, sample_activations: bool
-    ) -> tuple[int, int]:
+    def _chunk(self, network: PerExampleModel, n: int, sample_activations: bool) -> tuple[int, int]:
         """The examples that all devices together take at a time, and the draws that fit."""
         count, platform = self._devices.mesh.size, self._devices.platform
         each = bytes_per_example(network, platform, sample_activations)
-        rows, draws = sampling.at_once(-(-examples // count), each, platform, self._bytes)
+        rows, draws = sampling.at_once(-(-n // count), each, platform, self._bytes)
         return rows * count, draws
 
 
@@ -145,7 +145,7 @@ def as_they_are(outputs: jax.Array, label: jax.Array) -> jax.Array:
 def _in_chunks(
     outputs: Callable[[ArrayLike, np.ndarray], jax.Array],
     score: Score,
-    feed: DeviceExamples,
+    examples: DeviceExamples,
     positions: range,
     chunk: int,
 ) -> PyTree:
@@ -156,7 +156,7 @@ def _in_chunks(
     for start in range(positions.start, positions.stop, chunk) or [last]:
         # The last chunk repeats its last example, so that one compiled program serves all.
         rows = np.minimum(np.arange(start, start + chunk, dtype=np.int32), last)
-        x, y = feed.arguments(rows)
+        x, y = examples.arguments(rows)
         pending.append(_score_each(score, outputs(x, rows.astype(np.uint32)), y))
         if len(pending) > _QUEUE:
             done.append(jax.tree.map(np.array, pending.popleft()))

@@ -107,11 +107,11 @@ def try_aims(
             trials.append(_walked(aim, dependent_share, _of_answers(decision, scores, labels)))
         else:
             trials.append(target := _for_target(aim, aim.label, share, scores, labels))
-            decision, dependent_share = decision_of([aim], [target]), divided(share, target)
+            decision, dependent_share = chosen_decision([aim], [target]), divided(share, target)
     return tuple(trials)
 
 
-def decision_of(aims: Sequence[Aim], trials: Sequence[Trial]) -> Decision:
+def chosen_decision(aims: Sequence[Aim], trials: Sequence[Trial]) -> Decision:
     """The decision that is deployed."""
     return Decision.of((a.metric, a.label, t.deployed) for a, t in zip(aims, trials, strict=True))
 

@@ -1,4 +1,4 @@
-"""Test every claim on later rows, and exit with 3 on an alarm."""
+"""Test every claim on new data, and exit with 3 on an alarm."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ from rpb_jax.cli.terminal import ALARM, say_result
 
 FLAGS: Flags = {
     **WORKDIR,
-    "dataset": Flag(TEXT, "The file of later rows.", is_required=True),
+    "dataset": Flag(TEXT, "The file of new data.", is_required=True),
     **READING,
     **OWN_MODEL,
     **LOSS,

@@ -72,13 +72,13 @@ def check(
     backbone: Any = None,
     **options: Any,
 ) -> Check:
-    """Tests every claim of a certificate on later rows. It changes nothing that is stored.
+    """Tests every claim of a certificate on new data. It changes nothing that is stored.
 
     The rows must be a random sample of new cases, and not those that someone chose to review.
 
     Args:
       certified: The directory of a run, a stream or stored predictions; or a `Run` or a `Stream`.
-      data: The later rows, as for `train`, or with `labels=False` their inputs alone. For stored
+      data: The new data, as for `train`, or with `labels=False` their inputs alone. For stored
         predictions, as for `certify_predictions`. A file is read as the certified one was.
       model: The model of a directory, unless that is a built-in model.
       labels: False says that the rows have none, and tests only the claims that need none.

@@ -82,7 +82,7 @@ def update_stored(
     with directory.locked():
         if has_begun := _has_begun(directory):
             manifest, certificate = _records(directory)
-            feature_map = inputs.as_feature_map(**features)
+            feature_map = inputs.given_feature_map(**features)
             stream = streams.as_stream(directory, manifest, certificate, model, loss, feature_map)
             _refuse_changes(manifest, model, stream.loss, fixed)
             seed, rules = manifest.seed, stream.encoder.cell_rules

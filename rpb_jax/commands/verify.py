@@ -53,7 +53,7 @@ def verify(
       model_file: For stored predictions, a file that must have the hash which they recorded.
       **options: Further options for reading the file.
     """
-    directory, feature_map = Directory.at(workdir), inputs.as_feature_map(feature_map, backbone)
+    directory, feature_map = Directory.at(workdir), inputs.given_feature_map(feature_map, backbone)
     for name in options if data is None else ():
         raise RpbError(f"--{name} is for measuring again, which needs --dataset")
     if directory.kind is Kind.PREDICTIONS:

@@ -15,8 +15,7 @@ from rpb_jax.base.errors import RpbError, users_code
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Backbone, Dataset, Encoder, doubts
 from rpb_jax.data.dataset import Several, are_several, of_arrays
-from rpb_jax.data.features import feature_map as feature_maps
-from rpb_jax.data.features.feature_map import FeatureMap
+from rpb_jax.data.features.feature_map import FeatureMap, as_feature_map
 from rpb_jax.data.frames import in_order, is_polars
 from rpb_jax.data.options import CELL_OPTIONS, ReadOptions
 from rpb_jax.data.readers import sources
@@ -159,10 +158,10 @@ def as_model(model: Any, frozen: Any = (), never_saw_data: Any = False) -> Model
     )
 
 
-def as_feature_map(feature_map: Any = None, backbone: Any = None) -> FeatureMap | None:
+def given_feature_map(feature_map: Any = None, backbone: Any = None) -> FeatureMap | None:
     """A `FeatureMap` from the user's function or from a backbone's name, if either is given."""
     if backbone is None:
-        return None if feature_map is None else feature_maps.as_feature_map(feature_map)
+        return None if feature_map is None else as_feature_map(feature_map)
     if feature_map is not None:
         raise RpbError("a backbone is a feature map: give either backbone or feature_map")
     return backbone if isinstance(backbone, Backbone) else Backbone(backbone)
@@ -176,7 +175,7 @@ def declared_feature_map(settings: dict[str, Any], model: Model) -> FeatureMap |
             f"the certificate holds only if the {next(iter(given))} was neither trained on these "
             "examples nor chosen by its results on them: declare that with --never_saw_data"
         )
-    return as_feature_map(**given)
+    return given_feature_map(**given)
 
 
 def as_loss(loss: Any, stored: str | None = None) -> Loss:

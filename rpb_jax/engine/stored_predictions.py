@@ -149,7 +149,7 @@ def counted(
     if asked.has_target:
         rows, decision = (
             rows.at(slice(trials[0].n_aside, None)),
-            thresholds.decision_of(asked.aims, trials),
+            thresholds.chosen_decision(asked.aims, trials),
         )
     outcomes = outcomes_of(rows, len(asked.classes), loss, decision)
     # Of two models, each is the other's reference.

@@ -18,7 +18,7 @@ _SHARES = {"gaps": "gaps", "unknown": "unknown categories", "outside": "out of r
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Check:
-    """What later rows showed. Printing it gives the tables and the verdict.
+    """What new data showed. Printing it gives the tables and the verdict.
 
     Attributes:
       alarm: Whether the certificate is contradicted: by a finding, or by an alarm of its own.

@@ -78,7 +78,7 @@ def load(
     """
     read(directory := Directory.at(workdir))
     manifest, certificate = read_to_go_on(directory)
-    feature_map = inputs.as_feature_map(feature_map, backbone)
+    feature_map = inputs.given_feature_map(feature_map, backbone)
     return as_stream(directory, manifest, certificate, model, inputs.as_loss(loss), feature_map)
 
 
