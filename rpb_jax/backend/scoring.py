@@ -18,6 +18,7 @@ from rpb_jax.base.trees import PyTree, per_structure
 from rpb_jax.core import measuring
 from rpb_jax.core.measuring import PerExample as Score
 from rpb_jax.posteriors import Posterior
+from rpb_jax.randomness.keys import key_of
 from rpb_jax.sampling import PerExampleModel
 
 _LEAST_BLOCK = 8192
@@ -179,9 +180,9 @@ def _fresh_outputs(
 
     def on_device(shared: tuple, part: tuple) -> jax.Array:
         key_words, network, posterior, draws = shared
-        key = jax.random.wrap_key_data(key_words, impl="threefry2x32")
+        key, (x, positions) = key_of(key_words), part
         return measuring.outputs_of_draws(
-            *(key, network, posterior, *part, draws), platform=devices.platform
+            key, network, posterior, x, positions, draws, platform=devices.platform
         )
 
     return devices.divided(on_device, (key_words, network, posterior, draws), (x, positions))

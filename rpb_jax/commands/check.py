@@ -105,10 +105,8 @@ def check(
             reading, seen = _of_scores(record, certificate, data, seed, options)
     else:
         trained = open_trained(certified, model, feature_map=feature_map, backbone=backbone)
-        certificate, profile = (
-            trained.certificate,
-            trained.reading.profile if trained.reading else {},
-        )
+        certificate = trained.certificate
+        profile = trained.reading.profile if trained.reading else {}
         if has_labels:
             _check_labelled(data, trained.encoder, options)
             reading, examples, seen = _of_examples(trained, data, loss, seed, options)
@@ -269,7 +267,8 @@ def _of_examples(
     if dataset.groups is not None:
         rows = shuffling.shuffled(rows, dataset.groups, seed, "check").representatives
 
-    outputs, y = trained._outputs(seed_key(seed), every.at(rows), None), every.at(rows).labels
+    units = every.at(rows)
+    outputs, y = trained._outputs(seed_key(seed), units, None), units.labels
     answers = Decision().answers(outputs)
     if certificate.loss == ZERO_ONE.name:
         losses = zero_one_losses(y, answers)

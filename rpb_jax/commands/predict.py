@@ -51,10 +51,8 @@ def predict_file(
     inspection.announced(reading)
     ids = {name: _cells(x, name) for name in id_columns}
     values = trained._outputs(seed_key(secrets.randbits(64) if seed is None else seed), x, stage)
-    labels, marks = (
-        trained._predictions(values, outputs),
-        _marks(trained, values) if stage is None else {},
-    )
+    labels = trained._predictions(values, outputs)
+    marks = _marks(trained, values) if stage is None else {}
     if marks and not is_csv:
         raise RpbError("abstentions, sets and intervals need named columns: end --output in .csv")
     classes = trained.encoder.classes if class_names else None

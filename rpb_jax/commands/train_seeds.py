@@ -119,10 +119,8 @@ def train_seeds(
         settings["best_of"] = len(seeds) * checked("best_of", given["best_of"], int)
     processes.join(**inputs.pop_given(settings, inputs.PROCESS_OPTIONS))
     together = _go_side_by_side(checked("side_by_side", side_by_side, bool | None))
-    progress, top = (
-        settings.pop("progress", None),
-        None if workdir is None else Directory.at(workdir).path,
-    )
+    progress = settings.pop("progress", None)
+    top = None if workdir is None else Directory.at(workdir).path
     # Runs side by side keep one pace, so the first reports for all.
     stores = {
         seed: store_at(top and top / f"seed_{seed}", None if together and i else progress)

@@ -201,10 +201,8 @@ class Predictor(abc.ABC):
         else:
             self.network.check_unchanged()
             devices, every = Devices.all(), range(len(examples))
-            scorer, rows = (
-                Scorer(self.network, devices),
-                DeviceExamples(examples, devices, resident=False),
-            )
+            scorer = Scorer(self.network, devices)
+            rows = DeviceExamples(examples, devices, resident=False)
             if isinstance(classifier, FixedNetwork):
                 values = scorer.fixed_scores(classifier.params, rows, every, as_they_are)
             else:

@@ -95,9 +95,10 @@ def _check_same_start(
         raise AnotherRunError(f"other frozen parameters ({listing(sorted(paths))})")
     # A learner of the user's own may have moved the start, and a regression's units do.
     was_moved = manifest.learner is not None or (loss.regression and not built.brings_weights)
+    if model.is_built_in or was_moved:
+        return
     one, other = (jax.tree.leaves(each.all_params(each.mean)) for each in (stored, built))
-    is_same = all(alike(*pair, _SAME_START) for pair in zip(one, other, strict=True))
-    if not (model.is_built_in or was_moved or is_same):
+    if not all(alike(*pair, _SAME_START) for pair in zip(one, other, strict=True)):
         raise AnotherRunError("other starting weights")
 
 

@@ -219,10 +219,8 @@ def _pilot_choices(
         return network, sample.first_units(n_read)
 
     network, sample = preparer.prepare(config, n_read or None)
-    loss, is_warm_start = (
-        given.loss.pinned(network),
-        config.recipe.warm_start and not first.evaluate,
-    )
+    loss = given.loss.pinned(network)
+    is_warm_start = config.recipe.warm_start and not first.evaluate
     task = PilotTask(
         examples=sample.first_units(n_read),
         plan=draft,

@@ -147,10 +147,8 @@ def counted(
             asked.aims, ledger.of_each_claim(0), _scores(rows), rows.labels
         )
     if asked.has_target:
-        rows, decision = (
-            rows.at(slice(trials[0].n_aside, None)),
-            thresholds.chosen_decision(asked.aims, trials),
-        )
+        rows = rows.at(slice(trials[0].n_aside, None))
+        decision = thresholds.chosen_decision(asked.aims, trials)
     outcomes = outcomes_of(rows, len(asked.classes), loss, decision)
     # Of two models, each is the other's reference.
     others = [own.losses for own in reversed(outcomes.values())] if len(outcomes) == 2 else [None]

@@ -71,10 +71,8 @@ def training_outputs(
     if (factors := _factors(posterior)) is None:
         params = posterior.sample(key)
         return Outputs(point_outputs(network, params, x, platform=platform, bfloat16=bfloat16))
-    layout, rules = (
-        Layout.of(network, sample_activations=sample_activations),
-        _rules(platform, bfloat16),
-    )
+    layout = Layout.of(network, sample_activations=sample_activations)
+    rules = _rules(platform, bfloat16)
     return activations.training_outputs(key, network, factors, x, rows, rules, layout)
 
 

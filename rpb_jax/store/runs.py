@@ -148,9 +148,8 @@ class RunDirectory(RunStore):
     def opened(self, setup: Setup) -> Iterator[None]:
         directory = self._directory
         with super().opened(setup), contextlib.ExitStack() as held:
-            if (
-                not self.finished()
-            ):  # Such a run is only read, and may lie where nothing can be written.
+            # A finished run is only read, and may lie where nothing can be written.
+            if not self.finished():
                 held.enter_context(directory.locked())
                 held.enter_context(termination.deferred())
                 if self._manifest is None:
@@ -220,10 +219,8 @@ class RunDirectory(RunStore):
             raise BusyError(self._directory)  # It began while this one was being set up.
         if not self._is_ours:
             self._directory.refuse_foreign_files()
-        prior, probes = (
-            stages.first_prior(setup.key, setup.learner),
-            probes_of(setup.loss, setup.network),
-        )
+        prior = stages.first_prior(setup.key, setup.learner)
+        probes = probes_of(setup.loss, setup.network)
         start.write(
             self._directory, setup.manifest, setup.sample.encoder, setup.network, probes, prior
         )

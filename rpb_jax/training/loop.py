@@ -82,7 +82,7 @@ def run_steps(
         return Batch(pool[0][rows], pool[1][rows], weight, reference)
 
     results = take_steps(
-        jax.random.wrap_key_data(key_words, impl="threefry2x32"),
+        keys.key_of(key_words),
         lambda key, state, batch: step.step(key, state, prior, batch),
         state,
         batch_at,
