@@ -15,12 +15,13 @@ from rpb_jax.certificates.decisions import Decision
 from rpb_jax.commands.certify import certify_predictions
 from rpb_jax.commands.train import train
 from rpb_jax.data import doubts, inspection, shuffling
-from rpb_jax.data.dataset import Dataset, is_list_of_texts
+from rpb_jax.data.dataset import Dataset
 from rpb_jax.data.foreign import as_inspected
-from rpb_jax.data.frames import column_names, is_frame, other_indexes
+from rpb_jax.data.inputs import is_list_of_texts
 from rpb_jax.data.labels import as_labels, class_positions, doubts_about
 from rpb_jax.data.options import ReadOptions, items_of
 from rpb_jax.data.pictures import as_pictures
+from rpb_jax.data.readers.frames import column_names, is_frame, other_indexes
 from rpb_jax.data.sample import fingerprint_of
 from rpb_jax.randomness.keys import seed_key
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from rpb_jax import data
 
-HAS_BACKBONES = all(map(importlib.util.find_spec, ("torch", "transformers")))
+HAS_BACKBONES = all(map(importlib.util.find_spec, ("torch", "sentence_transformers")))
 RDATASETS_WITH_PRICES = """
 import numpy, pandas
 

@@ -4,6 +4,7 @@ import contextlib
 import glob
 import os
 import pathlib
+import re
 import secrets
 from collections.abc import Iterator
 from typing import IO
@@ -48,6 +49,26 @@ def write_text(path: pathlib.Path, text: str) -> None:
     """Replaces `path` with this text, in UTF-8."""
     with replacing(path) as file:
         file.write(text.encode())
+
+
+def has_mark(path: pathlib.Path, mark: bytes) -> bool:
+    """Whether the pattern by which a command knows its own output is at a file's start or end."""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with open(path, "rb") as file:
+                start = file.read(2**24)
+                file.seek(max(file.tell(), path.stat().st_size - 2**10))
+                return not start or bool(re.search(mark, start + file.read(), re.DOTALL))
+    return False
+
+
+def check_replaceable(path: pathlib.Path, mark: bytes, what: str, fix: str) -> None:
+    """Refuses to let a command replace anything but an empty file or its own earlier output."""
+    if os.path.lexists(path) and not has_mark(path, mark):
+        raise RpbError(
+            f"{path} exists and is not {what}, so replacing it may lose data: choose another "
+            f"--output, or {fix}"
+        )
 
 
 def remove_unfinished() -> None:

@@ -112,15 +112,16 @@ def _without_flag_files(arguments: Iterable[str], above: tuple[str, ...] = ()) -
 
 
 def _flags_in(path: pathlib.Path) -> list[str]:
-    from rpb_jax.data import doubts
+    from rpb_jax.data import doubts, limits
     from rpb_jax.data.messages import Notes
     from rpb_jax.data.readers import files
 
     try:
-        lines = list(files.read_lines(path, files.find_encoding(path, notes := Notes())))
+        text = files.text(path.read_bytes(), path, None, notes := Notes(), limits.MAX_LINE_BYTES)
         doubts.refuse(notes.doubts, {})
-    except RpbError as error:
+    except (RpbError, OSError) as error:
         raise flags.Error(f"--flagfile={path} cannot be read: save it as UTF-8") from error
+    lines = text.decode().split("\n")
     return [line.strip() for line in lines if line.strip() and not line.startswith(("#", "//"))]
 
 

@@ -2,9 +2,8 @@
 
 import dataclasses
 import os
-import pathlib
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,26 +18,27 @@ from rpb_jax.certificates.outcomes import Outcomes, zero_one_losses
 from rpb_jax.commands.serving import open_trained, read_inputs
 from rpb_jax.data import (
     Dataset,
-    Encoder,
     Examples,
     Reading,
     doubts,
     inspection,
+    outcomes,
     roles,
     shuffling,
     stored_predictions,
-    stored_scores,
 )
-from rpb_jax.data.dataset import Inputs, given_groups
+from rpb_jax.data.dataset import given_groups
 from rpb_jax.data.encoding.profile import profile_of
-from rpb_jax.data.frames import column_names, is_frame
+from rpb_jax.data.inputs import Inputs
 from rpb_jax.data.labels import Coded, label_from_text
 from rpb_jax.data.messages import Doubt, listing
-from rpb_jax.data.options import DEFAULT_LABEL_COLUMN, ReadOptions
-from rpb_jax.data.readers import kinds, sources, table_files
+from rpb_jax.data.options import DEFAULT_LABEL_COLUMN
+from rpb_jax.data.parsing import parse
+from rpb_jax.data.readers import sources
+from rpb_jax.data.readers.frames import is_frame
 from rpb_jax.data.sample import fingerprint_of
 from rpb_jax.data.spelling import column_key
-from rpb_jax.data.table import Table
+from rpb_jax.data.table import NoLabelsError, RawTable, Table
 from rpb_jax.engine import inputs
 from rpb_jax.engine.predicting import Predictor
 from rpb_jax.engine.stored_predictions import (
@@ -108,7 +108,6 @@ def check(
         certificate = trained.certificate
         profile = trained.reading.profile if trained.reading else {}
         if has_labels:
-            _check_labelled(data, trained.encoder, options)
             reading, examples, seen = _of_examples(trained, data, loss, seed, options)
         else:
             reading, examples, seen = _of_inputs(trained, data, seed, options)
@@ -127,27 +126,6 @@ def check(
     )
 
 
-def _check_labelled(data: Any, encoder: Encoder, options: Mapping[str, Any]) -> None:
-    """Refuses inputs alone, so that a file which has lost its labels does not pass untested."""
-    label = options.get("label_column") or encoder.label_column or DEFAULT_LABEL_COLUMN
-    names: Sequence[Any] | None = None
-    if is_frame(data) and encoder.packing is None:
-        names = column_names(data)
-    elif not isinstance(data, str | os.PathLike):
-        names = None if isinstance(data, Dataset | tuple) else ()
-    elif (kind := kinds.kind_of(data)) in kinds.TABLES:
-        settings = ReadOptions.parse(sources.options_for(data, encoder, options))
-        names = table_files.column_names(pathlib.Path(data).expanduser(), settings)
-    elif kind == "npy" and "labels_file" not in options:
-        names = ()
-    if names is not None and column_key(label) not in (column_key(str(n)) for n in names):
-        column = f" (no column {label!r})" * bool(encoder.columns)
-        raise RpbError(
-            f"the rows have no labels{column}: give them, or pass --nolabels (labels=False) to "
-            "test only the claims that need none"
-        )
-
-
 def _of_inputs(
     trained: Predictor, data: Any, seed: int, options: Mapping[str, Any]
 ) -> tuple[Reading, Examples, dict[str, Outcomes]]:
@@ -159,7 +137,7 @@ def _of_inputs(
     elif options:
         raise RpbError(f"{next(iter(options))} has no meaning for inputs in memory: leave it out")
     else:
-        x = encoder.used_inputs(data)
+        x = encoder.read(data)
         reading = inspection.of_inputs("arrays", x, encoder)
     examples = encoder.examples(x)
     if not any(claim.metric == _WITHOUT_LABELS for claim in certificate.claims):
@@ -179,15 +157,15 @@ def _of_scores(
     if not any(claim.metric == _WITHOUT_LABELS for claim in certificate.claims):
         raise RpbError("every claim about these stored predictions needs labels: give them")
     options = remembered_options(record, data, options) | dict(options)
-    columns = stored_scores.columns_named(options.pop("score_columns", None))
-    groups, x = options.pop("groups", None), sources.load_inputs(data, **options)
-    if not isinstance(x, Table):
+    columns = stored_predictions.score_columns_named(options.pop("score_columns", None))
+    groups, raw = options.pop("groups", None), sources.load_inputs(data, **options)
+    if not isinstance(raw, RawTable):
         raise RpbError("without labels, give the scores as a table")
-    keys = {x.raw.key_of(name, "score_columns"): "scores" for name in columns.values()}
-    numbers = stored_scores.from_table(x.raw, columns, x.options)
+    numbers, x = stored_predictions.scores_in(raw, columns), parse(raw, ())
     check_lone_score(numbers, record.questions)
-    scores = stored_scores.by_class(numbers, list(map(label_from_text, certificate.classes)))
-    reading = inspection.of_source(x.source, x, keys)
+    scores = outcomes.scores_by_class(numbers, list(map(label_from_text, certificate.classes)))
+    kinds = dict.fromkeys(map(column_key, columns.values()), "scores")
+    reading = inspection.of_source(raw.source, x, kinds)
     return reading, _unlabelled(certificate, scores[_one_of_each(certificate, x, groups, seed)])
 
 
@@ -197,9 +175,9 @@ def _one_of_each(certificate: BaseCertificate, x: Inputs, groups: Any, seed: int
     if certificate.unit is None:
         return rows
     if groups is not None:
-        coded = given_groups(groups, x, "groups")
+        coded = given_groups(groups, len(x), "groups")
     elif isinstance(x, Table) and key in x.raw.by_key:
-        coded = roles.groups_in(x.raw, key, x.options)
+        coded = roles.groups_in(x.raw, key)
     else:
         raise _needs_groups(certificate)
     return shuffling.shuffled(rows, coded, seed, "check").representatives
@@ -234,7 +212,7 @@ def _trained_on(
         trained.reading and trained.reading.digest == digest
     ) or own == trained.certificate.fingerprints["train"]:
         cause = "These are the rows that the run was trained on, and they show nothing of new ones"
-        yield Doubt(f"{cause}: give later rows", "new_rows")
+        yield Doubt(f"{cause}: give new rows", "new_rows")
 
 
 def _of_examples(
@@ -249,14 +227,23 @@ def _of_examples(
     if is_frame(data) and encoder.packing is None:
         data = data, None
         options = {"label_column": encoder.label_column or DEFAULT_LABEL_COLUMN, **options}
-    dataset = inputs.as_dataset(data, options, encoder)
+    # Inputs alone are refused, so that a file which has lost its labels does not pass untested.
+    try:
+        if not isinstance(data, Dataset | tuple | str | os.PathLike):
+            raise NoLabelsError
+        dataset = inputs.as_dataset(data, options, encoder)
+    except NoLabelsError as error:
+        label = options.get("label_column") or encoder.label_column or DEFAULT_LABEL_COLUMN
+        column = f" (no column {label!r})" * bool(encoder.columns)
+        raise RpbError(
+            f"the rows have no labels{column}: give them, or pass --nolabels (labels=False) to "
+            "test only the claims that need none"
+        ) from error
     if certificate.unit is None and dataset.groups is not None:
         raise RpbError("the certificate is about single rows, so give no groups")
     if certificate.unit is not None and dataset.groups is None:
         raise _needs_groups(certificate)
-    dataset = dataclasses.replace(
-        dataset, x=encoder.used_inputs(dataset.x), x_test=None, y_test=None
-    )
+    dataset = dataclasses.replace(dataset, x=encoder.read(dataset.x), x_test=None, y_test=None)
     found = inspection.inspect(dataset, is_for_training=False)
     every = encoder.examples(dataset.x, dataset.y)
     counted = every.at(found.rows)
@@ -297,14 +284,14 @@ def _of_predictions(
 ) -> tuple[Reading, dict[str, Outcomes]]:
     loss = inputs.certified_loss(loss, record.loss)
     columns, classes = read_like(record, data, options, loss)
-    reading, rows, doubted = stored_predictions.inspected(columns, classes, are_declared=True)
+    reading, rows, doubted = outcomes.inspected(columns, classes, are_declared=True)
     for doubt in doubted:
         raise RpbError(doubt)
-    kept = stored_predictions.counted_rows(columns, classes, seed, rows)
+    kept = outcomes.counted_rows(columns, classes, seed, rows)
     kept = kept._replace(subgroups=_as_claimed(certificate, kept.subgroups))
     decision = aims.decision_of(certificate.rules, certificate.classes)
-    outcomes = outcomes_of(kept, len(classes), loss, decision).values()
-    return reading, dict(zip(record.models, outcomes, strict=True))
+    seen = outcomes_of(kept, len(classes), loss, decision).values()
+    return reading, dict(zip(record.models, seen, strict=True))
 
 
 def _as_claimed(certificate: BaseCertificate, subgroups: Mapping[str, Coded]) -> dict[str, Coded]:

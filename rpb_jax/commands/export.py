@@ -13,11 +13,11 @@ from rpb_jax.base.errors import AlarmError, RpbError
 from rpb_jax.certificates.base_certificate import missed_aims
 from rpb_jax.commands.serving import open_trained, read_inputs
 from rpb_jax.data import Encoder, Reading, inspection, roles
-from rpb_jax.data.dataset import Inputs
 from rpb_jax.data.encoding import anonymity
 from rpb_jax.data.encoding.anonymity import FEWEST_HOLDERS
 from rpb_jax.data.encoding.categories import CategoricalFeature
 from rpb_jax.data.encoding.tables import TableEncoding
+from rpb_jax.data.inputs import Inputs
 from rpb_jax.data.sample import fitted_count
 from rpb_jax.data.spelling import column_key
 from rpb_jax.data.table import Table
@@ -123,10 +123,8 @@ def _may_hold_rare_values(
             continue
         if isinstance(given, Table) and (unit is None or column_key(unit) in given.raw.by_key):
             rows = np.arange(len(given))
-            slots = feature.slots_of(given.columns[feature.name], rows)
-            units = (
-                roles.groups_in(given.raw, column_key(unit), given.options).codes if unit else rows
-            )
+            slots = feature.codes(given.columns[feature.name], rows)
+            units = roles.groups_in(given.raw, column_key(unit)).codes if unit else rows
             if set(anonymity.common(slots, units)) >= set(range(len(feature.categories))):
                 continue
         elif unit is None and _has_no_rare_tail(feature, _rows_fitted(trained), reading):
@@ -173,7 +171,7 @@ def _given_rows(encoder: Encoder, data: Any, options: Mapping[str, Any]) -> Inpu
     if not isinstance(data, str | os.PathLike):
         for name in options:
             raise RpbError(f"--{name} is for reading a file of rows, which needs --dataset")
-        return None if data is None else encoder.used_inputs(data)
+        return None if data is None else encoder.read(data)
     x, reading = read_inputs(data, encoder, options)
     inspection.announced(reading)
     return x
@@ -181,7 +179,7 @@ def _given_rows(encoder: Encoder, data: Any, options: Mapping[str, Any]) -> Inpu
 
 def _column_names(reading: Reading | None, given: Inputs | None) -> dict[str, str]:
     """By key, the columns as the training data spelled them; or else as the given rows do."""
-    names = given.raw.names if isinstance(given, Table) else []
+    names = list(given.raw.names) if isinstance(given, Table) else []
     names += [name for some in (reading.columns.values() if reading else ()) for name in some]
     return {column_key(name): name for name in names}
 
@@ -190,15 +188,7 @@ def _checked_output(output: Any, overwrite: bool) -> pathlib.Path:
     if not isinstance(output, str | os.PathLike) or not os.fspath(output).lower().endswith(".onnx"):
         raise RpbError(f"--output must be a path that ends in .onnx, not {output!r}")
     path = pathlib.Path(output).expanduser()
-    if os.path.lexists(path) and not overwrite:
-        try:
-            with open(path, "rb") as file:
-                is_ours = PRODUCER.encode() in file.read(32)
-        except OSError:
-            is_ours = False
-        if not is_ours:
-            raise RpbError(
-                f"{path} exists and is no earlier export, so replacing it may lose data: choose "
-                "another --output, or pass --overwrite"
-            )
+    if not overwrite:
+        mark = rb"\A.{0,24}" + PRODUCER.encode()
+        files.check_replaceable(path, mark, "an earlier export", "pass --overwrite")
     return path

@@ -79,5 +79,5 @@ def _cells(x: object, name: str) -> list[str]:
         return [str(path) for path in x.sources]
     if not isinstance(x, Table):
         raise RpbError("--id_column names a column, and --dataset is no table: leave it out")
-    texts, codes = x.raw.reader(x.raw.key_of(name, "id_column")).spelled()
+    texts, codes = x.raw.cells(x.raw.key_of(name, "id_column")).spelled
     return [texts[code] for code in codes.tolist()]

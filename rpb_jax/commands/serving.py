@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from rpb_jax.base.errors import RpbError
-from rpb_jax.data import Encoder, Reading, inspection, load_inputs
-from rpb_jax.data.dataset import Inputs
-from rpb_jax.data.readers.sources import options_for
+from rpb_jax.data import Encoder, Reading, inspection
+from rpb_jax.data.inputs import Inputs
+from rpb_jax.data.readers import sources
 from rpb_jax.engine.predicting import Predictor
 from rpb_jax.run import load_run
 from rpb_jax.store import streams
@@ -35,5 +35,5 @@ def read_inputs(
     path: str | os.PathLike, encoder: Encoder, options: Mapping[str, Any]
 ) -> tuple[Inputs, Reading]:
     """What the encoder uses of a file, and the account of it."""
-    x = encoder.used_inputs(load_inputs(path, **options_for(path, encoder, options)))
+    x = encoder.read(sources.read_inputs(path, options, encoder))
     return x, inspection.of_inputs(pathlib.Path(path).absolute().name, x, encoder)

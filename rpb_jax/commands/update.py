@@ -13,8 +13,8 @@ from rpb_jax.base.errors import RpbError
 from rpb_jax.base.records import as_plain, to_json
 from rpb_jax.certificates import StreamCertificate
 from rpb_jax.data import hashing
-from rpb_jax.data.cells import CellRules
 from rpb_jax.data.dataset import read_by
+from rpb_jax.data.table import CellRules
 from rpb_jax.engine import inputs
 from rpb_jax.engine.config import normalized
 from rpb_jax.engine.manifests import StreamManifest

@@ -4,20 +4,18 @@ import dataclasses
 import math
 import re
 import statistics
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from rpb_jax.base.errors import RpbError
-from rpb_jax.data.cells import Column
-from rpb_jax.data.dataset import Inputs, Several
+from rpb_jax.data.inputs import Inputs, Several
 from rpb_jax.data.labels import Coded, label_key
 from rpb_jax.data.messages import Doubt, quote, warn
 from rpb_jax.data.options import items_of
 from rpb_jax.data.pictures import Pictures
 from rpb_jax.data.spelling import MISSING_INPUTS, column_key, is_marker
-from rpb_jax.data.table import Table
+from rpb_jax.data.table import Column, Table
 
 MOST_COLUMNS = 1024  # of an array that are looked at
 _MOST_ROWS, _MOST_CELLS, _COLUMNS_COMPARED = 200_000, 2**23, 32
@@ -78,7 +76,7 @@ def looks_like_identifier(name: str) -> bool:
 
 
 def repeated_identifiers(
-    x: Inputs, outcomes: Sequence[np.ndarray], rows: np.ndarray
+    x: Inputs, outcomes: Sequence[np.ndarray], rows: np.ndarray, roles: Collection[str]
 ) -> Iterator[Doubt]:
     """Columns that seem to say whose row it is, since rows that share a value are alike.
 
@@ -89,10 +87,11 @@ def repeated_identifiers(
       x: The inputs. A table's ignored columns are looked at too.
       outcomes: The labels, and any other vector that a certificate counts.
       rows: Those that count.
+      roles: The keys of columns that are not looked at.
     """
     total, rows = len(rows), _looked_at(x, rows)
     inputs = dict(columns_of(x, rows))
-    candidates = [*inputs.items(), *_ignored(x, rows)]
+    candidates = [*inputs.items(), *_ignored(x, rows, roles)]
     measured = [_Scale.of(each[rows].reshape(len(rows), -1)[:, 0]) for each in outcomes]
     scales: dict[str, _Scale] = {}
     mixed = np.random.default_rng(0).permutation(len(rows))  # Neighbours in a file are alike too.
@@ -256,25 +255,21 @@ def _looked_at(x: Inputs, rows: np.ndarray) -> np.ndarray:
 
 
 def _width(x: Inputs) -> int:
-    return len(x.keys) if isinstance(x, Table) else getattr(x, "shape", (0, 1))[1]
+    return len(x.columns) if isinstance(x, Table) else getattr(x, "shape", (0, 1))[1]
 
 
-def _ignored(x: Inputs, rows: np.ndarray) -> Iterator[tuple[str, Column]]:
+def _ignored(x: Inputs, rows: np.ndarray, roles: Collection[str]) -> Iterator[tuple[str, Column]]:
     """A table's columns that are no inputs and have no other role, as texts."""
     if not isinstance(x, Table):
         return
-    named = (x.options.label_column or "", *items_of(x.options.subgroup_columns))
-    for key in sorted(x.raw.by_key.keys() - {*x.keys, *map(column_key, named)}):
-        try:
-            reader = x.raw.reader(key).first(rows[-1] + 1)
-            texts, codes = reader.spelled()
-        except RpbError:
-            continue  # Lists or the like.
+    named = (x.raw.options.label_column or "", *items_of(x.raw.options.subgroup_columns))
+    keys = x.raw.by_key.keys() - {*x.columns, *map(column_key, named), *roles}
+    for key, name, (texts, codes) in x.spelled(sorted(keys), slice(rows[-1] + 1)):
         are_fractions = any(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", text) for text in texts[:20])
-        if looks_like_identifier(reader.cells.name) or not are_fractions:
-            is_gap = np.array([is_marker(text, ("", *MISSING_INPUTS)) for text in texts])
-            codes = np.where(is_gap[codes], -1, codes)[rows]
-            yield key, Column(reader.cells.name, np.full(len(rows), np.nan), codes, texts)
+        if looks_like_identifier(name) or not are_fractions:
+            is_missing = np.array([is_marker(text, ("", *MISSING_INPUTS)) for text in texts])
+            codes = np.where(is_missing[codes], -1, codes)[rows]
+            yield key, Column(name, np.full(len(rows), np.nan), codes, texts)
 
 
 def _is_date(column: Column) -> bool:

@@ -6,12 +6,12 @@ from collections.abc import Container, Iterator
 import numpy as np
 
 from rpb_jax.data import clusters, hashing
-from rpb_jax.data.cells import Column
-from rpb_jax.data.dataset import Dataset, Inputs
+from rpb_jax.data.dataset import Dataset
+from rpb_jax.data.inputs import Inputs
 from rpb_jax.data.labels import Coded
 from rpb_jax.data.messages import Doubt, listing
 from rpb_jax.data.pictures import Pictures
-from rpb_jax.data.table import Table
+from rpb_jax.data.table import Column, Table
 
 # Columns depend on each other in many ways, so a row must be this many times too frequent.
 _UNLIKELY, _IMPOSSIBLE = 8, 1e5
@@ -47,7 +47,7 @@ def within(dataset: Dataset, hashes: np.ndarray, rows: np.ndarray) -> Iterator[D
     x, total, but_for, fix = dataset.x, len(rows), "exactly", _FIX
     if own := _own_numbers(x, rows):
         if isinstance(x, Table):
-            x = x.only(tuple(key for key in x.keys if key not in own))
+            x = x.only(key for key in x.columns if key not in own)
         elif isinstance(x, np.ndarray):
             x = np.delete(x, list(map(int, own)), axis=1)
         hashes = hashing.row_hashes(dataclasses.replace(dataset, x=x))
@@ -129,10 +129,9 @@ def shared_with_test(dataset: Dataset, hashes: np.ndarray) -> Iterator[Doubt]:
             )
     test = dataclasses.replace(dataset, x=dataset.x_test, y=dataset.y_test)
     if isinstance(dataset.x, Table) and isinstance(test.x, Table):
-        keys = tuple(key for key in dataset.x.keys if key in test.x.keys)
-        if keys != dataset.x.keys:
+        if dataset.x.columns.keys() - test.x.columns.keys():
             return  # The encoder refuses such a test set.
-        test = dataclasses.replace(test, x=test.x.only(keys))
+        test = dataclasses.replace(test, x=test.x.only(dataset.x.columns))
     new = hashing.row_hashes(test)
     if dataset.read_options.get("copies") == "once":
         new = np.unique(new)
@@ -156,7 +155,7 @@ def _own_numbers(x: Inputs, rows: np.ndarray) -> dict[str, str]:
         whole = ((key, c) for key, c in columns if not np.any(c.numbers % 1 > 0))
         return ((key, c) for key, c in whole if len(np.unique(c.identities)) == len(some))
 
-    width = len(x.keys) if isinstance(x, Table) else x.shape[1]
+    width = len(x.columns) if isinstance(x, Table) else x.shape[1]
     if len(x) * width > _MOST_CELLS or width > clusters.MOST_COLUMNS:
         return {}
     likely = list(own_among(rows[:_ROWS_SAMPLED]))  # The first rows rule out most columns.
@@ -167,8 +166,8 @@ def _own_numbers(x: Inputs, rows: np.ndarray) -> dict[str, str]:
 def _chances(x: Inputs, hashes: np.ndarray, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
     """For each of `rows`, the chance that a new row has its inputs, judged from the `others`.
 
-    A town fixes the state, and gaps come together. So each cell counts with its chance given the
-    one earlier cell that makes it likeliest.
+    A town fixes the state, and missing values come together. So each cell counts with its chance
+    given the one earlier cell that makes it likeliest.
     """
     if isinstance(x, Pictures):
         return np.zeros(len(rows))
@@ -192,7 +191,7 @@ def _chances(x: Inputs, hashes: np.ndarray, rows: np.ndarray, others: np.ndarray
         if np.mean(np.unique(codes[distinct], return_counts=True)[1] > 1) > _RECURRING:
             rarest = np.maximum(rarest, 1 / len(hashes))  # As the places of shops recur.
         is_category = (texts >= 0) & (not column.declared_text) & (lengths < 40)
-        is_nothing = (texts < 0) & (np.nan_to_num(column.numbers[: len(rows)]) == 0)  # A gap, or 0.
+        is_nothing = (texts < 0) & (np.nan_to_num(column.numbers[: len(rows)]) == 0)  # Or missing.
         seen = seen - own_copies * ~(is_category | is_nothing)
         chance = np.maximum(seen / len(others), np.where(is_category, 1 / len(hashes), rarest))
         for parent, alike in parents[: place * (len(columns) <= _MOST_DEPENDENT)]:

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from rpb_jax.data import frames
-from rpb_jax.data.dataset import Dataset, Inputs, given_groups
+from rpb_jax.data.dataset import Dataset, given_groups
+from rpb_jax.data.inputs import Inputs
 from rpb_jax.data.labels import as_labels
-from rpb_jax.data.options import ReadOptions, joined
-from rpb_jax.data.table import Table
+from rpb_jax.data.parsing import parse
+from rpb_jax.data.readers import frames
+from rpb_jax.data.table import Parsing, Table
 
 _MOST_DENSE_CELLS = 2**26
 
@@ -18,7 +19,7 @@ _MOST_DENSE_CELLS = 2**26
 def as_inspected(x: Any, y: Any, groups: Any, declarations: Mapping[str, str]) -> Dataset:
     """A data set to inspect and to hash. No cell is refused, since no encoder will read it."""
     inputs = _as_inputs(x)
-    coded = None if groups is None else given_groups(groups, inputs, "groups")
+    coded = None if groups is None else given_groups(groups, len(inputs), "groups")
     return Dataset("X", inputs, as_labels(y, "y"), groups=coded, read_options=declarations)
 
 
@@ -27,7 +28,7 @@ def _as_inputs(x: Any) -> Inputs:
         raw = frames.read(x, "X")
         keys = tuple(filter(raw.is_readable, sorted(raw.by_key)))
         # As codes, so that no doubt about a decimal mark refuses a column.
-        table = Table(raw, ReadOptions(categorical_columns=joined(keys)), keys)
+        table = parse(raw, keys, Parsing(categorical=frozenset(keys)))
         return table if keys else _as_texts(np.asarray(x).tolist())
     if frames.is_sparse(x) and math.prod(x.shape) > _MOST_DENSE_CELLS:
         x = x.tocsr().sorted_indices()
@@ -47,4 +48,4 @@ def _as_inputs(x: Any) -> Inputs:
 def _as_texts(rows: Any) -> Table:
     """Each row as one text. NumPy would shorten that of a long array."""
     texts = [repr(row.tolist() if isinstance(row, np.ndarray) else row) for row in rows]
-    return Table(frames.read({"row": texts}, "X"), ReadOptions(text_columns="row"), ("row",))
+    return parse(frames.read({"row": texts}, "X"), ["row"], Parsing(free_text=frozenset(["row"])))

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from rpb_jax.data import limits
-from rpb_jax.data.dataset import Dataset, Inputs, Several
+from rpb_jax.data.dataset import Dataset
+from rpb_jax.data.inputs import Inputs, Several
 from rpb_jax.data.labels import Coded, label_key
 from rpb_jax.data.pictures import Pictures
 from rpb_jax.data.table import Table

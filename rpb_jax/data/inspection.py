@@ -3,15 +3,16 @@
 import collections
 import dataclasses
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rpb_jax.data import clusters, copies, hashing, labels, suspicions
-from rpb_jax.data.dataset import Dataset, Inputs, notes_of
+from rpb_jax.data.dataset import Dataset
 from rpb_jax.data.encoding.encoder import Encoder
 from rpb_jax.data.encoding.profile import ColumnProfile
+from rpb_jax.data.inputs import Inputs, notes_of
 from rpb_jax.data.labels import Coded, Label
 from rpb_jax.data.messages import Doubt, listing, quote, warn
 from rpb_jax.data.spelling import column_key
@@ -116,7 +117,11 @@ class Inspection(NamedTuple):
 
 
 def inspect(
-    dataset: Dataset, *, is_for_training: bool = True, outcomes: Sequence[np.ndarray] = ()
+    dataset: Dataset,
+    *,
+    is_for_training: bool = True,
+    outcomes: Sequence[np.ndarray] = (),
+    roles: Collection[str] = (),
 ) -> Inspection:
     """Looks at a data set, once however many runs use it.
 
@@ -124,21 +129,24 @@ def inspect(
       dataset: The examples. For stored predictions, its inputs are the table's other columns.
       is_for_training: Whether a model will learn from these inputs.
       outcomes: What a certificate counts of each row, beside its label.
+      roles: The keys of the columns that those come from, which are no identifiers.
     """
     if is_for_training not in dataset._inspections:
-        dataset._inspections[is_for_training] = _inspected(dataset, is_for_training, outcomes)
+        dataset._inspections[is_for_training] = _inspected(
+            dataset, is_for_training, outcomes, roles
+        )
     return dataset._inspections[is_for_training]
 
 
 def _inspected(
-    dataset: Dataset, is_for_training: bool, outcomes: Sequence[np.ndarray]
+    dataset: Dataset, is_for_training: bool, outcomes: Sequence[np.ndarray], roles: Collection[str]
 ) -> Inspection:
     x, rows, found = dataset.x, np.arange(len(dataset.y)), list(dataset.doubts)
     if dataset.groups is not None:
         found += clusters.groups_spelled_twice(dataset.groups)
     if isinstance(x, Table):
         found += suspicions.rows_of_totals(x)
-    has_inputs, digest = not isinstance(x, Table) or bool(x.keys), None
+    has_inputs, digest = not isinstance(x, Table) or bool(x.columns), None
     if has_inputs:
         hashes = hashing.row_hashes(dataset)
         if dataset.read_options.get("copies") == "once":
@@ -148,7 +156,7 @@ def _inspected(
         digest = f"{hashing.digest(hashes[rows]):016x}"
     if isinstance(x, Table) or (isinstance(x, np.ndarray) and x.ndim == 2):
         if dataset.groups is None:
-            found += clusters.repeated_identifiers(x, [dataset.y, *outcomes], rows)
+            found += clusters.repeated_identifiers(x, [dataset.y, *outcomes], rows, roles)
         if is_for_training:
             found += clusters.counters(x, dataset.y, rows)
             found += suspicions.columns_that_give_the_label_away(x, dataset.y)
@@ -159,7 +167,7 @@ def of_examples(dataset: Dataset, encoder: Encoder, found: Inspection) -> Readin
     """The account of labelled examples, as this encoder takes them."""
     roles = {"label": encoder.label_column, "groups": dataset.group_column}
     if isinstance(dataset.x, Table):
-        roles["label"] = dataset.x.options.label_column
+        roles["label"] = dataset.x.raw.options.label_column
     reading = _of_inputs(dataset.name, dataset.x, encoder, roles, dataset.subgroups)
     values, counts = np.unique(dataset.y[found.rows], return_counts=True)
     test_notes = notes_of(dataset.x_test).warnings if dataset.x_test is not None else ()

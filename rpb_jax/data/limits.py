@@ -4,8 +4,10 @@ from collections.abc import Iterator
 
 from rpb_jax.base.errors import RpbError
 
-MAX_ARRAY_BYTES = 16 * 2**30  # for arrays that are read into memory; a .npy file is mapped
-MAX_WORKBOOK_BYTES = 2**30  # unpacked
+MAX_BYTES = 16 * 2**30  # of what is read into memory; a .npy file is mapped
+MAX_WORKBOOK_BYTES = 2**30
+MAX_LINE_BYTES, MAX_JSON_LINE_BYTES = 2**24, 2**29
+MAX_CELL_LENGTH = 2**17
 MAX_ROWS = 200_000_000
 MAX_CELLS = 200_000_000
 MAX_COLUMNS = 100_000
@@ -14,21 +16,17 @@ MAX_CLASSES = 100_000
 _BLOCK_VALUES = 2**20
 
 
-def check_array_bytes(size: int, where: object) -> None:
-    if size > MAX_ARRAY_BYTES:
+def check_bytes(size: int, where: object, most: int = MAX_BYTES) -> None:
+    if size > most:
         raise RpbError(
-            f"{where} claims {size / 2**30:,.0f} GiB, over the limit of "
-            f"{MAX_ARRAY_BYTES // 2**30} GiB: it is damaged, or must be saved as .npy, which is "
-            "memory-mapped."
+            f"{where} unpacks to at least {size / 2**30:,.0f} GiB, over the limit of "
+            f"{most // 2**30} GiB: use a part of it, or save it as .npy, which is memory-mapped."
         )
 
 
-def check_workbook_bytes(size: int, where: object) -> None:
-    if size > MAX_WORKBOOK_BYTES:
-        raise RpbError(
-            f"{where} unpacks to more than {MAX_WORKBOOK_BYTES // 2**30} GiB, the limit for "
-            "workbooks: save the table as .csv or .parquet."
-        )
+def is_large(cells: int, size: int = 0) -> bool:
+    """Whether a table of so many cells and bytes is too large to search for copies."""
+    return cells > 10**7 or size > 2**28
 
 
 def check_table_size(rows: int, columns: int, where: object) -> None:

@@ -16,8 +16,6 @@ from rpb_jax.data.labels import as_labels
 from rpb_jax.data.messages import quote, refusing
 
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
-_PREDICTION = re.compile(r"prediction(_.+)?", re.DOTALL)
-_MARK = re.compile(r"answered|lower|upper|in_set_.*", re.DOTALL)
 _PLAIN_NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
 # After the array, where NumPy ignores it. Nothing else tells predictions from a user's own labels.
 _NPY_MARK = b"\nrpb_jax predictions\n"
@@ -71,32 +69,22 @@ def check_output(
             raise RpbError(f"{path} cannot hold predictions: end --output in .npy or .csv.")
         if suffix == ".npy" and (id_columns or with_classes):
             raise RpbError("A .npy file has no named columns: end --output in .csv.")
-        if path.exists() and not (overwrite or _holds_predictions(path, id_columns)):
-            raise RpbError(
-                f"{path} exists and is not recognised as predictions, so replacing it may lose "
-                "data: choose another --output, or pass --overwrite."
-            )
+    if not overwrite:
+        mark = _NPY_MARK + rb"\Z" if suffix == ".npy" else _header_pattern(id_columns)
+        files.check_replaceable(path, mark, "recognised as predictions", "pass --overwrite")
     return path
 
 
-def _holds_predictions(path: pathlib.Path, id_columns: list[str]) -> bool:
-    with open(path, "rb") as file:
-        start = file.readline(2**24)
-        if not start:
-            return True
-        if path.suffix.lower() == ".npy":
-            file.seek(max(0, path.stat().st_size - len(_NPY_MARK)))
-            return file.read() == _NPY_MARK
-    try:
-        names = next(csv.reader([start.decode("utf-8", "replace")]))
-    except csv.Error:
-        return False
-    # Any other first column may be the user's own work, such as the true labels.
-    if names[:1] == [inert(name) for name in id_columns]:
-        names = names[1:]
-    while names and _MARK.fullmatch(names[-1]):
-        names.pop()
-    return bool(names) and all(map(_PREDICTION.fullmatch, names))
+def _header_pattern(id_columns: list[str]) -> bytes:
+    """Any other column may be the user's own work, such as the true labels."""
+
+    def cell(pattern: str) -> str:
+        plain, quoted = (pattern.replace("…", rest) for rest in ('[^",\r\n]*', '(?:[^"]|"")*'))
+        return f'(?:{plain}|"{quoted}")'
+
+    ids = "".join(cell(re.escape(inert(name).replace('"', '""'))) + "," for name in id_columns)
+    prediction, mark = cell("prediction(?:_…)?"), cell("(?:answered|lower|upper|in_set_…)")
+    return rf"\A(?:{ids})?{prediction}(?:,{prediction})*(?:,{mark})*(?:\r?\n|\Z)".encode()
 
 
 def _as_csv(

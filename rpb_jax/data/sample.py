@@ -11,24 +11,24 @@ import numpy as np
 from rpb_jax.base.arguments import checked
 from rpb_jax.base.errors import RpbError
 from rpb_jax.data import copies, doubts, hashing, inspection, labels, shuffling
-from rpb_jax.data.cells import CellRules
-from rpb_jax.data.dataset import Dataset, Inputs, Several, read_by, with_labels_by_value
+from rpb_jax.data.dataset import Dataset, read_by
 from rpb_jax.data.encoding.anonymity import FEWEST_HOLDERS, Reserved
 from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding, is_image_array
-from rpb_jax.data.encoding.categories import why_useless
+from rpb_jax.data.encoding.categories import USELESS
 from rpb_jax.data.encoding.encoder import Encoder, Encoding, Examples
+from rpb_jax.data.encoding.feature import Fitting
 from rpb_jax.data.encoding.label_statistics import Targets
-from rpb_jax.data.encoding.mapped import FeatureScaling, TextFeature
 from rpb_jax.data.encoding.numbers import bins_for_each, is_wide
 from rpb_jax.data.encoding.packed import PackedEncoding
 from rpb_jax.data.encoding.profile import profile_of
 from rpb_jax.data.encoding.tables import TableEncoding
 from rpb_jax.data.features.mapping import InputMapping
+from rpb_jax.data.inputs import Inputs, Several
 from rpb_jax.data.labels import Coded
 from rpb_jax.data.messages import listing, quote, warn
 from rpb_jax.data.shuffling import Units
 from rpb_jax.data.spelling import column_key
-from rpb_jax.data.table import Table
+from rpb_jax.data.table import CellRules, Table
 
 _NO_TEST_GROUPS = (
     "The test rows have no groups, so they cannot count as independent: the test error is shown, "
@@ -199,7 +199,7 @@ def shuffle(
         raise RpbError("A regression has no classes: declare none.")
     seed = _whole_number(seed, "--seed", 0)
     found = inspection.inspect(as_given := dataset)
-    dataset = _as_parsed(dataset, rules, regression)
+    dataset = read_by(rules, dataset, regression=regression)
     has_classes, raised = classes is not None or dataset.classes is not None, list(found.doubts)
     if not (regression or has_classes):
         raised += labels.doubts_about(labels.classes_of(dataset.y))
@@ -293,12 +293,12 @@ class Shuffled:
         """A sample of `encoded`, unless its encoder has left a model nothing to learn from."""
         if sample.encoder.input_shape != (0,) or not isinstance(table := self._inputs, Table):
             return sample
-        column = table.columns[table.keys[0]]
+        column = next(iter(table.columns.values()))
         raise RpbError(
-            f"{table.source} has no column of numbers, of dates, or of categories that "
+            f"{table.raw.source} has no column of numbers, of dates, or of categories that "
             f"{FEWEST_HOLDERS} of the first {sample.n_reserved:,} examples share. "
             + (
-                f"Column {column.name!r} {why_useless(list(column.texts))}."
+                f"Column {column.name!r} {USELESS}."
                 if 2 * len(column.texts) > len(table)
                 else "With --preset=tight the encoder is fitted on more of them."
             )
@@ -355,25 +355,24 @@ class Shuffled:
     ) -> Encoding:
         x, reserved = self._inputs, self._reserved(n_reserved)
         kind = "" if self.mapping is None else self.mapping.recorded.record.kind
+        fitting = Fitting(reserved, bins, 1, scaling, kind, text_weight, statistics)
         if isinstance(x, Table):
-            weight = text_weight if len(x.text_features) < len(x.keys) else 1.0
-            texts = {
-                key: TextFeature(key, FeatureScaling.choose(each, reserved, kind, scaling), weight)
-                for key, each in x.text_features.items()
-            }
+            are_texts = all(column.declared_text for column in x.columns.values())
+            weight = 1.0 if are_texts else text_weight
+            fitting = fitting._replace(n_columns=len(x.columns), text_weight=weight)
             targets = self._targets(reserved, self._classes) if statistics else None
-            return TableEncoding.fit(x, reserved, bins, texts, targets)
+            return TableEncoding.fit(x, fitting, targets)
         if isinstance(x, Several):
             return PackedEncoding.of(x, self._pixel_moments if scaling == "auto" else None)
         assert isinstance(x, np.ndarray)
         if kind:
-            return FeatureScaling.choose(x, reserved, kind, scaling)
+            return ArrayEncoding.of_features(x, fitting)
         if scaling == "none":
             return ArrayEncoding.unscaled(x)
         if is_image_array(x):
             return ArrayEncoding.pixels(x, *self._pixel_moments)
-        if x.ndim == 2 and (each := bins_for_each(bins, x.shape[1])):
-            return MatrixEncoding.fit(x, reserved, each)
+        if x.ndim == 2 and bins_for_each(bins, x.shape[1]):
+            return MatrixEncoding.fit(x, fitting._replace(n_columns=x.shape[1]))
         sparse = x.ndim == 2 and is_wide(bins, x.shape[1])
         return ArrayEncoding.fit(x, reserved, sparse=sparse)
 
@@ -424,7 +423,9 @@ class Shuffled:
             return sample
         reserved = self._reserved(n_reserved)
         targets = self._targets(reserved, encoder.classes)
-        training = rows._for_training(encoding.out_of_fold(rows._x.table, reserved.rows, targets))
+        training = dataclasses.replace(
+            rows, _x=encoding.out_of_fold(rows._x, reserved.rows, targets)
+        )
         return dataclasses.replace(sample, _grouped=(training, self.units))
 
     def _sample(
@@ -558,19 +559,14 @@ def fingerprint_of(
     dataset: Dataset, rules: CellRules = CellRules.CURRENT, *, regression: bool = False
 ) -> str:
     """The fingerprint that a run would have on these data."""
-    return _fingerprint(_as_parsed(dataset, rules, regression), inspection.inspect(dataset).rows)
-
-
-def _as_parsed(dataset: Dataset, rules: CellRules, regression: bool) -> Dataset:
-    dataset = read_by(rules, dataset)
-    is_by_value = rules is CellRules.BY_VALUE
-    return with_labels_by_value(dataset) if regression and not is_by_value else dataset
+    rows = inspection.inspect(dataset).rows
+    return _fingerprint(read_by(rules, dataset, regression=regression), rows)
 
 
 def _fingerprint(dataset: Dataset, rows: np.ndarray) -> str:
     """The hash that keys the shuffle. `rows` are those that count."""
     # A subgroup column that is an input is covered already, so asking about it changes no model.
-    inputs = dataset.x.keys if isinstance(dataset.x, Table) else ()
+    inputs = dataset.x.columns if isinstance(dataset.x, Table) else ()
     others = {
         f"subgroup {column_key(name)}": column
         for name, column in dataset.subgroups.items()

@@ -1,20 +1,13 @@
-"""How people spell names, gaps and numbers: N/A, 1.5, 1,5, 1 234,5, 1,234.5, $12, 7%, (3).
+"""How people spell names, missing values and codes."""
 
-A cell's value follows from that cell, the delimiter and `--decimal` alone. Other cells can get a
-file refused, but never change a value: evaluation rows would then shape the rows before them.
-"""
-
-import dataclasses
 import functools
 import math
 import re
-import string
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from rpb_jax.base.errors import RpbError
 from rpb_jax.data.options import ReadOptions, items_of
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -23,35 +16,6 @@ MISSING_LABELS = ("na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?")
 MISSING_INPUTS = (*MISSING_LABELS, "none", "nat", "-", "--", "–", "—", ".")
 # With a leading zero it is a code, such as 007, and stays text.
 WHOLE_NUMBER = re.compile(r"([+-]?(?:0|[1-9][0-9]{0,99}))(?:\.0*)?")
-
-_SPACERS = " '’"
-# By decimal mark: what groups thousands. Groups of two digits are the Indian style, with commas.
-_GROUPINGS = {".": (",", r"|[1-9]\d?(?:,\d\d)+,\d{3}"), ",": (".", "")}
-_NUMERALS = {
-    mark: re.compile(
-        rf"[+-]?(?:(?:(?:\d+|[1-9]\d{{0,2}}(?:[{other}{_SPACERS}]\d{{3}})+{lakhs})(?:[{mark}]\d*)?"
-        rf"|[{mark}]\d+)(?:e[+-]?\d+)?|inf|infinity)",
-        re.ASCII | re.IGNORECASE,
-    )
-    for mark, (other, lakhs) in _GROUPINGS.items()
-}
-_TO_PYTHON = {
-    mark: str.maketrans(mark, ".", other + _SPACERS) for mark, (other, _) in _GROUPINGS.items()
-}
-# Typographic minus signs, and the full-width forms of East Asian keyboards.
-_TO_ASCII = {ord("−"): "-", ord("–"): "-"} | {0xFEE0 + i: chr(i) for i in range(0x21, 0x7F)}
-_DECORATIONS = [
-    (re.compile(pattern, re.ASCII), replacement)
-    for pattern, replacement in (
-        (r" ?[$€£¥₹] ?", ""),
-        (r"^\((.*)\)$|^(.*\d)-$", r"-\1\2"),
-        (r" ?%$", "e-2"),
-        (r"(?i)^true$", "1"),
-        (r"(?i)^false$", "0"),
-    )
-]
-# Of words, only true, false and inf are numbers.
-_STARTS_NO_NUMBER = frozenset(string.ascii_letters) - set("tfiTFI")
 
 
 def clean_text(text: str) -> str:
@@ -70,7 +34,7 @@ def number_text(number: float) -> str:
 
 
 def declared_markers(options: ReadOptions) -> tuple[str, ...] | None:
-    """The markers of gaps that --missing lists, in lower case; None if it is not given."""
+    """The markers that --missing lists, in lower case; None if it is not given."""
     if options.missing is None:
         return None
     return tuple(sorted({clean_text(item).casefold() for item in items_of(options.missing)}))
@@ -98,69 +62,3 @@ def marked_numbers(markers: tuple[str, ...]) -> tuple[float, ...]:
 def code_text(text: str) -> str:
     """A category as it was written, except that 1, 1.0 and "1" are one, as formats blur them."""
     return str(int(whole[1])) if (whole := WHOLE_NUMBER.fullmatch(text)) else text
-
-
-@dataclasses.dataclass
-class NumeralReader:
-    """Reads the numerals of one table, and notes where it saw which decimal mark."""
-
-    decimal: str | None
-    delimiter: str | None
-    _proven: dict[str, str] = dataclasses.field(default_factory=dict)
-    _assumed: dict[str, str] = dataclasses.field(default_factory=dict)
-    _needs_proof: str | None = None
-
-    def read(
-        self, texts: list[str], describe: Callable[[int], str] | None, *, decorated: bool
-    ) -> list[float]:
-        """The number in each text, or NaN.
-
-        Args:
-          texts: Cells without stray spaces.
-          describe: Says where a text stands. Without it, the texts do not count in `check`.
-          decorated: Also read amounts of money, percentages and truth values.
-        """
-        numbers = [math.nan] * len(texts)
-        for index, text in enumerate(texts):
-            if text[:1] in _STARTS_NO_NUMBER:
-                continue
-            text = text if text.isascii() else text.translate(_TO_ASCII)
-            if not (values := self._values(text)) and decorated:
-                for pattern, replacement in _DECORATIONS:
-                    text = pattern.sub(replacement, text)
-                values = self._values(text)
-            if not values:
-                continue
-            # 1.234 and 1,234 are fractions, but for the second in a comma-separated file.
-            has_comma, is_proof = "," in text, len(values) == 1
-            assumed = "," if has_comma and self.delimiter != "," else "."
-            mark = next(iter(values)) if is_proof else assumed
-            numbers[index] = values[mark]
-            if describe and not self.decimal and values.get(".") != values.get(","):
-                if mark not in (seen := self._proven if is_proof else self._assumed):
-                    seen[mark] = describe(index)
-                if not is_proof and has_comma != (self.delimiter == ";"):
-                    self._needs_proof = self._needs_proof or describe(index)
-        return numbers
-
-    def _values(self, text: str) -> dict[str, float]:
-        """The text's value under each decimal mark that makes a numeral of it."""
-        values = {}
-        for mark in self.decimal or ".,":
-            if _NUMERALS[mark].fullmatch(text):
-                values[mark] = float(text.translate(_TO_PYTHON[mark]))
-        return values
-
-    def check(self, source: str) -> None:
-        """Refuses a table whose numerals, as they were read, are in doubt."""
-        fix = "pass --decimal=. or --decimal=, to say which is the decimal mark."
-        seen = self._assumed | self._proven
-        if len(seen) == 2:
-            raise RpbError(
-                f"{source}, {seen['.']} and {seen[',']} are ambiguous together, as a point or a "
-                f"comma may group thousands: {fix}"
-            )
-        if self._needs_proof and not self._proven:
-            raise RpbError(
-                f"{source}, {self._needs_proof} may be a fraction or a number of thousands: {fix}"
-            )

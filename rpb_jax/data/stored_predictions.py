@@ -1,53 +1,33 @@
-"""Reading labels and the predictions of a model that was trained elsewhere."""
+"""The labels, predictions and scores of a model that was trained elsewhere, as columns."""
 
-import contextlib
 import dataclasses
-import hashlib
 import os
 import pathlib
-from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from rpb_jax.base.errors import RpbError
-from rpb_jax.data import (
-    clusters,
-    doubts,
-    frames,
-    inspection,
-    labels,
-    roles,
-    shuffling,
-    stored_numbers,
-    stored_scores,
-)
-from rpb_jax.data.cells import Cells
-from rpb_jax.data.dataset import Dataset
-from rpb_jax.data.frames import column_names, is_frame, other_indexes
-from rpb_jax.data.labels import Coded, Label
-from rpb_jax.data.messages import Doubt, listing, quote, warn
-from rpb_jax.data.options import DEFAULT_LABEL_COLUMN, ReadOptions, items_of, joined
-from rpb_jax.data.readers import kinds, table_files
-from rpb_jax.data.spelling import MISSING_LABELS, NumeralReader, clean_text, column_key, is_marker
-from rpb_jax.data.table import RawTable, Table, absent_column
+from rpb_jax.data import clusters, doubts, labels, limits, roles
+from rpb_jax.data.dataset import with_given_columns
+from rpb_jax.data.labels import Coded
+from rpb_jax.data.messages import Doubt, listing, quote, refusing, warn
+from rpb_jax.data.options import DEFAULT_LABEL_COLUMN, ReadOptions, items_of
+from rpb_jax.data.parsing import parse, parse_labels
+from rpb_jax.data.readers import frames, kinds, table_files
+from rpb_jax.data.spelling import column_key
+from rpb_jax.data.table import SKIPPED, Parsing, RawTable, Table
 
-DEFAULT_PREDICTION_COLUMN = "prediction"
 # The fields of `ReadOptions` that name columns, and those that say how a file is written.
 COLUMN_OPTIONS = ("label_column", "group_column", "subgroup_columns")
 FILE_OPTIONS = ("missing", "delimiter", "decimal", "quotes", "encoding", "header_row", "sheet")
-
-_MISSING = -1
-_NOT_CLASSES = (
+NOT_CLASSES = (
     "give them as scores (--score_columns), or turn them into classes first, with argmax or a "
     "threshold that was not chosen on these rows"
 )
 
-# Up to this size a table's other columns are read too, when copies are looked for.
-_MOST_CELLS, _MOST_BYTES = 10**7, 2**28
-_NOT_SEARCHED = "not searched for copies"
-# Two models that disagree on so many rows, and agree on none, were not sampled at random.
-_FEWEST_DISAGREEMENTS = 10
+_DEFAULT_COLUMN = "prediction"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,35 +52,6 @@ class Columns:
     doubts: tuple[Doubt, ...] = ()
 
 
-class CountedRows(NamedTuple):
-    """One outcome for each independent example: every row, or one random row of each group.
-
-    Attributes:
-      labels: Shape (n,). Class indices; −1 for a label that is not among declared classes.
-      predictions: For each column, shape (n,). Class indices; −1 for a missing prediction, and the
-        number of classes for one that is no class. A regression has its numbers in both, and
-        predictions of shape (n, outputs) with NaN for a missing one.
-      subgroups: For each column, its values and every example's index among them.
-      fingerprint: A hash of all rows, which does not depend on the file's format.
-      scores: Shape (n, classes), if the model gave scores in place of predictions.
-    """
-
-    labels: np.ndarray
-    predictions: dict[str, np.ndarray]
-    subgroups: dict[str, Coded]
-    fingerprint: str
-    scores: np.ndarray | None = None
-
-    def at(self, rows: np.ndarray | slice) -> "CountedRows":
-        """Those of some rows."""
-        return self._replace(
-            labels=self.labels[rows],
-            predictions={name: answers[rows] for name, answers in self.predictions.items()},
-            subgroups={n: Coded(c.values, c.codes[rows]) for n, c in self.subgroups.items()},
-            scores=None if self.scores is None else self.scores[rows],
-        )
-
-
 def read(
     data: Any,
     *,
@@ -114,355 +65,110 @@ def read(
 ) -> Columns:
     """Reads a table, or the pair (labels, predictions). `certify_predictions` has the arguments."""
     declarations = ReadOptions.parse({n: options.pop(n, None) for n in doubts.OPTIONS}).given()
-    settings = ReadOptions.parse(options)
-    paired = (
-        dict(zip(("labels", "predictions"), data, strict=False))
-        if isinstance(data, tuple)
-        else {"data": data}
-    )
-    unpaired = tuple(other_indexes(**paired, scores=scores, groups=groups, subgroups=subgroups))
-    is_pair = isinstance(data, tuple) and len(data) == 2
-    if scores is not None or score_columns is not None:
-        if regression:
-            raise RpbError("A regression has no scores: its predictions are its numbers.")
-        if score_columns is not None and (is_pair or scores is not None):
-            raise RpbError("score_columns is for a table, and scores for arrays: give one of them.")
+    settings, is_pair = ReadOptions.parse(options), isinstance(data, tuple) and len(data) == 2
+    if regression and (scores is not None or score_columns is not None):
+        raise RpbError("A regression has no scores: its predictions are its numbers.")
+    y, predictions = data if is_pair else (data, None)
     if is_pair or scores is not None:
-        named_columns = prediction_columns is not None
-        for name in [*settings.given(), *["prediction_columns"] * named_columns]:
+        given = {"prediction_columns": prediction_columns, "score_columns": score_columns}
+        for name in (name for name, value in (options | given).items() if value is not None):
             raise RpbError(f"{name} is for a file or a frame, and these are arrays: leave it out.")
-    if scores is not None and is_pair:
-        columns = _from_arrays(*data)
-        numbers = stored_scores.given(scores, len(columns.labels.codes))
-        columns = dataclasses.replace(columns, scores=numbers)
-    elif scores is not None:
-        if isinstance(data, str | os.PathLike) or _shape(data)[1:] > (1,):
+        if not is_pair and (isinstance(y, str | os.PathLike) or frames.shape_of(y)[1:] > (1,)):
             raise RpbError("A table holds its scores: name them in score_columns.")
-        name = frames.name_of(data, DEFAULT_LABEL_COLUMN)
-        y = _array(name, data)
-        columns = Columns("arrays", name, y, {}, scores=stored_scores.given(scores, len(y.codes)))
-    elif is_pair:
-        columns = _numbers_from_arrays(*data) if regression else _from_arrays(*data)
-    elif score_columns is not None and (is_frame(data) or isinstance(data, str | os.PathLike)):
-        by_class = stored_scores.columns_named(score_columns)
-        beside = [] if prediction_columns is None else _prediction_names(prediction_columns)
-        columns = _from_table(data, beside, settings, groups, list(by_class.values()))
-        assert columns.table is not None
-        numbers = stored_scores.from_table(columns.table.raw, by_class, settings)
-        columns = dataclasses.replace(columns, scores=numbers, score_columns=by_class)
-    elif is_frame(data) or isinstance(data, str | os.PathLike):
-        columns = _from_table(data, _prediction_names(prediction_columns), settings, groups)
-        if regression and columns.table is not None:
-            names = columns.label_column, list(columns.predictions)
-            y, answers = stored_numbers.from_table(columns.table.raw, *names, settings)
-            columns = dataclasses.replace(columns, labels=y, predictions=answers)
+        columns = _of_arrays(y, predictions, scores, regression)
+    elif frames.is_frame(data) or isinstance(data, str | os.PathLike):
+        columns = _of_table(data, settings, prediction_columns, score_columns, regression)
     else:
         raise RpbError(
             f"Give a file, a frame, or labels and predictions, not one {type(data).__name__} alone."
         )
-    if groups is not None:
-        if columns.groups is not None:
-            raise RpbError("groups and group_column both name the groups: give one of them.")
-        name = frames.name_of(groups, "groups")
-        columns = dataclasses.replace(columns, group_column=name, groups=_array(name, groups))
-    named = columns.subgroups | ({} if subgroups is None else _named_arrays(subgroups, "subgroup"))
-    n = len(columns.labels.codes)
-    for name, column in (*columns.predictions.items(), *named.items(), ("groups", columns.groups)):
-        if column is not None and len(column.codes) != n:
-            raise RpbError(
-                f"{quote(name)} has {len(column.codes):,} values for {n:,} labels: give one for "
-                "each."
-            )
-    if columns.table is not None:
-        unpaired += tuple(columns.table.raw.notes.doubts)
-    return dataclasses.replace(columns, subgroups=named, declarations=declarations, doubts=unpaired)
-
-
-def classes_of(columns: Columns, declared: Sequence[Any] | None) -> tuple[Label, ...]:
-    """The declared classes; else those that have scores, or that occur among the labels."""
-    if declared is None and columns.scores and len(columns.scores) > 1:
-        declared = list(columns.scores)
-    return labels.classes_of(labels.label_array(columns.labels.values), declared)
-
-
-def inspected(
-    columns: Columns, classes: Sequence[Label], are_declared: bool
-) -> tuple[inspection.Reading, np.ndarray, tuple[str, ...]]:
-    """Inspects the rows as a run's are: their account, those that count, and any open doubts."""
-    values, codes = columns.labels
-    groups = columns.groups and columns.groups.merged(labels.label_key)
-    answers = _as_classes(columns, classes)
-    if columns.declarations.get("copies") == "once" and not (columns.table and columns.table.keys):
-        raise RpbError(
-            "--copies=once knows copies by a table's other columns, and there are none, or too "
-            "many to search: give each example once."
-        )
-    if (table := columns.table) is None:
-        raised = tuple(clusters.groups_spelled_twice(groups)) if groups else ()
-        found = inspection.Inspection(np.arange(len(codes)), raised)
-        reading = inspection.Reading(source=columns.source, form=("in memory",), rows=len(codes))
-    else:
-        roles = {columns.label_column: "label", columns.group_column or "": "groups"}
-        roles = dict.fromkeys(columns.subgroups, "subgroups") | roles
-        roles |= dict.fromkeys(columns.predictions, "predictions")
-        roles |= dict.fromkeys((columns.score_columns or {}).values(), "scores")
-        by_key = {column_key(name): role for name, role in roles.items() if name}
-        reading = inspection.of_source(columns.source, table, by_key)
-        y = codes if classes else np.asarray(values)[codes]
-        outcomes = [own != answers[0] for own in answers[1:]] + [*(columns.scores or {}).values()]
-        dataset = Dataset(
-            columns.source, table, y, groups=groups, read_options=columns.declarations
-        )
-        found = inspection.inspect(dataset, is_for_training=False, outcomes=outcomes[:2])
-    raised, counts = (*columns.doubts, *found.doubts), {}
-    if classes:
-        sizes = np.bincount(codes[found.rows], minlength=len(values))
-        counts = inspection.class_counts(labels.label_array(values), sizes, classes)
-        raised += tuple(labels.doubts_about(classes))
-    if (
-        len(answers) == 3
-        and len(codes) >= _FEWEST_DISAGREEMENTS
-        and np.all(answers[1] != answers[2])
-    ):
-        raised += (
-            Doubt(
-                f"The predictions {listing(columns.predictions)} differ on every row, so the rows "
-                "seem to be picked: give all rows of the sample, also those on which they agree",
-                "random_sample",
-            ),
-        )
-    remarks = () if are_declared else tuple(labels.lone_labels(counts))
-    for message in remarks:
-        warn(message)
-    reading = dataclasses.replace(
-        reading.counting(found, groups),
-        label=columns.label_column,
-        classes=counts,
-        warnings=(*reading.warnings, *remarks),
+    arrays = {"labels": y, "predictions": predictions, "scores": scores}
+    unpaired = frames.other_indexes(**arrays, groups=groups, subgroups=subgroups)
+    return dataclasses.replace(
+        columns,
+        **with_given_columns(columns, len(columns.labels.codes), groups, subgroups),
+        declarations=declarations,
+        doubts=(*unpaired, *columns.doubts),
     )
-    left = doubts.unsettled(raised, columns.declarations, has_classes=are_declared)
-    return reading, found.rows, left
 
 
-def _as_classes(columns: Columns, classes: Sequence[Label]) -> list[np.ndarray]:
-    """The labels and each column of predictions as class indices; nothing for a regression."""
-    coded = [columns.labels, *columns.predictions.values()]
-    # Probabilities in place of classes are refused later, and would take long here.
-    if not classes or any(len(each.values) > 100 * len(classes) for each in coded):
-        return []
-    known = (["" if value is None else value for value in each.values] for each in coded)
-    positions = (labels.class_positions(labels.label_array(each), classes) for each in known)
-    return [found[each.codes] for found, each in zip(positions, coded, strict=True)]
-
-
-def counted_rows(
-    columns: Columns, classes: Sequence[Label], seed: int, counted: np.ndarray
-) -> CountedRows:
-    """Matches the `counted` rows with any classes, and keeps one random row of each group."""
-    if classes:
-        y = _class_indices(columns.labels, classes)
-        answers = {name: _answers(name, c, classes) for name, c in columns.predictions.items()}
-    else:
-        y = np.asarray(columns.labels.values)[columns.labels.codes]
-        answers = {name: np.asarray(c.values) for name, c in columns.predictions.items()}
-    scores = None if columns.scores is None else stored_scores.by_class(columns.scores, classes)
-    fingerprint = _digest("", [y, *answers.values(), *[scores] * (scores is not None)])
-    rows: Any = slice(None)
-    if len(counted) < len(y):
-        rows, fingerprint = counted, _digest(fingerprint, [counted])
-    if columns.groups is not None:
-        # One patient under two spellings must not count as two independent ones.
-        groups = columns.groups.merged(labels.label_key)
-        fingerprint = _digest(fingerprint, [groups.codes])
-        rows = shuffling.shuffled(counted, groups, seed, fingerprint).representatives
-    # The subgroups come last into the hash, so that asking about them chooses no other rows.
-    subgroups = {name: roles.as_subgroups(column) for name, column in columns.subgroups.items()}
-    whole = _digest(fingerprint, [column.codes for column in subgroups.values()])
-    outcomes = CountedRows(y, answers, subgroups, whole, scores).at(rows)
-    if scores is None:
-        return outcomes
-    # Some first rows may be set aside, so their order must be random.
-    return outcomes.at(shuffling.permutation(len(outcomes.labels), seed, fingerprint))
-
-
-def _class_indices(column: Coded, classes: Sequence[Label]) -> np.ndarray:
-    values, codes = column
-    known = labels.class_positions(labels.label_array(values), classes)
-    if (known < 0).all():
+def _of_arrays(y: Any, predictions: Any, scores: Any, regression: bool) -> Columns:
+    name = frames.name_of(y, DEFAULT_LABEL_COLUMN)
+    named = {} if predictions is None else frames.named(predictions, _DEFAULT_COLUMN)
+    if predictions is not None:
+        _check_one_or_two(named)
+    if regression:
+        with refusing((ValueError,), "The labels are not numbers", "a regression needs them"):
+            targets = labels.as_labels(y, name).astype(np.float64)
+        return Columns("arrays", name, *_of_regression(targets, name, _numbers(named)))
+    labels.check_one_a_row(frames.shape_of(y))
+    for shape in (shape for shape in map(frames.shape_of, named.values()) if shape[1:] > (1,)):
         raise RpbError(
-            f"No label ({listing(values)}) is among the classes ({listing(classes)}): check them."
+            f"The predictions have shape {shape}. If they are probabilities, {NOT_CLASSES}. To "
+            "compare two models, give a dict of two arrays."
         )
-    _warn_of(column, known < 0, "labels are not among the classes")
-    return known[codes]
+    coded = _classes_in(frames.one_column(y, name), name)
+    n, by_class = len(coded.codes), None
+    answers = {k: _classes_in(frames.one_column(v, k, n), k, True) for k, v in named.items()}
+    if scores is not None:
+        if not frames.is_frame(scores):
+            raise RpbError("scores must say whose they are: give dict(zip(classes, scores.T)).")
+        by_class = _numbers(frames.named(scores, ""))
+        if {numbers.shape for numbers in by_class.values()} != {(n,)}:
+            raise RpbError(f"Each class needs {n:,} scores, one for each label.")
+    return Columns("arrays", name, coded, answers, scores=by_class)
 
 
-def _prediction_names(given: Any) -> list[str]:
-    names = items_of(given) if isinstance(given, str) else given
-    names = [DEFAULT_PREDICTION_COLUMN] if names is None else names
-    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
-        raise RpbError(f"--prediction_columns must be names of columns, not {quote(given)}.")
-    _check_one_or_two(names)
-    return list(names)
-
-
-def _check_one_or_two(names: Sequence[Any]) -> None:
-    if len(names) not in (1, 2):
-        raise RpbError(
-            f"There are {len(names)} columns of predictions: give one, or two to compare. If they "
-            f"are the probabilities of the classes, {_NOT_CLASSES}."
-        )
-
-
-def _from_table(
-    table: Any,
-    predictions: list[str],
-    settings: ReadOptions,
-    groups: Any,
-    scores: Sequence[str] = (),
+def _of_table(
+    table: Any, options: ReadOptions, prediction_columns: Any, score_columns: Any, regression: bool
 ) -> Columns:
-    usable: Sequence[str] = (*COLUMN_OPTIONS, *FILE_OPTIONS)
-    if is_frame(table):
-        source, usable = "a table in memory", (*COLUMN_OPTIONS, "missing")
-    else:
+    by_class = None if score_columns is None else score_columns_named(score_columns)
+    predictions = [] if by_class and prediction_columns is None else _names(prediction_columns)
+    source, usable = "a table in memory", {*COLUMN_OPTIONS, "missing"}
+    if not frames.is_frame(table):
         source = pathlib.Path(table).absolute().name
-        if kinds.kind_of(table) in kinds.TABLES:
-            usable = [name for name in usable if name in kinds.usable_options(table)]
-    for name in settings.given().keys() - usable:
+        usable = {*COLUMN_OPTIONS, *FILE_OPTIONS}.intersection(_table_options(table))
+    for name in sorted(options.given().keys() - usable):
         raise RpbError(f"--{name} has no meaning for the predictions in {source}: leave it out.")
-
-    label, group = settings.label_column or DEFAULT_LABEL_COLUMN, settings.group_column or None
-    complete = [label, *filter(None, [group])]
-    keys = [column_key(name) for name in (*complete, *predictions, *scores)]
-    if len(set(keys)) < len(keys):
+    label, group = options.label_column or DEFAULT_LABEL_COLUMN, options.group_column or None
+    names = [label, *filter(None, [group]), *predictions, *(by_class or {}).values()]
+    if len(keys := set(map(column_key, names))) < len(names):
         raise RpbError(
-            f"The columns {listing([*complete, *predictions, *scores])} must all be different: "
-            "one column cannot hold two of the labels, the groups and the predictions."
+            f"The columns {listing(names)} must all be different: one column cannot hold two of "
+            "the labels, the groups and the predictions."
         )
-    subgroups = list({column_key(n): n for n in items_of(settings.subgroup_columns)}.values())
-    names = [*complete, *predictions, *subgroups]
-    # With groups from elsewhere, no identifier need be read either.
-    options = settings if groups is None else dataclasses.replace(settings, group_column="groups")
-    found, raw = _read_columns(
-        table, names, set(names) - set(complete), options, whole=True, unread=scores
-    )
-    others = tuple(sorted(raw.by_key.keys() - keys))
-    if len(raw.row_numbers) * len(others) > _MOST_CELLS and _NOT_SEARCHED not in raw.notes.form:
-        raw.notes.form.append(_NOT_SEARCHED)
-    others = () if _NOT_SEARCHED in raw.notes.form else tuple(filter(raw.is_readable, others))
-    roles = joined([*names, *scores])  # The inspection takes none of these for an identifier.
+    subgroups = {column_key(name): name for name in items_of(options.subgroup_columns)}
+    raw = _table(table, [*names, *subgroups.values()], options, with_identifiers=not group)
+    if regression:
+        targets, *outputs = parse(raw, map(column_key, [label, *predictions])).columns.values()
+        if targets.texts:
+            raise RpbError(
+                f"{raw.source}: column {quote(label)} holds texts ({listing(targets.texts, 3)}), "
+                "but a regression needs numbers."
+            )
+        numbers = {name: c.numbers for name, c in zip(predictions, outputs, strict=True)}
+        y, answers = _of_regression(targets.numbers, label, numbers)
+    else:
+        y, answers = _classes_in(raw, label), {n: _classes_in(raw, n, True) for n in predictions}
+    others = sorted(raw.by_key.keys() - keys)
+    if SKIPPED in raw.faults.values() or limits.is_large(len(raw) * len(others)):
+        raw.notes.form.append("not searched for copies")
+        others = []
+    others = list(filter(raw.is_readable, others))
     return Columns(
         source,
         label,
-        found[label],
-        {name: found[name] for name in predictions},
+        y,
+        answers,
         group,
-        None if group is None else found[group],
-        {name: found[name] for name in subgroups},
+        None if group is None else roles.groups_in(raw, column_key(group)),
+        {name: roles.subgroups_in(raw, key) for key, name in subgroups.items()},
         # As codes, so that no doubt about a decimal mark refuses a column that is only compared.
-        Table(raw, ReadOptions(categorical_columns=joined(others), subgroup_columns=roles), others),
+        parse(raw, others, Parsing(categorical=frozenset(others))),
+        None if by_class is None else scores_in(raw, by_class),
+        by_class,
+        doubts=tuple(raw.notes.doubts),
     )
-
-
-def _from_arrays(y: Any, predictions: Any) -> Columns:
-    name = frames.name_of(y, DEFAULT_LABEL_COLUMN)
-    labels.check_one_a_row(_shape(y))
-    if is_frame(predictions):
-        _check_one_or_two(column_names(predictions))
-    elif len(shape := _shape(predictions)) == 2 and shape[1] > 1:
-        raise RpbError(
-            f"The predictions have shape {shape}. If they are probabilities, "
-            f"{_NOT_CLASSES}. To compare two models, give a dict of two arrays."
-        )
-    named = _named_arrays(predictions, DEFAULT_PREDICTION_COLUMN)
-    return Columns("arrays", name, _array(name, y, gaps=False), named)
-
-
-def _numbers_from_arrays(y: Any, predictions: Any) -> Columns:
-    name = frames.name_of(y, DEFAULT_LABEL_COLUMN)
-    targets, answers = stored_numbers.from_arrays(y, name, predictions, DEFAULT_PREDICTION_COLUMN)
-    _check_one_or_two(list(answers))
-    return Columns("arrays", name, targets, answers)
-
-
-def _named_arrays(arrays: Any, default: str) -> dict[str, Coded]:
-    """One array, or a dict or frame of several. They may have gaps."""
-    if not is_frame(arrays):
-        arrays = {frames.name_of(arrays, default): arrays}
-    names = column_names(arrays)
-    return {str(name): _array(str(name), arrays[name], gaps=True) for name in names}
-
-
-def _array(name: str, values: Any, *, gaps: bool = False) -> Coded:
-    if _shape(values)[1:] == (1,):
-        values = [row[0] for row in values] if isinstance(values, list) else np.ravel(values)
-    return roles.given_labels(values, name, "The table", gaps_allowed=gaps).merged(labels.class_key)
-
-
-def _shape(values: Any) -> tuple[int, ...]:
-    """That of an array, or of a list of rows."""
-    if isinstance(values, list) and values and isinstance(values[0], list | tuple | np.ndarray):
-        return len(values), len(values[0])
-    return tuple(getattr(values, "shape", ()))
-
-
-def _answers(name: str, column: Coded, classes: Sequence[Label]) -> np.ndarray:
-    """Each row's prediction, coded as `CountedRows` describes."""
-    is_given = np.array([value is not None for value in column.values])
-    given = [value for value in column.values if value is not None]
-    if len(given) > 100 * len(classes) and _are_probabilities(given):
-        raise _probabilities(name, given)  # Before millions of them are matched one by one.
-    known = np.full(len(column.values), _MISSING, np.int32)
-    known[is_given] = labels.class_positions(labels.label_array(given), classes)
-    is_stray = (known < 0) & np.array(
-        [value is not None and not is_marker(str(value), MISSING_LABELS) for value in column.values]
-    )
-    strays = [column.values[i] for i in np.flatnonzero(is_stray)]
-    answered = [column.values[i] for i in np.flatnonzero(is_stray | (known >= 0))]
-    if _are_probabilities(answered) and any(0 < number < 1 for number in _numbers(strays)):
-        raise _probabilities(name, strays)
-    if (known < 0).all():
-        raise RpbError(
-            f"No prediction in {quote(name)} ({listing(column.values, 4)}) is among the classes "
-            f"({listing(classes)}): spell them as the labels are spelt. If they are scores, "
-            f"{_NOT_CLASSES}."
-        )
-    known[is_stray] = len(classes)
-    _warn_of(column, is_stray, f"predictions in {quote(name)} are no class")
-    _warn_of(column, known == _MISSING, f"predictions in {quote(name)} are missing")
-    return known[column.codes]
-
-
-def _numbers(values: Sequence[Label]) -> list[float]:
-    """Each value as a table's cell of inputs would be read; NaN if it is no number."""
-    texts = [clean_text(value) for value in values if isinstance(value, str)]
-    read = iter(NumeralReader(None, None).read(texts, None, decorated=False))
-    return [next(read) if isinstance(value, str) else value for value in values]
-
-
-def _are_probabilities(values: Sequence[Label]) -> bool:
-    return all(0 <= number <= 1 for number in _numbers(values))
-
-
-def _probabilities(name: str, values: Sequence[Label]) -> RpbError:
-    return RpbError(
-        f"{quote(name)} holds probabilities ({listing(values, 3)}), not classes: {_NOT_CLASSES}."
-    )
-
-
-def _warn_of(column: Coded, is_wrong: np.ndarray, problem: str) -> None:
-    """`is_wrong` has an entry for each of the column's different values."""
-    if is_wrong.any():
-        values = [v for i in np.flatnonzero(is_wrong) if (v := column.values[i]) is not None]
-        shown = f" ({listing(values, 4)})" if values else ""
-        count, n = is_wrong[column.codes].sum(), len(column.codes)
-        warn(f"{count:,} of {n:,} {problem}{shown}; they count as errors.")
-
-
-def _digest(start: str, arrays: Sequence[Any]) -> str:
-    digest = hashlib.sha256(f"{start} {len(arrays)}".encode())
-    for array in arrays:
-        digest.update(np.ascontiguousarray(array, "<f8" if array.dtype.kind == "f" else "<i4").data)
-    return digest.hexdigest()
 
 
 def load_columns(
@@ -473,70 +179,114 @@ def load_columns(
     Args:
       source: A table file that `load` reads, a frame, a pyarrow table or a dict of columns.
       names: The columns.
-      with_gaps: The names of those that may have gaps. In the others a gap is refused.
+      with_gaps: The names of those that may have missing values, which the others may not.
       **options: The fields of `ReadOptions`.
 
     Returns:
       For each name, `values` and `codes`: the column's different labels in order of appearance
-      (None for a gap), and for each row the position of its label among them.
-    """
-    settings = ReadOptions.parse(options)
-    columns, raw = _read_columns(source, names, with_gaps, settings)
-    doubts.refuse(raw.notes.doubts, settings.given())
-    return columns
-
-
-def _read_columns(
-    source: Any,
-    names: Sequence[str],
-    with_gaps: Collection[str],
-    settings: ReadOptions,
-    *,
-    whole: bool = False,
-    unread: Sequence[str] = (),
-) -> tuple[dict[str, Coded], RawTable]:
-    """`load_columns`, and the table, which holds the `unread` columns too.
-
-    With `whole` it has all columns, unless it is too large.
+      (None if missing), and for each row the position of its label among them.
     """
     if not isinstance(names, list | tuple) or not names or {type(n) for n in names} != {str}:
         raise RpbError(f"names must be a list of column names, not {quote(names)}.")
-    keys = {name: column_key(name) for name in (*names, *unread)}
-    if is_frame(source):
-        raw = frames.read(source, "The table")
-        found = raw.names
-    elif kinds.kind_of(source) in kinds.TABLES:
-        path = pathlib.Path(source).expanduser()
-        # A header is recognised by the label column's name.
-        settings = dataclasses.replace(settings, label_column=settings.label_column or names[0])
-        raw, found = None, table_files.column_names(path, settings)
-    else:
-        raise RpbError(f"{source} is no table: give a .csv, .xlsx, .jsonl or .parquet file.")
-    for name, key in keys.items():
-        if key not in map(column_key, found):
-            where, is_typed = (str(source), False) if raw is None else (raw.source, True)
-            raise absent_column(where, name, None, found, is_typed)
-    identifiers = [] if settings.group_column else filter(clusters.looks_like_identifier, found)
-    suspects = [key for key in map(column_key, identifiers) if key not in keys.values()][:3]
-    if raw is None:
-        raw = table_files.read(path, settings, only={*keys.values(), *suspects})
-    columns = {
-        name: raw.read_labels(key, settings, gaps_allowed=name in with_gaps).merged(
-            labels.class_key
+    raw = _table(source, names, ReadOptions.parse(options), with_identifiers=False)
+    doubts.refuse(raw.notes.doubts, raw.options.given())
+    return {name: _classes_in(raw, name, name in with_gaps) for name in names}
+
+
+def _table(
+    source: Any, names: Sequence[str], options: ReadOptions, *, with_identifiers: bool
+) -> RawTable:
+    """A table that has these columns. Of a large file, only they and any identifiers are kept."""
+    keys = set(map(column_key, names))
+
+    def is_needed(name: str) -> bool:
+        return column_key(name) in keys or (
+            with_identifiers and clusters.looks_like_identifier(name)
         )
-        for name, key in keys.items()
-        if name in names
-    }
-    if whole and len(raw.cells) < len(found):
-        size = sum(file.stat().st_size for file in (path, *path.rglob("*")))
-        if size <= _MOST_BYTES and len(raw.row_numbers) * len(found) <= _MOST_CELLS:
-            # A fault in a column that is not needed must not stop the work.
-            with contextlib.suppress(RpbError):
-                every = set(map(column_key, found))
-                others = table_files.read(path, settings, only=every, quietly=True)
-                if len(others.row_numbers) == len(raw.row_numbers):
-                    return columns, dataclasses.replace(raw, cells=others.cells)
-        skipped = [Cells(name, None) for name in found if column_key(name) not in raw.by_key]
-        raw = dataclasses.replace(raw, cells=[*raw.cells, *skipped])
-        raw.notes.form.append(_NOT_SEARCHED)
-    return columns, raw
+
+    if frames.is_frame(source):
+        raw = frames.read(source, "The table", options)
+    else:
+        _table_options(source)
+        # A header is recognised by the label column's name.
+        options = dataclasses.replace(options, label_column=options.label_column or names[0])
+        raw = table_files.read(pathlib.Path(source).expanduser(), [options], is_needed=is_needed)
+    for name in (name for name in names if column_key(name) not in raw.by_key):
+        raise RpbError(f"{raw.source} has no column {quote(name)}: name one of {raw.choices}.")
+    return raw
+
+
+def _table_options(source: Any) -> tuple[str, ...]:
+    if kinds.kind_of(source) not in kinds.TABLES:
+        raise RpbError(f"{source} is no table: give a .csv, .xlsx, .jsonl or .parquet file.")
+    return kinds.usable_options(source)
+
+
+def _classes_in(raw: RawTable, name: str, may_be_missing: bool = False) -> Coded:
+    column = parse_labels(raw, column_key(name), may_be_missing=may_be_missing)
+    return column.merged(labels.class_key)
+
+
+def scores_in(raw: RawTable, columns: Mapping[str, str]) -> dict[str, np.ndarray]:
+    """By class, the numbers of its column, read as those among a run's inputs are."""
+    keys = {name: raw.key_of(column, "score_columns") for name, column in columns.items()}
+    found = parse(raw, keys.values()).columns
+    return {name: found[key].numbers for name, key in keys.items()}
+
+
+def _numbers(arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    with refusing((ValueError, TypeError), f"{listing(arrays)} must be numbers", "give one a row"):
+        return {n: np.ma.filled(np.ma.asarray(a, np.float64), np.nan) for n, a in arrays.items()}
+
+
+def _of_regression(
+    targets: np.ndarray, label: str, answers: Mapping[str, np.ndarray]
+) -> tuple[Coded, dict[str, Coded]]:
+    values, codes = np.unique(labels.as_labels(targets, label), return_inverse=True, axis=0)
+    columns = {}
+    for name, numbers in answers.items():
+        if numbers.shape[:1] != (n := len(targets),) or not numbers.size:
+            raise RpbError(f"{quote(name)} needs a prediction for each of the {n:,} labels.")
+        outputs = np.where(np.isfinite(numbers), numbers, np.nan).reshape(n, -1)
+        if (missing := np.isnan(outputs).any(1).sum()) == n:
+            raise RpbError(f"No prediction in {quote(name)} is a number, as a regression needs.")
+        if missing:
+            warn(
+                f"{missing:,} of {n:,} predictions in {quote(name)} are missing or no finite "
+                "number; they count as the largest loss."
+            )
+        columns[name] = Coded(outputs, np.arange(n))
+    return Coded(values, codes.ravel()), columns
+
+
+def _names(given: Any) -> list[str]:
+    names = items_of(given) if isinstance(given, str) else given
+    names = [_DEFAULT_COLUMN] if names is None else names
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise RpbError(f"--prediction_columns must be names of columns, not {quote(given)}.")
+    _check_one_or_two(names)
+    return list(names)
+
+
+def _check_one_or_two(names: Collection[str]) -> None:
+    if len(names) not in (1, 2):
+        raise RpbError(
+            f"There are {len(names)} columns of predictions: give one, or two to compare. If they "
+            f"are the probabilities of the classes, {NOT_CLASSES}."
+        )
+
+
+def score_columns_named(given: Any) -> dict[str, str]:
+    """By class, its column, from a dict or a text such as "Yes=p_yes,No=p_no"."""
+    if isinstance(given, Mapping):
+        pairs = [[str(name), column] for name, column in given.items()]
+    else:
+        items = items_of(given) if isinstance(given, str) else ()
+        pairs = [[part.strip() for part in item.rsplit("=", 1)] for item in items]
+    is_named = all(len(pair) == 2 and isinstance(pair[1], str) and all(pair) for pair in pairs)
+    if not pairs or not is_named or len({pair[0] for pair in pairs}) < len(pairs):
+        raise RpbError(
+            "--score_columns names each class once, with its column, as in Yes=p_yes,No=p_no, not "
+            f"{quote(given)}."
+        )
+    return {pair[0]: pair[1] for pair in pairs}

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from rpb_jax.data import clusters, pictures
-from rpb_jax.data.cells import Column
-from rpb_jax.data.dataset import Inputs
+from rpb_jax.data.inputs import Inputs
 from rpb_jax.data.messages import Doubt, quote
-from rpb_jax.data.table import Table
+from rpb_jax.data.table import Column, Table
 
 _FEWEST_ROWS, _ROWS_SAMPLED = 50, 2000
 _LAST_ROWS, _COMMON = 3, 0.2
@@ -32,7 +31,7 @@ def columns_that_give_the_label_away(x: Inputs, y: np.ndarray) -> Iterator[Doubt
     labels = np.unique(y[rows], axis=0, return_inverse=True)[1].ravel()
     n_classes = labels.max() + 1
     # Where there is little else to learn from, such a column is what the task is about.
-    has_others = len(x.keys) > 3 and len(rows) >= _FEWEST_ROWS and 1 < n_classes < len(rows) / 10
+    has_others = len(x.columns) > 3 and len(rows) >= _FEWEST_ROWS and 1 < n_classes < len(rows) / 10
     for _, column in clusters.columns_of(x, rows):
         if column.declared_text:
             yield from _paths_as_text(column)
@@ -67,24 +66,20 @@ def rows_of_totals(table: Table) -> Iterator[Doubt]:
     for row in range(max(3, len(table) - _LAST_ROWS), len(table)):
         for cause in (*_called_a_summary(table, row), *_holds_a_summary(table, row)):
             yield Doubt(
-                f"{table.source}, row {table.raw.row_numbers[row]} {cause}, so it seems to be no "
-                "example: delete it, and any other row of totals or averages",
+                f"{table.raw.source}, row {table.raw.row_numbers[row]} {cause}, so it seems to be "
+                "no example: delete it, and any other row of totals or averages",
                 "no_totals",
             )
             return
 
 
 def _called_a_summary(table: Table, row: int) -> Iterator[str]:
-    for cells in table.raw.cells:
-        is_text = cells.values is not None and "string" in str(cells.values.type)
-        text = cells.values[row].as_py() if is_text else None
-        if not isinstance(text, str):
-            continue
+    for key, _, ((text,), _) in table.spelled(table.raw.by_key, slice(row, row + 1)):
         # Subtotals may stand above a total. An average that does is a rating, as "good" is.
         for pattern, most in ((_TOTAL, 0.05), (_AVERAGE, 0)):
             if pattern.fullmatch(text.strip()):
-                above = cells.values[max(0, row - _ROWS_SAMPLED) : row].to_pylist()
-                if above.count(text) <= most * len(above):
+                ((*_, above),) = table.spelled([key], slice(max(0, row - _ROWS_SAMPLED), row))
+                if np.mean(np.array(above.values, object)[above.codes] == text) <= most:
                     yield f"is called {quote(text)}"
 
 

@@ -1,209 +1,296 @@
-"""A table of any format: all the columns of its source, and those that are a model's inputs."""
+"""A table as every reader gives it, and as the parsed columns that all later steps see."""
 
 import contextlib
 import dataclasses
+import enum
 import functools
-import re
-from collections.abc import Iterable, Mapping
-from typing import Self
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from rpb_jax.base.errors import RpbError
-from rpb_jax.data import limits
-from rpb_jax.data.cells import CellReader, CellRules, Cells, Column
-from rpb_jax.data.labels import Coded
+from rpb_jax.data import dates, labels, limits
+from rpb_jax.data.cells import Cells
 from rpb_jax.data.messages import Notes, listing, quote, warn
+from rpb_jax.data.numerals import NumeralReader
 from rpb_jax.data.options import ReadOptions, items_of
-from rpb_jax.data.spelling import FLOAT32_MAX, NumeralReader, column_key, declared_markers
+from rpb_jax.data.spelling import (
+    FLOAT32_MAX,
+    MISSING_INPUTS,
+    clean_text,
+    code_text,
+    column_key,
+    declared_markers,
+    is_marker,
+    number_text,
+)
+
+NESTED = "holds lists or records: give one value a cell, or pass --ignore_columns"
+SKIPPED = "was skipped, as the table is large"
+
+# Whether a reader keeps the column of some name, in a table of at least so many cells.
+KeptColumns = Callable[[str, int], bool]
+
+
+class NoLabelsError(RpbError):
+    """Rows that were to have labels have none."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class RawTable:
-    """What every reader of tables returns. A column is only read, or refused, when it is used.
+    """What every reader of tables returns. A column is only parsed, or refused, if it is used.
 
     Attributes:
       source: The file's name, or the argument's.
-      cells: The columns in the source's order.
+      arrow: The columns, in the source's order and under its names.
       row_numbers: The rows as the user counts them, for messages.
-      delimiter: That of a text file.
-      is_typed: The source has types and a gap of its own, so its texts mean what they say.
       notes: What else its reader found.
+      options: Those that it was read with, and is to be parsed with.
+      delimiter: That of a text file.
+      is_typed: The source has types and missing values of its own, so its texts mean what they say.
+      faults: By name, the columns that cannot be used, and why.
     """
 
     source: str
-    cells: list[Cells]
+    arrow: Any
     row_numbers: np.ndarray
+    notes: Notes
+    options: ReadOptions
     delimiter: str | None = None
     is_typed: bool = False
-    notes: Notes = dataclasses.field(default_factory=Notes)
+    faults: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if len(self.row_numbers) == 0:
+        if len(self) == 0:
             raise RpbError(f"{self.source} has no rows of data: give at least one example.")
-        limits.check_table_size(len(self.row_numbers), len(self.cells), self.source)
+        limits.check_table_size(len(self), len(self.names) - len(self.faults), self.source)
+
+    def __len__(self) -> int:
+        return len(self.row_numbers)
 
     @functools.cached_property
-    def by_key(self) -> dict[str, list[Cells]]:
-        """The columns by `column_key`. More than one under a key is refused when it is read."""
-        found: dict[str, list[Cells]] = {}
-        for cells in self.cells:
-            found.setdefault(column_key(cells.name), []).append(cells)
+    def names(self) -> tuple[str, ...]:
+        return tuple(self.arrow.column_names)
+
+    @functools.cached_property
+    def by_key(self) -> dict[str, list[int]]:
+        """The columns' places by `column_key`. Two under one key are refused if they are used."""
+        found: dict[str, list[int]] = {}
+        for place, name in enumerate(self.names):
+            found.setdefault(column_key(name), []).append(place)
         return found
-
-    @property
-    def names(self) -> list[str]:
-        """The columns' names as their source has them."""
-        return [cells.header or cells.name for cells in self.cells]
-
-    def is_readable(self, key: str) -> bool:
-        """Whether a column holds plain values, and has its name to itself."""
-        with contextlib.suppress(RpbError):
-            return bool(self.reader(key).spelled())
-        return False
 
     def key_of(self, name: str, flag: str) -> str:
         """The key of the column that an option names."""
         if column_key(name) not in self.by_key:
-            raise absent_column(self.source, name, flag, self.names, self.is_typed)
+            raise (NoLabelsError if flag == "label_column" else RpbError)(
+                f"{self.source} has no column {quote(name)}: set --{flag} to one of {self.choices}."
+            )
         return column_key(name)
 
-    def reader(self, key: str) -> CellReader:
-        cells, *others = self.by_key[key]
+    def check_has(self, keys: Iterable[str]) -> None:
+        if absent := [key for key in keys if key not in self.by_key]:
+            raise RpbError(
+                f"{self.source} lacks the columns {listing(absent)}: add them to {self.choices}."
+            )
+
+    @property
+    def choices(self) -> str:
+        """Its columns, for a message about one that it lacks."""
+        layout = ", or check --delimiter and --header_row (0 for none)"
+        return listing(self.names, 12) + layout * (not self.is_typed)
+
+    def cells(self, key: str) -> Cells:
+        place, *others = self.by_key[key]
+        written, values = self.names[place], self.arrow.column(place)
+        name = written if self.is_typed else clean_text(written)
         if others:
-            raise RpbError(f"{self.source} has two columns named {quote(cells.name)}: rename one.")
-        return CellReader(cells, self.source, self.row_numbers, self.is_typed)
+            raise RpbError(f"{self.source} has two columns named {quote(name)}: rename one.")
+        if fault := self.faults.get(written, NESTED * (values.type.num_fields > 0)):
+            raise RpbError(f"{self.source}: column {quote(name)} {fault}.")
+        return Cells(name, values, self.source, self.row_numbers, self.is_typed)
 
-    def read_inputs(
-        self, keys: Iterable[str], options: ReadOptions, rules: CellRules
-    ) -> dict[str, Column]:
-        numerals = NumeralReader(options.decimal, self.delimiter)
-        categorical = set(map(column_key, items_of(options.categorical_columns)))
-        free_text = set(map(column_key, items_of(options.text_columns)))
-        columns = {}
-        for key in keys:
-            reader = self.reader(key)
-            if key in free_text:
-                columns[key] = reader.free_text()
-            else:
-                columns[key] = reader.column(numerals, key in categorical, options, rules)
-        numerals.check(self.source)
-        return columns
+    def is_readable(self, key: str) -> bool:
+        """Whether a column holds plain values, and has its name to itself."""
+        try:
+            self.cells(key).distinct()
+        except RpbError:
+            return False
+        return True
 
-    def read_numerals(self, texts: list[str], options: ReadOptions) -> list[float]:
-        """The number that each text is in this source, or NaN."""
-        return NumeralReader(options.decimal, self.delimiter).read(texts, None, decorated=False)
+    @functools.cached_property
+    def index_keys(self) -> frozenset[str]:
+        """The columns that pandas noted as the index of a frame."""
+        names = (self.arrow.schema.pandas_metadata or {}).get("index_columns", ())
+        return frozenset(column_key(name) for name in names if isinstance(name, str))
 
-    def read_labels(self, key: str, options: ReadOptions, *, gaps_allowed: bool = False) -> Coded:
-        decimal_comma = options.decimal == "," or (not options.decimal and self.delimiter != ",")
-        return self.reader(key).labels(
-            declared_markers(options), decimal_comma=decimal_comma, gaps_allowed=gaps_allowed
-        )
+    @functools.cached_property
+    def categorical_keys(self) -> frozenset[str]:
+        """Likewise its categorical columns, which Parquet may store as plain numbers."""
+        noted = (self.arrow.schema.pandas_metadata or {}).get("columns", ())
+        coded = (column for column in noted if column.get("pandas_type") == "categorical")
+        return frozenset(column_key(str(column.get("field_name"))) for column in coded)
 
 
-def absent_column(
-    source: str, name: str, flag: str | None, names: list[str], is_typed: bool
-) -> RpbError:
-    """The refusal of an option that names no column."""
-    fix = f"{f'set --{flag} to' if flag else 'name'} one of {listing(names, 12)}"
-    if looks_like_data(names) and not is_typed:
-        fix = (
-            f"its first row ({listing(names, 4)}) looks like data. If there is no header, pass "
-            f"--header_row=0 and name the columns by their numbers, from 1 to {len(names)}"
-        )
-    elif not is_typed:
-        fix += ", or check --delimiter and --header_row (0 if there is no header)"
-    return RpbError(f"{source} has no column {quote(name)}: {fix}.")
+class CellRules(enum.IntEnum):
+    """How cells are read. A stored encoder keeps its rules, or it would predict otherwise.
+
+    Each value is the first format version that had these rules.
+    """
+
+    # Labels and categories lose their spelling: 007 is 7. Dates, durations, declared categories
+    # and a frame's index are columns like any other.
+    BY_VALUE = 1
+    # A time of day is text, and a date stays in its own zone.
+    LOCAL_TIMES = 2
+    CURRENT = 3
 
 
-def looks_like_data(names: list[str]) -> bool:
-    """Whether a header holds numbers, other than a count such as 0, 1, 2 or a run of years."""
-    numerals = [name for name in names if re.fullmatch(r"[+-]?\d*[.,]?\d+(e[+-]?\d+)?", name)]
-    counts = [int(name) for name in numerals if re.fullmatch("[0-9]{1,9}", name)]
-    is_count = len(counts) == len(numerals) > 1 and set(np.diff(counts).tolist()) == {1}
-    return bool(numerals) and not is_count
+class Parsing(NamedTuple):
+    """All that decides how a table's cells are parsed: the rules, and five of the `ReadOptions`."""
+
+    rules: CellRules = CellRules.CURRENT
+    decimal: str | None = None
+    date_order: str | None = None
+    missing: tuple[str, ...] | None = None
+    categorical: frozenset[str] = frozenset()
+    free_text: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, options: ReadOptions, rules: CellRules = CellRules.CURRENT) -> "Parsing":
+        lists = options.categorical_columns, options.text_columns
+        keys = (frozenset(map(column_key, items_of(names))) for names in lists)
+        return cls(rules, options.decimal, options.date_order, declared_markers(options), *keys)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Column:
+    """Parsed cells without a common type: that is decided later, from the reserved rows alone.
+
+    Attributes:
+      name: As the source spells it.
+      numbers: Float64; NaN at texts and missing values.
+      codes: Positions in `texts`; -1 at numbers and missing values.
+      texts: The different cells that are no numbers, without stray spaces.
+      cells: What they were parsed from, for their spelling; None for the column of an array.
+      parsing: How.
+      declared_categorical: By the user, or by the source's type.
+      declared_text: Every cell is free text, even one that spells a number or a marker.
+      features: For free text, a feature map's outputs for each row, once they are computed.
+    """
+
+    name: str
+    numbers: np.ndarray
+    codes: np.ndarray
+    texts: tuple[str, ...] = ()
+    cells: Any = None
+    parsing: Parsing = Parsing()  # noqa: RUF009
+    declared_categorical: bool = False
+    declared_text: bool = False
+    features: np.ndarray | None = None
+
+    @classmethod
+    def of_numbers(cls, name: str, numbers: np.ndarray) -> Self:
+        return cls(name, numbers, np.broadcast_to(np.int32(-1), len(numbers)))
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return MISSING_INPUTS if self.parsing.missing is None else self.parsing.missing
+
+    @functools.cached_property
+    def identities(self) -> np.ndarray:
+        """A number for each cell, equal only where the cells are. Those of texts are far out."""
+        # Cells that differed in stray spaces alone have one text under several codes.
+        used, which = np.unique(self.codes, return_inverse=True)
+        texts = labels.coded([self.texts[code] if code >= 0 else None for code in used.tolist()])
+        of_texts = (texts.codes[which] + 1) * 2.0**200
+        return np.where(self.codes >= 0, of_texts, np.nan_to_num(self.numbers, nan=np.inf))
+
+    def is_filled(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        return (self.codes[rows] >= 0) | ~np.isnan(self.numbers[rows])
+
+    def dates(self, rows: np.ndarray | slice) -> np.ndarray:
+        """Shape (rows, 2): each cell's `dates.readings`."""
+        codes = self.codes[rows]
+        readings, is_read = self._dates
+        # Only on demand: most columns are asked about their few reserved rows alone.
+        for code in np.unique(codes[~is_read[codes]]):
+            readings[code], is_read[code] = dates.readings(self.texts[code]), True
+        return readings[codes]
+
+    @functools.cached_property
+    def _dates(self) -> tuple[np.ndarray, np.ndarray]:
+        """The readings of each text, and which are done. The last entry serves the code -1."""
+        count = len(self.texts)
+        return np.full((count + 1, 2), np.nan), np.arange(count + 1) == count
+
+    def spellings(self, rows: np.ndarray | None = None) -> tuple[list[str | None], np.ndarray]:
+        """As `values`, but as written: 007 is not 7, and only declared markers are missing."""
+        texts, which = self.cells.spelled
+        if rows is not None:
+            distinct, which = np.unique(which[rows], return_inverse=True)
+            texts = [texts[code] for code in distinct.tolist()]
+        markers = ("", *(self.parsing.missing or ()))
+        return [None if is_marker(text, markers) else code_text(text) for text in texts], which
+
+    def values(self, rows: np.ndarray | slice) -> tuple[list[str | None], np.ndarray]:
+        """The distinct cells of `rows` as text (None if missing), and which one each row holds."""
+        codes, numbers = self.codes[rows], self.numbers[rows]
+        distinct_codes, by_code = np.unique(codes, return_inverse=True)
+        distinct_numbers, by_number = np.unique(numbers, return_inverse=True)
+        values = [self.texts[code] if code >= 0 else None for code in distinct_codes]
+        values += [None if np.isnan(x) else number_text(x) for x in distinct_numbers.tolist()]
+        return values, np.where(codes >= 0, by_code, len(distinct_codes) + by_number)
+
+    def check_finite(self) -> None:
+        (rows,) = (np.abs(self.numbers) > FLOAT32_MAX).nonzero()
+        if rows.size:
+            raise RpbError(
+                f"{self.cells.place(rows[0])}: {self.numbers[rows[0]]} is infinite or too large "
+                "for float32; correct it, leave the cell empty or list it in --missing."
+            )
+
+    def warn_of_unread(self, unread: np.ndarray, expected: str, flags: str) -> None:
+        """Warns of cells that do not fit the column's kind. `unread` marks their rows."""
+        # Not refused: a rare word may first show up late, and no row may be dropped.
+        if (rows := np.flatnonzero(unread)).size:
+            values, which = self.values(rows[:1])
+            warn(
+                f"{self.cells.place(rows[0])}: {quote(values[which[0]])} is not {expected} and "
+                f"counts as missing ({rows.size:,} of {len(unread):,} cells); correct it, or pass "
+                f"{flags}."
+            )
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Table:
-    """The input columns of a file or a frame. Their cells are read when they are first needed.
+    """Some columns of a file or a frame, as `parse` returns them.
 
     Attributes:
-      raw: Every column of the source.
-      options: How cells are read.
-      keys: The `column_key` of each input, sorted, so that a file's own order has no effect.
-      rules: Those of the encoder that reads it.
-      text_features: By key, the features that were computed for columns of free text.
+      raw: Their source.
+      parsing: How they were parsed.
+      columns: By `column_key`. Inputs are sorted by it, so that a file's own order has no effect.
+      numerals: What they showed of the decimal mark.
     """
 
     raw: RawTable
-    options: ReadOptions
-    keys: tuple[str, ...]
-    rules: CellRules = CellRules.CURRENT
-    text_features: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
-
-    @functools.cached_property
-    def columns(self) -> dict[str, Column]:
-        columns = self.raw.read_inputs(self.keys, self.options, self.rules)
-        for key in columns.keys() & self.text_features.keys():
-            columns[key] = dataclasses.replace(columns[key], features=self.text_features[key])
-        return columns
-
-    @property
-    def source(self) -> str:
-        return self.raw.source
-
-    @property
-    def missing(self) -> tuple[str, ...] | None:
-        return declared_markers(self.options)
+    parsing: Parsing
+    columns: Mapping[str, Column]
+    numerals: NumeralReader
 
     def __repr__(self) -> str:
-        return f"<Table {self.source!r}: {len(self)} rows, columns {list(self.keys)}>"
+        return f"<Table {self.raw.source!r}: {len(self)} rows, columns {list(self.columns)}>"
 
     def __len__(self) -> int:
-        return len(self.raw.row_numbers)
+        return len(self.raw)
 
-    def only(self, keys: tuple[str, ...]) -> Self:
-        """The table with these of its source's columns as the inputs."""
-        if absent := [key for key in keys if key not in self.raw.by_key]:
-            hint = "" if self.raw.is_typed else ", or check --header_row and --delimiter"
-            raise RpbError(
-                f"{self.source} lacks the columns {listing(absent)}; it has "
-                f"{listing(self.raw.names)}: add them{hint}."
-            )
-        if keys == self.keys:
-            return self
-        table = dataclasses.replace(self, keys=keys)
-        if (known := vars(self).get("columns", {})).keys() >= set(keys):  # Read once is enough.
-            vars(table)["columns"] = {key: known[key] for key in keys}
-        return table
+    def spelled(self, keys: Iterable[str], rows: slice) -> Iterator[tuple[str, str, labels.Coded]]:
+        """The key, name and spelling of any of its source's columns that hold plain values."""
+        for key in keys:
+            with contextlib.suppress(RpbError):
+                cells = self.raw.cells(key)
+                yield key, cells.name, cells.at(rows).spelled
 
-    def read_with(self, rules: CellRules | None = None, **options: str | None) -> Self:
-        """The table under other options. If nothing changes, its cells are not read again."""
-        rules = rules or self.rules
-        if rules == self.rules and options.items() <= vars(self.options).items():
-            return self
-        changed = dataclasses.replace(self.options, **options)
-        return dataclasses.replace(self, options=changed, rules=rules)
-
-    def place(self, row: int, column: Column) -> str:
-        return f"{self.source}, row {self.raw.row_numbers[row]}, column {column.name!r}"
-
-    def check_finite(self, column: Column) -> None:
-        (rows,) = (np.abs(column.numbers) > FLOAT32_MAX).nonzero()
-        if rows.size:
-            raise RpbError(
-                f"{self.place(rows[0], column)}: {column.numbers[rows[0]]} is infinite or too "
-                "large for float32; correct it, leave the cell empty or list it in --missing."
-            )
-
-    def warn_of_unread(self, column: Column, unread: np.ndarray, expected: str, flags: str) -> None:
-        """Warns of cells that do not fit their column's kind. `unread` marks their rows."""
-        # Not refused: a rare word may first show up late, and no row may be dropped.
-        if (rows := np.flatnonzero(unread)).size:
-            values, which = column.values(rows[:1])
-            warn(
-                f"{self.place(rows[0], column)}: {quote(values[which[0]])} is not {expected} and "
-                f"counts as a gap ({rows.size:,} of {len(self):,} cells); correct it, or pass "
-                f"{flags}."
-            )
+    def only(self, keys: Iterable[str]) -> Self:
+        return dataclasses.replace(self, columns={key: self.columns[key] for key in keys})

@@ -14,11 +14,12 @@ from rpb_jax.base.arguments import check_instance, checked
 from rpb_jax.base.errors import RpbError, users_code
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Backbone, Dataset, Encoder, doubts
-from rpb_jax.data.dataset import Several, are_several, of_arrays
+from rpb_jax.data.dataset import of_arrays
 from rpb_jax.data.features.feature_map import FeatureMap, as_feature_map
-from rpb_jax.data.frames import in_order, is_polars
+from rpb_jax.data.inputs import Several, are_several
 from rpb_jax.data.options import CELL_OPTIONS, ReadOptions
 from rpb_jax.data.readers import sources
+from rpb_jax.data.readers.frames import in_order, is_polars
 from rpb_jax.engine.config import PLAN_SETTINGS, SETTINGS, RunConfig, normalized
 from rpb_jax.networks.building import required_inputs
 from rpb_jax.networks.model import Model
@@ -107,9 +108,7 @@ def as_dataset(
       model: A dict of columns is no table if this model asks for them as separate inputs.
     """
     if isinstance(data, str | os.PathLike):
-        if earlier is not None:
-            options = sources.options_for(data, earlier, options, same_data=same_data)
-        return sources.read(data, **options)
+        return sources.read(data, options, earlier, same_data)
     declared = (
         {} if earlier is None else doubts.remembered(earlier.read_options, same_data=same_data)
     )

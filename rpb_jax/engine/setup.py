@@ -179,7 +179,7 @@ def _for_a_table(given: Given) -> dict[str, str]:
     is_open = (given.config, given.plan, given.learner) == (None,) * 3
     if not is_open or settings.keys() & _CHOOSE_A_METHOD or not isinstance(x, Table):
         return {}
-    if x.options.text_columns and not given.dataset.read_options:  # A plain list of texts.
+    if x.raw.options.text_columns and not given.dataset.read_options:  # A plain list of texts.
         return {}
     try:
         about_plan = {name: settings[name] for name in settings.keys() & set(PLAN_SETTINGS)}

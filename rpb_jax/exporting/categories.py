@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from rpb_jax.data import Encoder, frames, roles
+from rpb_jax.data import Encoder
 from rpb_jax.data.encoding.categories import CategoricalFeature, folded
 from rpb_jax.data.encoding.tables import TableEncoding
-from rpb_jax.data.options import ReadOptions, joined
+from rpb_jax.data.parsing import parse
+from rpb_jax.data.readers import frames
 from rpb_jax.data.spelling import MISSING_INPUTS, clean_text, marked_numbers
+from rpb_jax.data.table import Parsing
 from rpb_jax.exporting import spellings
 from rpb_jax.exporting.graph import Graph
 
@@ -33,12 +35,11 @@ def add_slots(graph: Graph, name: str, encoder: Encoder, feature: CategoricalFea
 
     def slots_of(texts: Sequence[str]) -> np.ndarray:
         """What the encoder itself makes of these cells."""
-        missing = None if encoding.missing is None else joined(encoding.missing)
-        options = ReadOptions(missing=missing, categorical_columns="cells")
-        table = roles.inputs_of(
-            frames.read({"cells": list(texts)}, "x"), options, encoder.cell_rules
+        parsing = Parsing(
+            encoder.cell_rules, missing=encoding.missing, categorical=frozenset(["cells"])
         )
-        return feature.slots_of(table.columns["cells"], np.arange(len(texts)))
+        table = parse(frames.read({"cells": list(texts)}, "x"), ["cells"], parsing)
+        return feature.codes(table.columns["cells"], np.arange(len(texts)))
 
     def where_open(slots: str, others: str | np.generic, condition: str | None = None) -> str:
         is_open = graph("Equal", slots, np.int64(_OPEN))

@@ -9,15 +9,14 @@ import numpy as np
 from rpb_jax.data import Encoder
 from rpb_jax.data.encoding.arrays import BRIGHT, BRIGHT_SHARE, ArrayEncoding, MatrixEncoding
 from rpb_jax.data.encoding.categories import CategoricalFeature
-from rpb_jax.data.encoding.dates import DateFeature
+from rpb_jax.data.encoding.dates import SECONDS_A_DAY, DateFeature
+from rpb_jax.data.encoding.feature import Feature
 from rpb_jax.data.encoding.label_statistics import PAIR, LabelStatistic
 from rpb_jax.data.encoding.numbers import CLIP, BinnedFeature, NumericFeature
-from rpb_jax.data.encoding.tables import Feature, TableEncoding
+from rpb_jax.data.encoding.tables import TableEncoding
 from rpb_jax.data.spelling import marked_numbers
 from rpb_jax.exporting.categories import add_slots
 from rpb_jax.exporting.graph import Graph, integers
-
-SECONDS_A_DAY = 86_400.0
 
 
 def used_features(encoding: TableEncoding) -> list[Feature]:

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from rpb_jax.data import Encoder
-from rpb_jax.data.dataset import Inputs
 from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding
 from rpb_jax.data.encoding.categories import CategoricalFeature, folded
-from rpb_jax.data.encoding.dates import DateFeature
+from rpb_jax.data.encoding.dates import SECONDS_A_DAY, DateFeature
 from rpb_jax.data.encoding.numbers import BinnedFeature, NumericFeature
 from rpb_jax.data.encoding.tables import TableEncoding
+from rpb_jax.data.inputs import Inputs
 from rpb_jax.data.table import Table
-from rpb_jax.exporting.encoding import SECONDS_A_DAY, used_features
+from rpb_jax.exporting.encoding import used_features
 
 _ROWS, _NUMBERS = 1000, 2**21
 
@@ -71,19 +71,8 @@ def feeds_of(encoder: Encoder, x: Inputs) -> Feeds:
         )
         return {"x": np.asarray(x).reshape(-1, *shape)}
     assert isinstance(x, Table)
-    read = encoding.checked(x, "x")
-    entries = dict(zip(encoder.columns or (), read.columns, strict=True))
-    feeds = {}
-    for feature in used_features(encoding):
-        feeds[feature.name] = entries[feature.name]
-        if isinstance(feature, DateFeature):
-            feeds[feature.name] = entries[feature.name] * SECONDS_A_DAY
-        elif isinstance(feature, CategoricalFeature):
-            reader = read.table.columns[feature.name].reader
-            assert reader is not None
-            texts, which = reader.written()
-            feeds[feature.name] = np.array(texts, object)[which]
-    return feeds
+    entries = dict(zip(encoder.columns or (), encoding.checked(x, "x").columns, strict=True))
+    return {f.name: f.served(x.columns[f.name], entries[f.name]) for f in used_features(encoding)}
 
 
 def _other_spellings(feature: CategoricalFeature, texts: np.ndarray) -> Iterator[str]:

@@ -10,7 +10,7 @@ import numpy as np
 import onnxruntime
 
 from rpb_jax.base.errors import RpbWarning
-from rpb_jax.data.dataset import Inputs
+from rpb_jax.data.inputs import Inputs
 from rpb_jax.data.messages import first_line
 from rpb_jax.engine.predicting import Predictor
 from rpb_jax.exporting import refusal, served

@@ -5,6 +5,7 @@ The template escapes every piece of text.
 
 import base64
 import contextlib
+import os
 import pathlib
 import re
 from collections.abc import Mapping, Sequence
@@ -53,25 +54,25 @@ def write_page(target: pathlib.Path, summary: Section | None, subjects: Sequence
     _write(target, page, images)
 
 
-def _earlier_page(target: pathlib.Path) -> bytes:
-    """The report that `target` holds, or nothing if it is free. Refuses any other file."""
-    if not _is_taken(target):
-        return b""
-    if not (page := _contents(target)).startswith(_PAGE_START):
-        raise _foreign(target)
-    return page
-
-
 def _write(target: pathlib.Path, page: str, images: Mapping[str, bytes]) -> None:
     """Writes the page, and the images by name into a folder beside it. Checks everything first."""
-    folder, earlier = target.with_name(f"{target.stem}_figures"), _earlier_page(target)
-    if images and _is_taken(folder) and not folder.is_dir():
-        raise _foreign(folder)
-    ours = [path for path in folder.glob("*.png") if _is_our_figure(path, earlier)]
+    folder, fix = target.with_name(f"{target.stem}_figures"), "move it"
+    files.check_replaceable(target, rb"\A" + re.escape(_PAGE_START), "an earlier report", fix)
+    if images and os.path.lexists(folder) and not folder.is_dir():
+        raise RpbError(f"{folder} is no folder for the report's figures: move it")
+    # The first release did not mark its figures, but its page holds each of them.
+    earlier = target.read_bytes() if target.is_file() else b""
+    mark = rb"\A.{0,200}" + re.escape(figures.SOFTWARE.encode())
+    ours = [
+        path
+        for path in folder.glob("*.png")
+        if _FIGURE_NAME.fullmatch(path.name) and path.is_file()
+        if files.has_mark(path, mark)
+        or b"," + base64.b64encode(path.read_bytes()) + b'"' in earlier
+    ]
     new = {folder / f"{name}.png": image for name, image in images.items()}
-    for path in new:
-        if _is_taken(path) and path not in ours:
-            raise _foreign(path)
+    for path in sorted(new.keys() - ours):
+        files.check_replaceable(path, mark, "a figure of an earlier report", fix)
     for path, image in new.items():
         with files.replacing(path) as file:
             file.write(image)
@@ -80,35 +81,3 @@ def _write(target: pathlib.Path, page: str, images: Mapping[str, bytes]) -> None
             path.unlink()
     with files.replacing(target) as file:
         file.write(page.encode(errors="replace"))
-
-
-def _is_our_figure(path: pathlib.Path, earlier_page: bytes) -> bool:
-    if not _FIGURE_NAME.fullmatch(path.name) or not (image := _contents(path)):
-        return False
-    # The first release did not mark its figures, but its page holds each of them.
-    return (
-        figures.SOFTWARE.encode() in image[:200]
-        or b"," + base64.b64encode(image) + b'"' in earlier_page
-    )
-
-
-def _is_taken(path: pathlib.Path) -> bool:
-    try:
-        path.lstat()
-    except OSError:  # Any cause but absence comes up again in writing.
-        return False
-    return True
-
-
-def _contents(path: pathlib.Path) -> bytes:
-    try:
-        return path.read_bytes() if path.is_file() else b""
-    except OSError:
-        return b""
-
-
-def _foreign(path: pathlib.Path) -> RpbError:
-    return RpbError(
-        f"{path} is not part of an earlier report, and would be overwritten: move it, or choose "
-        "another --output"
-    )

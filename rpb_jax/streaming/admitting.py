@@ -10,9 +10,9 @@ import numpy as np
 from rpb_jax.base.arguments import check_instance, checked
 from rpb_jax.base.errors import RpbError
 from rpb_jax.data import Dataset, Encoder, Examples, Reading, Sample, doubts, inspection
-from rpb_jax.data.cells import CellRules
 from rpb_jax.data.messages import warn
 from rpb_jax.data.sample import shuffle, without_unlabelled_test
+from rpb_jax.data.table import CellRules
 from rpb_jax.engine import presets, stages
 from rpb_jax.engine.config import RunConfig
 from rpb_jax.engine.preparing import Preparer, as_begun, model_assumption
@@ -109,7 +109,7 @@ def _inspected(dataset: Dataset, encoder: Encoder) -> tuple[Reading, Examples, E
     dataset, remarks = without_unlabelled_test(dataset, encoder)
     examples = encoder.examples(dataset.x, dataset.y)
     test = None if dataset.x_test is None else encoder.examples(dataset.x_test, dataset.y_test)
-    as_used = dataclasses.replace(dataset, x=encoder.used_inputs(dataset.x))
+    as_used = dataclasses.replace(dataset, x=encoder.read(dataset.x))
     found = inspection.inspect(as_used)
     doubts.refuse(found.doubts, dataset.read_options, has_classes=True)
     for message in remarks:

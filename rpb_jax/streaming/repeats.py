@@ -35,7 +35,7 @@ def hashes_of(encoder: Encoder, dataset: Dataset, examples: Examples) -> np.ndar
     a feature map, whose rounding would.
     """
     if encoder.mapping is not None:
-        as_used = dataclasses.replace(dataset, x=encoder.used_inputs(dataset.x))
+        as_used = dataclasses.replace(dataset, x=encoder.read(dataset.x))
         return row_hashes(as_used)[np.sort(examples._order)]
     rows = max(1, _VALUES_AT_ONCE // math.prod(examples.input_shape))
     blocks = np.array_split(np.arange(len(examples)), -(-len(examples) // rows))

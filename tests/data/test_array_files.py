@@ -55,7 +55,7 @@ def test_idx_folder(tmp_path, write_idx, digits, zipped):
     np.testing.assert_array_equal(data.load_inputs(tmp_path), dataset.x_test)
 
 
-@pytest.mark.parametrize("folder", ["", "FashionMNIST/raw", "fashion-mnist"])
+@pytest.mark.parametrize("folder", ["", "FashionMNIST/raw", "fashion_mnist"])
 def test_named_idx_folder_has_constants_and_notices_other_data(tmp_path, write_idx, folder):
     write_idx(tmp_path / folder)
     with pytest.warns(RpbWarning, match="not those of the published fashion_mnist"):

@@ -190,5 +190,5 @@ def test_later_rows_never_settle_the_order_of_day_and_month(save, shuffle):
 
 def test_a_cell_that_is_no_date_is_a_gap():
     encoder = stored_encoder(data.from_arrays({"a": DAYS}, Y))
-    with pytest.warns(RpbWarning, match="'45000' is not a date and counts as a gap"):
+    with pytest.warns(RpbWarning, match="'45000' is not a date and counts as missing"):
         assert not encoder.encode_inputs({"a": [45000, None]}).any()

@@ -57,9 +57,9 @@ def test_a_refusal_names_its_declaration_which_becomes_an_assumption(declaration
     assert declared.startswith("The user declares") and declaration.partition(":")[2] in declared
 
 
-def test_a_last_row_without_a_label_may_hold_totals(tmp_path):
+def test_a_last_row_without_a_label_is_named(tmp_path):
     (tmp_path / "t.csv").write_text("name,amount,label\na,1,yes\nb,2,no\nTotal,3,\n")
-    with pytest.raises(RpbError, match=r"row 4.*delete this last row if it holds totals"):
+    with pytest.raises(RpbError, match=r"row 4.*is a missing"):
         data.load(tmp_path / "t.csv")
 
 

@@ -60,7 +60,7 @@ def test_arrays_fit_by_shape():
         x = encoder.encode_inputs(pixels.reshape(shape))
         np.testing.assert_array_equal(x, (np.arange(6).reshape(1, 2, 3, 1) - 1) / 2)
     for shape in [(1, 3, 2), (2, 3), (6,)]:
-        with pytest.raises(RpbError, match=r"takes \(n, 2, 3, 1\)"):
+        with pytest.raises(RpbError, match=r"of shape \(n, 2, 3, 1\)"):
             encoder.encode_inputs(pixels.reshape(shape))
     with pytest.raises(RpbError, match="0 to 255"):
         encoder.encode_inputs(pixels[None] / 255)

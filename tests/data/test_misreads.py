@@ -1,10 +1,13 @@
 """Ordinary files that are easily misread: each is read rightly, refused, or warned of."""
 
 import datetime
+import glob
 import json
 import os
+import sys
 import zipfile
 
+import deltalake
 import jax.numpy as jnp
 import numpy as np
 import openpyxl
@@ -192,24 +195,47 @@ def test_parquet_splits_are_not_merged(names):
         data.load(parts(*(f"{name}.parquet" for name in names)))
 
 
-def test_a_delta_lake_log_is_followed_or_refused():
-    folder = parts("old.parquet", "p=1/new one.parquet", "p=1/unfinished.parquet")
-    os.mkdir("parts/_delta_log")
+def test_a_delta_lake_log_is_followed_or_refused(monkeypatch):
+    def write(x, **options):
+        table = pa.table({"x": x, "p": ["a b"] * len(x)})
+        deltalake.write_deltalake("lake", table, partition_by="p", **options)
 
-    def commit(version, *actions):
-        with open(f"parts/_delta_log/{version:020}.json", "w") as file:
-            file.write("\n".join(map(json.dumps, actions)))
+    write([7.0])
+    write([1, 0.5], mode="overwrite")
+    (partition,) = glob.glob("lake/p=*")
+    assert column("lake", "x") == column(partition, "x") == [1, 0.5]
+    assert column("lake", "p") == ["a b"] * 2
+    # A checkpoint stands for the first versions.
+    log = deltalake.DeltaTable("lake")
+    log.create_checkpoint()
+    os.remove(f"lake/_delta_log/{0:020}.json")
+    assert column("lake", "x") == [1, 0.5]
+    with monkeypatch.context() as patch, pytest.raises(RpbError, match="the extra `delta`"):
+        patch.setitem(sys.modules, "deltalake", None)
+        column("lake", "x")
 
-    new = {"path": "p=1/new%20one.parquet"}
-    commit(0, {"commitInfo": {}}, {"add": {"path": "old.parquet"}})
-    commit(1, {"remove": {"path": "old.parquet"}}, {"add": new})
-    assert column(folder, "x") == column("parts/p=1", "x") == [1, 0.5]
-    commit(2, {"add": new | {"deletionVector": {"cardinality": 1}}})
+    (path,) = log.get_add_actions().column("path").to_pylist()
+    features = {f"{who}Features": ["deletionVectors"] for who in ("reader", "writer")}
+    vector = {"storageType": "i", "pathOrInlineDv": "^Bg9^0rr910000000000iXQKl0rr91000005c8Xg00000"}
+    part = {"path": path, "partitionValues": {"p": "a b"}, "size": 1, "modificationTime": 0}
+    part |= {"dataChange": True, "stats": '{"numRecords": 2}'}
+    actions = [
+        {"protocol": {"minReaderVersion": 3, "minWriterVersion": 7} | features},
+        {"remove": {"path": path, "dataChange": True}},
+        {"add": part | {"deletionVector": vector | {"sizeInBytes": 34, "cardinality": 1}}},
+    ]
+    with open(f"lake/_delta_log/{2:020}.json", "w") as file:
+        file.write("\n".join(map(json.dumps, actions)))
     with pytest.raises(RpbError, match=r"Delta Lake log .* deletes single rows"):
-        data.load(folder)
-    os.remove(f"parts/_delta_log/{0:020}.json")
-    with pytest.raises(RpbError, match="first versions are gone"):
-        data.load(folder)
+        column("lake", "x")
+
+
+def test_a_delta_table_that_has_lost_a_part_is_refused():
+    for x in (1, 2):
+        deltalake.write_deltalake("lake", pa.table({"x": [x]}), mode="append")
+    os.remove(glob.glob("lake/*.parquet")[0])
+    with pytest.raises(RpbError, match=r"Delta Lake log .* cannot be followed"):
+        column("lake", "x")
 
 
 def test_the_same_instants_are_one_table_with_one_fingerprint():

@@ -113,12 +113,12 @@ def test_column_types_and_gap_indicators():
     assert encoder.encode_inputs(row).tolist() == [[0, 1, 0, 1, 0, 0, 1, 0, 1]]
 
 
-def test_identifiers_and_sentences_get_their_own_advice():
+def test_identifiers_and_sentences_teach_little():
     with pytest.warns(RpbWarning, match="'id' has another text in almost every row"):
         sample = data.prepare(data.from_arrays({"id": [f"u{i}" for i in range(N)], "a": Y}, Y))
     assert sample.train.input_shape == (1,)
     sentences = data.from_arrays({"note": [f"the card {i} is lost" for i in range(N)]}, Y)
-    advice = "'note' holds sentences.*--text_columns"
+    advice = "'note' has another text.*--text_columns"
     with pytest.warns(RpbWarning, match=advice), pytest.raises(RpbError, match=advice):
         data.prepare(sentences)
 
@@ -208,7 +208,7 @@ def test_many_duplicates_are_refused():
         ({"a": [1], "b": [1, 2]}, [0, 1], {}, "lengths 1, 2"),
         ([[1, 2], [3, np.inf]], [0, 1], {}, r"x\[1, 1\] is inf"),
         ([1, 1e300], [0, 1], {}, "too large for float32"),
-        ([1, np.nan], [0, 1], {"scaling": "none"}, "a gap"),
+        ([1, np.nan], [0, 1], {"scaling": "none"}, "which is missing"),
         ([1, 2**40], [0, 1], {"scaling": "none"}, "32-bit"),
         ([1, 2], [0, np.nan], {}, r"y\[1\]: the label is missing"),
         ([1, 2], ["a", np.nan], {}, r"y\[1\]: the label is missing"),

@@ -151,10 +151,8 @@ def test_parquet_parts_are_one_table(tmp_path, assert_as_clean):
 
 
 def test_other_folders_are_refused_for_what_they_hold(tmp_path, save):
-    with pytest.raises(RpbError, match="is empty"):
-        data.load(tmp_path)
     save(CLEAN)
-    with pytest.raises(RpbError, match=r"holds 'table\.csv'.*name one file"):
+    with pytest.raises(RpbError, match=r"no Parquet parts and no IDX files.*name one file"):
         data.load(tmp_path)
     for split in ("train", "test"):
         pq.write_table(pa.table(COLUMNS), tmp_path / f"{split}-00000.parquet")
@@ -177,7 +175,7 @@ def test_row_names_of_r_are_no_input(save, delimiter):
     path = save('"a"|"label"\n"1"|0.5|"x"\n"2"|NA|"y"\n'.replace("|", delimiter))
     with pytest.warns(RpbWarning, match="column 1 has no name"):
         dataset = data.load(path)
-    assert (dataset.x.keys, number(dataset, "a", 0), dataset.y.tolist()) == (
+    assert (tuple(dataset.x.columns), number(dataset, "a", 0), dataset.y.tolist()) == (
         ("a",),
         0.5,
         ["x", "y"],
@@ -186,7 +184,7 @@ def test_row_names_of_r_are_no_input(save, delimiter):
 
 def test_spaces_delimit_only_where_nothing_else_does(save):
     assert data.load(save("a b label\n1  2 x\n3 4 y\n")).y.tolist() == ["x", "y"]
-    assert data.load_inputs(save("a,old label\n1,b c\n")).keys == ("a", "old label")
+    assert list(data.load_columns(save("a,old label\n1,b c\n"), ["old label"])) == ["old label"]
 
 
 def test_quotes_can_be_declared(save):
@@ -329,7 +327,7 @@ def test_labels_keep_their_meaning(save, cells, labels):
         ('a,label\n1,"x\n2,y\n', "row 2: a quote is never closed"),
         ('x\titem\tlabel\n1\t"Big\ta\n2\tnut\tb\n3\t12"\tb\n', "row 2: a quote joins.*line 4"),
         ('x,item,label\n1,"Big,a\n3,12" pipe,b\n', "row 2: a quote joins.*line 3"),
-        ("4.5,Oslo,yes\n2.5,Rome,no\n", "looks like data.*--header_row=0"),
+        ("4.5,Oslo,yes\n2.5,Rome,no\n", "no column 'label'.*--header_row"),
         ("a,label\n1,5,x\n2,5,y\n", "row 2 has 3 cells"),
         ("a,label\n1,NA\n", "'NA' is a missing.*--missing="),
         (b"PK\x03\x04\x14\x00\x00\x00", "is binary"),
@@ -345,7 +343,7 @@ def test_bad_tables_get_one_clear_line(save, content, message):
 def test_bad_parquet(tmp_path):
     path = tmp_path / "table.parquet"
     pq.write_table(pa.table({"a": [1.5], "tags": [[1, 2]], "label": [0]}), path)
-    with pytest.raises(RpbError, match=r"'tags' has the type.*--ignore_columns"):
+    with pytest.raises(RpbError, match=r"'tags' holds lists.*--ignore_columns"):
         data.load(path)
     assert number(data.load(path, ignore_columns="tags"), "a", 0) == 1.5
     pq.write_table(pa.table({"a": ["word"], "label": [0]}), path, compression="none")

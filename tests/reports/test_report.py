@@ -207,7 +207,7 @@ def test_a_file_that_is_no_report_is_never_replaced(run_copy, name):
     (run_copy / name).parent.mkdir(exist_ok=True)
     (run_copy / name).write_text("<!doctype html><title>Certificate report</title>")
     before = contents(run_copy)
-    with pytest.raises(RpbError, match=f"{name} is not part of an earlier report"):
+    with pytest.raises(RpbError, match=f"{name} (exists and is not|is no folder)"):
         rpb_jax.report(run_copy)
     assert contents(run_copy) == before
 

@@ -21,7 +21,8 @@ class Reserved(NamedTuple):
 def common(values: np.ndarray, units: np.ndarray) -> np.ndarray:
     """The different values, rising, that enough units have. `units` has an entry for each value."""
     distinct, which = np.unique(values, return_inverse=True)
-    pairs = np.unique(units.astype(np.int64) * len(distinct) + which)
+    # With the counts NumPy sorts. Its hashing slows down as the values outgrow the cache.
+    pairs, _ = np.unique_counts(units.astype(np.int64) * len(distinct) + which)
     holders = np.bincount(pairs % max(len(distinct), 1), minlength=len(distinct))
     return distinct[holders >= FEWEST_HOLDERS]
 

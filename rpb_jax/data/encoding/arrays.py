@@ -11,14 +11,12 @@ import numpy as np
 
 from rpb_jax.base.errors import RpbError
 from rpb_jax.data import limits
-from rpb_jax.data.dataset import Inputs, Several, check_finite
 from rpb_jax.data.encoding.anonymity import Reserved, coarse_moments
+from rpb_jax.data.encoding.feature import Fitting
 from rpb_jax.data.encoding.numbers import (
     NumericBlock,
     NumericFeature,
     fit_moments,
-    fit_numeric,
-    numeric_from_json,
     standardize,
 )
 from rpb_jax.data.encoding.restoring import (
@@ -30,16 +28,30 @@ from rpb_jax.data.encoding.restoring import (
     restored,
     without_unset,
 )
-from rpb_jax.data.pictures import Pictures
-from rpb_jax.data.table import Table
+from rpb_jax.data.inputs import Inputs, check_finite, description
+from rpb_jax.data.table import Column
 
 # On a scale from 0 to 1, no picture has this share of its pixels above this value.
 BRIGHT_SHARE, BRIGHT = 0.02, 10
 _FEWEST_PIXELS_IN_A_ROW = 256
+_SMALLEST_SHARE_OF_TYPICAL_SCALE = 0.05
 
 
 def is_image_array(x: np.ndarray) -> bool:
     return x.dtype == np.uint8 and x.ndim >= 3
+
+
+def checked_array(x: Inputs, shape: tuple[int, ...], where: str, allow_missing: bool) -> np.ndarray:
+    """Finite examples of this shape, or flattened. Equal sizes would confuse axes of channels."""
+    if isinstance(x, np.ndarray) and math.prod(x.shape[1:]) == math.prod(shape):
+        given, wanted = ([n for n in each if n != 1] for each in (x.shape[1:], shape))
+        if given == wanted or min(len(given), len(wanted)) <= 1:
+            check_finite(x, where, allow_missing=allow_missing)
+            return x
+    raise RpbError(
+        f"{where} is {description(x)}, but the model takes arrays of shape "
+        f"({', '.join(map(str, ('n', *shape)))}): give one example a row, even if it is alone."
+    )
 
 
 def _first_rows(x: np.ndarray) -> np.ndarray:
@@ -76,6 +88,11 @@ class ArrayEncoding:
     scale: tuple[Scale, ...] = ()
     white: Literal[1, 255] | None = None
 
+    def __post_init__(self) -> None:
+        length = {"pixels": 1, "standardized": self.shape[-1]}.get(self.kind, 0)
+        if not len(self.mean) == len(self.scale) == length:
+            raise ValueError(f"`mean` and `scale` must have {length} entries")
+
     @classmethod
     def unscaled(cls, x: np.ndarray) -> Self:
         is_index = x.dtype.kind in "iu" and not is_image_array(x)
@@ -103,6 +120,21 @@ class ArrayEncoding:
         mean, scale = (tuple(each.tolist()) for each in moments)
         return cls("standardized", x.shape[1:], mean, scale, _white_of(x))
 
+    @classmethod
+    def of_features(cls, features: np.ndarray, fitting: Fitting) -> Self:
+        """The scaling for the outputs of a feature map."""
+        if fitting.scaling == "none" or fitting.map_kind == "hashed_ngrams":
+            return cls.unscaled(features)
+        if is_image_array(features):
+            return cls.pixels(features, 0.5, 0.25)
+        check_finite(features, "features", allow_missing=True)
+        fitted = cls.fit(features, fitting.reserved)
+        if fitting.map_kind != "backbone":
+            return fitted
+        # Embeddings have dead entries, whose rounding errors must not be blown up into inputs.
+        least = _SMALLEST_SHARE_OF_TYPICAL_SCALE * np.median(fitted.scale)
+        return dataclasses.replace(fitted, scale=tuple(np.maximum(fitted.scale, least).tolist()))
+
     @property
     def pixel_range(self) -> int | None:
         """The value of a white pixel in training, if the inputs were pictures."""
@@ -113,29 +145,7 @@ class ArrayEncoding:
         return np.dtype(np.int32 if self.kind == "integers" else np.float32)
 
     def checked(self, x: Inputs, where: str) -> np.ndarray:
-        expected = f"({', '.join(map(str, ('n', *self.shape)))})"
-        if isinstance(x, Table):
-            raise RpbError(
-                f"{x.source} is a table, but the model takes arrays of shape {expected}: give an "
-                "array, or a .npy or .npz file."
-            )
-        if isinstance(x, Pictures):
-            raise RpbError(
-                f"{where} is pictures, but the model takes arrays of shape {expected}: convert "
-                "them as its training data was."
-            )
-        if isinstance(x, Several):
-            raise RpbError(f"{where} is several arrays, but the model takes one of {expected}.")
-        # Equal sizes are not enough: (3, 32, 32) is not (32, 32, 3).
-        given, wanted = ([n for n in shape if n != 1] for shape in (x.shape[1:], self.shape))
-        if math.prod(given) != math.prod(wanted) or (
-            given != wanted and len(given) > 1 < len(wanted)
-        ):
-            raise RpbError(
-                f"{where} has shape {x.shape}, but the model takes {expected}: give one example "
-                "a row, even if there is only one."
-            )
-        check_finite(x, where, allow_gaps=self.kind == "standardized")
+        x = checked_array(x, self.shape, where, allow_missing=self.kind == "standardized")
         if self.kind == "integers":
             for rows in limits.row_blocks(len(x), math.prod(self.shape)):
                 with np.errstate(invalid="ignore"):
@@ -171,11 +181,7 @@ class ArrayEncoding:
 
     @classmethod
     def from_json(cls, record: object) -> Self:
-        encoding = restored(record, cls)
-        length = {"pixels": 1, "standardized": encoding.shape[-1]}.get(encoding.kind, 0)
-        if not len(encoding.mean) == len(encoding.scale) == length:
-            raise damaged(f"`mean` and `scale` must have {length} entries")
-        return encoding
+        return restored(record, cls)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -185,9 +191,11 @@ class MatrixEncoding:
     features: tuple[NumericFeature, ...]
 
     @classmethod
-    def fit(cls, x: np.ndarray, reserved: Reserved, bins: int) -> Self:
-        columns = enumerate(np.asarray(x[reserved.rows], np.float64).T)
-        return cls(tuple(fit_numeric(str(i), c, reserved.units, bins) for i, c in columns))
+    def fit(cls, x: np.ndarray, fitting: Fitting) -> Self:
+        rows, units = fitting.reserved
+        fitting = fitting._replace(reserved=Reserved(np.arange(len(rows)), units))
+        columns = (Column.of_numbers(str(i), c) for i, c in enumerate(np.asarray(x[rows], float).T))
+        return cls(tuple(filter(None, (NumericFeature.fit(c.name, c, fitting) for c in columns))))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -198,7 +206,7 @@ class MatrixEncoding:
         return np.dtype(np.float32)
 
     def checked(self, x: Inputs, where: str) -> np.ndarray:
-        return ArrayEncoding("standardized", (len(self.features),)).checked(x, where)
+        return checked_array(x, (len(self.features),), where, allow_missing=True)
 
     def encode(self, x: Inputs, rows: np.ndarray) -> np.ndarray:
         assert isinstance(x, np.ndarray)
@@ -214,4 +222,7 @@ class MatrixEncoding:
 
     @classmethod
     def from_json(cls, record: object) -> Self:
-        return cls(tuple(map(numeric_from_json, restored(record, StoredColumns).columns)))
+        features = list(map(NumericFeature.from_json, restored(record, StoredColumns).columns))
+        if not all(features):
+            raise damaged("an array has only columns of numbers")
+        return cls(tuple(filter(None, features)))

@@ -7,20 +7,22 @@ import numpy as np
 
 from rpb_jax.base.errors import RpbError
 from rpb_jax.data import dates
-from rpb_jax.data.cells import Column
 from rpb_jax.data.encoding import anonymity
+from rpb_jax.data.encoding.feature import Feature, Fitting
 from rpb_jax.data.encoding.numbers import fit_score, standardize
-from rpb_jax.data.encoding.restoring import Finite, Scale, without_unset
+from rpb_jax.data.encoding.restoring import Finite, Scale, restored, without_unset
 from rpb_jax.data.messages import quote, warn
-from rpb_jax.data.table import Table
+from rpb_jax.data.table import Column
+
+SECONDS_A_DAY = 86_400.0
 
 _DAY, _WEEK, _YEAR = 1.0, 7.0, 365.2425
-_GAPS_OF_MARGIN = 10
+_MARGIN_STEPS = 10
 
 
 @dataclasses.dataclass(frozen=True)
-class DateFeature:
-    """The time as a standard score, a sine and a cosine for each period, then a gap indicator.
+class DateFeature(Feature):
+    """The time as a standard score, a sine and a cosine for each period, then any indicator.
 
     Attributes:
       mean: In days since 1970.
@@ -31,6 +33,7 @@ class DateFeature:
         Formats before 3 have none.
     """
 
+    kind = "dates"
     name: str
     marks_gaps: bool
     mean: Finite
@@ -39,12 +42,37 @@ class DateFeature:
     order: Literal["dmy", "mdy"] | None
     span: tuple[Finite, Finite] | None = None
 
+    @classmethod
+    def fit(cls, name: str, column: Column, fitting: Fitting) -> "DateFeature | None":
+        rows, units = fitting.reserved
+        if column.declared_categorical:
+            return None
+        fits = ~np.isnan(column.dates(rows))
+        if fits.any(axis=1).sum() <= 0.8 * column.is_filled(rows).sum():
+            return None
+        # Dates such as 31/12/2024 show the order of day and month, unless others show the reverse.
+        shown = [
+            order for i, order in enumerate(dates.ORDERS) if (fits[:, i] > fits[:, 1 - i]).any()
+        ]
+        order: Any = column.parsing.date_order or (shown[0] if len(shown) == 1 else None)
+        days = _days(column, rows, order)
+        known = days[~np.isnan(days)]
+        periods = (_YEAR, _WEEK, _DAY) if (known % 1).any() else (_YEAR, _WEEK)
+        if (span := anonymity.inner_range(days, units)) is not None:
+            # These rows are a sample without its ends, and the others reach some steps further.
+            margin = _MARGIN_STEPS * (span[1] - span[0]) / max(1, known.size - _MARGIN_STEPS)
+            span = span[0] - margin, span[1] + margin
+        return cls(name, *fit_score(days, units), periods, order, span)
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> "DateFeature | None":
+        return restored(record, cls) if record.get("kind") == "date" else None
+
     @property
     def width(self) -> int:
         return 1 + 2 * len(self.periods) + self.marks_gaps
 
     def write(self, days: np.ndarray, out: np.ndarray) -> None:
-        """Fills `out`, of shape (len(days), width), for some rows of what `read` gave."""
         angles = 2 * np.pi * (days[:, None] / np.array(self.periods) % 1)
         circles = np.nan_to_num(np.hstack([np.sin(angles), np.cos(angles)]))
         out[:, 0] = standardize(
@@ -54,10 +82,10 @@ class DateFeature:
         if self.marks_gaps:
             out[:, -1] = np.isnan(days)
 
-    def read(self, table: Table, column: Column) -> np.ndarray:
+    def read(self, column: Column) -> np.ndarray:
         """Each row's day. It refuses a date whose order is in doubt, and warns of other cells."""
-        rows = np.arange(len(table))
-        readings, order = column.dates(rows), column.date_order or self.order
+        rows = slice(None)
+        readings, order = column.dates(rows), column.parsing.date_order or self.order
         fits = ~np.isnan(readings)
         if order is None:
             doubtful = fits.all(axis=1) & (readings[:, 0] != readings[:, 1])
@@ -68,52 +96,33 @@ class DateFeature:
         if doubtful.any():
             row = int(np.argmax(doubtful))
             raise RpbError(
-                f"{table.place(row, column)}: the date {quote(column.texts[column.codes[row]])} "
+                f"{column.cells.place(row)}: the date {quote(column.texts[column.codes[row]])} "
                 f"{cause}: pass --date_order=dmy or --date_order=mdy, write dates as 2024-12-31, "
                 "or train with the column in --categorical_columns."
             )
         unread = column.is_filled(rows) & ~fits.any(axis=1)
-        table.warn_of_unread(column, unread, "a date", "--missing")
+        column.warn_of_unread(unread, "a date", "--missing")
         first, last = self.span or (self.mean - 3 * self.scale, self.mean + 3 * self.scale)
         days = _days(column, rows, self.order)
         if (outside := (days < first) | (days > last)).mean() > 0.25:
             warn(
-                f"{table.source}: {outside.sum():,} of {len(table):,} dates in column "
+                f"{column.cells.source}: {outside.sum():,} of {len(days):,} dates in column "
                 f"{quote(column.name)} lie outside those of training, so the certificate holds "
                 "there only if nothing has changed with time."
             )
         return days
 
+    def quantities(self, column: Column, rows: np.ndarray) -> np.ndarray:
+        return np.fmax(*column.dates(rows).T)
+
+    def served(self, column: Column, days: np.ndarray) -> np.ndarray:
+        return days * SECONDS_A_DAY
+
     def to_json(self) -> dict[str, Any]:
         return {"kind": "date", **without_unset(self, "span")}
 
 
-def holds_dates(column: Column, rows: np.ndarray) -> bool:
-    is_date = ~np.isnan(column.dates(rows)).all(axis=1)
-    return is_date.sum() > 0.8 * column.is_filled(rows).sum()
-
-
-def _proven_order(column: Column, rows: np.ndarray) -> Any:
-    """The order of day and month, if dates such as 31/12/2024 show one and none show the other."""
-    fits = ~np.isnan(column.dates(rows))
-    proven = [order for i, order in enumerate(dates.ORDERS) if (fits[:, i] > fits[:, 1 - i]).any()]
-    return proven[0] if len(proven) == 1 else None
-
-
-def fit_dates(name: str, column: Column, reserved: anonymity.Reserved) -> DateFeature:
-    order: Any = column.date_order or _proven_order(column, reserved.rows)
-    days = _days(column, reserved.rows, order)
-    known = days[~np.isnan(days)]
-    periods = (_YEAR, _WEEK, _DAY) if (known % 1).any() else (_YEAR, _WEEK)
-    span = anonymity.inner_range(days, reserved.units)
-    if span is not None:
-        # These rows are a sample without its ends, and the others reach some gaps further.
-        margin = _GAPS_OF_MARGIN * (span[1] - span[0]) / max(1, known.size - _GAPS_OF_MARGIN)
-        span = span[0] - margin, span[1] + margin
-    return DateFeature(name, *fit_score(days, reserved.units), periods, order, span)
-
-
-def _days(column: Column, rows: np.ndarray, order: str | None) -> np.ndarray:
-    readings, order = column.dates(rows), column.date_order or order
+def _days(column: Column, rows: np.ndarray | slice, order: str | None) -> np.ndarray:
+    readings, order = column.dates(rows), column.parsing.date_order or order
     # Without an order, `read` lets only dates pass that have a single reading.
     return np.fmax(*readings.T) if order is None else readings[:, dates.ORDERS.index(order)]

@@ -9,21 +9,20 @@ import numpy as np
 
 from rpb_jax.base.errors import RpbError
 from rpb_jax.base.files import FORMAT_VERSION
-from rpb_jax.data import doubts, labels, roles
-from rpb_jax.data.cells import CellRules
-from rpb_jax.data.dataset import Inputs, Several, as_inputs
+from rpb_jax.data import doubts, labels
 from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding
-from rpb_jax.data.encoding.mapped import FeatureScaling
 from rpb_jax.data.encoding.packed import PackedEncoding
 from rpb_jax.data.encoding.restoring import Count, restored
-from rpb_jax.data.encoding.tables import OutOfFold, TableEncoding
+from rpb_jax.data.encoding.tables import TableEncoding
 from rpb_jax.data.features.feature_map import as_feature_map
 from rpb_jax.data.features.mapping import InputMapping
-from rpb_jax.data.frames import in_order
-from rpb_jax.data.options import items_of, joined
+from rpb_jax.data.inputs import Inputs, Several, as_inputs
+from rpb_jax.data.options import ReadOptions, items_of
+from rpb_jax.data.parsing import labels_by_value, parse
 from rpb_jax.data.pictures import is_list_like
+from rpb_jax.data.readers import frames
 from rpb_jax.data.spelling import column_key
-from rpb_jax.data.table import Table
+from rpb_jax.data.table import CellRules, Parsing, RawTable, Table
 
 if TYPE_CHECKING:
     from rpb_jax.networks.packing import Packing
@@ -96,10 +95,6 @@ class Examples:
         rows = self._order[positions]
         return self._encoding.encode(self._x, rows), self._y[rows]
 
-    def _for_training(self, out_of_fold: OutOfFold) -> Self:
-        """The examples, none of which finds its own label in its label statistics."""
-        return dataclasses.replace(self, _x=out_of_fold.applied(self._x))
-
 
 @dataclasses.dataclass(frozen=True)
 class Encoder:
@@ -148,7 +143,7 @@ class Encoder:
         given = None if feature_map is None else as_feature_map(feature_map)
         return dataclasses.replace(self, mapping=self.mapping.using(given))
 
-    @property
+    @functools.cached_property
     def columns(self) -> tuple[str, ...] | None:
         """The names of a table's input columns, in lower case; None for arrays."""
         if not isinstance(self._encoding, TableEncoding):
@@ -182,7 +177,8 @@ class Encoder:
     @property
     def _kinds(self) -> dict[str, str]:
         """What each column of a table became, by its key."""
-        return self._encoding.kinds() if isinstance(self._encoding, TableEncoding) else {}
+        features = self._encoding.features if isinstance(self._encoding, TableEncoding) else ()
+        return {feature.name: feature.kind for feature in features if feature.width}
 
     @property
     def has_statistics(self) -> bool:
@@ -230,28 +226,31 @@ class Encoder:
         """As `examples`, but a column that is no longer written as in training is refused."""
         examples = self.examples(raw_x)
         if isinstance(self._encoding, TableEncoding):
-            own = examples._x.table.options.given()
+            own = examples._x.table.raw.options.given()
             declared = doubts.remembered(self.read_options, same_data=False) | own
             doubts.refuse(self._encoding.lost_columns(examples._x), declared)
         return examples
 
     def read(self, raw_x: Any) -> Inputs:
-        """Raw rows as the training data's were read, before any feature map or scaling."""
+        """Raw rows as the training data's were read, without the columns that it does not take."""
         if self.packing is not None:
             return Several.of(raw_x, "x")
+        names = self._frame_columns
         if self.columns is None:
-            raw_x = in_order(raw_x, self._frame_columns)
-        elif self.mapping and len(self.columns) == 1 and is_list_like(raw_x):
+            return as_inputs(frames.in_order(raw_x, names), "x")
+        if self.mapping and len(self.columns) == 1 and is_list_like(raw_x):
             raw_x = dict.fromkeys(self.mapping.text_columns, raw_x)
-        inputs, names = as_inputs(raw_x, "x"), self._frame_columns
-        if self.columns and isinstance(inputs, np.ndarray) and inputs.shape[1:] == (len(names),):
-            inputs = as_inputs(dict(zip(names, inputs.T, strict=True)), "x")
-        return self._as_in_training(inputs) if isinstance(inputs, Table) else inputs
-
-    def used_inputs(self, raw_x: Any) -> Inputs:
-        """As `read`, without the columns that the model does not take."""
-        x = self.read(raw_x)
-        return x.only(self.columns) if isinstance(x, Table) and self.columns else x
+        if not (isinstance(raw_x, RawTable) or frames.is_frame(raw_x)):
+            raw_x = as_inputs(raw_x, "x")
+            if isinstance(raw_x, np.ndarray) and raw_x.shape[1:] == (len(names),):
+                raw_x = dict(zip(names, raw_x.T, strict=True))
+        x = frames.read(raw_x, "x") if frames.is_frame(raw_x) else raw_x
+        if not isinstance(x, RawTable | Table):
+            return x
+        raw = x.raw if isinstance(x, Table) else x
+        if raw.options.header_row == "0":
+            self._check_places(raw)
+        return parse(x, self.columns, self._parsing_for(raw.options))
 
     def mapped_examples(self, inputs: Inputs, raw_y: Any, order: Any) -> Examples:
         """As `examples`, for inputs that are read and have been through the feature map."""
@@ -261,7 +260,7 @@ class Encoder:
         else:
             y = labels.as_labels(raw_y, "y")
             by_value = self.cell_rules is CellRules.BY_VALUE or self.classes is None
-            y = self.encode_labels(roles.labels_by_value(inputs, y) if by_value else y)
+            y = self.encode_labels(labels_by_value(inputs, y) if by_value else y)
         if len(y) != len(x):
             raise RpbError(f"There are {len(x):,} inputs but {len(y):,} labels: give one for each.")
         if order is None:
@@ -271,18 +270,17 @@ class Encoder:
             raise RpbError(f"order must be a vector of row numbers from 0 to {len(x) - 1}.")
         return Examples(self._encoding, x, y, rows)
 
-    def _as_in_training(self, table: Table) -> Table:
-        """The table with the training data's options for cells, where it has none of its own."""
-        own = table.options.given()
-        remembered = {
-            name: self.read_options[name]
-            for name in ("decimal", "date_order", "categorical_columns")
-            if name in self.read_options and name not in own
-        }
-        free_text = joined(self.mapping.text_columns) if self.mapping else None
-        if table.options.header_row == "0":
-            self._check_places(table)
-        return table.read_with(self.cell_rules, **remembered, text_columns=free_text)
+    def _parsing_for(self, options: ReadOptions) -> Parsing:
+        """As in training, where a table has no options of its own. Markers add to each other."""
+        assert isinstance(self._encoding, TableEncoding)
+        names = self.read_options.keys() & {"decimal", "date_order", "categorical_columns"}
+        remembered = {name: self.read_options[name] for name in names}
+        parsing = Parsing.of(ReadOptions(**remembered | options.given()), self.cell_rules)
+        if (markers := self._encoding.missing) is not None:
+            parsing = parsing._replace(missing=tuple(sorted({*markers, *(parsing.missing or ())})))
+        return parsing._replace(
+            free_text=frozenset(self.mapping.text_columns if self.mapping else ())
+        )
 
     def check_options(self, options: Mapping[str, str]) -> None:
         """Refuses options that would have given another encoder, and that no fingerprint shows."""
@@ -292,14 +290,14 @@ class Encoder:
             if {*map(column_key, items_of(was))} != {*map(column_key, items_of(now))}:
                 raise RpbError(f"the directory was begun with {name} = {was}, not {now}")
 
-    def _check_places(self, table: Table) -> None:
+    def _check_places(self, table: RawTable) -> None:
         """Without a header, a column more or less further left would move the inputs."""
         inputs = [int(name) for name in self.columns or () if name.isdigit()]
         options = ("label_column", "group_column", "ignore_columns")
         others = [name for role in options for name in items_of(self.read_options.get(role))]
         if not inputs or self.read_options.get("header_row") != "0":
             return
-        width = len(table.raw.cells)
+        width = len(table.names)
         trained = max(inputs + [int(name) for name in others if name.isdigit()])
         unclear = (
             f"{table.source} has no header and {'only ' * (width < trained)}{width} columns, where "
@@ -342,8 +340,7 @@ class Encoder:
             )
         stored = restored(record, _StoredEncoder)
         mapping = None if stored.feature_map is None else InputMapping.from_json(stored.feature_map)
-        for_arrays = ArrayEncoding if mapping is None else FeatureScaling
-        kind = _ENCODINGS.get(str(stored.inputs.get("kind")), for_arrays)
+        kind = _ENCODINGS.get(str(stored.inputs.get("kind")), ArrayEncoding)
         classes = None if stored.classes is None else labels.checked_classes(stored.classes)
         encoding = kind.from_json(stored.inputs)
         rest = stored.read_options, stored.label_dtype, mapping, stored.frame_columns

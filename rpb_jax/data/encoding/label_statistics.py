@@ -71,7 +71,7 @@ class LabelStatistic:
       columns: The keys of one column, or of two.
       codes: For each of them, its rising values if it holds numbers; None for categories.
       cells: For each of them, its slot in each cell: a category's, or a position in `codes`. The
-        slot after the last is that of a gap.
+        slot after the last is that of a missing value.
       inputs: A row for each cell and a last one for any other, flattened.
     """
 

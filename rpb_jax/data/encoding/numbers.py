@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from rpb_jax.data.cells import Column
 from rpb_jax.data.encoding import anonymity
+from rpb_jax.data.encoding.feature import Feature, Fitting
 from rpb_jax.data.encoding.restoring import Finite, Scale, damaged, restored, without_unset
 from rpb_jax.data.hashing import rounded
-from rpb_jax.data.table import Table
+from rpb_jax.data.table import Column
 
 # Stored encoders rely on this value: it cannot change.
 CLIP = 10.0
@@ -26,6 +26,8 @@ _ROWS_FOR_A_BIN = 8
 # A column is spiky if one value fills this much of it, as 0 does in a column of capital gains.
 _SPIKY_SHARE = 0.3
 _ROWS_FOR_A_SPIKE = 10
+# Beside a text, this few different numbers are taken for codes, as in 2, 3, 4, "more".
+_MOST_CODES = 10
 
 
 def fit_moments(
@@ -51,7 +53,7 @@ def fit_moments(
 def standardize(
     values: np.ndarray, mean: np.ndarray | float, scale: np.ndarray | float
 ) -> np.ndarray:
-    """Clipped standard scores, with 0 (the mean) at gaps."""
+    """Clipped standard scores, with 0 (the mean) for a missing value."""
     # Float64 first: a timestamp loses its variation in float32.
     with np.errstate(over="ignore"):
         scores = (values.astype(np.float64) - mean) / scale
@@ -60,25 +62,52 @@ def standardize(
 
 
 @dataclasses.dataclass(frozen=True)
-class NumericFeature:
-    """A standard score, then a gap indicator if there is one. A text counts as a gap."""
+class NumericFeature(Feature):
+    """A standard score, then perhaps an indicator of missing values. A text counts as missing."""
 
+    kind = "numbers"
     name: str
     marks_gaps: bool
     mean: Finite
     scale: Scale
 
+    @classmethod
+    def fit(cls, name: str, column: Column, fitting: Fitting) -> "NumericFeature | None":
+        (rows, units), bins = fitting.reserved, (fitting.bins, fitting.n_columns)
+        numbers, n_texts = column.numbers[rows], np.sum(column.codes[rows] >= 0)
+        present = numbers[~np.isnan(numbers)]
+        are_most = len(present) > n_texts and len(np.unique(present)) > _MOST_CODES
+        if column.declared_categorical or (n_texts and not are_most):
+            return None
+        return _fitted(name, numbers, units, bins_for_each(*bins), is_wide(*bins))
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> "NumericFeature | None":
+        if "kind" in record or "categories" in record:
+            return None
+        if "edges" not in record:
+            return restored(record, NumericFeature)
+        feature = restored(record, BinnedFeature)
+        rising = all(low < high for low, high in itertools.pairwise(feature.edges))
+        if not (rising and len(feature.edges) - 1 == len(feature.centers) > 0):
+            raise damaged("`edges` must rise, and `centers` must have one entry fewer")
+        return feature
+
     @property
     def width(self) -> int:
         return 1 + self.marks_gaps
 
-    def read(self, table: Table, column: Column) -> np.ndarray:
-        """The column's numbers. It refuses infinite ones, and warns of texts."""
-        table.check_finite(column)
+    def read(self, column: Column) -> np.ndarray:
+        column.check_finite()
         if column.texts:
             flags = "--missing, --decimal or --categorical_columns"
-            table.warn_of_unread(column, column.codes >= 0, "a number", flags)
+            column.warn_of_unread(column.codes >= 0, "a number", flags)
         return column.numbers
+
+    def quantities(self, column: Column, rows: np.ndarray) -> np.ndarray:
+        return column.numbers[rows]
+
+    codes = quantities
 
     def to_json(self) -> dict[str, Any]:
         return without_unset(self, "in_float32")
@@ -93,7 +122,7 @@ class BinnedFeature(NumericFeature):
 
     Attributes:
       edges: The bins' edges, rising.
-      centers: The mean of each ramp, which is subtracted. A gap gives zeros.
+      centers: The mean of each ramp, which is subtracted. A missing value gives zeros.
       spikes: Exact values that occur often, and may mean something that their neighbours do not.
       in_float32: Whether numbers are equal if they are so in float32, as since format 3. A number
         then has the same encoding in both precisions.
@@ -158,17 +187,6 @@ def _by_field(records: list[Any], types: tuple[type, ...]) -> list[np.ndarray]:
     return [np.array([record[i] for record in records], kind) for i, kind in enumerate(types)]
 
 
-def numeric_from_json(record: object) -> NumericFeature:
-    """The feature that `to_json` described."""
-    if not (isinstance(record, dict) and "edges" in record):
-        return restored(record, NumericFeature)
-    feature = restored(record, BinnedFeature)
-    rising = all(low < high for low, high in itertools.pairwise(feature.edges))
-    if not (rising and len(feature.edges) - 1 == len(feature.centers) > 0):
-        raise damaged("`edges` must rise, and `centers` must have one entry fewer")
-    return feature
-
-
 def bins_for_each(bins: int, columns: int) -> int:
     """The bins that each of so many columns can have. Very wide data get none."""
     affordable = _MOST_RAMPS_IN_A_TABLE // max(columns, 1)
@@ -183,29 +201,17 @@ def is_wide(bins: int, columns: int) -> bool:
 def fit_score(
     numbers: np.ndarray, units: np.ndarray, *, sparse: bool = False
 ) -> tuple[bool, float, float]:
-    """Whether one column has gaps, and the mean and scale that may be stored of it."""
-    holders = np.array([len(np.unique(units[np.abs(numbers) > 0]))])
+    """Whether one column has missing values, and the mean and scale that may be stored of it."""
+    holders = np.array([np.count_nonzero(np.bincount(units[np.abs(numbers) > 0]))])
     moments = fit_moments(lambda: [numbers[:, None]], sparse=sparse)
     mean, scale = anonymity.coarse_moments(*moments, holders)
     return bool(np.isnan(numbers).any()), float(mean[0]), float(scale[0])
 
 
-def fit_numeric(
-    name: str,
-    numbers: np.ndarray,
-    units: np.ndarray,
-    bins: int = 0,
-    sparse: bool = False,
+def _fitted(
+    name: str, numbers: np.ndarray, units: np.ndarray, bins: int, sparse: bool
 ) -> NumericFeature:
-    """The feature for these values of a column.
-
-    Args:
-      name: The column's key.
-      numbers: Its values in the rows that may be used for fitting. NaN is a gap.
-      units: The number of each one's row or group.
-      bins: At most so many quantile bins. With 0 the feature is the standard score alone.
-      sparse: See `fit_moments`.
-    """
+    """The feature for the reserved rows' numbers, with at most so many quantile bins."""
     score = name, *fit_score(numbers, units, sparse=sparse)
     is_present = ~np.isnan(numbers)
     # No bin may be so narrow that rounding to float32 crosses it.

@@ -8,9 +8,9 @@ import msgspec
 import numpy as np
 
 from rpb_jax.base.errors import RpbError
-from rpb_jax.data.dataset import Inputs, Several
 from rpb_jax.data.encoding.arrays import ArrayEncoding, is_image_array
 from rpb_jax.data.encoding.restoring import damaged, plain, restored
+from rpb_jax.data.inputs import Inputs, Several
 
 if TYPE_CHECKING:
     from rpb_jax.networks.packing import Packing
@@ -93,8 +93,6 @@ class PackedEncoding:
         encoding = restored(record, cls)
         if encoding.names is not None and len(encoding.names) != len(encoding.parts):
             raise damaged("`names` must have an entry for each of `parts`")
-        for part in encoding.parts:
-            ArrayEncoding.from_json(part.encoding.to_json())
         return encoding
 
 

@@ -6,9 +6,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from rpb_jax.data.encoding import anonymity
-from rpb_jax.data.encoding.categories import CategoricalFeature
 from rpb_jax.data.encoding.encoder import Examples
-from rpb_jax.data.encoding.mapped import TextFeature
 from rpb_jax.data.encoding.tables import TableEncoding
 
 _MOST_ARRAY_COLUMNS, _MOST_ARRAY_NUMBERS = 1000, 2**22
@@ -59,12 +57,9 @@ def _columns(examples: Examples) -> Iterator[tuple[str, np.ndarray, np.ndarray |
     x, rows = examples._x, examples._order
     if isinstance(examples._encoding, TableEncoding):
         for feature, entries in zip(examples._encoding.features, x.columns, strict=True):
-            if not feature.width or isinstance(feature, TextFeature):
-                continue
-            if isinstance(feature, CategoricalFeature):
-                yield feature.name, entries[rows], x.table.columns[feature.name].is_filled(rows)
-            else:
-                yield feature.name, entries[rows], None
+            if feature.width and entries.ndim == 1:
+                column, are_slots = x.table.columns[feature.name], entries.dtype.kind == "i"
+                yield feature.name, entries[rows], column.is_filled(rows) if are_slots else None
     elif isinstance(x, np.ndarray) and x.ndim == 2 and x.shape[1] <= _MOST_ARRAY_COLUMNS:
         for index, numbers in enumerate(x[np.sort(rows[: _MOST_ARRAY_NUMBERS // x.shape[1]])].T):
             yield str(index), numbers.astype(np.float64), None

@@ -32,15 +32,15 @@ class Backbone(FeatureMap):
     def __init__(self, source: str | os.PathLike[str]) -> None:
         if not isinstance(source, str | os.PathLike):
             raise RpbError(f"--backbone is a model's name or folder, not {quote(source)}.")
-        if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        if not all(map(importlib.util.find_spec, ("torch", "sentence_transformers"))):
             raise RpbError(
-                "A backbone needs PyTorch and transformers: install the extra `pretrained`, "
-                "with `pip install '.[pretrained]'` in rpb_jax's folder."
+                "A backbone needs PyTorch and sentence-transformers: install the extra "
+                "`pretrained`, with `pip install '.[pretrained]'` in rpb_jax's folder."
             )
         self._files = hub.find_model(os.fspath(source))
         hub.check_plain(self._files)
-        # A model that format 2 embedded rightly keeps its identity, and so its cached features.
-        version = "" if hub.has_only_steps_of_format_2(self._files) else "2"
+        # With a version, sentence-transformers takes the steps that the model names.
+        version = "2" if "modules.json" in self._files.hashes else ""
         super().__init__(self._embed, name=self._files.name, version=version)
 
     def identity(self) -> dict[str, Any]:
@@ -77,8 +77,7 @@ class Backbone(FeatureMap):
     def _embedder(self) -> "Embedder":
         from rpb_jax.data.features.embedding import Embedder
 
-        read = hub.steps_of if self.version else hub.steps_of_format_2
-        return Embedder(self._files, read(self._files))
+        return Embedder(self._files, follows_steps=bool(self.version))
 
     def _embed(self, batch: list[Any]) -> np.ndarray:
         if isinstance(batch[0], str):

@@ -11,12 +11,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 import transformers
 
 from rpb_jax.base.errors import RpbError
-from rpb_jax.data.features.hub import ModelFiles, Steps
+from rpb_jax.data.features import hub
 from rpb_jax.data.messages import first_line, listing, refusing, warn
 
 _MOST_TOKENS = 512
@@ -29,8 +28,8 @@ _NO_MEMORY = re.compile("out of memory|ALLOC_FAILED|ALLOCATION_FAILED|STATUS_NOT
 class Embedder:
     """A model in float32 and in evaluation mode, on a GPU if PyTorch has one with room."""
 
-    def __init__(self, files: ModelFiles, steps: Steps) -> None:
-        self._files, self._steps = files, steps
+    def __init__(self, files: hub.ModelFiles, *, follows_steps: bool) -> None:
+        self._files = files
         model, loading = self._load(
             transformers.AutoModel,
             "model",
@@ -48,7 +47,9 @@ class Embedder:
                 "a model that transformers loads without its authors' own code."
             )
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self._model = model.eval()
+        self._model, self._sentences = model.eval(), None
+        if follows_steps and not self._has_two_towers:
+            self._model = self._sentences = self._sentence_model()
         self._where_there_is_room(lambda: self._model.to(self._device))
 
     def pictures(self, pictures: list[Any]) -> np.ndarray:
@@ -73,6 +74,8 @@ class Embedder:
 
     def texts(self, texts: list[str]) -> np.ndarray:
         """A row for each text, which is cut at the model's length."""
+        if self._sentences is not None:
+            return self._where_there_is_room(lambda: self._embedded_sentences(texts))
         tokenizer = self._tokenizer
         limits = (
             self._files.settings("sentence_bert_config.json").get("max_seq_length"),
@@ -80,8 +83,6 @@ class Embedder:
             tokenizer.model_max_length,
             _MOST_TOKENS,
         )
-        texts = [self._steps.prompt + text for text in texts]
-        texts = [text.lower() for text in texts] if self._steps.lowers_case else texts
         tokens = tokenizer(
             # Without special tokens, an empty text would have nothing to take the mean of.
             [text or " " for text in texts],
@@ -92,6 +93,26 @@ class Embedder:
             return_tensors="pt",
         )
         return self._where_there_is_room(lambda: self._embedded_texts(tokens))
+
+    def _embedded_sentences(self, texts: list[str]) -> np.ndarray:
+        with _exact_inference():
+            return self._model.encode(texts, batch_size=len(texts), show_progress_bar=False)
+
+    def _sentence_model(self) -> Any:
+        import sentence_transformers
+
+        hub.check_modules(self._files)
+        problem = f"The backbone {self._files.name} cannot be loaded by sentence-transformers"
+        with refusing((Exception,), problem, "choose another model"), _quiet():
+            model = sentence_transformers.SentenceTransformer(
+                str(self._files.folder),
+                device="cpu",
+                local_files_only=True,
+                model_kwargs={"use_safetensors": True, "dtype": torch.float32},
+                processor_kwargs={"padding_side": "right"},
+            )
+        model.max_seq_length = min(model.max_seq_length or _MOST_TOKENS, _MOST_TOKENS)
+        return model.eval()
 
     def _embedded_texts(self, tokens: Any) -> np.ndarray:
         with _exact_inference():
@@ -111,7 +132,6 @@ class Embedder:
             )
         self._device = torch.device("cpu")
         self._model.to(self._device)
-        vars(self).pop("_layers", None)
         torch.cuda.empty_cache()
         return work()
 
@@ -130,27 +150,18 @@ class Embedder:
         if self._has_two_towers:
             return self._model.get_text_features(**inputs).pooler_output
         states = self._model(**inputs).last_hidden_state
-        mask = inputs["attention_mask"]
-        pooled = torch.cat([_pooled(mode, states, mask) for mode in self._steps.poolings], dim=1)
-        for layer in self._layers:
-            pooled = layer(pooled)
+        # Without sentence-transformers, these are all the steps that format 2 followed.
+        pooling, mask = self._files.settings("1_Pooling/config.json"), inputs["attention_mask"]
+        mode = pooling.get("pooling_mode")
+        if pooling.get("pooling_mode_cls_token") or mode == "cls":
+            pooled = states[:, 0]
+        elif pooling.get("pooling_mode_lasttoken") or mode == "lasttoken":
+            pooled = states[torch.arange(len(states)), mask.sum(dim=1) - 1]
+        else:
+            pooled = (states * mask[..., None]).sum(dim=1) / mask.sum(dim=1, keepdim=True)
+        if any(step["type"].endswith("Normalize") for step in self._files.settings("modules.json")):
+            return torch.nn.functional.normalize(pooled, dim=1)
         return pooled
-
-    @functools.cached_property
-    def _layers(self) -> list[Any]:
-        """The dense layers and normalisations that a sentence-transformers model ends with."""
-        layers: list[Any] = []
-        for dense in self._steps.layers:
-            if dense is None:
-                layers.append(functools.partial(torch.nn.functional.normalize, dim=1))
-                continue
-            path = self._files.folder / dense.weights
-            with refusing((Exception,), f"{path} cannot be read", "fetch the model again"):
-                arrays = safetensors.torch.load_file(path, str(self._device))
-                weights = {name.removeprefix("linear."): a.float() for name, a in arrays.items()}
-            layers.append(functools.partial(torch.nn.functional.linear, **weights))
-            layers.append(getattr(torch.nn, dense.activation)())
-        return layers
 
     @property
     def _has_two_towers(self) -> bool:
@@ -192,20 +203,6 @@ class Embedder:
 
     def _on_device(self, inputs: Any) -> dict[str, Any]:
         return {key: value.to(self._device) for key, value in inputs.items()}
-
-
-def _pooled(mode: str, states: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    """One vector for each text, from those of its tokens. Padding is on the right."""
-    if mode == "cls":
-        return states[:, 0]
-    if mode == "lasttoken":
-        return states[torch.arange(len(states)), mask.sum(dim=1) - 1]
-    if mode == "max":
-        return states.masked_fill(mask[..., None] == 0, -torch.inf).amax(dim=1)
-    weights = mask * mask.cumsum(dim=1) if mode == "weightedmean" else mask
-    total = weights.sum(dim=1, keepdim=True)
-    sums = (states * weights[..., None]).sum(dim=1)
-    return sums / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
 
 
 @contextlib.contextmanager

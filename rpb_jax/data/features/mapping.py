@@ -6,13 +6,13 @@ from typing import Any, Self
 import numpy as np
 
 from rpb_jax.base.errors import RpbError
-from rpb_jax.data.dataset import Dataset, Inputs, Several
+from rpb_jax.data.dataset import Dataset
 from rpb_jax.data.encoding.restoring import plain, restored
 from rpb_jax.data.features.built_in import HashedNgrams, Resizing
 from rpb_jax.data.features.feature_map import FeatureMap, as_feature_map
 from rpb_jax.data.features.recorded import Record, RecordedMap
+from rpb_jax.data.inputs import Inputs, Several, description
 from rpb_jax.data.messages import listing
-from rpb_jax.data.options import joined
 from rpb_jax.data.pictures import Pictures
 from rpb_jax.data.table import Table
 
@@ -77,10 +77,11 @@ class InputMapping:
                 f"{where} holds no text, but the model takes the columns "
                 f"{listing(self.text_columns)}: give a file, frame or dict that has them."
             )
-        x, features = x.read_with(text_columns=joined(self.text_columns)), {}
-        for key, column in x.only(self.text_columns).columns.items():
-            features[key] = self.recorded([column.texts[code] for code in column.codes])
-        return dataclasses.replace(x, text_features=features)
+        columns = dict(x.columns)
+        for key in self.text_columns:
+            texts = [columns[key].texts[code] for code in columns[key].codes]
+            columns[key] = dataclasses.replace(columns[key], features=self.recorded(texts))
+        return dataclasses.replace(x, columns=columns)
 
     def using(self, feature_map: FeatureMap | None) -> Self:
         return dataclasses.replace(self, recorded=self.recorded.using(feature_map))
@@ -119,7 +120,7 @@ def _pictures(x: Inputs, where: str) -> Pictures:
         if images.ndim == 4 and images.shape[3] in (1, 3, 4):
             return Pictures(images)
     raise RpbError(
-        f"{where} is {_description(x)}, but pictures are needed: give a folder of them, a list "
+        f"{where} is {description(x)}, but pictures are needed: give a folder of them, a list "
         "of pathlib paths or Pillow images, or uint8 of shape (n, height, width[, channels])."
     )
 
@@ -133,17 +134,10 @@ def _like_recorded(x: Inputs, record: Record, where: str) -> np.ndarray:
         if converted is x or dtype.kind == "f" or np.array_equal(converted, x):
             return converted.reshape(len(x), *shape)
     raise RpbError(
-        f"{where} is {_description(x)}, but the feature map {record.name!r} takes {dtype} of "
+        f"{where} is {description(x)}, but the feature map {record.name!r} takes {dtype} of "
         f"shape ({', '.join(map(str, ('n', *shape)))}): give raw inputs, one example a row."
     )
 
 
 def _long_axes(shape: tuple[int, ...]) -> list[int]:
     return [length for length in shape if length != 1]
-
-
-def _description(x: object) -> str:
-    """Inputs of any kind in a few words, for a message."""
-    if isinstance(x, np.ndarray):
-        return f"{x.dtype} of shape {x.shape}"
-    return "a list of pictures" if isinstance(x, Pictures) else "a table or text"

@@ -71,7 +71,7 @@ def read_npz(
                 )
             member = members[name if name in members else matches[0]]
             where = f"{path}: {name}"
-            limits.check_array_bytes(member.file_size, where)
+            limits.check_bytes(member.file_size, where)
             with archive.open(member) as file:
                 _check_header(file, member.file_size, where)
                 file.seek(0)
@@ -101,7 +101,7 @@ def find_idx_files(folder: pathlib.Path) -> dict[str, pathlib.Path]:
     """The IDX files that a folder has, by the names of their arrays."""
     found = {}
     for array, name in IDX_NAMES.items():
-        spellings = (name, name.replace("-idx", ".idx"), f"{name}.gz", f"{name}/{name}")
+        spellings = (name, name.replace("-idx", ".idx"), f"{name}.gz")
         if paths := [folder / s for s in spellings if (folder / s).is_file()]:
             found[array] = paths[0]
     return found
@@ -121,7 +121,7 @@ def read_idx(path: pathlib.Path) -> np.ndarray:
     errors = (*files.READ_ERRORS, struct.error, ValueError)
     with (
         refusing(errors, f"{path} is no complete IDX file", _IDX_FIX),
-        files.open_unzipped(path) as file,
+        files.opened(path) as file,
     ):
         zero, type_code, ndim = struct.unpack(">HBB", file.read(4))
         if zero != 0 or type_code not in _IDX_DTYPES or ndim == 0:
@@ -129,7 +129,7 @@ def read_idx(path: pathlib.Path) -> np.ndarray:
         shape = struct.unpack(f">{ndim}I", file.read(4 * ndim))
         dtype = np.dtype(_IDX_DTYPES[type_code])
         size = math.prod(shape) * dtype.itemsize
-        limits.check_array_bytes(size, path)
+        limits.check_bytes(size, path)
         # In pieces, so that a false header reserves no memory; to the end, where gzip's CRC is.
         content = bytearray()
         while len(content) <= size and (piece := file.read(2**22)):
@@ -199,7 +199,7 @@ def _archive_members(path: pathlib.Path, names: tuple[str, ...]) -> dict[str, by
         for member in archive:
             name = member.name.rpartition("/")[2]
             if name in names and member.isfile() and (file := archive.extractfile(member)):
-                limits.check_array_bytes(member.size, f"{path}: {name}")
+                limits.check_bytes(member.size, f"{path}: {name}")
                 contents[name] = file.read()
     return contents
 

@@ -1,16 +1,18 @@
-"""Opening files, compressed or not, and reading their text in whichever encoding it was saved."""
+"""A file's bytes, unpacked and within the limits, and its text in whichever encoding it has."""
 
 import bz2
+import collections
+import contextlib
 import gzip
 import io
 import lzma
+import os
 import pathlib
 import re
 import zipfile
 import zlib
-from collections.abc import Generator
-from contextlib import AbstractContextManager
-from typing import IO, cast
+from collections.abc import Iterator
+from typing import IO, Any
 
 from rpb_jax.base.errors import RpbError
 from rpb_jax.data import limits
@@ -20,11 +22,12 @@ from rpb_jax.data.messages import Doubt, Notes, listing, refusing
 READ_ERRORS = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
 
-_HIDDEN = re.compile(r"(^|/)(\.|__macosx/)|(/|\.(md|pdf|names|html))$")
-# What may be a note, and what is one even if no other file is left.
-_NOTES = (r"(^|/)(readme|licen[cs]e)", r"(^|/)(readme|licen[cs]e)(\.txt)?$")
-
-MAX_LINE_LENGTH = 2**24
+# Browsers unzip a download and keep its name, so the first bytes decide.
+_PACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip, rb"BZh\d1AY&SY": bz2, b"\xfd7zXZ": lzma}
+_NO_DATA = re.compile(
+    r"(?i)(^|/)(\.|__macosx/|(readme|licen[cs]e)[^/.]*(\.txt)?$)|(/|\.(md|pdf|names|html))$"
+)
+_BLOCK = 2**20
 
 _WESTERN = "cp1252"
 _ENCODINGS = (
@@ -37,57 +40,108 @@ _WIDE_ENCODINGS = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "u
 _CONFIDENT, _LIKELY, _HEAD_START = 0.04, 0.025, 0.004
 # As Windows-1252 shows a byte that it lacks, cells in UTF-8, and words without any Latin letter.
 _NOT_WESTERN = re.compile(r"\ufffd|[ÂÃ][\x80-\xbf]|â€|\A[^A-Za-z]*[À-ÖØ-öø-ÿ][^A-Za-z]*\Z")
-_BLOCK_BYTES, _BLOCKS_SEARCHED, _CELLS_JUDGED = 2**20, 1024, 200
-_BLOCK_CHARACTERS = 2**13
+_CELLS_JUDGED = 200
 
 
-def open_unzipped(path: pathlib.Path) -> IO[bytes]:
-    """The content of a file, of a compressed file, or of the one data file in a .zip archive."""
-    if path.suffix.lower() == ".zip":
-        with zipfile.ZipFile(path) as archive:
-            return archive.open(only_member(archive))
-    # Browsers unzip a download and keep its name, so the content decides.
+@contextlib.contextmanager
+def opened(path: pathlib.Path) -> Iterator[IO[bytes]]:
+    """A file, a compressed file's content, or the one data file in a .zip archive."""
     with open(path, "rb") as file:
         start = file.read(10)
-    if start.startswith(b"\x1f\x8b"):
-        return cast(IO[bytes], gzip.open(path))
-    if re.match(rb"BZh\d1AY&SY", start):
-        return bz2.open(path)
-    return lzma.open(path) if start.startswith(b"\xfd7zXZ") else open(path, "rb")
+        file.seek(0)
+        packers = [module for magic, module in _PACKERS.items() if re.match(magic, start)]
+        if path.suffix.lower() == ".zip":
+            archive = zipfile.ZipFile(io.BytesIO(file.read()))
+            if (
+                len(names := [name for name in archive.namelist() if not _NO_DATA.search(name)])
+                != 1
+            ):
+                raise RpbError(
+                    f"{path} holds {listing(names, 4) or 'no data'}, and only an archive of one "
+                    "table is read: unpack it, and name a file or folder in --dataset."
+                )
+            yield archive.open(names[0])
+        else:
+            yield packers[0].open(io.BytesIO(file.read())) if packers else file
 
 
-def only_member(archive: zipfile.ZipFile) -> str:
-    """The name of the archive's one file, apart from notes and hidden files."""
-    visible = [name for name in archive.namelist() if not _HIDDEN.search(name.lower())]
-    rests = ([name for name in visible if not re.search(note, name.lower())] for note in _NOTES)
-    names = next(filter(None, rests), [])
-    if len(names) != 1:
-        raise RpbError(
-            f"{archive.filename} holds {listing(names, 4) or 'no data'}, and only an archive of "
-            "one table is read: unpack it, and name a file or folder in --dataset."
-        )
-    return names[0]
+def content(file: IO[bytes], path: pathlib.Path, most: int, marks: bytes, longest: int) -> bytes:
+    """All of an `opened` file. A compressed one is measured first, since it may be a bomb.
+
+    Args:
+      file: The file.
+      path: Its name, for messages.
+      most: The limit on its size.
+      marks: The commonest of these bytes, and each line's end, stands for a cell of a table.
+      longest: The limit on the length of a line.
+    """
+    size, line, counts = 0, 0, collections.Counter[int]()
+    if isinstance(file, io.BufferedReader):
+        size = os.fstat(file.fileno()).st_size
+    else:
+        while size <= most and (block := file.read(_BLOCK)):
+            size += len(block)
+            line = 0 if b"\n" in block or b"\r" in block else line + len(block)
+            counts.update({mark: block.count(mark) + block.count(b"\n") for mark in marks})
+            limits.check_table_size(max(counts.values(), default=0), 1, path)
+            if line > longest:
+                raise _too_long(f"{path}, a row", longest)
+    limits.check_bytes(size, path, most)
+    file.seek(0)
+    return file.read(size)
 
 
-def find_encoding(path: pathlib.Path, notes: Notes) -> str:
-    """The encoding of the file's first cells that are not ASCII. An unsure guess is a doubt."""
-    with _reading(path), open_unzipped(path) as file:
-        blocks = (file.read(_BLOCK_BYTES) for _ in range(_BLOCKS_SEARCHED))
-        sample = next((b for b in blocks if not b.isascii() or b"\0" in b), None)
-        if sample is None:
-            return "utf-8"
-        if not (is_wide := b"\0" in sample):
-            cells = re.split(rb'[,;\t\r\n"]', sample + file.read(_BLOCK_BYTES))
-            whole = cells[:-1] if file.read(1) else cells
-            odd = list(dict.fromkeys(cell for cell in whole if not cell.isascii()))
-            sample = b"\n".join([*odd[:_CELLS_JUDGED], b""])
+def text(
+    content: bytes, path: pathlib.Path, encoding: str | None, notes: Notes, longest: int
+) -> bytes:
+    """A text in UTF-8, each of whose lines ends in a line feed and is shorter than `longest`."""
+    name = encoding or _guessed_encoding(content, path, notes)
+    shown = name.replace("_", "-").replace("utf-", "UTF-")
+    is_guess = not (encoding or shown.startswith("UTF"))
+    notes.form.append(f"text in {shown}" + " (or say otherwise with --encoding)" * is_guess)
+    fix, out = "copy it again, or name its encoding in --encoding", io.BytesIO()
+    with refusing((UnicodeError, LookupError), f"{path} cannot be read", fix):
+        reader = io.TextIOWrapper(io.BytesIO(content), name, "surrogateescape")
+        while block := reader.read(_BLOCK) + reader.readline(_BLOCK):
+            # Files that were joined keep their byte-order marks, and DOS ends each with Ctrl-Z.
+            block = block.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
+            try:
+                out.write(block.replace("\0", "\udc00").encode())
+            except UnicodeEncodeError as error:
+                row = out.getvalue().count(b"\n") + block.count("\n", 0, error.start) + 1
+                raise RpbError(f"{path}, row {row} is binary, or not in {shown}: {fix}.") from None
+    if out.tell() and out.getbuffer()[-1] != ord("\n"):
+        out.write(b"\n")
+    lines, start = out.getvalue(), 0
+    while len(lines) - start > longest:
+        if (end := lines.rfind(b"\n", start, start + longest)) < 0:
+            raise _too_long(f"{path}, row {1 + lines.count(10, 0, start)}", longest)
+        start = end + 1
+    return lines
+
+
+def _too_long(where: str, longest: int) -> RpbError:
+    return RpbError(f"{where} is over the limit of {longest // 2**20} MiB a line: check the file.")
+
+
+def _guessed_encoding(content: bytes, path: pathlib.Path, notes: Notes) -> str:
+    """That of the first cells that are not ASCII. An unsure guess is a doubt."""
+    blocks = ((i, content[i : i + _BLOCK]) for i in range(0, len(content), _BLOCK))
+    start, sample = next(((i, b) for i, b in blocks if not b.isascii() or b"\0" in b), (0, b""))
+    if not sample:
+        return "utf-8"
+    if not (is_wide := b"\0" in sample):
+        cells = re.split(rb'[,;\t\r\n"]', content[start : start + 2 * _BLOCK])
+        whole = cells[:-1] if len(content) > start + 2 * _BLOCK else cells
+        odd = list(dict.fromkeys(cell for cell in whole if not cell.isascii()))
+        sample = b"\n".join([*odd[:_CELLS_JUDGED], b""])
     import chardet
 
     known = _WIDE_ENCODINGS if is_wide else _ENCODINGS
     guesses = chardet.detect_all(sample, True, include_encodings=known, compat_names=False)
     by_text: dict[str, tuple[float, str]] = {}
     for guess in guesses:
-        name = guess["encoding"] or "utf-8"  # Reading the lines then names what is wrong.
+        name = guess["encoding"] or "utf-8"  # Decoding then names what is wrong.
         by_text.setdefault(sample.decode(name, "replace"), (guess["confidence"], name))
     first = next(iter(by_text.values()))[1]
     if is_wide or first.startswith("utf"):
@@ -106,53 +160,3 @@ def find_encoding(path: pathlib.Path, notes: Notes) -> str:
             )
         )
     return name if best > own + _HEAD_START else _WESTERN
-
-
-def read_lines(
-    path: pathlib.Path, encoding: str | None, longest: int = MAX_LINE_LENGTH
-) -> Generator[str, None, None]:
-    """Yields lines with their ends, as the csv module wants them."""
-    with (
-        _reading(path),
-        open_unzipped(path) as file,
-        io.TextIOWrapper(file, encoding or "utf_8", newline="") as text,
-    ):
-        count = 0
-        while block := text.read(_BLOCK_CHARACTERS) + text.readline(longest):
-            # Unlike `str.splitlines`, this splits at no form feed or other rare character.
-            lines = [*io.StringIO(block, newline="")]
-            if len(block) < longest and not any(mark in block for mark in "\0\ufeff\x1a"):
-                yield from lines
-            else:
-                for number, line in enumerate(lines, count + 1):
-                    if "\0" in line or len(line) >= longest:
-                        raise RpbError(
-                            f"{path}, row {number} is binary or over {longest:,} characters "
-                            "long: save the file as CSV, or name its encoding in --encoding."
-                        )
-                    # DOS programs end a file with Ctrl-Z.
-                    yield line.lstrip("\ufeff").removesuffix("\x1a")
-            count += len(lines)
-
-
-def check_unpacked_size(path: pathlib.Path, marks: str) -> None:
-    """Refuses a compressed table that is over the limits, before memory is spent on its cells.
-
-    Each of the characters in `marks` stands for a cell.
-    """
-    size = cells = 0
-    with _reading(path), open_unzipped(path) as file:
-        while not isinstance(file, io.BufferedReader) and (block := file.read(_BLOCK_BYTES)):
-            size, cells = (
-                size + len(block),
-                cells + sum(block.count(mark.encode()) for mark in marks),
-            )
-            limits.check_array_bytes(size, path)
-            limits.check_table_size(cells, 1, path)
-
-
-def _reading(path: pathlib.Path) -> AbstractContextManager[None]:
-    errors = (*READ_ERRORS, UnicodeError, LookupError)
-    return refusing(
-        errors, f"{path} cannot be read", "copy it again, or name its encoding in --encoding"
-    )

@@ -3,11 +3,11 @@
 import os
 import pathlib
 import re
-import zipfile
+from collections.abc import Iterator
 
 from rpb_jax.base.errors import RpbError
 from rpb_jax.data import pictures
-from rpb_jax.data.messages import listing, quote, refusing
+from rpb_jax.data.messages import refusing
 from rpb_jax.data.options import CELL_OPTIONS
 from rpb_jax.data.readers import array_files, files, named
 
@@ -17,7 +17,8 @@ _TABLE_SUFFIXES = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
     **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), "workbook"),
 }
-_ARRAY_SUFFIXES = {".npy": "npy", ".npz": "npz"}
+_OTHER_SUFFIXES = {".npy": "npy", ".npz": "npz", ".zip": "archive"}
+_TEXT_OPTIONS = ("test_file", *CELL_OPTIONS, "delimiter", "quotes", "encoding", "header_row")
 _OPTIONS = {
     "idx": (),
     "pictures": ("test_file", "image_size"),
@@ -26,22 +27,24 @@ _OPTIONS = {
     "parquet": ("test_file", *CELL_OPTIONS),
     "json": ("test_file", *CELL_OPTIONS, "encoding"),
     "workbook": ("test_file", *CELL_OPTIONS, "header_row", "sheet"),
-    "text": ("test_file", *CELL_OPTIONS, "delimiter", "quotes", "encoding", "header_row"),
+    "text": _TEXT_OPTIONS,
+    "archive": (*_TEXT_OPTIONS, "sheet"),
 }
-_READABLE = "save it as .csv, .tsv, .xlsx, .jsonl, .parquet, .npz or .npy"
-
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("test", "testing", "holdout", "heldout"), "test"),
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "validation"),
 }
 
-TABLES = frozenset(_TABLE_SUFFIXES.values())
+TABLES = frozenset({*_TABLE_SUFFIXES.values(), "archive"})
 
 
 def usable_options(source: str | os.PathLike[str]) -> tuple[str, ...]:
-    kind = kind_of(source)
-    return named.usable_options(os.fspath(source)) if kind == "name" else _OPTIONS[kind]
+    if (kind := kind_of(source)) != "name":
+        return _OPTIONS[kind]
+    if source == "mnist_sample":
+        return ()
+    return ("data_dir", "mirror") if source in named.BUILT_IN else ("data_dir",)
 
 
 def kind_of(source: str | os.PathLike[str]) -> str:
@@ -50,74 +53,57 @@ def kind_of(source: str | os.PathLike[str]) -> str:
         raise RpbError(f"A source is a name or a path, not {type(source)}: use from_arrays.")
     if source in named.BUILT_IN:
         return "name"
-    errors = (OSError, RuntimeError, ValueError, zipfile.BadZipFile)
+    errors = (OSError, RuntimeError, ValueError)
     with refusing(errors, f"{source} cannot be read", "check the path, or copy it again"):
         path = pathlib.Path(source).expanduser()
+        if path.is_dir() and array_files.find_idx_files(path):
+            return "idx"
         if path.is_dir():
-            return _folder_kind(path)
-        is_archive = path.suffix.lower() == ".zip"
-        kind = _table_kind(path.name) or _ARRAY_SUFFIXES.get(path.suffix.lower())
-        if path.suffix.lower() in pictures.SUFFIXES:
-            kind = "pictures"
-        if not (path.exists() or kind or is_archive) and isinstance(source, str):
+            return "parquet" if any(parquet_parts(path)) else "pictures"
+        suffix = path.suffix.lower()
+        kind = "pictures" if suffix in pictures.SUFFIXES else _OTHER_SUFFIXES.get(suffix)
+        if not ((kind := kind or table_kind(path.name)) or path.exists()) and isinstance(
+            source, str
+        ):
             return "name"
         if not path.is_file():
             raise RpbError(f"There is no file {path}: check the path.")
         if path.stat().st_size == 0:
             raise RpbError(f"{path} is empty: copy or save it again.")
-        if is_archive:
-            with zipfile.ZipFile(path) as archive:
-                member = files.only_member(archive)
-            if (kind := _table_kind(member)) is None:
-                raise RpbError(f"{path} holds {quote(member)}, which is no table: unpack it.")
     if kind is None:
-        raise RpbError(f"{path} is of a type that is not read: {_READABLE}.")
+        raise RpbError(
+            f"{path} is of a type that is not read: save it as .csv, .tsv, .xlsx, .jsonl, "
+            ".parquet, .npz or .npy."
+        )
     return kind
 
 
-def _table_kind(name: str) -> str | None:
+def table_kind(name: str) -> str | None:
     path = pathlib.PurePath(name.lower())
     if path.suffix in files.COMPRESSED_SUFFIXES:
         path = path.with_suffix("")
     return _TABLE_SUFFIXES.get(path.suffix)
 
 
-def _folder_kind(folder: pathlib.Path) -> str:
-    if array_files.find_idx_files(folder):
-        return "idx"
-    if parquet_parts(folder):
-        return "parquet"
-    below = os.walk(folder, followlinks=True)
-    if any(name.lower().endswith(pictures.SUFFIXES) for _, _, names in below for name in names):
-        return "pictures"
-    names = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
-    if not names:
-        raise RpbError(f"The folder {folder} is empty: check --dataset.")
-    raise RpbError(
-        f"The folder {folder} holds {listing(names, 4)}, and no pictures, Parquet parts or IDX "
-        "files under MNIST's names: name one file in --dataset."
-    )
-
-
 def split_of(name: str) -> str | None:
-    """ "train", "test" or "validation", if a word in the name of a file or folder says so."""
+    """The split that a word in the name of a file or folder stands for, if any."""
     words = (word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name))
     return next(filter(None, (_SPLITS.get(re.sub("(set|data)$", "", w)) for w in words)), None)
 
 
-def parquet_parts(folder: pathlib.Path) -> list[pathlib.Path]:
+def parquet_parts(folder: pathlib.Path) -> Iterator[pathlib.Path]:
     """The Parquet files below a folder, without the hidden ones and those of unfinished jobs."""
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if not any(name.startswith((".", "_")) for name in path.relative_to(folder).parts)
-        and is_parquet(path)
-    )
+    for path in folder.rglob("*"):
+        is_hidden = any(name.startswith((".", "_")) for name in path.relative_to(folder).parts)
+        if not is_hidden and is_parquet(path):
+            yield path
 
 
 def is_parquet(path: pathlib.Path) -> bool:
     """By its name or, since Hive and others name their parts as they like, by its first bytes."""
     if path.suffix.lower() in pictures.SUFFIXES or not path.is_file():
         return False
+    if table_kind(path.name) == "parquet":
+        return True
     with open(path, "rb") as file:
-        return _table_kind(path.name) == "parquet" or file.read(4) == b"PAR1"
+        return file.read(4) == b"PAR1"

@@ -145,6 +145,6 @@ def _notes(folder: pathlib.Path, strays: list[pathlib.Path]) -> Notes:
 
 def _no_classes(folder: pathlib.Path) -> RpbError:
     return RpbError(
-        f"{folder} has no subfolders of pictures: put the pictures of each "
-        "class into a subfolder that is named after it."
+        f"{folder} has no subfolders of pictures, no Parquet parts and no IDX files: put the "
+        "pictures of each class into a subfolder that is named after it, or name one file."
     )

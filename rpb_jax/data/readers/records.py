@@ -1,26 +1,25 @@
-"""From the rows of a text file or a sheet to named columns: titles, header and blank rows."""
+"""What text files and sheets share: finding the header, and the rows below it that are no data."""
 
-import array
 import collections
-import itertools
 import pathlib
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from rpb_jax.base.errors import RpbError
-from rpb_jax.data import limits
-from rpb_jax.data.cells import STORED_NUMBER, Cells, text_array
+from rpb_jax.data.cells import STORED_NUMBER, as_arrow, matching, text_array
 from rpb_jax.data.messages import Notes, listing
 from rpb_jax.data.options import DEFAULT_LABEL_COLUMN, ReadOptions
 from rpb_jax.data.spelling import clean_text, column_key
-from rpb_jax.data.table import RawTable, looks_like_data
 
 HEAD_ROWS = 100  # in which the header is looked for
-_BATCH_CELLS, _FEWEST_BATCH_ROWS = 2**14, 256  # which stay in the processor's cache
-_COMMENT = re.compile(r"\s*#(\s|#|$)")
+# Joins a row's cells, so that one of Arrow's kernels can look at all of them.
+JOINT = "\x1f"
+_SPACE = r"\s\pZ\v\x1c-\x1f\x85"
+BLANK = f"[{_SPACE}]*"
+_NUMERAL = re.compile(r"[+-]?\d*[.,]?\d+(e[+-]?\d+)?")
 
 Record = tuple[int, list[str]]  # the number of its first line, and its cells
 
@@ -32,12 +31,8 @@ def header_row(options: ReadOptions) -> int | None:
     return None if option is None else int(option)
 
 
-def label_key(options: ReadOptions) -> str:
+def label_column_key(options: ReadOptions) -> str:
     return column_key(options.label_column or DEFAULT_LABEL_COLUMN)
-
-
-def is_blank(cells: list[str]) -> bool:
-    return not "".join(cells).strip()
 
 
 def trimmed(records: Iterable[Record]) -> list[Record]:
@@ -67,148 +62,70 @@ def find_header(records: list[Record], label: str) -> int:
     return next((number for number, _ in (*naming, *wide)), 1)
 
 
-def note_header(notes: Notes, number: int, rows_above: int) -> None:
-    """Notes the header's line, or with 0 that there is none, and the filled rows above it."""
-    notes.form.append(f"the header in row {number}" if number else "no header")
-    notes.left_out["above the header"] += max(rows_above, 0)
+def is_blank(cells: Iterable[str]) -> bool:
+    return not "".join(cells).strip()
 
 
-def read_header(
-    records: Iterator[Record], path: pathlib.Path, options: ReadOptions
-) -> tuple[list[str], Iterator[Record]]:
-    """The columns' names as they are written, and the records of data."""
-    first = next((record for record in records if not is_blank(record[1])), None)
-    if first is None:
+def names_from(
+    head: Sequence[Record], path: pathlib.Path, options: ReadOptions, notes: Notes, titles: int
+) -> list[str]:
+    """The columns' names, given the first records from the header on and the filled rows above."""
+    if not head:
         raise RpbError(f"{path} has no rows: copy or save it again, or check --header_row.")
-    written = [cell.removeprefix(STORED_NUMBER) for cell in first[1]]
-    if header_row(options) == 0:
-        return [str(i) for i in range(1, len(written) + 1)], itertools.chain([first], records)
-    written[0] = written[0].removeprefix("# ")  # as numpy.savetxt writes a header
-    if header_row(options) is None and looks_like_data(names := list(map(clean_text, written))):
-        head = list(itertools.islice(records, HEAD_ROWS))
-        _refuse_lost_row(names, head, path, label_key(options), first[0])
-        records = itertools.chain(head, records)
-    return written, records
+    (number, cells), asked = head[0], header_row(options)
+    notes.form.append("no header" if asked == 0 else f"the header in row {number}")
+    notes.left_out["above the header"] += titles
+    if asked == 0:
+        return [str(place) for place in range(1, len(cells) + 1)]
+    names = [cell.removeprefix(STORED_NUMBER) for cell in cells]
+    names[0] = names[0].removeprefix("# ")  # as numpy.savetxt writes a header
+    if asked is None and _looks_like_data(tidy := list(map(clean_text, names))):
+        # Such a row passes for a header if its own label is given as the label column.
+        for place in (i for i, n in enumerate(tidy) if column_key(n) == label_column_key(options)):
+            if any(tidy[place] in map(clean_text, row[place : place + 1]) for _, row in head[1:]):
+                raise RpbError(
+                    f"{path}, row {number} ({listing(tidy, 4)}) looks like data: pass "
+                    f"--header_row=0 --label_column={place + 1}, or --header_row={number}."
+                )
+    return names
 
 
-def _refuse_lost_row(
-    names: list[str], head: list[Record], path: pathlib.Path, label: str, number: int
-) -> None:
-    """Refuses a first row of data that would pass for a header, as its label was given as one."""
-    for index, name in enumerate(names):
-        below = (cells[index] for _, cells in head if index < len(cells))
-        if column_key(name) == label and name in map(clean_text, below):
-            raise RpbError(
-                f"{path}, row {number} ({listing(names, 4)}) looks like data. If there is no "
-                f"header, pass --header_row=0 --label_column={index + 1}; if that row is the "
-                f"header, pass --header_row={number}."
-            )
+def _looks_like_data(names: list[str]) -> bool:
+    """Whether a header holds numbers, other than a count such as 0, 1, 2 or a run of years."""
+    numerals = list(filter(_NUMERAL.fullmatch, names))
+    counts = [int(name) for name in numerals if re.fullmatch("[0-9]{1,9}", name)]
+    is_count = len(counts) == len(numerals) > 1 and set(np.diff(counts).tolist()) == {1}
+    return bool(numerals) and not is_count
 
 
-def as_table(
-    records: Iterator[Record],
-    path: pathlib.Path,
-    options: ReadOptions,
-    notes: Notes,
-    *,
-    keep_blank_rows: bool,
-    delimiter: str | None = None,
-    only: Collection[str] | None = None,
-) -> RawTable:
-    """A table from its header and the records below it.
+def joined(columns: Sequence[Any]) -> Any:
+    """Each row of these Arrow arrays as one text."""
+    import pyarrow.compute as pc
 
-    Args:
-      records: From the header on.
-      path: The file, for messages.
-      options: How it is read.
-      notes: Takes the rows that are left out.
-      keep_blank_rows: A row of empty cells is an example whose inputs are all gaps.
-      delimiter: That of a text file.
-      only: The keys of the columns to keep; by default all.
-    """
-    import pyarrow as pa
-
-    written, records = read_header(records, path, options)
-    names = list(map(clean_text, written))
-    wanted = [i for i, name in enumerate(names) if only is None or column_key(name) in only]
-    chunks: dict[int, list[Any]] = {index: [] for index in wanted}
-    row_numbers = array.array("q")
-    rows = _rows(records, names, path, notes, keep_blank_rows)
-    batch_rows = max(_BATCH_CELLS // len(names), min(_FEWEST_BATCH_ROWS, 2**18 // len(names)), 1)
-    while batch := list(itertools.islice(rows, batch_rows)):
-        numbers, cells = zip(*batch, strict=True)
-        row_numbers.extend(numbers)
-        limits.check_table_size(len(row_numbers), len(wanted), path)
-        for index, column in chunks.items():
-            column.append(text_array([row[index] for row in cells]))
-    columns = [
-        Cells(names[i], pa.chunked_array(chunks[i], pa.string()), header=written[i]) for i in wanted
-    ]
-    return RawTable(str(path), columns, np.asarray(row_numbers), delimiter, notes=notes)
+    return pc.binary_join_element_wise(*columns, text_array([JOINT]).cast(columns[0].type)[0])
 
 
-def _rows(
-    records: Iterator[Record],
-    names: list[str],
-    path: pathlib.Path,
-    notes: Notes,
-    keep_blank_rows: bool,
-) -> Iterator[Record]:
-    """The records of data, each as wide as the header."""
-    width = len(names)
-    named_width = max(index for index, name in enumerate(names, 1) if name or index == 1)
-    keys = [column_key(name) for name in names]
+def no_data(rows: Any, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Which `joined` rows are blank, and which are the header again, as in files put end to end."""
+    are_headers, keys = np.zeros(len(rows), bool), list(map(column_key, names))
     # Under the header 0, 1, 2 a row that equals it may well be data.
-    may_repeat = any(character.isalpha() for key in keys for character in key)
-    # A glance at one cell tells most rows from the header, which matters for millions of them.
-    telling = keys.index(max(keys, key=len))
-    word = keys[telling].partition(" ")[0]
-    empty_lines: list[int] = []
-    comment, has_hashes = None, False
-    for number, cells in records:
-        if not (cells and cells[0].strip()) and is_blank(cells):
-            if not keep_blank_rows or len(cells) < named_width > 1:
-                notes.left_out["blank"] += 1
-                continue
-            # In a table of one column an empty line is a gap, unless only such lines follow.
-            if not cells:
-                empty_lines.append(number)
-                continue
-        if len(cells) != width:
-            if len(cells) < named_width or not is_blank(cells[width:]):
-                if has_hashes or not _COMMENT.match(cells[0]):
-                    raise _ragged(path, number, len(cells), width)
-                if comment is None or len(cells) > 1 == comment[1]:
-                    comment = number, len(cells)
-                notes.left_out["comments"] += 1
-                continue
-            cells = (cells + [""] * width)[:width]
-        # Files that were joined end to end repeat their header.
-        is_alike = may_repeat and (word in cells[telling].lower() or not cells[telling].isascii())
-        if is_alike and column_key(cells[0]) == keys[0] and list(map(column_key, cells)) == keys:
-            notes.left_out["the header again"] += 1
-            continue
-        # Where a row of data starts with #, a short one is no comment.
-        if (has_hashes := has_hashes or cells[0][:1] == "#") and comment:
-            raise _ragged(path, *comment, width)
-        while empty_lines:
-            yield empty_lines.pop(0), [""] * width
-        yield number, cells
-    notes.left_out["blank"] += len(empty_lines)
-    if comment and comment[1] > 1:
-        notes.warnings.append(
-            f"{path}, row {comment[0]} starts with # and has {comment[1]} cells where the header "
-            f"has {width}, so it is left out as a comment. If it is data, complete it."
-        )
+    if any(character.isalpha() for key in keys for character in key):
+        first_words = re.findall(r"[^\s_\ufeff\u200b]{1,30}", " ".join(names)[:200])[:8]
+        words = (f"(?:{re.escape(word)}|{re.escape(word.casefold())})" for word in first_words)
+        start = rf"[{_SPACE}_\x{{feff}}\x{{200b}}]*".join(["", *words])
+        (alike,) = matching(rows, f"(?is){start}.*").nonzero()
+        cells = (row.split(JOINT)[: len(keys)] for row in rows.take(as_arrow(alike)).to_pylist())
+        are_headers[alike] = [list(map(column_key, row)) == keys[: len(row)] for row in cells]
+    return matching(rows, BLANK), are_headers
 
 
-def _ragged(path: pathlib.Path, number: int, found: int, width: int) -> RpbError:
-    fix = (
-        "complete or remove it (is the file truncated?)"
-        if found < width
-        else "put cells that hold the delimiter in quotes, or name every column"
-    )
-    return RpbError(
-        f"{path}, row {number} has {found} cells where the header has {width}: {fix}, or check "
-        "--delimiter, --header_row and --quotes."
+def without(table: Any, numbers: np.ndarray, notes: Notes, *marks: np.ndarray) -> tuple[Any, Any]:
+    """A table and its rows' numbers, without the marked blank rows, headers and comments."""
+    for reason, are_such in zip(("blank", "the header again", "comments"), marks, strict=False):
+        notes.left_out[reason] += int(are_such.sum())
+    are_kept = ~np.any(marks, axis=0)
+    return (
+        (table, numbers)
+        if are_kept.all()
+        else (table.filter(as_arrow(are_kept)), numbers[are_kept])
     )

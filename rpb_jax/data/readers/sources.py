@@ -1,6 +1,5 @@
-"""Finding the reader for a name, a folder or a file, and a run's options for a later file."""
+"""Reading a name, a folder or a file: for a new run, or with what an existing one remembers."""
 
-import contextlib
 import dataclasses
 import os
 import pathlib
@@ -8,15 +7,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from rpb_jax.base.errors import RpbError
-from rpb_jax.data import doubts, frames, roles
-from rpb_jax.data.dataset import Dataset, Inputs, as_inputs, from_parts, unambiguous
+from rpb_jax.data import doubts, roles
+from rpb_jax.data.dataset import Dataset, unambiguous
 from rpb_jax.data.encoding.encoder import Encoder
+from rpb_jax.data.inputs import Inputs, as_inputs
 from rpb_jax.data.options import DEFAULT_LABEL_COLUMN, ReadOptions, items_of, joined
-from rpb_jax.data.readers import array_files, kinds, named, pictures, table_files
+from rpb_jax.data.readers import array_files, frames, kinds, named, pictures, table_files
 from rpb_jax.data.spelling import column_key
+from rpb_jax.data.table import NoLabelsError, RawTable
+
+Source = str | os.PathLike[str]
 
 _COMPANION_FILES = ("labels_file", "test_file", "test_labels_file")
-_LAYOUT = ("delimiter", "header_row", "sheet", "encoding")
+_LAYOUT = ("delimiter", "header_row", "sheet")
 
 
 def load(source: str | os.PathLike[str] = "mnist_sample", **options: Any) -> Dataset:
@@ -29,31 +32,35 @@ def load(source: str | os.PathLike[str] = "mnist_sample", **options: Any) -> Dat
         for each class.
       **options: The fields of `ReadOptions`.
     """
-    return unambiguous(read(source, **options))
+    return unambiguous(read(source, options))
 
 
-def read(source: str | os.PathLike[str], **options: Any) -> Dataset:
-    """`load`, which leaves its doubts to the inspection."""
-    settings = ReadOptions.parse(options)
-    kind = kinds.kind_of(source)
-    _refuse_unusable_options(source, settings)
-    if kind == "name":
-        dataset = named.load_named(os.fspath(source), settings)
-        return dataclasses.replace(dataset, read_options=settings.given())
-
+def read(
+    source: Source,
+    given: Mapping[str, Any],
+    earlier: Encoder | None = None,
+    same_data: bool = False,
+) -> Dataset:
+    """`load`, which leaves its doubts to the inspection. See `options_for` for the last two."""
+    options = _with_remembered(source, given, earlier, same_data)
+    _refuse_unusable_options(source, options)
+    if (kind := kinds.kind_of(source)) == "name":
+        return named.load_named(os.fspath(source), options)
     path = pathlib.Path(source).expanduser()
     if kind in kinds.TABLES:
-        settings = _with_label_column(settings)
-    train, test = _read_examples(path, settings, "labels_file")
-    if settings.test_file is not None:
-        test_path = pathlib.Path(settings.test_file).expanduser()
+        raw = _table(path, _with_label_column(options), given, earlier)
+        options, train, test = raw.options, roles.split(raw), roles.Parts()
+    else:
+        train, test = _examples(path, options, "labels_file")
+    if options.test_file is not None:
+        test_path = pathlib.Path(options.test_file).expanduser()
         if test_path.samefile(path):
             raise RpbError(f"--test_file is the data set itself, {path}: give other examples.")
-        test, _ = _read_examples(test_path, settings, "test_labels_file")
-    return from_parts(path.absolute().name, train, test, settings, prefix=f"{path}: ")
+        test, _ = _examples(test_path, options, "test_labels_file")
+    return Dataset.of(path.absolute().name, train, test, options, prefix=f"{path}: ")
 
 
-def load_inputs(source: str | os.PathLike[str], **options: Any) -> Inputs:
+def load_inputs(source: Source, **options: Any) -> Inputs | RawTable:
     """Reads raw inputs to predict from, for `Encoder.encode_inputs` or `Encoder.examples`.
 
     It takes the arguments of `load`, and ignores labels and options that do not apply. Every row of
@@ -61,13 +68,19 @@ def load_inputs(source: str | os.PathLike[str], **options: Any) -> Inputs:
     gives its test inputs if it has any. A folder of pictures gives all of them, in the order of
     their paths. A frame is taken too, for the sake of the options.
     """
-    settings = ReadOptions.parse(options)
+    return read_inputs(source, options)
+
+
+def read_inputs(
+    source: Source, given: Mapping[str, Any], earlier: Encoder | None = None
+) -> Inputs | RawTable:
+    """`load_inputs`. A table is not parsed yet, since the encoder says which columns, and how."""
     if frames.is_frame(source):
-        return roles.inputs_of(frames.read(source, "x"), settings)
-    kind = kinds.kind_of(source)
+        return frames.read(source, "x", ReadOptions.parse(given))
+    options, kind = _with_remembered(source, given, earlier, False), kinds.kind_of(source)
     path = pathlib.Path(source).expanduser()
     if kind in ("name", "idx"):
-        dataset = named.load_named(os.fspath(source), settings) if kind == "name" else load(path)
+        dataset = named.load_named(os.fspath(source), options) if kind == "name" else load(path)
         return dataset.x if dataset.x_test is None else dataset.x_test
     if kind == "pictures":
         return pictures.read_inputs(path)
@@ -75,58 +88,14 @@ def load_inputs(source: str | os.PathLike[str], **options: Any) -> Inputs:
         return as_inputs(array_files.read_npy(path), str(path))
     if kind == "npz":
         return as_inputs(array_files.read_npz(path, ["x"])["x"], f"{path}: x")
-    raw = table_files.read(path, settings, keep_blank_rows=True)
+    raw = _table(path, options, given, earlier, keep_blank_rows=True)
     # Rows to predict for may repeat.
-    doubts.refuse(raw.notes.doubts, settings.given() | {"copies": "independent"})
-    return roles.inputs_of(raw, settings)
-
-
-def _with_label_column(options: ReadOptions) -> ReadOptions:
-    return dataclasses.replace(options, label_column=options.label_column or DEFAULT_LABEL_COLUMN)
-
-
-def _refuse_unusable_options(source: str | os.PathLike[str], options: ReadOptions) -> None:
-    """An option without effect is refused: the user would trust a test file that was never read."""
-    usable, test_kind = kinds.usable_options(source), None
-    if options.test_file is not None and "test_file" in usable:
-        test_path = pathlib.Path(options.test_file)
-        usable, test_kind = usable + kinds.usable_options(test_path), kinds.kind_of(test_path)
-    for name in options.given():
-        if name not in (*usable, *doubts.OPTIONS):
-            raise RpbError(
-                f"--{name} has no meaning for {source}: leave it out, or check --dataset."
-            )
-    if options.test_labels_file is not None and test_kind != "npy":
-        raise RpbError("--test_labels_file belongs to a .npy file: name that in --test_file.")
-
-
-def _read_examples(
-    path: pathlib.Path, options: ReadOptions, labels_option: str
-) -> tuple[roles.Parts, roles.Parts]:
-    """A file's examples, and the test examples that it holds beside them."""
-    kind = kinds.kind_of(path)
-    if kind in kinds.TABLES:
-        return roles.split(
-            table_files.read(path, options), _with_label_column(options)
-        ), roles.Parts()
-    if kind == "idx":
-        arrays = array_files.read_idx_folder(path)
-    elif kind == "pictures":
-        arrays = pictures.read_folder(path)
-    elif kind == "npz":
-        arrays = array_files.read_npz(path, ["x", "y"], ["x_test", "y_test"])
-    else:
-        x = array_files.read_npy(path)
-        labels_file = getattr(options, labels_option)
-        if labels_file is None:
-            raise RpbError(f"{path} holds no labels: name their .npy file in --{labels_option}.")
-        arrays = {"x": x, "y": array_files.read_npy(pathlib.Path(labels_file).expanduser())}
-    test = roles.Parts(arrays.get("x_test"), arrays.get("y_test"))
-    return roles.Parts(arrays["x"], arrays["y"]), test
+    doubts.refuse(raw.notes.doubts, options.given() | {"copies": "independent"})
+    return raw
 
 
 def options_for(
-    source: str | os.PathLike[str],
+    source: Source,
     encoder: Encoder,
     given: Mapping[str, Any] | None = None,
     *,
@@ -142,42 +111,101 @@ def options_for(
       same_data: The source is the training data, so its files of labels and of test examples
         belong to it, if they are still there.
     """
-    now = ReadOptions.parse(given or {}).given()
-    usable = set(kinds.usable_options(source))
+    options = _with_remembered(source, given or {}, encoder, same_data)
+    if kinds.kind_of(source) in kinds.TABLES:
+        path = pathlib.Path(source).expanduser()
+        options = _table(path, options, given or {}, encoder, keep_blank_rows=True).options
+    return options.given()
+
+
+def _with_remembered(
+    source: Source, given: Mapping[str, Any], earlier: Encoder | None, same_data: bool
+) -> ReadOptions:
+    """The given options, and those of the encoder that fit the source's format."""
+    now = ReadOptions.parse(given)
+    if earlier is None:
+        return now
     remembered = {
         name: value
-        for name, value in encoder.read_options.items()
+        for name, value in earlier.read_options.items()
         if name not in _COMPANION_FILES or (same_data and pathlib.Path(value).expanduser().exists())
     }
-    if test_file := (remembered | now).get("test_file"):
-        usable.update(kinds.usable_options(pathlib.Path(test_file)))
-    if "test_file" in now or not test_file:
+    usable = _usable_options(source, test_file := now.test_file or remembered.get("test_file"))
+    if now.test_file or not test_file:
         remembered.pop("test_labels_file", None)
     options = {name: value for name, value in remembered.items() if name in usable}
-    if encoder.columns is not None and kinds.kind_of(source) in kinds.TABLES:
-        options = _fitted_to_table(pathlib.Path(source).expanduser(), encoder, options, now)
-    return options | doubts.remembered(encoder.read_options, same_data=same_data) | now
+    declared = doubts.remembered(earlier.read_options, same_data=same_data)
+    return ReadOptions(**options | declared | now.given())
 
 
-def _fitted_to_table(
-    path: pathlib.Path, encoder: Encoder, remembered: dict[str, str], now: dict[str, str]
-) -> dict[str, str]:
-    """The remembered options, with the first layout in which the file has the run's columns."""
-    others = {name: value for name, value in remembered.items() if name not in _LAYOUT}
-    encoding = {name: value for name, value in remembered.items() if name == "encoding"}
-    candidates = [remembered, others | encoding, others]
-    if kinds.kind_of(path) == "text":
-        # Without the label column's name to go by, these two are not detected.
-        candidates += [others | encoding | {"delimiter": name} for name in ("space", "tab")]
-    for options in candidates:
-        with contextlib.suppress(RpbError):
-            names = table_files.column_names(path, ReadOptions.parse(options | now))
-            keys = set(map(column_key, names))
-            if keys >= set(encoder.columns or ()):
-                break
+def _table(
+    path: pathlib.Path,
+    options: ReadOptions,
+    given: Mapping[str, Any],
+    earlier: Encoder | None,
+    *,
+    keep_blank_rows: bool = False,
+) -> RawTable:
+    """The table, with those of the remembered options in which it has the encoder's columns."""
+    layouts, expected = [options], (earlier and earlier.columns) or ()
+    own = ReadOptions.parse(given).given()
+    if expected:
+        changes: list[dict[str, Any]] = [
+            plain := dict.fromkeys(_LAYOUT),
+            plain | {"encoding": None},
+        ]
+        if "delimiter" in kinds.usable_options(path):
+            # Without the label column's name to go by, these two are not detected.
+            changes += [plain | {"delimiter": name} for name in ("space", "tab")]
+        layouts += [dataclasses.replace(options, **change | own) for change in changes]
+    layouts = list(dict.fromkeys(layouts))
+    raw = table_files.read(path, layouts, expected=expected, keep_blank_rows=keep_blank_rows)
+    ignored = items_of(options.ignore_columns)
+    present = [name for name in ignored if column_key(name) in raw.by_key]
+    if not expected or "ignore_columns" in own or present == ignored:
+        return raw
+    # New data need not have the columns that were left out.
+    options = dataclasses.replace(raw.options, ignore_columns=joined(present))
+    return dataclasses.replace(raw, options=options)
+
+
+def _with_label_column(options: ReadOptions) -> ReadOptions:
+    return dataclasses.replace(options, label_column=options.label_column or DEFAULT_LABEL_COLUMN)
+
+
+def _usable_options(source: Source, test_file: str | None) -> tuple[str, ...]:
+    usable = kinds.usable_options(source)
+    if test_file is not None and "test_file" in usable:
+        usable += kinds.usable_options(pathlib.Path(test_file))
+    return (*usable, *doubts.OPTIONS)
+
+
+def _refuse_unusable_options(source: Source, options: ReadOptions) -> None:
+    """An option without effect is refused: the user would trust a test file that was never read."""
+    for name in sorted(options.given().keys() - _usable_options(source, options.test_file)):
+        raise RpbError(f"--{name} has no meaning for {source}: leave it out, or check --dataset.")
+    if options.test_labels_file and not (options.test_file or "").lower().endswith(".npy"):
+        raise RpbError("--test_labels_file belongs to a .npy file: name that in --test_file.")
+
+
+def _examples(
+    path: pathlib.Path, options: ReadOptions, labels_option: str
+) -> tuple[roles.Parts, roles.Parts]:
+    """A file's examples, and the test examples that it holds beside them."""
+    if (kind := kinds.kind_of(path)) in kinds.TABLES:
+        raw = table_files.read(path, [_with_label_column(options)])
+        return roles.split(raw), roles.Parts()
+    if kind == "idx":
+        arrays = array_files.read_idx_folder(path)
+    elif kind == "pictures":
+        arrays = pictures.read_folder(path)
+    elif kind == "npz":
+        arrays = array_files.read_npz(path, ["x", "y"], ["x_test", "y_test"])
     else:
-        return remembered
-    # A later file need not have the columns that were left out.
-    ignored = items_of(options.get("ignore_columns"))
-    present = [name for name in ignored if column_key(name) in keys]
-    return options if present == ignored else options | {"ignore_columns": joined(present)}
+        x, labels = array_files.read_npy(path), getattr(options, labels_option)
+        if labels is None:
+            raise NoLabelsError(
+                f"{path} holds no labels: name their .npy file in --{labels_option}."
+            )
+        arrays = {"x": x, "y": array_files.read_npy(pathlib.Path(labels).expanduser())}
+    return roles.Parts.of(arrays)

@@ -6,7 +6,6 @@ the original files. Any other set is read as TFDS has prepared it, and cached as
 """
 
 import contextlib
-import dataclasses
 import functools
 import hashlib
 import importlib.util
@@ -22,7 +21,6 @@ import numpy as np
 from rpb_jax.base import files
 from rpb_jax.base.errors import RpbError
 from rpb_jax.data import limits
-from rpb_jax.data.dataset import Dataset, checked_dataset
 from rpb_jax.data.messages import refusing
 from rpb_jax.data.readers import array_files
 
@@ -126,22 +124,20 @@ def how_to_prepare(name: str, root: pathlib.Path) -> str:
     )
 
 
-def load_prepared(name: str, root: pathlib.Path) -> Dataset:
+def read_prepared(name: str, root: pathlib.Path) -> dict[str, np.ndarray]:
+    """The arrays x, y and classes, and x_test and y_test if there is a labelled test split."""
     cache = _cache_path(name, root)
     try:
-        arrays: dict[str, Any] = array_files.read_npz(
-            cache, ["x", "y", "classes"], ["x_test", "y_test"]
-        )
+        return array_files.read_npz(cache, ["x", "y", "classes"], ["x_test", "y_test"])
     except RpbError:  # absent or damaged
         fix = f"delete it and {how_to_prepare(name, root)}"
         # TFDS and its readers raise exceptions of many kinds.
         with refusing((Exception,), f"The TFDS set {name} in {root} cannot be read", fix):
-            arrays = _read_prepared(name, root, fix)
+            arrays = _from_records(name, root, fix)
         # Shared data folders are often read-only; then every run reads the records.
         with contextlib.suppress(RpbError), files.replacing(cache) as file:
             np.savez(file, **arrays)
-    classes = tuple(arrays.pop("classes").tolist())
-    return dataclasses.replace(checked_dataset(name, **arrays, prefix=f"{name}: "), classes=classes)
+        return arrays
 
 
 def _cache_path(name: str, root: pathlib.Path) -> pathlib.Path:
@@ -153,7 +149,7 @@ def _cache_path(name: str, root: pathlib.Path) -> pathlib.Path:
     return root / "rpb_jax" / f"{folder.relative_to(root).parts[0]}-{digest}.npz"
 
 
-def _read_prepared(name: str, root: pathlib.Path, fix: str) -> dict[str, Any]:
+def _from_records(name: str, root: pathlib.Path, fix: str) -> dict[str, Any]:
     import tensorflow_datasets as tfds
 
     # From files alone: `tfds.builder` may look a name up in the cloud.
@@ -192,7 +188,7 @@ def _read_prepared(name: str, root: pathlib.Path, fix: str) -> dict[str, Any]:
             continue
         shape = (info.splits[split].num_examples, *inputs.shape)
         size = math.prod(shape) * np.dtype(inputs.np_dtype).itemsize
-        limits.check_array_bytes(size, f"The {split} split of {name}")
+        limits.check_bytes(size, f"The {split} split of {name}")
         if random_access:
             examples = builder.as_data_source(split=split)
         else:

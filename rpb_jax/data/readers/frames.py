@@ -1,19 +1,19 @@
 """Reading tables in memory: pandas and polars frames, Arrow tables and dicts of columns."""
 
-import contextlib
 import itertools
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from rpb_jax.base.errors import RpbError, encodable
-from rpb_jax.data.cells import Cells, cell_text, text_array
+from rpb_jax.data.cells import cell_text, text_array
 from rpb_jax.data.labels import is_scalar_array
 from rpb_jax.data.messages import Doubt, Notes, listing, quote, refusing
-from rpb_jax.data.table import RawTable
+from rpb_jax.data.options import ReadOptions
+from rpb_jax.data.table import NESTED, RawTable
 
 _BRACKETS = {"left": "[{}, {})", "right": "({}, {}]", "both": "[{}, {}]", "neither": "({}, {})"}
 
@@ -77,44 +77,60 @@ def name_of(values: Any, default: str) -> str:
     return name if isinstance(name := getattr(values, "name", None), str) and name else default
 
 
-def read(x: Any, where: str) -> RawTable:
+def named(arrays: Any, default: str) -> dict[str, Any]:
+    """A dict or frame of arrays by their names, or one array by its own."""
+    if not is_frame(arrays):
+        return {name_of(arrays, default): arrays}
+    return {encodable(str(name)): arrays[name] for name in column_names(arrays)}
+
+
+def shape_of(values: Any) -> tuple[int, ...]:
+    """That of an array, or of a list of rows."""
+    if isinstance(values, list) and values and isinstance(values[0], list | tuple | np.ndarray):
+        return len(values), len(values[0])
+    return tuple(getattr(values, "shape", ()))
+
+
+def one_column(values: Any, name: str, n: int | None = None) -> RawTable:
+    """A vector of labels, predictions, groups or subgroups as a table, which must have n rows."""
+    if shape_of(values)[1:] == (1,):
+        values = [row[0] for row in values] if isinstance(values, list) else np.ravel(values)
+    if len(raw := read({name: values}, "The table")) != (n or len(raw)):
+        raise RpbError(f"{quote(name)} has {len(raw):,} values for {n:,} rows: give one for each.")
+    return raw
+
+
+def read(x: Any, where: str, options: ReadOptions = ReadOptions()) -> RawTable:  # noqa: B008
     """The columns of anything that `is_frame`. Messages call it `where`."""
     import pyarrow as pa
 
     notes, x = Notes(["a table in memory"]), x.to_arrow() if hasattr(type(x), "to_arrow") else x
     if isinstance(x, pa.Table | pa.RecordBatch):
-        return from_arrow(where, x, 0, notes)
-    cells, lengths = [], set()
-    for name, values in _columns(x):
-        cells.append(Cells(encodable(str(name)), _as_arrow(values, where, name)))
-        lengths.add(len(values))
-    if len(lengths) > 1:
+        table = with_plain_intervals(pa.table(x))
+        return RawTable(where, table, np.arange(len(x)), notes, options, is_typed=True)
+    columns = [(encodable(str(name)), values) for name, values in _columns(x)]
+    arrays = [(name, _as_arrow(values, f"{where}[{name!r}]")) for name, values in columns]
+    if len(lengths := {len(values) for _, values in columns}) > 1:
         raise RpbError(
             f"{where} has columns of the lengths {listing(sorted(lengths))}: make them equal."
         )
-    return RawTable(where, cells, np.arange(max(lengths, default=0)), is_typed=True, notes=notes)
+    return of_columns(where, arrays, np.arange(max(lengths, default=0)), notes, options)
 
 
-def from_arrow(source: str, table: Any, first_row: int, notes: Notes) -> RawTable:
-    """An Arrow table, with what pandas noted about its index and its categories."""
-    noted: dict[str, Any] = {}
-    with contextlib.suppress(ValueError):
-        noted = table.schema.pandas_metadata or {}
-    categorical = [
-        column.get("field_name")
-        for column in noted.get("columns", ())
-        if column.get("pandas_type") == "categorical"
-    ]
-    cells = [
-        Cells(
-            field.name,
-            _with_plain_intervals(field, values),
-            is_index=field.name in noted.get("index_columns", ()),
-            is_categorical=field.name in categorical,
-        )
-        for field, values in zip(table.schema, table.columns, strict=True)
-    ]
-    return RawTable(source, cells, np.arange(len(table)) + first_row, is_typed=True, notes=notes)
+def of_columns(
+    source: str,
+    columns: list[tuple[str, Any]],
+    rows: np.ndarray,
+    notes: Notes,
+    options: ReadOptions,
+) -> RawTable:
+    """A table of named Arrow arrays, among which None stands for one of lists or the like."""
+    import pyarrow as pa
+
+    arrays = [pa.nulls(len(rows)) if values is None else values for _, values in columns]
+    table = pa.Table.from_arrays(arrays, [name for name, _ in columns])
+    faults = {name: NESTED for name, values in columns if values is None}
+    return RawTable(source, table, rows, notes, options, is_typed=True, faults=faults)
 
 
 def _columns(x: Any) -> Iterator[tuple[Any, Any]]:
@@ -145,12 +161,11 @@ def _plain_array(array: Any) -> Any:
     return pa.DictionaryArray.from_arrays(codes, texts.chunk(0), safe=False)
 
 
-def _as_arrow(values: Any, source: str, name: Any) -> Any:
+def _as_arrow(values: Any, where: str) -> Any:
     import pyarrow as pa
 
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
-    where = f"{source}[{quote(str(name))}]"
     is_single = not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0
     if is_single or isinstance(values, str | bytes | Mapping | set):
         raise RpbError(f"{where} is a single value: give a list for each column.")
@@ -160,16 +175,7 @@ def _as_arrow(values: Any, source: str, name: Any) -> Any:
             values = _plain_series(values)
         elif not isinstance(values, list | tuple | np.ndarray):
             values = np.asarray(values)
-        try:
-            return pa.array(values, from_pandas=True)
-        except (*errors, OverflowError):
-            if hasattr(values, "iloc"):
-                values = values.astype(object).where(values.notna(), None)
-            if any(map(is_scalar_array, values)):
-                return _as_arrow(
-                    [np.asarray(v)[()] if is_scalar_array(v) else v for v in values], source, name
-                )
-            return python_column(values)
+        return python_column(values)
 
 
 def _plain_series(series: Any) -> Any:
@@ -183,23 +189,33 @@ def _plain_series(series: Any) -> Any:
     return series
 
 
-def python_column(values: Iterable[object]) -> Any:
-    """Values of several types, each to be read for itself; None if some are lists or the like."""
+def python_column(values: Any) -> Any:
+    """Python's values as an Arrow array: as texts if their types differ, and None for lists."""
+    import pyarrow as pa
+
+    try:
+        return pa.array(values, from_pandas=True)
+    except (pa.ArrowException, TypeError, ValueError, OverflowError):
+        if hasattr(series := values, "iloc"):
+            values = series.astype(object).where(series.notna(), None)
+    if any(map(is_scalar_array, values)):
+        return python_column([np.asarray(v)[()] if is_scalar_array(v) else v for v in values])
     if any(isinstance(value, list | tuple | Mapping | np.ndarray) for value in values):
         return None
     return text_array(list(map(cell_text, values)))
 
 
-def _with_plain_intervals(field: Any, values: Any) -> Any:
-    """Intervals, such as `pandas.cut` makes, as the texts that pandas prints for them."""
+def with_plain_intervals(table: Any) -> Any:
+    """An Arrow table whose intervals, such as `pandas.cut` makes, are the texts that it prints."""
     import pyarrow as pa
 
-    kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
-    storage = getattr(kind, "storage_type", kind)
-    if not pa.types.is_struct(storage) or [part.name for part in storage] != ["left", "right"]:
-        return values
-    # Arrow only knows the extension type once pandas has registered it.
-    note = re.search(r'"closed": "(\w+)"', str(field.metadata))
-    layout = _BRACKETS[getattr(kind, "closed", note[1] if note else "right")]
-    texts = [ends and layout.format(*ends.values()) for ends in values.to_pylist()]
-    return pa.array(texts, pa.large_string())
+    for place, field in enumerate(table.schema):
+        kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+        storage = getattr(kind, "storage_type", kind)
+        if pa.types.is_struct(storage) and [part.name for part in storage] == ["left", "right"]:
+            # Arrow only knows the extension type once pandas has registered it.
+            note = re.search(r'"closed": "(\w+)"', str(field.metadata))
+            layout = _BRACKETS[getattr(kind, "closed", note[1] if note else "right")]
+            texts = [layout.format(*v.values()) if v else "" for v in table[place].to_pylist()]
+            table = table.set_column(place, field.name, text_array(texts))
+    return table

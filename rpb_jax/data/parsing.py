@@ -1,0 +1,159 @@
+"""From a raw table's cells to columns of inputs or labels. Each cell is read for itself."""
+
+import copy
+import functools
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from rpb_jax.base.errors import RpbError
+from rpb_jax.data import dates, labels, spelling
+from rpb_jax.data.cells import STORED_NUMBER, Cells, as_arrow, as_numpy, matching, tidied
+from rpb_jax.data.labels import Coded, Label
+from rpb_jax.data.messages import quote
+from rpb_jax.data.numerals import NumeralReader
+from rpb_jax.data.table import CellRules, Column, Parsing, RawTable, Table
+
+_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+
+
+def parse(source: RawTable | Table, keys: Iterable[str], parsing: Parsing | None = None) -> Table:
+    """The columns with these keys. Those that are parsed in this way already are not parsed again.
+
+    Args:
+      source: The table.
+      keys: The `column_key` of each.
+      parsing: By default, what the table's own options say.
+    """
+    raw, keys = source.raw if isinstance(source, Table) else source, list(keys)
+    parsing = parsing or Parsing.of(raw.options)
+    raw.check_has(keys)
+    if isinstance(source, Table) and source.parsing == parsing:
+        known, numerals = source.columns, copy.deepcopy(source.numerals)
+    else:
+        known, numerals = {}, NumeralReader(parsing.decimal, raw.delimiter)
+    columns = {key: known.get(key) or _column(raw, key, parsing, numerals) for key in keys}
+    numerals.check(raw.source)
+    return Table(raw, parsing, columns, numerals)
+
+
+def _column(raw: RawTable, key: str, parsing: Parsing, numerals: NumeralReader) -> Column:
+    cells, knows_types = raw.cells(key), parsing.rules > CellRules.BY_VALUE
+    values = cells.values
+    if key in parsing.free_text:
+        texts, codes = cells.written
+        numbers = np.broadcast_to(np.nan, len(codes))
+        tidy = tuple(map(tidied, texts))
+        return Column(cells.name, numbers, codes, tidy, cells, parsing, declared_text=True)
+    is_coded = hasattr(values.type, "index_type")
+    is_declared = key in parsing.categorical or (knows_types and key in raw.categorical_keys)
+    codes, texts = np.broadcast_to(np.int32(-1), len(values)), ()
+    if cells.kind == "duration" and knows_types and not is_coded:
+        numbers = np.asarray(values.cast("int64"), float) / _PER_SECOND[values.type.unit]
+    elif cells.holds_numbers:
+        # By way of its digits, 0.1 in float32 or as a decimal is 0.1.
+        is_exact = not is_coded and (cells.kind == "integer" or values.type.bit_width == 64)
+        is_exact &= cells.kind != "decimal"
+        values = values if is_exact else values.cast("large_string").cast("float64")
+        numbers = values.to_numpy().astype(np.float64, copy=False)
+    else:
+        numbers, codes, texts = _from_texts(cells, parsing, numerals, is_coded or is_declared)
+    if marked := spelling.marked_numbers(parsing.missing or ()):
+        numbers = np.where(np.isin(numbers, marked), np.nan, numbers)
+    return Column(cells.name, numbers, codes, texts, cells, parsing, is_coded or is_declared)
+
+
+def _from_texts(
+    cells: Cells, parsing: Parsing, numerals: NumeralReader, are_codes: bool
+) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
+    """A column's `numbers`, `codes` and `texts`. Each of its different cells is read once."""
+    distinct, which = cells.distinct()
+    markers = spelling.MISSING_INPUTS if parsing.missing is None else parsing.missing
+    numbers, codes = numerals.plain(distinct), np.full(len(distinct), -1, np.int32)
+    words: list[str] = []
+
+    def place(index: int, text: str) -> str:
+        row = cells.row_numbers[np.argmax(which == index)]
+        return f"row {row}, column {quote(cells.name)}: {quote(text)}"
+
+    (left,) = np.isnan(numbers).nonzero()
+    others = distinct if len(left) == len(distinct) else distinct.take(as_arrow(left))
+    for index, text in zip(left.tolist(), map(tidied, cells.texts(others)), strict=True):
+        if parsing.rules > CellRules.BY_VALUE and text[13:14] == ":":
+            is_current = parsing.rules is CellRules.CURRENT
+            text = dates.plain_time(dates.in_utc(text) if is_current else text)
+        where = None if are_codes else functools.partial(place, index, text)
+        number = numerals.read(text, where, decorated=True)
+        if math.isnan(number) and parsing.rules is CellRules.CURRENT:
+            number = dates.seconds(text)
+        if not math.isnan(number):
+            numbers[index] = number
+        elif text and text.casefold() not in markers:
+            codes[index] = len(words)
+            words.append(text)
+    # Most columns hold only numbers or only texts, and the other array then takes no memory.
+    return (
+        np.broadcast_to(np.nan, len(which)) if np.isnan(numbers).all() else numbers.take(which),
+        codes.take(which) if words else np.broadcast_to(np.int32(-1), len(which)),
+        tuple(words),
+    )
+
+
+def parse_labels(raw: RawTable, key: str, *, may_be_missing: bool = False) -> Coded:
+    """A column of labels, predictions, groups or subgroups, with one value for each spelling.
+
+    With `may_be_missing`, a missing value is None and is not refused, and only declared markers
+    count as missing.
+    """
+    cells, options = raw.cells(key), raw.options
+    distinct, which = cells.distinct()
+    markers, is_text = spelling.declared_markers(options), cells.kind in ("text", "duration")
+    is_verbatim = raw.is_typed and is_text
+    is_short_cut = not (markers or is_verbatim) and (is_text or cells.kind == "integer")
+    if is_short_cut and matching(distinct, r"0|-?[1-9]\d{0,17}").all():  # Millions of identifiers.
+        return Coded(tuple(as_numpy(distinct.cast("int64")).tolist()), which)
+    if markers is None:
+        markers = () if raw.is_typed or may_be_missing else spelling.MISSING_LABELS
+    decimal_comma = options.decimal == "," or (not options.decimal and raw.delimiter != ",")
+    texts = cells.texts(distinct) if is_verbatim else list(map(tidied, cells.texts(distinct)))
+    found: list[Label | None] = []
+    for index, text in enumerate(texts):
+        if text[:1] == STORED_NUMBER:
+            label = labels.label_from_number(text[1:])
+        else:
+            label = text if is_verbatim else labels.label_from_cell(text, decimal_comma)
+        is_missing = not text.strip() or spelling.is_marker(str(label), markers)
+        if (is_missing and not may_be_missing) or label in (math.inf, -math.inf):
+            raise RpbError(
+                f"{cells.place(np.argmax(which == index))}: "
+                f"{quote(text.removeprefix(STORED_NUMBER))} is a missing or infinite value: fill "
+                f"it in, or pass --missing= with the true markers. {labels.LEAVING_OUT}."
+            )
+        found.append(None if is_missing else label)
+    if len({float if type(x) is int else type(x) for x in found if x is not None}) > 1:
+        # Beside words, TRUE and 1.0 are words too.
+        words = (text.removeprefix(STORED_NUMBER) for text in texts)
+        found = [None if x is None else word for x, word in zip(found, words, strict=True)]
+    return Coded(tuple(found), which)
+
+
+def labels_by_value(x: object, y: np.ndarray) -> np.ndarray:
+    """Labels without their spelling, which is also how a regression wants them: 1E2 is 100."""
+    if y.dtype.kind != "U":
+        return y
+    distinct, which = np.unique(y, return_inverse=True)
+    texts = [spelling.clean_text(text) for text in distinct.tolist()]
+    if not isinstance(x, Table) or (column := x.raw.options.label_column) is None:
+        return np.array(texts)[which]
+    if x.parsing.rules > CellRules.BY_VALUE:  # Refuses a decimal mark in doubt, as among inputs.
+        parse(x, [spelling.column_key(column)], x.parsing)
+
+    def by_value(text: str) -> Label:
+        number = x.numerals.read(text, None, decorated=False)
+        # As digits, a long integer stays exact and a code keeps its leading zeros.
+        if not math.isfinite(number) or text.lstrip("+-").isdigit():
+            return labels.label_from_text(text)
+        return int(number) if number.is_integer() else number
+
+    return labels.label_array(list(map(by_value, texts)))[which]

@@ -1,0 +1,259 @@
+"""Arrow splits the rows of a text file. This finds each one's line, and refuses a broken one."""
+
+import collections
+import csv
+import functools
+import io
+import itertools
+import pathlib
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from rpb_jax.base.errors import RpbError
+from rpb_jax.data import limits
+from rpb_jax.data.cells import as_arrow, as_numpy, matching, text_array
+from rpb_jax.data.messages import Notes
+from rpb_jax.data.readers import records
+from rpb_jax.data.readers.records import Record
+from rpb_jax.data.table import KeptColumns
+
+_COMMENT = re.compile(r"\s*#(\s|#|$)")
+_NUMERAL = re.compile(r"\s*[+-]?[\d.,]+\s*")
+# Stands in for a delimiter of several bytes, which Arrow does not take.
+_STAND_IN = "\x1e"
+
+
+class Layout(NamedTuple):
+    """The character between cells, and the option --quotes."""
+
+    delimiter: str
+    quotes: str | None
+
+    def split(self, lines: Iterable[str], first: int = 1) -> Iterator[Record]:
+        """The records of a few lines. One that cannot be split has no cells, and is the last."""
+        quoting: Any = csv.QUOTE_NONE if self.quotes == "literal" else csv.QUOTE_MINIMAL
+        reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, quoting=quoting)
+        start = first
+        try:
+            for cells in reader:
+                yield start, cells
+                start = first + reader.line_num
+        except csv.Error:
+            yield start, []
+
+
+class Body:
+    """Splits the rows below a header, once.
+
+    Args:
+      path: The file, for messages.
+      layout: How they are split.
+      names: The header's cells.
+      usual_width: Rows may end in a delimiter though the header does not, or the reverse.
+    """
+
+    def __init__(
+        self, path: pathlib.Path, layout: Layout, names: list[str], usual_width: int
+    ) -> None:
+        self._path, self._layout, self._names = path, layout, names
+        self._named = max(i for i, name in enumerate(names, 1) if name.strip() or i == 1)
+        self._fields = list(map(str, range(max(self._named, usual_width))))
+        # By their positions, the cells of the records that have another width; and a broken one.
+        self._odd: dict[int, list[str]] = {}
+        self._broken: Any = None
+
+    def split(
+        self, text: Any, first: int, notes: Notes, keep_blank: bool, is_kept: KeptColumns
+    ) -> tuple[Any, np.ndarray]:
+        """The examples in some bytes that start in line `first`, and the line of each."""
+        keeps_empty = keep_blank and self._named == 1
+        text, lines, n_blank = _filled_lines(_prepared(text, self._layout), first, keeps_empty)
+        if not len(lines):
+            raise RpbError(f"{self._path} has no rows of data: give at least one example.")
+        parts, comments, has_hashes, n_lines, n_cells = [], [], False, 0, 0
+        for table, odd in self._blocks(text, lines):
+            rows = records.joined(table.columns)
+            heights = as_numpy(pc.count_substring(rows, "\n")) + 1
+            ends = n_lines + np.cumsum(heights)
+            numbers, n_lines = lines[ends - heights], ends[-1]
+            if n_lines > len(lines):  # The last cell holds the last line's end.
+                raise self._open_quote(numbers[-1])
+            self._check(table, rows, numbers, lines[ends - 1])
+            n_blank -= np.sum(lines[ends - 1] - numbers + 1)
+            are_blank, are_headers = records.no_data(rows, self._names)
+            are_short, are_comments = np.zeros((2, len(rows)), bool)
+            for row, cells in odd.items():
+                are_short[row], are_comments[row] = len(cells) < self._named, self._is_ragged(cells)
+            comments += [(numbers[row], len(odd[row])) for row in odd if are_comments[row]]
+            has_hashes |= (matching(rows, "(?s) *#.*") & ~are_comments & ~are_headers).any()
+            are_blank &= are_short | (not keep_blank)
+            part, numbers = records.without(
+                table, numbers, notes, are_blank, are_headers, are_comments
+            )
+            n_cells += len(part) * len(self._names)
+            places = zip(self._fields, self._names, strict=False)
+            kept = [field for field, name in places if is_kept(name, n_cells)]
+            limits.check_table_size(n_cells // len(self._names), len(kept), self._path)
+            parts.append((part.select(kept), numbers))
+        notes.left_out["blank"] += int(n_blank)
+        if comments and has_hashes:  # Where a row of data starts with #, a short one is no comment.
+            raise self._ragged(*comments[0])
+        for line, width in [comment for comment in comments if comment[1] > 1][:1]:
+            notes.warnings.append(
+                f"{self._path}, row {line} starts with # and has {width} cells where the header "
+                f"has {len(self._names)}, so it is left out as a comment. If it is data, "
+                "complete it."
+            )
+        table = pa.concat_tables(part.select(kept) for part, _ in parts)
+        return table, np.concatenate([numbers for _, numbers in parts])
+
+    def _blocks(self, text: Any, lines: np.ndarray) -> Iterator[tuple[Any, dict[int, list[str]]]]:
+        """Tables with a row for each record; and by row, the cells of those of another width."""
+        layout = self._layout._replace(delimiter=_one_byte(self._layout.delimiter))
+        # Small blocks take less memory, but each must hold a good many rows.
+        block_size = min(max(2**22, 256 * len(text) // len(lines)), limits.MAX_LINE_BYTES)
+        options = (
+            pyarrow.csv.ReadOptions(
+                use_threads=False, block_size=block_size, column_names=self._fields
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=layout.delimiter,
+                quote_char=layout.quotes != "literal" and '"',
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=functools.partial(self._on_odd_record, layout),
+            ),
+            pyarrow.csv.ConvertOptions(
+                check_utf8=False, column_types=dict.fromkeys(self._fields, pa.string())
+            ),
+        )
+        start = 0
+        try:
+            for batch in itertools.chain(
+                pyarrow.csv.open_csv(pa.py_buffer(text), *options), [None]
+            ):
+                odd, end = {}, start + len(batch or ())
+                for position in list(self._odd):
+                    if position < end or batch is None:
+                        odd[position - start], end = self._odd.pop(position), end + 1
+                if end > start:
+                    yield self._with_odd_records(batch, odd), odd
+                start = end
+        except pa.ArrowInvalid:
+            # Arrow counts records and not lines, and names none that is longer than its blocks.
+            broken = self._broken
+            limits.check_table_size(1, broken.actual_columns if broken else 0, self._path)
+            above = layout.split(map(bytes.decode, io.BytesIO(text)), 0)
+            ((start, cells),) = collections.deque(
+                itertools.islice(above, broken and broken.number), 1
+            )
+            if not (broken and cells) or (
+                broken.text.count('"') % 2 and layout.quotes != "literal"
+            ):
+                raise self._open_quote(lines[start]) from None
+            raise self._ragged(lines[start], len(cells)) from None
+
+    def _on_odd_record(self, layout: Layout, record: Any) -> str:
+        is_narrow = record.actual_columns <= limits.MAX_COLUMNS
+        _, cells = next(layout.split([record.text + "\n" if is_narrow else ""]))
+        is_comment = cells and _COMMENT.match(cells[0]) and "\n" not in "".join(cells)
+        if not cells or (self._is_ragged(cells) and not is_comment):
+            self._broken = record
+            return "error"
+        self._odd[record.number - 1] = cells
+        return "skip"
+
+    def _is_ragged(self, cells: list[str]) -> bool:
+        is_short = len(cells) < self._named and not records.is_blank(cells)
+        return is_short or not records.is_blank(cells[len(self._names) :])
+
+    def _with_odd_records(self, batch: Any, odd: dict[int, list[str]]) -> Any:
+        tables = [] if batch is None else [pa.Table.from_batches([batch])]
+        if odd:
+            width = len(self._fields)
+            padded = zip(*((cells + [""] * width)[:width] for cells in odd.values()), strict=True)
+            others = pa.table([text_array(cells).cast("string") for cells in padded], self._fields)
+            table = pa.concat_tables([*tables, others])
+            rows = np.r_[np.delete(np.arange(len(table)), list(odd)), list(odd)]
+            tables = [table.take(as_arrow(np.argsort(rows)))]
+        if self._layout.delimiter.isascii():
+            return tables[0]
+        columns = [pc.replace_substring(c, _STAND_IN, self._layout.delimiter) for c in tables[0]]
+        return pa.table(columns, self._fields)
+
+    def _check(self, table: Any, rows: Any, first: np.ndarray, last: np.ndarray) -> None:
+        """Refuses what Arrow lets pass. `first` and `last` are the lines of each of the rows."""
+        for column in table.columns[len(self._names) :]:
+            for row in np.flatnonzero(~matching(column, records.BLANK)):
+                raise self._ragged(first[row], table.num_columns)
+        is_long = as_numpy(pc.binary_length(rows)) > limits.MAX_CELL_LENGTH
+        for row in np.flatnonzero(is_long | (last > first) & (self._layout.quotes is None)):
+            cells = rows[row].as_py().split(records.JOINT)
+            if max(map(len, cells)) > limits.MAX_CELL_LENGTH:
+                raise self._open_quote(first[row])
+            if self._layout.quotes is None and _are_rows(cells, self._layout.delimiter):
+                raise RpbError(
+                    f"{self._path}, row {first[row]}: a quote joins this line to line {last[row]}, "
+                    "though each looks like a row of its own. Pass --quotes=literal if quotes are "
+                    "ordinary characters, or --quotes=csv if this is one cell."
+                )
+
+    def _ragged(self, line: int, width: int) -> RpbError:
+        return RpbError(
+            f"{self._path}, row {line} has {width} cells where the header has {len(self._names)}: "
+            "mend or remove it, or check --delimiter, --header_row and --quotes."
+        )
+
+    def _open_quote(self, line: int) -> RpbError:
+        return RpbError(
+            f"{self._path}, row {line}: a quote is never closed or a cell is over "
+            f"{limits.MAX_CELL_LENGTH:,} characters long; if quotes are ordinary characters, pass "
+            "--quotes=literal, and if the file is truncated, copy it again."
+        )
+
+
+def _one_byte(delimiter: str) -> str:
+    return delimiter if delimiter.isascii() else _STAND_IN
+
+
+def _prepared(text: Any, layout: Layout) -> Any:
+    """Without the spaces that would hide a cell's opening quote from Arrow, or make empty cells."""
+    delimiter = re.escape(_one_byte(layout.delimiter)).encode()
+    if not layout.delimiter.isascii():
+        text = bytes(text).replace(layout.delimiter.encode(), _STAND_IN.encode())
+    quoted = b"(?!)" if layout.quotes == "literal" else b'"(?:[^"]++|"")*+"?'
+    if layout.delimiter == " " or re.search(b' "(?<![^%b\n ] ")' % delimiter, text):
+        cell_start = b"(?<![^%b\n])(?: *+(%b)| ++)" % (delimiter, quoted)
+        return re.sub(cell_start, rb"\1", bytes(text))
+    return text
+
+
+def _filled_lines(text: Any, first: int, keeps_empty: bool) -> tuple[Any, np.ndarray, int]:
+    """The text without empty lines, the numbers of the others, and how many there were in all.
+
+    In a table of one column an empty line is a missing value, unless only such lines follow.
+    """
+    codes = np.frombuffer(text, np.uint8)
+    ends = np.flatnonzero(codes == ord("\n"))
+    is_kept = np.diff(ends, prepend=-1) > 1
+    if keeps_empty:
+        is_kept = np.logical_or.accumulate(is_kept[::-1])[::-1]
+    text = text if is_kept.all() else np.delete(codes, ends[~is_kept])
+    return text, first + np.flatnonzero(is_kept), len(ends)
+
+
+def _are_rows(cells: list[str], delimiter: str) -> bool:
+    """Whether a record of several lines looks like rows between two stray quotes."""
+    rows = [line.split(delimiter) for line in delimiter.join(cells).split("\n") if line.strip()]
+    # Prose holds no tabs, but each of its lines may have the right number of commas by chance.
+    ends = (rows[0], rows[-1]) if rows and delimiter in "\t|" else rows
+    if not len(rows) > 1 < len(cells) or any(len(row) != len(cells) for row in ends):
+        return False
+    has_numbers = any(all(map(_NUMERAL.fullmatch, column)) for column in zip(*ends, strict=True))
+    return delimiter in "\t|" or has_numbers or len(rows) * (len(cells) - 1) >= 6
