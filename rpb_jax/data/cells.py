@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from rpb_jax.base.errors import encodable
-from rpb_jax.data import dates
+from rpb_jax.data import dates, labels
 from rpb_jax.data.labels import Coded
 from rpb_jax.data.messages import quote, refusing
 from rpb_jax.data.spelling import clean_text, number_text
@@ -114,13 +114,12 @@ class Cells:
         import pyarrow as pa
 
         values = self.values
-        if values.type != pa.string():
+        if values.type not in (pa.string(), pa.large_string()):
             problem = f"{self.source}: column {quote(self.name)} has the type {values.type}"
             with refusing((pa.ArrowException,), problem, "convert it or pass --ignore_columns"):
                 values = values.cast(pa.large_string())
         chunks = [c for c in values.dictionary_encode(null_encoding="encode").chunks if len(c)]
-        codes = np.concatenate([as_numpy(chunk.indices) for chunk in chunks])
-        return Coded(chunks[-1].dictionary, codes)
+        return Coded(chunks[-1].dictionary, np.concatenate([as_numpy(c.indices) for c in chunks]))
 
     def texts(self, distinct: Any) -> list[str]:
         """Some of the `distinct` cells in Python. Those that are stored as fractions are marked."""
@@ -131,11 +130,24 @@ class Cells:
             [text and STORED_NUMBER + text for text in texts] if self.kind == "decimal" else texts
         )
 
+    @property
+    def are_few(self) -> bool:
+        """Whether Python is done with them before one of Arrow's kernels has started."""
+        return len(self.values) <= 100
+
     @functools.cached_property
+    def coded(self) -> Coded:
+        """The `texts` of all `distinct` cells."""
+        if self.are_few and "string" in str(self.values.type):
+            return labels.coded([text or "" for text in self.values.to_pylist()])
+        distinct, which = self.distinct()
+        return Coded(self.texts(distinct), which)
+
+    @property
     def written(self) -> Coded:
         """The cells exactly as the source holds them; "" for a missing one."""
-        distinct, which = self.distinct()
-        return Coded(tuple(t.removeprefix(STORED_NUMBER) for t in self.texts(distinct)), which)
+        texts, which = self.coded
+        return Coded(tuple(text.removeprefix(STORED_NUMBER) for text in texts), which)
 
     @functools.cached_property
     def spelled(self) -> Coded:

@@ -11,7 +11,7 @@ import numpy as np
 
 from rpb_jax.data.inputs import Inputs, Several
 from rpb_jax.data.labels import Coded, label_key
-from rpb_jax.data.messages import Doubt, quote, warn
+from rpb_jax.data.messages import Doubt, quote
 from rpb_jax.data.options import items_of
 from rpb_jax.data.pictures import Pictures
 from rpb_jax.data.spelling import MISSING_INPUTS, column_key, is_marker
@@ -20,7 +20,6 @@ from rpb_jax.data.table import Column, Table
 MOST_COLUMNS = 1024  # of an array that are looked at
 _MOST_ROWS, _MOST_CELLS, _COLUMNS_COMPARED = 200_000, 2**23, 32
 _FEWEST_ROWS, _FEWEST_IDENTIFIERS, _FEWEST_PEOPLE = 20, 20, 5
-_FEWEST_COUNTED = 50
 _MOST_CODES = 10  # More different numbers are compared by their ranks.
 # In standard errors. So many columns are tried that luck must be out of the question.
 _SIGNIFICANT = 4.5
@@ -144,10 +143,7 @@ def repeated_identifiers(
 
 
 def counters(x: Inputs, y: np.ndarray, rows: np.ndarray) -> Iterator[Doubt]:
-    """Inputs that number the rows of a file in which the labels are in order.
-
-    The file may have been shuffled since. A counter that says nothing of the labels gets a warning.
-    """
+    """Inputs that number the rows of a file in which the labels are, or once were, in order."""
     if len(rows := _looked_at(x, rows)) < _FEWEST_ROWS:
         return
     labels = _Scale.of(y[rows].reshape(len(rows), -1)[:, 0])
@@ -164,8 +160,7 @@ def counters(x: Inputs, y: np.ndarray, rows: np.ndarray) -> Iterator[Doubt]:
         is_even = np.median(steps) > 0 and np.mean(steps == np.median(steps)) > 0.75
         is_own = np.mean(steps > 0) > 0.95 and looks_like_identifier(column.name)
         counts = (is_even or is_own) and not np.any(values % 1 > 0)
-        is_in_order = _keeps_one_direction(values)
-        if (is_in_order and is_sorted) or (
+        if (is_sorted and _keeps_one_direction(values)) or (
             counts and labels.likeness(order[:-1], order[1:]) > _SORTED
         ):
             yield Doubt(
@@ -174,8 +169,6 @@ def counters(x: Inputs, y: np.ndarray, rows: np.ndarray) -> Iterator[Doubt]:
                 "known",
                 column.name,
             )
-        elif counts and is_in_order and len(rows) >= _FEWEST_COUNTED and _width(x) > 1:
-            warn(f"Column {quote(column.name)} numbers the rows, and teaches nothing: {fix}.")
 
 
 def folded_names(groups: Coded) -> np.ndarray:

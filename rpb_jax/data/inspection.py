@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import logging
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,7 +40,7 @@ class Reading:
       columns: The names of a table's columns by what they became, such as "numbers" or "ignored".
       test_rows: The rows of a test set that came with them.
       warnings: What came up in reading them. They quote no cell.
-      profile: By column, its gaps, unknown categories and range, for `check` to compare with.
+      profile: By column, its missing values, unknown categories and range, for `check` to compare with.
       digest: One hash of all rows in any order, by which `check` knows them again.
     """
 
@@ -165,26 +165,32 @@ def _inspected(
 
 def of_examples(dataset: Dataset, encoder: Encoder, found: Inspection) -> Reading:
     """The account of labelled examples, as this encoder takes them."""
-    roles = {"label": encoder.label_column, "groups": dataset.group_column}
-    if isinstance(dataset.x, Table):
-        roles["label"] = dataset.x.raw.options.label_column
-    reading = _of_inputs(dataset.name, dataset.x, encoder, roles, dataset.subgroups)
+    x, classes = dataset.x, encoder.classes
+    label = x.raw.options.label_column if isinstance(x, Table) else encoder.label_column
+    kinds = kinds_of(label, dataset.group_column, dataset.subgroups) | encoder._kinds
+    reading = of_source(dataset.name, x, kinds).counting(found, dataset.groups)
     values, counts = np.unique(dataset.y[found.rows], return_counts=True)
     test_notes = notes_of(dataset.x_test).warnings if dataset.x_test is not None else ()
     return dataclasses.replace(
-        reading.counting(found, dataset.groups),
-        label=roles["label"] or ("y" if encoder.classes is None else None),
-        classes={} if encoder.classes is None else class_counts(values, counts, encoder.classes),
+        reading,
+        label=label or ("y" if classes is None else None),
+        classes={} if classes is None else class_counts(values, counts, classes),
         test_rows=0 if dataset.y_test is None else len(dataset.y_test),
         warnings=(*reading.warnings, *test_notes),
     )
+
+
+def kinds_of(label: str | None, group: str | None, subgroups: Iterable[str]) -> dict[str, str]:
+    """By their keys, what `of_source` calls the columns of these names."""
+    named = dict.fromkeys(subgroups, "subgroups") | {label or "": "label", group or "": "groups"}
+    return {column_key(name): kind for name, kind in named.items() if name}
 
 
 def of_inputs(name: str, x: Inputs, encoder: Encoder) -> Reading:
     """The account of the inputs that an encoder uses to predict. They need not be independent."""
     for doubt in suspicions.rows_of_totals(x) if isinstance(x, Table) else ():
         warn(f"{doubt.cause}.")
-    return _of_inputs(name, x, encoder, {}, {})
+    return of_source(name, x, encoder._kinds)
 
 
 def announced(reading: Reading) -> Reading:
@@ -217,11 +223,3 @@ def of_source(name: str, x: Inputs, kinds: Mapping[str, str]) -> Reading:
         columns={k: columns[k] for k in sorted(columns, key="ignored".__eq__) if k != "label"},
         warnings=tuple(notes.warnings),
     )
-
-
-def _of_inputs(
-    name: str, x: Inputs, encoder: Encoder, roles: Mapping[str, str | None], subgroups: Mapping
-) -> Reading:
-    kinds = {column_key(column): "subgroups" for column in subgroups}
-    kinds |= {column_key(column): role for role, column in roles.items() if column}
-    return of_source(name, x, kinds | encoder._kinds)

@@ -46,7 +46,7 @@ _DECORATIONS = [
 # Of words, only true, false and inf are numbers.
 _STARTS_NO_NUMBER = frozenset(string.ascii_letters) - set("tfiTFI")
 _EXPONENT = r"([eE][+-]?\d\d?)?"
-# Arrow's kernels take as long to start as Python needs for so many cells.
+# Compiling the patterns for Arrow takes as long as Python needs for so many different cells.
 _FEW_CELLS = 200
 
 

@@ -47,7 +47,9 @@ class ReadOptions:
     text_columns: str | None = _option("Comma-separated columns of sentences or other free text.")
     group_column: str | None = _option("The column of the patient or customer, if rows share one.")
     subgroup_columns: str | None = _option("Comma-separated columns whose values get own claims.")
-    missing: str | None = _option("Comma-separated texts that mark a gap (default: NA, ?, ...).")
+    missing: str | None = _option(
+        "Comma-separated texts that mark a missing value (default: NA, ?, ...)."
+    )
     delimiter: str | None = _option("The character between cells, or 'tab' (default: detected).")
     decimal: str | None = _option(
         "The decimal mark, '.' or ',' (default: read from each cell).", (".", ",")

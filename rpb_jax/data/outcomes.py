@@ -74,11 +74,9 @@ def inspected(
         found = inspection.Inspection(np.arange(len(codes)), raised)
         reading = inspection.Reading(source=columns.source, form=("in memory",), rows=len(codes))
     else:
-        roles = {columns.label_column: "label", columns.group_column or "": "groups"}
-        roles = dict.fromkeys(columns.subgroups, "subgroups") | roles
-        roles |= dict.fromkeys(columns.predictions, "predictions")
-        roles |= dict.fromkeys((columns.score_columns or {}).values(), "scores")
-        by_key = {column_key(name): role for name, role in roles.items() if name}
+        by_key = inspection.kinds_of(columns.label_column, columns.group_column, columns.subgroups)
+        by_key |= dict.fromkeys(map(column_key, columns.predictions), "predictions")
+        by_key |= dict.fromkeys(map(column_key, (columns.score_columns or {}).values()), "scores")
         reading = inspection.of_source(columns.source, table, by_key)
         y = codes if classes else np.asarray(values)[codes]
         outcomes = [own != answers[0] for own in answers[1:]] + [*(columns.scores or {}).values()]
@@ -105,14 +103,10 @@ def inspected(
                 "random_sample",
             ),
         )
-    remarks = () if are_declared else tuple(labels.lone_labels(counts))
-    for message in remarks:
-        warn(message)
     reading = dataclasses.replace(
         reading.counting(found, groups),
         label=columns.label_column,
         classes=counts,
-        warnings=(*reading.warnings, *remarks),
     )
     left = doubts.unsettled(raised, columns.declarations, has_classes=are_declared)
     return reading, found.rows, left

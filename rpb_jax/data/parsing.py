@@ -13,7 +13,16 @@ from rpb_jax.data.cells import STORED_NUMBER, Cells, as_arrow, as_numpy, matchin
 from rpb_jax.data.labels import Coded, Label
 from rpb_jax.data.messages import quote
 from rpb_jax.data.numerals import NumeralReader
-from rpb_jax.data.table import CellRules, Column, Parsing, RawTable, Table
+from rpb_jax.data.table import (
+    NO_NUMBER,
+    NO_TEXT,
+    CellRules,
+    Column,
+    Parsing,
+    RawTable,
+    Table,
+    constant,
+)
 
 _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
@@ -43,12 +52,12 @@ def _column(raw: RawTable, key: str, parsing: Parsing, numerals: NumeralReader) 
     values = cells.values
     if key in parsing.free_text:
         texts, codes = cells.written
-        numbers = np.broadcast_to(np.nan, len(codes))
+        numbers = constant(NO_NUMBER, len(codes))
         tidy = tuple(map(tidied, texts))
         return Column(cells.name, numbers, codes, tidy, cells, parsing, declared_text=True)
     is_coded = hasattr(values.type, "index_type")
     is_declared = key in parsing.categorical or (knows_types and key in raw.categorical_keys)
-    codes, texts = np.broadcast_to(np.int32(-1), len(values)), ()
+    codes, texts = constant(NO_TEXT, len(values)), ()
     if cells.kind == "duration" and knows_types and not is_coded:
         numbers = np.asarray(values.cast("int64"), float) / _PER_SECOND[values.type.unit]
     elif cells.holds_numbers:
@@ -68,18 +77,21 @@ def _from_texts(
     cells: Cells, parsing: Parsing, numerals: NumeralReader, are_codes: bool
 ) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
     """A column's `numbers`, `codes` and `texts`. Each of its different cells is read once."""
-    distinct, which = cells.distinct()
+    if cells.are_few:
+        texts, which = cells.coded
+        numbers, left = np.full(len(texts), np.nan), np.arange(len(texts))
+    else:
+        distinct, which = cells.distinct()
+        (left,) = np.isnan(numbers := numerals.plain(distinct)).nonzero()
+        texts = cells.texts(distinct.take(as_arrow(left)))
     markers = spelling.MISSING_INPUTS if parsing.missing is None else parsing.missing
-    numbers, codes = numerals.plain(distinct), np.full(len(distinct), -1, np.int32)
-    words: list[str] = []
+    codes, words = np.full(len(numbers), -1, np.int32), list[str]()
 
     def place(index: int, text: str) -> str:
         row = cells.row_numbers[np.argmax(which == index)]
         return f"row {row}, column {quote(cells.name)}: {quote(text)}"
 
-    (left,) = np.isnan(numbers).nonzero()
-    others = distinct if len(left) == len(distinct) else distinct.take(as_arrow(left))
-    for index, text in zip(left.tolist(), map(tidied, cells.texts(others)), strict=True):
+    for index, text in zip(left.tolist(), map(tidied, texts), strict=True):
         if parsing.rules > CellRules.BY_VALUE and text[13:14] == ":":
             is_current = parsing.rules is CellRules.CURRENT
             text = dates.plain_time(dates.in_utc(text) if is_current else text)
@@ -92,10 +104,9 @@ def _from_texts(
         elif text and text.casefold() not in markers:
             codes[index] = len(words)
             words.append(text)
-    # Most columns hold only numbers or only texts, and the other array then takes no memory.
     return (
-        np.broadcast_to(np.nan, len(which)) if np.isnan(numbers).all() else numbers.take(which),
-        codes.take(which) if words else np.broadcast_to(np.int32(-1), len(which)),
+        constant(NO_NUMBER, len(which)) if np.isnan(numbers).all() else numbers.take(which),
+        codes.take(which) if words else constant(NO_TEXT, len(which)),
         tuple(words),
     )
 

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from rpb_jax.base.arguments import checked
+from rpb_jax.base.arguments import Positive, as_whole, check_choice, check_instance, checked
 from rpb_jax.base.errors import RpbError
 from rpb_jax.data import copies, doubts, hashing, inspection, labels, shuffling
 from rpb_jax.data.dataset import Dataset, read_by
 from rpb_jax.data.encoding.anonymity import FEWEST_HOLDERS, Reserved
 from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding, is_image_array
-from rpb_jax.data.encoding.categories import USELESS
 from rpb_jax.data.encoding.encoder import Encoder, Encoding, Examples
 from rpb_jax.data.encoding.feature import Fitting
 from rpb_jax.data.encoding.label_statistics import Targets
@@ -25,11 +24,16 @@ from rpb_jax.data.encoding.tables import TableEncoding
 from rpb_jax.data.features.mapping import InputMapping
 from rpb_jax.data.inputs import Inputs, Several
 from rpb_jax.data.labels import Coded
-from rpb_jax.data.messages import listing, quote, warn
+from rpb_jax.data.messages import listing, warn
 from rpb_jax.data.shuffling import Units
 from rpb_jax.data.spelling import column_key
 from rpb_jax.data.table import CellRules, Table
 
+_AS_GIVEN = "The inputs are used as given; nothing in their making was fitted on this data."
+_FIXED_PIXELS = (
+    "Pixels in [0, 1] are standardised with the constants {} and {}, which are taken as fixed "
+    "beforehand."
+)
 _NO_TEST_GROUPS = (
     "The test rows have no groups, so they cannot count as independent: the test error is shown, "
     "but no bound or alarm rests on it. Pass groups_test."
@@ -151,12 +155,9 @@ def prepare(
       feature_map: A `FeatureMap`, `Backbone` or function that was not fitted on these examples.
         Its outputs take the place of the arrays, the pictures or a table's columns of text.
     """
-    if not isinstance(dataset, Dataset):
-        raise RpbError(f"prepare takes a Dataset, not {quote(dataset)}: use load or from_arrays.")
-    _check_scaling(scaling)
-    if not isinstance(encoder, Encoder | None):
-        raise RpbError(f"encoder must be an Encoder, not {quote(encoder)}.")
-    _whole_number(bins, "bins", 0)
+    check_instance("The data for prepare", dataset, Dataset)
+    if encoder is not None:
+        check_instance("encoder", encoder, Encoder)
     shuffled = shuffle(
         dataset,
         seed=seed,
@@ -167,14 +168,12 @@ def prepare(
     )
     if encoder is not None:
         return shuffled.encoded_by(encoder, 0)
-    if not 0 < checked("text_weight", text_weight, float) < math.inf:
-        raise RpbError(f"text_weight must be positive and finite, not {text_weight}.")
     sample = shuffled.encoded(
         scaling=scaling,
         n_reserved=n_reserved,
         bins=bins,
         label_statistics=checked("label_statistics", label_statistics, bool),
-        text_weight=text_weight,
+        text_weight=checked("text_weight", text_weight, Positive),
     )
     return shuffled.with_inputs(sample)
 
@@ -197,7 +196,7 @@ def shuffle(
     """
     if regression and classes is not None:
         raise RpbError("A regression has no classes: declare none.")
-    seed = _whole_number(seed, "--seed", 0)
+    seed = as_whole("--seed", seed, least=0)
     found = inspection.inspect(as_given := dataset)
     dataset = read_by(rules, dataset, regression=regression)
     has_classes, raised = classes is not None or dataset.classes is not None, list(found.doubts)
@@ -270,8 +269,8 @@ class Shuffled:
         text_weight: float = 1.0,
     ) -> Sample:
         """The sample under an encoder that is fitted on the first units. See `prepare`."""
-        _check_scaling(scaling)
-        bins = _whole_number(bins, "bins", 0)
+        check_choice("--scaling", scaling, ("auto", "none"))
+        bins = as_whole("bins", bins, least=0)
         n_reserved = reserved_count(n_reserved, len(self.units))
         # The default slice is too small to say much about rare values.
         label_statistics &= n_reserved > reserved_count(None, len(self.units))
@@ -291,18 +290,13 @@ class Shuffled:
 
     def with_inputs(self, sample: Sample) -> Sample:
         """A sample of `encoded`, unless its encoder has left a model nothing to learn from."""
-        if sample.encoder.input_shape != (0,) or not isinstance(table := self._inputs, Table):
-            return sample
-        column = next(iter(table.columns.values()))
-        raise RpbError(
-            f"{table.raw.source} has no column of numbers, of dates, or of categories that "
-            f"{FEWEST_HOLDERS} of the first {sample.n_reserved:,} examples share. "
-            + (
-                f"Column {column.name!r} {USELESS}."
-                if 2 * len(column.texts) > len(table)
-                else "With --preset=tight the encoder is fitted on more of them."
+        if sample.encoder.input_shape == (0,):
+            raise RpbError(
+                f"{sample.name} has no column of numbers, of dates, or of categories that "
+                f"{FEWEST_HOLDERS} of the first {sample.n_reserved:,} examples share: name "
+                "sentences in --text_columns, or fit on more examples with --preset=tight."
             )
-        )
+        return sample
 
     def encoded_by(self, encoder: Encoder, n_fitted: int | None) -> Sample:
         """The sample under an encoder that was fitted before.
@@ -389,8 +383,8 @@ class Shuffled:
             else "given, and taken as fitted on other data."
         )
         if isinstance(encoding, TableEncoding):
-            parts = "Column types, scaling, categories" + ", label statistics" * bool(
-                encoding.statistics
+            parts = (
+                "Column types, scaling, categories" + ", label statistics" * encoder.has_statistics
             )
             return n_reserved, f"{parts} and the filling of gaps were {fitted}"
         if isinstance(encoding, PackedEncoding):
@@ -400,15 +394,9 @@ class Shuffled:
             return n_reserved, f"The {whose} scaling was {fitted}"
         if encoder.mapping is not None:
             return 0, "Nothing in the scaling of the features was fitted on this data."
-        if encoding.kind != "pixels":
-            return (
-                0,
-                "The inputs are used as given; nothing in their making was fitted on this data.",
-            )
-        return 0, (
-            "Pixels in [0, 1] are standardised with the constants {} and {}, which are taken as "
-            "fixed beforehand."
-        ).format(*self._pixel_moments)
+        return 0, _FIXED_PIXELS.format(
+            *self._pixel_moments
+        ) if encoding.kind == "pixels" else _AS_GIVEN
 
     def _under(self, encoder: Encoder, x: Inputs, n_reserved: int) -> Sample:
         """The sample under an encoder that was fitted on its first units. `x` is mapped."""
@@ -436,10 +424,9 @@ class Shuffled:
         reading = inspection.of_examples(
             self._as_given, encoder, inspection.inspect(self._as_given)
         )
-        remarks = [] if self._declared_classes else [*labels.lone_labels(reading.classes)]
+        remarks: list[str] = []
         if encoder.cell_rules is CellRules.CURRENT:  # Runs under the others measured any test set.
-            dataset, about_test = without_unlabelled_test(dataset, encoder)
-            remarks += about_test
+            dataset, remarks = without_unlabelled_test(dataset, encoder)
         if lacks_groups := dataset.groups is not None and dataset.groups_test is None:
             remarks += [_NO_TEST_GROUPS] * (dataset.y_test is not None)
         for message in remarks:
@@ -531,23 +518,13 @@ def without_unlabelled_test(dataset: Dataset, encoder: Encoder) -> tuple[Dataset
     return dataclasses.replace(dataset, x_test=None, y_test=None), [message]
 
 
-def _check_scaling(scaling: object) -> None:
-    if not isinstance(scaling, str) or scaling not in ("auto", "none"):
-        raise RpbError(f"--scaling must be 'auto' or 'none', not {quote(scaling)}.")
-
-
-def _whole_number(value: object, name: str, least: int, most: int | None = None) -> int:
-    if isinstance(value, int | np.integer) and least <= value and (most is None or value <= most):
-        return int(value)
-    span = f"from {least} up" if most is None else f"from {least} to {most:,}"
-    raise RpbError(f"{name} must be a whole number {span}, not {quote(value)}.")
-
-
 def reserved_count(asked: int | None, n: int) -> int:
     """How many of n first units are set aside for fitting: those asked for, or the default."""
     if asked is None:
         return max(1, min(math.isqrt(6 * n), n // 5))
-    return _whole_number(asked, "n_reserved", 1, n)
+    if as_whole("n_reserved", asked) > n:
+        raise RpbError(f"n_reserved must be a whole number from 1 to {n:,}, not {asked}.")
+    return int(asked)
 
 
 def fitted_count(stored: int | None, n: int) -> int:

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rpb_jax.data import clusters, pictures
+from rpb_jax.data import clusters
 from rpb_jax.data.inputs import Inputs
 from rpb_jax.data.messages import Doubt, quote
+from rpb_jax.data.pictures import SUFFIXES
 from rpb_jax.data.table import Column, Table
 
 _FEWEST_ROWS, _ROWS_SAMPLED = 50, 2000
@@ -47,15 +48,12 @@ def columns_that_give_the_label_away(x: Inputs, y: np.ndarray) -> Iterator[Doubt
 
 
 def _paths_as_text(column: Column) -> Iterator[Doubt]:
-    are_pictures = np.array([text.lower().endswith(pictures.SUFFIXES) for text in column.texts])
-    first = column.codes[:100]
-    paths = sum(are_pictures[code] or bool(_PATH.fullmatch(column.texts[code])) for code in first)
-    if 2 * paths > len(first):
-        odd = np.flatnonzero(~are_pictures[column.codes]) if are_pictures.any() else ()
+    first = [column.texts[code] for code in column.codes[:100]]
+    paths = (text for text in first if text.lower().endswith(SUFFIXES) or _PATH.fullmatch(text))
+    if 2 * len(list(paths)) > len(first):
         yield Doubt(
             f"Column {quote(column.name)} holds paths, which are read as text and may give the "
-            "label away: for pictures, give their folder, or a list of pictures' paths alone"
-            + "".join(f" (that at position {position} is none)" for position in odd[:1]),
+            "label away: for pictures, give their folder, or a list of pictures' paths alone",
             "known",
             column.name,
         )

@@ -27,10 +27,16 @@ from rpb_jax.data.spelling import (
 )
 
 NESTED = "holds lists or records: give one value a cell, or pass --ignore_columns"
+NO_NUMBER, NO_TEXT = np.float64("nan"), np.int32(-1)
 SKIPPED = "was skipped, as the table is large"
 
 # Whether a reader keeps the column of some name, in a table of at least so many cells.
 KeptColumns = Callable[[str, int], bool]
+
+
+def constant(value: np.generic, n: int) -> np.ndarray:
+    """A vector that takes no memory: most columns hold only numbers, or only texts."""
+    return np.ndarray(n, value.dtype, value.tobytes(), strides=(0,))
 
 
 class NoLabelsError(RpbError):
@@ -192,7 +198,7 @@ class Column:
 
     @classmethod
     def of_numbers(cls, name: str, numbers: np.ndarray) -> Self:
-        return cls(name, numbers, np.broadcast_to(np.int32(-1), len(numbers)))
+        return cls(name, numbers, constant(NO_TEXT, len(numbers)))
 
     @property
     def markers(self) -> tuple[str, ...]:

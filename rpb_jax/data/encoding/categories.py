@@ -20,10 +20,6 @@ from rpb_jax.data.spelling import MISSING_INPUTS, as_number, clean_text
 from rpb_jax.data.table import Column
 
 MAX_CATEGORIES = 100
-USELESS = (
-    "has another text in almost every row, and teaches little: name it in --text_columns if it "
-    "holds sentences, and otherwise in --ignore_columns"
-)
 # Where label statistics speak for the rest, a category needs so many rows for an indicator.
 _ROWS_FOR_AN_INDICATOR = 50
 _UNRECORDED_UNKNOWN_SHARE = 0.2
@@ -64,7 +60,10 @@ class CategoricalFeature(Feature):
         is_varied = not column.declared_categorical and len(counts) > max(20, 0.9 * counts.total())
         # A few first rows may all differ where the whole column repeats itself well.
         if is_varied and 2 * len(column.texts) > np.count_nonzero(column.codes >= 0):
-            warn(f"Column {column.name!r} {USELESS}.")
+            warn(
+                f"Column {column.name!r} has another text in almost every row, and teaches little: "
+                "name it in --text_columns if it holds sentences, or else in --ignore_columns."
+            )
         distinct, codes = coded(values)
         common = {distinct[code] for code in anonymity.common(codes[which], units)}
         categories = [value for value in categories if value in common]

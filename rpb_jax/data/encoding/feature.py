@@ -90,7 +90,7 @@ class Feature:
     def why_lost(self, column: Column, entries: np.ndarray, usual: float | None) -> str | None:
         """Why far less can be read of it than in training, where `usual` was the unread share."""
         filled, n, name = column.is_filled(), len(entries), quote(column.name)
-        unread = int(np.sum(filled & np.isnan(entries)))
+        unread = int(np.count_nonzero(filled & np.isnan(entries)))
         # An encoder without this record may have met words wherever it met missing values.
         usual = 0.3 * self.marks_gaps if usual is None else usual
         if clusters.exceeds(unread / n, min(2 * usual + 0.05, 0.9), n, _FALSE_REFUSAL):

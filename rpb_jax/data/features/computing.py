@@ -11,7 +11,7 @@ import sqlite3
 import sys
 import tempfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,63 +34,58 @@ def _cache_folder() -> pathlib.Path:
 
 
 class _FeatureCache:
-    """Bytes by key. Processes may share it. If the disk fails, it warns once and holds nothing.
+    """Rows of features by key. Processes may share it. If the disk fails, it warns and holds none.
 
     Args:
       name: Names the file; None gives a cache that holds nothing.
     """
 
     def __init__(self, name: str | None) -> None:
+        self._path, self._is_on = _cache_folder() / f"{name}.sqlite", name is not None
         self._database: sqlite3.Connection | None = None
-        self._path = _cache_folder() / f"{name}.sqlite"
-        if name is None:
-            return
-        with self._optional():
-            # Features can give away the examples, so others may not read them.
-            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._database = sqlite3.connect(self._path, timeout=_SECONDS_TO_WAIT_FOR_A_WRITER)
-            self._database.execute(
-                "CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, crc INT, value BLOB)"
-            )
+        self.run("CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, crc INT, value BLOB)")
 
-    def get(self, key: bytes) -> bytes | None:
-        """The bytes that were put under the key; None if they are absent or damaged."""
-        if self._database is not None:
-            with self._optional():
-                query = "SELECT crc, value FROM features WHERE key = ?"
-                for crc, value in self._database.execute(query, (key,)).fetchall():
-                    if isinstance(value, bytes) and zlib.crc32(key + value) == crc:
-                        return value
-        return None
-
-    def put(self, keys: Sequence[bytes], features: np.ndarray) -> None:
-        """Stores a row of features under each key, all or none."""
-        if self._database is not None:
-            pairs = zip(keys, (row.tobytes() for row in features), strict=True)
-            records = ((key, zlib.crc32(key + value), value) for key, value in pairs)
-            with self._optional(), self._database:
-                self._database.executemany("REPLACE INTO features VALUES (?, ?, ?)", records)
-
-    def clear(self) -> None:
-        if self._database is not None:
-            with self._optional(), self._database:
-                self._database.execute("DELETE FROM features")
-
-    def close(self) -> None:
-        if self._database is not None:
-            self._database.close()
-            self._database = None
-
-    @contextlib.contextmanager
-    def _optional(self) -> Iterator[None]:
+    def run(self, statement: str, rows: Iterable[tuple] = ((),)) -> list[tuple]:
+        """The results of a statement for each row of values, in one transaction."""
         try:
-            yield
+            if self._is_on and self._database is None:
+                # Features can give away the examples, so others may not read them.
+                self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                self._database = sqlite3.connect(self._path, _SECONDS_TO_WAIT_FOR_A_WRITER)
+            if self._is_on and self._database:
+                with self._database:
+                    return [
+                        found for row in rows for found in self._database.execute(statement, row)
+                    ]
         except (OSError, sqlite3.Error) as error:
-            self.close()
+            self._is_on = False
             warn(
                 f"Features are not cached, as {self._path} cannot be used ({first_line(error)}): "
                 "delete it, or set RPB_CACHE_DIR to another folder."
             )
+        return []
+
+    def fill(self, keys: list[bytes], rows: np.ndarray, features: np.ndarray) -> np.ndarray:
+        """Fills in those of `rows` that it holds undamaged, and returns them."""
+        found = []
+        for row in rows if self._is_on else ():
+            for crc, value in self.run(
+                "SELECT crc, value FROM features WHERE key = ?", [(keys[row],)]
+            ):
+                is_whole = isinstance(value, bytes) and len(value) == features[0].nbytes
+                if is_whole and zlib.crc32(keys[row] + value) == crc:
+                    features[row] = np.frombuffer(value, features.dtype).reshape(features.shape[1:])
+                    found.append(row)
+        return np.array(found, int)
+
+    def put(self, keys: Sequence[bytes], features: np.ndarray) -> None:
+        pairs = zip(keys, (row.tobytes() for row in features), strict=True)
+        records = ((key, zlib.crc32(key + value), value) for key, value in pairs)
+        self.run("REPLACE INTO features VALUES (?, ?, ?)", records)
+
+    def close(self) -> None:
+        if self._database is not None:
+            self._database.close()
 
 
 def compute_features(
@@ -113,10 +108,10 @@ def compute_features(
     are_few = len(distinct) <= feature_map.n_rechecked
     name = feature_map.cache_name(probe_outputs) if feature_map.is_cached and not are_few else None
     with contextlib.closing(_FeatureCache(name)) as cache:
-        cached = _read_cached(cache, keys, distinct, features)
+        cached = cache.fill(keys, distinct, features)
         if len(cached) and _is_stale(feature_map, x, cached, features):
             warn(f"The feature map {feature_map.name!r} has changed: its cache is made anew.")
-            cache.clear()
+            cache.run("DELETE FROM features")
             cached = cached[:0]
         missing = np.setdiff1d(distinct, cached)
         if isinstance(x, list):  # Texts of similar length need the least padding.
@@ -135,19 +130,6 @@ def compute_features(
     for row in np.flatnonzero(twins != np.arange(len(x))):
         features[row] = features[twins[row]]
     return features
-
-
-def _read_cached(
-    cache: _FeatureCache, keys: list[bytes], rows: np.ndarray, features: np.ndarray
-) -> np.ndarray:
-    """Fills in those of `rows` that the cache holds, and returns them."""
-    found = []
-    for row in rows:
-        value = cache.get(keys[row])
-        if value is not None and len(value) == features[0].nbytes:
-            features[row] = np.frombuffer(value, features.dtype).reshape(features.shape[1:])
-            found.append(row)
-    return np.array(found, int)
 
 
 def _is_stale(feature_map: FeatureMap, x: Raw, rows: np.ndarray, features: np.ndarray) -> bool:

@@ -81,7 +81,7 @@ def _idx_arrays(name: str, root: pathlib.Path, mirror: str | None) -> dict[str, 
     if folder == downloaded and array_files.IDX_NAMES.keys() - array_files.find_idx_files(folder):
         if tfds.is_prepared(name, root):
             return tfds.read_prepared(name, root)
-        tfds.download_idx(name, folder, mirror)
+        tfds.download(name, folder, mirror)
     arrays = array_files.read_idx_folder(folder)
     # These sets use the same file names, so one is easily taken for another.
     crc = zlib.crc32(arrays["y"].tobytes())
@@ -98,5 +98,5 @@ def _cifar_arrays(name: str, root: pathlib.Path, mirror: str | None) -> dict[str
     if not (path := next((path for path in candidates if path.exists()), None)):
         if tfds.is_prepared(name, root):
             return tfds.read_prepared(name, root)
-        tfds.download_cifar(name, downloaded.parent, mirror)
+        tfds.download(name, downloaded.parent, mirror)
     return array_files.read_cifar(path or downloaded, layout)

@@ -6,14 +6,12 @@ the original files. Any other set is read as TFDS has prepared it, and cached as
 """
 
 import contextlib
-import functools
 import hashlib
 import importlib.util
 import math
 import pathlib
 import shutil
 import tempfile
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -34,40 +32,17 @@ _BUILDERS = {
 }
 
 
-def download_idx(name: str, folder: pathlib.Path, mirror: str | None) -> None:
-    """Puts the four IDX files of mnist, fashion_mnist or kmnist into `folder`."""
-    builder = _builder(name)
-    urls = [f"{builder.URL.rstrip('/')}/{file}.gz" for file in array_files.IDX_NAMES.values()]
-    _download(name, urls, folder, mirror, content="IDX files", check=array_files.read_idx)
-
-
-def download_cifar(name: str, folder: pathlib.Path, mirror: str | None) -> None:
-    """Puts the archive of cifar10 or cifar100 into `folder`."""
-    layout = array_files.CIFAR[name]
-    urls = [url for url in _builder(name).url_infos if url.endswith(layout.archive)][:1]
-    check = functools.partial(array_files.read_cifar, layout=layout)
-    _download(name, urls, folder, mirror, content=layout.archive, check=check)
-
-
-def _builder(name: str) -> Any:
-    """TFDS's class for the data set. Making an instance would look it up in the cloud."""
+def download(name: str, folder: pathlib.Path, mirror: str | None) -> None:
+    """Puts a built-in set's IDX files or archive into `folder`, but only if each can be read."""
     import tensorflow_datasets as tfds
 
-    return getattr(tfds.image_classification, _BUILDERS[name])
-
-
-def _download(
-    name: str,
-    urls: list[str],
-    folder: pathlib.Path,
-    mirror: str | None,
-    *,
-    content: str,
-    check: Callable[[pathlib.Path], object],
-) -> None:
-    """Downloads files that share a folder URL, and keeps them only if `check` can read each."""
-    import tensorflow_datasets as tfds
-
+    # The class alone: making an instance would look it up in the cloud.
+    builder = getattr(tfds.image_classification, _BUILDERS[name])
+    if layout := array_files.CIFAR.get(name):
+        urls = [url for url in builder.url_infos if url.endswith(layout.archive)][:1]
+    else:
+        urls = [f"{builder.URL.rstrip('/')}/{file}.gz" for file in array_files.IDX_NAMES.values()]
+    content = layout.archive if layout else "IDX files"
     base = mirror.rstrip("/") if mirror else urls[0].rpartition("/")[0]
     sources = {file: f"{base}/{file}" for file in (url.rpartition("/")[2] for url in urls)}
     problem = f"{name} is not on this machine and cannot be downloaded from {base}"
@@ -79,13 +54,13 @@ def _download(
         # After one download fails, the others may still write here. That must not hide the cause.
         with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
             manager = tfds.download.DownloadManager(
-                download_dir=scratch, url_infos=_builder(name).url_infos, dataset_name=name
+                download_dir=scratch, url_infos=builder.url_infos, dataset_name=name
             )
             paths = manager.download(sources)
             # A mirror has no checksums, and an error page must not settle in the cache.
-            for path in paths.values():
+            for path in map(pathlib.Path, paths.values()):
                 try:
-                    check(pathlib.Path(path))
+                    array_files.read_cifar(path, layout) if layout else array_files.read_idx(path)
                 except RpbError as error:
                     raise RpbError(f"{problem} (it sends no complete {content}): {fix}.") from error
             for file_name, path in paths.items():
