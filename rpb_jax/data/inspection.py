@@ -40,7 +40,7 @@ class Reading:
       columns: The names of a table's columns by what they became, such as "numbers" or "ignored".
       test_rows: The rows of a test set that came with them.
       warnings: What came up in reading them. They quote no cell.
-      profile: By column, its missing values, unknown categories and range, for `check` to compare with.
+      profile: By column, its missing values, unknown categories and range, for `check`.
       digest: One hash of all rows in any order, by which `check` knows them again.
     """
 

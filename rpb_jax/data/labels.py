@@ -3,7 +3,7 @@
 import decimal
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -289,6 +289,16 @@ def doubts_about(classes: Sequence[Label]) -> Iterator[Doubt]:
             f"The label {numbers[0]:.0f} often marks unlabelled examples: label them, or list it "
             f"in --classes if it is a class. {LEAVING_OUT}",
             "classes",
+        )
+
+
+def lone_labels(counts: Mapping[str, int]) -> Iterator[str]:
+    """A warning of a class of one example. It can make a bound higher, but not false."""
+    lone = [name for name, count in counts.items() if count == 1 and math.isnan(as_number(name))]
+    if lone and sum(counts.values()) >= 10 * len(counts):
+        yield (
+            f"The label {quote(lone[0])} occurs once and is a class of its own: correct it if it "
+            "is a typo, a row of units, or the end of a truncated file."
         )
 
 

@@ -33,12 +33,14 @@ class Notes:
       left_out: By reason, how many rows or files are no examples.
       warnings: What a user should know. They are stored, so they quote no cell.
       doubts: What is ambiguous about the source.
+      blank_rows: How many rows of several empty cells were kept.
     """
 
     form: list[str] = dataclasses.field(default_factory=list)
     left_out: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     warnings: list[str] = dataclasses.field(default_factory=list)
     doubts: list[Doubt] = dataclasses.field(default_factory=list)
+    blank_rows: int = 0
 
     def warn(self, message: str) -> None:
         """Warns now, and keeps the warning."""

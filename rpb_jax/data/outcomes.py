@@ -103,10 +103,14 @@ def inspected(
                 "random_sample",
             ),
         )
+    remarks = () if are_declared else tuple(labels.lone_labels(counts))
+    for message in remarks:
+        warn(message)
     reading = dataclasses.replace(
         reading.counting(found, groups),
         label=columns.label_column,
         classes=counts,
+        warnings=(*reading.warnings, *remarks),
     )
     left = doubts.unsettled(raised, columns.declarations, has_classes=are_declared)
     return reading, found.rows, left

@@ -424,9 +424,10 @@ class Shuffled:
         reading = inspection.of_examples(
             self._as_given, encoder, inspection.inspect(self._as_given)
         )
-        remarks: list[str] = []
+        remarks = [] if self._declared_classes else [*labels.lone_labels(reading.classes)]
         if encoder.cell_rules is CellRules.CURRENT:  # Runs under the others measured any test set.
-            dataset, remarks = without_unlabelled_test(dataset, encoder)
+            dataset, about_test = without_unlabelled_test(dataset, encoder)
+            remarks += about_test
         if lacks_groups := dataset.groups is not None and dataset.groups_test is None:
             remarks += [_NO_TEST_GROUPS] * (dataset.y_test is not None)
         for message in remarks:

@@ -98,7 +98,7 @@ class RawTable:
     def check_has(self, keys: Iterable[str]) -> None:
         if absent := [key for key in keys if key not in self.by_key]:
             raise RpbError(
-                f"{self.source} lacks the columns {listing(absent)}: add them to {self.choices}."
+                f"{self.source} lacks the columns {listing(absent)}; it has {self.choices}."
             )
 
     @property

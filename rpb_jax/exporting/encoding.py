@@ -8,7 +8,6 @@ import numpy as np
 
 from rpb_jax.data import Encoder
 from rpb_jax.data.encoding.arrays import BRIGHT, BRIGHT_SHARE, ArrayEncoding, MatrixEncoding
-from rpb_jax.data.encoding.categories import CategoricalFeature
 from rpb_jax.data.encoding.dates import SECONDS_A_DAY, DateFeature
 from rpb_jax.data.encoding.feature import Feature
 from rpb_jax.data.encoding.label_statistics import PAIR, LabelStatistic
@@ -79,23 +78,9 @@ def _table(
     features, entries, described, parts = used_features(encoding), {}, [], []
     for feature in features:
         name = names.get(feature.name, feature.name)
-        if isinstance(feature, CategoricalFeature):
-            entries[feature.name] = slot = add_slots(graph, name, encoder, feature)
-            is_each = graph("Equal", graph.reshape(slot, [1]), feature.indicators.astype(np.int64))
-            parts.append(_whole(graph.cast(is_each, np.float64), feature.name, feature.width))
-            described.append({"name": name, "kind": "categories", "values": feature.categories})
-        elif isinstance(feature, DateFeature):
-            days = graph("Div", graph.input(name, np.float64), np.float64(SECONDS_A_DAY))
-            parts.append(_dates(graph, graph.reshape(days, [1]), feature))
-            described.append({"name": name, "kind": "dates"})
-        else:
-            entries[feature.name] = graph.input(name, np.float64)
-            for marker in marked_numbers(encoding.missing or ()):
-                is_gap = graph("Equal", entries[feature.name], np.float64(marker))
-                entries[feature.name] = graph(
-                    "Where", is_gap, np.float64("nan"), entries[feature.name]
-                )
-            described.append({"name": name, "kind": "numbers"})
+        entries[feature.name], own, more = _COLUMNS[feature.kind](graph, name, encoder, feature)
+        parts += own
+        described.append({"name": name, "kind": feature.kind} | more)
     if numeric := [feature for feature in features if isinstance(feature, NumericFeature)]:
         block = graph("Concat", *(graph.reshape(entries[f.name], [1]) for f in numeric), axis=1)
         parts += _numbers(graph, block, numeric)
@@ -104,6 +89,34 @@ def _table(
         parts.append(_whole(_statistic(graph, statistic, entries), index, statistic.width))
         widths.append((index, statistic.width))
     return _in_order(graph, parts, widths), described
+
+
+# For the input of some name: its entries, the parts that they give, and more for its description.
+_Nodes = tuple[str, list[_Part], dict[str, Any]]
+
+
+def _of_categories(graph: Graph, name: str, encoder: Encoder, feature: Any) -> _Nodes:
+    slots = add_slots(graph, name, encoder, feature)
+    is_each = graph("Equal", graph.reshape(slots, [1]), feature.indicators.astype(np.int64))
+    part = _whole(graph.cast(is_each, np.float64), feature.name, feature.width)
+    return slots, [part], {"values": feature.categories}
+
+
+def _of_dates(graph: Graph, name: str, encoder: Encoder, feature: Any) -> _Nodes:
+    days = graph("Div", graph.input(name, np.float64), np.float64(SECONDS_A_DAY))
+    return days, [_dates(graph, graph.reshape(days, [1]), feature)], {}
+
+
+def _of_numbers(graph: Graph, name: str, encoder: Any, feature: Any) -> _Nodes:
+    """Without parts: `_numbers` makes those of all such columns together."""
+    numbers = graph.input(name, np.float64)
+    for marker in marked_numbers(encoder._encoding.missing or ()):
+        is_missing = graph("Equal", numbers, np.float64(marker))
+        numbers = graph("Where", is_missing, np.float64("nan"), numbers)
+    return numbers, [], {}
+
+
+_COLUMNS = {"categories": _of_categories, "dates": _of_dates, "numbers": _of_numbers}
 
 
 def _whole(value: str, feature: Any, width: int) -> _Part:

@@ -204,10 +204,9 @@ def test_every_command_says_what_it_read_and_the_report_shows_it(messy, tmp_path
 
 def test_a_reviewer_sees_the_warnings_and_what_was_declared(tmp_path):
     rows = pd.concat([noise(100)] * 2)
-    x = rows.drop(columns="label")
-    data = x, rows.label, x[:5] + 1, [-1] * 5
-    with pytest.warns(rpb_jax.RpbWarning, match="seems to be unlabelled"):
+    data = rows.drop(columns="label"), ["typo", *rows.label.map({0: "no", 1: "yes"})[1:]]
+    with pytest.warns(rpb_jax.RpbWarning, match="occurs once"):
         rpb_jax.train(data, "linear", method="holdout", workdir=tmp_path, copies="independent")
     page = rpb_jax.report(tmp_path).read_text("utf-8")
-    assert "Reading the data gave 1 warning" in page and "seems to be unlabelled" in page
+    assert "Reading the data gave 1 warning" in page and "occurs once" in page
     assert "equal rows are independent draws" in page

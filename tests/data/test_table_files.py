@@ -362,6 +362,6 @@ def test_tables_over_the_limit_are_refused(save, tmp_path):
             data.load(path, label_column="kind")
 
 
-def test_a_cut_off_last_label_shows_in_the_account(save):
-    sample = data.prepare(data.load(save(CLEAN[:-2]), label_column="kind"))
-    assert "'te' (1)" in str(sample.reading)
+def test_a_cut_off_last_label_gets_a_warning(save):
+    with pytest.warns(RpbWarning, match="'te' occurs once"):
+        data.prepare(data.load(save(CLEAN[:-2]), label_column="kind"))

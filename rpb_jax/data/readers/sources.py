@@ -11,6 +11,7 @@ from rpb_jax.data import doubts, roles
 from rpb_jax.data.dataset import Dataset, unambiguous
 from rpb_jax.data.encoding.encoder import Encoder
 from rpb_jax.data.inputs import Inputs, as_inputs
+from rpb_jax.data.messages import warn
 from rpb_jax.data.options import DEFAULT_LABEL_COLUMN, ReadOptions, items_of, joined
 from rpb_jax.data.readers import array_files, frames, kinds, named, pictures, table_files
 from rpb_jax.data.spelling import column_key
@@ -89,6 +90,8 @@ def read_inputs(
     if kind == "npz":
         return as_inputs(array_files.read_npz(path, ["x"])["x"], f"{path}: x")
     raw = _table(path, options, given, earlier, keep_blank_rows=True)
+    if blank := raw.notes.blank_rows:
+        warn(f"{path} has rows of empty cells ({blank:,}), and each gets an output.")
     # Rows to predict for may repeat.
     doubts.refuse(raw.notes.doubts, options.given() | {"copies": "independent"})
     return raw
@@ -146,27 +149,23 @@ def _table(
     *,
     keep_blank_rows: bool = False,
 ) -> RawTable:
-    """The table, with those of the remembered options in which it has the encoder's columns."""
-    layouts, expected = [options], (earlier and earlier.columns) or ()
-    own = ReadOptions.parse(given).given()
-    if expected:
-        changes: list[dict[str, Any]] = [
-            plain := dict.fromkeys(_LAYOUT),
-            plain | {"encoding": None},
-        ]
-        if "delimiter" in kinds.usable_options(path):
-            # Without the label column's name to go by, these two are not detected.
-            changes += [plain | {"delimiter": name} for name in ("space", "tab")]
-        layouts += [dataclasses.replace(options, **change | own) for change in changes]
-    layouts = list(dict.fromkeys(layouts))
+    """The table, under those of the remembered options with which it has the encoder's columns."""
+    if not (expected := earlier and earlier.columns):
+        return table_files.read(path, [options], keep_blank_rows=keep_blank_rows)
+    own, plain = ReadOptions.parse(given).given(), dict[str, Any].fromkeys(_LAYOUT)
+    # Without the label column's name to go by, a sheet and these two delimiters are not found.
+    changes = [{}, plain, plain | {"encoding": None}, plain | {"label_column": expected[0]}]
+    if "delimiter" in kinds.usable_options(path):
+        changes[3:] = [plain | {"delimiter": name} for name in ("space", "tab")]
+    layouts = list(dict.fromkeys(dataclasses.replace(options, **each | own) for each in changes))
     raw = table_files.read(path, layouts, expected=expected, keep_blank_rows=keep_blank_rows)
+    fitted = dataclasses.replace(raw.options, label_column=options.label_column)
+    # New data need not have the columns that were left out.
     ignored = items_of(options.ignore_columns)
     present = [name for name in ignored if column_key(name) in raw.by_key]
-    if not expected or "ignore_columns" in own or present == ignored:
-        return raw
-    # New data need not have the columns that were left out.
-    options = dataclasses.replace(raw.options, ignore_columns=joined(present))
-    return dataclasses.replace(raw, options=options)
+    if present != ignored and "ignore_columns" not in own:
+        fitted = dataclasses.replace(fitted, ignore_columns=joined(present))
+    return dataclasses.replace(raw, options=fitted)
 
 
 def _with_label_column(options: ReadOptions) -> ReadOptions:

@@ -92,6 +92,7 @@ class Body:
                 are_short[row], are_comments[row] = len(cells) < self._named, self._is_ragged(cells)
             comments += [(numbers[row], len(odd[row])) for row in odd if are_comments[row]]
             has_hashes |= (matching(rows, "(?s) *#.*") & ~are_comments & ~are_headers).any()
+            notes.blank_rows += keep_blank * (self._named > 1) * int(np.sum(are_blank & ~are_short))
             are_blank &= are_short | (not keep_blank)
             part, numbers = records.without(
                 table, numbers, notes, are_blank, are_headers, are_comments

@@ -51,6 +51,7 @@ def read(
     columns = [text_array([cells[place] for _, cells in below]) for place in range(len(names))]
     are_blank, are_headers = records.no_data(records.joined(columns), names)
     table, numbers = pa.table(columns, names), np.array([number for number, _ in below])
+    notes.blank_rows = keep_blank_rows * (len(names) > 1) * int(are_blank.sum())
     are_blank &= not keep_blank_rows
     table, numbers = records.without(table, numbers, notes, are_blank, are_headers)
     faults = {names[place]: _UNSAVED for place in unsaved}
