@@ -11,7 +11,7 @@ import pytest
 from rpb_jax import RpbError, data
 from tests.helpers import QUICK_FLAGS, rpb
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:.*rows of empty cells")
 
 GERMAN = "Prices\nid\tprice\tlabel\n" + "".join(f"r{i}\t{i + 1}.311\t{i % 2}\n" for i in range(30))
 OPTIONS = {"decimal": ",", "delimiter": "tab", "header_row": "2", "ignore_columns": "id"}

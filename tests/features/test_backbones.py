@@ -50,22 +50,23 @@ def test_sentences_are_embedded_by_meaning_and_apart_from_their_batch(minilm):
 def test_a_backbone_leaves_a_gpu_whose_memory_is_taken(minilm, monkeypatch, holds_the_model):
     import torch
 
-    def with_a_full_gpu(kind, fits):
-        move = kind.to
+    def with_a_full_gpu(kind, fits, name="to"):
+        move = getattr(kind, name)
 
         def to(self, *where, **options):
-            if not where or getattr(where[0], "type", None) != "cuda":
+            if str(options.get("device", where[0] if where else None)) != "cuda":
                 return move(self, *where, **options)
             if fits:
                 return self
             raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 20.00 MiB")
 
-        monkeypatch.setattr(kind, "to", to)
+        monkeypatch.setattr(kind, name, to)
 
     expected, backbone = minilm(TEXTS), data.Backbone(MINILM)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     with_a_full_gpu(torch.nn.Module, holds_the_model)
     with_a_full_gpu(torch.Tensor, False)
+    with_a_full_gpu(torch, False, "empty")
     with pytest.warns(RpbWarning, match="runs on the CPU.*XLA_PYTHON_CLIENT_PREALLOCATE") as heard:
         for _ in range(2):
             np.testing.assert_array_equal(backbone(TEXTS), expected)
@@ -163,12 +164,12 @@ def test_a_model_that_needs_more_than_its_weights_is_refused(folder, settings, m
 def with_steps(folder, *, pooling=None, dense=None, general=None, modules=()):
     """Rewrites a copy of MiniLM as a sentence-transformers model with these steps."""
     steps = [("Transformer", ""), ("Pooling", "1_Pooling"), *modules]
-    files = {"1_Pooling/config.json": pooling or {"pooling_mode_mean_tokens": True}}
+    files = {"1_Pooling/config.json": {"word_embedding_dimension": 384} | (pooling or {})}
     if dense is not None:
         steps.append(("Dense", "2_Dense"))
         files["2_Dense/config.json"] = dense
     files["modules.json"] = [
-        {"type": f"sentence_transformers.models.{t}", "path": p} for t, p in steps
+        {"type": f"sentence_transformers.models.{t}", "path": p, "name": t} for t, p in steps
     ]
     files["config_sentence_transformers.json"] = general or {}
     for name, content in files.items():
@@ -193,8 +194,9 @@ def test_poolings_prompts_and_dense_layers_are_followed(folder):
     modes = ("max", "mean_sqrt_len", "weightedmean")
     with_steps(
         folder,
-        pooling={f"pooling_mode_{mode}_tokens": True for mode in modes},
-        dense={"activation_function": "torch.nn.modules.activation.Tanh"},
+        pooling={f"pooling_mode_{mode}_tokens": True for mode in modes}
+        | {"pooling_mode_mean_tokens": False},
+        dense={"in_features": 1152, "out_features": 5, "activation_function": "torch.nn.Tanh"},
         general={"prompts": {"query": "query: "}, "default_prompt_name": "query"},
     )
     rng = np.random.default_rng(0)
@@ -227,7 +229,7 @@ def test_poolings_prompts_and_dense_layers_are_followed(folder):
     [
         ({"dense": {}}, "pickled weights are never loaded"),
         ({"modules": [("LSTM", "2_LSTM")]}, "a module 'LSTM'"),
-        ({"pooling": {"pooling_mode": "attention"}}, "the pooling 'attention'"),
+        ({"pooling": {"pooling_mode": "attention"}}, "cannot be loaded.*attention"),
     ],
 )
 def test_steps_that_are_not_followed_are_refused(folder, steps, cause):

@@ -96,7 +96,9 @@ class Embedder:
 
     def _embedded_sentences(self, texts: list[str]) -> np.ndarray:
         with _exact_inference():
-            return self._model.encode(texts, batch_size=len(texts), show_progress_bar=False)
+            return self._model.encode(
+                texts, batch_size=len(texts), device=self._device, show_progress_bar=False
+            )
 
     def _sentence_model(self) -> Any:
         import sentence_transformers

@@ -27,7 +27,7 @@ _PACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip, rb"BZh\d1AY&SY": bz2, b"\xfd7zX
 _NO_DATA = re.compile(
     r"(?i)(^|/)(\.|__macosx/|(readme|licen[cs]e)[^/.]*(\.txt)?$)|(/|\.(md|pdf|names|html))$"
 )
-_BLOCK = 2**20
+_BLOCK, _FEED = 2**20, ord("\n")
 
 _WESTERN = "cp1252"
 _ENCODINGS = (
@@ -82,10 +82,12 @@ def content(file: IO[bytes], path: pathlib.Path, most: int, marks: bytes, longes
         while size <= most and (block := file.read(_BLOCK)):
             size += len(block)
             line = 0 if b"\n" in block or b"\r" in block else line + len(block)
-            counts.update({mark: block.count(mark) + block.count(b"\n") for mark in marks})
-            limits.check_table_size(max(counts.values(), default=0), 1, path)
+            counts.update({mark: block.count(mark) for mark in marks and marks + b"\n"})
+            limits.check_table_size(
+                counts[_FEED] + max((counts[m] for m in marks), default=0), 1, path
+            )
             if line > longest:
-                raise _too_long(f"{path}, a row", longest)
+                raise _too_long(path, counts[_FEED], longest)
     limits.check_bytes(size, path, most)
     file.seek(0)
     return file.read(size)
@@ -110,18 +112,21 @@ def text(
             except UnicodeEncodeError as error:
                 row = out.getvalue().count(b"\n") + block.count("\n", 0, error.start) + 1
                 raise RpbError(f"{path}, row {row} is binary, or not in {shown}: {fix}.") from None
-    if out.tell() and out.getbuffer()[-1] != ord("\n"):
+    if out.tell() and out.getbuffer()[-1] != _FEED:
         out.write(b"\n")
     lines, start = out.getvalue(), 0
     while len(lines) - start > longest:
         if (end := lines.rfind(b"\n", start, start + longest)) < 0:
-            raise _too_long(f"{path}, row {1 + lines.count(10, 0, start)}", longest)
+            raise _too_long(path, lines.count(_FEED, 0, start), longest)
         start = end + 1
     return lines
 
 
-def _too_long(where: str, longest: int) -> RpbError:
-    return RpbError(f"{where} is over the limit of {longest // 2**20} MiB a line: check the file.")
+def _too_long(path: pathlib.Path, lines_above: int, longest: int) -> RpbError:
+    return RpbError(
+        f"{path}, row {lines_above + 1} is over the limit of {longest // 2**20} MiB a line: check "
+        "the file."
+    )
 
 
 def _guessed_encoding(content: bytes, path: pathlib.Path, notes: Notes) -> str:

@@ -164,7 +164,8 @@ class Body:
         is_narrow = record.actual_columns <= limits.MAX_COLUMNS
         _, cells = next(layout.split([record.text + "\n" if is_narrow else ""]))
         is_comment = cells and _COMMENT.match(cells[0]) and "\n" not in "".join(cells)
-        if not cells or (self._is_ragged(cells) and not is_comment):
+        hides_lines = "\n" in "".join(cells[len(self._fields) :])
+        if not cells or hides_lines or (self._is_ragged(cells) and not is_comment):
             self._broken = record
             return "error"
         self._odd[record.number - 1] = cells
@@ -241,12 +242,16 @@ def _filled_lines(text: Any, first: int, keeps_empty: bool) -> tuple[Any, np.nda
     In a table of one column an empty line is a missing value, unless only such lines follow.
     """
     codes = np.frombuffer(text, np.uint8)
-    ends = np.flatnonzero(codes == ord("\n"))
-    is_kept = np.diff(ends, prepend=-1) > 1
+    is_end = codes == ord("\n")
+    n_lines = np.count_nonzero(is_end)
+    is_dropped = is_end & np.r_[True, is_end[:-1]]
     if keeps_empty:
-        is_kept = np.logical_or.accumulate(is_kept[::-1])[::-1]
-    text = text if is_kept.all() else np.delete(codes, ends[~is_kept])
-    return text, first + np.flatnonzero(is_kept), len(ends)
+        is_dropped &= np.logical_and.accumulate(is_dropped[::-1])[::-1]
+    if not is_dropped.any():
+        return text, first + np.arange(n_lines), n_lines
+    codes = codes[~is_dropped]
+    n_dropped = np.flatnonzero(is_end & ~is_dropped) - np.flatnonzero(codes == ord("\n"))
+    return codes, first + np.arange(len(n_dropped)) + n_dropped, n_lines
 
 
 def _are_rows(cells: list[str], delimiter: str) -> bool:

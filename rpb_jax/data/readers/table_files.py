@@ -14,7 +14,7 @@ from rpb_jax.data.table import RawTable
 
 # By kind, the limits that `files.content` takes.
 _LIMITS = {
-    "workbook": (limits.MAX_WORKBOOK_BYTES, b"", limits.MAX_WORKBOOK_BYTES),
+    "workbook": (limits.MAX_WORKBOOK_BYTES, b"", limits.MAX_BYTES),
     "json": (limits.MAX_BYTES, b",", limits.MAX_JSON_LINE_BYTES),
     "text": (limits.MAX_BYTES, b"\t;|,", limits.MAX_LINE_BYTES),
 }
