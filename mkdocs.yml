@@ -60,6 +60,7 @@ nav:
       - results/models.md
       - results/streams.md
       - results/predictions.md
+      - results/reading.md
       - results/paper.md
       - results/speed.md
       - results/validity.md

@@ -279,6 +279,24 @@ def many_predictions() -> Rows:
         yield name, _time(case["cpu_seconds"]), f"{case['gigabytes']:.1f} GB"
 
 
+def reading() -> Rows:
+    yield "", "time", "memory", "time in 0.3.0", "memory in 0.3.0"
+    for name, case in _stored("reading").items():
+        if "earlier" in case:
+            yield f"{name}, {case['megabytes']} MB", *_cost(case["now"]), *_cost(case["earlier"])
+
+
+def growing() -> Rows:
+    yield "", "time", "memory"
+    for name, case in _stored("reading").items():
+        if name == "usual" or name.startswith("10 times"):
+            yield name, *_cost(case["now"])
+
+
+def _cost(case: dict[str, float]) -> tuple[str, str]:
+    return _time(case["seconds"]), f"{case['gigabytes']:.2f} GB"
+
+
 def models() -> Rows:
     stored = _stored("models")
     yield "", "ViT, certified", "its test error", "ResNet, certified", "its test error"
@@ -390,6 +408,8 @@ TABLES: dict[str, Callable[[], Rows]] = {
         million_rows,
         pretrained,
         many_predictions,
+        reading,
+        growing,
         regression_ratios,
         regression_bounds,
         good_prior,

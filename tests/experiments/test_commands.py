@@ -38,6 +38,7 @@ SMALL_FLAGS = {
     "bound_studies.variance": [],
     "streams.validity": ["--streams=40"],
     "many_predictions": ["--rows=10000"],
+    "reading": ["--shrink=100", "--rounds=1"],
     "pipeline_validity": ["--trials=12"],
     "threshold_validity": ["--threshold_samples=150"],
 }

@@ -93,6 +93,8 @@ class TableEncoding:
 
     def lost_columns(self, x: Entries) -> Iterator[Doubt]:
         """The columns that the model can read far less of than it could in training."""
+        if len(x) < 4:  # They could not show it, and predicting for one row must be quick.
+            return
         for feature, entries in zip(self.features, x.columns, strict=True):
             column, usual = x.table.columns[feature.name], self.unread.get(feature.name)
             if feature.width and (cause := feature.why_lost(column, entries, usual)):
