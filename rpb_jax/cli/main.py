@@ -117,7 +117,8 @@ def _flags_in(path: pathlib.Path) -> list[str]:
     from rpb_jax.data.readers import files
 
     try:
-        text = files.text(path.read_bytes(), path, None, notes := Notes(), limits.MAX_LINE_BYTES)
+        with open(path, "rb") as file:
+            text = files.text(file, path, None, notes := Notes(), limits.MAX_LINE_BYTES)
         doubts.refuse(notes.doubts, {})
     except (RpbError, OSError) as error:
         raise flags.Error(f"--flagfile={path} cannot be read: save it as UTF-8") from error

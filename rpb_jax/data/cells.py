@@ -113,13 +113,18 @@ class Cells:
         """The different cells as Arrow's texts, in order of appearance."""
         import pyarrow as pa
 
-        values = self.values
-        if values.type not in (pa.string(), pa.large_string()):
-            problem = f"{self.source}: column {quote(self.name)} has the type {values.type}"
-            with refusing((pa.ArrowException,), problem, "convert it or pass --ignore_columns"):
+        values, known = self.values, None
+        problem = f"{self.source}: column {quote(self.name)} has the type {values.type}"
+        with refusing((pa.ArrowException,), problem, "convert it or pass --ignore_columns"):
+            if pa.types.is_dictionary(values.type):
+                known = (values := values.unify_dictionaries()).chunk(0).dictionary
+                values = pa.chunked_array([chunk.indices for chunk in values.chunks])
+            else:
                 values = values.cast(pa.large_string())
-        chunks = [c for c in values.dictionary_encode(null_encoding="encode").chunks if len(c)]
-        return Coded(chunks[-1].dictionary, np.concatenate([as_numpy(c.indices) for c in chunks]))
+            chunks = [c for c in values.dictionary_encode(null_encoding="encode").chunks if len(c)]
+            found = chunks[-1].dictionary if known is None else known.take(chunks[-1].dictionary)
+            codes = np.concatenate([as_numpy(chunk.indices) for chunk in chunks])
+            return Coded(found.cast(pa.large_string()), codes)
 
     def texts(self, distinct: Any) -> list[str]:
         """Some of the `distinct` cells in Python. Those that are stored as fractions are marked."""

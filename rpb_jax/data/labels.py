@@ -163,7 +163,8 @@ def as_labels(y: Any, where: str, place: Callable[[int], str] | None = None) -> 
 
     if np.ma.is_masked(y):
         refuse_any(np.ma.getmaskarray(y))
-    if is_text:
+    is_plain = labels.dtype.kind == "U" and all(_plain(x) == x for x in np.unique(labels).tolist())
+    if is_text and not is_plain:
         cells = labels.tolist()
         # Other values than texts stay apart, since 1, 1.0 and True compare equal.
         are_texts = set(map(type, cells)) == {str}

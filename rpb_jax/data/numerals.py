@@ -7,7 +7,6 @@ file refused, but never change a value: evaluation rows would then shape the row
 import dataclasses
 import math
 import re
-import string
 from collections.abc import Callable
 from typing import Any
 
@@ -43,8 +42,6 @@ _DECORATIONS = [
         (r"(?i)^false$", "0"),
     )
 ]
-# Of words, only true, false and inf are numbers.
-_STARTS_NO_NUMBER = frozenset(string.ascii_letters) - set("tfiTFI")
 _EXPONENT = r"([eE][+-]?\d\d?)?"
 # Compiling the patterns for Arrow takes as long as Python needs for so many different cells.
 _FEW_CELLS = 200
@@ -86,8 +83,6 @@ class NumeralReader:
           place: Says where it stands. Without that, it does not count in `check`.
           decorated: Also read amounts of money, percentages and truth values.
         """
-        if text[:1] in _STARTS_NO_NUMBER:
-            return math.nan
         if text[:1] == STORED_NUMBER:
             return as_number(text[1:])
         text = text if text.isascii() else text.translate(_TO_ASCII)

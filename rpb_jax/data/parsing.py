@@ -1,14 +1,15 @@
 """From a raw table's cells to columns of inputs or labels. Each cell is read for itself."""
 
 import copy
-import functools
+import itertools
 import math
+import re
 from collections.abc import Iterable
 
 import numpy as np
 
 from rpb_jax.base.errors import RpbError
-from rpb_jax.data import dates, labels, spelling
+from rpb_jax.data import dates, labels, limits, spelling
 from rpb_jax.data.cells import STORED_NUMBER, Cells, as_arrow, as_numpy, matching, tidied
 from rpb_jax.data.labels import Coded, Label
 from rpb_jax.data.messages import quote
@@ -24,6 +25,8 @@ from rpb_jax.data.table import (
     constant,
 )
 
+# A word other than true, false and inf, or a date, need not be tried as a number.
+_NO_NUMBER = re.compile(r"[a-eghj-su-zA-EGHJ-SU-Z]|[a-zA-Z]+[-_ ]?\d|\d{4}-\d\d-")
 _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
@@ -55,7 +58,7 @@ def _column(raw: RawTable, key: str, parsing: Parsing, numerals: NumeralReader) 
         numbers = constant(NO_NUMBER, len(codes))
         tidy = tuple(map(tidied, texts))
         return Column(cells.name, numbers, codes, tidy, cells, parsing, declared_text=True)
-    is_coded = hasattr(values.type, "index_type")
+    is_coded = raw.is_typed and hasattr(values.type, "index_type")
     is_declared = key in parsing.categorical or (knows_types and key in raw.categorical_keys)
     codes, texts = constant(NO_TEXT, len(values)), ()
     if cells.kind == "duration" and knows_types and not is_coded:
@@ -77,31 +80,36 @@ def _from_texts(
     cells: Cells, parsing: Parsing, numerals: NumeralReader, are_codes: bool
 ) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
     """A column's `numbers`, `codes` and `texts`. Each of its different cells is read once."""
+    left: Iterable[tuple[int, str]]
     if cells.are_few:
         texts, which = cells.coded
-        numbers, left = np.full(len(texts), np.nan), np.arange(len(texts))
+        numbers, left = np.full(len(texts), np.nan), enumerate(texts)
     else:
         distinct, which = cells.distinct()
-        (left,) = np.isnan(numbers := numerals.plain(distinct)).nonzero()
-        texts = cells.texts(distinct.take(as_arrow(left)))
-    markers = spelling.MISSING_INPUTS if parsing.missing is None else parsing.missing
+        (places,) = np.isnan(numbers := numerals.plain(distinct)).nonzero()
+        blocks = (places[rows] for rows in limits.row_blocks(len(places), 64))
+        pairs = (
+            zip(b.tolist(), cells.texts(distinct.take(as_arrow(b))), strict=True) for b in blocks
+        )
+        left = itertools.chain.from_iterable(pairs)
+    markers = set(spelling.MISSING_INPUTS if parsing.missing is None else parsing.missing)
     codes, words = np.full(len(numbers), -1, np.int32), list[str]()
+    knows_times, is_current = parsing.rules > CellRules.BY_VALUE, parsing.rules is CellRules.CURRENT
 
-    def place(index: int, text: str) -> str:
+    def place() -> str:
         row = cells.row_numbers[np.argmax(which == index)]
         return f"row {row}, column {quote(cells.name)}: {quote(text)}"
 
-    for index, text in zip(left.tolist(), map(tidied, texts), strict=True):
-        if parsing.rules > CellRules.BY_VALUE and text[13:14] == ":":
-            is_current = parsing.rules is CellRules.CURRENT
+    for index, cell in left:
+        text = tidied(cell)
+        if knows_times and text[13:14] == ":":
             text = dates.plain_time(dates.in_utc(text) if is_current else text)
-        where = None if are_codes else functools.partial(place, index, text)
-        number = numerals.read(text, where, decorated=True)
-        if math.isnan(number) and parsing.rules is CellRules.CURRENT:
-            number = dates.seconds(text)
-        if not math.isnan(number):
-            numbers[index] = number
-        elif text and text.casefold() not in markers:
+        if not _NO_NUMBER.match(text):
+            number = numerals.read(text, None if are_codes else place, decorated=True)
+            numbers[index] = dates.seconds(text) if is_current and math.isnan(number) else number
+            if not math.isnan(numbers[index]):
+                continue
+        if text and text.casefold() not in markers:
             codes[index] = len(words)
             words.append(text)
     return (

@@ -100,5 +100,5 @@ def _warn_of_left_out(raw: RawTable, accounted_for: set[str]) -> None:
                 f"{raw.source}: column {quote(name)} is the index of the saved frame and is left "
                 "out. If it is an input, save the frame after reset_index()."
             )
-        elif any(str(cell).strip() for cell in raw.arrow.column(place)[:1000].drop_null()):
+        elif any(str(cell).strip() for cell in raw.arrow[place][:1000].drop_null().to_pylist()):
             warn(f"{raw.source}: column {place + 1} has no name and is left out.")

@@ -20,8 +20,9 @@ WHOLE_NUMBER = re.compile(r"([+-]?(?:0|[1-9][0-9]{0,99}))(?:\.0*)?")
 
 def clean_text(text: str) -> str:
     """Text without stray spaces or invisible marks, and with accents in one form."""
-    visible = text.replace("\ufeff", "").replace("\u200b", "")
-    return " ".join(unicodedata.normalize("NFC", visible).split())
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", text.replace("\ufeff", "").replace("\u200b", ""))
+    return " ".join(text.split())
 
 
 def column_key(name: str) -> str:

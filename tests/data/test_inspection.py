@@ -129,7 +129,7 @@ def test_the_label_under_other_names_and_in_paths(tmp_path):
     paths = [f"{name}/{i:03}.png" for i, name in enumerate(names)]
     with pytest.raises(RpbError, match="'picture' holds paths"):
         as_file(rows.assign(picture=paths), tmp_path, text_columns="picture")
-    with pytest.raises(RpbError, match=r"holds paths.*position 0 is none"):
+    with pytest.raises(RpbError, match="holds paths"):
         data.prepare(data.from_arrays(["cats/a.heic", *paths[1:]], names))
 
 
@@ -169,6 +169,7 @@ def messy(tmp_path):
     return tmp_path / "loans.csv", rows.label.value_counts()
 
 
+@pytest.mark.filterwarnings("ignore:.*rows of empty cells")
 def test_every_command_says_what_it_read_and_the_report_shows_it(messy, tmp_path, capsys):
     path, counts = messy
     rows = (

@@ -138,6 +138,14 @@ def test_an_open_quote_never_swallows_rows(save, opening, rows_below):
         data.load(save(f"x,label,\n1,a\n\n{opening}\n" + "2,b\n" * rows_below))
 
 
+@pytest.mark.parametrize(
+    ("rows", "cause"), [("1,a\n" * 500, "is never closed"), ('1,5\n2,12"\n3,c\n', "joins")]
+)
+def test_a_stray_quote_in_the_header_swallows_no_rows(save, rows, cause):
+    with pytest.raises(RpbError, match=f"row 1: a quote {cause}"):
+        data.load(save('label,"x\n' + rows))
+
+
 @pytest.mark.parametrize("packed", [bytes, lambda text: gzip.compress(text, 1)])
 def test_a_line_over_the_limit_is_named(save, packed):
     with pytest.raises(RpbError, match="row 3 is over the limit of 16 MiB a line"):

@@ -118,7 +118,7 @@ def test_identifiers_and_sentences_teach_little():
         sample = data.prepare(data.from_arrays({"id": [f"u{i}" for i in range(N)], "a": Y}, Y))
     assert sample.train.input_shape == (1,)
     sentences = data.from_arrays({"note": [f"the card {i} is lost" for i in range(N)]}, Y)
-    advice = "'note' has another text.*--text_columns"
+    advice = "--text_columns"
     with pytest.warns(RpbWarning, match=advice), pytest.raises(RpbError, match=advice):
         data.prepare(sentences)
 

@@ -5,6 +5,7 @@ import io
 import itertools
 import pathlib
 import re
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -24,6 +25,36 @@ _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 _HEAD_BYTES = 2**20
 
 
+class Header(NamedTuple):
+    """The columns' names, how to split the rows, and the byte and the line at which those start."""
+
+    names: list[str]
+    delimiter: str
+    body: Body
+    start: int
+    line: int
+
+
+def find_header(text: bytes, path: pathlib.Path, options: ReadOptions, notes: Notes) -> Header:
+    """What the top of a `files.text` shows."""
+    layout, skipped, has_row_names = _find_layout(text, path, options)
+    notes.form.append(f"cells split at {layout.delimiter!r}")
+    above = itertools.islice(lines := io.BytesIO(text), skipped)
+    titles = sum(bool(line.decode().strip(f"{layout.delimiter} \n")) for line in above)
+    top = _head(text, skipped, path)
+    head = [record for record in layout.split(top, skipped + 1) if not records.is_blank(record[1])]
+    names = [""] * has_row_names + records.names_from(head, path, options, notes, titles)
+    fitting = (cells for _, cells in head[1:] if records.is_blank(cells[len(names) :]))
+    widths = collections.Counter(map(len, fitting)).most_common(1)
+    body, (line, cells) = Body(path, layout, names, widths[0][0] if widths else 0), head[0]
+    if records.header_row(options) != 0:
+        last = line + "".join(cells).count("\n")
+        body.check_record(cells, line, last, is_open=last > skipped + len(top))
+        line = last + 1
+    start = lines.tell() + len("".join(top[: line - skipped - 1]).encode())
+    return Header(names, layout.delimiter, body, start, line)
+
+
 def read(
     text: bytes,
     path: pathlib.Path,
@@ -33,24 +64,12 @@ def read(
     is_kept: KeptColumns,
 ) -> RawTable:
     """The columns of a `files.text`."""
-    layout, skipped, has_row_names = _find_layout(text, path, options)
-    notes.form.append(f"cells split at {layout.delimiter!r}")
-    above = itertools.islice(lines := io.BytesIO(text), skipped)
-    titles = sum(bool(line.decode().strip(f"{layout.delimiter} \n")) for line in above)
-    top = _head(text, skipped, path)
-    head = [record for record in layout.split(top, skipped + 1) if not records.is_blank(record[1])]
-    names = [""] * has_row_names + records.names_from(head, path, options, notes, titles)
-    # The data start at the first record, or else on the line below its last one.
-    first = head[0][0] + (1 + "".join(head[0][1]).count("\n")) * (records.header_row(options) != 0)
-    start = lines.tell() + len("".join(top[: first - skipped - 1]).encode())
-    fitting = (cells for _, cells in head[1:] if records.is_blank(cells[len(names) :]))
-    widths = collections.Counter(map(len, fitting)).most_common(1)
-    body = Body(path, layout, names, widths[0][0] if widths else 0)
-    table, numbers = body.split(memoryview(text)[start:], first, notes, keep_blank_rows, is_kept)
+    names, delimiter, body, start, line = find_header(text, path, options, notes)
+    table, numbers = body.split(text, start, line, notes, keep_blank_rows, is_kept)
     found = dict(zip(map(int, table.column_names), table.columns, strict=True))
     table = pa.table([found.get(i, pa.nulls(len(numbers))) for i in range(len(names))], names)
     faults = {name: SKIPPED for name in names if not is_kept(name, len(numbers) * len(names))}
-    return RawTable(str(path), table, numbers, notes, options, layout.delimiter, faults=faults)
+    return RawTable(str(path), table, numbers, notes, options, delimiter, faults=faults)
 
 
 def _head(text: bytes, skipped: int, path: pathlib.Path) -> list[str]:
@@ -103,5 +122,5 @@ def _find_layout(text: bytes, path: pathlib.Path, options: ReadOptions) -> tuple
     if header_row != 0 and has_row_names(delimiter):
         return Layout(delimiter, options.quotes), skipped, True
     if header_row is None:
-        skipped += records.find_header(records.trimmed(split(delimiter)), label) - 1
+        skipped += records.header_line(records.trimmed(split(delimiter)), label) - 1
     return Layout(delimiter, options.quotes), skipped, False

@@ -1,10 +1,13 @@
 """A file's bytes, unpacked and within the limits, and its text in whichever encoding it has."""
 
 import bz2
+import codecs
 import collections
 import contextlib
+import functools
 import gzip
 import io
+import itertools
 import lzma
 import os
 import pathlib
@@ -65,11 +68,11 @@ def opened(path: pathlib.Path) -> Iterator[IO[bytes]]:
             yield packers[0].open(io.BytesIO(file.read())) if packers else file
 
 
-def content(file: IO[bytes], path: pathlib.Path, most: int, marks: bytes, longest: int) -> bytes:
-    """All of an `opened` file. A compressed one is measured first, since it may be a bomb.
+def check_size(file: IO[bytes], path: pathlib.Path, most: int, marks: bytes, longest: int) -> None:
+    """Refuses an `opened` file that is over the limits. A compressed one may be a bomb.
 
     Args:
-      file: The file.
+      file: The file, which is rewound.
       path: Its name, for messages.
       most: The limit on its size.
       marks: The commonest of these bytes, and each line's end, stands for a cell of a table.
@@ -83,40 +86,45 @@ def content(file: IO[bytes], path: pathlib.Path, most: int, marks: bytes, longes
             size += len(block)
             line = 0 if b"\n" in block or b"\r" in block else line + len(block)
             counts.update({mark: block.count(mark) for mark in marks and marks + b"\n"})
-            limits.check_table_size(
-                counts[_FEED] + max((counts[m] for m in marks), default=0), 1, path
-            )
+            cells = counts[_FEED] + max((counts[mark] for mark in marks), default=0)
+            limits.check_table_size(cells, 1, path)
             if line > longest:
                 raise _too_long(path, counts[_FEED], longest)
+        file.seek(0)
     limits.check_bytes(size, path, most)
-    file.seek(0)
-    return file.read(size)
 
 
 def text(
-    content: bytes, path: pathlib.Path, encoding: str | None, notes: Notes, longest: int
+    file: IO[bytes], path: pathlib.Path, encoding: str | None, notes: Notes, longest: int
 ) -> bytes:
-    """A text in UTF-8, each of whose lines ends in a line feed and is shorter than `longest`."""
-    name = encoding or _guessed_encoding(content, path, notes)
-    shown = name.replace("_", "-").replace("utf-", "UTF-")
+    """A file's text in UTF-8, whose lines all end in a line feed and are shorter than `longest`."""
+    name, decoder, out = encoding, None, io.BytesIO()
+    line_ends = io.IncrementalNewlineDecoder(None, translate=True)
+    fix = "copy it again, or name its encoding in --encoding"
+    for block in itertools.chain(iter(functools.partial(file.read, _BLOCK), b""), [b""]):
+        # ASCII is the same in all the encodings that are guessed.
+        if not name and (not block.isascii() or b"\0" in block):
+            name = _guessed_encoding(block := block + file.read(_BLOCK), path, notes)
+        with refusing((UnicodeError, LookupError), f"{path} cannot be read", fix):
+            if name and not decoder:
+                "".encode(name)  # Refuses the codecs that are no encodings of text.
+                decoder = codecs.getincrementaldecoder(name)("surrogateescape")
+            part = decoder.decode(block, not block) if decoder else block.decode()
+        # Files that were joined keep their byte-order marks, and DOS ends each with Ctrl-Z.
+        part = line_ends.decode(part, not block).lstrip("\ufeff").replace("\n\ufeff", "\n")
+        try:
+            out.write(part.removesuffix("\x1a").replace("\0", "\udc00").encode())
+        except UnicodeEncodeError as error:
+            row = out.getvalue().count(_FEED) + part.count("\n", 0, error.start) + 1
+            raise RpbError(f"{path}, row {row} is binary, or not in {name}: {fix}.") from None
+    shown = (name or "utf-8").replace("_", "-").replace("utf-", "UTF-")
     is_guess = not (encoding or shown.startswith("UTF"))
     notes.form.append(f"text in {shown}" + " (or say otherwise with --encoding)" * is_guess)
-    fix, out = "copy it again, or name its encoding in --encoding", io.BytesIO()
-    with refusing((UnicodeError, LookupError), f"{path} cannot be read", fix):
-        reader = io.TextIOWrapper(io.BytesIO(content), name, "surrogateescape")
-        while block := reader.read(_BLOCK) + reader.readline(_BLOCK):
-            # Files that were joined keep their byte-order marks, and DOS ends each with Ctrl-Z.
-            block = block.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
-            try:
-                out.write(block.replace("\0", "\udc00").encode())
-            except UnicodeEncodeError as error:
-                row = out.getvalue().count(b"\n") + block.count("\n", 0, error.start) + 1
-                raise RpbError(f"{path}, row {row} is binary, or not in {shown}: {fix}.") from None
     if out.tell() and out.getbuffer()[-1] != _FEED:
         out.write(b"\n")
     lines, start = out.getvalue(), 0
     while len(lines) - start > longest:
-        if (end := lines.rfind(b"\n", start, start + longest)) < 0:
+        if (end := lines.rfind(_FEED, start, start + longest)) < 0:
             raise _too_long(path, lines.count(_FEED, 0, start), longest)
         start = end + 1
     return lines
@@ -129,15 +137,13 @@ def _too_long(path: pathlib.Path, lines_above: int, longest: int) -> RpbError:
     )
 
 
-def _guessed_encoding(content: bytes, path: pathlib.Path, notes: Notes) -> str:
-    """That of the first cells that are not ASCII. An unsure guess is a doubt."""
-    blocks = ((i, content[i : i + _BLOCK]) for i in range(0, len(content), _BLOCK))
-    start, sample = next(((i, b) for i, b in blocks if not b.isascii() or b"\0" in b), (0, b""))
-    if not sample:
-        return "utf-8"
-    if not (is_wide := b"\0" in sample):
-        cells = re.split(rb'[,;\t\r\n"]', content[start : start + 2 * _BLOCK])
-        whole = cells[:-1] if len(content) > start + 2 * _BLOCK else cells
+def _guessed_encoding(sample: bytes, path: pathlib.Path, notes: Notes) -> str:
+    """That of the first cells in two blocks that are not ASCII. An unsure guess is a doubt."""
+    if is_wide := b"\0" in sample[:_BLOCK]:
+        sample = sample[:_BLOCK]
+    else:
+        cells = re.split(rb'[,;\t\r\n"]', sample)
+        whole = cells[:-1] if len(sample) == 2 * _BLOCK else cells
         odd = list(dict.fromkeys(cell for cell in whole if not cell.isascii()))
         sample = b"\n".join([*odd[:_CELLS_JUDGED], b""])
     import chardet

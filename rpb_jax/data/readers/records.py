@@ -54,7 +54,7 @@ def usual_width(records: list[Record]) -> tuple[int, int]:
     return max(widths.items(), key=lambda item: (item[1], item[0]), default=(1, 0))
 
 
-def find_header(records: list[Record], label: str) -> int:
+def header_line(records: list[Record], label: str) -> int:
     """The first line that is as wide as the data, preferably one that names the label column."""
     width, _ = usual_width(records)
     wide = [record for record in records if len(record[1]) >= width]
@@ -102,7 +102,7 @@ def joined(columns: Sequence[Any]) -> Any:
     """Each row of these Arrow arrays as one text."""
     import pyarrow.compute as pc
 
-    return pc.binary_join_element_wise(*columns, text_array([JOINT]).cast(columns[0].type)[0])
+    return pc.binary_join_element_wise(*columns, text_array([JOINT])[0])
 
 
 def no_data(rows: Any, names: list[str]) -> tuple[np.ndarray, np.ndarray]:

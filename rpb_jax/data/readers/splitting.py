@@ -69,11 +69,18 @@ class Body:
         self._broken: Any = None
 
     def split(
-        self, text: Any, first: int, notes: Notes, keep_blank: bool, is_kept: KeptColumns
+        self,
+        content: bytes,
+        start: int,
+        first: int,
+        notes: Notes,
+        keep_blank: bool,
+        is_kept: KeptColumns,
     ) -> tuple[Any, np.ndarray]:
-        """The examples in some bytes that start in line `first`, and the line of each."""
+        """The examples from the byte `start` on, in line `first`; and the line of each."""
         keeps_empty = keep_blank and self._named == 1
-        text, lines, n_blank = _filled_lines(_prepared(text, self._layout), first, keeps_empty)
+        content, start = _prepared(content, start, self._layout)
+        text, lines, n_blank = _filled_lines(content, start, first, keeps_empty)
         if not len(lines):
             raise RpbError(f"{self._path} has no rows of data: give at least one example.")
         parts, comments, has_hashes, n_lines, n_cells = [], [], False, 0, 0
@@ -101,7 +108,9 @@ class Body:
             places = zip(self._fields, self._names, strict=False)
             kept = [field for field, name in places if is_kept(name, n_cells)]
             limits.check_table_size(n_cells // len(self._names), len(kept), self._path)
-            parts.append((part.select(kept), numbers))
+            # As codes, the cells that repeat take their memory once.
+            coded = [part[field].dictionary_encode() for field in kept]
+            parts.append((pa.Table.from_arrays(coded, kept), numbers))
         notes.left_out["blank"] += int(n_blank)
         if comments and has_hashes:  # Where a row of data starts with #, a short one is no comment.
             raise self._ragged(*comments[0])
@@ -131,14 +140,13 @@ class Body:
                 invalid_row_handler=functools.partial(self._on_odd_record, layout),
             ),
             pyarrow.csv.ConvertOptions(
-                check_utf8=False, column_types=dict.fromkeys(self._fields, pa.string())
+                check_utf8=False, column_types=dict.fromkeys(self._fields, pa.large_string())
             ),
         )
         start = 0
         try:
-            for batch in itertools.chain(
-                pyarrow.csv.open_csv(pa.py_buffer(text), *options), [None]
-            ):
+            batches = pyarrow.csv.open_csv(pa.py_buffer(text), *options)
+            for batch in itertools.chain(batches, [None]):
                 odd, end = {}, start + len(batch or ())
                 for position in list(self._odd):
                     if position < end or batch is None:
@@ -147,18 +155,22 @@ class Body:
                     yield self._with_odd_records(batch, odd), odd
                 start = end
         except pa.ArrowInvalid:
-            # Arrow counts records and not lines, and names none that is longer than its blocks.
-            broken = self._broken
-            limits.check_table_size(1, broken.actual_columns if broken else 0, self._path)
-            above = layout.split(map(bytes.decode, io.BytesIO(text)), 0)
-            ((start, cells),) = collections.deque(
-                itertools.islice(above, broken and broken.number), 1
-            )
-            if not (broken and cells) or (
-                broken.text.count('"') % 2 and layout.quotes != "literal"
-            ):
-                raise self._open_quote(lines[start]) from None
-            raise self._ragged(lines[start], len(cells)) from None
+            raise self._refusal(
+                layout.split(map(bytes.decode, io.BytesIO(text)), 0), lines
+            ) from None
+
+    def _refusal(self, found: Iterator[Record], lines: np.ndarray) -> RpbError:
+        """Arrow counts records and not lines, and names none that is longer than its blocks."""
+        broken = self._broken
+        limits.check_table_size(1, broken.actual_columns if broken else 0, self._path)
+        start, cells = collections.deque(itertools.islice(found, broken and broken.number), 1).pop()
+        if (
+            broken
+            and cells
+            and (self._layout.quotes == "literal" or broken.text.count('"') % 2 == 0)
+        ):
+            return self._ragged(lines[start], len(cells))
+        return self._open_quote(lines[start])
 
     def _on_odd_record(self, layout: Layout, record: Any) -> str:
         is_narrow = record.actual_columns <= limits.MAX_COLUMNS
@@ -180,7 +192,7 @@ class Body:
         if odd:
             width = len(self._fields)
             padded = zip(*((cells + [""] * width)[:width] for cells in odd.values()), strict=True)
-            others = pa.table([text_array(cells).cast("string") for cells in padded], self._fields)
+            others = pa.table(list(map(text_array, padded)), self._fields)
             table = pa.concat_tables([*tables, others])
             rows = np.r_[np.delete(np.arange(len(table)), list(odd)), list(odd)]
             tables = [table.take(as_arrow(np.argsort(rows)))]
@@ -196,15 +208,18 @@ class Body:
                 raise self._ragged(first[row], table.num_columns)
         is_long = as_numpy(pc.binary_length(rows)) > limits.MAX_CELL_LENGTH
         for row in np.flatnonzero(is_long | (last > first) & (self._layout.quotes is None)):
-            cells = rows[row].as_py().split(records.JOINT)
-            if max(map(len, cells)) > limits.MAX_CELL_LENGTH:
-                raise self._open_quote(first[row])
-            if self._layout.quotes is None and _are_rows(cells, self._layout.delimiter):
-                raise RpbError(
-                    f"{self._path}, row {first[row]}: a quote joins this line to line {last[row]}, "
-                    "though each looks like a row of its own. Pass --quotes=literal if quotes are "
-                    "ordinary characters, or --quotes=csv if this is one cell."
-                )
+            self.check_record(rows[row].as_py().split(records.JOINT), first[row], last[row])
+
+    def check_record(self, cells: list[str], first: int, last: int, is_open: bool = False) -> None:
+        """Refuses the record of these lines if a stray quote seems to have joined them."""
+        if is_open or max(map(len, cells)) > limits.MAX_CELL_LENGTH:
+            raise self._open_quote(first)
+        if self._layout.quotes is None and _are_rows(cells, self._layout.delimiter):
+            raise RpbError(
+                f"{self._path}, row {first}: a quote joins this line to line {last}, though each "
+                "looks like a row of its own. Pass --quotes=literal if quotes are ordinary "
+                "characters, or --quotes=csv if this is one cell."
+            )
 
     def _ragged(self, line: int, width: int) -> RpbError:
         return RpbError(
@@ -224,31 +239,33 @@ def _one_byte(delimiter: str) -> str:
     return delimiter if delimiter.isascii() else _STAND_IN
 
 
-def _prepared(text: Any, layout: Layout) -> Any:
+def _prepared(text: bytes, start: int, layout: Layout) -> tuple[bytes, int]:
     """Without the spaces that would hide a cell's opening quote from Arrow, or make empty cells."""
     delimiter = re.escape(_one_byte(layout.delimiter)).encode()
     if not layout.delimiter.isascii():
-        text = bytes(text).replace(layout.delimiter.encode(), _STAND_IN.encode())
-    quoted = b"(?!)" if layout.quotes == "literal" else b'"(?:[^"]++|"")*+"?'
-    if layout.delimiter == " " or re.search(b' "(?<![^%b\n ] ")' % delimiter, text):
+        text, start = text[start:].replace(layout.delimiter.encode(), _STAND_IN.encode()), 0
+    if layout.delimiter == " " or re.compile(b' "(?<![^%b\n ] ")' % delimiter).search(text, start):
+        quoted = b"(?!)" if layout.quotes == "literal" else b'"(?:[^"]++|"")*+"?'
         cell_start = b"(?<![^%b\n])(?: *+(%b)| ++)" % (delimiter, quoted)
-        return re.sub(cell_start, rb"\1", bytes(text))
-    return text
+        return re.sub(cell_start, rb"\1", text[start:]), 0
+    return text, start
 
 
-def _filled_lines(text: Any, first: int, keeps_empty: bool) -> tuple[Any, np.ndarray, int]:
+def _filled_lines(
+    text: bytes, start: int, first: int, keeps_empty: bool
+) -> tuple[np.ndarray, np.ndarray, int]:
     """The text without empty lines, the numbers of the others, and how many there were in all.
 
     In a table of one column an empty line is a missing value, unless only such lines follow.
     """
-    codes = np.frombuffer(text, np.uint8)
+    n_lines = text.count(b"\n", start)
+    end = len(text.rstrip(b"\n")) + 1 if text.endswith(b"\n\n") else len(text)
+    end = end if end > start + 1 else start
+    codes = np.frombuffer(text, np.uint8, end - start, start)
+    if keeps_empty or not (text.find(b"\n\n", start, end) >= 0 or text.startswith(b"\n", start)):
+        return codes, first + np.arange(n_lines - len(text) + end), n_lines
     is_end = codes == ord("\n")
-    n_lines = np.count_nonzero(is_end)
     is_dropped = is_end & np.r_[True, is_end[:-1]]
-    if keeps_empty:
-        is_dropped &= np.logical_and.accumulate(is_dropped[::-1])[::-1]
-    if not is_dropped.any():
-        return text, first + np.arange(n_lines), n_lines
     codes = codes[~is_dropped]
     n_dropped = np.flatnonzero(is_end & ~is_dropped) - np.flatnonzero(codes == ord("\n"))
     return codes, first + np.arange(len(n_dropped)) + n_dropped, n_lines

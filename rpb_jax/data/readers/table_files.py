@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import pathlib
 from collections.abc import Callable, Collection, Sequence
 
@@ -10,9 +11,10 @@ from rpb_jax.data import limits
 from rpb_jax.data.messages import Notes, quote, refusing, warn
 from rpb_jax.data.options import ReadOptions
 from rpb_jax.data.readers import files, json_records, kinds
+from rpb_jax.data.spelling import column_key
 from rpb_jax.data.table import RawTable
 
-# By kind, the limits that `files.content` takes.
+# By kind, the limits that `files.check_size` takes.
 _LIMITS = {
     "workbook": (limits.MAX_WORKBOOK_BYTES, b"", limits.MAX_BYTES),
     "json": (limits.MAX_BYTES, b",", limits.MAX_JSON_LINE_BYTES),
@@ -37,7 +39,10 @@ def read(
       keep_blank_rows: A row of empty cells is an example whose inputs are all missing.
       is_needed: By their names, the columns to keep even of a large table; by default all.
     """
-    size = sum(part.stat().st_size for part in (path, *path.rglob("*"))) if is_needed else 0
+    from rpb_jax.data.readers import delimited
+
+    parts = filter(pathlib.Path.is_file, (path, *path.rglob("*")) if is_needed else ())
+    size = sum(part.stat().st_size for part in parts)
 
     def is_kept(name: str, cells: int) -> bool:
         return not (is_needed and limits.is_large(cells, size)) or is_needed(name)
@@ -53,29 +58,37 @@ def read(
             return parquet.read(file, path, layouts[0], is_kept)
         if kind is None:
             raise RpbError(f"{path} holds {quote(name)}, which is no table: unpack it.")
-        content: Callable[[], bytes] = functools.partial(files.content, file, path, *_LIMITS[kind])
+        files.check_size(file, path, *_LIMITS[kind])
         # The bytes are kept only if they may be needed again.
-        content = functools.cache(content) if layouts[1:] else content
+        content = file.read() if layouts[1:] or kind == "workbook" else None
 
-        def attempt(options: ReadOptions) -> RawTable:
+        def text_of(options: ReadOptions, notes: Notes) -> bytes:
+            source = file if content is None else io.BytesIO(content)
+            return files.text(source, path, options.encoding, notes, _LIMITS[kind][2])
+
+        @functools.cache
+        def table_of(options: ReadOptions) -> RawTable:
             notes = Notes()
             if kind == "workbook":
                 from rpb_jax.data.readers import workbooks
 
-                return workbooks.read(content(), path, options, notes, keep_blank_rows)
-            text = files.text(content(), path, options.encoding, notes, _LIMITS[kind][2])
+                return workbooks.read(content or b"", path, options, notes, keep_blank_rows)
             if kind == "json":
-                return json_records.read(text, path, options, notes)
-            from rpb_jax.data.readers import delimited
-
+                return json_records.read(text_of(options, notes), path, options, notes)
+            text = text_of(options, notes)
             return delimited.read(text, path, options, notes, keep_blank_rows, is_kept)
 
-        for options in layouts if layouts[1:] else ():
-            with contextlib.suppress(RpbError):
-                if (raw := attempt(options)).by_key.keys() >= set(expected):
-                    break
-        else:
-            raw = attempt(layouts[0])
+        def fits(options: ReadOptions) -> bool:
+            """A text's header decides, so that a broken row is refused, and not read otherwise."""
+            try:
+                if kind != "text":
+                    return table_of(options).by_key.keys() >= set(expected)
+                header = delimited.find_header(text_of(options, Notes()), path, options, Notes())
+            except RpbError:
+                return False
+            return set(map(column_key, header.names)) >= set(expected)
+
+        raw = table_of(next(filter(fits, layouts if layouts[1:] else ()), layouts[0]))
     for message in raw.notes.warnings:
         warn(message)
     return raw

@@ -41,7 +41,7 @@ def read(
         sheet = _chosen_sheet(content, path, options.sheet, label, notes)
         rows = _rows(sheet.cells)
     if (start := records.header_row(options)) is None:
-        start = records.find_header(records.trimmed(rows[: records.HEAD_ROWS]), label)
+        start = records.header_line(records.trimmed(rows[: records.HEAD_ROWS]), label)
     notes.form.append(f"sheet {quote(sheet.cells.name)} of a workbook")
     unsaved = _restore_cells(sheet, rows, start, path, notes)
     filled = [row for row in rows[max(start - 1, 0) :] if not records.is_blank(row[1])]
