@@ -57,8 +57,9 @@ class Shape(NamedTuple):
 
 
 READ = {
-    "amounts with 2 decimals": Shape(1_000_000),
-    "amounts with 6 decimals": Shape(1_000_000, decimals=6),
+    "4 columns": Shape(1_000_000, columns=4),
+    "12 columns": Shape(1_000_000),
+    "12 columns, amounts with 6 decimals": Shape(1_000_000, decimals=6),
 }
 GROWN = {"usual": Shape()} | {
     f"10 times the {name}": Shape()._replace(**{name: 10 * getattr(Shape(), name)})

@@ -15,7 +15,7 @@ from rpb_jax.base.errors import RpbError
 from rpb_jax.certificates import deltas_for, questions
 from rpb_jax.certificates.asking import Questions
 from rpb_jax.certificates.certificate import Certificate
-from rpb_jax.data import doubts, inspection, outcomes, stored_predictions
+from rpb_jax.data import doubts, inspection, stored_outcomes, stored_predictions
 from rpb_jax.data.labels import Label
 from rpb_jax.data.messages import listing
 from rpb_jax.data.options import ReadOptions
@@ -118,7 +118,7 @@ def certify_predictions(
         regression=loss.regression,
         **options,
     )
-    known = () if loss.regression else outcomes.classes_of(columns, classes)
+    known = () if loss.regression else stored_outcomes.known_classes(columns, classes)
     values = {name: column.values for name, column in columns.subgroups.items()}
     asked = questions(metrics, known, answered_error=answered_error, coverage=coverage)
     aims = (*([] if target is None else [target_aim(target, known or None)]), *asked.aims)
@@ -127,8 +127,8 @@ def certify_predictions(
     if model_file is not None and len(columns.predictions) > 1:
         raise RpbError("--model_file is the file of one model, and two are compared: leave it out")
     hashed = None if model_file is None else model_file_of(model_file)
-    reading, rows, doubted = outcomes.inspected(columns, known, classes is not None)
-    kept = outcomes.counted_rows(columns, known, seed, rows)
+    reading, rows, doubted = stored_outcomes.inspected(columns, known, classes is not None)
+    kept = stored_outcomes.counted_rows(columns, known, seed, rows)
     for doubt in () if directory and directory.kind is Kind.PREDICTIONS else doubted:
         raise RpbError(doubt)
     inspection.announced(reading)

@@ -22,9 +22,9 @@ from rpb_jax.data import (
     Reading,
     doubts,
     inspection,
-    outcomes,
     roles,
     shuffling,
+    stored_outcomes,
     stored_predictions,
 )
 from rpb_jax.data.dataset import given_groups
@@ -163,7 +163,9 @@ def _of_scores(
         raise RpbError("without labels, give the scores as a table")
     numbers, x = stored_predictions.scores_in(raw, columns), parse(raw, ())
     check_lone_score(numbers, record.questions)
-    scores = outcomes.scores_by_class(numbers, list(map(label_from_text, certificate.classes)))
+    scores = stored_outcomes.scores_by_class(
+        numbers, list(map(label_from_text, certificate.classes))
+    )
     kinds = dict.fromkeys(map(column_key, columns.values()), "scores")
     reading = inspection.of_source(raw.source, x, kinds)
     return reading, _unlabelled(certificate, scores[_one_of_each(certificate, x, groups, seed)])
@@ -284,10 +286,10 @@ def _of_predictions(
 ) -> tuple[Reading, dict[str, Outcomes]]:
     loss = inputs.certified_loss(loss, record.loss)
     columns, classes = read_like(record, data, options, loss)
-    reading, rows, doubted = outcomes.inspected(columns, classes, are_declared=True)
+    reading, rows, doubted = stored_outcomes.inspected(columns, classes, are_declared=True)
     for doubt in doubted:
         raise RpbError(doubt)
-    kept = outcomes.counted_rows(columns, classes, seed, rows)
+    kept = stored_outcomes.counted_rows(columns, classes, seed, rows)
     kept = kept._replace(subgroups=_as_claimed(certificate, kept.subgroups))
     decision = aims.decision_of(certificate.rules, certificate.classes)
     seen = outcomes_of(kept, len(classes), loss, decision).values()

@@ -12,7 +12,7 @@ from rpb_jax.certificates.certificate import Certificate
 from rpb_jax.certificates.recounting import disagreements
 from rpb_jax.certificates.wording import terms_of
 from rpb_jax.commands.certify import model_file_of
-from rpb_jax.data import inspection, outcomes
+from rpb_jax.data import inspection, stored_outcomes
 from rpb_jax.data.messages import warn
 from rpb_jax.engine import inputs
 from rpb_jax.engine.stored_predictions import counted, read_like
@@ -109,14 +109,16 @@ def _of_predictions(
     loss, wanted = inputs.certified_loss(loss, record.loss), list(record.questions.subgroups)
     with upgrade.reading_again(record):
         columns, classes = read_like(record, data, options, loss, same_data=True)
-        reading, rows, doubted = outcomes.inspected(columns, classes, record.declared_classes)
+        reading, rows, doubted = stored_outcomes.inspected(
+            columns, classes, record.declared_classes
+        )
         inspection.announced(reading)
         # What the columns are called this time is no matter, but each must be there.
         if len(wanted) != len(columns.subgroups):
             raise RpbError(f"the certificate is about the subgroups {wanted}: pass the same ones")
         named = dict(zip(wanted, columns.subgroups.values(), strict=True))
         columns = dataclasses.replace(columns, subgroups=named)
-        kept = outcomes.counted_rows(columns, classes, record.seed, rows)
+        kept = stored_outcomes.counted_rows(columns, classes, record.seed, rows)
         if kept.fingerprint != record.fingerprint:
             raise RpbError(f"this is not the data that was certified ({record.dataset})")
     found = counted(kept, record.questions, loss, (record.delta, record.delta_mc))

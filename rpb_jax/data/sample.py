@@ -383,9 +383,8 @@ class Shuffled:
             else "given, and taken as fitted on other data."
         )
         if isinstance(encoding, TableEncoding):
-            parts = (
-                "Column types, scaling, categories" + ", label statistics" * encoder.has_statistics
-            )
+            parts = "Column types, scaling, categories"
+            parts += ", label statistics" * encoder.has_statistics
             return n_reserved, f"{parts} and the filling of gaps were {fitted}"
         if isinstance(encoding, PackedEncoding):
             return 0, "Nothing in the making or the scaling of the inputs was fitted on this data."
@@ -394,9 +393,9 @@ class Shuffled:
             return n_reserved, f"The {whose} scaling was {fitted}"
         if encoder.mapping is not None:
             return 0, "Nothing in the scaling of the features was fitted on this data."
-        return 0, _FIXED_PIXELS.format(
-            *self._pixel_moments
-        ) if encoding.kind == "pixels" else _AS_GIVEN
+        if encoding.kind == "pixels":
+            return 0, _FIXED_PIXELS.format(*self._pixel_moments)
+        return 0, _AS_GIVEN
 
     def _under(self, encoder: Encoder, x: Inputs, n_reserved: int) -> Sample:
         """The sample under an encoder that was fitted on its first units. `x` is mapped."""

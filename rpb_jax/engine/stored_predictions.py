@@ -22,8 +22,8 @@ from rpb_jax.certificates.predictions import PredictedLosses, certify_tables, le
 from rpb_jax.certificates.thresholds import Trial
 from rpb_jax.data import Reading, doubts, stored_predictions
 from rpb_jax.data.labels import Label
-from rpb_jax.data.outcomes import CountedRows, classes_of
 from rpb_jax.data.readers import kinds
+from rpb_jax.data.stored_outcomes import CountedRows, known_classes
 from rpb_jax.data.stored_predictions import Columns
 from rpb_jax.engine import regression
 from rpb_jax.training.losses import ZERO_ONE, Loss
@@ -216,7 +216,7 @@ def read_like(
     check_lone_score(columns.scores, record.questions)
     named = dict(zip(record.models, columns.predictions.values(), strict=False))
     known = record.questions.classes
-    classes = classes_of(columns, known) if known else ()
+    classes = known_classes(columns, known) if known else ()
     return dataclasses.replace(columns, predictions=named), classes
 
 

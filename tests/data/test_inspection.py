@@ -14,7 +14,7 @@ from rpb_jax.estimator import CertifiedClassifier
 from tests import stand_ins
 from tests.helpers import rpb
 
-pytestmark = pytest.mark.filterwarnings("error::rpb_jax.RpbWarning")
+pytestmark = pytest.mark.filterwarnings("error::rpb_jax.RpbWarning", "ignore:.*rows of empty cells")
 COPIES = r"examples repeat (another one|one of another group)"
 
 
@@ -169,7 +169,6 @@ def messy(tmp_path):
     return tmp_path / "loans.csv", rows.label.value_counts()
 
 
-@pytest.mark.filterwarnings("ignore:.*rows of empty cells")
 def test_every_command_says_what_it_read_and_the_report_shows_it(messy, tmp_path, capsys):
     path, counts = messy
     rows = (

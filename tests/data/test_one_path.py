@@ -139,7 +139,7 @@ def test_an_open_quote_never_swallows_rows(save, opening, rows_below):
 
 
 @pytest.mark.parametrize(
-    ("rows", "cause"), [("1,a\n" * 500, "is never closed"), ('1,5\n2,12"\n3,c\n', "joins")]
+    ("rows", "cause"), [("1,a\n" * 500, "is never closed"), ("1,5\n" * 9 + '2,12"\n3,c\n', "joins")]
 )
 def test_a_stray_quote_in_the_header_swallows_no_rows(save, rows, cause):
     with pytest.raises(RpbError, match=f"row 1: a quote {cause}"):

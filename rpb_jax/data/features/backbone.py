@@ -32,10 +32,10 @@ class Backbone(FeatureMap):
     def __init__(self, source: str | os.PathLike[str]) -> None:
         if not isinstance(source, str | os.PathLike):
             raise RpbError(f"--backbone is a model's name or folder, not {quote(source)}.")
-        if not all(map(importlib.util.find_spec, ("torch", "sentence_transformers"))):
+        if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
             raise RpbError(
-                "A backbone needs PyTorch and sentence-transformers: install the extra "
-                "`pretrained`, with `pip install '.[pretrained]'` in rpb_jax's folder."
+                "A backbone needs PyTorch and transformers: install the extra `pretrained`, "
+                "with `pip install '.[pretrained]'` in rpb_jax's folder."
             )
         self._files = hub.find_model(os.fspath(source))
         hub.check_plain(self._files)

@@ -101,7 +101,9 @@ class Embedder:
             )
 
     def _sentence_model(self) -> Any:
-        import sentence_transformers
+        problem = f"The backbone {self._files.name} needs sentence-transformers"
+        with refusing((ImportError,), problem, "install the extra `pretrained`"):
+            import sentence_transformers
 
         hub.check_modules(self._files)
         problem = f"The backbone {self._files.name} cannot be loaded by sentence-transformers"

@@ -170,7 +170,7 @@ def _instructions(code: object) -> str:
     return repr((code.co_code, code.co_names, [_instructions(c) for c in code.co_consts]))
 
 
-def kind_of(x: Raw) -> Literal["arrays", "pictures", "texts"]:
+def kind_of_raw(x: Raw) -> Literal["arrays", "pictures", "texts"]:
     if isinstance(x, np.ndarray):
         return "arrays"
     return "pictures" if isinstance(x, Pictures) else "texts"

@@ -14,7 +14,7 @@ from rpb_jax.data.features import hub
 from rpb_jax.data.features.backbone import Backbone
 from rpb_jax.data.features.built_in import MAX_SIZES, HashedNgrams, Resizing
 from rpb_jax.data.features.computing import compute_features
-from rpb_jax.data.features.feature_map import FeatureMap, Raw, batch_of, kind_of, nearly_equal
+from rpb_jax.data.features.feature_map import FeatureMap, Raw, batch_of, kind_of_raw, nearly_equal
 from rpb_jax.data.messages import warn
 from rpb_jax.data.pictures import Pictures, as_pictures
 
@@ -66,7 +66,7 @@ class RecordedMap:
     @classmethod
     def of(cls, feature_map: FeatureMap, x: Raw) -> Self:
         """Records a feature map for inputs like `x`, and refuses one that is no fixed function."""
-        record = Record(takes=kind_of(x), probe_sums=(), **feature_map.describe())
+        record = Record(takes=kind_of_raw(x), probe_sums=(), **feature_map.describe())
         if isinstance(x, np.ndarray):
             record = dataclasses.replace(record, input_shape=x.shape[1:], input_dtype=x.dtype.name)
         probes, outputs = _probed(feature_map, record)
@@ -227,7 +227,7 @@ def _given_probes(probe: Any, kind: str) -> Raw:
         probes = list(probe)
     elif hasattr(probe, "__array__") and np.ndim(probe):
         probes = np.asarray(probe)
-    if probes is None or kind_of(probes) != kind or len(probes) < 2:
+    if probes is None or kind_of_raw(probes) != kind or len(probes) < 2:
         form = "an array with two or more rows" if kind == "arrays" else f"a list of some {kind}"
         raise RpbError(f"A feature map's probe must be like its inputs: give {form}.")
     return probes

@@ -50,7 +50,7 @@ def read_folder(folder: pathlib.Path) -> dict[str, Any]:
     return {"x": x, "y": y, "x_test": x_test, "y_test": y_test}
 
 
-def read_inputs(path: pathlib.Path) -> Pictures:
+def read_unlabelled(path: pathlib.Path) -> Pictures:
     """One picture, or all those in a folder and its subfolders, in the order of their paths."""
     pictures, others = _sorted_files([path])
     if not pictures:

@@ -98,7 +98,7 @@ def _looks_like_data(names: list[str]) -> bool:
     return bool(numerals) and not is_count
 
 
-def joined(columns: Sequence[Any]) -> Any:
+def as_rows(columns: Sequence[Any]) -> Any:
     """Each row of these Arrow arrays as one text."""
     import pyarrow.compute as pc
 
@@ -106,7 +106,7 @@ def joined(columns: Sequence[Any]) -> Any:
 
 
 def no_data(rows: Any, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Which `joined` rows are blank, and which are the header again, as in files put end to end."""
+    """Which of `as_rows` are blank, and which are the header again, as in files put end to end."""
     are_headers, keys = np.zeros(len(rows), bool), list(map(column_key, names))
     # Under the header 0, 1, 2 a row that equals it may well be data.
     if any(character.isalpha() for key in keys for character in key):

@@ -38,12 +38,13 @@ class Survey:
             self._archive = zipfile.ZipFile(file)
             self._members = self._archive.namelist()
             self._check_bytes(sum(member.file_size for member in self._archive.infolist()))
+        self.is_xlsx = "xl/workbook.xml" in self._members
         self.is_open_document = "content.xml" in self._members
         # The library loads all sheets of an .ods file at once.
         self._found = dict(self._open_document()) if self.is_open_document else {}
 
     def of_sheet(self, name: str) -> Findings:
-        if "xl/workbook.xml" not in self._members:
+        if not self.is_xlsx:
             return self._found.get(name, Findings())
         lengths = [len("".join(e.itertext())) for e in self._elements("xl/sharedStrings.xml", "si")]
         book = self._archive.read("xl/workbook.xml")

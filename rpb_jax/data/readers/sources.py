@@ -84,7 +84,7 @@ def read_inputs(
         dataset = named.load_named(os.fspath(source), options) if kind == "name" else load(path)
         return dataset.x if dataset.x_test is None else dataset.x_test
     if kind == "pictures":
-        return pictures.read_inputs(path)
+        return pictures.read_unlabelled(path)
     if kind == "npy":
         return as_inputs(array_files.read_npy(path), str(path))
     if kind == "npz":

@@ -85,7 +85,7 @@ class Body:
             raise RpbError(f"{self._path} has no rows of data: give at least one example.")
         parts, comments, has_hashes, n_lines, n_cells = [], [], False, 0, 0
         for table, odd in self._blocks(text, lines):
-            rows = records.joined(table.columns)
+            rows = records.as_rows(table.columns)
             heights = as_numpy(pc.count_substring(rows, "\n")) + 1
             ends = n_lines + np.cumsum(heights)
             numbers, n_lines = lines[ends - heights], ends[-1]

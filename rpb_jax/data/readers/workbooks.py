@@ -30,6 +30,7 @@ class _Sheet(NamedTuple):
     cells: python_calamine.CalamineSheet
     findings: Findings
     merged: list[tuple[Place, Place]]
+    marks_errors: bool
 
 
 def read(
@@ -39,7 +40,7 @@ def read(
     label = records.label_column_key(options)
     with refusing(_ERRORS, f"{path} is no readable workbook", "save it again, without a password"):
         sheet = _chosen_sheet(content, path, options.sheet, label, notes)
-        rows = _rows(sheet.cells)
+        rows = _rows(sheet.cells, marks_errors=sheet.marks_errors)
     if (start := records.header_row(options)) is None:
         start = records.header_line(records.trimmed(rows[: records.HEAD_ROWS]), label)
     notes.form.append(f"sheet {quote(sheet.cells.name)} of a workbook")
@@ -49,7 +50,7 @@ def read(
     names = records.names_from(filled[: records.HEAD_ROWS], path, options, notes, titles)
     below = rows[filled[0][0] - (start == 0) :]
     columns = [text_array([cells[place] for _, cells in below]) for place in range(len(names))]
-    are_blank, are_headers = records.no_data(records.joined(columns), names)
+    are_blank, are_headers = records.no_data(records.as_rows(columns), names)
     table, numbers = pa.table(columns, names), np.array([number for number, _ in below])
     notes.blank_rows = keep_blank_rows * (len(names) > 1) * int(are_blank.sum())
     are_blank &= not keep_blank_rows
@@ -83,7 +84,8 @@ def _chosen_sheet(
             names_label = any(records.names_label(row, label) for _, row in head)
             tops[name] = names_label or next((row for _, row in head), None)
             if not is_labelled and (names_label or chosen is None or not tops[chosen.cells.name]):
-                chosen = _Sheet(cells, findings, cells.merged_cell_ranges if knows_merged else [])
+                merged = cells.merged_cell_ranges if knows_merged else []
+                chosen = _Sheet(cells, findings, merged, marks_errors=survey.is_xlsx)
                 is_labelled = names_label
     if chosen is None:
         raise RpbError(
@@ -102,11 +104,13 @@ def _chosen_sheet(
     return chosen
 
 
-def _rows(sheet: python_calamine.CalamineSheet, most: int | None = None) -> list[records.Record]:
+def _rows(
+    sheet: python_calamine.CalamineSheet, most: int | None = None, *, marks_errors: bool = False
+) -> list[records.Record]:
     if sheet.start is None:
         return []
     error, margin = python_calamine.CellError, sheet.start[1]
-    rows: Any = sheet.to_python(False, most, preserve_errors=True)
+    rows: Any = sheet.to_python(False, most, preserve_errors=marks_errors)
     return [
         (number, [_MISSING if type(cell) is error else cell_text(cell) for cell in row[margin:]])
         for number, row in enumerate(rows, 1)

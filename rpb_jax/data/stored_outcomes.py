@@ -49,7 +49,7 @@ class CountedRows(NamedTuple):
         )
 
 
-def classes_of(columns: Columns, declared: Sequence[Any] | None) -> tuple[Label, ...]:
+def known_classes(columns: Columns, declared: Sequence[Any] | None) -> tuple[Label, ...]:
     """The declared classes; else those that have scores, or that occur among the labels."""
     if declared is None and columns.scores and len(columns.scores) > 1:
         declared = list(columns.scores)
