@@ -146,6 +146,12 @@ def test_a_stray_quote_in_the_header_swallows_no_rows(save, rows, cause):
         data.load(save('label,"x\n' + rows))
 
 
+def test_a_row_just_within_the_limits_is_read_among_short_ones(save):
+    header, short = ",".join(f"c{i}" for i in range(100)) + ",label\n", "1," * 100 + "a\n"
+    path = save(header + short * 5000 + ("x" * 131_072 + ",") * 100 + "b\n" + short)
+    assert data.load(path).y[-3:].tolist() == ["a", "b", "a"]
+
+
 @pytest.mark.parametrize("packed", [bytes, lambda text: gzip.compress(text, 1)])
 def test_a_line_over_the_limit_is_named(save, packed):
     with pytest.raises(RpbError, match="row 3 is over the limit of 16 MiB a line"):

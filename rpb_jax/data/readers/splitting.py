@@ -111,6 +111,7 @@ class Body:
             # As codes, the cells that repeat take their memory once.
             coded = [part[field].dictionary_encode() for field in kept]
             parts.append((pa.Table.from_arrays(coded, kept), numbers))
+            pa.default_memory_pool().release_unused()  # Or it holds on to many blocks' memory.
         notes.left_out["blank"] += int(n_blank)
         if comments and has_hashes:  # Where a row of data starts with #, a short one is no comment.
             raise self._ragged(*comments[0])
@@ -126,8 +127,10 @@ class Body:
     def _blocks(self, text: Any, lines: np.ndarray) -> Iterator[tuple[Any, dict[int, list[str]]]]:
         """Tables with a row for each record; and by row, the cells of those of another width."""
         layout = self._layout._replace(delimiter=_one_byte(self._layout.delimiter))
-        # Small blocks take less memory, but each must hold a good many rows.
-        block_size = min(max(2**22, 256 * len(text) // len(lines)), limits.MAX_LINE_BYTES)
+        # Small blocks take less memory, but one must hold the longest row that the limits allow.
+        block_size = min(
+            4 * limits.MAX_CELL_LENGTH * (len(self._fields) + 1), limits.MAX_LINE_BYTES
+        )
         options = (
             pyarrow.csv.ReadOptions(
                 use_threads=False, block_size=block_size, column_names=self._fields
