@@ -119,11 +119,12 @@ def test_odd_rows_keep_their_places_in_a_long_file(save, long_lines):
     [
         ("1,2", " has 2 cells"),
         ("1,2,a,b", " has 4 cells"),
+        (("x" * 100_000 + ",") * 60, " has 61 cells"),
         ("1,2,", ", column 'label'"),
         ("1," + "x" * 131_073 + ",a", ": a quote is never closed or a cell is over 131,072"),
         ("1,\0,a", " is binary"),
     ],
-    ids=["short", "long", "no label", "long cell", "binary"],
+    ids=["short", "long", "longer than a block", "no label", "long cell", "binary"],
 )
 def test_a_broken_row_far_down_is_refused_with_its_line(save, long_lines, broken, message):
     above = "\n".join(long_lines[:25_000])
@@ -170,6 +171,11 @@ def test_new_inputs_are_found_on_a_sheet_below_notes():
     book.save("new.xlsx")
     predict = "predict", "--workdir=run", "--dataset=new.xlsx", "--output=p.csv", "--id_column=id"
     assert rpb(*predict) == 0 and pd.read_csv("p.csv").id.tolist() == ["a", "b"]
+
+
+def test_a_cell_below_the_headers_last_delimiter_gets_a_warning(save):
+    with pytest.warns(RpbWarning, match="row 4: a cell without a name is left out"):
+        assert len(data.load(save("label,x,\na,1\nb,2\nc,3,5\n")).y) == 3
 
 
 def test_a_row_of_empty_cells_gets_an_output_and_a_warning(save):

@@ -131,7 +131,8 @@ def _parts(folder: pathlib.Path, notes: Notes) -> list[pathlib.Path]:
     # The user may have named a partition, or Iceberg's folder of data.
     places = {place for part in parts for place in part.resolve().parents}
     others = (p.relative_to(folder).as_posix() for p in {*folder.rglob("*")} - {*parts})
-    if any((p / ".hoodie").is_dir() or any(p.glob("metadata/*.metadata.json")) for p in places):
+    near = places - {*folder.resolve().parents[3:]}
+    if any((p / ".hoodie").is_dir() or any(p.glob("metadata/*.metadata.json")) for p in near):
         causes.append(
             f"{folder} is an Iceberg or Hudi table, whose outdated parts cannot be told from the "
             f"current ones: {_EXPORT}"

@@ -1,6 +1,5 @@
 """Arrow splits the rows of a text file. This finds each one's line, and refuses a broken one."""
 
-import collections
 import csv
 import functools
 import io
@@ -18,7 +17,7 @@ import pyarrow.csv
 from rpb_jax.base.errors import RpbError
 from rpb_jax.data import limits
 from rpb_jax.data.cells import as_arrow, as_numpy, matching, text_array
-from rpb_jax.data.messages import Notes
+from rpb_jax.data.messages import Notes, first_line
 from rpb_jax.data.readers import records
 from rpb_jax.data.readers.records import Record
 from rpb_jax.data.table import KeptColumns
@@ -64,9 +63,8 @@ class Body:
         self._path, self._layout, self._names = path, layout, names
         self._named = max(i for i, name in enumerate(names, 1) if name.strip() or i == 1)
         self._fields = list(map(str, range(max(self._named, usual_width))))
-        # By their positions, the cells of the records that have another width; and a broken one.
+        # By their positions, the cells of the records that have another width.
         self._odd: dict[int, list[str]] = {}
-        self._broken: Any = None
 
     def split(
         self,
@@ -83,7 +81,7 @@ class Body:
         text, lines, n_blank = _filled_lines(content, start, first, keeps_empty)
         if not len(lines):
             raise RpbError(f"{self._path} has no rows of data: give at least one example.")
-        parts, comments, has_hashes, n_lines, n_cells = [], [], False, 0, 0
+        parts, comments, unnamed, has_hashes, n_lines, n_cells = [], [], [], False, 0, 0
         for table, odd in self._blocks(text, lines):
             rows = records.as_rows(table.columns)
             heights = as_numpy(pc.count_substring(rows, "\n")) + 1
@@ -97,6 +95,8 @@ class Body:
             are_short, are_comments = np.zeros((2, len(rows)), bool)
             for row, cells in odd.items():
                 are_short[row], are_comments[row] = len(cells) < self._named, self._is_ragged(cells)
+                if not (are_comments[row] or records.is_blank(cells[len(self._fields) :])):
+                    unnamed.append(numbers[row])
             comments += [(numbers[row], len(odd[row])) for row in odd if are_comments[row]]
             has_hashes |= (matching(rows, "(?s) *#.*") & ~are_comments & ~are_headers).any()
             notes.blank_rows += keep_blank * (self._named > 1) * int(np.sum(are_blank & ~are_short))
@@ -121,6 +121,8 @@ class Body:
                 f"has {len(self._names)}, so it is left out as a comment. If it is data, "
                 "complete it."
             )
+        for line in unnamed[:1]:
+            notes.warnings.append(f"{self._path}, row {line}: a cell without a name is left out.")
         table = pa.concat_tables(part.select(kept) for part, _ in parts)
         return table, np.concatenate([numbers for _, numbers in parts])
 
@@ -157,34 +159,28 @@ class Body:
                 if end > start:
                     yield self._with_odd_records(batch, odd), odd
                 start = end
-        except pa.ArrowInvalid:
-            raise self._refusal(
-                layout.split(map(bytes.decode, io.BytesIO(text)), 0), lines
-            ) from None
-
-    def _refusal(self, found: Iterator[Record], lines: np.ndarray) -> RpbError:
-        """Arrow counts records and not lines, and names none that is longer than its blocks."""
-        broken = self._broken
-        limits.check_table_size(1, broken.actual_columns if broken else 0, self._path)
-        start, cells = collections.deque(itertools.islice(found, broken and broken.number), 1).pop()
-        if (
-            broken
-            and cells
-            and (self._layout.quotes == "literal" or broken.text.count('"') % 2 == 0)
-        ):
-            return self._ragged(lines[start], len(cells))
-        return self._open_quote(lines[start])
+        except pa.ArrowInvalid as error:
+            # Arrow counts records and not lines, and names none that is longer than its blocks.
+            for start, cells in layout.split(" " + line.decode() for line in io.BytesIO(text)):
+                if not cells or (cells[-1].endswith("\n") and self._is_broken(cells)):
+                    raise self._open_quote(lines[start - 1]) from None
+                limits.check_table_size(1, len(cells), self._path)
+                if self._is_broken(cells):
+                    raise self._ragged(lines[start - 1], len(cells)) from None
+            raise RpbError(f"{self._path} cannot be split ({first_line(error)}).") from error
 
     def _on_odd_record(self, layout: Layout, record: Any) -> str:
         is_narrow = record.actual_columns <= limits.MAX_COLUMNS
         _, cells = next(layout.split([record.text + "\n" if is_narrow else ""]))
-        is_comment = cells and _COMMENT.match(cells[0]) and "\n" not in "".join(cells)
-        hides_lines = "\n" in "".join(cells[len(self._fields) :])
-        if not cells or hides_lines or (self._is_ragged(cells) and not is_comment):
-            self._broken = record
+        if not cells or self._is_broken(cells):
             return "error"
         self._odd[record.number - 1] = cells
         return "skip"
+
+    def _is_broken(self, cells: list[str]) -> bool:
+        is_comment = _COMMENT.match(cells[0]) and "\n" not in "".join(cells)
+        hides_lines = "\n" in "".join(cells[len(self._fields) :])
+        return hides_lines or (self._is_ragged(cells) and not is_comment)
 
     def _is_ragged(self, cells: list[str]) -> bool:
         is_short = len(cells) < self._named and not records.is_blank(cells)
