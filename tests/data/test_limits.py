@@ -82,6 +82,14 @@ def test_compressed_text_over_the_limit_is_refused(wide_row, columns):
         data.load("t.csv.gz")
 
 
+@pytest.mark.slow
+def test_skipped_columns_do_not_count_towards_the_limit():
+    with gzip.open("t.csv.gz", "wt", compresslevel=1) as file:
+        file.write("label,prediction" + "".join(f",c{i}" for i in range(1000)) + "\n")
+        file.writelines(["0,0" + "," * 1000 + "\n", "1,0" + "," * 1000 + "\n"] * 101_000)
+    assert rpb_jax.certify_predictions("t.csv.gz").n == 202_000
+
+
 def test_a_record_of_many_keys_is_refused(save):
     records = [*[{"label": 0}] * 20_000, dict.fromkeys(range(50_000), 0)]
     with pytest.raises(RpbError, match="over the limit for tables"):

@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import os
+import zipfile
 
 import numpy as np
 import openpyxl
@@ -159,7 +160,8 @@ def test_a_line_over_the_limit_is_named(save, packed):
         data.load(save(packed(b"x,label\n1,a\n" + b"2" * 19 * 2**20 + b",b\n")))
 
 
-def test_new_inputs_are_found_on_a_sheet_below_notes():
+@pytest.mark.parametrize("name", ["new.xlsx", "new.zip"])
+def test_new_inputs_are_found_on_a_sheet_below_notes(name):
     loans(0).to_csv("old.csv", index=False)
     flags = "--model=linear", "--epochs=1", "--method=holdout", "--ignore_columns=prediction"
     assert rpb("train", "--workdir=run", "--dataset=old.csv", *flags) == 0
@@ -169,7 +171,9 @@ def test_new_inputs_are_found_on_a_sheet_below_notes():
     for row in (["id", "amount"], ["a", 1.5], ["b", -2]):
         sheet.append(row)
     book.save("new.xlsx")
-    predict = "predict", "--workdir=run", "--dataset=new.xlsx", "--output=p.csv", "--id_column=id"
+    with zipfile.ZipFile("new.zip", "w") as archive:
+        archive.write("new.xlsx")
+    predict = "predict", "--workdir=run", f"--dataset={name}", "--output=p.csv", "--id_column=id"
     assert rpb(*predict) == 0 and pd.read_csv("p.csv").id.tolist() == ["a", "b"]
 
 

@@ -148,12 +148,8 @@ def check_plain(files: ModelFiles) -> None:
 
 def _redirecting_setting(config: dict[str, Any]) -> str | None:
     for key, value in config.items():
-        if any(word in key for word in _REDIRECTING) and value not in (
-            None,
-            False,
-            "eager",
-            "sdpa",
-        ):
+        is_plain = value in (None, False, "eager", "sdpa")
+        if any(word in key for word in _REDIRECTING) and not is_plain:
             if not key.endswith("_autoset"):  # only a note that older releases left behind
                 return key
         elif isinstance(value, dict) and (found := _redirecting_setting(value)):

@@ -55,10 +55,8 @@ def opened(path: pathlib.Path) -> Iterator[IO[bytes]]:
         packers = [module for magic, module in _PACKERS.items() if re.match(magic, start)]
         if path.suffix.lower() == ".zip":
             archive = zipfile.ZipFile(io.BytesIO(file.read()))
-            if (
-                len(names := [name for name in archive.namelist() if not _NO_DATA.search(name)])
-                != 1
-            ):
+            names = [name for name in archive.namelist() if not _NO_DATA.search(name)]
+            if len(names) != 1:
                 raise RpbError(
                     f"{path} holds {listing(names, 4) or 'no data'}, and only an archive of one "
                     "table is read: unpack it, and name a file or folder in --dataset."
@@ -149,7 +147,9 @@ def _guessed_encoding(sample: bytes, path: pathlib.Path, notes: Notes) -> str:
     import chardet
 
     known = _WIDE_ENCODINGS if is_wide else _ENCODINGS
-    guesses = chardet.detect_all(sample, True, include_encodings=known, compat_names=False)
+    guesses = chardet.detect_all(
+        sample, True, include_encodings=known, compat_names=False, no_match_encoding=None
+    )
     by_text: dict[str, tuple[float, str]] = {}
     for guess in guesses:
         name = guess["encoding"] or "utf-8"  # Decoding then names what is wrong.

@@ -62,9 +62,8 @@ def kind_of(source: str | os.PathLike[str]) -> str:
             return "parquet" if any(parquet_parts(path)) else "pictures"
         suffix = path.suffix.lower()
         kind = "pictures" if suffix in pictures.SUFFIXES else _OTHER_SUFFIXES.get(suffix)
-        if not ((kind := kind or table_kind(path.name)) or path.exists()) and isinstance(
-            source, str
-        ):
+        kind = kind or table_kind(path.name)
+        if isinstance(source, str) and not (kind or path.exists()):
             return "name"
         if not path.is_file():
             raise RpbError(f"There is no file {path}: check the path.")

@@ -124,8 +124,6 @@ def without(table: Any, numbers: np.ndarray, notes: Notes, *marks: np.ndarray) -
     for reason, are_such in zip(("blank", "the header again", "comments"), marks, strict=False):
         notes.left_out[reason] += int(are_such.sum())
     are_kept = ~np.any(marks, axis=0)
-    return (
-        (table, numbers)
-        if are_kept.all()
-        else (table.filter(as_arrow(are_kept)), numbers[are_kept])
-    )
+    if are_kept.all():
+        return table, numbers
+    return table.filter(as_arrow(are_kept)), numbers[are_kept]

@@ -153,10 +153,12 @@ def _table(
     if not (expected := earlier and earlier.columns):
         return table_files.read(path, [options], keep_blank_rows=keep_blank_rows)
     own, plain = ReadOptions.parse(given).given(), dict[str, Any].fromkeys(_LAYOUT)
-    # Without the label column's name to go by, a sheet and these two delimiters are not found.
-    changes = [{}, plain, plain | {"encoding": None}, plain | {"label_column": expected[0]}]
-    if "delimiter" in kinds.usable_options(path):
-        changes[3:] = [plain | {"delimiter": name} for name in ("space", "tab")]
+    changes, usable = [{}, plain, plain | {"encoding": None}], kinds.usable_options(path)
+    # Without the label column's name to go by, these two delimiters and a sheet are not found.
+    if "delimiter" in usable:
+        changes += [plain | {"delimiter": name} for name in ("space", "tab")]
+    if "sheet" in usable:
+        changes.append(plain | {"label_column": expected[0]})
     layouts = list(dict.fromkeys(dataclasses.replace(options, **each | own) for each in changes))
     raw = table_files.read(path, layouts, expected=expected, keep_blank_rows=keep_blank_rows)
     fitted = dataclasses.replace(raw.options, label_column=options.label_column)

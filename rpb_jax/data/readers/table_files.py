@@ -58,13 +58,16 @@ def read(
             return parquet.read(file, path, layouts[0], is_kept)
         if kind is None:
             raise RpbError(f"{path} holds {quote(name)}, which is no table: unpack it.")
-        files.check_size(file, path, *_LIMITS[kind])
+        most, marks, longest = _LIMITS[kind]
+        if is_needed and kind == "text":  # Columns that are skipped do not count as cells.
+            marks = b"\n"
+        files.check_size(file, path, most, marks, longest)
         # The bytes are kept only if they may be needed again.
         content = file.read() if layouts[1:] or kind == "workbook" else None
 
         def text_of(options: ReadOptions, notes: Notes) -> bytes:
             source = file if content is None else io.BytesIO(content)
-            return files.text(source, path, options.encoding, notes, _LIMITS[kind][2])
+            return files.text(source, path, options.encoding, notes, longest)
 
         @functools.cache
         def table_of(options: ReadOptions) -> RawTable:

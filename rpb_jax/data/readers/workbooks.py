@@ -92,9 +92,8 @@ def _chosen_sheet(
             f"{path} has no {'visible sheet' if asked is None else f'sheet {quote(asked)}'}: set "
             f"--sheet to one of {listing(workbook.sheet_names)}."
         )
-    if (alike := [name for name, top in tops.items() if top and top == tops[chosen.cells.name]])[
-        1:
-    ]:
+    alike = [name for name, top in tops.items() if top and top == tops[chosen.cells.name]]
+    if len(alike) > 1:
         notes.doubts.append(
             Doubt(
                 f"{path} has such a table on each of the sheets {listing(alike)}: name the one "
