@@ -51,7 +51,7 @@ class _FeatureCache:
             if self._is_on and self._database is None:
                 # Features can give away the examples, so others may not read them.
                 self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                self._database = sqlite3.connect(self._path, _SECONDS_TO_WAIT_FOR_A_WRITER)
+                self._database = sqlite3.connect(self._path, timeout=_SECONDS_TO_WAIT_FOR_A_WRITER)
             if self._is_on and self._database:
                 with self._database:
                     return [
