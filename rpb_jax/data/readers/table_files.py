@@ -59,7 +59,8 @@ def read(
         if kind is None:
             raise RpbError(f"{path} holds {quote(name)}, which is no table: unpack it.")
         most, marks, longest = _LIMITS[kind]
-        if is_needed and kind == "text":  # Columns that are skipped do not count as cells.
+        if is_needed and kind == "text":
+            # Skipped columns do not count, so a line is two cells: a label and a prediction.
             marks = b"\n"
         files.check_size(file, path, most, marks, longest)
         # The bytes are kept only if they may be needed again.
