@@ -118,7 +118,7 @@ def _flags_in(path: pathlib.Path) -> list[str]:
 
     try:
         with open(path, "rb") as file:
-            text = files.text(file, path, None, notes := Notes(), limits.MAX_LINE_BYTES)
+            text = b"".join(files.text(file, path, None, notes := Notes(), limits.MAX_LINE_BYTES))
         doubts.refuse(notes.doubts, {})
     except (RpbError, OSError) as error:
         raise flags.Error(f"--flagfile={path} cannot be read: save it as UTF-8") from error

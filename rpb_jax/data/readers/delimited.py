@@ -5,6 +5,7 @@ import io
 import itertools
 import pathlib
 import re
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -24,24 +25,37 @@ _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semic
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 _HEAD_BYTES = 2**20
 
+# Gives a text's lines from the first on, as often as it is called.
+_Lines = Callable[[], Iterator[bytes]]
+
 
 class Header(NamedTuple):
-    """The columns' names, how to split the rows, and the byte and the line at which those start."""
+    """The columns' names, how to split the rows, their text, and the line at which it starts."""
 
     names: list[str]
     delimiter: str
     body: Body
-    start: int
+    text: Iterator[bytes]
     line: int
 
 
-def find_header(text: bytes, path: pathlib.Path, options: ReadOptions, notes: Notes) -> Header:
+def find_header(
+    text: Iterator[bytes], path: pathlib.Path, options: ReadOptions, notes: Notes
+) -> Header:
     """What the top of a `files.text` shows."""
-    layout, skipped, has_row_names = _find_layout(text, path, options)
+    seen: list[bytes] = []
+
+    def lines() -> Iterator[bytes]:
+        yield from itertools.chain.from_iterable(map(io.BytesIO, seen))
+        for block in text:
+            seen.append(block)
+            yield from io.BytesIO(block)
+
+    layout, skipped, has_row_names = _find_layout(lines, path, options)
     notes.form.append(f"cells split at {layout.delimiter!r}")
-    above = itertools.islice(lines := io.BytesIO(text), skipped)
+    above = itertools.islice(lines(), skipped)
     titles = sum(bool(line.decode().strip(f"{layout.delimiter} \n")) for line in above)
-    top = _head(text, skipped, path)
+    top = _head(lines, skipped, path)
     head = [record for record in layout.split(top, skipped + 1) if not records.is_blank(record[1])]
     names = [""] * has_row_names + records.names_from(head, path, options, notes, titles)
     fitting = (cells for _, cells in head[1:] if records.is_blank(cells[len(names) :]))
@@ -51,12 +65,13 @@ def find_header(text: bytes, path: pathlib.Path, options: ReadOptions, notes: No
         last = line + "".join(cells).count("\n")
         body.check_record(cells, line, last, is_open=last > skipped + len(top))
         line = last + 1
-    start = lines.tell() + len("".join(top[: line - skipped - 1]).encode())
-    return Header(names, layout.delimiter, body, start, line)
+    start = sum(map(len, itertools.islice(lines(), line - 1)))
+    below = itertools.chain([b"".join(seen)[start:]], text)
+    return Header(names, layout.delimiter, body, below, line)
 
 
 def read(
-    text: bytes,
+    text: Iterator[bytes],
     path: pathlib.Path,
     options: ReadOptions,
     notes: Notes,
@@ -64,18 +79,18 @@ def read(
     is_kept: KeptColumns,
 ) -> RawTable:
     """The columns of a `files.text`."""
-    names, delimiter, body, start, line = find_header(text, path, options, notes)
-    table, numbers = body.split(text, start, line, notes, keep_blank_rows, is_kept)
+    names, delimiter, body, below, line = find_header(text, path, options, notes)
+    table, numbers = body.split(below, line, notes, keep_blank_rows, is_kept)
     found = dict(zip(map(int, table.column_names), table.columns, strict=True))
     table = pa.table([found.get(i, pa.nulls(len(numbers))) for i in range(len(names))], names)
     faults = {name: SKIPPED for name in names if not is_kept(name, len(numbers) * len(names))}
     return RawTable(str(path), table, numbers, notes, options, delimiter, faults=faults)
 
 
-def _head(text: bytes, skipped: int, path: pathlib.Path) -> list[str]:
+def _head(lines: _Lines, skipped: int, path: pathlib.Path) -> list[str]:
     """The first lines below those that are skipped."""
     head, size = [], 0
-    for line in itertools.islice(io.BytesIO(text), skipped, skipped + records.HEAD_ROWS):
+    for line in itertools.islice(lines(), skipped, skipped + records.HEAD_ROWS):
         unquoted = re.sub(b'"[^"]*"', b"", line)
         limits.check_table_size(1, 1 + max(map(unquoted.count, DELIMITERS.encode())), path)
         head.append(line.decode())
@@ -84,10 +99,12 @@ def _head(text: bytes, skipped: int, path: pathlib.Path) -> list[str]:
     return head
 
 
-def _find_layout(text: bytes, path: pathlib.Path, options: ReadOptions) -> tuple[Layout, int, bool]:
+def _find_layout(
+    lines: _Lines, path: pathlib.Path, options: ReadOptions
+) -> tuple[Layout, int, bool]:
     """Also the lines above the header, and whether rows start with a name, as R writes them."""
     header_row, label = records.header_row(options), records.label_column_key(options)
-    head = _head(text, skipped := max((header_row or 0) - 1, 0), path)
+    head = _head(lines, skipped := max((header_row or 0) - 1, 0), path)
     delimiter = _DELIMITER_NAMES.get(options.delimiter or "", options.delimiter)
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
         raise RpbError(f"--delimiter must be one character or 'tab', not {options.delimiter!r}.")

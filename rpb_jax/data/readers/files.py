@@ -94,9 +94,12 @@ def check_size(file: IO[bytes], path: pathlib.Path, most: int, marks: bytes, lon
 
 def text(
     file: IO[bytes], path: pathlib.Path, encoding: str | None, notes: Notes, longest: int
-) -> bytes:
-    """A file's text in UTF-8, whose lines all end in a line feed and are shorter than `longest`."""
-    name, decoder, out = encoding, None, io.BytesIO()
+) -> Iterator[bytes]:
+    """A file's text in UTF-8, in blocks of whole lines that end in a line feed.
+
+    The `notes` are complete once the last block is taken.
+    """
+    name, decoder, rest, n_lines = encoding, None, bytearray(), 0
     line_ends = io.IncrementalNewlineDecoder(None, translate=True)
     fix = "copy it again, or name its encoding in --encoding"
     for block in itertools.chain(iter(functools.partial(file.read, _BLOCK), b""), [b""]):
@@ -111,21 +114,22 @@ def text(
         # Files that were joined keep their byte-order marks, and DOS ends each with Ctrl-Z.
         part = line_ends.decode(part, not block).lstrip("\ufeff").replace("\n\ufeff", "\n")
         try:
-            out.write(part.removesuffix("\x1a").replace("\0", "\udc00").encode())
+            encoded = part.removesuffix("\x1a").replace("\0", "\udc00").encode()
         except UnicodeEncodeError as error:
-            row = out.getvalue().count(_FEED) + part.count("\n", 0, error.start) + 1
+            row = n_lines + part.count("\n", 0, error.start) + 1
             raise RpbError(f"{path}, row {row} is binary, or not in {name}: {fix}.") from None
+        if len(rest) + len(encoded.partition(b"\n")[0]) >= longest:
+            raise _too_long(path, n_lines, longest)
+        if end := encoded.rfind(_FEED) + 1:
+            lines, rest = b"".join([rest, encoded[:end]]), bytearray()
+            n_lines += lines.count(_FEED)
+            yield lines
+        rest += encoded[end:]
+    if rest:
+        yield b"".join([rest, b"\n"])
     shown = (name or "utf-8").replace("_", "-").replace("utf-", "UTF-")
     is_guess = not (encoding or shown.startswith("UTF"))
-    notes.form.append(f"text in {shown}" + " (or say otherwise with --encoding)" * is_guess)
-    if out.tell() and out.getbuffer()[-1] != _FEED:
-        out.write(b"\n")
-    lines, start = out.getvalue(), 0
-    while len(lines) - start > longest:
-        if (end := lines.rfind(_FEED, start, start + longest)) < 0:
-            raise _too_long(path, lines.count(_FEED, 0, start), longest)
-        start = end + 1
-    return lines
+    notes.form.insert(0, f"text in {shown}" + " (or say otherwise with --encoding)" * is_guess)
 
 
 def _too_long(path: pathlib.Path, lines_above: int, longest: int) -> RpbError:

@@ -1,6 +1,7 @@
 """JSON Lines, or a list of records. Each is a row, and a key that it lacks is a missing value."""
 
 import io
+import itertools
 import json
 import pathlib
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from rpb_jax.data.table import RawTable
 _FIX = 'save one record a line, such as {"age": 41, "label": "yes"}'
 
 
-def read(text: bytes, path: pathlib.Path, options: ReadOptions, notes: Notes) -> RawTable:
+def read(text: Iterator[bytes], path: pathlib.Path, options: ReadOptions, notes: Notes) -> RawTable:
     """The columns of a `files.text`."""
     # By row, and without what is missing: a few records with many keys must not cost a whole table.
     columns: dict[str, dict[int, Any]] = {}
@@ -36,12 +37,13 @@ def read(text: bytes, path: pathlib.Path, options: ReadOptions, notes: Notes) ->
     return frames.of_columns(str(path), arrays, np.array(numbers), notes, options)
 
 
-def _records(text: bytes, path: pathlib.Path) -> Iterator[tuple[int, Any]]:
-    for number, line in enumerate(lines := io.BytesIO(text), 1):
+def _records(text: Iterator[bytes], path: pathlib.Path) -> Iterator[tuple[int, Any]]:
+    lines = itertools.chain.from_iterable(map(io.BytesIO, text))
+    for number, line in enumerate(lines, 1):
         problem = f"{path}, row {number} is no complete JSON"
         with refusing((ValueError, RecursionError), problem, _FIX):
             if line.lstrip().startswith(b"["):
-                yield from enumerate(json.loads(line + lines.read()), 1)
+                yield from enumerate(json.loads(b"".join([line, *lines])), 1)
             elif line.decode().strip():
                 yield number, json.loads(line)
 

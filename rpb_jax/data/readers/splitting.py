@@ -26,6 +26,7 @@ _COMMENT = re.compile(r"\s*#(\s|#|$)")
 _NUMERAL = re.compile(r"\s*[+-]?[\d.,]+\s*")
 # Stands in for a delimiter of several bytes, which Arrow does not take.
 _STAND_IN = "\x1e"
+_BYTES_A_COLUMN = 2**19
 
 
 class Layout(NamedTuple):
@@ -63,31 +64,33 @@ class Body:
         self._path, self._layout, self._names = path, layout, names
         self._named = max(i for i, name in enumerate(names, 1) if name.strip() or i == 1)
         self._fields = list(map(str, range(max(self._named, usual_width))))
-        # By their positions, the cells of the records that have another width.
-        self._odd: dict[int, list[str]] = {}
 
     def split(
         self,
-        content: bytes,
-        start: int,
+        blocks: Iterable[bytes],
         first: int,
         notes: Notes,
         keep_blank: bool,
         is_kept: KeptColumns,
     ) -> tuple[Any, np.ndarray]:
-        """The examples from the byte `start` on, in line `first`; and the line of each."""
+        """The examples in blocks of whole lines, from line `first` on; and the line of each."""
+        # In a table of one column an empty line is a missing value, unless only such lines follow.
         keeps_empty = keep_blank and self._named == 1
-        content, start = _prepared(content, start, self._layout)
-        text, lines, n_blank = _filled_lines(content, start, first, keeps_empty)
-        if not len(lines):
-            raise RpbError(f"{self._path} has no rows of data: give at least one example.")
-        parts, comments, unnamed, has_hashes, n_lines, n_cells = [], [], [], False, 0, 0
-        for table, odd in self._blocks(text, lines):
+        parts, comments, unnamed, has_hashes = [], [], [], False
+        n_blank, n_cells, last_filled = 0, 0, 0
+        for piece, start, n_lines in self._pieces(blocks, first):
+            n_blank += n_lines
+            if filled := len(piece.rstrip(b"\n")):
+                last_filled = start + n_lines - (len(piece) - filled)
+            text, lines = _numbered_lines(piece, start, n_lines, keeps_empty)
+            if not len(lines):
+                continue
+            table, odd = self._table(text, lines)
             rows = records.as_rows(table.columns)
             heights = as_numpy(pc.count_substring(rows, "\n")) + 1
-            ends = n_lines + np.cumsum(heights)
-            numbers, n_lines = lines[ends - heights], ends[-1]
-            if n_lines > len(lines):  # The last cell holds the last line's end.
+            ends = np.cumsum(heights)
+            numbers = lines[ends - heights]
+            if ends[-1] > len(lines):  # The last cell holds the last line's end.
                 raise self._open_quote(numbers[-1])
             self._check(table, rows, numbers, lines[ends - 1])
             n_blank -= np.sum(lines[ends - 1] - numbers + 1)
@@ -112,7 +115,11 @@ class Body:
             coded = [part[field].dictionary_encode() for field in kept]
             parts.append((pa.Table.from_arrays(coded, kept), numbers))
             pa.default_memory_pool().release_unused()  # Or it holds on to many blocks' memory.
-        notes.left_out["blank"] += int(n_blank)
+        if not last_filled:
+            raise RpbError(f"{self._path} has no rows of data: give at least one example.")
+        numbers = np.concatenate([numbers for _, numbers in parts])
+        n_rows = int(np.searchsorted(numbers, last_filled, "right"))
+        notes.left_out["blank"] += int(n_blank) + len(numbers) - n_rows
         if comments and has_hashes:  # Where a row of data starts with #, a short one is no comment.
             raise self._ragged(*comments[0])
         for line, width in [comment for comment in comments if comment[1] > 1][:1]:
@@ -124,43 +131,48 @@ class Body:
         for line in unnamed[:1]:
             notes.warnings.append(f"{self._path}, row {line}: a cell without a name is left out.")
         table = pa.concat_tables(part.select(kept) for part, _ in parts)
-        return table, np.concatenate([numbers for _, numbers in parts])
+        return table.slice(0, n_rows), numbers[:n_rows]
 
-    def _blocks(self, text: Any, lines: np.ndarray) -> Iterator[tuple[Any, dict[int, list[str]]]]:
-        """Tables with a row for each record; and by row, the cells of those of another width."""
+    def _pieces(self, blocks: Iterable[bytes], first: int) -> Iterator[tuple[bytes, int, int]]:
+        """The text, cut between records; with each piece's first line, and how many it has."""
+        # Small pieces take less memory, but each costs some time for every column.
+        size = min(_BYTES_A_COLUMN * (len(self._fields) + 1), limits.MAX_LINE_BYTES)
+        delimiter, rest = self._layout.delimiter, bytearray()
+        for block in itertools.chain(blocks, [None]):
+            if block is None or len(rest) >= size:
+                end = len(rest) if block is None else _whole_records(rest, self._layout)
+                piece, rest = _prepared(bytes(rest[:end]), self._layout), rest[end:]
+                yield piece, first, (n_lines := piece.count(b"\n"))
+                first += n_lines
+                if len(rest) > limits.MAX_LINE_BYTES:
+                    raise self._open_quote(first)
+            if block and not delimiter.isascii():
+                block = block.replace(delimiter.encode(), _STAND_IN.encode())
+            rest += block or b""
+
+    def _table(self, text: Any, lines: np.ndarray) -> tuple[Any, dict[int, list[str]]]:
+        """A row for each record; and by row, the cells of those that have another width."""
         layout = self._layout._replace(delimiter=_one_byte(self._layout.delimiter))
-        # Small blocks take less memory, but one must hold the longest row that the limits allow.
-        block_size = min(
-            4 * limits.MAX_CELL_LENGTH * (len(self._fields) + 1), limits.MAX_LINE_BYTES
-        )
+        odd: dict[int, list[str]] = {}
         options = (
             pyarrow.csv.ReadOptions(
-                use_threads=False, block_size=block_size, column_names=self._fields
+                use_threads=False, block_size=len(text), column_names=self._fields
             ),
             pyarrow.csv.ParseOptions(
                 delimiter=layout.delimiter,
                 quote_char=layout.quotes != "literal" and '"',
                 newlines_in_values=True,
                 ignore_empty_lines=False,
-                invalid_row_handler=functools.partial(self._on_odd_record, layout),
+                invalid_row_handler=functools.partial(self._on_odd_record, layout, odd),
             ),
             pyarrow.csv.ConvertOptions(
                 check_utf8=False, column_types=dict.fromkeys(self._fields, pa.large_string())
             ),
         )
-        start = 0
         try:
-            batches = pyarrow.csv.open_csv(pa.py_buffer(text), *options)
-            for batch in itertools.chain(batches, [None]):
-                odd, end = {}, start + len(batch or ())
-                for position in list(self._odd):
-                    if position < end or batch is None:
-                        odd[position - start], end = self._odd.pop(position), end + 1
-                if end > start:
-                    yield self._with_odd_records(batch, odd), odd
-                start = end
+            table = pyarrow.csv.read_csv(pa.py_buffer(text), *options)
         except pa.ArrowInvalid as error:
-            # Arrow counts records and not lines, and names none that is longer than its blocks.
+            # Arrow counts records and not lines.
             for start, cells in layout.split(" " + line.decode() for line in io.BytesIO(text)):
                 if not cells or (cells[-1].endswith("\n") and self._is_broken(cells)):
                     raise self._open_quote(lines[start - 1]) from None
@@ -168,13 +180,14 @@ class Body:
                 if self._is_broken(cells):
                     raise self._ragged(lines[start - 1], len(cells)) from None
             raise RpbError(f"{self._path} cannot be split ({first_line(error)}).") from error
+        return self._with_odd_records(table, odd), odd
 
-    def _on_odd_record(self, layout: Layout, record: Any) -> str:
+    def _on_odd_record(self, layout: Layout, odd: dict[int, list[str]], record: Any) -> str:
         is_narrow = record.actual_columns <= limits.MAX_COLUMNS
         _, cells = next(layout.split([record.text + "\n" if is_narrow else ""]))
         if not cells or self._is_broken(cells):
             return "error"
-        self._odd[record.number - 1] = cells
+        odd[record.number - 1] = cells
         return "skip"
 
     def _is_broken(self, cells: list[str]) -> bool:
@@ -186,18 +199,17 @@ class Body:
         is_short = len(cells) < self._named and not records.is_blank(cells)
         return is_short or not records.is_blank(cells[len(self._names) :])
 
-    def _with_odd_records(self, batch: Any, odd: dict[int, list[str]]) -> Any:
-        tables = [] if batch is None else [pa.Table.from_batches([batch])]
+    def _with_odd_records(self, table: Any, odd: dict[int, list[str]]) -> Any:
         if odd:
             width = len(self._fields)
             padded = zip(*((cells + [""] * width)[:width] for cells in odd.values()), strict=True)
             others = pa.table(list(map(text_array, padded)), self._fields)
-            table = pa.concat_tables([*tables, others])
+            table = pa.concat_tables([table, others])
             rows = np.r_[np.delete(np.arange(len(table)), list(odd)), list(odd)]
-            tables = [table.take(as_arrow(np.argsort(rows)))]
+            table = table.take(as_arrow(np.argsort(rows)))
         if self._layout.delimiter.isascii():
-            return tables[0]
-        columns = [pc.replace_substring(c, _STAND_IN, self._layout.delimiter) for c in tables[0]]
+            return table
+        columns = [pc.replace_substring(c, _STAND_IN, self._layout.delimiter) for c in table]
         return pa.table(columns, self._fields)
 
     def _check(self, table: Any, rows: Any, first: np.ndarray, last: np.ndarray) -> None:
@@ -238,36 +250,41 @@ def _one_byte(delimiter: str) -> str:
     return delimiter if delimiter.isascii() else _STAND_IN
 
 
-def _prepared(text: bytes, start: int, layout: Layout) -> tuple[bytes, int]:
+def _whole_records(text: bytearray, layout: Layout) -> int:
+    """Where the last record ends that is not cut off inside a quote."""
+    if layout.quotes == "literal":
+        return len(text)
+    delimiter = re.escape(_one_byte(layout.delimiter)).encode()
+    # A lone quote after a cell's start leaves none open, so the lines above it need no look.
+    above = b'.*"(?<=[^%b\n "]")[^"\n]*+\n' % delimiter
+    cell = b'(?> *(?:"[^"]*+")*)(?!")[^%b\n]*+' % delimiter
+    record = b"(?:%b%b)*%b\n" % (cell, delimiter, cell)
+    whole = re.match(b'(?s)(?:%b)?(?>[^"]*\n|%b)*' % (above, record), text)
+    return whole.end() if whole else 0
+
+
+def _prepared(text: bytes, layout: Layout) -> bytes:
     """Without the spaces that would hide a cell's opening quote from Arrow, or make empty cells."""
     delimiter = re.escape(_one_byte(layout.delimiter)).encode()
-    if not layout.delimiter.isascii():
-        text, start = text[start:].replace(layout.delimiter.encode(), _STAND_IN.encode()), 0
-    if layout.delimiter == " " or re.compile(b' "(?<![^%b\n ] ")' % delimiter).search(text, start):
+    if layout.delimiter == " " or re.search(b' "(?<![^%b\n ] ")' % delimiter, text):
         quoted = b"(?!)" if layout.quotes == "literal" else b'"(?:[^"]++|"")*+"?'
         cell_start = b"(?<![^%b\n])(?: *+(%b)| ++)" % (delimiter, quoted)
-        return re.sub(cell_start, rb"\1", text[start:]), 0
-    return text, start
+        return re.sub(cell_start, rb"\1", text)
+    return text
 
 
-def _filled_lines(
-    text: bytes, start: int, first: int, keeps_empty: bool
-) -> tuple[np.ndarray, np.ndarray, int]:
-    """The text without empty lines, the numbers of the others, and how many there were in all.
-
-    In a table of one column an empty line is a missing value, unless only such lines follow.
-    """
-    n_lines = text.count(b"\n", start)
-    end = len(text.rstrip(b"\n")) + 1 if text.endswith(b"\n\n") else len(text)
-    end = end if end > start + 1 else start
-    codes = np.frombuffer(text, np.uint8, end - start, start)
-    if keeps_empty or not (text.find(b"\n\n", start, end) >= 0 or text.startswith(b"\n", start)):
-        return codes, first + np.arange(n_lines - len(text) + end), n_lines
+def _numbered_lines(
+    text: bytes, first: int, n_lines: int, keeps_empty: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The text without its empty lines, unless they are kept, and the numbers of its lines."""
+    codes = np.frombuffer(text, np.uint8)
+    if keeps_empty or not (b"\n\n" in text or text.startswith(b"\n")):
+        return codes, first + np.arange(n_lines)
     is_end = codes == ord("\n")
     is_dropped = is_end & np.r_[True, is_end[:-1]]
     codes = codes[~is_dropped]
     n_dropped = np.flatnonzero(is_end & ~is_dropped) - np.flatnonzero(codes == ord("\n"))
-    return codes, first + np.arange(len(n_dropped)) + n_dropped, n_lines
+    return codes, first + np.arange(len(n_dropped)) + n_dropped
 
 
 def _are_rows(cells: list[str], delimiter: str) -> bool:

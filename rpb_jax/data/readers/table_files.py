@@ -4,7 +4,7 @@ import contextlib
 import functools
 import io
 import pathlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from rpb_jax.base.errors import RpbError
 from rpb_jax.data import limits
@@ -66,7 +66,7 @@ def read(
         # The bytes are kept only if they may be needed again.
         content = file.read() if layouts[1:] or kind == "workbook" else None
 
-        def text_of(options: ReadOptions, notes: Notes) -> bytes:
+        def text_of(options: ReadOptions, notes: Notes) -> Iterator[bytes]:
             source = file if content is None else io.BytesIO(content)
             return files.text(source, path, options.encoding, notes, longest)
 
@@ -87,7 +87,8 @@ def read(
             try:
                 if kind != "text":
                     return table_of(options).by_key.keys() >= set(expected)
-                header = delimited.find_header(text_of(options, Notes()), path, options, Notes())
+                text = list(text_of(options, Notes()))  # All of it must be in the encoding.
+                header = delimited.find_header(iter(text), path, options, Notes())
             except RpbError:
                 return False
             return set(map(column_key, header.names)) >= set(expected)
