@@ -16,7 +16,7 @@ MAX_CLASSES = 100_000
 _BLOCK_VALUES = 2**20
 
 
-def check_bytes(size: int, where: object, most: int = MAX_BYTES) -> None:
+def check_bytes(size: int, where: object, most: float = MAX_BYTES) -> None:
     if size > most:
         raise RpbError(
             f"{where} unpacks to at least {size / 2**30:,.0f} GiB, over the limit of "

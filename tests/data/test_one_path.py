@@ -115,6 +115,21 @@ def test_odd_rows_keep_their_places_in_a_long_file(save, long_lines):
     assert list(zip(dataset.x.columns["id"].numbers, dataset.y, strict=True)) == expected
 
 
+@pytest.mark.parametrize("delimiter", ",; ¦")
+@pytest.mark.parametrize("row", ['{}|"a\nb\n"|x', '{}| "a""\n""|"|x', '{}|"\n\n"|x', '{}|5"|x'])
+def test_a_long_file_is_never_cut_inside_a_quote(save, delimiter, row):
+    rows = (row.format(i).replace("\n", "." * 500 + "\n") for i in range(9000))
+    padded = (row.replace('5"', "5" * 500 + '"') for row in rows)
+    path = save("\n".join(["id|note|label", *padded]).replace("|", delimiter))
+    dataset = data.load(path, delimiter=delimiter, quotes="csv", ignore_columns="note")
+    assert dataset.x.columns["id"].numbers.tolist() == list(range(9000))
+
+
+def test_empty_lines_of_one_long_column_are_rows_until_only_such_follow(save):
+    rows = "1\n" + "\n" * 2_500_000
+    assert len(data.load_inputs(save("amount\n" + "2\n" * 100 + rows * 2))) == 2_500_102
+
+
 @pytest.mark.parametrize(
     ("broken", "message"),
     [

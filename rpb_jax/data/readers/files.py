@@ -53,8 +53,13 @@ def opened(path: pathlib.Path) -> Iterator[IO[bytes]]:
         start = file.read(10)
         file.seek(0)
         packers = [module for magic, module in _PACKERS.items() if re.match(magic, start)]
+
+        def packed() -> IO[bytes]:
+            # It is unpacked twice, first to measure it, so it is kept unless it is large.
+            return file if limits.is_large(0, path.stat().st_size) else io.BytesIO(file.read())
+
         if path.suffix.lower() == ".zip":
-            archive = zipfile.ZipFile(io.BytesIO(file.read()))
+            archive = zipfile.ZipFile(packed())
             names = [name for name in archive.namelist() if not _NO_DATA.search(name)]
             if len(names) != 1:
                 raise RpbError(
@@ -63,10 +68,12 @@ def opened(path: pathlib.Path) -> Iterator[IO[bytes]]:
                 )
             yield archive.open(names[0])
         else:
-            yield packers[0].open(io.BytesIO(file.read())) if packers else file
+            yield packers[0].open(packed()) if packers else file
 
 
-def check_size(file: IO[bytes], path: pathlib.Path, most: int, marks: bytes, longest: int) -> None:
+def check_size(
+    file: IO[bytes], path: pathlib.Path, most: float, marks: bytes, longest: int
+) -> None:
     """Refuses an `opened` file that is over the limits. A compressed one may be a bomb.
 
     Args:

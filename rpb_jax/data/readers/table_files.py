@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import math
 import pathlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 
@@ -17,8 +18,8 @@ from rpb_jax.data.table import RawTable
 # By kind, the limits that `files.check_size` takes.
 _LIMITS = {
     "workbook": (limits.MAX_WORKBOOK_BYTES, b"", limits.MAX_BYTES),
-    "json": (limits.MAX_BYTES, b",", limits.MAX_JSON_LINE_BYTES),
-    "text": (limits.MAX_BYTES, b"\t;|,", limits.MAX_LINE_BYTES),
+    "json": (math.inf, b",", limits.MAX_JSON_LINE_BYTES),
+    "text": (math.inf, b"\t;|,", limits.MAX_LINE_BYTES),
 }
 
 
