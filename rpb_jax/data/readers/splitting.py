@@ -255,8 +255,9 @@ def _whole_records(text: bytearray, layout: Layout) -> int:
     if layout.quotes == "literal":
         return len(text)
     delimiter = re.escape(_one_byte(layout.delimiter)).encode()
-    # A lone quote after a cell's start leaves none open, so the lines above it need no look.
-    above = b'.*"(?<=[^%b\n "]")[^"\n]*+\n' % delimiter
+    # After a lone quote that starts no cell none is open, and pairs of quotes do not change that.
+    # So only the lines below the last such one are gone through cell by cell.
+    above = b'.*"(?<=[^%b\n "]")(?!")[^"\n]*+(?:""[^"\n]*+)*\n' % delimiter
     cell = b'(?> *(?:"[^"]*+")*)(?!")[^%b\n]*+' % delimiter
     record = b"(?:%b%b)*%b\n" % (cell, delimiter, cell)
     whole = re.match(b'(?s)(?:%b)?(?>[^"]*\n|%b)*' % (above, record), text)
