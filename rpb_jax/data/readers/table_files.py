@@ -1,5 +1,6 @@
 """Reading a table's file once, in any format. Each format's library is imported if it is needed."""
 
+import collections
 import contextlib
 import functools
 import io
@@ -88,11 +89,12 @@ def read(
             try:
                 if kind != "text":
                     return table_of(options).by_key.keys() >= set(expected)
-                text = list(text_of(options, Notes()))  # All of it must be in the encoding.
-                header = delimited.find_header(iter(text), path, options, Notes())
+                header = delimited.find_header(text_of(options, Notes()), path, options, Notes())
+                if has_columns := set(map(column_key, header.names)) >= set(expected):
+                    collections.deque(header.text, maxlen=0)  # The rest must decode too.
+                return has_columns
             except RpbError:
                 return False
-            return set(map(column_key, header.names)) >= set(expected)
 
         raw = table_of(next(filter(fits, layouts if layouts[1:] else ()), layouts[0]))
     for message in raw.notes.warnings:
