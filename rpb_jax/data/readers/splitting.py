@@ -3,7 +3,6 @@
 import csv
 import functools
 import io
-import itertools
 import pathlib
 import re
 from collections.abc import Iterable, Iterator
@@ -137,18 +136,19 @@ class Body:
         """The text, cut between records; with each piece's first line, and how many it has."""
         # Small pieces take less memory, but each costs some time for every column.
         size = min(_BYTES_A_COLUMN * (len(self._fields) + 1), limits.MAX_LINE_BYTES)
-        delimiter, rest = self._layout.delimiter, bytearray()
-        for block in itertools.chain(blocks, [None]):
-            if block is None or len(rest) >= size:
-                end = len(rest) if block is None else _whole_records(rest, self._layout)
-                piece, rest = _prepared(bytes(rest[:end]), self._layout), rest[end:]
+        layout, rest = self._layout, bytearray()
+        for block in blocks:
+            if len(rest) >= size:
+                end = _whole_records(rest, layout)
+                piece, rest = _prepared(bytes(rest[:end]), layout), rest[end:]
                 yield piece, first, (n_lines := piece.count(b"\n"))
                 first += n_lines
                 if len(rest) > limits.MAX_LINE_BYTES:
                     raise self._open_quote(first)
-            if block and not delimiter.isascii():
-                block = block.replace(delimiter.encode(), _STAND_IN.encode())
-            rest += block or b""
+            if not layout.delimiter.isascii():
+                block = block.replace(layout.delimiter.encode(), _STAND_IN.encode())
+            rest += block
+        yield _prepared(bytes(rest), layout), first, rest.count(b"\n")
 
     def _table(self, text: Any, lines: np.ndarray) -> tuple[Any, dict[int, list[str]]]:
         """A row for each record; and by row, the cells of those that have another width."""
