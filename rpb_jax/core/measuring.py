@@ -17,6 +17,8 @@ from rpb_jax.randomness import keys, noise
 
 # A function of one example's outputs and its label.
 PerExample = Callable[[jax.Array, jax.Array], PyTree]
+# Counts a block of rows, as `count(key, losses, reference_losses, mask)`.
+Count = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
 
 
 def zero_one(outputs: jax.Array, label: jax.Array) -> jax.Array:
@@ -78,7 +80,9 @@ def measure_stage(
     prior, all independent. Measure once: the best of several measurements is no bound.
 
     Args:
-      key: A JAX key. Every function and stage derives its own, so one key may be passed to all.
+      key: A JAX key. The draws also depend on `start` and on a hash of `x` and `y`, so one key may
+        serve every stage, and every batch or shard whose counts you add up. Only batches that may
+        be equal in every bit need a key each.
       apply: `apply(params, x)`, as for `train_stage`.
       posterior: π_t.
       prior: The reference π_{t−1}, a PyTree like the posterior, or None for one that never errs.
@@ -93,14 +97,9 @@ def measure_stage(
       Shape (4,), as `bounds.excess_counts`, with the sum `draws * (n - start)`. All are −1, which
       every bound turns into NaN, if a loss is outside [0, 1] or a traced `start` outside the rows.
     """
-
-    def count(key: jax.Array, own: jax.Array, other: jax.Array, mask: jax.Array) -> jax.Array:
-        if own.dtype != bool:
-            own, other = bounds.loss_coins(key, own, other)
-        counts = bounds.excess_counts(own, other, mask)
-        return jnp.where((counts >= 0).all(), counts.sum(0, dtype=np.int32), -1)
-
-    return _summed(count, (4,), key, apply, posterior, prior, x, y, start, draws, loss)
+    x, y = rows.checked(x, y)
+    key = keys.with_data(key, x, y)
+    return summed(count_errors, key, apply, posterior, prior, x, y, start, draws, loss)
 
 
 def measure_values(
@@ -124,29 +123,45 @@ def measure_values(
     Returns:
       Shape (2, values): `bounds.value_counts` of the loss ℓ and of the excess ℓ − γℓ′.
     """
+    x, y = rows.checked(x, y)
+    key = keys.with_data(key, x, y)
+    return summed(count_values(gamma), key, apply, posterior, prior, x, y, start, draws, loss)
+
+
+def count_errors(key: jax.Array, own: jax.Array, other: jax.Array, mask: jax.Array) -> jax.Array:
+    """The `Count` of `measure_stage`."""
+    if own.dtype != bool:
+        own, other = bounds.loss_coins(key, own, other)
+    counts = bounds.excess_counts(own, other, mask)
+    return jnp.where((counts >= 0).all(), counts.sum(0, dtype=np.int32), -1)
+
+
+def count_values(gamma: ArrayLike) -> Count:
+    """The `Count` of `measure_values`."""
 
     def count(_: jax.Array, own: jax.Array, other: jax.Array, mask: jax.Array) -> jax.Array:
         return jnp.stack([bounds.value_counts(own, other, gamma=g, mask=mask) for g in (0, gamma)])
 
-    shape = (2, len(bounds.value_grid()))
-    return _summed(count, shape, key, apply, posterior, prior, x, y, start, draws, loss)
+    return count
 
 
-def _summed(
-    count: Callable[..., jax.Array],
-    shape: tuple[int, ...],
+def summed(
+    count: Count,
     key: jax.Array,
     apply: sampling.Apply,
     posterior: Posterior,
     prior: Posterior | None,
-    x: ArrayLike,
-    y: ArrayLike,
+    x: jax.Array,
+    y: jax.Array,
     start: ArrayLike,
     draws: int,
     loss: PerExample,
 ) -> jax.Array:
-    """The sum of `count(key, losses, reference_losses, mask)` over blocks of the rows `start:n`."""
-    x, y = rows.checked(x, y)
+    """The sum of `count` over blocks of the rows `start:n`.
+
+    The key must come from `keys.with_data`. Otherwise the batches of one sample would all draw the
+    same classifiers, and the sum of their counts would give a false bound.
+    """
     n, platform = len(y), jax.default_backend()
     rows.check_sizes(draws=draws)
     if n * draws >= 2**31:
@@ -180,5 +195,7 @@ def _summed(
 
     first = jnp.clip(jnp.asarray(start, np.int32), 0, n)
     needed = -((first - n) // size)
-    total = compiling.repeat(add_block, jnp.zeros(shape, np.int32), -(-n // size), needed)
+    no_loss = jnp.zeros((1, 1), bool)
+    zeros = jnp.zeros(jax.eval_shape(count, key, no_loss, no_loss, no_loss[0]).shape, np.int32)
+    total = compiling.repeat(add_block, zeros, -(-n // size), needed)
     return jnp.where(is_row, total, -1)

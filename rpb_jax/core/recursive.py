@@ -17,7 +17,7 @@ from rpb_jax.bounds._recursion import theorem_5
 from rpb_jax.bounds._rounding import round_up
 from rpb_jax.bounds._values import betting_recursion
 from rpb_jax.core import rows
-from rpb_jax.core.measuring import PerExample, measure_stage, measure_values, zero_one
+from rpb_jax.core.measuring import PerExample, count_errors, count_values, summed, zero_one
 from rpb_jax.core.objectives import Info, objective
 from rpb_jax.core.training import train_stage
 from rpb_jax.posteriors import Posterior
@@ -143,19 +143,10 @@ def recursion(
                 gamma=gamma if excess else 0.0,
                 **training,
             )
-            measure: Any = (
-                functools.partial(measure_values, gamma=gamma) if is_betting else measure_stage
-            )
-            counts = measure(
-                measuring_key,
-                apply,
-                posterior,
-                prior,
-                x,
-                y,
-                start=start,
-                draws=draws,
-                loss=measured,
+            # As `measure_stage` or `measure_values`, which would hash the rows again in each stage.
+            count = count_values(gamma) if is_betting else count_errors
+            counts = summed(
+                count, measuring_key, apply, posterior, prior, x, y, start, draws, measured
             )
             return posterior, (posterior, prior, counts, info)
 

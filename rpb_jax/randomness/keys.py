@@ -91,6 +91,10 @@ def _hash(tables: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
     """Two words. Each pair of words in a row is the Threefry key that enciphers its own place."""
 
     def as_words(table: jax.Array) -> jax.Array:
+        if jax.dtypes.issubdtype(table.dtype, jax.dtypes.prng_key):
+            table = jax.random.key_data(table)
+        elif jax.dtypes.itemsize_bits(table.dtype) < 8:
+            table = table.astype(np.float32)
         size = table.dtype.itemsize
         rows = table.reshape(len(table), -1).view(f"uint{8 * min(size, 4)}")
         missing = -rows.shape[1] % (8 // rows.dtype.itemsize)

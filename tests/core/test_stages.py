@@ -106,6 +106,30 @@ def test_every_row_gets_its_own_draws_and_the_reference_has_others():
     assert not np.array_equal(counts, 3 * counted(prior(), prior(), x, y))
 
 
+@pytest.mark.parametrize(
+    "measure",
+    [core.measure_stage, functools.partial(core.measure_values, draws=1, loss=core.zero_one)],
+    ids=["stage", "values"],
+)
+@pytest.mark.parametrize("kind", ["numbers", "bits", "int4", "keys"])
+def test_batches_that_are_measured_with_one_key_get_independent_draws(measure, kind):
+    # The weights alone decide, so batches that shared their draws would all count alike.
+    rng, shape = np.random.default_rng(0), (400, 64)
+    x = {
+        "numbers": rng.normal(size=shape),
+        "bits": rng.random(shape) < 0.5,
+        "int4": jnp.asarray(rng.integers(8, size=shape), jnp.int4),
+        "keys": jax.random.split(KEY, shape),
+    }[kind]
+    coin, y = Gaussian.around(jnp.zeros(2), 1.0), np.zeros(64, np.int32)
+
+    def errors(batch):
+        counts = measure(KEY, lambda w, x: jnp.tile(w, (len(x), 1)), coin, None, batch, y, start=0)
+        return counts[1] if counts.ndim == 1 else counts[0] @ bounds.value_grid()
+
+    assert np.var(jax.jit(jax.vmap(errors))(x)) == pytest.approx(64 / 4, rel=0.25)
+
+
 def test_counts_follow_the_exact_probabilities_from_start_on():
     posterior, x = traced()[0], X.copy()
     x[:333] = np.nan
