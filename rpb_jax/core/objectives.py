@@ -111,6 +111,13 @@ def objective(
     Returns:
       The value, and diagnostics for `jax.grad(..., has_aux=True)`.
     """
+    for name in ("n_eval", "gamma", "kl_weight", "delta"):
+        # Three numbers would be spread over the three events without an error.
+        if np.size(number := getattr(goal, name)) != 1:
+            raise RpbError(
+                f"{name} must be one number, not of shape {np.shape(number)}: to vary it between "
+                "stages, call train_stage for each"
+            )
     key, stand_in = keys.threefry_key(key), surrogates.named(surrogate)
     drawn = outputs(key, apply, posterior, batch.x)
     losses = jax.vmap(stand_in.loss)(drawn, batch.y)
