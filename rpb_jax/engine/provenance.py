@@ -64,6 +64,9 @@ class Posteriors(NamedTuple):
     ) -> "Posteriors":
         """Posteriors that you trained yourself, for `measure`.
 
+        Those of `core.recursion` never qualify: it shuffles the rows for itself, so its chunks are
+        not the plan's. Call `core.train_stage` in a `Learner` instead.
+
         Args:
           stages: π_0 … π_T.
           reference: h*, if the plan has it. Its `mean` is the network.
@@ -73,7 +76,9 @@ class Posteriors(NamedTuple):
         if kept_to_plan is not True:
             raise RpbError(
                 "a certificate is false if a prior saw its stage's evaluation examples: declare "
-                "that each stage saw only its own and earlier chunks, with kept_to_plan=True"
+                "that each stage saw only its own and earlier chunks of `sample.train`, with "
+                "kept_to_plan=True. That is never true of posteriors from core.recursion, which "
+                "shuffles the rows for itself: call core.train_stage in a Learner instead"
             )
         return cls(tuple(stages), reference, DECLARED)
 

@@ -96,7 +96,7 @@ def test_posteriors_from_outside_need_a_declaration_which_is_recorded():
     stages = run.posteriors.stages
     assert "outside" not in assumptions(run.posteriors)
     assert "made outside" in assumptions(Posteriors.from_outside(stages, kept_to_plan=True))
-    with pytest.raises(RpbError, match="kept_to_plan=True"):
+    with pytest.raises(RpbError, match=r"kept_to_plan=True.*never true of .* core\.recursion"):
         Posteriors.from_outside(stages)
     with pytest.warns(RpbWarning, match="not the posteriors that `fit` made"):
         replaced = run.posteriors._replace(stages=(stages[1], *stages[1:]))
