@@ -29,15 +29,17 @@ class Unrolled(NamedTuple):
 def tail_frequencies(counts: jax.Array, n: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The three events' frequencies on the last axis, rounded up, and the number m of draws.
 
-    They are NaN unless the counts can come from n examples, each of which has at least one draw.
+    They are NaN unless the counts can come from n examples with the same number of draws each.
     """
     require_last_axis("counts", counts, 4)
     neither, posterior_only, _, both = jnp.unstack(counts, axis=-1)
     m = counts.sum(-1)
     hits = jnp.stack([neither + posterior_only + both, posterior_only + both, posterior_only], -1)
     valid = jnp.all((counts >= 0) & (counts == jnp.floor(counts)), -1)
-    # Counts beyond the floats' whole numbers were rounded, so their sum may fall just short.
-    valid &= n <= m * (1 + 2 * spacing(m))
+    # Counts beyond the floats' whole numbers were rounded, so their sum may be slightly off.
+    rounding = jnp.where(m * spacing(m) < 2, 0, 4 * spacing(m) * m)
+    # Any other total has lost rows, as when a sum of batches hides the −1 of an invalid loss.
+    valid &= jnp.abs(m - n * jnp.round(m / n)) <= rounding
     return nan_unless(valid[..., None], clip_to_unit(round_up(hits / m[..., None]))), m
 
 
@@ -183,8 +185,8 @@ def recursive_bound(
     one from π_{t−1} and the same number of fresh pairs for each evaluation example, in which:
     neither errs, only the posterior errs, only the reference errs, both err. `kl` (from π_t to
     π_{t−1}), `n` (examples evaluated) and `gamma` broadcast to (..., T); δ and δ′ to (...).
-    π_{t−1} must be independent of the examples that evaluate stage t. An n above the sum of its
-    stage's counts gives NaN.
+    π_{t−1} must be independent of the examples that evaluate stage t. Counts whose sum is no
+    multiple of their stage's n give NaN.
 
     B_1 is `sampled_pac_bayes_kl_bound` with δ/T and δ′/T. Later stages apply that bound to three
     events with δ/(3T) and δ′/(3T), then `excess_bound` and `recursion_step`.

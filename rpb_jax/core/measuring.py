@@ -96,7 +96,7 @@ def measure_stage(
     Returns:
       Shape (4,), as `bounds.excess_counts`, with the sum `draws * (n - start)`. All are −1, which
       every bound turns into NaN, if a loss is outside [0, 1] or a traced `start` outside the rows.
-      Check for that before you add up batches, since a sum would hide it.
+      A sum of batches then falls short, and bounds give NaN on one that is no multiple of n.
     """
     x, y = rows.checked(x, y)
     key = keys.with_data(key, x, y)

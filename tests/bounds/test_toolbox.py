@@ -24,6 +24,37 @@ def test_a_loss_that_is_not_0_or_1_cannot_be_counted_into_a_bound(loss):
     assert np.isnan(bounds.tightest_bound(counts, kl=0, n=2, delta=0.1, delta_mc=0.1)).all()
 
 
+def bounds_from(counts, n):
+    """Every bound that takes the four counts, for one stage."""
+    counts, n = counts[..., None, :], np.asarray(n)[..., None]
+    given = {"kl": 0, "n": n, "delta": 0.1, "delta_mc": 0.1}
+    return [
+        bounds.recursive_bound(counts, gamma=0.5, **given),
+        bounds.tightest_bound(counts, **given),
+        bounds.bernstein_excess_bound(counts, gamma=0.5, **given),
+    ]
+
+
+@pytest.mark.parametrize("spoilt", [np.s_[0, :], np.s_[:, 0], np.s_[0, 0]], ids=str)
+def test_a_sum_over_draws_and_batches_does_not_hide_a_loss_that_is_not_0_or_1(spoilt):
+    own, other = np.random.default_rng(0).integers(2, size=(2, 10, 40, 50))
+    assert np.isfinite(bounds_from(bounds.excess_counts(own, other).sum((0, 1)), 2000)).all()
+    own[*spoilt, 0] = 30
+    counts = bounds.excess_counts(own, other).sum((0, 1))
+    assert (counts > 0).all() and np.isnan(bounds_from(counts, 2000)).all()
+
+
+@pytest.mark.parametrize(("x64", "exact_below"), [(False, 2**24), (True, 2**53)])
+def test_counts_must_hold_the_same_number_of_draws_for_each_example(x64, exact_below):
+    rng = np.random.default_rng(0)
+    n, draws = np.int64(2 ** rng.uniform([3, 0], [28, 12], (5000, 2))).T
+    counts = rng.multinomial(n * draws, rng.dirichlet(np.ones(4), 5000))
+    is_exact = n * draws < exact_below
+    with jax.enable_x64(x64):
+        assert np.isfinite(bounds_from(counts, n)).all()  # Also where floats round the counts.
+        assert np.isnan(bounds_from(counts + np.array([1, 0, 0, 0]), n))[:, is_exact].all()
+
+
 def test_coins_keep_the_means_and_refuse_other_losses():
     losses = np.tile(np.float32([0, 0.2, 0.9, 1, 1.1, np.nan]), (20_000, 1))
     own, other = bounds.loss_coins(jax.random.key(0), losses, 0.5)

@@ -159,6 +159,18 @@ def test_nan_counts_as_an_error_and_nonsense_gives_no_bound():
         assert (counts == -1).all() and np.isnan(bounds.recursive_bound([counts], **options))
 
 
+def test_a_batch_with_a_loss_above_1_spoils_the_sum_of_all_batches():
+    def loss(outputs, label):
+        return jnp.where(label < 0, 30.0, outputs.argmax() != label)
+
+    def bound(y):
+        batches = zip(np.split(X, 8), np.split(y, 8), strict=True)
+        counts = sum(counted(prior(), prior(), *batch, draws=10, loss=loss) for batch in batches)
+        return bounds.tightest_bound([counts], kl=0, n=800, delta=0.1, delta_mc=0.1)[0]
+
+    assert bound(Y) < 1 and np.isnan(bound(np.where(np.arange(800) == 5, -1, Y)))
+
+
 def test_a_fractional_loss_keeps_its_mean():
     counts = counted(prior(), None, draws=20, loss=lambda outputs, label: 0.3)
     assert counts.sum() == 16_000 and counts[1] / 16_000 == pytest.approx(0.3, abs=0.015)
