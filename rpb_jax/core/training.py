@@ -138,6 +138,7 @@ def train_stage(
     optimizer: optax.GradientTransformation,
     steps: int,
     batch_size: int = 256,
+    n_eval: ArrayLike | None = None,
     gamma: ArrayLike = 0.0,
     delta: ArrayLike = 0.025,
     kl_weight: ArrayLike = 1.0,
@@ -162,6 +163,8 @@ def train_stage(
       optimizer: An optax optimizer, as for `init`.
       steps: The number of its steps.
       batch_size: The rows of each. Batches go round and round the chunk.
+      n_eval: n_t, the number of rows that will evaluate the stage. By default it is `n - start`;
+        give it if `x` and `y` hold only a part of the sample.
       gamma: Trains on the excess over γ times the prior's loss. 0 trains on the plain loss.
       delta: The δ in the objective's confidence term.
       kl_weight: A factor on the KL in the objective.
@@ -188,10 +191,12 @@ def train_stage(
     def take_step(key: jax.Array, state: State, batch: Batch) -> tuple[State, Info]:
         return step(key, apply, state, prior, batch, objective=objective, **settings)
 
+    if n_eval is None:
+        n_eval = len(y) - first
     state, info = take_steps(
         keys.labelled(key, keys.Label.TRAIN, first),
         take_step,
-        init(prior, Goal(len(y) - first, steps, gamma, kl_weight, delta), **settings),  # type: ignore[arg-type]
+        init(prior, Goal(n_eval, steps, gamma, kl_weight, delta), **settings),  # type: ignore[arg-type]
         batch_at,
         steps,
     )
