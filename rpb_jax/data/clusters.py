@@ -74,6 +74,19 @@ def looks_like_identifier(name: str) -> bool:
     return bool(is_named or _PERSON.fullmatch(words))
 
 
+def identifier_columns(table: Table) -> dict[str, str]:
+    """By key, the names of the inputs and ignored columns that are named like identifiers."""
+    raw = table.raw
+    roles = (raw.options.label_column or "", raw.options.group_column or "")
+    keys = sorted(raw.by_key.keys() - set(map(column_key, roles)))
+    names = {key: raw.names[raw.by_key[key][0]] for key in keys}
+    return {
+        key: name
+        for key, name in names.items()
+        if looks_like_identifier(name) and raw.is_readable(key)
+    }
+
+
 def repeated_identifiers(
     x: Inputs, outcomes: Sequence[np.ndarray], rows: np.ndarray, roles: Collection[str]
 ) -> Iterator[Doubt]:
