@@ -28,6 +28,8 @@ nav:
   - The core: core.md
   - How to:
       - data.md
+      - inspection.md
+      - copies.md
       - pictures_and_text.md
       - guarantees.md
       - serving.md

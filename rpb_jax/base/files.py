@@ -12,7 +12,7 @@ from typing import IO
 from rpb_jax.base.errors import RpbError
 
 # What new files state. `store/upgrade.py` reads those of earlier versions.
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 _unfinished: set[pathlib.Path] = set()
 

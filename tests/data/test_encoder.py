@@ -96,7 +96,7 @@ def test_json_round_trip(scaling, y):
 @pytest.mark.parametrize(
     ("record", "damage", "message"),
     [
-        (TABLE, lambda r: r.update(format_version=5), "upgrade"),
+        (TABLE, lambda r: r.update(format_version=6), "upgrade"),
         (TABLE, lambda r: r.pop("classes"), "classes"),
         (TABLE, lambda r: r.update(classes=["a", "a"]), "different"),
         (TABLE, lambda r: r["inputs"]["columns"][0].update(scale=0), "scale"),

@@ -37,8 +37,9 @@ def test_a_run_verifies_counts_and_predicts_the_same(name):
     case = CASES[name]
     run = rpb_jax.load_run(FOLDER / name)
     assert_states(run.certificate, FOLDER / name)
-    assert_is_stored(rpb_jax.verify(FOLDER / name, case.data, **case.own("loss")), name)
-    again = run.measure(case.data, **case.own("loss"))
+    given = case.own("loss", "test_file")
+    assert_is_stored(rpb_jax.verify(FOLDER / name, case.data, **given), name)
+    again = run.measure(case.data, **given)
     assert [s.counts for s in again.stages] == [s.counts for s in run.evidence.stages]
     assert again.mean_network == run.evidence.mean_network
     assert_outputs(name, outputs(run, case.later))

@@ -37,7 +37,7 @@ def move_a_count(stage):
         (lambda c: c["files"].clear(), "run.json is not the file"),
         (lambda c: c.update(bound="low"), "damaged.*bound"),
         (lambda c: c.update(bound=float("nan")), "damaged"),
-        (lambda c: c.update(format_version=5), "format version 5.*upgrade"),
+        (lambda c: c.update(format_version=6), "format version 6.*upgrade"),
         (lambda c: c.update(format_version=0), "damaged: there is no format version 0"),
     ],
 )

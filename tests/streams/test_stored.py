@@ -151,7 +151,7 @@ def test_format_1_opens_and_goes_on(tmp_path, batches):
     stored = shutil.copytree(pathlib.Path(__file__).parent / "format_1", tmp_path / "stream")
     assert streams.verify(stored).tightest == read_json(stored / "certificate.json")["tightest"]
     assert len(streams.update_stored(stored, batches[2]).stages) == 3
-    assert streams.verify(stored).format_version == 4
+    assert streams.verify(stored).format_version == 5
     assert len(streams.load(stored).predict(jax.random.key(0), blobs(3)[0])) == 3
 
 
