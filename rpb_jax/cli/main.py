@@ -16,6 +16,7 @@ from typing import Any
 from absl import flags
 
 from rpb_jax.base.errors import AlarmError, RpbError, printable
+from rpb_jax.base.files import resolve_path
 from rpb_jax.cli import terminal
 
 # Each is a module of this package. It is imported only once Ctrl-C is handled.
@@ -104,7 +105,7 @@ def _without_flag_files(arguments: Iterable[str], above: tuple[str, ...] = ()) -
         if flag not in ("--flagfile", "-flagfile"):
             yield argument
             continue
-        name = os.path.expanduser(name if has_value else next(arguments, ""))
+        name = str(resolve_path(name if has_value else next(arguments, "")))
         if not os.path.isfile(name):  # A pipe can be read only once; absl names an absent file.
             yield f"--flagfile={name}"
         elif name not in above:

@@ -2,6 +2,7 @@
 
 import os
 
+from rpb_jax.base.files import resolve_path
 from rpb_jax.cli.flags import REPEATED, TEXT, Flag, Flags
 from rpb_jax.cli.terminal import say, status_of
 
@@ -18,7 +19,9 @@ FLAGS: Flags = {
 def run(workdir: list[str], output: str | None = None) -> int:
     from rpb_jax.commands.report import written
 
-    lists = ([value] if os.path.exists(value) else value.split(",") for value in workdir)
+    lists = (
+        [value] if os.path.exists(resolve_path(value)) else value.split(",") for value in workdir
+    )
     page, certificates = written([path for paths in lists for path in paths], output)
     say(f"Wrote {page}.", *dict.fromkeys(alarm for each in certificates for alarm in each.alarms))
     return status_of(certificates)

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import math
 import os
-import pathlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from rpb_jax.base.arguments import as_tuple, as_whole, checked
 from rpb_jax.base.errors import RpbError
+from rpb_jax.base.files import resolve_path
 from rpb_jax.certificates import deltas_for, questions
 from rpb_jax.certificates.asking import Questions
 from rpb_jax.certificates.certificate import Certificate
@@ -159,7 +159,7 @@ def certify_predictions(
 
 def model_file_of(file: str | os.PathLike[str]) -> dict[str, str]:
     """A file's name and hash, as a certificate records them."""
-    path = pathlib.Path(checked("model_file", file, str | os.PathLike)).expanduser()
+    path = resolve_path(file, "model_file")
     if not path.is_file():
         raise RpbError(f"--model_file={file} is no file: for a folder, name an archive of it")
     with path.open("rb") as opened:

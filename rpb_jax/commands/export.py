@@ -185,9 +185,9 @@ def _column_names(reading: Reading | None, given: Inputs | None) -> dict[str, st
 
 
 def _checked_output(output: Any, overwrite: bool) -> pathlib.Path:
-    if not isinstance(output, str | os.PathLike) or not os.fspath(output).lower().endswith(".onnx"):
+    path = files.resolve_path(output, "--output")
+    if path.suffix.lower() != ".onnx":
         raise RpbError(f"--output must be a path that ends in .onnx, not {output!r}")
-    path = pathlib.Path(output).expanduser()
     if not overwrite:
         mark = rb"\A.{0,24}" + PRODUCER.encode()
         files.check_replaceable(path, mark, "an earlier export", "pass --overwrite")

@@ -1,11 +1,11 @@
 """`rpb predict`: the certified classifier's answers for a file of inputs, as a file."""
 
-import pathlib
 import secrets
 from typing import Any
 
 import numpy as np
 
+from rpb_jax.base import files
 from rpb_jax.base.errors import RpbError
 from rpb_jax.certificates.base_certificate import BaseCertificate
 from rpb_jax.commands.serving import open_trained, read_inputs
@@ -35,8 +35,7 @@ def predict_file(
 ) -> tuple[int, BaseCertificate]:
     """Writes the predictions, and returns their number and the certificate. See the flags' help."""
     is_csv = output.lower().endswith(".csv")
-    if pathlib.Path(output).resolve() == pathlib.Path(dataset).resolve():
-        raise RpbError("--output is the file of inputs, which would be lost: choose another")
+    files.check_not_an_input(files.resolve_path(output, "--output"), [dataset, *options.values()])
     if class_names and not outputs:
         raise RpbError("--class_names names the columns of --outputs: pass both")
     id_columns = [] if id_column is None else [id_column]

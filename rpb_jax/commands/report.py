@@ -6,6 +6,7 @@ import pathlib
 from collections.abc import Sequence
 
 from rpb_jax.base.errors import RpbError
+from rpb_jax.base.files import resolve_path
 from rpb_jax.certificates.base_certificate import BaseCertificate
 from rpb_jax.reports import details, figures
 from rpb_jax.reports.details import Section
@@ -41,12 +42,11 @@ def written(
     directories = list(map(Directory.at, workdirs if is_list else [workdirs]))  # type: ignore[arg-type]
     if not directories:
         raise RpbError("a report needs at least one directory")
-    if not isinstance(output, str | os.PathLike | None):
-        raise RpbError(f"output must be a path, not {output!r}")
     default = directories[0].path / ("comparison.html" if directories[1:] else "report.html")
+    target = default if output is None else resolve_path(output, "output")
     with figures.plain_style():
         summary, subjects, certificates = _contents_of(directories)
-        write_page(target := pathlib.Path(output or default), summary, subjects)
+        write_page(target, summary, subjects)
     return target, certificates
 
 

@@ -1,11 +1,11 @@
 """What `predict`, `check` and `export` start with: a run or a stream, and a file of inputs."""
 
 import os
-import pathlib
 from collections.abc import Mapping
 from typing import Any
 
 from rpb_jax.base.errors import RpbError
+from rpb_jax.base.files import resolve_path
 from rpb_jax.data import Encoder, Reading, inspection
 from rpb_jax.data.inputs import Inputs
 from rpb_jax.data.readers import sources
@@ -36,4 +36,4 @@ def read_inputs(
 ) -> tuple[Inputs, Reading]:
     """What the encoder uses of a file, and the account of it."""
     x = encoder.read(sources.read_inputs(path, options, encoder))
-    return x, inspection.of_inputs(pathlib.Path(path).absolute().name, x, encoder)
+    return x, inspection.of_inputs(resolve_path(path).absolute().name, x, encoder)

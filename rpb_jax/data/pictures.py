@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rpb_jax.base.files import resolve_path
 from rpb_jax.data.messages import Notes, refusing, warn
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ def as_pictures(x: Any) -> Pictures | None:
     if not (is_list_like(x) and len(x) and all(map(_is_picture, x))):
         return None
     is_path = (str, os.PathLike)
-    return Pictures(tuple(pathlib.Path(p).expanduser() if isinstance(p, is_path) else p for p in x))
+    return Pictures(tuple(resolve_path(p) if isinstance(p, is_path) else p for p in x))
 
 
 def is_list_like(x: Any) -> bool:

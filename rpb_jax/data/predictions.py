@@ -60,15 +60,13 @@ def check_output(
     path: str | os.PathLike[str], id_columns: Iterable[str], *, with_classes: bool, overwrite: bool
 ) -> pathlib.Path:
     """Refuses a path of the wrong type and, unless `overwrite`, a file of anything else."""
-    if not isinstance(path, str | os.PathLike):
-        raise RpbError(f"--output must be a path, not {quote(path)}.")
-    with refusing((OSError, RuntimeError), f"{path} cannot be written", "choose another --output"):
-        path, id_columns = pathlib.Path(path).expanduser(), list(id_columns)
-        suffix = path.suffix.lower()
-        if suffix not in (".npy", ".csv"):
-            raise RpbError(f"{path} cannot hold predictions: end --output in .npy or .csv.")
-        if suffix == ".npy" and (id_columns or with_classes):
-            raise RpbError("A .npy file has no named columns: end --output in .csv.")
+    path = files.resolve_path(path, "--output")
+    id_columns = list(id_columns)
+    suffix = path.suffix.lower()
+    if suffix not in (".npy", ".csv"):
+        raise RpbError(f"{path} cannot hold predictions: end --output in .npy or .csv.")
+    if suffix == ".npy" and (id_columns or with_classes):
+        raise RpbError("A .npy file has no named columns: end --output in .csv.")
     if not overwrite:
         mark = _NPY_MARK + rb"\Z" if suffix == ".npy" else _header_pattern(id_columns)
         files.check_replaceable(path, mark, "recognised as predictions", "pass --overwrite")

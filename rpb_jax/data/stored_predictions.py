@@ -2,13 +2,13 @@
 
 import dataclasses
 import os
-import pathlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rpb_jax.base.errors import RpbError
+from rpb_jax.base.files import resolve_path
 from rpb_jax.data import clusters, doubts, labels, limits, roles
 from rpb_jax.data.dataset import with_given_columns
 from rpb_jax.data.labels import Coded
@@ -126,7 +126,7 @@ def _of_table(
     predictions = [] if by_class and prediction_columns is None else _names(prediction_columns)
     source, usable = "a table in memory", {*COLUMN_OPTIONS, "missing"}
     if not frames.is_frame(table):
-        source = pathlib.Path(table).absolute().name
+        source = resolve_path(table).absolute().name
         usable = {*COLUMN_OPTIONS, *FILE_OPTIONS}.intersection(_table_options(table))
     for name in sorted(options.given().keys() - usable):
         raise RpbError(f"--{name} has no meaning for the predictions in {source}: leave it out.")
@@ -210,7 +210,7 @@ def _table(
         _table_options(source)
         # A header is recognised by the label column's name.
         options = dataclasses.replace(options, label_column=options.label_column or names[0])
-        raw = table_files.read(pathlib.Path(source).expanduser(), [options], is_needed=is_needed)
+        raw = table_files.read(resolve_path(source), [options], is_needed=is_needed)
     for name in (name for name in names if column_key(name) not in raw.by_key):
         raise RpbError(f"{raw.source} has no column {quote(name)}: name one of {raw.choices}.")
     return raw

@@ -87,9 +87,7 @@ class Directory:
     @classmethod
     def at(cls, workdir: Any, *, is_shared: bool = False) -> "Directory":
         """The directory that a `workdir` argument names."""
-        if not isinstance(workdir, str | os.PathLike):
-            raise RpbError(f"workdir must be a path, not {workdir!r}")
-        return cls(pathlib.Path(workdir), is_shared)
+        return cls(files.resolve_path(workdir, "workdir"), is_shared)
 
     def __str__(self) -> str:
         return str(self.path)
@@ -166,7 +164,7 @@ class Directory:
 
     def remove(self, name: str) -> None:
         if self._writes:
-            (self.path / name).unlink(missing_ok=True)
+            files.remove(self.path / name)
 
     @contextlib.contextmanager
     def locked(self, *, wait: bool = False) -> Iterator[None]:

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from rpb_jax.base.errors import RpbError
+from rpb_jax.base.files import resolve_path
 from rpb_jax.data.features.feature_map import FeatureMap, Raw, batch_of, nearly_equal
 from rpb_jax.data.messages import first_line, refusing, warn
 from rpb_jax.data.pictures import Pictures
@@ -30,7 +31,7 @@ _MOST_PIXELS_AT_ONCE = 10**8
 
 def _cache_folder() -> pathlib.Path:
     general = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rpb_jax")
-    return pathlib.Path(os.path.expanduser(os.environ.get("RPB_CACHE_DIR") or general), "features")
+    return resolve_path(os.environ.get("RPB_CACHE_DIR") or general) / "features"
 
 
 class _FeatureCache:

@@ -7,6 +7,7 @@ import pathlib
 from typing import Any
 
 from rpb_jax.base.errors import RpbError
+from rpb_jax.base.files import resolve_path
 from rpb_jax.data.messages import quote, refusing
 
 # Stored runs hold the hashes of these files, so the list cannot change.
@@ -76,7 +77,7 @@ class ModelFiles:
 def find_model(source: str, *, download: bool = True) -> ModelFiles:
     """The files in a folder, or those of a hub's NAME or NAME@REVISION, downloaded if need be."""
     with refusing((OSError, RuntimeError), f"The backbone {source} cannot be read", "check it"):
-        folder = pathlib.Path(source).expanduser()
+        folder = resolve_path(source)
         if source and folder.is_dir():
             name, revision = str(folder.resolve()), None
         else:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 from rpb_jax.base.errors import RpbError
+from rpb_jax.base.files import resolve_path
 from rpb_jax.data import pictures
 from rpb_jax.data.messages import refusing
 from rpb_jax.data.options import CELL_OPTIONS
@@ -55,7 +56,7 @@ def kind_of(source: str | os.PathLike[str]) -> str:
         return "name"
     errors = (OSError, RuntimeError, ValueError)
     with refusing(errors, f"{source} cannot be read", "check the path, or copy it again"):
-        path = pathlib.Path(source).expanduser()
+        path = resolve_path(source)
         if path.is_dir() and array_files.find_idx_files(path):
             return "idx"
         if path.is_dir():

@@ -9,6 +9,7 @@ import zlib
 import numpy as np
 
 from rpb_jax.base.errors import RpbError
+from rpb_jax.base.files import resolve_path
 from rpb_jax.data.dataset import Dataset
 from rpb_jax.data.messages import warn
 from rpb_jax.data.options import ReadOptions
@@ -57,7 +58,7 @@ def _data_dir(options: ReadOptions) -> pathlib.Path:
     folder = options.data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
     if "://" in folder:
         raise RpbError(f"{folder} is not a local folder: copy the data and pass --data_dir.")
-    return pathlib.Path(folder).expanduser()
+    return resolve_path(folder)
 
 
 def _prepared_arrays(name: str, root: pathlib.Path) -> dict[str, np.ndarray]:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rpb_jax.base.errors import RpbError
+from rpb_jax.base.files import resolve_path
 from rpb_jax.data import doubts, roles
 from rpb_jax.data.dataset import Dataset, unambiguous
 from rpb_jax.data.encoding.encoder import Encoder
@@ -47,14 +48,14 @@ def read(
     _refuse_unusable_options(source, options)
     if (kind := kinds.kind_of(source)) == "name":
         return named.load_named(os.fspath(source), options)
-    path = pathlib.Path(source).expanduser()
+    path = resolve_path(source)
     if kind in kinds.TABLES:
         raw = _table(path, _with_label_column(options), given, earlier)
         options, train, test = raw.options, roles.split(raw), roles.Parts()
     else:
         train, test = _examples(path, options, "labels_file")
     if options.test_file is not None:
-        test_path = pathlib.Path(options.test_file).expanduser()
+        test_path = resolve_path(options.test_file)
         if test_path.samefile(path):
             raise RpbError(f"--test_file is the data set itself, {path}: give other examples.")
         test, _ = _examples(test_path, options, "test_labels_file")
@@ -79,7 +80,7 @@ def read_inputs(
     if frames.is_frame(source):
         return frames.read(source, "x", ReadOptions.parse(given))
     options, kind = _with_remembered(source, given, earlier, False), kinds.kind_of(source)
-    path = pathlib.Path(source).expanduser()
+    path = resolve_path(source)
     if kind in ("name", "idx"):
         dataset = named.load_named(os.fspath(source), options) if kind == "name" else load(path)
         return dataset.x if dataset.x_test is None else dataset.x_test
@@ -116,7 +117,7 @@ def options_for(
     """
     options = _with_remembered(source, given or {}, encoder, same_data)
     if kinds.kind_of(source) in kinds.TABLES:
-        path = pathlib.Path(source).expanduser()
+        path = resolve_path(source)
         options = _table(path, options, given or {}, encoder, keep_blank_rows=True).options
     return options.given()
 
@@ -131,7 +132,7 @@ def _with_remembered(
     remembered = {
         name: value
         for name, value in earlier.read_options.items()
-        if name not in _COMPANION_FILES or (same_data and pathlib.Path(value).expanduser().exists())
+        if name not in _COMPANION_FILES or (same_data and resolve_path(value).exists())
     }
     usable = _usable_options(source, test_file := now.test_file or remembered.get("test_file"))
     if now.test_file or not test_file:
@@ -177,7 +178,7 @@ def _with_label_column(options: ReadOptions) -> ReadOptions:
 def _usable_options(source: Source, test_file: str | None) -> tuple[str, ...]:
     usable = kinds.usable_options(source)
     if test_file is not None and "test_file" in usable:
-        usable += kinds.usable_options(pathlib.Path(test_file))
+        usable += kinds.usable_options(resolve_path(test_file))
     return (*usable, *doubts.OPTIONS)
 
 
@@ -208,5 +209,5 @@ def _examples(
             raise NoLabelsError(
                 f"{path} holds no labels: name their .npy file in --{labels_option}."
             )
-        arrays = {"x": x, "y": array_files.read_npy(pathlib.Path(labels).expanduser())}
+        arrays = {"x": x, "y": array_files.read_npy(resolve_path(labels))}
     return roles.Parts.of(arrays)
