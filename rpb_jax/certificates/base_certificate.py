@@ -1,4 +1,4 @@
-"""What the certificates of runs, streams and stored predictions share: words, tables and JSON."""
+"""What certificates of every kind share: words, tables and JSON."""
 
 import abc
 import dataclasses
@@ -6,7 +6,7 @@ import html
 import json
 import typing
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import msgspec
 
@@ -21,14 +21,18 @@ from rpb_jax.certificates.evidence import mean_loss
 from rpb_jax.certificates.wording import quoted, table_cell, terms_of
 
 Rows = list[tuple[str, ...]]
+CertificateKind = Literal["run", "stream", "predictions", "comparison"]
 
+# Certificates of earlier formats do not state their kind, and keep the text that they have.
+FIRST_FORMAT_WITH_KIND = 5
 _CLAIMS_SHOWN = 40
 
 
 class BaseCertificate(abc.ABC):
-    """How the certificates of runs and of streams are stored and shown."""
+    """How a certificate of any kind is stored and shown."""
 
     format_version: int
+    kind: CertificateKind
     loss: str
     unit: str | None
     confidence: float
@@ -96,8 +100,11 @@ class BaseCertificate(abc.ABC):
     def to_json(self) -> str:
         """The text of `certificate.json`."""
         plain = json.loads(to_json(self))
-        for alarm in (alarm for alarm in plain.get("alarms", ()) if not alarm.get("cause")):
-            alarm.pop("cause", None)
+        for alarm in plain["alarms"]:
+            if not alarm["cause"]:
+                del alarm["cause"]
+        if self.format_version < FIRST_FORMAT_WITH_KIND:
+            del plain["kind"]
         return to_json(plain)
 
     def __str__(self) -> str:

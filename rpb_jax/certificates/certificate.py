@@ -6,7 +6,13 @@ from collections.abc import Iterator
 from rpb_jax.base.files import FORMAT_VERSION
 from rpb_jax.certificates.aims import Rule
 from rpb_jax.certificates.alarms import Alarm
-from rpb_jax.certificates.base_certificate import BaseCertificate, Rows, stage_number
+from rpb_jax.certificates.base_certificate import (
+    FIRST_FORMAT_WITH_KIND,
+    BaseCertificate,
+    CertificateKind,
+    Rows,
+    stage_number,
+)
 from rpb_jax.certificates.bets import Bets
 from rpb_jax.certificates.claims import Baseline, Claim
 from rpb_jax.certificates.confusion import Confusion
@@ -113,6 +119,7 @@ class Certificate(BaseCertificate):
     """With probability `confidence`, all claims and the bounds of all stages hold together.
 
     Attributes:
+      kind: "run", or "predictions" for a model that was trained elsewhere.
       tightest: The certified error, or expected loss as a part of 1. The certified classifier is
         the last stage's, unless `serves_untouched`.
       bound: The last stage's B_T, which is never lower.
@@ -137,6 +144,7 @@ class Certificate(BaseCertificate):
     """
 
     format_version: int = FORMAT_VERSION
+    kind: CertificateKind = "run"
     method: str
     delta: float
     delta_mc: float
@@ -169,6 +177,11 @@ class Certificate(BaseCertificate):
     rules: tuple[Rule, ...] = ()
     model_file: dict[str, str] | None = None
 
+    def __post_init__(self) -> None:
+        # Here and not where files are read, since pickles of these formats come this way too.
+        if self.format_version < FIRST_FORMAT_WITH_KIND and not self.stages:
+            object.__setattr__(self, "kind", "predictions")
+
     @property
     def serves_untouched(self) -> bool:
         """Whether the certified classifier is the model as it was given, and not a trained one."""
@@ -180,17 +193,20 @@ class Certificate(BaseCertificate):
 
     def guarantee(self, stage: int | None = None) -> str:
         """What is certified of a stage, by default of the certified classifier, in one sentence."""
-        if not self.stages:
-            name, bound = f"the model behind {quoted(self.claims[0].classifier)}", self.tightest
-            name += ", with its threshold," * any(r.class_name is not None for r in self.rules)
-        elif self.untouched and self.means_untouched(stage):
-            name, bound = f"the {UNTOUCHED} (its weights as given)", self.untouched.tightest
-        else:
-            t = stage_number(stage, len(self.stages), self.stages)
-            is_fitted, bound = self.stages[t - 1].kl is None, self.stages[t - 1].tightest
-            kind = "randomized" if self.stages[t - 1].log_ratio is None else "single"
-            name = "the trained network" if is_fitted else classifier_name(t, kind)
-        return self._guarantee(name, bound)
+        if self.kind == "predictions":
+            name = f"the model behind {quoted(self.claims[0].classifier)}"
+            if any(rule.class_name is not None for rule in self.rules):
+                name += ", with its threshold,"
+            return self._guarantee(name, self.tightest)
+        if self.untouched and self.means_untouched(stage):
+            name = f"the {UNTOUCHED} (its weights as given)"
+            return self._guarantee(name, self.untouched.tightest)
+        t = stage_number(stage, len(self.stages), self.stages)
+        chosen = self.stages[t - 1]
+        if chosen.kl is None:
+            return self._guarantee("the trained network", chosen.tightest)
+        classifier = "randomized" if chosen.log_ratio is None else "single"
+        return self._guarantee(classifier_name(t, classifier), chosen.tightest)
 
     def _advice(self) -> Iterator[str]:
         yield from (str(rule) for rule in self.rules if rule.is_met)

@@ -119,6 +119,7 @@ def certify_tables(
     bound = made[0].upper
     assert bound is not None
     return Certificate(
+        kind="predictions",
         method="predictions",
         delta=ledger.delta,
         delta_mc=ledger.delta_mc,

@@ -15,7 +15,12 @@ from rpb_jax.base.arguments import (
 from rpb_jax.base.errors import RpbError
 from rpb_jax.base.files import FORMAT_VERSION
 from rpb_jax.certificates.alarms import Alarm
-from rpb_jax.certificates.base_certificate import BaseCertificate, Rows, stage_number
+from rpb_jax.certificates.base_certificate import (
+    BaseCertificate,
+    CertificateKind,
+    Rows,
+    stage_number,
+)
 from rpb_jax.certificates.bets import Bets
 from rpb_jax.certificates.claims import Baseline, Claim
 from rpb_jax.certificates.evidence import Counts, LossValues
@@ -190,6 +195,7 @@ class StreamCertificate(BaseCertificate):
     """
 
     format_version: int = FORMAT_VERSION
+    kind: CertificateKind = "stream"
     method: str = "stream"
     delta: float
     delta_mc: float

@@ -26,7 +26,7 @@ def run(workdir: str, json: bool, dataset: str | None = None, **given: Any) -> i
     if json:
         say_result(certificate.to_json(), as_json=True)
         return status_of([certificate])
-    checked = "its files, every KL" if certificate.stages else "its files"
+    checked = "its files, every KL" if certificate.kind in ("run", "stream") else "its files"
     say(f"The certificate checks out: {checked} and every bound.")
     if dataset is None:
         say("The counts were taken as stored: only the data can confirm them.")
