@@ -39,6 +39,7 @@ from rpb_jax.bounds._recursion import (
     tightest_bound,
     tightest_step,
 )
+from rpb_jax.bounds._replacement import replacement_bound
 from rpb_jax.bounds._sampled import (
     excess_counts,
     loss_coins,
@@ -77,6 +78,7 @@ __all__ = [
     "quadratic_bound",
     "recursion_step",
     "recursive_bound",
+    "replacement_bound",
     "sampled_pac_bayes_kl_bound",
     "sampled_split_kl_bound",
     "sampled_tail_means",

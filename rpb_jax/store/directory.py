@@ -55,6 +55,7 @@ _PROBLEMS_SHOWN = 4
 class Kind(enum.Enum):
     """What a directory holds: the file that is written first, words for it, and its command."""
 
+    COMPARISON = "comparison.json", "a comparison of models", "compare"
     PREDICTIONS = "stored_predictions.json", "a certificate of stored predictions", "certify"
     RUN = "run.json", "a run", "train"
     STREAM = "stream.json", "a stream", "update"
