@@ -27,4 +27,6 @@ def run(workdir: str, output: str, dataset: str | None = None, **given: Any) -> 
         "Its metadata describe the inputs, and hold the certificate.",
         *done.missed_aims,
     )
+    if done.public_columns:
+        say(f"It may hold rare values of the public columns {listing(done.public_columns, 12)}.")
     return 0

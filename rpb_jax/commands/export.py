@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import pathlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,6 @@ from rpb_jax.data.encoding.anonymity import FEWEST_HOLDERS
 from rpb_jax.data.encoding.categories import CategoricalFeature
 from rpb_jax.data.encoding.tables import TableEncoding
 from rpb_jax.data.inputs import Inputs
-from rpb_jax.data.sample import fitted_count
 from rpb_jax.data.spelling import column_key
 from rpb_jax.data.table import Table
 from rpb_jax.engine.predicting import Predictor
@@ -41,6 +40,7 @@ class Export:
       made_up_rows: How many made-up ones.
       near_ties: On how many of all those rounding changed a label, an abstention or a set.
       missed_aims: What the certificate says of each aim that was missed.
+      public_columns: The columns whose values the file may hold however rare they are.
     """
 
     path: pathlib.Path
@@ -50,6 +50,7 @@ class Export:
     made_up_rows: int
     near_ties: int
     missed_aims: tuple[str, ...] = ()
+    public_columns: tuple[str, ...] = ()
 
 
 def export(
@@ -88,12 +89,7 @@ def export(
     reading = trained.reading
     _check_exportable(trained)
     given = _given_rows(trained.encoder, data, options)
-    for column in _may_hold_rare_values(trained, reading, given):
-        raise RpbError(
-            f"the run cannot be exported, since an earlier release may have stored rare values of "
-            f"the column {column!r}, which can name single people: train again in a new directory, "
-            f"or show with --dataset that {FEWEST_HOLDERS} rows have each of its categories"
-        )
+    _check_holds_no_rare_value(trained, given)
     tried = trying.build_and_try(trained, _column_names(reading, given), given)
     with files.replacing(path) as file:
         file.write(tried.content)
@@ -105,45 +101,54 @@ def export(
         made_up_rows=tried.made_up_rows,
         near_ties=tried.near_ties,
         missed_aims=tuple(missed_aims(trained.certificate)),
+        public_columns=trained.encoder.public_columns,
     )
 
 
-def _may_hold_rare_values(
-    trained: Predictor, reading: Reading | None, given: Inputs | None
-) -> Iterator[str]:
-    """The columns of which an encoder of an earlier release may know a value of a few rows."""
-    encoding, unit = trained.encoder._encoding, trained.certificate.unit
+def _check_holds_no_rare_value(trained: Predictor, given: Inputs | None) -> None:
+    """Refuses an encoder from before the rule on rare values, unless it is shown to keep it."""
+    encoding = trained.encoder._encoding
     if trained.encoder.is_anonymous or not isinstance(encoding, TableEncoding):
         return
-    for statistic in encoding.statistics:  # Their counts are of rows, and say nothing of groups.
-        if unit is not None or statistic.fewest_rows < FEWEST_HOLDERS:
-            yield statistic.columns[0]
+    group_column = trained.certificate.unit
+    for statistic in encoding.statistics:
+        # Its counts are of rows, and say nothing of groups.
+        if group_column is not None or statistic.fewest_rows < FEWEST_HOLDERS:
+            raise _rare_values_error(statistic.columns[0], "train again in a new directory")
     for feature in encoding.features:
         if not isinstance(feature, CategoricalFeature) or not feature.categories:
             continue
-        if isinstance(given, Table) and (unit is None or column_key(unit) in given.raw.by_key):
-            rows = np.arange(len(given))
-            slots = feature.codes(given.columns[feature.name], rows)
-            units = roles.groups_in(given.raw, column_key(unit)).codes if unit else rows
-            if set(anonymity.common(slots, units)) >= set(range(len(feature.categories))):
-                continue
-        elif unit is None and _has_no_rare_tail(feature, _rows_fitted(trained), reading):
-            continue
-        yield feature.name
+        if not _are_all_common(feature, given, group_column):
+            holders = "rows" if group_column is None else "groups"
+            raise _rare_values_error(
+                feature.name,
+                f"show with --dataset that {FEWEST_HOLDERS} {holders} have each of its "
+                "categories, or train again in a new directory",
+            )
 
 
-def _rows_fitted(trained: Predictor) -> int:
-    if isinstance(trained, Run):
-        return fitted_count(trained.manifest.n_encoded, trained.plan.n)
-    return fitted_count(None, trained.certificate.history[0].n_seen)
+def _are_all_common(
+    feature: CategoricalFeature, given: Inputs | None, group_column: str | None
+) -> bool:
+    """Whether enough of the given rows, or of their groups, have each of a column's categories."""
+    if not isinstance(given, Table):
+        return False
+    rows = np.arange(len(given))
+    if group_column is None:
+        units = rows
+    elif column_key(group_column) in given.raw.by_key:
+        units = roles.groups_in(given.raw, column_key(group_column)).codes
+    else:
+        return False
+    slots = feature.codes(given.columns[feature.name], rows)
+    return set(anonymity.common(slots, units)) >= set(range(len(feature.categories)))
 
 
-def _has_no_rare_tail(feature: CategoricalFeature, n: int, reading: Reading | None) -> bool:
-    """Whether the stored shares show a few frequent categories, and no row with any other."""
-    later = reading.profile.get(feature.name) if reading else None
-    # The share is at least this if any value was alone among the n rows.
-    has_lone_values = (feature.unknown_share or 1) >= 2 / (n + 1) or bool(later and later.unknown)
-    return not has_lone_values and n >= 2 * FEWEST_HOLDERS * len(feature.categories)
+def _rare_values_error(column: str, fix: str) -> RpbError:
+    return RpbError(
+        "the run cannot be exported, since an earlier release may have stored rare values of the "
+        f"column {column!r}, which can name single people: {fix}"
+    )
 
 
 def _check_exportable(trained: Predictor) -> None:

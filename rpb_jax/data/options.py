@@ -19,6 +19,7 @@ CELL_OPTIONS = (
     "ignore_columns",
     "categorical_columns",
     "text_columns",
+    "public_columns",
     "group_column",
     "subgroup_columns",
     "missing",
@@ -45,6 +46,9 @@ class ReadOptions:
     ignore_columns: str | None = _option("Comma-separated columns that the model must not see.")
     categorical_columns: str | None = _option("Comma-separated columns whose numbers are codes.")
     text_columns: str | None = _option("Comma-separated columns of sentences or other free text.")
+    public_columns: str | None = _option(
+        "Comma-separated columns that name no people, whose values may be stored however rare."
+    )
     group_column: str | None = _option("The column of the patient or customer, if rows share one.")
     subgroup_columns: str | None = _option("Comma-separated columns whose values get own claims.")
     missing: str | None = _option(

@@ -56,6 +56,8 @@ def build(trained: Predictor, names: Mapping[str, str]) -> bytes:
         "inputs": to_json([each | {"given_as": _CONVENTIONS[each["kind"]]} for each in inputs]),
         "classes": to_json(encoder.classes),
     }
+    if encoder.public_columns:
+        metadata["public_columns"] = to_json(encoder.public_columns)
     try:
         return graph.model(metadata).SerializeToString()
     except (ValueError, EncodeError) as error:

@@ -157,9 +157,11 @@ def test_a_file_that_differs_from_predict_is_not_written(right, wrong, tmp_path,
     assert not (tmp_path / "wrong.onnx").exists()
 
 
-@pytest.mark.parametrize("name", ["messy_table", "target"])
-def test_a_run_of_an_earlier_release_is_exported(name, tmp_path):
-    assert rpb_jax.export(ROOT / "tests/store/format_2" / name, tmp_path / "m.onnx").near_ties == 0
+@pytest.mark.parametrize(("name", "rows"), [("messy_table", "loans.csv"), ("target", None)])
+def test_a_run_of_an_earlier_release_is_exported(name, rows, tmp_path):
+    folder = ROOT / "tests/store/format_2"
+    rows = rows and folder / "data" / rows
+    assert rpb_jax.export(folder / name, tmp_path / "m.onnx", rows).near_ties == 0
 
 
 def test_another_file_is_not_replaced_unasked(aimed, tmp_path):

@@ -1,7 +1,8 @@
 """What may be stored of a column: only what several rows, or groups, have in common.
 
 This keeps names and single cells out of directories and exports. It is no differential privacy:
-weights and means still depend on every row.
+weights and means still depend on every row. The user may exempt the categories and codes of some
+columns, by declaring them public.
 """
 
 from typing import NamedTuple
@@ -18,13 +19,18 @@ class Reserved(NamedTuple):
     units: np.ndarray
 
 
-def common(values: np.ndarray, units: np.ndarray) -> np.ndarray:
-    """The different values, rising, that enough units have. `units` has an entry for each value."""
+def fewest_holders(is_public: bool) -> int:
+    """How many units must have a category or a code of a column for it to be stored."""
+    return 1 if is_public else FEWEST_HOLDERS
+
+
+def common(values: np.ndarray, units: np.ndarray, fewest: int = FEWEST_HOLDERS) -> np.ndarray:
+    """The different values, rising, that `fewest` units have. `units` has an entry for each."""
     distinct, which = np.unique(values, return_inverse=True)
     # With the counts NumPy sorts. Its hashing slows down as the values outgrow the cache.
     pairs, _ = np.unique_counts(units.astype(np.int64) * len(distinct) + which)
     holders = np.bincount(pairs % max(len(distinct), 1), minlength=len(distinct))
-    return distinct[holders >= FEWEST_HOLDERS]
+    return distinct[holders >= fewest]
 
 
 def inner_range(numbers: np.ndarray, units: np.ndarray) -> tuple[float, float] | None:

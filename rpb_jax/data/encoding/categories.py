@@ -65,13 +65,16 @@ class CategoricalFeature(Feature):
                 "name it in --text_columns if it holds sentences, or else in --ignore_columns."
             )
         distinct, codes = coded(values)
-        common = {distinct[code] for code in anonymity.common(codes[which], units)}
+        fewest = anonymity.fewest_holders(name in fitting.public)
+        common = {distinct[code] for code in anonymity.common(codes[which], units, fewest)}
         categories = [value for value in categories if value in common]
         kept, indicated = sorted(categories[:MAX_CATEGORIES]), None
         if fitting.has_statistics and len(counts) > MAX_CATEGORIES:
             frequent = sum(counts[value] >= _ROWS_FOR_AN_INDICATOR for value in kept)
             kept, indicated = categories[:MOST_VALUES], max(frequent, FEW_VALUES)
-        known = sum(counts[value] for value in kept)
+        # New rows bring new values as often as these rows have a value that no other unit has.
+        shared = {distinct[code] for code in anonymity.common(codes[which], units, 2)}
+        known = sum(counts[value] for value in kept if value in shared)
         unknown_share = (counts.total() - known + 1) / (counts.total() + 1)
         return cls(
             name,

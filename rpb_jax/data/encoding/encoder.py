@@ -34,7 +34,14 @@ _ENCODINGS: dict[str, type[Encoding]] = {
     "several": PackedEncoding,
     "table": TableEncoding,
 }
-_SHAPE_AN_ENCODER = ("categorical_columns", "text_columns", "date_order", "missing", "image_size")
+_SHAPE_AN_ENCODER = (
+    "categorical_columns",
+    "text_columns",
+    "public_columns",
+    "date_order",
+    "missing",
+    "image_size",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +116,8 @@ class Encoder:
         not the encoding, so two encoders that differ only in them are equal.
       mapping: The feature map in front of the scaling, if any; `feature_map` describes it.
       label_shape: The shape of one label. Only a regression's may be an array.
-      is_anonymous: Whether it is known to hold no value that fewer than five rows or groups had.
+      is_anonymous: Whether it is known to hold no value that fewer than five rows or groups had,
+        but for those of its `public_columns`.
     """
 
     _encoding: Encoding = dataclasses.field(repr=False)
@@ -154,6 +162,16 @@ class Encoder:
     def label_column(self) -> str | None:
         """The name of the labels' column, if they came from a table file."""
         return self.read_options.get("label_column")
+
+    @property
+    def public_columns(self) -> tuple[str, ...]:
+        """The columns whose values it may hold however rare they are, as the user named them."""
+        return tuple(items_of(self.read_options.get("public_columns")))
+
+    @property
+    def hidden_values(self) -> dict[str, int]:
+        """By column, how many values were too rare to be stored, if many were. It is not stored."""
+        return self._encoding.hidden if isinstance(self._encoding, TableEncoding) else {}
 
     @property
     def input_shape(self) -> tuple[int, ...]:

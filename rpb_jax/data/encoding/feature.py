@@ -26,6 +26,7 @@ class Fitting(NamedTuple):
       map_kind: The kind of that map; "" without one.
       text_weight: A factor on the features of a text.
       has_statistics: Whether label statistics will be fitted too.
+      public: The keys of the columns whose values may be stored however rare they are.
     """
 
     reserved: Reserved
@@ -35,6 +36,7 @@ class Fitting(NamedTuple):
     map_kind: str = ""
     text_weight: float = 1.0
     has_statistics: bool = False
+    public: frozenset[str] = frozenset()
 
 
 class Feature:

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -144,17 +144,19 @@ class Lookup(NamedTuple):
 
 
 class _Candidate(NamedTuple):
-    """One column or two, with each row's slots."""
+    """One column or two, with each row's slots, and how many units a stored cell must have."""
 
     columns: tuple[str, ...]
     codes: tuple[np.ndarray | None, ...]
     slots: tuple[np.ndarray, ...]
+    fewest_holders: int = anonymity.FEWEST_HOLDERS
 
     @property
     def n_values(self) -> int:
         return int(self.slots[0].max()) + 1
 
     def paired(self, other: "_Candidate") -> "_Candidate":
+        """Two values together can single out a row, so no pair is public."""
         return _Candidate(
             self.columns + other.columns, self.codes + other.codes, self.slots + other.slots
         )
@@ -172,10 +174,15 @@ class _Tally:
         values: np.ndarray,
         units: np.ndarray,
         cells: np.ndarray | None = None,
+        fewest_holders: int = anonymity.FEWEST_HOLDERS,
     ) -> None:
-        keys, folds, self._values = _joined(slots), units % FOLDS, values
-        most = min(MOST_VALUES, _MOST_NUMBERS // (values.shape[1] + 1))
-        self.keys = _commonest(keys[keys >= 0], units[keys >= 0], most) if cells is None else cells
+        self._values = values
+        keys = _joined(slots)
+        folds = units % FOLDS
+        if cells is None:
+            most = min(MOST_VALUES, _MOST_NUMBERS // (values.shape[1] + 1))
+            cells = _commonest(keys[keys >= 0], units[keys >= 0], most, fewest_holders)
+        self.keys = cells
         # Rows in no cell go to a last one, which stays empty.
         size = len(self.keys) + 1
         self.places = folds * size + _positions(self.keys, keys) % size
@@ -218,33 +225,43 @@ class _Tally:
         return float(gains.mean()) if gains.mean() > luck else 0.0
 
 
-def fit_statistics(entries: Mapping[str, np.ndarray], targets: Targets) -> Iterator[LabelStatistic]:
+def fit_statistics(
+    entries: Mapping[str, np.ndarray], targets: Targets, public: Container[str]
+) -> Iterator[LabelStatistic]:
     """The statistics that tell something. Their cells are those that enough rows or groups share.
 
     Args:
       entries: By column, the rows' slots of categories as integers, or their numbers as floats.
       targets: Their labels.
+      public: The columns of which one row is enough.
     """
-    candidates = (_candidate(name, entries[name], targets.units) for name in entries)
-    columns = [c for c in candidates if c and c.n_values > 1]
+    columns = []
+    for name in entries:
+        fewest = anonymity.fewest_holders(name in public)
+        column = _candidate(name, entries[name], targets.units, fewest)
+        if column is not None and column.n_values > 1:
+            columns.append(column)
     for candidate in (*_singles(columns, targets), *_pairs(columns, targets)):
         yield _fitted(candidate, targets)
 
 
-def _candidate(name: str, entries: np.ndarray, units: np.ndarray) -> _Candidate | None:
+def _candidate(name: str, entries: np.ndarray, units: np.ndarray, fewest: int) -> _Candidate | None:
     """Of numbers, only whole ones are taken for codes."""
     if entries.dtype.kind != "f":
-        return _Candidate((name,), (None,), (entries,))
+        return _Candidate((name,), (None,), (entries,), fewest)
     if (entries % 1 > 0).any():
         return None
-    codes = _commonest(entries[~np.isnan(entries)], units[~np.isnan(entries)], MOST_VALUES)
-    return _Candidate((name,), (codes,), (_slots(entries, codes),)) if len(codes) else None
+    is_filled = ~np.isnan(entries)
+    codes = _commonest(entries[is_filled], units[is_filled], MOST_VALUES, fewest)
+    if not len(codes):
+        return None
+    return _Candidate((name,), (codes,), (_slots(entries, codes),), fewest)
 
 
-def _commonest(values: np.ndarray, units: np.ndarray, most: int) -> np.ndarray:
-    """Up to so many of the values that may be stored, rising."""
+def _commonest(values: np.ndarray, units: np.ndarray, most: int, fewest: int) -> np.ndarray:
+    """Up to `most` of the values that `fewest` units have, rising."""
     distinct, counts = np.unique(values, return_counts=True)
-    is_common = np.isin(distinct, anonymity.common(values, units))
+    is_common = np.isin(distinct, anonymity.common(values, units, fewest))
     return np.sort(distinct[is_common][np.argsort(-counts[is_common], kind="stable")[:most]])
 
 
@@ -256,7 +273,8 @@ def _singles(columns: Sequence[_Candidate], targets: Targets) -> list[_Candidate
         if column.codes[0] is not None:
             ranges = np.searchsorted(np.sort(slots), slots) * FEW_VALUES // len(slots)
             values = values - _Tally([ranges], *targets).predictions()
-        return _Tally([slots], values, targets.units).gain(_SIGNIFICANT)
+        tally = _Tally([slots], values, targets.units, fewest_holders=column.fewest_holders)
+        return tally.gain(_SIGNIFICANT)
 
     many = [column for column in columns if column.n_values > FEW_VALUES]
     return _best(many, list(map(gain, many)), _MOST_SINGLES)
@@ -293,7 +311,7 @@ def _best(candidates: Sequence[_Candidate], gains: Sequence[float], most: int) -
 
 
 def _fitted(candidate: _Candidate, targets: Targets) -> LabelStatistic:
-    tally = _Tally(candidate.slots, *targets)
+    tally = _Tally(candidate.slots, *targets, fewest_holders=candidate.fewest_holders)
     cells = np.divmod(tally.keys, PAIR)[-len(candidate.columns) :]
     return LabelStatistic(
         candidate.columns,

@@ -13,6 +13,7 @@ from rpb_jax.data.encoding.dates import DateFeature
 from rpb_jax.data.encoding.feature import Feature, Fitting
 from rpb_jax.data.encoding.label_statistics import LabelStatistic, Lookup, Targets, fit_statistics
 from rpb_jax.data.encoding.numbers import NumericBlock, NumericFeature
+from rpb_jax.data.encoding.public_columns import count_hidden_values, public_keys
 from rpb_jax.data.encoding.restoring import StoredColumns, damaged, restored
 from rpb_jax.data.encoding.text import TextFeature
 from rpb_jax.data.inputs import Inputs
@@ -44,24 +45,35 @@ class TableEncoding:
       missing: The markers of missing values that were declared for the training table.
       statistics: Those of columns with many values.
       unread: For each column of numbers or dates, the share of other cells to expect in it.
+      hidden: For each column that might be declared public, how many of its values the rule on rare
+        values hid. Only an encoding that was just fitted knows, as later it is too late to choose.
     """
 
     features: tuple[Feature, ...]
     missing: tuple[str, ...] | None
     statistics: tuple[LabelStatistic, ...] = ()
     unread: dict[str, float] = dataclasses.field(default_factory=dict, compare=False)
+    hidden: dict[str, int] = dataclasses.field(default_factory=dict, compare=False)
 
     @classmethod
     def fit(cls, table: Table, fitting: Fitting, targets: Targets | None) -> Self:
         """With `targets`, the labels of the reserved rows, it has label statistics."""
-        rows, features, unread = fitting.reserved.rows, [], {}
+        fitting = fitting._replace(public=public_keys(table))
+        rows = fitting.reserved.rows
+        features = []
+        unread = {}
         for key, column in table.columns.items():
             features.append(next(filter(None, (kind.fit(key, column, fitting) for kind in KINDS))))
-            if (found := features[-1].quantities(column, rows)) is not None:
+            found = features[-1].quantities(column, rows)
+            if found is not None:
                 count = int(np.sum(column.is_filled(rows) & np.isnan(found)))
                 unread[key] = round((count + 1) / (len(rows) + 1), 2)
-        statistics = fit_statistics(_codes(table, features, rows), targets) if targets else ()
-        return cls(tuple(features), table.parsing.missing, tuple(statistics), unread)
+        statistics: tuple[LabelStatistic, ...] = ()
+        if targets is not None:
+            codes = _codes(table, features, rows)
+            statistics = tuple(fit_statistics(codes, targets, fitting.public))
+        hidden = count_hidden_values(table, features, fitting)
+        return cls(tuple(features), table.parsing.missing, statistics, unread, hidden)
 
     def out_of_fold(self, x: Entries, rows: np.ndarray, targets: Targets) -> Entries:
         """The entries to train on, in whose statistics no row finds its own label."""
