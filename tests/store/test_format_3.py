@@ -140,9 +140,12 @@ def test_a_run_that_may_hold_rare_values_is_not_exported(tmp_path):
         rpb_jax.export(FOLDER / "label_statistics", output, DATA / "payers.csv")
     with pytest.raises(RpbError, match="rare values of the column 'branch'"):
         rpb_jax.export(FOLDER / "aims", output, pd.read_csv(DATA / "loans.csv")[:60])
+    with pytest.raises(RpbError, match=r"rare values of the column 'town'.*--dataset"):
+        rpb_jax.export(FOLDER / "categories", output)
     assert not output.exists()
     assert rpb_jax.export(FOLDER / "aims", output, DATA / "loans.csv").rows == 900
-    assert rpb_jax.export(FOLDER / "categories", output).inputs == ("rooms", "town")
+    exported = rpb_jax.export(FOLDER / "categories", output, DATA / "towns.csv")
+    assert exported.inputs == ("rooms", "town")
 
 
 @pytest.mark.parametrize("name", released.PICKLED)
