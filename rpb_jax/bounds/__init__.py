@@ -2,12 +2,11 @@
 
 They broadcast and work under `jit`, `vmap` and `grad`. They compute in float32 or, for float64
 arguments under `jax.enable_x64(True)`, in float64, and they round outwards. NaN, or an argument
-outside its range, gives NaN; a wrong shape raises ValueError.
+outside its range, gives NaN; a wrong shape or type raises `RpbError`, which is a ValueError.
 """
 
 from rpb_jax.bounds import finite, in_expectation
 from rpb_jax.bounds._bernstein import (
-    bernstein_excess_bound,
     empirical_bernstein_bound,
     unexpected_bernstein_bound,
 )
@@ -22,6 +21,13 @@ from rpb_jax.bounds._closed_forms import (
 )
 from rpb_jax.bounds._comparator import comparator_bound
 from rpb_jax.bounds._complexity import prior_variance_grid
+from rpb_jax.bounds._counts import excess_counts, loss_coins, mark_invalid
+from rpb_jax.bounds._excess import (
+    Inequality,
+    bernstein_excess_bound,
+    betting_excess_bound,
+    split_kl_excess_bound,
+)
 from rpb_jax.bounds._gaussian import gaussian_kl
 from rpb_jax.bounds._inverse import bernoulli_kl, kl_inverse_lower, kl_inverse_upper
 from rpb_jax.bounds._kl_bounds import (
@@ -33,26 +39,28 @@ from rpb_jax.bounds._kl_bounds import (
     split_kl_bound,
 )
 from rpb_jax.bounds._recursion import (
+    StageBounds,
     excess_bound,
     recursion_step,
-    recursive_bound,
-    tightest_bound,
     tightest_step,
 )
 from rpb_jax.bounds._replacement import replacement_bound
 from rpb_jax.bounds._sampled import (
-    excess_counts,
-    loss_coins,
     sampled_split_kl_bound,
     sampled_tail_means,
 )
+from rpb_jax.bounds._stages import INEQUALITIES, recursive_bound, stage_bounds, tightest_bound
 from rpb_jax.bounds._values import bets_for_values, clipped_loss, value_counts, value_grid
 
 __all__ = [
+    "INEQUALITIES",
+    "Inequality",
+    "StageBounds",
     "bernoulli_kl",
     "bernstein_excess_bound",
     "bets_for_values",
     "betting_bound",
+    "betting_excess_bound",
     "binary_decomposition",
     "binomial_tail_bound",
     "catoni_bound",
@@ -71,6 +79,7 @@ __all__ = [
     "lambda_bound",
     "localized_bound",
     "loss_coins",
+    "mark_invalid",
     "mcallester_bound",
     "pac_bayes_kl_bound",
     "pac_bayes_split_kl_bound",
@@ -83,6 +92,8 @@ __all__ = [
     "sampled_split_kl_bound",
     "sampled_tail_means",
     "split_kl_bound",
+    "split_kl_excess_bound",
+    "stage_bounds",
     "tightest_bound",
     "tightest_step",
     "unexpected_bernstein_bound",

@@ -1,20 +1,69 @@
-"""What every bound does with its arguments: cast them, compile, refuse nonsense, pick a side."""
+"""What every bound does with its arguments: check and cast them, compile, pick a side."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rpb_jax.base.errors import RpbError
+
 Numbers: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
 Side: TypeAlias = Literal["upper", "lower", "both"]
 
-_STATIC = ("side", "chunks")
+_STATIC = ("side", "chunks", "inequality", "single")
+# NumPy's kinds for truth values, integers, and objects such as Python's fractions.
+_REAL_KINDS = ("b", "i", "u", "O")
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+
+
+@contextlib.contextmanager
+def standard_promotion() -> Iterator[None]:
+    """Lets the bounds broadcast as they promise, even where the caller has made JAX strict.
+
+    `compiled` applies it. A rule of `jax.custom_jvp` is traced later, and needs it again.
+    """
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+def check_real(value: Numbers | None) -> None:
+    """Refuses what a cast to floats would silently change, such as complex or masked numbers."""
+    for leaf in jax.tree.leaves(value):
+        if isinstance(leaf, int | float):
+            continue
+        _check_unmasked(leaf)
+        dtype = leaf.dtype if isinstance(leaf, jax.Array) else np.asarray(leaf).dtype
+        if not (jnp.issubdtype(dtype, jnp.floating) or getattr(dtype, "kind", "") in _REAL_KINDS):
+            raise RpbError(f"bounds take real numbers, not values of type {dtype}.")
+
+
+def check_transferable(name: str, tree: Any) -> None:
+    """Refuses arrays that JAX would silently change: masked ones, and integers that it wraps."""
+    for leaf in jax.tree.leaves(tree):
+        _check_unmasked(leaf)
+        if isinstance(leaf, jax.Array):
+            continue
+        array = np.asarray(leaf)
+        is_integer = array.dtype.kind in "iu"
+        if is_integer and np.any(array.astype(jax.dtypes.canonicalize_dtype(array.dtype)) != array):
+            raise RpbError(
+                f"{name} has integers beyond 32 bits, which JAX would wrap around: "
+                "convert them to floats, or use jax.enable_x64(True)."
+            )
+
+
+def _check_unmasked(leaf: object) -> None:
+    if np.ma.is_masked(leaf):
+        raise RpbError(
+            "an array has masked entries, which would count as numbers: leave them out, "
+            "or use its filled(np.nan) to get NaN for them."
+        )
 
 
 def as_floats(*values: Numbers) -> list[jax.Array]:
@@ -23,10 +72,11 @@ def as_floats(*values: Numbers) -> list[jax.Array]:
 
 
 def _cast(values: Sequence[Any]) -> list[Any]:
+    check_real(values)
     strong = [
         leaf.dtype
         for leaf in jax.tree.leaves(values)
-        if hasattr(leaf, "dtype")
+        if isinstance(leaf, jax.Array | np.ndarray | np.generic)
         and jnp.issubdtype(leaf.dtype, jnp.floating)
         and not getattr(leaf, "weak_type", False)
     ]
@@ -37,30 +87,35 @@ def _cast(values: Sequence[Any]) -> list[Any]:
         if value is None:
             return None
         if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
-            return jnp.asarray(value, dtype)
+            return jnp.asarray(jax.tree.map(cast_leaf, value))
         # NumPy is quicker for host values, and takes integers beyond 32 bits.
         return np.asarray(value, dtype)
+
+    def cast_leaf(leaf: Any) -> Any:
+        return jnp.asarray(leaf, dtype) if isinstance(leaf, jax.Array) else np.asarray(leaf, dtype)
 
     return [cast(value) for value in values]
 
 
-def _frozen(value: Any) -> Any:
+def _make_hashable(value: Any) -> Any:
     return value if np.ndim(value) == 0 else tuple(np.asarray(value).tolist())
 
 
 def compiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Jits a function of numbers, cast first so that it compiles once per shape and precision.
+    """Jits a function of numbers, which are checked and cast first.
 
-    The keyword arguments `side` and `chunks` are static.
+    So it compiles once for each shape and precision. The keyword arguments in `_STATIC` are static.
     """
 
     @functools.partial(jax.jit, static_argnums=0)
     def run(static: tuple[tuple[str, Any], ...], args: Any, kwargs: Any) -> _R:
-        return function(*args, **kwargs, **dict(static))
+        with standard_promotion():
+            return function(*args, **kwargs, **dict(static))
 
     @functools.wraps(function)
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        static = tuple((name, _frozen(kwargs.pop(name))) for name in _STATIC if name in kwargs)
+        names = [name for name in _STATIC if name in kwargs]
+        static = tuple((name, _make_hashable(kwargs.pop(name))) for name in names)
         values = _cast([*args, *kwargs.values()])
         return run(static, values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True)))
 
@@ -85,7 +140,12 @@ def nan_unless(valid: jax.Array, value: jax.Array) -> jax.Array:
 def require_last_axis(name: str, value: jax.Array, length: int) -> None:
     """Raises unless the last axis has the given length."""
     if value.shape[-1:] != (length,):
-        raise ValueError(f"{name} needs a last axis of length {length}, not shape {value.shape}.")
+        raise RpbError(f"{name} needs a last axis of length {length}, not shape {value.shape}.")
+
+
+def size_as_float(values: jax.Array, axis: int) -> jax.Array:
+    """The length of an axis, which may be symbolic, in the type of the values."""
+    return jnp.ones((), values.dtype) * values.shape[axis]
 
 
 def tails(side: Side) -> int:
@@ -98,5 +158,5 @@ def on_side(side: Side, bound: Callable[[bool], jax.Array]) -> jax.Array:
     if side == "both":
         return jnp.stack([bound(False), bound(True)])
     if side not in ("upper", "lower"):
-        raise ValueError(f"side must be 'upper', 'lower' or 'both', not {side!r}.")
+        raise RpbError(f"side must be 'upper', 'lower' or 'both', not {side!r}.")
     return bound(side == "upper")

@@ -12,9 +12,7 @@ from rpb_jax.bounds._arguments import (
     is_size,
     nan_unless,
 )
-from rpb_jax.bounds._complexity import complexity, per_example, sampling_radius
-from rpb_jax.bounds._inverse import kl_inverse
-from rpb_jax.bounds._recursion import tail_frequencies
+from rpb_jax.bounds._complexity import complexity, per_example
 from rpb_jax.bounds._rounding import round_up
 
 # The grids depend on nothing, not even n. Within their range halving steps lose about 6% of a
@@ -36,6 +34,14 @@ def _best_width(
     # The weights lose digits to cancellation, but never more than a rounding of the moment.
     width = widths.min(-1)
     return round_up(width, width + moment)
+
+
+def unexpected_bernstein_width(
+    moment: jax.Array, kl: jax.Array, n: jax.Array, delta: jax.Array
+) -> jax.Array:
+    """What `unexpected_bernstein_bound` adds to the mean of a loss that is at most 1."""
+    radius = per_example(complexity(kl, delta, len(_UNEXPECTED_GRID)), n)
+    return _best_width(_UNEXPECTED_GRID, _UNEXPECTED_WEIGHTS, moment, radius)
 
 
 @compiled
@@ -61,8 +67,7 @@ def unexpected_bernstein_bound(
     0.0210
     """
     risk, moment, kl, n, delta, b = as_floats(empirical_risk, second_moment, kl, n, delta, max_loss)
-    radius = per_example(complexity(kl, delta, len(_UNEXPECTED_GRID)), n)
-    width = _best_width(_UNEXPECTED_GRID, _UNEXPECTED_WEIGHTS, moment / b, radius * b)
+    width = b * unexpected_bernstein_width(moment / b / b, kl, n, delta)
     valid = (b > 0) & jnp.isfinite(b) & (risk <= b) & jnp.isfinite(risk) & (moment >= 0)
     # No sample has V̂ < L̂²: such a V̂ is a variance, passed by mistake. 1% is left for rounding.
     valid &= moment >= 0.99 * risk * risk
@@ -93,38 +98,3 @@ def empirical_bernstein_bound(
     width = _best_width(_EMPIRICAL_GRID, _EMPIRICAL_WEIGHTS, true_variance, total / n)
     valid = is_probability(risk, variance) & is_size(n - 1)
     return nan_unless(valid, round_up(risk + width))
-
-
-@compiled
-def bernstein_excess_bound(
-    counts: Numbers, *, gamma: Numbers, kl: Numbers, n: Numbers, delta: Numbers, delta_mc: Numbers
-) -> jax.Array:
-    """A bound on L(posterior) − γ·L(reference) by unexpected Bernstein, from a stage's counts.
-
-    It replaces `excess_bound` and holds with probability 1 − δ − δ′, where δ and δ′ are the whole
-    stage's shares. γ in [0, 1] must be fixed before the stage's examples are seen, so
-    `tightest_step` does not apply. The last axis holds the four counts of `recursive_bound`.
-
-    The mean and the second moment of the excess loss are linear in the frequencies of the three
-    events of `excess_bound`, and for every η of the grid the bound rises with each of them. So the
-    sampling correction raises each frequency by kl⁺, and the events that matter (one at γ = 0, two
-    at γ = 1, else three) share δ′ equally. The result is at most 1, and a share of 0 gives 1.
-
-    >>> bound = bernstein_excess_bound(
-    ...     [25200, 1500, 1515, 1785], gamma=0.5, kl=74.2, n=30_000, delta=0.005, delta_mc=0.002
-    ... )
-    >>> print(f"{bound:.4f}")
-    0.0862
-    """
-    counts, gamma, kl, n, delta, delta_mc = as_floats(counts, gamma, kl, n, delta, delta_mc)
-    frequencies, m = tail_frequencies(counts, n)
-    events = 2 * (gamma > 0).astype(gamma.dtype) + (gamma < 1)
-    raised = kl_inverse(frequencies, sampling_radius(m, delta_mc, events)[..., None], upper=True)
-    first, second, third = jnp.unstack(raised, axis=-1)
-    mean = gamma * (first + third - 1) + (1 - gamma) * second
-    # Raising `first` lowers the moment, but by less than it raises the mean: all weights are < 1.
-    moment = gamma**2 * (1 - first) + (1 - gamma) ** 2 * second + gamma * (2 - gamma) * third
-    radius = per_example(complexity(kl, delta, len(_UNEXPECTED_GRID)), n)
-    width = _best_width(_UNEXPECTED_GRID, _UNEXPECTED_WEIGHTS, moment, radius)
-    bound = round_up(mean + width, 3 * gamma + second + width)
-    return nan_unless(is_probability(gamma), jnp.minimum(bound, 1))

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.bounds._arguments import (
     Numbers,
     as_floats,
@@ -128,11 +129,11 @@ def betting_bound(
     counts, values, kl, n, delta = as_floats(counts, values, kl, n, delta)
     k = None if draws is None else jnp.asarray(draws, n.dtype)
     if values.ndim == 0 or values.shape[-1] == 0:
-        raise ValueError(f"values needs a last axis that is not empty, not shape {values.shape}.")
+        raise RpbError(f"values needs a last axis that is not empty, not shape {values.shape}.")
     require_last_axis("counts", counts, values.shape[-1])
     if bets is None:
         if weights is not None:
-            raise ValueError("weights belong to bets: give both, or neither.")
+            raise RpbError("weights belong to bets: give both, or neither.")
         bets, weights = _wide_bets(n, k), WIDE_WEIGHTS
     bets = jnp.atleast_1d(jnp.asarray(bets, n.dtype))
     if weights is None:

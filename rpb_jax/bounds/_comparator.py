@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.bounds._arguments import Numbers, as_floats, is_probability, nan_unless
 from rpb_jax.bounds._binomial import log_peak
 from rpb_jax.bounds._complexity import complexity
@@ -87,7 +88,7 @@ def comparator_bound(
     """
     n = operator.index(n)
     if not 1 <= n <= 2**23:
-        raise ValueError(f"n must be between 1 and 2**23, not {n}.")
+        raise RpbError(f"n must be between 1 and 2**23, not {n}.")
 
     # Jitted anew at each call, since the comparator may read variables that have changed.
     @jax.jit

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.bounds._arguments import as_floats
 from rpb_jax.bounds._rounding import blocked_sum, round_up, slack
 
@@ -44,9 +45,7 @@ def _leaves(*trees: Any) -> list[list[jax.Array]]:
     leaves = [as_floats(*row) for row in zip(*columns, strict=True)]
     for shapes in ([array.shape for array in row] for row in leaves):
         if jnp.broadcast_shapes(*shapes) != shapes[0]:
-            raise ValueError(
-                f"every leaf must broadcast to the mean's, but the shapes are {shapes}."
-            )
+            raise RpbError(f"every leaf must broadcast to the mean's, but the shapes are {shapes}.")
     return leaves
 
 

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.bounds._arguments import (
     Numbers,
     Side,
@@ -59,27 +60,18 @@ def pac_bayes_kl_bound(
     return on_side(side, lambda upper: kl_inverse(risk, radius, upper))
 
 
-@jax.jit
-def split_kl_kernel(
-    frequency: jax.Array,
-    kl: jax.Array,
-    n: jax.Array,
-    m: jax.Array,
-    delta: jax.Array,
-    delta_mc: jax.Array,
-    ways: jax.Array | float = 1,
-) -> jax.Array:
-    """Bounds each event's probability from its frequency among m drawn classifiers.
+def raise_twice(frequency: jax.Array, for_draws: jax.Array, for_examples: jax.Array) -> jax.Array:
+    """Bounds an event's probability by kl⁺ with the radius for the draws, then for the examples.
 
-    Every split-kl bound of a run, a stream or the toolbox comes from here. The frequency is raised
-    twice: for the sampling of classifiers, then for that of examples. `ways` events share δ and δ′.
+    Every split-kl bound of a run, a stream or the toolbox comes from here.
     """
-    radii = sampling_radius(m, delta_mc, ways), pac_bayes_radius(kl, n, delta, ways)
-    frequency, *each = jnp.broadcast_arrays(frequency, *radii)
+    frequency, *radii = jnp.broadcast_arrays(frequency, for_draws, for_examples)
+
+    def step(p: jax.Array, radius: jax.Array) -> tuple[jax.Array, None]:
+        return kl_inverse(p, radius, upper=True), None
+
     # As a loop, the inverse is compiled once and not twice.
-    return jax.lax.scan(
-        lambda p, radius: (kl_inverse(p, radius, upper=True), None), frequency, jnp.stack(each)
-    )[0]
+    return jax.lax.scan(step, frequency, jnp.stack(radii))[0]
 
 
 @compiled
@@ -100,13 +92,14 @@ def sampled_pac_bayes_kl_bound(
     >>> print(f"{bound:.4f}")
     0.1346
     """
-    return split_kl_kernel(*as_floats(frequency, kl, n, m, delta, delta_mc))
+    frequency, kl, n, m, delta, delta_mc = as_floats(frequency, kl, n, m, delta, delta_mc)
+    return raise_twice(frequency, sampling_radius(m, delta_mc), pac_bayes_radius(kl, n, delta))
 
 
 def count_tails(support: jax.Array) -> int:
     """K, for a support of K + 1 values on the last axis."""
     if support.ndim == 0 or support.shape[-1] < 2:
-        raise ValueError(f"support needs at least two values, not shape {support.shape}.")
+        raise RpbError(f"support needs at least two values, not shape {support.shape}.")
     return support.shape[-1] - 1
 
 
@@ -139,7 +132,7 @@ def mean_tails(values: jax.Array, support: jax.Array) -> jax.Array:
     """The K tail means of the values on the last axis, rounded to nearest."""
     count_tails(support)
     if values.ndim == 0 or values.shape[-1] == 0:
-        raise ValueError(f"values needs a last axis that is not empty, not shape {values.shape}.")
+        raise RpbError(f"values needs a last axis that is not empty, not shape {values.shape}.")
     indicators = binary_decomposition(values, support[..., None, :])
     return blocked_sum(jnp.swapaxes(indicators, -1, -2)) / values.shape[-1]
 

@@ -1,4 +1,4 @@
-"""The Recursive PAC-Bayes bound, from the counts of each stage."""
+"""The steps of the Recursive PAC-Bayes bound, and the recursion over them."""
 
 from typing import NamedTuple
 
@@ -13,34 +13,23 @@ from rpb_jax.bounds._arguments import (
     nan_unless,
     require_last_axis,
 )
-from rpb_jax.bounds._kl_bounds import split_kl_kernel
-from rpb_jax.bounds._rounding import clip_to_unit, round_up, spacing
+from rpb_jax.bounds._rounding import clip_to_unit, round_up
 
 
-class Unrolled(NamedTuple):
-    """For each stage: B_t, the lowest bound, E_t, and the reference's bound that B_t builds on."""
+class StageBounds(NamedTuple):
+    """The bounds of all stages, on the last axis. They hold together.
+
+    Attributes:
+      bound: B_t = E_t + γ·B_{t−1}, above the stage's true error.
+      tightest: The lowest bound on that error which the same evidence gives.
+      excess_bound: E_t, above L(posterior) − γ·L(reference). It may be negative.
+      reference_bound: The bound on the reference's error that B_t builds on.
+    """
 
     bound: jax.Array
     tightest: jax.Array
     excess_bound: jax.Array
     reference_bound: jax.Array
-
-
-def tail_frequencies(counts: jax.Array, n: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The three events' frequencies on the last axis, rounded up, and the number m of draws.
-
-    They are NaN unless the counts can come from n examples with the same number of draws each.
-    """
-    require_last_axis("counts", counts, 4)
-    neither, posterior_only, _, both = jnp.unstack(counts, axis=-1)
-    m = counts.sum(-1)
-    hits = jnp.stack([neither + posterior_only + both, posterior_only + both, posterior_only], -1)
-    valid = jnp.all((counts >= 0) & (counts == jnp.floor(counts)), -1)
-    # Counts beyond the floats' whole numbers were rounded, so their sum may be slightly off.
-    rounding = jnp.where(m * spacing(m) < 2, 0, 4 * spacing(m) * m)
-    # Any other total has lost rows, as when a sum of batches hides the −1 of an invalid loss.
-    valid &= jnp.abs(m - n * jnp.round(m / n)) <= rounding
-    return nan_unless(valid[..., None], clip_to_unit(round_up(hits / m[..., None]))), m
 
 
 @compiled
@@ -113,9 +102,10 @@ def unroll(
     follows: jax.Array | bool = True,
     known_reference: jax.Array | float = 1.0,
     known_excess: jax.Array | float = 1.0,
+    known_loss: jax.Array | float = 1.0,
     known_bound: jax.Array | float = 1.0,
     known_tightest: jax.Array | float = 1.0,
-) -> Unrolled:
+) -> StageBounds:
     """The recursion of every run, stream and toolbox function.
 
     Args:
@@ -124,98 +114,35 @@ def unroll(
       follows: Whether the stage's reference is the stage before it.
       known_reference: A bound on the reference's error that another inequality paid for.
       known_excess: Likewise on the excess loss at this γ.
-      known_bound: Likewise on the stage's error, to replace B_t where it is lower.
-      known_tightest: Likewise, but it lowers only `tightest`.
+      known_loss: Likewise on the stage's error. It lowers `tightest`, and at γ = 0, where the
+        excess is that error, E_t and B_t too.
+      known_bound: A B_t that holds already, as in a stream, and is kept where it is lower.
+      known_tightest: Likewise for `tightest`.
     """
-    excess = jnp.minimum(excess_bound(tail_bounds, gamma=gamma), known_excess)
+    plain = jnp.where(gamma == 0, known_loss, jnp.ones_like(gamma))
+    excess = jnp.minimum(excess_bound(tail_bounds, gamma=gamma), jnp.minimum(known_excess, plain))
+    known_bound = jnp.minimum(known_bound, plain)
+    known_tightest = jnp.minimum(known_tightest, jnp.asarray(known_loss, excess.dtype))
     columns = excess, gamma, follows, known_reference, known_bound, known_tightest
     arrays = (jnp.broadcast_to(jnp.asarray(x, excess.dtype), excess.shape) for x in columns)
     stages = [jnp.moveaxis(array, -1, 0) for array in arrays]
     tails = jnp.moveaxis(jnp.broadcast_to(tail_bounds, (*excess.shape, 3)), -2, 0)
 
-    def step(previous: jax.Array, stage: tuple[jax.Array, ...]) -> tuple[jax.Array, Unrolled]:
+    def step(previous: jax.Array, stage: tuple[jax.Array, ...]) -> tuple[jax.Array, StageBounds]:
         # `previous` and `carried` stack the value for B_t and the one for `tightest`.
         tails, excess, gamma, follows, reference, bound, tightest = stage
         carried = jnp.minimum(jnp.where(follows > 0, previous, 1), reference)
         stepped = jnp.minimum(recursion_step(excess, carried, gamma=gamma), bound)
         tightest = jnp.minimum(jnp.minimum(stepped[1], tightest), tightest_step(tails, carried[1]))
-        return jnp.stack([stepped[0], tightest]), Unrolled(stepped[0], tightest, excess, carried[0])
+        result = StageBounds(stepped[0], tightest, excess, carried[0])
+        return jnp.stack([result.bound, result.tightest]), result
 
-    start = jnp.ones((2, *excess.shape[:-1]), excess.dtype)
+    # Made from the arguments, so that it varies over the same devices inside `shard_map`.
+    start = jnp.stack([jnp.ones_like(excess[..., 0])] * 2)
     results = jax.lax.scan(step, start, (tails, *stages))[1]
-    return Unrolled(*(jnp.moveaxis(result, 0, -1) for result in results))
+    return StageBounds(*(jnp.moveaxis(result, 0, -1) for result in results))
 
 
 def first_without_reference(gamma: jax.Array, stages: int) -> jax.Array:
     """γ with 0 for the first stage. Its given γ is unused, but nonsense is still refused."""
     return jnp.where((jnp.arange(stages) == 0) & is_probability(gamma), 0, gamma)
-
-
-@compiled
-def theorem_5(*arguments: Numbers) -> Unrolled:
-    """`recursive_bound` and `tightest_bound` at once, from the arguments of the first in order."""
-    counts, kl, n, gamma, delta, delta_mc = as_floats(*arguments)
-    if counts.ndim < 2 or counts.shape[-2] == 0:
-        raise ValueError(f"counts needs shape (..., T, 4) with T ≥ 1, not {counts.shape}.")
-    stages = counts.shape[-2]
-    for name, value in {"kl": kl, "n": n, "gamma": gamma}.items():
-        # One stage would otherwise broadcast to several, with δ divided for one.
-        if value.shape[-1:] not in ((), (1,)):
-            require_last_axis(name, value, stages)
-    frequencies, m = tail_frequencies(counts, n)
-    tail_bounds = split_kl_kernel(
-        frequencies,
-        kl[..., None],
-        n[..., None],
-        m[..., None],
-        delta[..., None, None],
-        delta_mc[..., None, None],
-        events_per_stage(stages, counts)[:, None],
-    )
-    return unroll(tail_bounds, first_without_reference(gamma, stages))
-
-
-@compiled
-def recursive_bound(
-    counts: Numbers, *, kl: Numbers, n: Numbers, gamma: Numbers, delta: Numbers, delta_mc: Numbers
-) -> jax.Array:
-    """The bounds B_1 … B_T on the last axis, which hold together with probability 1 − δ − δ′.
-
-    `counts` has shape (..., T, 4). For each stage it counts the pairs of draws, one from π_t and
-    one from π_{t−1} and the same number of fresh pairs for each evaluation example, in which:
-    neither errs, only the posterior errs, only the reference errs, both err. `kl` (from π_t to
-    π_{t−1}), `n` (examples evaluated) and `gamma` broadcast to (..., T); δ and δ′ to (...).
-    π_{t−1} must be independent of the examples that evaluate stage t. Counts whose sum is no
-    multiple of their stage's n give NaN.
-
-    B_1 is `sampled_pac_bayes_kl_bound` with δ/T and δ′/T. Later stages apply that bound to three
-    events with δ/(3T) and δ′/(3T), then `excess_bound` and `recursion_step`.
-
-    Source: Wu et al., Recursive PAC-Bayes (2024), Theorem 5.
-
-    >>> first, second = recursive_bound(
-    ...     [[40357, 19643, 0, 0], [17500, 2679, 6546, 3275]],
-    ...     kl=[2309.36, 649.168], n=[60_000, 30_000], gamma=0.5, delta=0.025, delta_mc=0.01,
-    ... )
-    >>> print(f"{first:.4f} {second:.4f}")
-    0.4708 0.4027
-    """
-    return theorem_5(counts, kl, n, gamma, delta, delta_mc).bound
-
-
-@compiled
-def tightest_bound(
-    counts: Numbers, *, kl: Numbers, n: Numbers, delta: Numbers, delta_mc: Numbers
-) -> jax.Array:
-    """`recursive_bound` with the best γ at every stage, which costs nothing; see `tightest_step`.
-
-    The arguments and the shapes are those of `recursive_bound`. The two hold together.
-
-    >>> first, second = tightest_bound(
-    ...     [[40357, 19643, 0, 0], [17500, 2679, 6546, 3275]],
-    ...     kl=[2309.36, 649.168], n=[60_000, 30_000], delta=0.025, delta_mc=0.01,
-    ... )
-    >>> print(f"{first:.4f} {second:.4f}")
-    0.4708 0.2996
-    """
-    return theorem_5(counts, kl, n, 0.0, delta, delta_mc).tightest

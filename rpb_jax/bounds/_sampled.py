@@ -1,4 +1,4 @@
-"""From classifiers drawn afresh for every example to counts, estimates and their bound."""
+"""The split-kl estimate and bound from classifiers that are drawn afresh for every example."""
 
 import operator
 from collections.abc import Callable
@@ -7,84 +7,30 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from rpb_jax.bounds._arguments import Numbers, as_floats, compiled, is_probability, nan_unless
-from rpb_jax.bounds._kl_bounds import count_tails, mean_tails, recombine, split_kl_kernel, widen
+from rpb_jax.base.errors import RpbError
+from rpb_jax.bounds._arguments import (
+    Numbers,
+    as_floats,
+    check_transferable,
+    compiled,
+    size_as_float,
+)
+from rpb_jax.bounds._complexity import pac_bayes_radius, sampling_radius
+from rpb_jax.bounds._kl_bounds import count_tails, mean_tails, raise_twice, recombine, widen
 
 LossFn: TypeAlias = Callable[[jax.Array, Any], jax.typing.ArrayLike]
-
-
-def _count_one_draw(posterior: jax.Array, reference: jax.Array, mask: jax.Array) -> jax.Array:
-    outcome = (posterior == 1) + 2 * (reference == 1)
-    counts = jnp.sum((outcome == jnp.arange(4)[:, None]) & mask, -1)
-    is_binary = ((posterior == 0) | (posterior == 1)) & ((reference == 0) | (reference == 1))
-    return jnp.where(jnp.all(is_binary | ~mask), counts, -1)
-
-
-@jax.jit
-def _count(posterior: jax.Array, reference: jax.Array, mask: jax.Array) -> jax.Array:
-    arrays = jnp.broadcast_arrays(posterior, reference, mask.astype(bool))
-    if arrays[0].ndim == 0:
-        raise ValueError("excess_counts needs the examples on a last axis, not one number.")
-    return jnp.vectorize(_count_one_draw, signature="(n),(n),(n)->(4)")(*arrays)
-
-
-def excess_counts(
-    posterior_errs: Numbers, reference_errs: Numbers, mask: Numbers | None = None
-) -> jax.Array:
-    """Counts the examples on which neither errs, only the posterior, only the reference, and both.
-
-    The count is vmapped over all leading axes, such as draws or stages, and has shape (..., 4). Sum
-    it over the draws before bounding. A value other than 0 or 1 gives counts of −1, which every
-    bound turns into NaN: pass losses in between through `loss_coins` first.
-
-    Args:
-      posterior_errs: Shape (..., n). Whether a fresh draw from the posterior errs on each example.
-      reference_errs: The same for an independent draw from the reference; False if there is none.
-      mask: Shape (..., n). False marks padding, which is left out whatever it holds.
-
-    >>> excess_counts([0, 0, 1, 1, 0], [0, 0, 0, 1, 1]).tolist()
-    [2, 1, 1, 1]
-    """
-    arrays = posterior_errs, reference_errs, True if mask is None else mask
-    return _count(*(jnp.asarray(x) if isinstance(x, list | tuple) else x for x in arrays))
-
-
-def loss_coins(
-    key: jax.Array, posterior_losses: Numbers, reference_losses: Numbers
-) -> tuple[jax.Array, jax.Array]:
-    """Turns losses in [0, 1] into errors of 0 or 1 with the same means, for `excess_counts`.
-
-    Each pair of losses gets one fresh uniform u, and a loss counts as an error if it is above u.
-    Fixed thresholds would round losses down, and the bound would be false. A loss outside [0, 1]
-    gives NaN.
-
-    Args:
-      key: A JAX key that was used for nothing else.
-      posterior_losses: Any shape.
-      reference_losses: A shape that broadcasts with it; 0 if there is no reference.
-
-    >>> errs, _ = loss_coins(jax.random.key(0), jnp.full(100_000, 0.3), 0.0)
-    >>> print(f"{errs.mean():.2f}")
-    0.30
-    """
-    own, other = jnp.broadcast_arrays(*as_floats(posterior_losses, reference_losses))
-    u = jax.random.uniform(key, own.shape, own.dtype)
-
-    def coin(loss: jax.Array) -> jax.Array:
-        return nan_unless(is_probability(loss), (u < loss).astype(loss.dtype))
-
-    return coin(own), coin(other)
 
 
 def _draw_losses(
     key: jax.Array, loss_fn: LossFn, examples: Any, draws: int, batch_size: int | None
 ) -> jax.Array:
     """The losses of shape (n, draws), each from its own key."""
+    check_transferable("examples", examples)
     sizes = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(examples)}
     if len(sizes) != 1 or sizes & {(), (0,)}:
-        raise ValueError("examples must be arrays with one common first axis that is not empty.")
+        raise RpbError("examples must be arrays with one common first axis that is not empty.")
     if operator.index(draws) < 1 or (batch_size is not None and batch_size < 1):
-        raise ValueError(f"draws and batch_size must be positive, not {draws} and {batch_size}.")
+        raise RpbError(f"draws and batch_size must be positive, not {draws} and {batch_size}.")
     (n,) = sizes.pop()
 
     def score(item: tuple[jax.Array, Any]) -> jax.Array:
@@ -101,7 +47,7 @@ def _draw_losses(
 
     losses = score_all(key, examples)
     if losses.shape != (n, draws):
-        raise ValueError(f"loss_fn must return one number, not shape {losses.shape[2:]}.")
+        raise RpbError(f"loss_fn must return one number, not shape {losses.shape[2:]}.")
     return losses
 
 
@@ -116,11 +62,12 @@ def _bound(
     losses: Numbers, support: Numbers, kl: Numbers, delta: Numbers, delta_mc: Numbers
 ) -> jax.Array:
     losses, support, kl, delta, delta_mc = as_floats(losses, support, kl, delta, delta_mc)
-    n, m = (jnp.asarray(float(size), losses.dtype) for size in (len(losses), losses.size))
+    n = size_as_float(losses, axis=0)
+    m = n * size_as_float(losses, axis=1)
     means = widen(mean_tails(losses.ravel(), support), upper=True)
-    tail_bounds = split_kl_kernel(
-        means, kl[..., None], n, m, delta[..., None], delta_mc[..., None], count_tails(support)
-    )
+    for_draws = sampling_radius(m, delta_mc, count_tails(support))
+    for_examples = pac_bayes_radius(kl, n, delta, count_tails(support))
+    tail_bounds = raise_twice(means, for_draws[..., None], for_examples[..., None])
     return recombine(tail_bounds, support, upper=True)
 
 

@@ -6,10 +6,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rpb_jax.bounds._arguments import Numbers, as_floats, compiled, is_probability, is_size
-from rpb_jax.bounds._betting import LARGEST_STAKE, LARGEST_STAKE_PER_DRAW, betting_bound
-from rpb_jax.bounds._recursion import Unrolled, first_without_reference, unroll
-from rpb_jax.bounds._rounding import round_down, round_up, spacing
+from rpb_jax.bounds._arguments import (
+    Numbers,
+    as_floats,
+    check_real,
+    compiled,
+    is_probability,
+    is_size,
+    nan_unless,
+    standard_promotion,
+)
+from rpb_jax.bounds._betting import LARGEST_STAKE, LARGEST_STAKE_PER_DRAW
+from rpb_jax.bounds._counts import mark_invalid, require_broadcast_to
+from rpb_jax.bounds._rounding import round_up, spacing
 
 Array = TypeVar("Array", np.ndarray, jax.Array)
 
@@ -27,6 +36,7 @@ def value_grid() -> np.ndarray:
     return np.arange(-STEPS, STEPS + 1, dtype=np.float32) / STEPS
 
 
+@standard_promotion()
 def clipped_loss(losses: Numbers, limit: float) -> jax.Array:
     """min(loss/limit, 1), rounded up. NaN counts as the limit, and a negative loss stays negative.
 
@@ -37,7 +47,14 @@ def clipped_loss(losses: Numbers, limit: float) -> jax.Array:
     [0.25 1.   1.  ]
     """
     (values,) = as_floats(losses)
-    return jnp.fmin(values * ((1 + 4 * spacing(values)) / limit), 1)
+    check_real(limit)
+    # Divided on the host where the limit is a plain number: stored runs are counted again so.
+    return _scale_and_clip(values, jnp.asarray((1 + 4 * spacing(values)) / limit, values.dtype))
+
+
+@compiled
+def _scale_and_clip(losses: jax.Array, factor: jax.Array) -> jax.Array:
+    return nan_unless((factor > 0) & jnp.isfinite(factor), jnp.fmin(losses * factor, 1))
 
 
 @compiled
@@ -51,15 +68,16 @@ def value_counts(
     """How often ℓ − γℓ′, rounded up, has each value of `value_grid`.
 
     The rounded loss is a fixed loss that is never below the true one, so `betting_bound` on these
-    counts bounds the true mean. For a lower bound, count 1 − ℓ. A loss outside [0, 1] gives counts
-    of −1, which the bound turns into NaN.
+    counts bounds the true mean. For a lower bound, count 1 − ℓ. A loss outside [0, 1] gives the
+    mark of `mark_invalid`, which the bound turns into NaN.
 
     Args:
       losses: Any shape. All are counted together.
-      reference_losses: Those of a reference, in a shape that broadcasts with them.
+      reference_losses: Those of a reference, in a shape that broadcasts to theirs.
       gamma: Their weight, in [0, 1].
       mask: False marks padding, which is left out whatever it holds.
 
+    >>> from rpb_jax.bounds import betting_bound
     >>> counts = value_counts(jnp.full(600, 0.3))
     >>> given = {"kl": 0.0, "n": 600, "delta": 0.035, "bets": bets_for_values(600)}
     >>> bound = betting_bound(counts, value_grid(), **given)
@@ -67,13 +85,16 @@ def value_counts(
     0.305
     """
     arrays = as_floats(losses, reference_losses, gamma, 1.0 if mask is None else mask)
+    for name, array in zip(("reference_losses", "gamma", "mask"), arrays[1:], strict=True):
+        require_broadcast_to(name, array, arrays[0])
     own, other, weight, kept = (array.ravel() for array in jnp.broadcast_arrays(*arrays))
     less = weight * other
     value = jnp.where(less > 0, jnp.minimum(round_up(own - less, own + less), 1), own)
-    is_valid, is_kept = is_probability(own, other, weight), kept != 0
+    is_valid = is_probability(own, other, weight)
+    is_kept = kept != 0
     places = jnp.where(is_valid, jnp.ceil(value * STEPS), 0).astype(np.int32) + STEPS
     counts = jnp.zeros(len(value_grid()), np.int32).at[places].add(is_kept.astype(np.int32))
-    return jnp.where(jnp.all(is_valid | ~is_kept), counts, -1)
+    return mark_invalid(counts, jnp.all(is_valid | ~is_kept))
 
 
 @compiled
@@ -91,23 +112,6 @@ def bets_for_values(n: Numbers, draws: Numbers | None = None) -> jax.Array:
     largest = jnp.minimum(LARGEST_STAKE, jnp.asarray(limit, size.dtype))
     stakes = stakes_for_values(jnp.where(is_size(size), size, jnp.nan), largest)
     return -jnp.expm1(-stakes)
-
-
-@compiled
-def betting_recursion(*arguments: Numbers) -> Unrolled:
-    """`theorem_5` by betting: from its arguments, but counts of shape (T, 2, values), and draws.
-
-    Each stage has an equal share, of which the loss and the excess get half each. At γ = 0 or 1
-    only one of them has weight in B_t, and that one gets all.
-    """
-    counts, kl, n, gamma, delta, delta_mc, draws = as_floats(*arguments)
-    gamma = first_without_reference(gamma, len(counts))
-    for_excess = jnp.where(gamma == 0, 0, jnp.where(gamma == 1, 1, 0.5)).astype(n.dtype)
-    shares = round_down((delta + delta_mc) / len(counts)) * jnp.stack([1 - for_excess, for_excess])
-    given = {"kl": kl, "n": n, "delta": shares, "draws": draws, "bets": bets_for_values(n, draws)}
-    plain, excess = betting_bound(counts.swapaxes(0, 1), value_grid().astype(n.dtype), **given)
-    known = {"known_excess": jnp.where(gamma == 0, plain, excess), "known_tightest": plain}
-    return unroll(jnp.ones((len(counts), 3), n.dtype), gamma, **known)
 
 
 def stakes_for_values(n: Array, largest: Array) -> Array:

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.bounds import _closed_forms
 from rpb_jax.bounds._arguments import (
     Numbers,
@@ -52,7 +53,7 @@ def _checked(losses: Numbers) -> jax.Array:
     """The loss matrix; all NaN if any entry is outside [0, 1]."""
     (losses,) = as_floats(losses)
     if losses.ndim != 2 or losses.size == 0:
-        raise ValueError(f"losses needs shape (classifiers, examples), not {losses.shape}.")
+        raise RpbError(f"losses needs shape (classifiers, examples), not {losses.shape}.")
     return nan_unless(jnp.all(is_probability(losses)), losses)
 
 
@@ -86,7 +87,7 @@ def _tilt(prior: jax.Array, risks: jax.Array, beta: jax.Array) -> jax.Array:
 
 def _starts(chunks: Sequence[int], n: int) -> list[int]:
     if any(size < 1 or size != int(size) for size in chunks) or sum(chunks) != n:
-        raise ValueError(f"chunks must be positive sizes that sum to {n}, not {chunks}.")
+        raise RpbError(f"chunks must be positive sizes that sum to {n}, not {chunks}.")
     return [int(sum(chunks[:stage])) for stage in range(len(chunks))]
 
 
@@ -209,7 +210,7 @@ def recursive_posteriors(
     losses, (delta,) = _checked(losses), as_floats(delta)
     n, prior = losses.shape[1], _distribution("prior", prior, losses)
     if prior.ndim != 1 or delta.ndim != 0:
-        raise ValueError("recursive_posteriors takes one prior and one delta; use jax.vmap.")
+        raise RpbError("recursive_posteriors takes one prior and one delta; use jax.vmap.")
     starts = _starts(chunks, n)
     risks = jnp.stack([_mean(chunk) for chunk in jnp.split(losses, starts[1:], axis=1)])
     grid = jnp.asarray(_TEMPERATURE_GRID, losses.dtype)
@@ -257,9 +258,9 @@ def recursive_bound(
     n, prior = losses.shape[1], _distribution("prior", prior, losses)
     starts, posteriors = _starts(chunks, n), _distribution("posteriors", posteriors, losses)
     if posteriors.shape[:-1] != (len(starts),) or gamma.shape not in ((), (len(starts),)):
-        raise ValueError(f"posteriors and gamma need one entry for each of {len(starts)} chunks.")
+        raise RpbError(f"posteriors and gamma need one entry for each of {len(starts)} chunks.")
     if prior.ndim != 1 or delta.ndim != 0:
-        raise ValueError("recursive_bound takes one prior and one delta; use jax.vmap.")
+        raise RpbError("recursive_bound takes one prior and one delta; use jax.vmap.")
     chain = jnp.concatenate([prior[None], posteriors])
     # Both are summed, since 1 − wrong would lose the digits of a small probability.
     wrong, right = jax.lax.map(

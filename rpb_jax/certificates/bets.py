@@ -96,11 +96,6 @@ def place_bets(
     return Bets(tuple(merged), tuple(rounded))
 
 
-def excess_values(gamma: float) -> tuple[float, ...]:
-    """ℓ − γℓ′ for the four outcomes of `Counts`."""
-    return 0.0, 1.0, -gamma, 1 - gamma
-
-
 def betting(
     counts: Sequence[float | Fraction] | Mapping[int, float],
     *,
@@ -112,22 +107,26 @@ def betting(
     bets: Bets,
 ) -> Request:
     """The betting bound on ℓ − γℓ′, from the four `Counts` or a part of `LossValues`."""
-    values: Sequence[float] = excess_values(gamma)
-    if isinstance(counts, Mapping):
-        padding = [0] * (min(size for size in _LENGTHS if size >= len(counts)) - len(counts))
-        values = [*(step / STEPS for step in counts), *padding]
-        counts = [*counts.values(), *padding]
     unused = MAX_BETS - len(bets.sizes)
     arguments = {
-        "counts": counts,
-        "values": values,
         "kl": kl,
         "n": n,
         "delta": delta,
         "bets": bets.sizes + bets.sizes[:1] * unused,
         "weights": bets.weights + (0.0,) * unused,
     }
-    return Request(bounds.betting_bound, arguments | ({} if draws is None else {"draws": draws}))
+    if not isinstance(counts, Mapping):
+        # `delta` holds the share of δ′ too.
+        outcomes = {"counts": counts, "gamma": gamma, "delta_mc": None if draws is None else 0.0}
+        return Request(bounds.betting_excess_bound, arguments | outcomes)
+    # Only the values that occurred: the whole grid would be several times slower.
+    padding = [0] * (min(size for size in _LENGTHS if size >= len(counts)) - len(counts))
+    values = {
+        "counts": [*counts.values(), *padding],
+        "values": [*(step / STEPS for step in counts), *padding],
+        "draws": draws,
+    }
+    return Request(bounds.betting_bound, arguments | values)
 
 
 def held_out_values(counts: Mapping[int, int], n: int, delta: float) -> Request:
@@ -147,7 +146,7 @@ def _expected(
         return (0, high), (1 - error / high, error / high)
     # Successive stages are taken to share three quarters of their errors.
     error = min(error, 0.75)
-    return excess_values(gamma), (1 - 1.25 * error, error / 4, error / 4, 0.75 * error)
+    return (0, 1, -gamma, 1 - gamma), (1 - 1.25 * error, error / 4, error / 4, 0.75 * error)
 
 
 def _best_stake(

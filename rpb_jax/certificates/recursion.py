@@ -3,16 +3,15 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 from rpb_jax import bounds
 from rpb_jax.bounds._recursion import unroll
 from rpb_jax.certificates import arithmetic
 from rpb_jax.certificates.arithmetic import Request
-from rpb_jax.certificates.bets import Bets, betting, excess_values
+from rpb_jax.certificates.bets import Bets, betting
 from rpb_jax.certificates.evidence import Counts, LossValues
-from rpb_jax.certificates.ledger import EVENTS, Share, Use, round_down
+from rpb_jax.certificates.ledger import EVENTS, Share, Use
 from rpb_jax.certificates.plan import Reference
 
 _FEWEST_PADDED_STAGES = 16
@@ -59,27 +58,31 @@ class StageTerms:
 
     def request(self, share: Share) -> Request:
         """The inequality that a share pays for."""
-        counts, m = self.counts, self.counts.total
+        counts = self.counts
         match share.claim:
             case "holdout":
-                return arithmetic.binomial_tail(counts.errors, m, share.total)
+                return arithmetic.binomial_tail(counts.errors, counts.total, share.total)
             case "reference_test_set":
                 errors = counts.reference_only + counts.both
-                return arithmetic.held_out_kl(errors, m, n=self.n, delta=share.delta)
+                return arithmetic.held_out_kl(errors, counts.total, n=self.n, delta=share.delta)
             case "betting_loss":
                 return self._betting(0.0, share, self.loss_bets)
             case "betting_excess":
                 return self._betting(self.gamma, share, self.excess_bets)
             case "bernstein_excess":
-                return self._bernstein(share)
-        events = m - counts.reference_only, counts.errors, counts.posterior_only
-        hits = events[EVENTS.index(share.claim)]
-        if self.single:
-            kl = max(self.divergence, 0.0)
-            return arithmetic.exact_kl(hits, m, kl=kl, n=self.n, delta=share.total)
-        return arithmetic.sampled_kl(
-            hits, m, kl=self.divergence, n=self.n, delta=share.delta, delta_mc=share.delta_mc
-        )
+                arguments = self._arguments(share) | {"gamma": self.gamma}
+                return Request(bounds.bernstein_excess_bound, arguments)
+        return arithmetic.event(use=share.claim, **self._arguments(share))
+
+    def _arguments(self, share: Share) -> dict[str, Any]:
+        """What the kl and Bernstein inequalities take. A single network adds δ′ to δ."""
+        return {
+            "counts": dataclasses.astuple(self.counts),
+            "kl": self.divergence,
+            "n": self.n,
+            "delta": share.total if self.single else share.delta,
+            "delta_mc": None if self.single else share.delta_mc,
+        }
 
     def _betting(self, gamma: float, share: Share, bets: Bets | None) -> Request:
         assert bets is not None
@@ -96,19 +99,6 @@ class StageTerms:
             bets=bets,
         )
 
-    def _bernstein(self, share: Share) -> Request:
-        counts = dataclasses.astuple(self.counts)
-        common: dict[str, Any] = {"kl": max(self.divergence, 0.0), "n": self.n}
-        if not self.single:
-            common |= {"gamma": self.gamma, "delta": share.delta, "delta_mc": share.delta_mc}
-            return Request(bounds.bernstein_excess_bound, {"counts": counts, **common})
-        pairs = list(zip(counts, map(Fraction, excess_values(self.gamma)), strict=True))
-        mean, moment = (
-            -round_down(-Fraction(sum(c * f**p for c, f in pairs), self.n)) for p in (1, 2)
-        )
-        moments = {"empirical_risk": mean, "second_moment": moment, "delta": share.total}
-        return Request(bounds.unexpected_bernstein_bound, moments | common)
-
 
 def stage_bounds(stages: Sequence[StageTerms]) -> list[StageBounds]:
     """Evaluates every inequality that has a share, and runs the recursion over the results."""
@@ -124,26 +114,24 @@ def stage_bounds(stages: Sequence[StageTerms]) -> list[StageBounds]:
         def lowest(*uses: Use) -> float:
             return min(paid.get((index, use), 1.0) for use in uses)
 
-        plain = lowest("posterior_errs", "betting_loss", "holdout")
-        gamma = 0.0 if stage.reference == "none" else stage.gamma
         return {
             "tail_bounds": [lowest(event) for event in EVENTS],
-            "gamma": gamma,
+            "gamma": 0.0 if stage.reference == "none" else stage.gamma,
             "follows": stage.reference == "previous",
             "known_reference": lowest("reference_test_set"),
-            "known_excess": min(
-                lowest("bernstein_excess", "betting_excess"), 1 if gamma else plain
-            ),
-            "known_bound": min(stage.known.bound, 1 if gamma else plain),
-            "known_tightest": min(stage.known.tightest, plain),
+            "known_excess": lowest("bernstein_excess", "betting_excess"),
+            "known_loss": lowest("posterior_errs", "betting_loss", "holdout"),
+            "known_bound": stage.known.bound,
+            "known_tightest": stage.known.tightest,
         }
 
     rows = [inputs(*each) for each in enumerate(stages)]
     if all(stage.reference == "none" for stage in stages):
         # No bound builds on another, so there is no recursion to compile.
+        plain = [min(row["known_loss"], row["known_bound"]) for row in rows]
         return [
-            StageBounds(row["known_bound"], min(row["known_bound"], row["known_tightest"]))
-            for row in rows
+            StageBounds(bound, min(bound, stage.known.tightest))
+            for bound, stage in zip(plain, stages, strict=True)
         ]
     padded = max(_FEWEST_PADDED_STAGES, 4 ** math.ceil(math.log(len(stages), 4)))
     rows += [inputs(len(stages), StageTerms())] * (padded - len(stages))

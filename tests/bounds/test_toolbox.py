@@ -41,7 +41,7 @@ def test_a_sum_over_draws_and_batches_does_not_hide_a_loss_that_is_not_0_or_1(sp
     assert np.isfinite(bounds_from(bounds.excess_counts(own, other).sum((0, 1)), 2000)).all()
     own[*spoilt, 0] = 30
     counts = bounds.excess_counts(own, other).sum((0, 1))
-    assert (counts > 0).all() and np.isnan(bounds_from(counts, 2000)).all()
+    assert (counts < 0).any() and np.isnan(bounds_from(counts, 2000)).all()
 
 
 @pytest.mark.parametrize(("x64", "exact_below"), [(False, 2**24), (True, 2**53)])
