@@ -13,9 +13,7 @@ from jax.typing import ArrayLike
 from rpb_jax import bounds
 from rpb_jax.base import compiling
 from rpb_jax.base.errors import RpbError
-from rpb_jax.bounds._recursion import theorem_5
 from rpb_jax.bounds._rounding import round_up
-from rpb_jax.bounds._values import betting_recursion
 from rpb_jax.core import rows
 from rpb_jax.core.measuring import PerExample, count_errors, count_values, summed, zero_one
 from rpb_jax.core.objectives import Info, objective
@@ -158,8 +156,8 @@ def recursion(
 
     posteriors, priors, counts, n, info, order = run(key, prior, x, y)
     kl = _kl_of_each(posteriors, priors)
-    evidence = counts, kl, n, gamma, delta, delta_mc
-    bound, tightest, *_ = _by_betting(*evidence, draws) if is_betting else _theorem_5(*evidence)
+    budget = {"delta": delta, "delta_mc": delta_mc, "inequality": inequality, "draws": draws}
+    bound, tightest, *_ = bounds.stage_bounds(counts, kl=kl, n=n, gamma=gamma, **budget)
     upper = tightest if clip_at is None else round_up(tightest * clip_at)
     return Recursion(posteriors, counts, kl, bound, tightest, info, order, upper)
 
@@ -179,8 +177,6 @@ def _kl_of_each(posteriors: Any, priors: Any) -> jax.Array:
     return jnp.asarray(np.nextafter(kl, np.float32(np.inf)))
 
 
-_theorem_5 = compiling.jit(compiling.Runs.ONCE)(theorem_5)
-_by_betting = compiling.jit(compiling.Runs.ONCE)(betting_recursion)
 _pure_kl_of_each = compiling.jit(compiling.Runs.ONCE)(jax.vmap(lambda q, p: q.pure_kl(p)))
 
 
