@@ -13,16 +13,17 @@ from rpb_jax.backend.processes import without_users_mesh
 from rpb_jax.base.errors import RpbError
 from rpb_jax.certificates.accounting import certify
 from rpb_jax.certificates.certificate import Certificate
-from rpb_jax.certificates.evidence import Evidence
+from rpb_jax.certificates.evidence import Evidence, Measured
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Encoder, Sample, inspection
 from rpb_jax.data.features.feature_map import FeatureMap
 from rpb_jax.data.messages import warn
 from rpb_jax.engine import inputs, measuring, provenance
 from rpb_jax.engine.config import RunConfig
-from rpb_jax.engine.manifests import OUTSIDE, RunManifest
+from rpb_jax.engine.identity import add_identity, describe_measurement
+from rpb_jax.engine.manifests import LEARNER_NAMES, RunManifest
 from rpb_jax.engine.predicting import Predictor
-from rpb_jax.engine.provenance import OWN_LEARNER, Posteriors
+from rpb_jax.engine.provenance import Posteriors
 from rpb_jax.engine.resuming import stored_sample
 from rpb_jax.engine.stages import Classifier, FixedNetwork
 from rpb_jax.networks.model import Model
@@ -68,6 +69,8 @@ class Run(Predictor):
     ) -> "Run":
         """The run that `fit` and `measure` have made. It predicts, and can be saved and verified.
 
+        Evidence that was measured with any other argument is refused.
+
         Args:
           key: The key that `measure` was given.
           plan: As for `measure`.
@@ -78,10 +81,12 @@ class Run(Predictor):
           loss: As for `measure`.
           model: What the network was built from. Only a pickle needs it.
         """
-        certificate, loss = certify(plan, evidence), loss.for_labels(sample.encoder.label_shape)
-        if (evidence.fingerprints, evidence.loss) != (sample.fingerprints, loss.name):
-            raise RpbError("the evidence is of another sample or another loss")
-        declared = provenance.assumptions_about(posteriors, plan, sample)
+        network = network.pinned()
+        loss = loss.for_labels(sample.encoder.label_shape).pinned(network)
+        given = describe_measurement(key, plan, network, sample, loss, posteriors.distributions)
+        _check_same_arguments(evidence, given)
+        provenance.check_posteriors(posteriors, plan, sample)
+        certificate = certify(plan, evidence)
         manifest = RunManifest.of(
             sample,
             key_words=tuple(words_of(key).tolist()),
@@ -90,8 +95,9 @@ class Run(Predictor):
             loss=loss.name,
             n_encoded=sample.n_reserved,
             plan=plan,
-            learner={(): None, (OWN_LEARNER,): "Learner"}.get(declared, OUTSIDE),
+            learner=LEARNER_NAMES[posteriors.provenance.trainer],
         )
+        manifest = add_identity(manifest, sample.encoder, network, loss, posteriors.stages[0])
         result = runs.Result.of(manifest, posteriors, evidence, certificate)
         return finished_run(manifest, network, sample.encoder, inputs.as_model(model), loss, result)
 
@@ -230,6 +236,20 @@ def finished_run(
         by_seed_alone=manifest.by_seed_alone,
         reading=manifest.reading,
     )
+
+
+def _check_same_arguments(evidence: Evidence, given: Measured) -> None:
+    """Refuses evidence that `measure` did not make from the arguments with these hashes."""
+    if evidence.measured is None:
+        raise RpbError("the evidence does not say what was measured: call `measure` again")
+    changed = evidence.measured.differences(given)
+    if "sample" in changed:
+        raise RpbError("the evidence is of another sample: pass the one that `measure` had")
+    if changed:
+        raise RpbError(
+            f"the evidence is about another classifier or plan: pass the {' and '.join(changed)} "
+            "that `measure` had, or measure again"
+        )
 
 
 def _from_files(

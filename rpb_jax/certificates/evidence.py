@@ -204,6 +204,28 @@ class Tally:
         )
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Measured:
+    """A hash of each thing that `measure` was given, so that its counts go with no other.
+
+    `weights` covers every distribution, and `sample` the data, their order and their subgroups.
+    """
+
+    weights: str
+    frozen_arrays: str
+    encoder: str
+    model: str
+    loss: str
+    sample: str
+    plan: str
+    key: str
+
+    def differences(self, other: "Measured") -> list[str]:
+        """The names, in words, of the things whose hashes differ."""
+        names = [name for name, digest in vars(self).items() if digest != getattr(other, name)]
+        return [name.replace("_", " ") for name in names]
+
+
 @dataclasses.dataclass(frozen=True)
 class Evidence:
     """The measurements of all stages, and what they were taken on.
@@ -225,6 +247,9 @@ class Evidence:
       baseline: For a regression, the best constant on the last stage's evaluation examples.
       untouched: The measurements of the given weights, if the plan tests them.
       trials: The evidence for each of the plan's aims.
+      measured: The hashes of what was measured. Formats before 5 have none.
+      identity: The hash of all that decided its run, once it belongs to one. Neither this nor
+        `measured` is a result, so `==` ignores both.
     """
 
     stages: tuple[StageEvidence, ...]
@@ -241,6 +266,8 @@ class Evidence:
     baseline: Baseline | None = None
     untouched: Tally | None = None
     trials: tuple[Trial, ...] = ()
+    measured: Measured | None = dataclasses.field(default=None, compare=False)
+    identity: str | None = dataclasses.field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         check_fields(self)

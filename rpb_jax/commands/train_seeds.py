@@ -17,6 +17,7 @@ from rpb_jax.certificates.base_certificate import missed_aims
 from rpb_jax.certificates.ledger import DELTA, DELTA_MC, divided, joint_confidence
 from rpb_jax.certificates.wording import terms_of
 from rpb_jax.commands.train import complete, store_at
+from rpb_jax.data.messages import listing
 from rpb_jax.engine import inputs
 from rpb_jax.engine.config import RunConfig, normalized
 from rpb_jax.engine.setup import set_up
@@ -121,6 +122,8 @@ def train_seeds(
     together = _go_side_by_side(checked("side_by_side", side_by_side, bool | None))
     progress = settings.pop("progress", None)
     top = None if workdir is None else Directory.at(workdir).path
+    if top is not None:
+        _check_directory(Directory(top, is_shared=True), seeds, keep_best)
     # Runs side by side keep one pace, so the first reports for all.
     stores = {
         seed: store_at(top and top / f"seed_{seed}", None if together and i else progress)
@@ -149,6 +152,21 @@ def train_seeds(
     budgets = [(run.plan.ledger.delta, run.plan.ledger.delta_mc) for run in runs]
     confidence = min(joint_confidence(budgets), runs[0].plan.confidence) if keep_best else None
     return SeededRuns(dict(zip(seeds, runs, strict=True)), confidence)
+
+
+def _check_directory(directory: Directory, seeds: Sequence[int], keep_best: bool) -> None:
+    """Refuses the directory of another result, and seeds that `keep_best` would not pay for."""
+    kind = directory.kind
+    if kind is not None:
+        raise RpbError(f"{directory} holds {kind.words}, not several seeds: choose another")
+    asked = {f"seed_{seed}" for seed in seeds}
+    others = [each.path.name for each in directory.seed_folders() if each.path.name not in asked]
+    if keep_best and others:
+        raise RpbError(
+            f"{directory} also holds {listing(others)}, and keep_best pays only for the seeds that "
+            "it is given: list the same seeds as before. (Seeds that are added after seeing a "
+            "result need new examples.)"
+        )
 
 
 def _go_side_by_side(wanted: bool | None) -> bool:

@@ -82,12 +82,14 @@ def update_stored(
     with directory.locked():
         if has_begun := _has_begun(directory):
             manifest, certificate = _records(directory)
+            _check_no_later_batch(directory, len(certificate.history) + 1)
             feature_map = inputs.given_feature_map(**features)
             stream = streams.as_stream(directory, manifest, certificate, model, loss, feature_map)
             _refuse_changes(manifest, model, stream.loss, fixed)
             seed, rules = manifest.seed, stream.encoder.cell_rules
         else:
             _check_unused(directory)
+            _check_no_later_batch(directory, 1)
             seed, rules = fixed.pop("seed", 0), CellRules.CURRENT
             stream = state.start(model, loss=loss, **fixed, **features, **settings)
         choices = {"score_only": score_only, "max_scored": max_scored}
@@ -99,7 +101,8 @@ def update_stored(
             key = seed_key(seed)
             admitted = admitting.admit(key, stream, dataset, score_only, max_scored, settings)
             if not has_begun:
-                streams.write_start(directory, admitted.stream, seed)
+                manifest = streams.write_start(directory, admitted.stream, seed)
+            directory = directory.with_identity(manifest.identity)
             directory.write(PENDING, to_json(pending))
             updated, evidence = updating.apply(key, admitted)
             certificate = streams.write_batch(directory, updated, evidence, admitted.reading)
@@ -131,8 +134,22 @@ def _check_unused(directory: Directory) -> None:
         directory.record(Kind.STREAM.manifest, StreamManifest)
     except RpbError as error:
         raise RpbError(f"{error}. If it is not a stream's, choose another directory") from error
-    if directory.has(streams.batch_file(1)):
-        raise RpbError(f"{directory} has had batches, but its {CERTIFICATE} is missing")
+
+
+def _check_no_later_batch(directory: Directory, number: int) -> None:
+    """Refuses to store batch `number` if the directory has seen more than its certificate tells.
+
+    Only the batch of an interrupted update may be there already. To replace any other would lose
+    the stream's history, and would take back a batch whose counts were seen.
+    """
+    pending = directory.record(PENDING, _Pending).number if directory.has(PENDING) else 0
+    first_unknown = number + 1 if pending == number else number
+    if pending > number or directory.has(streams.batch_file(first_unknown)):
+        problem = "is of an earlier date" if directory.has(CERTIFICATE) else "is missing"
+        raise RpbError(
+            f"{directory} has had further batches, but its {CERTIFICATE} {problem}: restore the "
+            "stream's latest files"
+        )
 
 
 def _counts_already(directory: Directory, pending: _Pending) -> bool:

@@ -12,7 +12,7 @@ from rpb_jax.certificates.plan import Plan, Span
 from rpb_jax.data import Sample
 from rpb_jax.engine import provenance, stages
 from rpb_jax.engine.preparing import check_sample
-from rpb_jax.engine.provenance import Origin, Posteriors
+from rpb_jax.engine.provenance import Origin, Posteriors, Trainer
 from rpb_jax.engine.workspace import REFERENCE, PartLog, Workspace, stage_name
 from rpb_jax.networks.network import Network
 from rpb_jax.posteriors.gaussian import Gaussian
@@ -68,8 +68,14 @@ def fit(
     trained = [workspace.posteriors[stage_name(t)] for t in range(len(plan.stages) + 1)]
     if plan.prior_grid is not None:
         trained[0] = prior_grid.best_prior(plan.prior_grid, *trained[:2])
-    reference, is_own = workspace.posteriors.get(REFERENCE), type(learner) is not GradientLearner
-    return provenance.fitted(plan, Origin.of(sample), trained, reference, own_learner=is_own)
+    return provenance.record_training(
+        trained,
+        workspace.posteriors.get(REFERENCE),
+        trainer=Trainer.BUILT_IN if type(learner) is GradientLearner else Trainer.OWN_LEARNER,
+        plan=plan,
+        origin=Origin.of(sample),
+        n_reserved=sample.n_reserved,
+    )
 
 
 def stages_left(

@@ -13,15 +13,20 @@ from rpb_jax.certificates.plan import Plan
 from rpb_jax.certificates.stream_records import StreamBudget
 from rpb_jax.data import Reading, Sample
 from rpb_jax.engine.config import RunConfig
+from rpb_jax.engine.identity import hash_subgroups
 from rpb_jax.engine.pilot import Choices
-from rpb_jax.engine.provenance import Origin
+from rpb_jax.engine.provenance import Origin, Trainer
 from rpb_jax.networks.network import Network
 from rpb_jax.randomness.keys import key_of, seed_key
 from rpb_jax.training import own_functions
 from rpb_jax.training.losses import Loss
 
-# In place of a learner's name, for posteriors that were trained elsewhere.
-OUTSIDE = "outside rpb_jax"
+# What a run that was made step by step records in place of a learner's name.
+LEARNER_NAMES = {
+    Trainer.BUILT_IN: None,
+    Trainer.OWN_LEARNER: "Learner",
+    Trainer.OUTSIDE: "outside rpb_jax",
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,6 +39,8 @@ class Manifest:
       model: The model's name.
       stock_model: Whether that names a built-in model. Any other is never imported from here.
       loss: The loss's name.
+      identity: The hash of all that decides the result, which the other files carry too. Formats
+        before 5 have none.
     """
 
     format_version: int = FORMAT_VERSION
@@ -42,6 +49,7 @@ class Manifest:
     model: str
     stock_model: bool
     loss: str
+    identity: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,6 +60,7 @@ class RunManifest(Manifest):
       key_words: Its key, if that is not the seed's.
       dataset: The data's name, for the reader; `fingerprints` identify it.
       fingerprints: The hashes of the data.
+      subgroups: A hash of each subgroup column, if they were recorded.
       scaling: The argument of `prepare`.
       declared_classes: Whether the user declared the classes.
       n_encoded: The first examples that the encoding was fitted on; None for the default slice.
@@ -59,6 +68,7 @@ class RunManifest(Manifest):
       plan_alone: For a run of a sweep, the plan before it paid for being one of several.
       recipe: The fields of the recipe that was used.
       learner: The name of the user's own learner, if one took the recipe's place.
+      learner_fields: A hash of each of that learner's fields, if they were recorded.
       choices: What the pilot chose.
       config: The config as it was asked for. A run that was made step by step has none.
       reading: What was understood of the data's source.
@@ -67,6 +77,7 @@ class RunManifest(Manifest):
     key_words: tuple[int, int] | None = None
     dataset: str
     fingerprints: dict[str, str]
+    subgroups: dict[str, str] | None = None
     scaling: str | None = None
     declared_classes: bool
     n_encoded: int | None = None
@@ -74,6 +85,7 @@ class RunManifest(Manifest):
     plan_alone: Plan | None = None
     recipe: dict[str, Any] = dataclasses.field(default_factory=dict)
     learner: str | None = None
+    learner_fields: dict[str, str] | None = None
     choices: Choices = dataclasses.field(default_factory=Choices)
     config: dict[str, Any] | None = None
     reading: Reading | None = None
@@ -86,6 +98,7 @@ class RunManifest(Manifest):
             by_seed_alone=sample.by_seed_alone,
             dataset=sample.name,
             fingerprints=sample.fingerprints,
+            subgroups=hash_subgroups(sample),
             declared_classes=sample.declares_classes,
             reading=sample.reading,
             **fields,
@@ -101,6 +114,12 @@ class RunManifest(Manifest):
     def origin(self) -> Origin:
         """What decides the order of the examples."""
         return Origin(self.fingerprints["train"], self.seed, self.by_seed_alone)
+
+    @property
+    def trainer(self) -> Trainer:
+        """Who trained the posteriors."""
+        trainers = {name: trainer for trainer, name in LEARNER_NAMES.items()}
+        return trainers.get(self.learner, Trainer.OWN_LEARNER)
 
     def run_config(self) -> RunConfig:
         """The config. It only names the functions of the user's own."""

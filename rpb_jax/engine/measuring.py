@@ -20,12 +20,14 @@ from rpb_jax.data import Sample
 from rpb_jax.data.messages import warn
 from rpb_jax.engine import counting, provenance, regression, stages
 from rpb_jax.engine.counting import Comparison, Meter
+from rpb_jax.engine.identity import describe_measurement
 from rpb_jax.engine.preparing import check_sample, model_assumption
 from rpb_jax.engine.provenance import Origin, Posteriors
 from rpb_jax.engine.stages import Classifier, FixedNetwork, StageClassifier
 from rpb_jax.engine.workspace import Workspace
 from rpb_jax.networks.network import Network
 from rpb_jax.posteriors.protocol import Posterior
+from rpb_jax.training.learner import StageLog
 from rpb_jax.training.loop import NAN_ADVICE
 from rpb_jax.training.losses import ZERO_ONE, Loss
 from rpb_jax.training.prior_grid import prior_index
@@ -70,17 +72,21 @@ def measure(
       rows: What `fit` had on the devices. They serve again if they are `sample.train`.
     """
     check_sample(plan, network, sample, loss)
-    declared, origin = provenance.assumptions_about(posteriors, plan, sample), Origin.of(sample)
+    provenance.check_posteriors(posteriors, plan, sample)
+    origin = Origin.of(sample)
     by_stage = stage_classifiers(key, plan, posteriors.stages, origin)
     classifiers = {t: each.classifier for t, each in by_stage.items()}
     classifiers.update(_further_classifiers(plan, network, posteriors))
 
     network = network.pinned()
     loss = loss.for_labels(sample.encoder.label_shape).pinned(network)
+    measured = describe_measurement(key, plan, network, sample, loss, posteriors.distributions)
     rows = rows if rows and rows.are(sample.train) else DeviceExamples(sample.train)
     scorer = Scorer(network, rows.devices)
     meter = Meter(origin.measuring_key(key), scorer, rows, loss, plan.keeps_values)
-    tallies = _count(meter, plan, classifiers, sample, workspace or Workspace())
+    # Under this name, a checkpoint never adds the counts of other weights to these.
+    log = (workspace or Workspace()).part(measured.weights, "measuring", measuring_work(plan))
+    tallies = _count(meter, plan, classifiers, sample, log)
     for t, span in _candidates(plan).items():
         tallies[t] = dataclasses.replace(
             tallies[t],
@@ -97,6 +103,7 @@ def measure(
             tallies[t] = dataclasses.replace(tally, test_error=tester.mean_loss(t, classifiers[t]))
         if sample.n_test and not plan.is_one_network:
             mean_network = _mean_network(tester, posteriors.stages[-1])
+    declared = posteriors.provenance.trainer.value
     return Evidence(
         stages=tuple(
             StageEvidence(
@@ -121,6 +128,7 @@ def measure(
         assumptions=(*sample.assumptions, model_assumption(network), *declared),
         n_test=sample.n_test,
         unit=sample.group_column,
+        measured=measured,
     )
 
 
@@ -167,11 +175,10 @@ def _count(
     plan: Plan,
     classifiers: dict[int, Classifier],
     sample: Sample,
-    workspace: Workspace,
+    log: StageLog,
 ) -> dict[int, Tally]:
     """The tallies of the stages and of any untouched model, a block of examples at a time."""
     groups, candidates = counting.in_groups(plan.draws), _candidates(plan)
-    log = workspace.part("measuring", "measuring", measuring_work(plan))
     sums = log.restore(_Sums())
     while sums.rows_done < len(groups) * plan.n:
         group, first = divmod(sums.rows_done, plan.n)

@@ -125,10 +125,7 @@ class Preparer:
 def as_begun(
     network: Network, sample: Sample, loss: Loss, scaling: str | None, n_encoded: int | None
 ) -> tuple[Network, Sample]:
-    """A stored network and its sample, with what `Preparer.prepare` gave them and no file holds.
-
-    That is a regression's units for training, and the first examples that the start depends on.
-    """
+    """Restores a regression's units and the reserved examples, which are not stored."""
     if (source := network.frozen.get(batch_statistics.FITTED_ON)) is not None:
         sample = sample.reserving(int(source[0]))
     if scaling == "none":

@@ -1,27 +1,50 @@
 """A run's posteriors, with a record of how they were made."""
 
 import dataclasses
-import hashlib
-import warnings
+import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
-import numpy as np
 
-from rpb_jax.base.errors import RpbError, RpbWarning
+from rpb_jax.base.errors import RpbError
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Sample
+from rpb_jax.engine.identity import hash_records, hash_weights
 from rpb_jax.posteriors import Posterior
 from rpb_jax.randomness.keys import private_key
 
-DECLARED = "declared"
 OWN_LEARNER = "The user's own learner used no examples but those that it was handed."
 _DECLARATION = (
     "The posteriors were made outside rpb_jax. The user declares that the first prior depends on "
     "no example that a stage is evaluated on, and that each stage and reference depends only on "
     "the chunks that the plan gives it and those before them."
 )
+
+
+class Trainer(enum.Enum):
+    """Who trained a run's posteriors. The value is what a certificate then takes on trust."""
+
+    BUILT_IN = ()
+    OWN_LEARNER = (OWN_LEARNER,)
+    OUTSIDE = (_DECLARATION,)
+
+
+@dataclasses.dataclass(frozen=True)
+class Provenance:
+    """How posteriors were made. Of those from outside, nothing but that is known.
+
+    Attributes:
+      trainer: Who trained them.
+      chunks_hash: The hash of the data, their order, and the examples that each stage saw.
+      weights_hash: The hash of the distributions as they came out.
+      n_reserved: How many first examples all of them may depend on, through the preprocessing.
+    """
+
+    trainer: Trainer
+    chunks_hash: str | None = None
+    weights_hash: str | None = None
+    n_reserved: int = 0
 
 
 class Origin(NamedTuple):
@@ -46,13 +69,18 @@ class Posteriors(NamedTuple):
     Attributes:
       stages: π_0 … π_T.
       reference: The deterministic reference h*, if the plan has one.
-      provenance: Hashes of the data, their order, the chunks and the distributions. `measure`
-        refuses other data or chunks, which could evaluate a stage on what its prior has seen.
+      provenance: How they were made. `measure` refuses other data, other chunks and edited
+        distributions, any of which could evaluate a stage on what its prior has seen.
     """
 
     stages: tuple[Posterior, ...]
     reference: Posterior | None
-    provenance: str
+    provenance: Provenance
+
+    @property
+    def distributions(self) -> tuple[Posterior, ...]:
+        """π_0 … π_T, and after them any reference."""
+        return self.stages if self.reference is None else (*self.stages, self.reference)
 
     @classmethod
     def from_outside(
@@ -80,27 +108,34 @@ class Posteriors(NamedTuple):
                 "kept_to_plan=True. That is never true of posteriors from core.recursion, which "
                 "shuffles the rows for itself: call core.train_stage in a Learner instead"
             )
-        return cls(tuple(stages), reference, DECLARED)
+        return cls(tuple(stages), reference, Provenance(Trainer.OUTSIDE))
 
 
-def fitted(
-    plan: Plan,
-    origin: Origin,
+def record_training(
     stages: Sequence[Posterior],
     reference: Posterior | None,
     *,
-    own_learner: bool,
+    trainer: Trainer,
+    plan: Plan,
+    origin: Origin,
+    n_reserved: int,
 ) -> Posteriors:
-    """Posteriors that the engine trained under this plan."""
-    provenance = f"{_hash_of_plan(plan, origin)} {_hash_of_arrays((stages, reference))}"
-    return Posteriors(tuple(stages), reference, provenance + " learner" * own_learner)
+    """Joins distributions that were trained under a plan with their `Provenance`."""
+    posteriors = Posteriors(tuple(stages), reference, Provenance(trainer))
+    provenance = Provenance(
+        trainer=trainer,
+        chunks_hash=_hash_chunks(plan, origin),
+        weights_hash=_hash_distributions(posteriors),
+        n_reserved=n_reserved,
+    )
+    return posteriors._replace(provenance=provenance)
 
 
-def assumptions_about(posteriors: Posteriors, plan: Plan, sample: Sample) -> tuple[str, ...]:
-    """What must be taken on trust of these posteriors. Refuses those of another plan or order."""
+def check_posteriors(posteriors: Posteriors, plan: Plan, sample: Sample) -> None:
+    """Refuses posteriors that may have seen examples which this plan evaluates them on."""
     stages, reference, provenance = posteriors
-    of_plan, of_arrays, learner, *_ = *provenance.split(" "), "", ""
-    if of_plan not in (DECLARED, _hash_of_plan(plan, Origin.of(sample))):
+    is_declared = provenance.trainer is Trainer.OUTSIDE
+    if not is_declared and provenance.chunks_hash != _hash_chunks(plan, Origin.of(sample)):
         raise RpbError(
             "the posteriors were fitted on other data, in another order, or under a plan with "
             "other chunks or another prior grid: for those of a stored run, use `run.measure(data)`"
@@ -109,24 +144,27 @@ def assumptions_about(posteriors: Posteriors, plan: Plan, sample: Sample) -> tup
         raise RpbError(f"the plan needs {len(plan.stages) + 1} posteriors, from the first prior on")
     if plan.reference_train is not None and reference is None:
         raise RpbError("the plan has a deterministic reference, but the posteriors have none")
-    if of_plan == DECLARED:
-        return (_DECLARATION,)
-    if of_arrays == _hash_of_arrays((stages, reference)):
-        return (OWN_LEARNER,) if learner else ()
-    message = "These are not the posteriors that `fit` made, so they count as made outside."
-    warnings.warn(f"{message} See Posteriors.from_outside.", RpbWarning, stacklevel=3)
-    return (_DECLARATION,)
+    if is_declared:
+        return
+    if plan.n_reserved < provenance.n_reserved:
+        raise RpbError(
+            f"the posteriors were fitted under a preprocessing that saw {provenance.n_reserved} "
+            f"examples, but the plan keeps only {plan.n_reserved} out of evaluation"
+        )
+    if provenance.weights_hash != _hash_distributions(posteriors):
+        raise RpbError(
+            "these are not the posteriors that `fit` made, and a certificate is false if a prior "
+            "saw its stage's evaluation examples. If none did, declare that with "
+            "Posteriors.from_outside(stages, kept_to_plan=True)"
+        )
 
 
-def _hash_of_plan(plan: Plan, origin: Origin) -> str:
-    seen = [stage.train.stop for stage in plan.stages]
-    seen += [plan.reference_train.stop] if plan.reference_train else []
-    grid = [] if plan.prior_grid is None else map(float, dataclasses.astuple(plan.prior_grid))
-    return hashlib.sha256(" ".join(map(str, [*origin, *seen, *grid])).encode()).hexdigest()
+def _hash_chunks(plan: Plan, origin: Origin) -> str:
+    ends = [stage.train.stop for stage in plan.stages]
+    reference_end = plan.reference_train.stop if plan.reference_train else None
+    grid = [] if plan.prior_grid is None else dataclasses.astuple(plan.prior_grid)
+    return hash_records(origin, ends, reference_end, [float(number) for number in grid])
 
 
-def _hash_of_arrays(tree: object) -> str:
-    digest = hashlib.sha256()
-    for leaf in jax.tree.leaves(tree):
-        digest.update(np.asarray(leaf).tobytes())
-    return digest.hexdigest()
+def _hash_distributions(posteriors: Posteriors) -> str:
+    return hash_weights([each.to_arrays() for each in posteriors.distributions])

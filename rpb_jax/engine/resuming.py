@@ -16,17 +16,22 @@ from rpb_jax.data.messages import listing
 from rpb_jax.data.sample import shuffle
 from rpb_jax.engine import inputs, stages
 from rpb_jax.engine.config import PLAN_SETTINGS, RunConfig
+from rpb_jax.engine.identity import hash_subgroups
 from rpb_jax.engine.inputs import Given
+from rpb_jax.engine.learner_fields import hash_fields
 from rpb_jax.engine.manifests import RunManifest, config_record
 from rpb_jax.engine.preparing import as_begun
 from rpb_jax.engine.setup import Setup, config_as_asked, plan_of
 from rpb_jax.networks.model import Model
 from rpb_jax.networks.network import Network
+from rpb_jax.posteriors import Posterior
 from rpb_jax.training import own_functions
+from rpb_jax.training.learner import Learner
 from rpb_jax.training.losses import Loss
 
 # Relative to an array's largest entry: above other hardware's rounding, below another start.
 _SAME_START = 1e-2
+_SAME_PRIOR = 1e-4
 
 
 class AnotherRunError(RpbError):
@@ -34,7 +39,12 @@ class AnotherRunError(RpbError):
 
 
 def resume(
-    given: Given, manifest: RunManifest, encoder: Encoder, network: Network, built: Network
+    given: Given,
+    manifest: RunManifest,
+    encoder: Encoder,
+    network: Network,
+    built: Network,
+    prior: Posterior,
 ) -> Setup:
     """The setup that a stored run had. Nothing is fitted or decided again.
 
@@ -44,6 +54,7 @@ def resume(
       encoder: The stored encoder.
       network: The user's model, or the built-in one, with the stored starting values.
       built: The same with the values that it brings itself.
+      prior: The stored π_0.
     """
     stored_config = manifest.run_config()
     loss = inputs.as_loss(given.loss, manifest.loss).for_labels(encoder.label_shape)
@@ -53,12 +64,16 @@ def resume(
     sample = stored_sample(given.dataset, manifest, encoder)
     if sample is None or sample.fingerprints != manifest.fingerprints:
         raise AnotherRunError("other data")
+    _check_same_subgroups(manifest, sample)
     _check_same_start(given.model, manifest, network, built, loss)
     config = config_as_asked(given.config or stored_config, given)
     in_units, reserving = as_begun(network, sample, loss, config.scaling, manifest.n_encoded)
     # A run that began without a regression's units may have kept no examples aside for them.
     if reserving.n_reserved <= manifest.plan.n_reserved:
-        network, sample = in_units, reserving
+        network = in_units
+        sample = reserving
+    if manifest.learner_fields is not None:
+        network = _restore_first_weights(network, built)
     loss = loss.pinned(network)
     recipe = config.with_settings(**manifest.choices.settings).recipe
     learner = stages.learner_for(given.learner, network, recipe, loss)
@@ -67,9 +82,12 @@ def resume(
         *_other_settings(given, manifest, config, config_record(config, network, loss)),
         *differences(manifest.learner, own_learner, "learner"),
     ]
-    for where, was, now in changes:
+    if changes:
+        where, was, now = changes[0]
         raise AnotherRunError(f"{where} = {'the default' if was is None else was}, not {now}")
-    return Setup(manifest, sample, network, learner, loss, given.model)
+    if manifest.learner_fields is not None:
+        _check_same_learner(manifest, learner, prior)
+    return Setup(manifest, sample, network, learner, prior, loss, given.model)
 
 
 def stored_sample(dataset: Dataset, manifest: RunManifest, encoder: Encoder) -> Sample | None:
@@ -86,6 +104,45 @@ def stored_sample(dataset: Dataset, manifest: RunManifest, encoder: Encoder) -> 
     if shuffled.fingerprint != manifest.fingerprints["train"]:
         return None
     return shuffled.encoded_by(encoder, manifest.n_encoded)
+
+
+def _check_same_subgroups(manifest: RunManifest, sample: Sample) -> None:
+    questions = manifest.plan.questions
+    asked = questions.subgroups if questions else {}
+    if asked.keys() != sample.subgroups.keys():
+        was = listing(list(asked)) or "none"
+        now = listing(list(sample.subgroups)) or "none"
+        raise AnotherRunError(f"subgroups = {was}, not {now}")
+    hashes = hash_subgroups(sample)
+    for column, coded in sample.subgroups.items():
+        has_same_names = tuple(asked[column]) == tuple(coded.values)
+        has_same_rows = manifest.subgroups is None or manifest.subgroups[column] == hashes[column]
+        if not (has_same_names and has_same_rows):
+            raise AnotherRunError(f"other subgroups in {column!r}")
+
+
+def _restore_first_weights(stored: Network, built: Network) -> Network:
+    """The network as a user's learner first got it. The stored one starts at the centre of π_0."""
+    weights = built.with_random(by_path(stored.mean)).mean
+    if stored.units is not None:
+        weights = stored.units.own(weights)
+    return dataclasses.replace(stored, mean=weights)
+
+
+def _check_same_learner(manifest: RunManifest, learner: Learner, stored: Posterior) -> None:
+    """Refuses a learner of the user's own that has other fields, or makes another π_0."""
+    changed = [name for name, *_ in differences(manifest.learner_fields, hash_fields(learner))]
+    if changed:
+        raise AnotherRunError(f"a learner that had another value of {listing(changed)}")
+    prior = stages.first_prior(manifest.key, learner)
+    if manifest.plan.prior_grid is None:
+        was = stored.to_arrays()
+        now = prior.to_arrays()
+    else:  # The stored variance may be the one that stage 1 chose.
+        was = by_path(stored.mean)
+        now = by_path(prior.mean)
+    if was.keys() != now.keys() or not all(alike(was[p], now[p], _SAME_PRIOR) for p in was):
+        raise AnotherRunError("a learner that made another first prior")
 
 
 def _check_same_start(

@@ -22,7 +22,9 @@ from rpb_jax.data.table import Table
 from rpb_jax.engine import presets, stages, tuning
 from rpb_jax.engine.config import AIM_SETTINGS, PLAN_SETTINGS, RunConfig
 from rpb_jax.engine.fitting import training_work
+from rpb_jax.engine.identity import add_identity
 from rpb_jax.engine.inputs import Given
+from rpb_jax.engine.learner_fields import hash_fields
 from rpb_jax.engine.manifests import RunManifest, config_record
 from rpb_jax.engine.measuring import measuring_work
 from rpb_jax.engine.offsets import target_aim
@@ -30,6 +32,7 @@ from rpb_jax.engine.pilot import Choices, PilotTask
 from rpb_jax.engine.preparing import Preparer, seen_by_model
 from rpb_jax.networks.model import Model
 from rpb_jax.networks.network import Network
+from rpb_jax.posteriors import Posterior
 from rpb_jax.randomness.keys import Purpose, derive, private_key, seed_key
 from rpb_jax.training import own_functions
 from rpb_jax.training.learner import Learner
@@ -52,6 +55,7 @@ class Setup:
     sample: Sample
     network: Network
     learner: Learner
+    first_prior: Posterior
     loss: Loss
     model: Model
 
@@ -116,11 +120,14 @@ def set_up(
         plan_alone=None if paying is None else plan,
         recipe=own_functions.recipe_record(chosen.recipe, network, loss),
         learner=None if given.learner is None else type(learner).__qualname__,
+        learner_fields=None if given.learner is None else hash_fields(learner),
         choices=choices,
         config=config_record(config, network, loss)
         | {"classes": config.classes and as_plain(sample.encoder.classes)},
     )
-    return Setup(manifest, sample, network, learner, loss, given.model)
+    prior = stages.first_prior(manifest.key, learner)
+    manifest = add_identity(manifest, sample.encoder, network, loss, prior)
+    return Setup(manifest, sample, network, learner, prior, loss, given.model)
 
 
 def config_as_asked(start: RunConfig, given: Given) -> RunConfig:

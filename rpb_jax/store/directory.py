@@ -50,6 +50,7 @@ _FAMILY, _UNNAMED = "family", "gaussian"
 # Other hardware and versions may round a bound or a KL differently by far less than this.
 _TOLERANCE = 1e-9
 _PROBLEMS_SHOWN = 4
+_IDENTITY_LENGTH = 2 * hashlib.sha256().digest_size
 
 
 class Kind(enum.Enum):
@@ -63,6 +64,11 @@ class Kind(enum.Enum):
 
     def __init__(self, manifest: str, words: str, command: str) -> None:
         self.manifest, self.words, self.command = manifest, words, command
+
+
+@dataclasses.dataclass(frozen=True)
+class _CertifiedFiles:
+    files: dict[str, str]
 
 
 class BusyError(RpbError):
@@ -80,10 +86,12 @@ class Directory:
       path: Where it is.
       is_shared: Whether several processes use it together. The first alone then touches the disk,
         and all must make the same calls in the same order.
+      identity: That of its run or stream. The arrays that are written carry it.
     """
 
     path: pathlib.Path
     is_shared: bool = False
+    identity: str | None = None
 
     @classmethod
     def at(cls, workdir: Any, *, is_shared: bool = False) -> "Directory":
@@ -95,8 +103,17 @@ class Directory:
 
     @property
     def kind(self) -> Kind | None:
-        """What was begun here, if anything."""
-        return next((kind for kind in Kind if self.has(kind.manifest)), None)
+        """What was begun here, if anything. A certificate tells, if the first file was lost."""
+        begun = [kind for kind in Kind if self.has(kind.manifest)]
+        if not begun and self.has(CERTIFICATE):
+            with contextlib.suppress(RpbError):  # It may be a file of the user's.
+                certified = self.record(CERTIFICATE, _CertifiedFiles).files
+                begun = [kind for kind in Kind if kind.manifest in certified]
+        return begun[0] if begun else None
+
+    def with_identity(self, identity: str | None) -> "Directory":
+        """The same directory, for the files of the run or stream that has this identity."""
+        return dataclasses.replace(self, identity=identity)
 
     def seed_folders(self) -> list["Directory"]:
         """The runs of a directory that `train_seeds` filled, in the order of their seeds."""
@@ -104,15 +121,44 @@ class Directory:
         return list(map(Directory, sorted(found, key=lambda path: (len(path.name), path.name))))
 
     def has(self, name: str) -> bool:
-        return self._as_first_sees(lambda: b"" if (self.path / name).exists() else None) is not None
+        """Whether something of this name is there. Refuses a directory that cannot be read."""
+        path = self.path / name
+        with self._reading(name):
+            return self._as_first_sees(lambda: b"" if path.exists() else None) is not None
 
     def read(self, name: str) -> bytes:
         path = self.path / name
         with self._reading(name):
-            content = self._as_first_sees(lambda: path.read_bytes() if path.exists() else None)
+            content = self._as_first_sees(lambda: path.read_bytes() if path.is_file() else None)
         if content is None:
-            raise RpbError(f"{path} is missing")
+            raise RpbError(f"{path} is {'not a file' if self.has(name) else 'missing'}")
         return content
+
+    def identity_of(self, name: str) -> str | None:
+        """The identity that a JSON file has as a field, or an `.npz` as its archive's comment."""
+        content = self.read(name)
+        with self._reading(name):
+            if name.endswith(".json"):
+                return msgspec.json.decode(content).get("identity")
+            comment = zipfile.ZipFile(io.BytesIO(content)).comment.decode()
+            if len(comment) not in (0, _IDENTITY_LENGTH):
+                raise ValueError("its end is cut off")
+            return comment or None
+
+    def check_identity(self, names: Iterable[str]) -> None:
+        """Refuses a file that was made for another run or stream than this directory's."""
+        strangers = [name for name in names if self.identity_of(name) != self.identity]
+        if strangers:
+            raise RpbError(
+                f"{self.path / strangers[0]} was made with other data or settings, and does not "
+                "belong to this result: restore the right file, or choose another directory"
+            )
+
+    def weights(self, name: str) -> dict[str, np.ndarray]:
+        """The arrays of a stored distribution, as its `to_arrays` gave them."""
+        arrays = self.arrays(weights_file(name))
+        arrays.pop(_FAMILY, None)
+        return arrays
 
     def record(self, name: str, kind: type[Record]) -> Record:
         """A JSON file as today's record. Refuses one that is damaged, or of a newer format."""
@@ -150,6 +196,7 @@ class Directory:
         if not self._writes:
             return
         with files.replacing(self.path / name) as file, zipfile.ZipFile(file, "w") as archive:
+            archive.comment = (self.identity or "").encode()
             for key, array in arrays.items():
                 array = np.asarray(array)
                 if array.dtype.kind == "V":  # bfloat16 and its kin, which NumPy cannot read back.
@@ -176,16 +223,17 @@ class Directory:
             yield
 
     def refuse_foreign_files(self, also: Iterable[str] = ()) -> None:
-        """Refuses to start here if anything has a name that we might write."""
-        names = [kind.manifest for kind in Kind if kind is not Kind.SWEEP]
-        names += CERTIFICATE, EVIDENCE, PREPROCESSING, METRICS, CHECKPOINT, PENDING
-        for path in (self.path / name for name in (*names, POSTERIORS, BATCHES, *also)):
-            is_empty_folder = path.is_dir() and not path.suffix and not any(path.iterdir())
-            if self._writes and os.path.lexists(path) and not is_empty_folder:
-                owner = next((k.words for k in Kind if k.manifest == path.name), "something else")
+        """Refuses to start beside another result, or where a name that we write is taken."""
+        if not self._writes:
+            return
+        owners = {kind.manifest: kind.words for kind in Kind}
+        owners |= {folder.path.name: "a run of several seeds" for folder in self.seed_folders()}
+        names = [*owners, CERTIFICATE, EVIDENCE, PREPROCESSING, METRICS, CHECKPOINT, PENDING]
+        for name in (*names, POSTERIORS, BATCHES, *also):
+            if self._is_taken(name):
                 raise RpbError(
-                    f"{self} holds {path.name}, which is of {owner} and might be overwritten: "
-                    "choose another directory"
+                    f"{self} holds {name}, which is of {owners.get(name, 'something else')} and "
+                    "might be overwritten: choose another directory"
                 )
 
     def holding_another(self, kind: Kind, difference: object) -> RpbError:
@@ -266,13 +314,21 @@ class Directory:
     def _as_first_sees(self, read: Callable[[], bytes | None]) -> bytes | None:
         return processes.read_by_first(read) if self.is_shared else read()
 
+    def _is_taken(self, name: str) -> bool:
+        path = self.path / name
+        with self._reading(name):
+            is_empty_folder = path.is_dir() and not path.suffix and not any(path.iterdir())
+        return os.path.lexists(path) and not is_empty_folder
+
     def _hash(self, name: str) -> str:
         return hashlib.sha256(self.read(name)).hexdigest()
 
     def _acquired(self, wait: bool) -> Any:
         path = self.path / _LOCK
         # Locking would empty a file of the user's.
-        if path.is_file() and not _OWN_LOCK.fullmatch(path.read_bytes()):
+        with self._reading(_LOCK):
+            is_foreign = path.is_file() and not _OWN_LOCK.fullmatch(path.read_bytes())
+        if is_foreign:
             raise RpbError(f"{self} holds a {_LOCK} of something else: choose another")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -293,6 +349,8 @@ class Directory:
         try:
             yield
         except Exception as error:
+            if isinstance(error, OSError) and error.strerror:
+                raise RpbError(f"{self.path / name} cannot be read: {error.strerror}") from error
             # Damage surfaces as zip, NumPy, JSON and memory errors of many types.
             cause = str(error).partition("\n")[0]
             raise RpbError(f"{self.path / name} is damaged: {cause}") from error

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,9 +20,9 @@ from rpb_jax.certificates.certificate import Certificate
 from rpb_jax.certificates.evidence import Evidence
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Encoder, inspection
-from rpb_jax.engine import provenance, stages
+from rpb_jax.engine import identity, provenance
 from rpb_jax.engine.inputs import Given
-from rpb_jax.engine.manifests import OUTSIDE, RunManifest
+from rpb_jax.engine.manifests import RunManifest
 from rpb_jax.engine.measuring import stage_classifiers
 from rpb_jax.engine.predicting import Predictor
 from rpb_jax.engine.provenance import Posteriors
@@ -43,6 +43,7 @@ from rpb_jax.store.directory import (
     Directory,
     Kind,
     network_file,
+    posterior_file,
     weights_file,
     with_versions,
 )
@@ -70,12 +71,12 @@ class Result(NamedTuple):
         certificate: Certificate,
     ) -> "Result":
         """The result of the steps, with the networks that `measure` drew."""
-        plan, networks = manifest.plan, dict[int, Any]()
+        plan = manifest.plan
+        networks: dict[int, Any] = {}
         if plan.drawn_stages:
             drawn = stage_classifiers(manifest.key, plan, posteriors.stages, manifest.origin)
             networks = {t: drawn[t].classifier for t in plan.drawn_stages}
-            if any(drawn[t].log_ratio != evidence.stages[t - 1].log_ratio for t in networks):
-                raise RpbError("the evidence is of other networks: pass the key that `measure` had")
+        evidence = dataclasses.replace(evidence, identity=manifest.identity)
         return cls(posteriors, networks, evidence, with_versions(certificate))
 
 
@@ -101,6 +102,7 @@ class RunStore(Workspace):
         if processes.read_by_first(lambda: own) != own:
             raise RpbError("this process has other data or settings than process 0")
         self.total = setup.work()
+        self.posteriors[stage_name(0)] = setup.first_prior
         if setup.sample.reading is not None and processes.is_first_process():
             inspection.announced(setup.sample.reading)
         yield
@@ -129,13 +131,14 @@ class RunDirectory(RunStore):
         if (manifest := self._manifest) is None:
             return None
         directory = self._directory
+        start.check_identity(directory, manifest)
         encoder = start.read_encoder(directory).with_feature_map(given.feature_map)
         key = manifest.key if manifest.by_seed_alone else private_key(manifest.key)
         built = start.built_network(directory, manifest, given.model, encoder, key)
+        network = start.with_stored_values(directory, built)
+        prior = directory.posterior(stage_name(0), network.mean)
         try:
-            setup = resume(
-                given, manifest, encoder, start.with_stored_values(directory, built), built
-            )
+            setup = resume(given, manifest, encoder, network, built, prior)
         except AnotherRunError as difference:
             raise directory.holding_another(Kind.RUN, difference) from None
         check_probes(setup.loss, setup.network, start.read_loss_probes(directory))
@@ -146,7 +149,8 @@ class RunDirectory(RunStore):
 
     @contextlib.contextmanager
     def opened(self, setup: Setup) -> Iterator[None]:
-        directory = self._directory
+        directory = self._directory.with_identity(setup.manifest.identity)
+        self._directory = directory
         with super().opened(setup), contextlib.ExitStack() as held:
             # A finished run is only read, and may lie where nothing can be written.
             if not self.finished():
@@ -154,9 +158,7 @@ class RunDirectory(RunStore):
                 held.enter_context(termination.deferred())
                 if self._manifest is None:
                     self._begin(setup)
-                for name in _distributions(setup.training_plan):
-                    if directory.has(weights_file(name)):
-                        self.posteriors[name] = directory.posterior(name, setup.network.mean)
+                self._read_finished_stages(setup)
             yield
 
     def save(self, manifest: RunManifest, result: Result) -> Result:
@@ -186,8 +188,11 @@ class RunDirectory(RunStore):
             (self._directory.path / POSTERIORS).rmdir()
 
     def restore(self, name: str, start: State) -> State:
+        if not self._directory.has(CHECKPOINT):
+            return start
         try:
-            arrays = self._directory.arrays(CHECKPOINT) if self._directory.has(CHECKPOINT) else {}
+            self._directory.check_identity([CHECKPOINT])
+            arrays = self._directory.arrays(CHECKPOINT)
         except RpbError as error:
             raise RpbError(f"{error}; delete it to go on from the last finished stage") from error
         if f"{name}/0" not in arrays:
@@ -215,26 +220,51 @@ class RunDirectory(RunStore):
             raise termination.Terminated
 
     def _begin(self, setup: Setup) -> None:
-        if self._directory.has(Kind.RUN.manifest) and start.is_written(self._directory):
-            raise BusyError(self._directory)  # It began while this one was being set up.
-        if not self._is_ours:
-            self._directory.refuse_foreign_files()
-        prior = stages.first_prior(setup.key, setup.learner)
+        directory = self._directory
+        if directory.has(Kind.RUN.manifest) and start.is_written(directory):
+            raise BusyError(directory)  # It began while this one was being set up.
+        if self._is_ours:
+            self._check_leftovers()
+        else:
+            directory.refuse_foreign_files()
         probes = probes_of(setup.loss, setup.network)
-        start.write(
-            self._directory, setup.manifest, setup.sample.encoder, setup.network, probes, prior
-        )
+        encoder = setup.sample.encoder
+        start.write(directory, setup.manifest, encoder, setup.network, probes, setup.first_prior)
+
+    def _check_leftovers(self) -> None:
+        """Refuses to begin anew over the work of a run that has lost its π_0, unless it is ours."""
+        directory = self._directory
+        stored = directory.record(Kind.RUN.manifest, RunManifest)
+        trained = map(weights_file, _distributions(stored.plan)[1:])
+        left = [name for name in (*trained, CHECKPOINT, EVIDENCE) if directory.has(name)]
+        if left and stored.identity != directory.identity:
+            raise RpbError(
+                f"{directory.path / posterior_file(0)} is missing, and {left[0]} is of a run that "
+                "began otherwise: restore the file, or choose another directory"
+            )
+
+    def _read_finished_stages(self, setup: Setup) -> None:
+        for name in _distributions(setup.training_plan)[1:]:
+            if self._directory.has(weights_file(name)):
+                self._directory.check_identity([weights_file(name)])
+                self.posteriors[name] = self._directory.posterior(name, setup.network.mean)
 
 
 def write_whole(
     directory: Directory, manifest: RunManifest, run: Predictor, result: Result
 ) -> Certificate:
     """Stores a finished run in a new directory."""
-    first, *later = result.posteriors.stages
+    directory = directory.with_identity(manifest.identity)
+    first, *later = result.posteriors.distributions
+    weights = [each.to_arrays() for each in (first, *later)]
+    unmeasured = _find_unmeasured(
+        result.evidence, weights, by_path(run.network.frozen), run.encoder
+    )
+    if unmeasured:
+        raise RpbError(f"the run cannot be saved: {unmeasured[0]}")
     with directory.locked():
         directory.refuse_foreign_files()
         start.write(directory, manifest, run.encoder, run.network, run.loss_probes, first)
-        later += filter(None, [result.posteriors.reference])
         for name, posterior in zip(_distributions(manifest.plan)[1:], later, strict=False):
             directory.write_posterior(name, posterior)
         return _write_result(directory, manifest.plan, result)
@@ -247,6 +277,7 @@ def read(directory: Directory) -> tuple[RunManifest, Evidence, Certificate]:
     directory.check_hashes(_certified_files(manifest.plan), stated.files)
     evidence = directory.record(EVIDENCE, Evidence)
     _check_weights(directory, manifest, evidence)
+    _check_measured(directory, manifest, evidence)
     certificate = directory.confirmed(stated, certify(manifest.plan, evidence))
     return (
         manifest,
@@ -261,12 +292,15 @@ def read_weights(
     """A finished run's distributions and drawn networks, in the shape of the parameters `like`."""
     plan = manifest.plan
     found = {name: directory.posterior(name, like) for name in _distributions(plan)}
-    reference, is_own = found.pop(REFERENCE, None), manifest.learner is not None
-    posteriors = provenance.fitted(
-        plan, manifest.origin, [*found.values()], reference, own_learner=is_own
+    reference = found.pop(REFERENCE, None)
+    posteriors = provenance.record_training(
+        list(found.values()),
+        reference,
+        trainer=manifest.trainer,
+        plan=plan,
+        origin=manifest.origin,
+        n_reserved=plan.n_reserved,
     )
-    if manifest.learner == OUTSIDE:
-        posteriors = Posteriors.from_outside(posteriors.stages, reference, kept_to_plan=True)
     return posteriors, {t: directory.network(t, like) for t in plan.drawn_stages}
 
 
@@ -297,6 +331,37 @@ def _certified_files(plan: Plan) -> list[str]:
     """The files that a certificate rests on, and holds the hashes of."""
     weights = *map(weights_file, _distributions(plan)[1:]), *map(network_file, plan.drawn_stages)
     return [Kind.RUN.manifest, EVIDENCE, *start.FILES, *weights]
+
+
+def _check_measured(directory: Directory, manifest: RunManifest, evidence: Evidence) -> None:
+    """Refuses evidence of another run, or of other arrays than those that are stored."""
+    if evidence.identity != manifest.identity:
+        directory.refuse([f"{EVIDENCE} is of another run"])
+    if evidence.measured is not None:
+        weights = [directory.weights(name) for name in _distributions(manifest.plan)]
+        frozen = directory.arrays(start.FROZEN)
+        directory.refuse(_find_unmeasured(evidence, weights, frozen, start.read_encoder(directory)))
+
+
+def _find_unmeasured(
+    evidence: Evidence,
+    weights: Sequence[Mapping[str, np.ndarray]],
+    frozen: Mapping[str, np.ndarray],
+    encoder: Encoder,
+) -> list[str]:
+    """Says which of a run's parts are not those that its evidence was measured on."""
+    if evidence.measured is None:
+        return []
+    found = dataclasses.replace(
+        evidence.measured,
+        weights=identity.hash_weights(weights),
+        frozen_arrays=identity.hash_arrays(frozen),
+        encoder=identity.hash_encoder(encoder),
+    )
+    return [
+        f"the evidence was not measured with its {part}"
+        for part in evidence.measured.differences(found)
+    ]
 
 
 def _check_weights(directory: Directory, manifest: RunManifest, evidence: Evidence) -> None:

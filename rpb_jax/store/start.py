@@ -46,16 +46,22 @@ def write(
     families.name_of(prior)  # Refuses a family that has no name, before anything is written.
     outputs = _starting_at(network, prior).probe()[0]
     kind = Kind.RUN if isinstance(manifest, RunManifest) else Kind.STREAM
+    directory = directory.with_identity(manifest.identity)
     directory.write(kind.manifest, to_json(manifest))
-    directory.write(PREPROCESSING, to_json(encoder.to_json()))
+    directory.write(PREPROCESSING, to_json(encoder.to_json() | {"identity": manifest.identity}))
     directory.write_arrays(FROZEN, by_path(network.frozen))
     directory.write_arrays(PROBE, {"outputs": outputs, **loss_probes})
     directory.write_posterior(stage_name(0), prior)
 
 
 def is_written(directory: Directory) -> bool:
-    """Whether `write` got to its end. If not, nothing was trained, and the work may begin anew."""
+    """Whether `write` got to its end. If not, the work may begin anew."""
     return directory.has(posterior_file(0)) or directory.has(CERTIFICATE)
+
+
+def check_identity(directory: Directory, manifest: Manifest) -> None:
+    """Refuses files of another start than the manifest's. The probe tells whether π_0 is right."""
+    directory.with_identity(manifest.identity).check_identity([PREPROCESSING, FROZEN, PROBE])
 
 
 def read_encoder(directory: Directory, feature_map: FeatureMap | None = None) -> Encoder:
@@ -68,7 +74,9 @@ def read(
     directory: Directory, manifest: Manifest, model: Any, feature_map: FeatureMap | None
 ) -> dict[str, Any]:
     """The fields of a `Predictor` that stay as they were at the start."""
-    model, encoder = inputs.as_model(model), read_encoder(directory, feature_map)
+    check_identity(directory, manifest)
+    model = inputs.as_model(model)
+    encoder = read_encoder(directory, feature_map)
     built = built_network(directory, manifest, model, encoder)
     return {
         "model": model,

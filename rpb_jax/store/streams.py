@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from rpb_jax.backend.processes import without_users_mesh
+from rpb_jax.base.errors import RpbError
 from rpb_jax.base.records import as_plain, to_json
 from rpb_jax.base.trees import by_path
 from rpb_jax.certificates.stream import certify_update
@@ -18,6 +19,7 @@ from rpb_jax.certificates.stream_records import BatchEvidence, StreamCertificate
 from rpb_jax.data import Reading
 from rpb_jax.data.features.feature_map import FeatureMap
 from rpb_jax.engine import inputs, stages
+from rpb_jax.engine.identity import add_identity
 from rpb_jax.engine.manifests import StreamManifest
 from rpb_jax.engine.stages import FixedNetwork
 from rpb_jax.engine.workspace import stage_name
@@ -76,16 +78,26 @@ def load(
       feature_map: As for `load_run`.
       backbone: As for `load_run`.
     """
-    read(directory := Directory.at(workdir))
-    manifest, certificate = read_to_go_on(directory)
+    directory = Directory.at(workdir)
     feature_map = inputs.given_feature_map(feature_map, backbone)
-    return as_stream(directory, manifest, certificate, model, inputs.as_loss(loss), feature_map)
+    loss = inputs.as_loss(loss)
+
+    def open_stream() -> Stream:
+        read(directory)
+        manifest, certificate = read_to_go_on(directory)
+        return as_stream(directory, manifest, certificate, model, loss, feature_map)
+
+    return _read_between_updates(directory, open_stream)
 
 
 def read(directory: Directory) -> tuple[StreamManifest, StreamCertificate]:
     """A stream's records as they are stated, after the checks of `verify`."""
-    manifest, stated = _stated(directory)
-    return manifest, _replayed(directory, manifest, stated)[0]
+
+    def check_stream() -> tuple[StreamManifest, StreamCertificate]:
+        manifest, stated = _stated(directory)
+        return manifest, _replayed(directory, manifest, stated)[0]
+
+    return _read_between_updates(directory, check_stream)
 
 
 def read_to_go_on(directory: Directory) -> tuple[StreamManifest, StreamCertificate]:
@@ -155,8 +167,8 @@ def reading_of(directory: Directory, number: int) -> Reading | None:
     return directory.record(batch_file(number), _BatchAccount).reading
 
 
-def write_start(directory: Directory, stream: Stream, seed: int) -> None:
-    """Stores what the first batch has fixed."""
+def write_start(directory: Directory, stream: Stream, seed: int) -> StreamManifest:
+    """Stores what the first batch has fixed, and returns the record of that."""
     manifest = StreamManifest(
         seed=seed,
         budget=stream.certificate.budget,
@@ -171,7 +183,9 @@ def write_start(directory: Directory, stream: Stream, seed: int) -> None:
         assumptions=stream.certificate.assumptions,
     )
     prior = stream.posteriors[0]
+    manifest = add_identity(manifest, stream.encoder, stream.network, stream.loss, prior)
     start.write(directory, manifest, stream.encoder, stream.network, stream.loss_probes, prior)
+    return manifest
 
 
 def write_batch(
@@ -181,7 +195,8 @@ def write_batch(
     certificate = stream.certificate
     number, t = len(certificate.history), len(certificate.stages)
     written = [batch_file(number), _seen_file(number)]
-    directory.write(written[0], to_json(as_plain(evidence) | {"reading": reading}))
+    about = {"reading": reading, "identity": directory.identity}
+    directory.write(written[0], to_json(as_plain(evidence) | about))
     directory.write_arrays(
         written[1], {**stream.seen._asdict(), "seal": _seal(certificate.to_json())}
     )
@@ -214,6 +229,24 @@ def plain_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 def batch_file(number: int) -> str:
     """Where the evidence of a batch is kept. Batches count from 1."""
     return f"{BATCHES}/batch_{number}.json"
+
+
+def _read_between_updates(directory: Directory, read_files: Callable[[], Value]) -> Value:
+    """Reads a stream without its lock, and starts again if an update finished meanwhile.
+
+    An update removes the row hashes that the certificate before it names.
+    """
+
+    def certificate() -> bytes | None:
+        return directory.read(CERTIFICATE) if directory.has(CERTIFICATE) else None
+
+    while True:
+        before = certificate()
+        try:
+            return read_files()
+        except RpbError:
+            if certificate() == before:
+                raise
 
 
 def _seen_file(number: int) -> str:

@@ -98,10 +98,9 @@ def test_posteriors_from_outside_need_a_declaration_which_is_recorded():
     assert "made outside" in assumptions(Posteriors.from_outside(stages, kept_to_plan=True))
     with pytest.raises(RpbError, match=r"kept_to_plan=True.*never true of .* core\.recursion"):
         Posteriors.from_outside(stages)
-    with pytest.warns(RpbWarning, match="not the posteriors that `fit` made"):
-        replaced = run.posteriors._replace(stages=(stages[1], *stages[1:]))
-        evidence = rpb_jax.measure(KEY, run.plan, run.network, sample, replaced)
-    assert "made outside" in evidence.assumptions[-1]
+    replaced = run.posteriors._replace(stages=(stages[1], *stages[1:]))
+    with pytest.raises(RpbError, match=r"not the posteriors that `fit` made.*from_outside"):
+        rpb_jax.measure(KEY, run.plan, run.network, sample, replaced)
 
 
 @pytest.mark.parametrize("classifier", ["randomized", "single"])

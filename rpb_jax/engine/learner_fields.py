@@ -1,0 +1,102 @@
+"""Hashes the fields of a user's learner, so that a stored run is not taken for another's."""
+
+import contextlib
+import dataclasses
+import enum
+import functools
+import inspect
+import numbers
+import os
+import types
+from collections.abc import Mapping, Set
+
+import jax
+import numpy as np
+
+from rpb_jax.engine.identity import hash_arrays, hash_records
+from rpb_jax.networks.network import Network
+from rpb_jax.networks.pinning import Pinned
+from rpb_jax.training.learner import Learner
+
+_PLAIN = numbers.Number | str | bytes | range | enum.Enum | os.PathLike | None
+
+
+def hash_fields(learner: Learner) -> dict[str, str]:
+    """Hashes each field of a learner by its value, in a way that is the same in every process.
+
+    Numbers, texts and arrays count, also inside containers, dataclasses and the user's own
+    objects. A function counts by its name, its constants and what it closes over, which tells
+    apart optax's optimizers too. Any other object, such as a logger, counts by its type alone.
+    """
+    own_module = type(learner).__module__
+    return {
+        name: hash_records(_describe(value, own_module, (id(learner),)))
+        for name, value in _fields_of(learner).items()
+    }
+
+
+def _describe(value: object, own_module: str, above: tuple[int, ...]) -> object:
+    """The value as plain data.
+
+    Args:
+      value: A field, or a part of one.
+      own_module: The module of the learner's class, whose objects are the user's own.
+      above: The ids of the objects that hold the value, by which a cycle is noticed.
+    """
+    if isinstance(value, _PLAIN):
+        return repr(value)
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    if isinstance(value, np.ndarray | np.generic | jax.Array) and value.dtype != object:
+        return hash_arrays({"": value})
+    if isinstance(value, Pinned):
+        return value.digest
+    name = getattr(value, "__qualname__", type(value).__qualname__)
+    # The run knows its network by other means.
+    if id(value) in above or isinstance(value, Network | type):
+        return str(name)
+    path = (*above, id(value))
+    parts = [_describe(part, own_module, path) for part in _parts_of(value, own_module)]
+    return str(name), sorted(parts, key=repr) if isinstance(value, Set | Mapping) else parts
+
+
+def _parts_of(value: object, own_module: str) -> list[object]:
+    """What decides the value of a container, a function or an object."""
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if isinstance(value, list | tuple | Set):
+        return list(value)
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, types.MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, types.FunctionType):
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, *_closed_over(value)]
+    if isinstance(value, types.CodeType):
+        return [value.co_consts, value.co_names]
+    if callable(value) and hasattr(value, "__wrapped__"):  # Such as a jitted function.
+        return [value.__wrapped__]
+    is_compared_by_value = type(value).__eq__ is not object.__eq__
+    is_own = type(value).__module__ == own_module or isinstance(value, Learner)
+    if is_compared_by_value or is_own or dataclasses.is_dataclass(value):
+        return [_fields_of(value)]
+    return []
+
+
+def _closed_over(function: types.FunctionType) -> list[object]:
+    values = []
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            values.append(cell.cell_contents)
+    return values
+
+
+def _fields_of(instance: object) -> dict[str, object]:
+    """An object's own attributes, and the public constants of its class."""
+    fields = {}
+    for name, member in inspect.getmembers_static(type(instance)):
+        is_slot = inspect.ismemberdescriptor(member) or name in getattr(instance, "_fields", ())
+        is_constant = not name.startswith("_") and not hasattr(member, "__get__")
+        if (is_slot or is_constant) and not name.startswith("__"):
+            fields[name] = getattr(instance, name, None)
+    return fields | getattr(instance, "__dict__", {})
