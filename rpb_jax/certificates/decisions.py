@@ -18,6 +18,20 @@ def probabilities(logits: np.ndarray) -> np.ndarray:
     return odds / odds.sum(axis=1, keepdims=True)
 
 
+class Marks(NamedTuple):
+    """For each labelled row, what thresholds made of its scores, which need then not be kept.
+
+    Attributes:
+      is_wrong: Whether its answer is not its label, whether or not the model abstained.
+      is_answered: Whether the model answered. All are True if it never abstains.
+      is_covered: Whether its set or interval holds its label. All are False if there are none.
+    """
+
+    is_wrong: np.ndarray
+    is_answered: np.ndarray
+    is_covered: np.ndarray
+
+
 class Decision(NamedTuple):
     """Thresholds on scores of shape (rows, classes), or on a regression's (rows, 1).
 
@@ -79,3 +93,12 @@ class Decision(NamedTuple):
             low, high = self.intervals(scores).T
             return (low <= labels) & (labels <= high)
         return self.sets(scores)[np.arange(len(labels)), labels] & (labels >= 0)
+
+    def mark(self, scores: np.ndarray, labels: np.ndarray) -> Marks:
+        """Applies all thresholds to these rows."""
+        all_rows = np.ones(len(scores), bool)
+        return Marks(
+            is_wrong=self.answers(scores) != labels,
+            is_answered=all_rows if self.confident is None else self.answered(scores),
+            is_covered=~all_rows if self.covering is None else self.covers(scores, labels),
+        )

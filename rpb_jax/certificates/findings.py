@@ -13,7 +13,6 @@ from rpb_jax.certificates.asking import Question
 from rpb_jax.certificates.bets import held_out_values
 from rpb_jax.certificates.claims import Claim
 from rpb_jax.certificates.confusion import Confusion
-from rpb_jax.certificates.decisions import Decision
 from rpb_jax.certificates.evidence import LossValues
 from rpb_jax.certificates.outcomes import Outcomes
 from rpb_jax.certificates.wording import terms_of
@@ -40,7 +39,6 @@ def findings(
     made: Sequence[Claim],
     seen: Mapping[str, Outcomes],
     classes: Sequence[str],
-    decision: Decision,
     level: float,
 ) -> tuple[Finding, ...]:
     """Tests each claim with an equal part of `level`.
@@ -49,12 +47,11 @@ def findings(
       made: A certificate's claims, with any loss in its own units.
       seen: By the name that the claims give it, each classifier's outcomes.
       classes: The names of the classes.
-      decision: The certificate's thresholds.
       level: The probability of any alarm if all claims are true of these examples.
     """
     tables = {name: outcomes.confusions() for name, outcomes in seen.items()}
     each_level = level / len(made)
-    tests = [_test(c, seen, tables[c.classifier], classes, decision, each_level) for c in made]
+    tests = [_test(c, seen, tables[c.classifier], classes, each_level) for c in made]
     requests = {(i, j): each for i, test in enumerate(tests) for j, each in enumerate(test.parts)}
     upper = arithmetic.evaluate({key: request for key, request in requests.items() if request})
     found = []
@@ -81,7 +78,6 @@ def _test(
     seen: Mapping[str, Outcomes],
     tables: Sequence[Confusion],
     classes: Sequence[str],
-    decision: Decision,
     level: float,
 ) -> _Test:
     own, scale = seen[claim.classifier], terms_of(claim).scale
@@ -98,7 +94,7 @@ def _test(
         request = held_out_values(LossValues.of(1 - own.losses).loss, n, level)
         mean = float(own.losses.mean(dtype=np.float64))
         return _Test(n, mean * scale, [request], 1 - claim.upper / scale)
-    parts = _mistakes(claim, seen, tables, classes, decision)
+    parts = _mistakes(claim, seen, tables, classes)
     rates = [mistakes / total for mistakes, total in parts if total]
     rate = statistics.fmean(rates) if rates else None
     tails = [
@@ -116,20 +112,20 @@ def _mistakes(
     seen: Mapping[str, Outcomes],
     tables: Sequence[Confusion],
     classes: Sequence[str],
-    decision: Decision,
 ) -> list[tuple[int, int]]:
     """For each part of a claim on a rate, the outcomes that count against it, and all of them."""
     own = seen[claim.classifier]
     if claim.versus is not None:
         wrong = own.losses[own.losses != seen[claim.versus].losses] > 0
     elif claim.metric == "coverage":
-        assert own.scores is not None
-        wrong = ~decision.covers(own.scores, own.labels)
-    elif claim.metric in ("answered", "answered_error"):
-        assert own.scores is not None
-        answered = decision.answered(own.scores)
-        errs = decision.answers(own.scores) != own.labels
-        wrong = ~answered if claim.metric == "answered" else errs[answered]
+        assert own.marks is not None
+        wrong = ~own.marks.is_covered
+    elif claim.metric == "answered":
+        assert own.marks is not None
+        wrong = ~own.marks.is_answered
+    elif claim.metric == "answered_error":
+        assert own.marks is not None
+        wrong = own.marks.is_wrong[own.marks.is_answered]
     else:
         label = None if claim.class_ is None else classes.index(claim.class_)
         subgroup = next(iter((claim.subgroup or {}).items()), None)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rpb_jax.certificates.confusion import UNKNOWN, Confusion, tabulate
+from rpb_jax.certificates.decisions import Marks
 from rpb_jax.certificates.evidence import Counts, LossValues, Tally
 
 
@@ -22,7 +23,7 @@ class Outcomes(NamedTuple):
       labels: Shape (n,). Class indices, −1 for no class; or a regression's targets.
       n_classes: The number of classes. With 0 the answers are not tabulated.
       subgroups: For each column, its values and every example's index among them.
-      scores: What thresholds apply to, if there are any.
+      marks: What the certificate's thresholds made of each example, if it has any.
     """
 
     losses: np.ndarray
@@ -30,7 +31,7 @@ class Outcomes(NamedTuple):
     labels: np.ndarray = np.zeros(0)
     n_classes: int = 0
     subgroups: Mapping[str, tuple[Sequence[Any], np.ndarray]] = {}
-    scores: np.ndarray | None = None
+    marks: Marks | None = None
 
     def confusions(self) -> tuple[Confusion, ...]:
         """The tables of labels against answers, overall and by subgroup."""

@@ -19,6 +19,8 @@ UNTOUCHED = "untouched model"
 _SCALE = r"(?P<scale>\d+\.?\d*(?:e[+-]?\d+)?)"
 CLIPPED_ERROR = re.compile(f"absolute error clipped at {_SCALE}")
 CLIPPED_LOSS = re.compile(rf"(?P<name>.*), clipped to \[0, {_SCALE}\]", re.DOTALL)
+# The name of `Loss.from_costs`: the matrix, or its hash.
+_COST_MATRIX = re.compile(r"cost matrix (\[\[.*\]\]|[0-9a-f]{16})")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,8 +54,16 @@ class Terms:
 
     @property
     def quantity(self) -> str:
-        """The quantity in full."""
-        return "error rate" if self.loss is None else f"expected loss ({printable(self.loss)})"
+        """The quantity in full.
+
+        A loss of the user's own is stated as clipped even if no example reached its limit: no
+        sample can show that a rare example would not.
+        """
+        if self.loss is None:
+            return "error rate"
+        has_limit = any(n.fullmatch(self.loss) for n in (CLIPPED_ERROR, CLIPPED_LOSS, _COST_MATRIX))
+        name = self.loss if has_limit else name_of_clipped(self.loss, 1)
+        return f"expected loss ({printable(name)})"
 
     @property
     def units(self) -> str:

@@ -12,7 +12,7 @@ from rpb_jax.base.arguments import as_number, as_whole, checked
 from rpb_jax.base.errors import RpbError
 from rpb_jax.certificates import aims
 from rpb_jax.certificates.base_certificate import BaseCertificate, headline
-from rpb_jax.certificates.decisions import Decision
+from rpb_jax.certificates.decisions import Decision, Marks
 from rpb_jax.certificates.findings import findings
 from rpb_jax.certificates.outcomes import Outcomes, zero_one_losses
 from rpb_jax.commands.serving import open_trained, read_inputs
@@ -114,8 +114,7 @@ def check(
         reading = dataclasses.replace(reading, profile=profile_of(examples, profile))
     made = (headline(certificate), *certificate.claims[1:])
     made = made if has_labels else tuple(c for c in made if c.metric == _WITHOUT_LABELS)
-    decision = aims.decision_of(certificate.rules, certificate.classes)
-    found = findings(made, seen, certificate.classes, decision, false_alarm_rate) if made else ()
+    found = findings(made, seen, certificate.classes, false_alarm_rate) if made else ()
     return Check(
         alarm=bool(certificate.alarms) or any(finding.is_alarm for finding in found),
         findings=found,
@@ -142,8 +141,8 @@ def _of_inputs(
     examples = encoder.examples(x)
     if not any(claim.metric == _WITHOUT_LABELS for claim in certificate.claims):
         return reading, examples, {}
-    outputs = trained._outputs(None, examples.at(_one_of_each(certificate, x, groups, seed)), None)
-    return reading, examples, _unlabelled(certificate, trained._scores(outputs))
+    units = examples.at(_one_of_each(certificate, x, groups, seed))
+    return reading, examples, _unlabelled(certificate, trained.answered(units))
 
 
 def _of_scores(
@@ -168,7 +167,9 @@ def _of_scores(
     )
     kinds = dict.fromkeys(map(column_key, columns.values()), "scores")
     reading = inspection.of_source(raw.source, x, kinds)
-    return reading, _unlabelled(certificate, scores[_one_of_each(certificate, x, groups, seed)])
+    decision = aims.decision_of(certificate.rules, certificate.classes)
+    is_answered = decision.answered(scores[_one_of_each(certificate, x, groups, seed)])
+    return reading, _unlabelled(certificate, is_answered)
 
 
 def _one_of_each(certificate: BaseCertificate, x: Inputs, groups: Any, seed: int) -> np.ndarray:
@@ -191,13 +192,11 @@ def _needs_groups(certificate: BaseCertificate) -> RpbError:
     )
 
 
-def _unlabelled(certificate: BaseCertificate, scores: np.ndarray) -> dict[str, Outcomes]:
-    unknown = np.full(len(scores), -1)
-    return {
-        headline(certificate).classifier: Outcomes(
-            np.ones(len(scores)), labels=unknown, scores=scores
-        )
-    }
+def _unlabelled(certificate: BaseCertificate, is_answered: np.ndarray) -> dict[str, Outcomes]:
+    """The outcomes of rows without labels, each of which counts as wrong."""
+    is_wrong = np.ones_like(is_answered)
+    marks = Marks(is_wrong=is_wrong, is_answered=is_answered, is_covered=~is_wrong)
+    return {headline(certificate).classifier: Outcomes(is_wrong.astype(float), marks=marks)}
 
 
 def _trained_on(
@@ -256,24 +255,36 @@ def _of_examples(
     if dataset.groups is not None:
         rows = shuffling.shuffled(rows, dataset.groups, seed, "check").representatives
 
-    units = every.at(rows)
-    outputs, y = trained._outputs(seed_key(seed), units, None), units.labels
-    answers = Decision().answers(outputs)
-    if certificate.loss == ZERO_ONE.name:
-        losses = zero_one_losses(y, answers)
-    else:
-        own = trained._certified_loss(loss)
-        losses = own.in_range(own.on_rows(outputs, y))
     subgroups = {name: Coded(c.values, c.codes[rows]) for name, c in dataset.subgroups.items()}
-    seen = Outcomes(
-        losses,
-        answers,
-        y,
-        len(encoder.classes or ()),
-        _as_claimed(certificate, subgroups),
-        trained._scores(outputs) if certificate.rules else None,
-    )
+    subgroups = _as_claimed(certificate, subgroups)
+    seen = _outcomes_on(trained, every.at(rows), loss, seed)._replace(subgroups=subgroups)
     return reading, counted, {headline(certificate).classifier: seen}
+
+
+def _outcomes_on(trained: Predictor, examples: Examples, loss: Loss | str, seed: int) -> Outcomes:
+    """What the certified classifier does on each example. Its outputs are never all in memory."""
+    own_loss = None if trained.certificate.loss == ZERO_ONE.name else trained._certified_loss(loss)
+    losses_of = own_loss and own_loss.compile_for_rows()
+    decision = trained._decision()
+    answers, losses, marks = [], [], []
+    done = 0
+    for outputs in trained._output_blocks(seed_key(seed), examples, None):
+        labels = examples.labels[done : done + len(outputs)]
+        done += len(outputs)
+        answers.append(Decision().answers(outputs))
+        if own_loss and losses_of:
+            losses.append(own_loss.in_range(losses_of(outputs, labels)))
+        else:
+            losses.append(zero_one_losses(labels, answers[-1]))
+        if trained.certificate.rules:
+            marks.append(decision.mark(trained._scores(outputs), labels))
+    return Outcomes(
+        losses=np.concatenate(losses),
+        answers=np.concatenate(answers),
+        labels=examples.labels,
+        n_classes=len(trained.encoder.classes or ()),
+        marks=Marks(*map(np.concatenate, zip(*marks, strict=True))) if marks else None,
+    )
 
 
 def _of_predictions(

@@ -11,7 +11,7 @@ from rpb_jax.certificates.base_certificate import BaseCertificate
 from rpb_jax.commands.serving import open_trained, read_inputs
 from rpb_jax.data import inspection
 from rpb_jax.data.pictures import Pictures
-from rpb_jax.data.predictions import check_output, write_predictions
+from rpb_jax.data.predictions import Block, check_output, write_blocks
 from rpb_jax.data.readers import kinds
 from rpb_jax.data.table import Table
 from rpb_jax.engine.predicting import Predictor
@@ -41,7 +41,7 @@ def predict_file(
     id_columns = [] if id_column is None else [id_column]
     if kinds.kind_of(dataset) == "pictures" and is_csv:
         id_columns = id_columns or ["file"]
-    check_output(output, id_columns, with_classes=class_names, overwrite=overwrite)
+    path = check_output(output, id_columns, with_classes=class_names, overwrite=overwrite)
     trained = open_trained(workdir, model, backbone=backbone)
     if class_names and trained.encoder.classes is None:
         raise RpbError("a regression has no classes: leave out --class_names")
@@ -49,14 +49,20 @@ def predict_file(
     x, reading = read_inputs(dataset, trained.encoder, options)
     inspection.announced(reading)
     ids = {name: _cells(x, name) for name in id_columns}
-    values = trained._outputs(seed_key(secrets.randbits(64) if seed is None else seed), x, stage)
-    labels = trained._predictions(values, outputs)
-    marks = _marks(trained, values) if stage is None else {}
-    if marks and not is_csv:
-        raise RpbError("abstentions, sets and intervals need named columns: end --output in .csv")
+    key = seed_key(secrets.randbits(64) if seed is None else seed)
+
+    def predict_block(values: np.ndarray) -> Block:
+        marks = _marks(trained, values) if stage is None else {}
+        if marks and not is_csv:
+            raise RpbError(
+                "abstentions, sets and intervals need named columns: end --output in .csv"
+            )
+        return Block(trained._predictions(values, outputs), marks)
+
+    blocks = map(predict_block, trained._output_blocks(key, x, stage))
     classes = trained.encoder.classes if class_names else None
-    write_predictions(output, labels, ids=ids, classes=classes, marks=marks)
-    return len(labels), trained.certificate
+    write_blocks(path, blocks, ids=ids, classes=classes)
+    return len(x), trained.certificate
 
 
 def _marks(trained: Predictor, outputs: np.ndarray) -> dict[str, np.ndarray]:

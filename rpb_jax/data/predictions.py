@@ -2,11 +2,12 @@
 
 import csv
 import io
+import math
 import os
 import pathlib
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,20 @@ _FORMULA_STARTS = tuple("=+-@＝＋－＠")
 _PLAIN_NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
 # After the array, where NumPy ignores it. Nothing else tells predictions from a user's own labels.
 _NPY_MARK = b"\nrpb_jax predictions\n"
+# A cell takes about 200 bytes while it is turned into text.
+_CELLS_AS_TEXT = 2**19
+
+
+class Block(NamedTuple):
+    """Consecutive rows of a file of predictions: their labels or outputs, and further columns."""
+
+    values: np.ndarray
+    marks: Mapping[str, np.ndarray]
+
+    @property
+    def width(self) -> int:
+        """The number of columns that `values` fills."""
+        return math.prod(self.values.shape[1:])
 
 
 def write_predictions(
@@ -48,12 +63,34 @@ def write_predictions(
         values = np.asarray(labels)
     if values.dtype.kind not in "biuf" or values.ndim == 0:
         values = as_labels(values, "labels")
+    for cells in (ids or {}).values():
+        if len(cells) != len(values):
+            raise RpbError(f"There are {len(cells):,} ids for {len(values):,} predictions.")
+    listed = {name: list(cells) for name, cells in (ids or {}).items()}
+    write_blocks(path, [Block(values, marks or {})], ids=listed, classes=classes)
+
+
+def write_blocks(
+    path: pathlib.Path,
+    blocks: Iterable[Block],
+    *,
+    ids: Mapping[str, Sequence[Any]],
+    classes: Sequence[Any] | None,
+) -> None:
+    """`write_predictions` for rows that come in blocks. Of a .csv file, one is held at a time."""
     with files.replacing(path) as file:
         if path.suffix.lower() == ".npy":
-            np.save(file, values, allow_pickle=False)
+            np.save(file, np.concatenate([block.values for block in blocks]), allow_pickle=False)
             file.write(_NPY_MARK)
-        else:
-            file.write(_as_csv(values, ids or {}, classes, marks or {}).encode())
+            return
+        done = 0
+        for number, block in enumerate(blocks):
+            if number == 0:
+                file.write(_format_header(block, ids, classes))
+            for part in _split_for_text(block):
+                rows = slice(done, done + len(part.values))
+                file.write(_format_rows(part, [cells[rows] for cells in ids.values()]))
+                done = rows.stop
 
 
 def check_output(
@@ -85,37 +122,45 @@ def _header_pattern(id_columns: list[str]) -> bytes:
     return rf"\A(?:{ids})?{prediction}(?:,{prediction})*(?:,{mark})*(?:\r?\n|\Z)".encode()
 
 
-def _as_csv(
-    values: np.ndarray,
-    ids: Mapping[str, Sequence[Any]],
-    classes: Sequence[Any] | None,
-    marks: Mapping[str, np.ndarray],
-) -> str:
-    is_text = values.dtype.kind == "U"
-    width = int(np.prod(values.shape[1:]))
-    if classes is not None and len(classes) != width:
-        raise RpbError(f"There are {len(classes):,} classes for {width:,} columns of outputs.")
-    header = [f"prediction_{name}" for name in (range(width) if classes is None else classes)]
-    columns = values.reshape(len(values), width).astype(str).T.tolist()
-    if is_text:
-        columns = [list(map(inert, column)) for column in columns]
-    header = header if width > 1 else ["prediction"]
-    header += [inert(name) for name in marks]
-    columns += [np.reshape(mark, len(values)).astype(str).tolist() for mark in marks.values()]
-    for name, cells in ids.items():
-        if len(cells) != len(values):
-            raise RpbError(f"There are {len(cells):,} ids for {len(values):,} predictions.")
-        header.insert(0, inert(str(name)))
-        columns.insert(0, [inert(str(cell)) for cell in cells])
-    text = io.StringIO()
+def _format_header(
+    block: Block, ids: Mapping[str, Sequence[Any]], classes: Sequence[Any] | None
+) -> bytes:
+    if classes is not None and len(classes) != block.width:
+        raise RpbError(
+            f"There are {len(classes):,} classes for {block.width:,} columns of outputs."
+        )
+    suffixes = range(block.width) if classes is None else classes
+    predictions = [f"prediction_{name}" for name in suffixes] if block.width > 1 else ["prediction"]
+    header = [inert(str(name)) for name in (*ids, *predictions, *block.marks)]
+    return _format_csv([header], has_text=not all(name.isidentifier() for name in header))
+
+
+def _split_for_text(block: Block) -> Iterator[Block]:
+    """Parts of a block that are small enough to be held as texts."""
+    size = max(1, _CELLS_AS_TEXT // max(1, block.width + len(block.marks)))
+    marks = {name: np.reshape(mark, len(block.values)) for name, mark in block.marks.items()}
+    for start in range(0, len(block.values), size):
+        rows = slice(start, start + size)
+        yield Block(block.values[rows], {name: mark[rows] for name, mark in marks.items()})
+
+
+def _format_rows(block: Block, id_columns: Sequence[Sequence[Any]]) -> bytes:
+    predictions = block.values.reshape(len(block.values), block.width).astype(str).T.tolist()
+    are_texts = block.values.dtype.kind == "U"
+    if are_texts:
+        predictions = [list(map(inert, column)) for column in predictions]
+    ids = [[inert(str(cell)) for cell in cells] for cells in id_columns]
+    marks = [mark.astype(str).tolist() for mark in block.marks.values()]
+    rows = zip(*ids, *predictions, *marks, strict=True)
+    return _format_csv(rows, has_text=are_texts or bool(ids))
+
+
+def _format_csv(rows: Iterable[Sequence[str]], *, has_text: bool) -> bytes:
     # Quoted, so that a spreadsheet that splits at semicolons finds no formula inside a text.
-    for rows, has_text in (
-        ([header], not all(name.isidentifier() for name in header)),
-        (zip(*columns, strict=True), is_text or bool(ids)),
-    ):
-        quoting: Any = csv.QUOTE_ALL if has_text else csv.QUOTE_MINIMAL
-        csv.writer(text, lineterminator="\n", quoting=quoting).writerows(rows)
-    return text.getvalue()
+    quoting: Any = csv.QUOTE_ALL if has_text else csv.QUOTE_MINIMAL
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n", quoting=quoting).writerows(rows)
+    return text.getvalue().encode()
 
 
 def inert(text: str) -> str:

@@ -3,7 +3,8 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -36,6 +37,8 @@ from rpb_jax.training.losses import (
 
 # Up to this many rows go to a fixed network one by one, which spares the set-up of a chunk.
 _FEW_ROWS = 8
+# 16 MB of outputs, on which the cost of a call is negligible.
+_OUTPUTS_IN_A_BLOCK = 2**22
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -84,7 +87,8 @@ class Predictor(abc.ABC):
           outputs: Gives the outputs instead of labels, for a loss with a decision of its own.
         """
         key, x = (None, key) if x is None else (key, x)
-        return self._predictions(self._outputs(key, x, stage), outputs)
+        blocks = self._output_blocks(key, x, stage)
+        return np.concatenate([self._predictions(block, outputs) for block in blocks])
 
     def _predictions(self, values: np.ndarray, outputs: bool) -> np.ndarray:
         if outputs or self.encoder.classes is None:
@@ -112,7 +116,7 @@ class Predictor(abc.ABC):
 
         `predict` has a label for every row, and that claim is about those marked True here.
         """
-        return self._decision("answered_error").answered(self.predict_proba(x))
+        return self._decide(self._decision("answered_error").answered, x)
 
     def predict_set(self, x: Any) -> np.ndarray:
         """Whether each class is in each row's set, for a run with `coverage`.
@@ -121,7 +125,7 @@ class Predictor(abc.ABC):
         """
         if self.encoder.classes is None:
             raise RpbError("a regression has no sets of classes: call predict_interval")
-        return self._decision("coverage").sets(self.predict_proba(x))
+        return self._decide(self._decision("coverage").sets, x)
 
     def predict_interval(self, x: Any) -> np.ndarray:
         """Each row's interval, in shape (n, 2), for a regression with `coverage`."""
@@ -170,6 +174,11 @@ class Predictor(abc.ABC):
     def _decision(self, needed: str | None = None) -> Decision:
         return aims.decision_of(self.certificate.rules, self.certificate.classes, needed)
 
+    def _decide(self, rule: Callable[[np.ndarray], np.ndarray], x: Any) -> np.ndarray:
+        """Applies one method of a `Decision` to the certified network's scores on raw inputs."""
+        blocks = self._output_blocks(None, x, None)
+        return np.concatenate([rule(self._scores(block)) for block in blocks])
+
     def _scores(self, outputs: np.ndarray) -> np.ndarray:
         """What the certificate's thresholds apply to."""
         return outputs if self.encoder.classes is None else probabilities(outputs)
@@ -186,42 +195,70 @@ class Predictor(abc.ABC):
             )
         return classifier
 
-    @without_users_mesh()
     def _outputs(self, key: Any, x: Any, stage: int | None) -> np.ndarray:
-        """The model's outputs for raw inputs, or for `Examples` of its encoder."""
-        classifier = self._classifier(None if stage is None else checked("stage", stage, int))
+        """All the model's outputs for raw inputs, or for `Examples` of its encoder."""
+        return np.concatenate(list(self._output_blocks(key, x, stage)))
+
+    def _output_blocks(self, key: Any, x: Any, stage: int | None) -> Iterator[np.ndarray]:
+        """The same outputs in blocks of rows, so that memory does not grow as rows times classes.
+
+        A row's draw depends on its position in the whole, and not on its block.
+        """
+        stage = None if stage is None else checked("stage", stage, int)
+        classifier = self._classifier(stage)
         if key is None and not isinstance(classifier, FixedNetwork):
             raise RpbError(
                 "a randomized classifier needs a key: call predict(jax.random.key(seed), x), or "
                 "train with --classifier=single"
             )
-        examples = x if isinstance(x, Examples) else self.encoder.examples_to_predict(x)
-        if isinstance(classifier, FixedNetwork) and len(examples) <= _FEW_ROWS:
-            values = self._row_by_row(classifier, stage, examples)
-        else:
-            self.network.check_unchanged()
-            devices, every = Devices.all(), range(len(examples))
-            scorer = Scorer(self.network, devices)
-            rows = DeviceExamples(examples, devices, resident=False)
-            if isinstance(classifier, FixedNetwork):
-                values = scorer.fixed_scores(classifier.params, rows, every, as_they_are)
-            else:
-                key = derive(key if self.by_seed_alone else private_key(key), Purpose.PREDICT)
-                values = scorer.scores(key, classifier, rows, every, as_they_are)
-        if (lost := np.flatnonzero(np.isnan(values).any(1))).size:
-            warn(
-                f"The model's outputs are NaN on {lost.size} rows, from row {lost[0]} on (counted "
-                f"from 0). Their labels mean nothing, and count as its errors. {NAN_ADVICE}"
-            )
-        return values
+        with without_users_mesh():
+            examples = x if isinstance(x, Examples) else self.encoder.examples_to_predict(x)
+            outputs_at = self._output_function(key, classifier, stage, examples)
+        n = len(examples)
+        width = len(self.encoder.classes or ()) or math.prod(self.encoder.label_shape)
+        size = max(1, _OUTPUTS_IN_A_BLOCK >> (width - 1).bit_length())
+        lost = []
+        for start in range(0, max(n, 1), size):
+            with without_users_mesh():
+                block = outputs_at(range(start, min(start + size, n)))
+            lost.append(start + np.flatnonzero(np.isnan(block).any(1)))
+            yield block
+        _warn_of_lost_rows(np.concatenate(lost))
 
-    def _row_by_row(self, fixed: FixedNetwork, stage: int | None, examples: Examples) -> np.ndarray:
+    def _output_function(
+        self, key: Any, classifier: Classifier, stage: int | None, examples: Examples
+    ) -> Callable[[range], np.ndarray]:
+        """Returns the function that gives the outputs at a range of the examples' positions."""
+        if isinstance(classifier, FixedNetwork) and len(examples) <= _FEW_ROWS:
+            return lambda positions: self._row_by_row(classifier, stage, examples, positions)
+        self.network.check_unchanged()
+        devices = Devices.all()
+        scorer = Scorer(self.network, devices)
+        rows = DeviceExamples(examples, devices, resident=False)
+        if isinstance(classifier, FixedNetwork):
+            return functools.partial(
+                scorer.fixed_scores, classifier.params, rows, score=as_they_are
+            )
+        key = derive(key if self.by_seed_alone else private_key(key), Purpose.PREDICT)
+        return functools.partial(scorer.scores, key, classifier, rows, score=as_they_are)
+
+    def _row_by_row(
+        self, fixed: FixedNetwork, stage: int | None, examples: Examples, positions: range
+    ) -> np.ndarray:
         if stage not in self._on_device:
             self.network.check_unchanged()
             self._on_device[stage] = jax.device_put(fixed.params)
         network, params = self._on_device[-1], self._on_device[stage]
-        rows = examples.take(np.arange(len(examples)))[0]
+        rows = examples.take(np.array(positions))[0]
         return np.stack([np.asarray(_apply(network, params, row)) for row in rows])
+
+
+def _warn_of_lost_rows(lost: np.ndarray) -> None:
+    if lost.size:
+        warn(
+            f"The model's outputs are NaN on {lost.size} rows, from row {lost[0]} on (counted "
+            f"from 0). Their labels mean nothing, and count as its errors. {NAN_ADVICE}"
+        )
 
 
 @jax.jit

@@ -185,10 +185,9 @@ def outcomes_of(
     if rows.scores is not None and not answers.keys() - {_SCORES}:
         answers = {_SCORES: decision.answers(rows.scores)}
     loss = loss.for_labels(y.shape[1:])
+    marks = None if decision == Decision() else decision.mark(_scores(rows), y)
     return {
-        name: Outcomes(
-            _losses(y, own, n_classes, loss), own, y, n_classes, rows.subgroups, _scores(rows)
-        )
+        name: Outcomes(_losses(y, own, n_classes, loss), own, y, n_classes, rows.subgroups, marks)
         for name, own in answers.items()
     }
 

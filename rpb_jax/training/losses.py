@@ -31,7 +31,8 @@ class Loss:
     Attributes:
       name: Names it in the certificate.
       function: `function(outputs, label)`, one number in [0, 1], or True for a mistake. The label
-        is a class index, or a regression's number or array. Any other value stops the run.
+        is a class index, or a regression's number or array. Any other value stops the run,
+        and the claim is about the loss clipped to [0, 1] even if none occurs.
       surrogate: A differentiable stand-in with the same arguments, for training. By default a
         classifier is trained as for the 0-1 loss, and a regression on `function` itself.
       regression: Whether labels are real numbers instead of classes.
@@ -128,11 +129,19 @@ class Loss:
 
     def on_rows(self, outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """The loss of each row of NumPy arrays, computed on the host in the outputs' precision."""
+        return self.compile_for_rows()(outputs, labels)
+
+    def compile_for_rows(self) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+        """`on_rows` for many blocks of rows, which are compiled once."""
         # A new function each time, or JAX would answer from an earlier trace.
         each = compiling.jit(compiling.Runs.ONCE)(lambda *pair: jax.vmap(self)(*pair))
-        is_double = outputs.dtype == np.float64 or jax.config.jax_enable_x64  # type: ignore[attr-defined]
-        with jax.enable_x64(is_double), jax.default_device(compiling.host_device()):
-            return np.asarray(each(outputs, labels))
+
+        def on_rows(outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+            is_double = outputs.dtype == np.float64 or jax.enable_x64.value
+            with jax.enable_x64(is_double), jax.default_device(compiling.host_device()):
+                return np.asarray(each(outputs, labels))
+
+        return on_rows
 
     def in_range(self, losses: np.ndarray) -> np.ndarray:
         """Its values on some examples, if all can be certified."""

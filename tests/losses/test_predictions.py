@@ -87,3 +87,10 @@ def test_vectors_are_counted_again_under_the_same_loss_alone(tmp_path):
 def test_what_is_no_regression_is_refused(table, more, cause):
     with pytest.raises(RpbError, match=cause):
         certify_predictions(table, loss=LOSS, **more)
+
+
+def test_a_loss_of_ones_own_is_stated_as_clipped_though_no_example_reached_its_limit():
+    targets = np.random.default_rng(0).normal(0, 0.1, 500)
+    squared = rpb_jax.Loss("squared", lambda out, y: (out[0] - y) ** 2, regression=True)
+    found = rpb_jax.certify_predictions(targets, np.zeros(500), loss=squared)
+    assert "expected loss (squared, clipped to [0, 1]) of at most" in found.guarantee()
