@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 # Control characters, those that break or reorder a line, and halves of a UTF-16 pair.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -15,6 +15,24 @@ class RpbError(ValueError):
 
 class AlarmError(RpbError):
     """A refusal because the certificate holds an alarm."""
+
+
+class DoubtsError(RpbError):
+    """A refusal of data that lists every open doubt about them, each on a line of its own."""
+
+    def __init__(self, doubts: Sequence[str]) -> None:
+        super().__init__(tuple(doubts))
+
+    @property
+    def lines(self) -> list[str]:
+        doubts = [printable(doubt) for doubt in self.args[0]]
+        if len(doubts) == 1:
+            return doubts
+        numbered = [f"{number}. {doubt}" for number, doubt in enumerate(doubts, 1)]
+        return [f"There are {len(doubts)} doubts about these data:", *numbered]
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines)
 
 
 class RpbWarning(UserWarning):

@@ -7,9 +7,11 @@ import dataclasses
 import decimal
 import math
 import re
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
+from rpb_jax.base import same_values
 from rpb_jax.base.errors import printable
 from rpb_jax.certificates.ledger import round_down
 
@@ -78,6 +80,18 @@ class Terms:
         return (
             f"a random row of a new group ({printable(self.unit)}) from the same distribution, "
             "every group weighing the same"
+        )
+
+    def population_under(self, assumptions: Sequence[str]) -> str:
+        """The population, narrowed to what a certificate with these assumptions covers."""
+        narrowed = same_values.narrowing(assumptions)
+        if not narrowed:
+            return self.population
+        if self.unit is None:
+            return f"new rows {narrowed}"
+        return (
+            f"a random row of a new group ({printable(self.unit)}) {narrowed}, every group "
+            "weighing the same"
         )
 
     @property

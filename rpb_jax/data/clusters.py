@@ -3,29 +3,17 @@
 import dataclasses
 import math
 import re
-import statistics
-from collections.abc import Collection, Container, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Container, Iterator
 
 import numpy as np
 
+from rpb_jax.data.excerpts import MOST_COLUMNS
 from rpb_jax.data.inputs import Inputs, Several
 from rpb_jax.data.labels import Coded, label_key
-from rpb_jax.data.messages import Doubt, quote
-from rpb_jax.data.options import items_of
+from rpb_jax.data.messages import Doubt
 from rpb_jax.data.pictures import Pictures
-from rpb_jax.data.spelling import MISSING_INPUTS, column_key, is_marker
+from rpb_jax.data.spelling import column_key
 from rpb_jax.data.table import Column, Table
-
-MOST_COLUMNS = 1024  # of an array that are looked at
-_MOST_ROWS, _MOST_CELLS, _COLUMNS_COMPARED = 200_000, 2**23, 32
-_FEWEST_ROWS, _FEWEST_IDENTIFIERS, _FEWEST_PEOPLE = 20, 20, 5
-_MOST_CODES = 10  # More different numbers are compared by their ranks.
-# In standard errors. So many columns are tried that luck must be out of the question.
-_SIGNIFICANT = 4.5
-# The correlations that count: within what is called an identifier, within any other column, and
-# between the labels of successive rows.
-_WEAK, _STRONG, _SORTED = 0.1, 0.5, 0.25
 
 _IDENTIFIER = re.compile(r"\b(id|uuid|guid)\b")
 _PERSON = re.compile(
@@ -74,6 +62,16 @@ def looks_like_identifier(name: str) -> bool:
     return bool(is_named or _PERSON.fullmatch(words))
 
 
+def names_a_person(name: str) -> bool:
+    """Whether a column's name is that of a person's number, or just "id"."""
+    words = _words(name)
+    return words == "id" or bool(_PERSON.fullmatch(words))
+
+
+def names_a_place_or_kind(name: str) -> bool:
+    return bool(_PLACE_OR_KIND.search(_words(name)))
+
+
 def identifier_columns(table: Table) -> dict[str, str]:
     """By key, the names of the inputs and ignored columns that are named like identifiers."""
     raw = table.raw
@@ -85,103 +83,6 @@ def identifier_columns(table: Table) -> dict[str, str]:
         for key, name in names.items()
         if looks_like_identifier(name) and raw.is_readable(key)
     }
-
-
-def repeated_identifiers(
-    x: Inputs, outcomes: Sequence[np.ndarray], rows: np.ndarray, roles: Collection[str]
-) -> Iterator[Doubt]:
-    """Columns that seem to say whose row it is, since rows that share a value are alike.
-
-    Shops and postcodes make rows alike too. So unless its name says that it is an identifier, the
-    labels must agree within it; and if it is an input, most other columns too.
-
-    Args:
-      x: The inputs. A table's ignored columns are looked at too.
-      outcomes: The labels, and any other vector that a certificate counts.
-      rows: Those that count.
-      roles: The keys of columns that are not looked at.
-    """
-    total, rows = len(rows), _looked_at(x, rows)
-    inputs = dict(columns_of(x, rows))
-    candidates = [*inputs.items(), *_ignored(x, rows, roles)]
-    measured = [_Scale.of(each[rows].reshape(len(rows), -1)[:, 0]) for each in outcomes]
-    scales: dict[str, _Scale] = {}
-    mixed = np.random.default_rng(0).permutation(len(rows))  # Neighbours in a file are alike too.
-
-    def others(key: str) -> list[_Scale]:
-        varied = (k for k, c in inputs.items() if k != key and not c.declared_text)
-        keys = [*varied][:: math.ceil(len(inputs) / _COLUMNS_COMPARED) or 1]
-        scales.update({k: _Scale.of_column(inputs[k]) for k in keys if k not in scales})
-        return [scales[k] for k in keys if scales[k].variance > 0]
-
-    for key, column in candidates:
-        words, is_named = _words(column.name), looks_like_identifier(column.name)
-        is_measurement = np.any(column.numbers % 1 > 0) and not is_named
-        if (
-            column.declared_text
-            or is_measurement
-            or (_PLACE_OR_KIND.search(words) and not is_named)
-        ):
-            continue
-        filled = mixed[column.is_filled(mixed)]
-        order = filled[np.argsort(column.identities[filled], kind="stable")]
-        is_same = np.diff(column.identities[order]) == 0
-        distinct = len(order) - is_same.sum()
-        # A few people are numbered. A few subjects or accounts with names are categories.
-        are_people = _PERSON.fullmatch(words) and all(
-            re.search(r"\d", text) for text in column.texts[:_FEWEST_IDENTIFIERS]
-        )
-        # A part of a long table shows only a part of its repeats.
-        repeats = is_same.sum() * (total / len(rows)) ** 2
-        fewest = _FEWEST_PEOPLE if are_people else _FEWEST_IDENTIFIERS
-        if distinct < fewest or repeats <= handful(total):
-            continue
-        sharing, adjacent = ((order[:-1][at], order[1:][at]) for at in (is_same, ~is_same))
-        are_alike = any(s.likeness(*sharing) > _STRONG for s in measured)
-        if is_named:
-            are_alike = any(s.likeness(*sharing) > _WEAK for s in (*measured, *others(key)))
-        elif are_alike and key in inputs:
-            # Rows with the same age are alike too, but no more than those a year apart.
-            gains = [s.likeness(*sharing) - max(s.likeness(*adjacent), 0) for s in others(key)]
-            are_alike = len(gains) > 2 and statistics.median(gains) > _STRONG
-        if are_alike and (is_named or not _is_date(column)):
-            fix = "name it in --group_column" if isinstance(x, Table) else "pass it as `groups`"
-            yield Doubt(
-                f"Column {quote(column.name)} has {distinct:,} different values in "
-                f"{len(order):,} rows, and rows that share one are alike. If it says whose row it "
-                f"is, as a patient's number does, they are not independent: {fix}",
-                "independent",
-                column.name,
-            )
-
-
-def counters(x: Inputs, y: np.ndarray, rows: np.ndarray) -> Iterator[Doubt]:
-    """Inputs that number the rows of a file in which the labels are, or once were, in order."""
-    if len(rows := _looked_at(x, rows)) < _FEWEST_ROWS:
-        return
-    labels = _Scale.of(y[rows].reshape(len(rows), -1)[:, 0])
-    changes = np.count_nonzero(np.diff(labels.values))
-    is_sorted = not labels.are_ranks and 0 < changes < min(3 * len(labels.shares), len(rows) / 10)
-    fix = "name it in --ignore_columns" if isinstance(x, Table) else "leave it out"
-    for _, column in columns_of(x, rows):
-        values = column.numbers
-        if is_sorted and _is_date(column):
-            values = column.dates(np.arange(len(rows)))[:, 0]
-        if np.isnan(values).mean() > 0.05:
-            continue
-        order, steps = np.argsort(values, kind="stable"), np.diff(np.sort(values))
-        is_even = np.median(steps) > 0 and np.mean(steps == np.median(steps)) > 0.75
-        is_own = np.mean(steps > 0) > 0.95 and looks_like_identifier(column.name)
-        counts = (is_even or is_own) and not np.any(values % 1 > 0)
-        if (is_sorted and _keeps_one_direction(values)) or (
-            counts and labels.likeness(order[:-1], order[1:]) > _SORTED
-        ):
-            yield Doubt(
-                f"Column {quote(column.name)} numbers the rows, and the labels are sorted by it. "
-                f"So it gives them away, which it will not do for new examples: {fix}",
-                "known",
-                column.name,
-            )
 
 
 def folded_names(groups: Coded) -> np.ndarray:
@@ -213,77 +114,6 @@ def groups_spelled_twice(groups: Coded) -> Iterator[Doubt]:
         )
 
 
-class _Scale(NamedTuple):
-    """A column whose rows can be compared: centred ranks, or codes with their shares."""
-
-    values: np.ndarray
-    shares: np.ndarray
-    are_ranks: bool
-
-    @classmethod
-    def of(cls, values: np.ndarray, is_ordered: bool | None = None) -> "_Scale":
-        _, codes, counts = np.unique(values, return_inverse=True, return_counts=True)
-        shares = counts / len(codes)
-        is_ordered = values.dtype.kind == "f" if is_ordered is None else is_ordered
-        if is_ordered and len(counts) > _MOST_CODES:
-            return cls((shares.cumsum() - shares / 2 - 0.5)[codes], shares, True)
-        return cls(codes, shares, False)
-
-    @classmethod
-    def of_column(cls, column: Column) -> "_Scale":
-        return cls.of(column.identities, is_ordered=bool(np.mean(column.codes < 0) > 0.5))
-
-    @property
-    def variance(self) -> float:
-        return float(np.mean(self.values**2) if self.are_ranks else 1 - np.sum(self.shares**2))
-
-    def likeness(self, first: np.ndarray, second: np.ndarray) -> float:
-        """The correlation within these pairs of rows, or 0 if it may be luck."""
-        one, other = self.values[first], self.values[second]
-        if self.are_ranks:
-            products = one * other
-        else:
-            by_chance = self.shares[one] + self.shares[other] - np.sum(self.shares**2)
-            products = (one == other) - by_chance
-        if products.sum() <= _SIGNIFICANT * math.sqrt(np.sum(products**2)) or self.variance <= 0:
-            return 0.0
-        return float(products.mean() / self.variance)
-
-
 def _words(name: str) -> str:
     """A column's name in lower case, with spaces between its words: patientID is patient id."""
     return re.sub(r"[\W_]+", " ", re.sub(r"([a-z])([A-Z])", r"\1 \2", name)).strip().lower()
-
-
-def _looked_at(x: Inputs, rows: np.ndarray) -> np.ndarray:
-    """The first of these rows, as many as are quick to look at."""
-    return rows[: min(_MOST_ROWS, _MOST_CELLS // min(max(_width(x), 1), MOST_COLUMNS))]
-
-
-def _width(x: Inputs) -> int:
-    return len(x.columns) if isinstance(x, Table) else getattr(x, "shape", (0, 1))[1]
-
-
-def _ignored(x: Inputs, rows: np.ndarray, roles: Collection[str]) -> Iterator[tuple[str, Column]]:
-    """A table's columns that are no inputs and have no other role, as texts."""
-    if not isinstance(x, Table):
-        return
-    named = (x.raw.options.label_column or "", *items_of(x.raw.options.subgroup_columns))
-    keys = x.raw.by_key.keys() - {*x.columns, *map(column_key, named), *roles}
-    for key, name, (texts, codes) in x.spelled(sorted(keys), slice(rows[-1] + 1)):
-        are_fractions = any(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", text) for text in texts[:20])
-        if looks_like_identifier(name) or not are_fractions:
-            is_missing = np.array([is_marker(text, ("", *MISSING_INPUTS)) for text in texts])
-            codes = np.where(is_missing[codes], -1, codes)[rows]
-            yield key, Column(name, np.full(len(rows), np.nan), codes, texts)
-
-
-def _is_date(column: Column) -> bool:
-    return bool(np.mean(np.isnan(column.dates(np.arange(_FEWEST_ROWS))).all(axis=1)) < 0.5)
-
-
-def _keeps_one_direction(values: np.ndarray) -> bool:
-    steps = np.diff(values[~np.isnan(values)])
-    # A few steps may go the other way, where files were joined.
-    against, along = sorted([np.sum(steps > 0), np.sum(steps < 0)])
-    return bool(along > 0.95 * len(values) - 2 and against <= 3 + len(values) / 200)

@@ -1,19 +1,19 @@
 """Raw examples in their source's order, checked but not yet shuffled or encoded."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from rpb_jax.base.errors import RpbError
-from rpb_jax.data import doubts, roles
+from rpb_jax.data import doubts, roles, unlabelled
 from rpb_jax.data.inputs import Inputs, Several, are_several, as_inputs, check_finite, notes_of
-from rpb_jax.data.labels import Coded, Label, as_labels
+from rpb_jax.data.labels import Coded, Label, MissingLabelsError, as_labels
 from rpb_jax.data.messages import Doubt
 from rpb_jax.data.options import CELL_OPTIONS, ReadOptions
 from rpb_jax.data.parsing import labels_by_value
-from rpb_jax.data.pictures import as_pictures
+from rpb_jax.data.pictures import Pictures, as_pictures
 from rpb_jax.data.readers import frames
 from rpb_jax.data.spelling import column_key
 from rpb_jax.data.table import CellRules, Table
@@ -37,6 +37,7 @@ class Dataset:
       subgroups: For each subgroup column, the value of each row.
       read_options: The `ReadOptions` that it was read with.
       doubts: What was ambiguous about its source.
+      n_unlabelled: How many rows of arrays were left out for want of a label.
     """
 
     name: str
@@ -54,6 +55,7 @@ class Dataset:
     # The names of a polars frame's columns, in its order.
     _frame_columns: tuple[str, ...] = ()
     doubts: tuple[Doubt, ...] = ()
+    n_unlabelled: int = 0
     # What `inspection.inspect` found: a sweep prepares its data many times.
     _inspections: dict[bool, Any] = dataclasses.field(default_factory=dict, init=False)
 
@@ -68,22 +70,22 @@ class Dataset:
         """A checked data set. `prefix` starts each message, to say where the arrays came from."""
         if (test.x is None) != (test.y is None):
             raise RpbError(f"{prefix}x_test and y_test belong together: give both or neither.")
-        x, y = _checked_pair(train, prefix, "")
-        x_test, y_test = (None, None) if test.x is None else _checked_pair(test, prefix, "_test")
+        train = _check(train, prefix, "")
+        if test.x is not None:
+            test = _check(test, prefix, "_test")
         return cls(
             name,
-            x,
-            y,
-            x_test,
-            y_test,
+            train.x,
+            train.y,
+            test.x,
+            test.y,
             groups=train.groups,
             groups_test=test.groups,
             group_column=options.group_column or None,
             subgroups=train.subgroups,
             read_options=options.given(),
-            doubts=tuple(
-                d for each in (x, x_test) if each is not None for d in notes_of(each).doubts
-            ),
+            doubts=(*train.doubts, *test.doubts),
+            n_unlabelled=train.n_unlabelled,
         )
 
 
@@ -144,14 +146,20 @@ def of_arrays(x: Any, y: Any, x_test: Any = None, y_test: Any = None, **options:
         raise RpbError(f"{name} has no meaning for {kind}: leave it out.")
     if groups_test is not None and (groups is None or x_test is None):
         raise RpbError("groups_test belongs with groups and x_test: give them too.")
-    train, test = _parts(x, y, settings, "x"), _parts(x_test, y_test, settings, "x_test")
-    dataset = Dataset.of("arrays", train, test, settings, prefix="")
+    train = _parts(x, y, settings, "x")
+    test = roles.Parts(y=y_test) if x_test is None else _parts(x_test, y_test, settings, "x_test")
+    train = _with_groups(train, groups, subgroups)
     if groups_test is not None:
-        coded = given_groups(groups_test, len(test.y), "groups_test")
-        dataset = dataclasses.replace(dataset, groups_test=coded)
+        test = _with_groups(
+            dataclasses.replace(test, groups=None), groups_test, None, "groups_test"
+        )
+    group_column = settings.group_column or None
+    if groups is not None:
+        group_column = frames.name_of(groups, "groups")
+    dataset = Dataset.of("arrays", train, test, settings, prefix="")
     return dataclasses.replace(
         dataset,
-        **with_given_columns(dataset, len(dataset.y), groups, subgroups),
+        group_column=group_column,
         doubts=(*dataset.doubts, *unpaired),
         _frame_columns=tuple(x.columns) if frames.is_polars(x) else (),
     )
@@ -159,21 +167,39 @@ def of_arrays(x: Any, y: Any, x_test: Any = None, y_test: Any = None, **options:
 
 def _parts(x: Any, y: Any, options: ReadOptions, where: str) -> roles.Parts:
     if not frames.is_frame(x):
-        return roles.Parts(x, y)
+        return roles.Parts(as_inputs(x, where), y)
     parts = roles.split(frames.read(x, where, options))
     if y is not None and parts.y is not None:
         raise RpbError("y and label_column both name the labels: pass None for y.")
     return parts if y is None else dataclasses.replace(parts, y=y)
 
 
-def with_given_columns(own: Any, n: int, groups: Any, subgroups: Any) -> dict[str, Any]:
+def _with_groups(
+    parts: roles.Parts, groups: Any, subgroups: Any, name: str = "groups"
+) -> roles.Parts:
+    """The parts with these arrays, which have entries for a frame's unlabelled rows too."""
+    dropped = notes_of(parts.x).left_out[unlabelled.REASON]
+    n = len(parts.x) + dropped
+
+    def kept(column: Coded) -> Coded:
+        return column.at(parts.x.raw.row_numbers) if dropped else column
+
+    given = with_given_columns(roles.Parts(groups=parts.groups), n, groups, subgroups, name)
+    added = {column: kept(values) for column, values in given["subgroups"].items()}
+    coded = kept(given["groups"]) if "groups" in given else parts.groups
+    return dataclasses.replace(parts, groups=coded, subgroups=parts.subgroups | added)
+
+
+def with_given_columns(
+    own: Any, n: int, groups: Any, subgroups: Any, argument: str = "groups"
+) -> dict[str, Any]:
     """The fields for groups and subgroups, once these arrays have joined a table's `own`."""
     fields: dict[str, Any] = {"subgroups": dict(own.subgroups)}
     if groups is not None:
         if own.groups is not None:
             raise RpbError("groups and group_column both name the groups: give one of them.")
         name = frames.name_of(groups, "groups")
-        fields |= {"groups": given_groups(groups, n, "groups"), "group_column": name}
+        fields |= {"groups": given_groups(groups, n, argument), "group_column": name}
     for name, values in frames.named({} if subgroups is None else subgroups, "subgroup").items():
         raw = frames.one_column(values, name, n)
         fields["subgroups"][name] = roles.subgroups_in(raw, column_key(name))
@@ -198,9 +224,30 @@ def read_by(rules: CellRules, dataset: Dataset, *, regression: bool = False) -> 
     return dataclasses.replace(dataset, x=x, y=y, x_test=x_test, y_test=y_test)
 
 
-def _checked_pair(parts: roles.Parts, prefix: str, suffix: str) -> tuple[Inputs, np.ndarray]:
+def with_inputs(dataset: Dataset, keys: Collection[str]) -> Dataset:
+    """The data set in which these columns are inputs too, as they were for a stored run."""
+
+    def widen(x: Any) -> Any:
+        return roles.inputs_of(x, x.parsing.rules, wanted=keys) if isinstance(x, Table) else x
+
+    if not isinstance(dataset.x, Table) or dataset.x.columns.keys() >= set(keys):
+        return dataset
+    return dataclasses.replace(dataset, x=widen(dataset.x), x_test=widen(dataset.x_test))
+
+
+def _check(parts: roles.Parts, prefix: str, suffix: str) -> roles.Parts:
+    """The parts with checked inputs and labels, and with the doubts about them."""
     inputs = as_inputs(parts.x, f"{prefix}x{suffix}")
-    labels = as_labels(parts.y, f"{prefix}y{suffix}")
+    parts = dataclasses.replace(parts, x=inputs, doubts=tuple(notes_of(inputs).doubts))
+    where = f"{prefix}y{suffix}"
+    try:
+        labels = as_labels(parts.y, where)
+    except MissingLabelsError as error:
+        if len(error.is_missing) != len(inputs) or error.is_missing.all():
+            raise
+        parts = _without_unlabelled(parts, error.is_missing, where)
+        inputs = parts.x
+        labels = as_labels(parts.y, where)
     if len(inputs) != len(labels):
         raise RpbError(
             f"{prefix}x{suffix} has {len(inputs):,} rows but y{suffix} has {len(labels):,}: give "
@@ -212,4 +259,31 @@ def _checked_pair(parts: roles.Parts, prefix: str, suffix: str) -> tuple[Inputs,
                 column.check_finite()
     elif isinstance(inputs, np.ndarray):
         check_finite(inputs, f"{prefix}x{suffix}", allow_missing=True)
-    return inputs, labels
+    return dataclasses.replace(parts, y=labels)
+
+
+def _without_unlabelled(parts: roles.Parts, is_missing: np.ndarray, where: str) -> roles.Parts:
+    rows = np.flatnonzero(~is_missing)
+    count = len(is_missing) - len(rows)
+    first = f"{where}[{is_missing.argmax()}]: the label is missing or infinite"
+    y = np.array(parts.y, object) if isinstance(parts.y, list | tuple) else np.asarray(parts.y)
+    return roles.Parts(
+        _inputs_at(parts.x, rows),
+        y[rows].tolist() if y.dtype == object else y[rows],
+        parts.groups and parts.groups.at(rows),
+        {name: column.at(rows) for name, column in parts.subgroups.items()},
+        (*parts.doubts, unlabelled.doubt_about(first, count, len(is_missing))),
+        count,
+    )
+
+
+def _inputs_at(x: Inputs, rows: np.ndarray) -> Inputs:
+    if isinstance(x, Table):
+        return roles.inputs_of(x.raw.at(rows))
+    if isinstance(x, Several):
+        return Several(tuple(array[rows] for array in x.arrays), x.names)
+    if isinstance(x, Pictures):
+        sources = x.sources
+        kept = tuple(sources[row] for row in rows) if isinstance(sources, tuple) else sources[rows]
+        return Pictures(kept, x.notes)
+    return x[rows]

@@ -8,10 +8,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rpb_jax.data import clusters, copies, hashing, labels, suspicions
+from rpb_jax.base import same_values
+from rpb_jax.data import (
+    clusters,
+    copies,
+    excerpts,
+    hashing,
+    labels,
+    leaks,
+    recurring,
+    totals,
+    unlabelled,
+)
 from rpb_jax.data.dataset import Dataset
+from rpb_jax.data.doubts import flag_for
 from rpb_jax.data.encoding.encoder import Encoder
 from rpb_jax.data.encoding.profile import ColumnProfile
+from rpb_jax.data.excerpts import Excerpt
 from rpb_jax.data.inputs import Inputs, notes_of
 from rpb_jax.data.labels import Coded, Label
 from rpb_jax.data.messages import Doubt, listing, quote, warn
@@ -20,6 +33,7 @@ from rpb_jax.data.table import Table
 
 # Hears of each `Reading` at the level DEBUG. The commands print what it hears.
 LOG = logging.getLogger("rpb_jax.data")
+_CLASSES_SHOWN = 10
 _ONE = {"categories": "category"} | {
     kind: kind[:-1] for kind in ("numbers", "dates", "groups", "subgroups", "predictions", "scores")
 }
@@ -42,6 +56,11 @@ class Reading:
       warnings: What came up in reading them. They quote no cell.
       profile: By column, its missing values, unknown categories and range, for `check`.
       digest: One hash of all rows in any order, by which `check` knows them again.
+      alike_within: The columns with many values within which labels are alike. A certificate is
+        about new rows with the same values of these.
+      decisive: The inputs that nearly decide the label alone.
+      public_columns: Those whose values may be stored however rare they are.
+      hidden_values: By column, how many values were too rare to be stored, if many were.
     """
 
     source: str
@@ -56,6 +75,15 @@ class Reading:
     warnings: tuple[str, ...] = ()
     profile: dict[str, ColumnProfile] = dataclasses.field(default_factory=dict)
     digest: str | None = None
+    alike_within: tuple[str, ...] = ()
+    decisive: tuple[str, ...] = ()
+    public_columns: tuple[str, ...] = ()
+    hidden_values: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        """What a certificate on these rows takes for granted about new ones."""
+        return same_values.assume(self.alike_within)
 
     def counting(self, found: "Inspection", groups: Coded | None) -> "Reading":
         """The account once the inspection has said which rows count."""
@@ -66,6 +94,8 @@ class Reading:
             left_out=self.left_out | ({"copies": copied} if copied else {}),
             groups=None if groups is None else len(np.unique(groups.codes[found.rows])),
             digest=found.digest,
+            alike_within=found.alike_within,
+            decisive=found.decisive,
         )
 
     def __str__(self) -> str:
@@ -73,33 +103,53 @@ class Reading:
 
     def _lines(self) -> Iterator[str]:
         yield f"Read {quote(self.source)}: {', '.join(self.form)}."
-        left_out = sum(self.left_out.values())
-        reasons = ", ".join(f"{reason}: {count:,}" for reason, count in self.left_out.items())
-        yield (
-            f"Rows: {self.rows + left_out:,} found, {self.rows:,} used, {left_out:,} left out"
-            + f" ({reasons})" * bool(reasons)
-            + "."
-            + (
-                f" They form {self.groups:,} groups; one row of each is scored."
-                if self.groups
-                else ""
-            )
-            + f" The test set has {self.test_rows:,} more." * bool(self.test_rows)
-        )
+        yield self._about_rows()
         name = "Label" if self.label is None else f"Label {quote(self.label)}"
         if self.classes:
-            shown = [f"{quote(label)} ({n:,})" for label, n in list(self.classes.items())[:10]]
-            more = ", …" * (len(self.classes) > len(shown))
-            yield f"{name}: {len(self.classes):,} classes, {', '.join(shown)}{more}."
+            shown = [f"{quote(label)} ({n:,})" for label, n in self.classes.items()]
+            if len(shown) > _CLASSES_SHOWN:
+                shown = [*shown[:_CLASSES_SHOWN], "…"]
+            yield f"{name}: {len(self.classes):,} classes, {', '.join(shown)}."
         elif self.label is not None:
             yield f"{name}: numbers."
         if self.columns:
-            kinds = (
-                f"{len(names):,} {kind if names[1:] else _ONE.get(kind, kind)} "
-                f"({listing(names, 12 if kind == 'ignored' else 3)})"
-                for kind, names in self.columns.items()
-            )
+            kinds = (_about_kind(kind, names) for kind, names in self.columns.items())
             yield f"Columns: {', '.join(kinds)}."
+        if self.decisive:
+            yield f"Each of these inputs nearly decides the label alone: {listing(self.decisive)}."
+        if self.alike_within:
+            yield (
+                f"Labels are alike within the values of {listing(self.alike_within)}, so nothing "
+                "is certified about other values."
+            )
+        if self.public_columns:
+            yield f"Declared public, so stored however rare: {listing(self.public_columns, 12)}."
+        if self.hidden_values:
+            yield self._about_hidden_values()
+
+    def _about_rows(self) -> str:
+        left_out = sum(self.left_out.values())
+        text = f"Rows: {self.rows + left_out:,} found, {self.rows:,} used, {left_out:,} left out"
+        reasons = [f"{reason}: {count:,}" for reason, count in self.left_out.items()]
+        text += f" ({', '.join(reasons)})." if reasons else "."
+        if self.groups:
+            text += f" They form {self.groups:,} groups; one row of each is scored."
+        if self.test_rows:
+            text += f" The test set has {self.test_rows:,} more."
+        return text
+
+    def _about_hidden_values(self) -> str:
+        counts = (f"{n:,} values of {quote(name)}" for name, n in self.hidden_values.items())
+        flag = flag_for("public_columns", [*self.public_columns, *self.hidden_values])
+        return (
+            f"Too rare to be stored or learnt from: {', '.join(counts)}. If a column names no "
+            f"people, {flag} lifts that rule; choose it before you see any result."
+        )
+
+
+def _about_kind(kind: str, names: Sequence[str]) -> str:
+    shown = listing(names, 12 if kind == "ignored" else 3)
+    return f"{len(names):,} {kind if len(names) > 1 else _ONE.get(kind, kind)} ({shown})"
 
 
 class Inspection(NamedTuple):
@@ -109,11 +159,15 @@ class Inspection(NamedTuple):
       rows: Those that count: all, but for the copies that --copies=once leaves out.
       doubts: What may void a certificate, whether or not the user has settled it.
       digest: A hash of the rows that count, which does not depend on their order.
+      alike_within: The columns with many values within which labels are alike.
+      decisive: The inputs that nearly decide the label alone.
     """
 
     rows: np.ndarray
     doubts: tuple[Doubt, ...]
     digest: str | None = None
+    alike_within: tuple[str, ...] = ()
+    decisive: tuple[str, ...] = ()
 
 
 def inspect(
@@ -145,7 +199,7 @@ def _inspected(
     if dataset.groups is not None:
         found += clusters.groups_spelled_twice(dataset.groups)
     if isinstance(x, Table):
-        found += suspicions.rows_of_totals(x)
+        found += totals.rows_of_totals(x)
     has_inputs, digest = not isinstance(x, Table) or bool(x.columns), None
     if has_inputs:
         hashes = hashing.row_hashes(dataset)
@@ -154,13 +208,33 @@ def _inspected(
         found += copies.within(dataset, hashes, rows)
         found += copies.shared_with_test(dataset, hashes[rows])
         digest = f"{hashing.digest(hashes[rows]):016x}"
-    if isinstance(x, Table) or (isinstance(x, np.ndarray) and x.ndim == 2):
-        if dataset.groups is None:
-            found += clusters.repeated_identifiers(x, [dataset.y, *outcomes], rows, roles)
-        if is_for_training:
-            found += clusters.counters(x, dataset.y, rows)
-            found += suspicions.columns_that_give_the_label_away(x, dataset.y)
-    return Inspection(rows, tuple(found), digest)
+    inspection = Inspection(rows, tuple(found), digest)
+    return _with_columns(inspection, dataset, is_for_training, outcomes, roles)
+
+
+def _with_columns(
+    found: Inspection,
+    dataset: Dataset,
+    is_for_training: bool,
+    outcomes: Sequence[np.ndarray],
+    roles: Collection[str],
+) -> Inspection:
+    """Adds what the columns of a table or a matrix show."""
+    x = dataset.x
+    if not (isinstance(x, Table) or (isinstance(x, np.ndarray) and x.ndim == 2)):
+        return found
+    # Rows may be alike within a group. It is the groups that must be independent.
+    units = found.rows
+    if dataset.groups is not None:
+        units = np.sort(units[np.unique(dataset.groups.codes[units], return_index=True)[1]])
+    excerpt = Excerpt.of(x, excerpts.headings_of(x, roles), [dataset.y, *outcomes], units)
+    has_copies = any(doubt.declaration == "copies" for doubt in found.doubts)
+    recurs = recurring.examine(excerpt, is_for_training=is_for_training, has_copies=has_copies)
+    found = found._replace(doubts=found.doubts + recurs.doubts, alike_within=recurs.alike_within)
+    if not is_for_training:
+        return found
+    raised = found.doubts + tuple(leaks.doubts_about(excerpt))
+    return found._replace(doubts=raised, decisive=leaks.decisive_inputs(excerpt))
 
 
 def of_examples(dataset: Dataset, encoder: Encoder, found: Inspection) -> Reading:
@@ -170,9 +244,13 @@ def of_examples(dataset: Dataset, encoder: Encoder, found: Inspection) -> Readin
     kinds = kinds_of(label, dataset.group_column, dataset.subgroups) | encoder._kinds
     reading = of_source(dataset.name, x, kinds).counting(found, dataset.groups)
     values, counts = np.unique(dataset.y[found.rows], return_counts=True)
+    without = dataset.n_unlabelled
     test_notes = notes_of(dataset.x_test).warnings if dataset.x_test is not None else ()
     return dataclasses.replace(
         reading,
+        left_out=reading.left_out | ({unlabelled.REASON: without} if without else {}),
+        public_columns=encoder.public_columns,
+        hidden_values=encoder.hidden_values,
         label=label or ("y" if classes is None else None),
         classes={} if classes is None else class_counts(values, counts, classes),
         test_rows=0 if dataset.y_test is None else len(dataset.y_test),
@@ -188,7 +266,7 @@ def kinds_of(label: str | None, group: str | None, subgroups: Iterable[str]) -> 
 
 def of_inputs(name: str, x: Inputs, encoder: Encoder) -> Reading:
     """The account of the inputs that an encoder uses to predict. They need not be independent."""
-    for doubt in suspicions.rows_of_totals(x) if isinstance(x, Table) else ():
+    for doubt in totals.rows_of_totals(x) if isinstance(x, Table) else ():
         warn(f"{doubt.cause}.")
     return of_source(name, x, encoder._kinds)
 

@@ -37,11 +37,22 @@ _TRUTH_VALUES = {"true": True, "false": False}
 _MOST_FRACTIONAL_CLASSES = 50
 
 
+class MissingLabelsError(RpbError):
+    """Some rows have no label. `is_missing` marks them."""
+
+    is_missing: np.ndarray
+
+
 class Coded(NamedTuple):
     """A column as its different values and, for each row, the position of its value among them."""
 
     values: Any
     codes: np.ndarray
+
+    def at(self, rows: np.ndarray) -> "Coded":
+        """The column of some rows, without the values that only the others have."""
+        used, codes = np.unique(self.codes[rows], return_inverse=True)
+        return Coded(tuple(self.values[i] for i in used.tolist()), codes)
 
     def merged(self, key: Callable[[Any], object]) -> "Coded":
         """The column in which values with the same key are one, under its first spelling."""
@@ -137,7 +148,7 @@ def _plain(value: object) -> Label | None:
     return value if isinstance(value, int) else None
 
 
-def as_labels(y: Any, where: str, place: Callable[[int], str] | None = None) -> np.ndarray:
+def as_labels(y: Any, where: str) -> np.ndarray:
     """Checked labels: a vector, or numbers with several values a row for a regression."""
     with refusing((ValueError, TypeError), f"{where} is not an array", "give one label a row"):
         # NumPy would turn a NaN in a list of strings into the class "nan".
@@ -155,11 +166,14 @@ def as_labels(y: Any, where: str, place: Callable[[int], str] | None = None) -> 
 
     def refuse_any(bad: np.ndarray) -> None:
         if bad.any():
-            row = int(np.argwhere(bad)[0, 0])
-            raise RpbError(
-                f"{place(row) if place else f'{where}[{row}]'}: the label is missing, infinite, "
-                f"or neither a number nor a string: correct it. {LEAVING_OUT}."
+            is_missing = np.count_nonzero(bad.reshape(len(bad), -1), axis=1) > 0
+            error = MissingLabelsError(
+                f"{where}[{is_missing.argmax()}]: the label is missing, infinite, or neither a "
+                f"number nor a string, in {is_missing.sum():,} of {len(bad):,} rows: correct it. "
+                f"{LEAVING_OUT}."
             )
+            error.is_missing = is_missing
+            raise error
 
     if np.ma.is_masked(y):
         refuse_any(np.ma.getmaskarray(y))

@@ -10,6 +10,20 @@ from typing import NamedTuple
 from rpb_jax.base.errors import RpbError, RpbWarning
 
 
+class Remedy(NamedTuple):
+    """An option that removes the cause of a doubt.
+
+    Attributes:
+      advice: The sentence up to the flag, such as "To leave it out".
+      option: The field of `ReadOptions`.
+      column: Its value, or the item to add if it is a list.
+    """
+
+    advice: str
+    option: str
+    column: str
+
+
 class Doubt(NamedTuple):
     """Something that may void a certificate. `doubts.py` says what becomes of it.
 
@@ -17,11 +31,15 @@ class Doubt(NamedTuple):
       cause: What was found, and how to mend it. It may be stored, so it quotes no cell.
       declaration: What settles it: an item of --assume, "copies" or "classes". None if nothing.
       column: The column that this item names, if any.
+      remedies: The options that remove its cause.
+      other_declaration: Another item of --assume about that column that settles it too.
     """
 
     cause: str
     declaration: str | None = None
     column: str | None = None
+    remedies: tuple[Remedy, ...] = ()
+    other_declaration: str | None = None
 
 
 @dataclasses.dataclass
@@ -46,6 +64,11 @@ class Notes:
         """Warns now, and keeps the warning."""
         self.warnings.append(message)
         warn(message)
+
+
+def ignoring(column: str) -> Remedy:
+    """The remedy of hiding a table's column from the model."""
+    return Remedy("To leave it out", "ignore_columns", column)
 
 
 def warn(message: str) -> None:

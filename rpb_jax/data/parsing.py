@@ -119,6 +119,14 @@ def _from_texts(
     )
 
 
+def label_markers(raw: RawTable) -> tuple[str, ...]:
+    """What marks a missing label in a table, besides an empty cell."""
+    declared = spelling.declared_markers(raw.options)
+    if declared is not None:
+        return declared
+    return () if raw.is_typed else spelling.MISSING_LABELS
+
+
 def parse_labels(raw: RawTable, key: str, *, may_be_missing: bool = False) -> Coded:
     """A column of labels, predictions, groups or subgroups, with one value for each spelling.
 
@@ -132,8 +140,7 @@ def parse_labels(raw: RawTable, key: str, *, may_be_missing: bool = False) -> Co
     is_short_cut = not (markers or is_verbatim) and (is_text or cells.kind == "integer")
     if is_short_cut and matching(distinct, r"0|-?[1-9]\d{0,17}").all():  # Millions of identifiers.
         return Coded(tuple(as_numpy(distinct.cast("int64")).tolist()), which)
-    if markers is None:
-        markers = () if raw.is_typed or may_be_missing else spelling.MISSING_LABELS
+    markers = (markers or ()) if may_be_missing else label_markers(raw)
     decimal_comma = options.decimal == "," or (not options.decimal and raw.delimiter != ",")
     texts = cells.texts(distinct) if is_verbatim else list(map(tidied, cells.texts(distinct)))
     found: list[Label | None] = []
@@ -144,17 +151,25 @@ def parse_labels(raw: RawTable, key: str, *, may_be_missing: bool = False) -> Co
             label = text if is_verbatim else labels.label_from_cell(text, decimal_comma)
         is_missing = not text.strip() or spelling.is_marker(str(label), markers)
         if (is_missing and not may_be_missing) or label in (math.inf, -math.inf):
-            raise RpbError(
-                f"{cells.place(np.argmax(which == index))}: "
-                f"{quote(text.removeprefix(STORED_NUMBER))} is a missing or infinite value: fill "
-                f"it in, or pass --missing= with the true markers. {labels.LEAVING_OUT}."
-            )
+            raise _no_value(cells, text, which == index, is_missing)
         found.append(None if is_missing else label)
     if len({float if type(x) is int else type(x) for x in found if x is not None}) > 1:
         # Beside words, TRUE and 1.0 are words too.
         words = (text.removeprefix(STORED_NUMBER) for text in texts)
         found = [None if x is None else word for x, word in zip(found, words, strict=True)]
     return Coded(tuple(found), which)
+
+
+def _no_value(cells: Cells, text: str, is_such: np.ndarray, is_missing: bool) -> RpbError:
+    """The refusal of a missing or infinite cell, which the rows that `is_such` marks hold."""
+    fix = "fill it in"
+    if is_missing and text.strip():
+        fix += ", or pass --missing= with the true markers"
+    return RpbError(
+        f"{cells.place(np.argmax(is_such))}: {quote(text.removeprefix(STORED_NUMBER))} is a "
+        f"missing or infinite value, in {is_such.sum():,} of {len(is_such):,} rows: {fix}. "
+        f"{labels.LEAVING_OUT}."
+    )
 
 
 def labels_by_value(x: object, y: np.ndarray) -> np.ndarray:

@@ -2,15 +2,15 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from rpb_jax.base.errors import RpbError
-from rpb_jax.data import labels
+from rpb_jax.data import labels, unlabelled
 from rpb_jax.data.labels import Coded
-from rpb_jax.data.messages import quote, warn
+from rpb_jax.data.messages import Doubt, quote, warn
 from rpb_jax.data.options import items_of
 from rpb_jax.data.parsing import parse, parse_labels
 from rpb_jax.data.spelling import column_key
@@ -18,17 +18,20 @@ from rpb_jax.data.table import CellRules, Parsing, RawTable, Table
 
 # Row numbers that pandas and R save. In a file sorted by label they would give the label away.
 _UNNAMED = re.compile(r"|unnamed: \d+|index level \d+")
+_ROW_NAMES = "rownames"
 _MISSING_SUBGROUP = "(missing)"
 
 
 @dataclasses.dataclass(frozen=True)
 class Parts:
-    """Examples by the roles of their columns. Inputs and labels are not yet checked."""
+    """Examples by the roles of their columns. Inputs and labels may not be checked yet."""
 
     x: Any = None
     y: Any = None
     groups: Coded | None = None
     subgroups: dict[str, Coded] = dataclasses.field(default_factory=dict)
+    doubts: tuple[Doubt, ...] = ()
+    n_unlabelled: int = 0
 
     @classmethod
     def of(cls, arrays: Mapping[str, Any]) -> tuple["Parts", "Parts"]:
@@ -36,14 +39,21 @@ class Parts:
         return cls(arrays["x"], arrays["y"]), cls(arrays.get("x_test"), arrays.get("y_test"))
 
 
-def inputs_of(table: RawTable | Table, rules: CellRules = CellRules.CURRENT) -> Table:
-    """Every column that may be an input. The options may name columns that are absent."""
+def inputs_of(
+    table: RawTable | Table, rules: CellRules = CellRules.CURRENT, wanted: Collection[str] = ()
+) -> Table:
+    """Every column that may be an input. The options may name columns that are absent.
+
+    R's row names are an input only if they are one already, are `wanted`, or have a declared kind.
+    """
     raw = table.raw if isinstance(table, Table) else table
     options, parsing = raw.options, Parsing.of(raw.options, rules)
     others = filter(None, (options.label_column, options.group_column))
     excluded = set(map(column_key, (*others, *items_of(options.ignore_columns))))
     if rules > CellRules.BY_VALUE:
         excluded |= raw.index_keys - parsing.categorical
+    present = table.columns if isinstance(table, Table) else ()
+    excluded |= {_ROW_NAMES} - {*present, *wanted, *parsing.categorical, *parsing.free_text}
     keys = (key for key in sorted(raw.by_key.keys() - excluded) if not _UNNAMED.fullmatch(key))
     return parse(table, keys, parsing)
 
@@ -60,6 +70,8 @@ def split(raw: RawTable) -> Parts:
     label, group = keys_for(raw, "label_column"), keys_for(raw, "group_column")
     if label and label == group:
         raise RpbError("--group_column is the label column: name the patient's or customer's.")
+    if label:
+        raw = unlabelled.leave_out(raw, label[0])
     subgroups, ignored = keys_for(raw, "subgroup_columns"), keys_for(raw, "ignore_columns")
     keys_for(raw, "categorical_columns")
     x = inputs_of(raw)
@@ -67,7 +79,7 @@ def split(raw: RawTable) -> Parts:
         raise RpbError(f"--text_columns names {quote(unused[0])}, which is no input: leave it out.")
     if not x.columns:
         raise RpbError(f"{raw.source} has no column of inputs: add one, or check --delimiter.")
-    _warn_of_left_out(raw, {*x.columns, *label, *group, *ignored})
+    _warn_of_left_out(raw, {*x.columns, *label, *group, *ignored, _ROW_NAMES})
     y = parse_labels(raw, label[0]) if label else None
     return Parts(
         x,

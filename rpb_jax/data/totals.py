@@ -1,19 +1,16 @@
-"""Columns that give the label away, and rows that are no examples."""
+"""Rows of totals and averages, which are no examples."""
 
 import re
 from collections.abc import Iterator
 
 import numpy as np
 
-from rpb_jax.data import clusters
-from rpb_jax.data.inputs import Inputs
 from rpb_jax.data.messages import Doubt, quote
-from rpb_jax.data.pictures import SUFFIXES
-from rpb_jax.data.table import Column, Table
+from rpb_jax.data.table import Table
 
-_FEWEST_ROWS, _ROWS_SAMPLED = 50, 2000
-_LAST_ROWS, _COMMON = 3, 0.2
-_PATH = re.compile(r"(?!\w+://)[^\n]{0,200}\w[/\\][^/\\\n]{1,100}\.[a-zA-Z]\w{1,4}")
+_ROWS_SAMPLED = 2000
+_LAST_ROWS = 3
+_COMMON = 0.2
 _TOTAL = re.compile(
     r"(?i)((grand|sub) ?)?(totals?|totale|totaal|sum|summe|gesamt(summe|ergebnis)?|итого|всего|"
     r"合计|总计|合計)( général| general)?:?"
@@ -22,41 +19,6 @@ _AVERAGE = re.compile(
     r"(?i)((grand|overall) )?(averages?|avg\.?|means?|median|mittelwert|durchschnitt|moyenne|"
     r"promedio|gemiddelde|среднее|平均值?):?"
 )
-
-
-def columns_that_give_the_label_away(x: Inputs, y: np.ndarray) -> Iterator[Doubt]:
-    """Columns that are the label under other names, or that hold paths."""
-    if not isinstance(x, Table):
-        return
-    rows = np.arange(0, len(x), max(1, len(x) // _ROWS_SAMPLED))
-    labels = np.unique(y[rows], axis=0, return_inverse=True)[1].ravel()
-    n_classes = labels.max() + 1
-    # Where there is little else to learn from, such a column is what the task is about.
-    has_others = len(x.columns) > 3 and len(rows) >= _FEWEST_ROWS and 1 < n_classes < len(rows) / 10
-    for _, column in clusters.columns_of(x, rows):
-        if column.declared_text:
-            yield from _paths_as_text(column)
-        elif has_others:
-            values, which = np.unique(column.identities, return_inverse=True)
-            if len(values) == n_classes == len(np.unique(labels * len(values) + which)):
-                yield Doubt(
-                    f"Column {quote(column.name)} has one value for each class, so it gives the "
-                    "label away: name it in --ignore_columns",
-                    "known",
-                    column.name,
-                )
-
-
-def _paths_as_text(column: Column) -> Iterator[Doubt]:
-    first = [column.texts[code] for code in column.codes[:100]]
-    paths = (text for text in first if text.lower().endswith(SUFFIXES) or _PATH.fullmatch(text))
-    if 2 * len(list(paths)) > len(first):
-        yield Doubt(
-            f"Column {quote(column.name)} holds paths, which are read as text and may give the "
-            "label away: for pictures, give their folder, or a list of pictures' paths alone",
-            "known",
-            column.name,
-        )
 
 
 def rows_of_totals(table: Table) -> Iterator[Doubt]:
