@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from rpb_jax.base import same_values
 from rpb_jax.base.arguments import checked
 from rpb_jax.base.errors import RpbError
 from rpb_jax.certificates.aims import decision_of
@@ -241,7 +242,8 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
             settings["predictions"] = answers
         settings = {n: value for n, value in settings.items() if n != "copies"}
         copies = doubts.assumptions({n: v for n, v in declared.items() if n == "copies"})
-        settings["assumptions"] = (*settings.get("assumptions", ()), *copies)
+        narrowed = same_values.assume(found.alike_within)
+        settings["assumptions"] = (*settings.get("assumptions", ()), *narrowed, *copies)
         settings |= {"groups": _rows_of(groups, testing), "subgroups": _rows_of(subgroups, testing)}
         settings["classes"] = classes
         self.certificate_ = certify_predictions(y[testing], **settings)

@@ -39,6 +39,7 @@ class BaseCertificate(abc.ABC):
     tightest: float
     claims: tuple[Claim, ...]
     alarms: tuple[Alarm, ...]
+    assumptions: tuple[str, ...]
     baseline: Baseline | None
     stages: tuple[Any, ...]
     # A stream has no aims, and its claims name no class.
@@ -131,7 +132,9 @@ class BaseCertificate(abc.ABC):
 
     def _guarantee(self, name: str, bound: float) -> str:
         claim = headline(self, bound)
-        return claims.guarantee(claim, name, self.confidence, contradicted=bool(self.alarms))
+        return claims.guarantee(
+            claim, name, self.confidence, self.assumptions, contradicted=bool(self.alarms)
+        )
 
 
 def closing_words(certificate: BaseCertificate) -> list[str]:

@@ -157,12 +157,15 @@ def in_short(claim: Claim, *, named: bool) -> tuple[str, str, str]:
     return before, figure(claim), after
 
 
-def guarantee(claim: Claim, name: str, confidence: float, *, contradicted: bool) -> str:
+def guarantee(
+    claim: Claim, name: str, confidence: float, assumptions: Sequence[str], *, contradicted: bool
+) -> str:
     """A claim on the overall error or loss in full, with its classifier's name and confidence."""
     terms = terms_of(claim)
+    population = terms.population_under(assumptions)
     text = (
         f"{percent(confidence)} confidence, {name} has a true {terms.quantity} of at most "
-        f"{terms.figure(in_own_units(claim).upper or 0.0)} on {terms.population}."
+        f"{terms.figure(in_own_units(claim).upper or 0.0)} on {population}."
     )
     if contradicted:
         return f"Do not rely on this certificate, which the alarm contradicts: with {text}"

@@ -22,12 +22,30 @@ class Flag(NamedTuple):
     is_required: bool = False
 
 
+class _GrowingList(flags.Flag[str]):
+    """Comma-separated items. Given again, as a refusal advises, it adds to them."""
+
+    def parse(self, argument: str | None) -> None:
+        super().parse(",".join(filter(None, [self.value, argument])))
+
+
+def _define_growing_list(
+    name: str, default: None, help: str, *, flag_values: flags.FlagValues, required: bool
+) -> None:
+    flag = _GrowingList(flags.ArgumentParser(), flags.ArgumentSerializer(), name, default, help)
+    flags.DEFINE_flag(flag, flag_values, required=required)
+
+
 Flags = Mapping[str, Flag]
 
 WORKDIR: Flags = {"workdir": Flag(TEXT, "The run directory.", is_required=True)}
 JSON: Flags = {"json": Flag(SWITCH, "Print the result alone on standard output, as JSON.", False)}
 READING: Flags = {
-    field.name: Flag(TEXT, field.metadata["help"]) for field in dataclasses.fields(ReadOptions)
+    field.name: Flag(
+        _define_growing_list if field.name in ("assume", "ignore_columns") else TEXT,
+        field.metadata["help"],
+    )
+    for field in dataclasses.fields(ReadOptions)
 }
 OWN_MODEL: Flags = {
     "model": Flag(TEXT, "package.module:factory, if the run was made with a model of your own."),

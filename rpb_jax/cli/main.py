@@ -15,7 +15,7 @@ from typing import Any
 
 from absl import flags
 
-from rpb_jax.base.errors import AlarmError, RpbError, printable
+from rpb_jax.base.errors import AlarmError, DoubtsError, RpbError, printable
 from rpb_jax.base.files import resolve_path
 from rpb_jax.cli import terminal
 
@@ -47,6 +47,9 @@ def main(arguments: Sequence[str]) -> int:
         sys.stdout.flush()
     except AlarmError as error:
         return _fail(str(error), terminal.ALARM)
+    except DoubtsError as error:
+        print(f"rpb: error: {error}", file=sys.stderr)  # Its lines are printable already.
+        return _REFUSED
     except RpbError as error:
         # A reader such as `head` has gone on purpose, and needs no message.
         is_quiet = isinstance(error.__cause__, BrokenPipeError)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rpb_jax.base.arguments import as_tuple, as_whole, checked
-from rpb_jax.base.errors import RpbError
+from rpb_jax.base.errors import DoubtsError, RpbError
 from rpb_jax.base.files import resolve_path
 from rpb_jax.certificates import deltas_for, questions
 from rpb_jax.certificates.asking import Questions
@@ -129,10 +129,12 @@ def certify_predictions(
     hashed = None if model_file is None else model_file_of(model_file)
     reading, rows, doubted = stored_outcomes.inspected(columns, known, classes is not None)
     kept = stored_outcomes.counted_rows(columns, known, seed, rows)
-    for doubt in () if directory and directory.kind is Kind.PREDICTIONS else doubted:
-        raise RpbError(doubt)
+    is_stored = directory is not None and directory.kind is Kind.PREDICTIONS
+    if doubted and not is_stored:
+        raise DoubtsError(doubted)
     inspection.announced(reading)
     own = _assumptions(columns, len(kept.labels), known, classes is not None)
+    own += reading.assumptions
     own += (*doubts.assumptions(columns.declarations), *as_tuple("assumptions", assumptions, str))
     record = PredictionRecord(
         dataset=columns.source,

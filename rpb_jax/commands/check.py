@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rpb_jax.base.arguments import as_number, as_whole, checked
-from rpb_jax.base.errors import RpbError
+from rpb_jax.base.errors import DoubtsError, RpbError
 from rpb_jax.certificates import aims
 from rpb_jax.certificates.base_certificate import BaseCertificate, headline
 from rpb_jax.certificates.decisions import Decision, Marks
@@ -249,7 +249,7 @@ def _of_examples(
     every = encoder.examples(dataset.x, dataset.y)
     counted = every.at(found.rows)
     raised = (*_trained_on(trained, dataset, counted, found.digest), *found.doubts)
-    doubts.refuse(raised, dataset.read_options, has_classes=True)
+    doubts.refuse(raised, dataset.read_options, has_classes=True, unusable=doubts.FIXED_BY_TRAINING)
     reading = inspection.of_examples(dataset, encoder, found)
     rows = found.rows
     if dataset.groups is not None:
@@ -298,8 +298,8 @@ def _of_predictions(
     loss = inputs.certified_loss(loss, record.loss)
     columns, classes = read_like(record, data, options, loss)
     reading, rows, doubted = stored_outcomes.inspected(columns, classes, are_declared=True)
-    for doubt in doubted:
-        raise RpbError(doubt)
+    if doubted:
+        raise DoubtsError(doubted)
     kept = stored_outcomes.counted_rows(columns, classes, seed, rows)
     kept = kept._replace(subgroups=_as_claimed(certificate, kept.subgroups))
     decision = aims.decision_of(certificate.rules, certificate.classes)

@@ -12,7 +12,7 @@ from typing import Any
 from rpb_jax.backend import processes
 from rpb_jax.base import files
 from rpb_jax.base.arguments import as_whole, checked
-from rpb_jax.base.errors import RpbError, RpbWarning
+from rpb_jax.base.errors import DoubtsError, RpbError, RpbWarning
 from rpb_jax.base.records import as_plain
 from rpb_jax.certificates.ledger import DELTA, DELTA_MC, check_budget
 from rpb_jax.commands.train import complete, store_at
@@ -195,8 +195,8 @@ def _decided(given: Given, is_stored: bool) -> dict[str, Any]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RpbWarning)  # The run itself will give them.
         draft = set_up(given, is_draft=True)
-    for doubt in () if is_stored else draft.sample.doubts:
-        raise RpbError(doubt)
+    if draft.sample.doubts and not is_stored:
+        raise DoubtsError(draft.sample.doubts)
     manifest = as_plain(draft.manifest)
     about = {name: manifest[name] for name in ("fingerprints", "loss", "learner")}
     return about | manifest["config"] | {"model": manifest["model"], "seed": None}

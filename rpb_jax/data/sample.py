@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rpb_jax.base import same_values
 from rpb_jax.base.arguments import Positive, as_whole, check_choice, check_instance, checked
 from rpb_jax.base.errors import RpbError
 from rpb_jax.data import copies, doubts, hashing, inspection, labels, shuffling
@@ -498,6 +499,7 @@ class Shuffled:
                 f"The subgroups of {listing(dataset.subgroups)} were read from the training "
                 "examples and are taken as known beforehand."
             )
+        sentences += same_values.assume(inspection.inspect(self._as_given).alike_within)
         return (*sentences, *doubts.assumptions(dataset.read_options))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from rpb_jax.base.errors import RpbError
 from rpb_jax.base.files import resolve_path
-from rpb_jax.data import clusters, doubts, labels, limits, roles
+from rpb_jax.data import clusters, doubts, labels, limits, roles, unlabelled
 from rpb_jax.data.dataset import with_given_columns
 from rpb_jax.data.labels import Coded
 from rpb_jax.data.messages import Doubt, listing, quote, refusing, warn
@@ -139,6 +139,7 @@ def _of_table(
         )
     subgroups = {column_key(name): name for name in items_of(options.subgroup_columns)}
     raw = _table(table, [*names, *subgroups.values()], options, with_identifiers=not group)
+    raw = unlabelled.leave_out(raw, column_key(label))
     if regression:
         targets, *outputs = parse(raw, map(column_key, [label, *predictions])).columns.values()
         if targets.texts:

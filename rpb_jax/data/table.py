@@ -11,7 +11,7 @@ import numpy as np
 
 from rpb_jax.base.errors import RpbError
 from rpb_jax.data import dates, labels, limits
-from rpb_jax.data.cells import Cells
+from rpb_jax.data.cells import Cells, as_arrow
 from rpb_jax.data.messages import Notes, listing, quote, warn
 from rpb_jax.data.numerals import NumeralReader
 from rpb_jax.data.options import ReadOptions, items_of
@@ -74,6 +74,11 @@ class RawTable:
 
     def __len__(self) -> int:
         return len(self.row_numbers)
+
+    def at(self, rows: np.ndarray) -> Self:
+        """The table of the rows at these positions."""
+        arrow = self.arrow.take(as_arrow(rows))
+        return dataclasses.replace(self, arrow=arrow, row_numbers=self.row_numbers[rows])
 
     @functools.cached_property
     def names(self) -> tuple[str, ...]:

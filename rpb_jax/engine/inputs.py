@@ -14,7 +14,7 @@ from rpb_jax.base.arguments import check_instance, checked
 from rpb_jax.base.errors import RpbError, users_code
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Backbone, Dataset, Encoder, doubts
-from rpb_jax.data.dataset import of_arrays
+from rpb_jax.data.dataset import of_arrays, with_inputs
 from rpb_jax.data.features.feature_map import FeatureMap, as_feature_map
 from rpb_jax.data.inputs import Several, are_several
 from rpb_jax.data.options import CELL_OPTIONS, ReadOptions
@@ -107,6 +107,17 @@ def as_dataset(
       same_data: Whether these are the data that it was fitted on, with their test set.
       model: A dict of columns is no table if this model asks for them as separate inputs.
     """
+    dataset = _as_read(data, options, earlier, same_data, model)
+    return dataset if earlier is None else with_inputs(dataset, earlier.columns or ())
+
+
+def _as_read(
+    data: Any,
+    options: Mapping[str, Any],
+    earlier: Encoder | None,
+    same_data: bool,
+    model: Model | None,
+) -> Dataset:
     if isinstance(data, str | os.PathLike):
         return sources.read(data, options, earlier, same_data)
     declared = (

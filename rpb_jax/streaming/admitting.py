@@ -98,7 +98,7 @@ def admit(
     if not stream.posteriors:
         stream = dataclasses.replace(stream, posteriors={0: stages.first_prior(key, learner)})
     trains = None if score_only else learner
-    declared = doubts.assumptions(dataset.read_options)
+    declared = (*reading.assumptions, *doubts.assumptions(dataset.read_options))
     return Admitted(
         stream, examples, test, n_reserved, hashes, trains, max_scored, reading, declared
     )
@@ -111,7 +111,8 @@ def _inspected(dataset: Dataset, encoder: Encoder) -> tuple[Reading, Examples, E
     test = None if dataset.x_test is None else encoder.examples(dataset.x_test, dataset.y_test)
     as_used = dataclasses.replace(dataset, x=encoder.read(dataset.x))
     found = inspection.inspect(as_used)
-    doubts.refuse(found.doubts, dataset.read_options, has_classes=True)
+    unusable = doubts.FIXED_BY_TRAINING
+    doubts.refuse(found.doubts, dataset.read_options, has_classes=True, unusable=unusable)
     for message in remarks:
         warn(message)
     reading = inspection.of_examples(as_used, encoder, found)

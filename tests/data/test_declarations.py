@@ -51,7 +51,7 @@ REFUSED = {
 
 @pytest.mark.parametrize("declaration", REFUSED)
 def test_a_refusal_names_its_declaration_which_becomes_an_assumption(declaration):
-    with pytest.raises(RpbError, match=f"--assume={declaration}\\.$"):
+    with pytest.raises(RpbError, match=f"--assume=new_rows,known:x0,{declaration} to"):
         prepared(REFUSED[declaration], assume="new_rows,known:x0")
     declared = prepared(REFUSED[declaration], assume=declaration).assumptions[-1]
     assert declared.startswith("The user declares") and declaration.partition(":")[2] in declared
