@@ -113,7 +113,7 @@ def _find_best_cut(
     weights: jax.Array,
 ) -> jax.Array:
     """The number of first examples whose bound is the lowest. `places` index `value_grid`."""
-    taken = _list_cuts(len(positions))
+    taken = list_cuts(len(positions))
 
     def cost_of(bet: jax.Array) -> jax.Array:
         each = -jnp.log1p(-bet * value_grid().astype(n.dtype))
@@ -141,7 +141,7 @@ def _find_best_cut(
     return sizes[jnp.argmax(log_wealth(mean)), 0]
 
 
-def _list_cuts(disagreements: int) -> np.ndarray:
+def list_cuts(disagreements: int) -> np.ndarray:
     """The numbers of disagreements after which the pool may be cut."""
     cuts = list(range(min(disagreements, _ALL_CUTS) + 1))
     while cuts[-1] < disagreements:

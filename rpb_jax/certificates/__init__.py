@@ -7,6 +7,7 @@ from rpb_jax.certificates.base_certificate import closing_words
 from rpb_jax.certificates.bets import Bets
 from rpb_jax.certificates.certificate import StageCertificate
 from rpb_jax.certificates.claims import Claim
+from rpb_jax.certificates.comparison import Candidate, ComparisonCertificate, OldBound
 from rpb_jax.certificates.confusion import Confusion, tabulate
 from rpb_jax.certificates.evidence import (
     Counts,
@@ -38,12 +39,15 @@ __all__ = [
     "Alarm",
     "BatchEvidence",
     "Bets",
+    "Candidate",
     "Claim",
+    "ComparisonCertificate",
     "Confusion",
     "Counts",
     "Evidence",
     "Ledger",
     "LossValues",
+    "OldBound",
     "Plan",
     "PriorGrid",
     "Rule",

@@ -73,8 +73,12 @@ class BaseCertificate(abc.ABC):
         Args:
           stage: By default the stage that `tightest` is about.
         """
-        missed = missed_aims(self) if stage is None else []
-        return " ".join([*map(str, self.alarms), self.guarantee(stage), *missed])
+        ending = [*missed_aims(self), *self.state_verdict()] if stage is None else []
+        return " ".join([*map(str, self.alarms), self.guarantee(stage), *ending])
+
+    def state_verdict(self) -> list[str]:
+        """The sentence that follows the guarantee, if two models were held against a margin."""
+        return []
 
     def with_doubts(self, causes: Sequence[str]) -> Self:
         """The certificate with an alarm for each of these doubts about its assumptions."""
@@ -101,11 +105,15 @@ class BaseCertificate(abc.ABC):
     def to_json(self) -> str:
         """The text of `certificate.json`."""
         plain = json.loads(to_json(self))
-        for alarm in plain["alarms"]:
-            if not alarm["cause"]:
-                del alarm["cause"]
+        # A field that an older file does not have may be absent already.
+        for alarm in plain.get("alarms", ()):
+            if not alarm.get("cause"):
+                alarm.pop("cause", None)
         if self.format_version < FIRST_FORMAT_WITH_KIND:
-            del plain["kind"]
+            plain.pop("kind", None)
+            if plain.get("margin") is None:
+                plain.pop("margin", None)
+                plain.pop("verdict", None)
         return to_json(plain)
 
     def __str__(self) -> str:
@@ -141,7 +149,7 @@ def closing_words(certificate: BaseCertificate) -> list[str]:
     """What a reader must know, as lines: alarms, remarks, claims, the guarantee, missed aims.
 
     Args:
-      certificate: Of a run, a stream or stored predictions.
+      certificate: Of a run, a stream, stored predictions or a comparison.
     """
     others = certificate.claims[1:]
     several = len({claim.classifier for claim in others}) > 1
@@ -162,7 +170,12 @@ def closing_words(certificate: BaseCertificate) -> list[str]:
         seen = f"a mean loss of {terms.seen(baseline.error)} on these {terms.units}"
         lines.insert(0, f"Always answering {baseline.label} has {seen}.")
     lines = [*map(str, certificate.alarms), *remarks(certificate), *lines]
-    return [*lines, certificate.guarantee(), *missed_aims(certificate)]
+    return [
+        *lines,
+        certificate.guarantee(),
+        *missed_aims(certificate),
+        *certificate.state_verdict(),
+    ]
 
 
 def missed_aims(certificate: BaseCertificate) -> list[str]:

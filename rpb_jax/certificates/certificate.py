@@ -2,8 +2,11 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Self
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.base.files import FORMAT_VERSION
+from rpb_jax.certificates import verdicts
 from rpb_jax.certificates.aims import Rule
 from rpb_jax.certificates.alarms import Alarm
 from rpb_jax.certificates.base_certificate import (
@@ -139,6 +142,8 @@ class Certificate(BaseCertificate):
       untouched: The bound on the model's given weights, if they were tested.
       rules: For each aim that chose a threshold, how to decide; or that it was missed.
       model_file: The name and SHA-256 of the file that the user says gave stored predictions.
+      margin: For two columns of stored predictions, by how much the first model may be worse.
+      verdict: Whether it is "not_worse" by that margin, "worse", or "undecided"; None without one.
       assumptions: What is taken on trust, in sentences.
       files: The SHA-256 of every file of the run directory that the statement rests on.
     """
@@ -176,11 +181,42 @@ class Certificate(BaseCertificate):
     untouched: UntouchedBound | None = None
     rules: tuple[Rule, ...] = ()
     model_file: dict[str, str] | None = None
+    margin: float | None = None
+    verdict: verdicts.Verdict | None = None
 
     def __post_init__(self) -> None:
         # Here and not where files are read, since pickles of these formats come this way too.
         if self.format_version < FIRST_FORMAT_WITH_KIND and not self.stages:
             object.__setattr__(self, "kind", "predictions")
+
+    @property
+    def is_pass_fail(self) -> bool:
+        """Whether it was made from columns of pass or fail, which have no labels and no classes."""
+        return self.kind == "predictions" and terms_of(self).loss is None and not self.classes
+
+    def with_margin(self, margin: float | None) -> Self:
+        """The certificate with the verdict on its first model against its second.
+
+        The margin is only compared with the bounds, so it may be chosen afterwards.
+        """
+        if margin is None:
+            return self
+        leads = self._advantages()
+        if not leads:
+            raise RpbError("--margin compares two models: give two columns, the new one first")
+        margin = verdicts.check_margin(margin, terms_of(self))
+        verdict = verdicts.decide(leads[0], leads[1], margin)
+        return dataclasses.replace(self, margin=margin, verdict=verdict)
+
+    def state_verdict(self) -> list[str]:
+        """The sentence that follows the guarantee, if two models were held against a margin."""
+        if self.margin is None:
+            return []
+        leads = self._advantages()
+        return [verdicts.state_verdict(self, leads[0], leads[1], self.margin)]
+
+    def _advantages(self) -> list[Claim]:
+        return [claim for claim in self.claims if claim.metric == "advantage"]
 
     @property
     def serves_untouched(self) -> bool:

@@ -83,12 +83,15 @@ class Claim(msgspec.Struct, frozen=True, kw_only=True):
 
     def statement(self) -> str:
         """The claim in a plain sentence."""
-        text = self._comparison() if self.versus is not None else _worded(self)[1]
+        text = self.describe_difference() if self.versus is not None else _worded(self)[1]
         ending = "." + " No example bears on this, so it says nothing." * (self.n == 0)
         return text + terms_of(self).weighing + ending
 
-    def _comparison(self) -> str:
-        one, other, lower = quoted(self.classifier), quoted(self.versus), self.lower or 0.0
+    def describe_difference(self) -> str:
+        """A comparison with `versus`, as a sentence without its end."""
+        one = quoted(self.classifier)
+        other = quoted(self.versus)
+        lower = self.lower or 0.0
         if self.metric == "wins":
             verdict = "has" if lower > 0.5 else "is not shown to have"
             return f"{one} {verdict} a lower error than {other} (sign test)"

@@ -7,6 +7,8 @@ import rpb_jax
 from rpb_jax.cli.flags import (
     CLAIMS,
     JSON,
+    LIST,
+    NUMBER,
     READING,
     STORED_COLUMNS,
     SWITCH,
@@ -17,7 +19,7 @@ from rpb_jax.cli.flags import (
     Flag,
     Flags,
 )
-from rpb_jax.cli.terminal import say, show, status_of
+from rpb_jax.cli.terminal import say, show, status_of, status_of_verdict
 from rpb_jax.data import doubts
 from rpb_jax.data.stored_predictions import COLUMN_OPTIONS, FILE_OPTIONS
 
@@ -25,6 +27,8 @@ FLAGS: Flags = {
     **WORKDIR,
     "dataset": Flag(TEXT, "A table with the true labels and the predictions.", is_required=True),
     **STORED_COLUMNS,
+    "passed_columns": Flag(LIST, "Or a column of pass or fail, or two, and then no labels."),
+    "margin": Flag(NUMBER, "By how much the first of two may be worse; exits as compare does."),
     **CLAIMS,
     "model_file": Flag(TEXT, "The model's file, whose hash the certificate records."),
     **{name: TRAINING[name] for name in ("confidence", "classes", "loss")},
@@ -41,4 +45,4 @@ def run(dataset: str, json: bool, **given: Any) -> int:
     certificate = rpb_jax.certify_predictions(dataset, **given)
     say(DECLARATION, file=sys.stderr if json else None)
     show(certificate, as_json=json)
-    return status_of([certificate])
+    return status_of_verdict(certificate) if "margin" in given else status_of([certificate])

@@ -20,7 +20,18 @@ from rpb_jax.base.files import resolve_path
 from rpb_jax.cli import terminal
 
 # Each is a module of this package. It is imported only once Ctrl-C is handled.
-COMMANDS = ("train", "sweep", "certify", "verify", "predict", "check", "export", "update", "report")
+COMMANDS = (
+    "train",
+    "sweep",
+    "certify",
+    "compare",
+    "verify",
+    "predict",
+    "check",
+    "export",
+    "update",
+    "report",
+)
 _HELP = {"-h", "--help", "-help", "help"}
 _REFUSED, _MISUSED = 1, 2
 _DAMAGED_PROGRAM = re.compile(r"Error reading persistent compilation cache entry for '(\w+)'")

@@ -13,7 +13,9 @@ from typing import Any, TextIO
 from rpb_jax.base import files
 from rpb_jax.base.errors import RpbError, printable
 
-ALARM, INTERRUPTED = 3, 130
+ALARM = 3
+INTERRUPTED = 130
+_STATUS_OF_VERDICT = {"not_worse": 0, "worse": 3, "undecided": 4}
 INTERRUPTED_MESSAGE = "interrupted: the same command goes on from here"
 
 
@@ -24,6 +26,11 @@ class OutputLostError(RpbError):
 def status_of(certificates: Iterable[Any]) -> int:
     """The exit status of a command that has met these certificates."""
     return ALARM if any(certificate.alarms for certificate in certificates) else 0
+
+
+def status_of_verdict(certificate: Any) -> int:
+    """The exit status that gates a release: 0 only if the new model is not worse."""
+    return status_of([certificate]) or _STATUS_OF_VERDICT[certificate.verdict]
 
 
 def say(*lines: object, file: TextIO | None = None) -> None:

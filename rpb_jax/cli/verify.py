@@ -3,7 +3,7 @@
 from typing import Any
 
 import rpb_jax
-from rpb_jax.cli.flags import JSON, LOSS, OWN_MODEL, READING, TEXT, WORKDIR, Flag, Flags
+from rpb_jax.cli.flags import JSON, LIST, LOSS, OWN_MODEL, READING, TEXT, WORKDIR, Flag, Flags
 from rpb_jax.cli.terminal import say, say_result, status_of
 
 FLAGS: Flags = {
@@ -15,6 +15,8 @@ FLAGS: Flags = {
     "model_file": Flag(
         TEXT, "For stored predictions, a file that must have the hash which they recorded."
     ),
+    "old": Flag(TEXT, "For a comparison, the old model's directory, if it has moved."),
+    "new": Flag(LIST, "Likewise those of the new models."),
     **JSON,
 }
 
@@ -22,6 +24,8 @@ FLAGS: Flags = {
 def run(workdir: str, json: bool, dataset: str | None = None, **given: Any) -> int:
     from rpb_jax.certificates import closing_words
 
+    if "new" in given:
+        given["new"] = {name: name for name in given["new"]}
     certificate = rpb_jax.verify(workdir, dataset, **given)
     if json:
         say_result(certificate.to_json(), as_json=True)

@@ -15,7 +15,7 @@ from rpb_jax.base.files import resolve_path
 from rpb_jax.certificates import deltas_for, questions
 from rpb_jax.certificates.asking import Questions
 from rpb_jax.certificates.certificate import Certificate
-from rpb_jax.data import doubts, inspection, stored_outcomes, stored_predictions
+from rpb_jax.data import doubts, inspection, pass_fail, stored_outcomes, stored_predictions
 from rpb_jax.data.labels import Label
 from rpb_jax.data.messages import listing
 from rpb_jax.data.options import ReadOptions
@@ -35,7 +35,7 @@ DECLARATION = (
 
 
 def certify_predictions(
-    data: Any,
+    data: Any = None,
     predictions: Any = None,
     *,
     workdir: str | os.PathLike[str] | None = None,
@@ -55,6 +55,9 @@ def certify_predictions(
     coverage: float | None = None,
     model_file: str | os.PathLike[str] | None = None,
     assumptions: Sequence[str] = (),
+    passed_columns: str | Sequence[str] | None = None,
+    passed: Any = None,
+    margin: float | None = None,
     **options: Any,
 ) -> Certificate:
     """Certifies any classifier from its predictions, by exact binomial tails.
@@ -91,6 +94,11 @@ def certify_predictions(
       model_file: The model's file. The certificate records its hash, and takes it on trust that
         the predictions came from it.
       assumptions: Further sentences for the certificate, on what you take on trust.
+      passed_columns: In place of labels and predictions, a table's column that says whether the
+        model passed each case, or two. A fail is an error, and so is a missing value.
+      passed: The same without a table: truth values of shape (n,), or a dict or frame of two.
+      margin: For two models, by how much the first may be worse than the second. The certificate
+        then has a `verdict`, as that of `compare` has. It may be chosen afterwards.
       **options: For a table: `label_column` (by default "label"), `group_column`,
         `subgroup_columns`, and the options of `data.load` that say how a file is written. For
         any data, `copies` and `assume`.
@@ -113,11 +121,17 @@ def certify_predictions(
         prediction_columns=prediction_columns,
         score_columns=score_columns,
         scores=scores,
+        passed_columns=passed_columns,
+        passed=passed,
         groups=groups,
         subgroups=subgroups,
         regression=loss.regression,
         **options,
     )
+    if columns.is_pass_fail:
+        aims_given = (target, answered_error, coverage)
+        _check_pass_fail(metrics, loss, classes, aims_given)
+        classes = pass_fail.OUTCOMES
     known = () if loss.regression else stored_outcomes.known_classes(columns, classes)
     values = {name: column.values for name, column in columns.subgroups.items()}
     asked = questions(metrics, known, answered_error=answered_error, coverage=coverage)
@@ -153,7 +167,7 @@ def certify_predictions(
         model_file=hashed,
         **counted(kept, asked, loss, budget),
     )
-    certificate = with_versions(record.certificate())
+    certificate = with_versions(record.certificate().with_margin(margin))
     if directory is None:
         return certificate
     return stored.write(directory, record, certificate).with_doubts(doubted)
@@ -175,6 +189,19 @@ def _about_model_file(hashed: Mapping[str, str] | None) -> list[str]:
         f"The user declares that the predictions came from the file {hashed['name']!r}, whose "
         f"SHA-256 is {hashed['sha256']}."
     ]
+
+
+def _check_pass_fail(
+    metrics: str | Sequence[str], loss: Loss, classes: object, aims: Sequence[object]
+) -> None:
+    """Refuses whatever needs labels."""
+    asks_more = questions(metrics, pass_fail.OUTCOMES).count > 0
+    has_aim = any(aim is not None for aim in aims)
+    if asks_more or has_aim or loss != ZERO_ONE or classes is not None:
+        raise RpbError(
+            "passes and fails give an error rate alone: for classes, other metrics, a loss or a "
+            "threshold, give labels and predictions"
+        )
 
 
 def _check_scores(columns: Columns, asked: Questions, loss: Loss) -> None:
@@ -201,7 +228,9 @@ def _assumptions(
         DECLARATION,
         "Each prediction was made from its own row alone, and without its label.",
     ]
-    if classes:
+    if columns.is_pass_fail:
+        sentences[1] = "Each case was answered and judged by itself, and a fail is an error."
+    elif classes:
         origin = "were declared by the user" if are_declared else taken
         sentences.append(f"The {len(classes):,} classes {origin}.")
     if columns.groups is not None:

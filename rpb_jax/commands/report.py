@@ -10,10 +10,10 @@ from rpb_jax.base.files import resolve_path
 from rpb_jax.certificates.base_certificate import BaseCertificate
 from rpb_jax.reports import details, figures
 from rpb_jax.reports.details import Section
-from rpb_jax.reports.page import write_page
+from rpb_jax.reports.page import write_comparison_page, write_page
 from rpb_jax.reports.subject import Subject, read_subject
 from rpb_jax.reports.sweep import load_sweep
-from rpb_jax.store import runs
+from rpb_jax.store import comparisons, runs
 from rpb_jax.store.directory import Directory, Kind
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -27,7 +27,8 @@ def report(workdirs: Paths, output: str | os.PathLike[str] | None = None) -> pat
 
     Args:
       workdirs: The directory of a run, a stream or stored predictions; or several to compare.
-        That of several seeds stands for its runs. That of a sweep gives its table and best run.
+        That of several seeds stands for its runs. That of a sweep gives its table and best run,
+        and that of a comparison of models its verdict.
       output: The HTML file; by default `report.html` in the directory, or `comparison.html` in
         the first of several.
     """
@@ -44,10 +45,21 @@ def written(
         raise RpbError("a report needs at least one directory")
     default = directories[0].path / ("comparison.html" if directories[1:] else "report.html")
     target = default if output is None else resolve_path(output, "output")
+    if any(directory.kind is Kind.COMPARISON for directory in directories):
+        return target, [_report_comparison(directories, target)]
     with figures.plain_style():
         summary, subjects, certificates = _contents_of(directories)
         write_page(target, summary, subjects)
     return target, certificates
+
+
+def _report_comparison(directories: Sequence[Directory], target: pathlib.Path) -> BaseCertificate:
+    if len(directories) > 1:
+        raise RpbError("a comparison of models has a report of its own: name its directory alone")
+    stored = comparisons.read(directories[0])
+    with figures.plain_style():
+        write_comparison_page(target, str(directories[0]), stored)
+    return stored.certificate
 
 
 def _contents_of(

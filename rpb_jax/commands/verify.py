@@ -12,6 +12,7 @@ from rpb_jax.certificates.certificate import Certificate
 from rpb_jax.certificates.recounting import disagreements
 from rpb_jax.certificates.wording import terms_of
 from rpb_jax.commands.certify import model_file_of
+from rpb_jax.commands.verify_comparison import verify_comparison
 from rpb_jax.data import inspection, stored_outcomes
 from rpb_jax.data.messages import warn
 from rpb_jax.engine import inputs
@@ -43,19 +44,28 @@ def verify(
     So is whatever would get the data refused today.
 
     Args:
-      workdir: The directory of a run, a stream or stored predictions.
+      workdir: The directory of a run, a stream, stored predictions or a comparison.
       data: The data that the run was trained on, as for `train`; or the stored predictions, as a
         table or the pair `(labels, predictions)`. A file is read as it was then.
+        For a comparison, its pool.
       model: The run's model, unless that is a built-in model. It is checked against the run.
       loss: The run's loss, for measuring again, unless that is a built-in loss.
       feature_map: The run's own function, to be checked against it and for measuring again.
       backbone: Likewise a backbone's name or folder; by default the recorded one.
       model_file: For stored predictions, a file that must have the hash which they recorded.
-      **options: Further options for reading the file.
+      **options: Further options for reading the file. A comparison takes its `labels` or
+        `labels_file`, and `old` and `new` if they were in memory or have moved.
     """
     directory, feature_map = Directory.at(workdir), inputs.given_feature_map(feature_map, backbone)
-    for name in options if data is None else ():
-        raise RpbError(f"--{name} is for measuring again, which needs --dataset")
+    # Stored answers and passes may come as arrays, which are data of their own.
+    as_arrays = {Kind.PREDICTIONS: "passed", Kind.COMPARISON: "old"}
+    has_data = data is not None or (directory.kind and as_arrays.get(directory.kind)) in options
+    if options and not has_data:
+        raise RpbError(f"--{next(iter(options))} is for measuring again, which needs --dataset")
+    if directory.kind is Kind.COMPARISON:
+        if feature_map is not None or model_file is not None:
+            raise RpbError(f"{directory} holds a comparison: give only its pool and its models")
+        return verify_comparison(directory, data, model, loss, options)
     if directory.kind is Kind.PREDICTIONS:
         if model is not None or feature_map is not None:
             raise RpbError(f"{directory} is about stored predictions, which need no model")
@@ -104,7 +114,7 @@ def _of_predictions(
             raise RpbError("the certificate records no model's file: leave out --model_file")
         if model_file_of(model_file)["sha256"] != certificate.model_file["sha256"]:
             raise RpbError(f"{model_file} is not the model that was certified: its hash differs")
-    if data is None:
+    if data is None and not options:
         return certificate
     loss, wanted = inputs.certified_loss(loss, record.loss), list(record.questions.subgroups)
     with upgrade.reading_again(record):

@@ -2,14 +2,14 @@
 
 import dataclasses
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rpb_jax.base.errors import RpbError
 from rpb_jax.base.files import resolve_path
-from rpb_jax.data import clusters, doubts, labels, limits, roles, unlabelled
+from rpb_jax.data import clusters, doubts, labels, limits, pass_fail, roles, unlabelled
 from rpb_jax.data.dataset import with_given_columns
 from rpb_jax.data.labels import Coded
 from rpb_jax.data.messages import Doubt, listing, quote, refusing, warn
@@ -28,6 +28,8 @@ NOT_CLASSES = (
 )
 
 _DEFAULT_COLUMN = "prediction"
+_IN_PLACE_OF_PASSED = ("label_column", "prediction_columns", "score_columns")
+_FEWEST_DISAGREEMENTS = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,10 +38,11 @@ class Columns:
 
     The `values` of a regression's labels and predictions are arrays of numbers. `scores` has
     numbers by the name of their class. They decide the answers, unless there are `predictions` too.
+    Columns of pass or fail have no `label_column`, and stand among the `predictions`.
     """
 
     source: str
-    label_column: str
+    label_column: str | None
     labels: Coded
     predictions: dict[str, Coded]
     group_column: str | None = None
@@ -51,6 +54,11 @@ class Columns:
     declarations: dict[str, str] = dataclasses.field(default_factory=dict)
     doubts: tuple[Doubt, ...] = ()
 
+    @property
+    def is_pass_fail(self) -> bool:
+        """Whether the rows say if a model passed, and have no labels."""
+        return self.label_column is None
+
 
 def read(
     data: Any,
@@ -58,6 +66,8 @@ def read(
     prediction_columns: str | Sequence[str] | None = None,
     score_columns: Any = None,
     scores: Any = None,
+    passed_columns: str | Sequence[str] | None = None,
+    passed: Any = None,
     groups: Any = None,
     subgroups: Any = None,
     regression: bool = False,
@@ -65,24 +75,35 @@ def read(
 ) -> Columns:
     """Reads a table, or the pair (labels, predictions). `certify_predictions` has the arguments."""
     declarations = ReadOptions.parse({n: options.pop(n, None) for n in doubts.OPTIONS}).given()
-    settings, is_pair = ReadOptions.parse(options), isinstance(data, tuple) and len(data) == 2
+    settings = ReadOptions.parse(options)
+    is_pair = isinstance(data, tuple) and len(data) == 2
+    is_table = frames.is_frame(data) or isinstance(data, str | os.PathLike)
     if regression and (scores is not None or score_columns is not None):
         raise RpbError("A regression has no scores: its predictions are its numbers.")
     y, predictions = data if is_pair else (data, None)
-    if is_pair or scores is not None:
-        given = {"prediction_columns": prediction_columns, "score_columns": score_columns}
-        for name in (name for name, value in (options | given).items() if value is not None):
-            raise RpbError(f"{name} is for a file or a frame, and these are arrays: leave it out.")
+    of_table = options | {"prediction_columns": prediction_columns, "score_columns": score_columns}
+    if passed is not None:
+        unused = of_table | {"data": data, "scores": scores, "passed_columns": passed_columns}
+        _refuse_given(unused, "has no meaning beside passed")
+        columns = _of_passed_arrays(passed)
+    elif passed_columns is not None:
+        if not is_table:
+            raise RpbError("passed_columns is for a file or a frame: give arrays as `passed`.")
+        unused = {name: of_table.get(name) for name in _IN_PLACE_OF_PASSED} | {"scores": scores}
+        _refuse_given(unused, "has no meaning beside passed_columns")
+        columns = _of_passed_table(data, settings, passed_columns)
+    elif is_pair or scores is not None:
+        _refuse_given(of_table, "is for a file or a frame, and these are arrays")
         if not is_pair and (isinstance(y, str | os.PathLike) or frames.shape_of(y)[1:] > (1,)):
             raise RpbError("A table holds its scores: name them in score_columns.")
         columns = _of_arrays(y, predictions, scores, regression)
-    elif frames.is_frame(data) or isinstance(data, str | os.PathLike):
+    elif is_table:
         columns = _of_table(data, settings, prediction_columns, score_columns, regression)
     else:
         raise RpbError(
             f"Give a file, a frame, or labels and predictions, not one {type(data).__name__} alone."
         )
-    arrays = {"labels": y, "predictions": predictions, "scores": scores}
+    arrays = {"labels": y, "predictions": predictions, "scores": scores, "passed": passed}
     unpaired = frames.other_indexes(**arrays, groups=groups, subgroups=subgroups)
     return dataclasses.replace(
         columns,
@@ -90,6 +111,32 @@ def read(
         declarations=declarations,
         doubts=(*unpaired, *columns.doubts),
     )
+
+
+def _refuse_given(arguments: Mapping[str, object], reason: str) -> None:
+    given = [name for name, value in arguments.items() if value is not None]
+    if given:
+        raise RpbError(f"{given[0]} {reason}: leave it out.")
+
+
+def _of_passed_arrays(passed: Any) -> Columns:
+    named = frames.named(passed, "passed")
+    _check_one_or_two(named)
+    rows = None
+    outcomes = {}
+    for name, values in named.items():
+        raw = frames.one_column(values, name, rows)
+        rows = len(raw)
+        outcomes[name] = pass_fail.read_outcomes(_classes_in(raw, name, True), name)
+    return Columns("arrays", None, pass_fail.expect_passes(rows or 0), outcomes)
+
+
+def _of_passed_table(table: Any, options: ReadOptions, passed_columns: Any) -> Columns:
+    names = _names(passed_columns)
+    raw = _read_named_columns(table, names, options)
+    outcomes = {name: pass_fail.read_outcomes(_classes_in(raw, name, True), name) for name in names}
+    columns = Columns(_name_source(table), None, pass_fail.expect_passes(len(raw)), outcomes)
+    return _add_other_columns(columns, raw, names, options)
 
 
 def _of_arrays(y: Any, predictions: Any, scores: Any, regression: bool) -> Columns:
@@ -124,22 +171,9 @@ def _of_table(
 ) -> Columns:
     by_class = None if score_columns is None else score_columns_named(score_columns)
     predictions = [] if by_class and prediction_columns is None else _names(prediction_columns)
-    source, usable = "a table in memory", {*COLUMN_OPTIONS, "missing"}
-    if not frames.is_frame(table):
-        source = resolve_path(table).absolute().name
-        usable = {*COLUMN_OPTIONS, *FILE_OPTIONS}.intersection(_table_options(table))
-    for name in sorted(options.given().keys() - usable):
-        raise RpbError(f"--{name} has no meaning for the predictions in {source}: leave it out.")
-    label, group = options.label_column or DEFAULT_LABEL_COLUMN, options.group_column or None
-    names = [label, *filter(None, [group]), *predictions, *(by_class or {}).values()]
-    if len(keys := set(map(column_key, names))) < len(names):
-        raise RpbError(
-            f"The columns {listing(names)} must all be different: one column cannot hold two of "
-            "the labels, the groups and the predictions."
-        )
-    subgroups = {column_key(name): name for name in items_of(options.subgroup_columns)}
-    raw = _table(table, [*names, *subgroups.values()], options, with_identifiers=not group)
-    raw = unlabelled.leave_out(raw, column_key(label))
+    label = options.label_column or DEFAULT_LABEL_COLUMN
+    names = [label, *predictions, *(by_class or {}).values()]
+    raw = unlabelled.leave_out(_read_named_columns(table, names, options), column_key(label))
     if regression:
         targets, *outputs = parse(raw, map(column_key, [label, *predictions])).columns.values()
         if targets.texts:
@@ -151,25 +185,78 @@ def _of_table(
         y, answers = _of_regression(targets.numbers, label, numbers)
     else:
         y, answers = _classes_in(raw, label), {n: _classes_in(raw, n, True) for n in predictions}
-    others = sorted(raw.by_key.keys() - keys)
+    scores = None if by_class is None else scores_in(raw, by_class)
+    columns = Columns(_name_source(table), label, y, answers, scores=scores, score_columns=by_class)
+    return _add_other_columns(columns, raw, names, options)
+
+
+def _name_source(table: Any) -> str:
+    return "a table in memory" if frames.is_frame(table) else resolve_path(table).absolute().name
+
+
+def _read_named_columns(table: Any, names: Sequence[str], options: ReadOptions) -> RawTable:
+    """The table, with these columns and those of its groups and subgroups."""
+    usable = {*COLUMN_OPTIONS, "missing"}
+    if not frames.is_frame(table):
+        usable = {*COLUMN_OPTIONS, *FILE_OPTIONS}.intersection(_table_options(table))
+    unusable = options.given().keys() - usable
+    if unusable:
+        raise RpbError(
+            f"--{min(unusable)} has no meaning for the predictions in {_name_source(table)}: leave "
+            "it out."
+        )
+    names = [*names, *filter(None, [options.group_column])]
+    if len(set(map(column_key, names))) < len(names):
+        raise RpbError(
+            f"The columns {listing(names)} must all be different: one column cannot hold two of "
+            "the labels, the groups and the predictions."
+        )
+
+    def is_identifier(name: str) -> bool:
+        return not options.group_column and clusters.looks_like_identifier(name)
+
+    names += items_of(options.subgroup_columns)
+    return _check_has(read_table(table, names, options, is_identifier), names)
+
+
+def _add_other_columns(
+    columns: Columns, raw: RawTable, names: Sequence[str], options: ReadOptions
+) -> Columns:
+    """Adds the groups, the subgroups, and as inputs all columns but those and `names`."""
+    group = options.group_column or None
+    subgroups = {column_key(name): name for name in items_of(options.subgroup_columns)}
+    return dataclasses.replace(
+        columns,
+        group_column=group,
+        groups=None if group is None else roles.groups_in(raw, column_key(group)),
+        subgroups={name: roles.subgroups_in(raw, key) for key, name in subgroups.items()},
+        table=parse_other_columns(raw, set(map(column_key, filter(None, [*names, group])))),
+        doubts=tuple(raw.notes.doubts),
+    )
+
+
+def parse_other_columns(raw: RawTable, left_out: Collection[str]) -> Table:
+    """All columns but those with these keys, to search for copies; none if the table is large."""
+    others = sorted(raw.by_key.keys() - left_out)
     if SKIPPED in raw.faults.values() or limits.is_large(len(raw) * len(others)):
         raw.notes.form.append("not searched for copies")
         others = []
-    others = list(filter(raw.is_readable, others))
-    return Columns(
-        source,
-        label,
-        y,
-        answers,
-        group,
-        None if group is None else roles.groups_in(raw, column_key(group)),
-        {name: roles.subgroups_in(raw, key) for key, name in subgroups.items()},
-        # As codes, so that no doubt about a decimal mark refuses a column that is only compared.
-        parse(raw, others, Parsing(categorical=frozenset(others))),
-        None if by_class is None else scores_in(raw, by_class),
-        by_class,
-        doubts=tuple(raw.notes.doubts),
-    )
+    return parse_as_codes(raw, list(filter(raw.is_readable, others)))
+
+
+def parse_as_codes(raw: RawTable, keys: Sequence[str]) -> Table:
+    """Columns that are only compared, so that no doubt about a decimal mark refuses them."""
+    return parse(raw, keys, Parsing(categorical=frozenset(keys)))
+
+
+def doubt_picked_rows(names: Collection[str], differs: np.ndarray) -> Iterator[Doubt]:
+    """Models that disagree on every row were not sampled at random."""
+    if len(differs) >= _FEWEST_DISAGREEMENTS and differs.all():
+        yield Doubt(
+            f"The predictions {listing(names)} differ on every row, so the rows seem to be picked: "
+            "give all rows of the sample, also those on which they agree",
+            "random_sample",
+        )
 
 
 def load_columns(
@@ -189,31 +276,33 @@ def load_columns(
     """
     if not isinstance(names, list | tuple) or not names or {type(n) for n in names} != {str}:
         raise RpbError(f"names must be a list of column names, not {quote(names)}.")
-    raw = _table(source, names, ReadOptions.parse(options), with_identifiers=False)
+    raw = _check_has(read_table(source, names, ReadOptions.parse(options), lambda _: False), names)
     doubts.refuse(raw.notes.doubts, raw.options.given())
     return {name: _classes_in(raw, name, name in with_gaps) for name in names}
 
 
-def _table(
-    source: Any, names: Sequence[str], options: ReadOptions, *, with_identifiers: bool
+def read_table(
+    source: Any, names: Sequence[str], options: ReadOptions, is_wanted: Callable[[str], bool]
 ) -> RawTable:
-    """A table that has these columns. Of a large file, only they and any identifiers are kept."""
+    """A frame or a file. Of a large file, only the named and the wanted columns are kept."""
+    if frames.is_frame(source):
+        return frames.read(source, "The table", options)
     keys = set(map(column_key, names))
 
     def is_needed(name: str) -> bool:
-        return column_key(name) in keys or (
-            with_identifiers and clusters.looks_like_identifier(name)
-        )
+        return column_key(name) in keys or is_wanted(name)
 
-    if frames.is_frame(source):
-        raw = frames.read(source, "The table", options)
-    else:
-        _table_options(source)
-        # A header is recognised by the label column's name.
-        options = dataclasses.replace(options, label_column=options.label_column or names[0])
-        raw = table_files.read(resolve_path(source), [options], is_needed=is_needed)
-    for name in (name for name in names if column_key(name) not in raw.by_key):
-        raise RpbError(f"{raw.source} has no column {quote(name)}: name one of {raw.choices}.")
+    _table_options(source)
+    # A header is recognised by the label column's name, or by the first one that must be there.
+    if names and column_key(options.label_column or "") not in keys:
+        options = dataclasses.replace(options, label_column=names[0])
+    return table_files.read(resolve_path(source), [options], is_needed=is_needed)
+
+
+def _check_has(raw: RawTable, names: Sequence[str]) -> RawTable:
+    absent = [name for name in names if column_key(name) not in raw.by_key]
+    if absent:
+        raise RpbError(f"{raw.source} has no column {quote(absent[0])}: name one of {raw.choices}.")
     return raw
 
 

@@ -44,7 +44,7 @@ class PredictionRecord:
     Attributes:
       dataset: The data's name, for the reader; `fingerprint` identifies them.
       read_options: The options that the table was read with.
-      label_column: What the labels are called.
+      label_column: What the labels are called; None for columns of pass or fail.
       group_column: What the groups are called, or None.
       fingerprint: The hash of all rows.
       rows: Their number.
@@ -66,7 +66,7 @@ class PredictionRecord:
     format_version: int = FORMAT_VERSION
     dataset: str
     read_options: dict[str, str]
-    label_column: str
+    label_column: str | None
     group_column: str | None
     fingerprint: str
     rows: int
@@ -108,6 +108,10 @@ class PredictionRecord:
             losses=self.losses,
             trials=self.trials,
         )
+        if self.label_column is None:
+            certificate = dataclasses.replace(
+                certificate, classes=(), confusion=None, baseline=None
+            )
         return dataclasses.replace(certificate, model_file=self.model_file)
 
     def differences(self, other: "PredictionRecord") -> Iterator[str]:
@@ -187,7 +191,9 @@ def outcomes_of(
     loss = loss.for_labels(y.shape[1:])
     marks = None if decision == Decision() else decision.mark(_scores(rows), y)
     return {
-        name: Outcomes(_losses(y, own, n_classes, loss), own, y, n_classes, rows.subgroups, marks)
+        name: Outcomes(
+            compute_losses(y, own, n_classes, loss), own, y, n_classes, rows.subgroups, marks
+        )
         for name, own in answers.items()
     }
 
@@ -212,6 +218,9 @@ def read_like(
             f"the certificate is about the predictions {record.models} and the groups "
             f"{record.group_column!r}: pass the same ones to count again"
         )
+    if columns.is_pass_fail != (record.label_column is None):
+        form = "passes and fails" if record.label_column is None else "labels and predictions"
+        raise RpbError(f"the certificate is about {form}: give those to count again")
     check_lone_score(columns.scores, record.questions)
     named = dict(zip(record.models, columns.predictions.values(), strict=False))
     known = record.questions.classes
@@ -234,12 +243,14 @@ def remembered_options(
     record: PredictionRecord, data: Any, given: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The options that read `data` as the certified table was read."""
-    if isinstance(data, tuple) or "scores" in given:
+    if isinstance(data, tuple) or "scores" in given or "passed" in given:
         return {}
     usable: Sequence[str] = (*stored_predictions.COLUMN_OPTIONS, "missing")
     if isinstance(data, str | os.PathLike):
         usable = kinds.usable_options(data)
     options: dict[str, Any] = {n: value for n, value in record.read_options.items() if n in usable}
+    if record.label_column is None:
+        return options | {"passed_columns": record.models}
     if record.score_columns is not None or "score_columns" in given:
         options["score_columns"] = record.score_columns
     if "score_columns" not in options or record.models != [_SCORES]:
@@ -252,14 +263,23 @@ def _scores(rows: CountedRows) -> np.ndarray:
     return next(iter(rows.predictions.values())) if rows.scores is None else rows.scores
 
 
-def _losses(labels: np.ndarray, outputs: np.ndarray, n_classes: int, loss: Loss) -> np.ndarray:
+def compute_losses(
+    labels: np.ndarray, outputs: np.ndarray, n_classes: int, loss: Loss
+) -> np.ndarray:
+    """Each row's loss. With `n_classes` the outputs are class indices, and with 0 a model's own."""
     if loss == ZERO_ONE:
         return zero_one_losses(labels, outputs)
     rows = np.arange(len(labels))
     if n_classes:  # Each pair of a label and an answer is scored once.
         pairs, rows = np.unique(np.stack([labels, outputs]), axis=1, return_inverse=True)
-        labels, answers = pairs[0], pairs[1, :, None]
-        is_class = (answers >= 0) & (answers < n_classes)
-        outputs = np.where(is_class, answers == np.arange(n_classes), np.nan).astype(np.float32)
+        labels = pairs[0]
+        outputs = encode_one_hot(pairs[1], n_classes)
     loss.check_name(outputs.shape[1])
     return loss.in_range(loss.on_rows(outputs, labels))[rows.ravel()]
+
+
+def encode_one_hot(answers: np.ndarray, n_classes: int) -> np.ndarray:
+    """The outputs that stored classes stand for: 1 among zeros, or NaN for no class."""
+    column = answers[:, None]
+    is_class = (column >= 0) & (column < n_classes)
+    return np.where(is_class, column == np.arange(n_classes), np.nan).astype(np.float32)

@@ -7,6 +7,7 @@ import itertools
 import textwrap
 import warnings
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import matplotlib.style
 import numpy as np
@@ -238,6 +239,38 @@ def sweep(found: Sweep) -> Figure:
         axes.set(xlabel=_plain(first), ylabel=quantity if axes is panels[0] else "")
     if places and others:
         figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    return figure
+
+
+class Trace(NamedTuple):
+    """One candidate's bounds on its excess loss after each of some numbers of labels."""
+
+    name: str
+    labels: Sequence[int]
+    upper: Sequence[float]
+    lower: Sequence[float]
+
+
+def bounds_by_label(traces: Sequence[Trace], margin: float, quantity: str) -> Figure:
+    """How the bounds close in as labels are added, beside the margin."""
+    figure, (axes,) = _panels(1, height=3.4)
+    for trace, (colour, _) in zip(traces, itertools.cycle(_LINES)):
+        name = _plain(textwrap.shorten(trace.name, 30, placeholder="…"))
+        axes.plot(trace.labels, trace.upper, color=colour, label=f"“{name}”: at most")
+        axes.plot(trace.labels[-1], trace.upper[-1], "o", color=colour, clip_on=False)
+        if len(traces) == 1:
+            axes.plot(trace.labels, trace.lower, ":", color=colour, label=f"“{name}”: at least")
+            axes.plot(trace.labels[-1], trace.lower[-1], ".", color=colour, clip_on=False)
+            axes.fill_between(trace.labels, trace.lower, trace.upper, color=colour, alpha=0.1, lw=0)
+    axes.axhline(margin, color="black", linestyle="--", linewidth=1.2, label="the margin")
+    axes.axhline(0, color=GREY, linewidth=1, zorder=1)
+    most = max(trace.labels[-1] for trace in traces)
+    axes.set(xlabel="labels, in the order in which they were asked for", ylabel=_plain(quantity))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if most > 2000:
+        axes.set_xscale("symlog", linthresh=10)
+    axes.set_xlim(0, max(most, 10))
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
     return figure
 
 

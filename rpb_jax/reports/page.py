@@ -14,9 +14,10 @@ import jinja2
 
 from rpb_jax.base import files
 from rpb_jax.base.errors import RpbError
-from rpb_jax.reports import details, figures, overview
+from rpb_jax.reports import details, figures, overview, replacement
 from rpb_jax.reports.details import Section
 from rpb_jax.reports.subject import Subject
+from rpb_jax.store.comparisons import StoredComparison
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("rpb_jax.reports"),
@@ -32,12 +33,28 @@ _PAGE_START = (
     b"<title>Certificate report</title>"
 )
 _FIGURE_NAME = re.compile(
-    r"(\d+_)?(stages|parts|training|data|history|comparison|sweep|answers)\.png"
+    r"(\d+_)?(stages|parts|training|data|history|comparison|sweep|answers|labels)\.png"
 )
 
 
 def write_page(target: pathlib.Path, summary: Section | None, subjects: Sequence[Subject]) -> None:
     """Writes a page with a summary of several runs, and with those that are shown in full."""
+    _render(
+        target,
+        "report.html",
+        summary=summary,
+        subjects=subjects,
+        overview=overview,
+        details=details,
+    )
+
+
+def write_comparison_page(target: pathlib.Path, name: str, stored: StoredComparison) -> None:
+    """Writes the page about a comparison of models, whose directory has this name."""
+    _render(target, "replacement.html", name=name, stored=stored, replacement=replacement)
+
+
+def _render(target: pathlib.Path, template: str, **contents: object) -> None:
     if target.suffix.lower() not in (".html", ".htm"):
         raise RpbError(f"the report is a web page, so {target} must end in .html")
     images: dict[str, bytes] = {}
@@ -48,9 +65,7 @@ def write_page(target: pathlib.Path, summary: Section | None, subjects: Sequence
         images[prefix + section.name] = png = figures.as_png(section.figure)
         return f"data:image/png;base64,{base64.b64encode(png).decode()}"
 
-    page = _TEMPLATES.get_template("report.html").render(
-        summary=summary, subjects=subjects, overview=overview, details=details, image_of=image_of
-    )
+    page = _TEMPLATES.get_template(template).render(**contents, image_of=image_of)
     _write(target, page, images)
 
 

@@ -85,6 +85,7 @@ def _predictions(
         confusions={
             name: next(table for table in tables if table.subgroup is None)
             for name, tables in record.confusions.items()
+            if not certificate.is_pass_fail
         },
         settings=record.read_options | ({"seed": record.seed} if record.group_column else {}),
         readings=(record.reading,),

@@ -14,9 +14,13 @@ _RECORD = Kind.PREDICTIONS.manifest
 
 
 def write(directory: Directory, record: PredictionRecord, certificate: Certificate) -> Certificate:
-    """Stores both, or checks that they are there. Returns the certificate with its file's hash."""
+    """Stores both, or checks that they are there. Returns the certificate with its file's hash.
+
+    Only the margin of a finished certificate may change.
+    """
     is_finished = directory.kind is Kind.PREDICTIONS and directory.has(CERTIFICATE)
-    with contextlib.nullcontext() if is_finished else directory.locked():
+    only_reads = is_finished and certificate.margin is None
+    with contextlib.nullcontext() if only_reads else directory.locked():
         if directory.kind is Kind.PREDICTIONS:
             try:
                 stored = directory.record(_RECORD, PredictionRecord)
@@ -28,7 +32,10 @@ def write(directory: Directory, record: PredictionRecord, certificate: Certifica
             directory.refuse_foreign_files()
             directory.write(_RECORD, to_json(record))
         if directory.has(CERTIFICATE):
-            return read(directory)[1]
+            stated = read(directory)[1]
+            if certificate.margin in (None, stated.margin):
+                return stated
+            certificate = stated.with_margin(certificate.margin)
         return directory.write_certificate(certificate, [_RECORD])
 
 
@@ -38,5 +45,5 @@ def read(directory: Directory) -> tuple[PredictionRecord, Certificate]:
     record = directory.record(_RECORD, PredictionRecord)
     # An earlier release may have stated a claim more weakly, or twice.
     tidied = dataclasses.replace(stated, claims=consistent(stated.claims))
-    directory.confirmed(tidied, record.certificate())
+    directory.confirmed(tidied, record.certificate().with_margin(stated.margin))
     return record, stated

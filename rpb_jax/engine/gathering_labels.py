@@ -1,0 +1,108 @@
+"""The labels of a comparison: those in its pool, those entered now, and those entered before."""
+
+import dataclasses
+import pathlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from rpb_jax.base.errors import RpbError
+from rpb_jax.data import label_files, pool_classes
+from rpb_jax.data.label_files import LabelFile
+from rpb_jax.data.labels import Label
+from rpb_jax.data.messages import warn
+from rpb_jax.data.pool import Pool, Values, count_values, read_array
+from rpb_jax.engine.comparing import Labels, Queue
+
+
+@dataclasses.dataclass(frozen=True)
+class LabelReader:
+    """Matches labels from any source with a comparison's queue and classes.
+
+    Attributes:
+      pool: The pool.
+      queue: The rows whose labels count.
+      classes: The comparison's classes; none for a regression.
+      further: The classes that are declared now, which may be more.
+    """
+
+    pool: Pool
+    queue: Queue
+    classes: Sequence[Label]
+    further: Sequence[Label] = ()
+
+    def gather(
+        self, array: object, paths: Sequence[pathlib.Path], earlier: Labels | None
+    ) -> Labels:
+        """All labels that count now.
+
+        A row that is listed now has the label that it has now, or none: that is how a label is
+        corrected or withdrawn. Other rows keep what was entered before.
+
+        Args:
+          array: A label or None for each row of the pool; or None.
+          paths: Files to label, as they came back.
+          earlier: The labels that the directory holds.
+        """
+        entered = np.full(len(self.queue.rows), np.nan)
+        is_listed = np.zeros(len(entered), bool)
+        for source in self._read_sources(array, paths):
+            lines, places = self._match_rows(source.rows)
+            self._add(entered, places, self._index(source.labels, lines, source.source))
+            is_listed[places] = True
+        if earlier is not None:
+            withdrawn = np.sum(earlier.is_entered & is_listed & np.isnan(entered))
+            if withdrawn:
+                warn(f"{withdrawn:,} labels that were entered before are missing now.")
+            is_kept = earlier.is_entered & ~is_listed
+            entered[is_kept] = earlier.values[is_kept]
+        values = entered.copy()
+        if self.pool.labels is not None:
+            own = self._index(self.pool.labels, self.queue.rows, self.pool.source)
+            self._add(values, np.arange(len(values)), own)
+        return Labels(values, ~np.isnan(entered))
+
+    def _read_sources(self, array: object, paths: Sequence[pathlib.Path]) -> list[LabelFile]:
+        is_regression = not self.classes
+        sources = []
+        for path in paths:
+            found = label_files.read_label_file(
+                path, self.pool, self.queue.rows, is_regression=is_regression
+            )
+            if found is not None:
+                sources.append(found)
+        if array is not None:
+            values = read_array(array, "labels", is_regression)
+            is_one_each = not isinstance(values, np.ndarray) or values.shape[1] == 1
+            if count_values(values) != self.pool.rows or not is_one_each:
+                raise RpbError(
+                    f"labels needs one entry for each of the pool's {self.pool.rows:,} rows, with "
+                    "None where the label is missing"
+                )
+            sources.append(LabelFile("labels", np.arange(self.pool.rows), values))
+        return sources
+
+    def _match_rows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Which of these rows are in the queue, and their places in it."""
+        place_of_row = np.full(self.pool.rows, -1, np.int32)
+        place_of_row[self.queue.rows] = np.arange(len(self.queue.rows))
+        places = place_of_row[rows]
+        lines = np.flatnonzero(places >= 0)
+        return lines, places[lines]
+
+    def _index(self, labels: Values, lines: np.ndarray, where: str) -> np.ndarray:
+        return pool_classes.index_labels(labels, lines, self.classes, self.further, where)
+
+    def _add(self, merged: np.ndarray, places: np.ndarray, values: np.ndarray) -> None:
+        """Puts labels at their places, and refuses a row that then has two different ones."""
+        is_given = ~np.isnan(values)
+        places = places[is_given]
+        values = values[is_given]
+        is_free = np.isnan(merged[places])
+        merged[places[is_free]] = values[is_free]
+        conflicts = places[merged[places] != values]
+        if len(conflicts):
+            raise RpbError(
+                f"row {self.queue.rows[conflicts[0]]} has two different labels, in the pool or "
+                "among those that were entered: make them agree, or leave one blank"
+            )
