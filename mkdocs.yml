@@ -32,6 +32,7 @@ nav:
       - copies.md
       - pictures_and_text.md
       - guarantees.md
+      - compare.md
       - serving.md
       - scikit_learn.md
       - models.md

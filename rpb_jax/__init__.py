@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from rpb_jax.certificates.certificate import Certificate
     from rpb_jax.commands.certify import certify_predictions
     from rpb_jax.commands.check import check
+    from rpb_jax.commands.compare import Comparison, compare
     from rpb_jax.commands.export import Export, export
     from rpb_jax.commands.report import report
     from rpb_jax.commands.sweep import sweep
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Certificate": "certificates.certificate",
     "Check": "reports.check",
+    "Comparison": "commands.compare",
     "Export": "commands.export",
     "FeatureMap": "data.features.feature_map",
     "Loss": "training.losses",
@@ -62,6 +64,7 @@ _HOMES = {
     "certify": "certificates.accounting",
     "certify_predictions": "commands.certify",
     "check": "commands.check",
+    "compare": "commands.compare",
     "export": "commands.export",
     "fit": "engine.fitting",
     "load_run": "run",
@@ -79,6 +82,7 @@ _HOMES = {
 __all__ = [
     "Certificate",
     "Check",
+    "Comparison",
     "Export",
     "FeatureMap",
     "Loss",
@@ -97,6 +101,7 @@ __all__ = [
     "certify",
     "certify_predictions",
     "check",
+    "compare",
     "core",
     "data",
     "export",

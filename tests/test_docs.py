@@ -34,9 +34,10 @@ def test_snippets_run(page, tmp_path, monkeypatch):
                 (tmp_path / saved[1]).write_text(block.code)
             exec(compile(block.code, page.name, "exec"), namespace)
         elif not block.run_by and (stand_ins.HAS_BACKBONES or "--backbone" not in block.code):
+            stated = re.search(r"# exits with (\d)", block.code)
             for program, *arguments in block.commands:
                 if program == "rpb":
-                    assert rpb(*arguments) == 0
+                    assert rpb(*arguments) == (int(stated[1]) if stated else 0)
 
 
 def test_every_other_command_is_run_elsewhere():

@@ -109,7 +109,7 @@ def inspected(
     reading = dataclasses.replace(
         reading.counting(found, groups),
         label=columns.label_column,
-        classes=counts,
+        classes={} if columns.is_pass_fail else counts,
         warnings=(*reading.warnings, *remarks),
     )
     left = doubts.unsettled(raised, columns.declarations, has_classes=are_declared)

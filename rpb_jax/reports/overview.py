@@ -103,6 +103,8 @@ def task(subject: Subject) -> str:
         return f"The model predicts {target} from {_inputs(subject)}. It rests on {data}."
     models = tuple(dict.fromkeys(claim.classifier for claim in subject.certificate.claims))
     names = _listed(models, 2, "and")
+    if isinstance(subject.certificate, Certificate) and subject.certificate.is_pass_fail:
+        return f"Each case is a pass or a fail, and a fail is an error: {names}, on {data}."
     who, whose = "A model that was trained elsewhere predicts", "Its"
     if len(models) > 1:
         who, whose = "Two models that were trained elsewhere predict", "Their"
