@@ -62,14 +62,16 @@ def add_slots(graph: Graph, name: str, encoder: Encoder, feature: CategoricalFea
         slots = where_open(slots, np.int64(_AMBIGUOUS), is_twin)
     for part in _parts(texts):
         slots = where_open(slots, _matched(graph, cells, texts[part], found[part]))
-    doubtful = [spellings.unsure(), spellings.any_of([_EXCEL_TEXT])]
+    doubtful = [spellings.any_of([_EXCEL_TEXT])]
     doubtful += [spellings.any_of([_TIME])] * any(re.match(r"\d{4}-\d\d-\d\d", t) for t in known)
     if numbers := [*feature.numbers, *marked_numbers(encoding.missing or ())]:
         is_plain = graph.matches(cells, _NUMBER if feature.by_value else _WHOLE_NUMBER)
         by_value = _by_value(graph, cells, is_plain, numbers, feature, slots_of)
         slots = where_open(slots, by_value, is_plain)
         doubtful.append(spellings.any_of([_FLOAT if feature.unknown_share else _NUMERAL]))
-    is_doubtful = graph.matches(cells, "|".join(doubtful))
+    # Joined into one pattern, their states would multiply.
+    is_unsure = graph.matches(cells, spellings.unsure())
+    is_doubtful = graph("Or", is_unsure, graph.matches(cells, "|".join(doubtful)))
     slots = where_open(where_open(slots, np.int64(_AMBIGUOUS), is_doubtful), np.int64(-1))
     return graph.unless(
         graph("Equal", slots, np.int64(_AMBIGUOUS)),

@@ -53,15 +53,18 @@ def unsure() -> str:
 
     They have an invisible mark, a ligature, or accents that are not in their standard order.
     """
-    last, first = collections.defaultdict(list), collections.defaultdict(list)
+    last = collections.defaultdict(list)
+    first = collections.defaultdict(list)
     for character in map(chr, range(_CHARACTERS)):
         apart = unicodedata.normalize("NFD", character)
         last[unicodedata.combining(apart[-1])].append(character)
         first[unicodedata.combining(apart[0])].append(character)
-    pairs = (
-        _class(c for above in last if above > rank for c in last[above]) + _class(first[rank])
-        for rank in sorted(first)[1:-1]
-    )
+    # The many letters with an accent stand here once each. A larger pattern would exhaust RE2.
+    pairs = []
+    for rank in sorted(last):
+        followers = [c for lower in first if 0 < lower < rank for c in first[lower]]
+        if followers:
+            pairs.append(_class(last[rank]) + _class(followers))
     marks = _class([*_INVISIBLE, "\u0345", *map(chr, range(0xFB00, 0xFB07))])
     return f"(?s:.*(?:{'|'.join([marks, *pairs])}).*)"
 
