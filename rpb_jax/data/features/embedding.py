@@ -212,8 +212,15 @@ class Embedder:
 @contextlib.contextmanager
 def _exact_inference() -> Iterator[None]:
     """No gradients, and all of float32's digits in a GPU's convolutions."""
-    with torch.inference_mode(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
+    # `cudnn.flags` raises once the user has set any `fp32_precision`.
+    convolutions = torch.backends.cudnn.conv
+    precision = convolutions.fp32_precision
+    convolutions.fp32_precision = "ieee"
+    try:
+        with torch.inference_mode():
+            yield
+    finally:
+        convolutions.fp32_precision = precision
 
 
 @contextlib.contextmanager
