@@ -62,8 +62,9 @@ class ReadOptions:
         "dmy if 01/02/2024 is in February, mdy if it is in January.", ("dmy", "mdy")
     )
     quotes: str | None = _option(
-        "csv if double quotes enclose cells, literal if they are ordinary characters.",
-        ("csv", "literal"),
+        "csv if double quotes enclose cells, backslash if those within a cell then have one before "
+        "them, literal if they are ordinary characters.",
+        ("csv", "backslash", "literal"),
     )
     encoding: str | None = _option("A text file's encoding (default: detected).")
     header_row: str | None = _option("The header's line number; 0 for none (default: detected).")
@@ -86,6 +87,16 @@ class ReadOptions:
             if (choices := fields[name].metadata["choices"]) and text not in choices:
                 raise RpbError(f"--{name} must be one of {listing(choices)}, not {quote(text)}.")
         return cls(**texts)
+
+    def named_columns(self) -> list[str]:
+        """The columns that any option names."""
+        names = []
+        for option, value in self.given().items():
+            if option.endswith("_columns"):
+                names += items_of(value)
+            elif option.endswith("_column"):
+                names.append(value)
+        return names
 
     def given(self) -> dict[str, str]:
         """The options that have a value."""

@@ -32,6 +32,8 @@ SKIPPED = "was skipped, as the table is large"
 
 # Whether a reader keeps the column of some name, in a table of at least so many cells.
 KeptColumns = Callable[[str, int], bool]
+# Is shown a block of a table's rows, in Arrow, after the position of the block's first row.
+Visit = Callable[[int, Any], None]
 
 
 def constant(value: np.generic, n: int) -> np.ndarray:

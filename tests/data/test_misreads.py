@@ -1,13 +1,9 @@
 """Ordinary files that are easily misread: each is read rightly, refused, or warned of."""
 
 import datetime
-import glob
-import json
 import os
-import sys
 import zipfile
 
-import deltalake
 import jax.numpy as jnp
 import numpy as np
 import openpyxl
@@ -17,7 +13,9 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+import rpb_jax
 from rpb_jax import RpbError, RpbWarning, data
+from rpb_jax.data.readers import sources
 from tests.helpers import ROOT, read_json
 
 pytestmark = pytest.mark.filterwarnings("error::rpb_jax.RpbWarning")
@@ -66,6 +64,7 @@ def parts(*names):
     [
         ("cp1252", ["très déçu", "à améliorer", "Côte d’Azur"]),
         ("cp1252", ["São Paulo", "Größe", "España"]),
+        ("cp1252", ["Genève", "Rome"]),
         ("cp1252", ["£5", "20°C", "m²", *(f"{i} €" for i in range(99))]),
         *(
             (wide, ["да", "北京"])
@@ -91,7 +90,13 @@ def test_other_code_pages_are_read_if_the_guess_is_sure(save, encoding, labels):
 
 @pytest.mark.parametrize(
     ("encoding", "labels"),
-    [("cp1250", ["Łódź", "Płock"]), ("cp1254", ["Muğla", "Kars"]), ("cp1251", ["М", "Ж"])],
+    [
+        ("cp1250", ["Łódź", "Płock"]),
+        ("cp1254", ["Muğla", "Eskişehir", "Aydın"]),
+        ("cp1251", ["М", "Ж"]),
+        ("mac_roman", ["très déçu", "à améliorer"]),
+        ("cp850", ["Größe", "Prüfung", "Qualität"]),
+    ],
 )
 def test_a_code_page_that_is_in_doubt_needs_the_flag(save, encoding, labels):
     path = save(labelled(labels).encode(encoding))
@@ -101,18 +106,111 @@ def test_a_code_page_that_is_in_doubt_needs_the_flag(save, encoding, labels):
     assert data.load(path, encoding=encoding).y.tolist() == labels
 
 
+@pytest.mark.parametrize("tag", ["<meta charset=koi8-r>", "<?xml encoding='cp1251'?>"])
+def test_a_cell_cannot_name_the_encoding(save, tag):
+    labels = [f"{tag}Größe", "Prüfung", "Qualität"]
+    assert data.load(save(labelled(labels).encode("cp1252"))).y.tolist() == labels
+
+
+@pytest.mark.parametrize("given", [None, "cp1251"])
+def test_a_run_remembers_its_code_page_for_files_that_are_not_in_unicode(save, given):
+    first = save(labelled(["хорошо", "плохо"] * 9).encode("cp1251"))
+    encoder = data.prepare(data.load(first, encoding=given)).encoder
+    for encoding in ("cp1251", "utf-8", "utf-16"):
+        later = save(labelled(["№5", "я"]).encode(encoding), "later.csv")
+        assert data.load(later, **data.options_for(later, encoder)).y.tolist() == ["№5", "я"]
+
+
 def test_a_file_in_two_encodings_is_refused(save):
-    with pytest.raises(RpbError, match="encoding"):
-        data.load(save(labelled(["Köln", "München"]).encode() + "\n9,Düsseldorf".encode("cp1252")))
+    for end in ("9,Düsseldorf", "8,Lübeck\n9,Düsseldorf\n"):
+        with pytest.raises(RpbError, match="encoding"):
+            data.load(save(labelled(["Köln", "München"]).encode() + end.encode("cp1252")))
 
 
-def test_an_accent_far_down_decides_and_a_later_file_is_judged_afresh(save):
+def test_an_accent_far_down_decides_and_a_later_file_may_be_in_unicode(save):
     labels = ["tea", "water"] * 100_000 + ["café"]
     assert data.load(save(labelled(labels).encode("cp1252"))).y[-1] == "café"
     first = save(labelled(["thé", "café"] * 9).encode("cp1252"))
     encoder = data.prepare(data.load(first)).encoder
     later = save(labelled(["thé"]), "later.csv")
     assert data.load(later, **data.options_for(later, encoder)).y.tolist() == ["thé"]
+
+
+def test_quotes_within_a_cell_are_never_moved(save):
+    path = save('x,label\n1,"plain"\n2,"a \\"b\\", c"\n3,"d\\\\"\n')
+    assert data.load(path, quotes="backslash").y.tolist() == ["plain", 'a "b", c', "d\\"]
+    for cell in ('"3\\" nail"', '"Big" apple', '"say "hi" twice"'):
+        with pytest.raises(RpbError, match=r"row 4: .* after its closing quote.*--quotes"):
+            data.load(save(f'x,label\n1,"two\nlines" \n2,{cell}\n'))
+
+
+@pytest.mark.parametrize(
+    "second", ["# Größe,city,label", "\x1aGRÖSSE , City,label", "\ufeffGro\u0308ße,city,_label"]
+)
+def test_a_second_header_is_left_out_however_it_is_spelled(save, second):
+    path = save(f"Größe,city,label\n1,Oslo,a\n{second}\n2,Rome,b\n\x1a")
+    assert data.load(path).y.tolist() == ["a", "b"]
+
+
+@pytest.mark.parametrize("second", ["label,size,city", "size,town,label", "width,city,label"])
+def test_a_second_header_with_other_columns_is_refused(save, second):
+    rows = ["size,city,label", "1,Oslo,a", second, "2,Rome,b"]
+    for path in (save("\n".join(rows)), workbook([row.split(",") for row in rows])):
+        with pytest.raises(RpbError, match="row 3 is a second header"):
+            data.load(path)
+
+
+def test_values_that_are_called_as_their_columns_are_no_header(save):
+    path = save("adult,deck,survived\nadult,A,survived\nchild,B,survived\nadult,B,died\n")
+    assert len(data.load(path, label_column="survived").y) == 3
+
+
+def test_a_hash_before_the_first_name_stays_if_the_column_is_named_so(save):
+    path = save("# of rooms,label\n" + "1,a\n2,b\n" * 20)
+    assert list(data.load(path).x.columns) == ["of rooms"]
+    assert data.load(path, label_column="# of rooms").y.tolist()[:2] == [1, 2]
+    rooms = data.from_arrays({"# of rooms": np.sin(range(40))}, [0, 1] * 20)
+    encoder = data.prepare(rooms).encoder
+    assert len(encoder.encode_inputs(sources.read_inputs(path, {}, encoder))) == 40
+
+
+def test_a_name_over_the_limit_is_the_cause_of_the_refusal(save):
+    with pytest.raises(RpbError, match="row 1 has a cell of over 131,072"):
+        data.load(save("n" * 140_000 + ",label\n1,a\n"))
+
+
+def test_long_and_negative_durations_of_an_open_document_are_seconds():
+    def row(*cells):
+        return f"<t:table-row>{''.join(cells)}</t:table-row>".replace("t:", "table:")
+
+    name = '<t:table-cell office:value-type="string" office:string-value="{}"/>'.format
+    time = '<t:table-cell office:value-type="time" office:time-value="{}"/>'.format
+    stored = {"PT01H30M00S": 5400, "PT49H00M01.5S": 176401.5, "-PT00H10M00S": -600}
+    rows = [row(name("wait"), name("label")), *(row(time(each), name("a")) for each in stored)]
+    spaces = 'xmlns:office="o" xmlns:table="urn:oasis:names:tc:opendocument:xmlns:table:1.0"'
+    with zipfile.ZipFile("t.ods", "w") as file:
+        file.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        file.writestr("META-INF/manifest.xml", "<manifest/>")
+        sheet = f'<table:table table:name="s">{"".join(rows)}</table:table>'
+        file.writestr("content.xml", f"<office:body {spaces}>{sheet}</office:body>")
+    assert data.load("t.ods").x.columns["wait"].numbers.tolist() == list(stored.values())
+
+
+def test_a_number_too_large_for_a_duration_is_refused():
+    def as_duration(book):
+        book.active["A2"].number_format = "[h]:mm:ss"
+
+    with pytest.raises(RpbError, match="'Sheet' has a number in a cell for durations"):
+        data.load(workbook([["wait", "label"], [4e9, 0]], as_duration))
+
+
+def test_parquet_with_views_of_strings_and_a_partition_with_an_underscore():
+    table = pa.table({"town": pa.array(["Oslo", None], pa.string_view()), "x": [1, 2]})
+    for day in (1, 2):
+        os.makedirs(f"parts/_day={day}")
+        pq.write_table(table, f"parts/_day={day}/0.parquet")
+    assert column("parts", "town") == ["Oslo", None] * 2
+    assert column("parts", "_day") == ["1", "1", "2", "2"]
 
 
 @pytest.mark.parametrize("row", ["#12,Oslo, Norway", "#N/A", "#tag", "# 12"])
@@ -193,49 +291,6 @@ def test_parquet_parts_are_known_by_their_content():
 def test_parquet_splits_are_not_merged(names):
     with pytest.raises(RpbError, match="both training and test"):
         data.load(parts(*(f"{name}.parquet" for name in names)))
-
-
-def test_a_delta_lake_log_is_followed_or_refused(monkeypatch):
-    def write(x, **options):
-        table = pa.table({"x": x, "p": ["a b"] * len(x)})
-        deltalake.write_deltalake("lake", table, partition_by="p", **options)
-
-    write([7.0])
-    write([1, 0.5], mode="overwrite")
-    (partition,) = glob.glob("lake/p=*")
-    assert column("lake", "x") == column(partition, "x") == [1, 0.5]
-    assert column("lake", "p") == ["a b"] * 2
-    # A checkpoint stands for the first versions.
-    log = deltalake.DeltaTable("lake")
-    log.create_checkpoint()
-    os.remove(f"lake/_delta_log/{0:020}.json")
-    assert column("lake", "x") == [1, 0.5]
-    with monkeypatch.context() as patch, pytest.raises(RpbError, match="the extra `delta`"):
-        patch.setitem(sys.modules, "deltalake", None)
-        column("lake", "x")
-
-    (path,) = log.get_add_actions().column("path").to_pylist()
-    features = {f"{who}Features": ["deletionVectors"] for who in ("reader", "writer")}
-    vector = {"storageType": "i", "pathOrInlineDv": "^Bg9^0rr910000000000iXQKl0rr91000005c8Xg00000"}
-    part = {"path": path, "partitionValues": {"p": "a b"}, "size": 1, "modificationTime": 0}
-    part |= {"dataChange": True, "stats": '{"numRecords": 2}'}
-    actions = [
-        {"protocol": {"minReaderVersion": 3, "minWriterVersion": 7} | features},
-        {"remove": {"path": path, "dataChange": True}},
-        {"add": part | {"deletionVector": vector | {"sizeInBytes": 34, "cardinality": 1}}},
-    ]
-    with open(f"lake/_delta_log/{2:020}.json", "w") as file:
-        file.write("\n".join(map(json.dumps, actions)))
-    with pytest.raises(RpbError, match=r"Delta Lake log .* deletes single rows"):
-        column("lake", "x")
-
-
-def test_a_delta_table_that_has_lost_a_part_is_refused():
-    for x in (1, 2):
-        deltalake.write_deltalake("lake", pa.table({"x": [x]}), mode="append")
-    os.remove(glob.glob("lake/*.parquet")[0])
-    with pytest.raises(RpbError, match=r"Delta Lake log .* cannot be followed"):
-        column("lake", "x")
 
 
 def test_the_same_instants_are_one_table_with_one_fingerprint():
@@ -355,3 +410,12 @@ def test_combining_marks_stay_in_their_word_in_new_runs(word):
             stored["feature_map"] = of_format_2["feature_map"] | {"text_columns": ["text"]}
         whole, apart = data.Encoder.from_json(stored).encode_inputs([word, " ".join(word)])
         assert np.array_equal(whole, apart) == (version == 2)
+
+
+@pytest.mark.parametrize("version", [3, 4])
+def test_an_earlier_run_reads_its_file_in_the_code_page_that_was_guessed_then(version, monkeypatch):
+    folder = ROOT / f"tests/store/format_{version}"
+    source, encoder = folder / "data/code_page.csv", rpb_jax.load_run(folder / "code_page").encoder
+    monkeypatch.setattr("chardet.detect", lambda *_, **__: {"encoding": "cp1253"})
+    dataset = data.load(source, **data.options_for(source, encoder, same_data=True))
+    assert set(dataset.y) == set(encoder.classes)

@@ -5,10 +5,8 @@ import io
 import itertools
 import pathlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
-
-import pyarrow as pa
 
 from rpb_jax.base.errors import RpbError
 from rpb_jax.data import limits
@@ -17,7 +15,7 @@ from rpb_jax.data.options import ReadOptions
 from rpb_jax.data.readers import records
 from rpb_jax.data.readers.records import Record
 from rpb_jax.data.readers.splitting import Body, Layout
-from rpb_jax.data.table import SKIPPED, KeptColumns, RawTable
+from rpb_jax.data.table import SKIPPED, KeptColumns, RawTable, Visit
 
 # A tie goes to the earlier one: commas also stand inside numbers and texts.
 DELIMITERS = "\t;|,"
@@ -40,9 +38,15 @@ class Header(NamedTuple):
 
 
 def find_header(
-    text: Iterator[bytes], path: pathlib.Path, options: ReadOptions, notes: Notes
+    text: Iterator[bytes],
+    path: pathlib.Path,
+    options: ReadOptions,
+    notes: Notes,
+    expected: Collection[str],
 ) -> Header:
-    """What the top of a `files.text` shows."""
+    """What the top of a `files.text` shows. `expected` are the keys of columns that it may have."""
+    if options.quotes == "backslash":
+        text = map(_without_backslashes, text)
     seen: list[bytes] = []
 
     def lines() -> Iterator[bytes]:
@@ -57,7 +61,12 @@ def find_header(
     titles = sum(bool(line.decode().strip(f"{layout.delimiter} \n")) for line in above)
     top = _head(lines, skipped, path)
     head = [record for record in layout.split(top, skipped + 1) if not records.is_blank(record[1])]
-    names = [""] * has_row_names + records.names_from(head, path, options, notes, titles)
+    if not head and max(map(len, top), default=0) > limits.MAX_CELL_LENGTH:
+        raise RpbError(
+            f"{path}, row {skipped + 1} has a cell of over {limits.MAX_CELL_LENGTH:,} characters: "
+            "check the file, or --delimiter."
+        )
+    names = [""] * has_row_names + records.names_from(head, path, options, notes, titles, expected)
     fitting = (cells for _, cells in head[1:] if records.is_blank(cells[len(names) :]))
     widths = collections.Counter(map(len, fitting)).most_common(1)
     body, (line, cells) = Body(path, layout, names, widths[0][0] if widths else 0), head[0]
@@ -77,14 +86,26 @@ def read(
     notes: Notes,
     keep_blank_rows: bool,
     is_kept: KeptColumns,
+    expected: Collection[str],
 ) -> RawTable:
     """The columns of a `files.text`."""
-    names, delimiter, body, below, line = find_header(text, path, options, notes)
+    names, delimiter, body, below, line = find_header(text, path, options, notes, expected)
     table, numbers = body.split(below, line, notes, keep_blank_rows, is_kept)
-    found = dict(zip(map(int, table.column_names), table.columns, strict=True))
-    table = pa.table([found.get(i, pa.nulls(len(numbers))) for i in range(len(names))], names)
+    table = body.name_columns(table, len(numbers))
     faults = {name: SKIPPED for name in names if not is_kept(name, len(numbers) * len(names))}
     return RawTable(str(path), table, numbers, notes, options, delimiter, faults=faults)
+
+
+def scan(text: Iterator[bytes], path: pathlib.Path, options: ReadOptions, visit: Visit) -> None:
+    """Shows all rows and columns that `read` would give, without holding them."""
+    header = find_header(text, path, options, Notes(), ())
+    header.body.split(header.text, header.line, Notes(), False, lambda name, cells: False, visit)
+
+
+def _without_backslashes(block: bytes) -> bytes:
+    """Text that has a backslash before a quote or a backslash, as plain CSV."""
+    pieces = block.split(rb"\\")
+    return b"\\".join(piece.replace(rb"\"", b'""') for piece in pieces)
 
 
 def _head(lines: _Lines, skipped: int, path: pathlib.Path) -> list[str]:

@@ -1,4 +1,4 @@
-"""A file's bytes, unpacked and within the limits, and its text in whichever encoding it has."""
+"""A file's bytes, unpacked and within the limits, and its text."""
 
 import bz2
 import codecs
@@ -19,7 +19,8 @@ from typing import IO, Any
 
 from rpb_jax.base.errors import RpbError
 from rpb_jax.data import limits
-from rpb_jax.data.messages import Doubt, Notes, listing, refusing
+from rpb_jax.data.messages import Notes, listing, refusing
+from rpb_jax.data.readers import encodings
 
 # zipfile reports a password as a RuntimeError.
 READ_ERRORS = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
@@ -31,19 +32,6 @@ _NO_DATA = re.compile(
     r"(?i)(^|/)(\.|__macosx/|(readme|licen[cs]e)[^/.]*(\.txt)?$)|(/|\.(md|pdf|names|html))$"
 )
 _BLOCK, _FEED = 2**20, ord("\n")
-
-_WESTERN = "cp1252"
-_ENCODINGS = (
-    *("utf-8", _WESTERN, "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257"),
-    *("iso8859-2", "koi8-r", "gb18030", "big5", "cp932", "cp949"),
-)
-_WIDE_ENCODINGS = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-# In chardet's confidence, which is low for a few words. A guess needs this much, and twice that of
-# any other reading. Where none is as likely, Windows-1252 may lag behind by a little.
-_CONFIDENT, _LIKELY, _HEAD_START = 0.04, 0.025, 0.004
-# As Windows-1252 shows a byte that it lacks, cells in UTF-8, and words without any Latin letter.
-_NOT_WESTERN = re.compile(r"\ufffd|[ÂÃ][\x80-\xbf]|â€|\A[^A-Za-z]*[À-ÖØ-öø-ÿ][^A-Za-z]*\Z")
-_CELLS_JUDGED = 200
 
 
 @contextlib.contextmanager
@@ -100,43 +88,52 @@ def check_size(
 
 
 def text(
-    file: IO[bytes], path: pathlib.Path, encoding: str | None, notes: Notes, longest: int
+    file: IO[bytes], path: pathlib.Path, option: str | None, notes: Notes, longest: int
 ) -> Iterator[bytes]:
     """A file's text in UTF-8, in blocks of whole lines that end in a line feed.
 
-    The `notes` are complete once the last block is taken.
+    `option` is that of --encoding. The `notes` are complete once the last block is taken.
     """
-    name, decoder, rest, n_lines = encoding, None, bytearray(), 0
+    encoding = encodings.certain(option)
+    decoder = None
     line_ends = io.IncrementalNewlineDecoder(None, translate=True)
+    rest = bytearray()
+    n_lines = 0
     fix = "copy it again, or name its encoding in --encoding"
     for block in itertools.chain(iter(functools.partial(file.read, _BLOCK), b""), [b""]):
         # ASCII is the same in all the encodings that are guessed.
-        if not name and (not block.isascii() or b"\0" in block):
-            name = _guessed_encoding(block := block + file.read(_BLOCK), path, notes)
+        if encoding is None and (not block.isascii() or b"\0" in block):
+            block += file.read(_BLOCK)
+            encoding = encodings.guess(block, option, path, notes)
         with refusing((UnicodeError, LookupError), f"{path} cannot be read", fix):
-            if name and not decoder:
-                "".encode(name)  # Refuses the codecs that are no encodings of text.
-                decoder = codecs.getincrementaldecoder(name)("surrogateescape")
+            if encoding is not None and decoder is None:
+                "".encode(encoding)  # Refuses the codecs that are no encodings of text.
+                decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
             part = decoder.decode(block, not block) if decoder else block.decode()
-        # Files that were joined keep their byte-order marks, and DOS ends each with Ctrl-Z.
-        part = line_ends.decode(part, not block).lstrip("\ufeff").replace("\n\ufeff", "\n")
+        part = _without_file_marks(line_ends.decode(part, not block))
         try:
-            encoded = part.removesuffix("\x1a").replace("\0", "\udc00").encode()
+            encoded = part.replace("\0", "\udc00").encode()
         except UnicodeEncodeError as error:
             row = n_lines + part.count("\n", 0, error.start) + 1
-            raise RpbError(f"{path}, row {row} is binary, or not in {name}: {fix}.") from None
+            raise RpbError(f"{path}, row {row} is binary, or not in {encoding}: {fix}.") from None
         if len(rest) + len(encoded.partition(b"\n")[0]) >= longest:
             raise _too_long(path, n_lines, longest)
-        if end := encoded.rfind(_FEED) + 1:
-            lines, rest = b"".join([rest, encoded[:end]]), bytearray()
+        end = encoded.rfind(_FEED) + 1
+        if end:
+            lines = b"".join([rest, encoded[:end]])
+            rest = bytearray()
             n_lines += lines.count(_FEED)
             yield lines
         rest += encoded[end:]
     if rest:
         yield b"".join([rest, b"\n"])
-    shown = (name or "utf-8").replace("_", "-").replace("utf-", "UTF-")
-    is_guess = not (encoding or shown.startswith("UTF"))
-    notes.form.insert(0, f"text in {shown}" + " (or say otherwise with --encoding)" * is_guess)
+    notes.form.insert(0, encodings.describe(encoding or "utf-8", option))
+
+
+def _without_file_marks(part: str) -> str:
+    """Files that were joined keep their byte-order marks, and DOS ends each with Ctrl-Z."""
+    part = part.lstrip("\x1a\ufeff").removesuffix("\x1a")
+    return part.replace("\n\x1a", "\n").replace("\n\ufeff", "\n")
 
 
 def _too_long(path: pathlib.Path, lines_above: int, longest: int) -> RpbError:
@@ -144,41 +141,3 @@ def _too_long(path: pathlib.Path, lines_above: int, longest: int) -> RpbError:
         f"{path}, row {lines_above + 1} is over the limit of {longest // 2**20} MiB a line: check "
         "the file."
     )
-
-
-def _guessed_encoding(sample: bytes, path: pathlib.Path, notes: Notes) -> str:
-    """That of the first cells in two blocks that are not ASCII. An unsure guess is a doubt."""
-    if is_wide := b"\0" in sample[:_BLOCK]:
-        sample = sample[:_BLOCK]
-    else:
-        cells = re.split(rb'[,;\t\r\n"]', sample)
-        whole = cells[:-1] if len(sample) == 2 * _BLOCK else cells
-        odd = list(dict.fromkeys(cell for cell in whole if not cell.isascii()))
-        sample = b"\n".join([*odd[:_CELLS_JUDGED], b""])
-    import chardet
-
-    known = _WIDE_ENCODINGS if is_wide else _ENCODINGS
-    guesses = chardet.detect_all(
-        sample, True, include_encodings=known, compat_names=False, no_match_encoding=None
-    )
-    by_text: dict[str, tuple[float, str]] = {}
-    for guess in guesses:
-        name = guess["encoding"] or "utf-8"  # Decoding then names what is wrong.
-        by_text.setdefault(sample.decode(name, "replace"), (guess["confidence"], name))
-    first = next(iter(by_text.values()))[1]
-    if is_wide or first.startswith("utf"):
-        return first.removesuffix("-sig")
-    western = sample.decode(_WESTERN, "replace")
-    own = by_text.pop(western, (0, _WESTERN))[0]
-    (best, name), (second, _), *_ = *by_text.values(), (0, _WESTERN), (0, _WESTERN)
-    if best >= max(_CONFIDENT, 2 * own, 2 * second):
-        return name
-    is_beaten = best > (own + _HEAD_START if best < _LIKELY else 0.7 * own)
-    if is_beaten or _NOT_WESTERN.search(western):
-        notes.doubts.append(
-            Doubt(
-                f"{path} is not in UTF-8, and its text does not show which encoding it is in: "
-                f"name that, as in --encoding={name} or --encoding={_WESTERN}, or save it as UTF-8"
-            )
-        )
-    return name if best > own + _HEAD_START else _WESTERN

@@ -37,6 +37,7 @@ _SPLITS = {
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "validation"),
 }
 
+DELTA_LOG = "_delta_log"
 TABLES = frozenset({*_TABLE_SUFFIXES.values(), "archive"})
 
 
@@ -60,7 +61,8 @@ def kind_of(source: str | os.PathLike[str]) -> str:
         if path.is_dir() and array_files.find_idx_files(path):
             return "idx"
         if path.is_dir():
-            return "parquet" if any(parquet_parts(path)) else "pictures"
+            is_table = (path / DELTA_LOG).is_dir() or any(parquet_parts(path))
+            return "parquet" if is_table else "pictures"
         suffix = path.suffix.lower()
         kind = "pictures" if suffix in pictures.SUFFIXES else _OTHER_SUFFIXES.get(suffix)
         kind = kind or table_kind(path.name)
@@ -94,9 +96,13 @@ def split_of(name: str) -> str | None:
 def parquet_parts(folder: pathlib.Path) -> Iterator[pathlib.Path]:
     """The Parquet files below a folder, without the hidden ones and those of unfinished jobs."""
     for path in folder.rglob("*"):
-        is_hidden = any(name.startswith((".", "_")) for name in path.relative_to(folder).parts)
-        if not is_hidden and is_parquet(path):
+        if not is_hidden(path.relative_to(folder)) and is_parquet(path):
             yield path
+
+
+def is_hidden(path: pathlib.Path) -> bool:
+    """As for Spark: a name may start with an underscore only in a partition, such as _day=1."""
+    return any(name[0] == "." or (name[0] == "_" and "=" not in name) for name in path.parts)
 
 
 def is_parquet(path: pathlib.Path) -> bool:

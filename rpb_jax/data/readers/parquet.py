@@ -1,10 +1,10 @@
 """A Parquet file, or a folder of parts that make one table."""
 
-import filecmp
-import itertools
+import contextlib
+import functools
 import pathlib
-import re
 import urllib.parse
+from collections.abc import Iterator
 from typing import IO
 
 import numpy as np
@@ -14,17 +14,14 @@ import pyarrow.parquet as pq
 
 from rpb_jax.base.errors import RpbError
 from rpb_jax.data import limits
-from rpb_jax.data.messages import Doubt, Notes, listing, refusing
+from rpb_jax.data.messages import Notes, listing, refusing
 from rpb_jax.data.options import ReadOptions
-from rpb_jax.data.readers import files, frames, kinds
-from rpb_jax.data.table import SKIPPED, KeptColumns, RawTable
+from rpb_jax.data.readers import delta_lake, files, frames, parquet_folders
+from rpb_jax.data.table import SKIPPED, KeptColumns, RawTable, Visit
 
 _ERRORS = (pa.ArrowException, ValueError, *files.READ_ERRORS)
-# Hidden files, the folders of logs and unfinished jobs, and summaries of the parts.
-_NO_PART = re.compile(r"(^|/)(\.|_[^/]*/|_(common_)?metadata$)")
-_OTHER_TABLE = re.compile(r"(?i)\.(csv|tsv|jsonl|xlsx|orc|avro|arrow|feather)(\.\w+)?$")
+_CELLS_AT_ONCE = 2**20
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
-_EXPORT = "export the table as plain Parquet"
 
 
 def read(
@@ -35,31 +32,99 @@ def read(
 ) -> RawTable:
     """An opened file, or a folder."""
     notes = Notes()
-    parts = [path] if file else _parts(path, notes)
-    notes.form.append("Parquet" + f" in {len(parts):,} parts" * (not file))
-    tables, rows, size = list[pa.Table](), 0, 0
+    if file is None:
+        table = _read_folder(path, notes, is_kept)
+    else:
+        notes.form.append("Parquet")
+        with _refusing_damage(path):
+            table = _read_part(file, path, 0, is_kept)
+    table = frames.with_plain_intervals(table)
+    cells = len(table) * table.num_columns
+    faults = {name: SKIPPED for name in table.column_names if not is_kept(name, cells)}
+    numbers = np.arange(1, len(table) + 1)
+    return RawTable(str(path), table, numbers, notes, options, is_typed=True, faults=faults)
+
+
+def scan(file: IO[bytes] | None, path: pathlib.Path, visit: Visit) -> None:
+    """Shows all rows and columns that `read` would give, without holding them."""
+    if file is not None:
+        with _refusing_damage(path):
+            _scan_part(file, 0, visit)
+        return
+    found = parquet_folders.find_parts(path, Notes())
+    starts = {}
+    sizes = {part: size for lake in found.lakes for part, size in lake.sizes.items()}
+    n_rows = 0
+    for part in found.in_order:
+        starts[part] = n_rows
+        if part in sizes:
+            n_rows += sizes[part]
+        else:
+            with _refusing_damage(part), files.opened(part) as opened:
+                show = functools.partial(_visit_with_partition, visit, part.parent, path)
+                n_rows = _scan_part(opened, n_rows, show)
+    for lake in found.lakes:
+        for part, block in delta_lake.blocks(lake):
+            _visit_with_partition(visit, lake.root, path, starts[part], block)
+            starts[part] += len(block)
+
+
+def _scan_part(source: IO[bytes], first_row: int, visit: Visit) -> int:
+    """Returns the position after the part's last row."""
+    file = pq.ParquetFile(source)
+    rows_at_once = max(1, _CELLS_AT_ONCE // file.metadata.num_columns)
+    for batch in file.iter_batches(rows_at_once, use_threads=False):
+        visit(first_row, frames.with_plain_intervals(pa.Table.from_batches([batch])))
+        first_row += len(batch)
+    return first_row
+
+
+def _visit_with_partition(
+    visit: Visit, place: pathlib.Path, folder: pathlib.Path, first_row: int, block: pa.Table
+) -> None:
+    visit(first_row, _with_partition(block, place, folder))
+
+
+def _refusing_damage(path: pathlib.Path) -> contextlib.AbstractContextManager[None]:
+    return refusing(_ERRORS, f"{path} is no complete Parquet file", "copy or save it again")
+
+
+def _read_folder(folder: pathlib.Path, notes: Notes, is_kept: KeptColumns) -> pa.Table:
+    found = parquet_folders.find_parts(folder, notes)
+    notes.form.append(
+        f"{'Delta Lake' if found.lakes else 'Parquet'} in {len(found.in_order):,} parts"
+    )
+    tables = dict(_read_plain_parts(found.plain, folder, is_kept))
+    for lake in found.lakes:
+        for part, table in delta_lake.read_parts(lake, is_kept).items():
+            tables[part] = _with_partition(table, lake.root, folder)
+    parts = [part for part in found.in_order if part in tables]
+    if not parts:
+        raise RpbError(f"The Delta Lake table {folder} has no rows: give at least one example.")
     for part in parts:
-        problem = f"{part} is no complete Parquet file"
-        with refusing(_ERRORS, problem, "copy or save it again"):
-            if file:
-                table = _read_part(file, path, 0, is_kept)
-            else:
-                with files.opened(part) as opened:
-                    table = _with_partition(_read_part(opened, part, rows, is_kept), part, path)
-        tables.append(table)
-        rows, size = rows + len(table), size + table.nbytes
-        limits.check_bytes(size, path)
-        if differing := sorted({*table.column_names} ^ {*tables[0].column_names}):
+        differing = sorted({*tables[part].column_names} ^ {*tables[parts[0]].column_names})
+        if differing:
             raise RpbError(
                 f"{parts[0]} and {part} differ in the columns {listing(differing)}, so they are "
-                "not parts of one table: name one file in --dataset."
+                "not parts of one table: save them with the same columns, or name one file in "
+                "--dataset."
             )
-    with refusing(_ERRORS, f"The parts in {path} differ in a type", "save them together"):
-        table = _joined(tables) if tables[1:] else tables[0]
-    table = frames.with_plain_intervals(table)
-    faults = {n: SKIPPED for n in table.column_names if not is_kept(n, rows * table.num_columns)}
-    numbers = np.arange(1, rows + 1)
-    return RawTable(str(path), table, numbers, notes, options, is_typed=True, faults=faults)
+    with refusing(_ERRORS, f"The parts in {folder} differ in a type", "save them together"):
+        return _joined([tables[part] for part in parts])
+
+
+def _read_plain_parts(
+    parts: list[pathlib.Path], folder: pathlib.Path, is_kept: KeptColumns
+) -> Iterator[tuple[pathlib.Path, pa.Table]]:
+    rows = 0
+    size = 0
+    for part in parts:
+        with _refusing_damage(part), files.opened(part) as file:
+            table = _with_partition(_read_part(file, part, rows, is_kept), part.parent, folder)
+        rows += len(table)
+        size += table.nbytes
+        limits.check_bytes(size, folder)
+        yield part, table
 
 
 def _read_part(
@@ -79,7 +144,7 @@ def _read_part(
     table.validate(full=True)
     limits.check_bytes(sum(map(_unpacked_bytes, table.columns)), path)
     read, wanted = iter(table.columns), set(names)
-    columns = [next(read).cast(f.type) if f.name in wanted else pa.nulls(n) for f in schema]
+    columns = [_unpacked(next(read), f.type) if f.name in wanted else pa.nulls(n) for f in schema]
     for name in wanted.intersection(c.path for c in file.schema if c.physical_type == "INT96"):
         # Spark's times wrap around outside 1677 to 2262, unless they are read more coarsely.
         coarse = pq.ParquetFile(source, coerce_int96_timestamp_unit="us").read([name])[0]
@@ -89,6 +154,13 @@ def _read_part(
     return pa.table(columns, pa.schema(fields, file.schema_arrow.metadata))
 
 
+def _unpacked(column: pa.ChunkedArray, stored: pa.DataType) -> pa.ChunkedArray:
+    """A column that was read as codes. Texts get the type that has room for over 2 GiB."""
+    if stored not in (pa.string(), pa.large_string(), pa.string_view()):
+        return column.cast(pa.large_binary() if stored == pa.binary_view() else stored)
+    return column.cast(pa.dictionary(pa.int32(), pa.large_string())).cast(pa.large_string())
+
+
 def _unpacked_bytes(column: pa.ChunkedArray) -> int:
     if not pa.types.is_dictionary(column.type) or pa.types.is_primitive(column.type.value_type):
         return column.nbytes
@@ -96,9 +168,10 @@ def _unpacked_bytes(column: pa.ChunkedArray) -> int:
     return sum(pc.sum(each).as_py() or 0 for each in lengths)
 
 
-def _with_partition(table: pa.Table, part: pathlib.Path, folder: pathlib.Path) -> pa.Table:
+def _with_partition(table: pa.Table, place: pathlib.Path, folder: pathlib.Path) -> pa.Table:
     """With the columns that Spark and others move into the names of folders, as in year=2024/."""
-    for pair in (n.split("=", 1) for n in part.relative_to(folder).parent.parts if "=" in n):
+    between = place.relative_to(folder).parts if place.is_relative_to(folder) else ()
+    for pair in (name.split("=", 1) for name in between if "=" in name):
         name, value = map(urllib.parse.unquote, pair)
         if name not in table.column_names:
             cell = pa.scalar(None if value == _NULL_PARTITION else value, pa.string())
@@ -108,6 +181,8 @@ def _with_partition(table: pa.Table, part: pathlib.Path, folder: pathlib.Path) -
 
 def _joined(tables: list[pa.Table]) -> pa.Table:
     """The parts, with their times in the zone of the first. The instants stay the same."""
+    if len(tables) == 1:
+        return tables[0]
 
     def like_first(field: pa.Field) -> pa.Field:
         zones = [getattr(f.type, "tz", None) for f in (field, tables[0].field(field.name))]
@@ -115,69 +190,3 @@ def _joined(tables: list[pa.Table]) -> pa.Table:
 
     tables = [t.cast(pa.schema(map(like_first, t.schema), t.schema.metadata)) for t in tables]
     return pa.concat_tables(tables, promote_options="permissive")
-
-
-def _parts(folder: pathlib.Path, notes: Notes) -> list[pathlib.Path]:
-    """The current parts of a folder's table. What speaks against their being one is a doubt."""
-    parts = sorted(kinds.parquet_parts(folder))
-    splits = {kinds.split_of(name) for part in parts for name in part.relative_to(folder).parts}
-    if "train" in splits and splits & {"test", "validation"}:
-        raise RpbError(
-            f"{folder} holds both training and test examples: name the former in --dataset and the "
-            "latter in --test_file."
-        )
-    causes = [f"{folder} holds both test and validation examples: name the folder of one kind"]
-    causes *= splits >= {"test", "validation"}
-    # The user may have named a partition, or Iceberg's folder of data.
-    places = {place for part in parts for place in part.resolve().parents}
-    others = (p.relative_to(folder).as_posix() for p in {*folder.rglob("*")} - {*parts})
-    near = places - {*folder.resolve().parents[3:]}
-    if any((p / ".hoodie").is_dir() or any(p.glob("metadata/*.metadata.json")) for p in near):
-        causes.append(
-            f"{folder} is an Iceberg or Hudi table, whose outdated parts cannot be told from the "
-            f"current ones: {_EXPORT}"
-        )
-    elif strays := sorted(name for name in others if _may_be_a_part(folder, name)):
-        causes.append(
-            f"{folder} has {listing(strays, 3)} beside its Parquet parts: save that as a part if "
-            "its rows belong to the table, and move it elsewhere if not"
-        )
-    notes.doubts += map(Doubt, causes)
-    current = parts
-    for table in (place for place in places if (place / "_delta_log").is_dir()):
-        listed = _listed_by_delta_log(table)
-        current = [p for p in current if p.resolve() in listed or table not in p.resolve().parents]
-    if outdated := len(parts) - len(current):
-        notes.form.append(f"without {outdated:,} parts that its Delta Lake log does not list")
-    if not current:
-        raise RpbError(f"The Delta Lake log of {folder} lists no part: check the table.")
-    by_size = sorted(current, key=lambda part: (part.parent, part.stat().st_size))
-    for pair in itertools.islice(filter(_are_twins, itertools.pairwise(by_size)), 1):
-        fix = "delete one if the table was written twice, or else pass --copies=independent"
-        notes.doubts.append(Doubt(f"{pair[0]} and {pair[1]} are the same: {fix}", "copies"))
-    return current
-
-
-def _may_be_a_part(folder: pathlib.Path, name: str) -> bool:
-    is_table = _OTHER_TABLE.search(name) or kinds.is_parquet(folder / name)
-    return bool(is_table) and (folder / name).is_file() and not _NO_PART.search(name)
-
-
-def _are_twins(pair: tuple[pathlib.Path, pathlib.Path]) -> bool:
-    if pair[0].parent != pair[1].parent or not filecmp.cmp(*pair, shallow=False):
-        return False
-    with refusing(_ERRORS, f"{pair[0]} is no complete Parquet file", "copy or save it again"):
-        return pq.read_metadata(pair[0]).num_rows > 0
-
-
-def _listed_by_delta_log(table: pathlib.Path) -> set[pathlib.Path]:
-    """Delta Lake keeps the parts that it has replaced, and only its log tells them apart."""
-    with refusing((ImportError,), f"{table} is a Delta Lake table", "install the extra `delta`"):
-        import deltalake
-
-    with refusing((Exception,), f"The Delta Lake log of {table} cannot be followed", _EXPORT):
-        log = deltalake.DeltaTable(table)
-        if any(batch.num_rows for batch in log.deletion_vectors()):
-            raise ValueError("it deletes single rows")
-        paths = log.get_add_actions().column("path").to_pylist()
-        return {(table / urllib.parse.unquote(path)).resolve(strict=True) for path in paths}

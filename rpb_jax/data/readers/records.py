@@ -3,7 +3,7 @@
 import collections
 import pathlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ HEAD_ROWS = 100  # in which the header is looked for
 JOINT = "\x1f"
 _SPACE = r"\s\pZ\v\x1c-\x1f\x85"
 BLANK = f"[{_SPACE}]*"
-_NUMERAL = re.compile(r"[+-]?\d*[.,]?\d+(e[+-]?\d+)?")
+NUMERAL = re.compile(r"[+-]?\d*[.,]?\d+(e[+-]?\d+)?")
 
 Record = tuple[int, list[str]]  # the number of its first line, and its cells
 
@@ -44,8 +44,17 @@ def trimmed(records: Iterable[Record]) -> list[Record]:
     return kept
 
 
+def without_hash(cell: str) -> str:
+    """numpy.savetxt writes a header as a comment."""
+    return cell.removeprefix("# ")
+
+
+def _keys_of(cell: str) -> tuple[str, str]:
+    return column_key(cell), column_key(without_hash(cell))
+
+
 def names_label(cells: list[str], label: str) -> bool:
-    return len(cells) > 1 and any(column_key(cell.removeprefix("# ")) == label for cell in cells)
+    return len(cells) > 1 and any(label in _keys_of(cell) for cell in cells)
 
 
 def usual_width(records: list[Record]) -> tuple[int, int]:
@@ -67,9 +76,17 @@ def is_blank(cells: Iterable[str]) -> bool:
 
 
 def names_from(
-    head: Sequence[Record], path: pathlib.Path, options: ReadOptions, notes: Notes, titles: int
+    head: Sequence[Record],
+    path: pathlib.Path,
+    options: ReadOptions,
+    notes: Notes,
+    titles: int,
+    expected: Collection[str],
 ) -> list[str]:
-    """The columns' names, given the first records from the header on and the filled rows above."""
+    """The columns' names, given the first records from the header on and the filled rows above.
+
+    The first keeps a leading "# " only if it is so in an option or among the `expected` keys.
+    """
     if not head:
         raise RpbError(f"{path} has no rows: copy or save it again, or check --header_row.")
     (number, cells), asked = head[0], header_row(options)
@@ -78,7 +95,8 @@ def names_from(
     if asked == 0:
         return [str(place) for place in range(1, len(cells) + 1)]
     names = [cell.removeprefix(STORED_NUMBER) for cell in cells]
-    names[0] = names[0].removeprefix("# ")  # as numpy.savetxt writes a header
+    if column_key(names[0]) not in {*expected, *map(column_key, options.named_columns())}:
+        names[0] = without_hash(names[0])
     if asked is None and _looks_like_data(tidy := list(map(clean_text, names))):
         # Such a row passes for a header if its own label is given as the label column.
         for place in (i for i, n in enumerate(tidy) if column_key(n) == label_column_key(options)):
@@ -92,7 +110,7 @@ def names_from(
 
 def _looks_like_data(names: list[str]) -> bool:
     """Whether a header holds numbers, other than a count such as 0, 1, 2 or a run of years."""
-    numerals = list(filter(_NUMERAL.fullmatch, names))
+    numerals = list(filter(NUMERAL.fullmatch, names))
     counts = [int(name) for name in numerals if re.fullmatch("[0-9]{1,9}", name)]
     is_count = len(counts) == len(numerals) > 1 and set(np.diff(counts).tolist()) == {1}
     return bool(numerals) and not is_count
@@ -105,18 +123,9 @@ def as_rows(columns: Sequence[Any]) -> Any:
     return pc.binary_join_element_wise(*columns, text_array([JOINT])[0])
 
 
-def no_data(rows: Any, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Which of `as_rows` are blank, and which are the header again, as in files put end to end."""
-    are_headers, keys = np.zeros(len(rows), bool), list(map(column_key, names))
-    # Under the header 0, 1, 2 a row that equals it may well be data.
-    if any(character.isalpha() for key in keys for character in key):
-        first_words = re.findall(r"[^\s_\ufeff\u200b]{1,30}", " ".join(names)[:200])[:8]
-        words = (f"(?:{re.escape(word)}|{re.escape(word.casefold())})" for word in first_words)
-        start = rf"[{_SPACE}_\x{{feff}}\x{{200b}}]*".join(["", *words])
-        (alike,) = matching(rows, f"(?is){start}.*").nonzero()
-        cells = (row.split(JOINT)[: len(keys)] for row in rows.take(as_arrow(alike)).to_pylist())
-        are_headers[alike] = [list(map(column_key, row)) == keys[: len(row)] for row in cells]
-    return matching(rows, BLANK), are_headers
+def are_blank(rows: Any) -> np.ndarray:
+    """Which of `as_rows` have no filled cell."""
+    return matching(rows, BLANK)
 
 
 def without(table: Any, numbers: np.ndarray, notes: Notes, *marks: np.ndarray) -> tuple[Any, Any]:

@@ -14,7 +14,7 @@ from rpb_jax.data.encoding.encoder import Encoder
 from rpb_jax.data.inputs import Inputs, as_inputs
 from rpb_jax.data.messages import warn
 from rpb_jax.data.options import DEFAULT_LABEL_COLUMN, ReadOptions, items_of, joined
-from rpb_jax.data.readers import array_files, frames, kinds, named, pictures, table_files
+from rpb_jax.data.readers import array_files, encodings, frames, kinds, named, pictures, table_files
 from rpb_jax.data.spelling import column_key
 from rpb_jax.data.table import NoLabelsError, RawTable
 
@@ -134,6 +134,8 @@ def _with_remembered(
         for name, value in earlier.read_options.items()
         if name not in _COMPANION_FILES or (same_data and resolve_path(value).exists())
     }
+    if "encoding" in remembered and not same_data:
+        remembered["encoding"] = encodings.unless_unicode(remembered["encoding"])
     usable = _usable_options(source, test_file := now.test_file or remembered.get("test_file"))
     if now.test_file or not test_file:
         remembered.pop("test_labels_file", None)

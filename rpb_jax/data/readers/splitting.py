@@ -17,9 +17,9 @@ from rpb_jax.base.errors import RpbError
 from rpb_jax.data import limits
 from rpb_jax.data.cells import as_arrow, as_numpy, matching, text_array
 from rpb_jax.data.messages import Notes, first_line
-from rpb_jax.data.readers import records
+from rpb_jax.data.readers import records, second_headers
 from rpb_jax.data.readers.records import Record
-from rpb_jax.data.table import KeptColumns
+from rpb_jax.data.table import KeptColumns, Visit
 
 _COMMENT = re.compile(r"\s*#(\s|#|$)")
 _NUMERAL = re.compile(r"\s*[+-]?[\d.,]+\s*")
@@ -71,8 +71,12 @@ class Body:
         notes: Notes,
         keep_blank: bool,
         is_kept: KeptColumns,
+        visit: Visit | None = None,
     ) -> tuple[Any, np.ndarray]:
-        """The examples in blocks of whole lines, from line `first` on; and the line of each."""
+        """The examples in blocks of whole lines, from line `first` on; and the line of each.
+
+        `visit` is shown all their columns, also those that are not kept.
+        """
         # In a table of one column an empty line is a missing value, unless only such lines follow.
         keeps_empty = keep_blank and self._named == 1
         parts, comments, unnamed, has_hashes = [], [], [], False
@@ -93,7 +97,9 @@ class Body:
                 raise self._open_quote(numbers[-1])
             self._check(table, rows, numbers, lines[ends - 1])
             n_blank -= np.sum(lines[ends - 1] - numbers + 1)
-            are_blank, are_headers = records.no_data(rows, self._names)
+            self._check_closing_quotes(piece, start)
+            are_blank = records.are_blank(rows)
+            are_headers = second_headers.find(rows, self._names, numbers, self._path)
             are_short, are_comments = np.zeros((2, len(rows)), bool)
             for row, cells in odd.items():
                 are_short[row], are_comments[row] = len(cells) < self._named, self._is_ragged(cells)
@@ -106,6 +112,8 @@ class Body:
             part, numbers = records.without(
                 table, numbers, notes, are_blank, are_headers, are_comments
             )
+            if visit is not None and len(part):
+                visit(n_cells // len(self._names), self.name_columns(part, len(part)))
             n_cells += len(part) * len(self._names)
             places = zip(self._fields, self._names, strict=False)
             kept = [field for field, name in places if is_kept(name, n_cells)]
@@ -131,6 +139,12 @@ class Body:
             notes.warnings.append(f"{self._path}, row {line}: a cell without a name is left out.")
         table = pa.concat_tables(part.select(kept) for part, _ in parts)
         return table.slice(0, n_rows), numbers[:n_rows]
+
+    def name_columns(self, table: Any, n_rows: int) -> Any:
+        """What `split` gave, under the header's names. A column that it lacks has no values."""
+        found = dict(zip(map(int, table.column_names), table.columns, strict=True))
+        columns = [found.get(place, pa.nulls(n_rows)) for place in range(len(self._names))]
+        return pa.table(columns, self._names)
 
     def _pieces(self, blocks: Iterable[bytes], first: int) -> Iterator[tuple[bytes, int, int]]:
         """The text, cut between records; with each piece's first line, and how many it has."""
@@ -220,6 +234,24 @@ class Body:
         is_long = as_numpy(pc.binary_length(rows)) > limits.MAX_CELL_LENGTH
         for row in np.flatnonzero(is_long | (last > first) & (self._layout.quotes is None)):
             self.check_record(rows[row].as_py().split(records.JOINT), first[row], last[row])
+
+    def _check_closing_quotes(self, piece: bytes, first: int) -> None:
+        """Refuses a cell that goes on after its closing quote, which Arrow would silently drop."""
+        if self._layout.quotes is not None or b'"' not in piece:
+            return
+        delimiter = re.escape(_one_byte(self._layout.delimiter))
+        cell = f'(?:"(?:[^"]|"")*"[ \t\xa0]*|[^"{delimiter}\n][^{delimiter}\n]*|)[{delimiter}\n]'
+        text = piece.decode()
+        # RE2 is much quicker, but only Python's engine says where the match ends.
+        if matching(text_array([text]), f"(?:{cell})*")[0]:
+            return
+        sound = re.match(f"(?:{cell})*+", text)
+        line = first + text.count("\n", 0, sound.end() if sound else 0)
+        raise RpbError(
+            f"{self._path}, row {line}: a cell goes on after its closing quote. Pass "
+            '--quotes=backslash if a quote within a cell is written \\", --quotes=literal if '
+            "quotes are ordinary characters, or --quotes=csv to drop that pair of quotes."
+        )
 
     def check_record(self, cells: list[str], first: int, last: int, is_open: bool = False) -> None:
         """Refuses the record of these lines if a stray quote seems to have joined them."""

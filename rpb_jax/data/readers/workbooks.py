@@ -1,8 +1,11 @@
-"""A sheet of an Excel or OpenDocument workbook, as its cells show it."""
+"""A sheet of an Excel or OpenDocument workbook."""
 
 import contextlib
+import datetime
 import io
 import pathlib
+import re
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,13 +17,14 @@ from rpb_jax.data import limits
 from rpb_jax.data.cells import cell_text, text_array
 from rpb_jax.data.messages import Doubt, Notes, listing, quote, refusing
 from rpb_jax.data.options import ReadOptions
-from rpb_jax.data.readers import files, records
+from rpb_jax.data.readers import files, records, second_headers
 from rpb_jax.data.readers.sheet_survey import Findings, Place, Survey, cell_name
 from rpb_jax.data.table import RawTable
 
 _ERRORS = (*files.READ_ERRORS, python_calamine.CalamineError, KeyError, ValueError, SyntaxError)
 # An error is a missing value. This reads as one, but keeps its row from passing for blank.
 _MISSING = "\u200b"
+_STORED_DURATION = re.compile(r"(-?)P(?:(\d{1,8})D)?T(\d{1,9})H(\d{1,9})M(\d{1,9}(?:\.\d+)?)S")
 _UNSAVED = (
     "holds formulas without saved results: open the workbook in a spreadsheet program, and save it"
 )
@@ -31,27 +35,39 @@ class _Sheet(NamedTuple):
     findings: Findings
     merged: list[tuple[Place, Place]]
     marks_errors: bool
+    is_open_document: bool
 
 
 def read(
-    content: bytes, path: pathlib.Path, options: ReadOptions, notes: Notes, keep_blank_rows: bool
+    content: bytes,
+    path: pathlib.Path,
+    options: ReadOptions,
+    notes: Notes,
+    keep_blank_rows: bool,
+    expected: Collection[str],
 ) -> RawTable:
-    """The values that the cells show. Formulas give the results that were saved with them."""
+    """The values that the cells hold. Formulas give the results that were saved with them."""
     label = records.label_column_key(options)
     with refusing(_ERRORS, f"{path} is no readable workbook", "save it again, without a password"):
         sheet = _chosen_sheet(content, path, options.sheet, label, notes)
-        rows = _rows(sheet.cells, marks_errors=sheet.marks_errors)
-    if (start := records.header_row(options)) is None:
+        rows = _rows(sheet.cells, path, marks_errors=sheet.marks_errors)
+    if sheet.is_open_document:
+        rows = _with_durations(rows)
+    start = records.header_row(options)
+    if start is None:
         start = records.header_line(records.trimmed(rows[: records.HEAD_ROWS]), label)
     notes.form.append(f"sheet {quote(sheet.cells.name)} of a workbook")
     unsaved = _restore_cells(sheet, rows, start, path, notes)
     filled = [row for row in rows[max(start - 1, 0) :] if not records.is_blank(row[1])]
     titles = sum(not records.is_blank(cells) for _, cells in rows[: max(start - 1, 0)])
-    names = records.names_from(filled[: records.HEAD_ROWS], path, options, notes, titles)
+    names = records.names_from(filled[: records.HEAD_ROWS], path, options, notes, titles, expected)
     below = rows[filled[0][0] - (start == 0) :]
     columns = [text_array([cells[place] for _, cells in below]) for place in range(len(names))]
-    are_blank, are_headers = records.no_data(records.as_rows(columns), names)
-    table, numbers = pa.table(columns, names), np.array([number for number, _ in below])
+    table = pa.table(columns, names)
+    numbers = np.array([number for number, _ in below])
+    joined = records.as_rows(columns)
+    are_blank = records.are_blank(joined)
+    are_headers = second_headers.find(joined, names, numbers, path)
     notes.blank_rows = keep_blank_rows * (len(names) > 1) * int(are_blank.sum())
     are_blank &= not keep_blank_rows
     table, numbers = records.without(table, numbers, notes, are_blank, are_headers)
@@ -80,12 +96,12 @@ def _chosen_sheet(
             findings, knows_merged = survey.of_sheet(name), not survey.is_open_document
             cells = workbook.get_sheet_by_name(name, load_merged_cells=knows_merged)
             limits.check_table_size(cells.total_height, cells.total_width, path)
-            head = records.trimmed(_rows(cells, records.HEAD_ROWS))
+            head = records.trimmed(_rows(cells, path, records.HEAD_ROWS))
             names_label = any(records.names_label(row, label) for _, row in head)
             tops[name] = names_label or next((row for _, row in head), None)
             if not is_labelled and (names_label or chosen is None or not tops[chosen.cells.name]):
                 merged = cells.merged_cell_ranges if knows_merged else []
-                chosen = _Sheet(cells, findings, merged, marks_errors=survey.is_xlsx)
+                chosen = _Sheet(cells, findings, merged, survey.is_xlsx, survey.is_open_document)
                 is_labelled = names_label
     if chosen is None:
         raise RpbError(
@@ -104,16 +120,41 @@ def _chosen_sheet(
 
 
 def _rows(
-    sheet: python_calamine.CalamineSheet, most: int | None = None, *, marks_errors: bool = False
+    sheet: python_calamine.CalamineSheet,
+    path: pathlib.Path,
+    most: int | None = None,
+    *,
+    marks_errors: bool = False,
 ) -> list[records.Record]:
     if sheet.start is None:
         return []
-    error, margin = python_calamine.CellError, sheet.start[1]
-    rows: Any = sheet.to_python(False, most, preserve_errors=marks_errors)
+    try:
+        rows: Any = sheet.to_python(False, most, preserve_errors=marks_errors)
+    except OverflowError as error:
+        raise RpbError(
+            f"{path}, sheet {quote(sheet.name)} has a number in a cell for durations that is too "
+            "large to be one: correct it, or give its column the format of plain numbers."
+        ) from error
+    margin = sheet.start[1]
+    failed = python_calamine.CellError
     return [
-        (number, [_MISSING if type(cell) is error else cell_text(cell) for cell in row[margin:]])
+        (number, [_MISSING if type(cell) is failed else cell_text(cell) for cell in row[margin:]])
         for number, row in enumerate(rows, 1)
     ]
+
+
+def _with_durations(rows: list[records.Record]) -> list[records.Record]:
+    """calamine leaves an .ods file's duration as it is stored, unless it is a time of day."""
+
+    def convert(cell: str) -> str:
+        stored = _STORED_DURATION.fullmatch(cell)
+        if stored is None:
+            return cell
+        days, hours, minutes, seconds = (float(part or 0) for part in stored.groups()[1:])
+        duration = datetime.timedelta(days=days, hours=hours, minutes=minutes, seconds=seconds)
+        return cell_text(-duration if stored[1] else duration)
+
+    return [(number, list(map(convert, cells))) for number, cells in rows]
 
 
 def _restore_cells(
