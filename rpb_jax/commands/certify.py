@@ -150,6 +150,8 @@ def certify_predictions(
     own = _assumptions(columns, len(kept.labels), known, classes is not None)
     own += reading.assumptions
     own += (*doubts.assumptions(columns.declarations), *as_tuple("assumptions", assumptions, str))
+    if columns.table is not None:  # Its options hold any code page that was guessed.
+        options = options | {"encoding": columns.table.raw.options.encoding}
     record = PredictionRecord(
         dataset=columns.source,
         read_options=ReadOptions.parse(options).given(),

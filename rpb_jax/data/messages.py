@@ -52,6 +52,7 @@ class Notes:
       warnings: What a user should know. They are stored, so they quote no cell.
       doubts: What is ambiguous about the source.
       blank_rows: How many rows of several empty cells were kept.
+      code_page: The encoding of a text that is not in Unicode, if it was guessed without a doubt.
     """
 
     form: list[str] = dataclasses.field(default_factory=list)
@@ -59,6 +60,7 @@ class Notes:
     warnings: list[str] = dataclasses.field(default_factory=list)
     doubts: list[Doubt] = dataclasses.field(default_factory=list)
     blank_rows: int = 0
+    code_page: str | None = None
 
     def warn(self, message: str) -> None:
         """Warns now, and keeps the warning."""

@@ -20,6 +20,7 @@ from rpb_jax.networks.model import Model
 from rpb_jax.networks.network import Network
 from rpb_jax.posteriors import families
 from rpb_jax.posteriors.protocol import Posterior
+from rpb_jax.store import upgrade
 from rpb_jax.store.directory import (
     CERTIFICATE,
     PREPROCESSING,
@@ -67,6 +68,9 @@ def check_identity(directory: Directory, manifest: Manifest) -> None:
 def read_encoder(directory: Directory, feature_map: FeatureMap | None = None) -> Encoder:
     """The stored preprocessing. A feature map that is handed in must be the recorded one."""
     encoder = Encoder.from_json(directory.record(PREPROCESSING, dict))
+    if directory.kind is Kind.RUN:
+        manifest = directory.record(Kind.RUN.manifest, RunManifest)
+        encoder = upgrade.add_guessed_code_page(encoder, manifest)
     return encoder if feature_map is None else encoder.with_feature_map(feature_map)
 
 

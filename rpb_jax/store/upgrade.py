@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import inspect
 import pathlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -24,10 +25,13 @@ from rpb_jax.certificates.plan import Plan
 from rpb_jax.certificates.stream import certify_update
 from rpb_jax.certificates.stream_records import BatchEvidence, StreamCertificate
 from rpb_jax.certificates.wording import percent
+from rpb_jax.data import Encoder, Reading
 from rpb_jax.data.messages import warn
+from rpb_jax.data.readers import encodings
 from rpb_jax.engine.config import METHODS, RunConfig
 from rpb_jax.engine.manifests import Manifest, RunManifest
 from rpb_jax.engine.pilot import Pilot
+from rpb_jax.engine.stored_predictions import PredictionRecord
 from rpb_jax.training import own_functions
 from rpb_jax.training.recipe import Recipe
 
@@ -54,9 +58,20 @@ def upgraded(plain: Any, kind: type[Record]) -> Record:
     if kind is RunManifest and (version == 1 or plain.get("config")):
         plain = plain | {"config": _config(plain, version)}
     record: Any = msgspec.convert(plain, kind, str_keys=True)
+    if version <= 4 and isinstance(record, PredictionRecord):
+        options = _guessed_code_page(record.reading) | record.read_options
+        record = dataclasses.replace(record, read_options=options)
     if version <= 2 and isinstance(record, BaseCertificate):
         record = record.with_terms()
     return record
+
+
+def add_guessed_code_page(encoder: Encoder, manifest: RunManifest) -> Encoder:
+    """The encoder of a run, remembering the code page that was guessed for the run's file."""
+    if manifest.format_version > 4:
+        return encoder
+    options = _guessed_code_page(manifest.reading) | encoder.read_options
+    return dataclasses.replace(encoder, read_options=options)
 
 
 def completed(stated: Any, written: Plain, recomputed: Any) -> Any:
@@ -155,6 +170,13 @@ def reading_again(record: Any) -> Iterator[None]:
             "earlier release misread some files, and then its certificate is about other rows. "
             "Make it again in a new directory"
         ) from error
+
+
+def _guessed_code_page(reading: Reading | None) -> dict[str, str]:
+    """As a read option. Formats 3 and 4 named it only in their account of what was read."""
+    form = "" if reading is None else " ".join(reading.form)
+    guessed = re.match(r"text in (\S+) \(or say otherwise", form)
+    return {"encoding": encodings.unless_unicode(guessed[1])} if guessed else {}
 
 
 def _version(plain: Any) -> int:
