@@ -119,11 +119,8 @@ def from_arrays(
         data, `copies` and `assume`.
     """
     given = {"groups": groups, "subgroups": subgroups, "groups_test": groups_test}
-    return unambiguous(of_arrays(x, y, x_test, y_test, **given, **options))
-
-
-def unambiguous(dataset: Dataset) -> Dataset:
-    """The data set, unless a doubt about its source is open. Classes may yet be declared."""
+    dataset = of_arrays(x, y, x_test, y_test, **given, **options)
+    # Classes may yet be declared.
     doubts.refuse(dataset.doubts, dataset.read_options, has_classes=True)
     return dataset
 

@@ -145,7 +145,7 @@ def _describe(doubt: Doubt, options: Mapping[str, str], unusable: Collection[str
     for remedy in doubt.remedies:
         if remedy.option not in unusable:
             flag = _flag(remedy.option, remedy.column, options)
-            sentences.append(f"{remedy.advice}, add {flag} to the command.")
+            sentences.append(f"{remedy.advice} add {flag} to the command.")
     if doubt.declaration in _DECLARATIONS:
         declaration = _Declaration(doubt.declaration, doubt.column)
         flag = _flag("assume", declaration.item, options)

@@ -116,7 +116,7 @@ class Reading:
             kinds = (_about_kind(kind, names) for kind, names in self.columns.items())
             yield f"Columns: {', '.join(kinds)}."
         if self.decisive:
-            yield f"Each of these inputs nearly decides the label alone: {listing(self.decisive)}."
+            yield f"Nearly deciding the label alone: {listing(self.decisive)}."
         if self.alike_within:
             yield (
                 f"Labels are alike within the values of {listing(self.alike_within)}, so nothing "
@@ -240,7 +240,7 @@ def _with_columns(
 def of_examples(dataset: Dataset, encoder: Encoder, found: Inspection) -> Reading:
     """The account of labelled examples, as this encoder takes them."""
     x, classes = dataset.x, encoder.classes
-    label = x.raw.options.label_column if isinstance(x, Table) else encoder.label_column
+    label = _label_as_spelled(x) if isinstance(x, Table) else encoder.label_column
     kinds = kinds_of(label, dataset.group_column, dataset.subgroups) | encoder._kinds
     reading = of_source(dataset.name, x, kinds).counting(found, dataset.groups)
     values, counts = np.unique(dataset.y[found.rows], return_counts=True)
@@ -256,6 +256,13 @@ def of_examples(dataset: Dataset, encoder: Encoder, found: Inspection) -> Readin
         test_rows=0 if dataset.y_test is None else len(dataset.y_test),
         warnings=(*reading.warnings, *test_notes),
     )
+
+
+def _label_as_spelled(table: Table) -> str | None:
+    """The name of the label column as the table has it. An option may spell it otherwise."""
+    name = table.raw.options.label_column
+    places = table.raw.by_key.get(column_key(name)) if name else None
+    return table.raw.names[places[0]] if places else name
 
 
 def kinds_of(label: str | None, group: str | None, subgroups: Iterable[str]) -> dict[str, str]:

@@ -14,7 +14,7 @@ class Remedy(NamedTuple):
     """An option that removes the cause of a doubt.
 
     Attributes:
-      advice: The sentence up to the flag, such as "To leave it out".
+      advice: The sentence up to the flag, such as "To leave it out,".
       option: The field of `ReadOptions`.
       column: Its value, or the item to add if it is a list.
     """
@@ -70,7 +70,7 @@ class Notes:
 
 def ignoring(column: str) -> Remedy:
     """The remedy of hiding a table's column from the model."""
-    return Remedy("To leave it out", "ignore_columns", column)
+    return Remedy("To leave it out,", "ignore_columns", column)
 
 
 def warn(message: str) -> None:

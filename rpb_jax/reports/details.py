@@ -171,7 +171,7 @@ def _method(certificate: Certificate | StreamCertificate) -> list[str]:
     tails = "Each rate is bounded by the exact binomial tail (Clopper–Pearson)."
     if any(share.claim == "betting_loss" for share in certificate.ledger):
         tails = _BY_VALUES + " Any rate of mistakes is bounded by the exact binomial tail."
-    if not certificate.stages:
+    if certificate.kind == "predictions":
         compared = any(claim.metric == "wins" for claim in certificate.claims)
         return [tails] + [
             "Which model is better is the exact sign test on the examples where just one errs. "

@@ -4,16 +4,21 @@ import collections
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from rpb_jax.base import same_values
 from rpb_jax.certificates import Claim, Confusion, StreamCertificate, claims
 from rpb_jax.certificates.asking import Aim
 from rpb_jax.certificates.base_certificate import headline, missed_aims, remarks
 from rpb_jax.certificates.certificate import Certificate
 from rpb_jax.certificates.confusion import UNKNOWN
 from rpb_jax.certificates.wording import percent, quoted, terms_of
+from rpb_jax.reports import review
 from rpb_jax.reports.subject import Subject
 
-_CLASSES_NAMED, _COLUMNS_NAMED = 10, 8
-_LARGEST_MATRIX, _CONFUSIONS_LISTED = 10, 10
+_CLASSES_NAMED = 10
+_COLUMNS_NAMED = 8
+_DECISIVE_NAMED = 3
+_LARGEST_MATRIX = 10
+_CONFUSIONS_LISTED = 10
 _SHUFFLED_BY_SEED_ALONE = (
     "This was made by an earlier release, which shuffled by the seed alone. If the file was "
     "sorted, or the data were generated from the same seed, start it again in a new directory."
@@ -95,7 +100,8 @@ def task(subject: Subject) -> str:
         if len(subject.classes) > _CLASSES_NAMED:
             target = f"one of {len(subject.classes):,} classes"
     if subject.label_column not in (None, "label"):
-        target = f'"{subject.label_column}" ({target})'
+        reading = subject.readings[0]
+        target = f'"{(reading and reading.label) or subject.label_column}" ({target})'
     unit = subject.certificate.unit
     data = f"{subject.n:,} examples" if unit is None else f'{subject.n:,} groups ("{unit}")'
     data += "" if subject.dataset in (None, "arrays") else f" from {subject.dataset}"
@@ -185,7 +191,8 @@ def subgroup_claims(certificate: Certificate | StreamCertificate) -> list[Part]:
 def weighing(certificate: Certificate | StreamCertificate) -> str:
     """With groups, a sentence on what the bars count, with a space before it."""
     terms = terms_of(certificate)
-    return "" if terms.unit is None else f" All figures are about {terms.population}."
+    population = terms.population_under(certificate.assumptions)
+    return "" if terms.unit is None else f" All figures are about {population}."
 
 
 def notes(subject: Subject) -> list[str]:
@@ -194,16 +201,22 @@ def notes(subject: Subject) -> list[str]:
     # Once one model is shown to be better, that the other is not needs no saying.
     winners = {c.classifier for c in comparisons if c.metric == "wins" and (c.lower or 0) > 0.5}
     verdicts = [c.statement() for c in comparisons if c.versus not in winners]
-    earlier = [_SHUFFLED_BY_SEED_ALONE] * subject.by_seed_alone
-    doubts = sum(len(reading.warnings) for reading in subject.readings if reading)
-    warned = f'Reading the data gave {doubts} warning{"s" * (doubts > 1)}: see "What was read".'
-    return [
-        *missed_aims(subject.certificate),
-        *remarks(subject.certificate),
-        *verdicts,
-        *earlier,
-        *[warned] * (doubts > 0),
+    lines = [*missed_aims(subject.certificate), *remarks(subject.certificate), *verdicts]
+    narrowed = same_values.narrowing(subject.certificate.assumptions)
+    if narrowed:
+        lines.append(f"The guarantees are about new rows {narrowed}.")
+    lines += [
+        f"The input {quoted(each.name)} nearly decides the label alone. Check that it will be "
+        "known before the label is."
+        for each in review.decisive_inputs(subject)[:_DECISIVE_NAMED]
     ]
+    if subject.by_seed_alone:
+        lines.append(_SHUFFLED_BY_SEED_ALONE)
+    count = sum(len(reading.warnings) for reading in subject.readings if reading)
+    if count:
+        noun = "warning" if count == 1 else "warnings"
+        lines.append(f'Reading the data gave {count} {noun}: see "What was read".')
+    return lines
 
 
 def readings(subject: Subject) -> list[tuple[str, list[str], tuple[str, ...]]]:
@@ -228,7 +241,7 @@ def matrices(subject: Subject) -> list[Matrix]:
 def matrix_caption(subject: Subject) -> str:
     """Which examples the confusions were counted on."""
     text = "What was seen, not what is guaranteed."
-    if not subject.certificate.stages:
+    if subject.certificate.kind == "predictions":
         return text
     certificate, last = subject.certificate, subject.certificate.stages[-1]
     units = terms_of(certificate).units
@@ -245,8 +258,9 @@ def matrix_caption(subject: Subject) -> str:
 
 def _inputs(subject: Subject) -> str:
     assert subject.encoder is not None
-    columns, shape = subject.encoder.columns, subject.encoder.input_shape
-    if columns is not None:
+    shape = subject.encoder.input_shape
+    columns = tuple(each.name for kind in review.inputs(subject).values() for each in kind)
+    if columns:
         counted = "the column" if len(columns) == 1 else f"{len(columns):,} columns:"
         return f"{counted} {_listed(columns, _COLUMNS_NAMED, 'and')}"
     if subject.encoder.feature_map is not None:
