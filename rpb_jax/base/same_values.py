@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from rpb_jax.base.errors import printable
 
 # Stored certificates hold these words.
-_START = "New rows are taken to have only the values that these have of the column "
+_START = "New rows are drawn as these were, and bring no new value of the column "
 
 
 def assume(columns: Iterable[str]) -> tuple[str, ...]:

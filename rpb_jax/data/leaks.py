@@ -80,7 +80,7 @@ def _counters(excerpt: Excerpt) -> Iterator[tuple[str, str]]:
             yield heading.name, "numbers the rows" if is_whole else "rises or falls with the rows"
         elif may_pass and is_whole and _has_many_numbers(column):
             passes += 1
-            if _share_explained_by_count(excerpt, heading) > (0 if are_sorted else _SORTED):
+            if _counts_sorted_rows(excerpt, heading, are_sorted):
                 yield heading.name, "numbers the rows"
 
 
@@ -99,14 +99,14 @@ def _has_many_numbers(column: Column) -> bool:
     return np.isnan(numbers).mean() <= 0.05 and len(np.unique(numbers)) > len(numbers) / 10
 
 
-def _share_explained_by_count(excerpt: Excerpt, heading: Heading) -> float:
-    """The share of the labels' variance that a column explains, if it counts the rows; or 0."""
+def _counts_sorted_rows(excerpt: Excerpt, heading: Heading, are_sorted: bool) -> bool:
+    """Whether a column counts the rows, and tells of their labels. These may be sorted already."""
     values = excerpts.whole_column(excerpt.x, heading)
     steps = np.diff(np.sort(values))
     is_unique = np.mean(steps > 0) > 0.95
     is_serial = is_unique and (_are_even(steps) or clusters.looks_like_identifier(heading.name))
-    if not (is_serial or _counts_down_the_file(values)):
-        return 0.0
+    if not (is_serial or (are_sorted and _counts_down_the_file(values))):
+        return False
     # Of a long table, stretches of successive numbers are compared.
     rows = excerpt.counted[np.argsort(values[excerpt.counted], kind="stable")]
     every = 1 + len(rows) // _MOST_ROWS_COMPARED
@@ -115,7 +115,8 @@ def _share_explained_by_count(excerpt: Excerpt, heading: Heading) -> float:
     # Short ranges show short runs of one label. Long ones show a count that starts again.
     ranges = [Clusters.of_ranges(numbers, size) for size in (_RANGE, len(rows) // 20 + _RANGE)]
     outcomes = excerpt.at(rows).labels
-    return max(each.likeness(labels).within for each in ranges for labels in outcomes)
+    share = max(each.likeness(labels).within for each in ranges for labels in outcomes)
+    return share > (0 if are_sorted else _SORTED)
 
 
 def _counts_down_the_file(values: np.ndarray) -> bool:

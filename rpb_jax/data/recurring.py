@@ -62,14 +62,11 @@ def examine(excerpt: Excerpt, *, is_for_training: bool, has_copies: bool) -> Rec
     judge = functools.partial(_judge, is_for_training=is_for_training, has_copies=has_copies)
     judged = [(judge(candidate), candidate) for candidate in _candidates(excerpt)]
     found = [_Finding(kind, candidate) for kind, candidate in judged if kind is not None]
-    doubts = []
-    alike_within = []
-    for finding, followers in _with_followers(found):
-        if finding.kind is not Kind.CLUSTER:
-            doubts.append(_doubt(finding, followers))
-        if finding.kind is not Kind.LEAK:
-            alike_within.append(finding.candidate.name)
-    return Recurring(tuple(doubts), tuple(alike_within))
+    leaders = _with_followers(found)
+    return Recurring(
+        tuple(_doubt(each, others) for each, others in leaders if each.kind is not Kind.CLUSTER),
+        tuple(each.candidate.name for each, _ in leaders),
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -265,7 +262,7 @@ def _count_pairs(sizes: np.ndarray) -> float:
     return float(sizes @ (sizes - 1.0) / 2)
 
 
-def _with_followers(found: Sequence[_Finding]) -> Iterator[tuple[_Finding, list[str]]]:
+def _with_followers(found: Sequence[_Finding]) -> list[tuple[_Finding, list[str]]]:
     """The findings, each with the names of the columns that show nothing more than it does.
 
     A patient's birthday and postcode recur with the patient, and need no doubts of their own.
@@ -283,7 +280,7 @@ def _with_followers(found: Sequence[_Finding]) -> Iterator[tuple[_Finding, list[
                 break
         else:
             leaders.append((finding, []))
-    return iter(leaders)
+    return leaders
 
 
 def _follows(finding: _Finding, leader: _Finding) -> bool:
@@ -316,14 +313,14 @@ def _doubt(finding: _Finding, followers: Sequence[str]) -> Doubt:
         f"and {seen}"
     )
     if followers:
-        cause += f" (likewise {listing(followers, 3)}, which it decides)"
+        cause += f" (it also fixes {listing(followers, 3)})"
     cause += ". If it says whose row it is, as a patient's number does, they are not independent"
     remedies = []
     gaps = len(candidate.excerpt.counted) - counts.sum()
     if is_table:
-        advice = "To count each value once"
+        advice = "To keep the rows of each value together,"
         if gaps:
-            advice = f"To count each value once, fill in its {gaps:,} missing values; then"
+            advice += f" first fill in its {gaps:,} missing values, and then"
         remedies.append(Remedy(advice, "group_column", name))
     else:
         cause += ": pass it as `groups`"

@@ -47,7 +47,7 @@ def leave_out(raw: RawTable, key: str) -> RawTable:
         return raw
 
     doubts = list(raw.notes.doubts)
-    as_a_class = (Remedy("If that is a class, and marks nothing", "missing", ""),)
+    as_a_class = (Remedy("If that is a class, and marks nothing,", "missing", ""),)
     for is_such, remedies in ((is_empty, ()), (is_marked, as_a_class)):
         if is_such.any():
             row = np.argmax(is_such)

@@ -14,7 +14,7 @@ import jinja2
 
 from rpb_jax.base import files
 from rpb_jax.base.errors import RpbError
-from rpb_jax.reports import details, figures, overview, replacement
+from rpb_jax.reports import details, figures, overview, replacement, review
 from rpb_jax.reports.details import Section
 from rpb_jax.reports.subject import Subject
 from rpb_jax.store.comparisons import StoredComparison
@@ -46,6 +46,7 @@ def write_page(target: pathlib.Path, summary: Section | None, subjects: Sequence
         subjects=subjects,
         overview=overview,
         details=details,
+        review=review,
     )
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from rpb_jax.base.errors import RpbError
 from rpb_jax.base.files import resolve_path
-from rpb_jax.data import doubts, roles
-from rpb_jax.data.dataset import Dataset, unambiguous
+from rpb_jax.data import doubts, inspection, roles
+from rpb_jax.data.dataset import Dataset
 from rpb_jax.data.encoding.encoder import Encoder
 from rpb_jax.data.inputs import Inputs, as_inputs
 from rpb_jax.data.messages import warn
@@ -34,7 +34,11 @@ def load(source: str | os.PathLike[str] = "mnist_sample", **options: Any) -> Dat
         for each class.
       **options: The fields of `ReadOptions`.
     """
-    return unambiguous(read(source, options))
+    dataset = read(source, options)
+    # Only a doubt about the source is refused now, but the refusal lists the others too.
+    if doubts.unsettled(dataset.doubts, dataset.read_options, has_classes=True):
+        doubts.refuse(inspection.inspect(dataset).doubts, dataset.read_options, has_classes=True)
+    return dataset
 
 
 def read(
