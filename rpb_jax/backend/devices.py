@@ -6,13 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rpb_jax.base.errors import RpbError
 from rpb_jax.base.trees import PyTree
+from rpb_jax.core.sharding import Shards
 
 _AMPERE = 8
 _AXIS = "examples"
@@ -36,6 +35,11 @@ class Devices:
     def platform(self) -> str:
         """The kind of device: "cpu", "gpu" or "tpu"."""
         return self.mesh.devices.flat[0].platform
+
+    @property
+    def shards(self) -> Shards:
+        """Inside `on_each`: how the devices divide a batch."""
+        return Shards((_AXIS,) if self.mesh.size > 1 else ())
 
     def check_bfloat16(self) -> None:
         """Refuses NVIDIA's GPUs from before Ampere, which cannot multiply in bfloat16."""
@@ -74,21 +78,13 @@ class Devices:
             function, mesh=self.mesh, in_specs=whole, out_specs=whole, check_vma=False
         )(*arguments)
 
-    def over_examples(self, function: Callable, weights: PyTree, examples: PyTree) -> PyTree:
-        """Inside `on_each`: `function(weights, examples)`, each device taking some examples.
-
-        The devices talk once on the way forward and once on the way back; left to itself, XLA
-        makes a dozen exchanges. The results must be arrays of one shape.
-        """
-        if self.mesh.size == 1:
-            return function(weights, examples)
-        results = function(_with_summed_gradient(weights), jax.tree.map(_own_part, examples))
-        leaves, structure = jax.tree.flatten(results)
-        return jax.tree.unflatten(structure, jnp.unstack(_gathered(jnp.stack(leaves, 1)), axis=1))
-
     def divided(self, function: Callable, shared: PyTree, examples: PyTree) -> PyTree:
         """Inside `jit`: `function(shared, examples)`, each device taking some examples."""
-        return self.on_each(functools.partial(self.over_examples, function), shared, examples)
+
+        def on_device(shared: PyTree, examples: PyTree) -> PyTree:
+            return self.shards.map_rows(functools.partial(function, shared), examples)
+
+        return self.on_each(on_device, shared, examples)
 
     def everywhere(self, tree: PyTree) -> PyTree:
         """Inside `jit`: has every device hold all of `tree`, so that every process can read it."""
@@ -98,29 +94,3 @@ class Devices:
         """How much data may stay on each device."""
         limit = (self.mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
         return _RESIDENT_BYTES_ON_CPU if limit is None else limit // 3
-
-
-def _own_part(batch: jax.Array) -> jax.Array:
-    size = len(batch) // jax.lax.axis_size(_AXIS)
-    return jax.lax.dynamic_slice_in_dim(batch, size * jax.lax.axis_index(_AXIS), size)
-
-
-@jax.custom_vjp
-def _gathered(part: jax.Array) -> jax.Array:
-    return jax.lax.all_gather(part, _AXIS, tiled=True)
-
-
-_gathered.defvjp(lambda part: (_gathered(part), None), lambda _, whole: (_own_part(whole),))
-
-
-@jax.custom_vjp
-def _with_summed_gradient(weights: PyTree) -> PyTree:
-    return weights
-
-
-def _sum_over_devices(_: None, gradient: PyTree) -> tuple[PyTree]:
-    flat, restore = ravel_pytree(gradient)
-    return (restore(jax.lax.psum(flat, _AXIS)),)
-
-
-_with_summed_gradient.defvjp(lambda weights: (weights, None), _sum_over_devices)

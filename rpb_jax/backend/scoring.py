@@ -16,7 +16,7 @@ from rpb_jax.backend.processes import identical_programs
 from rpb_jax.base import compiling
 from rpb_jax.base.trees import PyTree, per_structure
 from rpb_jax.core import measuring
-from rpb_jax.core.measuring import PerExample as Score
+from rpb_jax.core.losses import PerExample as Score
 from rpb_jax.posteriors import Posterior
 from rpb_jax.randomness.keys import key_of
 from rpb_jax.sampling import PerExampleModel

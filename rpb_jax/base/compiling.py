@@ -62,13 +62,18 @@ def jit(runs: Runs, **options: Any) -> Callable[[Callable], Callable]:
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            # Only the outermost `jit` may have options. Inside another, even a constant is traced.
-            is_plain = jax.default_backend() != "cpu" or isinstance(_zero(), jax.core.Tracer)
+            # Only the outermost `jit` may have options.
+            is_plain = jax.default_backend() != "cpu" or is_inside_jit()
             return (plain if is_plain else tuned())(*args, **kwargs)
 
         return call
 
     return decorate
+
+
+def is_inside_jit() -> bool:
+    """Whether a program is being traced, in which even a constant is."""
+    return isinstance(_zero(), jax.core.Tracer)
 
 
 def repeat(

@@ -42,6 +42,16 @@ def shaped_like(template: PyTree, named: dict[str, Any]) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(template), [named[path] for path in expected])
 
 
+def merge(one: PyTree, other: PyTree) -> PyTree:
+    """Joins two trees of one structure, each of which has None where the other has a leaf."""
+    return jax.tree.map(
+        lambda own, others: others if own is None else own,
+        one,
+        other,
+        is_leaf=lambda node: node is None,
+    )
+
+
 def per_structure(function: Callable[..., Result]) -> Callable[..., Result]:
     """Remembers `function(tree, *hashable)` as `jit` would: by structure, shapes and types.
 

@@ -1,19 +1,27 @@
 """What a stage minimizes: its own bound, with a differentiable stand-in for the loss."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from rpb_jax import sampling
+from rpb_jax.base.arrays import as_float, float_type, read_array
 from rpb_jax.base.errors import RpbError
-from rpb_jax.core import surrogates
-from rpb_jax.core.measuring import PerExample, zero_one
+from rpb_jax.base.trees import PyTree
+from rpb_jax.core import inputs, losses, sharding, surrogates
+from rpb_jax.core.losses import PerExample, zero_one
+from rpb_jax.core.sharding import Shards
 from rpb_jax.posteriors import Posterior
 from rpb_jax.randomness import keys, noise
+from rpb_jax.sampling import Outputs
 
+# The rows' own keys are numbered from 0, and no batch has so many.
+_REFERENCE_KEY = np.uint32(2**31 - 1)
 _NEWTON_STEPS = 6
 
 
@@ -29,25 +37,26 @@ class Goal(NamedTuple):
       regularizers: Further numbers for another objective, such as that of a single network.
     """
 
-    n_eval: float
-    steps: float
-    gamma: float = 0.0
-    kl_weight: float = 1.0
-    delta: float = 0.025
+    n_eval: ArrayLike
+    steps: ArrayLike
+    gamma: ArrayLike = 0.0
+    kl_weight: ArrayLike = 1.0
+    delta: ArrayLike = 0.025
     regularizers: Any = None
 
 
 class Batch(NamedTuple):
     """Inputs and labels; `weight` 0 marks padding; `reference` is the reference's loss."""
 
-    x: jax.Array
-    y: jax.Array
+    x: PyTree
+    y: PyTree
     weight: jax.Array | None = None
     reference: jax.Array | None = None
 
     def shares(self) -> jax.Array:
         """The weights, scaled to a sum of 1."""
-        weight = jnp.ones(len(self.y), jnp.float32) if self.weight is None else self.weight
+        ones = jnp.ones(sharding.count_rows(self.y), jnp.float32)
+        weight = ones if self.weight is None else as_float(self.weight)
         return weight / jnp.sum(weight)
 
 
@@ -60,13 +69,68 @@ class Info(NamedTuple):
     error: jax.Array
 
 
-def _outputs(
-    key: jax.Array, apply: sampling.Apply, posterior: Posterior, x: jax.Array
-) -> sampling.Outputs:
-    network, rows = sampling.as_network(apply, posterior.mean, x), jnp.arange(len(x), dtype="u4")
-    return sampling.training_outputs(
-        key, network, posterior, x, rows, platform=jax.default_backend()
+@dataclasses.dataclass(frozen=True)
+class DividedApply:
+    """`apply`, for an objective on several devices. `draw_outputs` divides the batch among them."""
+
+    apply: sampling.Apply
+    shards: Shards
+
+    def __call__(self, params: PyTree, x: PyTree) -> jax.Array:
+        return self.apply(params, x)  # type: ignore[operator]
+
+
+def read_batch(batch: Batch) -> Batch:
+    """The batch as arrays that all have the same rows."""
+    if not isinstance(batch, Batch):
+        raise RpbError(f"batch must be a core.Batch(x, y), not a {type(batch).__name__}")
+    x, y = inputs.read_rows(batch.x, batch.y)
+    shape = (sharding.count_rows(y),)
+
+    def read_column(name: str, column: ArrayLike | None) -> Any:
+        if column is None:
+            return None
+        array = read_array(f"batch.{name}", column)
+        if array.shape != shape:
+            raise RpbError(f"batch.{name} must have the shape {shape}, not {array.shape}")
+        return array
+
+    weight = read_column("weight", batch.weight)
+    return Batch(x, y, weight, read_column("reference", batch.reference))
+
+
+def read_goal(goal: Goal) -> Goal:
+    """The goal with one number in each place. Three would be spread over the three events."""
+    if not isinstance(goal, Goal):
+        raise RpbError(f"goal must be a core.Goal(n_eval, steps), not a {type(goal).__name__}")
+    return goal._replace(
+        n_eval=inputs.read_setting("n_eval", goal.n_eval, inputs.POSITIVE),
+        steps=inputs.read_setting("steps", goal.steps, inputs.NOT_NEGATIVE),
+        gamma=inputs.read_setting("gamma", goal.gamma, inputs.FROM_ZERO_TO_ONE),
+        kl_weight=inputs.read_setting("kl_weight", goal.kl_weight, inputs.NOT_NEGATIVE),
+        delta=inputs.read_setting("delta", goal.delta, inputs.POSITIVE),
     )
+
+
+def draw_outputs(key: jax.Array, apply: sampling.Apply, posterior: Posterior, x: PyTree) -> Outputs:
+    """The outputs that `objective` trains on, of shape (rows, ...).
+
+    A dense layer's activations are sampled for each row, and all other weights are drawn once for
+    the batch. That is fine for a gradient, and never for a certificate.
+    """
+    shards = Shards()
+    if isinstance(apply, DividedApply):
+        shards = apply.shards
+        apply = apply.apply
+    key = keys.threefry_key(key)
+
+    def draw(rows: tuple[PyTree, jax.Array]) -> Outputs:
+        (x, numbers), own_posterior = sharding.vary_alike((rows, posterior))
+        network, random = sampling.as_network(apply, own_posterior, x)
+        platform = jax.default_backend()
+        return sampling.training_outputs(key, network, random, x, numbers, platform=platform)
+
+    return shards.map_rows(draw, (x, jnp.arange(sharding.count_rows(x), dtype=np.uint32)))
 
 
 def objective(
@@ -82,7 +146,7 @@ def objective(
     bound: str | Callable = "kl",
     loss: PerExample = zero_one,
     class_weights: jax.Array | None = None,
-    outputs: Callable[..., sampling.Outputs] = _outputs,
+    outputs: Callable[..., Outputs | jax.Array] = draw_outputs,
 ) -> tuple[jax.Array, Info]:
     """An estimate of the stage's bound E_t from one batch, which can be differentiated.
 
@@ -99,49 +163,99 @@ def objective(
       posterior: The distribution that is trained.
       prior: What the KL is measured from. Unless `batch.reference` holds losses that were drawn
         ahead, it is also the reference.
-      batch: Inputs of shape (rows, ...) and labels of shape (rows,).
+      batch: Inputs and labels, as for `train_stage`.
       goal: n, γ and δ.
       kl: The KL, if it is not `posterior.pure_kl(prior)`.
       surrogate: "margin", "paper", "neurips", or a function of one example's (outputs, label).
+        The named ones need scores of classes on the outputs' last axis. With a label for each
+        position before it, as in a sequence, they average over those that are not negative.
       bound: "kl", "mcallester", "quadratic", "lambda", "bbb", or a function of (risk, ε).
       loss: The loss that will be certified. It is only reported, as `error`.
       class_weights: Shape (classes,). Factors on each class's part in the risk.
-      outputs: `outputs(key, apply, posterior, x)` draws the outputs; replace it to change how.
+      outputs: `outputs(key, apply, posterior, x)` draws the outputs, as `draw_outputs` does.
+        Yours may give a plain array with a row for each row of `x`.
 
     Returns:
       The value, and diagnostics for `jax.grad(..., has_aux=True)`.
     """
-    for name in ("n_eval", "gamma", "kl_weight", "delta"):
-        # Three numbers would be spread over the three events without an error.
-        if np.size(number := getattr(goal, name)) != 1:
-            raise RpbError(
-                f"{name} must be one number, not of shape {np.shape(number)}: to vary it between "
-                "stages, call train_stage for each"
-            )
-    key, stand_in = keys.threefry_key(key), surrogates.named(surrogate)
-    drawn = outputs(key, apply, posterior, batch.x)
-    losses = jax.vmap(stand_in.loss)(drawn, batch.y)
-    if (reference := batch.reference) is None:
-        other = outputs(noise.training_fold_in(key, np.uint32(2**31 - 1)), apply, prior, batch.x)
-        reference = jax.vmap(stand_in.loss)(sampling.Outputs(other.values), batch.y)
-    shares = batch.shares()
-    error = jnp.sum(shares * jax.vmap(loss)(drawn.values, batch.y))
-    if class_weights is not None:
-        shares = batch._replace(weight=shares * class_weights[batch.y]).shares()
+    key = keys.threefry_key(key)
+    batch = jax.tree.map(jnp.asarray, read_batch(batch))
+    posterior = inputs.read_posterior("posterior", posterior)
+    prior = inputs.read_posterior("prior", prior)
+    stand_in = surrogates.named(surrogate)
+    reference_key = noise.training_fold_in(key, _REFERENCE_KEY)
 
+    drawn = _read_outputs(outputs(key, apply, posterior, batch.x), batch)
+    if callable(surrogate):
+        surrogates.warn_without_gradient(surrogate, drawn.values, batch.y)
+    own_losses = jax.vmap(stand_in.loss)(drawn, batch.y)
+    reference = batch.reference
+    if reference is None:
+        other = _read_outputs(outputs(reference_key, apply, prior, batch.x), batch)
+        reference = jax.vmap(stand_in.loss)(Outputs(other.values), batch.y)
+    if kl is None:
+        kl = posterior.pure_kl(prior)  # type: ignore[attr-defined]
+
+    def cast(number: ArrayLike) -> jax.Array:
+        return jnp.asarray(number, float_type(own_losses))
+
+    shares = cast(batch.shares())
+    error = jnp.sum(shares * cast(_report_losses(loss, drawn.values, batch.y, own_losses)))
+    if class_weights is not None:
+        weight = shares * cast(_weigh_classes(class_weights, drawn.values, batch.y))
+        shares = weight / jnp.sum(weight)
+
+    n_eval, _, gamma, kl_weight, delta = map(cast, read_goal(goal)[:5])
     # With γ = 0 only the middle event has weight, and the plain loss takes its place.
-    gamma = jnp.asarray(goal.gamma)
     events = jnp.where(
         gamma > 0,
-        jax.vmap(stand_in.events, (0, 0, None))(losses, reference, gamma),
-        stand_in.plain(losses, drawn.values.shape[-1])[:, None],
+        jax.vmap(stand_in.events, (0, 0, None))(own_losses, cast(reference), gamma),
+        stand_in.plain(own_losses, drawn.values.shape[-1])[:, None],
     )
     risks = jnp.sum(shares[:, None] * events, axis=0)
-    kl = posterior.pure_kl(prior) if kl is None else kl  # type: ignore[attr-defined]
-    epsilon = (goal.kl_weight * kl + jnp.log(2 * jnp.sqrt(goal.n_eval) / goal.delta)) / goal.n_eval
+    epsilon = (kl_weight * cast(kl) + jnp.log(2 * jnp.sqrt(n_eval) / delta)) / n_eval
     weights = jnp.stack([gamma, 1 - gamma, gamma])
     value = jnp.sum(weights * _bound_named(bound)(risks, epsilon)) - gamma
-    return value, Info(value, jnp.sum(weights * risks) - gamma, kl, error)
+    return value, Info(value, jnp.sum(weights * risks) - gamma, cast(kl), error)
+
+
+def _read_outputs(drawn: Outputs | jax.Array, batch: Batch) -> Outputs:
+    """What an `outputs` function gave, with the outputs of each row on the axes after the first."""
+    if not isinstance(drawn, Outputs):
+        drawn = Outputs(read_array("the result of outputs", drawn))  # type: ignore[arg-type]
+    rows = sharding.count_rows(batch.y)
+    if drawn.values.shape[:1] != (rows,):
+        raise RpbError(
+            f"outputs must give a row for each of the batch's {rows}, not the shape "
+            f"{drawn.values.shape}"
+        )
+    shape = (rows, *(drawn.values.shape[1:] or (1,)))
+    return jax.tree.map(lambda leaf: as_float(leaf).reshape(shape), drawn)
+
+
+def _report_losses(
+    loss: PerExample, outputs: jax.Array, y: PyTree, surrogate_losses: jax.Array
+) -> jax.Array:
+    """The losses for `Info.error`. Where the default, 0-1, has no meaning, the surrogate's."""
+
+    def report(outputs: jax.Array, label: PyTree, surrogate_loss: jax.Array) -> jax.Array:
+        has_one_class = outputs.ndim == 1 and losses.has_class_labels(outputs, label)
+        if loss is zero_one and not has_one_class:
+            return surrogate_loss
+        return losses.evaluate_loss("loss", loss, outputs, label)
+
+    return jax.vmap(report)(outputs, y, surrogate_losses)
+
+
+def _weigh_classes(class_weights: ArrayLike, outputs: jax.Array, y: PyTree) -> jax.Array:
+    """The weight of each row's class."""
+    weights = jnp.asarray(read_array("class_weights", class_weights))
+    if weights.shape != outputs.shape[1:] or jnp.shape(y) != outputs.shape[:1]:
+        raise RpbError(
+            "class_weights needs one class a row and one weight for each class, not the shape "
+            f"{weights.shape} for outputs of shape {outputs.shape[1:]}"
+        )
+    return weights[y.astype(np.int32)]
 
 
 def _bound_named(bound: str | Callable) -> Callable[[jax.Array, jax.Array], jax.Array]:
@@ -165,7 +279,7 @@ def _quadratic(risk: jax.Array, epsilon: jax.Array) -> jax.Array:
 
 
 def _lambda(risk: jax.Array, epsilon: jax.Array) -> jax.Array:
-    best = jax.lax.stop_gradient(2 / (jnp.sqrt(2 * risk / epsilon + 1) + 1))
+    best = 2 / (jnp.sqrt(2 * risk / epsilon + 1) + 1)
     return (risk + epsilon / best) / (1 - best / 2)
 
 
@@ -176,18 +290,18 @@ def _bayes_by_backprop(risk: jax.Array, epsilon: jax.Array) -> jax.Array:
 def _kl(risk: jax.Array, epsilon: jax.Array) -> jax.Array:
     # Where the inverse is undefined or flat, the objective goes on with slope 1.
     inner_risk = jnp.clip(risk, 1e-4, 1 - 1e-4)
-    inner_epsilon = jnp.minimum(epsilon, 1)
-    inverse = _kl_inverse(inner_risk, inner_epsilon)
+    inner_epsilon = jnp.clip(epsilon, 1e-12, 1)
+    inverse = inner_risk + _kl_gap(inner_risk, inner_epsilon)
     return inverse + (risk - inner_risk) + (epsilon - inner_epsilon)
 
 
-def _kl_inverse(risk: jax.Array, epsilon: jax.Array) -> jax.Array:
-    """kl⁺ and its gradient by Newton's method.
+@jax.custom_jvp
+def _kl_gap(p: jax.Array, e: jax.Array) -> jax.Array:
+    """kl⁺(p, e) − p by Newton's method.
 
     `bounds.kl_inverse_upper` proves its rounding, and for that would be a third of all that is
     compiled for a small network's step. An objective needs no proof.
     """
-    p, e = jax.lax.stop_gradient((risk, jnp.maximum(epsilon, 1e-12)))
 
     def improve(_: int, gap: jax.Array) -> jax.Array:
         excess = -p * jnp.log1p(gap / p) - (1 - p) * jnp.log1p(-gap / (1 - p)) - e
@@ -196,10 +310,17 @@ def _kl_inverse(risk: jax.Array, epsilon: jax.Array) -> jax.Array:
     # Both lie above the root, from where the steps fall towards it, since the kl is convex.
     near = jnp.sqrt(2 * p * (1 - p) * e) + 2 * e
     far = (1 - p) * (1 - jnp.maximum(jnp.exp((p * jnp.log(p) - e) / (1 - p)), 1e-5))
-    gap = jax.lax.fori_loop(0, _NEWTON_STEPS, improve, jnp.minimum(near, far))
+    return jax.lax.fori_loop(0, _NEWTON_STEPS, improve, jnp.minimum(near, far))
+
+
+@_kl_gap.defjvp
+def _kl_gap_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    """By implicit differentiation. It calls `_kl_gap` again, so that all orders are right."""
+    p, e = primals
+    gap = _kl_gap(p, e)
     by_epsilon = (p + gap) * (1 - p - gap) / gap
     by_risk = by_epsilon * (jnp.log1p(gap / p) - jnp.log1p(-gap / (1 - p)))
-    return p + gap + by_risk * (risk - p) + by_epsilon * (epsilon - e)
+    return gap, (by_risk - 1) * tangents[0] + by_epsilon * tangents[1]
 
 
 OBJECTIVES: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {

@@ -1,8 +1,9 @@
 """The whole method: shuffle, train and measure stage by stage, and carry the bound along."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +12,18 @@ import optax
 from jax.typing import ArrayLike
 
 from rpb_jax import bounds
-from rpb_jax.base import compiling
+from rpb_jax.base import compiling, program_cache
+from rpb_jax.base.arrays import Array, is_traced
 from rpb_jax.base.errors import RpbError
+from rpb_jax.base.trees import PyTree
 from rpb_jax.bounds._rounding import round_up
-from rpb_jax.core import rows
-from rpb_jax.core.measuring import PerExample, count_errors, count_values, summed, zero_one
-from rpb_jax.core.objectives import Info, objective
-from rpb_jax.core.training import train_stage
-from rpb_jax.posteriors import Posterior
+from rpb_jax.core import inputs, measuring, sharding, shuffling, training
+from rpb_jax.core.losses import PerExample, zero_one
+from rpb_jax.core.objectives import Goal, Info
+from rpb_jax.core.settings import Settings, read_settings
+from rpb_jax.core.sharding import AxisName, Shards
+from rpb_jax.core.training import Descent, Objective
+from rpb_jax.posteriors import Gaussian, Parameterization, Posterior, leaves
 from rpb_jax.randomness import keys
 from rpb_jax.sampling import Apply
 
@@ -28,14 +33,19 @@ class Recursion(NamedTuple):
 
     Attributes:
       posteriors: π_1 … π_T, stacked. `jax.tree.map(lambda a: a[-1], posteriors)` is the last.
-      counts: Shape (T, 4), as from `measure_stage`. The first stage has no reference. Under
-        betting they are from `measure_values`.
-      kl: KL(π_t‖π_{t−1}), rounded up.
-      bound: B_t, above the true error of a classifier drawn afresh from π_t for each example.
-      tightest: The same with the best γ at every stage, which costs nothing.
-      info: The diagnostics of training, of shape (T, steps).
+      counts: Shape (T, 4), as from `measure_stage`. The first stage has no reference, and one
+        without a share has zeros. Under "betting" they are from `measure_values`.
+      kl: KL(π_t‖π_{t−1}), rounded up. For a single network, the log-ratio that takes its place.
+      bound: B_t, above the true error of a classifier drawn afresh from π_t for each example, or
+        of the stage's single network.
+      tightest: The lowest bound that the same confidence pays for. Under "split_kl" it has the best
+        γ at every stage.
+      info: The diagnostics of training, of shape (T, steps); NaN after a shorter stage's last step.
       order: The shuffle: stage t trained on the rows `order[ends[t - 1]:ends[t]]`.
       upper: `tightest` in the loss's own units, if it has a `clip_at`; else the same.
+      excess_bound: E_t, above L(π_t) − γ·L(π_{t−1}). The first is B_1.
+      n: n_t, the number of rows that evaluate the stage.
+      networks: The parameters of each stage's single network, stacked; or None.
     """
 
     posteriors: Posterior
@@ -46,27 +56,60 @@ class Recursion(NamedTuple):
     info: Info
     order: jax.Array
     upper: jax.Array
+    excess_bound: jax.Array
+    n: jax.Array
+    networks: PyTree
+
+
+class _Task(NamedTuple):
+    """The numbers of a stage, which may be traced. With a first axis, those of all stages."""
+
+    start: Array
+    stop: Array
+    gamma: Array
+    share: Array
+    training_gamma: Array
+    training_delta: Array
+    kl_weight: Array
+
+
+class _Stage(NamedTuple):
+    """What a stage gives, or with a first axis all. The last two are for a single network."""
+
+    posterior: Posterior
+    counts: jax.Array
+    n: jax.Array
+    info: Info
+    network: PyTree
+    log_ratio: jax.Array | None
 
 
 def recursion(
     key: jax.Array,
     apply: Apply,
     prior: Posterior,
-    x: ArrayLike,
-    y: ArrayLike,
+    x: PyTree,
+    y: PyTree,
     *,
     ends: Sequence[int] | ArrayLike,
-    optimizer: optax.GradientTransformation,
-    steps: int,
-    gamma: ArrayLike = 0.5,
+    optimizer: optax.GradientTransformation | Sequence[optax.GradientTransformation],
+    steps: int | Sequence[int],
+    batch_size: int | Sequence[int] = 256,
+    kl_weight: ArrayLike | Sequence[float] = 1.0,
+    parameterization: str | Parameterization | Sequence[str | Parameterization] = "relative",
+    objective: Objective | Sequence[Objective | None] | None = None,
+    excess: bool = False,
+    gamma: ArrayLike | Sequence[float] = 0.5,
     delta: ArrayLike = 0.025,
     delta_mc: ArrayLike = 0.01,
-    excess: bool = False,
-    inequality: str = "split_kl",
+    shares: ArrayLike | Sequence[float] | None = None,
+    inequality: str | Callable = "split_kl",
+    classifier: str = "randomized",
     draws: int | None = None,
     loss: PerExample = zero_one,
-    clip_at: float | None = None,
-    **training: Any,
+    clip_at: ArrayLike | None = None,
+    block_bytes: int | None = None,
+    axis_name: AxisName = None,
 ) -> Recursion:
     """Trains and certifies T stages, each from the posterior of the one before.
 
@@ -76,109 +119,234 @@ def recursion(
     independent draws from one distribution and all other arguments were chosen without them. To
     keep the best of c calls, or of a `vmap` over c settings or keys, divide δ and δ′ by c.
 
-    Source: Wu et al., Recursive PAC-Bayes (2024), Theorem 5, with equal shares for the stages.
+    The arguments from `optimizer` to `objective`, `gamma` and `shares` take one value for all
+    stages, or a list with one for each. A call that traces to the same program as an earlier one
+    is not compiled again.
+
+    Source: Wu et al., Recursive PAC-Bayes (2024), Theorem 5. Unequal shares, other inequalities
+    and the single network go beyond it.
 
     Args:
       key: A JAX key. The shuffle and the noise of measuring also depend on a hash of `x` and `y`.
       apply: `apply(params, x)`, as for `train_stage`.
       prior: π_0.
-      x: The inputs, of shape (n, ...), in any order.
-      y: Their labels, of shape (n,) for classes. They may be numbers or arrays for another loss.
+      x: The inputs in any order: an array of shape (n, ...), or a PyTree of such arrays. They may
+        be sharded on any mesh.
+      y: Their labels, of shape (n,) for classes. For another loss they may be like `x`.
       ends: Where each stage's chunk of the shuffled rows ends; usually the last is n.
       optimizer: An optax optimizer, as for `init`. It starts afresh in each stage.
-      steps: The steps of each stage.
-      gamma: γ in [0, 1], for all stages or for each. That of the first is not used.
-      delta: δ, the chance of an unlucky sample.
-      delta_mc: δ′, the chance of unlucky draws of classifiers.
+      steps: The steps of a stage.
+      batch_size: The rows of a step.
+      kl_weight: A factor on the KL in the objective.
+      parameterization: See `init`.
+      objective: See `train_stage`. By default, whole-number labels for which the model gives scores
+        of classes are learnt as for the 0-1 loss. Any other loss, and one with a `clip_at`, is
+        trained on as it is.
       excess: Whether stages train on the excess loss, as in the paper, and not on the plain loss,
         which is quicker. The bound is on the excess loss either way.
-      inequality: The paper's "split_kl", or "betting", which is tighter for a real-valued loss.
-      draws: See `measure_stage`. By default 1, or 10 under betting.
-      loss: See `measure_stage`. Unless `objective` is given, a loss of real labels or with a
-        `clip_at` is trained on as it is, and any other like the 0-1 loss.
+      gamma: γ in [0, 1]. That of the first stage is not used.
+      delta: δ, the chance of an unlucky sample.
+      delta_mc: δ′, the chance of unlucky draws of classifiers.
+      shares: The stages' weights in δ and δ′; equal by default. A stage with the weight 0 is
+        trained but not measured, and has the bound 1.
+      inequality: The paper's "split_kl"; "bernstein"; "betting", which is tighter for a real-valued
+        loss; or a function from a stage's four counts to its E_t. See `bounds.stage_bounds`.
+      classifier: "randomized", or "single" to certify one network that is drawn from each
+        posterior. A stage's reference is then the network of the stage before.
+      draws: See `measure_stage`. By default 1, or 10 under "betting".
+      loss: See `measure_stage`.
       clip_at: For a loss in units of its own: a larger value, or NaN, counts as this one. Choose
         it without the rows. `bound` and `tightest` are parts of it.
-      **training: `batch_size`, `kl_weight`, `parameterization` or `objective`, for `train_stage`.
+      block_bytes: See `measure_stage`.
+      axis_name: Inside `shard_map`, the axes along which the rows are divided. With it all shards
+        run one recursion together, and `ends` are positions in the whole. Without it each runs its
+        own.
     """
-    key, (x, y) = keys.threefry_key(key), rows.checked(x, y)
-    stops = jnp.atleast_1d(jnp.asarray(ends)) if _is_traced(ends) else np.atleast_1d(ends)
-    is_split, stages = rows.in_order(len(y), start=0, ends=stops), len(stops)
-    if (gamma := jnp.asarray(gamma)).shape not in ((), (stages,)):
-        raise RpbError(f"gamma must be one number or {stages}, not of shape {gamma.shape}")
-    training |= {"optimizer": optimizer, "steps": steps, "delta": delta / stages}
-    if inequality not in ("split_kl", "betting"):
-        raise RpbError(f"inequality must be split_kl or betting, not {inequality!r}")
-    is_betting, limit = inequality == "betting", 1 if clip_at is None else clip_at
-    if not _is_traced(limit) and not 0 < limit < np.inf:
-        raise RpbError(f"clip_at must be positive and finite, not {clip_at}")
-    draws = (10 if is_betting else 1) if draws is None else draws
-
-    def measured(outputs: jax.Array, label: jax.Array) -> jax.Array:
-        value = loss(outputs, label)
-        return value if clip_at is None else bounds.clipped_loss(value, clip_at)
-
-    if loss is not zero_one and (clip_at is not None or jnp.issubdtype(y.dtype, jnp.floating)):
-        # Not clipped, or far-off outputs would have no gradient.
-        own = {"surrogate": lambda *pair: loss(*pair) / limit, "loss": measured}
-        training.setdefault("objective", functools.partial(objective, **own))  # type: ignore[arg-type]
-
-    # Outside `jit`, one program compiles much more quickly than its parts.
-    @compiling.jit(compiling.Runs.OFTEN)
-    def run(key: jax.Array, first: Posterior, x: jax.Array, y: jax.Array) -> tuple:
-        measuring_key, order = rows.shuffled(key, x, y)
-        x, y = x[order], y[order]
-
-        def stage(prior: Posterior, settings: tuple) -> tuple[Posterior, tuple]:
-            start, stop, gamma = settings
-            posterior, info = train_stage(
-                key,
-                apply,
-                prior,
-                x,
-                y,
-                start=start,
-                stop=stop,
-                gamma=gamma if excess else 0.0,
-                **training,
-            )
-            # As `measure_stage` or `measure_values`, which would hash the rows again in each stage.
-            count = count_values(gamma) if is_betting else count_errors
-            counts = summed(
-                count, measuring_key, apply, posterior, prior, x, y, start, draws, measured
-            )
-            return posterior, (posterior, prior, counts, info)
-
-        starts, gammas = jnp.pad(stops[:-1], (1, 0)), jnp.where(np.arange(stages) == 0, 0, gamma)
-        posteriors, priors, counts, info = jax.lax.scan(stage, first, (starts, stops, gammas))[1]
-        if not is_betting:  # B_1 is about the plain loss, so it does not matter where π_0 errs.
-            counts = counts.at[0].set(jnp.pad(counts[0, :2] + counts[0, 2:], (0, 2)))
-        return posteriors, priors, jnp.where(is_split, counts, -1), len(y) - starts, info, order
-
-    posteriors, priors, counts, n, info, order = run(key, prior, x, y)
-    kl = _kl_of_each(posteriors, priors)
-    budget = {"delta": delta, "delta_mc": delta_mc, "inequality": inequality, "draws": draws}
-    bound, tightest, *_ = bounds.stage_bounds(counts, kl=kl, n=n, gamma=gamma, **budget)
-    upper = tightest if clip_at is None else round_up(tightest * clip_at)
-    return Recursion(posteriors, counts, kl, bound, tightest, info, order, upper)
+    settings = read_settings(
+        apply,
+        prior,
+        x,
+        y,
+        ends=ends,
+        optimizer=optimizer,
+        steps=steps,
+        batch_size=batch_size,
+        kl_weight=kl_weight,
+        parameterization=parameterization,
+        objective=objective,
+        excess=excess,
+        gamma=gamma,
+        delta=delta,
+        delta_mc=delta_mc,
+        shares=shares,
+        inequality=inequality,
+        classifier=classifier,
+        draws=draws,
+        loss=loss,
+        clip_at=clip_at,
+        shard_count=Shards.named(axis_name).count,
+    )
+    count = measuring.count_values if inequality == "betting" else measuring.count_errors
+    measurement = measuring.Measurement(apply, settings.loss, count, settings.draws, block_bytes)
+    stages, order = sharding.run_on_shards(
+        compiling.Runs.OFTEN,
+        functools.partial(_run_stages, settings, measurement),
+        (keys.threefry_key(key), settings.prior, _list_tasks(settings)),
+        (settings.x, settings.y),
+        axis_name,
+    )
+    kl, found, upper = _certify(settings, stages)
+    return Recursion(
+        posteriors=stages.posterior,
+        counts=stages.counts,
+        kl=kl,
+        bound=found.bound,
+        tightest=found.tightest,
+        info=stages.info,
+        order=order,
+        upper=upper,
+        excess_bound=found.excess_bound,
+        n=stages.n,
+        networks=stages.network,
+    )
 
 
-def _kl_of_each(posteriors: Any, priors: Any) -> jax.Array:
-    """Each stage's KL. Never that of training, which a family may approximate."""
-    if hasattr(posteriors, "pure_kl"):
-        return _pure_kl_of_each(posteriors, priors)
-    if _is_traced(posteriors):
+def _list_tasks(settings: Settings) -> _Task:
+    xp = jnp if is_traced(settings.ends) else np
+    return _Task(
+        start=xp.pad(settings.ends[:-1], (1, 0)),
+        stop=settings.ends,
+        gamma=settings.stage_gammas,
+        share=settings.shares,
+        training_gamma=settings.training_gammas,
+        training_delta=settings.training_deltas,
+        kl_weight=settings.kl_weight,
+    )
+
+
+def _run_stages(
+    settings: Settings,
+    measurement: measuring.Measurement,
+    shards: Shards,
+    shared: tuple[jax.Array, Posterior, _Task],
+    rows: tuple[PyTree, PyTree],
+) -> tuple[_Stage, jax.Array]:
+    """Shuffles, trains and measures, on one shard. Gives all stages and the order of the rows."""
+    key, first_prior, tasks = shared
+    n = shards.count * sharding.count_rows(rows)
+    data_key = shuffling.bind_key_to_rows(shards, key, rows)
+    rows, order = shuffling.shuffle_rows(shards, data_key, rows)
+    is_single = settings.classifier == "single"
+    most_steps = max(descent.steps for descent in settings.descents)
+
+    def run_stage(descent: Descent, before: tuple, task: _Task) -> tuple[tuple, _Stage]:
+        prior, previous_network = before
+        n_eval = n - task.start
+        goal = Goal(n_eval, descent.steps, task.training_gamma, task.kl_weight, task.training_delta)
+        posterior, info = training.descend(
+            shards,
+            key,
+            measurement.apply,
+            descent,
+            prior,
+            rows,
+            jnp.stack([task.start, task.stop]),
+            goal,
+            is_plain=not settings.excess,
+        )
+        network = None
+        log_ratio = None
+        sides = posterior, prior
+        if is_single:
+            network_key = keys.labelled(data_key, keys.Label.NETWORK, task.start)
+            network, log_ratio = posterior.pure_sample_with_log_ratio(network_key, prior)  # type: ignore[attr-defined]
+            sides = _as_point(network), _as_point(previous_network)
+        first_counted = jnp.where(task.share == 0, n, task.start)
+        counts = measuring.count_in_blocks(
+            shards, data_key, measurement, *sides, rows, first_counted, task.gamma
+        )
+        info = Info(*(_pad_with_nan(curve, most_steps) for curve in info))
+        return (posterior, network), _Stage(posterior, counts, n_eval, info, network, log_ratio)
+
+    # Stages in a row that are trained alike share one compiled loop.
+    carry = first_prior, first_prior.mean if is_single else None
+    parts = []
+    done = 0
+    for descent, alike in itertools.groupby(settings.descents):
+        count = len(list(alike))
+        own_tasks = _Task(*(column[done : done + count] for column in tasks))
+        carry, part = jax.lax.scan(functools.partial(run_stage, descent), carry, own_tasks)
+        parts.append(part)
+        done += count
+    stages = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)
+
+    counts = stages.counts
+    if measurement.count is measuring.count_errors:
+        # B_1 is about the plain loss, so it does not matter where π_0 errs.
+        counts = counts.at[0].set(jnp.pad(counts[0, :2] + counts[0, 2:], (0, 2)))
+    is_split = inputs.are_in_order(jnp.pad(tasks.stop, (1, 0)), n)
+    return stages._replace(counts=bounds.mark_invalid(counts, is_split)), order
+
+
+def _as_point(network: PyTree) -> Gaussian:
+    """The distribution whose every draw is this network."""
+    return Gaussian(network, jax.tree.map(lambda _: leaves.FROZEN, network))
+
+
+def _pad_with_nan(curve: jax.Array, length: int) -> jax.Array:
+    return jnp.pad(curve, (0, length - len(curve)), constant_values=jnp.nan)
+
+
+def _certify(settings: Settings, stages: _Stage) -> tuple[jax.Array, bounds.StageBounds, jax.Array]:
+    """Each stage's KL, its bounds, and the tightest in the loss's own units."""
+    known_kl = stages.log_ratio
+    if known_kl is None and not hasattr(settings.prior, "pure_kl"):
+        known_kl = _compute_kl_on_host(settings.prior, stages.posterior)
+
+    def account(
+        stages: _Stage, first_prior: Posterior, kl: Array | None, budget: dict[str, Array]
+    ) -> tuple[jax.Array, bounds.StageBounds, jax.Array]:
+        if kl is None:
+            # Never the KL of training, which a family may approximate.
+            priors = _stack_priors(first_prior, stages.posterior)
+            kl = jax.vmap(lambda own, prior: own.pure_kl(prior))(stages.posterior, priors)
+        found = bounds.stage_bounds(
+            stages.counts,
+            kl=kl,
+            n=stages.n,
+            inequality=settings.inequality,
+            single=settings.classifier == "single",
+            draws=settings.draws,
+            **budget,
+        )
+        if settings.clip_at is None:
+            return kl, found, found.tightest
+        limit = jnp.asarray(settings.clip_at, found.tightest.dtype)
+        return kl, found, round_up(found.tightest * limit)
+
+    budget = {
+        "gamma": settings.gamma,
+        "delta": settings.delta,
+        "delta_mc": settings.delta_mc,
+        "shares": settings.shares,
+    }
+    return program_cache.run(compiling.Runs.ONCE, account, stages, settings.prior, known_kl, budget)
+
+
+def _stack_priors(first_prior: Posterior, posteriors: Posterior) -> Posterior:
+    """π_0 … π_{T−1}."""
+    return jax.tree.map(
+        lambda first, later: jnp.concatenate([first[None], later[:-1]]), first_prior, posteriors
+    )
+
+
+def _compute_kl_on_host(first_prior: Posterior, posteriors: Posterior) -> np.ndarray:
+    if is_traced(posteriors):
         raise RpbError(
             f"{type(posteriors).__name__} has no pure_kl(prior), and its kl is for the host: give "
             "it one that JAX can trace, or call recursion outside jit and vmap"
         )
-    leaves, structure = jax.tree.flatten((posteriors, priors))
-    pairs = (jax.tree.unflatten(structure, stage) for stage in zip(*leaves, strict=True))
-    kl = np.array([posterior.kl(prior) for posterior, prior in pairs], np.float32)
-    return jnp.asarray(np.nextafter(kl, np.float32(np.inf)))
-
-
-_pure_kl_of_each = compiling.jit(compiling.Runs.ONCE)(jax.vmap(lambda q, p: q.pure_kl(p)))
-
-
-def _is_traced(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    stacked, structure = jax.tree.flatten(posteriors)
+    chain = [first_prior, *map(structure.unflatten, zip(*stacked, strict=True))]
+    kl = np.array([own.kl(prior) for prior, own in itertools.pairwise(chain)], np.float32)
+    return np.nextafter(kl, np.float32(np.inf))

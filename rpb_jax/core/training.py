@@ -11,9 +11,12 @@ import optax
 from jax.typing import ArrayLike
 
 from rpb_jax.base import compiling
+from rpb_jax.base.arrays import is_traced, read_number
 from rpb_jax.base.errors import RpbError
-from rpb_jax.core import objectives, rows
-from rpb_jax.core.objectives import Batch, Goal, Info
+from rpb_jax.base.trees import PyTree
+from rpb_jax.core import inputs, objectives, sharding
+from rpb_jax.core.objectives import Batch, DividedApply, Goal, Info
+from rpb_jax.core.sharding import AxisName, Shards
 from rpb_jax.posteriors.protocol import Parameterization, Posterior, Variables
 from rpb_jax.randomness import keys, noise
 from rpb_jax.sampling import Apply
@@ -29,6 +32,29 @@ class State(NamedTuple):
     optimizer: optax.OptState
     steps_done: jax.Array
     goal: Goal
+
+
+class Descent(NamedTuple):
+    """The arguments of `train_stage` that shape its program, and so cannot be traced."""
+
+    optimizer: optax.GradientTransformation
+    steps: int
+    batch_size: int
+    parameterization: str | Parameterization
+    objective: Objective
+
+
+def read_descent(descent: Descent) -> Descent:
+    """Refuses sizes and an objective that cannot be used. `init` tries the optimizer."""
+    if not callable(descent.objective):
+        raise RpbError(
+            "objective must be a function, such as functools.partial(core.objective, "
+            f'bound="mcallester"), not {descent.objective!r:.80}'
+        )
+    return descent._replace(
+        steps=inputs.read_size("steps", descent.steps),
+        batch_size=inputs.read_size("batch_size", descent.batch_size),
+    )
 
 
 def init(
@@ -47,8 +73,9 @@ def init(
       parameterization: The variables that it moves. For a Gaussian, "relative" counts in units of
         the prior's σ, so that one learning rate suits every σ₀; "softplus" is the paper's.
     """
+    prior = inputs.read_prior(prior)
     variables = _named(parameterization, prior).start(prior)
-    goal = jax.tree.map(lambda value: jnp.asarray(value, jnp.float32), goal)
+    goal = jax.tree.map(lambda value: jnp.asarray(value, jnp.float32), objectives.read_goal(goal))
     jax.eval_shape(functools.partial(first_update, optimizer), variables)
     return State(variables, optimizer.init(variables), jnp.zeros((), jnp.int32), goal)
 
@@ -77,8 +104,47 @@ def step(
     optimizer: optax.GradientTransformation,
     parameterization: str | Parameterization = "relative",
     objective: Objective = objectives.objective,
+    axis_name: AxisName = None,
 ) -> tuple[State, Info]:
-    """One update from one batch. The keywords are those of `init` and `train_stage`."""
+    """One update from one batch, which may be sharded. The keywords are those of `train_stage`."""
+
+    def run(shards: Shards, shared: tuple, batch: Batch) -> tuple[State, Info]:
+        key, state, prior = shared
+        return update(
+            key,
+            _divide_among(shards, apply),
+            state,
+            prior,
+            shards.gather(batch),
+            optimizer=optimizer,
+            parameterization=parameterization,
+            objective=objective,
+            shards=shards,
+        )
+
+    shared = keys.threefry_key(key), state, inputs.read_posterior("prior", prior)
+    batch = objectives.read_batch(batch)
+    return sharding.run_on_shards(compiling.Runs.LONG, run, shared, batch, axis_name)
+
+
+def update(
+    key: jax.Array,
+    apply: Apply,
+    state: State,
+    prior: Posterior,
+    batch: Batch,
+    *,
+    optimizer: optax.GradientTransformation,
+    parameterization: str | Parameterization,
+    objective: Objective,
+    shards: Shards,
+) -> tuple[State, Info]:
+    """`step`, where every shard has the whole batch and computes the same objective.
+
+    Each has its own copy of the variables, and its gradient is that of all shards' objectives for
+    this copy. So the mean of the gradients is the true one, whether or not the objective divides
+    its work by `shards.map_rows`.
+    """
     free = _named(parameterization, prior)
 
     def value(variables: Variables) -> tuple[jax.Array, Info]:
@@ -86,7 +152,8 @@ def step(
         kl = free.kl(variables, posterior, prior)
         return objective(key, apply, posterior, prior, batch, state.goal, kl=kl)
 
-    gradient, info = jax.grad(value, has_aux=True)(state.variables)
+    own_copy = sharding.vary(state.variables, set(shards.axes))
+    gradient, info = shards.average(jax.grad(value, has_aux=True)(own_copy))
     updates, optimizer_state = optax.with_extra_args_support(optimizer).update(
         gradient, state.optimizer, state.variables, value=info.objective
     )
@@ -98,6 +165,7 @@ def posterior_of(
     state: State, prior: Posterior, *, parameterization: str | Parameterization = "relative"
 ) -> Posterior:
     """The distribution that the state stands for: the next stage's prior."""
+    prior = inputs.read_posterior("prior", prior)
     return _named(parameterization, prior).posterior(state.variables, prior)
 
 
@@ -119,10 +187,11 @@ def take_steps(
         state, infos = carry
         own_key = noise.training_fold_in(key, state.steps_done)
         state, info = take_step(own_key, state, batch_at(index))
-        return state, infos.at[index].set(jnp.array(info, jnp.float32))
+        row = jnp.stack([jnp.asarray(number, jnp.float32) for number in info])
+        return sharding.vary_alike((state, infos.at[index].set(row)))
 
     infos = jnp.zeros((most, len(Info._fields)), jnp.float32)
-    state, infos = compiling.repeat(turn, (state, infos), most, count)
+    state, infos = compiling.repeat(turn, sharding.vary_alike((state, infos)), most, count)
     return state, Info(*infos.T)
 
 
@@ -130,8 +199,8 @@ def train_stage(
     key: jax.Array,
     apply: Apply,
     prior: Posterior,
-    x: ArrayLike,
-    y: ArrayLike,
+    x: PyTree,
+    y: PyTree,
     *,
     start: ArrayLike,
     stop: ArrayLike,
@@ -144,20 +213,24 @@ def train_stage(
     kl_weight: ArrayLike = 1.0,
     parameterization: str | Parameterization = "relative",
     objective: Objective = objectives.objective,
+    axis_name: AxisName = None,
 ) -> tuple[Posterior, Info]:
     """Trains π_t from π_{t−1} on the rows `start:stop`, for a bound on the rows `start:n`.
 
-    **The rows must be shuffled**, in an order that is random given the data; `recursion` does that
-    itself. No other row is read, so later ones may hold anything, even NaN. All but `steps` and
-    `batch_size` may be traced. Traced row numbers that are out of order give a posterior of NaN.
+    **The rows must be shuffled**, as by `shuffle`; `recursion` does that itself. No other row is
+    read, so later ones may hold anything, even NaN. All numbers but `steps` and `batch_size` may be
+    traced. Traced row numbers that are out of order give a posterior of NaN.
+
+    Source: Wu et al., Recursive PAC-Bayes (2024). The objective is E_t of Theorem 5.
 
     Args:
       key: A JAX key. Every function and stage derives its own, so one key may be passed to all.
-      apply: `apply(params, x)`, the model's outputs of shape (rows, classes). It is called on one
-        row at a time, under `vmap`.
+      apply: `apply(params, x)`, the model's outputs of shape (rows, ...). It is called on one row
+        at a time, under `vmap`.
       prior: π_{t−1}, which must not depend on the rows from `start` on.
-      x: All n inputs, of shape (n, ...).
-      y: Their labels, of shape (n,) for classes. Other labels need a surrogate in `objective`.
+      x: All n inputs: an array of shape (n, ...), or a PyTree of such arrays. They may be sharded
+        on any mesh, whose devices then share each batch. Only the rounding depends on that.
+      y: Their labels, likewise. Labels that are no classes need a surrogate in `objective`.
       start: The first row of the stage's chunk S_t.
       stop: The first row after it.
       optimizer: An optax optimizer, as for `init`.
@@ -170,42 +243,85 @@ def train_stage(
       kl_weight: A factor on the KL in the objective.
       parameterization: See `init`.
       objective: `core.objective`, or a `functools.partial` of it with another surrogate or bound.
+        Your own is called as `objective(key, apply, posterior, prior, batch, goal, kl=kl)`, and
+        returns a value and an `Info`.
+      axis_name: Inside `shard_map`, the axes along which the rows are divided. With it, the row
+        numbers are positions in the whole, and all shards train one posterior together. Without
+        it, each shard trains its own.
 
     Returns:
       π_t, a PyTree like the prior, and the diagnostics of each step, of shape (steps,).
     """
-    x, y = rows.checked(x, y)
-    rows.check_sizes(steps=steps, batch_size=batch_size)
-    is_chunk = rows.in_order(len(y), start=start, stop=stop)
-    first, size = jnp.asarray(start, np.int32), jnp.asarray(stop - start, np.int32)  # type: ignore[operator]
+    rows = inputs.read_rows(x, y)
+    n = Shards.named(axis_name).count * sharding.count_rows(rows)
+    descent = read_descent(Descent(optimizer, steps, batch_size, parameterization, objective))
+    chunk = inputs.read_row_numbers(
+        n, start=read_number("start", start), stop=read_number("stop", stop)
+    )
+    if n_eval is None:
+        n_eval = n - chunk[0]
+    goal = objectives.read_goal(Goal(n_eval, steps, gamma, kl_weight, delta))
     # A γ that is known to be 0 needs no draws from the reference.
-    is_plain = not isinstance(gamma, jax.core.Tracer) and gamma == 0
+    is_plain = not is_traced(goal.gamma) and bool(np.asarray(goal.gamma) == 0)
+
+    def run(shards: Shards, shared: tuple, rows: PyTree) -> tuple[Posterior, Info]:
+        key, prior, chunk, goal = shared
+        return descend(shards, key, apply, descent, prior, rows, chunk, goal, is_plain=is_plain)
+
+    shared = keys.threefry_key(key), inputs.read_prior(prior), chunk, goal
+    return sharding.run_on_shards(compiling.Runs.LONG, run, shared, rows, axis_name)
+
+
+def descend(
+    shards: Shards,
+    key: jax.Array,
+    apply: Apply,
+    descent: Descent,
+    prior: Posterior,
+    rows: tuple[PyTree, PyTree],
+    chunk: jax.Array,
+    goal: Goal,
+    *,
+    is_plain: bool,
+) -> tuple[Posterior, Info]:
+    """`train_stage` on one shard, for arguments that have been read. `chunk` is start and stop."""
+    optimizer, steps, batch_size, parameterization, objective = descent
+    start, stop = chunk
     reference = jnp.zeros(batch_size, jnp.float32) if is_plain else None
 
     def batch_at(index: jax.Array) -> Batch:
-        at = first + (index * batch_size + jnp.arange(batch_size, dtype=np.int32)) % size
-        return Batch(x[at], y[at], reference=reference)
-
-    settings: dict[str, Any] = {"optimizer": optimizer, "parameterization": parameterization}
+        numbers = index * batch_size + jnp.arange(batch_size, dtype=np.int32)
+        x, y = shards.fetch(rows, start + numbers % (stop - start))
+        return Batch(x, y, reference=reference)
 
     def take_step(key: jax.Array, state: State, batch: Batch) -> tuple[State, Info]:
-        return step(key, apply, state, prior, batch, objective=objective, **settings)
+        return update(
+            key,
+            _divide_among(shards, apply),
+            state,
+            prior,
+            batch,
+            optimizer=optimizer,
+            parameterization=parameterization,
+            objective=objective,
+            shards=shards,
+        )
 
-    if n_eval is None:
-        n_eval = len(y) - first
-    state, info = take_steps(
-        keys.labelled(key, keys.Label.TRAIN, first),
-        take_step,
-        init(prior, Goal(n_eval, steps, gamma, kl_weight, delta), **settings),  # type: ignore[arg-type]
-        batch_at,
-        steps,
-    )
+    first = init(prior, goal, optimizer=optimizer, parameterization=parameterization)
+    stage_key = keys.labelled(key, keys.Label.TRAIN, start)
+    state, info = take_steps(stage_key, take_step, first, batch_at, steps)
+    is_chunk = inputs.are_in_order(chunk, shards.count * sharding.count_rows(rows))
     variables = jax.tree.map(lambda leaf: jnp.where(is_chunk, leaf, jnp.nan), state.variables)
-    state = state._replace(variables=variables)
-    return posterior_of(state, prior, parameterization=parameterization), info
+    return _named(parameterization, prior).posterior(variables, prior), info
+
+
+def _divide_among(shards: Shards, apply: Apply) -> Apply:
+    return DividedApply(apply, shards) if shards.axes else apply
 
 
 def _named(parameterization: str | Parameterization, prior: Any) -> Parameterization:
-    if isinstance(parameterization, str):
-        return prior.parameterization(parameterization)
-    return parameterization
+    if isinstance(parameterization, Parameterization):
+        return parameterization
+    if not hasattr(prior, "parameterization"):
+        raise RpbError(f"a {type(prior).__name__} has no parameterization(name) to be trained by")
+    return prior.parameterization(parameterization)

@@ -1,17 +1,18 @@
 """A factorized Gaussian over any PyTree of parameters, and the ways of training one."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
+from rpb_jax.base.arrays import Array, as_float, float_type
 from rpb_jax.base.errors import RpbError
-from rpb_jax.base.trees import PyTree, by_path, shaped_like
+from rpb_jax.base.trees import PyTree, by_path, merge, path_name, shaped_like
 from rpb_jax.bounds._gaussian import gaussian_kl, gaussian_log_ratio
+from rpb_jax.posteriors import leaves
 from rpb_jax.posteriors.protocol import Parameterization, Variables
 from rpb_jax.posteriors.softplus import softplus
 from rpb_jax.randomness import noise
@@ -24,18 +25,28 @@ _MARGIN = 1e-11
 class Gaussian(NamedTuple):
     """Independent normal weights. `mean` and `std` are shaped like the model's parameters.
 
-    A single network is the Gaussian whose `std` is zero.
+    A weight whose σ is 0 stays as it is, and costs no KL; a single network is the Gaussian whose
+    every σ is 0. A frozen leaf, whose σ is the scalar `False`, is left out of all the work too.
     """
 
     mean: PyTree
     std: PyTree
 
     @classmethod
-    def around(cls, mean: PyTree, std: ArrayLike) -> "Gaussian":
-        """The same standard deviation for every weight. Both arguments may be traced."""
-        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((mean, std)))
-        full: Callable = jnp.full if is_traced else np.full
-        return cls(mean, jax.tree.map(lambda leaf: full(leaf.shape, std, np.float32), mean))
+    def around(cls, mean: PyTree, std: PyTree) -> "Gaussian":
+        """A Gaussian with these means and standard deviations. Both may be traced.
+
+        Args:
+          mean: The model's parameters, a PyTree of arrays. Leaves that are no floats are frozen.
+            Random leaves of 16 bits become float32.
+          std: σ: one number, or a PyTree with one for each leaf or for each part of `mean`. A part
+            whose σ is 0 is frozen. For a single leaf, σ may be an array that broadcasts to it.
+
+        >>> mean = {"body": {"w": np.ones((3, 3))}, "head": {"w": np.ones(3), "b": np.ones(1)}}
+        >>> print(Gaussian.around(mean, {"body": 0, "head": 0.5}).std["head"]["w"])
+        [0.5 0.5 0.5]
+        """
+        return cls(*leaves.read_leaves(mean, std))
 
     @classmethod
     def start(cls, key: jax.Array, mean: PyTree, std: PyTree) -> "Gaussian":
@@ -56,14 +67,29 @@ class Gaussian(NamedTuple):
         """The means and standard deviations, which allow sampling activations exactly."""
         return self.mean, self.std
 
+    def split_frozen(self) -> tuple["Gaussian", PyTree]:
+        """The Gaussian over the random leaves, and the frozen leaves. Each has None elsewhere."""
+        stds = jax.tree.broadcast(self.std, self.mean)
+        is_frozen = jax.tree.map(leaves.is_frozen, self.mean, stds)
+
+        def select(tree: PyTree, frozen: bool) -> PyTree:
+            return jax.tree.map(lambda leaf, own: leaf if own == frozen else None, tree, is_frozen)
+
+        random = self._replace(mean=select(self.mean, False), std=select(stds, False))
+        for path, weights in jax.tree.leaves_with_path(random.mean):
+            leaves.check_random_leaf(path_name(path), weights)
+        return random, select(self.mean, True)
+
     def sample(self, key: jax.Array) -> PyTree:
         """One draw of the parameters."""
-        standard = noise.like(threefry_key(key), self.mean)
-        return jax.tree.map(lambda mean, std, z: mean + std * z, *self, standard)
+        random, frozen = self.split_frozen()
+        standard = noise.like(threefry_key(key), random.mean)
+        return merge(jax.tree.map(shift_weights, *random, standard), frozen)
 
     def pure_kl(self, prior: "Gaussian") -> jax.Array:
         """`kl` for `jit`, `vmap` and `grad`: in the weights' own precision, and rounded up."""
-        return gaussian_kl(*self, *prior)
+        kl = gaussian_kl(*_moments(self, prior))
+        return jnp.where(_have_same_frozen(self, prior), kl, jnp.nan)
 
     def pure_sample_with_log_ratio(
         self, key: jax.Array, prior: "Gaussian"
@@ -72,20 +98,23 @@ class Gaussian(NamedTuple):
 
         `sample_with_log_ratio` has finer noise, so it gives another draw for the same key.
         """
-        standard = noise.like(threefry_key(key), self.mean)
-        return self.sample(key), gaussian_log_ratio(standard, *self, *prior)
+        key = threefry_key(key)
+        moments = _moments(self, prior)
+        log_ratio = gaussian_log_ratio(noise.like(key, moments[0]), *moments)
+        return self.sample(key), jnp.where(_have_same_frozen(self, prior), log_ratio, jnp.nan)
 
     def kl(self, prior: "Gaussian") -> float:
         """KL(self‖prior), summed over all weights in float64 on the host and rounded up.
 
-        It is NaN if a parameter is NaN or a scale is negative, and never negative.
+        It is never negative. It is NaN if a parameter is NaN, a scale is negative, or a weight has
+        moved that the prior holds fixed.
 
         >>> prior = Gaussian.around({"w": np.zeros(100)}, 0.5)
         >>> round(Gaussian.around({"w": np.full(100, 0.5)}, 0.5).kl(prior), 6)
         50.0
         """
-        sums = [_leaf_kl(*leaves) for leaves in _leaves(self, prior).values()]
-        return math.fsum(sums) * (1 + _MARGIN)
+        sums = [_leaf_kl(*moments) for moments in _host_moments(self, prior).values()]
+        return math.fsum(sums) * (1 + _MARGIN) if _have_same_frozen(self, prior) else math.nan
 
     def sample_with_log_ratio(self, key: jax.Array, prior: "Gaussian") -> tuple[PyTree, float]:
         """One draw, and its log-ratio of densities. Both come from float64 noise on the host.
@@ -93,16 +122,22 @@ class Gaussian(NamedTuple):
         The ratio is that of the draw before it is rounded to float32: rounding is part of the
         classifier.
         """
-        generator, drawn, sums, sizes = host_generator(key), {}, [], []
-        for path, (mean, std, prior_mean, prior_std) in sorted(_leaves(self, prior).items()):
+        generator = host_generator(key)
+        drawn = {}
+        total = 0.0 if _have_same_frozen(self, prior) else math.nan
+        size = 0.0
+        for path, (mean, std, prior_mean, prior_std) in sorted(_host_moments(self, prior).items()):
             z = _standard_normal(generator, mean.shape)
             with np.errstate(all="ignore"):
                 drawn[path] = np.asarray(mean + std * z, np.float32)
                 under_prior = (mean - prior_mean + std * z) / prior_std
                 terms = np.stack([np.log(prior_std / std), -(z**2) / 2, under_prior**2 / 2])
-            sums.append(float(np.sum(np.where(prior_std > 0, terms.sum(0), np.nan))))
-            sizes.append(float(np.abs(terms).sum()))
-        return shaped_like(self.mean, drawn), sum(sums) + _MARGIN * sum(sizes)
+            terms = np.where(prior_std > 0, terms, np.nan)
+            terms = np.where(_is_fixed(mean, std, prior_mean, prior_std), 0, terms)
+            total += float(terms.sum(0).sum())
+            size += float(np.abs(terms).sum())
+        random, frozen = self.split_frozen()
+        return merge(shaped_like(random.mean, drawn), frozen), total + _MARGIN * size
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """The arrays `mean/<path>` and `std/<path>`."""
@@ -123,12 +158,64 @@ class Gaussian(NamedTuple):
         return cls(*(part if like is None else shaped_like(like, part) for part in parts.values()))
 
 
-def _leaves(posterior: Gaussian, prior: Gaussian) -> dict[str, list[np.ndarray]]:
-    """For each path: the mean, the std, the prior's mean and the prior's std, in float64."""
-    trees = [by_path(tree) for tree in (*posterior, *prior)]
-    shapes = [{path: np.shape(leaf) for path, leaf in tree.items()} for tree in trees]
-    if len(trees) != 4 or any(shape != shapes[0] for shape in shapes):
+def shift_weights(mean: Array, std: Array, standard: Array) -> jax.Array:
+    """`mean + std * standard`, in the precision of the mean and at least in float32."""
+    dtype = float_type(mean)
+    return jnp.asarray(mean, dtype) + jnp.asarray(std, dtype) * jnp.asarray(standard, dtype)
+
+
+def _is_fixed(mean: Array, std: Array, prior_mean: Array, prior_std: Array) -> Array:
+    """Where both distributions have all their mass on one value, so that there is no KL to pay."""
+    return (std == 0) & (prior_std == 0) & (mean == prior_mean)
+
+
+def _random_parts(posterior: Gaussian, prior: Gaussian) -> tuple[Gaussian, Gaussian]:
+    """Both without their frozen leaves. The caller must also ask `_have_same_frozen`."""
+    if not isinstance(prior, Gaussian):
+        raise RpbError(f"a Gaussian's prior must be a Gaussian, not a {type(prior).__name__}")
+    if _shapes(posterior.mean) != _shapes(prior.mean):
         raise RpbError("the posterior and the prior are not over the same parameters")
+    own, _ = posterior.split_frozen()
+    other, _ = prior.split_frozen()
+    # If they freeze different leaves, the divergence is NaN whatever is compared here.
+    return own, other if _shapes(own.mean) == _shapes(other.mean) else own
+
+
+def _shapes(tree: PyTree) -> dict[str, tuple[int, ...]]:
+    return {path: np.shape(leaf) for path, leaf in by_path(tree).items()}
+
+
+def _have_same_frozen(posterior: Gaussian, prior: Gaussian) -> jax.Array | bool:
+    own = by_path(posterior.split_frozen()[1])
+    other = by_path(prior.split_frozen()[1])
+    if own.keys() != other.keys():
+        return False
+    are_equal = [leaves.are_equal(own[path], other[path]) for path in own]
+    return jnp.stack(are_equal).all() if are_equal else True
+
+
+def _moments(posterior: Gaussian, prior: Gaussian) -> tuple[PyTree, ...]:
+    """The four trees of a divergence, in which a fixed weight has the harmless σ = 1."""
+    own, other = _random_parts(posterior, prior)
+
+    def is_fixed(mean: Array, std: Array, prior_mean: Array, prior_std: Array) -> Array:
+        dtype = np.promote_types(float_type(mean), float_type(prior_mean))
+        return _is_fixed(jnp.asarray(mean, dtype), std, jnp.asarray(prior_mean, dtype), prior_std)
+
+    fixed = jax.tree.map(is_fixed, *own, *other)
+
+    def replace_zeros(stds: PyTree) -> PyTree:
+        return jax.tree.map(lambda where, std: jnp.where(where, 1, std), fixed, stds)
+
+    return own.mean, replace_zeros(own.std), other.mean, replace_zeros(other.std)
+
+
+def _host_moments(posterior: Gaussian, prior: Gaussian) -> dict[str, list[np.ndarray]]:
+    """For each random leaf: the mean, the std, the prior's mean and the prior's std, in float64."""
+    own, other = _random_parts(posterior, prior)
+    if not _shapes(own.mean) == _shapes(own.std) == _shapes(other.std):
+        raise RpbError("the means and the deviations are not over the same parameters")
+    trees = [by_path(tree) for tree in (*own, *other)]
     return {path: [np.asarray(tree[path], np.float64) for tree in trees] for path in trees[0]}
 
 
@@ -147,18 +234,29 @@ def _leaf_kl(
         series = change**2 * np.polyval([1 / power for power in range(8, 1, -1)], -change)
         spread = np.where(np.abs(change) < 0.01, series, change - np.log(std / prior_std))
         terms = spread + (change**2 + ((mean - prior_mean) / prior_std) ** 2) / 2
-        return float(np.sum(np.where(prior_std > 0, terms, np.nan)))
+    terms = np.where(prior_std > 0, terms, np.nan)
+    return float(np.sum(np.where(_is_fixed(mean, std, prior_mean, prior_std), 0, terms)))
+
+
+def _with_random_leaves(prior: Gaussian, mean: PyTree, std: PyTree) -> Gaussian:
+    """The prior with these values for its random leaves."""
+
+    def fill(old: PyTree, new: PyTree) -> PyTree:
+        return jax.tree.map(lambda kept, own: kept if own is None else own, old, new)
+
+    return prior._replace(mean=fill(prior.mean, mean), std=fill(prior.std, std))
 
 
 def _relative_start(prior: Gaussian) -> Variables:
-    return jax.tree.map(jnp.zeros_like, prior._asdict())
+    random, _ = prior.split_frozen()
+    return jax.tree.map(lambda leaf: jnp.zeros_like(as_float(leaf)), random._asdict())
 
 
 def _relative_posterior(variables: Variables, prior: Gaussian) -> Gaussian:
-    return prior._replace(
-        mean=jax.tree.map(lambda shift, mean, std: mean + std * shift, variables["mean"], *prior),
-        std=jax.tree.map(lambda log, std: std * jnp.exp(log), variables["std"], prior.std),
-    )
+    random, _ = prior.split_frozen()
+    mean = jax.tree.map(shift_weights, *random, variables["mean"])
+    std = jax.tree.map(lambda std, log: as_float(std) * jnp.exp(log), random.std, variables["std"])
+    return _with_random_leaves(prior, mean, std)
 
 
 def _relative_kl(variables: Variables, posterior: Gaussian, prior: Gaussian) -> jax.Array:
@@ -167,18 +265,30 @@ def _relative_kl(variables: Variables, posterior: Gaussian, prior: Gaussian) -> 
 
 
 def _softplus_start(prior: Gaussian) -> Variables:
-    # ln(e^σ − 1), without overflow or cancellation.
-    rho = jax.tree.map(lambda std: std + jnp.log(-jnp.expm1(-std)), prior.std)
-    return {"mean": prior.mean, "std": rho}
+    def invert(std: jax.Array) -> jax.Array:
+        positive = jnp.where(std == 0, 1, std)
+        # ln(e^σ − 1), without overflow or cancellation.
+        return positive + jnp.log(-jnp.expm1(-positive))
+
+    random = jax.tree.map(as_float, prior.split_frozen()[0])
+    return {"mean": random.mean, "std": jax.tree.map(invert, random.std)}
 
 
 def _softplus_posterior(variables: Variables, prior: Gaussian) -> Gaussian:
-    std = jax.tree.map(softplus, variables["std"])
-    return prior._replace(mean=variables["mean"], std=std)
+    def move_mean(prior_mean: jax.Array, prior_std: jax.Array, mean: jax.Array) -> jax.Array:
+        return jnp.where(prior_std == 0, prior_mean, mean)
+
+    def move_std(prior_std: jax.Array, rho: jax.Array) -> jax.Array:
+        return jnp.where(prior_std == 0, 0, softplus(rho))
+
+    random = jax.tree.map(as_float, prior.split_frozen()[0])
+    mean = jax.tree.map(move_mean, *random, variables["mean"])
+    std = jax.tree.map(move_std, random.std, variables["std"])
+    return _with_random_leaves(prior, mean, std)
 
 
 def _softplus_kl(variables: Variables, posterior: Gaussian, prior: Gaussian) -> jax.Array:
-    return posterior.pure_kl(prior)
+    return gaussian_kl(*_moments(posterior, prior))
 
 
 PARAMETERIZATIONS = {

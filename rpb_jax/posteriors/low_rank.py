@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rpb_jax.base.arrays import as_float
 from rpb_jax.base.errors import RpbError
 from rpb_jax.base.trees import PyTree, by_path, shaped_like
+from rpb_jax.posteriors import leaves
 from rpb_jax.posteriors.gaussian import Gaussian
 from rpb_jax.posteriors.protocol import Parameterization
 from rpb_jax.randomness.keys import fold_in, threefry_key
@@ -22,7 +24,8 @@ class LowRank(NamedTuple):
       base: Fixed parameters, shaped like the model's.
       directions: By path, fixed orthonormal rows of shape (rank, outputs). Vectors and narrow
         matrices have none: they move freely.
-      coordinates: A Gaussian by path, over arrays whose last axis has `rank` entries.
+      coordinates: A Gaussian by path, over arrays whose last axis has `rank` entries. Frozen
+        leaves have none.
     """
 
     base: PyTree
@@ -32,8 +35,10 @@ class LowRank(NamedTuple):
     @classmethod
     def start(cls, key: jax.Array, mean: PyTree, std: PyTree, rank: int = 8) -> "LowRank":
         """A prior around `mean` with `rank` random directions for each matrix."""
-        directions, spreads = {}, {}
-        for index, (path, spread) in enumerate(by_path(std).items()):
+        directions = {}
+        spreads = {}
+        random, _ = Gaussian(mean, std).split_frozen()
+        for index, (path, spread) in enumerate(by_path(random.std).items()):
             if spread.ndim > 1 and spread.shape[-1] > rank:
                 drawn = jax.random.normal(
                     fold_in(threefry_key(key), index), (spread.shape[-1], rank), np.float32
@@ -112,15 +117,19 @@ class LowRank(NamedTuple):
         shifts = dict(coordinates)
         for path, directions in self.directions.items():
             shifts[path] = jnp.matmul(shifts[path], directions, precision="highest")
-        return jax.tree.map(
-            lambda base, shift: base + shift, self.base, shaped_like(self.base, shifts)
-        )
+        weights = by_path(self.base)
+        for path, shift in shifts.items():
+            base = as_float(weights[path])
+            weights[path] = base + jnp.asarray(shift, base.dtype)
+        return shaped_like(self.base, weights)
 
     def _has_subspace_of(self, prior: "LowRank") -> jax.Array:
-        same = jax.tree.map(jnp.array_equal, *((one.base, one.directions) for one in (self, prior)))
+        same = jax.tree.map(
+            leaves.are_equal, *((one.base, one.directions) for one in (self, prior))
+        )
         return jnp.stack(jax.tree.leaves(same)).all()
 
     def _check_same_subspace(self, prior: "LowRank") -> None:
         own, other = (by_path((one.base, one.directions)) for one in (self, prior))
-        if own.keys() != other.keys() or not all(np.array_equal(own[p], other[p]) for p in own):
+        if own.keys() != other.keys() or not all(leaves.are_equal(own[p], other[p]) for p in own):
             raise RpbError("the posterior has another base or other directions than its prior")

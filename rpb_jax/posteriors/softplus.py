@@ -15,6 +15,8 @@ _LOG1P_DENOMINATOR = (0.0754337863, 0.688676871, 1.56692498, 1.0)
 @jax.custom_jvp
 def softplus(rho: jax.Array) -> jax.Array:
     """ln(1 + e^ρ), without overflow or underflow."""
+    if rho.dtype != jnp.float32:
+        return jax.nn.softplus(rho)
     e = _exp_of_negative(-jnp.abs(rho))
     below = horner(_LOG1P_DENOMINATOR, e)
     return (jnp.maximum(rho, 0) * below + e * horner(_LOG1P_NUMERATOR, e)) / below

@@ -2,6 +2,7 @@
 
 import enum
 import hashlib
+import math
 import numbers
 from typing import Any
 
@@ -62,6 +63,7 @@ class Label(enum.IntEnum):
     COIN = 0x52504203
     DATA = 0x52504204
     SHUFFLE = 0x52504205
+    NETWORK = 0x52504206
 
 
 def labelled(key: jax.Array, labels: Any, number: ArrayLike = 0) -> jax.Array:
@@ -73,9 +75,9 @@ def labelled(key: jax.Array, labels: Any, number: ArrayLike = 0) -> jax.Array:
     return _enciphered(threefry_key(key), np.array(labels, np.uint32), number)
 
 
-def with_data(key: jax.Array, *tables: jax.Array) -> jax.Array:
-    """A key that changes with every bit of these arrays, and with the order of their rows."""
-    return _enciphered(labelled(key, Label.DATA), *_hash(tables))
+def with_hash(key: jax.Array, words: jax.Array) -> jax.Array:
+    """A key that changes with the data, from the two words that `hash_rows` gives for them."""
+    return _enciphered(labelled(key, Label.DATA), words[0], words[1])
 
 
 @jax.jit
@@ -87,30 +89,39 @@ def _enciphered(key: jax.Array, left: ArrayLike, right: ArrayLike) -> jax.Array:
 
 
 @jax.jit
-def _hash(tables: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-    """Two words. Each pair of words in a row is the Threefry key that enciphers its own place."""
+def hash_rows(tables: list[jax.Array], first_row: ArrayLike) -> jax.Array:
+    """Two words that change with every bit of these arrays, and with the order of their rows.
+
+    Each pair of words in a row is the Threefry key that enciphers its own place. The results are
+    added up, so the hashes of parts, whose rows count from `first_row`, add up to the whole's.
+    """
 
     def as_words(table: jax.Array) -> jax.Array:
         if jax.dtypes.issubdtype(table.dtype, jax.dtypes.prng_key):
             table = jax.random.key_data(table)
         elif jax.dtypes.itemsize_bits(table.dtype) < 8:
             table = table.astype(np.float32)
+        elif jnp.iscomplexobj(table):
+            table = jnp.stack([table.real, table.imag], -1)
         size = table.dtype.itemsize
-        rows = table.reshape(len(table), -1).view(f"uint{8 * min(size, 4)}")
+        rows = table.reshape(table.shape[0], math.prod(table.shape[1:]))
+        rows = rows.view(f"uint{8 * min(size, 4)}")
         missing = -rows.shape[1] % (8 // rows.dtype.itemsize)
         return jnp.pad(rows, ((0, 0), (0, missing))).view(np.uint32)
 
     # Or XLA would hash data that a `jit` closes over while compiling, in its slow interpreter.
     words = jnp.concatenate([as_words(table) for table in jax.lax.optimization_barrier(tables)], 1)
     first, second = jnp.split(words, 2, 1)
-    row, column = (jax.lax.broadcasted_iota(np.uint32, first.shape, axis) for axis in (0, 1))
+    row = jax.lax.broadcasted_iota(np.uint32, first.shape, 0) + jnp.uint32(first_row)
+    column = jax.lax.broadcasted_iota(np.uint32, first.shape, 1)
     zero = np.uint32(0)
-    return jax.lax.reduce(
+    sums = jax.lax.reduce(
         noise.threefry(first, second, row, column),
         (zero, zero),
         lambda one, other: (one[0] + other[0], one[1] + other[1]),
         (0, 1),
     )
+    return jnp.stack(sums)
 
 
 def fold_in(key: jax.Array, number: int) -> jax.Array:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from rpb_jax.base.trees import PyTree
+from rpb_jax.posteriors.gaussian import shift_weights
 from rpb_jax.randomness import noise
 from rpb_jax.sampling import accelerator_kernels, exactness, products
 from rpb_jax.sampling import program as programs
@@ -40,11 +41,13 @@ class Layout:
     Attributes:
       program: Takes the random leaves, then the frozen ones, then the example.
       leaves: The program's variables for the random leaves.
+      example: Those for the leaves of the example.
       products: The matrix products whose results are sampled, by their index in the program.
     """
 
     program: Program
     leaves: tuple[Variable, ...]
+    example: tuple[Variable, ...]
     products: dict[int, exactness.ExactProduct]
 
     @classmethod
@@ -53,7 +56,8 @@ class Layout:
         program = programs.trace(network.apply_parts, network.mean, network.frozen, network.example)
         leaves = program.inputs[: len(jax.tree.leaves(network.mean))]
         exact = exactness.exact_products(program, leaves) if sample_activations else {}
-        return cls(program, leaves, exact)
+        example = program.inputs[-len(jax.tree.leaves(network.example)) :]
+        return cls(program, leaves, example, exact)
 
     @property
     def drawn(self) -> list[int]:
@@ -91,16 +95,20 @@ class Layout:
 
     def fixed_values(self, network: PerExampleModel) -> Values:
         """The program's constants and the network's frozen arrays."""
-        frozen = self.program.inputs[len(self.leaves) : -1]
+        frozen = self.program.inputs[len(self.leaves) : -len(self.example)]
         return self.program.constants | dict(
             zip(frozen, jax.tree.leaves(network.frozen), strict=True)
         )
+
+    def example_values(self, example: PyTree) -> Values:
+        """One example, as values of the program."""
+        return dict(zip(self.example, jax.tree.leaves(example), strict=True))
 
     def bytes_per_example(self, stop: int | None = None) -> int:
         """An upper estimate of the memory for one example, in the operations before `stop`."""
         results = [out for op in self.program.operations[:stop] for out in op.outvars]
         drawn = [self.leaves[leaf] for leaf in self.drawn]
-        return 4 * sum(map(exactness.size_of, [*results, *drawn, self.program.inputs[-1]]))
+        return 4 * sum(map(exactness.size_of, [*results, *drawn, *self.example]))
 
     def patch_bytes(self) -> int:
         """The further memory for one example where convolutions are patches times a matrix."""
@@ -120,7 +128,7 @@ def fresh_outputs(
     keys: jax.Array,
     network: PerExampleModel,
     factors: Factors,
-    x: jax.Array,
+    x: PyTree,
     platform: str,
     layout: Layout,
 ) -> jax.Array:
@@ -137,8 +145,8 @@ def fresh_outputs(
         standard = noise.for_leaves(key, layout.weight_shapes | layout.product_shapes, noise.bits)
         return standard, sampler.weights(standard)
 
-    def before_products(weights: list[jax.Array], example: jax.Array) -> list[jax.Array]:
-        values = fixed | sampler.by_variable(weights) | {program.inputs[-1]: example}
+    def before_products(weights: list[jax.Array], example: PyTree) -> list[jax.Array]:
+        values = fixed | sampler.by_variable(weights) | layout.example_values(example)
         sampler.run({}, values, range(cut))
         handed_on[:] = [var for var in needed if var in values and var not in fixed]
         return [values[var] for var in handed_on]
@@ -162,7 +170,7 @@ def training_outputs(
     key: jax.Array,
     network: PerExampleModel,
     factors: Factors,
-    x: jax.Array,
+    x: PyTree,
     rows: jax.Array,
     rules: Mapping[str, Replacement],
     layout: Layout,
@@ -173,13 +181,13 @@ def training_outputs(
     shared = layout.fixed_values(network) | sampler.by_variable(weights)
     last = max(layout.products, default=None)
 
-    def one(row: jax.Array, example: jax.Array) -> jax.Array:
-        values = shared | {program.inputs[-1]: example}
+    def one(row: jax.Array, example: PyTree) -> jax.Array:
+        values = shared | layout.example_values(example)
         own_key = noise.training_fold_in(key, row)
         standard = noise.for_leaves(own_key, layout.product_shapes, noise.training_bits)
         sampled = sampler.run(standard, values, range(len(program.operations)))
         outputs = programs.read(values, program.output)
-        if last is None or not exactness.gives_outputs(program, last):
+        if last is None or not exactness.gives_outputs(program, last, layout.example):
             return outputs[None]
         std = sampled[-1].std.reshape(outputs.shape)
         z = standard[layout.products[last].leaf].reshape(outputs.shape)
@@ -207,7 +215,9 @@ class _Sampler:
 
     def weights(self, standard: Noise) -> list[jax.Array]:
         """One draw of the leaves that are drawn weight by weight."""
-        return [self._means[i] + self._stds[i] * standard[i] for i in self._layout.drawn]
+        return [
+            shift_weights(self._means[i], self._stds[i], standard[i]) for i in self._layout.drawn
+        ]
 
     def by_variable(self, weights: list[jax.Array]) -> Values:
         """Those weights, as values of the program."""

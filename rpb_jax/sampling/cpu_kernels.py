@@ -1,6 +1,7 @@
 """Convolution and max pooling for CPUs, where XLA's own gradients are many times slower.
 
-Each rule computes what the operation that it replaces computes, or declines.
+Each rule computes what the operation that it replaces computes, or declines. Their forward passes
+call no `custom_vjp` again, so that a gradient can be differentiated in forward mode too.
 """
 
 import functools
@@ -80,6 +81,7 @@ def _plain_window(images: jax.Array, kernel: jax.Array, params: dict[str, Any]) 
         and params["feature_group_count"] == params["batch_group_count"] == 1
         and {*params["lhs_dilation"], *params["rhs_dilation"]} == {1}
         and images.dtype == kernel.dtype == jnp.float32
+        and not jax.export.is_symbolic_dim(images.shape[0])
         and params["preferred_element_type"] in (None, jnp.float32)
         and all(
             min(pads) >= 0 and max(pads) < size <= extent + sum(pads)
@@ -120,6 +122,10 @@ def _in_groups(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _convolve(window: _Window, images: jax.Array, kernel: jax.Array) -> jax.Array:
+    return _convolve_in_groups(window, images, kernel)
+
+
+def _convolve_in_groups(window: _Window, images: jax.Array, kernel: jax.Array) -> jax.Array:
     def convolve_group(group: jax.Array) -> jax.Array:
         patches = _patches(window, group)
         product = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])
@@ -130,7 +136,7 @@ def _convolve(window: _Window, images: jax.Array, kernel: jax.Array) -> jax.Arra
 
 
 def _convolve_forward(window: _Window, images: jax.Array, kernel: jax.Array) -> Any:
-    return _convolve(window, images, kernel), (images, kernel)
+    return _convolve_in_groups(window, images, kernel), (images, kernel)
 
 
 def _convolve_backward(window: _Window, saved: Any, cotangent: jax.Array) -> Any:
@@ -224,7 +230,7 @@ def _dense_backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array, jax.Ar
     return cotangent @ weights.T, barrier(rows.T) @ cotangent
 
 
-_dense.defvjp(lambda rows, weights: (_dense(rows, weights), (rows, weights)), _dense_backward)
+_dense.defvjp(lambda rows, weights: (rows @ weights, (rows, weights)), _dense_backward)
 
 
 def rules_for(platform: str) -> dict[str, Replacement]:

@@ -51,10 +51,10 @@ def exact_products(program: Program, leaves: Sequence[Variable]) -> dict[int, Ex
     return products
 
 
-def gives_outputs(program: Program, index: int) -> bool:
+def gives_outputs(program: Program, index: int, example: Sequence[Variable]) -> bool:
     """Whether the program's outputs are that operation's results plus a bias, one for one."""
     uses = _uses(program)
-    biases = set(program.inputs[:-1])  # All but the example.
+    biases = set(program.inputs) - set(example)
     for operation in program.operations:
         spreads = operation.primitive.name in ("reshape", "broadcast_in_dim")
         if spreads and not is_literal(operation.invars[0]) and operation.invars[0] in biases:

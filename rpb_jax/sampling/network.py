@@ -6,8 +6,10 @@ from typing import Protocol
 
 import jax
 
+from rpb_jax.base.arrays import as_float, is_complex
 from rpb_jax.base.errors import RpbError
-from rpb_jax.base.trees import PyTree
+from rpb_jax.base.trees import PyTree, merge
+from rpb_jax.posteriors import Gaussian, Posterior
 
 
 class PerExampleModel(Protocol):
@@ -16,7 +18,7 @@ class PerExampleModel(Protocol):
     Attributes:
       mean: Parameters of the shape that a posterior draws.
       frozen: The arrays that are not drawn.
-      example: The shape and type of one input.
+      example: One input, or its shape and type. It may be a PyTree.
     """
 
     @property
@@ -26,37 +28,67 @@ class PerExampleModel(Protocol):
     def frozen(self) -> PyTree: ...
 
     @property
-    def example(self) -> jax.ShapeDtypeStruct: ...
+    def example(self) -> PyTree: ...
 
-    def apply_parts(self, params: PyTree, frozen: PyTree, example: jax.Array) -> jax.Array: ...
+    def apply_parts(self, params: PyTree, frozen: PyTree, example: PyTree) -> jax.Array: ...
 
 
 # `apply(params, x)` for a batch of inputs, or a `PerExampleModel`.
-Apply = Callable[[PyTree, jax.Array], jax.Array] | PerExampleModel
+Apply = Callable[[PyTree, PyTree], jax.Array] | PerExampleModel
 
 
 @dataclasses.dataclass(frozen=True)
 class OfBatches:
     """Calls `apply(params, x)` on batches of one, so that no example can affect another."""
 
-    apply: Callable[[PyTree, jax.Array], jax.Array]
+    apply: Callable[[PyTree, PyTree], jax.Array]
     mean: PyTree
-    example: jax.ShapeDtypeStruct
+    example: PyTree
     frozen: tuple = ()
 
-    def apply_parts(self, params: PyTree, frozen: PyTree, example: jax.Array) -> jax.Array:
-        outputs = self.apply(params, example[None])
+    def apply_parts(self, params: PyTree, frozen: PyTree, example: PyTree) -> jax.Array:
+        outputs = self.apply(params, jax.tree.map(lambda leaf: leaf[None], example))
         shape = getattr(outputs, "shape", type(outputs).__name__)
-        if not isinstance(shape, tuple) or len(shape) not in (1, 2) or shape[0] != 1:
+        if not isinstance(shape, tuple) or shape[:1] != (1,):
             raise RpbError(
                 f"apply(params, x) must give an array with one row of outputs for each row of x, "
                 f"but for one row it gave {shape}"
             )
-        return outputs.reshape(-1)
+        if is_complex(outputs):
+            raise RpbError("apply(params, x) must give real outputs, not complex ones")
+        return as_float(outputs).reshape(shape[1:] or (1,))
 
 
-def as_network(apply: Apply, params: PyTree, x: jax.Array) -> PerExampleModel:
-    """The model, for parameters like `params` and rows like those of `x`."""
-    if hasattr(apply, "apply_parts"):
-        return apply  # type: ignore[return-value]
-    return OfBatches(apply, params, jax.ShapeDtypeStruct(x.shape[1:], x.dtype))
+@dataclasses.dataclass(frozen=True)
+class WithFrozenLeaves:
+    """A model of whose parameters only `mean` are drawn. The others join its frozen arrays."""
+
+    whole: PerExampleModel
+    mean: PyTree
+    frozen_leaves: PyTree
+
+    @property
+    def frozen(self) -> PyTree:
+        return self.frozen_leaves, self.whole.frozen
+
+    @property
+    def example(self) -> PyTree:
+        return self.whole.example
+
+    def apply_parts(self, params: PyTree, frozen: PyTree, example: PyTree) -> jax.Array:
+        frozen_leaves, others = frozen
+        return self.whole.apply_parts(merge(params, frozen_leaves), others, example)
+
+
+def as_network(apply: Apply, posterior: Posterior, x: PyTree) -> tuple[PerExampleModel, Posterior]:
+    """The model for rows like those of `x`, and the distribution of what is random in it."""
+    if callable(apply) and not hasattr(apply, "apply_parts"):
+        # A real row, since inside `shard_map` its type also says over which devices it varies.
+        apply = OfBatches(apply, posterior.mean, jax.tree.map(lambda leaf: leaf[0], x))
+    if not hasattr(apply, "apply_parts"):
+        raise RpbError(f"apply must be a function of (params, x), not a {type(apply).__name__}")
+    if isinstance(posterior, Gaussian):
+        random, frozen = posterior.split_frozen()
+        if jax.tree.leaves(frozen):
+            return WithFrozenLeaves(apply, random.mean, frozen), random
+    return apply, posterior

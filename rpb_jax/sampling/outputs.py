@@ -21,7 +21,7 @@ _LIMITS_ON_ACCELERATORS = (2**30, 1024, 8192)
 
 
 def fresh_outputs(
-    keys: jax.Array, network: PerExampleModel, posterior: Posterior, x: jax.Array, *, platform: str
+    keys: jax.Array, network: PerExampleModel, posterior: Posterior, x: PyTree, *, platform: str
 ) -> jax.Array:
     """The output of an independent classifier on each example, in full float32 precision.
 
@@ -32,21 +32,23 @@ def fresh_outputs(
       keys: Shape (examples,). Row i depends on `keys[i]` and `x[i]` alone.
       network: The model.
       posterior: The distribution of its random parameters.
-      x: The inputs, of shape (examples, ...).
+      x: The inputs, whose leaves have the shape (examples, ...).
       platform: "cpu", "gpu" or "tpu".
 
     Returns:
-      Shape (examples, outputs).
+      Shape (examples, ...).
     """
 
-    def with_drawn_weights(key: jax.Array, example: jax.Array) -> jax.Array:
+    def with_drawn_weights(key: jax.Array, example: PyTree) -> jax.Array:
         return network.apply_parts(posterior.sample(key), network.frozen, example)
 
     with jax.default_matmul_precision("highest"):
         if (factors := _factors(posterior)) is None:
             return jax.vmap(with_drawn_weights)(keys, x)
         outputs = activations.fresh_outputs(keys, network, factors, x, platform, Layout.of(network))
-        drawable = jnp.array([products.can_be_drawn(std) for std in jax.tree.leaves(factors[1])])
+        drawable = jnp.array(
+            [products.can_be_drawn(std) for std in jax.tree.leaves(factors[1])], bool
+        )
         return jnp.where(drawable.all(), outputs, jnp.nan)
 
 
@@ -54,7 +56,7 @@ def training_outputs(
     key: jax.Array,
     network: PerExampleModel,
     posterior: Posterior,
-    x: jax.Array,
+    x: PyTree,
     rows: jax.Array,
     *,
     platform: str,
@@ -77,9 +79,9 @@ def training_outputs(
 
 
 def point_outputs(
-    network: PerExampleModel, params: PyTree, x: jax.Array, *, platform: str, bfloat16: bool = False
+    network: PerExampleModel, params: PyTree, x: PyTree, *, platform: str, bfloat16: bool = False
 ) -> jax.Array:
-    """The outputs of one network, of shape (examples, outputs)."""
+    """The outputs of one network, of shape (examples, ...)."""
     apply = jax.vmap(lambda example: network.apply_parts(params, network.frozen, example))
     return programs.call(_rules(platform, bfloat16), apply, x)
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-_COLUMNS = np.arange(2, dtype=np.float32)[:, None]
+_COLUMNS = np.arange(2, dtype=np.float32)[None, :, None]
 
 
 def convolve_and_pool(groups: jax.Array, kernel: jax.Array) -> jax.Array:

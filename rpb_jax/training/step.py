@@ -1,4 +1,4 @@
-"""The core's `init` and `step`, bound to a network and to all that a `Recipe` can ask for."""
+"""The core's `init` and `update`, bound to a network and to all that a `Recipe` can ask for."""
 
 import dataclasses
 import functools
@@ -15,6 +15,7 @@ from rpb_jax import core, sampling
 from rpb_jax.backend.devices import Devices
 from rpb_jax.backend.fixed_layers import LaterLayers
 from rpb_jax.core import Batch, Goal, Info, State, surrogates
+from rpb_jax.core.training import update
 from rpb_jax.networks.network import Network, TargetUnits
 from rpb_jax.posteriors.gaussian import Gaussian
 from rpb_jax.posteriors.protocol import Parameterization, Posterior, Variables
@@ -125,12 +126,12 @@ class RecipeStep:
             updates, optimizer = self._update(gradient, state, value)
             factor = self.recipe.step_factor(state.steps_done, state.goal.steps, point=is_point)
             if factor is not None:
-                updates = jax.tree.map(lambda update: factor * update, updates)
+                updates = jax.tree.map(lambda change: factor * change, updates)
             return updates, optimizer
 
         if self.normalizes_batches and batch.weight is not None:
             batch = batch._replace(x=batch_statistics.without_padding(batch.x, batch.weight))
-        return core.step(
+        return update(
             key,
             self.on_batches,
             state,
@@ -139,6 +140,7 @@ class RecipeStep:
             optimizer=optax.GradientTransformationExtraArgs(self._optimizer.init, scheduled),  # type: ignore[arg-type]
             parameterization=self._parameterization(prior),
             objective=self._point_objective if is_point else self._objective(),
+            shards=self.devices.shards,
         )
 
     def _update(self, gradient: Variables, state: State, value: jax.Array) -> tuple:
@@ -222,7 +224,7 @@ class RecipeStep:
             values = batch_statistics.outputs(self.network, posterior.mean, x, platform)
             return sampling.Outputs(values)
 
-        def on_device(posterior: Posterior, part: tuple) -> sampling.Outputs:
+        def on_device(part: tuple) -> sampling.Outputs:
             x, rows = part
             if self.kind == "point":
                 values = sampling.point_outputs(network, posterior.mean, x, **options)
@@ -238,7 +240,7 @@ class RecipeStep:
             )
 
         rows = np.arange(len(x), dtype=np.uint32)
-        return self.devices.over_examples(on_device, posterior, (x, rows))
+        return self.devices.shards.map_rows(on_device, (x, rows))
 
 
 def _point(units: TargetUnits) -> Parameterization:

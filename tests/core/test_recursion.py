@@ -121,11 +121,12 @@ def test_inputs_of_any_type_also_with_64_bits(dtype):
         assert run(x=x, y=Y.astype(np.int64)).tightest[-1] < 0.4
 
 
-@pytest.mark.parametrize("name", ["kl_weight", "delta"])
-def test_a_number_for_each_of_three_stages_is_not_spread_over_the_three_events(name):
-    settings = TRAINING | {name: np.array([0.01, 0.02, 0.03])}
-    with pytest.raises(RpbError, match=rf"{name} must be one number, not of shape \(3,\)"):
-        core.recursion(KEY, apply, prior(), X, Y, ends=ENDS, **settings)
+def test_a_number_for_each_of_three_stages_is_not_spread_over_the_three_events():
+    three = np.array([0.01, 0.02, 0.03])
+    with pytest.raises(RpbError, match=r"delta must be one number, not of shape \(3,\)"):
+        core.recursion(KEY, apply, prior(), X, Y, ends=ENDS, delta=three, **TRAINING)
+    with pytest.raises(RpbError, match=r"kl_weight must be one number, not of shape \(3,\)"):
+        core.train_stage(KEY, apply, prior(), X, Y, start=0, stop=9, kl_weight=three, **TRAINING)
 
 
 class Shifted(NamedTuple):

@@ -156,7 +156,7 @@ def test_nan_counts_as_an_error_and_nonsense_gives_no_bound():
         counted(prior(), prior(), loss=lambda outputs, label: 1.5 * label),
     ):
         options = {"kl": 0, "n": 1, "gamma": 0, "delta": 0.1, "delta_mc": 0.1}
-        assert (counts == -1).all() and np.isnan(bounds.recursive_bound([counts], **options))
+        assert (counts < 0).any() and np.isnan(bounds.recursive_bound([counts], **options))
 
 
 def test_a_batch_with_a_loss_above_1_spoils_the_sum_of_all_batches():

@@ -41,7 +41,8 @@ def test_softplus_and_its_inverse_do_not_overflow():
         return free.posterior({"mean": 0.0, "std": rho}, prior).std
 
     np.testing.assert_allclose(softplus(rho), np.logaddexp(0, np.asarray(rho, float)), rtol=1e-5)
-    np.testing.assert_allclose(jax.vmap(jax.grad(softplus))(rho), special.expit(rho), rtol=1e-5)
+    slopes = jax.grad(lambda rho: softplus(rho).sum())(rho)
+    np.testing.assert_allclose(slopes, special.expit(rho), rtol=1e-5)
     np.testing.assert_allclose(softplus(free.start(prior)["std"]), prior.std, rtol=1e-5)
 
 

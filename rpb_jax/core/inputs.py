@@ -1,0 +1,163 @@
+"""Reads the core's arguments. What can be checked while tracing is refused with an error."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from rpb_jax.base.arrays import Array, is_complex, is_traced, read_array, read_number
+from rpb_jax.base.errors import RpbError
+from rpb_jax.base.trees import PyTree, path_name
+from rpb_jax.posteriors import Gaussian, Posterior, leaves
+
+
+class Range(NamedTuple):
+    """The values that a setting may take."""
+
+    words: str
+    contains: Callable[[np.ndarray], np.ndarray]
+
+
+POSITIVE = Range("positive and finite", lambda value: (value > 0) & (value < np.inf))
+NOT_NEGATIVE = Range("finite and at least 0", lambda value: (value >= 0) & (value < np.inf))
+FROM_ZERO_TO_ONE = Range("in [0, 1]", lambda value: (value >= 0) & (value <= 1))
+BELOW_ONE = Range("in [0, 1)", lambda value: (value >= 0) & (value < 1))
+BETWEEN = Range("strictly between 0 and 1", lambda value: (value > 0) & (value < 1))
+
+
+def read_rows(x: PyTree, y: PyTree) -> tuple[PyTree, PyTree]:
+    """The inputs and the labels, each an array or a PyTree of arrays, with the same rows."""
+    y = _read_tables("y", y, None)
+    y = jax.tree.map(lambda leaf: leaf.astype(np.int32) if leaf.dtype == bool else leaf, y)
+    rows = {leaf.shape[:1] for leaf in jax.tree.leaves(y)}
+    x = _read_tables("x", x, rows)
+    rows |= {leaf.shape[:1] for leaf in jax.tree.leaves(x)}
+    if len(rows) != 1 or rows & {(), (0,)} or not (jax.tree.leaves(x) and jax.tree.leaves(y)):
+        raise RpbError(
+            "every array of x and y must have the shape (rows, ...), with at least one row, not "
+            f"{jax.tree.map(jnp.shape, x)} and {jax.tree.map(jnp.shape, y)}"
+        )
+    return x, y
+
+
+def _read_tables(name: str, tree: PyTree, rows: set[tuple[int, ...]] | None) -> PyTree:
+    """A list or a tuple is several arrays if each has all the rows, and else the rows of one."""
+
+    def is_one_array(node: Any) -> bool:
+        if type(node) not in (list, tuple):
+            return False
+        firsts = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(node)}
+        if () in firsts:
+            return True
+        return isinstance(node, list) and firsts != rows
+
+    def read(path: jax.tree_util.KeyPath, leaf: Any) -> Array:
+        return read_array(name + jax.tree_util.keystr(path), leaf)
+
+    return jax.tree.map_with_path(read, tree, is_leaf=is_one_array)
+
+
+def read_posterior(name: str, posterior: Any) -> Posterior:
+    """A distribution whose leaves JAX takes as they are, and whose random weights are real."""
+    if not (hasattr(posterior, "sample") and hasattr(posterior, "mean")):
+        raise RpbError(
+            f"{name} must be a distribution, such as Gaussian.around(params, 0.1), not a "
+            f"{type(posterior).__name__}"
+        )
+    if jax.tree_util.all_leaves([posterior]):
+        raise RpbError(f"{name} must be a PyTree, such as a NamedTuple of arrays")
+    posterior = jax.tree.map_with_path(
+        lambda path, leaf: read_array(f"{name}'s {path_name(path)}", leaf), posterior
+    )
+    if isinstance(posterior, Gaussian):
+        return _read_gaussian(name, posterior)
+    if any(is_complex(leaf) for leaf in jax.tree.leaves(posterior)):
+        raise RpbError(f"{name} has complex weights: keep the two parts in a real array each")
+    return posterior
+
+
+def _read_gaussian(name: str, gaussian: Gaussian) -> Gaussian:
+    if jax.tree.structure(gaussian.mean) != jax.tree.structure(gaussian.std):
+        raise RpbError(
+            f"{name}'s std must be a PyTree like its mean: Gaussian.around(mean, std) makes one"
+        )
+
+    def read_mean(path: jax.tree_util.KeyPath, mean: Array, std: Array) -> Array:
+        if leaves.is_frozen(mean, std):
+            return mean
+        where = f"{name}'s {path_name(path)}"
+        leaves.check_random_leaf(where, mean)
+        if std.shape != mean.shape or not jnp.issubdtype(std.dtype, jnp.floating):
+            raise RpbError(
+                f"{where} has the shape {mean.shape}, so its std must be floats of that shape, not "
+                f"{std.dtype} of {std.shape}: Gaussian.around(mean, std) makes them"
+            )
+        return leaves.widen(mean)
+
+    def read_std(mean: Array, std: Array) -> Array:
+        return std if leaves.is_frozen(mean, std) else leaves.widen(std)
+
+    mean = jax.tree.map_with_path(read_mean, *gaussian)
+    return gaussian._replace(mean=mean, std=jax.tree.map(read_std, *gaussian))
+
+
+def read_prior(prior: Any) -> Posterior:
+    """`read_posterior` for a distribution that training starts from."""
+    prior = read_posterior("prior", prior)
+    if isinstance(prior, Gaussian):
+        stds = jax.tree.leaves(prior.split_frozen()[0].std)
+        if not stds:
+            raise RpbError("every leaf of the prior is frozen, so there is nothing to train")
+        for std in stds:
+            check_range("the prior's std", std, NOT_NEGATIVE)
+    return prior
+
+
+def read_setting(name: str, value: Any, allowed: Range) -> Array:
+    """One number. It is refused if it is known to lie outside its range."""
+    number = read_number(name, value)
+    check_range(name, number, allowed)
+    return number
+
+
+def check_range(name: str, values: Array, allowed: Range) -> None:
+    """Refuses values outside their range, unless they are traced or on other hosts."""
+    if is_traced(values) or not getattr(values, "is_fully_addressable", True):
+        return
+    known = np.asarray(values)
+    outside = known[~allowed.contains(known)]
+    if outside.size:
+        raise RpbError(f"{name} must be {allowed.words}, not {outside[0]}")
+
+
+def read_size(name: str, size: Any) -> int:
+    """The length of an array's axis."""
+    if isinstance(size, bool) or not isinstance(size, numbers.Integral) or int(size) < 1:
+        raise RpbError(
+            f"{name} must be a whole number of at least 1 that is not traced, not {size!r}"
+        )
+    return int(size)
+
+
+def read_row_numbers(n: int, /, **places: ArrayLike) -> Array:
+    """These row numbers in one array. Known ones must rise strictly, from 0 to at most n."""
+    arrays = [read_array(name, place).reshape(-1) for name, place in places.items()]
+    is_whole = all(array.size and jnp.issubdtype(array.dtype, np.integer) for array in arrays)
+    if is_whole and (is_traced(arrays) or jax.export.is_symbolic_dim(n)):
+        return jnp.concatenate([jnp.asarray(array, np.int32) for array in arrays])
+    if is_whole:
+        row = np.concatenate([np.asarray(array, np.int64) for array in arrays])
+        if row[0] >= 0 and np.all(row[:-1] < row[1:]) and row[-1] <= n:
+            return row.astype(np.int32)
+    given = ", ".join(f"{name}={place}" for name, place in places.items())
+    raise RpbError(f"row numbers must be whole and rise from 0 to at most {n}, unlike {given}")
+
+
+def are_in_order(row_numbers: jax.Array, n: int) -> jax.Array:
+    """The test of `read_row_numbers` for traced ones. If it fails, the caller gives no result."""
+    rise = jnp.all(row_numbers[:-1] < row_numbers[1:])
+    return rise & (row_numbers[0] >= 0) & (row_numbers[-1] <= n)
