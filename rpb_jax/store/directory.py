@@ -6,6 +6,7 @@ Nothing in it is a pickle, and every file is written whole or not at all.
 import contextlib
 import dataclasses
 import enum
+import functools
 import hashlib
 import importlib.metadata
 import io
@@ -373,11 +374,17 @@ def network_file(t: int) -> str:
 
 def with_versions(certificate: Record) -> Record:
     """The certificate with the versions of the packages that a result depends on."""
+    return dataclasses.replace(certificate, versions=dict(_read_versions()))  # type: ignore[type-var]
+
+
+@functools.cache
+def _read_versions() -> dict[str, str]:
+    """Read once: it takes a third of the time of a small comparison."""
     found = {}
     for package in ("rpb_jax", "jax", "flax", "optax", "numpy"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
-    return dataclasses.replace(certificate, versions=found)  # type: ignore[type-var]
+    return found
 
 
 def _close(one: Any, other: Any) -> bool:
