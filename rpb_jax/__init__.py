@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from rpb_jax.certificates.accounting import certify
     from rpb_jax.certificates.certificate import Certificate
     from rpb_jax.commands.certify import certify_predictions
+    from rpb_jax.commands.certify_recursion import certify_recursion
     from rpb_jax.commands.check import check
     from rpb_jax.commands.compare import Comparison, compare
     from rpb_jax.commands.export import Export, export
@@ -63,6 +64,7 @@ _HOMES = {
     "RunConfig": "engine.config",
     "certify": "certificates.accounting",
     "certify_predictions": "commands.certify",
+    "certify_recursion": "commands.certify_recursion",
     "check": "commands.check",
     "compare": "commands.compare",
     "export": "commands.export",
@@ -100,6 +102,7 @@ __all__ = [
     "certificates",
     "certify",
     "certify_predictions",
+    "certify_recursion",
     "check",
     "compare",
     "core",

@@ -29,9 +29,14 @@ class Several:
 
     @classmethod
     def of(cls, x: Any, where: str) -> Self:
-        """From a tuple or dict of arrays. A dict is sorted, so that its order does not matter."""
+        """From a tuple or dict of arrays. A dict is sorted, so that its order does not matter.
+
+        A deeper PyTree becomes the dict of its arrays by their paths.
+        """
         if isinstance(x, cls):
             return x
+        if _is_nested(x):
+            x = _name_leaves(x)
         if not isinstance(x, tuple | Mapping) or not x:
             raise RpbError(f"The model takes several inputs: give {where} as a tuple or a dict.")
         if isinstance(x, Mapping) and not all(isinstance(name, str) for name in x):
@@ -69,6 +74,24 @@ def are_several(x: Any, y: Any, inputs_of_model: Collection[str] = ()) -> bool:
     if not (isinstance(x, tuple) and len(x) > 1 and all(map(_shape, x))):
         return isinstance(x, Several)
     return len({*map(_shape, x)}) > 1 or (hasattr(y, "__len__") and len(y) == len(x[0]) != len(x))
+
+
+def _is_nested(x: Any) -> bool:
+    """Whether it holds dicts or tuples of arrays, or is a dataclass of arrays."""
+    if not isinstance(x, tuple | Mapping):
+        return dataclasses.is_dataclass(x)
+    parts = x.values() if isinstance(x, Mapping) else x
+    if not any(isinstance(part, Mapping | tuple) for part in parts):
+        return False
+    # A tuple may also be the rows of one array.
+    lengths = {_shape(leaf)[:1] for leaf in _name_leaves(x).values()}
+    return len(lengths) == 1 and lengths != {()}
+
+
+def _name_leaves(x: Any) -> dict[str, Any]:
+    from rpb_jax.base.trees import by_path  # Reading a file must not cost the import of JAX.
+
+    return by_path(x)
 
 
 def _shape(value: Any) -> tuple[int, ...]:

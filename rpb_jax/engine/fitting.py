@@ -24,9 +24,11 @@ from rpb_jax.training.learner import Learner, StageTask
 from rpb_jax.training.loop import DivergedError
 from rpb_jax.training.losses import ZERO_ONE, Loss
 from rpb_jax.training.recipe import Recipe
+from rpb_jax.training.recursion_learner import RecursionLearner
 
 # A guess for a learner that does not say how much work it does.
 _PASSES = 10
+_TRAINERS = {GradientLearner: Trainer.BUILT_IN, RecursionLearner: Trainer.RECURSION}
 
 
 @without_users_mesh()
@@ -71,7 +73,7 @@ def fit(
     return provenance.record_training(
         trained,
         workspace.posteriors.get(REFERENCE),
-        trainer=Trainer.BUILT_IN if type(learner) is GradientLearner else Trainer.OWN_LEARNER,
+        trainer=_TRAINERS.get(type(learner), Trainer.OWN_LEARNER),
         plan=plan,
         origin=Origin.of(sample),
         n_reserved=sample.n_reserved,

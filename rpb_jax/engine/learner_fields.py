@@ -26,7 +26,8 @@ def hash_fields(learner: Learner) -> dict[str, str]:
 
     Numbers, texts and arrays count, also inside containers, dataclasses and the user's own
     objects. A function counts by its name, its constants and what it closes over, which tells
-    apart optax's optimizers too. Any other object, such as a logger, counts by its type alone.
+    apart optax's optimizers too. Any other object, such as a logger, counts by its type alone. A
+    dataclass's field with `compare=False` does not count.
     """
     own_module = type(learner).__module__
     return {
@@ -92,7 +93,10 @@ def _closed_over(function: types.FunctionType) -> list[object]:
 
 
 def _fields_of(instance: object) -> dict[str, object]:
-    """An object's own attributes, and the public constants of its class."""
+    """A dataclass's compared fields; or an object's attributes, and its class's constants."""
+    if dataclasses.is_dataclass(instance):
+        names = [field.name for field in dataclasses.fields(instance) if field.compare]
+        return {name: getattr(instance, name, None) for name in names}
     fields = {}
     for name, member in inspect.getmembers_static(type(instance)):
         is_slot = inspect.ismemberdescriptor(member) or name in getattr(instance, "_fields", ())

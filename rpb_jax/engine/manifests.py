@@ -20,11 +20,13 @@ from rpb_jax.networks.network import Network
 from rpb_jax.randomness.keys import key_of, seed_key
 from rpb_jax.training import own_functions
 from rpb_jax.training.losses import Loss
+from rpb_jax.training.recursion_learner import RecursionLearner
 
-# What a run that was made step by step records in place of a learner's name.
+# What a manifest has as its `learner`. A run of `train` names a user's own learner instead.
 LEARNER_NAMES = {
     Trainer.BUILT_IN: None,
     Trainer.OWN_LEARNER: "Learner",
+    Trainer.RECURSION: RecursionLearner.__qualname__,
     Trainer.OUTSIDE: "outside rpb_jax",
 }
 

@@ -22,7 +22,7 @@ from rpb_jax.engine import counting, provenance, regression, stages
 from rpb_jax.engine.counting import Comparison, Meter
 from rpb_jax.engine.identity import describe_measurement
 from rpb_jax.engine.preparing import check_sample, model_assumption
-from rpb_jax.engine.provenance import Origin, Posteriors
+from rpb_jax.engine.provenance import Origin, Posteriors, Trainer
 from rpb_jax.engine.stages import Classifier, FixedNetwork, StageClassifier
 from rpb_jax.engine.workspace import Workspace
 from rpb_jax.networks.network import Network
@@ -103,7 +103,9 @@ def measure(
             tallies[t] = dataclasses.replace(tally, test_error=tester.mean_loss(t, classifiers[t]))
         if sample.n_test and not plan.is_one_network:
             mean_network = _mean_network(tester, posteriors.stages[-1])
-    declared = posteriors.provenance.trainer.value
+    trainer = posteriors.provenance.trainer
+    # The weights of a recursion come with its prior, and the user has declared nothing of them.
+    about_model = model_assumption(network, is_declared=trainer is not Trainer.RECURSION)
     return Evidence(
         stages=tuple(
             StageEvidence(
@@ -125,7 +127,7 @@ def measure(
         prior_index=prior_index(plan.prior_grid, posteriors.stages[0]),
         loss=loss.name,
         fingerprints=sample.fingerprints,
-        assumptions=(*sample.assumptions, model_assumption(network), *declared),
+        assumptions=(*sample.assumptions, about_model, *trainer.value),
         n_test=sample.n_test,
         unit=sample.group_column,
         measured=measured,

@@ -162,10 +162,10 @@ def network_for(key: jax.Array | None, model: Model, encoder: Encoder) -> Networ
     return network if is_blank else dataclasses.replace(network, mean=network.restarted(key))
 
 
-def model_assumption(network: Network) -> str:
-    """What a certificate takes on trust about the model."""
+def model_assumption(network: Network, *, is_declared: bool = True) -> str:
+    """What a certificate takes on trust about the model, and what the user has declared."""
     sentence = f"Nothing in the code of the model ({network.name}) was fitted on these examples."
-    if network.brings_weights:
+    if network.brings_weights and is_declared:
         sentence = (
             f"The user declares that the weights which came with the model ({network.name}) were "
             "made without any of these examples, and so was its code."

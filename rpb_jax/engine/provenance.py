@@ -15,6 +15,10 @@ from rpb_jax.posteriors import Posterior
 from rpb_jax.randomness.keys import private_key
 
 OWN_LEARNER = "The user's own learner used no examples but those that it was handed."
+_RECURSION = (
+    "The first prior, with any frozen weights, and the recursion's other arguments are taken as "
+    "chosen without these examples."
+)
 _DECLARATION = (
     "The posteriors were made outside rpb_jax. The user declares that the first prior depends on "
     "no example that a stage is evaluated on, and that each stage and reference depends only on "
@@ -27,6 +31,7 @@ class Trainer(enum.Enum):
 
     BUILT_IN = ()
     OWN_LEARNER = (OWN_LEARNER,)
+    RECURSION = (_RECURSION,)
     OUTSIDE = (_DECLARATION,)
 
 
@@ -93,7 +98,7 @@ class Posteriors(NamedTuple):
         """Posteriors that you trained yourself, for `measure`.
 
         Those of `core.recursion` never qualify: it shuffles the rows for itself, so its chunks are
-        not the plan's. Call `core.train_stage` in a `Learner` instead.
+        not the plan's. Call `certify_recursion` instead.
 
         Args:
           stages: π_0 … π_T.
@@ -106,7 +111,7 @@ class Posteriors(NamedTuple):
                 "a certificate is false if a prior saw its stage's evaluation examples: declare "
                 "that each stage saw only its own and earlier chunks of `sample.train`, with "
                 "kept_to_plan=True. That is never true of posteriors from core.recursion, which "
-                "shuffles the rows for itself: call core.train_stage in a Learner instead"
+                "shuffles the rows for itself: call certify_recursion instead"
             )
         return cls(tuple(stages), reference, Provenance(Trainer.OUTSIDE))
 

@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-import jax
-
 from rpb_jax.base.errors import RpbError
 from rpb_jax.base.records import as_plain, differences
 from rpb_jax.base.trees import alike, by_path
@@ -150,12 +148,14 @@ def _check_same_start(
 ) -> None:
     if model.frozen and (paths := by_path(built.mean).keys() ^ by_path(stored.mean)):
         raise AnotherRunError(f"other frozen parameters ({listing(sorted(paths))})")
-    # A learner of the user's own may have moved the start, and a regression's units do.
-    was_moved = manifest.learner is not None or (loss.regression and not built.brings_weights)
-    if model.is_built_in or was_moved:
+    if model.is_built_in:
         return
-    one, other = (jax.tree.leaves(each.all_params(each.mean)) for each in (stored, built))
-    if not all(alike(*pair, _SAME_START) for pair in zip(one, other, strict=True)):
+    was = by_path(stored.all_params(stored.mean))
+    now = by_path(built.all_params(built.mean))
+    # A learner of the user's own may have moved the random weights, and a regression's units do.
+    was_moved = manifest.learner is not None or (loss.regression and not built.brings_weights)
+    paths = by_path(stored.frozen["params"]) if was_moved else was
+    if not all(alike(was[path], now[path], _SAME_START) for path in paths):
         raise AnotherRunError("other starting weights")
 
 

@@ -1,0 +1,202 @@
+"""`certify_recursion`: the arguments of `core.recursion`, turned into those of `train`."""
+
+import dataclasses
+import functools
+import glob
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rpb_jax import core
+from rpb_jax.base.arrays import is_traced
+from rpb_jax.base.errors import RpbError
+from rpb_jax.base.trees import PyTree, by_path
+from rpb_jax.certificates import methods
+from rpb_jax.certificates.plan import Plan, Span
+from rpb_jax.commands.train import train
+from rpb_jax.core.losses import PerExample, evaluate_loss, zero_one
+from rpb_jax.core.settings import Settings, read_settings
+from rpb_jax.data.inputs import Several
+from rpb_jax.engine.config import RunConfig
+from rpb_jax.engine.workspace import Progress
+from rpb_jax.networks.model import Model
+from rpb_jax.posteriors import Gaussian, Posterior
+from rpb_jax.randomness.keys import words_of
+from rpb_jax.run import Run
+from rpb_jax.sampling import Apply
+from rpb_jax.training.losses import ZERO_ONE, Loss
+from rpb_jax.training.recursion_learner import RecursionLearner, RestoringApply, RowFormat
+
+# The keywords of `train` that describe the rows or add claims, and leave the recursion as it is.
+_ABOUT_THE_DATA = ("groups", "subgroups", "copies", "assume", "metrics")
+# A run divides its work by itself.
+_ABOUT_THE_DEVICES = ("block_bytes", "axis_name")
+
+
+def certify_recursion(
+    key: jax.Array,
+    apply: Apply,
+    prior: Posterior,
+    x: PyTree,
+    y: PyTree,
+    *,
+    workdir: str | os.PathLike[str] | None = None,
+    progress: Callable[[Progress], None] | None = None,
+    **arguments: Any,
+) -> Run:
+    """Does what `core.recursion` does, and gives a run that verifies, predicts and reports.
+
+    The rows are inspected and shuffled, and the posteriors trained and measured, as by `train`. So
+    the chunks and draws are other ones than the core's, and the bound differs by chance. The
+    inputs stay unscaled. The certificate assumes that the prior and all other arguments were
+    chosen without these rows.
+
+    Args:
+      key: A JAX key, which becomes the run's seed.
+      apply: As for `core.recursion`.
+      prior: As for `core.recursion`.
+      x: As for `core.recursion`.
+      y: Their labels, as one array.
+      workdir: Stores the run here. The same call resumes it, or checks and returns it.
+      progress: As for `train`.
+      **arguments: The keywords of `core.recursion`, such as `ends`, `optimizer` and `steps`; and
+        `groups`, `subgroups`, `copies`, `assume` and `metrics`, as for `train`. An inequality of
+        your own is refused, since `verify` could not compute it again.
+    """
+    about_data = {name: arguments.pop(name) for name in _ABOUT_THE_DATA if name in arguments}
+    keywords = _add_defaults(arguments)
+    if is_traced((key, prior, x, y, keywords)):
+        raise RpbError("certify_recursion stores a run: call it outside jit, vmap and shard_map")
+    if callable(keywords["inequality"]):
+        raise RpbError(
+            "verify could not compute an inequality of your own again: name one of "
+            "split_kl, bernstein and betting, or call core.recursion"
+        )
+    settings = read_settings(apply, prior, x, y, **keywords)
+    if not jax.tree_util.all_leaves([settings.y]):
+        raise RpbError("a stored run takes its labels as one array: stack them along a last axis")
+
+    model = RestoringApply(apply, RowFormat.of(settings.x))
+    random_prior, frozen_paths = _split_prior(settings.prior)
+    labels = np.asarray(y)  # The core has turned truth values into numbers.
+    outputs = _describe_outputs(model, settings)
+    classes = _list_classes(outputs, labels, keywords["loss"])
+    learner = functools.partial(
+        RecursionLearner,
+        model=model,
+        prior=random_prior,
+        labels=RowFormat.of(settings.y),
+        stages=tuple(map(settings.training, range(len(settings.ends)))),
+        longest_chunk=int(np.diff(settings.ends, prepend=0).max()),
+    )
+    high, low = words_of(key).tolist()
+    return train(
+        (_as_run_inputs(settings.x), labels),
+        Model(model, settings.prior.mean, frozen_paths, never_saw_data=True),
+        workdir=workdir,
+        progress=progress,
+        config=RunConfig(seed=high << 32 | low, scaling="none", classes=classes),
+        loss=_as_run_loss(keywords["loss"], settings, outputs, has_classes=classes is not None),
+        plan=functools.partial(_make_plan, settings),
+        learner=learner,
+        **about_data,
+    )
+
+
+def _add_defaults(arguments: dict[str, Any]) -> dict[str, Any]:
+    """All keywords of `core.recursion` that a stored run has a use for."""
+    try:
+        bound = inspect.signature(core.recursion).bind(*[None] * 5, **arguments)
+    except TypeError as error:
+        raise RpbError(f"certify_recursion takes core.recursion's arguments: {error}") from error
+    bound.apply_defaults()
+    return {name: v for name, v in bound.kwargs.items() if name not in _ABOUT_THE_DEVICES}
+
+
+def _split_prior(prior: Posterior) -> tuple[Posterior, list[str]]:
+    """The prior over its random leaves, and patterns that match exactly the frozen ones."""
+    if not isinstance(prior, Gaussian):
+        return prior, []
+    random, frozen = Gaussian.around(*prior).split_frozen()
+    return random, [glob.escape(path) for path in by_path(frozen)]
+
+
+def _as_run_inputs(x: PyTree) -> np.ndarray | Several:
+    if jax.tree_util.all_leaves([x]):
+        return np.asarray(x)
+    return Several.of(tuple(x) if isinstance(x, list) else x, "x")
+
+
+def _describe_outputs(model: RestoringApply, settings: Settings) -> jax.ShapeDtypeStruct:
+    """The shape and type of the model's outputs for one row."""
+    one_row = jax.tree.map(lambda row: jnp.zeros((1, *row.shape), row.dtype), model.inputs.one_row)
+    outputs = jax.eval_shape(model.apply, settings.prior.mean, one_row)
+    return jax.ShapeDtypeStruct(outputs.shape[1:], outputs.dtype)
+
+
+def _list_classes(
+    outputs: jax.ShapeDtypeStruct, labels: np.ndarray, loss: PerExample
+) -> tuple[int, ...] | None:
+    """The classes that the model gives scores of, or None if the labels are no classes."""
+    gives_scores = outputs.ndim == 1 and outputs.size > 1 and labels.ndim == 1
+    if loss is zero_one or (gives_scores and labels.dtype.kind in "biu"):
+        is_boolean = labels.dtype == bool and outputs.size == 2
+        return (False, True) if is_boolean else tuple(range(outputs.size))
+    if labels.dtype.kind in "iu" and not np.array_equal(labels.astype(np.float32), labels):
+        raise RpbError(
+            "a stored run holds labels that are no classes in float32: keep them smaller"
+        )
+    return None
+
+
+def _as_run_loss(
+    loss: PerExample, settings: Settings, outputs: jax.ShapeDtypeStruct, *, has_classes: bool
+) -> Loss:
+    """The user's loss, for the flat outputs and the labels that a run holds."""
+    if loss is zero_one and settings.clip_at is None:
+        return ZERO_ONE
+    labels = RowFormat.of(settings.y)
+
+    def evaluate(flat_outputs: jax.Array, label: jax.Array) -> jax.Array:
+        shaped = flat_outputs.reshape(outputs.shape)
+        return evaluate_loss("loss", loss, shaped, labels.restore(jnp.asarray(label))[0])
+
+    name = getattr(loss, "__name__", "")
+    return Loss(
+        name if name.isidentifier() and name != ZERO_ONE.name else "own loss",
+        evaluate,
+        regression=not has_classes,
+        clip_at=None if settings.clip_at is None else _as_written(settings.clip_at),
+    )
+
+
+def _make_plan(settings: Settings, n: int, *, n_reserved: int) -> Plan:
+    """The recursion's plan for the n examples that count: fewer than the rows, if some repeat."""
+    *ends, last_end = settings.ends.tolist()
+    if ends and ends[-1] >= n:
+        raise RpbError(f"ends must leave the last stage some of the {n} independent examples")
+    plan = methods.recursive(
+        n,
+        split=np.diff([0, *ends, n]).tolist(),
+        gamma=list(map(_as_written, settings.gamma)),
+        shares=list(map(_as_written, settings.shares)),
+        inequality=str(settings.inequality),
+        classifier=settings.classifier,
+        draws=settings.draws,
+        delta=_as_written(settings.delta),
+        delta_mc=_as_written(settings.delta_mc),
+        n_reserved=n_reserved,
+    )
+    *earlier, last = plan.stages
+    last = dataclasses.replace(last, train=Span(last.train.start, min(last_end, n)))
+    return dataclasses.replace(plan, stages=(*earlier, last))
+
+
+def _as_written(number: jax.typing.ArrayLike) -> float:
+    """The shortest decimal that gives this number, so that a float32's 0.025 is stated as 0.025."""
+    return float(str(np.asarray(number)))
