@@ -111,8 +111,8 @@ def compare(
       old: The old model: its answers, one for each row of the pool; or, with `data`, the name of
         their column, a `Run`, a `Stream` or the directory of one.
       new: The new model, likewise; or a dict of several candidates by name, which divide δ.
-      labels: One for each row of the pool, with None where it is missing. Anything but a class or
-        "none of these" counts as missing.
+      labels: One for each row of the pool, with None where it is missing; or a dict of labels by
+        row. Anything but a class or "none of these" counts as missing.
       margin: By how much the new model may be worse. It may be chosen afterwards. By default the
         last one that `workdir` was given, or 0.005; another loss has it in its own units.
       data: The pool: a table, its file, or other inputs that the runs take. Labels in it count too.

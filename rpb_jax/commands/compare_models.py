@@ -16,9 +16,10 @@ from rpb_jax.commands.serving import open_trained
 from rpb_jax.data.messages import listing, quote, warn
 from rpb_jax.data.readers import frames
 from rpb_jax.data.spelling import column_key
-from rpb_jax.engine.compared_models import ComparedModel, fingerprint_weights
+from rpb_jax.engine.compared_models import OF_WEIGHTS, ComparedModel, fingerprint_weights
 from rpb_jax.engine.predicting import Predictor
-from rpb_jax.store import results
+from rpb_jax.run import Run
+from rpb_jax.store import results, runs, sweeps
 from rpb_jax.store.directory import Directory, Kind
 
 _MOST_CANDIDATES = 100
@@ -96,25 +97,35 @@ def find_old_bound(
         return found
     if earlier is not None or old.trained is None:
         return earlier
-    obstacle = _find_obstacle(old.trained.certificate, terms)
+    certificate = _find_certificate(old.trained)
+    obstacle = _find_obstacle(certificate, terms)
     if obstacle is not None:
         warn(f"The new model gets no bound of its own: the certificate of {old.name} {obstacle}.")
         return None
-    return _describe(old.trained.certificate, quote(old.name), old)
+    return _describe(certificate, quote(old.name), old)
+
+
+def _find_certificate(given: object) -> BaseCertificate:
+    """That of a result or a directory. For a sweep's run, the one that pays for picking it."""
+    if isinstance(given, Run) and given.workdir is not None:
+        return sweeps.paid_for(given.workdir, given.manifest, given.evidence, given.certificate)
+    given = getattr(given, "certificate", given)
+    if isinstance(given, BaseCertificate):
+        return given
+    directory = Directory.at(given)
+    if directory.kind is Kind.RUN:
+        return sweeps.paid_for(directory.path, *runs.read(directory))
+    return results.read(directory)[1]
 
 
 def _read_old_bound(old: ComparedModel, given: object, terms: Terms) -> OldBound:
+    certificate = _find_certificate(given)
     source = "the old model"
-    given = getattr(given, "certificate", given)
-    if isinstance(given, BaseCertificate):
-        certificate = given
-    else:
-        directory = Directory.at(given)
-        certificate = results.read(directory)[1]
-        source = quote(encodable(directory.path.absolute().name))
+    if isinstance(given, str | os.PathLike):
+        source = quote(encodable(Directory.at(given).path.absolute().name))
     obstacle = _find_obstacle(certificate, terms)
     if obstacle is None and old.trained is not None and certificate.kind in ("run", "stream"):
-        own = old.trained.certificate
+        own = _find_certificate(old.trained)
         if (own.stages, own.tightest) != (certificate.stages, certificate.tightest):
             obstacle = f"is about another model than {quote(old.name)}"
     if obstacle is not None:
@@ -180,7 +191,7 @@ def _list_own_bounds(earlier: ComparisonCertificate, old: ComparedModel) -> dict
     for name, found in hashes.items():
         if found == weights:
             return {old.name: bounds[name]}
-    if weights is not None and all(found.startswith("weights") for found in hashes.values()):
+    if weights is not None and all(found.startswith(OF_WEIGHTS) for found in hashes.values()):
         raise RpbError(f"--old_certificate is about {listing(bounds)}, not {quote(old.name)}")
     return bounds
 

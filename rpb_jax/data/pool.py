@@ -121,7 +121,7 @@ def read_pool(data: object, groups: object, options: ReadOptions, request: Reque
         raise RpbError(f"{quote(named)} is no run's directory, and the pool has no columns.")
     if table is not None and inputs is None:
         left_out = {*hidden_keys, column_key(options.group_column or options.label_column or "")}
-        inputs = _parse_inputs(table, left_out, request.input_columns)
+        inputs = _parse_inputs(table, left_out, request)
     rows = _count_rows(inputs, answers)
     if groups is not None:
         own_groups = given_groups(groups, rows, "groups")
@@ -155,7 +155,8 @@ def read_array(values: object, name: str, is_regression: bool) -> Values:
         return read_column(frames.one_column(values, name), column_key(name), is_regression)
     if not is_regression:
         raise RpbError(
-            f"{quote(name)} has the shape {shape}: give one class for each row, as argmax does."
+            f"{quote(name)} has the shape {shape}: give one class for each row, as argmax does. "
+            "Several new models go in a dict."
         )
     with refusing((ValueError, TypeError), f"{quote(name)} must be numbers", "give one a row"):
         return np.asarray(values, np.float64).reshape(shape[0], -1)
@@ -305,11 +306,14 @@ def _check_columns(table: RawTable, options: ReadOptions, answers: Collection[st
     return {*map(column_key, answers), column_key(options.label_column or ""), *ignored}
 
 
-def _parse_inputs(table: RawTable, left_out: Collection[str], fixed: Sequence[str] | None) -> Table:
-    if fixed is None:
+def _parse_inputs(table: RawTable, left_out: set[str], request: Request) -> Table:
+    if request.input_columns is not None:
+        return stored_predictions.parse_as_codes(table, request.input_columns)
+    if request.encoder is None:
         return stored_predictions.parse_other_columns(table, left_out)
-    table.check_has(fixed)
-    return stored_predictions.parse_as_codes(table, fixed)
+    # A run is known by its weights, so the pool's hash must cover its inputs, even if large.
+    keys = table.by_key.keys() - left_out.difference(request.encoder.columns or ())
+    return stored_predictions.parse_as_codes(table, sorted(filter(table.is_readable, keys)))
 
 
 def _count_rows(inputs: Inputs | None, answers: Mapping[str, Values]) -> int:

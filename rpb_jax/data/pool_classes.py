@@ -58,7 +58,8 @@ def doubt_failures(name: str, has_failed: np.ndarray, expected: str) -> Iterator
         yield Doubt(
             f"{has_failed.sum():,} of the answers in {quote(name)} are missing or not {expected}, "
             f"the first in row {has_failed.argmax():,} (counted from 0). Restore any that were "
-            "lost: only a model's own failures to answer may count as its errors",
+            "lost, and list any further class in --classes: only a model's own failures to answer "
+            "may count as its errors",
             "expected",
             name,
         )

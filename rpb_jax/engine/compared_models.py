@@ -2,15 +2,14 @@
 
 import dataclasses
 import hashlib
-import json
 import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from rpb_jax.base.errors import RpbError
+from rpb_jax.base.trees import by_path
 from rpb_jax.certificates.decisions import Decision
 from rpb_jax.data import Examples, labels, pool_classes
 from rpb_jax.data.encoding.profile import ColumnProfile, profile_of
@@ -19,10 +18,15 @@ from rpb_jax.data.messages import Doubt, listing, quote
 from rpb_jax.data.pool import Pool, fingerprint_answers
 from rpb_jax.data.readers import sources
 from rpb_jax.data.stored_predictions import FILE_OPTIONS
+from rpb_jax.engine.identity import hash_arrays, hash_encoder, hash_records
 from rpb_jax.engine.predicting import Predictor
+from rpb_jax.engine.stages import FixedNetwork
 from rpb_jax.engine.stored_predictions import encode_one_hot
 from rpb_jax.randomness.keys import seed_key
 from rpb_jax.training.losses import ZERO_ONE, Loss, reads_best_class_only
+
+# How the fingerprint of a run starts, unlike that of stored answers.
+OF_WEIGHTS = "weights"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,10 +70,14 @@ def fingerprint_model(model: ComparedModel, pool: Pool) -> str:
 
 def fingerprint_weights(trained: Predictor) -> str:
     """A hash of the certified classifier, which is the same in memory and in a directory."""
-    digest = hashlib.sha256(json.dumps(list(map(str, trained.encoder.classes or ()))).encode())
-    for leaf in jax.tree.leaves((trained._classifier(None), trained.network.frozen)):
-        digest.update(np.ascontiguousarray(leaf, "<f4").tobytes())
-    return f"weights {digest.hexdigest()}"
+    classifier = trained._classifier(None)
+    weights = (
+        by_path(classifier.params)
+        if isinstance(classifier, FixedNetwork)
+        else classifier.to_arrays()
+    )
+    parts = hash_arrays(weights), hash_arrays(by_path(trained.network.frozen))
+    return f"{OF_WEIGHTS} {hash_records(*parts, hash_encoder(trained.encoder))}"
 
 
 def find_classes(
@@ -135,10 +143,11 @@ def collect_answers(
             examples = _read_examples(model.trained, data, pool)
             doubts += _doubt_novelty(model, examples, pool)
             seed = int.from_bytes(hashlib.sha256(f"{key} model {index}".encode()).digest()[:8])
-            answers = model.trained._outputs(seed_key(seed), examples, None)
-            places = _place_classes(model, classes, loss)
+            places = np.append(_place_classes(model, classes, loss), pool_classes.NO_CLASS)
+            blocks = model.trained._output_blocks(seed_key(seed), examples, None)
             if not needs_outputs:
-                answers = np.append(places, pool_classes.NO_CLASS)[Decision().answers(answers)]
+                blocks = (places[Decision().answers(block)] for block in blocks)
+            answers = np.concatenate(list(blocks))
         by_model.append(answers.astype(np.float64 if needs_outputs else np.int32, copy=False))
     if len({answers.shape for answers in by_model}) > 1:
         shapes = [answers.shape for answers in by_model]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -40,7 +40,7 @@ class LabelReader:
         corrected or withdrawn. Other rows keep what was entered before.
 
         Args:
-          array: A label or None for each row of the pool; or None.
+          array: A label or None for each row of the pool, or a dict of labels by row; or None.
           paths: Files to label, as they came back.
           earlier: The labels that the directory holds.
         """
@@ -71,16 +71,25 @@ class LabelReader:
             )
             if found is not None:
                 sources.append(found)
-        if array is not None:
-            values = read_array(array, "labels", is_regression)
-            is_one_each = not isinstance(values, np.ndarray) or values.shape[1] == 1
-            if count_values(values) != self.pool.rows or not is_one_each:
-                raise RpbError(
-                    f"labels needs one entry for each of the pool's {self.pool.rows:,} rows, with "
-                    "None where the label is missing"
-                )
-            sources.append(LabelFile("labels", np.arange(self.pool.rows), values))
+        is_empty = isinstance(array, Mapping) and not array
+        if array is not None and not is_empty:
+            sources.append(self._read_array(array))
         return sources
+
+    def _read_array(self, array: object) -> LabelFile:
+        rows = np.arange(self.pool.rows)
+        if isinstance(array, Mapping):
+            rows = np.array(list(array))
+            array = list(array.values())
+        values = read_array(array, "labels", is_regression=not self.classes)
+        is_one_each = not isinstance(values, np.ndarray) or values.shape[1] == 1
+        are_rows = rows.dtype.kind in "iu" and np.all((rows >= 0) & (rows < self.pool.rows))
+        if not (count_values(values) == len(rows) and is_one_each and are_rows):
+            raise RpbError(
+                f"labels needs one entry for each of the pool's {self.pool.rows:,} rows, with None "
+                "where the label is missing; or is a dict of labels by row, counted from 0"
+            )
+        return LabelFile("labels", rows, values)
 
     def _match_rows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Which of these rows are in the queue, and their places in it."""

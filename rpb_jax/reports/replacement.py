@@ -17,8 +17,9 @@ from rpb_jax.store.comparisons import StoredComparison
 _MOST_POINTS = 120
 _MOST_TRACES = 6
 _PROGRESS = (
-    "Each point is what the labels up to it guarantee, and all points hold together. A "
-    "disagreement without a label counts against each bound, so labelling may stop anywhere."
+    "The excess is the new model's true error, or loss, less the old one's. Each point is what the "
+    "labels up to it guarantee, and all points hold together. A disagreement without a label "
+    "counts against each bound, so labelling may stop anywhere."
 )
 _METHOD = (
     "The difference of two models' losses is 0 wherever they answer alike, whatever the label. The "
@@ -62,7 +63,7 @@ def list_findings(stored: StoredComparison) -> Iterator[Section]:
     pairs = zip(certificate.candidates, stored.evidence, strict=True)
     shown = sorted(pairs, key=lambda pair: pair[0].upper)[:_MOST_TRACES]
     traces = [_trace(each.name, own, stored.record.plan, factor) for each, own in shown]
-    quantity = f"{terms.noun} above the old model's" + (", in points" if terms.loss is None else "")
+    quantity = "excess error, in points" if terms.loss is None else "excess loss"
     figure = figures.bounds_by_label(traces, certificate.margin * factor / terms.scale, quantity)
     yield Section("The bound, label by label", figure=figure, name="labels", caption=_PROGRESS)
     text = [*certificate.describe_evidence(), *certificate.state_own_bounds()]
@@ -73,7 +74,7 @@ def list_findings(stored: StoredComparison) -> Iterator[Section]:
 
 
 def list_details(stored: StoredComparison) -> Iterator[Section]:
-    """The method, the shares of δ and the settings."""
+    """The method, the shares of δ, the hashes and the settings."""
     certificate = stored.certificate
     shares = stored.record.plan.shares
     ledger = (
@@ -83,6 +84,8 @@ def list_details(stored: StoredComparison) -> Iterator[Section]:
     )
     yield Section("Method", [_METHOD, ledger])
     settings = {**stored.record.read_options, "seed": stored.record.seed, **certificate.versions}
+    hashes = [f"{name}: {value}" for name, value in certificate.fingerprints.items()]
+    yield Section("Hashes (SHA-256)", hashes)
     yield Section("Settings", [", ".join(f"{name} = {value}" for name, value in settings.items())])
 
 

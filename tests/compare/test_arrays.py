@@ -107,8 +107,9 @@ def test_numbers_are_labels_in_any_type():
     as_floats = np.full(4000, np.nan)
     as_floats[rows] = truth[rows]
     forms = (as_floats, pd.Series(as_floats).astype("Int64"), list(labels_at(truth, rows)))
+    forms += (dict(zip(rows, truth[rows], strict=True)),)
     found = [compare(old.astype(int), new, labels).certificate for labels in forms]
-    assert found[0] == found[1] == found[2] and found[0].candidates[0].labels == 30
+    assert found == found[:1] * 4 and found[0].candidates[0].labels == 30
 
 
 def test_a_missing_answer_stops_the_run_unless_it_is_a_declared_failure():
@@ -206,6 +207,7 @@ def test_a_certificate_about_something_else_is_not_carried(make, message):
     [
         ((OLD, NEW[1:]), {}, "one answer for each row"),
         ((OLD, NEW, TRUTH[1:]), {}, "one entry for each"),
+        ((OLD, NEW, {4000: "yes"}), {}, "labels by row"),
         ((OLD, NEW), {"margin": 5}, "half a point is 0.005"),
         ((OLD, NEW), {"margin": float("nan")}, "margin must"),
         ((OLD[OLD != NEW], NEW[OLD != NEW]), {}, "differ on every row"),

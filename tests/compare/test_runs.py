@@ -6,6 +6,7 @@ import pytest
 
 import rpb_jax
 from rpb_jax import RpbError, RpbWarning, compare
+from rpb_jax.data import limits
 from tests.compare.pools import read_sheet
 from tests.helpers import QUICK, blobs, rpb
 
@@ -66,6 +67,15 @@ def test_a_run_is_compared_with_a_column_and_under_another_loss(folder):
     assert found.own_bound is None and found.candidates[0].labels == 7
 
 
+@pytest.mark.parametrize("options", [{}, {"ignore_columns": "a,b,c,d"}])
+def test_a_large_pool_in_another_order_is_refused(folder, tmp_path, monkeypatch, options):
+    monkeypatch.setattr(limits, "is_large", lambda *_: True)
+    runs, pool = (folder / "old", folder / "new"), table(300, 2).drop(columns="kind")
+    compare(*runs, data=pool, workdir=tmp_path, **options)
+    with pytest.raises(RpbError, match="another order"):
+        compare(*runs, data=pool[::-1], workdir=tmp_path)
+
+
 def test_the_rows_of_training_are_no_pool(folder):
     seen = pd.read_csv(folder / "new.csv").drop(columns="kind")[::-1]
     with pytest.raises(RpbError, match="was trained on"):
@@ -87,4 +97,6 @@ def test_a_randomized_run_draws_afresh_for_each_model_but_only_once(tmp_path):
     found = compare(run, run, Y, data=X, workdir=tmp_path)
     assert found.certificate.candidates[0].labels == len(first.to_label)
     assert found.lower < 0 < found.upper
-    assert rpb_jax.verify(tmp_path, X, old=run, new=run, labels=Y) == found.certificate
+    run.save(tmp_path / "run")
+    again = rpb_jax.verify(tmp_path, X, old=tmp_path / "run", new=run, labels=Y)
+    assert again == found.certificate
