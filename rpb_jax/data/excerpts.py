@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Self
 
@@ -78,11 +79,16 @@ def in_order(column: Column) -> np.ndarray:
     times = np.zeros(len(texts))
     if is_date(column):
         times = np.nan_to_num(np.fmin.reduce(column.dates(rows[first]), axis=1))
-    cells = list(zip(times.tolist(), texts, strict=True))
+    cells = list(zip(times.tolist(), map(_with_padded_numbers, texts), texts, strict=True))
     ranks = {cell: rank for rank, cell in enumerate(sorted(set(cells)), 1)}
     values = np.array(column.numbers)
     values[rows] = np.array([ranks[cell] for cell in cells])[which] * _FAR_OUT
     return values
+
+
+def _with_padded_numbers(text: str) -> str:
+    """A text that sorts as people would: A2 before A10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), text)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

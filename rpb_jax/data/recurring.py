@@ -22,7 +22,7 @@ _FEWEST_PEOPLE = 5
 _MANY_REPEATS = 0.2
 _MOST_REPEAT = 0.5
 # Shares of the variance that rows with one value have in common.
-_SLIGHT = 0.05
+_SLIGHT = 0.02
 _WEAK = 0.1
 _STRONG = 0.5
 _FIXED = 0.9
@@ -206,7 +206,9 @@ def _judge(candidate: _Candidate, *, is_for_training: bool, has_copies: bool) ->
 
     column = candidate.column
     is_category = is_input and np.mean(column.codes >= 0) > 0.5 and not excerpts.is_date(column)
-    return Kind.CLUSTER if is_category or candidate.own_likeness > _SLIGHT else None
+    # Amounts that people round show a little likeness of their own, beside their trend.
+    is_own = candidate.own_likeness > min(_WEAK, candidate.labels.within / 3)
+    return Kind.CLUSTER if is_category or is_own else None
 
 
 def _is_repeated_identifier(candidate: _Candidate) -> bool:
