@@ -92,31 +92,43 @@ def _bound_one_pool(
     is_valid = jnp.all(jnp.abs(values) <= 1) & jnp.all((labelled == 0) | (labelled == 1))
     is_valid &= jnp.all((positions >= 0) & (positions == jnp.floor(positions)))
     is_valid &= jnp.all((positions[1:] > positions[:-1]) | is_padding[1:])
-    places = jnp.ceil(jnp.where(is_valid, values, 0) * STEPS).astype(np.int32) + STEPS
+    distinct, places = _list_values(jnp.ceil(jnp.where(is_valid, values, 0) * STEPS))
 
     # The search only picks where to cut the pool. Every cut is valid, so it may round as it likes.
-    size = _find_best_cut(*jax.lax.stop_gradient((positions, places, n, delta, bets, weights)))
+    searched = jax.lax.stop_gradient((positions, distinct, places, n, delta, bets, weights))
+    size = _find_best_cut(*searched)
     is_inside = (positions < size).astype(np.int32)
-    counts = jnp.zeros(len(value_grid()), np.int32).at[places].add(is_inside).astype(n.dtype)
-    counts = counts.at[STEPS].add(size - is_inside.sum().astype(n.dtype))
-    grid = value_grid().astype(n.dtype)
-    bound = betting_bound(counts, grid, kl=0.0, n=size, delta=delta, bets=bets, weights=weights)
+    counts = jnp.zeros(len(distinct), np.int32).at[places].add(is_inside).astype(n.dtype)
+    agreements = size - is_inside.sum().astype(n.dtype)
+    # The −1 never occurs here, but tells the betting bound how low a mean can be.
+    counts = jnp.append(counts, jnp.stack([agreements, jnp.zeros_like(agreements)]))
+    values = jnp.append(distinct, jnp.array([0, -1], n.dtype))
+    bound = betting_bound(counts, values, kl=0.0, n=size, delta=delta, bets=bets, weights=weights)
     return nan_unless(is_valid & (n == jnp.floor(n)) & jnp.isfinite(n), bound)
+
+
+def _list_values(steps: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Values, and each disagreement's place among them: their own, or a shorter grid."""
+    grid = value_grid()
+    if len(steps) < len(grid):
+        return steps / STEPS, jnp.arange(len(steps))
+    return jnp.asarray(grid, steps.dtype), steps.astype(np.int32) + STEPS
 
 
 def _find_best_cut(
     positions: jax.Array,
+    values: jax.Array,
     places: jax.Array,
     n: jax.Array,
     delta: jax.Array,
     bets: jax.Array,
     weights: jax.Array,
 ) -> jax.Array:
-    """The number of first examples whose bound is the lowest. `places` index `value_grid`."""
+    """The number of first examples whose bound is the lowest. `places` index `values`."""
     taken = list_cuts(len(positions))
 
     def cost_of(bet: jax.Array) -> jax.Array:
-        each = -jnp.log1p(-bet * value_grid().astype(n.dtype))
+        each = -jnp.log1p(-bet * values)
         return jnp.pad(jnp.cumsum(each[places]), (1, 0))[taken]
 
     costs = jax.lax.map(cost_of, bets).T

@@ -2,6 +2,7 @@
 
 import dataclasses
 import decimal
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
@@ -183,6 +184,7 @@ class Shares(NamedTuple):
     lower: Share
 
 
+@functools.lru_cache
 def divide_budget(delta: float, delta_mc: float, candidates: int) -> Shares:
     """Divides δ + δ′ equally among the candidates, and gives nearly all to the upper bounds."""
     whole = Ledger.divide(delta, delta_mc, [(0, "betting_excess", 1)]).shares[0]

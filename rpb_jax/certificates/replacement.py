@@ -16,7 +16,9 @@ from rpb_jax.certificates.evidence import Counts
 from rpb_jax.certificates.outcomes import Outcomes
 
 # Disagreements are padded to this length times a power of four: each is a compiled program.
-_SHORTEST = 1024
+_SHORTEST = 256
+# A trace looks at so many disagreements at least.
+_TRACED = 1024
 # A forecast takes the models for equally good, with the weight of so many labels.
 _PRIOR_LABELS = 20
 
@@ -102,7 +104,7 @@ def trace_bound(
         # Far behind the last label, a cut is hardly better than the one that needs no label.
         stop = total
         if 0 < count < evidence.labelled.sum():
-            stop = min(total, max(_SHORTEST, int(np.searchsorted(labels_so_far, count)) + 1))
+            stop = min(total, max(_TRACED, int(np.searchsorted(labels_so_far, count)) + 1))
         first = evidence._replace(
             positions=evidence.positions[:stop],
             labelled=(evidence.labelled & (labels_so_far <= count))[:stop],

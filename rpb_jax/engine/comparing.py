@@ -233,30 +233,33 @@ def count_evidence(
 ) -> tuple[Disagreements, ...]:
     """Each candidate's evidence, from the queue's label `values`."""
     is_labelled = ~np.isnan(labels)
-    known = labels[is_labelled] if loss.regression else labels[is_labelled].astype(np.int32)
-
-    def losses_of(answers: np.ndarray) -> np.ndarray:
-        losses = np.zeros(len(labels), np.float32)
-        n_classes = len(record.classes) if answers.ndim == 1 else 0
-        if len(known):
-            losses[is_labelled] = compute_losses(known, answers[is_labelled], n_classes, loss)
-        return losses
-
+    old_losses, *new_losses = _score_models(record, queue, labels, loss)
     old, *candidates = queue.answers
-    old_losses = losses_of(old)
     evidence = []
-    for new in candidates:
+    for new, own_losses in zip(candidates, new_losses, strict=True):
         differs = find_disagreements(old, new)
-        counted = differs & is_labelled
+        counted = differs[is_labelled]
+        positions = queue.positions[differs]
         evidence.append(
             tally_disagreements(
-                queue.positions[differs],
-                is_labelled[differs],
-                losses_of(new)[counted],
-                old_losses[counted],
+                positions, is_labelled[differs], own_losses[counted], old_losses[counted]
             )
         )
     return tuple(evidence)
+
+
+def _score_models(
+    record: ComparisonRecord, queue: Queue, labels: np.ndarray, loss: Loss
+) -> np.ndarray:
+    """Each model's losses on the labelled rows. One call for all compiles the loss once."""
+    is_labelled = ~np.isnan(labels)
+    n_models = len(queue.answers)
+    if not is_labelled.any():
+        return np.zeros((n_models, 0), np.float32)
+    known = labels[is_labelled] if loss.regression else labels[is_labelled].astype(np.int32)
+    answers = np.concatenate([own[is_labelled] for own in queue.answers])
+    n_classes = len(record.classes) if answers.ndim == 1 else 0
+    return compute_losses(np.tile(known, n_models), answers, n_classes, loss).reshape(n_models, -1)
 
 
 def _assume_groups(pool: Pool, n: int) -> list[str]:
