@@ -13,7 +13,7 @@ from rpb_jax.data.likeness import MOST_CODES, Variable
 from rpb_jax.data.options import items_of
 from rpb_jax.data.parsing import parse
 from rpb_jax.data.spelling import column_key
-from rpb_jax.data.table import Column, Parsing, Table
+from rpb_jax.data.table import Column, Parsing, RawTable, Table
 
 MOST_COLUMNS = 1024  # of an array that are looked at
 
@@ -53,10 +53,15 @@ def whole_column(x: Table | np.ndarray, heading: Heading) -> np.ndarray:
     """Each row's number, or a number that stands for its text; NaN if an input is missing."""
     if not isinstance(x, Table):
         return x[:, int(heading.key)].astype(np.float64)
-    if heading.is_input:
-        column = x.columns[heading.key]
+    column = x.columns.get(heading.key)
+    if column is not None and not _loses_digits(column):
         return np.where(column.codes >= 0, (column.codes + 1) * _FAR_OUT, column.numbers)
     return (x.raw.cells(heading.key).distinct().codes + 1) * _FAR_OUT
+
+
+def _loses_digits(column: Column) -> bool:
+    """Whether it has numbers that float64 cannot tell apart, as long identifiers are."""
+    return bool(np.any(np.abs(column.numbers) > 2**53))
 
 
 def is_date(column: Column) -> bool:
@@ -66,7 +71,7 @@ def is_date(column: Column) -> bool:
 
 
 def has_fractions(column: Column) -> bool:
-    return bool(np.any(column.numbers % 1 > 0))
+    return bool(np.any(column.numbers > np.floor(column.numbers)))
 
 
 def in_order(column: Column) -> np.ndarray:
@@ -204,15 +209,26 @@ class Excerpt:
         if not isinstance(self.x, Table):
             numbers = self._matrix[int(heading.key) // self._step]
             return Column.of_numbers(heading.name, numbers.astype(np.float64))
-        if heading.is_input:
-            column = self.x.columns[heading.key]
+        column = self.x.columns.get(heading.key)
+        if column is not None:
             numbers = column.numbers[self.rows]
-            return dataclasses.replace(column, numbers=numbers, codes=column.codes[self.rows])
+            column = dataclasses.replace(column, numbers=numbers, codes=column.codes[self.rows])
+        else:
+            # As codes, so that no doubt about a decimal mark refuses a column that is ignored.
+            parsing = Parsing(missing=self.x.parsing.missing, categorical=frozenset([heading.key]))
+            column = parse(self._cells(heading), [heading.key], parsing).columns[heading.key]
+        if not _loses_digits(column):
+            return column
+        texts, codes = self._cells(heading).cells(heading.key).spelled
+        codes = np.where(column.is_filled(), codes, -1)
+        return Column(column.name, np.full(len(codes), np.nan), codes, texts)
+
+    def _cells(self, heading: Heading) -> RawTable:
+        """These rows of one column, as its source holds them."""
+        assert isinstance(self.x, Table)
         raw = self.x.raw
-        part = dataclasses.replace(raw, arrow=raw.arrow.select(raw.by_key[heading.key]))
-        # As codes, so that no doubt about a decimal mark refuses a column that is only compared.
-        parsing = Parsing(missing=self.x.parsing.missing, categorical=frozenset([heading.key]))
-        return parse(part.at(self.rows), [heading.key], parsing).columns[heading.key]
+        alone = dataclasses.replace(raw, arrow=raw.arrow.select(raw.by_key[heading.key]))
+        return alone.at(self.rows)
 
 
 def _hashes(values: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ import shlex
 import jax
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from sklearn.dummy import DummyClassifier
 
@@ -103,6 +104,15 @@ def test_repeats_that_lie_far_apart_in_a_long_table_are_seen(rng, name):
     rows["label"] = rng.integers(2, size=120_000)[person]
     with pytest.raises(RpbError, match=f"^Column '{name}' has 120,000 different values in 240,000"):
         prepared(rows)
+
+
+@pytest.mark.parametrize("options", [{}, {"ignore_columns": "card"}])
+@pytest.mark.parametrize("kind", [pa.int64(), pa.string_view()])
+def test_subjects_with_19_digits_are_told_apart(rng, kind, options):
+    person = np.repeat(np.arange(60), 5)
+    card = pa.array(2**62 + person).cast(pa.string()).cast(kind)
+    columns = {"x": rng.normal(size=300), "card": card, "label": rng.integers(2, size=60)[person]}
+    assert doubted(pa.table(columns), **options) == ["card"]
 
 
 def test_only_a_column_that_numbers_the_rows_is_said_to(rng):
