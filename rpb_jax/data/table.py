@@ -79,7 +79,16 @@ class RawTable:
 
     def at(self, rows: np.ndarray) -> Self:
         """The table of the rows at these positions."""
-        arrow = self.arrow.take(as_arrow(rows))
+        import pyarrow as pa
+
+        # Arrow cannot take rows of views.
+        plain = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+        arrow = self.arrow
+        for place, field in enumerate(arrow.schema):
+            for view, kind in plain.items():
+                if field.type == view:
+                    arrow = arrow.set_column(place, field.name, arrow[place].cast(kind))
+        arrow = arrow.take(as_arrow(rows))
         return dataclasses.replace(self, arrow=arrow, row_numbers=self.row_numbers[rows])
 
     @functools.cached_property
