@@ -38,6 +38,19 @@ def text_encoder(backbone):
     return data.prepare(dataset, feature_map=backbone).encoder
 
 
+def test_a_users_precision_setting_is_no_obstacle_and_stays(minilm):
+    import torch
+
+    convolutions = torch.backends.cudnn.conv
+    usual = convolutions.fp32_precision
+    convolutions.fp32_precision = "none"
+    try:
+        assert minilm(["a"]).shape == (1, 384)
+        assert convolutions.fp32_precision == "none"
+    finally:
+        convolutions.fp32_precision = usual
+
+
 def test_sentences_are_embedded_by_meaning_and_apart_from_their_batch(minilm):
     features = minilm(TEXTS)
     np.testing.assert_allclose(np.linalg.norm(features, axis=1), 1, rtol=1e-5)

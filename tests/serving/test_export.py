@@ -164,6 +164,13 @@ def test_a_run_of_an_earlier_release_is_exported(name, rows, tmp_path):
     assert rpb_jax.export(folder / name, tmp_path / "m.onnx", rows).near_ties == 0
 
 
+def test_the_patterns_for_numerals_fit_the_runtimes_memory(tmp_path, capfd):
+    x = {"size": np.array(["38", "40", "XL"] * 200, object), "price": np.sin(np.arange(600))}
+    run = rpb_jax.train((x, x["price"] > 0), "linear", preset="fast", **BRIEF)
+    served(rpb_jax.export(run, tmp_path / "m.onnx").path, x)
+    assert "out of memory" not in capfd.readouterr().err
+
+
 def test_another_file_is_not_replaced_unasked(aimed, tmp_path):
     (path := tmp_path / "model.onnx").write_bytes(b"somebody's own model")
     with pytest.raises(RpbError, match="--overwrite"):
