@@ -62,7 +62,8 @@ def label_sets(seed: int) -> dict[str, Any]:
 def exported(table: str) -> dict[str, Any]:
     """The export is made without the rows, and is then handed all of them as a server would."""
     x, y = sources.read(table)
-    run = rpb_jax.train(sources.divided(table, 0), **_HOLDOUT, **sources.DECLARED)
+    declared = sources.TABLES[table].declarations()
+    run = rpb_jax.train(sources.divided(table, 0), **_HOLDOUT, **declared)
     with tempfile.TemporaryDirectory() as folder:
         path = rpb_jax.export(run, pathlib.Path(folder, "model.onnx")).path
         session = onnxruntime.InferenceSession(path)

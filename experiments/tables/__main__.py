@@ -16,6 +16,7 @@ _THREE_STAGES = {**_TIGHT, "split": (0.5, 0.25, 0.25), "shares": (0, 1, 1)}
 WAYS: dict[str, dict[str, Any]] = {
     "holdout": {"preset": "tight", "method": "holdout"},
     "tight": _TIGHT,
+    "public": _TIGHT,  # with the table's public columns
     "fast": {"preset": "fast"},
     "three_stages": _THREE_STAGES,
     "three_stages_carried": {**_THREE_STAGES, "gamma": (0, 0, 1)},
@@ -24,19 +25,25 @@ WAYS: dict[str, dict[str, Any]] = {
 _DELTA = 0.035
 
 _TABLES = flags.DEFINE_list("tables", list(sources.TABLES), "The tables.")
-_WAYS = flags.DEFINE_list("ways", ["catboost", "tight"], f"{', '.join([*rival.RIVALS, *WAYS])}.")
+_WAYS = flags.DEFINE_list(
+    "ways", ["catboost", "tight", "public"], f"{', '.join([*rival.RIVALS, *WAYS])}."
+)
 # Tuning used seeds from 100 up.
 _SEEDS = flags.DEFINE_list("seeds", ["0", "1", "2"], "The seeds.")
 
 
 def certified(table: str, seed: int, way: str) -> dict[str, Any]:
     """One way's bound, and the error of what it certifies on rows that it was not given."""
-    data, text = sources.divided(table, seed), sources.TABLES[table].text
+    source = sources.TABLES[table]
+    data = sources.divided(table, seed)
     started = time.process_time()
     if way in rival.RIVALS:
-        result = rival.certify(*data, seed, _DELTA, way, text)
+        result = rival.certify(*data, seed, _DELTA, way, source.text)
     else:
-        dataset = rpb_jax.data.from_arrays(*data, text_columns=text, **sources.DECLARED)
+        public = source.public if way == "public" else None
+        dataset = rpb_jax.data.from_arrays(
+            *data, text_columns=source.text, public_columns=public, **source.declarations()
+        )
         run = rpb_jax.train(dataset, seed=seed, **WAYS[way])
         result = {
             "bound": min(stage.tightest for stage in run.certificate.stages),
@@ -45,8 +52,8 @@ def certified(table: str, seed: int, way: str) -> dict[str, Any]:
             "kl": run.certificate.stages[-1].kl,
         }
     result["cpu_seconds"] = round(time.process_time() - started, 1)
-    result |= {"rows": len(data[1]), "half": sources.TABLES[table].half}
-    return result | (holdout_of_warm_start(run, dataset) if way == "tight" else {})
+    result |= {"rows": len(data[1]), "half": source.half}
+    return result | (holdout_of_warm_start(run, dataset) if way in ("tight", "public") else {})
 
 
 def main(_: list[str]) -> None:
@@ -54,6 +61,8 @@ def main(_: list[str]) -> None:
     for seed in map(int, _SEEDS.value):
         for table in _TABLES.value:
             for way in _WAYS.value:
+                if way == "public" and sources.TABLES[table].public is None:
+                    continue
                 compute = functools.partial(certified, table, seed, way)
                 results.entry(f"{table} {way} seed {seed}", compute)
 

@@ -64,7 +64,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 @functools.cache
 def _chosen(table: str) -> tuple[rpb_jax.data.Dataset, rpb_jax.RunConfig, int]:
-    dataset = rpb_jax.data.from_arrays(*sources.divided(table, _SEED), **sources.DECLARED)
+    declared = sources.TABLES[table].declarations()
+    dataset = rpb_jax.data.from_arrays(*sources.divided(table, _SEED), **declared)
     with tempfile.TemporaryDirectory() as folder:
         settings: dict[str, Any] = {"preset": "tight", "method": "holdout", "seed": _SEED}
         run = rpb_jax.train(dataset, "mlp", workdir=folder, **settings)

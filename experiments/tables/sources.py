@@ -36,12 +36,27 @@ DECLARED: dict[str, Any] = {"copies": "independent"}
 
 
 class Source(NamedTuple):
-    """A table, its label column, its half of the benchmark, and any column of free text."""
+    """A table of the benchmark.
+
+    Attributes:
+      read: Gives its rows.
+      label: The column of labels.
+      half: "tuning" or "untouched".
+      text: Any column of free text.
+      public: Columns with many rare values that name no private person, for `public_columns`.
+      known: An input that nearly fixes the label, and rightly so, as a breed does the species.
+    """
 
     read: Callable[[], pd.DataFrame]
     label: str
     half: str
     text: str | None = None
+    public: str | None = None
+    known: str | None = None
+
+    def declarations(self) -> dict[str, Any]:
+        """The read options that settle the inspection's doubts about it."""
+        return DECLARED | {"assume": self.known and f"known:{self.known}"}
 
 
 def _adult() -> pd.DataFrame:
@@ -146,16 +161,20 @@ PLAIN_TABLES = {
 }
 # These have many categories, numbers that are codes, very many columns, or a column of text.
 AWKWARD_TABLES = {
-    "birds": Source(_birds, "num_engs", "tuning"),
+    "birds": Source(
+        _birds, "num_engs", "tuning", public="atype,operator,opid,species", known="atype"
+    ),
     "grants": Source(_from_r("modeldata", "grants_other"), "class", "tuning"),
-    "flights": Source(_flights, "late", "tuning"),
+    "flights": Source(_flights, "late", "tuning", public="tailnum"),
     "lectures": Source(_lectures, "y", "tuning"),
-    "tate": Source(_tate, "year", "tuning", text="title"),
+    "tate": Source(_tate, "year", "tuning", text="title", public="artist,medium"),
     "tweets": Source(_tweets, "source", "tuning", text="text"),
-    "pets": Source(_pets, "species", "untouched"),
-    "occupations": Source(_occupations, "gender", "untouched"),
-    "police": Source(_police, "is_911_call", "untouched"),
-    "chemistry": Source(_chemistry, "score", "untouched"),
+    "pets": Source(
+        _pets, "species", "untouched", public="animal_name,primary_breed", known="primary_breed"
+    ),
+    "occupations": Source(_occupations, "gender", "untouched", public="occ10"),
+    "police": Source(_police, "is_911_call", "untouched", public="primary_offense,problem"),
+    "chemistry": Source(_chemistry, "score", "untouched", public="school"),
     "speech": Source(_from_r("modeldata", "pd_speech"), "class", "untouched"),
     "movies": Source(_movies, "Comedy", "untouched", text="title"),
 }

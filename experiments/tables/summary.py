@@ -65,6 +65,16 @@ def table_bounds() -> Iterator[Sequence[Any]]:
         yield *about, *cells, f"{ours['first_chunk'] / ours['rows']:.0%}", seconds
 
 
+def table_public() -> Iterator[Sequence[Any]]:
+    yield "table", "public columns", "CatBoost", "hold-out", "declared", "`tight`", "declared"
+    catboost = _means("catboost")
+    default = _means()
+    for name, declared in _means("public").items():
+        columns = str(sources.TABLES[name].public).split(",")
+        bounds = (way[field] for field in ("holdout", "bound") for way in (default[name], declared))
+        yield name, ", ".join(f"`{column}`" for column in columns), catboost[name]["bound"], *bounds
+
+
 def table_ablation() -> Iterator[Sequence[Any]]:
     stored = {tuple(name.split(": ")): run for name, run in _stored("ablation").items()}
     tables, variants = (list(dict.fromkeys(names)) for names in zip(*stored, strict=True))
