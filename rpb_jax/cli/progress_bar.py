@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
+from rpb_jax.cli.terminal import show_waiting_accounts
+
 if TYPE_CHECKING:
     from rpb_jax.engine.workspace import Progress
 
@@ -31,6 +33,7 @@ class ProgressBar:
         self._last_call = now
         if self._bar is None or progress.done < self._bar.n:  # The next of several runs.
             self.__exit__()
+            show_waiting_accounts()
             # The pace is taken from the first report on: before it lie loading and compiling.
             self._bar = tqdm(
                 total=progress.total,

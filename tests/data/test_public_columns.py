@@ -10,7 +10,7 @@ import pytest
 import rpb_jax
 from rpb_jax import RpbError, data
 from rpb_jax.estimator import CertifiedClassifier
-from tests.helpers import contents
+from tests.helpers import contents, rpb
 
 pytestmark = pytest.mark.filterwarnings("ignore::rpb_jax.RpbWarning")
 N = 1500
@@ -95,7 +95,7 @@ def test_hidden_values_are_counted_but_not_those_of_identifiers(shuffle):
     assert not data.Encoder.from_json(encoder.to_json()).hidden_values
 
 
-def test_a_run_keeps_its_public_columns_and_its_export_names_them(tmp_path):
+def test_a_run_keeps_its_public_columns_and_its_export_and_report_name_them(tmp_path):
     pets().to_csv(tmp_path / "pets.csv", index=False)
     source, workdir = tmp_path / "pets.csv", tmp_path / "run"
     run = rpb_jax.train(source, "linear", workdir=workdir, public_columns="Breed", **QUICK)
@@ -106,7 +106,31 @@ def test_a_run_keeps_its_public_columns_and_its_export_names_them(tmp_path):
     metadata = {entry.key: entry.value for entry in onnx.load(exported.path).metadata_props}
     assert list(exported.public_columns) == json.loads(metadata["public_columns"]) == ["Breed"]
     assert b"breed 1" in exported.path.read_bytes()
+    page = rpb_jax.report(workdir).read_text("utf-8")
+    assert "stored however rare: &#39;Breed&#39;" in page
     assert b"person " not in b"".join(contents(workdir).values())
+
+
+def test_the_account_names_the_flag_before_training(tmp_path, capsys):
+    pets().drop(columns="keeper").to_csv(tmp_path / "pets.csv", index=False)
+    flags = [f"--dataset={tmp_path / 'pets.csv'}", "--model=linear", "--method=holdout"]
+    flags += ["--preset=fast", "--epochs=1"]
+    assert rpb("train", f"--workdir={tmp_path / 'plain'}", *flags) == 0
+    before_training = capsys.readouterr().err.partition("training stage")[0]
+    assert "values of 'Breed'" in before_training and "--public_columns=Breed " in before_training
+
+
+@pytest.mark.slow
+def test_a_stream_and_a_sweep_take_public_columns(tmp_path):
+    first, later = (pets(seed).drop(columns="keeper") for seed in (0, 1))
+    options = {"label_column": "label", "public_columns": "Breed", "model": "linear", "epochs": 1}
+    rpb_jax.streams.update_stored(tmp_path / "stream", (first, None), **options)
+    rpb_jax.streams.update_stored(tmp_path / "stream", (later, None), label_column="label")
+    rpb_jax.sweep((first, None), workdir=tmp_path / "sweep", vary={"stages": [2]}, **options)
+    for kind in ("stream", "sweep"):
+        (stored,) = (tmp_path / kind).rglob("preprocessing.json")
+        encoder = data.Encoder.from_json(json.loads(stored.read_text("utf-8")))
+        assert len(stored_categories(encoder)["breed"]) > 50
 
 
 def test_the_estimator_takes_public_columns():
