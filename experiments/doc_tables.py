@@ -390,6 +390,7 @@ TABLES: dict[str, Callable[[], Rows]] = {
         presets,
         summary.table_ratios,
         summary.table_bounds,
+        summary.table_public,
         summary.table_recursions,
         summary.table_ablation,
         speed_headline,

@@ -67,8 +67,8 @@ def show(certificate: Any, *, as_json: bool) -> None:
 def showing_what_is_read() -> Iterator[None]:
     """Prints the library's accounts of data on standard error; once, if several seeds share one.
 
-    A person sees them at once. A log gets them just before the result, so that there a refusal
-    stays one line.
+    A person sees them at once. A log gets them when training starts, or else just before the
+    result, so that there a refusal stays one line.
     """
     from rpb_jax.data.inspection import LOG
 
@@ -94,6 +94,12 @@ def showing_what_is_read() -> Iterator[None]:
     finally:
         LOG.removeFilter(hear)
         LOG.setLevel(level)
+
+
+def show_waiting_accounts() -> None:
+    """Prints the accounts that `showing_what_is_read` has held back."""
+    if isinstance(sys.stdout, _Preceded):
+        sys.stdout.first()
 
 
 def stop_at_once_on_ctrl_c() -> None:
