@@ -216,7 +216,7 @@ def read_pool(
     remembered = {} if record is None else _remember_options(record, data, groups)
     request = pools.Request(
         columns={each.name: each.column for each in models if each.column is not None},
-        arrays={each.name: each.array for each in models if not (each.trained or each.column)},
+        arrays={each.name: each.array for each in models if each.array is not None},
         encoder=next((each.trained.encoder for each in models if each.trained), None),
         is_regression=loss.regression,
         needs_all_columns=needs_all_columns,

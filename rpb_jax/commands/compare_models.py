@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
 from rpb_jax.base.errors import RpbError, encodable
+from rpb_jax.base.files import resolve_path
 from rpb_jax.base.records import to_json
 from rpb_jax.certificates.base_certificate import BaseCertificate
 from rpb_jax.certificates.certificate import Certificate
@@ -47,7 +48,7 @@ def _open_model(
     if isinstance(given, Predictor):
         return ComparedModel(name, trained=open_trained(given))
     if not isinstance(given, str | os.PathLike):
-        if frames.is_frame(given):
+        if given is None or frames.is_frame(given):
             raise RpbError(f"{name} must be one model: a run, a column's name or its answers")
         return ComparedModel(name, array=given)
     text = encodable(os.fspath(given))
@@ -112,7 +113,7 @@ def _find_certificate(given: object) -> BaseCertificate:
     given = getattr(given, "certificate", given)
     if isinstance(given, BaseCertificate):
         return given
-    directory = Directory.at(given)
+    directory = Directory(resolve_path(given, "old_certificate"))
     if directory.kind is Kind.RUN:
         return sweeps.paid_for(directory.path, *runs.read(directory))
     return results.read(directory)[1]

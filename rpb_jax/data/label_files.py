@@ -13,8 +13,8 @@ import numpy as np
 
 from rpb_jax.base import files
 from rpb_jax.base.errors import RpbError
-from rpb_jax.data.cells import as_arrow, tidied
-from rpb_jax.data.messages import quote, refusing, warn
+from rpb_jax.data.cells import tidied
+from rpb_jax.data.messages import listing, quote, refusing, warn
 from rpb_jax.data.options import ReadOptions
 from rpb_jax.data.parsing import parse
 from rpb_jax.data.pool import Pool, Values, read_column
@@ -56,6 +56,11 @@ def write_rows_to_label(path: pathlib.Path, pool: Pool, rows: np.ndarray) -> Non
     """Writes the first of these rows with an empty label, and without the models' answers."""
     check_output(path, pool)
     content = _render(pool, rows[:MOST_ROWS])
+    if pool.table is not None:
+        shown = {*_read_visible_cells(pool, rows[:1]), *pool.hidden_keys}
+        absent = [name for name in pool.table.names if column_key(name) not in shown]
+        if absent:
+            warn(f"{path} lacks the columns {listing(absent)}, whose cells cannot be shown.")
     with files.replacing(path) as file:
         file.write(content)
 
@@ -133,7 +138,7 @@ def _compare_cells(table: RawTable, lines: np.ndarray, rows: np.ndarray, pool: P
     in_file = _read_cells(table, lines)
     is_confirmed = False
     for key, pool_cells in _read_visible_cells(pool, rows).items():
-        if key == ROW_COLUMN or key not in in_file:
+        if key == ROW_COLUMN or key not in in_file or not table.is_readable(key):
             continue
         expected = list(map(_stable_form, pool_cells.texts))
         found = list(map(_stable_form, in_file[key].texts))
@@ -167,15 +172,18 @@ class _Column(NamedTuple):
 
 
 def _read_cells(table: RawTable, rows: np.ndarray) -> dict[str, _Column]:
-    """By key, these rows of each column that holds plain values, as they are written."""
+    """By key, these rows of each column that can be shown, as they are written."""
     taken = rows if len(rows) else np.zeros(1, int)  # A table cannot be empty.
-    arrow = table.arrow.take(as_arrow(np.ascontiguousarray(taken)))
-    part = dataclasses.replace(table, arrow=arrow, row_numbers=table.row_numbers[taken])
+    part = table.at(np.ascontiguousarray(taken))
     columns = {}
-    for key in filter(part.is_readable, part.by_key):
-        cells = part.cells(key)
-        texts, codes = cells.written
-        columns[key] = _Column(cells.name, [texts[code] for code in codes[: len(rows)].tolist()])
+    for key, (place, *_) in part.by_key.items():
+        name = part.names[place]
+        if part.is_readable(key):
+            texts, codes = part.cells(key).written
+            columns[key] = _Column(name, [texts[code] for code in codes[: len(rows)].tolist()])
+        elif part.arrow[place].type.num_fields:  # Lists and records, such as a chat's messages.
+            cells = part.arrow[place][: len(rows)].to_pylist()
+            columns[key] = _Column(name, ["" if cell is None else str(cell) for cell in cells])
     return columns
 
 

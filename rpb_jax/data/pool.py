@@ -20,7 +20,7 @@ from rpb_jax.data.messages import Doubt, listing, quote, refusing
 from rpb_jax.data.options import DEFAULT_LABEL_COLUMN, ReadOptions, items_of
 from rpb_jax.data.parsing import parse, parse_labels
 from rpb_jax.data.pictures import Pictures
-from rpb_jax.data.readers import frames, kinds, sources
+from rpb_jax.data.readers import array_files, frames, kinds, sources
 from rpb_jax.data.spelling import column_key
 from rpb_jax.data.table import RawTable, Table
 
@@ -119,6 +119,8 @@ def read_pool(data: object, groups: object, options: ReadOptions, request: Reque
     elif request.columns or options.group_column:
         named = [*request.columns.values(), options.group_column][0]
         raise RpbError(f"{quote(named)} is no run's directory, and the pool has no columns.")
+    elif isinstance(data, str | os.PathLike) and kinds.kind_of(data) == "npz":
+        own_labels = _read_npz_labels(data, request.is_regression)
     if table is not None and inputs is None:
         left_out = {*hidden_keys, column_key(options.group_column or options.label_column or "")}
         inputs = _parse_inputs(table, left_out, request)
@@ -238,6 +240,8 @@ def _read_source(
         if not request.needs_all_columns:
             also = [options.label_column or DEFAULT_LABEL_COLUMN, *(request.input_columns or ())]
         return _read_table(data, names, also, options), None
+    if isinstance(data, tuple) and encoder.packing is None:
+        raise RpbError("Give the pool's inputs alone as `data`, and any labels as `labels`.")
     if is_file:
         data = sources.read_inputs(data, options.given(), encoder)  # type: ignore[arg-type]
     elif frames.is_frame(data) and encoder.packing is None:
@@ -250,6 +254,11 @@ def _read_source(
     if isinstance(inputs, Pictures) and is_file:
         return frames.read({"file": list(map(str, inputs.sources))}, "The pool"), inputs
     return None, inputs
+
+
+def _read_npz_labels(path: str | os.PathLike[str], is_regression: bool) -> Values | None:
+    arrays = array_files.read_npz(resolve_path(path), ["x"], ["y"])
+    return read_array(arrays["y"], "y", is_regression) if "y" in arrays else None
 
 
 def _read_table(
@@ -322,5 +331,8 @@ def _count_rows(inputs: Inputs | None, answers: Mapping[str, Values]) -> int:
         lengths["the pool"] = len(inputs)
     if len(set(lengths.values())) > 1:
         found = ", ".join(f"{name} has {length:,}" for name, length in lengths.items())
-        raise RpbError(f"Each model needs one answer for each row, but {found}.")
+        raise RpbError(
+            f"Each model needs one answer for each row, but {found}. "
+            "Several new models go in a dict."
+        )
     return max(lengths.values())

@@ -158,6 +158,15 @@ def test_a_pool_without_a_disagreement_gives_a_file_that_can_come_back():
     assert compare("--workdir=d", "--labels_file=none.csv") == 0
 
 
+def test_the_labeller_sees_lists_and_is_told_of_a_column_that_cannot_be_shown():
+    pool = POOL.assign(chat=[["Hello"]] * 4000)
+    pool.to_parquet("pool.parquet")
+    rpb_jax.compare("old", "new", data="pool.parquet", output="chats.csv")
+    assert set(read_sheet("chats.csv").chat) == {"['Hello']"}
+    with pytest.warns(rpb_jax.RpbWarning, match="lacks the columns 'mixed'"):
+        rpb_jax.compare("old", "new", data=POOL.assign(mixed=[[1], "a"] * 2000), output="m.csv")
+
+
 def test_verify_notices_what_was_changed():
     fill_in(SHEET, TRUTH, 40).to_csv(SHEET, index=False)
     compare(f"--labels_file={SHEET}")

@@ -94,6 +94,8 @@ def test_a_randomized_run_draws_afresh_for_each_model_but_only_once(tmp_path):
     run = rpb_jax.train(blobs(), **QUICK)
     first = compare(run, run, data=X, workdir=tmp_path)
     assert 0 < len(first.to_label) < 1000
+    np.savez(tmp_path / "pool.npz", x=X, y=Y)
+    assert not len(compare(run, run, data=tmp_path / "pool.npz").to_label)
     found = compare(run, run, Y, data=X, workdir=tmp_path)
     assert found.certificate.candidates[0].labels == len(first.to_label)
     assert found.lower < 0 < found.upper
