@@ -21,12 +21,13 @@ from rpb_jax.data.pool import Pool, Values, read_column
 from rpb_jax.data.predictions import inert
 from rpb_jax.data.readers import kinds, table_files
 from rpb_jax.data.spelling import MISSING_INPUTS, column_key
-from rpb_jax.data.table import RawTable
+from rpb_jax.data.table import Parsing, RawTable
 
 ROW_COLUMN = "row"
 # A spreadsheet opens no more than about ten times as many, and nobody labels so many at a sitting.
 MOST_ROWS = 100_000
 _ROWS_COMPARED = 10_000
+_THOUSANDS = re.compile(r"\d([.,])(?!000)\d{3}$")
 # Cells that a spreadsheet leaves alone: whole numbers, and texts that start with a letter.
 _STABLE_CELL = re.compile(r"0*(?P<whole>\d{1,15})(\.0+)?|(?P<text>[^\W\d].*)", re.DOTALL)
 
@@ -80,7 +81,7 @@ def read_label_file(
     labels = read_column(table, column_key(pool.label_column), is_regression)
     texts, codes = table.cells(column_key(pool.label_column)).spelled
     is_filled = np.array([bool(text.strip()) for text in texts])[codes]
-    numbers = parse(table, [ROW_COLUMN]).columns[ROW_COLUMN].numbers
+    numbers = _read_row_numbers(table)
     is_row = (numbers >= 0) & (numbers < pool.rows) & (np.floor(numbers) == numbers)
     is_astray = is_filled & ~is_row
     if is_astray.any():
@@ -104,6 +105,14 @@ def read_label_file(
     return LabelFile(str(path), rows, _take(labels, lines))
 
 
+def _read_row_numbers(table: RawTable) -> np.ndarray:
+    """They are whole, so a mark before three digits that are not all 0 groups thousands."""
+    matches = map(_THOUSANDS.search, table.cells(ROW_COLUMN).spelled.values)
+    marks = {match[1] for match in matches if match}
+    decimal = "," if marks == {"."} else "." if marks else None
+    return parse(table, [ROW_COLUMN], Parsing(decimal=decimal)).columns[ROW_COLUMN].numbers
+
+
 def _take(values: Values, lines: np.ndarray) -> Values:
     if isinstance(values, np.ndarray):
         return values[lines]
@@ -117,7 +126,7 @@ def _warn_of_words(table: RawTable, is_word: np.ndarray, pool: Pool) -> None:
 
 
 def _read_table(path: pathlib.Path, pool: Pool) -> RawTable:
-    plain = ReadOptions(label_column=pool.label_column)
+    plain = ReadOptions(label_column=pool.label_column, decimal=pool.options.decimal)
     as_the_pool = dataclasses.replace(plain, encoding=pool.options.encoding)
     expected = (ROW_COLUMN, column_key(pool.label_column))
     table = table_files.read(path, list(dict.fromkeys([plain, as_the_pool])), expected=expected)

@@ -57,6 +57,8 @@ def test_from_the_first_call_to_a_verdict(capsys):
         ("l.csv", lambda f, p: f[f.label != ""][["label", "row"]].astype(str).to_csv(p)),
         ("l.csv", lambda f, p: f.assign(label=" " + f.label.str.title()).to_csv(p)),
         ("l.csv", lambda f, p: f.astype({"row": float}).rename(columns=str.upper).to_csv(p)),
+        ("l.csv", lambda f, p: f.assign(row=f.row.map("{:,}".format)).to_csv(p)),
+        ("l.csv", lambda f, p: f.assign(row=[f"{r:,}".replace(",", ".") for r in f.row]).to_csv(p)),
         ("l.xlsx", lambda f, p: f.to_excel(p, index=False)),
     ],
 )
