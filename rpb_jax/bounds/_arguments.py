@@ -143,6 +143,12 @@ def require_last_axis(name: str, value: jax.Array, length: int) -> None:
         raise RpbError(f"{name} needs a last axis of length {length}, not shape {value.shape}.")
 
 
+def broadcast_together(*values: jax.Array) -> list[jax.Array]:
+    """Broadcasts over the axes and, as a loop inside `shard_map` needs, over the devices too."""
+    zeros = functools.reduce(jnp.add, map(jnp.zeros_like, values))
+    return [value + zeros for value in values]
+
+
 def size_as_float(values: jax.Array, axis: int) -> jax.Array:
     """The length of an axis, which may be symbolic, in the type of the values."""
     return jnp.ones((), values.dtype) * values.shape[axis]

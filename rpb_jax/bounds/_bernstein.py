@@ -13,6 +13,7 @@ from rpb_jax.bounds._arguments import (
     nan_unless,
 )
 from rpb_jax.bounds._complexity import complexity, per_example
+from rpb_jax.bounds._elementary import divide
 from rpb_jax.bounds._rounding import round_up
 
 # The grids depend on nothing, not even n. Within their range halving steps lose about 6% of a
@@ -30,7 +31,7 @@ def _best_width(
 ) -> jax.Array:
     """The minimum over the grid of weight(η)·moment + radius/η, rounded up."""
     eta, weight = (jnp.asarray(values, moment.dtype) for values in (grid, weights))
-    widths = weight * moment[..., None] + radius[..., None] / eta
+    widths = weight * moment[..., None] + divide(radius[..., None], eta)
     # The weights lose digits to cancellation, but never more than a rounding of the moment.
     width = widths.min(-1)
     return round_up(width, width + moment)
@@ -67,7 +68,7 @@ def unexpected_bernstein_bound(
     0.0210
     """
     risk, moment, kl, n, delta, b = as_floats(empirical_risk, second_moment, kl, n, delta, max_loss)
-    width = b * unexpected_bernstein_width(moment / b / b, kl, n, delta)
+    width = b * unexpected_bernstein_width(divide(divide(moment, b), b), kl, n, delta)
     valid = (b > 0) & jnp.isfinite(b) & (risk <= b) & jnp.isfinite(risk) & (moment >= 0)
     # No sample has V̂ < L̂²: such a V̂ is a variance, passed by mistake. 1% is left for rounding.
     valid &= moment >= 0.99 * risk * risk
@@ -93,8 +94,9 @@ def empirical_bernstein_bound(
     risk, variance, kl, n, delta = as_floats(empirical_risk, variance, kl, n, delta)
     total = complexity(kl, delta, 2 * len(_HALVINGS))
     mu = jnp.asarray(_VARIANCE_GRID, risk.dtype)
-    variances = (variance[..., None] + (total / (n - 1))[..., None] / mu) / (1 - mu / 2)
+    raised = variance[..., None] + divide(divide(total, n - 1)[..., None], mu)
+    variances = divide(raised, 1 - mu / 2)
     true_variance = jnp.minimum(round_up(variances.min(-1)), 0.25)
-    width = _best_width(_EMPIRICAL_GRID, _EMPIRICAL_WEIGHTS, true_variance, total / n)
+    width = _best_width(_EMPIRICAL_GRID, _EMPIRICAL_WEIGHTS, true_variance, divide(total, n))
     valid = is_probability(risk, variance) & is_size(n - 1)
     return nan_unless(valid, round_up(risk + width))

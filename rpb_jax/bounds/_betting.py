@@ -12,9 +12,12 @@ from rpb_jax.bounds._arguments import (
     is_size,
     nan_unless,
     require_last_axis,
+    size_as_float,
+    standard_promotion,
 )
 from rpb_jax.bounds._complexity import complexity
-from rpb_jax.bounds._inverse import bisect
+from rpb_jax.bounds._elementary import divide, log, log1p, logsumexp
+from rpb_jax.bounds._inverse import bisect, refuse_derivative
 from rpb_jax.bounds._rounding import blocked_sum, round_down, round_up, slack, spacing
 
 # A bet λ is placed by its stake C = −ln(1 − λ). The best C·√n is √(2(KL + ln(1/δ))/variance): from
@@ -38,7 +41,7 @@ def _wide_bets(n: jax.Array, draws: jax.Array | None) -> jax.Array:
 def _minus_log_complement(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """−ln(1 − x) rounded up, and whether it exists. Where it does not, the first is finite."""
     x = round_up(x)
-    return round_up(-jnp.log1p(-jnp.where(x < 1, x, 0))), x < 1
+    return round_up(-log1p(-jnp.where(x < 1, x, 0))), x < 1
 
 
 def _costs(
@@ -50,7 +53,7 @@ def _costs(
         cost, exists = _minus_log_complement(staked)
         if draws is None:
             return cost, exists
-        cost, exists_too = _minus_log_complement(cost / draws[..., None, None])
+        cost, exists_too = _minus_log_complement(divide(cost, draws[..., None, None]))
         return cost, exists & exists_too
 
     # The loss of 1 is appended whatever was observed, so that the data decide no bet's fate.
@@ -62,14 +65,15 @@ def _costs(
 
 def _log_wealth(mean: jax.Array, n: jax.Array, bets: jax.Array, debts: jax.Array) -> jax.Array:
     """ln Σ_j exp(−n·ln(1 − λ_j·mean) − debt_j), rounded down. It rises with the mean."""
-    gains = -n[..., None] * jnp.log1p(-round_down(bets * mean[..., None]))
+    gains = -n[..., None] * log1p(-round_down(bets * mean[..., None]))
     logs = round_down(gains - debts, jnp.abs(gains) + jnp.abs(debts) + 1)
-    return jax.nn.logsumexp(logs, -1)
+    return logsumexp(logs)
 
 
 @jax.custom_jvp
 def _break_even(lowest: jax.Array, n: jax.Array, bets: jax.Array, debts: jax.Array) -> jax.Array:
     """The least mean in [lowest, 1] at which the wealth is known to pass 1; else 1."""
+    lowest, n, bets, debts = map(refuse_derivative, (lowest, n, bets, debts))
     return bisect(
         lambda mean: _log_wealth(mean, n, bets, debts) > 0,
         inner=lowest,
@@ -80,6 +84,7 @@ def _break_even(lowest: jax.Array, n: jax.Array, bets: jax.Array, debts: jax.Arr
 
 
 @_break_even.defjvp
+@standard_promotion()
 def _break_even_jvp(
     primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
 ) -> tuple[jax.Array, jax.Array]:
@@ -137,7 +142,7 @@ def betting_bound(
         bets, weights = _wide_bets(n, k), WIDE_WEIGHTS
     bets = jnp.atleast_1d(jnp.asarray(bets, n.dtype))
     if weights is None:
-        weights = jnp.ones_like(bets) / bets.shape[-1]
+        weights = divide(jnp.ones_like(bets), size_as_float(bets, axis=-1))
     weights = jnp.atleast_1d(jnp.asarray(weights, n.dtype))
     require_last_axis("weights", weights, bets.shape[-1])
 
@@ -152,13 +157,15 @@ def betting_bound(
 
     costs, bearable = _costs(counts, values, bets, k)
     placed = bearable & (weights > 0)
-    discounts = -jnp.log(jnp.where(placed, weights, 1) / jnp.maximum(total_weight, 1)[..., None])
-    fixed, ratio = discounts + surprise[..., None], kl[..., None]
+    parts = divide(jnp.where(placed, weights, 1), jnp.maximum(total_weight, 1)[..., None])
+    fixed = surprise[..., None] - log(parts)
+    ratio = kl[..., None]
     debts = round_up(fixed + ratio + costs, fixed + jnp.abs(ratio) + jnp.abs(costs))
     # No wealth ever pays this debt. Unlike infinity, it keeps gradients finite.
     unpayable = float(jnp.finfo(n.dtype).max) ** 0.75
     debts = jnp.where(placed & (debts < unpayable), debts, unpayable)
-    lowest = jnp.broadcast_to(values.min(-1), valid.shape)
+    # Like `valid`, it varies over every axis and device that any argument does.
+    lowest = jnp.zeros_like(valid, n.dtype) + values.min(-1)
     bound = _break_even(lowest, n, bets, debts)
     # The sum carries NaN into every gradient.
     return bound + jnp.where(valid, 0, nan_unless(valid, kl + n + delta + counts.sum(-1)))

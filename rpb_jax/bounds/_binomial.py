@@ -12,8 +12,18 @@ import jax.numpy as jnp
 
 from rpb_jax.base.compiling import host_device
 from rpb_jax.base.errors import RpbError
-from rpb_jax.bounds._arguments import Numbers, Side, as_floats, compiled, nan_unless, on_side, tails
+from rpb_jax.bounds._arguments import (
+    Numbers,
+    Side,
+    as_floats,
+    broadcast_together,
+    compiled,
+    nan_unless,
+    on_side,
+    tails,
+)
 from rpb_jax.bounds._complexity import complexity, sampling_radius
+from rpb_jax.bounds._elementary import divide, log
 from rpb_jax.bounds._inverse import bisect, divergence
 from rpb_jax.bounds._kl_bounds import kl_bound
 from rpb_jax.bounds._rounding import clip_to_unit, round_down, round_up, slack, spacing
@@ -29,7 +39,7 @@ _MOST_EXAMPLES = 10**10
 def _stirling_remainder(x: jax.Array) -> jax.Array:
     """ln x! − ln(√(2πx)·(x/e)^x) for whole x ≥ 1."""
     r = 1 / (x * x)
-    series = (1 / 12 - r * (1 / 360 - r * (1 / 1260 - r * (1 / 1680 - r / 1188)))) / x
+    series = divide(1 / 12 - r * (1 / 360 - r * (1 / 1260 - r * (1 / 1680 - r / 1188))), x)
     table = jnp.asarray(_SMALL_REMAINDERS, x.dtype)
     return jnp.where(x < 16, table[jnp.clip(x, 1, 15).astype(jnp.int32) - 1], series)
 
@@ -38,16 +48,16 @@ def log_peak(k: jax.Array, n: jax.Array) -> jax.Array:
     """ln Binomial(k; n, k/n), rounded up. Less n·kl(k/n‖p), it is ln Binomial(k; n, p)."""
     hits, misses = jnp.maximum(k, 1), jnp.maximum(n - k, 1)
     remainders = _stirling_remainder(n) - _stirling_remainder(hits) - _stirling_remainder(misses)
-    value = remainders - jnp.log(2 * math.pi * hits * (misses / n)) / 2
+    value = remainders - log(2 * math.pi * hits * divide(misses, n)) / 2
     return jnp.where((k > 0) & (k < n), round_up(value, 1 - value), 0)
 
 
 def _tail_over_last_term(k: jax.Array, n: jax.Array, p: jax.Array) -> jax.Array:
     """At least P(X ≤ k)/P(X = k) for X ~ Binomial(n, p), where p > k/n."""
-    odds = (1 - p) / p
+    odds = divide(1 - p, p)
 
     def ratio(j: jax.Array) -> jax.Array:
-        return jnp.maximum(j, 0) / (n - j + 1) * odds
+        return divide(jnp.maximum(j, 0), n - j + 1) * odds
 
     def is_open(state: tuple[jax.Array, ...]) -> jax.Array:
         j, term, total = state
@@ -61,14 +71,14 @@ def _tail_over_last_term(k: jax.Array, n: jax.Array, p: jax.Array) -> jax.Array:
 
     start: tuple[jax.Array, ...] = k, jnp.ones_like(p), jnp.ones_like(p)
     j, term, total = jax.lax.while_loop(lambda state: jnp.any(is_open(state)), add_term, start)
-    # The ratios fall, so a geometric series covers the rest. Each term added up to 4 roundings.
+    # The ratios fall, so a geometric series covers the rest. Each term added a few roundings.
     last = round_up(ratio(j))
-    rest = jnp.where(last < 1, term * last / (1 - last), jnp.inf)
-    return (total + rest) * (1 + 4 * spacing(p) * (k - j))
+    rest = jnp.where(last < 1, divide(term * last, 1 - last), jnp.inf)
+    return (total + rest) * (1 + 5 * spacing(p) * (k - j))
 
 
 def _rate(k: jax.Array, n: jax.Array) -> jax.Array:
-    return jnp.minimum(k / n * (1 + 2 * spacing(k)), 1)
+    return jnp.minimum(divide(k, n) * (1 + 2 * spacing(k)), 1)
 
 
 @jax.custom_jvp
@@ -78,7 +88,7 @@ def _invert_tail(k: jax.Array, n: jax.Array, delta: jax.Array, ceiling: jax.Arra
     peak, surprise = log_peak(k, n), complexity(0.0, delta)
 
     def is_beyond(p: jax.Array) -> jax.Array:
-        log_terms = jnp.log(_tail_over_last_term(k, n, p))
+        log_terms = log(_tail_over_last_term(k, n, p))
         gain = round_down(n * divergence(rate, p)) - round_up(log_terms, log_terms + 1) - peak
         return gain > surprise
 
@@ -117,7 +127,7 @@ def binomial_tail_bound(
     >>> print(f"{binomial_tail_bound(100, n=1000, delta=0.05):.4f}")
     0.1170
     """
-    k, n, delta = jnp.broadcast_arrays(*as_floats(errors, n, delta))
+    k, n, delta = broadcast_together(*as_floats(errors, n, delta))
     valid = (k >= 0) & (k <= n) & (k == jnp.floor(k)) & (n == jnp.floor(n))
     k, share = nan_unless(valid, k), nan_unless(delta <= 1, delta / tails(side))
 

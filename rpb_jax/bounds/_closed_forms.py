@@ -12,6 +12,7 @@ from rpb_jax.bounds._arguments import (
     nan_unless,
 )
 from rpb_jax.bounds._complexity import complexity, pac_bayes_radius, per_example
+from rpb_jax.bounds._elementary import divide, expm1
 from rpb_jax.bounds._rounding import round_down, round_up, spacing
 
 
@@ -74,7 +75,7 @@ def lambda_bound(
     risk, kl, n, delta, lam = as_floats(empirical_risk, kl, n, delta, lam)
     # Near λ = 2 the subtraction magnifies the rounding of λ, so λ moves up by a float first.
     denominator = jnp.maximum(1 - lam * ((1 + spacing(lam)) / 2), 0)
-    bound = (risk + pac_bayes_radius(kl, n, delta) / lam) / denominator
+    bound = divide(risk + divide(pac_bayes_radius(kl, n, delta), lam), denominator)
     return nan_unless(is_probability(risk) & (lam > 0) & (lam < 2), round_up(bound))
 
 
@@ -95,7 +96,7 @@ def catoni_bound(
     """
     risk, kl, n, delta, c = as_floats(empirical_risk, kl, n, delta, c)
     exponent = round_up(c * risk + per_example(complexity(kl, delta), n))
-    bound = round_up(jnp.expm1(-exponent) / jnp.expm1(-c))
+    bound = round_up(divide(expm1(-exponent), expm1(-c)))
     return nan_unless(is_probability(risk) & (c > 0) & jnp.isfinite(c), bound)
 
 
@@ -135,9 +136,9 @@ def localized_bound(
     confidence = (1 + xi) * complexity(0.0, delta, 2)
     scale = lam * risk + kl - log_partition
     numerator = round_up(lam * risk + kl + log_partition + confidence, scale + confidence)
-    growth = (1 + xi) * n * jnp.expm1(lam / n)
+    growth = (1 + xi) * n * expm1(divide(lam, n))
     denominator = round_down(2 * lam - growth, 2 * lam + growth)
-    ratio = round_up(numerator / jnp.where(denominator > 0, denominator, 1))
+    ratio = round_up(divide(numerator, jnp.where(denominator > 0, denominator, 1)))
     bound = ratio + jnp.where(denominator > 0, jnp.zeros_like(ratio), jnp.inf)
 
     valid = is_probability(risk, xi) & (xi < 1) & (kl >= 0) & is_size(n)

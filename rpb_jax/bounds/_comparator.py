@@ -10,10 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from rpb_jax.base.errors import RpbError
-from rpb_jax.bounds._arguments import Numbers, as_floats, is_probability, nan_unless
+from rpb_jax.bounds._arguments import (
+    Numbers,
+    as_floats,
+    compiled,
+    is_probability,
+    nan_unless,
+)
 from rpb_jax.bounds._binomial import log_peak
 from rpb_jax.bounds._complexity import complexity
-from rpb_jax.bounds._inverse import bernoulli_kl, bisect, divergence
+from rpb_jax.bounds._elementary import divide, logsumexp
+from rpb_jax.bounds._inverse import bernoulli_kl, bisect, divergence, refuse_derivative
 from rpb_jax.bounds._rounding import negligible, round_down, round_up, slack, spacing
 
 Comparator: TypeAlias = Callable[[jax.Array, jax.Array], jax.Array]
@@ -22,19 +29,20 @@ Comparator: TypeAlias = Callable[[jax.Array, jax.Array], jax.Array]
 def _log_moment(comparator: Comparator, n: int, like: jax.Array) -> jax.Array:
     """At least ln sup_p Σ_k Binomial(k; n, p)·exp(n·D(k/n, p))."""
     k = jnp.arange(n + 1, dtype=like.dtype)
-    rate, peak = k / n, log_peak(k, jnp.full_like(k, n))
+    rate = divide(k, n)
+    peak = log_peak(k, jnp.full_like(k, n))
     if comparator is bernoulli_kl:
         # Here p cancels. The cells below would give infinity, since kl is infinite at 0 and 1.
-        return jax.nn.logsumexp(round_up(peak, jnp.full_like(k, n)))
+        return logsumexp(round_up(peak, jnp.full_like(k, n)))
 
     def bound_at(edge: jax.Array, center: jax.Array) -> jax.Array:
         # ln Binomial is concave in p, so it lies below its tangent at the cell's center. With the
         # tangent in its place the sum is convex in p, and so is largest at an edge of the cell.
         drop = n * divergence(rate, jnp.full_like(rate, center))
-        tangent = n * (rate - center) * ((edge - center) / (center * (1 - center)))
+        tangent = n * (rate - center) * divide(edge - center, center * (1 - center))
         reward = n * comparator(rate, jnp.full_like(rate, edge))
         scale = 2 * n + drop + jnp.abs(tangent) + jnp.abs(reward)
-        return jax.nn.logsumexp(round_up(peak - drop + tangent + reward, scale))
+        return logsumexp(round_up(peak - drop + tangent + reward, scale))
 
     # Cells a tenth of the binomial's standard deviation wide, or less, overshoot by under 1%.
     cells = 32 * math.isqrt(n) + 32
@@ -46,21 +54,28 @@ def _log_moment(comparator: Comparator, n: int, like: jax.Array) -> jax.Array:
 
 
 def _invert(comparator: Comparator, risk: jax.Array, budget: jax.Array) -> jax.Array:
-    """The largest q with D(risk, q) ≤ budget, rounded up, with its implicit gradient."""
+    """The largest q with D(risk, q) ≤ budget, rounded up, with its implicit derivatives."""
 
     def is_beyond(q: jax.Array) -> jax.Array:
         value = comparator(risk, q)
         return round_down(value, jnp.abs(value) + 1) > budget
 
     # q = risk is always within budget: by Jensen's inequality the log moment is ≥ n·D(p, p).
-    start = jax.lax.stop_gradient(risk)
-    q = bisect(is_beyond, start, jnp.ones_like(start), jnp.full_like(start, slack(start) / 8))
-    free = q < 1
-    at = jnp.where(free, q, 0.5)
-    value, slope = jax.jvp(lambda q: comparator(risk, q), (at,), (jnp.ones_like(at),))
-    residual = jnp.where(free, value - budget, 0)
-    slope = jax.lax.stop_gradient(jnp.where(free & (slope > 0), slope, 1))
-    return q - (residual - jax.lax.stop_gradient(residual)) / slope
+    start = jax.lax.stop_gradient(jnp.zeros_like(budget) + risk)
+    root = bisect(is_beyond, start, jnp.ones_like(start), jnp.full_like(start, slack(start) / 8))
+    is_free = root < 1
+
+    def residual(q: jax.Array) -> jax.Array:
+        # A bound of 1 does not move, and the comparator may be infinite there.
+        return jnp.where(is_free, comparator(risk, jnp.where(is_free, q, 0.5)) - budget, q - 1)
+
+    def divide_by_slope(linear: Callable[[jax.Array], jax.Array], change: jax.Array) -> jax.Array:
+        return change / linear(jnp.ones_like(root))
+
+    def keep_root(function: Callable[[jax.Array], jax.Array], found: jax.Array) -> jax.Array:
+        return found + 0 * refuse_derivative(function(found))
+
+    return jax.lax.custom_root(residual, root, keep_root, divide_by_slope)
 
 
 def comparator_bound(
@@ -91,10 +106,11 @@ def comparator_bound(
         raise RpbError(f"n must be between 1 and 2**23, not {n}.")
 
     # Jitted anew at each call, since the comparator may read variables that have changed.
-    @jax.jit
+    @compiled
     def bound(risk: jax.Array, kl: jax.Array, delta: jax.Array) -> jax.Array:
-        total, log_moment = complexity(kl, delta), _log_moment(comparator, n, risk)
-        budget = round_up(total + log_moment, total + jnp.abs(log_moment)) / n
+        total = complexity(kl, delta)
+        log_moment = _log_moment(comparator, n, risk)
+        budget = divide(round_up(total + log_moment, total + jnp.abs(log_moment)), n)
         risk, budget = jnp.broadcast_arrays(risk, budget)
         valid = is_probability(risk) & ~jnp.isnan(budget)
         return nan_unless(valid, _invert(comparator, jnp.where(valid, risk, 1), budget))

@@ -13,21 +13,22 @@ from rpb_jax.bounds._arguments import (
     is_size,
     nan_unless,
 )
+from rpb_jax.bounds._elementary import divide, log
 from rpb_jax.bounds._rounding import round_up, slack
 
 
 def complexity(kl: jax.Array | float, delta: jax.Array, ways: jax.Array | float = 1) -> jax.Array:
     """KL + ln(ways/δ), for `ways` ≥ 1 inequalities that share δ. Infinite at δ = 0."""
     # The inner `where` keeps gradients finite at δ = 0.
-    surprise = jnp.where(delta > 0, -jnp.log(jnp.where(delta > 0, delta, 1)), jnp.inf)
-    total = kl + jnp.log(jnp.asarray(ways, delta.dtype)) + surprise
+    surprise = jnp.where(delta > 0, -log(jnp.where(delta > 0, delta, 1)), jnp.inf)
+    total = kl + log(jnp.asarray(ways, delta.dtype)) + surprise
     # Rounding δ shifts its logarithm by an absolute amount, which matters near δ = 1.
     return nan_unless(is_probability(delta) & (kl >= 0), round_up(total, total + 1))
 
 
 def per_example(total: jax.Array, n: jax.Array) -> jax.Array:
     """A `complexity` divided by n. The margin of `complexity` covers the division."""
-    return nan_unless(is_size(n), total / n)
+    return nan_unless(is_size(n), divide(total, n))
 
 
 def sampling_radius(n: jax.Array, delta: jax.Array, ways: jax.Array | float = 1) -> jax.Array:
@@ -62,5 +63,5 @@ def prior_variance_grid(
     j, delta, scale, resolution = jnp.broadcast_arrays(*as_floats(index, delta, scale, resolution))
     valid = is_size(j) & (j == jnp.floor(j)) & is_probability(delta)
     valid &= (scale > 0) & (resolution > 0) & jnp.isfinite(scale + resolution)
-    share = delta * (6 / math.pi**2 * (1 - slack(delta))) / (j * j)
+    share = divide(delta * (6 / math.pi**2 * (1 - slack(delta))), j * j)
     return nan_unless(valid, scale * jnp.exp(-j / resolution)), nan_unless(valid, share)

@@ -15,6 +15,7 @@ from rpb_jax.bounds._arguments import (
     require_last_axis,
     standard_promotion,
 )
+from rpb_jax.bounds._elementary import divide
 from rpb_jax.bounds._rounding import clip_to_unit, spacing
 
 # Sums of 32-bit integers wrap around, so no single number stays negative in all of them. Of a
@@ -131,7 +132,7 @@ def _toss(uniform: jax.Array, loss: jax.Array) -> jax.Array:
 def count_draws(counts: jax.Array, n: jax.Array) -> jax.Array:
     """How many draws each of the n examples has in the counts; NaN if no whole number fits."""
     total = counts.sum(-1)
-    draws = jnp.round(total / n)
+    draws = jnp.round(divide(total, n))
     valid = jnp.all((counts >= 0) & (counts == jnp.floor(counts)), -1)
     # Counts beyond the floats' whole numbers were rounded, so their sum may be slightly off.
     rounding = jnp.where(total * spacing(total) < 2, 0, 4 * spacing(total) * total)
@@ -144,7 +145,7 @@ def event_frequencies(counts: jax.Array) -> jax.Array:
     require_last_axis("counts", counts, 4)
     neither, posterior_only, _, both = jnp.unstack(counts, axis=-1)
     hits = jnp.stack([neither + posterior_only + both, posterior_only + both, posterior_only], -1)
-    return clip_to_unit(hits / counts.sum(-1, keepdims=True) * (1 + 8 * spacing(counts)))
+    return clip_to_unit(divide(hits, counts.sum(-1, keepdims=True)) * (1 + 8 * spacing(counts)))
 
 
 def excess_values(gamma: jax.Array) -> jax.Array:

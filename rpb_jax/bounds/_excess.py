@@ -18,6 +18,7 @@ from rpb_jax.bounds._bernstein import unexpected_bernstein_bound, unexpected_ber
 from rpb_jax.bounds._betting import betting_bound
 from rpb_jax.bounds._complexity import pac_bayes_radius, sampling_radius
 from rpb_jax.bounds._counts import count_draws, event_frequencies, excess_values
+from rpb_jax.bounds._elementary import divide
 from rpb_jax.bounds._inverse import kl_inverse
 from rpb_jax.bounds._kl_bounds import raise_twice
 from rpb_jax.bounds._recursion import excess_bound
@@ -132,11 +133,11 @@ def split_kl_excess_bound(
     """
     counts, gamma, kl, n, delta = as_floats(counts, gamma, kl, n, delta)
     events = _count_events(gamma)
-    share = nan_unless(delta <= 1, delta / events)
+    share = nan_unless(delta <= 1, divide(delta, events))
     share_mc = None
     if delta_mc is not None:
         (delta_mc,) = as_floats(delta_mc)
-        share_mc = nan_unless(delta_mc <= 1, delta_mc / events)
+        share_mc = nan_unless(delta_mc <= 1, divide(delta_mc, events))
     bound = excess_bound(tail_bounds(counts, kl, n, share, share_mc), gamma=gamma)
     return nan_unless(_fit_examples(counts, n, single=delta_mc is None), bound)
 
@@ -181,7 +182,7 @@ def _bernstein_of_one_network(
     counts: jax.Array, gamma: jax.Array, log_ratio: jax.Array, n: jax.Array, delta: jax.Array
 ) -> jax.Array:
     values = excess_values(gamma)
-    terms = counts / n[..., None] * values
+    terms = divide(counts, n[..., None]) * values
     mean = round_up(terms.sum(-1), jnp.abs(terms).sum(-1))
     moment = round_up((terms * values).sum(-1))
     kl = _at_least_zero(log_ratio)

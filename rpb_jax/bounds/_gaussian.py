@@ -6,15 +6,17 @@ import jax
 import jax.numpy as jnp
 
 from rpb_jax.base.errors import RpbError
-from rpb_jax.bounds._arguments import as_floats
+from rpb_jax.bounds._arguments import as_floats, standard_promotion
+from rpb_jax.bounds._elementary import divide, log, log1p, log_shortfall
 from rpb_jax.bounds._rounding import blocked_sum, round_up, slack
 
-# Below this relative change of σ, a series stands in for a difference that would cancel.
+# Below this relative change of σ, its logarithm is taken from the change, which has more digits.
 _NEAR = 1 / 4
 # Up to so many terms are added in any order at first, for a sixth of the margin for rounding.
 _FIRST_BLOCK = 32
 
 
+@standard_promotion()
 def gaussian_kl(mean: Any, std: Any, prior_mean: Any, prior_std: Any) -> jax.Array:
     """KL(ρ‖π) of independent normal weights, summed over all of them, rounded up, never negative.
 
@@ -30,6 +32,7 @@ def gaussian_kl(mean: Any, std: Any, prior_mean: Any, prior_std: Any) -> jax.Arr
     return _kl(_leaves(mean, std, prior_mean, prior_std))
 
 
+@standard_promotion()
 def gaussian_log_ratio(
     noise: Any, mean: Any, std: Any, prior_mean: Any, prior_std: Any
 ) -> jax.Array:
@@ -51,6 +54,7 @@ def _leaves(*trees: Any) -> list[list[jax.Array]]:
 
 @jax.custom_jvp
 @jax.jit
+@standard_promotion()
 def _kl(leaves: list[list[jax.Array]]) -> jax.Array:
     sums = []
     for mean, std, center, scale in leaves:
@@ -58,7 +62,7 @@ def _kl(leaves: list[list[jax.Array]]) -> jax.Array:
         inverse = _inverse(scale)
         change, shift = (std - scale) * inverse, (mean - center) * inverse
         # The textbook's ln(σ₀/σ) + σ²/(2σ₀²) − ½ cancels near σ = σ₀. No term here is negative.
-        terms = (_spread(change, std * inverse) + (change**2 + shift**2) / 2).ravel()
+        terms = (log_shortfall(std * inverse, change) + (change**2 + shift**2) / 2).ravel()
         size = max(size for size in range(1, _FIRST_BLOCK + 1) if terms.size % size == 0)
         # As a product with ones: a CPU's sum would compute the terms one operation at a time.
         sums.append(
@@ -69,6 +73,7 @@ def _kl(leaves: list[list[jax.Array]]) -> jax.Array:
 
 
 @_kl.defjvp
+@standard_promotion()
 def _kl_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     """The closed form, which is far cheaper than the derivative of the series."""
     value = _kl(*primals)
@@ -85,28 +90,23 @@ def _kl_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     return value, slope
 
 
-def _spread(change: jax.Array, ratio: jax.Array) -> jax.Array:
-    """change − ln(ratio), where ratio = 1 + change."""
-    series = jnp.zeros_like(change)
-    for power in range(25 if change.dtype == jnp.float64 else 12, 1, -1):
-        series = 1 / power - change * series
-    return jnp.where(jnp.abs(change) < _NEAR, change**2 * series, change - jnp.log(ratio))
-
-
 @jax.jit
+@standard_promotion()
 def _leaf_log_ratio(*leaves: jax.Array) -> jax.Array:
     """The sum of the terms, and that of their sizes, on which its rounding depends."""
     z, mean, std, center, scale = leaves
     inverse = _inverse(scale)
     change, shift = (std - scale) * inverse, (mean - center) * inverse
-    log = jnp.where(jnp.abs(change) < _NEAR, jnp.log1p(change), jnp.log(std * inverse))
+    log_scale = jnp.where(jnp.abs(change) < _NEAR, log1p(change), log(std * inverse))
     # Under the prior the draw's noise is z + gap. This way z²/2 cancels on paper.
-    gap, widest = shift + change * z, jnp.abs(shift) + jnp.abs(change * z)
-    terms = gap * (gap / 2 + z) - log, widest * (widest / 2 + jnp.abs(z)) + jnp.abs(log)
-    return blocked_sum(jnp.stack(terms).reshape(2, -1))
+    gap = shift + change * z
+    widest = jnp.abs(shift) + jnp.abs(change * z)
+    terms = gap * (gap / 2 + z) - log_scale
+    sizes = widest * (widest / 2 + jnp.abs(z)) + jnp.abs(log_scale)
+    return blocked_sum(jnp.stack([terms.ravel(), sizes.ravel()]))
 
 
 def _inverse(scale: jax.Array) -> jax.Array:
     """1/σ₀, or NaN unless both are positive normal numbers."""
-    inverse = 1 / scale
+    inverse = divide(1, scale)
     return jnp.where((scale > 0) & (inverse > 0), inverse, jnp.nan)

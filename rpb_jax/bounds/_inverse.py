@@ -6,7 +6,15 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from rpb_jax.bounds._arguments import Numbers, as_floats, compiled, is_probability, nan_unless
+from rpb_jax.bounds._arguments import (
+    Numbers,
+    as_floats,
+    compiled,
+    is_probability,
+    nan_unless,
+    standard_promotion,
+)
+from rpb_jax.bounds._elementary import divide, log
 from rpb_jax.bounds._rounding import negligible, round_up, slack, spacing
 
 _State = tuple[jax.Array, jax.Array, jax.Array]
@@ -17,14 +25,14 @@ _BLOCK = 2**15
 def deviance(a: jax.Array, b: jax.Array, gap: jax.Array) -> jax.Array:
     """gap − a·ln(b/a) ≥ 0, where gap = b − a is given apart so that it keeps its digits."""
     # ln(b/a) = 2·atanh(s). Near a = b the series' first term is cancelled on paper, not in floats.
-    s = gap / jnp.where(a + b > 0, a + b, 1)
+    s = divide(gap, jnp.where(a + b > 0, a + b, 1))
     square = s * s
     series = jnp.zeros_like(s)
     for power in range(33 if s.dtype == jnp.float64 else 15, 1, -2):
         series = (series + 1 / power) * square
     near = s * (gap - 2 * a * series)
     # At a = 0 the logarithm is taken of 1/1, which keeps NaN out of values and gradients.
-    far = gap - a * jnp.log(jnp.where(a > 0, b, 1) / jnp.where(a > 0, a, 1))
+    far = gap - a * log(divide(jnp.where(a > 0, b, 1), jnp.where(a > 0, a, 1)))
     return jnp.where(square < 1 / 9, near, far)
 
 
@@ -35,6 +43,7 @@ def divergence(p: jax.Array, q: jax.Array) -> jax.Array:
 
 
 @divergence.defjvp
+@standard_promotion()
 def _divergence_jvp(
     primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
@@ -97,6 +106,15 @@ def bisect(
     return jax.lax.while_loop(unfinished, narrow, (jnp.int32(0), inner, outer))[2]
 
 
+def refuse_derivative(x: jax.Array) -> jax.Array:
+    """x itself, through an operation that JAX cannot differentiate.
+
+    The derivative of a bisection is nonsense, so each has a rule of its own. But JAX drops such
+    rules inside a `scan` that it has differentiated once. This makes the next derivative raise.
+    """
+    return jax.lax.nextafter(x, x)
+
+
 def _estimate(a: jax.Array, b: jax.Array, epsilon: jax.Array) -> jax.Array:
     """Roughly solves kl(a‖1 − b·exp(−t)) = ε for t ≥ 0, where b = 1 − a.
 
@@ -151,7 +169,9 @@ def _solve_in_blocks(p: jax.Array, epsilon: jax.Array, upper: bool) -> jax.Array
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _invert(p: jax.Array, epsilon: jax.Array, upper: bool) -> jax.Array:
-    if p.size <= 4 * _BLOCK:
+    p = refuse_derivative(p)
+    epsilon = refuse_derivative(epsilon)
+    if jax.export.is_symbolic_dim(p.size) or p.size <= 4 * _BLOCK:
         return _solve(p, epsilon, upper)
     return jax.lax.platform_dependent(
         p,
@@ -162,6 +182,7 @@ def _invert(p: jax.Array, epsilon: jax.Array, upper: bool) -> jax.Array:
 
 
 @_invert.defjvp
+@standard_promotion()
 def _invert_jvp(
     upper: bool, primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:

@@ -8,13 +8,17 @@ from rpb_jax.bounds._arguments import (
     Numbers,
     Side,
     as_floats,
+    broadcast_together,
     compiled,
     nan_unless,
     on_side,
     require_last_axis,
+    size_as_float,
+    standard_promotion,
     tails,
 )
 from rpb_jax.bounds._complexity import pac_bayes_radius, sampling_radius
+from rpb_jax.bounds._elementary import divide
 from rpb_jax.bounds._inverse import kl_inverse
 from rpb_jax.bounds._rounding import blocked_sum, clip_to_unit, round_down, round_up
 
@@ -60,18 +64,32 @@ def pac_bayes_kl_bound(
     return on_side(side, lambda upper: kl_inverse(risk, radius, upper))
 
 
+@jax.custom_jvp
 def raise_twice(frequency: jax.Array, for_draws: jax.Array, for_examples: jax.Array) -> jax.Array:
     """Bounds an event's probability by kl⁺ with the radius for the draws, then for the examples.
 
     Every split-kl bound of a run, a stream or the toolbox comes from here.
     """
-    frequency, *radii = jnp.broadcast_arrays(frequency, for_draws, for_examples)
+    frequency, *radii = broadcast_together(frequency, for_draws, for_examples)
 
     def step(p: jax.Array, radius: jax.Array) -> tuple[jax.Array, None]:
         return kl_inverse(p, radius, upper=True), None
 
     # As a loop, the inverse is compiled once and not twice.
     return jax.lax.scan(step, frequency, jnp.stack(radii))[0]
+
+
+@raise_twice.defjvp
+@standard_promotion()
+def _raise_twice_jvp(
+    primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+) -> tuple[jax.Array, jax.Array]:
+    """Without the loop, in which JAX would lose the inverse's rule for higher derivatives."""
+
+    def unrolled(frequency: jax.Array, for_draws: jax.Array, for_examples: jax.Array) -> jax.Array:
+        return kl_inverse(kl_inverse(frequency, for_draws, upper=True), for_examples, upper=True)
+
+    return jax.jvp(unrolled, primals, tangents)
 
 
 @compiled
@@ -124,7 +142,7 @@ def binary_decomposition(values: Numbers, support: Numbers) -> jax.Array:
     count_tails(support)
     valid = _is_ordered(support) & (values >= support[..., 0]) & (values <= support[..., -1])
     value, below, above = values[..., None], support[..., :-1], support[..., 1:]
-    fraction = clip_to_unit((value - below) / jnp.where(above > below, above - below, 1))
+    fraction = clip_to_unit(divide(value - below, jnp.where(above > below, above - below, 1)))
     return nan_unless(valid[..., None], jnp.where(value >= above, 1, fraction))
 
 
@@ -134,7 +152,7 @@ def mean_tails(values: jax.Array, support: jax.Array) -> jax.Array:
     if values.ndim == 0 or values.shape[-1] == 0:
         raise RpbError(f"values needs a last axis that is not empty, not shape {values.shape}.")
     indicators = binary_decomposition(values, support[..., None, :])
-    return blocked_sum(jnp.swapaxes(indicators, -1, -2)) / values.shape[-1]
+    return divide(blocked_sum(jnp.swapaxes(indicators, -1, -2)), size_as_float(values, axis=-1))
 
 
 def widen(means: jax.Array, upper: bool) -> jax.Array:
@@ -169,7 +187,7 @@ def split_kl_bound(
     """
     values, support, delta = as_floats(values, support, delta)
     means = mean_tails(values, support)
-    n = jnp.asarray(float(values.shape[-1]), values.dtype)
+    n = size_as_float(values, axis=-1)
     radius = sampling_radius(n, delta, count_tails(support) * tails(side))[..., None]
     return on_side(
         side,

@@ -3,6 +3,9 @@
 import jax
 import jax.numpy as jnp
 
+# An axis of symbolic length gets this many levels of sums, enough for 2³² terms.
+_MOST_LEVELS = 15
+
 
 def spacing(x: jax.Array) -> float:
     """The distance from 1 to the next float of x's type."""
@@ -45,7 +48,12 @@ def clip_to_unit(x: jax.Array) -> jax.Array:
 
 def blocked_sum(x: jax.Array) -> jax.Array:
     """Sums the last axis, four at a time: the error is within `slack` whatever XLA's order."""
-    while x.shape[-1] > 4:
-        padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % 4)])
-        x = padded.reshape(*x.shape[:-1], 4, padded.shape[-1] // 4).sum(-2)
+    length = x.shape[-1]
+    is_symbolic = jax.export.is_symbolic_dim(length)
+    for level in range(1, _MOST_LEVELS + 1):
+        if not is_symbolic and x.shape[-1] <= 4:
+            break
+        columns = (length - 1) // 4**level + 1
+        padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, 4 * columns - x.shape[-1])])
+        x = padded.reshape(*x.shape[:-1], 4, columns).sum(-2)
     return x.sum(-1)

@@ -18,6 +18,7 @@ from rpb_jax.bounds._arguments import (
     require_last_axis,
 )
 from rpb_jax.bounds._counts import count_draws
+from rpb_jax.bounds._elementary import divide
 from rpb_jax.bounds._excess import (
     Inequality,
     bernstein_excess_bound,
@@ -43,9 +44,10 @@ class _Stages(NamedTuple):
     def is_first(self) -> jax.Array:
         return jnp.arange(self.gamma.shape[-1]) == 0
 
-    def divide(self, parts: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+    def split_budget(self, parts: jax.Array) -> tuple[jax.Array, jax.Array | None]:
         """δ and δ′ for each of so many parts."""
-        return self.delta / parts, None if self.delta_mc is None else self.delta_mc / parts
+        delta_mc = None if self.delta_mc is None else divide(self.delta_mc, parts)
+        return divide(self.delta, parts), delta_mc
 
 
 class _Proven(NamedTuple):
@@ -65,7 +67,7 @@ class _Proven(NamedTuple):
 def _prove_by_split_kl(stages: _Stages) -> _Proven:
     # The first stage has no reference, so only the posterior's error has weight in its bounds.
     events = jnp.where(stages.is_first, 1, 3)
-    return _Proven(tail_bounds(stages.counts, stages.kl, stages.n, *stages.divide(events)))
+    return _Proven(tail_bounds(stages.counts, stages.kl, stages.n, *stages.split_budget(events)))
 
 
 def _prove_by_bernstein(stages: _Stages) -> _Proven:
@@ -254,7 +256,7 @@ def _normalize_shares(shares: jax.Array, stages: int) -> jax.Array:
     shares = jnp.broadcast_to(shares, (*shares.shape[:-1], stages))
     total = blocked_sum(shares)[..., None]
     valid = jnp.all(shares >= 0, -1, keepdims=True) & jnp.isfinite(total)
-    return nan_unless(valid, shares / total)
+    return nan_unless(valid, divide(shares, total))
 
 
 def _has_all_draws(stages: _Stages, draws: Numbers | None) -> jax.Array:

@@ -18,6 +18,7 @@ from rpb_jax.bounds._arguments import (
 )
 from rpb_jax.bounds._betting import LARGEST_STAKE, LARGEST_STAKE_PER_DRAW
 from rpb_jax.bounds._counts import mark_invalid, require_broadcast_to
+from rpb_jax.bounds._elementary import divide
 from rpb_jax.bounds._rounding import round_up, spacing
 
 Array = TypeVar("Array", np.ndarray, jax.Array)
@@ -48,8 +49,11 @@ def clipped_loss(losses: Numbers, limit: float) -> jax.Array:
     """
     (values,) = as_floats(losses)
     check_real(limit)
-    # Divided on the host where the limit is a plain number: stored runs are counted again so.
-    return _scale_and_clip(values, jnp.asarray((1 + 4 * spacing(values)) / limit, values.dtype))
+    above_one = 1 + 4 * spacing(values)
+    # A plain number is divided in float64. Stored runs were counted so, and must count the same.
+    is_array = isinstance(limit, jax.Array)
+    factor = divide(above_one, limit) if is_array else above_one / limit
+    return _scale_and_clip(values, jnp.asarray(factor, values.dtype))
 
 
 @compiled

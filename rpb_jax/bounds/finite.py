@@ -17,12 +17,15 @@ from rpb_jax.bounds import _closed_forms
 from rpb_jax.bounds._arguments import (
     Numbers,
     as_floats,
+    broadcast_together,
     compiled,
     is_probability,
     nan_unless,
     require_last_axis,
+    size_as_float,
 )
 from rpb_jax.bounds._complexity import pac_bayes_radius
+from rpb_jax.bounds._elementary import divide, exp, log
 from rpb_jax.bounds._inverse import deviance, kl_inverse
 from rpb_jax.bounds._recursion import events_per_stage, first_without_reference, unroll
 from rpb_jax.bounds._rounding import blocked_sum, clip_to_unit, round_down, round_up
@@ -61,17 +64,17 @@ def _normalized(weights: Numbers) -> jax.Array:
     (weights,) = as_floats(weights)
     total = blocked_sum(weights)[..., None]
     valid = jnp.all(weights >= 0, -1, keepdims=True) & jnp.isfinite(total)
-    return nan_unless(valid, weights / total)
+    return nan_unless(valid, divide(weights, total))
 
 
 def _distribution(name: str, weights: Numbers | None, losses: jax.Array) -> jax.Array:
     (weights,) = as_floats(jnp.ones_like(losses[:, 0]) if weights is None else weights)
-    require_last_axis(name, weights, len(losses))
+    require_last_axis(name, weights, losses.shape[0])
     return _normalized(weights)
 
 
 def _mean(values: jax.Array) -> jax.Array:
-    return blocked_sum(values) / values.shape[-1]
+    return divide(blocked_sum(values), size_as_float(values, axis=-1))
 
 
 def _raised(average: jax.Array) -> jax.Array:
@@ -178,13 +181,13 @@ def localized_bound(
     prior = _distribution("prior", prior, losses)
     energies = round_down((xi * lam)[..., None] * _mean(losses))
     # Summed as logarithms, so that a small prior weight times a small factor cannot underflow.
-    exponents = jnp.where(prior > 0, jnp.log(jnp.where(prior > 0, prior, 1)) - energies, -jnp.inf)
+    exponents = jnp.where(prior > 0, log(jnp.where(prior > 0, prior, 1)) - energies, -jnp.inf)
     top = jax.lax.stop_gradient(exponents.max(-1))
-    log_partition = top + jnp.log(blocked_sum(jnp.exp(exponents - top[..., None])))
+    log_partition = top + log(blocked_sum(exp(exponents - top[..., None])))
     return _closed_forms.localized_bound(
         empirical_risk(losses, posterior),
         kl=kl_divergence(posterior, prior),
-        n=losses.shape[1],
+        n=size_as_float(losses, axis=1),
         delta=delta,
         lam=lam,
         xi=xi,
@@ -224,7 +227,8 @@ def recursive_posteriors(
         return posterior, posterior
 
     n_eval = jnp.asarray([n - start for start in starts], losses.dtype)
-    return jax.lax.scan(train, prior, (risks, n_eval, events_per_stage(len(starts), losses)))[1]
+    first, *_ = broadcast_together(prior, risks[0], delta)
+    return jax.lax.scan(train, first, (risks, n_eval, events_per_stage(len(starts), losses)))[1]
 
 
 @compiled
@@ -270,7 +274,7 @@ def recursive_bound(
     events = jnp.stack([right[:-1] + wrong[1:] * wrong[:-1], wrong[1:], wrong[1:] * right[:-1]], 1)
     evaluated = np.arange(n) >= np.asarray(starts)[:, None, None]
     n_eval = jnp.asarray(evaluated.sum(-1), losses.dtype)
-    frequencies = _raised(blocked_sum(jnp.where(evaluated, events, 0)) / n_eval)
+    frequencies = _raised(divide(blocked_sum(jnp.where(evaluated, events, 0)), n_eval))
     kl, ways = kl_divergence(posteriors, chain[:-1]), events_per_stage(len(starts), losses)
     radius = pac_bayes_radius(kl[:, None], n_eval, delta, ways[:, None])
     tail_bounds = kl_inverse(frequencies, radius, upper=True)

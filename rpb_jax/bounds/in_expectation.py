@@ -15,6 +15,7 @@ from rpb_jax.bounds._arguments import (
     is_size,
     nan_unless,
 )
+from rpb_jax.bounds._elementary import divide, exp, log1p
 from rpb_jax.bounds._rounding import round_down, round_up
 
 __all__ = ["generalization_gap", "mutual_information_gap", "selection_regret"]
@@ -32,7 +33,7 @@ def generalization_gap(expected_kl: Numbers, *, n: Numbers) -> jax.Array:
     0.1000
     """
     kl, n = as_floats(expected_kl, n)
-    return nan_unless(is_size(n) & (kl >= 0), round_up(jnp.sqrt(round_up(kl / (2 * n)))))
+    return nan_unless(is_size(n) & (kl >= 0), round_up(jnp.sqrt(round_up(divide(kl, 2 * n)))))
 
 
 def mutual_information_gap(information: Numbers, *, n: Numbers) -> jax.Array:
@@ -62,6 +63,6 @@ def selection_regret(*, classifiers: Numbers, gap: Numbers, n: Numbers) -> jax.A
     4.99e-05
     """
     count, gap, n = as_floats(classifiers, gap, n)
-    mass = round_up(count * round_up(jnp.exp(-round_down(n * gap * gap / 32))))
+    mass = round_up(count * round_up(exp(-round_down(n * gap * gap / 32))))
     valid = is_size(count) & is_size(n) & is_probability(gap) & (gap > 0)
-    return nan_unless(valid, round_up(16 / (n * gap) * jnp.log1p(mass)))
+    return nan_unless(valid, round_up(divide(16, n * gap) * log1p(mass)))
