@@ -4,8 +4,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rpb_jax.bounds._arguments import Numbers, as_floats, compiled, nan_unless, require_last_axis
+from rpb_jax.base.errors import RpbError
+from rpb_jax.bounds._arguments import (
+    Numbers,
+    as_floats,
+    compiled,
+    nan_unless,
+    require_last_axis,
+    size_as_float,
+)
 from rpb_jax.bounds._betting import betting_bound
+from rpb_jax.bounds._elementary import divide
 from rpb_jax.bounds._values import STEPS, value_grid
 
 # The best bet for j labels is near √(2·ln(1/δ)/j), whatever the rate of disagreement. Most of the
@@ -60,17 +69,17 @@ def replacement_bound(
     """
     if bets is None:
         if weights is not None:
-            raise ValueError("weights belong to bets: give both, or neither.")
+            raise RpbError("weights belong to bets: give both, or neither.")
         bets = BETS
         weights = WEIGHTS
     positions, excess, labelled, n, delta = as_floats(positions, excess, labelled, n, delta)
     if positions.ndim == 0:
-        raise ValueError("positions needs a last axis, with an entry for each disagreement.")
+        raise RpbError("positions needs a last axis, with an entry for each disagreement.")
     require_last_axis("excess", excess, positions.shape[-1])
     require_last_axis("labelled", labelled, positions.shape[-1])
     bets = jnp.atleast_1d(jnp.asarray(bets, n.dtype))
     if weights is None:
-        weights = jnp.ones_like(bets) / bets.shape[-1]
+        weights = divide(jnp.ones_like(bets), size_as_float(bets, axis=-1))
     weights = jnp.atleast_1d(jnp.asarray(weights, n.dtype))
     require_last_axis("weights", weights, bets.shape[-1])
     for_each_pool = jnp.vectorize(_bound_one_pool, signature="(d),(d),(d),(),(),(j),(j)->()")
