@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -34,7 +34,7 @@ from rpb_jax.certificates.evidence import (
 )
 from rpb_jax.certificates.ledger import EVENTS, Share, total_of
 from rpb_jax.certificates.plan import Plan, Stage
-from rpb_jax.certificates.recursion import StageBounds, StageTerms, stage_bounds
+from rpb_jax.certificates.recursion import StageBounds, StageTerms, plain_bounds, stage_bounds
 from rpb_jax.certificates.wording import UNTOUCHED
 
 ASSUMPTIONS = (
@@ -44,6 +44,10 @@ ASSUMPTIONS = (
 PARTS = ("error", "sampling of classifiers", "confidence", "KL")
 # With this many examples the confidence term vanishes, and the sampling term is all that is left.
 _ENDLESS = 10**15
+# A stored bound and the same bound computed again may differ by this much.
+_ROUNDING = 1e-9
+
+Branch = Literal["plain", "recursive"]
 
 
 class _Candidate(NamedTuple):
@@ -127,20 +131,7 @@ def parts_of_bounds(certificate: Certificate) -> dict[int, dict[str, list[float]
     Each sum is the whole recursion again, with only the parts so far switched on. Only split-kl on
     a randomized classifier has a separate sampling step; elsewhere that part is 0.
     """
-    without_kl = [
-        StageTerms(
-            counts=stage.counts or Counts(),
-            values=stage.values,
-            n=stage.n_eval,
-            single=stage.log_ratio is not None or stage.kl is None,
-            gamma=stage.gamma,
-            reference=stage.reference,
-            shares={s.claim: s for s in certificate.ledger if s.stage == t and s.index is None},
-            loss_bets=stage.loss_bets,
-            excess_bets=stage.excess_bets,
-        )
-        for t, stage in enumerate(certificate.stages, 1)
-    ]
+    without_kl = [dataclasses.replace(terms, divergence=0.0) for terms in _terms_of(certificate)]
     sums: dict[int, dict[str, list[float]]] = {}
     partial = zip(
         *map(stage_bounds, (list(map(_sampling_alone, without_kl)), without_kl)), strict=True
@@ -154,6 +145,43 @@ def parts_of_bounds(certificate: Certificate) -> dict[int, dict[str, list[float]
             rises = (min(getattr(part, name), getattr(stage, name)) for part in (*pair, stage))
             sums[t][name] = [mean_loss(stage.counts, stage.values), *rises]
     return sums
+
+
+def branches_of_tightest(certificate: Certificate) -> list[Branch | None]:
+    """What gave each stage's `tightest`; None where that is the trivial bound 1.
+
+    "plain" is a bound on the stage's own loss, and "recursive" one that adds a bound on its excess
+    loss to that of its reference.
+    """
+    branches: list[Branch | None] = []
+    for stage, plain in zip(certificate.stages, plain_bounds(_terms_of(certificate)), strict=True):
+        if stage.tightest == 1:
+            branches.append(None)
+        elif stage.reference == "none" or (stage.gamma == 0 and plain == 1):
+            # At γ = 0, Bernstein's bound on the excess is one on the stage's own loss.
+            branches.append("plain")
+        else:
+            branches.append("plain" if plain <= stage.tightest + _ROUNDING else "recursive")
+    return branches
+
+
+def _terms_of(certificate: Certificate) -> list[StageTerms]:
+    """What a certificate's bounds were computed from, but for a prior grid's cost to stage 1."""
+    return [
+        StageTerms(
+            counts=stage.counts or Counts(),
+            values=stage.values,
+            n=stage.n_eval,
+            divergence=(stage.kl if stage.log_ratio is None else stage.log_ratio) or 0.0,
+            single=stage.log_ratio is not None or stage.kl is None,
+            gamma=stage.gamma,
+            reference=stage.reference,
+            shares={s.claim: s for s in certificate.ledger if s.stage == t and s.index is None},
+            loss_bets=stage.loss_bets,
+            excess_bets=stage.excess_bets,
+        )
+        for t, stage in enumerate(certificate.stages, 1)
+    ]
 
 
 def compile_bounds(plan: Plan, *, with_mean_network: bool) -> None:

@@ -15,6 +15,8 @@ from rpb_jax.certificates.ledger import EVENTS, Share, Use
 from rpb_jax.certificates.plan import Reference
 
 _FEWEST_PADDED_STAGES = 16
+# The shares that pay for a bound on a stage's own loss.
+_PLAIN_USES: tuple[Use, ...] = ("posterior_errs", "betting_loss", "holdout")
 
 
 class StageBounds(NamedTuple):
@@ -100,15 +102,25 @@ class StageTerms:
         )
 
 
-def stage_bounds(stages: Sequence[StageTerms]) -> list[StageBounds]:
-    """Evaluates every inequality that has a share, and runs the recursion over the results."""
-    paid = arithmetic.evaluate(
+def plain_bounds(stages: Sequence[StageTerms]) -> list[float]:
+    """Each stage's bound on its own loss, without the recursion; 1 if it has no share for one."""
+    paid = _evaluate_shares(stages)
+    return [min(paid.get((index, use), 1.0) for use in _PLAIN_USES) for index in range(len(stages))]
+
+
+def _evaluate_shares(stages: Sequence[StageTerms]) -> dict[tuple[int, Use], float]:
+    return arithmetic.evaluate(
         {
             (index, use): stage.request(share)
             for index, stage in enumerate(stages)
             for use, share in stage.shares.items()
         }
     )
+
+
+def stage_bounds(stages: Sequence[StageTerms]) -> list[StageBounds]:
+    """Evaluates every inequality that has a share, and runs the recursion over the results."""
+    paid = _evaluate_shares(stages)
 
     def inputs(index: int, stage: StageTerms) -> dict[str, Any]:
         def lowest(*uses: Use) -> float:
@@ -120,7 +132,7 @@ def stage_bounds(stages: Sequence[StageTerms]) -> list[StageBounds]:
             "follows": stage.reference == "previous",
             "known_reference": lowest("reference_test_set"),
             "known_excess": lowest("bernstein_excess", "betting_excess"),
-            "known_loss": lowest("posterior_errs", "betting_loss", "holdout"),
+            "known_loss": lowest(*_PLAIN_USES),
             "known_bound": stage.known.bound,
             "known_tightest": stage.known.tightest,
         }

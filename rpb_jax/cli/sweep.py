@@ -16,7 +16,8 @@ FLAGS: Flags = {
     **RUNS,
     "vary": Flag(
         REPEATED,
-        "NAME=A,B,C: a flag and its values. Repeat it to run all combinations of several.",
+        "NAME=A,B,C: a flag and its values. Repeat it to run all combinations of several. Where "
+        "the method is varied, a flag such as stages applies to the methods that take it.",
     ),
     "shard": Flag(TEXT, "I/N runs every Nth run, from the Ith on and counting from 0.", "0/1"),
     **JSON,

@@ -15,20 +15,20 @@ from rpb_jax.base.arguments import as_whole, checked
 from rpb_jax.base.errors import DoubtsError, RpbError, RpbWarning
 from rpb_jax.base.records import as_plain
 from rpb_jax.certificates.ledger import DELTA, DELTA_MC, check_budget
+from rpb_jax.commands.sweep_grid import Choice, Settings, describe_choices, list_choices
 from rpb_jax.commands.train import complete, store_at
 from rpb_jax.data import Dataset
+from rpb_jax.data.messages import warn
 from rpb_jax.engine import inputs
 from rpb_jax.engine.config import RunConfig, normalized
 from rpb_jax.engine.inputs import Given
 from rpb_jax.engine.setup import set_up
 from rpb_jax.engine.workspace import Progress
 from rpb_jax.reports import figures
-from rpb_jax.reports.sweep import Sweep, load_sweep
+from rpb_jax.reports.sweep import STAGE_HEADER, Sweep, load_sweep
 from rpb_jax.store import sweeps
 from rpb_jax.store.directory import BusyError, Directory, Kind
-from rpb_jax.store.sweeps import Grid, Planned, as_text, is_plain
-
-Settings = Mapping[str, Any]
+from rpb_jax.store.sweeps import Grid, Planned, as_text
 
 _SECONDS_BETWEEN_RESULTS = 60
 
@@ -53,10 +53,12 @@ def sweep(
     Args:
       data: As for `train`. They are read once.
       model: As for `train`.
-      workdir: Gets a folder for each run, `results.csv`, and the table and figure of their means.
+      workdir: Gets a folder for each run, `results.csv` with a line for each run, `stages.csv`
+        with one for each stage, and the table and figure of their means.
       vary: The values of each setting, such as `{"stages": [2, 4]}`, of which all combinations are
         run; or a list of settings, such as `[{"stages": 2}, {"method": "holdout"}]`. Any argument
-        of `train` may be varied, and `dataset` for its data.
+        of `train` may be varied, and `dataset` for its data. Where `method` is varied, a setting
+        such as `stages` applies only to the methods that take it.
       seeds: The seeds of every choice that does not name its own `seed`; by default 0 alone.
       shard: "i/n" runs every nth run, from the ith on and counting from 0. Shards may run at the
         same time or in any order.
@@ -69,7 +71,7 @@ def sweep(
     if "seed" in shared and seeds is not None:
         raise RpbError("seeds takes the place of seed: give one of them")
     seeds = [shared.pop("seed", 0)] if seeds is None else checked("seeds", seeds, tuple[int, ...])
-    jobs = _jobs(data, shared, _choices(vary, shared), seeds, directory.kind is Kind.SWEEP)
+    jobs = _jobs(data, list_choices(vary, shared), seeds, directory.kind is Kind.SWEEP)
     # How the data are read may differ between machines. What was read is compared.
     texts = {n: as_text(value) for n, value in shared.items() if n not in inputs.READ_OPTIONS}
     grid = Grid(settings=texts, runs=tuple(jobs), **_budget(shared))
@@ -94,9 +96,29 @@ def _write_results(directory: Directory) -> Sweep:
         directory.write(sweeps.RESULTS, found.to_csv())
         directory.write(sweeps.MARKDOWN, found.to_markdown())
         directory.write(sweeps.LATEX, found.to_latex())
-        with figures.plain_style(), files.replacing(directory.path / sweeps.FIGURE) as file:
-            file.write(figures.as_png(figures.sweep(found)))
+        if _may_write(directory.path / sweeps.STAGES, STAGE_HEADER.encode()):
+            directory.write(sweeps.STAGES, found.stages_to_csv())
+        with figures.plain_style():
+            figure = figures.sweep(found)
+            with files.replacing(directory.path / sweeps.FIGURE) as file:
+                file.write(figures.as_png(figure))
+            if _may_write(directory.path / sweeps.PDF, figures.SOFTWARE.encode()):
+                with files.replacing(directory.path / sweeps.PDF) as file:
+                    file.write(figures.as_pdf(figure))
     return found
+
+
+def _may_write(path: pathlib.Path, mark: bytes) -> bool:
+    """Whether the file is absent, or has the mark that shows that a sweep wrote it.
+
+    Users make files of these names too: LaTeX turns `results.tex` into `results.pdf`.
+    """
+    if not path.exists() or (path.is_file() and mark in path.read_bytes()):
+        return True
+    warn(
+        f"{path} was not written by the sweep, so it is left as it is. Move it to get the sweep's."
+    )
+    return False
 
 
 def _run(
@@ -123,31 +145,9 @@ def _parsed_shard(shard: Any) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
-def _choices(vary: Any, shared: Settings) -> list[dict[str, Any]]:
-    """The settings that are varied, for each cell of the grid."""
-    if isinstance(vary, Mapping):
-        for name, values in vary.items():
-            if isinstance(values, str) or not hasattr(values, "__len__") or not len(values):
-                raise RpbError(f"vary needs a list of values for {name}, not {values!r}")
-        vary = [dict(zip(vary, each, strict=True)) for each in itertools.product(*vary.values())]
-    if (
-        not isinstance(vary, list | tuple)
-        or not vary
-        or not all(isinstance(c, Mapping) for c in vary)
-    ):
-        raise RpbError(f"vary must be a dict of lists or a list of dicts, not {vary!r}")
-    for name in {name for choice in vary for name in choice} | shared.keys():
-        if name in (*inputs.PROCESS_OPTIONS, "workdir", "progress", "seeds", "data"):
-            raise RpbError(f"{name} is no setting of a sweep's runs; shards divide its work")
-        if name in shared and any(name in choice for choice in vary):
-            raise RpbError(f"{name} is varied, and also given one value: leave one of them out")
-    return [dict(choice) for choice in vary]
-
-
 def _jobs(
     data: Any,
-    shared: Settings,
-    choices: list[dict[str, Any]],
+    choices: list[Choice],
     seeds: Sequence[int],
     is_stored: bool,
 ) -> dict[Planned, Given]:
@@ -156,9 +156,9 @@ def _jobs(
         raise RpbError("seeds must list at least one seed")
     datasets: dict[tuple, Dataset] = {}
     jobs: dict[Planned, Given] = {}
-    for choice, texts in zip(choices, _texts(choices), strict=True):
-        own_seeds = [choice["seed"]] if "seed" in choice else seeds
-        arguments = {**shared, **_given(choice)}
+    for choice, texts in zip(choices, describe_choices(choices), strict=True):
+        own_seeds = [choice.varied["seed"]] if "seed" in choice.varied else seeds
+        arguments = choice.shared | _given(choice.varied)
         if "config" not in arguments:
             arguments.setdefault("preset", "fast")  # For a table too.
         try:
@@ -213,17 +213,3 @@ def _budget(shared: Settings) -> dict[str, Any]:
 def _given(settings: Settings) -> dict[str, Any]:
     # For prior_std, None is a value: a σ₀ of its own for each array.
     return {n: value for n, value in settings.items() if value is not None or n == "prior_std"}
-
-
-def _texts(choices: Sequence[Settings]) -> list[dict[str, str]]:
-    """Each choice but its seed, as texts. Objects that read alike are numbered in their order."""
-    alike: dict[tuple[str, str], list[int]] = {}
-
-    def text(name: str, value: Any) -> str:
-        if is_plain(value):
-            return as_text(value)
-        seen = alike.setdefault((name, as_text(value)), [])
-        seen += [id(value)] * (id(value) not in seen)
-        return as_text(value) + f" ({seen.index(id(value)) + 1})" * (seen[0] != id(value))
-
-    return [{n: text(n, value) for n, value in each.items() if n != "seed"} for each in choices]

@@ -16,11 +16,13 @@ from rpb_jax.base.errors import RpbError, printable
 from rpb_jax.certificates.base_certificate import Rows, closing_words, units_note
 from rpb_jax.certificates.certificate import Certificate
 from rpb_jax.data.predictions import inert
+from rpb_jax.reports.sweep_stages import StageRow, list_stages
 from rpb_jax.store import runs, sweeps
 from rpb_jax.store.directory import Directory
 from rpb_jax.store.sweeps import Grid, Row
 
 FIGURES = ("bound", "tightest", "test_error")
+STAGE_HEADER = ",".join(f'"{name}"' for name in StageRow._fields)
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$"}
 _LATEX |= {"[": "{[}", "*": "{*}", "–": "--"} | {sign: "\\" + sign for sign in "&%$#_{}"}
@@ -148,12 +150,24 @@ class Sweep:
             figures = [getattr(row.certificate, name, None) for name in FIGURES]
             settings = [row.settings.get(name, "") for name in self.varied]
             lines.append([*settings, row.seed, *figures, row.status, notes, folder])
-        text = io.StringIO()
-        # Texts are quoted, so that a spreadsheet that splits at semicolons finds no formula in one.
-        csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC).writerows(
-            [inert(cell) if isinstance(cell, str) else cell for cell in line] for line in lines
-        )
-        return text.getvalue()
+        return _as_csv(lines)
+
+    def stages(self) -> list[tuple[Row, StageRow]]:
+        """Every stage of every finished run, with its KL, empirical error, E_t and bounds."""
+        return [
+            (row, stage)
+            for row in self.rows
+            if row.certificate
+            for stage in list_stages(row.certificate)
+        ]
+
+    def stages_to_csv(self) -> str:
+        """The text of `stages.csv`: a line for each of `stages`."""
+        varied = self.varied
+        lines: list[list] = [[*varied, "seed", *StageRow._fields]]
+        for row, stage in self.stages():
+            lines.append([*(row.settings.get(name, "") for name in varied), row.seed, *stage])
+        return _as_csv(lines)
 
     def remarks(self) -> Iterator[str]:
         """What the table shows, the runs that are missing from it, and which is the best."""
@@ -218,6 +232,15 @@ def load_sweep(workdir: str | os.PathLike[str]) -> Sweep:
     """
     grid = sweeps.read_grid(directory := Directory.at(workdir))
     return Sweep(directory.path, sweeps.read_rows(directory.path, grid.runs), grid)
+
+
+def _as_csv(lines: Sequence[Sequence[object]]) -> str:
+    text = io.StringIO()
+    # Texts are quoted, so that a spreadsheet that splits at semicolons finds no formula in one.
+    csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC).writerows(
+        [inert(cell) if isinstance(cell, str) else cell for cell in line] for line in lines
+    )
+    return text.getvalue()
 
 
 def _each(rows: Sequence[Row], figure: str) -> list[float | None]:

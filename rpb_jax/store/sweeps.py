@@ -26,7 +26,12 @@ from rpb_jax.store import runs, upgrade
 from rpb_jax.store.directory import CERTIFICATE, EVIDENCE, Directory, Kind
 from rpb_jax.training.losses import Loss
 
-RESULTS, MARKDOWN, LATEX, FIGURE = "results.csv", "results.md", "results.tex", "results.png"
+RESULTS = "results.csv"
+STAGES = "stages.csv"
+MARKDOWN = "results.md"
+LATEX = "results.tex"
+FIGURE = "results.png"
+PDF = "results.pdf"
 _LONGEST_NAME = 60
 
 
@@ -138,7 +143,7 @@ def register(directory: Directory, asked: Grid) -> Grid:
             if (grid := _joined(directory, stored, asked)) is stored:
                 return grid
         else:
-            directory.refuse_foreign_files(also=(RESULTS, MARKDOWN, LATEX, FIGURE))
+            directory.refuse_foreign_files(also=(RESULTS, STAGES, MARKDOWN, LATEX, FIGURE, PDF))
             # Whoever deletes the record of a grid has still seen its runs.
             was_used = any(directory.path.glob(f"*/seed_*/{Kind.RUN.manifest}"))
             grid = dataclasses.replace(asked, is_enlarged=was_used)

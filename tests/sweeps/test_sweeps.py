@@ -13,7 +13,17 @@ import pytest
 
 import rpb_jax
 from rpb_jax import RpbError, certificates
-from tests.helpers import QUICK, blobs, contents, finish, flags_of, rpb, save_npz, spawn
+from tests.helpers import (
+    QUICK,
+    blobs,
+    blobs_with_test,
+    contents,
+    finish,
+    flags_of,
+    rpb,
+    save_npz,
+    spawn,
+)
 
 DATA = blobs()
 SHARED = {name: value for name, value in QUICK.items() if name != "stages"}
@@ -122,7 +132,9 @@ def test_the_best_run_keeps_its_aims_and_pays_in_its_folder_and_its_export(tmp_p
     [
         ({"vary": {"stages": [2, 10**6]}}, "with stages=1000000: more stages"),
         ({"vary": {"stagse": [2]}}, "try stages"),
-        ({"vary": {"method": ["recursive", "holdout"], "gamma": [0.5]}}, "no setting gamma"),
+        ({"vary": {"method": ["informed", "holdout"], "gamma": [0.5]}}, "no setting gamma"),
+        ({"vary": [{"method": "holdout", "stages": 2}, {"stages": 2}]}, "no setting stages"),
+        ({"vary": {"sample_size": [100, 601]}}, "sample_size is 601, but there are only 600"),
         ({"vary": {"class_weights": ["0=2", "9=2"]}}, "names no class"),
         ({"vary": {"epochs": [1, 2]}}, "also given one value"),
         ({"vary": {"stages": [2, 2]}}, "listed twice"),
@@ -243,3 +255,74 @@ def test_shards_may_run_at_the_same_time(done, tmp_path):
     together = pd.read_csv(tmp_path / "s/results.csv")
     np.testing.assert_allclose(together.bound, [row.certificate.bound for row in done.rows], 0.05)
     assert rpb_jax.load_sweep(tmp_path / "s").best.certificate.best_of == 4
+
+
+def test_each_stage_has_a_line_and_the_figure_is_a_pdf_too(done):
+    table = pd.read_csv(done.workdir / "stages.csv")
+    assert len(table) == 2 * (2 + 3)
+    lines = table[(table.stages == 3) & (table.seed == 1)]
+    stages = done.row(1, stages=3).certificate.stages
+    assert lines.stage.tolist() == [1, 2, 3] and np.isnan(lines.excess_bound.iloc[0])
+    assert lines.kl.tolist() == pytest.approx([stage.kl for stage in stages])
+    np.testing.assert_allclose(lines.empirical_error, [s.counts.posterior_error for s in stages])
+    np.testing.assert_allclose(lines.excess_bound[1:], [s.excess_bound for s in stages[1:]])
+    assert (done.workdir / "results.pdf").read_bytes().startswith(b"%PDF")
+
+
+@pytest.mark.parametrize(
+    ("second", "branch"),
+    [((9000, 0, 0, 1000), "recursive"), ((8000, 1000, 1000, 0), "plain")],
+)
+def test_a_stages_line_names_the_branch_that_won(done, second, branch):
+    # A posterior that errs exactly where its reference does has almost no excess loss.
+    counts = [certificates.Counts(90_000, 10_000), certificates.Counts(*second)]
+    stages = map(certificates.StageEvidence, (0.0, 5.0), counts)
+    plan = certificates.recursive(100_000, split=(90_000, 10_000))
+    certificate = rpb_jax.certify(plan, certificates.Evidence(tuple(stages)))
+    row = dataclasses.replace(done.rows[0], certificate=certificate)
+    lines = dataclasses.replace(done, rows=(row,)).stages()
+    assert [stage.branch for _, stage in lines] == ["plain", branch]
+
+
+def test_a_pdf_or_a_table_that_the_user_put_there_is_kept(tmp_path):
+    rpb_jax.sweep(DATA, workdir=tmp_path, shard="4/5", **GRID)
+    for name in ("results.pdf", "stages.csv"):
+        (tmp_path / name).write_text("mine")
+    with pytest.warns(rpb_jax.RpbWarning, match="left as it is"):
+        rpb_jax.sweep(DATA, workdir=tmp_path, shard="4/5", **GRID)
+    assert contents(tmp_path)["results.pdf"] == contents(tmp_path)["stages.csv"] == b"mine"
+
+
+def test_a_setting_applies_to_the_methods_that_take_it(tmp_path):
+    vary = {"stages": [2, 3], "method": ["informed", "recursive", "holdout"]}
+    found = rpb_jax.sweep(DATA, workdir=tmp_path, vary=vary, gamma=0.25, shard="1/4", **SHARED)
+    assert [row.settings for row in found.rows] == [
+        {"method": "informed"},
+        {"stages": "2", "method": "recursive"},
+        {"method": "holdout"},
+        {"stages": "3", "method": "recursive"},
+    ]
+    assert found.best.certificate.best_of == 4 and found.best.certificate.stages[1].gamma == 0.25
+
+
+def test_a_learning_curve_certifies_nested_subsets_that_verify(tmp_path):
+    found = rpb_jax.sweep(DATA, workdir=tmp_path, vary={"sample_size": [150, 600]}, **QUICK)
+    small, whole = found.rows
+    assert (small.certificate.n, whole.certificate.n) == (150, 600)
+    assert "150 of the 600" in " ".join(small.certificate.assumptions)
+    assert rpb_jax.verify(small.folder, DATA).n == 150
+    alone = rpb_jax.train(DATA, **QUICK).certificate
+    assert [s.counts for s in whole.certificate.stages] == [s.counts for s in alone.stages]
+    with pytest.raises(RpbError, match="sample_size = 150, not 200"):
+        rpb_jax.train(DATA, workdir=small.folder, sample_size=200, **QUICK)
+
+
+def test_a_subset_of_sorted_groups_is_random_and_keeps_each_group_whole():
+    x, y, x_test, y_test = blobs_with_test()
+    order = np.argsort(y)
+    groups = {"groups": np.arange(600) // 3, "groups_test": 200 + np.arange(len(y_test))}
+    data = rpb_jax.data.from_arrays(x[order], y[order], x_test, y_test, **groups)
+    certificate = rpb_jax.train(data, sample_size=90, **QUICK).certificate
+    assert certificate.n == 90 and "The 270 rows form 90 groups" in str(certificate.assumptions)
+    # The file's first 90 groups lack a class, so a model of them would err on a third of all.
+    assert certificate.test_error < 0.3
