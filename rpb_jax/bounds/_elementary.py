@@ -23,13 +23,10 @@ _BITS_OF_ROOT_HALF = int(np.float32(0.5**0.5).view(np.int32))
 _LN2_HEAD = 355 / 512
 _LN2_TAIL = math.log(2) - _LN2_HEAD
 # The coefficients of (x − ln(1 + x))/x² for 1 + x in [√½, √2], and of (eˣ − 1)/x for |x| ≤ ln √2.
-_LOG_SERIES = (
-    np.polynomial.Chebyshev.interpolate(
-        lambda x: (x - np.log1p(x)) / x**2, 9, [0.5**0.5 - 1, 2**0.5 - 1]
-    )
-    .convert(kind=np.polynomial.Polynomial)
-    .coef.tolist()
+_LOG_FIT = np.polynomial.Chebyshev.interpolate(
+    lambda x: (x - np.log1p(x)) / x**2, 9, [0.5**0.5 - 1, 2**0.5 - 1]
 )
+_LOG_SERIES = np.asarray(_LOG_FIT.convert(kind=np.polynomial.Polynomial).coef, float).tolist()
 _EXP_SERIES = [1 / math.factorial(power) for power in range(1, 8)]
 
 
