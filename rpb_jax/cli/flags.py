@@ -143,6 +143,7 @@ RUN: Flags = {
         TEXT,
         "recursive, uninformed, informed, informed_excess, or (for a table, by default) holdout.",
     ),
+    "sample_size": Flag(WHOLE, "Use a random subset of this many examples, or groups."),
     "stages": Flag(WHOLE, "The number of stages T."),
     "split": Flag(TEXT, "geometric, uniform, or sizes or fractions with commas."),
     "gamma": Flag(TEXT, "The weight of the previous stage, in [0, 1]; or one for each."),

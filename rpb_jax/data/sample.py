@@ -183,6 +183,7 @@ def shuffle(
     dataset: Dataset,
     *,
     seed: int = 0,
+    sample_size: int | None = None,
     classes: Sequence[Any] | None = None,
     regression: bool = False,
     feature_map: Any = None,
@@ -191,6 +192,8 @@ def shuffle(
     is_stored: bool = False,
 ) -> "Shuffled":
     """Inspects, hashes and shuffles a data set: the first half of `prepare`, which see.
+
+    With a `sample_size`, only that many first units are kept: a random subset of them all.
 
     The data of a run that `is_stored` are not refused for a doubt. Its samples list that instead.
     Such a run also brings its encoder's `rules`, and `by_seed_alone` as in `Sample`.
@@ -212,6 +215,12 @@ def shuffle(
         units = Units(shuffling.permutation_by_seed_alone(len(dataset.y), seed))
     else:
         raise RpbError("A run of format 1 has no groups or subgroups: start a new run.")
+    n_units = len(units)
+    if sample_size is not None:
+        if sample_size > n_units:
+            noun = "examples" if dataset.groups is None else "groups"
+            raise RpbError(f"sample_size is {sample_size:,}, but there are only {n_units:,} {noun}")
+        units = units.first(sample_size)
     left = doubts.unsettled(raised, dataset.read_options, has_classes=has_classes)
     return Shuffled(
         dataset,
@@ -219,6 +228,7 @@ def shuffle(
         by_seed_alone,
         fingerprint,
         units,
+        n_units,
         left,
         as_given,
         classes,
@@ -240,6 +250,7 @@ class Shuffled:
       by_seed_alone: See `Sample`.
       fingerprint: The SHA-256 of the parsed training examples.
       units: The order of those that count.
+      n_units: How many units the data have. With a `sample_size`, `units` has fewer.
       doubts: See `Sample`.
       feature_map: The user's, if they gave one.
     """
@@ -249,6 +260,7 @@ class Shuffled:
     by_seed_alone: bool
     fingerprint: str
     units: Units
+    n_units: int
     doubts: tuple[str, ...]
     _as_given: Dataset
     _declared_classes: Sequence[Any] | None
@@ -488,6 +500,11 @@ class Shuffled:
 
     def _about_rows(self) -> tuple[str, ...]:
         dataset, units, sentences = self.dataset, self.units, []
+        if len(units) < self.n_units:
+            noun = "examples" if dataset.groups is None else "groups"
+            sentences.append(
+                f"A random subset of {len(units):,} of the {self.n_units:,} {noun} was used."
+            )
         if dataset.groups is not None:
             sentences.append(
                 f"The {len(units.rows):,} rows form {len(units):,} groups by "

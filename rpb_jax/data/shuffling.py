@@ -53,6 +53,11 @@ class Units:
         position = min(position, len(self))
         return position if self.starts is None else int(self.starts[position])
 
+    def first(self, n: int) -> "Units":
+        """The first n units, each with all its rows."""
+        starts = None if self.starts is None else self.starts[: n + 1]
+        return Units(self.rows[: self.rows_before(n)], starts)
+
 
 def shuffled(rows: np.ndarray, groups: Coded | None, seed: int, fingerprint: str) -> Units:
     """These rows of a source in random order, group by group if it has groups."""

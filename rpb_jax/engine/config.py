@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rpb_jax.base.arguments import BelowOne, check_fields, check_instance, checked
+from rpb_jax.base.arguments import BelowOne, Natural, check_fields, check_instance, checked
 from rpb_jax.base.errors import RpbError
 from rpb_jax.certificates import methods
 from rpb_jax.certificates.ledger import deltas_for
@@ -52,6 +52,7 @@ class RunConfig:
       preset: The name of the preset that it came from, which says what size a built-in model has.
       model: A built-in model's name. A model that is passed to `train` takes its place.
       seed: Decides the shuffle and every draw, together with the data.
+      sample_size: Uses only this many examples, or groups: the first of the shuffle.
       classes: The possible labels; by default those that occur.
       scaling: "auto" or "none", as for `data.prepare`. By default inputs are scaled, unless they
         are integer indices or the model brings weights that expect their own scale.
@@ -87,6 +88,7 @@ class RunConfig:
     preset: str | None = None
     model: str = "mlp"
     seed: int = 0
+    sample_size: Natural | None = None
     classes: tuple[Any, ...] | None = None
     scaling: str | None = None
     bins: int = 0
@@ -153,11 +155,13 @@ class RunConfig:
         accepted = inspect.signature(method).parameters
         settings = {name: getattr(self, name) for name in PLAN_SETTINGS}
         settings = {name: value for name, value in settings.items() if value is not None}
-        if self.method == "holdout" and self.classifier == "single":
-            del settings["classifier"]  # That is what hold-out certifies anyway.
-        for name in settings.keys() - accepted:
+        refused = [name for name in settings if not method_takes(self.method, name, settings[name])]
+        if refused:
             takes = ", ".join(sorted(accepted.keys() & PLAN_SETTINGS))
-            raise RpbError(f"the method {self.method} has no setting {name}; it takes {takes}")
+            raise RpbError(
+                f"the method {self.method} has no setting {refused[0]}; it takes {takes}"
+            )
+        settings = {name: value for name, value in settings.items() if name in accepted}
         if self.inequality == "betting":
             settings["error_guess"] = error_guess
             settings.setdefault("draws", 1 if self.classifier == "single" else _DRAWS_FOR_BETTING)
@@ -189,6 +193,16 @@ SETTINGS = (
     *RECIPE_SETTINGS,
     *PILOT_SETTINGS,
 )
+
+
+def method_takes(method: object, name: str, value: object) -> bool:
+    """False if this is a setting of the plan that the built-in method would have to ignore."""
+    is_built_in = isinstance(method, str) and method in METHODS
+    if not is_built_in or name not in PLAN_SETTINGS or value is None:
+        return True
+    if (method, name) == ("holdout", "classifier"):
+        return value == "single"  # That is what hold-out certifies anyway.
+    return name in inspect.signature(METHODS[str(method)]).parameters
 
 
 def normalized(settings: Mapping[str, Any]) -> dict[str, Any]:

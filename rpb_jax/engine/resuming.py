@@ -93,6 +93,7 @@ def stored_sample(dataset: Dataset, manifest: RunManifest, encoder: Encoder) -> 
     shuffled = shuffle(
         dataset,
         seed=manifest.seed,
+        sample_size=(manifest.config or {}).get("sample_size"),
         classes=encoder.classes if manifest.declared_classes else None,
         regression=encoder.classes is None,
         rules=encoder.cell_rules,

@@ -39,7 +39,7 @@ from rpb_jax.training.learner import Learner
 from rpb_jax.training.losses import Loss
 
 # What decides the plain sample, whose size and shape a preset is told.
-_BEFORE_THE_PRESET = ("seed", "classes", "scaling", "method")
+_BEFORE_THE_PRESET = ("seed", "sample_size", "classes", "scaling", "method")
 _CHOOSE_A_METHOD = {"preset", "method", "classifier"}
 _HOLDS_OUT = (
     "A table is trained with --preset=tight --method=holdout, which gives the lowest bound. For "
@@ -159,6 +159,7 @@ def _shuffled_and_configured(given: Given, is_draft: bool) -> tuple[Preparer, Ru
     shuffled = shuffle(
         given.dataset,
         seed=early.seed,
+        sample_size=early.sample_size,
         classes=early.classes,
         regression=given.loss.regression,
         feature_map=given.feature_map,

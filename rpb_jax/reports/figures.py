@@ -7,7 +7,7 @@ import itertools
 import textwrap
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib.style
 import numpy as np
@@ -28,6 +28,7 @@ from rpb_jax.reports.sweep import Cell, Sweep
 BLUE, ORANGE, GREEN, SKY, GREY = "#0072B2", "#E69F00", "#009E73", "#56B4E9", "#BBBBBB"
 RED = "#D55E00"
 _LINES = list(zip((BLUE, ORANGE, GREEN, RED, SKY, "black"), "os^Dv*", strict=True))
+_CURVES = [(colour, marker + line) for line in ("-", "--") for colour, marker in _LINES]
 SOFTWARE = "rpb_jax report"
 
 # The built-in learner's metrics. Of a user's own learner, the first few are drawn.
@@ -201,43 +202,82 @@ def comparison(subjects: Sequence[Subject]) -> Figure:
 
 
 def sweep(found: Sweep) -> Figure:
-    """The means of B_T and `tightest` with their deviations, against the first varied setting."""
-    cells, (first, *others) = found.cells, found.varied or [""]
-    lines = collections.defaultdict(list)
+    """The means over seeds of both bounds and of the test error, with their deviations."""
+    cells = found.cells
+    titles = {"bound": "$B_T$", "tightest": "tightest"}
+    if any(cell.spreads["test_error"] for cell in cells):
+        titles["test_error"] = "on the test set"
+    quantities = {_quantity(row.certificate): None for row in found.rows if row.certificate}
+    quantity = " or ".join(quantities)
+    along = _find_axis(cells, found.varied)
+    if along is None:
+        return _sweep_as_rows(cells, titles, quantity)
+    return _sweep_as_curves(cells, titles, quantity, along)
+
+
+def _find_axis(cells: Sequence[Cell], varied: Sequence[str]) -> str | None:
+    """The first setting that is a number in every cell, and leaves few enough curves."""
+    for name in varied:
+        places = _as_numbers([cell.settings.get(name, "") for cell in cells])
+        if places and len(places) > 1 and len(_group_curves(cells, name)) <= len(_CURVES):
+            return name
+    return None
+
+
+def _group_curves(cells: Sequence[Cell], along: str) -> dict[str, list[Cell]]:
+    """The cells that differ in this setting alone, under the label of their curve."""
+    curves = collections.defaultdict(list)
     for cell in cells:
-        lines[", ".join(f"{name} = {cell.settings.get(name)}" for name in others)].append(cell)
-    values = list(dict.fromkeys(cell.settings.get(first, "") for cell in cells))
-    is_product = all(cell.settings.keys() == {first, *others} for cell in cells)
-    places = _as_numbers(values) if is_product and len(lines) <= len(_LINES) else None
-    height = 3.4 if places else 1.3 + 0.3 * len(cells)
-    figure, panels = _panels(2, height=height, sharey=True)
-    panels[1].sharex(panels[0])
-    quantity = " or ".join({_quantity(r.certificate): 0 for r in found.rows if r.certificate})
-    for axes, name, title in zip(panels, ("bound", "tightest"), ("$B_T$", "tightest"), strict=True):
-        axes.set_title(title)
-        if not places:  # Each choice of settings gets a line of its own.
-            means, deviations = _spreads(cells, name)
-            axes.errorbar(means, range(len(cells)), xerr=deviations, fmt="o", color=BLUE, capsize=3)
-            names = (", ".join(map(" = ".join, c.settings.items())) for c in cells)
-            axes.set_yticks(
-                range(len(cells)), [_plain(textwrap.fill(n, 40, max_lines=2)) for n in names]
-            )
-            axes.set(xlabel=quantity, ylim=(len(cells) - 0.5, -0.5))
-            continue
-        for (label, line), (colour, marker) in zip(lines.items(), _LINES, strict=False):
-            line.sort(key=lambda cell: places[cell.settings[first]])
-            x = [places[cell.settings[first]] for cell in line]
-            means, deviations = _spreads(line, name)
+        others = {name: value for name, value in cell.settings.items() if name != along}
+        curves[_label(others)].append(cell)
+    return curves
+
+
+def _label(settings: dict[str, str]) -> str:
+    return ", ".join(f"{name} = {value}" for name, value in settings.items())
+
+
+def _sweep_as_rows(cells: Sequence[Cell], titles: dict[str, str], quantity: str) -> Figure:
+    figure, (axes,) = _panels(1, height=1.4 + 0.4 * len(cells))
+    rows = np.arange(len(cells))
+    offsets = 0.22 * (np.arange(len(titles)) - (len(titles) - 1) / 2)
+    for name, offset, (colour, marker) in zip(titles, offsets, _LINES, strict=False):
+        means, deviations = _spreads(cells, name)
+        style: dict[str, Any] = {"fmt": marker, "color": colour, "capsize": 2, "markersize": 5}
+        axes.errorbar(means, rows + offset, xerr=deviations, label=titles[name], **style)
+    labels = [_plain(textwrap.fill(_label(cell.settings), 40, max_lines=2)) for cell in cells]
+    axes.set_yticks(rows, labels)
+    axes.set(xlabel=quantity, ylim=(len(cells) - 0.5, -0.5))
+    axes.set_xlim(left=0)
+    figure.legend(loc="outside lower center", ncols=len(titles))
+    return figure
+
+
+def _sweep_as_curves(
+    cells: Sequence[Cell], titles: dict[str, str], quantity: str, along: str
+) -> Figure:
+    curves = _group_curves(cells, along)
+    places = {cell.settings[along]: float(cell.settings[along]) for cell in cells}
+    figure, panels = _panels(len(titles), height=3.1 + 0.12 * len(curves), sharey=True)
+    for axes, (name, title) in zip(panels, titles.items(), strict=True):
+        for (label, curve), (colour, style) in zip(curves.items(), _CURVES, strict=False):
+            curve.sort(key=lambda cell: places[cell.settings[along]])
+            x = [places[cell.settings[along]] for cell in curve]
+            means, deviations = _spreads(curve, name)
             axes.errorbar(
-                x, means, deviations, fmt=f"{marker}-", color=colour, capsize=3, label=_plain(label)
+                x, means, deviations, fmt=style, color=colour, capsize=3, label=_plain(label)
             )
-        if max(places.values()) >= 20 * min(places.values()) > 0:
+        if max(places.values()) >= 8 * min(places.values()) > 0:
             axes.set_xscale("log")
         if len(places) <= 8:
             axes.set_xticks(list(places.values()), list(places))
             axes.minorticks_off()
-        axes.set(xlabel=_plain(first), ylabel=quantity if axes is panels[0] else "")
-    if places and others:
+            if sum(map(len, places)) > 48 / len(panels):
+                axes.tick_params(axis="x", labelrotation=45)
+        axes.set(title=title, xlabel=_plain(along))
+    panels[0].set_ylabel(quantity)
+    panels[0].set_ylim(bottom=0)
+    if any(curves):
         figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     return figure
 
@@ -281,12 +321,23 @@ def plain_style() -> contextlib.AbstractContextManager:
 
 def as_png(figure: Figure) -> bytes:
     """The figure as an image that is marked as a report's."""
-    png = io.BytesIO()
+    return _save(figure, format="png", dpi=150, metadata={"Software": SOFTWARE})
+
+
+def as_pdf(figure: Figure) -> bytes:
+    """The figure for a paper, marked like `as_png`. It has no date, so it is the same each time."""
+    # Publishers refuse the Type 3 fonts that Matplotlib embeds by default.
+    with matplotlib.rc_context({"pdf.fonttype": 42}):
+        return _save(figure, format="pdf", metadata={"Creator": SOFTWARE, "CreationDate": None})
+
+
+def _save(figure: Figure, **options: Any) -> bytes:
+    content = io.BytesIO()
     with warnings.catch_warnings():
         # A name in a script that the font lacks is still legible in the page's own text.
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
-        figure.savefig(png, format="png", dpi=150, metadata={"Software": SOFTWARE})
-    return png.getvalue()
+        figure.savefig(content, **options)
+    return content.getvalue()
 
 
 def _as_numbers(texts: Sequence[str]) -> dict[str, float] | None:
