@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
@@ -18,9 +19,11 @@ from rpb_jax.data.table import Column, Table
 _FEWEST_VALUES = 20
 _FEWEST_IN_A_PANEL = 10
 _FEWEST_PEOPLE = 5
-# The share of the rows that must repeat an earlier value, unless the name is an identifier's.
+# So many pairs of rows must be due to share both a subject and a wave, for their absence to tell.
+_FEWEST_PAIRS = 20
+# The shares of the rows that must repeat an earlier value. Measurements tie by chance, too.
 _MANY_REPEATS = 0.2
-_MOST_REPEAT = 0.5
+_REPEATS_OF_A_LEAK = 0.5
 # Shares of the variance that rows with one value have in common.
 _SLIGHT = 0.02
 _WEAK = 0.1
@@ -184,8 +187,8 @@ def _may_recur_elsewhere(candidate: _Candidate) -> bool:
 
 def _judge(candidate: _Candidate, *, is_for_training: bool, has_copies: bool) -> Kind | None:
     """Applies the rules that the manual states."""
-    if clusters.looks_like_identifier(candidate.name):
-        return Kind.IDENTIFIER if _is_repeated_identifier(candidate) else None
+    if clusters.looks_like_identifier(candidate.name) and _is_repeated_identifier(candidate):
+        return Kind.IDENTIFIER
     if len(candidate.clusters) < _FEWEST_IN_A_PANEL or candidate.share_of_repeats < _MANY_REPEATS:
         return None
     if candidate.labels.within < _SLIGHT or (has_copies and _holds_copies(candidate)):
@@ -200,7 +203,7 @@ def _judge(candidate: _Candidate, *, is_for_training: bool, has_copies: bool) ->
         if candidate.own_likeness > _STRONG:
             return Kind.SUBJECT
         if is_input and is_for_training:
-            return Kind.LEAK if candidate.share_of_repeats > _MOST_REPEAT else Kind.CLUSTER
+            return Kind.LEAK if candidate.share_of_repeats > _REPEATS_OF_A_LEAK else Kind.CLUSTER
     if _has_like_rows(candidate):
         return Kind.SUBJECT
 
@@ -248,12 +251,12 @@ def _is_of_a_panel(candidate: _Candidate) -> bool:
     if not candidate.may_name_subjects or candidate.own_likeness <= _WEAK:
         return False
     found = candidate.clusters
-    pairs_in_clusters = _count_pairs(found.sizes)
+    share_in_clusters = _count_pairs(found.sizes) / math.comb(len(found.rows), 2)
     for heading in candidate.excerpt.headings[: excerpts.MOST_COLUMNS]:
         waves = candidate.excerpt.column(heading).identities[found.rows]
         _, codes, sizes = np.unique(waves, return_inverse=True, return_counts=True)
-        expected = pairs_in_clusters * _count_pairs(sizes) / _count_pairs(np.array([len(codes)]))
-        if len(sizes) < len(found) and expected >= _FEWEST_VALUES:
+        expected = share_in_clusters * _count_pairs(sizes)
+        if len(sizes) < len(found) and expected >= _FEWEST_PAIRS:
             both = np.unique(found.codes * len(sizes) + codes, return_counts=True)[1]
             if _count_pairs(both) < 0.05 * expected:
                 return True

@@ -83,6 +83,13 @@ def test_a_panel_is_refused_unless_it_is_of_places(rng):
     assert prepared(rows.drop(columns="year")).reading.alike_within == ("firm",)
 
 
+@pytest.mark.parametrize("name", ["rat", "rat_id"])
+def test_a_small_panel_is_refused(rng, name):
+    rat = np.repeat(np.arange(14), 9)
+    rows = noise(rng, 126).assign(day=np.tile(np.arange(9), 14), label=rat % 2, **{name: rat})
+    assert doubted(rows) == [name]
+
+
 def test_what_goes_with_a_subject_gets_no_doubt_of_its_own_but_a_wider_unit_does(rng):
     pupil = np.repeat(np.arange(300), 3)
     rows = noise(rng, 900).assign(pupil=pupil, born=rng.integers(9000, size=300)[pupil])
