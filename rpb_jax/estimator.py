@@ -3,7 +3,7 @@
 import copy
 import numbers
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -13,22 +13,25 @@ from rpb_jax.base.arguments import checked
 from rpb_jax.base.errors import RpbError
 from rpb_jax.certificates.aims import decision_of
 from rpb_jax.certificates.decisions import Decision
-from rpb_jax.commands.certify import certify_predictions
+from rpb_jax.commands.certify import HeldOut, certify_predictions
 from rpb_jax.commands.train import train
 from rpb_jax.data import doubts, inspection, shuffling
 from rpb_jax.data.dataset import Dataset
 from rpb_jax.data.foreign import as_inspected
 from rpb_jax.data.inputs import is_list_of_texts
 from rpb_jax.data.labels import as_labels, class_positions, doubts_about
+from rpb_jax.data.messages import Doubt
 from rpb_jax.data.options import ReadOptions, items_of
 from rpb_jax.data.pictures import as_pictures
 from rpb_jax.data.readers.frames import column_names, is_frame, other_indexes
-from rpb_jax.data.sample import fingerprint_of
+from rpb_jax.data.sample import fingerprint_with
 from rpb_jax.randomness.keys import seed_key
 
 try:
     from sklearn import config_context
-    from sklearn.base import BaseEstimator, ClassifierMixin, clone
+    from sklearn.base import BaseEstimator, ClassifierMixin, clone, is_classifier
+    from sklearn.exceptions import NotFittedError
+    from sklearn.pipeline import Pipeline
     from sklearn.utils import _safe_indexing, check_random_state, get_tags, indexable
     from sklearn.utils.metadata_routing import get_routing_for_object
     from sklearn.utils.metaestimators import available_if
@@ -44,6 +47,10 @@ __all__ = ["CertifiedClassifier"]
 _ARRAYS = {"accept_sparse": "csr", "ensure_all_finite": "allow-nan", "allow_nd": True}
 # The parameters that only a network has, with their defaults.
 _OF_NETWORKS = {"model": None, "preset": "tight", "classifier": "single", "class_weights": None}
+_HELD_OUT = (
+    "The estimator was fitted on other rows. Any frozen step in it, and the choice of its "
+    "settings, are taken to have seen none of these."
+)
 
 
 def _has_probabilities(classifier: "CertifiedClassifier") -> bool:
@@ -223,9 +230,10 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         declared = _declarations(settings)
         dataset, classes = as_inspected(X, y, groups, declared), np.unique(y)
         found = inspection.inspect(dataset)
-        raised = (*found.doubts, *doubts_about(classes.tolist()))
+        raised = (*found.doubts, *doubts_about(classes.tolist()), *_find_fitted(self.estimator))
         doubts.refuse(raised, declared, has_classes="classes" in settings)
-        fitting, testing = _divided(dataset, settings.pop("split", 0.7), settings["seed"])
+        share = settings.pop("split", 0.7)
+        fitting, testing = _divide(dataset, found.rows, share, settings["seed"])
         fitted = _fitted(self.estimator, X, y, groups, fitting)
         x, aims = _safe_indexing(X, testing), settings.keys() & {"target", "answered_error"}
         answers = np.ravel(fitted.predict(x))
@@ -245,6 +253,7 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         narrowed = same_values.assume(found.alike_within)
         settings["assumptions"] = (*settings.get("assumptions", ()), *narrowed, *copies)
         settings |= {"groups": _rows_of(groups, testing), "subgroups": _rows_of(subgroups, testing)}
+        settings["held_out"] = HeldOut(_HELD_OUT, has_declared_classes="classes" in settings)
         settings["classes"] = classes
         self.certificate_ = certify_predictions(y[testing], **settings)
         self.estimator_, self.classes_, self._answers_itself = fitted, classes, not aims
@@ -324,6 +333,48 @@ def _unfitted(estimator: Any) -> Any:
         return copy.deepcopy(estimator)
 
 
+def _find_fitted(estimator: Any) -> Iterator[Doubt]:
+    """Predictors inside an estimator that stay fitted when it is cloned, as a frozen one does.
+
+    The steps in front of a pipeline's last one are not looked at: they may be frozen.
+    """
+    while isinstance(estimator, Pipeline):
+        estimator = estimator.steps[-1][1]
+    if isinstance(estimator, Mapping):  # Such as the grid of a search.
+        estimator = list(estimator.values())
+    if isinstance(estimator, list | tuple):
+        for part in estimator:
+            yield from _find_fitted(part)
+        return
+    if isinstance(estimator, type) or not hasattr(estimator, "get_params"):
+        return
+    if hasattr(estimator, "predict") and _stays_fitted(estimator):
+        yield Doubt(
+            f"The estimator holds a {type(estimator).__name__} that stays fitted when it is "
+            "cloned, so it may have seen the rows that are held out: pass it unfitted",
+            "fitted_elsewhere",
+        )
+    elif not hasattr(estimator, "transform") or is_classifier(estimator):
+        yield from _find_fitted(estimator.get_params(deep=False))
+
+
+def _stays_fitted(estimator: Any) -> bool:
+    try:
+        cloned = clone(estimator)
+    except RuntimeError:  # See `_unfitted`.
+        return False
+    if cloned is estimator:
+        return True
+    # A fixed rule, which needs no fit, counts as fitted for scikit-learn.
+    if not isinstance(cloned, BaseEstimator) or not get_tags(cloned).requires_fit:
+        return False
+    try:
+        check_is_fitted(cloned)
+    except NotFittedError:
+        return False
+    return True
+
+
 def _declarations(settings: Mapping[str, Any]) -> dict[str, str]:
     return ReadOptions.parse({name: settings.get(name) for name in doubts.OPTIONS}).given()
 
@@ -337,13 +388,13 @@ def _fitted(estimator: Any, X: Any, y: np.ndarray, groups: Any, rows: np.ndarray
         return copied.fit(*arguments, groups=_safe_indexing(groups, rows))
 
 
-def _divided(dataset: Dataset, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """The rows to fit on and the others, in an order that depends on the data, as a run's does."""
-    fingerprint = fingerprint_of(dataset)
-    units = shuffling.shuffled(
-        inspection.inspect(dataset).rows, dataset.groups, int(seed), fingerprint
-    )
-    if not 0 < (cut := round(checked("split", share, float) * len(units))) < len(units):
+def _divide(
+    dataset: Dataset, rows: np.ndarray, share: float, seed: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Of these rows, those to fit on and the others. The order depends on the data, as a run's."""
+    units = shuffling.shuffled(rows, dataset.groups, int(seed), fingerprint_with(dataset, rows))
+    cut = round(checked("split", share, float) * len(units))
+    if not 0 < cut < len(units):
         raise RpbError(f"a split of {share} leaves none of {len(units)} samples to fit or to test")
     return units.rows[: units.rows_before(cut)], units.rows[units.rows_before(cut) :]
 

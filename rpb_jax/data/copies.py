@@ -1,231 +1,355 @@
-"""Rows that are equal more often than chance explains: within a sample, or in two."""
+"""Which rows count where some are copies of others, and when the data are refused for that."""
 
 import dataclasses
-from collections.abc import Container, Iterator
+from collections.abc import Sequence
+from numbers import Real
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from rpb_jax.data import clusters, hashing
+from rpb_jax.data import clusters, hashing, overlap, shuffling
 from rpb_jax.data.dataset import Dataset
-from rpb_jax.data.inputs import Inputs
 from rpb_jax.data.labels import Coded
-from rpb_jax.data.messages import Doubt, listing
-from rpb_jax.data.pictures import Pictures
-from rpb_jax.data.table import Column, Table
+from rpb_jax.data.messages import Doubt, listing, quote
+from rpb_jax.data.options import items_of
+from rpb_jax.data.repeats import Repeats, have_repeats, select_impossible
+from rpb_jax.data.table import Table
+from rpb_jax.data.views import View, views_of
 
-# Columns depend on each other in many ways, so a row must be this many times too frequent.
-_UNLIKELY, _IMPOSSIBLE = 8, 1e5
-# The share of the rows from which on unlikely copies count. Of impossible ones, a handful pass.
-_MANY = 0.1
-_ROWS_SAMPLED, _MOST_OWN_NUMBERS = 4096, 3
-_MOST_CELLS = 2**26  # in which such numbers are looked for
-_MOST_DEPENDENT, _MOST_PARENTS = 64, 24  # columns between which dependence is looked for
-_FEWEST_SHOWN = 5
-_RECURRING = 0.25  # The share of a column's values that different rows have, if it lists things.
-_MOST_CLASSES = 1000  # that are looked at one by one
-# How often two independent samples may be taken to overlap.
-_FALSE_OVERLAP = 1e-5
-_FIX = (
-    "pass --copies=once if they are copies (from oversampling, a join or writing twice), or "
-    "--copies=independent if each was drawn by itself"
+Split = TypeVar("Split")
+
+_MOST_SHOWN = 5  # of the commonest rows, and of the classes
+_MOST_CLASSES = 100  # More labels are taken for measurements, which have no shares to show.
+_TOO_FEW_TO_BOUND = 6  # rows of a test set
+_CAUSES = "from oversampling, a join, repeated measurements or writing twice"
+_WITHOUT_COPIES = (
+    "give the file without the copies, as it was before they were made (removing every repeated "
+    "row would make common rows rare)"
 )
+_NO_ROWS = np.zeros(0, int)
 
 
-def first_of_each(hashes: np.ndarray, groups: Coded | None) -> np.ndarray:
-    """The rows that --copies=once keeps. Within a group, rows may be alike."""
-    _, first, which = np.unique(hashes, return_index=True, return_inverse=True)
-    units = np.arange(len(which)) if groups is None else groups.codes
-    return np.flatnonzero(units == units[first[which]])
+@dataclasses.dataclass(frozen=True)
+class CopyRule:
+    """What a result stores in order to count the same rows again.
 
+    Rows that were left out for being too unlikely are listed, so that a later release may judge
+    chance otherwise. The random choice under --copies=once belongs to the format.
 
-def within(dataset: Dataset, hashes: np.ndarray, rows: np.ndarray) -> Iterator[Doubt]:
-    """Copies among these rows, exact or under numbers of their own. `hashes` are the `row_hashes`.
-
-    Rows of a few common values repeat in any large sample, and are independent all the same. So
-    each repeated row is compared with how often its values would meet by chance.
+    Attributes:
+      keeps_first: The rule of formats 1 to 4. --copies=once kept the first of the rows with equal
+        inputs and label, and without it every row counted.
+      left_out: The positions of the copies that were left out though nothing was declared.
+      test_left_out: Those in the test set.
+      test_digest: A hash of that test set, if it had any.
     """
-    x, total, but_for, fix = dataset.x, len(rows), "exactly", _FIX
-    if own := _own_numbers(x, rows):
-        if isinstance(x, Table):
-            x = x.only(key for key in x.columns if key not in own)
-        elif isinstance(x, np.ndarray):
-            x = np.delete(x, list(map(int, own)), axis=1)
-        hashes = hashing.row_hashes(dataclasses.replace(dataset, x=x))
-        but_for = f"but for column {listing(own.values())}"
-        fix = f"leave that out (--ignore_columns), and {_FIX}"
-    if dataset.groups is not None:
-        in_group = hashes[rows] + dataset.groups.codes[rows].astype(np.uint64)
-        rows = rows[np.unique(in_group, return_index=True)[1]]
-    _, first, times = np.unique(hashes[rows], return_index=True, return_counts=True)
-    n, repeats = len(rows), len(rows) - len(first)
-    if repeats <= clusters.handful(0):
-        return
-    is_written_twice = len(times) == 1 or (len(times) >= 20 and np.gcd.reduce(times) > 1)
-    rng, repeated = np.random.default_rng(0), np.flatnonzero(times > 1)
-    judged = rng.permutation(repeated)[:_ROWS_SAMPLED]
-    others = rng.permutation(rows)[:_ROWS_SAMPLED]
-    expected = n * _chances(x, hashes, rows[first[judged]], others)
-    extra, weight = times[judged] - 1, len(repeated) / len(judged)
-    # Without its own number, a row may well be the second one about a place or a product.
-    unlikely = weight * np.maximum(extra - _UNLIKELY * expected, 0) * (not own)
-    impossible = weight * extra * (extra > _IMPOSSIBLE * expected)
 
-    def are_too_many(part: np.ndarray | slice, size: int) -> bool:
-        few = clusters.handful(size)
-        return unlikely[part].sum() > max(_MANY * size, few) or impossible[part].sum() > few
-
-    # The claims about a rare class rest on its own rows alone.
-    labels, sizes = np.unique(dataset.y[rows], return_counts=True, axis=0)
-    classes = zip(labels, sizes, strict=True) if labels.shape[1:] == () else ()
-    in_a_class = len(labels) <= _MOST_CLASSES and any(
-        are_too_many(dataset.y[rows[first[judged]]] == label, size) for label, size in classes
-    )
-    if is_written_twice or in_a_class or are_too_many(slice(None), n):
-        where = "another one" if dataset.groups is None else "one of another group"
-        yield Doubt(
-            f"{repeats:,} of {total:,} examples repeat {where} {but_for}, which chance does not "
-            f"explain: {fix}",
-            "copies",
-        )
+    keeps_first: bool = False
+    left_out: tuple[int, ...] = ()
+    test_left_out: tuple[int, ...] = ()
+    test_digest: str | None = None
 
 
-def overlap(old: np.ndarray, times: np.ndarray, new: np.ndarray) -> int:
-    """How many `new` hashes came before, if chance does not explain so many; or else 0.
+class Copies(NamedTuple):
+    """What the search for copies found.
 
-    If all rows are independent draws, which of the equal ones are the new ones is a matter of
-    chance. So they should meet within a sample as readily as across the two.
+    Attributes:
+      rows: Those that count.
+      test_rows: Those of the test set that count.
+      doubts: What today's rule has against the data, or against a stored choice of rows.
+      digest: A hash of the rows that count, in any order; None if nothing could be compared.
+      rule: Finds these rows again.
+      hashes: The `row_hashes` of all rows, if they could be compared.
+    """
+
+    rows: np.ndarray
+    test_rows: np.ndarray = _NO_ROWS
+    doubts: tuple[Doubt, ...] = ()
+    digest: str | None = None
+    rule: CopyRule = CopyRule()
+    hashes: np.ndarray = _NO_ROWS
+
+    def have_digest(self, digest: str | None) -> bool:
+        """Whether these are the rows of an earlier `digest`, by any rule that it may have had."""
+        choices = (self.hashes[self.rows], self.hashes, np.unique(self.hashes))
+        return any(_digest(hashes) == digest for hashes in choices)
+
+
+class _Selection(NamedTuple):
+    """The rows of training, or of a test set.
+
+    Attributes:
+      declared: Those that count by the user's declaration: all, or one of each.
+      left_out: The handful of copies among them.
+      doubts: Against counting the others.
+      hashes: The `row_hashes` of all rows.
+    """
+
+    declared: np.ndarray
+    left_out: np.ndarray
+    doubts: tuple[Doubt, ...]
+    hashes: np.ndarray
+
+    @property
+    def rows(self) -> np.ndarray:
+        return self.declared[~np.isin(self.declared, self.left_out)]
+
+
+def search(
+    dataset: Dataset, rule: CopyRule | None = None, views: Sequence[View] | None = None
+) -> Copies:
+    """Looks for copies among the rows, in the test set, and between the two.
 
     Args:
-      old: The different hashes of the earlier rows.
-      times: How often each came.
-      new: A hash of each new row.
+      dataset: The examples, with the user's declarations.
+      rule: That of a stored result, whose rows then count in place of today's.
+      views: How the rows are compared; by default by their inputs. Without any, all rows count.
     """
-    shared = int(np.isin(new, old).sum())
-    if shared <= min(clusters.handful(len(new)), len(new) / 2):
-        return 0
-    which = np.unique(np.concatenate([old, new]), return_inverse=True)[1]
-    before = np.bincount(which[: len(old)], times, which.max() + 1)
-    now = np.bincount(which[len(old) :], minlength=len(before))
-    part = len(new) / (len(new) + times.sum())
-    chances = 1 - part ** (before + now) - (1 - part) ** (before + now)
-    tells = (before + now > 1) & (chances < 0.9)
-    if not tells.any():
-        return 0
-    seen, due = np.mean((before * now > 0)[tells]), chances[tells].mean()
-    return shared if clusters.exceeds(seen, due, tells.sum(), _FALSE_OVERLAP) else 0
+    if views is None:
+        has_inputs = not isinstance(dataset.x, Table) or bool(dataset.x.columns)
+        views = views_of(dataset.x) if has_inputs else ()
+    if not views:
+        every = np.arange(len(dataset.y))
+        train = _Selection(every, _NO_ROWS, (), _NO_ROWS)
+    else:
+        train = _select(dataset, views)
+    test_set = _test_set_of(dataset)
+    test = None if test_set is None or not views else _select_test(test_set, views[0], train)
+    test_digest = None if test is None else _digest_in_order(test.hashes)
 
+    if rule is not None:
+        train = _as_stored(dataset, train, rule.keeps_first, rule.left_out)
+        # Any other test set than the stored one follows today's rule.
+        if test_set and test and (rule.keeps_first or rule.test_digest == test_digest):
+            test = _as_stored(test_set, test, rule.keeps_first, rule.test_left_out)
+    else:
+        test_left_out = () if test is None else tuple(test.left_out.tolist())
+        rule = CopyRule(False, tuple(train.left_out.tolist()), test_left_out, test_digest)
 
-def shared_with_test(dataset: Dataset, hashes: np.ndarray) -> Iterator[Doubt]:
-    """Test rows or groups that training has too. `hashes` are those of the rows that count."""
-    if dataset.x_test is None or dataset.y_test is None:
-        return
-    if dataset.groups is not None and dataset.groups_test is not None:
-        tested, trained = map(clusters.folded_names, (dataset.groups_test, dataset.groups))
-        if (known := np.isin(tested, trained)).any():
-            yield Doubt(
-                f"{known.sum():,} of the test set's {len(known):,} groups also occur in training, "
-                "so it does not show the error on new groups: keep each group on one side",
-                "new_rows",
-            )
-    test = dataclasses.replace(dataset, x=dataset.x_test, y=dataset.y_test)
-    if isinstance(dataset.x, Table) and isinstance(test.x, Table):
-        if dataset.x.columns.keys() - test.x.columns.keys():
-            return  # The encoder refuses such a test set.
-        test = dataclasses.replace(test, x=test.x.only(dataset.x.columns))
-    new = hashing.row_hashes(test)
-    if dataset.read_options.get("copies") == "once":
-        new = np.unique(new)
-    if shared := overlap(*np.unique(hashes, return_counts=True), new):
-        yield Doubt(
-            f"{shared:,} of {len(new):,} test examples are also training examples, which chance "
-            "does not explain: give a test set that training has not seen, or none",
-            "new_rows",
-        )
-
-
-def _own_numbers(x: Inputs, rows: np.ndarray) -> dict[str, str]:
-    """The names, by key, of the few columns in which each row has its own whole number or text."""
-    if not (isinstance(x, Table) or (isinstance(x, np.ndarray) and x.ndim == 2)):
-        return {}
-
-    def own_among(
-        some: np.ndarray, keys: Container[str] | None = None
-    ) -> Iterator[tuple[str, Column]]:
-        columns = clusters.columns_of(x, some, keys)
-        whole = ((key, c) for key, c in columns if not np.any(c.numbers % 1 > 0))
-        return ((key, c) for key, c in whole if len(np.unique(c.identities)) == len(some))
-
-    width = len(x.columns) if isinstance(x, Table) else x.shape[1]
-    if len(x) * width > _MOST_CELLS or width > clusters.MOST_COLUMNS:
-        return {}
-    likely = list(own_among(rows[:_ROWS_SAMPLED]))  # The first rows rule out most columns.
-    found = {key: column.name for key, column in own_among(rows, dict(likely[:16]))}
-    return found if len(found) <= min(_MOST_OWN_NUMBERS, width - 2, width // 2) else {}
-
-
-def _chances(x: Inputs, hashes: np.ndarray, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """For each of `rows`, the chance that a new row has its inputs, judged from the `others`.
-
-    A town fixes the state, and missing values come together. So each cell counts with its chance
-    given the one earlier cell that makes it likeliest.
-    """
-    if isinstance(x, Pictures):
-        return np.zeros(len(rows))
-    chances, own_copies = np.ones(len(rows)), _occurrences(hashes[rows], hashes[others])
-    # Each different row shows a dependence once, however often it was copied.
-    distinct = len(rows) + np.unique(hashes[others], return_index=True)[1]
-    columns = [column for _, column in clusters.columns_of(x, np.concatenate([rows, others]))]
-    coded = [np.unique(column.identities, return_inverse=True)[1] for column in columns]
-    order = np.argsort([-codes.max() for codes in coded], kind="stable")
-
-    def sharing(codes: np.ndarray) -> np.ndarray:
-        return _occurrences(codes[: len(rows)], codes[distinct]) - (own_copies > 0)
-
-    parents = [(coded[i], sharing(coded[i])) for i in order[:_MOST_PARENTS]]
-    for place, index in enumerate(order):
-        column, codes = columns[index], coded[index]
-        seen, texts = _occurrences(*np.split(codes, [len(rows)])), column.codes[: len(rows)]
-        # A value that only its copies have is as rare as its digits or letters make it.
-        lengths = np.array([len(column.texts[code]) if code >= 0 else 0 for code in texts])
-        rarest = np.where(texts >= 0, 0.5**lengths, _resolution(column.numbers[len(rows) :]))
-        if np.mean(np.unique(codes[distinct], return_counts=True)[1] > 1) > _RECURRING:
-            rarest = np.maximum(rarest, 1 / len(hashes))  # As the places of shops recur.
-        is_category = (texts >= 0) & (not column.declared_text) & (lengths < 40)
-        is_nothing = (texts < 0) & (np.nan_to_num(column.numbers[: len(rows)]) == 0)  # Or missing.
-        seen = seen - own_copies * ~(is_category | is_nothing)
-        chance = np.maximum(seen / len(others), np.where(is_category, 1 / len(hashes), rarest))
-        for parent, alike in parents[: place * (len(columns) <= _MOST_DEPENDENT)]:
-            if _fixes(parent[distinct], codes[distinct]):
-                chance = np.ones(len(rows))
-                break
-            both = sharing(parent * len(codes) + codes)
-            # Less a deviation, or the luckiest of many parents would explain any copy.
-            chance = np.maximum(
-                chance, (both - np.sqrt(both * (1 - both / (alike + 1)))) / (alike + 1)
-            )
-        chances *= chance
-    return chances
-
-
-def _fixes(parent: np.ndarray, codes: np.ndarray) -> bool:
-    """Whether different rows show, with several values, that one column decides another."""
-    _, first, which, times = np.unique(parent, True, True, True)
-    shown = np.unique(codes[first[times > 1]])
-    return len(shown) >= _FEWEST_SHOWN and np.array_equal(codes[first][which], codes)
-
-
-def _resolution(numbers: np.ndarray) -> float:
-    """The step between a column's values, as a part of the range that most of them lie in."""
-    if not (numbers := numbers[np.isfinite(numbers)]).size:
-        return 1.0
-    fits = (np.allclose(numbers.round(digits), numbers, 1e-7, 0) for digits in range(8))
-    unit = 0.1 ** next((digits for digits, does in enumerate(fits) if does), 8)
-    step = unit * max(
-        1, np.gcd.reduce((numbers / unit).round().clip(-(2**62), 2**62).astype(np.int64))
+    doubts = (*train.doubts, *overlap.find_shared_groups(dataset), *(test.doubts if test else ()))
+    n_test = 0 if dataset.y_test is None else len(dataset.y_test)
+    return Copies(
+        rows=train.rows,
+        test_rows=np.arange(n_test) if test is None else test.rows,
+        doubts=doubts,
+        digest=_digest(train.hashes[train.rows]) if views else None,
+        rule=rule,
+        hashes=train.hashes,
     )
-    return step / (step + 2 * np.subtract(*np.quantile(numbers, [0.75, 0.25])))
 
 
-def _occurrences(values: np.ndarray, sample: np.ndarray) -> np.ndarray:
-    sample = np.sort(sample)
-    return np.searchsorted(sample, values, "right") - np.searchsorted(sample, values)
+def shrink_last_chunk(split: Split, dataset: Dataset, n: int) -> Split | tuple[float, ...]:
+    """A split for the n units that count, if its sizes still include a handful of copies."""
+    if not isinstance(split, list | tuple) or "copies" in dataset.read_options:
+        return split
+    n_given = len(dataset.y if dataset.groups is None else dataset.groups.values)
+    if n == n_given or not all(isinstance(size, Real) for size in split) or sum(split) != n_given:
+        return split
+    return (*split[:-1], split[-1] - (n_given - n))
+
+
+def _select(dataset: Dataset, views: Sequence[View]) -> _Selection:
+    """Today's rule for one set of rows."""
+    declaration = dataset.read_options.get("copies")
+    hashes = hashing.with_labels(views[0].hashes, dataset.y)
+    rows = np.arange(len(hashes))
+    if declaration == "once":
+        exact, *views = views
+        repeats = Repeats.among(exact, rows, dataset.y, dataset.groups)
+        rows = _keep_one_of_each(exact.hashes, rows, hashes, dataset.groups)
+        lost = repeats.count_lost()
+        if lost:
+            return _Selection(rows, _NO_ROWS, (_refuse_once(repeats, lost),), hashes)
+
+    left_out = _NO_ROWS
+    for view in views:
+        remaining = rows[~np.isin(rows, left_out)]
+        if not have_repeats(view.hashes[remaining]):
+            continue
+        repeats = Repeats.among(view, remaining, dataset.y, dataset.groups)
+        if repeats.are_too_many():
+            return _Selection(rows, left_out, (_refuse_copies(dataset, views, repeats),), hashes)
+        if declaration == "independent":
+            continue
+        copied = remaining[np.isin(view.hashes[remaining], repeats.find_copies())]
+        if dataset.groups is not None:
+            copied = _select_with_one_label(view.hashes, copied, dataset.y)
+        kept = _keep_one_of_each(view.hashes, copied, hashes, dataset.groups)
+        left_out = np.union1d(left_out, np.setdiff1d(copied, kept))
+    return _Selection(rows, left_out, (), hashes)
+
+
+def _select_with_one_label(inputs: np.ndarray, rows: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Those of the rows whose equals all have their label.
+
+    Groups already say which rows measure one thing again. So where a few of them share inputs and
+    not labels, no group is a copy of another.
+    """
+    if not len(rows):
+        return rows
+    first = np.unique(hashing.with_labels(inputs[rows], y[rows]), return_index=True)[1]
+    distinct, n_labels = np.unique(inputs[rows[first]], return_counts=True)
+    return rows[np.isin(inputs[rows], distinct[n_labels == 1])]
+
+
+def _keep_one_of_each(
+    inputs: np.ndarray, rows: np.ndarray, hashes: np.ndarray, groups: Coded | None
+) -> np.ndarray:
+    """Of these rows, a random one of each set with equal `inputs`; with groups, a group's rows.
+
+    The first would not do: in a sorted file it has the lowest label. The choice is keyed by the
+    `hashes` of all rows, and picks the same examples in whatever order the rows stand.
+    """
+    if not len(rows):
+        return rows
+    key = f"copies {_digest(hashes)}"
+    if groups is None:
+        ranks = np.empty(len(rows), int)
+        ranks[np.argsort(hashes[rows], kind="stable")] = shuffling.permutation(len(rows), 0, key)
+    else:
+        # One rank for a whole group, so that a group which came again goes whole.
+        _, first, which = np.unique(groups.codes[rows], return_index=True, return_inverse=True)
+        by_appearance = np.argsort(np.argsort(first))
+        ranks = shuffling.permutation(len(first), 0, key)[by_appearance[which]]
+    distinct, sets = np.unique(inputs[rows], return_inverse=True)
+    lowest = np.full(len(distinct), len(rows))
+    np.minimum.at(lowest, sets, ranks)
+    return rows[ranks == lowest[sets]]
+
+
+def _test_set_of(dataset: Dataset) -> Dataset | None:
+    """The test set with the columns of training; None if there is none that an encoder takes."""
+    x = dataset.x_test
+    if x is None or dataset.y_test is None:
+        return None
+    if isinstance(dataset.x, Table) and isinstance(x, Table):
+        if dataset.x.columns.keys() - x.columns.keys():
+            return None
+        x = x.only(dataset.x.columns)
+    return dataclasses.replace(dataset, x=x, y=dataset.y_test, groups=dataset.groups_test)
+
+
+def _select_test(test_set: Dataset, training: View, train: _Selection) -> _Selection:
+    """As `_select`. A handful of test rows that are copies of training rows are left out too."""
+    views = views_of(test_set.x)
+    test = _select(test_set, views)
+    doubts = [doubt._replace(cause=f"In the test set, {doubt.cause}") for doubt in test.doubts]
+    rows = test.rows
+    inputs = views[0].hashes[rows]
+    # Rows of a few common values show an overlap only together with their labels.
+    shared = list(overlap.find_shared_rows(train.hashes[train.rows], test.hashes[rows]))
+    if len(rows) > _TOO_FEW_TO_BOUND:
+        shared += overlap.find_shared_rows(training.hashes[train.rows], inputs)
+    test = test._replace(doubts=(*doubts, *shared[:1]))
+    if shared or are_declared_new(test_set):
+        return test
+    in_training = np.intersect1d(training.hashes, inputs, return_indices=True)[1]
+    impossible = select_impossible(training, in_training, len(rows))
+    copied = rows[np.isin(inputs, training.hashes[impossible])]
+    if len(copied) == len(rows):  # Too few to be refused, and a test set cannot be empty.
+        return test
+    return test._replace(left_out=np.union1d(test.left_out, copied))
+
+
+def are_declared_new(dataset: Dataset) -> bool:
+    """Whether the user has declared rows that equal earlier ones to be independent of them."""
+    options = dataset.read_options
+    assumed = [item.strip() for item in items_of(options.get("assume"))]
+    return options.get("copies") == "independent" or "new_rows" in assumed
+
+
+def _as_stored(
+    dataset: Dataset, today: _Selection, keeps_first: bool, left_out: Sequence[int]
+) -> _Selection:
+    """The rows that a stored result counted, with a doubt if today's rule does not bear it out."""
+    declaration = dataset.read_options.get("copies")
+    if declaration == "independent":
+        return today
+    stored = today._replace(left_out=np.array(left_out, int))
+    if keeps_first and declaration == "once":
+        first = _keep_first_of_each(hashing.row_hashes(dataset), dataset.groups)
+        stored = stored._replace(declared=first)
+    n_stored = len(stored.rows)
+    n_today = len(today.rows)
+    is_far_off = abs(n_stored - n_today) > clusters.handful(n_stored)
+    if today.doubts or (np.isin(left_out, today.left_out).all() and not is_far_off):
+        return stored
+    doubt = Doubt(
+        f"The certificate counted {n_stored:,} rows, but by their inputs, and under `certify` "
+        f"their predictions and scores, these are {n_today:,} different examples: give the data "
+        "with all their columns, or make the certificate again in a new directory"
+    )
+    return stored._replace(doubts=(doubt,))
+
+
+def _keep_first_of_each(hashes: np.ndarray, groups: Coded | None) -> np.ndarray:
+    """See `CopyRule.keeps_first`. Within a group, rows may be alike."""
+    _, first, sets = np.unique(hashes, return_index=True, return_inverse=True)
+    units = np.arange(len(sets)) if groups is None else groups.codes
+    return np.flatnonzero(units == units[first[sets]])
+
+
+def _digest(hashes: np.ndarray) -> str:
+    return f"{hashing.digest(hashes):016x}"
+
+
+def _digest_in_order(hashes: np.ndarray) -> str:
+    return _digest(hashing.with_numbers(hashes, np.arange(len(hashes))))
+
+
+def _refuse_copies(dataset: Dataset, views: Sequence[View], repeats: Repeats) -> Doubt:
+    """The doubt about repeats that nothing settles. It offers only what would work."""
+    view = repeats.view
+    disregarded = [f"column {listing(view.own_numbers)}"] if view.own_numbers else []
+    if view.disregards_outputs:
+        disregarded.append("their predictions")
+    likeness = f"but for {' and '.join(disregarded)}" if disregarded else "exactly"
+    other = "another one" if dataset.groups is None else "one of another group"
+
+    # With "independent" this doubt is settled, and nobody reads its advice.
+    is_declared = "copies" in dataset.read_options
+    as_once = dataclasses.replace(dataset, read_options={"copies": "once"})
+    may_be_independent = True
+    if view.disregards_outputs:
+        remedy = "give each case once, or name its column with --group_column in the command"
+    elif view.own_numbers and not repeats.count_lost():
+        remedy = f"leave out {listing(view.own_numbers)} and add --copies=once to count each once"
+    elif not (is_declared or view.own_numbers or _select(as_once, views).doubts):
+        remedy = "add --copies=once to count each once"
+    else:
+        remedy = _WITHOUT_COPIES
+        may_be_independent = len(repeats.times) == 1 or not repeats.is_written_twice()
+    advice = f"If they are copies ({_CAUSES}), {remedy}"
+    if may_be_independent:
+        advice += ". If each was drawn by itself, add --copies=independent to count them all"
+    return Doubt(
+        f"{repeats.count:,} of {len(dataset.y):,} examples repeat {other} {likeness}, which chance "
+        f"does not explain. {_describe(repeats)} {advice}",
+        "copies",
+    )
+
+
+def _refuse_once(repeats: Repeats, lost: int) -> Doubt:
+    return Doubt(
+        f"--copies=once would drop {repeats.count:,} of {len(repeats.rows):,} rows, but about "
+        f"{lost:,} examples among them may be equal by chance. {_describe(repeats)} Leave the flag "
+        f"out, and {_WITHOUT_COPIES}"
+    )
+
+
+def _describe(repeats: Repeats) -> str:
+    """How often the commonest rows occur, and what counting them once does to the classes."""
+    commonest = np.sort(repeats.times[repeats.times > 1])[::-1][:_MOST_SHOWN]
+    subject = "rows occur" if len(commonest) > 1 else "row occurs"
+    sentence = f"The commonest {subject} {', '.join(f'{times:,}' for times in commonest)} times."
+    if repeats.classes is None or len(repeats.classes.values) > _MOST_CLASSES:
+        return sentence
+    values, codes = repeats.classes
+    with_repeats = np.bincount(codes) / len(codes)
+    without = np.bincount(codes, 1 / repeats.times[repeats.sets]) / len(repeats.times)
+    most_changed = np.argsort(-np.abs(with_repeats - without), kind="stable")[:_MOST_SHOWN]
+    shares = ", ".join(
+        f"{quote(values[code])} {with_repeats[code]:.1%} and {without[code]:.1%}"
+        for code in np.sort(most_changed)
+    )
+    return f"{sentence} The classes' shares with and without the repeats: {shares}."

@@ -71,7 +71,7 @@ class ReadOptions:
     sheet: str | None = _option("A workbook's sheet (default: the first with the label column).")
     image_size: str | None = _option("The side in pixels of a folder's pictures (default: 32).")
     copies: str | None = _option(
-        "once if equal rows are copies of one example, independent if each was drawn by itself.",
+        "once if equal inputs are copies of one example, independent if each was drawn by itself.",
         ("once", "independent"),
     )
     assume: str | None = _option("Comma-separated declarations, each of which a refusal names.")

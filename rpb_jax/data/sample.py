@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ import numpy as np
 from rpb_jax.base import same_values
 from rpb_jax.base.arguments import Positive, as_whole, check_choice, check_instance, checked
 from rpb_jax.base.errors import RpbError
-from rpb_jax.data import copies, doubts, hashing, inspection, labels, shuffling
+from rpb_jax.data import doubts, hashing, inspection, labels, overlap, shuffling
+from rpb_jax.data.copies import CopyRule
 from rpb_jax.data.dataset import Dataset, read_by
 from rpb_jax.data.encoding.anonymity import FEWEST_HOLDERS, Reserved
 from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding, is_image_array
@@ -19,13 +20,14 @@ from rpb_jax.data.encoding.encoder import Encoder, Encoding, Examples
 from rpb_jax.data.encoding.feature import Fitting
 from rpb_jax.data.encoding.label_statistics import Targets
 from rpb_jax.data.encoding.numbers import bins_for_each, is_wide
+from rpb_jax.data.encoding.origin import FittedOn
 from rpb_jax.data.encoding.packed import PackedEncoding
 from rpb_jax.data.encoding.profile import profile_of
 from rpb_jax.data.encoding.tables import TableEncoding
 from rpb_jax.data.features.mapping import InputMapping
 from rpb_jax.data.inputs import Inputs, Several
 from rpb_jax.data.labels import Coded
-from rpb_jax.data.messages import listing, warn
+from rpb_jax.data.messages import Doubt, listing, warn
 from rpb_jax.data.shuffling import Units
 from rpb_jax.data.spelling import column_key
 from rpb_jax.data.table import CellRules, Table
@@ -65,6 +67,7 @@ class Sample:
         position of `train`.
       reading: What was understood of the source, with the warnings about it.
       doubts: Why these data would be refused, were they not those of a stored run.
+      copy_rule: Finds the rows that count again, where some are copies.
     """
 
     name: str
@@ -85,6 +88,7 @@ class Sample:
     reading: inspection.Reading | None = None
     _lacks_test_groups: bool = dataclasses.field(default=False, repr=False)
     doubts: tuple[str, ...] = ()
+    copy_rule: CopyRule = dataclasses.field(default_factory=CopyRule)
 
     @property
     def fingerprints(self) -> dict[str, str]:
@@ -152,7 +156,8 @@ def prepare(
       label_statistics: Whether a table's columns with many values also become the mean label of
         each value, if `n_reserved` is above its default. Train on the sample's `rows` then.
       text_weight: A factor on the features of a text that stands beside other columns.
-      encoder: Use this one, which was fitted on other data, and reserve nothing.
+      encoder: Use this one, which was fitted on other data, and reserve nothing. If it was fitted
+        on these data under this seed, its rows stay reserved; under another seed it is refused.
       feature_map: A `FeatureMap`, `Backbone` or function that was not fitted on these examples.
         Its outputs take the place of the arrays, the pictures or a table's columns of text.
     """
@@ -168,7 +173,7 @@ def prepare(
         rules=CellRules.CURRENT if encoder is None else encoder.cell_rules,
     )
     if encoder is not None:
-        return shuffled.encoded_by(encoder, 0)
+        return shuffled.encoded_by(encoder, shuffled.count_seen_by(encoder))
     sample = shuffled.encoded(
         scaling=scaling,
         n_reserved=n_reserved,
@@ -189,26 +194,30 @@ def shuffle(
     feature_map: Any = None,
     rules: CellRules = CellRules.CURRENT,
     by_seed_alone: bool = False,
+    copy_rule: CopyRule | None = None,
     is_stored: bool = False,
+    unusable: Collection[str] = (),
 ) -> "Shuffled":
     """Inspects, hashes and shuffles a data set: the first half of `prepare`, which see.
 
     With a `sample_size`, only that many first units are kept: a random subset of them all.
 
     The data of a run that `is_stored` are not refused for a doubt. Its samples list that instead.
-    Such a run also brings its encoder's `rules`, and `by_seed_alone` as in `Sample`.
+    Such a run also brings its encoder's `rules`, and the `by_seed_alone` and `copy_rule` of
+    its `Sample`. A refusal advises none of the `unusable` options.
     """
     if regression and classes is not None:
         raise RpbError("A regression has no classes: declare none.")
     seed = as_whole("--seed", seed, least=0)
-    found = inspection.inspect(as_given := dataset)
+    as_given = dataset
+    found = inspection.inspect(dataset, copy_rule=copy_rule)
     dataset = read_by(rules, dataset, regression=regression)
     has_classes, raised = classes is not None or dataset.classes is not None, list(found.doubts)
     if not (regression or has_classes):
         raised += labels.doubts_about(labels.classes_of(dataset.y))
     if not is_stored:
-        doubts.refuse(raised, dataset.read_options, has_classes=has_classes)
-    fingerprint = _fingerprint(dataset, found.rows)
+        doubts.refuse(raised, dataset.read_options, has_classes=has_classes, unusable=unusable)
+    fingerprint = fingerprint_with(dataset, found.rows)
     if not by_seed_alone:
         units = shuffling.shuffled(found.rows, dataset.groups, seed, fingerprint)
     elif dataset.groups is None and not dataset.subgroups:
@@ -231,6 +240,7 @@ def shuffle(
         n_units,
         left,
         as_given,
+        found,
         classes,
         regression,
         feature_map,
@@ -263,6 +273,7 @@ class Shuffled:
     n_units: int
     doubts: tuple[str, ...]
     _as_given: Dataset
+    _inspection: inspection.Inspection
     _declared_classes: Sequence[Any] | None
     _regression: bool
     feature_map: Any
@@ -299,7 +310,39 @@ class Shuffled:
             dataset.y.shape[1:] if classes is None else (),
             is_anonymous=True,
         )
-        return self._under(encoder, self._inputs, n_reserved)
+        return self._under(self._with_origin(encoder, n_reserved), self._inputs, n_reserved)
+
+    def _with_origin(self, encoder: Encoder, n_reserved: int) -> Encoder:
+        """The encoder with a record of the rows that it depends on, if there are any."""
+        if not self._about(encoder, n_reserved)[0]:
+            return encoder
+        copies = self._inspection.copies
+        return dataclasses.replace(
+            encoder,
+            fitted_on=FittedOn(copies.digest, self.fingerprint, self.seed, n_reserved),
+            seen_rows=copies.hashes[self._reserved(n_reserved).rows],
+        )
+
+    def count_seen_by(self, encoder: Encoder) -> int:
+        """How many first units a given encoder was fitted on. It is refused if it saw others."""
+        origin = encoder.fitted_on
+        if origin is None:
+            return 0
+        if (origin.fingerprint, origin.seed) == (self.fingerprint, self.seed):
+            return origin.n_reserved
+        copies = self._inspection.copies
+        has_seen_rows = copies.have_digest(origin.digest)
+        if encoder.seen_rows is not None:
+            seen, times = np.unique(encoder.seen_rows, return_counts=True)
+            has_seen_rows |= overlap.count_overlap(seen, times, copies.hashes[copies.rows]) > 0
+        if has_seen_rows:
+            doubt = Doubt(
+                "The encoder was fitted on some of these rows, which would then be evaluated on: "
+                "leave it out, or fit it on other data",
+                "fitted_elsewhere",
+            )
+            doubts.refuse([doubt], self.dataset.read_options)
+        return 0
 
     def with_inputs(self, sample: Sample) -> Sample:
         """A sample of `encoded`, unless its encoder has left a model nothing to learn from."""
@@ -433,9 +476,7 @@ class Shuffled:
     ) -> Sample:
         """Adds the test set and the account of what was read, and gives the warnings on both."""
         dataset, units = self.dataset, self.units
-        reading = inspection.of_examples(
-            self._as_given, encoder, inspection.inspect(self._as_given)
-        )
+        reading = inspection.of_examples(self._as_given, encoder, self._inspection)
         remarks = [] if self._declared_classes else [*labels.lone_labels(reading.classes)]
         if encoder.cell_rules is CellRules.CURRENT:  # Runs under the others measured any test set.
             dataset, about_test = without_unlabelled_test(dataset, encoder)
@@ -466,6 +507,7 @@ class Shuffled:
             _grouped=None if units.starts is None else (rows, units),
             _lacks_test_groups=lacks_groups,
             doubts=self.doubts,
+            copy_rule=self._inspection.copies.rule,
             reading=dataclasses.replace(
                 reading,
                 test_rows=0 if dataset.y_test is None else reading.test_rows,
@@ -488,11 +530,7 @@ class Shuffled:
             test = encoder.examples(dataset.x_test, dataset.y_test)
         except RpbError as error:
             raise RpbError(f"In the test set: {error}") from error
-        rows = np.arange(len(test))
-        if dataset.read_options.get("copies") == "once":
-            assert dataset.x_test is not None and dataset.y_test is not None
-            as_training = dataclasses.replace(dataset, x=dataset.x_test, y=dataset.y_test)
-            rows = copies.first_of_each(hashing.row_hashes(as_training), dataset.groups_test)
+        rows = self._inspection.copies.test_rows
         if dataset.groups_test is None:
             return test.at(rows)
         units = shuffling.shuffled(rows, dataset.groups_test, self.seed, self._test_fingerprint)
@@ -554,12 +592,12 @@ def fitted_count(stored: int | None, n: int) -> int:
 def fingerprint_of(
     dataset: Dataset, rules: CellRules = CellRules.CURRENT, *, regression: bool = False
 ) -> str:
-    """The fingerprint that a run would have on these data."""
-    rows = inspection.inspect(dataset).rows
-    return _fingerprint(read_by(rules, dataset, regression=regression), rows)
+    """The fingerprint that a run would have on these data, if all their rows counted."""
+    rows = np.arange(len(dataset.y))
+    return fingerprint_with(read_by(rules, dataset, regression=regression), rows)
 
 
-def _fingerprint(dataset: Dataset, rows: np.ndarray) -> str:
+def fingerprint_with(dataset: Dataset, rows: np.ndarray) -> str:
     """The hash that keys the shuffle. `rows` are those that count."""
     # A subgroup column that is an input is covered already, so asking about it changes no model.
     inputs = dataset.x.columns if isinstance(dataset.x, Table) else ()

@@ -8,16 +8,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rpb_jax.base.errors import RpbError
-from rpb_jax.data import clusters, doubts, inspection, labels, shuffling
+from rpb_jax.data import (
+    clusters,
+    copies,
+    doubts,
+    inspection,
+    labels,
+    large_views,
+    outcome_views,
+    shuffling,
+)
+from rpb_jax.data.copies import CopyRule
 from rpb_jax.data.dataset import Dataset
 from rpb_jax.data.labels import Coded, Label
-from rpb_jax.data.messages import Doubt, listing, quote, warn
+from rpb_jax.data.messages import listing, quote, warn
 from rpb_jax.data.spelling import MISSING_LABELS, as_number, column_key, is_marker
-from rpb_jax.data.stored_predictions import NOT_CLASSES, Columns
+from rpb_jax.data.stored_predictions import NOT_CLASSES, Columns, doubt_picked_rows
+from rpb_jax.data.views import View, views_of
 
 _MISSING = -1
-# Two models that disagree on so many rows, and agree on none, were not sampled at random.
-_FEWEST_DISAGREEMENTS = 10
 
 
 class CountedRows(NamedTuple):
@@ -56,53 +65,68 @@ def known_classes(columns: Columns, declared: Sequence[Any] | None) -> tuple[Lab
     return labels.classes_of(labels.label_array(columns.labels.values), declared)
 
 
+class Inspected(NamedTuple):
+    """What the inspection of stored predictions found.
+
+    Attributes:
+      reading: Their account.
+      rows: Those that count.
+      doubts: Those that are not settled.
+      copy_rule: Finds these rows again.
+    """
+
+    reading: inspection.Reading
+    rows: np.ndarray
+    doubts: tuple[str, ...]
+    copy_rule: CopyRule
+
+
 def inspected(
-    columns: Columns, classes: Sequence[Label], are_declared: bool
-) -> tuple[inspection.Reading, np.ndarray, tuple[str, ...]]:
-    """Inspects the rows as a run's are: their account, those that count, and any open doubts."""
-    (values, codes), groups = columns.labels, columns.groups
+    columns: Columns,
+    classes: Sequence[Label],
+    are_declared: bool,
+    copy_rule: CopyRule | None = None,
+) -> Inspected:
+    """Inspects the rows as a run's are. With a stored `copy_rule`, its rows count."""
+    values, codes = columns.labels
+    groups = columns.groups
+    table = columns.table
     answers = _as_classes(columns, classes)
-    if columns.declarations.get("copies") == "once" and not (
-        columns.table and columns.table.columns
-    ):
+    y = codes if classes else np.asarray(values)[codes]
+    views = _views_of(columns, y, is_regression=not classes)
+    if columns.declarations.get("copies") == "once" and not views:
         raise RpbError(
-            "--copies=once knows copies by a table's other columns, and there are none, or too "
-            "many to search: give each example once."
+            "--copies=once knows copies by their scores or by a table's other columns, and there "
+            "are none: give each example once."
         )
-    if (table := columns.table) is None:
-        raised = tuple(clusters.groups_spelled_twice(groups)) if groups else ()
-        found = inspection.Inspection(np.arange(len(codes)), raised)
+    x = np.zeros((len(y), 0)) if table is None else table
+    dataset = Dataset(columns.source, x, y, groups=groups, read_options=columns.declarations)
+    if table is None:
+        copied = copies.search(dataset, copy_rule, views)
+        raised = (*(clusters.groups_spelled_twice(groups) if groups else ()), *copied.doubts)
+        found = inspection.Inspection(copied, raised)
         reading = inspection.Reading(source=columns.source, form=("in memory",), rows=len(codes))
     else:
         by_key = inspection.kinds_of(columns.label_column, columns.group_column, columns.subgroups)
         by_key |= dict.fromkeys(map(column_key, columns.predictions), "predictions")
         by_key |= dict.fromkeys(map(column_key, (columns.score_columns or {}).values()), "scores")
         reading = inspection.of_source(columns.source, table, by_key)
-        y = codes if classes else np.asarray(values)[codes]
         outcomes = [own != answers[0] for own in answers[1:]] + [*(columns.scores or {}).values()]
-        dataset = Dataset(
-            columns.source, table, y, groups=groups, read_options=columns.declarations
-        )
         found = inspection.inspect(
-            dataset, is_for_training=False, outcomes=outcomes[:2], roles=by_key
+            dataset,
+            is_for_training=False,
+            outcomes=outcomes[:2],
+            roles=by_key,
+            copy_rule=copy_rule,
+            views=views,
         )
     raised, counts = (*columns.doubts, *found.doubts), {}
     if classes:
         sizes = np.bincount(codes[found.rows], minlength=len(values))
         counts = inspection.class_counts(labels.label_array(values), sizes, classes)
         raised += tuple(labels.doubts_about(classes))
-    if (
-        len(answers) == 3
-        and len(codes) >= _FEWEST_DISAGREEMENTS
-        and np.all(answers[1] != answers[2])
-    ):
-        raised += (
-            Doubt(
-                f"The predictions {listing(columns.predictions)} differ on every row, so the rows "
-                "seem to be picked: give all rows of the sample, also those on which they agree",
-                "random_sample",
-            ),
-        )
+    if len(answers) == 3:
+        raised += tuple(doubt_picked_rows(columns.predictions, answers[1] != answers[2]))
     remarks = () if are_declared else tuple(labels.lone_labels(counts))
     for message in remarks:
         warn(message)
@@ -113,7 +137,42 @@ def inspected(
         warnings=(*reading.warnings, *remarks),
     )
     left = doubts.unsettled(raised, columns.declarations, has_classes=are_declared)
-    return reading, found.rows, left
+    return Inspected(reading, found.rows, left, found.copies.rule)
+
+
+def _views_of(columns: Columns, y: np.ndarray, is_regression: bool) -> list[View]:
+    """How the rows are compared: by a table's other columns, and by the models' outputs."""
+    if columns.is_held_out:
+        return []
+    predictions = columns.predictions.values()
+    labelled = None if is_regression else columns.labels
+    answers = []
+    numbers = list((columns.scores or {}).values())
+    if columns.is_pass_fail:  # Passing is an outcome, as a label is, and no part of the case.
+        labelled = next(iter(predictions))
+    elif is_regression:
+        numbers = [vector for column in predictions for vector in np.asarray(column.values).T]
+    else:
+        answers = [column.codes for column in predictions]
+    views = _views_of_other_columns(columns)
+    if answers or numbers:
+        scores = numbers[0] if numbers else None
+        views = outcome_views.with_outputs(views, [*answers, *numbers], scores, y)
+    return [dataclasses.replace(view, classes=labelled) for view in views]
+
+
+def _views_of_other_columns(columns: Columns) -> list[View]:
+    table = columns.table
+    if table is None:
+        return []
+    if table.columns:
+        return views_of(table)
+    if columns.declarations.get("copies") == "independent":
+        return []  # Going through a large table again could change nothing.
+    scored = (columns.score_columns or {}).values()
+    named = (columns.label_column, columns.group_column, *columns.predictions, *scored)
+    keys = sorted(table.raw.by_key.keys() - set(map(column_key, filter(None, named))))
+    return large_views.views_of(table.raw, keys) if keys else []
 
 
 def _as_classes(columns: Columns, classes: Sequence[Label]) -> list[np.ndarray]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from rpb_jax.base.arguments import check_instance, checked
 from rpb_jax.base.errors import RpbError
-from rpb_jax.data import Dataset, Encoder, Examples, Reading, Sample, doubts, inspection
+from rpb_jax.data import Dataset, Examples, Reading, Sample, doubts, inspection
 from rpb_jax.data.messages import warn
 from rpb_jax.data.sample import shuffle, without_unlabelled_test
 from rpb_jax.data.table import CellRules
@@ -36,7 +36,7 @@ class Admitted(NamedTuple):
       examples: The batch.
       test: A test set that came with it.
       n_reserved: The first examples, which the preprocessing was fitted on.
-      hashes: A hash of each example.
+      hashes: What later batches will know it by.
       learner: Trains the new stage; None if the batch is only scored.
       max_scored: How many of the newest stages are scored.
       reading: What was understood of its source.
@@ -47,7 +47,7 @@ class Admitted(NamedTuple):
     examples: Examples
     test: Examples | None
     n_reserved: int
-    hashes: np.ndarray
+    hashes: repeats.BatchHashes
     learner: Learner | None
     max_scored: int
     reading: Reading
@@ -80,7 +80,8 @@ def admit(
             raise RpbError(f"{name} is fixed when a stream starts")
 
     if certificate.stages:
-        (reading, examples, test), n_reserved = _inspected(dataset, stream.encoder), 0
+        reading, examples, test = _inspect_later_batch(dataset, stream)
+        n_reserved = 0
     else:
         stream, sample = _with_first_batch(key, stream, dataset, settings)
         examples, test, n_reserved = sample.train, sample.test, sample.n_reserved
@@ -90,7 +91,6 @@ def admit(
     stream = _with_same_functions(stream)
 
     hashes = repeats.hashes_of(stream.encoder, dataset, examples)
-    doubts.refuse(repeats.came_before(stream.seen, hashes), dataset.read_options)
     is_own = not stream.network.is_built_in or stream.network.brings_weights
     problem = Problem.of(stream.encoder, len(examples), dataset.name, own_model=is_own)
     recipe = _config(stream, problem, settings).recipe
@@ -104,20 +104,26 @@ def admit(
     )
 
 
-def _inspected(dataset: Dataset, encoder: Encoder) -> tuple[Reading, Examples, Examples | None]:
-    """A later batch's account, examples and test set. It is inspected as a first batch would be."""
+def _inspect_later_batch(
+    dataset: Dataset, stream: Stream
+) -> tuple[Reading, Examples, Examples | None]:
+    """Its account, examples and test set. It is inspected, and compared with earlier ones."""
+    encoder = stream.encoder
     dataset, remarks = without_unlabelled_test(dataset, encoder)
     examples = encoder.examples(dataset.x, dataset.y)
     test = None if dataset.x_test is None else encoder.examples(dataset.x_test, dataset.y_test)
     as_used = dataclasses.replace(dataset, x=encoder.read(dataset.x))
     found = inspection.inspect(as_used)
-    unusable = doubts.FIXED_BY_TRAINING
-    doubts.refuse(found.doubts, dataset.read_options, has_classes=True, unusable=unusable)
+    hashes = repeats.hashes_of(encoder, dataset, examples.at(found.rows))
+    raised = (*found.doubts, *repeats.came_before(stream.seen, hashes))
+    doubts.refuse(raised, dataset.read_options, has_classes=True, unusable=doubts.FIXED_BY_TRAINING)
     for message in remarks:
         warn(message)
+    rows = repeats.drop_earlier_copies(stream.seen, encoder, as_used, found.rows)
+    found = found._replace(copies=found.copies._replace(rows=rows))
     reading = inspection.of_examples(as_used, encoder, found)
     reading = dataclasses.replace(reading, warnings=(*reading.warnings, *remarks))
-    return reading, examples.at(found.rows), test
+    return reading, examples.at(rows), None if test is None else test.at(found.copies.test_rows)
 
 
 def _with_first_batch(
@@ -134,6 +140,8 @@ def _with_first_batch(
         feature_map=stream.feature_map,
         rules=CellRules.CURRENT if encoder is None else encoder.cell_rules,
         by_seed_alone=stream.by_seed_alone,
+        copy_rule=stream.copy_rule,
+        unusable=("group_column",),
     )
     if encoder is not None:  # The update was interrupted, and has stored its start.
         encoder.check_options(dataset.read_options)
@@ -161,6 +169,7 @@ def _with_first_batch(
         model=dataclasses.replace(stream.model, definition=definition),
         loss_probes=probes_of(loss, network),
         reading=sample.reading,
+        copy_rule=sample.copy_rule,
         scaling=stream.scaling or ("none" if network.brings_weights else None),
     ), sample
 

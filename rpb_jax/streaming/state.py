@@ -6,6 +6,7 @@ from typing import Any
 
 from rpb_jax.base.errors import RpbError
 from rpb_jax.certificates import StreamBudget, StreamCertificate
+from rpb_jax.data.copies import CopyRule
 from rpb_jax.data.features.feature_map import FeatureMap
 from rpb_jax.engine import inputs, presets
 from rpb_jax.engine.config import AIM_SETTINGS, RECIPE_SETTINGS, normalized
@@ -34,6 +35,7 @@ class Stream(Predictor):
       feature_map: The one that the first batch's encoder is to have.
       settings: Its own defaults for the recipe.
       seen: What tells a batch that was sent before.
+      copy_rule: Finds the rows of the first batch that count; None before it.
     """
 
     certificate: StreamCertificate
@@ -48,6 +50,7 @@ class Stream(Predictor):
     preset: str
     settings: Mapping[str, Any]
     seen: RowHashes = RowHashes()  # noqa: RUF009 (never changed, so safe to share)
+    copy_rule: CopyRule | None = None
 
     def _classifier(self, stage: int | None) -> Classifier:
         t = self.certificate.best_stage if stage is None else stage

@@ -70,7 +70,7 @@ def apply(key: jax.Array, batch: Admitted) -> tuple[Stream, BatchEvidence]:
     """Trains, scores and certifies."""
     stream, previous = batch.stream, batch.stream.certificate
     number, n_stages = len(previous.history) + 1, len(previous.stages)
-    fingerprint = hashlib.sha256(batch.hashes.astype("<u8").tobytes()).hexdigest()
+    fingerprint = hashlib.sha256(batch.hashes.rows.astype("<u8").tobytes()).hexdigest()
     # Fed in pieces of one shape, so that no batch size needs a compilation of its own.
     examples = DeviceExamples(batch.examples, resident=False)
     draws_key = batch_key(key, number, fingerprint)

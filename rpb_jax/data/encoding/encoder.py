@@ -11,6 +11,7 @@ from rpb_jax.base.errors import RpbError
 from rpb_jax.base.files import FORMAT_VERSION
 from rpb_jax.data import doubts, labels
 from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding
+from rpb_jax.data.encoding.origin import FittedOn
 from rpb_jax.data.encoding.packed import PackedEncoding
 from rpb_jax.data.encoding.restoring import Count, restored
 from rpb_jax.data.encoding.tables import TableEncoding
@@ -59,6 +60,7 @@ class _StoredEncoder:
     frame_columns: tuple[str, ...] = ()
     label_shape: tuple[Count, ...] = ()
     is_anonymous: bool = False
+    fitted_on: FittedOn | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -118,6 +120,8 @@ class Encoder:
       label_shape: The shape of one label. Only a regression's may be an array.
       is_anonymous: Whether it is known to hold no value that fewer than five rows or groups had,
         but for those of its `public_columns`.
+      fitted_on: The data that it was fitted on; None if it depends on none, or does not say.
+      seen_rows: The hashes of the rows that it was fitted on. They are never stored.
     """
 
     _encoding: Encoding = dataclasses.field(repr=False)
@@ -131,6 +135,8 @@ class Encoder:
     _frame_columns: tuple[str, ...] = dataclasses.field(default=(), compare=False, repr=False)
     label_shape: tuple[int, ...] = ()
     is_anonymous: bool = dataclasses.field(default=False, compare=False)
+    fitted_on: FittedOn | None = dataclasses.field(default=None, compare=False)
+    seen_rows: np.ndarray | None = dataclasses.field(default=None, compare=False)
 
     @property
     def feature_map(self) -> dict[str, Any] | None:
@@ -337,6 +343,8 @@ class Encoder:
             record["label_shape"] = list(self.label_shape)
         if self.is_anonymous:
             record["is_anonymous"] = True
+        if self.fitted_on is not None:
+            record["fitted_on"] = dataclasses.asdict(self.fitted_on)
         if self.mapping is not None:
             record["feature_map"] = self.feature_map
         if self._frame_columns:
@@ -363,4 +371,5 @@ class Encoder:
         encoding = kind.from_json(stored.inputs)
         rest = stored.read_options, stored.label_dtype, mapping, stored.frame_columns
         rules = CellRules(min(version, CellRules.CURRENT))
-        return cls(encoding, classes, rules, *rest, stored.label_shape, stored.is_anonymous)
+        encoder = cls(encoding, classes, rules, *rest, stored.label_shape, stored.is_anonymous)
+        return dataclasses.replace(encoder, fitted_on=stored.fitted_on)

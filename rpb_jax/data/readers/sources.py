@@ -143,7 +143,8 @@ def _with_remembered(
     usable = _usable_options(source, test_file := now.test_file or remembered.get("test_file"))
     if now.test_file or not test_file:
         remembered.pop("test_labels_file", None)
-    options = {name: value for name, value in remembered.items() if name in usable}
+    reused = set(usable) - set(doubts.OPTIONS)
+    options = {name: value for name, value in remembered.items() if name in reused}
     declared = doubts.remembered(earlier.read_options, same_data=same_data)
     return ReadOptions(**options | declared | now.given())
 
