@@ -5,7 +5,7 @@ import hashlib
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,6 +32,18 @@ DECLARATION = (
     "The user declares that no model named here ever saw these rows: not in training, nor in "
     "preprocessing, tuning, or the choice of a threshold, a prompt or the model itself."
 )
+
+
+class HeldOut(NamedTuple):
+    """How the scikit-learn estimator says that it held the rows out, and the user declared nothing.
+
+    Attributes:
+      assumption: What is taken on trust in place of the user's declaration.
+      has_declared_classes: Whether the user named the classes, or the estimator read them.
+    """
+
+    assumption: str
+    has_declared_classes: bool
 
 
 def certify_predictions(
@@ -116,6 +128,7 @@ def certify_predictions(
     loss = inputs.as_loss(loss)
     if loss.regression and classes is not None:
         raise RpbError("a regression has no classes: declare none")
+    held_out = checked("held_out", options.pop("held_out", None), HeldOut | None)
     columns = stored_predictions.read(
         data if predictions is None else (data, predictions),
         prediction_columns=prediction_columns,
@@ -132,6 +145,8 @@ def certify_predictions(
         aims_given = (target, answered_error, coverage)
         _check_pass_fail(metrics, loss, classes, aims_given)
         classes = pass_fail.OUTCOMES
+    columns = dataclasses.replace(columns, is_held_out=held_out is not None)
+    are_declared = classes is not None if held_out is None else held_out.has_declared_classes
     known = () if loss.regression else stored_outcomes.known_classes(columns, classes)
     values = {name: column.values for name, column in columns.subgroups.items()}
     asked = questions(metrics, known, answered_error=answered_error, coverage=coverage)
@@ -141,13 +156,18 @@ def certify_predictions(
     if model_file is not None and len(columns.predictions) > 1:
         raise RpbError("--model_file is the file of one model, and two are compared: leave it out")
     hashed = None if model_file is None else model_file_of(model_file)
-    reading, rows, doubted = stored_outcomes.inspected(columns, known, classes is not None)
+    reading, rows, doubted, copy_rule = stored_outcomes.inspected(
+        columns, known, classes is not None, stored.read_copy_rule(directory)
+    )
     kept = stored_outcomes.counted_rows(columns, known, seed, rows)
     is_stored = directory is not None and directory.kind is Kind.PREDICTIONS
     if doubted and not is_stored:
         raise DoubtsError(doubted)
     inspection.announced(reading)
-    own = _assumptions(columns, len(kept.labels), known, classes is not None)
+    own = (
+        DECLARATION if held_out is None else held_out.assumption,
+        *_assumptions(columns, len(kept.labels), known, are_declared),
+    )
     own += reading.assumptions
     own += (*doubts.assumptions(columns.declarations), *as_tuple("assumptions", assumptions, str))
     if columns.table is not None:  # Its options hold any code page that was guessed.
@@ -158,8 +178,9 @@ def certify_predictions(
         label_column=columns.label_column,
         group_column=columns.group_column,
         rows=len(columns.labels.codes),
+        copy_rule=copy_rule,
         seed=seed,
-        declared_classes=classes is not None,
+        declared_classes=are_declared,
         delta=budget[0],
         delta_mc=budget[1],
         questions=asked,
@@ -226,12 +247,9 @@ def _assumptions(
     columns: Columns, n: int, classes: Sequence[Label], are_declared: bool
 ) -> tuple[str, ...]:
     taken = "were read from these rows and are taken as known beforehand"
-    sentences = [
-        DECLARATION,
-        "Each prediction was made from its own row alone, and without its label.",
-    ]
+    sentences = ["Each prediction was made from its own row alone, and without its label."]
     if columns.is_pass_fail:
-        sentences[1] = "Each case was answered and judged by itself, and a fail is an error."
+        sentences[0] = "Each case was answered and judged by itself, and a fail is an error."
     elif classes:
         origin = "were declared by the user" if are_declared else taken
         sentences.append(f"The {len(classes):,} classes {origin}.")

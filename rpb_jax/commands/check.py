@@ -27,6 +27,7 @@ from rpb_jax.data import (
     stored_outcomes,
     stored_predictions,
 )
+from rpb_jax.data.copies import Copies
 from rpb_jax.data.dataset import given_groups
 from rpb_jax.data.encoding.profile import profile_of
 from rpb_jax.data.inputs import Inputs
@@ -200,18 +201,18 @@ def _unlabelled(certificate: BaseCertificate, is_answered: np.ndarray) -> dict[s
 
 
 def _trained_on(
-    trained: Predictor, dataset: Dataset, examples: Examples, digest: str | None
+    trained: Predictor, dataset: Dataset, examples: Examples, copies: Copies
 ) -> Iterator[Doubt]:
     """Rows that are known to be those of training, by their hashes."""
     encoder = trained.encoder
     if isinstance(trained, Stream):
         hashes = repeats.hashes_of(encoder, dataset, examples)
-        yield from (Doubt(d.cause, "new_rows") for d in repeats.came_before(trained.seen, hashes))
+        for doubt in repeats.came_before(trained.seen, hashes):
+            yield doubt._replace(declaration=doubt.declaration or "new_rows")
         return
     own = fingerprint_of(dataset, encoder.cell_rules, regression=encoder.classes is None)
-    if (
-        trained.reading and trained.reading.digest == digest
-    ) or own == trained.certificate.fingerprints["train"]:
+    has_digest = trained.reading is not None and copies.have_digest(trained.reading.digest)
+    if has_digest or own == trained.certificate.fingerprints["train"]:
         cause = "These are the rows that the run was trained on, and they show nothing of new ones"
         yield Doubt(f"{cause}: give new rows", "new_rows")
 
@@ -248,7 +249,7 @@ def _of_examples(
     found = inspection.inspect(dataset, is_for_training=False)
     every = encoder.examples(dataset.x, dataset.y)
     counted = every.at(found.rows)
-    raised = (*_trained_on(trained, dataset, counted, found.digest), *found.doubts)
+    raised = (*_trained_on(trained, dataset, counted, found.copies), *found.doubts)
     doubts.refuse(raised, dataset.read_options, has_classes=True, unusable=doubts.FIXED_BY_TRAINING)
     reading = inspection.of_examples(dataset, encoder, found)
     rows = found.rows
@@ -297,7 +298,7 @@ def _of_predictions(
 ) -> tuple[Reading, dict[str, Outcomes]]:
     loss = inputs.certified_loss(loss, record.loss)
     columns, classes = read_like(record, data, options, loss)
-    reading, rows, doubted = stored_outcomes.inspected(columns, classes, are_declared=True)
+    reading, rows, doubted, _ = stored_outcomes.inspected(columns, classes, are_declared=True)
     if doubted:
         raise DoubtsError(doubted)
     kept = stored_outcomes.counted_rows(columns, classes, seed, rows)

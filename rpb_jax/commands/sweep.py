@@ -26,7 +26,7 @@ from rpb_jax.engine.setup import set_up
 from rpb_jax.engine.workspace import Progress
 from rpb_jax.reports import figures
 from rpb_jax.reports.sweep import STAGE_HEADER, Sweep, load_sweep
-from rpb_jax.store import sweeps
+from rpb_jax.store import sweeps, upgrade
 from rpb_jax.store.directory import BusyError, Directory, Kind
 from rpb_jax.store.sweeps import Grid, Planned, as_text
 
@@ -71,7 +71,8 @@ def sweep(
     if "seed" in shared and seeds is not None:
         raise RpbError("seeds takes the place of seed: give one of them")
     seeds = [shared.pop("seed", 0)] if seeds is None else checked("seeds", seeds, tuple[int, ...])
-    jobs = _jobs(data, list_choices(vary, shared), seeds, directory.kind is Kind.SWEEP)
+    stored = sweeps.read_grid(directory) if directory.kind is Kind.SWEEP else None
+    jobs = _jobs(data, list_choices(vary, shared), seeds, stored)
     # How the data are read may differ between machines. What was read is compared.
     texts = {n: as_text(value) for n, value in shared.items() if n not in inputs.READ_OPTIONS}
     grid = Grid(settings=texts, runs=tuple(jobs), **_budget(shared))
@@ -149,7 +150,7 @@ def _jobs(
     data: Any,
     choices: list[Choice],
     seeds: Sequence[int],
-    is_stored: bool,
+    stored: Grid | None,
 ) -> dict[Planned, Given]:
     """What each planned run is given. Refuses a setting that one of them would refuse."""
     if not seeds:
@@ -164,7 +165,9 @@ def _jobs(
         try:
             dataset = _read(arguments.pop("dataset", data), arguments, datasets)
             given = inputs.read(dataset, arguments.pop("model", None), arguments, None)
-            decided = _decided(given.changed(seed=own_seeds[0]), is_stored)
+            if stored is not None:
+                given = given._replace(copy_rule=upgrade.copy_rule_of(stored.format_version))
+            decided = _decided(given.changed(seed=own_seeds[0]), stored is not None)
             for seed in own_seeds:
                 planned = Planned(texts, as_whole("seed", seed, least=0), decided)
                 if planned in jobs:

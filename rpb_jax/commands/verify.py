@@ -119,8 +119,8 @@ def _of_predictions(
     loss, wanted = inputs.certified_loss(loss, record.loss), list(record.questions.subgroups)
     with upgrade.reading_again(record):
         columns, classes = read_like(record, data, options, loss, same_data=True)
-        reading, rows, doubted = stored_outcomes.inspected(
-            columns, classes, record.declared_classes
+        reading, rows, doubted, _ = stored_outcomes.inspected(
+            columns, classes, record.declared_classes, record.copy_rule
         )
         inspection.announced(reading)
         # What the columns are called this time is no matter, but each must be there.

@@ -57,7 +57,7 @@ class Dataset:
     doubts: tuple[Doubt, ...] = ()
     n_unlabelled: int = 0
     # What `inspection.inspect` found: a sweep prepares its data many times.
-    _inspections: dict[bool, Any] = dataclasses.field(default_factory=dict, init=False)
+    _inspections: dict[tuple, Any] = dataclasses.field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
         n_test = 0 if self.y_test is None else len(self.y_test)

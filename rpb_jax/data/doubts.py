@@ -33,8 +33,8 @@ _DECLARATIONS = {
 }
 _COPIES = {
     "once": (
-        "equal rows are copies of one example, which counts once, and that new examples are "
-        "drawn as the different rows were"
+        "equal rows, as told by their inputs, are copies of one example, which counts once, and "
+        "that new examples are drawn as the different rows were"
     ),
     "independent": "equal rows are independent draws, and no copies",
 }

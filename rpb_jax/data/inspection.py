@@ -13,13 +13,13 @@ from rpb_jax.data import (
     clusters,
     copies,
     excerpts,
-    hashing,
     labels,
     leaks,
     recurring,
     totals,
     unlabelled,
 )
+from rpb_jax.data.copies import Copies, CopyRule
 from rpb_jax.data.dataset import Dataset
 from rpb_jax.data.doubts import flag_for
 from rpb_jax.data.encoding.encoder import Encoder
@@ -30,6 +30,7 @@ from rpb_jax.data.labels import Coded, Label
 from rpb_jax.data.messages import Doubt, listing, quote, warn
 from rpb_jax.data.spelling import column_key
 from rpb_jax.data.table import Table
+from rpb_jax.data.views import View
 
 # Hears of each `Reading` at the level DEBUG. The commands print what it hears.
 LOG = logging.getLogger("rpb_jax.data")
@@ -93,7 +94,7 @@ class Reading:
             rows=len(found.rows),
             left_out=self.left_out | ({"copies": copied} if copied else {}),
             groups=None if groups is None else len(np.unique(groups.codes[found.rows])),
-            digest=found.digest,
+            digest=found.copies.digest,
             alike_within=found.alike_within,
             decisive=found.decisive,
         )
@@ -156,18 +157,21 @@ class Inspection(NamedTuple):
     """What the inspection of labelled examples found.
 
     Attributes:
-      rows: Those that count: all, but for the copies that --copies=once leaves out.
+      copies: Which rows count, and by what rule.
       doubts: What may void a certificate, whether or not the user has settled it.
-      digest: A hash of the rows that count, which does not depend on their order.
       alike_within: The columns with many values within which labels are alike.
       decisive: The inputs that nearly decide the label alone.
     """
 
-    rows: np.ndarray
+    copies: Copies
     doubts: tuple[Doubt, ...]
-    digest: str | None = None
     alike_within: tuple[str, ...] = ()
     decisive: tuple[str, ...] = ()
+
+    @property
+    def rows(self) -> np.ndarray:
+        """Those that count: all, but for copies."""
+        return self.copies.rows
 
 
 def inspect(
@@ -176,6 +180,8 @@ def inspect(
     is_for_training: bool = True,
     outcomes: Sequence[np.ndarray] = (),
     roles: Collection[str] = (),
+    copy_rule: CopyRule | None = None,
+    views: Sequence[View] | None = None,
 ) -> Inspection:
     """Looks at a data set, once however many runs use it.
 
@@ -184,31 +190,30 @@ def inspect(
       is_for_training: Whether a model will learn from these inputs.
       outcomes: What a certificate counts of each row, beside its label.
       roles: The keys of the columns that those come from, which are no identifiers.
+      copy_rule: That of a stored result, whose rows then count.
+      views: How rows are compared to find copies, if not by their inputs alone.
     """
-    if is_for_training not in dataset._inspections:
-        dataset._inspections[is_for_training] = _inspected(
-            dataset, is_for_training, outcomes, roles
-        )
-    return dataset._inspections[is_for_training]
+    asked = is_for_training, copy_rule
+    if asked not in dataset._inspections:
+        copied = copies.search(dataset, copy_rule, views)
+        dataset._inspections[asked] = _inspected(dataset, copied, is_for_training, outcomes, roles)
+    return dataset._inspections[asked]
 
 
 def _inspected(
-    dataset: Dataset, is_for_training: bool, outcomes: Sequence[np.ndarray], roles: Collection[str]
+    dataset: Dataset,
+    copied: Copies,
+    is_for_training: bool,
+    outcomes: Sequence[np.ndarray],
+    roles: Collection[str],
 ) -> Inspection:
-    x, rows, found = dataset.x, np.arange(len(dataset.y)), list(dataset.doubts)
+    x = dataset.x
+    found = list(dataset.doubts)
     if dataset.groups is not None:
         found += clusters.groups_spelled_twice(dataset.groups)
     if isinstance(x, Table):
         found += totals.rows_of_totals(x)
-    has_inputs, digest = not isinstance(x, Table) or bool(x.columns), None
-    if has_inputs:
-        hashes = hashing.row_hashes(dataset)
-        if dataset.read_options.get("copies") == "once":
-            rows = copies.first_of_each(hashes, dataset.groups)
-        found += copies.within(dataset, hashes, rows)
-        found += copies.shared_with_test(dataset, hashes[rows])
-        digest = f"{hashing.digest(hashes[rows]):016x}"
-    inspection = Inspection(rows, tuple(found), digest)
+    inspection = Inspection(copied, (*found, *copied.doubts))
     return _with_columns(inspection, dataset, is_for_training, outcomes, roles)
 
 
@@ -253,7 +258,7 @@ def of_examples(dataset: Dataset, encoder: Encoder, found: Inspection) -> Readin
         hidden_values=encoder.hidden_values,
         label=label or ("y" if classes is None else None),
         classes={} if classes is None else class_counts(values, counts, classes),
-        test_rows=0 if dataset.y_test is None else len(dataset.y_test),
+        test_rows=len(found.copies.test_rows),
         warnings=(*reading.warnings, *test_notes),
     )
 

@@ -12,6 +12,7 @@ import numpy as np
 from rpb_jax.base.errors import RpbError
 from rpb_jax.base.files import resolve_path
 from rpb_jax.data import clusters, doubts, hashing, inspection, labels, roles, stored_predictions
+from rpb_jax.data.copies import Copies
 from rpb_jax.data.dataset import Dataset, given_groups
 from rpb_jax.data.encoding.encoder import Encoder
 from rpb_jax.data.inputs import Inputs
@@ -205,7 +206,7 @@ def inspect_pool(
         )
     if pool.inputs is None:
         raised = () if pool.groups is None else tuple(clusters.groups_spelled_twice(pool.groups))
-        found = inspection.Inspection(np.arange(pool.rows), raised)
+        found = inspection.Inspection(Copies(np.arange(pool.rows)), raised)
         reading = inspection.Reading(source=pool.source, form=("in memory",), rows=pool.rows)
         return reading.counting(found, pool.groups), found
     by_key = dict.fromkeys(pool.input_columns, "for the labeller")

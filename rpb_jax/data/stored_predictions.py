@@ -53,6 +53,7 @@ class Columns:
     score_columns: dict[str, str] | None = None
     declarations: dict[str, str] = dataclasses.field(default_factory=dict)
     doubts: tuple[Doubt, ...] = ()
+    is_held_out: bool = False  # from rows that were searched for copies by their inputs
 
     @property
     def is_pass_fail(self) -> bool:
@@ -239,7 +240,6 @@ def parse_other_columns(raw: RawTable, left_out: Collection[str]) -> Table:
     """All columns but those with these keys, to search for copies; none if the table is large."""
     others = sorted(raw.by_key.keys() - left_out)
     if SKIPPED in raw.faults.values() or limits.is_large(len(raw) * len(others)):
-        raw.notes.form.append("not searched for copies")
         others = []
     return parse_as_codes(raw, list(filter(raw.is_readable, others)))
 

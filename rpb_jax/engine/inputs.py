@@ -14,6 +14,7 @@ from rpb_jax.base.arguments import check_instance, checked
 from rpb_jax.base.errors import RpbError, users_code
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Backbone, Dataset, Encoder, doubts
+from rpb_jax.data.copies import CopyRule
 from rpb_jax.data.dataset import of_arrays, with_inputs
 from rpb_jax.data.features.feature_map import FeatureMap, as_feature_map
 from rpb_jax.data.inputs import Several, are_several
@@ -47,6 +48,7 @@ class Given(NamedTuple):
       settings: Changes to them.
       plan: The user's own method, which lacks only n and `n_reserved`.
       learner: The user's own `Learner`, or a function that makes one of the network.
+      copy_rule: Which rows count, if that is not today's rule: a stored sweep's runs share theirs.
     """
 
     dataset: Dataset
@@ -57,6 +59,7 @@ class Given(NamedTuple):
     settings: dict[str, Any]
     plan: Callable[..., Plan] | None
     learner: Any
+    copy_rule: CopyRule | None = None
 
     def changed(self, **settings: Any) -> "Given":
         """The same, with these settings too."""

@@ -12,6 +12,7 @@ from rpb_jax.base.records import as_plain
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.certificates.stream_records import StreamBudget
 from rpb_jax.data import Reading, Sample
+from rpb_jax.data.copies import CopyRule
 from rpb_jax.engine.config import RunConfig
 from rpb_jax.engine.identity import hash_subgroups
 from rpb_jax.engine.pilot import Choices
@@ -38,6 +39,7 @@ class Manifest:
     Attributes:
       seed: The seed of the shuffle and of all keys.
       by_seed_alone: See `data.Sample`.
+      copy_rule: Finds the rows that count again; for a stream, those of its first batch.
       model: The model's name.
       stock_model: Whether that names a built-in model. Any other is never imported from here.
       loss: The loss's name.
@@ -48,6 +50,7 @@ class Manifest:
     format_version: int = FORMAT_VERSION
     seed: int
     by_seed_alone: bool = False
+    copy_rule: CopyRule = dataclasses.field(default_factory=CopyRule)
     model: str
     stock_model: bool
     loss: str
@@ -98,6 +101,7 @@ class RunManifest(Manifest):
         return cls(
             seed=sample.seed,
             by_seed_alone=sample.by_seed_alone,
+            copy_rule=sample.copy_rule,
             dataset=sample.name,
             fingerprints=sample.fingerprints,
             subgroups=hash_subgroups(sample),

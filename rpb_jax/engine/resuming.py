@@ -98,6 +98,7 @@ def stored_sample(dataset: Dataset, manifest: RunManifest, encoder: Encoder) -> 
         regression=encoder.classes is None,
         rules=encoder.cell_rules,
         by_seed_alone=manifest.by_seed_alone,
+        copy_rule=manifest.copy_rule,
         is_stored=True,
     )
     if shuffled.fingerprint != manifest.fingerprints["train"]:

@@ -6,6 +6,7 @@ That happens once, before any training. A run that is resumed takes it all from 
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,6 +18,7 @@ from rpb_jax.base.records import as_plain
 from rpb_jax.certificates.asking import Questions, questions
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Examples, Sample, inspection
+from rpb_jax.data.copies import shrink_last_chunk
 from rpb_jax.data.sample import shuffle
 from rpb_jax.data.table import Table
 from rpb_jax.engine import presets, stages, tuning
@@ -146,9 +148,18 @@ def plan_of(
     given: Given, config: RunConfig, n: int, n_reserved: int, error_guess: float | None = None
 ) -> Plan:
     """The plan of the user's own method, or else of the config's. See `RunConfig.plan`."""
+
+    def fit_split(split: Any) -> Any:
+        return split if config.sample_size else shrink_last_chunk(split, given.dataset, n)
+
     if given.plan is None:
-        return config.plan(n, n_reserved, error_guess)
-    check_instance("the result of plan", plan := given.plan(n, n_reserved=n_reserved), Plan)
+        fitted = dataclasses.replace(config, split=fit_split(config.split))
+        return fitted.plan(n, n_reserved, error_guess)
+    settings = dict(getattr(given.plan, "keywords", {}))
+    if "split" in settings:
+        settings["split"] = fit_split(settings["split"])
+    plan = given.plan(n, **settings | {"n_reserved": n_reserved})
+    check_instance("the result of plan", plan, Plan)
     return dataclasses.replace(plan, best_of=max(plan.best_of, config.best_of))
 
 
@@ -163,6 +174,7 @@ def _shuffled_and_configured(given: Given, is_draft: bool) -> tuple[Preparer, Ru
         classes=early.classes,
         regression=given.loss.regression,
         feature_map=given.feature_map,
+        copy_rule=given.copy_rule,
         is_stored=is_draft,
     )
     preparer = Preparer(seed_key(early.seed), shuffled, given.model, given.loss, early.scaling)

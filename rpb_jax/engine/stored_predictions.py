@@ -21,6 +21,7 @@ from rpb_jax.certificates.outcomes import Outcomes, zero_one_losses
 from rpb_jax.certificates.predictions import PredictedLosses, certify_tables, ledger_for
 from rpb_jax.certificates.thresholds import Trial
 from rpb_jax.data import Reading, doubts, stored_predictions
+from rpb_jax.data.copies import CopyRule
 from rpb_jax.data.labels import Label
 from rpb_jax.data.readers import kinds
 from rpb_jax.data.stored_outcomes import CountedRows, known_classes
@@ -33,7 +34,7 @@ _SCORES = "scores"
 # Where the rows came from is no matter to a certificate, and losses are compared more loosely.
 _NOT_COMPARED = (
     *("dataset", "read_options", "label_column", "score_columns", "reading", "assumptions"),
-    *("format_version", "losses"),
+    *("format_version", "losses", "declared_classes"),
 )
 
 
@@ -48,6 +49,7 @@ class PredictionRecord:
       group_column: What the groups are called, or None.
       fingerprint: The hash of all rows.
       rows: Their number.
+      copy_rule: Finds those that count again, where some are copies.
       seed: Chooses the row of each group, together with the fingerprint.
       declared_classes: Whether the user declared the classes.
       delta: δ.
@@ -70,6 +72,7 @@ class PredictionRecord:
     group_column: str | None
     fingerprint: str
     rows: int
+    copy_rule: CopyRule = dataclasses.field(default_factory=CopyRule)
     seed: int
     declared_classes: bool
     delta: float

@@ -7,6 +7,7 @@ from rpb_jax.base.errors import RpbError
 from rpb_jax.base.records import to_json
 from rpb_jax.certificates.certificate import Certificate
 from rpb_jax.certificates.predictions import consistent
+from rpb_jax.data.copies import CopyRule
 from rpb_jax.engine.stored_predictions import PredictionRecord
 from rpb_jax.store.directory import CERTIFICATE, Directory, Kind
 
@@ -22,11 +23,7 @@ def write(directory: Directory, record: PredictionRecord, certificate: Certifica
     only_reads = is_finished and certificate.margin is None
     with contextlib.nullcontext() if only_reads else directory.locked():
         if directory.kind is Kind.PREDICTIONS:
-            try:
-                stored = directory.record(_RECORD, PredictionRecord)
-            except RpbError as error:
-                raise RpbError(f"{error}. If it is your own, choose another directory") from error
-            for difference in stored.differences(record):
+            for difference in _read_record(directory).differences(record):
                 raise directory.holding_another(Kind.PREDICTIONS, difference)
         else:
             directory.refuse_foreign_files()
@@ -37,6 +34,20 @@ def write(directory: Directory, record: PredictionRecord, certificate: Certifica
                 return stated
             certificate = stated.with_margin(certificate.margin)
         return directory.write_certificate(certificate, [_RECORD])
+
+
+def read_copy_rule(directory: Directory | None) -> CopyRule | None:
+    """The rule by which the directory's rows were counted; None if it holds no predictions."""
+    if directory is None or directory.kind is not Kind.PREDICTIONS:
+        return None
+    return _read_record(directory).copy_rule
+
+
+def _read_record(directory: Directory) -> PredictionRecord:
+    try:
+        return directory.record(_RECORD, PredictionRecord)
+    except RpbError as error:
+        raise RpbError(f"{error}. If it is your own, choose another directory") from error
 
 
 def read(directory: Directory) -> tuple[PredictionRecord, Certificate]:

@@ -144,7 +144,9 @@ def as_stream(
 
     if batches:
         seen = directory.arrays(_seen_file(batches))
-        fields["seen"] = RowHashes(*(seen[name] for name in RowHashes._fields))
+        fields["seen"] = RowHashes(
+            **{name: seen[name] for name in RowHashes._fields if name in seen}
+        )
         fields["reading"] = reading_of(directory, 1)
     numbers = range(len(certificate.stages) + 1)
     return Stream(
@@ -159,6 +161,7 @@ def as_stream(
         scaling=manifest.scaling,
         preset=manifest.preset,
         settings=manifest.settings,
+        copy_rule=manifest.copy_rule,
     )
 
 
@@ -169,8 +172,10 @@ def reading_of(directory: Directory, number: int) -> Reading | None:
 
 def write_start(directory: Directory, stream: Stream, seed: int) -> StreamManifest:
     """Stores what the first batch has fixed, and returns the record of that."""
+    assert stream.copy_rule is not None
     manifest = StreamManifest(
         seed=seed,
+        copy_rule=stream.copy_rule,
         budget=stream.certificate.budget,
         model=stream.model.definition if stream.model.is_built_in else stream.network.name,
         stock_model=stream.model.is_built_in,

@@ -1,8 +1,9 @@
 """All that is known of earlier formats. Their records become today's as they are read.
 
-Nothing on disk is changed, so the hashes still hold. Two traces go further: a manifest's
-`by_seed_alone`, and an encoder's `cell_rules`. A record that was upgraded may be stored again under
-its old number, so each step here must leave an upgraded record as it is.
+Nothing on disk is changed, so the hashes still hold. Three traces go further: a manifest's
+`by_seed_alone`, a `copy_rule` that `keeps_first`, and an encoder's `cell_rules`. A record that was
+upgraded may be stored again under its old number, so each step here must leave an upgraded record
+as it is.
 """
 
 import contextlib
@@ -26,6 +27,7 @@ from rpb_jax.certificates.stream import certify_update
 from rpb_jax.certificates.stream_records import BatchEvidence, StreamCertificate
 from rpb_jax.certificates.wording import percent
 from rpb_jax.data import Encoder, Reading
+from rpb_jax.data.copies import CopyRule
 from rpb_jax.data.messages import warn
 from rpb_jax.data.readers import encodings
 from rpb_jax.engine.config import METHODS, RunConfig
@@ -55,6 +57,8 @@ def upgraded(plain: Any, kind: type[Record]) -> Record:
     version = _version(plain)
     if version == 1 and issubclass(kind, Manifest):
         plain = plain | {"by_seed_alone": True}
+    if version <= 4 and issubclass(kind, Manifest | PredictionRecord):
+        plain = plain | {"copy_rule": as_plain(copy_rule_of(version))}
     if kind is RunManifest and (version == 1 or plain.get("config")):
         plain = plain | {"config": _config(plain, version)}
     record: Any = msgspec.convert(plain, kind, str_keys=True)
@@ -72,6 +76,11 @@ def add_guessed_code_page(encoder: Encoder, manifest: RunManifest) -> Encoder:
         return encoder
     options = _guessed_code_page(manifest.reading) | encoder.read_options
     return dataclasses.replace(encoder, read_options=options)
+
+
+def copy_rule_of(version: int) -> CopyRule | None:
+    """The rule by which an earlier format chose the rows that count; None if it is today's."""
+    return CopyRule(keeps_first=True) if version <= 4 else None
 
 
 def completed(stated: Any, written: Plain, recomputed: Any) -> Any:
