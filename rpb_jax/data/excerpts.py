@@ -114,6 +114,7 @@ class Excerpt:
     counted: np.ndarray
     rows: np.ndarray
     _columns: dict[str, Column] = dataclasses.field(default_factory=dict, init=False)
+    _codes: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, init=False)
 
     @classmethod
     def of(
@@ -160,6 +161,13 @@ class Excerpt:
         if heading.key not in self._columns:
             self._columns[heading.key] = self._read(heading)
         return self._columns[heading.key]
+
+    def codes(self, heading: Heading) -> np.ndarray:
+        """For each of these rows, the position of its cell among the column's different ones."""
+        if heading.key not in self._codes:
+            identities = self.column(heading).identities
+            self._codes[heading.key] = np.unique(identities, return_inverse=True)[1]
+        return self._codes[heading.key]
 
     @functools.cached_property
     def classes(self) -> Variable:

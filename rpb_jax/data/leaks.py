@@ -140,8 +140,8 @@ def _twins_of_the_label(excerpt: Excerpt) -> Iterator[Doubt]:
     if not (has_others and has_enough_rows and len(classes) > 1):
         return
     for heading in _inputs(excerpt):
-        values, which = np.unique(excerpt.column(heading).identities, return_inverse=True)
-        if len(values) == len(classes) == len(np.unique(labels * len(values) + which)):
+        codes = excerpt.codes(heading)
+        if codes.max() + 1 == len(classes) == len(np.unique(labels * len(classes) + codes)):
             name = heading.name
             cause = f"Column {quote(name)} has one value for each class, so it gives the label away"
             yield Doubt(cause, "known", name, (ignoring(name),))

@@ -31,6 +31,8 @@ _STRONG = 0.5
 _FIXED = 0.9
 # Of an array, so many columns are followed through all rows. Each takes a pass over it.
 _MOST_PASSES = 16
+# The gravest findings, with which each of the others is compared.
+_MOST_LEADERS = 4
 
 
 class Kind(enum.IntEnum):
@@ -252,14 +254,17 @@ def _is_of_a_panel(candidate: _Candidate) -> bool:
         return False
     found = candidate.clusters
     share_in_clusters = _count_pairs(found.sizes) / math.comb(len(found.rows), 2)
+    # The rows of one value rule out most columns quickly.
+    probe = found.rows[found.codes == found.sizes.argmax()][:_FEWEST_PAIRS]
     for heading in candidate.excerpt.headings[: excerpts.MOST_COLUMNS]:
-        waves = candidate.excerpt.column(heading).identities[found.rows]
-        _, codes, sizes = np.unique(waves, return_inverse=True, return_counts=True)
-        expected = share_in_clusters * _count_pairs(sizes)
-        if len(sizes) < len(found) and expected >= _FEWEST_PAIRS:
-            both = np.unique(found.codes * len(sizes) + codes, return_counts=True)[1]
-            if _count_pairs(both) < 0.05 * expected:
-                return True
+        codes = candidate.excerpt.codes(heading)
+        if len(set(codes[probe].tolist())) <= len(probe) / 2 or codes.max() >= len(found) - 1:
+            continue
+        waves = codes[found.rows]
+        expected = share_in_clusters * _count_pairs(np.bincount(waves))
+        both = np.unique(found.codes * len(found) + waves, return_counts=True)[1]
+        if expected >= _FEWEST_PAIRS and _count_pairs(both) < 0.05 * expected:
+            return True
     return False
 
 
@@ -279,7 +284,7 @@ def _with_followers(found: Sequence[_Finding]) -> list[tuple[_Finding, list[str]
 
     leaders: list[tuple[_Finding, list[str]]] = []
     for finding in sorted(found, key=gravity):
-        for leader, followers in leaders:
+        for leader, followers in leaders[:_MOST_LEADERS]:
             if _follows(finding, leader):
                 followers.append(finding.candidate.name)
                 break
@@ -293,16 +298,16 @@ def _follows(finding: _Finding, leader: _Finding) -> bool:
     if leader.kind is Kind.LEAK:
         return False
     excerpt = leader.candidate.excerpt
-    values = leader.candidate.values
-    first = np.sort(np.unique(values, return_index=True)[1])
-    rows = excerpt.rows[first]
-    once = dataclasses.replace(excerpt, counted=rows, rows=rows)
-    candidate = _Candidate(once, finding.candidate.heading)
-    # It must not vary within the leader's values, or the other rows might show more.
-    cells = excerpt.column(candidate.heading).identities
-    n_pairs = len(np.unique(np.column_stack([np.nan_to_num(values, nan=np.inf), cells]), axis=0))
-    is_constant = n_pairs <= 1.05 * len(first)
-    return is_constant and _judge(candidate, is_for_training=True, has_copies=False) is None
+    heading = finding.candidate.heading
+    codes = excerpt.codes(leader.candidate.heading)
+    first = np.unique(codes, return_index=True)[1]
+    # It must hardly vary within the leader's values, or the other rows might show more.
+    own_codes = excerpt.codes(heading)
+    if np.mean(own_codes == own_codes[first][codes]) < 0.95:
+        return False
+    rows = np.sort(excerpt.rows[first])
+    once = _Candidate(dataclasses.replace(excerpt, counted=rows, rows=rows), heading)
+    return _judge(once, is_for_training=True, has_copies=False) is None
 
 
 def _doubt(finding: _Finding, followers: Sequence[str]) -> Doubt:
@@ -310,9 +315,8 @@ def _doubt(finding: _Finding, followers: Sequence[str]) -> Doubt:
     name = candidate.name
     counts = candidate.counts
     is_table = isinstance(candidate.excerpt.x, Table)
-    seen = "rows that share one are alike"
-    if kind is not Kind.IDENTIFIER and candidate.fixes_label:
-        seen = "each fixes the label"
+    fixes_label = kind is not Kind.IDENTIFIER and candidate.fixes_label
+    seen = "each fixes the label" if fixes_label else "rows that share one are alike"
     cause = (
         f"Column {quote(name)} has {len(counts):,} different values in {counts.sum():,} rows, "
         f"and {seen}"
@@ -330,7 +334,9 @@ def _doubt(finding: _Finding, followers: Sequence[str]) -> Doubt:
     else:
         cause += ": pass it as `groups`"
     if kind is not Kind.LEAK:
-        return Doubt(cause, "independent", name, tuple(remedies), "known")
+        # A breed fixes the species as a pig's number fixes its feed, and is known beforehand.
+        may_be_known = fixes_label and candidate.heading.is_input
+        return Doubt(cause, "independent", name, tuple(remedies), "known" if may_be_known else None)
     cause += ". If the label was made from it, it gives the label away"
     if is_table:
         remedies.insert(0, ignoring(name))
