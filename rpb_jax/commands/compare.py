@@ -19,7 +19,12 @@ from rpb_jax.certificates.ledger import DELTA, DELTA_MC, confidence_of
 from rpb_jax.certificates.replacement import Disagreements, forecast_cut
 from rpb_jax.certificates.verdicts import Verdict
 from rpb_jax.certificates.wording import terms_of
-from rpb_jax.commands.compare_models import check_unambiguous, find_old_bound, open_models
+from rpb_jax.commands.compare_models import (
+    check_unambiguous,
+    doubt_streams,
+    find_old_bound,
+    open_models,
+)
 from rpb_jax.data import doubts, inspection, label_files
 from rpb_jax.data import labels as labelling
 from rpb_jax.data import pool as pools
@@ -151,6 +156,7 @@ def compare(
             _check_unchanged(directory, record, models, pool, settings)
         else:
             record, queue, open_doubts = comparing.start_comparison(models, data, pool, settings)
+            open_doubts += doubts.unsettled(doubt_streams(models, data, pool), record.read_options)
             if open_doubts:
                 raise DoubtsError(open_doubts)
         inspection.announced(record.reading)

@@ -2,8 +2,10 @@
 
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
+
+import numpy as np
 
 from rpb_jax.base.errors import RpbError, encodable
 from rpb_jax.base.files import resolve_path
@@ -14,14 +16,23 @@ from rpb_jax.certificates.comparison import ComparisonCertificate, OldBound
 from rpb_jax.certificates.ledger import round_down
 from rpb_jax.certificates.wording import Terms, terms_of
 from rpb_jax.commands.serving import open_trained
-from rpb_jax.data.messages import listing, quote, warn
+from rpb_jax.data import Dataset
+from rpb_jax.data.messages import Doubt, listing, quote, warn
+from rpb_jax.data.pool import Pool
 from rpb_jax.data.readers import frames
 from rpb_jax.data.spelling import column_key
-from rpb_jax.engine.compared_models import OF_WEIGHTS, ComparedModel, fingerprint_weights
+from rpb_jax.engine.compared_models import (
+    OF_WEIGHTS,
+    ComparedModel,
+    fingerprint_weights,
+    read_inputs,
+)
 from rpb_jax.engine.predicting import Predictor
 from rpb_jax.run import Run
 from rpb_jax.store import results, runs, sweeps
 from rpb_jax.store.directory import Directory, Kind
+from rpb_jax.streaming import repeats
+from rpb_jax.streaming.state import Stream
 
 _MOST_CANDIDATES = 100
 
@@ -81,6 +92,19 @@ def check_unambiguous(models: Sequence[ComparedModel], columns: Mapping[str, obj
                 f"{quote(model.workdir)} is both a run's directory and a column of the pool: write "
                 f"./{model.workdir} for the run, or rename the column"
             )
+
+
+def doubt_streams(models: Sequence[ComparedModel], data: object, pool: Pool) -> Iterator[Doubt]:
+    """Rows of the pool that a stream among the models has had in a batch."""
+    for model in models:
+        if isinstance(model.trained, Stream):
+            encoder = model.trained.encoder
+            x = read_inputs(model.trained, data, pool)
+            dataset = Dataset(pool.source, x, np.zeros(pool.rows, np.int8))
+            hashes = repeats.hashes_of(encoder, dataset, encoder.examples(x))
+            for doubt in repeats.came_before(model.trained.seen, hashes):
+                cause = f"The stream {quote(model.name)} has seen the pool. {doubt.cause}"
+                yield doubt._replace(cause=cause, declaration=doubt.declaration or "new_rows")
 
 
 def find_old_bound(

@@ -47,7 +47,7 @@ def verify_comparison(
         raise RpbError(f"this is not what was compared: {directory} holds {change}")
 
     settings = settings._replace(classes=record.classes if len(record.classes) > 1 else None)
-    again = comparing.start_comparison(models, data, pool, settings)
+    again = comparing.start_comparison(models, data, pool, settings, record.copy_rule)
     inspection.announced(again.record.reading)
     if again.record.plan.n != record.plan.n or not _are_alike(again.queue, stored.queue):
         directory.refuse(["the pool gives other disagreements, or another order, than it holds"])

@@ -11,9 +11,8 @@ import numpy as np
 
 from rpb_jax.base.errors import RpbError
 from rpb_jax.base.files import resolve_path
-from rpb_jax.data import clusters, doubts, hashing, inspection, labels, roles, stored_predictions
-from rpb_jax.data.copies import Copies
-from rpb_jax.data.dataset import Dataset, given_groups
+from rpb_jax.data import clusters, doubts, hashing, labels, roles, stored_predictions
+from rpb_jax.data.dataset import given_groups
 from rpb_jax.data.encoding.encoder import Encoder
 from rpb_jax.data.inputs import Inputs
 from rpb_jax.data.labels import Coded
@@ -188,39 +187,6 @@ def fingerprint_answers(answers: Values) -> str:
     digest = hashlib.sha256(json.dumps(names).encode())
     digest.update(np.ascontiguousarray(answers.codes, "<i4").data)
     return digest.hexdigest()
-
-
-def inspect_pool(
-    pool: Pool, outcomes: Sequence[np.ndarray]
-) -> tuple[inspection.Reading, inspection.Inspection]:
-    """Inspects the rows as all data are, but without labels, on which their order may not depend.
-
-    Args:
-      pool: The pool.
-      outcomes: What is known of each row in place of its label: an answer, or a disagreement.
-    """
-    if pool.options.copies == "once" and not pool.has_inputs:
-        raise RpbError(
-            "--copies=once knows copies by a table's other columns, and there are none, or too "
-            "many to search: give each example once."
-        )
-    if pool.inputs is None:
-        raised = () if pool.groups is None else tuple(clusters.groups_spelled_twice(pool.groups))
-        found = inspection.Inspection(Copies(np.arange(pool.rows)), raised)
-        reading = inspection.Reading(source=pool.source, form=("in memory",), rows=pool.rows)
-        return reading.counting(found, pool.groups), found
-    by_key = dict.fromkeys(pool.input_columns, "for the labeller")
-    ignored = set(map(column_key, items_of(pool.options.ignore_columns)))
-    by_key |= dict.fromkeys(pool.hidden_keys - ignored, "predictions")
-    by_key |= inspection.kinds_of(pool.label_column, pool.options.group_column, ())
-    no_labels = np.zeros(pool.rows, np.int8)
-    dataset = Dataset(
-        pool.source, pool.inputs, no_labels, groups=pool.groups, read_options=pool.options.given()
-    )
-    with_roles = by_key.keys() - set(pool.input_columns)
-    found = inspection.inspect(dataset, is_for_training=False, outcomes=outcomes, roles=with_roles)
-    reading = inspection.of_source(pool.source, pool.inputs, by_key)
-    return reading.counting(found, pool.groups), found
 
 
 def _read_source(

@@ -13,6 +13,7 @@ from rpb_jax.base.trees import by_path
 from rpb_jax.certificates.decisions import Decision
 from rpb_jax.data import Examples, labels, pool_classes
 from rpb_jax.data.encoding.profile import ColumnProfile, profile_of
+from rpb_jax.data.inputs import Inputs
 from rpb_jax.data.labels import Coded, Label
 from rpb_jax.data.messages import Doubt, listing, quote
 from rpb_jax.data.pool import Pool, fingerprint_answers
@@ -173,13 +174,17 @@ def _read_answers(
     return answers
 
 
-def _read_examples(trained: Predictor, data: object, pool: Pool) -> Examples:
+def read_inputs(trained: Predictor, data: object, pool: Pool) -> Inputs:
     """The pool as this run reads it when it predicts."""
     if isinstance(data, str | os.PathLike):
         given = pool.options.given()
         options = {name: given[name] for name in (*FILE_OPTIONS, "assume") if name in given}
         data = sources.read_inputs(data, options, trained.encoder)
-    examples = trained.encoder.examples_to_predict(data)
+    return trained.encoder.read(data)
+
+
+def _read_examples(trained: Predictor, data: object, pool: Pool) -> Examples:
+    examples = trained.encoder.examples_to_predict(read_inputs(trained, data, pool))
     if len(examples) != pool.rows:
         raise RpbError(f"one model reads {len(examples):,} rows of the pool, another {pool.rows:,}")
     return examples

@@ -17,9 +17,11 @@ from rpb_jax.certificates.comparison import (
 )
 from rpb_jax.certificates.replacement import Disagreements, choose_bets, tally_disagreements
 from rpb_jax.data import Reading, doubts, shuffling
+from rpb_jax.data.copies import CopyRule
 from rpb_jax.data.labels import Label
 from rpb_jax.data.messages import Doubt, quote
-from rpb_jax.data.pool import Pool, fingerprint_pool, inspect_pool
+from rpb_jax.data.pool import Pool, fingerprint_pool
+from rpb_jax.data.pool_inspection import inspect_pool
 from rpb_jax.data.stored_predictions import doubt_picked_rows
 from rpb_jax.engine import compared_models
 from rpb_jax.engine.compared_models import ComparedModel
@@ -58,6 +60,7 @@ class ComparisonRecord:
       dataset: The pool's name, for the reader; `fingerprint` identifies it.
       read_options: The options that it was read with.
       rows: The number of its rows.
+      copy_rule: Finds those that count again, where some are copies.
       input_columns: The keys of the columns that `fingerprint` covers, beside the groups.
       fingerprint: The hash of its rows, without labels and answers.
       models: The old model, and then the candidates.
@@ -71,6 +74,7 @@ class ComparisonRecord:
     dataset: str
     read_options: dict[str, str]
     rows: int
+    copy_rule: CopyRule
     input_columns: tuple[str, ...]
     fingerprint: str
     models: tuple[ModelRecord, ...]
@@ -134,9 +138,16 @@ class Start(NamedTuple):
 
 
 def start_comparison(
-    models: Sequence[ComparedModel], data: object, pool: Pool, settings: Settings
+    models: Sequence[ComparedModel],
+    data: object,
+    pool: Pool,
+    settings: Settings,
+    copy_rule: CopyRule | None = None,
 ) -> Start:
-    """Gets the answers, inspects the pool and shuffles it. No label has any part in that."""
+    """Gets the answers, inspects the pool and shuffles it. No label has any part in that.
+
+    `copy_rule` is that of a stored comparison, which is being made again.
+    """
     loss = settings.loss
     classes: tuple[Label, ...] = ()
     raised: tuple[Doubt, ...] = ()
@@ -150,7 +161,7 @@ def start_comparison(
     answers = compared_models.collect_answers(models, data, pool, classes, loss, key)
     old, *candidates = answers.by_model
     differs = np.logical_or.reduce([find_disagreements(old, new) for new in candidates])
-    reading, found = inspect_pool(pool, [old, differs])
+    reading, found = inspect_pool(pool, [old, differs], copy_rule)
     raised += (*answers.doubts, *pool.doubts, *found.doubts)
     if old.ndim == 1:
         raised += tuple(doubt_picked_rows([model.name for model in models], differs))
@@ -179,6 +190,7 @@ def start_comparison(
         dataset=pool.source,
         read_options=options,
         rows=pool.rows,
+        copy_rule=found.copies.rule,
         input_columns=pool.input_columns,
         fingerprint=fingerprint,
         models=described,

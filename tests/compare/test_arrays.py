@@ -9,6 +9,7 @@ import pytest
 
 import rpb_jax
 from rpb_jax import RpbError, RpbWarning, bounds, compare
+from rpb_jax.data import limits
 from tests.compare.pools import flip, labels_at, make_pool
 
 POOL, TRUTH = make_pool()
@@ -145,6 +146,21 @@ def test_one_random_row_of_each_group_counts_whether_or_not_it_disagrees():
     assert 200 < len(found.to_label) < 300 and "new group" in str(found)
 
 
+@pytest.mark.parametrize("is_large", [False, True])
+def test_copies_are_refused_or_count_once(is_large, monkeypatch, tmp_path):
+    monkeypatch.setattr(limits, "is_large", lambda *_: is_large)
+    twice = pd.concat([POOL, POOL], ignore_index=True)
+    with pytest.raises(RpbError, match="--copies"):
+        compare("old", "new", data=twice)
+    once = compare("old", "new", data=twice, copies="once", workdir=tmp_path)
+    assert once.certificate.n == 4000 and len(once.to_label) == np.sum(OLD != NEW)
+    assert rpb_jax.verify(tmp_path, twice) == once.certificate
+
+
+def test_a_column_that_is_the_same_in_all_rows_makes_no_copies():
+    assert compare("old", "new", data=POOL[["old", "new"]].assign(site="A")).certificate.n == 4000
+
+
 def test_costs_weigh_the_mistakes():
     costs = rpb_jax.Loss.from_costs([[0, 0.1], [1, 0]])
     cautious = np.where(np.arange(4000) % 10 == 0, "yes", OLD)
@@ -220,7 +236,6 @@ def test_a_certificate_about_something_else_is_not_carried(make, message):
         (("old", "new"), {}, "give them as `data`"),
         (("old", "newer"), {"data": POOL}, "no run's directory, and no column"),
         (("old", "old"), {"data": POOL}, "must all be different"),
-        (("old", "new"), {"data": pd.concat([POOL, POOL])}, "--copies"),
         (("old", "new"), {"data": POOL, "subgroup_columns": "town"}, "no meaning"),
     ],
 )

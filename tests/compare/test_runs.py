@@ -82,6 +82,16 @@ def test_the_rows_of_training_are_no_pool(folder):
         compare(folder / "old", folder / "new", data=seen)
 
 
+def test_a_stream_is_a_model_and_its_batches_are_no_pool(tmp_path):
+    settings = {"model": "linear", "epochs": 5, "scaling": "none", "learning_rate": 0.3}
+    stated = rpb_jax.streams.update_stored(tmp_path, blobs(), **settings)
+    found = compare(tmp_path, Y, data=X).certificate
+    assert found.old_bound.bound == stated.tightest
+    x, y = blobs()
+    with pytest.raises(RpbError, match="has seen the pool"):
+        compare(tmp_path, np.append(Y, y[:300]), data=np.concatenate([X, x[:300]]))
+
+
 def test_a_name_that_is_a_run_and_a_column_is_refused(folder, monkeypatch):
     monkeypatch.chdir(folder)
     pool = table(100, 2).assign(old="ant")
