@@ -17,8 +17,8 @@ def read_array(name: str, value: Any) -> Array:
     """`value` as an array of a type that JAX computes in. What is on the host stays there."""
     if isinstance(value, jax.Array):
         return value
-    if jax.export.is_symbolic_dim(value):
-        return jnp.asarray(value)
+    if any(jax.export.is_symbolic_dim(leaf) for leaf in jax.tree.leaves(value)):
+        return jnp.asarray(jax.tree.map(jnp.asarray, value))
     if any(np.ma.is_masked(leaf) for leaf in jax.tree.leaves(value)):
         raise RpbError(
             f"{name} has masked entries, and JAX would drop the mask: fill them, or pass the mask "

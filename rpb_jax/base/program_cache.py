@@ -7,6 +7,7 @@ another classifier than the user's. Here each call is traced, and programs are c
 
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -101,4 +102,4 @@ def _describe_array(array: Any) -> Hashable:
         return object()
     if isinstance(array, jax.Array) and is_key(array):
         array = jax.random.key_data(array)
-    return np.asarray(array).tobytes()
+    return hashlib.sha256(np.asarray(array).tobytes()).digest()

@@ -73,8 +73,8 @@ def measure_stage(
     `start` on. Every row gets `draws` fresh classifiers from the posterior, and as many from the
     prior, all independent. Measure once: the best of several measurements is no bound.
 
-    Source: Wu et al., Recursive PAC-Bayes (2024). The counts give the three empirical means of the
-    excess loss in Theorem 5.
+    Source: Wu et al., Recursive PAC-Bayes (2024). The counts give the three empirical means in
+    Theorem 5's bound on the excess loss, which is the first term of equation (2).
 
     Args:
       key: A JAX key. The draws also depend on `start` and on a hash of `x` and `y`, so one key may

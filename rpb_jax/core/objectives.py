@@ -155,7 +155,8 @@ def objective(
     A 0-1 loss has no gradient, so smooth stand-ins take the place of the three events'
     frequencies p. With γ = 0 this is the PAC-Bayes bound on the plain loss. It certifies nothing.
 
-    Source: Wu et al., Recursive PAC-Bayes (2024), Theorem 5.
+    Source: Wu et al., Recursive PAC-Bayes (2024), equation (4), which estimates the E_t of
+    Theorem 5 on the stage's chunk.
 
     Args:
       key: Decides the noise.
@@ -301,15 +302,19 @@ def _kl_gap(p: jax.Array, e: jax.Array) -> jax.Array:
 
     `bounds.kl_inverse_upper` proves its rounding, and for that would be a third of all that is
     compiled for a small network's step. An objective needs no proof.
+
+    JAX drops the rule below inside a loop that it has differentiated. The steps are smooth at the
+    root, so that their own derivatives are right then.
     """
+    widest = (1 - p) * (1 - 1e-5)
 
     def improve(_: int, gap: jax.Array) -> jax.Array:
         excess = -p * jnp.log1p(gap / p) - (1 - p) * jnp.log1p(-gap / (1 - p)) - e
-        return gap - jnp.maximum(excess, 0) * (p + gap) * (1 - p - gap) / gap
+        return jnp.minimum(gap - excess * (p + gap) * (1 - p - gap) / gap, widest)
 
     # Both lie above the root, from where the steps fall towards it, since the kl is convex.
     near = jnp.sqrt(2 * p * (1 - p) * e) + 2 * e
-    far = (1 - p) * (1 - jnp.maximum(jnp.exp((p * jnp.log(p) - e) / (1 - p)), 1e-5))
+    far = jnp.minimum((1 - p) * (1 - jnp.exp((p * jnp.log(p) - e) / (1 - p))), widest)
     return jax.lax.fori_loop(0, _NEWTON_STEPS, improve, jnp.minimum(near, far))
 
 

@@ -123,8 +123,8 @@ def recursion(
     stages, or a list with one for each. A call that traces to the same program as an earlier one
     is not compiled again.
 
-    Source: Wu et al., Recursive PAC-Bayes (2024), Theorem 5. Unequal shares, other inequalities
-    and the single network go beyond it.
+    Source: Wu et al., Recursive PAC-Bayes (2024), Theorem 5 and equation (3), which rest on the
+    decomposition (2). Unequal shares, other inequalities and the single network go beyond it.
 
     Args:
       key: A JAX key. The shuffle and the noise of measuring also depend on a hash of `x` and `y`.

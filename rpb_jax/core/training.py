@@ -83,8 +83,9 @@ def init(
 def first_update(optimizer: optax.GradientTransformation, variables: Variables) -> Any:
     """The optimizer's update for a made-up gradient. Refuses one that needs more than that."""
     try:
-        update = optax.with_extra_args_support(optimizer).update
-        return update(variables, optimizer.init(variables), variables, value=jnp.ones(()))
+        return _call_optimizer(
+            optimizer, variables, optimizer.init(variables), variables, jnp.ones(())
+        )
     except (AttributeError, TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise RpbError(
@@ -154,8 +155,8 @@ def update(
 
     own_copy = sharding.vary(state.variables, set(shards.axes))
     gradient, info = shards.average(jax.grad(value, has_aux=True)(own_copy))
-    updates, optimizer_state = optax.with_extra_args_support(optimizer).update(
-        gradient, state.optimizer, state.variables, value=info.objective
+    updates, optimizer_state = _call_optimizer(
+        optimizer, gradient, state.optimizer, state.variables, info.objective
     )
     variables = optax.apply_updates(state.variables, updates)
     return State(variables, optimizer_state, state.steps_done + 1, state.goal), info
@@ -221,7 +222,7 @@ def train_stage(
     read, so later ones may hold anything, even NaN. All numbers but `steps` and `batch_size` may be
     traced. Traced row numbers that are out of order give a posterior of NaN.
 
-    Source: Wu et al., Recursive PAC-Bayes (2024). The objective is E_t of Theorem 5.
+    Source: Wu et al., Recursive PAC-Bayes (2024), equation (4).
 
     Args:
       key: A JAX key. Every function and stage derives its own, so one key may be passed to all.
@@ -313,6 +314,19 @@ def descend(
     is_chunk = inputs.are_in_order(chunk, shards.count * sharding.count_rows(rows))
     variables = jax.tree.map(lambda leaf: jnp.where(is_chunk, leaf, jnp.nan), state.variables)
     return _named(parameterization, prior).posterior(variables, prior), info
+
+
+def _call_optimizer(
+    optimizer: optax.GradientTransformation,
+    gradient: Variables,
+    state: optax.OptState,
+    variables: Variables,
+    value: jax.Array,
+) -> tuple[Variables, optax.OptState]:
+    # Optax mixes its count of steps with floats, which strict promotion forbids.
+    with jax.numpy_dtype_promotion("standard"):
+        optimizer = optax.with_extra_args_support(optimizer)
+        return optimizer.update(gradient, state, variables, value=value)
 
 
 def _divide_among(shards: Shards, apply: Apply) -> Apply:

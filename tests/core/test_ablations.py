@@ -118,20 +118,28 @@ def test_a_limit_on_the_blocks_saves_memory_under_vmap_and_changes_no_count():
     assert memory[1] < memory[0] / 5
 
 
-@pytest.mark.parametrize("bound", ["kl", "lambda"])
-def test_a_gradient_through_a_stage_is_that_of_its_differences(bound):
+def held_out_loss(bound, shift):
+    mean = {"w": shift * jnp.zeros((4, 2)).at[0, 1].set(1), "b": jnp.zeros(2)}
+    settings = {"start": 0, "stop": 100, "optimizer": optax.sgd(2.0), "steps": 10}
     objective = functools.partial(core.objective, bound=bound)
+    posterior, _ = core.train_stage(
+        KEY, apply, Gaussian.around(mean, 0.5), X, Y, objective=objective, **settings
+    )
+    logits = apply(posterior.mean, X[100:])
+    return optax.softmax_cross_entropy_with_integer_labels(logits, Y[100:]).mean()
 
-    def held_out_loss(shift):
-        mean = {"w": shift * jnp.zeros((4, 2)).at[0, 1].set(1), "b": jnp.zeros(2)}
-        settings = {"start": 0, "stop": 100, "optimizer": optax.sgd(2.0), "steps": 10}
-        posterior, _ = core.train_stage(
-            KEY, apply, Gaussian.around(mean, 0.5), X, Y, objective=objective, **settings
-        )
-        logits = apply(posterior.mean, X[100:])
-        return optax.softmax_cross_entropy_with_integer_labels(logits, Y[100:]).mean()
 
-    both = jax.jit(jax.value_and_grad(held_out_loss))
+@pytest.mark.parametrize(
+    ("bound", "order"),
+    [
+        ("kl", 1),
+        pytest.param("lambda", 1, marks=pytest.mark.slow),
+        pytest.param("kl", 2, marks=pytest.mark.slow),
+    ],
+)
+def test_a_derivative_through_a_stage_is_that_of_its_differences(bound, order):
+    loss = functools.partial(held_out_loss, bound)
+    both = jax.jit(jax.value_and_grad(loss if order == 1 else jax.grad(loss)))
     np.testing.assert_allclose(both(0.3)[1], (both(0.31)[0] - both(0.29)[0]) / 0.02, rtol=0.01)
 
 

@@ -16,7 +16,11 @@ def objective(name):
     def of(risk, epsilon):
         # The label is the loss; with n = 1 and δ = 2, ε is the KL.
         batch, goal = core.Batch(x, jnp.reshape(risk, 1)), core.Goal(1, 1, delta=2)
-        options = {"kl": epsilon, "surrogate": lambda outputs, label: label, "bound": name}
+        options = {
+            "kl": epsilon,
+            "surrogate": lambda outputs, label: label + 0 * outputs[0],
+            "bound": name,
+        }
         key = jax.random.key(0)
         return core.objective(key, jnp.add, posterior, posterior, batch, goal, **options)[0]
 
