@@ -69,6 +69,7 @@ def build_network(
     input_dtype: Any = np.float32,
     *,
     packing: Packing | None = None,
+    for_training: bool = True,
 ) -> Network:
     """Makes a Bayesian network of a model, or refuses it with the reason.
 
@@ -79,10 +80,11 @@ def build_network(
       num_classes: The number of logits; None for outputs that a custom loss reads.
       input_dtype: The type of the encoded inputs.
       packing: The encoder's `packing`, for a model with several inputs.
+      for_training: False to open a stored run, whose complex weights may have stayed frozen.
     """
     model = model if isinstance(model, Model) else Model(model)
     example = jax.ShapeDtypeStruct(tuple(input_shape), np.dtype(input_dtype))
-    return _build(key, model, _Shapes(example, packing, num_classes))
+    return _build(key, model, _Shapes(example, packing, num_classes), for_training=for_training)
 
 
 @functools.lru_cache(maxsize=8)
@@ -104,7 +106,14 @@ def blank_network(
     )
 
 
-def _build(key: jax.Array, model: Model, shapes: _Shapes, *, is_blank: bool = False) -> Network:
+def _build(
+    key: jax.Array,
+    model: Model,
+    shapes: _Shapes,
+    *,
+    is_blank: bool = False,
+    for_training: bool = True,
+) -> Network:
     example, packing, num_classes = shapes
     with users_code(f"the model fails on inputs of shape {shapes.input_shape}"):
         model, adapted, name, brings_weights = _resolve(key, model, shapes)
@@ -115,6 +124,8 @@ def _build(key: jax.Array, model: Model, shapes: _Shapes, *, is_blank: bool = Fa
                 "or --never_saw_data, or pass a factory that draws them from `rngs` or `key`"
             )
         params, state = _zeros(jax.eval_shape(adapted.init, key)) if is_blank else adapted.init(key)
+        if for_training:
+            _check_real(params, model.frozen)
         mean, frozen = partition(params, _random_paths(params, model.frozen).__contains__)
         fixed = jax.tree.map(np.asarray, {"params": frozen, "state": state})
         is_built_in = type(model.definition).__module__.startswith("rpb_jax.")
@@ -217,18 +228,37 @@ def _share_an_array(params: PyTree, others: PyTree) -> bool:
     return any(np.unique(one).size > 1 and np.array_equal(one, other) for one, other in pairs)
 
 
-def _random_paths(params: PyTree, frozen: Sequence[str]) -> set[str]:
+def _unfrozen_leaves(params: PyTree, frozen: Sequence[str]) -> dict[str, jax.Array]:
+    """The parameters that none of the patterns names, by path."""
     leaves = by_path(params)
-    random = {
-        path for path, leaf in leaves.items() if jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
-    }
+    named = set()
     for pattern in frozen:
         matches = fnmatch.filter(leaves, pattern) + fnmatch.filter(
             leaves, pattern.rstrip("/") + "/*"
         )
         if not matches:
             raise RpbError(f"frozen names {pattern!r}, but the parameters are {', '.join(leaves)}")
-        random -= set(matches)
+        named.update(matches)
+    return {path: leaf for path, leaf in leaves.items() if path not in named}
+
+
+def _check_real(params: PyTree, frozen: Sequence[str]) -> None:
+    """Refuses complex weights, which would silently stay at their start."""
+    leaves = _unfrozen_leaves(params, frozen)
+    paths = [path for path, leaf in leaves.items() if jnp.iscomplexobj(leaf)]
+    if paths:
+        raise RpbError(
+            f"complex weights cannot be trained ({', '.join(paths)}): keep the real and the "
+            "imaginary part in an array each, or freeze them with Model(..., frozen=...)"
+        )
+
+
+def _random_paths(params: PyTree, frozen: Sequence[str]) -> set[str]:
+    random = {
+        path
+        for path, leaf in _unfrozen_leaves(params, frozen).items()
+        if jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+    }
     if not random:
         raise RpbError("the model has no parameter left to train")
     return random

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rpb_jax import Model, RpbWarning
+from rpb_jax import Model, RpbError, RpbWarning
 from rpb_jax.networks import CNN, build_network
 
 KEY = jax.random.key(0)
@@ -64,3 +64,16 @@ def test_a_bfloat16_model_is_known_despite_rounding_but_not_after_a_change():
     assert short.matches_probe(full.probe()[0])
     assert not full.matches_probe(short.probe()[0])
     assert not short.matches_probe(network(jnp.bfloat16, slope=0.1).probe()[0])
+
+
+def test_complex_weights_are_frozen_only_if_asked_or_stored_so():
+    def apply(params, x):
+        return jnp.abs(x @ params["phases"]) @ params["head"]
+
+    params = {"phases": np.full((4, 3), 1j, np.complex64), "head": np.ones((3, 2), np.float32)}
+    unasked = Model(apply, params, never_saw_data=True)
+    with pytest.raises(RpbError, match=r"complex weights cannot be trained \(phases\)"):
+        build_network(KEY, unasked, (4,), 2)
+    asked = Model(apply, params, frozen="phases", never_saw_data=True)
+    assert build_network(KEY, asked, (4,), 2).mean["phases"] is None
+    assert build_network(KEY, unasked, (4,), 2, for_training=False).mean["phases"] is None
