@@ -61,6 +61,7 @@ nav:
       - results/pretrained.md
       - results/serving.md
       - results/models.md
+      - results/core.md
       - results/streams.md
       - results/predictions.md
       - results/reading.md

@@ -9,7 +9,7 @@ from typing import Any
 
 from absl import app
 
-from experiments import common
+from experiments import common, core_tables
 from experiments.benchmark.speed import extrapolated_run
 from experiments.bound_studies.outcome import FAULT
 from experiments.paper import published
@@ -388,6 +388,9 @@ TABLES: dict[str, Callable[[], Rows]] = {
         reproduced,
         paper_cells,
         presets,
+        core_tables.core_transformer,
+        core_tables.core_measuring,
+        core_tables.core_memory,
         summary.table_ratios,
         summary.table_bounds,
         summary.table_public,

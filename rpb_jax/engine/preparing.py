@@ -134,16 +134,21 @@ def as_begun(
     return dataclasses.replace(network, units=started.units), sample
 
 
-def network_for(key: jax.Array | None, model: Model, encoder: Encoder) -> Network:
+def network_for(
+    key: jax.Array | None, model: Model, encoder: Encoder, *, is_new: bool = True
+) -> Network:
     """The network of a model, which may be a built-in model's name, for these inputs and classes.
 
     Pass no key if stored weights will replace the starting ones: a built-in model then draws none.
+    Unless the run `is_new`, its model is taken as it was when the run began.
     """
     classes = None if encoder.classes is None else len(encoder.classes)
     is_blank, key = key is None, derive(seed_key(0) if key is None else key, Purpose.INITIALISE)
     if not isinstance(name := model.definition, str):
         shape, dtype = encoder.input_shape, encoder.input_dtype
-        return build_network(key, model, shape, classes, dtype, packing=encoder.packing)
+        return build_network(
+            key, model, shape, classes, dtype, packing=encoder.packing, for_training=is_new
+        )
     if encoder.packing is not None:
         raise RpbError(
             f"x is several arrays, but the built-in model {name} takes one: join them, or pass "

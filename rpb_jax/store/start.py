@@ -114,7 +114,8 @@ def built_network(
         if model.definition not in (None, name, name.partition("_")[2]):
             raise RpbError(f"{directory} was made with model = {name}, not {model.definition}")
         model = dataclasses.replace(model, definition=name)
-    return network_for(key, dataclasses.replace(model, never_saw_data=True), encoder)
+    model = dataclasses.replace(model, never_saw_data=True)
+    return network_for(key, model, encoder, is_new=False)
 
 
 def with_stored_values(directory: Directory, network: Network) -> Network:

@@ -37,6 +37,7 @@ SMALL_FLAGS = {
     "bound_studies.localized_prior": ["--repeats=1"],
     "bound_studies.variance": [],
     "streams.validity": ["--streams=40"],
+    "core_devices": ["--device_rows=640", "--device_rounds=1"],
     "many_predictions": ["--rows=10000"],
     "reading": ["--shrink=100", "--rounds=1"],
     "pipeline_validity": ["--trials=12"],
@@ -82,6 +83,7 @@ def test_every_command_has_a_test():
         "pretrained",
         "accelerator",
         "core_example",
+        "core_transformer",
     }
 
 
@@ -176,6 +178,20 @@ def test_the_example_of_the_core_certifies_digits(checkout):
     bounds = json.loads(run(checkout, "core_example", "--dataset=mnist_sample").stdout)["bounds"]
     assert len(bounds) == 5
     assert 0.1 < bounds[-1] < min(bounds[0], 0.5)
+
+
+@pytest.mark.studies
+def test_the_transformer_learns_texts_on_several_devices(checkout):
+    texts = checkout / "texts"
+    texts.mkdir()
+    lines = [f"my {topic} number {i},{topic}\n" for i in range(201) for topic in ("card", "loan")]
+    for name in ("train.csv", "test.csv"):
+        (texts / name).write_text("text,category\n" + "".join(lines))
+    path = result_of(checkout, "core_transformer")
+    edit_json(path, lambda entries: entries.pop("split-kl"))
+    run(checkout, "core_transformer", f"--texts_dir={texts}", "--transformer_steps=40")
+    found = read_json(path)["split-kl"]
+    assert found["n"] == [400, 160, 120] and found["test_error"] < found["tightest"][-1] < 0.4
 
 
 @pytest.mark.studies
