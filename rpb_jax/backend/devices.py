@@ -34,7 +34,7 @@ class Devices:
     @property
     def platform(self) -> str:
         """The kind of device: "cpu", "gpu" or "tpu"."""
-        return self.mesh.devices.flat[0].platform
+        return jax.default_backend()
 
     @property
     def shards(self) -> Shards:

@@ -315,7 +315,9 @@ def _kl_gap(p: jax.Array, e: jax.Array) -> jax.Array:
     # Both lie above the root, from where the steps fall towards it, since the kl is convex.
     near = jnp.sqrt(2 * p * (1 - p) * e) + 2 * e
     far = jnp.minimum((1 - p) * (1 - jnp.exp((p * jnp.log(p) - e) / (1 - p))), widest)
-    return jax.lax.fori_loop(0, _NEWTON_STEPS, improve, jnp.minimum(near, far))
+    # On a GPU the loop would be a fifth of a small step's kernels. A CPU compiles it sooner.
+    unroll = jax.default_backend() != "cpu"
+    return jax.lax.fori_loop(0, _NEWTON_STEPS, improve, jnp.minimum(near, far), unroll=unroll)
 
 
 @_kl_gap.defjvp

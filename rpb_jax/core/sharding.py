@@ -200,8 +200,8 @@ def count_rows(rows: PyTree) -> int:
 
 
 def take_rows(rows: PyTree, positions: jax.Array) -> PyTree:
-    """The rows at these positions."""
-    return jax.tree.map(lambda leaf: leaf[positions], rows)
+    """The rows at these positions, which may be traced even where the rows are NumPy's."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[positions], rows)
 
 
 def select_rows(mask: jax.Array, one: jax.Array, other: jax.Array) -> jax.Array:
