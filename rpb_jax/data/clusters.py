@@ -1,4 +1,4 @@
-"""Rows that are alike for sharing an identifier, or for their place in a sorted file."""
+"""What the rules on repeated rows share: names of identifiers and groups, and what is few."""
 
 import dataclasses
 import math

@@ -41,7 +41,12 @@ def numbers_in(record):
 def test_no_file_holds_a_rare_value_or_a_single_cell(tmp_path):
     rows = table()
     run = rpb_jax.train(
-        (rows, None), "linear", label_column="label", label_statistics=True, workdir=tmp_path
+        (rows, None),
+        "linear",
+        label_column="label",
+        label_statistics=True,
+        workdir=tmp_path,
+        assume="known:payer",
     )
     rpb_jax.export(run, tmp_path / "model.onnx", rows.assign(payer=["Jane Roe", *rows.payer[1:]]))
     rpb_jax.report(tmp_path)
@@ -71,7 +76,9 @@ def test_groups_are_counted_and_not_their_rows(people, is_stored):
 
 def test_only_the_reserved_rows_are_counted():
     names = [f"town {i % 100}" for i in range(1000)]
-    dataset = data.from_arrays({"town": names, "size": np.sin(range(1000))}, np.arange(1000) % 2)
+    dataset = data.from_arrays(
+        {"town": names, "size": np.sin(range(1000))}, np.arange(1000) // 100 % 2
+    )
     sizes = [
         len(
             data.prepare(dataset, n_reserved=n).encoder.to_json()["inputs"]["columns"][1][

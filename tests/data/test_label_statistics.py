@@ -82,9 +82,11 @@ def test_a_pair_of_columns_gets_a_statistic_if_neither_tells_anything_alone():
 def test_a_regression_and_many_classes_get_statistics():
     x, _, shop = shops()
     prices = np.random.default_rng(2).normal(1e6, 1e3, size=400)[shop]
-    inputs, labels = means(prepared(x, prices, regression=True).train, range(FIRST, N))
+    inputs, labels = means(
+        prepared(x, prices, regression=True, assume="known:shop").train, range(FIRST, N)
+    )
     assert np.corrcoef(inputs, labels)[0, 1] > 0.95
-    sample = prepared(x, shop % 7)
+    sample = prepared(x, shop % 7, assume="known:shop")
     inputs, labels = sample.train.take(np.arange(FIRST, N))
     assert len(set(zip(inputs[:, -8:-1].argmax(1).tolist(), labels.tolist(), strict=True))) < 15
 

@@ -1,0 +1,1 @@
+"""How often the inspection is right on real tables."""
