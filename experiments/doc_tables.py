@@ -12,6 +12,7 @@ from absl import app
 from experiments import common, core_tables
 from experiments.benchmark.speed import extrapolated_run
 from experiments.bound_studies.outcome import FAULT
+from experiments.inspection.summary import refusals
 from experiments.paper import published
 from experiments.tables import sources, summary
 
@@ -412,6 +413,7 @@ TABLES: dict[str, Callable[[], Rows]] = {
         million_rows,
         pretrained,
         many_predictions,
+        refusals,
         reading,
         growing,
         regression_ratios,

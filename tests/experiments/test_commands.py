@@ -78,6 +78,7 @@ def test_every_command_has_a_test():
         "paper.tables",
         "paper.unsampled",
         "regression",
+        "inspection",
         "tables.ablation",
         "doc_tables",
         "pretrained",
@@ -128,6 +129,22 @@ def test_the_study_of_regression_gives_bounds_above_the_true_errors(checkout):
     run(checkout, "regression", "--regressions=computers", "--repeats=9")
     added = [e for n, e in read_json(result_of(checkout, "regression")).items() if "seed 9" in n]
     assert len(added) == 3 and all(e["test_error"] < e["bound"] < 0.4 for e in added)
+
+
+@pytest.mark.studies
+def test_the_study_of_the_inspection_records_what_a_user_is_told(checkout):
+    (checkout / "rdatasets.py").write_text(
+        "import numpy, pandas\n"
+        "def data(package, name):\n"
+        "    rows = numpy.arange(400)\n"
+        "    cow = rows // {'herd': 8, 'market': 1}[name] * 7919 % 1000\n"
+        "    return pandas.DataFrame({'cow': cow, 'x': numpy.sin(rows), 'diet': cow**2 % 7 % 2})\n"
+    )
+    cases = "table,label,ignored,subject\nfarm/herd,diet,,cow\nfarm/market,diet,cow,\n"
+    (checkout / "farm.csv").write_text(cases)
+    run(checkout, "inspection", "--table_list=farm.csv")
+    found = read_json(result_of(checkout, "inspection.farm"))
+    assert "'cow'" in found["farm/herd"]["refusal"] and found["farm/market"]["refusal"] is None
 
 
 @pytest.mark.studies
