@@ -69,7 +69,7 @@ def _counters(excerpt: Excerpt) -> Iterator[tuple[str, str]]:
     if len(excerpt.rows) < _FEWEST_ROWS:
         return
     labels = excerpt.outcomes[0][excerpt.rows]
-    changes = np.count_nonzero(labels[1:] != labels[:-1])
+    changes = int(np.count_nonzero(labels[1:] != labels[:-1]))
     are_sorted = 0 < changes < min(3 * len(np.unique(labels)), len(labels) / 10)
     passes = 0
     for heading in _inputs(excerpt):

@@ -92,7 +92,7 @@ def test_an_export_takes_a_files_raw_names_and_cells_and_many_categories(tmp_pat
     shop = rng.integers(600, size=9000)
     rows = pd.DataFrame({"Shop  name ": [f"Café\xa0No {i} " for i in shop], "label": shop % 2})
     rows.to_csv(tmp_path / "t.csv", index=False)
-    run = rpb_jax.train(tmp_path / "t.csv", "linear")
+    run = rpb_jax.train(tmp_path / "t.csv", "linear", assume="known:shop name")
     session = session_of(run, tmp_path / "m.onnx", tmp_path / "t.csv")
     [name] = (
         each["name"] for each in json.loads(session.get_modelmeta().custom_metadata_map["inputs"])
