@@ -177,7 +177,9 @@ def _seed_alone(run: rpb_jax.Run, rows: Rows, seed: int) -> bool:
 def _statistics_of_all_rows(run: rpb_jax.Run, rows: Rows, seed: int) -> bool:
     """No classifier errs on less than a third of these examples."""
     dataset = data.from_arrays(rows.x, rows.y)
-    leaked = data.prepare(dataset, n_reserved=len(rows.y), label_statistics=True).encoder
+    fitted = data.prepare(dataset, n_reserved=len(rows.y), label_statistics=True).encoder
+    # An encoder that knows its rows is refused. The fault needs one that has forgotten them.
+    leaked = dataclasses.replace(fitted, fitted_on=None)
     return _below(_in_parts(rows, seed, run.plan, RECIPE, encoder=leaked), 1 / 3)
 
 
