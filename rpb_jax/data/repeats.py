@@ -20,6 +20,7 @@ _FALSE_TO_MERGE = 0.05
 _FALSE_TO_REFUSE = 0.004
 _NEARLY_ALL = 0.95
 _FEWEST_FOR_A_PATTERN = 20  # different rows, which never all occur twice by chance
+_MOST_FACTORS = 2  # columns whose values may be the levels of an experiment
 _MOST_CLASSES = 1000  # that are looked at one by one
 _MOST_CELLS_JUDGED = 2**21
 _COMMONEST_JUDGED = 1024
@@ -130,7 +131,7 @@ class Repeats:
             return False
         with_labels = hashing.with_labels(self.view.hashes[self.rows], self.labels)
         times = np.unique(with_labels, return_counts=True)[1]
-        return len(times) == 1 or _count_rounds(times) > 1
+        return (len(times) == 1 and self.view.width > 0) or _count_rounds(times) > 1
 
     @functools.cached_property
     def _expected(self) -> tuple[np.ndarray, np.ndarray]:
@@ -167,6 +168,11 @@ class Repeats:
         differs = self.labels != self.labels[self.first[self.sets]]
         return np.bincount(self.sets, differs.reshape(len(differs), -1).any(axis=1)) > 0
 
+    def _are_levels(self) -> bool:
+        """Whether the inputs are a few values with varying labels, as an experiment's doses are."""
+        are_few = 0 < self.view.width <= _MOST_FACTORS and len(self.times) < _FEWEST_FOR_A_PATTERN
+        return are_few and bool(np.mean(self._have_several_labels) > 0.5)
+
     def _are_common(self) -> np.ndarray:
         """The sets that are far larger than copying made the others, as a row of defaults is."""
         usual = np.median(self.times[self.times > 1])
@@ -179,6 +185,8 @@ class Repeats:
 
         Of very many, the commonest are judged, and a sample of the others. The rest weigh 0.
         """
+        if self._are_levels():
+            return np.bincount(sets, minlength=len(self.times)), self.times / len(self.rows)
         most = max(ROWS_SAMPLED, _MOST_CELLS_JUDGED // max(self.view.width, 1))
         sets = sets[np.argsort(-self.times[sets], kind="stable")]
         others = sets[_COMMONEST_JUDGED:]

@@ -317,21 +317,29 @@ class Shuffled:
         if not self._about(encoder, n_reserved)[0]:
             return encoder
         copies = self._inspection.copies
+        seen_rows = copies.hashes[self._reserved(n_reserved).rows]
+        origin = FittedOn(self.seed, n_reserved, self._digest_of_first(self.units, n_reserved))
         return dataclasses.replace(
-            encoder,
-            fitted_on=FittedOn(copies.digest, self.fingerprint, self.seed, n_reserved),
-            seen_rows=copies.hashes[self._reserved(n_reserved).rows],
+            encoder, fitted_on=origin, seen_rows=seen_rows, data_digest=copies.digest
         )
+
+    def _digest_of_first(self, units: Units, n: int) -> str:
+        hashes = self._inspection.copies.hashes[units.rows[: units.rows_before(n)]]
+        return f"{hashing.digest(hashes):016x}"
 
     def count_seen_by(self, encoder: Encoder) -> int:
         """How many first units a given encoder was fitted on. It is refused if it saw others."""
         origin = encoder.fitted_on
         if origin is None:
             return 0
-        if (origin.fingerprint, origin.seed) == (self.fingerprint, self.seed):
-            return origin.n_reserved
         copies = self._inspection.copies
-        has_seen_rows = copies.have_digest(origin.digest)
+        as_then = shuffling.shuffled(
+            copies.rows, self.dataset.groups, origin.seed, self.fingerprint
+        )
+        has_seen_rows = self._digest_of_first(as_then, origin.n_reserved) == origin.digest
+        if has_seen_rows and origin.seed == self.seed:
+            return origin.n_reserved
+        has_seen_rows |= copies.have_digest(encoder.data_digest)
         if encoder.seen_rows is not None:
             seen, times = np.unique(encoder.seen_rows, return_counts=True)
             has_seen_rows |= overlap.count_overlap(seen, times, copies.hashes[copies.rows]) > 0

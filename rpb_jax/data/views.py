@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import numpy as np
 
 from rpb_jax.data import chance, clusters, hashing
+from rpb_jax.data.excerpts import MOST_COLUMNS
 from rpb_jax.data.inputs import Inputs
 from rpb_jax.data.labels import Coded
 from rpb_jax.data.pictures import Pictures
@@ -25,7 +26,7 @@ class View:
       hashes: Equal where the rows are.
       columns_at: The cells of some rows, by which chance is judged. None for pictures, which are
         never equal by chance.
-      width: How many columns that gives.
+      width: How many columns are compared. Pictures count as the widest of tables.
       own_numbers: The names of the columns that are disregarded, since each row has its own value.
       disregards_outputs: Whether the rows have predictions, which are not compared.
       classes: Each row's class, where the data set's labels do not name it.
@@ -52,7 +53,7 @@ def exact_view_of(x: Inputs) -> View:
     """The rows as they are."""
     hashes = hashing.input_hashes(x)
     if isinstance(x, Pictures):
-        return View(hashes, None, 0)
+        return View(hashes, None, MOST_COLUMNS)
     width = len(_columns_at(x, (), np.arange(1)))
     return View(hashes, functools.partial(_columns_at, x, ()), width)
 

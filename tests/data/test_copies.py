@@ -51,6 +51,8 @@ def test_a_designed_experiment_has_equal_inputs_and_no_copies():
     rows = pd.DataFrame({"dose": np.arange(300) % 10, "week": np.arange(300) // 10 % 5})
     rows["label"] = np.random.default_rng(0).normal(size=300)
     assert len(prepare(rows, regression=True).train) == 300
+    doses = rows[["label"]].assign(dose=np.tile([0.0137, 0.41283, 3.77191], 100))
+    assert len(prepare(doses, regression=True).train) == 300
 
 
 def test_once_keeps_a_random_row_in_whatever_order_they_stand():
@@ -133,6 +135,9 @@ def test_once_holds_for_its_file_and_not_for_new_data(tmp_path):
     stacked(measured(90, 1), measured(90, 1)).to_csv(tmp_path / "new.csv", index=False)
     run = rpb_jax.train(tmp_path / "first.csv", workdir=tmp_path / "run", copies="once", **QUICK)
     assert rpb_jax.verify(tmp_path / "run", tmp_path / "first.csv") == run.certificate
+    reordered = data.from_arrays(measured(150)[::-1], None, label_column="label")
+    with pytest.raises(RpbError, match="fitted on some of these rows"):
+        data.prepare(reordered, encoder=rpb_jax.load_run(tmp_path / "run").encoder)
     for new in (tmp_path / "new.csv", pd.read_csv(tmp_path / "new.csv")):
         with pytest.raises(RpbError, match="examples repeat"):
             rpb_jax.check(run, new)
@@ -223,10 +228,9 @@ def test_an_encoder_is_not_taken_as_fitted_elsewhere_if_it_saw_these_rows():
     for encoder in (own.encoder, stored):
         assert encode(rows, encoder).n_reserved == own.n_reserved > 0
         assert encode(measured(seed=1), encoder).n_reserved == 0
-        for same, seed in ((rows, 1), (rows[::-1], 0)):
-            with pytest.raises(RpbError, match="--assume=fitted_elsewhere"):
-                encode(same, encoder, seed)
-    for overlapping in (rows[:400], stacked(rows, measured(seed=1))):
+        with pytest.raises(RpbError, match="--assume=fitted_elsewhere"):
+            encode(rows, encoder, seed=1)
+    for overlapping in (rows[::-1], rows[:400], stacked(rows, measured(seed=1))):
         with pytest.raises(RpbError, match="fitted on some of these rows"):
             encode(overlapping, own.encoder)
     declared = encode(rows, stored, seed=1, assume="fitted_elsewhere")

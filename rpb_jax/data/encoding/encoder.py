@@ -122,6 +122,7 @@ class Encoder:
         but for those of its `public_columns`.
       fitted_on: The data that it was fitted on; None if it depends on none, or does not say.
       seen_rows: The hashes of the rows that it was fitted on. They are never stored.
+      data_digest: A hash of the whole data set that those came from. A run's manifest stores it.
     """
 
     _encoding: Encoding = dataclasses.field(repr=False)
@@ -137,6 +138,7 @@ class Encoder:
     is_anonymous: bool = dataclasses.field(default=False, compare=False)
     fitted_on: FittedOn | None = dataclasses.field(default=None, compare=False)
     seen_rows: np.ndarray | None = dataclasses.field(default=None, compare=False)
+    data_digest: str | None = dataclasses.field(default=None, compare=False)
 
     @property
     def feature_map(self) -> dict[str, Any] | None:

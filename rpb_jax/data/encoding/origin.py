@@ -5,16 +5,14 @@ import dataclasses
 
 @dataclasses.dataclass(frozen=True)
 class FittedOn:
-    """The examples that an encoder has seen. No single row can be told from it.
+    """The rows that an encoder has seen. Like the encoder, it depends on no others.
 
     Attributes:
-      digest: A hash of the data set's rows, in any order.
-      fingerprint: That of its rows in their order. With the seed, it decides the shuffle.
       seed: The seed of the shuffle.
       n_reserved: How many first units of that shuffle it was fitted on.
+      digest: One hash of all their rows.
     """
 
-    digest: str | None
-    fingerprint: str
     seed: int
     n_reserved: int
+    digest: str
