@@ -71,6 +71,8 @@ def read_encoder(directory: Directory, feature_map: FeatureMap | None = None) ->
     if directory.kind is Kind.RUN:
         manifest = directory.record(Kind.RUN.manifest, RunManifest)
         encoder = upgrade.add_guessed_code_page(encoder, manifest)
+        if manifest.reading is not None:
+            encoder = dataclasses.replace(encoder, data_digest=manifest.reading.digest)
     return encoder if feature_map is None else encoder.with_feature_map(feature_map)
 
 
