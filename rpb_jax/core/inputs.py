@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
 from rpb_jax.base.arrays import Array, is_complex, is_traced, read_array, read_number
 from rpb_jax.base.errors import RpbError
@@ -32,7 +31,8 @@ BETWEEN = Range("strictly between 0 and 1", lambda value: (value > 0) & (value <
 def read_rows(x: PyTree, y: PyTree) -> tuple[PyTree, PyTree]:
     """The inputs and the labels, each an array or a PyTree of arrays, with the same rows."""
     y = _read_tables("y", y, None)
-    y = jax.tree.map(lambda leaf: leaf.astype(np.int32) if leaf.dtype == bool else leaf, y)
+    if jax.tree_util.all_leaves([y]) and y.dtype == bool:  # They are the classes 0 and 1.
+        y = y.astype(np.int32)
     rows = {leaf.shape[:1] for leaf in jax.tree.leaves(y)}
     x = _read_tables("x", x, rows)
     rows |= {leaf.shape[:1] for leaf in jax.tree.leaves(x)}
@@ -81,7 +81,7 @@ def read_posterior(name: str, posterior: Any) -> Posterior:
 
 
 def _read_gaussian(name: str, gaussian: Gaussian) -> Gaussian:
-    if jax.tree.structure(gaussian.mean) != jax.tree.structure(gaussian.std):
+    if len({jax.tree.structure(part) for part in gaussian}) > 1:
         raise RpbError(
             f"{name}'s std must be a PyTree like its mean: Gaussian.around(mean, std) makes one"
         )
@@ -121,7 +121,7 @@ def read_setting(name: str, value: Any, allowed: Range) -> Array:
     """One number. It is refused if it is known to lie outside its range."""
     number = read_number(name, value)
     check_range(name, number, allowed)
-    return number
+    return number if is_traced(number) else np.asarray(number)
 
 
 def check_range(name: str, values: Array, allowed: Range) -> None:
@@ -143,7 +143,7 @@ def read_size(name: str, size: Any) -> int:
     return int(size)
 
 
-def read_row_numbers(n: int, /, **places: ArrayLike) -> Array:
+def read_row_numbers(n: int, /, **places: Any) -> Array:
     """These row numbers in one array. Known ones must rise strictly, from 0 to at most n."""
     arrays = [read_array(name, place).reshape(-1) for name, place in places.items()]
     is_whole = all(array.size and jnp.issubdtype(array.dtype, np.integer) for array in arrays)

@@ -48,7 +48,7 @@ class Measurement(NamedTuple):
 
     apply: sampling.Apply
     loss: PerExample
-    count: Count
+    count_block: Count
     draws: int
     block_bytes: int | None
 
@@ -225,10 +225,12 @@ def count_in_blocks(
         return Losses(own, other, (places >= own_start)[:, None], coin_keys)
 
     def add_block(block: jax.Array, total: jax.Array) -> jax.Array:
-        counts = measurement.count(score_block(block), gamma)
+        counts = measurement.count_block(score_block(block), gamma)
         return bounds.mark_invalid(total + counts, (counts >= 0).all() & (total >= 0).all())
 
-    zeros = sharding.vary(_count_nothing(measurement.count, data_key), sharding.varying_axes(rows))
+    zeros = sharding.vary(
+        _count_nothing(measurement.count_block, data_key), sharding.varying_axes(rows)
+    )
     needed = -((own_start - own_rows) // size)
     total = compiling.repeat(add_block, zeros, -(-own_rows // size), needed)
     return bounds.mark_invalid(shards.sum(total), counts_fit)

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from rpb_jax import sampling
+from rpb_jax.base import compiling
 from rpb_jax.base.arrays import as_float, float_type, read_array
 from rpb_jax.base.errors import RpbError
 from rpb_jax.base.trees import PyTree
@@ -78,6 +79,11 @@ class DividedApply:
 
     def __call__(self, params: PyTree, x: PyTree) -> jax.Array:
         return self.apply(params, x)  # type: ignore[operator]
+
+
+def divide_among(shards: Shards, apply: sampling.Apply) -> sampling.Apply:
+    """The `apply` that an objective gets on these shards."""
+    return DividedApply(apply, shards) if shards.axes else apply
 
 
 def read_batch(batch: Batch) -> Batch:
@@ -183,6 +189,10 @@ def objective(
     batch = jax.tree.map(jnp.asarray, read_batch(batch))
     posterior = inputs.read_posterior("posterior", posterior)
     prior = inputs.read_posterior("prior", prior)
+    if sharding.find_mesh(batch) is not None:
+        options = {"surrogate": surrogate, "bound": bound, "loss": loss, "outputs": outputs}
+        numbers = {"goal": read_goal(goal), "kl": kl, "class_weights": class_weights}
+        return _divide_objective(key, apply, posterior, prior, batch, numbers, options)
     stand_in = surrogates.named(surrogate)
     reference_key = noise.training_fold_in(key, _REFERENCE_KEY)
 
@@ -218,6 +228,26 @@ def objective(
     weights = jnp.stack([gamma, 1 - gamma, gamma])
     value = jnp.sum(weights * _bound_named(bound)(risks, epsilon)) - gamma
     return value, Info(value, jnp.sum(weights * risks) - gamma, cast(kl), error)
+
+
+def _divide_objective(
+    key: jax.Array,
+    apply: sampling.Apply,
+    posterior: Posterior,
+    prior: Posterior,
+    batch: Batch,
+    numbers: dict[str, Any],
+    options: dict[str, Any],
+) -> tuple[jax.Array, Info]:
+    """`objective` for a batch on a mesh. Its other arguments are `numbers` or static `options`."""
+
+    def run(shards: Shards, shared: tuple, batch: Batch) -> tuple[jax.Array, Info]:
+        key, posterior, prior, numbers = shared
+        divided = divide_among(shards, apply)
+        return objective(key, divided, posterior, prior, shards.gather(batch), **numbers, **options)
+
+    shared = key, posterior, prior, numbers
+    return sharding.run_on_shards(compiling.Runs.LONG, run, shared, batch, None)
 
 
 def _read_outputs(drawn: Outputs | jax.Array, batch: Batch) -> Outputs:

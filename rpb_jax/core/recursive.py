@@ -74,14 +74,14 @@ class _Task(NamedTuple):
 
 
 class _Stage(NamedTuple):
-    """What a stage gives, or with a first axis all. The last two are for a single network."""
+    """What a stage gives, or with a first axis all. `kl` is None if the host must compute it."""
 
     posterior: Posterior
     counts: jax.Array
+    kl: jax.Array | None
     n: jax.Array
     info: Info
     network: PyTree
-    log_ratio: jax.Array | None
 
 
 def recursion(
@@ -195,7 +195,10 @@ def recursion(
         (settings.x, settings.y),
         axis_name,
     )
-    kl, found, upper = _certify(settings, stages)
+    kl = stages.kl
+    if kl is None:
+        kl = _compute_kl_on_host(settings.prior, stages.posterior)
+    found, upper = _certify(settings, stages.counts, kl, stages.n)
     return Recursion(
         posteriors=stages.posterior,
         counts=stages.counts,
@@ -241,7 +244,7 @@ def _run_stages(
 
     def run_stage(descent: Descent, before: tuple, task: _Task) -> tuple[tuple, _Stage]:
         prior, previous_network = before
-        n_eval = n - task.start
+        n_eval = n - jnp.asarray(task.start)
         goal = Goal(n_eval, descent.steps, task.training_gamma, task.kl_weight, task.training_delta)
         posterior, info = training.descend(
             shards,
@@ -255,18 +258,21 @@ def _run_stages(
             is_plain=not settings.excess,
         )
         network = None
-        log_ratio = None
+        kl = None
         sides = posterior, prior
         if is_single:
             network_key = keys.labelled(data_key, keys.Label.NETWORK, task.start)
-            network, log_ratio = posterior.pure_sample_with_log_ratio(network_key, prior)  # type: ignore[attr-defined]
+            network, kl = posterior.pure_sample_with_log_ratio(network_key, prior)  # type: ignore[attr-defined]
             sides = _as_point(network), _as_point(previous_network)
+        elif hasattr(posterior, "pure_kl"):
+            # Never the KL of training, which a family may approximate.
+            kl = posterior.pure_kl(prior)
         first_counted = jnp.where(task.share == 0, n, task.start)
         counts = measuring.count_in_blocks(
             shards, data_key, measurement, *sides, rows, first_counted, task.gamma
         )
         info = Info(*(_pad_with_nan(curve, most_steps) for curve in info))
-        return (posterior, network), _Stage(posterior, counts, n_eval, info, network, log_ratio)
+        return (posterior, network), _Stage(posterior, counts, kl, n_eval, info, network)
 
     # Stages in a row that are trained alike share one compiled loop.
     carry = first_prior, first_prior.mean if is_single else None
@@ -281,7 +287,7 @@ def _run_stages(
     stages = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)
 
     counts = stages.counts
-    if measurement.count is measuring.count_errors:
+    if measurement.count_block is measuring.count_errors:
         # B_1 is about the plain loss, so it does not matter where π_0 errs.
         counts = counts.at[0].set(jnp.pad(counts[0, :2] + counts[0, 2:], (0, 2)))
     is_split = inputs.are_in_order(jnp.pad(tasks.stop, (1, 0)), n)
@@ -297,56 +303,43 @@ def _pad_with_nan(curve: jax.Array, length: int) -> jax.Array:
     return jnp.pad(curve, (0, length - len(curve)), constant_values=jnp.nan)
 
 
-def _certify(settings: Settings, stages: _Stage) -> tuple[jax.Array, bounds.StageBounds, jax.Array]:
-    """Each stage's KL, its bounds, and the tightest in the loss's own units."""
-    known_kl = stages.log_ratio
-    if known_kl is None and not hasattr(settings.prior, "pure_kl"):
-        known_kl = _compute_kl_on_host(settings.prior, stages.posterior)
+def _certify(
+    settings: Settings, counts: jax.Array, kl: jax.Array, n: jax.Array
+) -> tuple[bounds.StageBounds, jax.Array]:
+    """The stages' bounds, and the tightest in the loss's own units."""
 
-    def account(
-        stages: _Stage, first_prior: Posterior, kl: Array | None, budget: dict[str, Array]
-    ) -> tuple[jax.Array, bounds.StageBounds, jax.Array]:
-        if kl is None:
-            # Never the KL of training, which a family may approximate.
-            priors = _stack_priors(first_prior, stages.posterior)
-            kl = jax.vmap(lambda own, prior: own.pure_kl(prior))(stages.posterior, priors)
+    def account(numbers: dict[str, Array]) -> tuple[bounds.StageBounds, jax.Array]:
         found = bounds.stage_bounds(
-            stages.counts,
-            kl=kl,
-            n=stages.n,
+            **numbers,
             inequality=settings.inequality,
             single=settings.classifier == "single",
             draws=settings.draws,
-            **budget,
         )
         if settings.clip_at is None:
-            return kl, found, found.tightest
+            return found, found.tightest
         limit = jnp.asarray(settings.clip_at, found.tightest.dtype)
-        return kl, found, round_up(found.tightest * limit)
+        return found, round_up(found.tightest * limit)
 
-    budget = {
+    numbers = {
+        "counts": counts,
+        "kl": kl,
+        "n": n,
         "gamma": settings.gamma,
         "delta": settings.delta,
         "delta_mc": settings.delta_mc,
         "shares": settings.shares,
     }
-    return program_cache.run(compiling.Runs.ONCE, account, stages, settings.prior, known_kl, budget)
+    return program_cache.run(compiling.Runs.ONCE, account, numbers)
 
 
-def _stack_priors(first_prior: Posterior, posteriors: Posterior) -> Posterior:
-    """π_0 … π_{T−1}."""
-    return jax.tree.map(
-        lambda first, later: jnp.concatenate([first[None], later[:-1]]), first_prior, posteriors
-    )
-
-
-def _compute_kl_on_host(first_prior: Posterior, posteriors: Posterior) -> np.ndarray:
+def _compute_kl_on_host(first_prior: Posterior, posteriors: Posterior) -> jax.Array:
     if is_traced(posteriors):
         raise RpbError(
             f"{type(posteriors).__name__} has no pure_kl(prior), and its kl is for the host: give "
             "it one that JAX can trace, or call recursion outside jit and vmap"
         )
     stacked, structure = jax.tree.flatten(posteriors)
-    chain = [first_prior, *map(structure.unflatten, zip(*stacked, strict=True))]
+    stages = [jax.tree.unflatten(structure, own) for own in zip(*stacked, strict=True)]
+    chain = [first_prior, *stages]
     kl = np.array([own.kl(prior) for prior, own in itertools.pairwise(chain)], np.float32)
-    return np.nextafter(kl, np.float32(np.inf))
+    return jnp.asarray(np.nextafter(kl, np.float32(np.inf)))

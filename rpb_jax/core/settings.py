@@ -143,7 +143,7 @@ def read_settings(
         ends=ends,
         descents=tuple(map(read_descent, descents)),
         kl_weight=_read_for_stages("kl_weight", kl_weight, stages, inputs.NOT_NEGATIVE),
-        excess=bool(excess),
+        excess=_read_flag("excess", excess),
         gamma=_read_for_stages("gamma", gamma, stages, inputs.FROM_ZERO_TO_ONE),
         delta=delta,
         delta_mc=delta_mc,
@@ -178,6 +178,12 @@ def _read_for_stages(name: str, value: Any, stages: int, allowed: inputs.Range) 
     if is_traced(numbers):
         return jnp.broadcast_to(as_float(numbers), (stages,))
     return np.broadcast_to(np.asarray(numbers, float_type(numbers)), (stages,))
+
+
+def _read_flag(name: str, value: Any) -> bool:
+    if is_traced(value) or np.ndim(value) or value not in (True, False):
+        raise RpbError(f"{name} must be True or False for all stages, not {value!r:.80}")
+    return bool(value)
 
 
 def _read_shares(shares: ArrayLike | Sequence[float] | None, stages: int) -> Array:
@@ -218,7 +224,7 @@ def _clip_loss(loss: PerExample, clip_at: Array | None) -> PerExample:
 
     def clipped_loss(outputs: jax.Array, label: PyTree) -> jax.Array:
         value = as_float(losses.evaluate_loss("loss", loss, outputs, label))
-        return bounds.clipped_loss(value, jnp.asarray(clip_at, value.dtype))
+        return bounds.clipped_loss(value, jnp.asarray(clip_at, value.dtype))  # type: ignore[arg-type]
 
     return clipped_loss
 
@@ -233,6 +239,10 @@ def _make_objective(loss: PerExample, clip_at: Array | None) -> Objective:
         value = as_float(losses.evaluate_loss("loss", loss, outputs, label))
         return value if clip_at is None else value / jnp.asarray(clip_at, value.dtype)
 
+    def reported_loss(outputs: jax.Array, label: PyTree) -> jax.Array:
+        """For a loss that is not trained on, and that JAX may be unable to differentiate."""
+        return loss(jax.lax.stop_gradient(outputs), label)
+
     def objective(
         key: jax.Array,
         apply: sampling.Apply,
@@ -243,10 +253,10 @@ def _make_objective(loss: PerExample, clip_at: Array | None) -> Objective:
         *,
         kl: jax.Array,
     ) -> tuple[jax.Array, Info]:
-        options: dict[str, Any] = {"kl": kl, "loss": _clip_loss(loss, clip_at)}
-        if clip_at is not None or not _are_classes(apply, posterior, batch):
-            options["surrogate"] = scaled_loss
-        return objectives.objective(key, apply, posterior, prior, batch, goal, **options)
+        options: dict[str, Any] = {"surrogate": scaled_loss, "loss": _clip_loss(loss, clip_at)}
+        if clip_at is None and _are_classes(apply, posterior, batch):
+            options = {"loss": reported_loss}
+        return objectives.objective(key, apply, posterior, prior, batch, goal, kl=kl, **options)
 
     return objective
 

@@ -109,7 +109,7 @@ class Shards:
         def fetch_leaf(leaf: jax.Array) -> jax.Array:
             if is_key(leaf):
                 words = fetch_leaf(jax.random.key_data(leaf))
-                return jax.random.wrap_key_data(words, dtype=leaf.dtype)
+                return jax.random.wrap_key_data(words, impl=jax.random.key_impl(leaf))
             taken = leaf[positions % size]
             if jax.dtypes.itemsize_bits(leaf.dtype) < 32:  # Not all of these can be added.
                 taken = taken.astype(np.float32)
@@ -128,10 +128,14 @@ class Shards:
         size = count_rows(rows)
         wanted = self.own_part(order)
         ring = [(device, (device + 1) % self.count) for device in range(self.count)]
+        # JAX wants them in the mesh's order. Any ring will do, since each shard says whose it is.
+        mesh_axes = jax.sharding.get_abstract_mesh().axis_names
+        of_mesh = [axis for axis in mesh_axes if axis in self.axes]
+        ring_axes = tuple(dict.fromkeys((*of_mesh, *self.axes)))
 
         def pass_on(carry: tuple, _: None) -> tuple[tuple, None]:
             picked, passing = carry
-            owner, their_rows = jax.lax.ppermute(passing, self.axes, ring)
+            owner, their_rows = jax.lax.ppermute(passing, ring_axes, ring)
             is_theirs = wanted // size == owner
             picked = jax.tree.map(
                 lambda new, old: select_rows(is_theirs, new, old),
@@ -164,7 +168,7 @@ def run_on_shards(
       axis_name: Inside a user's `shard_map`: the axes along which they are divided already.
       gives_rows: Whether the result is a pair, of which the first part is divided as the rows are.
     """
-    mesh = _find_mesh((rows, shared))
+    mesh = find_mesh((rows, shared))
     if mesh is None or axis_name is not None:
         shards = Shards.named(axis_name)
         _check_divided(shards, rows)
@@ -191,7 +195,16 @@ def run_on_shards(
     def run_on_mesh(shared: PyTree, rows: PyTree) -> Result:
         return on_each(_reshard(shared, mesh, ()), _reshard(rows, mesh, axes))
 
-    return program_cache.run(runs, run_on_mesh, shared, rows)
+    try:
+        return program_cache.run(runs, run_on_mesh, shared, rows)
+    except NotImplementedError as error:
+        if "Closing over" not in str(error):
+            raise
+        raise RpbError(
+            "a function that you gave closes over an array on a mesh with explicit axes, which "
+            "shard_map cannot take: keep the array in NumPy, make it a frozen leaf of the prior, "
+            "or give the mesh automatic axes"
+        ) from error
 
 
 def count_rows(rows: PyTree) -> int:
@@ -231,12 +244,17 @@ def vary_alike(tree: PyTree) -> PyTree:
     return vary(tree, varying_axes(tree))
 
 
-def _find_mesh(tree: PyTree) -> AbstractMesh | None:
-    """The mesh that the arrays are on, unless it is one device or a `shard_map` has divided it."""
+def find_mesh(tree: PyTree) -> AbstractMesh | None:
+    """The mesh on which a leaf may be sharded, unless a `shard_map` has divided it already."""
     if jax.sharding.get_abstract_mesh().manual_axes:
         return None
-    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))
-    return next((mesh for mesh in meshes if mesh.size > 1 or mesh.explicit_axes), None)
+    for leaf in jax.tree.leaves(tree):
+        placement = jax.typeof(leaf).sharding
+        # An array's type shows only how it is sharded along explicit axes.
+        mesh = placement.mesh
+        if any(placement.spec) or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
+            return mesh
+    return None
 
 
 def _choose_axes(mesh: AbstractMesh, rows: PyTree) -> tuple[Hashable, ...]:

@@ -38,7 +38,7 @@ def shuffle(key: jax.Array, x: PyTree, y: PyTree, *, axis_name: AxisName = None)
     def run(shards: Shards, key: jax.Array, rows: PyTree) -> tuple[PyTree, jax.Array]:
         return shuffle_rows(shards, bind_key_to_rows(shards, key, rows), rows)
 
-    rows, order = sharding.run_on_shards(
+    (x, y), order = sharding.run_on_shards(
         compiling.Runs.OFTEN,
         run,
         keys.threefry_key(key),
@@ -46,7 +46,7 @@ def shuffle(key: jax.Array, x: PyTree, y: PyTree, *, axis_name: AxisName = None)
         axis_name,
         gives_rows=True,
     )
-    return Shuffled(*rows, order)
+    return Shuffled(x, y, order)
 
 
 def bind_key_to_rows(shards: Shards, key: jax.Array, rows: PyTree) -> jax.Array:

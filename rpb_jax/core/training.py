@@ -15,7 +15,7 @@ from rpb_jax.base.arrays import is_traced, read_number
 from rpb_jax.base.errors import RpbError
 from rpb_jax.base.trees import PyTree
 from rpb_jax.core import inputs, objectives, sharding
-from rpb_jax.core.objectives import Batch, DividedApply, Goal, Info
+from rpb_jax.core.objectives import Batch, Goal, Info
 from rpb_jax.core.sharding import AxisName, Shards
 from rpb_jax.posteriors.protocol import Parameterization, Posterior, Variables
 from rpb_jax.randomness import keys, noise
@@ -113,7 +113,7 @@ def step(
         key, state, prior = shared
         return update(
             key,
-            _divide_among(shards, apply),
+            objectives.divide_among(shards, apply),
             state,
             prior,
             shards.gather(batch),
@@ -298,7 +298,7 @@ def descend(
     def take_step(key: jax.Array, state: State, batch: Batch) -> tuple[State, Info]:
         return update(
             key,
-            _divide_among(shards, apply),
+            objectives.divide_among(shards, apply),
             state,
             prior,
             batch,
@@ -327,10 +327,6 @@ def _call_optimizer(
     with jax.numpy_dtype_promotion("standard"):
         optimizer = optax.with_extra_args_support(optimizer)
         return optimizer.update(gradient, state, variables, value=value)
-
-
-def _divide_among(shards: Shards, apply: Apply) -> Apply:
-    return DividedApply(apply, shards) if shards.axes else apply
 
 
 def _named(parameterization: str | Parameterization, prior: Any) -> Parameterization:

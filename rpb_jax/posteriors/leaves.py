@@ -79,11 +79,13 @@ def _read_weights(name: str, leaf: Any) -> Array:
         )
     weights = read_array(name, leaf)
     # The host computes the KL in float64, and need not lose digits for JAX's sake.
-    return leaf if leaf.dtype == np.float64 else weights
+    is_on_host = isinstance(leaf, np.ndarray | np.generic)
+    return np.asarray(leaf) if is_on_host and leaf.dtype == np.float64 else weights
 
 
 def _std_of_each_leaf(mean: PyTree, std: PyTree) -> list[Array]:
-    entries, structure = jax.tree.flatten(std)
+    entries = jax.tree.leaves(std)
+    structure: Any = jax.tree.structure(std)
     try:
         parts = structure.flatten_up_to(mean)
     except (TypeError, ValueError) as error:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 
@@ -82,13 +82,14 @@ class WithFrozenLeaves:
 
 def as_network(apply: Apply, posterior: Posterior, x: PyTree) -> tuple[PerExampleModel, Posterior]:
     """The model for rows like those of `x`, and the distribution of what is random in it."""
-    if callable(apply) and not hasattr(apply, "apply_parts"):
-        # A real row, since inside `shard_map` its type also says over which devices it varies.
-        apply = OfBatches(apply, posterior.mean, jax.tree.map(lambda leaf: leaf[0], x))
+    network: Any = apply
     if not hasattr(apply, "apply_parts"):
-        raise RpbError(f"apply must be a function of (params, x), not a {type(apply).__name__}")
+        if not callable(apply):
+            raise RpbError(f"apply must be a function of (params, x), not a {type(apply).__name__}")
+        # A real row, since inside `shard_map` its type also says over which devices it varies.
+        network = OfBatches(apply, posterior.mean, jax.tree.map(lambda leaf: leaf[0], x))
     if isinstance(posterior, Gaussian):
         random, frozen = posterior.split_frozen()
         if jax.tree.leaves(frozen):
-            return WithFrozenLeaves(apply, random.mean, frozen), random
-    return apply, posterior
+            return WithFrozenLeaves(network, random.mean, frozen), random
+    return network, posterior

@@ -151,7 +151,9 @@ class Descent:
         order_key, noise_key, reference_key = (
             keys.fold_in(keys.threefry_key(key), i) for i in range(3)
         )
-        self.total, self._positions, self._log = int(goal.steps), positions, log or StageLog()
+        self.total = int(np.asarray(goal.steps))
+        self._positions = positions
+        self._log = log or StageLog()
         self._batches = Batches(order_key, positions, batch_size, devices.round_up(batch_size))
         self._references = None
         if reference is not None:

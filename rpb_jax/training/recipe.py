@@ -8,6 +8,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from rpb_jax.base.arguments import BelowOne, Natural, NotNegative, Positive, Whole, check_fields
 from rpb_jax.base.errors import RpbError
@@ -176,7 +177,7 @@ class Recipe:
             return optax.adamw(rate, weight_decay=decay) if point else optax.adam(rate)
         return optax.sgd(rate, momentum=0.95) if self.optimizer == "sgd" else self.optimizer
 
-    def step_factor(self, step: jax.Array, steps: float, *, point: bool) -> jax.Array | None:
+    def step_factor(self, step: jax.Array, steps: ArrayLike, *, point: bool) -> jax.Array | None:
         """What multiplies the optimizer's update at this step of the stage, if anything."""
         if callable(self.schedule):
             return self.schedule(step)

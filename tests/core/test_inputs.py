@@ -128,6 +128,14 @@ def test_a_loss_without_a_gradient_is_pointed_out(recwarn):
             trace(loss)
 
 
+def test_a_loss_of_classes_needs_no_derivative():
+    def on_host(outputs, label):
+        result = jax.ShapeDtypeStruct((), np.float32)
+        return jax.pure_callback(np.tanh, result, outputs[label] ** 2, vmap_method="expand_dims")
+
+    assert jax.eval_shape(lambda: recursion(loss=on_host)).bound.shape == (2,)
+
+
 def test_hooks_can_be_written_with_public_names():
     def noisy_outputs(key, apply, posterior, x):
         return apply(posterior.sample(key), x)
@@ -175,6 +183,7 @@ COMPLEX = {"w": np.zeros((4, 2), np.complex64), "b": np.zeros(2, np.float32)}
         ({"classifier": "mean"}, "classifier must be"),
         ({"classifier": "single", "draws": 5}, "scored once"),
         ({"objective": "kl"}, "objective must be a function"),
+        ({"excess": [True, False]}, "excess must be True or False"),
         ({"block_bytes": 0}, "block_bytes must be"),
     ],
 )

@@ -113,6 +113,36 @@ def check_a_set_mesh_under_jit_with_inputs_of_other_types():
         assert_same(jax.jit(run)(prior(), x, y), expected, 1e-4)
 
 
+def check_the_prior_may_be_sharded_too():
+    x, y = place("second axis", (X, Y))
+    first = jax.device_put(prior(), NamedSharding(y.sharding.mesh, P("a")))
+    found = core.recursion(KEY, apply, first, x, y, ends=(300, 808), **TRAINING)
+    assert_same(found, on_one_device(recurse), 1e-4)
+
+
+def check_closing_over_an_explicit_mesh_is_refused_only_for_sharded_rows():
+    x, y = place("explicit", (X, Y))
+    with jax.set_mesh(y.sharding.mesh):
+        scale = jnp.ones(())
+
+        def loss(outputs, label):
+            return scale * fraction(outputs, label)
+
+        assert_same(measure(jnp.asarray(X), Y, loss=loss), measure(x, y))
+        with pytest.raises(RpbError, match="closes over an array"):
+            measure(x, y, loss=loss)
+
+
+def check_the_objective_takes_sharded_rows():
+    @jax.jit
+    @jax.grad
+    def slope(posterior, x, y):
+        goal = core.Goal(808, 1, gamma=0.5)
+        return core.objective(KEY, apply, posterior, prior(), core.Batch(x, y), goal)[0]
+
+    assert_same(slope(prior(0.3), *place("explicit", (X, Y))), slope(prior(0.3), X, Y), 1e-4)
+
+
 def check_no_device_holds_all_the_rows():
     x, y = place("explicit", (np.tile(X, (1, 9)), Y))
 
