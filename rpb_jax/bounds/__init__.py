@@ -49,11 +49,10 @@ from rpb_jax.bounds._sampled import (
     sampled_split_kl_bound,
     sampled_tail_means,
 )
-from rpb_jax.bounds._stages import INEQUALITIES, recursive_bound, stage_bounds, tightest_bound
+from rpb_jax.bounds._stages import recursive_bound, stage_bounds, tightest_bound
 from rpb_jax.bounds._values import bets_for_values, clipped_loss, value_counts, value_grid
 
 __all__ = [
-    "INEQUALITIES",
     "Inequality",
     "StageBounds",
     "bernoulli_kl",

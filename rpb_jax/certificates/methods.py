@@ -18,7 +18,7 @@ from rpb_jax.base.arguments import (
     checked,
 )
 from rpb_jax.base.errors import RpbError
-from rpb_jax.bounds import INEQUALITIES
+from rpb_jax.bounds._stages import INEQUALITIES
 from rpb_jax.certificates.ledger import DELTA, DELTA_MC, EVENTS, Ledger, Use
 from rpb_jax.certificates.plan import Plan, PriorGrid, Span, Stage, with_bets
 

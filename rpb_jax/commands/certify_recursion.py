@@ -28,7 +28,6 @@ from rpb_jax.networks.model import Model
 from rpb_jax.posteriors import Gaussian, Posterior
 from rpb_jax.randomness.keys import words_of
 from rpb_jax.run import Run
-from rpb_jax.sampling import Apply
 from rpb_jax.training.losses import ZERO_ONE, Loss
 from rpb_jax.training.recursion_learner import RecursionLearner, RestoringApply, RowFormat
 
@@ -40,7 +39,7 @@ _ABOUT_THE_DEVICES = ("block_bytes", "axis_name")
 
 def certify_recursion(
     key: jax.Array,
-    apply: Apply,
+    apply: Callable[[PyTree, PyTree], jax.Array],
     prior: Posterior,
     x: PyTree,
     y: PyTree,

@@ -201,7 +201,8 @@ def _decided(given: Given, is_stored: bool) -> dict[str, Any]:
     if draft.sample.doubts and not is_stored:
         raise DoubtsError(draft.sample.doubts)
     manifest = as_plain(draft.manifest)
-    about = {name: manifest[name] for name in ("fingerprints", "loss", "learner")}
+    compared = ("fingerprints", "loss", "learner", "learner_fields")
+    about = {name: manifest[name] for name in compared}
     return about | manifest["config"] | {"model": manifest["model"], "seed": None}
 
 

@@ -14,6 +14,7 @@ from rpb_jax import bounds, sampling
 from rpb_jax.base.arrays import Array, as_float, float_type, is_complex, is_traced, read_array
 from rpb_jax.base.errors import RpbError
 from rpb_jax.base.trees import PyTree
+from rpb_jax.bounds._stages import INEQUALITIES
 from rpb_jax.core import inputs, losses, objectives, sharding
 from rpb_jax.core.losses import PerExample, zero_one
 from rpb_jax.core.objectives import Batch, Goal, Info
@@ -196,9 +197,9 @@ def _read_shares(shares: ArrayLike | Sequence[float] | None, stages: int) -> Arr
 
 
 def _check_accounting(prior: Posterior, inequality: str | Callable, classifier: str) -> None:
-    if not callable(inequality) and inequality not in bounds.INEQUALITIES:
+    if not callable(inequality) and inequality not in INEQUALITIES:
         raise RpbError(
-            f"inequality must be {', '.join(bounds.INEQUALITIES)} or a function, not {inequality!r}"
+            f"inequality must be {', '.join(INEQUALITIES)} or a function, not {inequality!r}"
         )
     if classifier not in _CLASSIFIERS:
         raise RpbError(f"classifier must be {' or '.join(_CLASSIFIERS)}, not {classifier!r}")

@@ -114,7 +114,10 @@ def search(
     else:
         train = _select(dataset, views)
     test_set = _test_set_of(dataset)
-    test = None if test_set is None or not views else _select_test(test_set, views[0], train)
+    test = None
+    if test_set is not None and views:
+        lacks_groups = dataset.groups is not None and test_set.groups is None
+        test = _select_test(test_set, views[0], train, lacks_groups=lacks_groups)
     test_digest = None if test is None else _digest_in_order(test.hashes)
 
     if rule is not None:
@@ -229,11 +232,17 @@ def _test_set_of(dataset: Dataset) -> Dataset | None:
     return dataclasses.replace(dataset, x=x, y=dataset.y_test, groups=dataset.groups_test)
 
 
-def _select_test(test_set: Dataset, training: View, train: _Selection) -> _Selection:
-    """As `_select`. A handful of test rows that are copies of training rows are left out too."""
+def _select_test(
+    test_set: Dataset, training: View, train: _Selection, *, lacks_groups: bool
+) -> _Selection:
+    """As `_select`. A handful of test rows that are copies of training rows are left out too.
+
+    No bound or alarm rests on a test set that `lacks_groups`, so its own repeats do no harm.
+    """
     views = views_of(test_set.x)
     test = _select(test_set, views)
-    doubts = [doubt._replace(cause=f"In the test set, {doubt.cause}") for doubt in test.doubts]
+    own_doubts = () if lacks_groups else test.doubts
+    doubts = [doubt._replace(cause=f"In the test set, {doubt.cause}") for doubt in own_doubts]
     rows = test.rows
     inputs = views[0].hashes[rows]
     # Rows of a few common values show an overlap only together with their labels.

@@ -28,6 +28,7 @@ from rpb_jax.data.excerpts import Excerpt
 from rpb_jax.data.inputs import Inputs, notes_of
 from rpb_jax.data.labels import Coded, Label
 from rpb_jax.data.messages import Doubt, listing, quote, warn
+from rpb_jax.data.shuffling import Units
 from rpb_jax.data.spelling import column_key
 from rpb_jax.data.table import Table
 from rpb_jax.data.views import View
@@ -260,6 +261,18 @@ def of_examples(dataset: Dataset, encoder: Encoder, found: Inspection) -> Readin
         classes={} if classes is None else class_counts(values, counts, classes),
         test_rows=len(found.copies.test_rows),
         warnings=(*reading.warnings, *test_notes),
+    )
+
+
+def narrow_to_subset(reading: Reading, dataset: Dataset, encoder: Encoder, used: Units) -> Reading:
+    """The account of a run that has a `sample_size`, and so uses only these of the units."""
+    values, counts = np.unique(dataset.y[used.rows], return_counts=True)
+    return dataclasses.replace(
+        reading,
+        rows=len(used.rows),
+        left_out=reading.left_out | {"not in the random subset": reading.rows - len(used.rows)},
+        groups=None if reading.groups is None else len(used),
+        classes={} if encoder.classes is None else class_counts(values, counts, encoder.classes),
     )
 
 

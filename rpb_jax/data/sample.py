@@ -486,6 +486,8 @@ class Shuffled:
         dataset, units = self.dataset, self.units
         reading = inspection.of_examples(self._as_given, encoder, self._inspection)
         remarks = [] if self._declared_classes else [*labels.lone_labels(reading.classes)]
+        if len(units) < self.n_units:
+            reading = inspection.narrow_to_subset(reading, dataset, encoder, units)
         if encoder.cell_rules is CellRules.CURRENT:  # Runs under the others measured any test set.
             dataset, about_test = without_unlabelled_test(dataset, encoder)
             remarks += about_test

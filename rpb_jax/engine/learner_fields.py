@@ -49,7 +49,7 @@ def _describe(value: object, own_module: str, above: tuple[int, ...]) -> object:
     if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
     if isinstance(value, np.ndarray | np.generic | jax.Array) and value.dtype != object:
-        return hash_arrays({"": value})
+        return hash_arrays({"": np.asarray(value)})
     if isinstance(value, Pinned):
         return value.digest
     name = getattr(value, "__qualname__", type(value).__qualname__)

@@ -156,8 +156,8 @@ def _check_same_start(
     now = by_path(built.all_params(built.mean))
     # A learner of the user's own may have moved the random weights, and a regression's units do.
     was_moved = manifest.learner is not None or (loss.regression and not built.brings_weights)
-    paths = by_path(stored.frozen["params"]) if was_moved else was
-    if not all(alike(was[path], now[path], _SAME_START) for path in paths):
+    compared = by_path(stored.frozen["params"]) if was_moved else was
+    if not all(alike(was[path], now[path], _SAME_START) for path in compared):
         raise AnotherRunError("other starting weights")
 
 

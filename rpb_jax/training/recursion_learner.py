@@ -1,10 +1,11 @@
 """The `Learner` and the model that let a stored run do what `core.recursion` was asked to do."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from rpb_jax.backend.device_examples import DeviceExamples
@@ -13,7 +14,6 @@ from rpb_jax.core.objectives import Info
 from rpb_jax.core.training import train_stage
 from rpb_jax.networks.network import Network
 from rpb_jax.posteriors import Gaussian, Posterior
-from rpb_jax.sampling import Apply
 from rpb_jax.training.learner import Curve, StageTask
 
 # As many as the built-in learner stores for a stage.
@@ -53,7 +53,7 @@ class RowFormat:
 class RestoringApply:
     """A user's `apply(params, x)` as a run's model: it gets `x` in the user's own format."""
 
-    def __init__(self, apply: Apply, inputs: RowFormat) -> None:
+    def __init__(self, apply: Callable[[PyTree, PyTree], jax.Array], inputs: RowFormat) -> None:
         self.apply = apply
         self.inputs = inputs
         module = getattr(apply, "__self__", None)  # Of a Flax module's `apply`.
@@ -95,7 +95,7 @@ class RecursionLearner:
         positions = np.resize(stage.chunk, max(self.longest_chunk, len(stage.chunk)))
         x, y = examples.take(positions)
         packing = self.network.packing
-        x = self.model.inputs.restore(x if packing is None else packing.unpack(x))
+        x = self.model.inputs.restore(x if packing is None else packing.unpack(jnp.asarray(x)))
         posterior, info = train_stage(
             key,
             self.model.apply,

@@ -1,5 +1,6 @@
 """All kinds of directories and pickles of format 3. They are never regenerated."""
 
+import dataclasses
 import pickle
 import shutil
 
@@ -18,6 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::rpb_jax.RpbWarning")
 # What is found today in the data of some runs.
 DOUBTS = {
     "copies": "--copies",
+    "label_statistics": "'payer'",
     "patients": "'patient_id'",
     "two_spellings": "'Yes', 'yes'",
     "two_sheets": "--sheet",
@@ -153,7 +155,10 @@ def test_a_pickled_run(name, tmp_path):
     run = pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
     assert_is_stored(run.certificate, name)
     assert_outputs(name, outputs(run, CASES[name].later))
-    assert run.save(tmp_path) == rpb_jax.verify(tmp_path, CASES[name].data)
+    saved = run.save(tmp_path)
+    verified = rpb_jax.verify(tmp_path, CASES[name].data)
+    assert saved == dataclasses.replace(verified, alarms=())
+    assert bool(verified.alarms) == (name in DOUBTS)
 
 
 def test_a_pickled_certificate_and_estimator():
