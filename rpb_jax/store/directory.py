@@ -228,7 +228,9 @@ class Directory:
         if not self._writes:
             return
         owners = {kind.manifest: kind.words for kind in Kind}
-        owners |= {folder.path.name: "a run of several seeds" for folder in self.seed_folders()}
+        # Only the first process is here, so it must not wait for the others to read with it.
+        seeds = Directory(self.path).seed_folders()
+        owners |= {folder.path.name: "a run of several seeds" for folder in seeds}
         names = [*owners, CERTIFICATE, EVIDENCE, PREPROCESSING, METRICS, CHECKPOINT, PENDING]
         for name in (*names, POSTERIORS, BATCHES, *also):
             if self._is_taken(name):
