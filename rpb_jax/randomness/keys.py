@@ -14,6 +14,8 @@ from jax.typing import ArrayLike
 from rpb_jax.base.errors import RpbError
 from rpb_jax.randomness import noise
 
+_HASHED_BYTES = 2**22
+
 
 class Purpose(enum.IntEnum):
     """What a key is for. Stored runs are measured again from these numbers: never change one."""
@@ -95,33 +97,55 @@ def hash_rows(tables: list[jax.Array], first_row: ArrayLike) -> jax.Array:
     Each pair of words in a row is the Threefry key that enciphers its own place. The results are
     added up, so the hashes of parts, whose rows count from `first_row`, add up to the whole's.
     """
-
-    def as_words(table: jax.Array) -> jax.Array:
-        if jax.dtypes.issubdtype(table.dtype, jax.dtypes.prng_key):
-            table = jax.random.key_data(table)
-        elif jax.dtypes.itemsize_bits(table.dtype) < 8:
-            table = table.astype(np.float32)
-        elif jnp.iscomplexobj(table):
-            table = jnp.stack([table.real, table.imag], -1)
-        size = table.dtype.itemsize
-        rows = table.reshape(table.shape[0], math.prod(table.shape[1:]))
-        rows = rows.view(f"uint{8 * min(size, 4)}")
-        missing = -rows.shape[1] % (8 // rows.dtype.itemsize)
-        return jnp.pad(rows, ((0, 0), (0, missing))).view(np.uint32)
-
     # Or XLA would hash data that a `jit` closes over while compiling, in its slow interpreter.
-    words = jnp.concatenate([as_words(table) for table in jax.lax.optimization_barrier(tables)], 1)
+    tables = jax.lax.optimization_barrier(tables)
+    n = tables[0].shape[0]
+    total_bytes = sum(table.size * table.dtype.itemsize for table in tables)
+    if jax.export.is_symbolic_dim(total_bytes) or total_bytes <= _HASHED_BYTES:
+        return _hash_block(tables, first_row, 0)
+
+    # XLA holds the enciphered words before it adds them, so large data go a block at a time.
+    size = max(1, n * _HASHED_BYTES // total_bytes)
+
+    def hash_from(start: jax.Array) -> jax.Array:
+        # The last block begins early, and skips the rows that the one before it has hashed.
+        begin = jnp.minimum(start, n - size)
+        block = [jax.lax.dynamic_slice_in_dim(table, begin, size) for table in tables]
+        return _hash_block(block, jnp.uint32(first_row) + jnp.uint32(begin), start - begin)
+
+    return jax.lax.map(hash_from, np.arange(0, n, size, np.int32)).sum(0, dtype=np.uint32)
+
+
+def _hash_block(tables: list[jax.Array], first_row: ArrayLike, skipped: ArrayLike) -> jax.Array:
+    """`hash_rows` of all but the first `skipped` rows."""
+    words = jnp.concatenate([_as_words(table) for table in tables], 1)
     first, second = jnp.split(words, 2, 1)
-    row = jax.lax.broadcasted_iota(np.uint32, first.shape, 0) + jnp.uint32(first_row)
+    row = jax.lax.broadcasted_iota(np.uint32, first.shape, 0)
     column = jax.lax.broadcasted_iota(np.uint32, first.shape, 1)
     zero = np.uint32(0)
+    enciphered = noise.threefry(first, second, row + jnp.uint32(first_row), column)
     sums = jax.lax.reduce(
-        noise.threefry(first, second, row, column),
+        tuple(jnp.where(row >= jnp.uint32(skipped), half, zero) for half in enciphered),
         (zero, zero),
         lambda one, other: (one[0] + other[0], one[1] + other[1]),
         (0, 1),
     )
     return jnp.stack(sums)
+
+
+def _as_words(table: jax.Array) -> jax.Array:
+    """The bits of each row, as an even number of 32-bit words."""
+    if jax.dtypes.issubdtype(table.dtype, jax.dtypes.prng_key):
+        table = jax.random.key_data(table)
+    elif jax.dtypes.itemsize_bits(table.dtype) < 8:
+        table = table.astype(np.float32)
+    elif jnp.iscomplexobj(table):
+        table = jnp.stack([table.real, table.imag], -1)
+    size = table.dtype.itemsize
+    rows = table.reshape(table.shape[0], math.prod(table.shape[1:]))
+    rows = rows.view(f"uint{8 * min(size, 4)}")
+    missing = -rows.shape[1] % (8 // rows.dtype.itemsize)
+    return jnp.pad(rows, ((0, 0), (0, missing))).view(np.uint32)
 
 
 def fold_in(key: jax.Array, number: int) -> jax.Array:
