@@ -134,18 +134,30 @@ def _hash_block(tables: list[jax.Array], first_row: ArrayLike, skipped: ArrayLik
 
 
 def _as_words(table: jax.Array) -> jax.Array:
-    """The bits of each row, as an even number of 32-bit words."""
+    """The bits of each row as an even number of 32-bit words.
+
+    By shifts, since an export for any number of rows cannot view a type of another width.
+    """
     if jax.dtypes.issubdtype(table.dtype, jax.dtypes.prng_key):
         table = jax.random.key_data(table)
+    elif table.dtype == bool:
+        table = table.astype(np.uint8)
     elif jax.dtypes.itemsize_bits(table.dtype) < 8:
         table = table.astype(np.float32)
     elif jnp.iscomplexobj(table):
         table = jnp.stack([table.real, table.imag], -1)
-    size = table.dtype.itemsize
-    rows = table.reshape(table.shape[0], math.prod(table.shape[1:]))
-    rows = rows.view(f"uint{8 * min(size, 4)}")
-    missing = -rows.shape[1] % (8 // rows.dtype.itemsize)
-    return jnp.pad(rows, ((0, 0), (0, missing))).view(np.uint32)
+    n = table.shape[0]
+    bits = 8 * table.dtype.itemsize
+    rows = table.reshape(n, math.prod(table.shape[1:])).view(f"uint{bits}")
+    if bits == 64:
+        halves = jnp.stack([rows, rows >> 32], -1).astype(np.uint32)
+        return halves.reshape(n, 2 * rows.shape[1])
+    rows = jnp.pad(rows, ((0, 0), (0, -rows.shape[1] % (64 // bits)))).astype(np.uint32)
+    per_word = 32 // bits
+    words = rows[:, ::per_word]
+    for place in range(1, per_word):
+        words |= rows[:, place::per_word] << (bits * place)
+    return words
 
 
 def fold_in(key: jax.Array, number: int) -> jax.Array:

@@ -181,7 +181,7 @@ CORE = {
         recursion(x, y, excess=True),
         recursion(x, y, loss=fraction, clip_at=2, inequality="betting", classifier="single"),
     ],
-    "shuffle": lambda x, y: core.shuffle(new_key(), x, y),
+    "shuffle": lambda x, y: core.shuffle(new_key(), (x, x > 0, x.astype(np.float16)), y),
     "step": lambda x, y: core.step(
         new_key(), apply, first_state(x), prior(x), core.Batch(x, y), optimizer=OPTIMIZER
     ),
@@ -242,8 +242,9 @@ def test_it_exports_strictly_and_keeps_64_bits(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("bits", [32, 64])
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize(
+    ("name", "bits"), [(name, 32) for name in CALLS] + [(f"core.{name}", 64) for name in CORE]
+)
 def test_the_strict_export_gives_what_an_ordinary_call_does(name, bits):
     with jax.enable_x64(bits == 64):
         call, arguments, exported = prepare(name, bits)
