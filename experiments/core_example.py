@@ -26,9 +26,10 @@ def apply(weights: jax.Array, pixels: jax.Array) -> jax.Array:
 
 def halved(images: np.ndarray) -> np.ndarray:
     """The mean of each square of four pixels, near 0 on average. Nothing in it is fitted."""
-    rows = images[:, ::2].astype("uint16") + images[:, 1::2]
-    total = rows[:, :, ::2] + rows[:, :, 1::2]
-    return total.reshape(len(images), -1) / np.float32(1020) - 0.1
+    rows = np.add(images[:, ::2], images[:, 1::2], dtype="uint16").ravel()
+    pixels = (rows[::2] + rows[1::2]).reshape(len(images), -1) / np.float32(1020)
+    pixels -= 0.1
+    return pixels
 
 
 def certified(key: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:

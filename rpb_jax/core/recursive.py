@@ -74,14 +74,15 @@ class _Task(NamedTuple):
 
 
 class _Stage(NamedTuple):
-    """What a stage gives, or with a first axis all. `kl` is None if the host must compute it."""
+    """What a stage gives, or with a first axis all. The last two are for a single network."""
 
     posterior: Posterior
+    prior: Posterior
     counts: jax.Array
-    kl: jax.Array | None
     n: jax.Array
     info: Info
     network: PyTree
+    log_ratio: jax.Array | None
 
 
 def recursion(
@@ -195,10 +196,7 @@ def recursion(
         (settings.x, settings.y),
         axis_name,
     )
-    kl = stages.kl
-    if kl is None:
-        kl = _compute_kl_on_host(settings.prior, stages.posterior)
-    found, upper = _certify(settings, stages.counts, kl, stages.n)
+    kl, found, upper = _certify(settings, stages)
     return Recursion(
         posteriors=stages.posterior,
         counts=stages.counts,
@@ -258,21 +256,19 @@ def _run_stages(
             is_plain=not settings.excess,
         )
         network = None
-        kl = None
+        log_ratio = None
         sides = posterior, prior
         if is_single:
             network_key = keys.labelled(data_key, keys.Label.NETWORK, task.start)
-            network, kl = posterior.pure_sample_with_log_ratio(network_key, prior)  # type: ignore[attr-defined]
+            network, log_ratio = posterior.pure_sample_with_log_ratio(network_key, prior)  # type: ignore[attr-defined]
             sides = _as_point(network), _as_point(previous_network)
-        elif hasattr(posterior, "pure_kl"):
-            # Never the KL of training, which a family may approximate.
-            kl = posterior.pure_kl(prior)
         first_counted = jnp.where(task.share == 0, n, task.start)
         counts = measuring.count_in_blocks(
             shards, data_key, measurement, *sides, rows, first_counted, task.gamma
         )
         info = Info(*(_pad_with_nan(curve, most_steps) for curve in info))
-        return (posterior, network), _Stage(posterior, counts, kl, n_eval, info, network)
+        stage = _Stage(posterior, prior, counts, n_eval, info, network, log_ratio)
+        return (posterior, network), stage
 
     # Stages in a row that are trained alike share one compiled loop.
     carry = first_prior, first_prior.mean if is_single else None
@@ -303,33 +299,42 @@ def _pad_with_nan(curve: jax.Array, length: int) -> jax.Array:
     return jnp.pad(curve, (0, length - len(curve)), constant_values=jnp.nan)
 
 
-def _certify(
-    settings: Settings, counts: jax.Array, kl: jax.Array, n: jax.Array
-) -> tuple[bounds.StageBounds, jax.Array]:
-    """The stages' bounds, and the tightest in the loss's own units."""
+def _certify(settings: Settings, stages: _Stage) -> tuple[jax.Array, bounds.StageBounds, jax.Array]:
+    """Each stage's KL, its bounds, and the tightest in the loss's own units.
 
-    def account(numbers: dict[str, Array]) -> tuple[bounds.StageBounds, jax.Array]:
+    They are a program of their own, which runs once and so is compiled with little effort.
+    """
+    known_kl = stages.log_ratio
+    if known_kl is None and not hasattr(settings.prior, "pure_kl"):
+        known_kl = _compute_kl_on_host(settings.prior, stages.posterior)
+
+    def account(
+        stages: _Stage, kl: jax.Array | None, budget: dict[str, Array]
+    ) -> tuple[jax.Array, bounds.StageBounds, jax.Array]:
+        if kl is None:
+            # Never the KL of training, which a family may approximate.
+            kl = jax.vmap(lambda own, prior: own.pure_kl(prior))(stages.posterior, stages.prior)
         found = bounds.stage_bounds(
-            **numbers,
+            stages.counts,
+            kl=kl,
+            n=stages.n,
             inequality=settings.inequality,
             single=settings.classifier == "single",
             draws=settings.draws,
+            **budget,
         )
         if settings.clip_at is None:
-            return found, found.tightest
+            return kl, found, found.tightest
         limit = jnp.asarray(settings.clip_at, found.tightest.dtype)
-        return found, round_up(found.tightest * limit)
+        return kl, found, round_up(found.tightest * limit)
 
-    numbers = {
-        "counts": counts,
-        "kl": kl,
-        "n": n,
+    budget = {
         "gamma": settings.gamma,
         "delta": settings.delta,
         "delta_mc": settings.delta_mc,
         "shares": settings.shares,
     }
-    return program_cache.run(compiling.Runs.ONCE, account, numbers)
+    return program_cache.run(compiling.Runs.ONCE, account, stages, known_kl, budget)
 
 
 def _compute_kl_on_host(first_prior: Posterior, posteriors: Posterior) -> jax.Array:
