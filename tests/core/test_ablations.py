@@ -21,6 +21,7 @@ def recursion(apply=apply, **settings):
     return core.recursion(KEY, apply, prior(), X, Y, **({"ends": ENDS} | TRAINING | settings))
 
 
+@pytest.mark.slow
 def test_each_stage_is_trained_with_its_own_settings():
     own = {"optimizer": optax.sgd(0.3), "steps": 7, "batch_size": 20, "kl_weight": 0.1}
     settings = {name: [value, value, own[name]] for name, value in TRAINING.items()}
@@ -103,6 +104,7 @@ def test_a_function_that_reads_a_changed_variable_is_not_run_as_it_was(kind):
     assert core.measure_stage(KEY, model, sure, None, X, Y, start=0)[1] == 800 - errors
 
 
+@pytest.mark.slow
 def test_a_limit_on_the_blocks_saves_memory_under_vmap_and_changes_no_count():
     def compile_for_keys(**options):
         def measure(key):

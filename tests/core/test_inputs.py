@@ -136,6 +136,7 @@ def test_a_loss_of_classes_needs_no_derivative():
     assert jax.eval_shape(lambda: recursion(loss=on_host)).bound.shape == (2,)
 
 
+@pytest.mark.slow
 def test_hooks_can_be_written_with_public_names():
     def noisy_outputs(key, apply, posterior, x):
         return apply(posterior.sample(key), x)
