@@ -67,6 +67,7 @@ nav:
       - results/reading.md
       - results/paper.md
       - results/speed.md
+      - results/gpu.md
       - results/validity.md
       - results/bounds.md
   - contributing.md

@@ -12,6 +12,7 @@ from absl import app
 from experiments import common, core_tables
 from experiments.benchmark.speed import extrapolated_run
 from experiments.bound_studies.outcome import FAULT
+from experiments.gpu import summary as gpu_summary
 from experiments.inspection.summary import refusals
 from experiments.paper import published
 from experiments.tables import sources, summary
@@ -397,6 +398,9 @@ TABLES: dict[str, Callable[[], Rows]] = {
         summary.table_public,
         summary.table_recursions,
         summary.table_ablation,
+        gpu_summary.gpu_runs,
+        gpu_summary.gpu_core,
+        gpu_summary.gpu_blocks,
         speed_headline,
         speed,
         inverses,

@@ -83,6 +83,7 @@ def test_every_command_has_a_test():
         "doc_tables",
         "pretrained",
         "accelerator",
+        "gpu",  # In test_gpu.py.
         "core_example",
         "core_transformer",
     }
