@@ -9,6 +9,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from rpb_jax.data import limits
+from rpb_jax.data.cell_hashes import hash_rows
 from rpb_jax.data.likeness import MOST_CODES, Variable
 from rpb_jax.data.options import items_of
 from rpb_jax.data.parsing import parse
@@ -56,7 +58,15 @@ def whole_column(x: Table | np.ndarray, heading: Heading) -> np.ndarray:
     column = x.columns.get(heading.key)
     if column is not None and not _loses_digits(column):
         return np.where(column.codes >= 0, (column.codes + 1) * _FAR_OUT, column.numbers)
-    return (x.raw.cells(heading.key).distinct().codes + 1) * _FAR_OUT
+    cells = x.raw.cells(heading.key)
+    if len(x) <= _MOST_CELLS or cells.kind != "text":
+        return (cells.distinct().codes + 1) * _FAR_OUT
+    # Listing ten million different texts would take a gigabyte. A float keeps 52 bits of a hash.
+    alone = x.raw.arrow.select(x.raw.by_key[heading.key])
+    values = np.empty(len(x))
+    for rows in limits.row_blocks(len(x), 16):
+        values[rows] = ((hash_rows(alone[rows]) >> np.uint64(12)) + 1) * _FAR_OUT
+    return values
 
 
 def _loses_digits(column: Column) -> bool:

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rpb_jax.data import excerpts, hashing, limits, views
-from rpb_jax.data.cells import as_arrow, as_numpy
+from rpb_jax.data.cell_hashes import hash_rows
+from rpb_jax.data.cells import as_arrow
 from rpb_jax.data.parsing import parse
 from rpb_jax.data.readers import table_files
 from rpb_jax.data.spelling import column_key
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
 
 # A row may be long however few columns it has, so no more rows are fetched than of a wide table.
 _LEAST_WIDTH = 512
-_SHORT_BYTES = 48
 
 
 def _scan(raw: RawTable, visit: Visit) -> None:
@@ -84,9 +84,9 @@ class _Hasher:
             self._has_chosen = True
         rows = slice(first_row, first_row + len(block))
         for name, hashes in self.of_candidates.items():
-            hashes[rows] = _hash_rows(block.select([name]))
+            hashes[rows] = hash_rows(block.select([name]))
         rest = [name for name in self.names if name not in self.of_candidates]
-        self.of_rest[rows] = _hash_rows(block.select(rest))
+        self.of_rest[rows] = hash_rows(block.select(rest))
 
     def _choose_columns(self, head: "pa.Table") -> None:
         present = set(head.column_names)
@@ -101,44 +101,6 @@ class _Hasher:
             self.of_candidates = {name: np.zeros_like(self.of_rest) for name in own}
 
 
-def _hash_rows(block: "pa.Table") -> np.ndarray:
-    """A hash of each row, by its numbers and by the spelling of its other cells."""
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
-    hashes = np.zeros(len(block), np.uint64)
-    texts = []
-    for column in block.columns:
-        if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
-            hashes = hashing.with_numbers(hashes, column.to_numpy())
-        else:
-            texts.append(column.cast(pa.large_string()))
-    if not texts:
-        return hashes
-    joint = pa.scalar("\x1f", pa.large_string())
-    joined = pc.binary_join_element_wise(*texts, joint, null_handling="replace")
-    return hashing.with_words(hashes, _hash_texts(joined.combine_chunks()))
-
-
-def _hash_texts(texts: "pa.LargeStringArray") -> np.ndarray:
-    """A hash of each text. Short ones are hashed all at once, since there may be many millions."""
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
-    lengths = as_numpy(pc.binary_length(texts))
-    is_short = lengths <= _SHORT_BYTES
-    hashes = lengths.astype(np.uint64)
-    if is_short.any():
-        padded = pc.ascii_rpad(texts.filter(as_arrow(is_short)), _SHORT_BYTES)
-        count = len(padded) * _SHORT_BYTES // 8
-        words = np.frombuffer(padded.buffers()[2], "<u8", count).reshape(len(padded), -1)
-        start = hashing.with_words(hashes[is_short], np.zeros(len(padded), np.uint64))
-        hashes[is_short] = functools.reduce(hashing.with_words, words.T, start)
-    long = texts.filter(as_arrow(~is_short)).cast(pa.large_binary())
-    hashes[~is_short] = hashing.hash_words(long.to_pylist())
-    return hashes
-
-
 def _count_distinct(hashes: np.ndarray) -> int:
     return 1 + int(np.count_nonzero(np.diff(np.sort(hashes))))
 
@@ -147,6 +109,8 @@ def _fetch(raw: RawTable, names: Sequence[str], rows: np.ndarray) -> list[Column
     """These rows of some columns."""
     import pyarrow as pa
 
+    if not raw.is_typed and SKIPPED not in raw.faults.values():
+        return _parse(raw, dataclasses.replace(raw, arrow=raw.arrow.select(names)).at(rows).arrow)
     wanted, order = np.unique(rows, return_inverse=True)
     parts: dict[int, pa.Table] = {}
 

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -116,6 +116,7 @@ def read_pool(data: object, groups: object, options: ReadOptions, request: Reque
             own_labels = read_column(table, label_key, request.is_regression)
         if options.group_column:
             own_groups = roles.groups_in(table, column_key(options.group_column))
+        table = _empty_columns(table, map(column_key, request.columns.values()))
     elif request.columns or options.group_column:
         named = [*request.columns.values(), options.group_column][0]
         raise RpbError(f"{quote(named)} is no run's directory, and the pool has no columns.")
@@ -221,6 +222,17 @@ def _read_source(
     if isinstance(inputs, Pictures) and is_file:
         return frames.read({"file": list(map(str, inputs.sources))}, "The pool"), inputs
     return None, inputs
+
+
+def _empty_columns(table: RawTable, keys: Iterable[str]) -> RawTable:
+    """Frees the memory of columns that have been read. Their names stay, for the account."""
+    import pyarrow as pa
+
+    arrow = table.arrow
+    for key in keys:
+        place = table.by_key[key][0]
+        arrow = arrow.set_column(place, table.names[place], pa.nulls(len(table)))
+    return dataclasses.replace(table, arrow=arrow)
 
 
 def _read_npz_labels(path: str | os.PathLike[str], is_regression: bool) -> Values | None:

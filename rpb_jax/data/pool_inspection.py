@@ -65,13 +65,17 @@ def _list_other_keys(pool: Pool) -> list[str]:
 
 def _list_views(pool: Pool, no_labels: np.ndarray) -> list[View]:
     """How the rows are compared: by their other columns, and by any stored answers."""
-    keys = _list_other_keys(pool)
-    if pool.inputs is not None and pool.has_inputs:
-        views = views_of(pool.inputs)
-    elif pool.table is not None and keys and pool.options.copies != "independent":
+    if pool.inputs is None or not pool.has_inputs:
+        keys = _list_other_keys(pool)
+        if pool.table is None or not keys or pool.options.copies == "independent":
+            return []
+        import pyarrow as pa
+
+        # A large table goes by its inputs alone, as in training, which spares memory.
         views = large_views.views_of(pool.table, keys)
-    else:
-        return []
+        pa.default_memory_pool().release_unused()  # Or it holds on to what reading has freed.
+        return views
+    views = views_of(pool.inputs)
     vectors: list[np.ndarray] = []
     for answers in pool.answers.values():
         vectors += [answers.codes] if isinstance(answers, Coded) else list(answers.T)

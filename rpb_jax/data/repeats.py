@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from rpb_jax.data import clusters, hashing
+from rpb_jax.data import clusters, hashing, limits
 from rpb_jax.data.labels import Coded
 from rpb_jax.data.views import ROWS_SAMPLED, View
 
@@ -52,9 +52,7 @@ class Repeats:
         if groups is not None:
             in_group = hashing.with_numbers(view.hashes[rows], groups.codes[rows])
             rows = rows[np.sort(np.unique(in_group, return_index=True)[1])]
-        _, first, sets, times = np.unique(
-            view.hashes[rows], return_index=True, return_inverse=True, return_counts=True
-        )
+        sets, first, times = _divide_into_sets(view.hashes[rows])
         y = y if view.classes is None else view.classes.codes
         return cls(view, rows, y[rows], sets, first, times)
 
@@ -68,10 +66,11 @@ class Repeats:
         """The class of each row, or None if the labels are measurements."""
         if self.labels.ndim > 1:
             return None
-        values, codes = np.unique(self.labels, return_inverse=True)
+        values = np.unique(self.labels)
         are_measurements = values.dtype.kind == "f" and np.any(values % 1 > 0)
         if are_measurements or len(values) > _MOST_CLASSES:
             return None
+        codes = np.searchsorted(values, self.labels).astype(np.int16)
         if self.view.classes is None:
             return Coded(values.tolist(), codes)
         return Coded([self.view.classes.values[code] for code in values], codes)
@@ -165,8 +164,10 @@ class Repeats:
 
     @functools.cached_property
     def _have_several_labels(self) -> np.ndarray:
-        differs = self.labels != self.labels[self.first[self.sets]]
-        return np.bincount(self.sets, differs.reshape(len(differs), -1).any(axis=1)) > 0
+        differs = self.labels != self.labels[self.first][self.sets]
+        have_several = np.zeros(len(self.times), bool)
+        have_several[self.sets[differs.reshape(len(differs), -1).any(axis=1)]] = True
+        return have_several
 
     def _are_levels(self) -> bool:
         """Whether the inputs are a few values with varying labels, as an experiment's doses are."""
@@ -206,8 +207,24 @@ class Repeats:
         """
         if self.classes is None:
             return np.array([amounts.sum()])
-        by_class = np.bincount(self.classes.codes, (amounts / self.times)[self.sets])
+        of_each_row = amounts / self.times
+        n_classes = len(self.classes.values)
+        by_class = sum(
+            np.bincount(self.classes.codes[block], of_each_row[self.sets[block]], n_classes)
+            for block in limits.row_blocks(len(self.sets), 1)
+        )
         return np.concatenate([[amounts.sum()], by_class])
+
+
+def _divide_into_sets(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The `sets`, `first` and `times` of `Repeats`, in half the memory that `np.unique` takes."""
+    order = np.argsort(hashes, kind="stable").astype(np.int32)
+    hashes = hashes[order]
+    is_first = np.ones(len(hashes), bool)
+    is_first[1:] = hashes[1:] != hashes[:-1]
+    sets = np.empty(len(order), np.int32)
+    sets[order] = np.cumsum(is_first, dtype=np.int32) - 1
+    return sets, order[is_first], np.diff(np.flatnonzero(is_first), append=len(order))
 
 
 def have_repeats(hashes: np.ndarray) -> bool:

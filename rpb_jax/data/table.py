@@ -88,7 +88,11 @@ class RawTable:
             for view, kind in plain.items():
                 if field.type == view:
                     arrow = arrow.set_column(place, field.name, arrow[place].cast(kind))
-        arrow = arrow.take(as_arrow(rows))
+        are_few = 0 < 2 * len(rows) < len(self)
+        if are_few and not self.is_typed:
+            arrow = _take_from_chunks(arrow, rows)
+        else:
+            arrow = arrow.take(as_arrow(rows))
         return dataclasses.replace(self, arrow=arrow, row_numbers=self.row_numbers[rows])
 
     @functools.cached_property
@@ -136,7 +140,11 @@ class RawTable:
     def is_readable(self, key: str) -> bool:
         """Whether a column holds plain values, and has its name to itself."""
         try:
-            self.cells(key).distinct()
+            cells = self.cells(key)
+            # Texts are always readable, and there may be ten million different ones.
+            stored = getattr(cells.values.type, "value_type", cells.values.type)
+            if str(stored) not in ("string", "large_string"):
+                cells.distinct()
         except RpbError:
             return False
         return True
@@ -153,6 +161,24 @@ class RawTable:
         noted = (self.arrow.schema.pandas_metadata or {}).get("columns", ())
         coded = (column for column in noted if column.get("pandas_type") == "categorical")
         return frozenset(column_key(str(column.get("field_name"))) for column in coded)
+
+
+def _take_from_chunks(arrow: Any, rows: np.ndarray) -> Any:
+    """Some rows of a text file's table. Arrow would first merge all chunks and their codes."""
+    import pyarrow as pa
+
+    wanted, places = np.unique(rows, return_inverse=True)
+    columns = []
+    for column in arrow.columns:
+        parts = []
+        first_row = 0
+        for chunk in column.chunks:
+            start, stop = np.searchsorted(wanted, [first_row, first_row + len(chunk)])
+            part = chunk.take(as_arrow(wanted[start:stop] - first_row))
+            parts.append(part.dictionary_decode() if pa.types.is_dictionary(part.type) else part)
+            first_row += len(chunk)
+        columns.append(pa.chunked_array(parts).take(as_arrow(places)))
+    return pa.table(columns, arrow.column_names)
 
 
 class CellRules(enum.IntEnum):

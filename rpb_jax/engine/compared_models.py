@@ -133,6 +133,7 @@ def collect_answers(
     """Runs each run once, with fresh draws from `key`, and matches all answers with the classes."""
     has_run = any(model.trained is not None for model in models)
     needs_outputs = loss.regression or (has_run and not reads_best_class_only(loss.name))
+    index_type = np.min_scalar_type(-len(classes) - 1)
     by_model = []
     doubts: list[Doubt] = []
     for index, model in enumerate(models):
@@ -149,7 +150,7 @@ def collect_answers(
             if not needs_outputs:
                 blocks = (places[Decision().answers(block)] for block in blocks)
             answers = np.concatenate(list(blocks))
-        by_model.append(answers.astype(np.float64 if needs_outputs else np.int32, copy=False))
+        by_model.append(answers.astype(np.float64 if needs_outputs else index_type, copy=False))
     if len({answers.shape for answers in by_model}) > 1:
         shapes = [answers.shape for answers in by_model]
         raise RpbError(f"the models' answers must have one shape, not {listing(shapes)}")

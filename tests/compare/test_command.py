@@ -9,6 +9,7 @@ import pytest
 
 import rpb_jax
 from rpb_jax import RpbError
+from rpb_jax.data import excerpts, limits
 from tests.compare.pools import compare, fill_in, labels_at, make_pool, read_sheet
 from tests.helpers import contents, edit_json, read_json, rehash, rpb
 
@@ -167,6 +168,20 @@ def test_the_labeller_sees_lists_and_is_told_of_a_column_that_cannot_be_shown():
     assert set(read_sheet("chats.csv").chat) == {"['Hello']"}
     with pytest.warns(rpb_jax.RpbWarning, match="lacks the columns 'mixed'"):
         rpb_jax.compare("old", "new", data=POOL.assign(mixed=[[1], "a"] * 2000), output="m.csv")
+
+
+def test_a_long_file_is_refused_for_a_customer_with_several_rows(monkeypatch, capsys):
+    # Private: nothing else makes a quick table count as a long one.
+    monkeypatch.setattr(excerpts, "_MOST_CELLS", 1000)
+    monkeypatch.setattr(limits, "is_large", lambda *_: True)
+    pool = make_pool(6000)[0].rename(columns={"ticket": "customer_id"})
+    pool.to_csv("pool.csv", index=False)
+    assert compare("--workdir=d", "--output=long.csv", "--margin=0.1") == 0
+    sheet = read_sheet("long.csv")
+    assert list(sheet.customer_id) == list(pool.customer_id[sheet.row])
+    pool.iloc[np.arange(6000) % 2000].assign(amount=pool.amount.values).to_csv("pool.csv")
+    assert compare("--workdir=e") == 1
+    assert "--group_column=customer_id" in capsys.readouterr().err
 
 
 def test_verify_notices_what_was_changed():
