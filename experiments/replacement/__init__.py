@@ -1,0 +1,1 @@
+"""Studies of `rpb compare`: its validity, the labels that it needs, and its cost."""
