@@ -64,6 +64,7 @@ nav:
       - results/core.md
       - results/streams.md
       - results/predictions.md
+      - results/compare.md
       - results/reading.md
       - results/paper.md
       - results/speed.md

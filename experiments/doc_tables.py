@@ -15,6 +15,7 @@ from experiments.bound_studies.outcome import FAULT
 from experiments.gpu import summary as gpu_summary
 from experiments.inspection.summary import refusals
 from experiments.paper import published
+from experiments.replacement import tables as replacement
 from experiments.tables import sources, summary
 
 Rows = Iterable[Sequence[Any]]
@@ -417,6 +418,9 @@ TABLES: dict[str, Callable[[], Rows]] = {
         million_rows,
         pretrained,
         many_predictions,
+        replacement.replacement_labels,
+        replacement.replacement_validity,
+        replacement.replacement_cost,
         refusals,
         reading,
         growing,

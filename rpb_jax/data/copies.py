@@ -166,7 +166,7 @@ def _select(dataset: Dataset, views: Sequence[View]) -> _Selection:
 
     left_out = _NO_ROWS
     for view in views:
-        remaining = rows[~np.isin(rows, left_out)]
+        remaining = rows[~np.isin(rows, left_out)] if len(left_out) else rows
         if not have_repeats(view.hashes[remaining]):
             continue
         repeats = Repeats.among(view, remaining, dataset.y, dataset.groups)

@@ -27,6 +27,7 @@ ENTRY_TO_COMPUTE = {
     "presets.headline": "fast mnist seed 0",
     "presets.good_prior": "n = 50, sample 0",
     "streams.mnist": "fast",
+    "replacement.real_data": "MNIST: an exported network, then its int8 copy",
     "serving": "export breast_cancer",
     "tables": "breast_cancer tight seed 0",
 }
@@ -38,6 +39,7 @@ SMALL_FLAGS = {
     "bound_studies.variance": [],
     "streams.validity": ["--streams=40"],
     "core_devices": ["--device_rows=640", "--device_rounds=1"],
+    "replacement.cost": ["--pool_rows=10000"],
     "many_predictions": ["--rows=10000"],
     "reading": ["--shrink=100", "--rounds=1"],
     "pipeline_validity": ["--trials=12"],
@@ -77,6 +79,7 @@ def test_every_command_has_a_test():
         "paper.grid",
         "paper.tables",
         "paper.unsampled",
+        "replacement.validity",
         "regression",
         "inspection",
         "tables.ablation",
@@ -146,6 +149,15 @@ def test_the_study_of_the_inspection_records_what_a_user_is_told(checkout):
     run(checkout, "inspection", "--table_list=farm.csv")
     found = read_json(result_of(checkout, "inspection.farm"))
     assert "'cow'" in found["farm/herd"]["refusal"] and found["farm/market"]["refusal"] is None
+
+
+@pytest.mark.studies
+def test_the_study_of_comparisons_catches_a_pool_that_is_not_shuffled(checkout):
+    path = result_of(checkout, "replacement.validity")
+    edit_json(path, lambda entries: entries.pop("a pool sorted by label"))
+    run(checkout, "replacement.validity", "--comparisons=40")
+    honest, fault = read_json(path)["a pool sorted by label"].values()
+    assert honest["samples"] == 40 and honest["rate"] < 0.2 < fault["rate"]
 
 
 @pytest.mark.studies
