@@ -32,13 +32,14 @@ def run(runs: compiling.Runs, function: Callable[..., Result], *arguments: PyTre
         """A new function, of which JAX remembers no trace."""
         return function(*arguments)
 
+    # A transformed program needs its rules of differentiation, and may have no compiler options.
     if compiling.is_inside_jit() or is_traced(arguments):
-        return compiling.jit(runs)(untraced)(*arguments)
+        return jax.jit(untraced)(*arguments)
     traced, shapes = jax.make_jaxpr(untraced, return_shape=True)(*arguments)
+    if is_traced(traced.consts):
+        return jax.jit(untraced)(*arguments)
     program = _Program(_describe_jaxpr(traced.jaxpr, {}), traced.jaxpr)
-    # Traced constants are being differentiated or mapped over, for which the rules do matter.
-    compile_program = _compile if is_traced(traced.consts) else _compile_once
-    results = compile_program(runs, program)(traced.consts, *jax.tree.leaves(arguments))
+    results = _compile(runs, program)(traced.consts, *jax.tree.leaves(arguments))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
@@ -50,14 +51,12 @@ class _Program:
     jaxpr: Any = dataclasses.field(compare=False)
 
 
+@functools.lru_cache(maxsize=_PROGRAMS_KEPT)
 def _compile(runs: compiling.Runs, program: _Program) -> Callable[..., list[jax.Array]]:
     def rpb_jax_core(constants: list[jax.Array], *arguments: jax.Array) -> list[jax.Array]:
         return jax.core.eval_jaxpr(program.jaxpr, constants, *arguments)
 
     return compiling.jit(runs)(rpb_jax_core)
-
-
-_compile_once = functools.lru_cache(maxsize=_PROGRAMS_KEPT)(_compile)
 
 
 def _describe_jaxpr(jaxpr: Any, known: dict[int, Hashable]) -> Hashable:

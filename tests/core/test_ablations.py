@@ -154,3 +154,8 @@ def test_the_objective_has_a_hessian():
     start = prior()
     both = jax.jit(lambda shift: jax.jvp(jax.grad(value), (shift,), (1.0,)))
     np.testing.assert_allclose(both(0.3)[1], (both(0.31)[0] - both(0.29)[0]) / 0.02, rtol=0.01)
+
+
+def test_a_gradient_needs_no_jit_around_it():
+    slopes = jax.grad(lambda x: core.shuffle(KEY, x, Y).x.sum())(X)
+    assert_same(slopes, np.ones_like(X))
