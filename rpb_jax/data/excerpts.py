@@ -59,13 +59,15 @@ def whole_column(x: Table | np.ndarray, heading: Heading) -> np.ndarray:
     if column is not None and not _loses_digits(column):
         return np.where(column.codes >= 0, (column.codes + 1) * _FAR_OUT, column.numbers)
     cells = x.raw.cells(heading.key)
-    if len(x) <= _MOST_CELLS or cells.kind != "text":
+    if len(x) <= _MOST_CELLS:
         return (cells.distinct().codes + 1) * _FAR_OUT
     # Listing ten million different texts would take a gigabyte. A float keeps 52 bits of a hash.
-    alone = x.raw.arrow.select(x.raw.by_key[heading.key])
+    import pyarrow as pa
+
     values = np.empty(len(x))
     for rows in limits.row_blocks(len(x), 16):
-        values[rows] = ((hash_rows(alone[rows]) >> np.uint64(12)) + 1) * _FAR_OUT
+        texts = pa.table([cells.values[rows].cast(pa.large_string())], [heading.key])
+        values[rows] = ((hash_rows(texts) >> np.uint64(12)) + 1) * _FAR_OUT
     return values
 
 

@@ -141,9 +141,9 @@ class RawTable:
         """Whether a column holds plain values, and has its name to itself."""
         try:
             cells = self.cells(key)
-            # Texts are always readable, and there may be ten million different ones.
+            # Texts and numbers are always readable, and there may be ten million of them.
             stored = getattr(cells.values.type, "value_type", cells.values.type)
-            if str(stored) not in ("string", "large_string"):
+            if not cells.holds_numbers and str(stored) not in ("string", "large_string"):
                 cells.distinct()
         except RpbError:
             return False
