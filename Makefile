@@ -22,8 +22,8 @@ test-studies: $(VENV)/installed-dev
 cuda-compiler: build/cuda/installed
 
 lint: $(VENV)/installed-dev
-	$(BIN)/ruff check rpb_jax experiments tests
-	$(BIN)/ruff format --check rpb_jax experiments tests
+	$(BIN)/ruff check rpb_jax experiments tests .ci
+	$(BIN)/ruff format --check rpb_jax experiments tests .ci
 	$(BIN)/mypy
 
 docs: $(VENV)/installed-dev

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from rpb_jax.base import compiling
-from rpb_jax.base.arrays import is_key, is_traced
+from rpb_jax.base.arrays import is_key
 from rpb_jax.base.trees import PyTree
 
 Result = TypeVar("Result")
@@ -32,15 +32,21 @@ def run(runs: compiling.Runs, function: Callable[..., Result], *arguments: PyTre
         """A new function, of which JAX remembers no trace."""
         return function(*arguments)
 
-    # A transformed program needs its rules of differentiation, and may have no compiler options.
-    if compiling.is_inside_jit() or is_traced(arguments):
+    # A program that is differentiated needs its own rules, and may have no compiler options.
+    if compiling.is_inside_jit() or not _is_at_most_batched(arguments):
         return jax.jit(untraced)(*arguments)
     traced, shapes = jax.make_jaxpr(untraced, return_shape=True)(*arguments)
-    if is_traced(traced.consts):
+    if not _is_at_most_batched(traced.consts):
         return jax.jit(untraced)(*arguments)
     program = _Program(_describe_jaxpr(traced.jaxpr, {}), traced.jaxpr)
     results = _compile(runs, program)(traced.consts, *jax.tree.leaves(arguments))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def _is_at_most_batched(tree: PyTree) -> bool:
+    """Whether no other transformation than `vmap` is tracing any of the leaves."""
+    tracers = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.core.Tracer)]
+    return all(hasattr(each, "batch_dim") and _is_at_most_batched(each.val) for each in tracers)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -87,6 +87,11 @@ class Reading:
         """What a certificate on these rows takes for granted about new ones."""
         return same_values.assume(self.alike_within)
 
+    @property
+    def rows_found(self) -> int:
+        """The rows that were used, and those that were left out."""
+        return self.rows + sum(self.left_out.values())
+
     def counting(self, found: "Inspection", groups: Coded | None) -> "Reading":
         """The account once the inspection has said which rows count."""
         copied = self.rows - len(found.rows)
@@ -131,7 +136,7 @@ class Reading:
 
     def _about_rows(self) -> str:
         left_out = sum(self.left_out.values())
-        text = f"Rows: {self.rows + left_out:,} found, {self.rows:,} used, {left_out:,} left out"
+        text = f"Rows: {self.rows_found:,} found, {self.rows:,} used, {left_out:,} left out"
         reasons = [f"{reason}: {count:,}" for reason, count in self.left_out.items()]
         text += f" ({', '.join(reasons)})." if reasons else "."
         if self.groups:

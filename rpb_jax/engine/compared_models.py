@@ -208,7 +208,7 @@ def _doubt_novelty(model: ComparedModel, examples: Examples, pool: Pool) -> Iter
     """A pool that is a run's training data. Without labels, its size, name and ranges tell."""
     assert model.trained is not None
     reading = model.trained.reading
-    if reading is None or pool.rows != reading.rows + reading.left_out.get("copies", 0):
+    if reading is None or not reading.rows <= pool.rows <= reading.rows_found:
         return
     ranges = _list_ranges(reading.profile)
     has_same_ranges = bool(ranges) and ranges == _list_ranges(profile_of(examples))

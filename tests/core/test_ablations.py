@@ -88,6 +88,16 @@ def test_new_functions_and_numbers_compile_nothing(compilations):
     assert not compilations and first.tolist() != second.tolist()
 
 
+@pytest.mark.slow
+def test_a_second_vmap_compiles_nothing(compilations):
+    run = jax.vmap(lambda gamma: recursion(apply, gamma=gamma).bound)
+    first = run(np.float32([0.5, 0.3]))
+    compilations.clear()
+    second = run(np.float32([0.3, 0.5]))
+    assert not compilations
+    np.testing.assert_allclose(first, second[::-1], rtol=1e-5)
+
+
 @pytest.mark.parametrize("kind", ["number", "array", "array in a jit"])
 def test_a_function_that_reads_a_changed_variable_is_not_run_as_it_was(kind):
     sure = Gaussian.around({"w": jnp.zeros((4, 2)).at[0, 1].set(1), "b": jnp.zeros(2)}, 1e-3)
