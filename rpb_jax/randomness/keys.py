@@ -113,7 +113,7 @@ def hash_rows(tables: list[jax.Array], first_row: ArrayLike) -> jax.Array:
         block = [jax.lax.dynamic_slice_in_dim(table, begin, size) for table in tables]
         return _hash_block(block, jnp.uint32(first_row) + jnp.uint32(begin), start - begin)
 
-    return jax.lax.map(hash_from, np.arange(0, n, size, np.int32)).sum(0, dtype=np.uint32)
+    return jax.lax.map(hash_from, np.arange(0, n, size, dtype=np.int32)).sum(0, dtype=np.uint32)
 
 
 def _hash_block(tables: list[jax.Array], first_row: ArrayLike, skipped: ArrayLike) -> jax.Array:
