@@ -134,7 +134,9 @@ def _chance_given(
 
 def _count_sharing(codes: np.ndarray, rows: _Rows) -> np.ndarray:
     """For each judged row, how many different rows of the sample have its code, beside itself."""
-    return _count_in(codes[rows.judged], codes[rows.distinct]) - (rows.equals > 0)
+    sharing = _count_in(codes[rows.judged], codes[rows.distinct]) - (rows.equals > 0)
+    # Rows are equal in float32, so an equal one may have other digits, and so another code.
+    return np.maximum(sharing, 0)
 
 
 def _decides(parent: np.ndarray, codes: np.ndarray) -> bool:

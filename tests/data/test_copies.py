@@ -235,3 +235,14 @@ def test_an_encoder_is_not_taken_as_fitted_elsewhere_if_it_saw_these_rows():
             encode(overlapping, own.encoder)
     declared = encode(rows, stored, seed=1, assume="fitted_elsewhere")
     assert declared.n_reserved == 0 and "never saw these rows" in declared.assumptions[-1]
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_numbers_that_are_equal_in_float32_alone_have_a_chance():
+    rng = np.random.default_rng(0)
+    size = rng.normal(size=3000)
+    size[1] = np.nextafter(size[0], 9)
+    rooms = rng.choice(["one", "two", "studio"], 3000)
+    rooms[1] = rooms[0]
+    sample = data.prepare(data.from_arrays({"rooms": list(rooms), "size": size}, size > 0))
+    assert len(sample.train) >= 2998
