@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rpb_jax import core
-from rpb_jax.base.arrays import is_traced
+from rpb_jax.base.arrays import is_key, is_traced
 from rpb_jax.base.errors import RpbError
 from rpb_jax.base.trees import PyTree, by_path
 from rpb_jax.certificates import methods
@@ -22,6 +22,7 @@ from rpb_jax.commands.train import train
 from rpb_jax.core.losses import PerExample, evaluate_loss, zero_one
 from rpb_jax.core.settings import Settings, read_settings
 from rpb_jax.data.inputs import Several
+from rpb_jax.engine import inputs
 from rpb_jax.engine.config import RunConfig
 from rpb_jax.engine.workspace import Progress
 from rpb_jax.networks.model import Model
@@ -31,8 +32,8 @@ from rpb_jax.run import Run
 from rpb_jax.training.losses import ZERO_ONE, Loss
 from rpb_jax.training.recursion_learner import RecursionLearner, RestoringApply, RowFormat
 
-# The keywords of `train` that describe the rows or add claims, and leave the recursion as it is.
-_ABOUT_THE_DATA = ("groups", "subgroups", "copies", "assume", "metrics")
+# The keywords of `train` that describe the rows, and leave the recursion as it is.
+_ABOUT_THE_ROWS = ("groups", "subgroups", "copies", "assume")
 # A run divides its work by itself.
 _ABOUT_THE_DEVICES = ("block_bytes", "axis_name")
 
@@ -67,7 +68,8 @@ def certify_recursion(
         `groups`, `subgroups`, `copies`, `assume` and `metrics`, as for `train`. An inequality of
         your own is refused, since `verify` could not compute it again.
     """
-    about_data = {name: arguments.pop(name) for name in _ABOUT_THE_DATA if name in arguments}
+    about_rows = inputs.pop_given(arguments, _ABOUT_THE_ROWS)
+    metrics = arguments.pop("metrics", None)
     keywords = _add_defaults(arguments)
     if is_traced((key, prior, x, y, keywords)):
         raise RpbError("certify_recursion stores a run: call it outside jit, vmap and shard_map")
@@ -79,10 +81,13 @@ def certify_recursion(
     settings = read_settings(apply, prior, x, y, **keywords)
     if not jax.tree_util.all_leaves([settings.y]):
         raise RpbError("a stored run takes its labels as one array: stack them along a last axis")
+    if any(map(is_key, jax.tree.leaves((settings.x, settings.y)))):
+        raise RpbError("a stored run holds numbers, not JAX's keys: pass their jax.random.key_data")
 
     model = RestoringApply(apply, RowFormat.of(settings.x))
     random_prior, frozen_paths = _split_prior(settings.prior)
-    labels = np.asarray(y)  # The core has turned truth values into numbers.
+    # As they were given, and not as the core has narrowed them, so that `verify` knows them again.
+    x, labels = jax.tree.map(lambda _, given: np.asarray(given), (settings.x, settings.y), (x, y))
     outputs = _describe_outputs(model, settings)
     classes = _list_classes(outputs, labels, keywords["loss"])
     learner = functools.partial(
@@ -93,17 +98,18 @@ def certify_recursion(
         stages=tuple(map(settings.training, range(len(settings.ends)))),
         longest_chunk=int(np.diff(settings.ends, prepend=0).max()),
     )
+    dataset = inputs.as_dataset((_as_run_inputs(x), labels), about_rows)
     high, low = words_of(key).tolist()
     return train(
-        (_as_run_inputs(settings.x), labels),
+        dataclasses.replace(dataset, classes=classes),
         Model(model, settings.prior.mean, frozen_paths, never_saw_data=True),
         workdir=workdir,
         progress=progress,
-        config=RunConfig(seed=high << 32 | low, scaling="none", classes=classes),
+        config=RunConfig(seed=high << 32 | low, scaling="none"),
         loss=_as_run_loss(keywords["loss"], settings, outputs, has_classes=classes is not None),
         plan=functools.partial(_make_plan, settings),
         learner=learner,
-        **about_data,
+        metrics=metrics,
     )
 
 
@@ -127,7 +133,7 @@ def _split_prior(prior: Posterior) -> tuple[Posterior, list[str]]:
 
 def _as_run_inputs(x: PyTree) -> np.ndarray | Several:
     if jax.tree_util.all_leaves([x]):
-        return np.asarray(x)
+        return x
     return Several.of(tuple(x) if isinstance(x, list) else x, "x")
 
 

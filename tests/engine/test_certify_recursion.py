@@ -17,6 +17,7 @@ from tests.helpers import blobs, contents
 
 KEY = jax.random.key(5)
 X, Y = blobs(1200)
+X = X.astype(np.float64) + 1e-12  # The core narrows these, and a run must know them as given.
 SETTINGS = {"ends": (300, 600, 1200), "optimizer": optax.adam(0.05), "steps": 120}
 
 
@@ -46,7 +47,7 @@ def test_it_certifies_as_the_core_does_and_assumes_no_declaration(stored):
     assert [len(stage.evaluate) for stage in stored[1].plan.stages] == in_core.n.tolist()
     assert certificate.confidence == 0.965
     assumed = " ".join(certificate.assumptions)
-    assert "The first prior" in assumed and "user declares" not in assumed
+    assert "The first prior" in assumed and "declare" not in assumed
 
 
 def test_the_run_verifies_predicts_and_reports(stored, tmp_path):
@@ -142,11 +143,17 @@ def test_a_loss_on_a_sequence_of_outputs(tmp_path):
     rpb_jax.verify(tmp_path, (tokens, (tokens + 1) % 5), run.model, loss=run.loss)
 
 
+def test_groups_and_claims_are_those_of_train():
+    run = certify(groups=np.arange(1200) // 2, ends=(300, 600), metrics="recall:1")
+    assert (run.certificate.n, run.certificate.claims[1].metric) == (600, "recall")
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
         ({"inequality": lambda *_, **__: 0.0}, "inequality of your own"),
         ({"epochs": 3}, "epochs"),
+        ({"x": jax.random.split(KEY, 1200), "apply": lambda p, x: p["b"][None]}, "key_data"),
         ({"y": {"a": Y, "b": Y}, "loss": lambda out, y: out[0]}, "labels as one array"),
         ({"x": np.repeat(X[:40], 30, 0), "y": np.repeat(Y[:40], 30)}, "copies"),
     ],
