@@ -145,7 +145,7 @@ def collect_answers(
             examples = _read_examples(model.trained, data, pool)
             doubts += _doubt_novelty(model, examples, pool)
             seed = int.from_bytes(hashlib.sha256(f"{key} model {index}".encode()).digest()[:8])
-            places = np.append(_place_classes(model, classes, loss), pool_classes.NO_CLASS)
+            places = np.array([*_place_classes(model, classes, loss), pool_classes.NO_CLASS])
             blocks = model.trained._output_blocks(seed_key(seed), examples, None)
             if not needs_outputs:
                 blocks = (places[Decision().answers(block)] for block in blocks)

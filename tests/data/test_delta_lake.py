@@ -110,7 +110,11 @@ def test_rows_that_a_deletion_vector_marks_are_left_out():
         {"remove": {"path": part["path"], "dataChange": True}},
         {"add": part | {"deletionVector": vector}},
     )
-    assert column("lake", "x") == [2, 3, 4]
+    for _ in range(20):  # A plain query gives another order in one of four tries.
+        assert column("lake", "x") == [2, 3, 4]
+    assert column("lake", "p") == ["a b", "a b", "c"]
+    with pytest.raises(RpbError, match="can only be read whole"):
+        column("lake/p=c", "x")
 
 
 def test_a_lost_part_an_empty_table_and_a_missing_library_are_named(monkeypatch):

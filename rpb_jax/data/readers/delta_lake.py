@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rpb_jax.base.errors import RpbError
 from rpb_jax.data import limits
 from rpb_jax.data.messages import refusing
 from rpb_jax.data.readers import kinds
@@ -19,7 +20,8 @@ from rpb_jax.data.table import KeptColumns
 if TYPE_CHECKING:
     import deltalake
 
-# A query then reads one part after the other, in the order of the table's add actions.
+# A query then reads one part after the other, in the order of the table's add actions. Parts
+# with deleted rows are read beside the others all the same, in an order that changes each time.
 _IN_ORDER = {"datafusion.execution.target_partitions": "1"}
 _WITHOUT_VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
@@ -33,6 +35,8 @@ class Lake(NamedTuple):
       sizes: How many rows each part gives, in the order in which a query reads them.
       parts: Those that were asked for: all, unless the user named the folder of a partition.
       fixed_columns: The columns by which that partition was picked.
+      has_deleted_rows: Whether it has deletion vectors. Its rows are then sorted by their cells,
+        and fill the parts in the order of their paths.
     """
 
     root: pathlib.Path
@@ -40,6 +44,7 @@ class Lake(NamedTuple):
     sizes: dict[pathlib.Path, int]
     parts: list[pathlib.Path]
     fixed_columns: frozenset[str]
+    has_deleted_rows: bool
 
 
 def roots_at(folder: pathlib.Path) -> list[pathlib.Path]:
@@ -63,14 +68,22 @@ def open_table(root: pathlib.Path, folder: pathlib.Path) -> Lake:
     with _refusing_damage(root):
         log = deltalake.DeltaTable(root.resolve())
         counts = _count_rows(log, root.resolve())
+        deleted = _count_deleted_rows(log, root.resolve())
+    if deleted and is_partition:
+        raise RpbError(
+            f"The Delta Lake table {root} has deleted rows, and can only be read whole: name its "
+            "own folder, not that of a partition."
+        )
+    if deleted:
+        counts = {path: counts[path] - deleted.get(path, 0) for path in sorted(counts)}
     inside = {
         path: named / path.relative_to(absolute) for path in counts if path.is_relative_to(absolute)
     }
     sizes = {inside.get(path, path): size for path, size in counts.items()}
     if not is_partition:
-        return Lake(root, log, sizes, list(sizes), frozenset())
+        return Lake(root, log, sizes, list(sizes), frozenset(), has_deleted_rows=bool(deleted))
     fixed = (urllib.parse.unquote(name.split("=")[0]) for name in absolute.relative_to(root).parts)
-    return Lake(root, log, sizes, list(inside.values()), frozenset(fixed))
+    return Lake(root, log, sizes, list(inside.values()), frozenset(fixed), has_deleted_rows=False)
 
 
 def read_parts(lake: Lake, is_kept: KeptColumns) -> dict[pathlib.Path, pa.Table]:
@@ -120,17 +133,23 @@ def _column_names(lake: Lake) -> list[str]:
 
 
 def _count_rows(log: "deltalake.DeltaTable", root: pathlib.Path) -> dict[pathlib.Path, int]:
-    """By each part's path, its rows that have not been deleted."""
+    """By each part's path, its rows, the deleted ones too."""
     sizes = {}
     # `file_uris` would look for an absolute path within the table's folder.
     for uri in log.get_add_actions().column("path").to_pylist():
         path = _path_of(uri, root)
         with open(path, "rb") as file:
             sizes[path] = pq.read_metadata(file).num_rows
-    vectors = pa.table(log.deletion_vectors().read_all())
-    for uri, are_kept in zip(vectors["filepath"], vectors["selection_vector"], strict=True):
-        sizes[_path_of(uri.as_py(), root)] -= are_kept.values.false_count
     return sizes
+
+
+def _count_deleted_rows(log: "deltalake.DeltaTable", root: pathlib.Path) -> dict[pathlib.Path, int]:
+    """By the path of each part that has a deletion vector, the rows that it marks."""
+    vectors = pa.table(log.deletion_vectors().read_all())
+    return {
+        _path_of(uri.as_py(), root): are_kept.values.false_count
+        for uri, are_kept in zip(vectors["filepath"], vectors["selection_vector"], strict=True)
+    }
 
 
 def _path_of(uri: str, root: pathlib.Path) -> pathlib.Path:
@@ -144,14 +163,20 @@ def _query(lake: Lake, names: Sequence[str]) -> Iterator[pa.Table]:
     import deltalake
 
     partitions = lake.log.metadata().partition_columns
-    selected = ", ".join('"' + name.replace('"', '""') + '"' for name in names)
+    statement = f"select {_list_for_sql(names)} from lake"
+    if lake.has_deleted_rows:
+        statement += f" order by {_list_for_sql(_column_names(lake))}"
     query = deltalake.QueryBuilder(_IN_ORDER).register("lake", lake.log)
-    for batch in pa.RecordBatchReader.from_stream(query.execute(f"select {selected} from lake")):
+    for batch in pa.RecordBatchReader.from_stream(query.execute(statement)):
         columns = {}
         for name, column in zip(names, batch.columns, strict=True):
             plain = column.cast(_WITHOUT_VIEWS.get(column.type, column.type))
             columns[name] = _as_folder_name(plain) if name in partitions else plain
         yield pa.table(columns)
+
+
+def _list_for_sql(names: Sequence[str]) -> str:
+    return ", ".join('"' + name.replace('"', '""') + '"' for name in names)
 
 
 def _as_folder_name(column: pa.Array) -> pa.Array:
