@@ -42,8 +42,8 @@ class Gaussian(NamedTuple):
           std: σ: one number, or a PyTree with one for each leaf or for each part of `mean`. A part
             whose σ is 0 is frozen. For a single leaf, σ may be an array that broadcasts to it.
 
-        >>> mean = {"body": {"w": np.ones((3, 3))}, "head": {"w": np.ones(3), "b": np.ones(1)}}
-        >>> print(Gaussian.around(mean, {"body": 0, "head": 0.5}).std["head"]["w"])
+        >>> mean = {"body": {"w": np.ones((3, 3))}, "head": np.ones(3)}
+        >>> print(Gaussian.around(mean, {"body": 0, "head": 0.5}).std["head"])
         [0.5 0.5 0.5]
         """
         return cls(*leaves.read_leaves(mean, std))
