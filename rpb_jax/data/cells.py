@@ -52,6 +52,17 @@ def as_arrow(values: np.ndarray) -> Any:
     return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(content)])
 
 
+def without_views(column: Any) -> Any:
+    """An Arrow column, with views of texts or bytes made plain: Arrow cannot take their rows."""
+    import pyarrow as pa
+
+    if column.type == pa.string_view():
+        return column.cast(pa.large_string())
+    if column.type == pa.binary_view():
+        return column.cast(pa.large_binary())
+    return column
+
+
 def as_numpy(values: Any) -> np.ndarray:
     """An Arrow array of numbers, none of which is missing."""
     return np.concatenate([np.from_dlpack(part) for part in getattr(values, "chunks", [values])])

@@ -11,7 +11,7 @@ import numpy as np
 
 from rpb_jax.base.errors import RpbError
 from rpb_jax.data import dates, labels, limits
-from rpb_jax.data.cells import Cells, as_arrow
+from rpb_jax.data.cells import Cells, as_arrow, without_views
 from rpb_jax.data.messages import Notes, listing, quote, warn
 from rpb_jax.data.numerals import NumeralReader
 from rpb_jax.data.options import ReadOptions, items_of
@@ -79,15 +79,11 @@ class RawTable:
 
     def at(self, rows: np.ndarray) -> Self:
         """The table of the rows at these positions."""
-        import pyarrow as pa
-
-        # Arrow cannot take rows of views.
-        plain = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
         arrow = self.arrow
-        for place, field in enumerate(arrow.schema):
-            for view, kind in plain.items():
-                if field.type == view:
-                    arrow = arrow.set_column(place, field.name, arrow[place].cast(kind))
+        for place, column in enumerate(arrow.columns):
+            plain = without_views(column)
+            if plain is not column:
+                arrow = arrow.set_column(place, self.names[place], plain)
         are_few = 0 < 2 * len(rows) < len(self)
         if are_few and not self.is_typed:
             arrow = _take_from_chunks(arrow, rows)

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from rpb_jax.base.errors import RpbError
 from rpb_jax.data import limits
+from rpb_jax.data.cells import without_views
 from rpb_jax.data.messages import refusing
 from rpb_jax.data.readers import kinds
 from rpb_jax.data.table import KeptColumns
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 # A query then reads one part after the other, in the order of the table's add actions. Parts
 # with deleted rows are read beside the others all the same, in an order that changes each time.
 _IN_ORDER = {"datafusion.execution.target_partitions": "1"}
-_WITHOUT_VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
 class Lake(NamedTuple):
@@ -170,7 +170,7 @@ def _query(lake: Lake, names: Sequence[str]) -> Iterator[pa.Table]:
     for batch in pa.RecordBatchReader.from_stream(query.execute(statement)):
         columns = {}
         for name, column in zip(names, batch.columns, strict=True):
-            plain = column.cast(_WITHOUT_VIEWS.get(column.type, column.type))
+            plain = without_views(column)
             columns[name] = _as_folder_name(plain) if name in partitions else plain
         yield pa.table(columns)
 
