@@ -58,7 +58,7 @@ def read(directory: Directory) -> StoredComparison:
 def read_if_finished(directory: Directory) -> StoredComparison | None:
     """The comparison, or None if no call has ended here yet. Refuses a directory in other use."""
     if directory.kind is not Kind.COMPARISON:
-        directory.refuse_foreign_files(also=[_ORDER, Kind.SWEEP.manifest])
+        directory.refuse_foreign_files(also=[_ORDER])
         return None
     if directory.has(CERTIFICATE):
         return read(directory)
