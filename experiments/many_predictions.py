@@ -1,12 +1,8 @@
 """Measures the CPU time and memory of `rpb certify` on a large CSV file."""
 
 import functools
-import os
 import pathlib
-import subprocess
-import sys
 import tempfile
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +10,7 @@ import pyarrow.csv
 from absl import app, flags
 
 from experiments import common
+from experiments.processes import measure_command
 
 ROWS = flags.DEFINE_integer("rows", 10_000_000, "The rows of the file.")
 _BLOCK = 250_000
@@ -47,22 +44,6 @@ def write_table(path: pathlib.Path, rows: int) -> None:
             pyarrow.csv.write_csv(pa.table(columns), file, options)
 
 
-def cost(arguments: list[str], expected_status: int) -> dict[str, Any]:
-    """Of a whole process that finds nothing compiled."""
-    process = subprocess.Popen(
-        [sys.executable, "-m", "rpb_jax", "certify", *arguments],
-        env={**os.environ, "JAX_ENABLE_COMPILATION_CACHE": "false"},
-        stdout=subprocess.DEVNULL,
-    )
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode != expected_status:
-        raise SystemExit(f"rpb certify {' '.join(arguments)} ended with {process.returncode}")
-    peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    seconds = usage.ru_utime + usage.ru_stime
-    return {"cpu_seconds": round(seconds, 1), "gigabytes": round(peak_bytes / 1e9, 2)}
-
-
 def main(_: list[str]) -> None:
     results = common.Results("many_predictions")
     with tempfile.TemporaryDirectory() as folder:
@@ -70,8 +51,8 @@ def main(_: list[str]) -> None:
         size = {"rows": ROWS.value, "megabytes": round(path.stat().st_size / 1e6)}
         results.entry("setting", lambda: size | common.machine())
         for number, (name, (own, status)) in enumerate(CASES.items()):
-            arguments = [f"--workdir={folder}/{number}", f"--dataset={path}", *own]
-            results.entry(name, functools.partial(cost, arguments, status))
+            arguments = ["certify", f"--workdir={folder}/{number}", f"--dataset={path}", *own]
+            results.entry(name, functools.partial(measure_command, arguments, [status]))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,7 @@
 """Measures the time and memory of `rpb compare` on large CSV files of stored answers."""
 
-import os
 import pathlib
-import subprocess
-import sys
 import tempfile
-import time
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +9,7 @@ import pyarrow.csv
 from absl import app, flags
 
 from experiments import common
+from experiments.processes import measure_command
 
 _ROWS = flags.DEFINE_integer("pool_rows", 10_000_000, "The rows of the larger pool.")
 _BLOCK = 250_000
@@ -46,36 +43,17 @@ def enter_labels(path: pathlib.Path) -> None:
     path.write_text(path.read_text().replace(',"",', ',"late",', _LABELS))
 
 
-def measure(arguments: list[str]) -> dict[str, float]:
-    """Of a whole process that finds nothing compiled."""
-    start = time.perf_counter()
-    process = subprocess.Popen(
-        [sys.executable, "-m", "rpb_jax", "compare", *arguments],
-        env={**os.environ, "JAX_ENABLE_COMPILATION_CACHE": "false"},
-        stdout=subprocess.DEVNULL,
-    )
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode not in _VERDICTS:
-        raise SystemExit(f"rpb compare {' '.join(arguments)} ended with {process.returncode}")
-    peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {
-        "seconds": round(time.perf_counter() - start, 1),
-        "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 1),
-        "gigabytes": round(peak_bytes / 1e9, 2),
-    }
-
-
 def measure_pool(rows: int) -> dict[str, object]:
     """The call that writes the rows to label, and the one that reads their labels."""
     with tempfile.TemporaryDirectory() as folder:
         pool = pathlib.Path(folder, "pool.csv")
         sheet = pathlib.Path(folder, "to_label.csv")
         write_pool(pool, rows)
-        shared = [f"--workdir={folder}/comparison", f"--dataset={pool}", "--old=old", "--new=new"]
-        first = measure([*shared, f"--output={sheet}"])
+        places = [f"--workdir={folder}/comparison", f"--dataset={pool}"]
+        shared = ["compare", *places, "--old=old", "--new=new"]
+        first = measure_command([*shared, f"--output={sheet}"], _VERDICTS)
         enter_labels(sheet)
-        later = measure([*shared, f"--labels_file={sheet}"])
+        later = measure_command([*shared, f"--labels_file={sheet}"], _VERDICTS)
         megabytes = round(pool.stat().st_size / 1e6)
     return {"rows": rows, "megabytes": megabytes, "first call": first, "with labels": later}
 
