@@ -13,7 +13,7 @@ import re
 
 DOCS = pathlib.Path(__file__).parents[1] / "docs"
 PACKAGES = ("rpb_jax.bounds", "rpb_jax.posteriors", "rpb_jax.core")
-PAGES = ("bounds.md", "core_recipes.md")
+PAGES = ("core.md",)
 _BLOCK = re.compile(r"```python\n(.*?)```", re.DOTALL)
 _MODEL_LIBRARY = re.compile(r"^(import|from) .*\b(flax|equinox|haiku)\b", re.MULTILINE)
 

@@ -25,12 +25,13 @@ from absl import app, flags
 import rpb_jax
 from experiments import common
 from experiments.benchmark import speed
-from experiments.benchmark.warm_process import digits, seconds
+from experiments.benchmark.warm_process import load_first_digits, time_work
 from rpb_jax import core, networks, posteriors
 
 _SMALL = flags.DEFINE_bool("small", False, "Only shows that the command works, in a few minutes.")
 _AS_CPU = flags.DEFINE_string("as_cpu", None, "Internal: be the second process, in this folder.")
-# Sampled activations; weights for each example; fixed features, and products in bfloat16.
+# Each takes another path on the device: sampled activations, fresh weights for each example, and
+# fixed features with products in bfloat16.
 _RUNS: dict[str, dict[str, Any]] = {
     "mlp": {"model": "mlp"},
     "cnn": {"model": "cnn"},
@@ -40,65 +41,74 @@ _RUNS: dict[str, dict[str, Any]] = {
 _BOUND_TOLERANCE = 0.05
 
 
-def _data() -> rpb_jax.data.Dataset:
-    return digits(200 if _SMALL.value else 4000)
+def _load_digits() -> rpb_jax.data.Dataset:
+    return load_first_digits(200 if _SMALL.value else 4000)
 
 
-def _recursion() -> Callable[[jax.Array], jax.Array]:
-    """B_T of the core's recursion, as a pure function of the key."""
-    n, model = 4000, networks.MLP(10, hidden=())
-    x, y = rpb_jax.data.prepare(digits(n)).train.take(np.arange(n))
+def _make_recursion() -> Callable[[jax.Array], jax.Array]:
+    """Returns B_T of the core's recursion on some digits, as a pure function of the key."""
+    n = 4000
+    model = networks.MLP(num_classes=10, hidden=())
+    x, y = rpb_jax.data.prepare(load_first_digits(n)).train.take(np.arange(n))
 
-    def bound(key: jax.Array) -> jax.Array:
-        prior = posteriors.Gaussian.around(model.init(key, x[:1]), 0.05)
+    def compute_bound(key: jax.Array) -> jax.Array:
+        prior = posteriors.Gaussian.around(model.init(key, x[:1]), std=0.05)
         settings = {"ends": (n // 4, n // 2, n), "optimizer": optax.adam(0.05), "steps": 100}
         return core.recursion(key, model.apply, prior, x, y, **settings).bound[-1]
 
-    return bound
+    return compute_bound
 
 
-def _keys(count: int) -> jax.Array:
+def _make_keys(count: int) -> jax.Array:
     return jax.random.split(jax.random.key(0), count)
 
 
-def _train(folder: pathlib.Path) -> dict[str, float]:
-    """The bound of each run, and those of the core for two keys under `jit` and `vmap`."""
-    names, epochs = (["edges"], 20) if _SMALL.value else (_RUNS, 4)
-    settings = {"stages": 2, "epochs": epochs, "draws": 1 if _SMALL.value else 4}
-    bounds = {
-        name: rpb_jax.train(
-            _data(), workdir=folder / name, **settings, **_RUNS[name]
-        ).certificate.bound
-        for name in names
-    }
-    of_the_core = jax.jit(jax.vmap(_recursion()))(_keys(2)).tolist()
-    return bounds | {f"the core with key {i}": bound for i, bound in enumerate(of_the_core)}
+def _train_runs(folder: pathlib.Path) -> dict[str, float]:
+    """Returns the bound of each run, and those of the core for two keys under `jit` and `vmap`."""
+    if _SMALL.value:
+        names = ["edges"]
+        settings = {"stages": 2, "epochs": 20, "draws": 1}
+    else:
+        names = list(_RUNS)
+        settings = {"stages": 2, "epochs": 4, "draws": 4}
+    bounds = {}
+    for name in names:
+        run = rpb_jax.train(_load_digits(), workdir=folder / name, **settings, **_RUNS[name])
+        bounds[name] = run.certificate.bound
+    core_bounds = jax.jit(jax.vmap(_make_recursion()))(_make_keys(2)).tolist()
+    return bounds | {f"the core with key {i}": bound for i, bound in enumerate(core_bounds)}
 
 
-def _check(folder: pathlib.Path) -> dict[str, dict[str, Any]]:
-    """Whether the runs of the other process verify here, and by how much their counts differ."""
-    results, sample = {}, rpb_jax.data.prepare(_data())
+def _check_runs(folder: pathlib.Path) -> dict[str, dict[str, Any]]:
+    """Says whether the other process's runs verify here, and by how much their counts differ."""
+    sample = rpb_jax.data.prepare(_load_digits())
+    results = {}
     for workdir in sorted(folder.iterdir()):
-        run, refusal = rpb_jax.load_run(workdir), None
+        run = rpb_jax.load_run(workdir)
+        refusal = None
         try:
-            rpb_jax.verify(workdir, _data())
+            rpb_jax.verify(workdir, _load_digits())
         except rpb_jax.RpbError as error:
             refusal = str(error)
         again = rpb_jax.measure(jax.random.key(0), run.plan, run.network, sample, run.posteriors)
-        ours, theirs = (
-            [count for stage in evidence.stages for count in dataclasses.astuple(stage.counts)]
-            for evidence in (again, run.evidence)
-        )
-        moved = sum(abs(one - other) for one, other in zip(ours, theirs, strict=True)) // 2
-        results[workdir.name] = {"refusal": refusal, "draws": sum(ours), "counted_otherwise": moved}
+        ours = _stack_counts(again)
+        theirs = _stack_counts(run.evidence)
+        # A draw that is counted otherwise leaves one cell and enters another.
+        moved = int(np.abs(ours - theirs).sum()) // 2
+        draws = int(ours.sum())
+        results[workdir.name] = {"refusal": refusal, "draws": draws, "counted_otherwise": moved}
     return results
 
 
-def agreement() -> dict[str, Any]:
+def _stack_counts(evidence: rpb_jax.certificates.Evidence) -> np.ndarray:
+    return np.array([dataclasses.astuple(stage.counts) for stage in evidence.stages])
+
+
+def measure_agreement() -> dict[str, Any]:
     """Trains on both sides, and checks each side's runs on the other."""
     with tempfile.TemporaryDirectory() as name:
         folder = pathlib.Path(name)
-        bounds = _train(folder / "device")
+        bounds = _train_runs(folder / "device")
         # With two CPU devices the sides differ even on a machine without an accelerator.
         subprocess.run(
             [sys.executable, "-m", __spec__.name, f"--as_cpu={folder}", f"--small={_SMALL.value}"],
@@ -109,71 +119,86 @@ def agreement() -> dict[str, Any]:
         cpu = json.loads((folder / "cpu.json").read_text())
         return {
             "bounds": {"device": bounds, "cpu": cpu["bounds"]},
-            "checks": {"on the device": _check(folder / "cpu"), "on the CPU": cpu["checks"]},
+            "checks": {"on the device": _check_runs(folder / "cpu"), "on the CPU": cpu["checks"]},
         }
 
 
-def faults(result: dict[str, Any]) -> list[str]:
-    """What is wrong in a result of `agreement`. `verify` allows the counts only rounding's ties."""
-    found = [
-        f"{name} does not verify {where}: {check['refusal']}"
-        for where, checks in result["checks"].items()
-        for name, check in checks.items()
-        if check["refusal"]
-    ]
-    device, cpu = result["bounds"]["device"], result["bounds"]["cpu"]
-    return found + [
-        f"{name} certifies {device[name]:.4f} on the device, but {cpu[name]:.4f} on the CPU"
-        for name in device
-        if not abs(device[name] - cpu[name]) <= _BOUND_TOLERANCE
-    ]
+def _act_as_cpu(folder: pathlib.Path) -> None:
+    """Does the second process's part of `measure_agreement`."""
+    result = {"bounds": _train_runs(folder / "cpu"), "checks": _check_runs(folder / "device")}
+    (folder / "cpu.json").write_text(json.dumps(result))
 
 
-def seeds() -> dict[str, float]:
-    """The seconds that eight seeds take in turn and side by side, once each way is compiled."""
+def list_faults(agreement: dict[str, Any]) -> list[str]:
+    """Says what is wrong in a result of `measure_agreement`.
 
-    def work(side_by_side: bool) -> None:
-        rpb_jax.train_seeds(_data(), "mlp", seeds=[*range(8)], side_by_side=side_by_side, stages=2)
+    The counts need no test of their own: `verify` lets them differ only where rounding breaks ties.
+    """
+    faults = []
+    for where, checks in agreement["checks"].items():
+        for name, check in checks.items():
+            if check["refusal"]:
+                faults.append(f"{name} does not verify {where}: {check['refusal']}")
+    for name, on_device in agreement["bounds"]["device"].items():
+        on_cpu = agreement["bounds"]["cpu"][name]
+        is_close = abs(on_device - on_cpu) <= _BOUND_TOLERANCE
+        if not is_close:
+            faults.append(
+                f"{name} certifies {on_device:.4f} on the device, but {on_cpu:.4f} on the CPU"
+            )
+    return faults
 
-    ways = {"in turn": False} | ({"side by side": True} if jax.device_count() == 1 else {})
-    timed: dict[str, Callable[[], Any]] = {
-        name: functools.partial(work, way) for name, way in ways.items()
-    }
-    one, all_at_once = jax.jit(_recursion()), jax.jit(jax.vmap(_recursion()))
-    timed["the core, in turn"] = lambda: [one(key) for key in _keys(8)]
-    timed["the core, under vmap"] = lambda: all_at_once(_keys(8))
-    return {name: min(seconds(each), seconds(each)) for name, each in timed.items()}
+
+def time_seeds() -> dict[str, float]:
+    """Returns the seconds that eight seeds take in turn and side by side, once each is compiled."""
+
+    def train(side_by_side: bool) -> None:
+        rpb_jax.train_seeds(
+            _load_digits(), "mlp", seeds=list(range(8)), side_by_side=side_by_side, stages=2
+        )
+
+    ways: dict[str, Callable[[], Any]] = {"in turn": functools.partial(train, side_by_side=False)}
+    if jax.device_count() == 1:
+        ways["side by side"] = functools.partial(train, side_by_side=True)
+    recurse = jax.jit(_make_recursion())
+    recurse_under_vmap = jax.jit(jax.vmap(_make_recursion()))
+    ways["the core, in turn"] = lambda: [recurse(key) for key in _make_keys(8)]
+    ways["the core, under vmap"] = lambda: recurse_under_vmap(_make_keys(8))
+    # The first of the two calls compiles.
+    return {name: min(time_work(work), time_work(work)) for name, work in ways.items()}
 
 
-def paper_run() -> dict[str, Any]:
-    """The paper's MNIST run with T = 6, compiling included, if MNIST can be had."""
+def time_paper_run() -> dict[str, Any]:
+    """Times the paper's MNIST run with T = 6, compiling included, if MNIST can be had."""
     try:
         mnist = common.load("mnist")
     except (rpb_jax.RpbError, ImportError) as error:  # Only a download needs TFDS.
         return {"left_out": str(error)}
     started = time.perf_counter()
     certificate = rpb_jax.train(mnist, preset="paper", stages=6).certificate
-    return {"seconds": time.perf_counter() - started, **common.summary(certificate)}
+    return {"seconds": time.perf_counter() - started, **common.summarize_certificate(certificate)}
 
 
 def main(_: list[str]) -> None:
+    """Compares the accelerator with the CPU, stores the times, and fails if the two disagree."""
     if _AS_CPU.value:
-        folder = pathlib.Path(_AS_CPU.value)
-        result = {"bounds": _train(folder / "cpu"), "checks": _check(folder / "device")}
-        (folder / "cpu.json").write_text(json.dumps(result))
+        _act_as_cpu(pathlib.Path(_AS_CPU.value))
         return
     # Or JAX would leave PyTorch no memory on a GPU.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    results = common.Results(f"accelerator/{jax.default_backend()}" + "_small" * _SMALL.value)
-    results.write("machine", common.machine() | {"devices": jax.device_count()})
-    found = faults(results.write("agreement", agreement()))
-    for name in ["dense"] if _SMALL.value else speed.CASES:
-        results.write(name, speed.compare(name, small=_SMALL.value))
+    suffix = "_small" if _SMALL.value else ""
+    results = common.Results(f"accelerator/{jax.default_backend()}{suffix}")
+    results.write("machine", common.describe_machine() | {"devices": jax.device_count()})
+    agreement = results.write("agreement", measure_agreement())
+    speed_cases = ["dense"] if _SMALL.value else speed.CASES
+    for name in speed_cases:
+        results.write(name, speed.time_network(name, small=_SMALL.value))
     if not _SMALL.value:
-        results.write("seeds", seeds())
-        results.write("paper_run", paper_run())
-    if found:
-        sys.exit("\n".join(found))
+        results.write("seeds", time_seeds())
+        results.write("paper_run", time_paper_run())
+    faults = list_faults(agreement)
+    if faults:
+        sys.exit("\n".join(faults))
     print(f"{jax.devices()[0].device_kind} and the CPU agree. The times are in {results.path}.")
 
 

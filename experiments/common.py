@@ -26,17 +26,19 @@ FIGURES = flags.DEFINE_string("figures", str(ROOT / "docs/figures"), "Folder for
 
 @functools.cache
 def load(name: str) -> rpb_jax.data.Dataset:
-    """MNIST or Fashion-MNIST."""
+    """Loads "mnist" or "fashion_mnist", once, from the folder that its flag names."""
     return rpb_jax.data.load(name, data_dir=DATA_DIRS[name].value)
 
 
-def rows(dataset: rpb_jax.data.Dataset, start: int, stop: int) -> rpb_jax.data.Dataset:
-    """A part of the training examples, with the whole test set."""
+def take_training_rows(
+    dataset: rpb_jax.data.Dataset, start: int, stop: int
+) -> rpb_jax.data.Dataset:
+    """The data set with only the training examples `start:stop`, and its whole test set."""
     return dataclasses.replace(dataset, x=dataset.x[start:stop], y=dataset.y[start:stop])
 
 
-def machine() -> dict[str, Any]:
-    """What a time was measured on."""
+def describe_machine() -> dict[str, Any]:
+    """The processor, the device and the versions that a time was measured on."""
     info = pathlib.Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
@@ -57,13 +59,16 @@ class Results:
         self.path = pathlib.Path(RESULTS.value, f"{name}.json")
 
     def read(self) -> dict[str, Any]:
+        """All entries so far, by name."""
         return json.loads(self.path.read_text()) if self.path.exists() else {}
 
-    def entry(self, name: str, compute: Callable[[], Any]) -> Any:
+    def read_or_compute(self, name: str, compute: Callable[[], Any]) -> Any:
+        """The entry of this name. If the file lacks it, it is computed and stored."""
         stored = self.read()
         return stored[name] if name in stored else self.write(name, compute())
 
     def write(self, name: str, value: Any) -> Any:
+        """Stores an entry on a line of its own, prints its beginning and returns it."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         # Several processes may fill one file.
         with filelock.FileLock(self.path.with_suffix(".lock")):
@@ -82,6 +87,6 @@ def write_whole(path: pathlib.Path, text: str) -> None:
     partial.replace(path)
 
 
-def summary(certificate: rpb_jax.Certificate) -> dict[str, Any]:
-    """The three numbers that studies compare."""
+def summarize_certificate(certificate: rpb_jax.Certificate) -> dict[str, Any]:
+    """The three numbers that studies compare: the bound, the tightest one and the test error."""
     return {name: getattr(certificate, name) for name in ("bound", "tightest", "test_error")}

@@ -36,7 +36,7 @@ class Convolutional(nn.Module):
         return nn.Dense(_CLASSES)(hidden.reshape(len(x), -1))
 
 
-# Each with the part of the rows that it is timed on.
+# Each model, and the number by which the rows are divided for timing it.
 MODELS = {
     "linear": (nn.Dense(_CLASSES), 1),
     "dense": (nn.Sequential([nn.Dense(256), nn.relu, nn.Dense(_CLASSES)]), 1),
@@ -47,7 +47,9 @@ MODELS = {
 def make_rows(n: int) -> tuple[np.ndarray, np.ndarray]:
     """Noise of the shape of MNIST. The times do not depend on the values."""
     generator = np.random.default_rng(0)
-    return generator.random((n, 784), np.float32), generator.integers(_CLASSES, size=n, dtype="i4")
+    x = generator.random((n, 784), np.float32)
+    y = generator.integers(_CLASSES, size=n, dtype=np.int32)
+    return x, y
 
 
 def shard(rows: Any) -> Any:
@@ -59,11 +61,11 @@ def shard(rows: Any) -> Any:
 def make_prior(model: nn.Module) -> Gaussian:
     """A Gaussian around the model's random start."""
     params = model.init(jax.random.key(0), np.zeros((1, 784), np.float32))
-    return Gaussian.around(jax.device_get(params), 0.03)
+    return Gaussian.around(jax.device_get(params), std=0.03)
 
 
 def time_call(call: Callable[[], jax.Array]) -> float:
-    """The processor seconds of all threads."""
+    """Returns the processor seconds that a call takes, over all threads."""
     started = time.process_time()
     call().block_until_ready()
     return time.process_time() - started
@@ -85,8 +87,12 @@ def time_measuring(model: nn.Module, n: int) -> dict[str, Any]:
             side: functools.partial(measure, prior, *own, start) for side, own in placed.items()
         }
         counts = {side: call().tolist() for side, call in calls.items()}
-        rounds = [[time_call(call) for call in calls.values()] for _ in range(_ROUNDS.value)]
-        one, divided = map(statistics.median, zip(*rounds, strict=True))
+        seconds: dict[str, list[float]] = {side: [] for side in calls}
+        for _ in range(_ROUNDS.value):
+            for side, call in calls.items():
+                seconds[side].append(time_call(call))
+        one = statistics.median(seconds["one"])
+        divided = statistics.median(seconds["all"])
         found[stage] = {"one": one, "all": divided, "ratio": divided / one, "counts": counts}
     return found
 
@@ -97,12 +103,12 @@ def measure_memory(n: int) -> dict[str, Any]:
     prior = make_prior(model)
     x, y = shard(make_rows(n))
 
-    def recursion(x: jax.Array, y: jax.Array) -> core.Recursion:
+    def recurse(x: jax.Array, y: jax.Array) -> core.Recursion:
         settings = {"ends": (n // 2, n), "optimizer": optax.adam(0.1), "steps": 10}
         return core.recursion(jax.random.key(1), model.apply, prior, x, y, **settings)
 
     shuffled = core.shuffle(jax.random.key(1), x, y)
-    memory = jax.jit(recursion).lower(x, y).compile().memory_analysis()
+    memory = jax.jit(recurse).lower(x, y).compile().memory_analysis()
     return {
         "rows": n,
         "most_rows_on_a_device": max(len(part.data) for part in shuffled.x.addressable_shards),
@@ -112,13 +118,16 @@ def measure_memory(n: int) -> dict[str, Any]:
 
 
 def main(_: list[str]) -> None:
+    """Stores the memory and each model's times, on simulated CPU devices."""
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", DEVICES)
     results = common.Results("core_devices")
-    results.entry("machine", common.machine)
-    results.entry("memory", functools.partial(measure_memory, _ROWS.value))
-    for name, (model, part) in MODELS.items():
-        results.entry(name, functools.partial(time_measuring, model, _ROWS.value // part))
+    results.read_or_compute("machine", common.describe_machine)
+    results.read_or_compute("memory", functools.partial(measure_memory, _ROWS.value))
+    for name, (model, divisor) in MODELS.items():
+        results.read_or_compute(
+            name, functools.partial(time_measuring, model, _ROWS.value // divisor)
+        )
 
 
 if __name__ == "__main__":

@@ -20,21 +20,18 @@ _FOLDER = flags.DEFINE_string("data_dir", None, "Its IDX files, which are otherw
 
 
 def apply(weights: jax.Array, pixels: jax.Array) -> jax.Array:
-    """A linear classifier."""
-    return pixels @ weights
+    """A linear classifier. Its inputs are brought near 0 by constants, which are not fitted."""
+    return (pixels / 255 - 0.1) @ weights
 
 
-def halved(images: np.ndarray) -> np.ndarray:
-    """The mean of each square of four pixels, near 0 on average. Nothing in it is fitted."""
-    rows = np.add(images[:, ::2], images[:, 1::2], dtype="uint16").ravel()
-    pixels = (rows[::2] + rows[1::2]).reshape(len(images), -1) / np.float32(1020)
-    pixels -= 0.1
-    return pixels
+def thin_out(images: np.ndarray) -> np.ndarray:
+    """Every other pixel of every other row, without the blank margin, as one row for each image."""
+    return images[:, 2:-2:2, 2:-2:2].reshape(len(images), -1)
 
 
-def certified(key: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
+def certify(key: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
     """B_1 … B_5 under the paper's accounting: γ = 0.5, and 96.5% confidence for all together."""
-    prior = Gaussian.around(np.zeros((x[0].size, 10), "f"), 0.3)
+    prior = Gaussian.around(np.zeros((x[0].size, 10), "f"), std=0.3)
     ends = [len(y) // part for part in (16, 8, 4, 2, 1)]
     optimizer = optax.adam(optax.cosine_decay_schedule(0.2, 100))
     objective = functools.partial(core.objective, bound="quadratic")
@@ -46,7 +43,7 @@ def certified(key: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
 def main(_: list[str]) -> None:
     options = {} if _FOLDER.value is None else {"data_dir": _FOLDER.value}
     digits = data.load(_DATASET.value, **options)
-    bounds = certified(jax.random.key(0), halved(digits.x), digits.y.astype("int32"))
+    bounds = certify(jax.random.key(0), thin_out(digits.x), digits.y.astype("int32"))
     print(json.dumps({"bounds": bounds.tolist()}))
 
 

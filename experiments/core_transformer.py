@@ -27,6 +27,7 @@ _FOLDER = flags.DEFINE_string("texts_dir", None, "Banking77's train.csv and test
 _DEVICES = flags.DEFINE_integer("simulated_devices", 4, "The CPU devices that share the rows.")
 _STEPS = flags.DEFINE_integer("transformer_steps", 400, "The steps of the first stage.")
 
+# A text is cut to `_LENGTH` words, and each word's first `_LETTERS` are hashed into `_BUCKETS`.
 _BUCKETS = 2048
 _LETTERS = 5
 _LENGTH = 24
@@ -48,6 +49,7 @@ class Transformer(nn.Module):
 
     @nn.compact
     def __call__(self, x: dict[str, jax.Array]) -> jax.Array:
+        """Returns the logits for a batch of "tokens", whose "mask" is False at padding."""
         mask = x["mask"]
         start = nn.initializers.normal(0.1)
         hidden = nn.Embed(_BUCKETS, _WIDTH, embedding_init=start, name="words")(x["tokens"])
@@ -72,6 +74,7 @@ def tokenize(texts: list[str]) -> dict[str, np.ndarray]:
     tokens = np.zeros((len(texts), _LENGTH), np.int32)
     mask = np.zeros((len(texts), _LENGTH), bool)
     for row, text in enumerate(texts):
+        # A text without words gets an empty one, since the model takes a mean over the words.
         words = re.findall(r"\w+", text.lower())[:_LENGTH] or [""]
         hashes = [zlib.crc32(word[:_LETTERS].encode()) % _BUCKETS for word in words]
         tokens[row, : len(words)] = hashes
@@ -79,7 +82,7 @@ def tokenize(texts: list[str]) -> dict[str, np.ndarray]:
     return {"tokens": tokens, "mask": mask}
 
 
-def load(name: str, classes: list[str]) -> tuple[dict[str, jax.Array], jax.Array]:
+def load_rows(name: str, classes: list[str]) -> tuple[dict[str, jax.Array], jax.Array]:
     """A file's rows on the devices. The few that do not divide evenly are dropped at random."""
     texts, intents = read_texts(pathlib.Path(_FOLDER.value, name))
     labels = np.array([classes.index(intent) for intent in intents], np.int32)
@@ -99,8 +102,8 @@ def make_optimizer(mean_rate: float, steps: int) -> optax.GradientTransformation
     return optax.partition(parts, {"mean": "mean", "std": "std"})
 
 
-def cross_entropy(logits: jax.Array, label: jax.Array) -> jax.Array:
-    """With a smoothed label."""
+def compute_cross_entropy(logits: jax.Array, label: jax.Array) -> jax.Array:
+    """The surrogate of the first stage: the cross-entropy with a smoothed label."""
     target = optax.smooth_labels(jax.nn.one_hot(label, len(logits)), 0.1)
     return optax.softmax_cross_entropy(logits, target)
 
@@ -112,15 +115,16 @@ def make_prior(model: Transformer) -> Gaussian:
     return Gaussian.around({"params": params}, {"params": std})
 
 
-def certify(accounting: dict[str, Any]) -> dict[str, Any]:
-    """Trains three stages, and tests the last on the test set."""
+def measure_variant(accounting: dict[str, Any]) -> dict[str, Any]:
+    """Trains and certifies three stages, and tests the last on the test set."""
     started = time.process_time()
     # The set of labels is part of the task.
-    classes = sorted(set(read_texts(pathlib.Path(_FOLDER.value, "test.csv"))[1]))
+    _, test_intents = read_texts(pathlib.Path(_FOLDER.value, "test.csv"))
+    classes = sorted(set(test_intents))
     model = Transformer(len(classes))
-    x, y = load("train.csv", classes)
+    x, y = load_rows("train.csv", classes)
     later_steps = _STEPS.value // 4
-    later_optimizer = make_optimizer(0.02, later_steps)
+    later_optimizer = make_optimizer(mean_rate=0.02, steps=later_steps)
     result = core.recursion(
         jax.random.key(2),
         model.apply,
@@ -131,11 +135,15 @@ def certify(accounting: dict[str, Any]) -> dict[str, Any]:
         # The first stage learns a prior, and hardly minds its KL.
         kl_weight=[0.001, 0.3, 1.0],
         objective=[
-            functools.partial(core.objective, surrogate=cross_entropy, bound="bbb"),
+            functools.partial(core.objective, surrogate=compute_cross_entropy, bound="bbb"),
             None,
             None,
         ],
-        optimizer=[make_optimizer(0.4, _STEPS.value), later_optimizer, later_optimizer],
+        optimizer=[
+            make_optimizer(mean_rate=0.4, steps=_STEPS.value),
+            later_optimizer,
+            later_optimizer,
+        ],
         steps=[_STEPS.value, later_steps, later_steps],
         batch_size=_BATCH,
         **accounting,
@@ -143,10 +151,12 @@ def certify(accounting: dict[str, Any]) -> dict[str, Any]:
     result = jax.device_get(result)
     last = jax.tree.map(lambda stacked: stacked[-1], result.posteriors)
     if result.networks is not None:
-        last = Gaussian.around(jax.tree.map(lambda stacked: stacked[-1], result.networks), 0)
-    test = load("test.csv", classes)
+        # The certificate is about one drawn network, which is a Gaussian without noise.
+        network = jax.tree.map(lambda stacked: stacked[-1], result.networks)
+        last = Gaussian.around(network, std=0)
+    x_test, y_test = load_rows("test.csv", classes)
     right, wrong, _, _ = core.measure_stage(
-        jax.random.key(3), model.apply, last, None, *test, start=0
+        jax.random.key(3), model.apply, last, prior=None, x=x_test, y=y_test, start=0
     ).tolist()
     by_stage = ("n", "kl", "counts", "excess_bound", "bound", "tightest")
     found = {name: getattr(result, name) for name in by_stage}
@@ -165,7 +175,7 @@ def main(_: list[str]) -> None:
     jax.config.update("jax_num_cpu_devices", _DEVICES.value)
     results = common.Results("core_transformer")
     for name, accounting in VARIANTS.items():
-        results.entry(name, functools.partial(certify, accounting))
+        results.read_or_compute(name, functools.partial(measure_variant, accounting))
 
 
 if __name__ == "__main__":

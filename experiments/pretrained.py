@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from absl import app, flags
@@ -27,21 +28,31 @@ WAYS: dict[str, dict[str, Any]] = {
 }
 
 
-def random_part(x: Any, y: np.ndarray, n: int) -> tuple[Any, np.ndarray]:
-    """The first n examples of a fixed random order, so that a larger part holds a smaller one."""
+def take_random_part(x: Any, y: np.ndarray, n: int) -> tuple[Any, np.ndarray]:
+    """Takes the first n examples of a fixed random order, so a larger part holds a smaller one.
+
+    `x` is an array, or the pictures of a folder.
+    """
     rows = np.argsort(np.random.PCG64(2026).random_raw(len(y)), kind="stable")[:n]
-    return x[rows] if isinstance(x, np.ndarray) else [x.sources[row] for row in rows], y[rows]
+    if isinstance(x, np.ndarray):
+        return x[rows], y[rows]
+    return [x.sources[row] for row in rows], y[rows]
 
 
 @functools.cache
-def cifar() -> rpb_jax.data.Dataset:
+def load_cifar() -> rpb_jax.data.Dataset:
+    """Loads as many of CIFAR-10's pictures as the flags ask for."""
     whole = rpb_jax.data.load(CIFAR.value)
-    test = random_part(whole.x_test, whole.y_test, CIFAR_TEST.value) if CIFAR_TEST.value else ()
-    return rpb_jax.data.from_arrays(*random_part(whole.x, whole.y, CIFAR_TRAIN.value), *test)
+    train = take_random_part(whole.x, whole.y, CIFAR_TRAIN.value)
+    if not CIFAR_TEST.value:
+        return rpb_jax.data.from_arrays(*train)
+    test = take_random_part(whole.x_test, whole.y_test, CIFAR_TEST.value)
+    return rpb_jax.data.from_arrays(*train, *test)
 
 
 @functools.cache
-def banking() -> rpb_jax.data.Dataset:
+def load_banking() -> rpb_jax.data.Dataset:
+    """Loads Banking77 from the folder that the flag names."""
     return rpb_jax.data.load(
         f"{BANKING.value}/train.csv",
         test_file=f"{BANKING.value}/test.csv",
@@ -50,11 +61,23 @@ def banking() -> rpb_jax.data.Dataset:
     )
 
 
-def certified(load: Any, backbone: str | None, way: str, seed: int) -> dict[str, Any]:
-    dataset = load()
-    declared = {} if backbone is None else {"backbone": backbone, "never_saw_data": True}
-    run = rpb_jax.train(dataset, seed=seed, **WAYS[way], **declared)
-    return common.summary(run.certificate) | {
+class Problem(NamedTuple):
+    """A data set behind a backbone, and the `WAYS` to try. No backbone means hashed n-grams."""
+
+    title: str
+    load: Callable[[], rpb_jax.data.Dataset]
+    backbone: str | None
+    ways: tuple[str, ...]
+
+
+def measure_run(problem: Problem, way: str, seed: int) -> dict[str, Any]:
+    """Trains one run, and returns its figures, its sizes and the backbone's revision."""
+    dataset = problem.load()
+    settings = WAYS[way]
+    if problem.backbone is not None:
+        settings = settings | {"backbone": problem.backbone, "never_saw_data": True}
+    run = rpb_jax.train(dataset, seed=seed, **settings)
+    return common.summarize_certificate(run.certificate) | {
         "n": len(dataset.y),
         "n_test": 0 if dataset.y_test is None else len(dataset.y_test),
         "revision": run.encoder.feature_map.get("revision"),
@@ -62,16 +85,20 @@ def certified(load: Any, backbone: str | None, way: str, seed: int) -> dict[str,
 
 
 def main(_: list[str]) -> None:
+    """Stores a run's figures for each data set that the flags name, each way and each seed."""
     results = common.Results("pretrained")
-    problems: list[tuple[Any, ...]] = []
+    problems = []
     if CIFAR.value:
-        problems.append((f"CIFAR-10, {CIFAR_TRAIN.value:,} pictures", cifar, DINOV2, WAYS))
+        title = f"CIFAR-10, {CIFAR_TRAIN.value:,} pictures"
+        problems.append(Problem(title, load_cifar, DINOV2, tuple(WAYS)))
     if BANKING.value:
-        problems += [("Banking77", banking, b, ("tight", "holdout")) for b in (MINILM, None)]
-    for name, load, backbone, ways in problems:
-        for seed, way in itertools.product(range(SEEDS.value), ways):
-            entry = f"{name}; {backbone or 'hashed n-grams'}; {way}; seed {seed}"
-            results.entry(entry, functools.partial(certified, load, backbone, way, seed))
+        for backbone in (MINILM, None):
+            problems.append(Problem("Banking77", load_banking, backbone, ("tight", "holdout")))
+    for problem in problems:
+        features = problem.backbone or "hashed n-grams"
+        for seed, way in itertools.product(range(SEEDS.value), problem.ways):
+            name = f"{problem.title}; {features}; {way}; seed {seed}"
+            results.read_or_compute(name, functools.partial(measure_run, problem, way, seed))
 
 
 if __name__ == "__main__":

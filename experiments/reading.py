@@ -12,7 +12,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -32,17 +32,20 @@ import json, re, sys, time, warnings
 import numpy, pyarrow.compute, pyarrow.csv
 from rpb_jax import data
 
-def peak():
-    return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024 / 1e9
+def read_peak_gigabytes():
+    status = open("/proc/self/status").read()
+    return int(re.search(r"VmHWM:\\s*(\\d+)", status)[1]) * 1024 / 1e9
 
 warnings.simplefilter("ignore")
-before, started = peak(), time.perf_counter()
+before = read_peak_gigabytes()
+started = time.perf_counter()
 dataset = data.load(sys.argv[1])
 if sys.argv[2] == "encode":
     sample = data.prepare(dataset, bins=16, label_statistics=True, n_reserved=len(dataset.y) // 2)
     for start in range(0, len(sample.train), 1000):
         sample.rows.take(numpy.arange(start, min(start + 1000, len(sample.train))))
-print(json.dumps({"seconds": time.perf_counter() - started, "gigabytes": peak() - before}))
+seconds = time.perf_counter() - started
+print(json.dumps({"seconds": seconds, "gigabytes": read_peak_gigabytes() - before}))
 """
 
 
@@ -57,54 +60,79 @@ class Shape(NamedTuple):
 
 
 READ = {
-    "4 columns": Shape(1_000_000, columns=4),
-    "12 columns": Shape(1_000_000),
-    "12 columns, amounts with 6 decimals": Shape(1_000_000, decimals=6),
+    "4 columns": Shape(rows=1_000_000, columns=4),
+    "12 columns": Shape(rows=1_000_000),
+    "12 columns, amounts with 6 decimals": Shape(rows=1_000_000, decimals=6),
 }
-GROWN = {"usual": Shape()} | {
-    f"10 times the {name}": Shape()._replace(**{name: 10 * getattr(Shape(), name)})
-    for name in ("rows", "columns", "classes", "categories")
+USUAL = Shape()
+GROWN = {
+    "usual": USUAL,
+    "10 times the rows": Shape(rows=10 * USUAL.rows),
+    "10 times the columns": Shape(columns=10 * USUAL.columns),
+    "10 times the classes": Shape(classes=10 * USUAL.classes),
+    "10 times the categories": Shape(categories=10 * USUAL.categories),
 }
+# Only reading the file, or also fitting an encoder and encoding all rows.
+Work = Literal["read", "encode"]
 
 
 def write_table(path: pathlib.Path, shape: Shape) -> None:
-    rng, n = np.random.default_rng(0), shape.rows // _SHRINK.value
-    names = pa.array([f"place {i}" for i in range(shape.categories)])
-    kinds = (
+    """Writes a CSV file of this shape, with random values."""
+    rng = np.random.default_rng(0)
+    n = shape.rows // _SHRINK.value
+    places = pa.array([f"place {i}" for i in range(shape.categories)])
+    column_makers = (
         lambda: rng.normal(500, 100, n).round(shape.decimals),
         lambda: rng.poisson(20, n),
-        lambda: names.take(rng.integers(shape.categories, size=n)),
+        lambda: places.take(rng.integers(shape.categories, size=n)),
         lambda: rng.integers(18_000, 20_000, n).astype("datetime64[D]"),
     )
-    columns = {f"x{i}": kinds[i % len(kinds)]() for i in range(shape.columns)}
-    pyarrow.csv.write_csv(pa.table(columns | {"label": rng.integers(shape.classes, size=n)}), path)
+    columns = {}
+    for index in range(shape.columns):
+        make_column = column_makers[index % len(column_makers)]
+        columns[f"x{index}"] = make_column()
+    columns["label"] = rng.integers(shape.classes, size=n)
+    pyarrow.csv.write_csv(pa.table(columns), path)
 
 
-def costs(shape: Shape, work: str, checkouts: dict[str, Any]) -> dict[str, Any]:
-    """For each checkout, the medians of some rounds that are taken in turns."""
+def _run_program(path: pathlib.Path, work: Work, checkout: pathlib.Path) -> dict[str, float]:
+    """Returns the seconds and gigabytes of the work on a file, with the package of a checkout."""
+    command = [sys.executable, "-c", _PROGRAM, str(path), work]
+    environment = os.environ | {"PYTHONPATH": os.path.abspath(checkout)}
+    return json.loads(subprocess.check_output(command, env=environment, cwd=path.parent))
+
+
+def measure_costs(shape: Shape, work: Work, checkouts: dict[str, pathlib.Path]) -> dict[str, Any]:
+    """Returns the file's size, and each checkout's median costs. The checkouts take turns."""
+    rounds: dict[str, list[dict[str, float]]] = {name: [] for name in checkouts}
     with tempfile.TemporaryDirectory() as folder:
-        write_table(path := pathlib.Path(folder, "table.csv"), shape)
-
-        def once(checkout: Any) -> dict[str, float]:
-            command = [sys.executable, "-c", _PROGRAM, str(path), work]
-            environment = os.environ | {"PYTHONPATH": os.path.abspath(checkout)}
-            return json.loads(subprocess.check_output(command, env=environment, cwd=folder))
-
-        rounds = [{who: once(at) for who, at in checkouts.items()} for _ in range(_ROUNDS.value)]
-        return {"megabytes": round(path.stat().st_size / 1e6)} | {
-            who: {k: round(statistics.median(r[who][k] for r in rounds), 3) for k in found}
-            for who, found in rounds[0].items()
+        path = pathlib.Path(folder, "table.csv")
+        write_table(path, shape)
+        result: dict[str, Any] = {"megabytes": round(path.stat().st_size / 1e6)}
+        for _ in range(_ROUNDS.value):
+            for name, checkout in checkouts.items():
+                rounds[name].append(_run_program(path, work, checkout))
+    for name, costs in rounds.items():
+        result[name] = {
+            "seconds": round(statistics.median(cost["seconds"] for cost in costs), 3),
+            "gigabytes": round(statistics.median(cost["gigabytes"] for cost in costs), 3),
         }
+    return result
 
 
 def main(_: list[str]) -> None:
-    results, now = common.Results("reading"), {"now": common.ROOT}
-    results.entry("machine", common.machine)
-    both = now | ({"earlier": _EARLIER.value} if _EARLIER.value else {})
+    """Stores the costs of reading the tables of `READ`, and of encoding those of `GROWN`."""
+    results = common.Results("reading")
+    results.read_or_compute("machine", common.describe_machine)
+    checkouts = {"now": common.ROOT}
+    if _EARLIER.value:
+        checkouts["earlier"] = pathlib.Path(_EARLIER.value)
     for name, shape in READ.items():
-        results.entry(name, functools.partial(costs, shape, "read", both))
+        results.read_or_compute(name, functools.partial(measure_costs, shape, "read", checkouts))
     for name, shape in GROWN.items():
-        results.entry(name, functools.partial(costs, shape, "encode", now))
+        results.read_or_compute(
+            name, functools.partial(measure_costs, shape, "encode", {"now": common.ROOT})
+        )
 
 
 if __name__ == "__main__":

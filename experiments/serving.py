@@ -16,22 +16,34 @@ import rpb_jax
 from experiments import common, pretrained
 from experiments.tables import sources
 
-_EXPORTED = flags.DEFINE_list(
-    "exported_tables", [t for t, source in sources.TABLES.items() if not source.text], "The tables."
-)
-ANSWERED_ERROR, COVERAGE = 0.02, 0.98
+_TABLES_WITHOUT_TEXT = [table for table, source in sources.TABLES.items() if not source.text]
+_EXPORTED = flags.DEFINE_list("exported_tables", _TABLES_WITHOUT_TEXT, "The tables.")
+ANSWERED_ERROR = 0.02
+COVERAGE = 0.98
 _HOLDOUT: dict[str, Any] = {"preset": "tight", "method": "holdout"}
+# What MAPIE may choose from: inverse strengths of the penalty, and levels of confidence.
+_RIVAL_PENALTIES = (0.01, 0.1, 1.0)
+_RIVAL_LEVELS = np.linspace(0.96, 0.998, 153).tolist()
 
 
-def _banking_run(seed: int, **aim: float) -> tuple[rpb_jax.Run, rpb_jax.data.Dataset]:
-    declared = {"backbone": pretrained.MINILM, "never_saw_data": True}
-    dataset = pretrained.banking()
-    return rpb_jax.train(dataset, seed=seed, **_HOLDOUT, **declared, **aim), dataset
+def _train_on_banking(seed: int, **aim: float) -> rpb_jax.Run:
+    """Trains a hold-out on Banking77. `aim` is the `answered_error` or `coverage` to certify."""
+    return rpb_jax.train(
+        pretrained.load_banking(),
+        seed=seed,
+        backbone=pretrained.MINILM,
+        never_saw_data=True,
+        **_HOLDOUT,
+        **aim,
+    )
 
 
-def abstaining(seed: int) -> dict[str, Any]:
-    run, dataset = _banking_run(seed, answered_error=ANSWERED_ERROR)
-    answered, errs = run.answered(dataset.x_test), run.predict(dataset.x_test) != dataset.y_test
+def measure_abstaining(seed: int) -> dict[str, Any]:
+    """Returns the share of texts that a run answers, certified and tested, and their error."""
+    dataset = pretrained.load_banking()
+    run = _train_on_banking(seed, answered_error=ANSWERED_ERROR)
+    answered = run.answered(dataset.x_test)
+    errs = run.predict(dataset.x_test) != dataset.y_test
     share = next(claim for claim in run.certificate.claims if claim.metric == "answered")
     return {
         "certified_share": share.lower,
@@ -40,39 +52,59 @@ def abstaining(seed: int) -> dict[str, Any]:
     }
 
 
-def label_sets(seed: int) -> dict[str, Any]:
-    """MAPIE gets the same split, the best of three penalties, and the level that matches ours."""
+def measure_label_sets(seed: int) -> dict[str, Any]:
+    """Returns the coverage and mean size of our label sets on the test file, and MAPIE's size.
+
+    MAPIE gets the same split, and the penalty and level that give its smallest sets with at least
+    our coverage.
+    """
     from mapie.classification import SplitConformalClassifier
 
-    run, dataset = _banking_run(seed, coverage=COVERAGE)
+    dataset = pretrained.load_banking()
+    run = _train_on_banking(seed, coverage=COVERAGE)
     sample = rpb_jax.data.prepare(dataset, seed=seed, encoder=run.encoder)
     assert sample.test is not None
-    (x, y), (x_test, y_test) = (e.take(np.arange(len(e))) for e in (sample.train, sample.test))
-    sets, rows = run.predict_set(dataset.x_test), np.arange(len(y_test))
-    reached, cut, sizes = sets[rows, y_test].mean(), run.plan.stages[0].train.stop, []
-    for c in (0.01, 0.1, 1.0):
-        fitted = linear_model.LogisticRegression(C=c, max_iter=300).fit(x[:cut], y[:cut])
-        rival = SplitConformalClassifier(fitted, np.linspace(0.96, 0.998, 153).tolist())
-        theirs = rival.conformalize(x[cut:], y[cut:]).predict_set(x_test)[1]
-        coverages, means = theirs[rows, y_test].mean(axis=0), theirs.sum(axis=1).mean(axis=0)
-        sizes.append(float(means[coverages >= reached].min()))
-    return {"coverage": float(reached), "size": float(sets.sum(1).mean()), "mapie_size": min(sizes)}
+    x, y = sample.train.take(np.arange(len(sample.train)))
+    x_test, y_test = sample.test.take(np.arange(len(sample.test)))
+    test_rows = np.arange(len(y_test))
+    sets = run.predict_set(dataset.x_test)
+    coverage = sets[test_rows, y_test].mean()
+
+    cut = run.plan.stages[0].train.stop
+    rival_sizes = []
+    for penalty in _RIVAL_PENALTIES:
+        model = linear_model.LogisticRegression(C=penalty, max_iter=300).fit(x[:cut], y[:cut])
+        rival = SplitConformalClassifier(model, _RIVAL_LEVELS).conformalize(x[cut:], y[cut:])
+        _, rival_sets = rival.predict_set(x_test)  # In the shape (rows, classes, levels).
+        coverage_by_level = rival_sets[test_rows, y_test].mean(axis=0)
+        size_by_level = rival_sets.sum(axis=1).mean(axis=0)
+        rival_sizes.append(float(size_by_level[coverage_by_level >= coverage].min()))
+    return {
+        "coverage": float(coverage),
+        "size": float(sets.sum(1).mean()),
+        "mapie_size": min(rival_sizes),
+    }
 
 
-def exported(table: str) -> dict[str, Any]:
-    """The export is made without the rows, and is then handed all of them as a server would."""
+def measure_export(table: str) -> dict[str, Any]:
+    """Counts the rows of a table on which a run's ONNX file answers otherwise than the run.
+
+    The file is made without the rows, and is then handed all of them as a server would.
+    """
     x, y = sources.read(table)
     declared = sources.TABLES[table].declarations()
-    run = rpb_jax.train(sources.divided(table, 0), **_HOLDOUT, **declared)
+    run = rpb_jax.train(sources.split_table(table, seed=0), **_HOLDOUT, **declared)
     with tempfile.TemporaryDirectory() as folder:
         path = rpb_jax.export(run, pathlib.Path(folder, "model.onnx")).path
         session = onnxruntime.InferenceSession(path)
     inputs = json.loads(session.get_modelmeta().custom_metadata_map["inputs"])
-    feeds = {each["name"]: _as_input(x[each["name"]], each["kind"]) for each in inputs}
-    return {"rows": len(y), "differing": int(np.sum(session.run(None, feeds)[0] != run.predict(x)))}
+    feeds = {each["name"]: _convert_column(x[each["name"]], each["kind"]) for each in inputs}
+    served_labels = session.run(None, feeds)[0]
+    return {"rows": len(y), "differing": int(np.sum(served_labels != run.predict(x)))}
 
 
-def _as_input(column: pd.Series, kind: str) -> np.ndarray:
+def _convert_column(column: pd.Series, kind: str) -> np.ndarray:
+    """Returns a column as the ONNX file takes it: text, seconds since 1970, or numbers."""
     if kind == "categories":
         return column.astype(object).fillna("").astype(str).to_numpy(object)
     if kind == "dates":
@@ -81,12 +113,18 @@ def _as_input(column: pd.Series, kind: str) -> np.ndarray:
 
 
 def main(_: list[str]) -> None:
+    """Stores the results on Banking77, if its folder is named, and those of the exports."""
     results = common.Results("serving")
-    for seed in range(pretrained.SEEDS.value if pretrained.BANKING.value else 0):
-        for study in (abstaining, label_sets):
-            results.entry(f"{study.__name__} seed {seed}", functools.partial(study, seed))
+    if pretrained.BANKING.value:
+        for seed in range(pretrained.SEEDS.value):
+            results.read_or_compute(
+                f"abstaining seed {seed}", functools.partial(measure_abstaining, seed)
+            )
+            results.read_or_compute(
+                f"label_sets seed {seed}", functools.partial(measure_label_sets, seed)
+            )
     for table in _EXPORTED.value:
-        results.entry(f"export {table}", functools.partial(exported, table))
+        results.read_or_compute(f"export {table}", functools.partial(measure_export, table))
 
 
 if __name__ == "__main__":

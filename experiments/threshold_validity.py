@@ -7,140 +7,214 @@ the same choice wrongly, on the same sample.
 import functools
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 import numpy as np
 from absl import app, flags
 from scipy import stats
 
 import rpb_jax
-from experiments.bound_studies.outcome import FAULT, Outcome, run_study
+from experiments.bound_studies.outcome import Outcome, Trial, run_study, tally_trials
 
 _SAMPLES = flags.DEFINE_integer("threshold_samples", 1000, "Samples for each case.")
 
-RATE, FALSE_ALARMS = 0.1, 0.2
+# The rate of mistakes that every aim allows.
+RATE = 0.1
+FALSE_ALARM_RATE = 0.2
 # The error keeps half of the 0.38, which leaves 0.19 for one further claim, or 0.095 for two.
-CONFIDENCE, SHARE = 0.62, 0.19
-# Each case yields, for itself and for its faults, whether this sample misled.
-Case = Callable[[np.random.Generator], Iterator[tuple[str, bool]]]
+CONFIDENCE = 0.62
+SHARE = 0.19
+
+# What a checked certificate is about: the error, a real-valued loss, or the error over groups.
+CertificateKind = Literal["error", "loss", "groups"]
 
 
-def _drawn(rng: np.random.Generator, n: int, steps: int | None) -> np.ndarray:
-    """Uniform scores in (0, 1), on so many tied values or on none."""
-    return rng.random(n) if steps is None else (rng.integers(steps, size=n) + 0.5) / steps
+def _list_tied_scores(ties: int) -> np.ndarray:
+    """Returns so many evenly spaced scores in (0, 1)."""
+    return (np.arange(ties) + 0.5) / ties
 
 
-def _below(threshold: float, steps: int | None) -> float:
-    """The probability of a score below the threshold."""
-    if steps is None:
+def _draw_scores(rng: np.random.Generator, n: int, ties: int | None) -> np.ndarray:
+    """Draws n uniform scores in (0, 1), which take only so many values if `ties` is given."""
+    if ties is None:
+        return rng.random(n)
+    return _list_tied_scores(ties)[rng.integers(ties, size=n)]
+
+
+def _compute_chance_below(threshold: float, ties: int | None) -> float:
+    """Returns the probability that `_draw_scores` gives a score below the threshold."""
+    if ties is None:
         return float(np.clip(threshold, 0, 1))
-    return float(np.mean((np.arange(steps) + 0.5) / steps < threshold))
+    return float(np.mean(_list_tied_scores(ties) < threshold))
 
 
-def _rule(is_yes: np.ndarray, score: np.ndarray, **aim: float | str) -> rpb_jax.certificates.Rule:
-    settings = {"scores": {1: score}, "classes": (0, 1), "confidence": CONFIDENCE}
-    return rpb_jax.certify_predictions(is_yes.astype(int), **settings, **aim).rules[0]
+def _certify_aim(
+    is_yes: np.ndarray, yes_scores: np.ndarray, **aim: float | str
+) -> rpb_jax.certificates.Rule:
+    """Returns the rule, with its threshold, that the package chooses for one aim."""
+    certificate = rpb_jax.certify_predictions(
+        is_yes.astype(int), scores={1: yes_scores}, classes=(0, 1), confidence=CONFIDENCE, **aim
+    )
+    return certificate.rules[0]
 
 
-def coverage(steps: int | None, rng: np.random.Generator) -> Iterator[tuple[str, bool]]:
-    """On 30 rows the order statistic may allow one mistake, and nearly uses up its share."""
-    own, is_yes = _drawn(rng, 30, steps), rng.random(30) < 0.5
-    rule = _rule(is_yes, np.where(is_yes, own, 1 - own), coverage=1 - RATE)
-    yield "", rule.is_met and _below(rule.threshold, steps) > RATE
-    one_too_many = int(stats.binom.ppf(SHARE, 30, RATE))
-    yield "k is one too large", _below(np.sort(own)[one_too_many], steps) > RATE
+def simulate_coverage(rng: np.random.Generator, ties: int | None) -> Trial:
+    """Aims at a coverage of label sets.
+
+    On 30 rows the order statistic may allow one mistake, and nearly uses up its share.
+    """
+    n = 30
+    true_label_scores = _draw_scores(rng, n, ties)
+    is_yes = rng.random(n) < 0.5
+    yes_scores = np.where(is_yes, true_label_scores, 1 - true_label_scores)
+    rule = _certify_aim(is_yes, yes_scores, coverage=1 - RATE)
+
+    one_too_many = int(stats.binom.ppf(SHARE, n, RATE))
+    faulty_threshold = np.sort(true_label_scores)[one_too_many]
+    return Trial(
+        rule.is_met and _compute_chance_below(rule.threshold, ties) > RATE,
+        faults={"k is one too large": _compute_chance_below(faulty_threshold, ties) > RATE},
+    )
 
 
-def answered_error(steps: int | None, rng: np.random.Generator) -> Iterator[tuple[str, bool]]:
-    """The error is a little above the aim at every threshold, so that any claim is false."""
-    confidence, errs = (1 + _drawn(rng, 1500, steps)) / 2, rng.random(1500) < 1.01 * RATE
-    yield "", _rule(~errs, confidence, answered_error=RATE).is_met
+def simulate_answered_error(rng: np.random.Generator, ties: int | None) -> Trial:
+    """Aims at an error among the answered rows.
 
-    def passes(thresholds: np.ndarray) -> np.ndarray:
-        answered = confidence[300:] >= thresholds[:, None]
-        wrong = np.sum(answered & errs[300:], axis=1)
-        return stats.binom.cdf(wrong, answered.sum(axis=1), RATE) <= SHARE / 2
+    The error is a little above the aim at every threshold, so that any claim is false.
+    """
+    n = 1500
+    confidences = (1 + _draw_scores(rng, n, ties)) / 2
+    errs = rng.random(n) < 1.01 * RATE
+    rule = _certify_aim(~errs, confidences, answered_error=RATE)
 
-    listed = np.quantile(confidence[:300], np.linspace(0.9, 0, 60))
-    yield "a failure is skipped in the walk", passes(listed).any()
-    # The walk is honest, but its list starts wherever these very rows look best.
-    yield "the list comes from the evaluation rows", passes(np.unique(confidence[300:])).any()
+    listing = slice(300)
+    evaluation = slice(300, None)
 
+    def does_any_pass(thresholds: np.ndarray) -> bool:
+        answered = confidences[evaluation] >= thresholds[:, None]
+        wrong = np.sum(answered & errs[evaluation], axis=1)
+        p_values = stats.binom.cdf(wrong, answered.sum(axis=1), RATE)
+        return bool(np.any(p_values <= SHARE / 2))
 
-def target(metric: str, rng: np.random.Generator) -> Iterator[tuple[str, bool]]:
-    """Scores on 200 tied values, each of which is the probability of the class."""
-    score, values = _drawn(rng, 1000, 200), (np.arange(200) + 0.5) / 200
-    asked = f"{metric}:1<={RATE}" if metric == "false_positive_rate" else f"{metric}:1>={1 - RATE}"
-    rule = _rule(rng.random(1000) < score, score, target=asked)
-    says = values >= rule.threshold
-    mistakes = {
-        "recall": values[~says].sum() / values.sum(),
-        "precision": (1 - values[says]).sum() / max(says.sum(), 1),
-        "false_positive_rate": (1 - values[says]).sum() / (1 - values).sum(),
+    listed = np.quantile(confidences[listing], np.linspace(0.9, 0, 60))
+    faults = {
+        "a failure is skipped in the walk": does_any_pass(listed),
+        # The walk is honest, but its list starts wherever these very rows look best.
+        "the list comes from the evaluation rows": does_any_pass(
+            np.unique(confidences[evaluation])
+        ),
     }
-    yield "", rule.is_met and mistakes[metric] > RATE
+    return Trial(rule.is_met, faults)
+
+
+def simulate_target(metric: str, rng: np.random.Generator) -> Trial:
+    """Aims at a target, with scores on 200 tied values that are the probability of the class."""
+    n = 1000
+    ties = 200
+    scores = _draw_scores(rng, n, ties)
+    is_yes = rng.random(n) < scores
+    limit = f"<={RATE}" if metric == "false_positive_rate" else f">={1 - RATE}"
+    rule = _certify_aim(is_yes, scores, target=f"{metric}:1{limit}")
+
+    yes_chances = _list_tied_scores(ties)
+    no_chances = 1 - yes_chances
+    says_yes = yes_chances >= rule.threshold
+    true_mistake_rates = {
+        "recall": yes_chances[~says_yes].sum() / yes_chances.sum(),
+        "precision": no_chances[says_yes].sum() / max(says_yes.sum(), 1),
+        "false_positive_rate": no_chances[says_yes].sum() / no_chances.sum(),
+    }
+    return Trial(rule.is_met and true_mistake_rates[metric] > RATE)
+
+
+class StoredCertificate(NamedTuple):
+    """A certificate's folder, which lasts as long as this record does, and its bound."""
+
+    folder: tempfile.TemporaryDirectory
+    bound: float
 
 
 @functools.cache
-def _certified(kind: str) -> tuple[tempfile.TemporaryDirectory, float]:
-    """The folder of a certificate of this kind, and its bound."""
-    folder, y = tempfile.TemporaryDirectory(), np.arange(400) % 2
-    settings = {"loss": {"loss": "absolute_error:1"}, "groups": {"groups": np.arange(400)}}
-    wrong = np.arange(400) % 5 == 0
+def _store_certificate(kind: CertificateKind) -> StoredCertificate:
+    """Certifies predictions that are wrong on a fifth of 400 rows."""
+    rows = np.arange(400)
+    labels = rows % 2
+    predictions = labels ^ (rows % 5 == 0)
+    settings = {"error": {}, "loss": {"loss": "absolute_error:1"}, "groups": {"groups": rows}}
+    folder = tempfile.TemporaryDirectory()
     certificate = rpb_jax.certify_predictions(
-        y, y ^ wrong, workdir=folder.name, **settings.get(kind, {})
+        labels, predictions, workdir=folder.name, **settings[kind]
     )
-    return folder, certificate.tightest
+    return StoredCertificate(folder, certificate.tightest)
 
 
-def false_alarm(kind: str, rng: np.random.Generator) -> Iterator[tuple[str, bool]]:
-    """The later rows err exactly as often as the certificate allows. Groups have ten equal rows."""
-    (folder, bound), y = _certified(kind), np.arange(300) % 2
-    data = np.stack([y, y ^ (rng.random(300) < bound)])
+def simulate_check(kind: CertificateKind, rng: np.random.Generator) -> Trial:
+    """Checks new rows that err exactly as often as the certificate allows.
 
-    def alarms(folder: tempfile.TemporaryDirectory, data: np.ndarray, **more: object) -> bool:
-        settings = {"false_alarm_rate": FALSE_ALARMS, "seed": 0}
-        return rpb_jax.check(folder.name, tuple(data), **settings, **more).alarm
+    So any alarm is false. Where there are groups, each has ten equal rows.
+    """
+    n = 300
+    labels = np.arange(n) % 2
+    predictions = labels ^ (rng.random(n) < _store_certificate(kind).bound)
+    rows_in_group = 10 if kind == "groups" else 1
+    new_data = (labels.repeat(rows_in_group), predictions.repeat(rows_in_group))
+
+    def is_alarmed(kind: CertificateKind, **options: np.ndarray) -> bool:
+        workdir = _store_certificate(kind).folder.name
+        check = rpb_jax.check(
+            workdir, new_data, false_alarm_rate=FALSE_ALARM_RATE, seed=0, **options
+        )
+        return check.alarm
 
     if kind != "groups":
-        yield "", alarms(folder, data)
-        return
-    yield "", alarms(folder, data.repeat(10, axis=1), groups=np.arange(3000) // 10)
-    yield "a check counts rows as groups", alarms(_certified("error")[0], data.repeat(10, axis=1))
+        return Trial(is_alarmed(kind))
+    return Trial(
+        is_alarmed("groups", groups=np.arange(n).repeat(rows_in_group)),
+        faults={"a check counts rows as groups": is_alarmed("error")},
+    )
 
 
-CASES: dict[str, tuple[Case, float]] = {
-    "coverage": (functools.partial(coverage, None), SHARE),
-    "coverage, tied scores": (functools.partial(coverage, 69), SHARE),
-    "answered error": (functools.partial(answered_error, None), SHARE / 2),
-    "answered error, tied scores": (functools.partial(answered_error, 40), SHARE / 2),
+class Case(NamedTuple):
+    """A simulation of one sample, and the probability with which it may mislead."""
+
+    simulate: Callable[[np.random.Generator], Trial]
+    allowed: float
+
+
+# A case's place in this order is its seed.
+CASES = {
+    "coverage": Case(functools.partial(simulate_coverage, ties=None), SHARE),
+    "coverage, tied scores": Case(functools.partial(simulate_coverage, ties=69), SHARE),
+    "answered error": Case(functools.partial(simulate_answered_error, ties=None), SHARE / 2),
+    "answered error, tied scores": Case(
+        functools.partial(simulate_answered_error, ties=40), SHARE / 2
+    ),
     **{
-        f"a target for the {metric}, tied scores": (functools.partial(target, metric), SHARE)
+        f"a target for the {metric}, tied scores": Case(
+            functools.partial(simulate_target, metric), SHARE
+        )
         for metric in ("recall", "precision", "false_positive_rate")
     },
     **{
-        f"false alarms, {kind}": (functools.partial(false_alarm, kind), FALSE_ALARMS)
+        f"false alarms, {kind}": Case(functools.partial(simulate_check, kind), FALSE_ALARM_RATE)
         for kind in ("error", "loss", "groups")
     },
 }
 
 
-def outcomes(name: str, samples: int) -> dict[str, Outcome]:
-    """The case's outcome under its own name, and those of its faults."""
-    (case, allowed), rng = CASES[name], np.random.default_rng(list(CASES).index(name))
+def measure_case(name: str, samples: int) -> dict[str, Outcome]:
+    """Tries a case on so many samples. Returns its outcome, and those of its faults."""
+    case = CASES[name]
+    rng = np.random.default_rng(list(CASES).index(name))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", rpb_jax.RpbWarning)
-        found = [dict(case(rng)) for _ in range(samples)]
-    return {
-        f"{FAULT}{fault} ({name})" if fault else name: Outcome.of(
-            [f[fault] for f in found], allowed
-        )
-        for fault in found[0]
-    }
+        trials = [case.simulate(rng) for _ in range(samples)]
+    return tally_trials(name, trials, case.allowed, fault_suffix=f" ({name})")
 
 
 def main(_: list[str]) -> int:
-    return run_study("threshold_validity", CASES, lambda name: outcomes(name, _SAMPLES.value))
+    return run_study("threshold_validity", CASES, lambda name: measure_case(name, _SAMPLES.value))
 
 
 if __name__ == "__main__":

@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from rpb_jax.training.losses import Loss
     from rpb_jax.training.recipe import Recipe
 
+# The module in which each public class and function is defined.
 _HOMES = {
     "Certificate": "certificates.certificate",
     "Check": "reports.check",
@@ -126,6 +127,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    """Imports a public class, function or subpackage when it is asked for."""
     if name in _HOMES:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     if name in __all__:

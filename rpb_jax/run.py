@@ -5,33 +5,36 @@ import os
 import pathlib
 import tempfile
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 
-from rpb_jax.backend.processes import without_users_mesh
+from rpb_jax.backend.processes import suspend_users_mesh
 from rpb_jax.base.errors import RpbError
 from rpb_jax.certificates.accounting import certify
 from rpb_jax.certificates.certificate import Certificate
 from rpb_jax.certificates.evidence import Evidence, Measured
 from rpb_jax.certificates.plan import Plan
-from rpb_jax.data import Encoder, Sample, inspection
+from rpb_jax.data import Encoder, Sample, readings
 from rpb_jax.data.features.feature_map import FeatureMap
 from rpb_jax.data.messages import warn
+from rpb_jax.data.read_keywords import DataKeywords
 from rpb_jax.engine import inputs, measuring, provenance
 from rpb_jax.engine.config import RunConfig
 from rpb_jax.engine.identity import add_identity, describe_measurement
+from rpb_jax.engine.keywords import BackboneLike, DataLike, FeatureMapLike, ModelLike
 from rpb_jax.engine.manifests import LEARNER_NAMES, RunManifest
 from rpb_jax.engine.predicting import Predictor
 from rpb_jax.engine.provenance import Posteriors
-from rpb_jax.engine.resuming import stored_sample
+from rpb_jax.engine.resuming import restore_sample
 from rpb_jax.engine.stages import Classifier, FixedNetwork
 from rpb_jax.networks.model import Model
 from rpb_jax.networks.network import Network
-from rpb_jax.randomness.keys import words_of
+from rpb_jax.randomness.keys import read_key_words
 from rpb_jax.store import runs, start, upgrade
 from rpb_jax.store.directory import CERTIFICATE, POSTERIORS, Directory
-from rpb_jax.training.losses import ZERO_ONE, Loss, probes_of
+from rpb_jax.store.targets import find_run_target
+from rpb_jax.training.losses import ZERO_ONE, Loss, compute_loss_probes
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -40,6 +43,8 @@ class Run(Predictor):
 
     Attributes:
       certificate: What is guaranteed.
+      network: The model as a pure function.
+      encoder: The preprocessing, which turns raw inputs into the network's.
       posteriors: π_0 … π_T.
       networks: The single networks that were drawn from them, by stage.
       evidence: The counts and KLs; `certify(plan, evidence)` gives the certificate again.
@@ -48,6 +53,8 @@ class Run(Predictor):
     """
 
     certificate: Certificate
+    network: Network
+    encoder: Encoder
     posteriors: Posteriors
     networks: Mapping[int, FixedNetwork]
     evidence: Evidence
@@ -65,9 +72,9 @@ class Run(Predictor):
         evidence: Evidence,
         *,
         loss: Loss = ZERO_ONE,
-        model: Any = None,
+        model: ModelLike | None = None,
     ) -> "Run":
-        """The run that `fit` and `measure` have made. It predicts, and can be saved and verified.
+        """Makes a run of what `fit` and `measure` gave. It predicts, and can be saved and verified.
 
         Evidence that was measured with any other argument is refused.
 
@@ -83,13 +90,13 @@ class Run(Predictor):
         """
         network = network.pinned()
         loss = loss.for_labels(sample.encoder.label_shape).pinned(network)
-        given = describe_measurement(key, plan, network, sample, loss, posteriors.distributions)
-        _check_same_arguments(evidence, given)
+        hashes = describe_measurement(key, plan, network, sample, loss, posteriors.distributions)
+        _check_same_arguments(evidence, hashes)
         provenance.check_posteriors(posteriors, plan, sample)
         certificate = certify(plan, evidence)
-        manifest = RunManifest.of(
+        manifest = RunManifest.for_sample(
             sample,
-            key_words=tuple(words_of(key).tolist()),
+            key_words=tuple(read_key_words(key).tolist()),
             model=network.name,
             stock_model=False,
             loss=loss.name,
@@ -98,8 +105,12 @@ class Run(Predictor):
             learner=LEARNER_NAMES[posteriors.provenance.trainer],
         )
         manifest = add_identity(manifest, sample.encoder, network, loss, posteriors.stages[0])
-        result = runs.Result.of(manifest, posteriors, evidence, certificate)
-        return finished_run(manifest, network, sample.encoder, inputs.as_model(model), loss, result)
+        result = runs.collect_result(manifest, posteriors, evidence, certificate)
+        return assemble_run(manifest, network, sample.encoder, inputs.as_model(model), loss, result)
+
+    def _repr_html_(self) -> str:
+        target = find_run_target(self.manifest, self.certificate.classes)
+        return self.certificate._repr_html_(target)
 
     @property
     def plan(self) -> Plan:
@@ -109,10 +120,15 @@ class Run(Predictor):
     @property
     def config(self) -> RunConfig:
         """The run's settings: `train(data, config=run.config)` repeats it."""
-        return self.manifest.run_config()
+        return self.manifest.restore_config()
 
     def measure(
-        self, data: Any, key: jax.Array | None = None, *, loss: Loss | None = None, **options: Any
+        self,
+        data: DataLike,
+        key: jax.Array | None = None,
+        *,
+        loss: Loss | None = None,
+        **options: Unpack[DataKeywords],
     ) -> Evidence:
         """Measures the posteriors again, on the data that they were trained on.
 
@@ -124,17 +140,17 @@ class Run(Predictor):
           loss: The loss; by default the run's. A stored run needs a loss of your own again.
           **options: Further options for reading the file.
         """
-        is_another = loss is not None and loss.name != self.certificate.loss
-        loss = loss if is_another else self._certified_loss(loss or ZERO_ONE)
-        evidence, sample = self._measured(data, key, loss, options)
+        if loss is None or loss.name == self.certificate.loss:
+            loss = self._find_certified_loss(loss or ZERO_ONE)
+        evidence, sample = self._measure_again(data, key, loss, options)
         for doubt in sample.doubts:
             warn(doubt)
         return evidence
 
     def save(self, workdir: str | os.PathLike[str]) -> Certificate:
         """Stores the run in a new directory, and returns its certificate with the files' hashes."""
-        result = runs.Result(self.posteriors, self.networks, self.evidence, self.certificate)
-        return runs.write_whole(Directory.at(workdir), self.manifest, self, result)
+        result = runs.RunResult(self.posteriors, self.networks, self.evidence, self.certificate)
+        return runs.write_whole_run(Directory.at(workdir), self.manifest, self, result)
 
     def __reduce__(self) -> tuple[Callable[..., "Run"], tuple]:
         """A pickle holds the files of a run directory, so that later releases open it too."""
@@ -144,33 +160,40 @@ class Run(Predictor):
             names = [*self.save(folder).files, CERTIFICATE]
             contents = {name: pathlib.Path(folder, name).read_bytes() for name in names}
         model = None if self.manifest.stock_model else self.model
-        function = self.encoder.mapping and self.encoder.mapping.recorded.users_function
-        return _from_files, (contents, model, self.certificate.files, function)
+        mapping = self.encoder.mapping
+        feature_map = None if mapping is None else mapping.recorded.users_function
+        return _from_files, (contents, model, self.certificate.files, feature_map)
 
-    def _classifier(self, stage: int | None) -> Classifier:
+    def _get_classifier(self, stage: int | None) -> Classifier:
+        """The posterior or the fixed network of this stage, or by default of the certified one.
+
+        Stage 0 is a pretrained model with its given weights, if the plan tested that.
+        """
         if self.certificate.means_untouched(stage):
             return FixedNetwork(self.posteriors.stages[0].mean)
         last = len(self.plan.stages)
-        if not 1 <= (t := last if stage is None else stage) <= last:
+        t = last if stage is None else stage
+        if not 1 <= t <= last:
             raise RpbError(f"stage must be from 1 to {last}, not {stage}")
         if self.plan.stages[t - 1].deterministic:
             return FixedNetwork(self.posteriors.stages[t].mean)
         is_single = self.plan.classifier == "single"
         return self.networks[t] if is_single else self.posteriors.stages[t]
 
-    def _measured(
-        self, data: Any, key: jax.Array | None, loss: Any, options: Mapping[str, Any]
+    def _measure_again(
+        self, data: DataLike, key: jax.Array | None, loss: Loss, options: Mapping[str, Any]
     ) -> tuple[Evidence, Sample]:
-        """`measure`, and the data as the run saw them."""
+        """Returns new evidence from the run's own data, and those data as the run saw them."""
         manifest = self.manifest
-        with upgrade.reading_again(manifest):
+        with upgrade.explain_earlier_misreading(manifest):
             dataset = inputs.as_dataset(data, options, self.encoder, same_data=True)
-            if (sample := stored_sample(dataset, manifest, self.encoder)) is None:
+            sample = restore_sample(dataset, manifest, self.encoder)
+            if sample is None:
                 raise RpbError(
                     f"this is not the data that the run was certified on ({manifest.dataset})"
                 )
         assert sample.reading is not None
-        inspection.announced(sample.reading)
+        readings.log_reading(sample.reading)
         if sample.test is None and "test" in manifest.fingerprints:
             warn("The test set is absent: the mean network was not measured, nor its error.")
         key = manifest.key if key is None else key
@@ -180,13 +203,13 @@ class Run(Predictor):
         return evidence, sample
 
 
-@without_users_mesh()
+@suspend_users_mesh()
 def load_run(
     workdir: str | os.PathLike[str],
-    model: Any = None,
+    model: ModelLike | None = None,
     *,
-    feature_map: Any = None,
-    backbone: Any = None,
+    feature_map: FeatureMapLike | None = None,
+    backbone: BackboneLike | None = None,
 ) -> Run:
     """Opens a finished run, after the checks of `verify` that need no data.
 
@@ -196,16 +219,21 @@ def load_run(
       feature_map: Its feature map, if that is a function of your own.
       backbone: Its backbone, if that is no longer where the run found it.
     """
-    return open_run(Directory.at(workdir), model, inputs.given_feature_map(feature_map, backbone))
+    directory = Directory.at(workdir)
+    return open_run(directory, model, inputs.as_optional_feature_map(feature_map, backbone))
 
 
-def open_run(directory: Directory, model: Any, feature_map: FeatureMap | None = None) -> Run:
-    """`load_run`, for arguments that are in their one form."""
-    manifest, evidence, certificate = runs.read(directory)
-    fields = start.read(directory, manifest, model, feature_map)
-    posteriors, networks = runs.read_weights(directory, manifest, fields["network"].mean)
+def open_run(
+    directory: Directory, model: ModelLike | None, feature_map: FeatureMap | None = None
+) -> Run:
+    """Checks the finished run in a directory, and rebuilds its encoder, network and weights."""
+    manifest, evidence, certificate = runs.read_run_records(directory)
+    stored = start.restore_start(directory, manifest, model, feature_map)
+    like = stored.network.mean
+    posteriors = runs.read_posteriors(directory, manifest, like)
+    networks = {t: directory.read_network(t, like) for t in manifest.plan.drawn_stages}
     return Run(
-        **fields,
+        **stored._asdict(),
         certificate=certificate,
         reading=manifest.reading,
         posteriors=posteriors,
@@ -216,15 +244,21 @@ def open_run(directory: Directory, model: Any, feature_map: FeatureMap | None = 
     )
 
 
-def finished_run(
+def assemble_run(
     manifest: RunManifest,
     network: Network,
     encoder: Encoder,
     model: Model,
     loss: Loss,
-    result: runs.Result,
+    result: runs.RunResult,
 ) -> Run:
-    """The run that has just ended with this result."""
+    """Makes the `Run` of a training that has just ended with this result.
+
+    `model` is what the user handed in, and `network` is that model as a pure function. The run also
+    keeps the loss's values on made-up outputs (`loss_probes`), to recognise the loss later; whether
+    its shuffle came from the seed without a hash of the data (`by_seed_alone`); and the account of
+    how its data were read (`reading`).
+    """
     return Run(
         **result._asdict(),
         manifest=manifest,
@@ -232,7 +266,7 @@ def finished_run(
         encoder=encoder,
         model=model,
         loss=loss,
-        loss_probes=probes_of(loss, network),
+        loss_probes=compute_loss_probes(loss, network),
         by_seed_alone=manifest.by_seed_alone,
         reading=manifest.reading,
     )
@@ -253,9 +287,19 @@ def _check_same_arguments(evidence: Evidence, given: Measured) -> None:
 
 
 def _from_files(
-    contents: Mapping[str, bytes], model: Any, hashes: dict[str, str], feature_map: Any = None
+    contents: Mapping[str, bytes],
+    model: ModelLike | None,
+    hashes: dict[str, str],
+    feature_map: FeatureMapLike | None = None,
 ) -> Run:
-    """Pickles name this function: it keeps its name, its module and its arguments."""
+    """Unpickles a run. Pickles name this function, so it keeps its name, module and arguments.
+
+    Args:
+      contents: The files of the run's directory, by their names.
+      model: Its model, unless that is a built-in model.
+      hashes: The `files` of its certificate when it was pickled: none, if it was never stored.
+      feature_map: Its feature map, if that is a function of the user's own.
+    """
     with tempfile.TemporaryDirectory() as folder:
         pathlib.Path(folder, POSTERIORS).mkdir()
         for name, content in contents.items():

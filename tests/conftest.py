@@ -46,6 +46,22 @@ def run_copy(finished_run, tmp_path):
     return shutil.copytree(finished_run, tmp_path / "copy")
 
 
+@pytest.fixture(scope="session")
+def loans():
+    """Makes a table with every kind of column."""
+    from tests.loans import make_loans
+
+    return make_loans
+
+
+@pytest.fixture(scope="session")
+def aimed(tmp_path_factory):
+    """The directory of a hold-out on that table, with both aims. No test may change it."""
+    from tests.loans import train_with_aims
+
+    return train_with_aims(tmp_path_factory.mktemp("aimed"))
+
+
 @pytest.fixture
 def compilations():
     """The names of the programs that JAX has compiled since the test began."""

@@ -58,7 +58,7 @@ def save_npz(path, *arrays):
 def hold_shuffle(monkeypatch, order=np.arange):
     """Makes `order(n)` the shuffle of any n rows."""
     # Private: any change of the data gives another shuffle, so later rows cannot change alone.
-    monkeypatch.setattr(shuffling, "permutation", lambda n, *_: order(n))
+    monkeypatch.setattr(shuffling, "draw_permutation", lambda n, *_: order(n))
 
 
 def rpb(*arguments):
@@ -68,7 +68,7 @@ def rpb(*arguments):
 
 def _listed_by_help(pattern, *command):
     with contextlib.redirect_stdout(io.StringIO()) as out:
-        assert rpb(*command, "--help") == 0
+        assert rpb(*command, "--helpfull") == 0
     names = re.findall(pattern, out.getvalue(), re.MULTILINE)
     assert names
     return names
@@ -80,8 +80,8 @@ def commands():
 
 
 def flags_of(command):
-    """The flags that a command's help lists, without the --flagfile that every command has."""
-    return set(_listed_by_help(r"^  --(\w+)$", command)) - {"flagfile"}
+    """All flags of a command, as `--helpfull` lists them."""
+    return set(_listed_by_help(r"^  --(\w+)$", command))
 
 
 def spawn(*arguments, prelude="", env=None, cwd=None):
@@ -110,16 +110,20 @@ def killed_at_write(name, *, times=1, signal="SIGKILL", after=False):
     """A prelude: the process signals itself when a file of this name is about to be in place."""
     return f"""
 import os, signal
-from rpb_jax.store import runs
-runs.CHECKPOINT_SECONDS = 0
+from rpb_jax.store import run_stores
+run_stores.CHECKPOINT_SECONDS = 0
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts deaf to it.
-replace, left = os.replace, [{times}]
+replace = os.replace
+writes = 0
 def replace_or_die(source, target):
-    left[0] -= os.path.basename(target) == {name!r}
-    if left[0] or {after}:
+    global writes
+    is_named = os.path.basename(target) == {name!r}
+    if is_named:
+        writes += 1
+    is_fatal = is_named and writes == {times}
+    if not is_fatal or {after}:
         replace(source, target)
-    if not left[0]:
-        left[0] = -1
+    if is_fatal:
         os.kill(os.getpid(), signal.{signal})
 os.replace = replace_or_die
 """
@@ -169,8 +173,10 @@ def assert_states(certificate, workdir):
         else:
             assert opened == stored
 
-    opened, stored = json.loads(certificate.to_json()), read_json(workdir / "certificate.json")
-    if stored["loss"] != "zero_one" and (first := stored["claims"][0])["metric"] == "error":
+    opened = json.loads(certificate.to_json())
+    stored = read_json(workdir / "certificate.json")
+    if stored["loss"] != "zero_one" and stored["claims"][0]["metric"] == "error":
+        first = stored["claims"][0]
         # Format 2 stated a loss as an error, divided by its scale.
         scale = opened["claims"][0]["upper"] / first["upper"]
         assert scale == pytest.approx(round(scale)) and opened["claims"][0]["metric"] == "loss"

@@ -74,7 +74,13 @@ def test_importing_changes_no_jax_setting():
 
 
 @pytest.mark.parametrize(
-    "name", ["certificates.methods", "certificates.thresholds", "posteriors.gaussian"]
+    "name",
+    [
+        "certificates.chunks",
+        "certificates.methods",
+        "certificates.thresholds",
+        "posteriors.gaussian",
+    ],
 )
 def test_doctests(name):
     result = doctest.testmod(importlib.import_module(f"rpb_jax.{name}"))

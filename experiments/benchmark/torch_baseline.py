@@ -30,7 +30,8 @@ class GaussianWeights(nn.Module):
     def forward(self) -> torch.Tensor:
         std = functional.softplus(self.rho)
         if self.training:
-            ratio, shift = std / self.prior_std, (self.mean - self.prior_mean) / self.prior_std
+            ratio = std / self.prior_std
+            shift = (self.mean - self.prior_mean) / self.prior_std
             self.kl = ((ratio**2 + shift**2 - 1) / 2 - ratio.log()).sum()
         return self.mean + std * torch.randn_like(std)
 
@@ -86,9 +87,11 @@ class Stage:
         return f"{torch.__version__} on {torch.get_default_device().type}"
 
     def __init__(self, network: nn.Module, n_eval: int = 60000, delta: float = 0.025) -> None:
-        self.posterior, self.reference = network, copy.deepcopy(network).eval()
+        self.posterior = network
+        self.reference = copy.deepcopy(network).eval()
         self.optimizer = torch.optim.SGD(network.parameters(), lr=0.005, momentum=0.95)
-        self.n_eval, self.confidence = n_eval, math.log(2 * math.sqrt(n_eval) / delta)
+        self.n_eval = n_eval
+        self.confidence = math.log(2 * math.sqrt(n_eval) / delta)
         self.weights = [part for part in network.modules() if isinstance(part, GaussianWeights)]
 
     @classmethod
@@ -112,12 +115,6 @@ class Stage:
         """Work to time: one draw for each of these images."""
         batch = _tensors(x, y)
         return lambda: self.errors(*batch)
-
-    @staticmethod
-    def squaring(matrix: np.ndarray) -> Callable[[], float]:
-        """Work to time: one matrix product."""
-        tensor = torch.as_tensor(matrix)
-        return lambda: (tensor @ tensor)[0, 0].item()
 
     def kl(self) -> torch.Tensor:
         """As of the last forward pass."""

@@ -1,7 +1,4 @@
-"""Times work inside a warm process, and prints it as JSON: python warm_process.py WORK [TABLE].
-
-It is run by its path and imports nothing of `experiments`, so that it can time any checkout.
-"""
+"""Times work inside a warm process, and prints it as JSON: python warm_process.py WORK TABLE."""
 
 import dataclasses
 import json
@@ -16,7 +13,7 @@ import jax
 import rpb_jax
 
 LABEL = "churn"
-# The paper's recipe, spelled out so that every version of the package does the same work.
+# The paper's recipe, which the PyTorch baseline follows too.
 PAPER = rpb_jax.Recipe(
     surrogate="paper",
     objective="mcallester",
@@ -36,57 +33,47 @@ NETWORKS = {
 }
 
 
-def seconds(work: Callable[[], Any]) -> float:
+def time_work(work: Callable[[], Any]) -> float:
     """How long the work takes, until its results are ready."""
     started = time.perf_counter()
     jax.block_until_ready(work())
     return time.perf_counter() - started
 
 
-def digits(n: int) -> rpb_jax.data.Dataset:
+def load_first_digits(n: int) -> rpb_jax.data.Dataset:
     """The first n digits that come with the package, without a test set."""
     whole = rpb_jax.data.load("mnist_sample")
     return dataclasses.replace(whole, x=whole.x[:n], y=whole.y[:n], x_test=None, y_test=None)
 
 
-def _table(path: str) -> tuple[Any, Any]:
+def _read_table(path: str) -> tuple[Any, Any]:
     import pandas as pd
 
     frame = pd.read_csv(path)
     return frame.drop(columns=LABEL), frame[LABEL].to_numpy()
 
 
-def second_train(path: str) -> dict[str, float]:
+def time_second_train(path: str) -> dict[str, float]:
     """`train` on a table after `train` on all but its last 100 rows."""
-    x, y = _table(path)
-    first = seconds(lambda: rpb_jax.train((x[:-100], y[:-100])))
-    return {"seconds": seconds(lambda: rpb_jax.train((x, y))), "first_seconds": first}
+    x, y = _read_table(path)
+    first = time_work(lambda: rpb_jax.train((x[:-100], y[:-100]), preset="fast"))
+    second = time_work(lambda: rpb_jax.train((x, y), preset="fast"))
+    return {"seconds": second, "first_seconds": first}
 
 
-def predict_one_row(path: str) -> dict[str, float]:
+def time_one_prediction(path: str) -> dict[str, float]:
     """One fixed network's answer for one row of the table's numeric columns."""
-    x, y = _table(path)
-    x, key = x.select_dtypes("number").fillna(0).to_numpy(), jax.random.key(0)
+    x, y = _read_table(path)
+    x = x.select_dtypes("number").fillna(0).to_numpy()
+    key = jax.random.key(0)
     run = rpb_jax.train((x, y), method="holdout", epochs=1)
-    return {
-        "seconds": statistics.median(seconds(lambda: run.predict(key, x[:1])) for _ in range(99))
-    }
-
-
-def _step(name: str, n: int, epochs: int) -> dict[str, float]:
-    key, sample = jax.random.key(0), rpb_jax.data.prepare(digits(n))
-    network = rpb_jax.networks.build_network(key, NETWORKS[name], (28, 28, 1), 10)
-    plan = rpb_jax.certificates.recursive(n, stages=1)
-    recipe = dataclasses.replace(PAPER, epochs=epochs)
-    _, *warm = (seconds(lambda: rpb_jax.fit(key, plan, network, sample, recipe)) for _ in range(3))
-    return {"seconds": min(warm) / recipe.steps(n)}
+    times = [time_work(lambda: run.predict(key, x[:1])) for _ in range(99)]
+    return {"seconds": statistics.median(times)}
 
 
 WORKS: dict[str, Callable[..., dict[str, float]]] = {
-    "second_train": second_train,
-    "predict_one_row": predict_one_row,
-    "dense_step": lambda: _step("dense", 500, 50),
-    "convolutional_step": lambda: _step("convolutional", 250, 20),
+    "second_train": time_second_train,
+    "predict_one_row": time_one_prediction,
 }
 
 if __name__ == "__main__":

@@ -15,22 +15,24 @@ from scipy import special, stats
 from experiments.bound_studies import output
 from rpb_jax.bounds import in_expectation
 
-RISKS = 0.01, 0.15
+BEST_RISK = 0.01
+OTHER_RISK = 0.15
 
 
-def chance_of_wrong_pick(n: int, best: float, other: float) -> float:
-    """For classifiers that err independently. A tie is settled by a fair coin."""
+def compute_chance_of_wrong_pick(n: int, best: float, other: float) -> float:
+    """Returns the probability that the classifier with the higher risk errs less on n examples.
+
+    The two have the risks `best` and `other`, and err independently. A fair coin settles a tie.
+    """
     errors = np.arange(n + 1)
-    loses = stats.binom.sf(errors, n, best) + stats.binom.pmf(errors, n, best) / 2
-    return float(stats.binom.pmf(errors, n, other) @ loses)
+    best_loses = stats.binom.sf(errors, n, best) + stats.binom.pmf(errors, n, best) / 2
+    return float(stats.binom.pmf(errors, n, other) @ best_loses)
 
 
-def curves(n: np.ndarray, gap: np.ndarray) -> dict[str, np.ndarray]:
-    """The regret and its bounds, when the best risk is RISKS[0] and the other is `gap` above."""
+def compute_curves(n: np.ndarray, gap: np.ndarray) -> dict[str, np.ndarray]:
+    """Returns the regret and its bounds, where the other risk is `gap` above the best."""
     n, gap = np.broadcast_arrays(n, gap)
-    wrong = np.array(
-        [chance_of_wrong_pick(size, RISKS[0], RISKS[0] + g) for size, g in zip(n, gap, strict=True)]
-    )
+    wrong = np.vectorize(compute_chance_of_wrong_pick)(n, BEST_RISK, BEST_RISK + gap)
     # The pick's entropy: E[KL] at the best prior, and at least the mutual information.
     entropy = special.entr(wrong) - special.xlog1py(1 - wrong, -wrong)
     # E[min of the empirical risks] ≤ min of the true risks, so a bound on the gap bounds regret.
@@ -44,19 +46,22 @@ def curves(n: np.ndarray, gap: np.ndarray) -> dict[str, np.ndarray]:
     return {name: np.asarray(values) for name, values in results.items()}
 
 
-def run() -> dict[str, Any]:
-    n = np.unique(np.append(np.geomspace(10, 10**5, 33).round().astype(int), 200))
+def compute_results() -> dict[str, Any]:
+    """Returns the curves as the sample grows, and as the gap grows at 1,000 examples."""
+    sizes = np.geomspace(10, 10**5, 33).round().astype(int)
+    n = np.unique(np.append(sizes, 200))
     gap = np.geomspace(1e-3, 0.9, 31)
     return {
         "n": n,
-        "by_n": curves(n, np.array(RISKS[1] - RISKS[0])),
+        "by_n": compute_curves(n, np.array(OTHER_RISK - BEST_RISK)),
         "gap": gap,
-        "by_gap": curves(np.array(1000), gap),
+        "by_gap": compute_curves(np.array(1000), gap),
     }
 
 
 def plot(results: dict[str, Any]) -> Figure:
-    figure, (left, right) = output.panels(2)
+    """Draws the regret and its bounds against the sample's size, and against the gap."""
+    figure, (left, right) = output.make_panels(2)
     output.draw_curves(left, results["n"], results["by_n"])
     output.draw_curves(right, results["gap"], results["by_gap"])
     left.set(title="Risks 0.01 and 0.15", xlabel="examples n", ylabel="expected regret")
@@ -70,7 +75,7 @@ def plot(results: dict[str, Any]) -> Figure:
 def main(argv: Sequence[str]) -> None:
     if len(argv) > 1:
         raise app.UsageError("This program takes only flags.")
-    results = run()
+    results = compute_results()
     output.save("two_classifiers", results, plot(results))
 
 

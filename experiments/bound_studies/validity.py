@@ -4,7 +4,6 @@ Exits with status 1 if a bound fails more often than its δ allows, or a planted
 """
 
 import dataclasses
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
@@ -15,117 +14,152 @@ from absl import app, flags
 from scipy import stats
 
 from experiments.bound_studies import checks, claims, output, problems, worst_cases
-from experiments.bound_studies.outcome import FAULT, Outcome
+from experiments.bound_studies.checks import DELTA
+from experiments.bound_studies.outcome import Outcome, judge_study
 from rpb_jax import bounds
 
 Side = Literal["upper", "lower", "both"]
 
-_SAMPLES = flags.DEFINE_integer("samples", 1000, "Samples of each simulated problem.", 1)
+_SAMPLES = flags.DEFINE_integer(
+    "samples", 1000, "Samples of each simulated problem.", lower_bound=1
+)
 
 
-def measure(
+def run_checks(
     problem: problems.Problem, allowances: Mapping[checks.Check, float]
 ) -> dict[str, Outcome]:
-    """Runs the checks on every sample of the problem."""
-    samples = len(problem.losses)
+    """Runs checks, each given with its allowed rate of failure, on every sample of the problem."""
 
-    def run_checks(item: tuple[jax.Array, jax.Array]) -> list[checks.Failures]:
-        key, losses = item
+    def check_sample(key_and_losses: tuple[jax.Array, jax.Array]) -> list[checks.Failures]:
+        key, losses = key_and_losses
         return [check(problem, key, losses.astype(jnp.float32)) for check in allowances]
 
-    keys = jax.random.split(jax.random.key(0), samples)
-    failures = jax.jit(lambda *items: jax.lax.map(run_checks, items))(keys, problem.losses)
-    return {
-        name: Outcome(
-            rate=float(np.average(failed, weights=problem.probabilities)),
-            allowed=allowed,
-            samples=samples if problem.probabilities is None else None,
-        )
-        for group, allowed in zip(failures, allowances.values(), strict=True)
-        for name, failed in group.items()
-    }
+    @jax.jit
+    def check_samples(keys: jax.Array, losses: jax.Array) -> list[checks.Failures]:
+        return jax.lax.map(check_sample, (keys, losses))
 
-
-def _worst(bound: np.ndarray, side: Side, truths: np.ndarray, chances: np.ndarray) -> Outcome:
-    """The largest failure probability, given each sample's chance (columns) under each truth."""
-    low = bound[0] if side == "both" else bound if side == "lower" else -np.inf
-    high = bound[1] if side == "both" else bound if side == "upper" else np.inf
-    holds = (low <= truths[:, None]) & (truths[:, None] <= high)
-    return Outcome(float((chances * ~holds).sum(-1).max()), checks.DELTA)
-
-
-def single_classifier(n: int, sides: Sequence[Side]) -> dict[str, Outcome]:
-    """Bounds on one mean: exact failure probabilities at the worst of many distributions."""
-    errors = np.arange(n + 1)
+    keys = jax.random.split(jax.random.key(0), len(problem.losses))
+    failures_by_check = check_samples(keys, problem.losses)
+    samples = len(problem.losses) if problem.probabilities is None else None
     outcomes = {}
-    for name, side in itertools.product(("kl_bound", "binomial_tail_bound"), sides):
-        observed = errors / n if name == "kl_bound" else errors
-        bound = getattr(bounds, name)(observed, n=n, delta=checks.DELTA, side=side)
-        bound = np.asarray(bound, float)
-        # Failure is likeliest for a true risk just beyond one of the possible bounds.
-        risks = np.append(bound - 1e-12, bound + 1e-12).clip(0, 1)
-        outcomes[f"{name}, {side}"] = _worst(
-            bound, side, risks, stats.binom.pmf(errors, n, risks[:, None])
-        )
-
-    support, counts = np.array([-1.0, 0.0, 1.0]), problems.all_counts(n, 3)
-    values = np.stack([np.repeat(support, row) for row in counts])
-    laws = problems.all_counts(64, 3) / 64
-    chances = stats.multinomial.pmf(counts, n, laws[:, None])
-    for side in sides:
-        bound = np.asarray(bounds.split_kl_bound(values, support, delta=checks.DELTA, side=side))
-        outcomes[f"split_kl_bound, {side}"] = _worst(bound, side, laws @ support, chances)
-    bound = np.asarray(bounds.betting_bound(counts, support, kl=0, n=n, delta=checks.DELTA))
-    outcomes["betting_bound"] = _worst(bound, "upper", laws @ support, chances)
+    for failures, allowed in zip(failures_by_check, allowances.values(), strict=True):
+        for name, failed in failures.items():
+            rate = float(np.average(failed, weights=problem.probabilities))
+            outcomes[name] = Outcome(rate, allowed, samples)
     return outcomes
 
 
-def noise_problem(samples: int) -> problems.Problem:
-    """2,048 coin-flipping classifiers and 24 examples: all that can be learnt is overfitting."""
-    return problems.independent(0, np.full(2048, 0.5), (4, 20), samples)
+def _find_worst_truth(
+    bound: np.ndarray, side: Side, truths: np.ndarray, chances: np.ndarray
+) -> Outcome:
+    """Returns the largest probability, among the true means, that the bound is false.
+
+    Args:
+      bound: Its value on each possible sample; a pair of such arrays for both sides.
+      side: The side that it bounds.
+      truths: The true mean of each distribution.
+      chances: The probability of each sample (columns) under each distribution (rows).
+    """
+    truths = truths[:, None]
+    if side == "upper":
+        holds = truths <= bound
+    elif side == "lower":
+        holds = bound <= truths
+    else:
+        holds = (bound[0] <= truths) & (truths <= bound[1])
+    return Outcome(float((chances * ~holds).sum(-1).max()), DELTA)
 
 
-def graded_problem(samples: int) -> problems.Problem:
-    """32 classifiers with risks from 0.02 to 0.9, and 1,000 examples."""
-    return problems.independent(1, np.linspace(0.02, 0.9, 32), (250, 250, 500), samples)
+def measure_single_classifier(n: int, sides: Sequence[Side]) -> dict[str, Outcome]:
+    """Finds how often bounds on one mean of n losses fail, exactly, in the worst case."""
+    return _measure_binary_losses(n, sides) | _measure_ternary_losses(n, sides)
 
 
-def run(samples: int) -> dict[str, dict[str, Outcome]]:
-    """The outcomes for each problem, the planted faults among them."""
-    noise, graded = noise_problem(samples), graded_problem(samples)
-    halves = problems.independent(2, np.linspace(0, 0.5, 128), (100, 100), samples, halves=0.8)
-    faults = dict(checks.FAULTY)
-    miscounting: checks.Check = checks.miscounted_draws
-    miscounted = {miscounting: faults.pop(miscounting)}
+def _measure_binary_losses(n: int, sides: Sequence[Side]) -> dict[str, Outcome]:
+    """Finds how often the kl and binomial bounds fail on n 0-1 losses, at the worst true risk."""
+    errors = np.arange(n + 1)
+    outcomes = {}
+    for name, bound_mean, observed in (
+        ("kl_bound", bounds.kl_bound, errors / n),
+        ("binomial_tail_bound", bounds.binomial_tail_bound, errors),
+    ):
+        for side in sides:
+            bound = np.asarray(bound_mean(observed, n=n, delta=DELTA, side=side), float)
+            # Failure is likeliest for a true risk just beyond one of the possible bounds.
+            risks = np.append(bound - 1e-12, bound + 1e-12).clip(0, 1)
+            chances = stats.binom.pmf(errors, n, risks[:, None])
+            outcomes[f"{name}, {side}"] = _find_worst_truth(bound, side, risks, chances)
+    return outcomes
+
+
+def _measure_ternary_losses(n: int, sides: Sequence[Side]) -> dict[str, Outcome]:
+    """Tries every distribution on −1, 0 and 1 whose probabilities are multiples of 1/64."""
+    support = np.array([-1.0, 0.0, 1.0])
+    counts = problems.list_counts(n, outcomes=3)
+    samples = np.stack([np.repeat(support, row) for row in counts])
+    distributions = problems.list_counts(n=64, outcomes=3) / 64
+    means = distributions @ support
+    chances = stats.multinomial.pmf(counts, n, distributions[:, None])
+    outcomes = {}
+    for side in sides:
+        bound = np.asarray(bounds.split_kl_bound(samples, support, delta=DELTA, side=side))
+        outcomes[f"split_kl_bound, {side}"] = _find_worst_truth(bound, side, means, chances)
+    bound = np.asarray(bounds.betting_bound(counts, support, kl=0, n=n, delta=DELTA))
+    outcomes["betting_bound"] = _find_worst_truth(bound, "upper", means, chances)
+    return outcomes
+
+
+def draw_noise_problem(samples: int) -> problems.Problem:
+    """Draws so many samples of 24 examples, for 2,048 classifiers that each flip a coin.
+
+    Every true risk is ½, so all that can be learnt is overfitting.
+    """
+    return problems.draw_independent(
+        seed=0, risks=np.full(2048, 0.5), chunks=(4, 20), samples=samples
+    )
+
+
+def draw_graded_problem(samples: int) -> problems.Problem:
+    """Draws so many samples of 1,000 examples, for 32 classifiers with risks from 0.02 to 0.9."""
+    return problems.draw_independent(
+        seed=1, risks=np.linspace(0.02, 0.9, 32), chunks=(250, 250, 500), samples=samples
+    )
+
+
+def draw_halves_problem(samples: int) -> problems.Problem:
+    """Draws so many samples of 200 examples, for 128 classifiers whose losses are mostly ½."""
+    return problems.draw_independent(
+        seed=2, risks=np.linspace(0, 0.5, 128), chunks=(100, 100), samples=samples, halves=0.8
+    )
+
+
+def measure_problems(samples: int) -> dict[str, dict[str, Outcome]]:
+    """Returns the outcomes for each problem, the planted faults among them."""
+    enumerated = problems.enumerate_samples(masses=(0.5, 0.35, 0.15), chunks=(12, 12))
+    exact_checks = {checks.check_exact_averages: DELTA, checks.check_exact_recursion: DELTA}
     return {
-        "one classifier": single_classifier(30, ("upper", "lower", "both")),
-        "enumerated": measure(
-            problems.enumerated((0.5, 0.35, 0.15), (12, 12)),
-            {
-                check: checks.VALID[check]
-                for check in (checks.exact_averages, checks.exact_recursion)
-            },
-        ),
-        "noise": measure(noise, checks.VALID | faults),
-        "graded": measure(graded, checks.VALID | miscounted),
-        "halves": measure(halves, checks.VALID),
-        "worst cases": worst_cases.run(),
-        "claims": claims.run(max(samples // 3, 1)),
+        "one classifier": measure_single_classifier(n=30, sides=("upper", "lower", "both")),
+        "enumerated": run_checks(enumerated, exact_checks),
+        "noise": run_checks(draw_noise_problem(samples), checks.VALID | checks.OVERFITTING_FAULTS),
+        "graded": run_checks(draw_graded_problem(samples), checks.VALID | checks.SAMPLING_FAULTS),
+        "halves": run_checks(draw_halves_problem(samples), checks.VALID),
+        "worst cases": worst_cases.measure_worst_cases(),
+        "claims": claims.measure_claims(max(samples // 3, 1)),
     }
 
 
 def main(argv: Sequence[str]) -> int:
+    """Prints and stores how often each bound failed, and returns the exit status."""
     if len(argv) > 1:
         raise app.UsageError("This program takes only flags.")
-    results, surprises = {}, 0
-    for problem, outcomes in run(_SAMPLES.value).items():
-        for name, outcome in outcomes.items():
-            results[f"{problem}: {name}"] = dataclasses.asdict(outcome)
-            surprises += outcome.is_caught != name.startswith(FAULT)
+    outcomes = {}
+    for problem, outcomes_by_name in measure_problems(_SAMPLES.value).items():
+        for name, outcome in outcomes_by_name.items():
+            outcomes[f"{problem}: {name}"] = outcome
             verdict = "INVALID" if outcome.is_caught else "ok"
             print(f"{problem:15} {name:60} {outcome.rate:9.3g} of {outcome.allowed:.2f}  {verdict}")
-    output.save("validity", results)
-    return int(surprises > 0)
+    output.save("validity", {title: dataclasses.asdict(each) for title, each in outcomes.items()})
+    return judge_study(outcomes)
 
 
 if __name__ == "__main__":

@@ -14,36 +14,45 @@ from matplotlib.figure import Figure
 from experiments.bound_studies import output
 from rpb_jax import bounds
 
-N, KL, DELTA = 10_000, 10.0, 0.05
+N = 10_000
+KL = 10.0
+DELTA = 0.05
 # The share of the non-zero losses that are +1.
 PANELS = {"as often −1 as +1": 0.5, "never +1": 0.0}
 
 
-def widths(nonzero: np.ndarray, positive_share: float) -> dict[str, np.ndarray]:
-    """Each bound less the empirical mean, when a fraction `nonzero` of the losses is ±1."""
-    plus, minus = nonzero * positive_share, nonzero * (1 - positive_share)
+def compute_widths(nonzero: np.ndarray, positive_share: float) -> dict[str, np.ndarray]:
+    """Returns each bound less the empirical mean, when a fraction `nonzero` of the losses is ±1."""
+    plus = nonzero * positive_share
+    minus = nonzero * (1 - positive_share)
     mean = plus - minus
     variance = (nonzero - mean**2) * N / (N - 1)
-    given: dict[str, Any] = {"kl": KL, "n": N, "delta": DELTA}
-    tails, rescaled = np.stack([1 - minus, plus], -1), (mean + 1) / 2
+    tails = np.stack([1 - minus, plus], -1)
+    terms: dict[str, Any] = {"kl": KL, "n": N, "delta": DELTA}
+
+    # These two need a loss in [0, 1], so they bound (loss + 1) / 2.
+    rescaled_mean = (mean + 1) / 2
+    rescaled_kl = bounds.pac_bayes_kl_bound(rescaled_mean, **terms)
+    rescaled_bernstein = bounds.empirical_bernstein_bound(rescaled_mean, variance / 4, **terms)
     uppers = {
-        "kl": 2 * bounds.pac_bayes_kl_bound(rescaled, **given) - 1,
-        "split-kl": bounds.pac_bayes_split_kl_bound(tails, [-1, 0, 1], **given),
-        "empirical Bernstein": 2 * bounds.empirical_bernstein_bound(rescaled, variance / 4, **given)
-        - 1,
-        "unexpected Bernstein": bounds.unexpected_bernstein_bound(mean, nonzero, **given),
+        "kl": 2 * rescaled_kl - 1,
+        "split-kl": bounds.pac_bayes_split_kl_bound(tails, [-1, 0, 1], **terms),
+        "empirical Bernstein": 2 * rescaled_bernstein - 1,
+        "unexpected Bernstein": bounds.unexpected_bernstein_bound(mean, nonzero, **terms),
     }
     return {name: np.asarray(upper) - mean for name, upper in uppers.items()}
 
 
-def run() -> dict[str, Any]:
+def compute_results() -> dict[str, Any]:
+    """Returns the widths for each panel, as the fraction of non-zero losses grows."""
     nonzero = np.geomspace(1e-4, 1, 41)
-    results = {title: widths(nonzero, share) for title, share in PANELS.items()}
+    results = {title: compute_widths(nonzero, share) for title, share in PANELS.items()}
     return {"n": N, "kl": KL, "delta": DELTA, "nonzero": nonzero, **results}
 
 
 def plot(results: dict[str, Any]) -> Figure:
-    figure, axes = output.panels(len(PANELS))
+    """Draws each bound's width against the fraction of losses that are not 0."""
+    figure, axes = output.make_panels(len(PANELS))
     for panel, title in zip(axes, PANELS, strict=True):
         output.draw_curves(panel, results["nonzero"], results[title])
         panel.set(title=f"The loss is {title}", xlabel="fraction of losses that are not 0")
@@ -56,7 +65,7 @@ def plot(results: dict[str, Any]) -> Figure:
 def main(argv: Sequence[str]) -> None:
     if len(argv) > 1:
         raise app.UsageError("This program takes only flags.")
-    results = run()
+    results = compute_results()
     output.save("variance", results, plot(results))
 
 

@@ -8,7 +8,7 @@ those that happen to do well on the sample, and only the KL or the log-ratio pay
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -17,238 +17,285 @@ from scipy import special, stats
 import rpb_jax
 from experiments.bound_studies.outcome import FAULT, Outcome
 from rpb_jax import bounds, certificates
-from rpb_jax.certificates import Counts, Evidence, LossValues, StageEvidence, Tally
+from rpb_jax.certificates import Counts, Evidence, LossValues, Plan, StageEvidence, Tally
 
 DELTA = 0.05
 BUDGET = dict(zip(("delta", "delta_mc"), certificates.deltas_for(1 - DELTA), strict=True))
 RISK = 0.5
 
-# From a network's errors and its log-ratio to its bound.
-Rule = Callable[[int, float], float]
+# From a network's number of errors and its log-ratio to its bound.
+BoundRule = Callable[[int, float], float]
 
 
-def _certified(plan: certificates.Plan, errors: int, log_ratio: float) -> float:
-    """The bound on the last stage's drawn network, through `certify`."""
+def _certify_network(plan: Plan, errors: int, log_ratio: float) -> float:
+    """Returns the bound that `certify` gives the last stage's drawn network."""
     counts = Counts(len(plan.stages[-1].evaluate) - errors, errors)
-    earlier = [StageEvidence(0.0, None)] * (len(plan.stages) - 1)
-    last = StageEvidence(0.0, counts, log_ratio=log_ratio)
+    earlier = [StageEvidence(kl=0.0, counts=None)] * (len(plan.stages) - 1)
+    last = StageEvidence(kl=0.0, counts=counts, log_ratio=log_ratio)
     return rpb_jax.certify(plan, Evidence((*earlier, last))).tightest
 
 
-def _single(n: int, inequality: str = "betting", **budget: float) -> certificates.Plan:
-    return certificates.uninformed(n, classifier="single", inequality=inequality, **BUDGET | budget)
+def _mark_false_counts(plan: Plan, most_errors: int) -> np.ndarray:
+    """For 0 to `most_errors` errors, whether a network with a log-ratio of 0 gets a false bound."""
+    found = [_certify_network(plan, errors, log_ratio=0.0) for errors in range(most_errors + 1)]
+    return np.array(found) < RISK
 
 
-def worst_posterior(rule: Rule, n: int, steps: int) -> Outcome:
-    """The largest probability with which any posterior's drawn network gets a false bound.
+def _plan_single_network(n: int, inequality: str = "betting", shares: int = 1) -> Plan:
+    """Plans one stage with one drawn network, which gets 1/`shares` of δ and δ′."""
+    budget = {name: delta / shares for name, delta in BUDGET.items()}
+    return certificates.uninformed(n, classifier="single", inequality=inequality, **budget)
 
-    The networks with k errors have prior mass Binomial(k). If their bound is false up to the
-    log-ratio r, a posterior can give them e^r times that mass. Bisection finds each r from below.
+
+def find_worst_posterior(rule: BoundRule, n: int, steps: int) -> Outcome:
+    """Returns the largest probability with which any posterior's drawn network gets a false bound.
+
+    The networks with k errors on n examples have prior mass Binomial(k). If their bound is false up
+    to the log-ratio r, a posterior can give them e^r times that mass. So many steps of bisection
+    find each r from below.
     """
     total = 0.0
     for errors in range(n + 1):
-        mass = stats.binom.pmf(errors, n, RISK)
-        # Between these the posterior mass runs from 1e-5 to 1.
-        low, high = np.log(1e-5 / mass), np.log(1 / mass)
+        prior_mass = stats.binom.pmf(errors, n, RISK)
+        # Between these log-ratios the posterior mass runs from 1e-5 to 1.
+        low = np.log(1e-5 / prior_mass)
+        high = np.log(1 / prior_mass)
         if rule(errors, low) < RISK:
             for _ in range(steps):
                 middle = (low + high) / 2
-                low, high = (middle, high) if rule(errors, middle) < RISK else (low, middle)
-            total += mass * np.exp(low)
+                if rule(errors, middle) < RISK:
+                    low = middle
+                else:
+                    high = middle
+            total += prior_mass * np.exp(low)
     return Outcome(min(float(total), 1.0), DELTA)
 
 
-def drawn_network(n: int = 60, steps: int = 14) -> dict[str, Outcome]:
-    """One network from the worst of all posteriors."""
-    plan = _single(n)
+def measure_drawn_network(n: int = 60, steps: int = 14) -> dict[str, Outcome]:
+    """One network is drawn from the worst of all posteriors."""
+    plan = _plan_single_network(n)
+    split_kl_plan = _plan_single_network(n, "split_kl")
 
-    def with_tuned_bets(errors: int, log_ratio: float) -> float:
-        """All on the one bet that is best for these errors."""
-        bet = np.clip((RISK - errors / n) / (RISK * max(1 - errors / n, 1e-9)), 1e-3, 0.999)
-        stage = dataclasses.replace(plan.stages[0], loss_bets=certificates.Bets((bet,), (1.0,)))
-        return _certified(dataclasses.replace(plan, stages=[stage]), errors, log_ratio)
+    def certify_without_log_ratio(errors: int, log_ratio: float) -> float:
+        del log_ratio
+        return _certify_network(plan, errors, log_ratio=0.0)
 
-    rules: dict[str, Rule] = {
-        "single network, betting": functools.partial(_certified, plan),
-        "single network, split_kl": functools.partial(_certified, _single(n, "split_kl")),
-        FAULT + "the log-ratio is dropped": lambda errors, _: _certified(plan, errors, 0.0),
-        FAULT + "bets tuned on the evaluation data": with_tuned_bets,
+    def certify_with_tuned_bet(errors: int, log_ratio: float) -> float:
+        """Stakes all on the one bet that is best for these errors."""
+        rate = errors / n
+        bet = np.clip((RISK - rate) / (RISK * max(1 - rate, 1e-9)), 1e-3, 0.999)
+        stage = dataclasses.replace(
+            plan.stages[0], loss_bets=certificates.Bets((bet,), weights=(1.0,))
+        )
+        return _certify_network(dataclasses.replace(plan, stages=[stage]), errors, log_ratio)
+
+    rules: dict[str, BoundRule] = {
+        "single network, betting": functools.partial(_certify_network, plan),
+        "single network, split_kl": functools.partial(_certify_network, split_kl_plan),
+        FAULT + "the log-ratio is dropped": certify_without_log_ratio,
+        FAULT + "bets tuned on the evaluation data": certify_with_tuned_bet,
     }
-    return {name: worst_posterior(rule, n, steps) for name, rule in rules.items()}
+    return {title: find_worst_posterior(rule, n, steps) for title, rule in rules.items()}
 
 
-def best_of_draws(n: int = 60, draws: int = 100) -> dict[str, Outcome]:
-    """Several networks from an untrained posterior, of which the best is kept."""
+def measure_best_of_draws(n: int = 60, draws: int = 100) -> dict[str, Outcome]:
+    """Several networks are drawn from an untrained posterior, and the best is kept."""
+    chances = _compute_fewest_error_chances(draws, n)
 
-    def outcome(plan: certificates.Plan) -> Outcome:
-        false = np.array([_certified(plan, errors, 0.0) < RISK for errors in range(n + 1)])
-        return Outcome(float(_least_of(draws, n) @ false), DELTA)
+    def measure(shares: int) -> Outcome:
+        is_false = _mark_false_counts(_plan_single_network(n, shares=shares), n)
+        return Outcome(float(chances @ is_false), DELTA)
 
-    divided = {name: share / draws for name, share in BUDGET.items()}
     return {
-        f"the best of {draws} draws, each with its share": outcome(_single(n, **divided)),
-        FAULT + f"the best of {draws} draws is kept": outcome(_single(n)),
+        f"the best of {draws} draws, each with its share": measure(shares=draws),
+        FAULT + f"the best of {draws} draws is kept": measure(shares=1),
     }
 
 
-def _least_of(candidates: int, n: int) -> np.ndarray:
-    """The law of the fewest errors that any of many independent classifiers makes on n examples."""
-    return -np.diff(stats.binom.sf(np.arange(-1, n + 1), n, RISK) ** candidates)
+def _compute_fewest_error_chances(candidates: int, n: int) -> np.ndarray:
+    """Returns the chance that the best of so many independent classifiers errs 0, 1, … n times."""
+    all_err_more = stats.binom.sf(np.arange(-1, n + 1), n, RISK) ** candidates
+    return -np.diff(all_err_more)
 
 
-def pilot(n: int = 60, read: int = 30, candidates: int = 4096) -> dict[str, Outcome]:
+def measure_pilot(n: int = 60, read: int = 30, candidates: int = 4096) -> dict[str, Outcome]:
     """A pilot reads the first rows, and picks the model, the guess for the bets and the cut."""
 
-    def failure(n_reserved: int) -> Outcome:
+    def measure(n_reserved: int) -> Outcome:
+        """The chance of a false bound, if the plan evaluates on none of `n_reserved` rows."""
         total = 0.0
-        for seen, chance in enumerate(_least_of(candidates, read)):
+        for seen_errors, chance in enumerate(_compute_fewest_error_chances(candidates, read)):
             if chance < 1e-9:
-                total += chance  # Counted as a failure.
+                total += chance  # Too rare to work out, so it counts as a failure.
                 continue
-            cut = 5 + seen % 3
+            cut = 5 + seen_errors % 3  # Any cut will do that depends on what the pilot saw.
             plan = certificates.informed(
                 n,
                 split=(cut, n - cut),
                 inequality="betting",
                 classifier="single",
-                error_guess=seen / read,
+                error_guess=seen_errors / read,
                 n_reserved=n_reserved,
                 **BUDGET,
             )
-            again = read - plan.stages[1].evaluate.start
-            law = np.convolve(
-                stats.hypergeom.pmf(np.arange(again + 1), read, seen, again),
-                stats.binom.pmf(np.arange(n - read + 1), n - read, RISK),
-            )
-            total += chance * (law @ [_certified(plan, k, 0.0) < RISK for k in range(len(law))])
+            # The evaluation's errors are those on rows that the pilot read, plus those on the rest.
+            reread = read - plan.stages[1].evaluate.start
+            on_reread = stats.hypergeom.pmf(np.arange(reread + 1), read, seen_errors, reread)
+            on_rest = _compute_binomial_chances(n - read, RISK)
+            error_chances = np.convolve(on_reread, on_rest)
+            total += chance * (error_chances @ _mark_false_counts(plan, len(error_chances) - 1))
         return Outcome(float(total), DELTA)
 
     return {
-        "a pilot picks the model, the bets and the cut": failure(n_reserved=read),
-        FAULT + "the evaluation starts inside the pilot's rows": failure(n_reserved=0),
+        "a pilot picks the model, the bets and the cut": measure(n_reserved=read),
+        FAULT + "the evaluation starts inside the pilot's rows": measure(n_reserved=0),
     }
 
 
-def sampled_posterior(n: int = 100, draws: int = 2) -> dict[str, Outcome]:
+def _compute_binomial_chances(trials: int, chance: float | np.ndarray) -> np.ndarray:
+    """Returns the probabilities of 0, 1, … `trials` errors, along the last axis."""
+    return stats.binom.pmf(np.arange(trials + 1), trials, chance)
+
+
+def measure_sampled_posterior(n: int = 100, draws: int = 2) -> dict[str, Outcome]:
     """Betting with draws, at the worst of many tilted posteriors and spreads of difficulty.
 
-    Half of all inputs are easy and half are hard, so the examples and the draws both vary.
+    Half of all inputs are easy and half are hard, so the examples and the draws both vary. The
+    posterior lowers the log-odds of an error on each example of the sample by the tilt.
     """
     errors = np.arange(n * draws + 1)
     counts = np.stack([n * draws - errors, errors], -1)
+    bound_by_betting = functools.partial(bounds.betting_bound, n=n, delta=DELTA)
     rules = {
-        f"betting with {draws} draws": (counts, {"draws": draws}),
-        FAULT + "draws taken for exact averages": (counts / draws, {}),
+        f"betting with {draws} draws": functools.partial(bound_by_betting, counts, draws=draws),
+        FAULT + "draws taken for exact averages": functools.partial(
+            bound_by_betting, counts / draws
+        ),
     }
     worst = dict.fromkeys(rules, 0.0)
+    # A sample is known by its number of hard examples.
     hard = np.arange(n + 1)
+    sample_chances = _compute_binomial_chances(n, chance=0.5)
     for spread, tilt in itertools.product((0, 0.3, 0.499), (0, 0.5, 1, 2, 3)):
+        # These are chances of an error, on an easy and on a hard example.
         prior = np.array([RISK - spread, RISK + spread])
         posterior = special.expit(special.logit(prior) - tilt)
-        each = special.rel_entr(posterior, prior) + special.rel_entr(1 - posterior, 1 - prior)
-        kl = np.stack([n - hard, hard], -1) @ each.clip(0)
-        laws = [
-            np.convolve(
-                *(
-                    stats.binom.pmf(np.arange(draws * size + 1), draws * size, chance)
-                    for size, chance in zip((n - j, j), posterior, strict=True)
-                )
-            )
-            for j in hard
-        ]
-        for name, (given, more) in rules.items():
-            bound = bounds.betting_bound(given, [0, 1], kl=kl[:, None], n=n, delta=DELTA, **more)
-            by_sample = (np.array(laws) * ~(np.asarray(bound) >= RISK)).sum(-1)
-            worst[name] = max(worst[name], float(stats.binom.pmf(hard, n, 0.5) @ by_sample))
-    return {name: Outcome(rate, DELTA) for name, rate in worst.items()}
+        example_kl = special.rel_entr(posterior, prior) + special.rel_entr(1 - posterior, 1 - prior)
+        sample_kl = np.stack([n - hard, hard], -1) @ example_kl.clip(0)
+        error_chances = []
+        for n_hard in hard:
+            on_easy = _compute_binomial_chances(draws * (n - n_hard), posterior[0])
+            on_hard = _compute_binomial_chances(draws * n_hard, posterior[1])
+            error_chances.append(np.convolve(on_easy, on_hard))
+        for title, rule in rules.items():
+            holds = np.asarray(rule([0, 1], kl=sample_kl[:, None])) >= RISK
+            failure_by_sample = (np.array(error_chances) * ~holds).sum(-1)
+            worst[title] = max(worst[title], float(sample_chances @ failure_by_sample))
+    return {title: Outcome(rate, DELTA) for title, rate in worst.items()}
 
 
-def all_dates(dates: int = 300) -> dict[str, Outcome]:
-    """A held-out bound that is looked at after every example."""
+def measure_all_dates(dates: int = 300) -> dict[str, Outcome]:
+    """A held-out bound is looked at after every example."""
     n = np.arange(1, dates + 1)[:, None]
     errors = np.minimum(np.arange(dates + 1), n)
     counts = np.stack([n - errors, errors], -1)
 
-    def ever_false(bound: jax.Array) -> Outcome:
-        alive = np.eye(dates + 1)[0]
-        for holds in np.asarray(bound) >= RISK:
-            alive = ((1 - RISK) * alive + RISK * np.roll(alive, 1)) * holds
-        return Outcome(float(1 - alive.sum()), DELTA)
+    def measure(bound_by_date_and_errors: jax.Array) -> Outcome:
+        """The chance that the bound is false at any date."""
+        # For each number of errors so far, the probability of it with no false bound on the way.
+        surviving = np.zeros(dates + 1)
+        surviving[0] = 1
+        for holds in np.asarray(bound_by_date_and_errors) >= RISK:
+            surviving = (1 - RISK) * surviving + RISK * np.roll(surviving, 1)
+            surviving = np.where(holds, surviving, 0)
+        return Outcome(float(1 - surviving.sum()), DELTA)
 
     fixed = bounds.betting_bound(counts, [0, 1], kl=0, n=n, delta=DELTA, bets=[0.3, 0.6])
     # The best single bet, chosen with hindsight, gives the kl bound.
     tuned = bounds.kl_bound(errors / n, n=n, delta=DELTA)
     return {
-        "fixed bets at all dates": ever_false(fixed),
-        FAULT + "bets tuned anew at every date": ever_false(tuned),
+        "fixed bets at all dates": measure(fixed),
+        FAULT + "bets tuned anew at every date": measure(tuned),
     }
 
 
-def _worst_risk(
-    *bounds_by_errors: np.ndarray, risk_of: Callable = lambda chance: chance
+def _find_worst_risk(
+    bounds_by_errors: Sequence[np.ndarray], low: float = 0.0, high: float = 1.0
 ) -> Outcome:
-    """How often the lowest of independent bounds is false, at the worst chance of an error."""
-    chances = np.linspace(0.001, 0.999, 2000)[:, None]
-    holds = 1.0
+    """Returns how often the lowest of independent bounds is false, at the worst chance of an error.
+
+    Each array has one bound for every number of errors from 0 on. An error has the loss `high`, and
+    any other example the loss `low`.
+    """
+    error_chances = np.linspace(0.001, 0.999, 2000)[:, None]
+    risks = low + error_chances * (high - low)
+    chance_that_all_hold = 1.0
     for bound in bounds_by_errors:
-        law = stats.binom.pmf(np.arange(len(bound)), len(bound) - 1, chances)
-        holds = holds * (law * (bound >= risk_of(chances))).sum(1)
-    return Outcome(float(np.max(1 - holds)), DELTA)
+        count_chances = _compute_binomial_chances(len(bound) - 1, error_chances)
+        chance_that_all_hold = chance_that_all_hold * (count_chances * (bound >= risks)).sum(1)
+    return Outcome(float(np.max(1 - chance_that_all_hold)), DELTA)
 
 
-def real_values(n: int = 200) -> dict[str, Outcome]:
-    """A hold-out's bound on a loss with two values, of which the larger is the rarer."""
+def measure_real_values(n: int = 200) -> dict[str, Outcome]:
+    """A hold-out bounds a loss with two values."""
     plan = certificates.holdout(n + 1, split=(1, n), **BUDGET).keeping_values()
+    step = 2.0**-12  # That of the grid to which losses are rounded.
 
-    def bound(losses: np.ndarray) -> float:
-        stage = StageEvidence(None, Counts(n), values=LossValues.of(losses))
+    def certify(losses: np.ndarray) -> float:
+        stage = StageEvidence(kl=None, counts=Counts(n), values=LossValues.of(losses))
         return rpb_jax.certify(plan, Evidence((stage,))).tightest
 
-    def outcome(low: float, high: float, rule: Callable[[np.ndarray], float]) -> Outcome:
-        found = np.array([rule(np.repeat([low, high], [n - k, k])) for k in range(n + 1)])
-        return _worst_risk(found, risk_of=lambda chance: low + chance * (high - low))
+    def certify_rounded_down(losses: np.ndarray) -> float:
+        return certify(losses // step * step)
 
+    def certify_in_seen_range(losses: np.ndarray) -> float:
+        return losses.max() * certify(losses / losses.max())
+
+    def measure(rule: Callable[[np.ndarray], float], low: float, high: float) -> Outcome:
+        samples = [np.repeat([low, high], [n - k, k]) for k in range(n + 1)]
+        return _find_worst_risk([np.array([rule(losses) for losses in samples])], low, high)
+
+    far = (0.01, 1)
     # Rounding matters only where the bound is within a step of the truth.
-    step = 2.0**-12
-    close = 1 - 9.1 * step, 1 - 8.1 * step
+    close = (1 - 9.1 * step, 1 - 8.1 * step)
     return {
-        "real values, rare large losses": outcome(0.01, 1, bound),
-        "real values that hardly vary": outcome(*close, bound),
-        FAULT + "losses are rounded down": outcome(*close, lambda f: bound(f // step * step)),
-        FAULT + "the range is the largest loss that was seen": outcome(
-            0.01, 1, lambda losses: losses.max() * bound(losses / losses.max())
-        ),
+        "real values, rare large losses": measure(certify, *far),
+        "real values that hardly vary": measure(certify, *close),
+        FAULT + "losses are rounded down": measure(certify_rounded_down, *close),
+        FAULT + "the range is the largest loss that was seen": measure(certify_in_seen_range, *far),
     }
 
 
-def untouched(n: int = 60) -> dict[str, Outcome]:
+def measure_untouched(n: int = 60) -> dict[str, Outcome]:
     """A trained network and the untouched model err independently, and the better is certified."""
-    alone = certificates.holdout(n + 1, split=(1, n), **BUDGET)
-    plan = alone.testing_untouched(0.5, start=1)
+    plan_alone = certificates.holdout(n + 1, split=(1, n), **BUDGET)
+    plan_of_both = plan_alone.testing_untouched(part=0.5, start=1)
 
-    def bound(plan: certificates.Plan, trained: int, given: int) -> float:
-        tested = plan.untouched and Tally(counts=Counts(n - given, given))
-        stage = StageEvidence(None, Counts(n - trained, trained))
-        return rpb_jax.certify(plan, Evidence((stage,), untouched=tested)).tightest
+    def certify(plan: Plan, trained_errors: int, untouched_errors: int | None = None) -> float:
+        stage = StageEvidence(kl=None, counts=Counts(n - trained_errors, trained_errors))
+        tally = None
+        if untouched_errors is not None:
+            tally = Tally(counts=Counts(n - untouched_errors, untouched_errors))
+        return rpb_jax.certify(plan, Evidence((stage,), untouched=tally)).tightest
 
-    trained, given, whole = np.array(
-        [(bound(plan, k, n), bound(plan, n, k), bound(alone, k, n)) for k in range(n + 1)]
-    ).T
+    # Where one of the two errs on all examples, the certificate is the other's bound.
+    of_trained = np.array([certify(plan_of_both, errors, n) for errors in range(n + 1)])
+    of_untouched = np.array([certify(plan_of_both, n, errors) for errors in range(n + 1)])
+    undivided = np.array([certify(plan_alone, errors) for errors in range(n + 1)])
     return {
-        "an untouched model beside a trained one": _worst_risk(trained, given),
-        FAULT + "the untouched model's share is left out": _worst_risk(whole, whole),
+        "an untouched model beside a trained one": _find_worst_risk([of_trained, of_untouched]),
+        FAULT + "the untouched model's share is left out": _find_worst_risk([undivided, undivided]),
     }
 
 
-def run() -> dict[str, Outcome]:
-    """All of these studies."""
-    studies = (
-        drawn_network,
-        best_of_draws,
-        pilot,
-        sampled_posterior,
-        all_dates,
-        real_values,
-        untouched,
+def measure_worst_cases() -> dict[str, Outcome]:
+    """Runs all of these studies."""
+    return (
+        measure_drawn_network()
+        | measure_best_of_draws()
+        | measure_pilot()
+        | measure_sampled_posterior()
+        | measure_all_dates()
+        | measure_real_values()
+        | measure_untouched()
     )
-    return {name: outcome for study in studies for name, outcome in study().items()}

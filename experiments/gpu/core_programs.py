@@ -14,9 +14,9 @@ from rpb_jax.posteriors import Gaussian
 
 _ROWS = 60_000
 _NETWORKS = {
-    "linear": networks.MLP(10, hidden=()),
-    "dense": networks.MLP(10, (600, 600, 600)),
-    "convolutional": networks.CNN(10, (32, 64), kernel=3, pool_each=False),
+    "linear": networks.MLP(num_classes=10, hidden=()),
+    "dense": networks.MLP(num_classes=10, hidden=(600, 600, 600)),
+    "convolutional": networks.CNN(num_classes=10, filters=(32, 64), kernel=3, pool_each=False),
 }
 _TRAINING = {"optimizer": optax.adam(0.01), "steps": 1000}
 _KEYS = 8
@@ -29,6 +29,7 @@ def _train(key: jax.Array, apply: Callable, prior: Gaussian, x: jax.Array, y: ja
 def _measure(
     key: jax.Array, apply: Callable, prior: Gaussian, x: jax.Array, y: jax.Array, **options: Any
 ) -> jax.Array:
+    """Measures a stage. Any posterior will do that is not the prior itself."""
     posterior = jax.tree.map(lambda leaf: leaf / 2, prior)
     return core.measure_stage(key, apply, posterior, prior, x, y, start=0, **options)
 
@@ -41,6 +42,7 @@ def _recurse(
 
 
 def _measure_keys(key: jax.Array, *arguments: Any, **options: Any) -> jax.Array:
+    """Measures a stage with several keys at once, under `vmap`."""
     keys = jax.random.split(key, _KEYS)
     return jax.vmap(lambda own: _measure(own, *arguments, **options))(keys)
 
@@ -76,7 +78,7 @@ def compile_program(network: str, function: Callable[..., Any], devices: int) ->
     x = jax.ShapeDtypeStruct((_ROWS, 28, 28, 1), np.float32)
     y = jax.ShapeDtypeStruct((_ROWS,), np.int32)
     key = jax.eval_shape(jax.random.key, 0)
-    prior = jax.eval_shape(lambda key, x: Gaussian.around(model.init(key, x[:1]), 0.03), key, x)
+    prior = jax.eval_shape(lambda key, x: Gaussian.around(model.init(key, x[:1]), std=0.03), key, x)
 
     def call(key: jax.Array, prior: Gaussian, x: jax.Array, y: jax.Array) -> Any:
         return function(key, model.apply, prior, x, y)

@@ -1,7 +1,7 @@
 """Reads a compiled program's memory, kernels and loops from what XLA says about it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypedDict
 
 import jax
@@ -82,7 +82,17 @@ def count_waits(cost: Cost) -> int:
     return cost["branches"] + sum(loop["turns"] is None for loop in cost["loops"])
 
 
+def find_step(programs: Sequence[Cost]) -> Loop:
+    """Returns the training step with the most kernels, among those of the training programs.
+
+    In each program, the loop with the most turns is taken to be the one over the steps.
+    """
+    steps = [max(program["loops"], key=lambda loop: loop["turns"] or 0) for program in programs]
+    return max(steps, key=lambda loop: loop["kernels"])
+
+
 def _count_work(computations: dict[str, list[str]], name: str, depth: int) -> _Work:
+    """Adds up the work of the computation `name`, which lies inside `depth` loops."""
     parts = list(_list_work(computations, name, depth))
     return _Work(
         kernels=sum(part.kernels for part in parts),

@@ -51,7 +51,7 @@ RUNS = [
 
 
 def compile_run(preset: str, data: str) -> dict[str, Any]:
-    """The cost of each program of one run, and of predicting with it."""
+    """Returns the cost of each program of one run, and of predicting with it."""
     dataset = DATA[data]()
 
     def work() -> None:
@@ -63,7 +63,10 @@ def compile_run(preset: str, data: str) -> dict[str, Any]:
 
 
 def compile_seeds() -> dict[str, Any]:
-    """Likewise for eight seeds on the table, which one GPU trains side by side."""
+    """Trains eight seeds side by side on the CPU, and compiles their programs for the GPU.
+
+    Returns the memory and the kernels that each program would need there.
+    """
     work = functools.partial(
         rpb_jax.train_seeds, _make_table(), seeds=range(8), preset="fast", epochs=1
     )
@@ -71,7 +74,7 @@ def compile_seeds() -> dict[str, Any]:
 
 
 def _compile_work(work: Callable[[], object]) -> dict[str, Any]:
-    """Lists each distinct program once, in the order of their first calls."""
+    """Does the work, and compiles for H100s each distinct program that it calls, in their order."""
     with recording.record_programs() as programs, warnings.catch_warnings():
         warnings.simplefilter("ignore", rpb_jax.RpbWarning)  # The results are made up.
         work()

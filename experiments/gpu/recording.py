@@ -42,6 +42,7 @@ def record_programs() -> Iterator[list[Program]]:
     compile_and_run = pjit._pjit_call_impl_python
 
     def record_and_run(*arguments: Any, jaxpr: ClosedJaxpr, name: str, **options: Any) -> tuple:
+        """Records a program when it is first called, and runs it or makes up its results."""
         is_for_host = jax.config.jax_default_device is not None
         if not is_for_host and jaxpr not in seen:
             seen.add(jaxpr)

@@ -44,14 +44,13 @@ class Cell(NamedTuple):
         return pathlib.Path(common.RESULTS.value, "paper", f"{self.name}.json")
 
 
-def chosen(pattern: str, shard: str) -> list[Cell]:
-    """Seed by seed, so that a part of the grid covers every row first."""
+def choose_cells(pattern: str, shard: str) -> list[Cell]:
+    """The cells that the flags name: seed by seed, so that a part of the grid covers every row."""
     index, _, count = shard.partition("/")
     if not (index.isdigit() and count.isdigit() and int(index) < int(count)):
         raise app.UsageError(f"--shard must be I/N with 0 <= I < N, not {shard}.")
-    cells = (
-        Cell(d, row, seed) for seed, d, row in itertools.product(SEEDS, common.DATA_DIRS, ROWS)
-    )
+    grid = itertools.product(SEEDS, common.DATA_DIRS, ROWS)
+    cells = [Cell(dataset, row, seed) for seed, dataset, row in grid]
     try:
         matching = [cell for cell in cells if re.search(pattern, cell.name)]
     except re.error as error:
@@ -61,8 +60,8 @@ def chosen(pattern: str, shard: str) -> list[Cell]:
     return matching[int(index) :: int(count)]
 
 
-def published_data(name: str) -> rpb_jax.data.Dataset:
-    """Refuses a part of the data set, or the other one, which has the same file names."""
+def load_published(name: str) -> rpb_jax.data.Dataset:
+    """Loads the data set. Refuses a part of it, or the other one, whose files are named alike."""
     with warnings.catch_warnings():
         warnings.simplefilter("error", rpb_jax.RpbWarning)
         try:
@@ -72,22 +71,31 @@ def published_data(name: str) -> rpb_jax.data.Dataset:
             raise app.UsageError(cause) from error
 
 
+def run_cells(dataset: str, cells: list[Cell]) -> None:
+    """Sweeps these cells of one data set, and stores the certificate of each that is finished."""
+    settings_by_cell = {cell: ROWS[cell.row] | {"seed": cell.seed} for cell in cells}
+    workdir = pathlib.Path(_WORKDIRS.value, dataset)
+    vary = list(settings_by_cell.values())
+    sweep = rpb_jax.sweep(load_published(dataset), workdir=workdir, vary=vary)
+    for cell, settings in settings_by_cell.items():
+        row = sweep.row(**settings)
+        if row.certificate is None:
+            print(cell.name, row.reason or "is being run by another process", flush=True)
+        else:
+            common.write_whole(cell.result, row.certificate.to_json())
+
+
 def main(_: list[str]) -> int:
-    cells = chosen(_CELLS.value, _SHARD.value)
+    cells = choose_cells(_CELLS.value, _SHARD.value)
     for cell in cells:
         print(cell.name, "done" if cell.result.exists() else "to do", flush=True)
-    left = [cell for cell in cells if not (_LIST.value or cell.result.exists())]
-    for dataset in dict.fromkeys(cell.dataset for cell in left):
-        runs = {c: ROWS[c.row] | {"seed": c.seed} for c in left if c.dataset == dataset}
-        workdir = pathlib.Path(_WORKDIRS.value, dataset)
-        found = rpb_jax.sweep(published_data(dataset), workdir=workdir, vary=list(runs.values()))
-        for cell, settings in runs.items():
-            row = found.row(**settings)
-            if row.certificate is None:
-                print(cell.name, row.reason or "is being run by another process", flush=True)
-            else:
-                common.write_whole(cell.result, row.certificate.to_json())
-    return int(not all(cell.result.exists() for cell in left))
+    if _LIST.value:
+        return 0
+    for dataset in common.DATA_DIRS:
+        left = [cell for cell in cells if cell.dataset == dataset and not cell.result.exists()]
+        if left:
+            run_cells(dataset, left)
+    return 0 if all(cell.result.exists() for cell in cells) else 1
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
-"""What a finished run's B_T would be if the last layer were not sampled, as in the authors' code.
+"""What a finished run's bounds would be with two slips of the authors' code.
 
-The figure is no certificate: it measures another classifier than the one whose KL is paid.
+Their later code does not sample the dense network's last layer in measuring, and their informed
+prior with the excess loss spends 1.5δ. Neither figure is a certificate: the first measures another
+classifier than the one whose KL is paid, and the second has less confidence than it states.
 """
 
-import functools
-import itertools
+import dataclasses
 from typing import Any
 
 import jax
@@ -13,48 +14,74 @@ from absl import app, flags
 
 import rpb_jax
 from experiments import common
-from rpb_jax import bounds, core
+from rpb_jax import certificates, core
+from rpb_jax.certificates import Counts, Evidence, StageEvidence
+from rpb_jax.posteriors import Gaussian
 
-_RUN = flags.DEFINE_string("run", None, "The directory of a recursive run on MNIST.", required=True)
+_RUN = flags.DEFINE_string("run", None, "The directory of a run on MNIST.", required=True)
+_DELTA_FACTOR = 1.5
 
 
-def with_last_layer_fixed(posterior: Any) -> Any:
+def fix_last_layer(posterior: Gaussian) -> Gaussian:
     """The Gaussian without noise in the last layer of a built-in model."""
     last = max(posterior.std)
-    return posterior._replace(
-        std=posterior.std | {last: jax.tree.map(np.zeros_like, posterior.std[last])}
-    )
+    no_noise = jax.tree.map(np.zeros_like, posterior.std[last])
+    return posterior._replace(std=posterior.std | {last: no_noise})
 
 
-def measured(run: rpb_jax.Run, dataset: rpb_jax.data.Dataset) -> dict[str, Any]:
-    """Each stage's error and bound, as certified and with that layer unsampled."""
-    sample, stages = rpb_jax.data.prepare(dataset, seed=run.config.seed), run.certificate.stages
+def measure_unsampled(run: rpb_jax.Run, dataset: rpb_jax.data.Dataset) -> Evidence:
+    """The run's KLs, with counts that are drawn without noise in the last layer."""
+    sample = rpb_jax.data.prepare(dataset, seed=run.config.seed)
     if sample.fingerprint != run.certificate.fingerprints["train"]:
         raise app.UsageError("--run was not trained on these digits.")
     x, y = sample.train.take(np.arange(len(sample.train)))
-    measure = jax.jit(functools.partial(core.measure_stage, jax.random.key(0), run.network.apply))
-    pairs = itertools.pairwise(map(with_last_layer_fixed, run.posteriors.stages))
-    counts = np.stack(
-        [
-            measure(posterior, prior, x, y, start=stage.evaluate.start)
-            for stage, (prior, posterior) in zip(stages, pairs, strict=True)
-        ]
-    )
-    given = {"kl": [s.kl for s in stages], "n": [s.n_eval for s in stages], "gamma": 0.5}
-    budget = {"delta": run.certificate.delta, "delta_mc": run.certificate.delta_mc}
-    return {
-        "kl_per_example": [stage.kl / stage.n_eval for stage in stages],
-        "error": [stage.counts.posterior_error for stage in stages],
-        "bound": [stage.bound for stage in stages],
-        "unsampled_error": (counts[:, 1::2].sum(1) / counts.sum(1)).tolist(),
-        "unsampled_bound": bounds.recursive_bound(counts, **given, **budget).tolist(),
+    posteriors = [fix_last_layer(posterior) for posterior in run.posteriors.stages]
+    stages = []
+    for t, stage in enumerate(run.plan.stages, 1):
+        kl = run.certificate.stages[t - 1].kl
+        if stage.evaluate is None:
+            stages.append(StageEvidence(kl, None))
+            continue
+        reference = posteriors[t - 1]
+        if stage.reference == "deterministic":
+            reference = run.posteriors.reference
+        key = jax.random.key(0)
+        start = stage.evaluate.start
+        drawn = core.measure_stage(
+            key, run.network.apply, posteriors[t], reference, x, y, start=start
+        )
+        counts = Counts(*drawn.tolist())
+        if stage.reference == "none":
+            counts = Counts(counts.total - counts.errors, counts.errors)
+        stages.append(StageEvidence(kl, counts))
+    return Evidence(tuple(stages))
+
+
+def compute_slipped_bounds(run: rpb_jax.Run, dataset: rpb_jax.data.Dataset) -> dict[str, Any]:
+    """Each stage's bound as it is certified, and with each slip that concerns the run's method."""
+    certificate = run.certificate
+    unsampled = rpb_jax.certify(run.plan, measure_unsampled(run, dataset))
+    found: dict[str, Any] = {
+        "bound": [stage.bound for stage in certificate.stages],
+        "unsampled_bound": [stage.bound for stage in unsampled.stages],
     }
+    if run.config.method == "informed_excess":
+        delta = _DELTA_FACTOR * certificate.delta
+        ledger = certificates.informed_excess(certificate.n, delta=delta).ledger
+        evidence = Evidence(tuple(StageEvidence(s.kl, s.counts) for s in certificate.stages))
+        overspent = rpb_jax.certify(dataclasses.replace(run.plan, ledger=ledger), evidence)
+        found["overspent_bound"] = [stage.bound for stage in overspent.stages]
+    return found
 
 
 def main(_: list[str]) -> None:
     run = rpb_jax.load_run(_RUN.value)
-    name = f"{run.config.preset}, rate {run.config.recipe.learning_rate}, seed {run.config.seed}"
-    common.Results("paper/unsampled").write(name, measured(run, common.load("mnist")))
+    config = run.config
+    name = f"{config.preset}, rate {config.recipe.learning_rate}, seed {config.seed}"
+    if config.method != "recursive":
+        name = f"{config.method}, {config.recipe.schedule} rate, seed {config.seed}"
+    found = compute_slipped_bounds(run, common.load("mnist"))
+    common.Results("paper/unsampled").write(name, found)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from absl import app, flags
 
 import rpb_jax
 from experiments import common
-from experiments.presets.warm_start import holdout_of_warm_start
+from experiments.presets.warm_start import measure_holdout_of_warm_start
 
 WAYS: dict[str, dict[str, Any]] = {"fast": {}, "tight": {"classifier": "single"}}
 
@@ -19,25 +19,29 @@ _DATASETS = flags.DEFINE_list("datasets", list(common.DATA_DIRS), "The data sets
 _SEEDS = flags.DEFINE_list("seeds", ["0", "1", "2"], "The seeds.")
 
 
-def cell(preset: str, dataset: rpb_jax.data.Dataset, seed: int) -> dict[str, Any]:
+def measure_run(preset: str, dataset: rpb_jax.data.Dataset, seed: int) -> dict[str, Any]:
+    """Trains one run, and returns its figures, its time and its whole certificate."""
     started = time.process_time()
     run = rpb_jax.train(dataset, preset=preset, seed=seed, **WAYS[preset])
-    result = common.summary(run.certificate) | {"cpu_seconds": round(time.process_time() - started)}
+    result = common.summarize_certificate(run.certificate) | {
+        "cpu_seconds": round(time.process_time() - started)
+    }
     if preset == "tight":
-        result |= holdout_of_warm_start(run, dataset)
+        result |= measure_holdout_of_warm_start(run, dataset)
     return result | {
-        "machine": common.machine(),
+        "machine": common.describe_machine(),
         "certificate": json.loads(run.certificate.to_json()),
     }
 
 
 def main(_: list[str]) -> None:
+    """Stores a run's figures for each seed, preset and data set."""
     results = common.Results("presets/headline")
     for seed in map(int, _SEEDS.value):
         for preset in _PRESETS.value:
             for name in _DATASETS.value:
-                compute = functools.partial(cell, preset, common.load(name), seed)
-                results.entry(f"{preset} {name} seed {seed}", compute)
+                compute = functools.partial(measure_run, preset, common.load(name), seed)
+                results.read_or_compute(f"{preset} {name} seed {seed}", compute)
 
 
 if __name__ == "__main__":

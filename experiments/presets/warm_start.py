@@ -1,6 +1,7 @@
 """What `--method=holdout` would certify, read off a `tight` run without training again."""
 
 import functools
+import math
 
 import jax
 import numpy as np
@@ -9,22 +10,34 @@ from scipy import stats
 import rpb_jax
 from rpb_jax.data import Examples
 
+_BLOCK_ROWS = 500
 
-def holdout_of_warm_start(run: rpb_jax.Run, dataset: rpb_jax.data.Dataset) -> dict[str, float]:
-    """The hold-out's bound and test error. `tight` starts from the very network that it fits."""
+
+def measure_holdout_of_warm_start(
+    run: rpb_jax.Run, dataset: rpb_jax.data.Dataset
+) -> dict[str, float]:
+    """Returns the hold-out's bound and test error, given a `tight` run on the data set.
+
+    The mean of that run's first stage is the very network that the hold-out would fit.
+    """
     sample = rpb_jax.data.prepare(dataset, seed=run.config.seed, encoder=run.encoder)
     apply = jax.jit(functools.partial(run.network.apply, run.posteriors.stages[1].mean))
 
-    def errors(examples: Examples, start: int) -> np.ndarray:
+    def mark_errors(examples: Examples, start: int) -> np.ndarray:
+        """For each example from `start` on, whether the network errs on it."""
         x, y = examples.take(np.arange(start, len(examples)))
-        # Whole blocks, so that one compiled program serves them all.
-        blocks = np.resize(x, (-(-len(x) // 500), 500, *x.shape[1:]))
-        return np.concatenate([np.argmax(apply(block), -1) for block in blocks])[: len(y)] != y
+        # Rows are repeated to fill the last block, so that one compiled program serves them all.
+        n_blocks = math.ceil(len(x) / _BLOCK_ROWS)
+        blocks = np.resize(x, (n_blocks, _BLOCK_ROWS, *x.shape[1:]))
+        answers = np.concatenate([np.argmax(apply(block), -1) for block in blocks])
+        return answers[: len(y)] != y
 
-    errs = errors(sample.train, run.plan.stages[0].train.stop)
+    held_out = mark_errors(sample.train, run.plan.stages[0].train.stop)
+    errors = held_out.sum()
     delta = run.certificate.delta + run.certificate.delta_mc
     assert sample.test is not None
     return {
-        "holdout": float(stats.beta.isf(delta, errs.sum() + 1, len(errs) - errs.sum())),
-        "holdout_test_error": float(errors(sample.test, 0).mean()),
+        # The exact binomial bound of Clopper and Pearson.
+        "holdout": float(stats.beta.isf(delta, errors + 1, len(held_out) - errors)),
+        "holdout_test_error": float(mark_errors(sample.test, start=0).mean()),
     }

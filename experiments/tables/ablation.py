@@ -10,7 +10,7 @@ import pathlib
 import tempfile
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -20,6 +20,7 @@ import rpb_jax
 from experiments import common
 from experiments.tables import sources
 
+# Tables from the half that the presets were tuned on.
 _TUNING = [
     "cells",
     "credit_data",
@@ -51,6 +52,7 @@ class Variant(nn.Module):
         return nn.Dense(self.classes)(x)
 
 
+# Each variant's settings for `train`. Under "network" are the fields of a `Variant` to train.
 VARIANTS: dict[str, dict[str, Any]] = {
     "the preset": {},
     "no label statistics": {"label_statistics": False},
@@ -62,32 +64,48 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
+class _Baseline(NamedTuple):
+    """A table, the settings that the pilot chose for it, and its number of classes."""
+
+    dataset: rpb_jax.data.Dataset
+    config: rpb_jax.RunConfig
+    classes: int
+
+
 @functools.cache
-def _chosen(table: str) -> tuple[rpb_jax.data.Dataset, rpb_jax.RunConfig, int]:
+def _run_pilot(table: str) -> _Baseline:
+    """Runs the preset once, and fixes what its pilot chose, so that every variant shares that."""
     declared = sources.TABLES[table].declarations()
-    dataset = rpb_jax.data.from_arrays(*sources.divided(table, _SEED), **declared)
+    dataset = rpb_jax.data.from_arrays(*sources.split_table(table, _SEED), **declared)
     with tempfile.TemporaryDirectory() as folder:
-        settings: dict[str, Any] = {"preset": "tight", "method": "holdout", "seed": _SEED}
-        run = rpb_jax.train(dataset, "mlp", workdir=folder, **settings)
+        run = rpb_jax.train(
+            dataset, "mlp", workdir=folder, preset="tight", method="holdout", seed=_SEED
+        )
         record = json.loads(pathlib.Path(folder, "run.json").read_bytes())
     config = run.config.with_settings(**record["choices"]["settings"])
-    return dataset, dataclasses.replace(config, pilot=None), len(run.certificate.classes)
+    return _Baseline(dataset, dataclasses.replace(config, pilot=None), len(run.certificate.classes))
 
 
-def certified(table: str, variant: str) -> dict[str, Any]:
-    (dataset, config, classes), settings = _chosen(table), dict(VARIANTS[variant])
-    model = Variant(classes, **settings.pop("network")) if "network" in settings else None
+def certify_variant(table: str, variant: str) -> dict[str, Any]:
+    """Trains one variant on a table, and returns its bounds, test error and processor time."""
+    baseline = _run_pilot(table)
+    settings = dict(VARIANTS[variant])
+    network = settings.pop("network", None)
+    model = None if network is None else Variant(baseline.classes, **network)
     started = time.process_time()
-    run = rpb_jax.train(dataset, model, config=config, **settings)
+    run = rpb_jax.train(baseline.dataset, model, config=baseline.config, **settings)
     seconds = round(time.process_time() - started, 1)
-    return common.summary(run.certificate) | {"cpu_seconds": seconds}
+    return common.summarize_certificate(run.certificate) | {"cpu_seconds": seconds}
 
 
 def main(_: list[str]) -> None:
+    """Stores the result of each variant on each table."""
     results = common.Results("tables/ablation")
     for table in _TABLES.value:
         for variant in VARIANTS:
-            results.entry(f"{table}: {variant}", functools.partial(certified, table, variant))
+            results.read_or_compute(
+                f"{table}: {variant}", functools.partial(certify_variant, table, variant)
+            )
 
 
 if __name__ == "__main__":

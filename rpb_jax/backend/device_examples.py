@@ -1,5 +1,7 @@
 """Brings examples from their source to the devices."""
 
+import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable
 from typing import Protocol
@@ -11,18 +13,24 @@ from jax.typing import ArrayLike
 from rpb_jax.backend.devices import Devices
 from rpb_jax.base.errors import RpbError
 
+# Examples are encoded so many at a time, as they are copied to the devices.
 _ROWS_PER_COPY = 8192
-_SMALLEST_POOL_BYTES = 4 * 2**20
+# All data up to this size share one compiled step, as a pilot's examples and its run's do.
+_SMALLEST_POOL_BYTES = 32 * 2**20
+# A CPU device adopts an array without a copy if its address is a multiple of this.
+_ALIGNMENT_BYTES = 64
 
-Pair = tuple[jax.Array, jax.Array]
+InputsAndLabels = tuple[jax.Array, jax.Array]
 
 
-class Source(Protocol):
+class ExampleSource(Protocol):
     """Encoded examples that can be read by position."""
 
     def __len__(self) -> int: ...
 
-    def take(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
+    def take(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The inputs and the labels at these positions."""
+        ...
 
 
 class DeviceExamples:
@@ -35,44 +43,51 @@ class DeviceExamples:
       devices: Where they go; by default to all.
       resident: Whether to keep all of them there; by default, if they fit.
       part: The part of the devices' memory for data that they may take.
+
+    Attributes:
+      devices: Where the examples go.
+      resident: Whether all of them are kept there.
+      row_bytes: The size of one example with its label.
+      budget: The bytes that they may take there.
     """
 
     def __init__(
         self,
-        source: Source,
+        source: ExampleSource,
         devices: Devices | None = None,
         *,
         resident: bool | None = None,
         part: float = 1,
     ) -> None:
-        devices = devices or Devices.all()
-        self.devices, self._copy, self._length = devices, _Copy(source, devices), len(source)
+        self.devices = devices or Devices.all()
+        self._copy = _DeviceCopy(source, self.devices)
+        self._length = len(source)
         self.row_bytes = self._copy.row_bytes
-        self.budget = part * devices.resident_bytes()
-        fits = self.row_bytes * self._copy.rows <= self.budget
+        self.budget = part * self.devices.find_resident_bytes()
+        fits = self.row_bytes * self._copy.n_rows <= self.budget
         self.resident = fits if resident is None else resident
 
     def __len__(self) -> int:
         return self._length
 
-    def are(self, source: Source) -> bool:
-        """Whether these are the very examples of `source`."""
+    def is_all_of(self, source: ExampleSource) -> bool:
+        """Whether these are the examples of this very `source`, and all of them."""
         return self._copy.source is source and len(self) == len(source)
 
     def first(self, n: int) -> "DeviceExamples":
         """A view that shares the copy on the devices and refuses positions from n on."""
         if not 0 <= n <= len(self):
             raise RpbError(f"there are {len(self)} examples, so no first {n}")
-        view = object.__new__(DeviceExamples)
-        vars(view).update(vars(self), _length=n)
+        view = copy.copy(self)
+        view._length = n
         return view
 
     @property
     def capacity(self) -> int:
-        """The rows of the copy on the devices, which all views share."""
-        return bucket(len(self._copy.source))
+        """The examples of the whole source, which all views share, rounded up as a pool is."""
+        return _round_up_pool_size(len(self._copy.source))
 
-    def mapped(
+    def map_inputs(
         self, name: Hashable, function: Callable[[np.ndarray], jax.Array], chunk: int
     ) -> "DeviceExamples":
         """The same examples with `function(inputs)` for their inputs, computed once and kept.
@@ -82,40 +97,42 @@ class DeviceExamples:
           function: Maps each of `chunk` inputs on its own.
           chunk: How many inputs it takes.
         """
-        copy = self._copy
-        if name not in copy.mapped:
-            source = _Mapped(copy.source, function, chunk)
-            copy.mapped = {name: DeviceExamples(source, self.devices, resident=True)}
-        return copy.mapped[name].first(len(self))
+        shared = self._copy
+        if name not in shared.mapped_examples:
+            source = _MappedSource(shared.source, function, chunk)
+            shared.mapped_examples = {name: DeviceExamples(source, self.devices, resident=True)}
+        return shared.mapped_examples[name].first(len(self))
 
     def take(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The inputs and labels at `positions`, on the host."""
-        return self._copy.take(self._checked(positions))
+        return self._copy.take(self._check_positions(positions))
 
-    def pool(self, positions: np.ndarray) -> tuple[Pair, np.ndarray]:
+    def pool(self, positions: np.ndarray) -> tuple[InputsAndLabels, np.ndarray]:
         """Inputs and labels on the devices, and where in them the `positions` are.
 
         The pool may hold other examples too. Read only the rows that are returned with it.
         """
-        positions = self._checked(positions)
+        positions = self._check_positions(positions)
         if self.resident:
             return self._copy.on_devices, positions
         rows = np.arange(positions.size, dtype=positions.dtype).reshape(positions.shape)
         return self.devices.replicate(self.take(positions.ravel())), rows
 
-    def batch(self, positions: np.ndarray) -> Pair:
+    def batch(self, positions: np.ndarray) -> InputsAndLabels:
         """The inputs and labels at `positions`, on the devices."""
-        return self.devices.replicate(self.arguments(positions))
+        return self.devices.replicate(self.fetch_for_jit(positions))
 
-    def arguments(self, positions: np.ndarray) -> tuple[ArrayLike, ArrayLike]:
-        """`batch` for a compiled function, which takes host arrays more quickly itself."""
+    def fetch_for_jit(self, positions: np.ndarray) -> tuple[ArrayLike, ArrayLike]:
+        """Like `batch`, but on the host where a compiled function takes that more quickly."""
         if self.resident:
-            pool = self.pool(positions)
+            # On a CPU this only makes the copy, from which `take` then reads without encoding.
+            pool, rows = self.pool(positions)
             if self.devices.platform != "cpu":
-                return _gather(*pool)
+                return _gather(pool, rows)
         return self.take(positions)
 
-    def _checked(self, positions: np.ndarray) -> np.ndarray:
+    def _check_positions(self, positions: np.ndarray) -> np.ndarray:
+        """The positions as an array. Refuses any outside this view, so that no later one leaks."""
         positions = np.asarray(positions)
         if positions.size and not 0 <= positions.min() <= positions.max() < len(self):
             outside = positions[(positions < 0) | (positions >= len(self))][0]
@@ -126,71 +143,91 @@ class DeviceExamples:
         return positions
 
 
-class _Copy:
-    """All of a source on the devices, made when it is first needed and shared by all views."""
+class _DeviceCopy:
+    """All of a source on the devices, made when it is first needed and shared by all views.
 
-    def __init__(self, source: Source, devices: Devices) -> None:
-        self.source, self._devices = source, devices
-        self.mapped: dict[Hashable, DeviceExamples] = {}
-        self._first = source.take(np.arange(1))
-        self.row_bytes = sum(array.nbytes for array in self._first)
+    Attributes:
+      source: The examples.
+      mapped_examples: The latest result of `DeviceExamples.map_inputs`, under its name.
+      row_bytes: The size of one example with its label.
+      n_rows: The rows of the copy. Those after the examples are zeros.
+    """
+
+    def __init__(self, source: ExampleSource, devices: Devices) -> None:
+        self.source = source
+        self.mapped_examples: dict[Hashable, DeviceExamples] = {}
+        self._devices = devices
+        self._first_example = source.take(np.arange(1))
+        self.row_bytes = sum(array.nbytes for array in self._first_example)
         # A compiled program knows the pool's size, so data sets of about one size get the same.
-        self.rows = bucket(max(len(source), _SMALLEST_POOL_BYTES // self.row_bytes))
+        self.n_rows = _round_up_pool_size(max(len(source), _SMALLEST_POOL_BYTES // self.row_bytes))
 
     def take(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        if self._devices.platform == "cpu" and "on_devices" in vars(self):
+        """The inputs and labels at `positions`, on the host."""
+        is_copied = "on_devices" in vars(self)
+        if self._devices.platform == "cpu" and is_copied:
             # A CPU's copy is host memory, and is encoded already.
             x, y = (np.asarray(array.addressable_data(0)) for array in self.on_devices)
             return x[positions], y[positions]
         return self.source.take(positions)
 
     @functools.cached_property
-    def on_devices(self) -> Pair:
+    def on_devices(self) -> InputsAndLabels:
+        """All inputs and labels, on each device."""
         n = len(self.source)
-        x, y = (_aligned_zeros((self.rows, *a.shape[1:]), a.dtype) for a in self._first)
+        first_x, first_y = self._first_example
+        x = _make_aligned_zeros((self.n_rows, *first_x.shape[1:]), first_x.dtype)
+        y = _make_aligned_zeros((self.n_rows, *first_y.shape[1:]), first_y.dtype)
         for start in range(0, n, _ROWS_PER_COPY):
             stop = min(start + _ROWS_PER_COPY, n)
             x[start:stop], y[start:stop] = self.source.take(np.arange(start, stop))
         return self._devices.replicate((x, y))
 
 
-class _Mapped:
-    """A source whose inputs go through a compiled function, in chunks of one size."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class _MappedSource:
+    """A source whose inputs go through a compiled `function`, always `chunk` at a time."""
 
-    def __init__(
-        self, source: Source, function: Callable[[np.ndarray], jax.Array], chunk: int
-    ) -> None:
-        self._source, self._function, self._chunk = source, function, chunk
+    source: ExampleSource
+    function: Callable[[np.ndarray], jax.Array]
+    chunk: int
 
     def __len__(self) -> int:
-        return len(self._source)
+        return len(self.source)
 
     def take(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        inputs, labels, last = [], [], len(positions) - 1
-        for start in range(0, len(positions), self._chunk):
-            rows = positions[np.minimum(np.arange(start, start + self._chunk), last)]
-            x, y = self._source.take(rows)
-            inputs.append(self._function(x))
+        n = len(positions)
+        inputs = []
+        labels = []
+        for start in range(0, n, self.chunk):
+            # The last chunk is filled up by repeating the last position.
+            indices = np.minimum(np.arange(start, start + self.chunk), n - 1)
+            x, y = self.source.take(positions[indices])
+            inputs.append(self.function(x))
             labels.append(y)
-            # The host encodes the next chunk meanwhile, but must not run far ahead.
-            jax.block_until_ready(inputs[-3:-2])
-        return np.concatenate(inputs)[: last + 1], np.concatenate(labels)[: last + 1]
+            # The host encodes the next chunk meanwhile, but must not run more than two ahead.
+            if len(inputs) >= 3:
+                jax.block_until_ready(inputs[-3])
+        return np.concatenate(inputs)[:n], np.concatenate(labels)[:n]
 
 
-def bucket(size: int) -> int:
-    """The next power of two, or one and a half times one."""
-    power = 1 << (size - 1).bit_length()
-    return power * 3 // 4 if size <= power * 3 // 4 else power
+def _round_up_pool_size(size: int) -> int:
+    """The least number from `size` on that is a power of two, or one and a half times one."""
+    power_of_two = 1 << (size - 1).bit_length()
+    three_quarters = power_of_two * 3 // 4
+    return three_quarters if size <= three_quarters else power_of_two
 
 
-def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def _make_aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Zeros that a CPU device adopts without a copy. Rows never written take no memory."""
-    size = int(np.prod(shape)) * dtype.itemsize
-    memory = np.zeros(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
-    return memory[start : start + size].view(dtype).reshape(shape)
+    n_bytes = int(np.prod(shape)) * dtype.itemsize
+    memory = np.zeros(n_bytes + _ALIGNMENT_BYTES, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT_BYTES
+    return memory[start : start + n_bytes].view(dtype).reshape(shape)
 
 
 @jax.jit
-def _gather(pool: Pair, rows: jax.Array) -> Pair:
-    return pool[0][rows], pool[1][rows]
+def _gather(pool: InputsAndLabels, rows: jax.Array) -> InputsAndLabels:
+    """The inputs and labels in these rows of the pool."""
+    inputs, labels = pool
+    return inputs[rows], labels[rows]

@@ -3,17 +3,17 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
 
 from rpb_jax.base.errors import RpbError
 from rpb_jax.base.trees import PyTree
 from rpb_jax.core.sharding import Shards
 
-_AMPERE = 8
+_AMPERE = 8  # The major compute capability of the first NVIDIA GPUs with bfloat16.
 _AXIS = "examples"
 _RESIDENT_BYTES_ON_CPU = 2**30
 
@@ -27,9 +27,8 @@ class Devices:
     @classmethod
     def all(cls) -> "Devices":
         """Every device of every process."""
-        return cls(
-            Mesh(np.array(jax.devices()), (_AXIS,), axis_types=(jax.sharding.AxisType.Auto,))
-        )
+        mesh = Mesh(np.array(jax.devices()), (_AXIS,), axis_types=(jax.sharding.AxisType.Auto,))
+        return cls(mesh)
 
     @property
     def platform(self) -> str:
@@ -38,7 +37,7 @@ class Devices:
 
     @property
     def shards(self) -> Shards:
-        """Inside `on_each`: how the devices divide a batch."""
+        """How the devices divide a batch, for code that each of them runs on its own copy."""
         return Shards((_AXIS,) if self.mesh.size > 1 else ())
 
     def check_bfloat16(self) -> None:
@@ -61,7 +60,7 @@ class Devices:
         if jax.process_count() == 1:
             return jax.device_put(tree, sharding)
 
-        def put(leaf: Any) -> jax.Array:
+        def put(leaf: ArrayLike) -> jax.Array:
             if isinstance(leaf, jax.Array) and leaf.sharding == sharding:
                 return leaf
             host = np.asarray(leaf)
@@ -69,7 +68,7 @@ class Devices:
 
         return jax.tree.map(put, tree)
 
-    def on_each(self, function: Callable, *arguments: PyTree) -> PyTree:
+    def run_on_each(self, function: Callable, *arguments: PyTree) -> PyTree:
         """Inside `jit`: every device runs `function` on its own copy of the arguments."""
         if self.mesh.size == 1:
             return function(*arguments)
@@ -78,19 +77,20 @@ class Devices:
             function, mesh=self.mesh, in_specs=whole, out_specs=whole, check_vma=False
         )(*arguments)
 
-    def divided(self, function: Callable, shared: PyTree, examples: PyTree) -> PyTree:
+    def map_examples(self, function: Callable, shared: PyTree, examples: PyTree) -> PyTree:
         """Inside `jit`: `function(shared, examples)`, each device taking some examples."""
 
         def on_device(shared: PyTree, examples: PyTree) -> PyTree:
             return self.shards.map_rows(functools.partial(function, shared), examples)
 
-        return self.on_each(on_device, shared, examples)
+        return self.run_on_each(on_device, shared, examples)
 
-    def everywhere(self, tree: PyTree) -> PyTree:
+    def gather_everywhere(self, tree: PyTree) -> PyTree:
         """Inside `jit`: has every device hold all of `tree`, so that every process can read it."""
         return jax.lax.with_sharding_constraint(tree, NamedSharding(self.mesh, PartitionSpec()))
 
-    def resident_bytes(self) -> int:
-        """How much data may stay on each device."""
-        limit = (self.mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
+    def find_resident_bytes(self) -> int:
+        """How many bytes of data may stay on each device: a third of an accelerator's memory."""
+        memory = self.mesh.local_devices[0].memory_stats() or {}
+        limit = memory.get("bytes_limit")
         return _RESIDENT_BYTES_ON_CPU if limit is None else limit // 3

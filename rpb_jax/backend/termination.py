@@ -18,21 +18,22 @@ class Terminated(SystemExit):
 
 
 @contextlib.contextmanager
-def deferred() -> Iterator[None]:
+def defer_termination() -> Iterator[None]:
     """Holds SIGTERM back for `is_requested`, and raises `Terminated` at the end at the latest.
 
     A second SIGTERM stops the process at once. A handler of the user's own is left in place.
     """
     is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+    has_own_handler = signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
+    if not is_main or has_own_handler:
         yield
         return
 
-    def note(*_: object) -> None:
+    def note_signal(*_: object) -> None:
         _received.set()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
-    signal.signal(signal.SIGTERM, note)
+    signal.signal(signal.SIGTERM, note_signal)
     try:
         yield
         if _received.is_set():
@@ -44,4 +45,4 @@ def deferred() -> Iterator[None]:
 
 def is_requested() -> bool:
     """Whether any process has received SIGTERM. All must ask at the same points of their work."""
-    return processes.in_any_process(_received.is_set())
+    return processes.holds_in_any_process(_received.is_set())

@@ -1,7 +1,5 @@
 """Takes arrays from users, and refuses those that JAX would silently change."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,8 +11,17 @@ from rpb_jax.base.trees import PyTree
 Array = jax.Array | np.ndarray
 
 
-def read_array(name: str, value: Any) -> Array:
-    """`value` as an array of a type that JAX computes in. What is on the host stays there."""
+def read_array(name: str, value: object) -> Array:
+    """`value` as an array of a type that JAX computes in. What is on the host stays there.
+
+    Args:
+      name: What to call the argument in a refusal.
+      value: An array, a number, or nested lists of them. They may be traced, or be the symbolic
+        sizes of `jax.export`.
+
+    Raises:
+      RpbError: If it has masked entries, holds no numbers, or overflows JAX's types.
+    """
     if isinstance(value, jax.Array):
         return value
     if any(jax.export.is_symbolic_dim(leaf) for leaf in jax.tree.leaves(value)):
@@ -30,10 +37,10 @@ def read_array(name: str, value: Any) -> Array:
         raise RpbError(f"{name} is no array: {error}") from error
     if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
         raise RpbError(f"{name} must hold numbers, not values of type {array.dtype}")
-    return _narrow(name, array)
+    return _narrow_to_jax_type(name, array)
 
 
-def _narrow(name: str, array: Array) -> Array:
+def _narrow_to_jax_type(name: str, array: Array) -> Array:
     """The array in 32 bits, unless JAX is set to 64. Floats may be rounded, but not overflow."""
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
     if dtype == array.dtype:
@@ -52,8 +59,8 @@ def _narrow(name: str, array: Array) -> Array:
     return narrow
 
 
-def read_number(name: str, value: Any) -> Array:
-    """`value` as a real array without axes."""
+def read_number(name: str, value: object) -> Array:
+    """The argument `name` as a real array without axes. It refuses all but one real number."""
     number = read_array(name, value)
     if number.size != 1:
         raise RpbError(f"{name} must be one number, not of shape {number.shape}")
@@ -63,7 +70,7 @@ def read_number(name: str, value: Any) -> Array:
 
 
 def is_traced(tree: PyTree) -> bool:
-    """Whether a leaf is only known when the program runs."""
+    """Whether any leaf is a JAX tracer, whose value is only known when the program runs."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
@@ -77,11 +84,17 @@ def is_key(array: Array) -> bool:
     return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
-def float_type(array: ArrayLike) -> np.dtype:
+def choose_float_type(array: ArrayLike) -> np.dtype:
     """The type to compute in: float64 if JAX takes the array for one, and otherwise float32."""
     return np.dtype(np.float64 if jnp.result_type(array) == np.float64 else np.float32)
 
 
 def as_float(array: ArrayLike) -> jax.Array:
-    """The array in its `float_type`."""
-    return jnp.asarray(array, float_type(array))
+    """The array in float64 if JAX takes it for such, and otherwise in float32."""
+    return jnp.asarray(array, choose_float_type(array))
+
+
+def can_broadcast_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    """Whether an array of this shape broadcasts to `target` without making that any larger."""
+    sizes = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in sizes)

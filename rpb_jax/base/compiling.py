@@ -17,6 +17,8 @@ from jax.typing import ArrayLike
 from rpb_jax.base.errors import RpbError
 
 Carry = TypeVar("Carry")
+# The name of one of XLA's options, and its value.
+_Option = tuple[str, bool | int]
 
 # XLA's older code generator compiles much faster, and its code is about as quick.
 _OLDER_GENERATOR = ("xla_cpu_use_fusion_emitters", False)
@@ -27,7 +29,10 @@ _MODULE_PER_CORE = ("xla_cpu_parallel_codegen_split_count", min(32, os.cpu_count
 
 
 class Runs(enum.Enum):
-    """How much a program runs, with the options of XLA's CPU compiler that suit it."""
+    """How much a program runs, with the options of XLA's CPU compiler that suit it.
+
+    `ONCE` is hardly optimized, and `OFTEN` a little. `LONG` runs long enough to repay all of it.
+    """
 
     ONCE = (
         _OLDER_GENERATOR,
@@ -43,28 +48,30 @@ class Runs(enum.Enum):
     )
     LONG = (_WIDE_VECTORS,)
 
-    def options(self) -> dict[str, Any]:
-        """Those that this version of XLA has, as `compiler_options` for a program on the CPU."""
-        if _are_known(*self.value):
+    def options(self) -> dict[str, bool | int]:
+        """The options that this version of XLA has, as `compiler_options` for a CPU's program."""
+        if _are_options_known(*self.value):
             return dict(self.value)
-        return dict(filter(_are_known, self.value))
+        return dict(filter(_are_options_known, self.value))
 
 
 def jit(runs: Runs, **options: Any) -> Callable[[Callable], Callable]:
     """A decorator like `jax.jit(**options)`, with only as much optimization as will pay."""
 
     def decorate(function: Callable) -> Callable:
+        """Wraps the function so that the options apply to outermost calls on a CPU alone."""
         plain = jax.jit(function, **options)
 
         @functools.cache
-        def tuned() -> Callable:
+        def jit_with_options() -> Callable:
             return jax.jit(function, compiler_options=runs.options(), **options)
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             # Only the outermost `jit` may have options.
-            is_plain = jax.default_backend() != "cpu" or is_inside_jit()
-            return (plain if is_plain else tuned())(*args, **kwargs)
+            if jax.default_backend() != "cpu" or is_inside_jit():
+                return plain(*args, **kwargs)
+            return jit_with_options()(*args, **kwargs)
 
         return call
 
@@ -72,8 +79,8 @@ def jit(runs: Runs, **options: Any) -> Callable[[Callable], Callable]:
 
 
 def is_inside_jit() -> bool:
-    """Whether a program is being traced, in which even a constant is."""
-    return isinstance(_zero(), jax.core.Tracer)
+    """Whether a program is being traced. Only then does a call without inputs give a tracer."""
+    return isinstance(_make_zero(), jax.core.Tracer)
 
 
 def repeat(
@@ -90,16 +97,16 @@ def repeat(
     if count is not None and jax.default_backend() == "cpu":
         return jax.lax.fori_loop(np.int32(0), jnp.asarray(count, np.int32), turn, carry)
 
-    def scanned(carry: Carry, index: jax.Array) -> tuple[Carry, None]:
+    def take_turn(carry: Carry, index: jax.Array) -> tuple[Carry, None]:
         after = turn(index, carry)
         if count is not None:
             after = jax.tree.map(functools.partial(jax.lax.select, index < count), after, carry)
         return after, None
 
-    return jax.lax.scan(scanned, carry, jnp.arange(most, dtype=np.int32))[0]
+    return jax.lax.scan(take_turn, carry, jnp.arange(most, dtype=np.int32))[0]
 
 
-def host_device() -> jax.Device:
+def get_host_device() -> jax.Device:
     """The CPU, on which certificates are computed. Refuses platforms on which JAX cannot start."""
     try:
         return jax.local_devices(backend="cpu")[0]
@@ -113,16 +120,17 @@ def host_device() -> jax.Device:
 
 
 @jax.jit
-def _zero() -> jax.Array:
+def _make_zero() -> jax.Array:
     return jax.lax.iota(np.int32, 1)
 
 
 @functools.cache
-def _are_known(*options: tuple[str, Any]) -> bool:
-    """XLA's options come and go between versions."""
+def _are_options_known(*options: _Option) -> bool:
+    """Whether XLA accepts all these options, which come and go between its versions."""
     try:
-        with jax.default_device(host_device()):
-            jax.jit(lambda: ()).lower().compile(dict(options))
+        with jax.default_device(get_host_device()):
+            compiler_options: dict[str, Any] = dict(options)
+            jax.jit(lambda: ()).lower().compile(compiler_options)
     except jax.errors.JaxRuntimeError:
         return False
     return True

@@ -1,57 +1,64 @@
-"""What every bound does with its arguments: check and cast them, compile, pick a side."""
+"""What every bound does with its arguments: check them, cast them to floats, and compile."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from rpb_jax.base.errors import RpbError
+from rpb_jax.base.trees import PyTree
 
-Numbers: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
-Side: TypeAlias = Literal["upper", "lower", "both"]
+# A number, an array, or lists of them that are nested to any depth.
+Numbers: TypeAlias = ArrayLike | Sequence["Numbers"]
 
-_STATIC = ("side", "chunks", "inequality", "single")
+# The keyword arguments of bounds that choose a program, and so are not traced.
+_STATIC_KEYWORDS = ("side", "chunks", "inequality", "single")
 # NumPy's kinds for truth values, integers, and objects such as Python's fractions.
 _REAL_KINDS = ("b", "i", "u", "O")
 
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
+_BoundArguments = ParamSpec("_BoundArguments")
+_BoundResult = TypeVar("_BoundResult")
 
 
 @contextlib.contextmanager
-def standard_promotion() -> Iterator[None]:
-    """Lets the bounds broadcast as they promise, even where the caller has made JAX strict.
+def allow_promotion() -> Iterator[None]:
+    """Lets the bounds broadcast and mix types, even where the caller has made JAX strict.
 
-    `compiled` applies it. A rule of `jax.custom_jvp` is traced later, and needs it again.
+    `jit_with_floats` applies it. A rule of `jax.custom_jvp` is traced later, and needs it again.
     """
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
 
 
-def check_real(value: Numbers | None) -> None:
+def check_real(values: Numbers | Sequence[Numbers | None]) -> None:
     """Refuses what a cast to floats would silently change, such as complex or masked numbers."""
-    for leaf in jax.tree.leaves(value):
+    for leaf in jax.tree.leaves(values):
         if isinstance(leaf, int | float):
             continue
         _check_unmasked(leaf)
         dtype = leaf.dtype if isinstance(leaf, jax.Array) else np.asarray(leaf).dtype
-        if not (jnp.issubdtype(dtype, jnp.floating) or getattr(dtype, "kind", "") in _REAL_KINDS):
+        # The type of a random key has no kind.
+        is_real = jnp.issubdtype(dtype, jnp.floating) or getattr(dtype, "kind", "") in _REAL_KINDS
+        if not is_real:
             raise RpbError(f"bounds take real numbers, not values of type {dtype}.")
 
 
-def check_transferable(name: str, tree: Any) -> None:
+def check_transferable(name: str, tree: PyTree) -> None:
     """Refuses arrays that JAX would silently change: masked ones, and integers that it wraps."""
     for leaf in jax.tree.leaves(tree):
         _check_unmasked(leaf)
         if isinstance(leaf, jax.Array):
             continue
         array = np.asarray(leaf)
-        is_integer = array.dtype.kind in "iu"
-        if is_integer and np.any(array.astype(jax.dtypes.canonicalize_dtype(array.dtype)) != array):
+        if array.dtype.kind not in "iu":
+            continue
+        narrowed = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+        if np.any(narrowed != array):
             raise RpbError(
                 f"{name} has integers beyond 32 bits, which JAX would wrap around: "
                 "convert them to floats, or use jax.enable_x64(True)."
@@ -59,6 +66,7 @@ def check_transferable(name: str, tree: Any) -> None:
 
 
 def _check_unmasked(leaf: object) -> None:
+    """Refuses a NumPy array with masked entries, whose hidden values JAX would read."""
     if np.ma.is_masked(leaf):
         raise RpbError(
             "an array has masked entries, which would count as numbers: leave them out, "
@@ -67,23 +75,36 @@ def _check_unmasked(leaf: object) -> None:
 
 
 def as_floats(*values: Numbers) -> list[jax.Array]:
-    """Casts to one type: that of the widest float array, at least float32, else JAX's default."""
-    return [jnp.asarray(value) for value in _cast(values)]
+    """The values as JAX arrays of one float type, which `_choose_precision` picks."""
+    return [jnp.asarray(value) for value in _cast_to_floats(values)]
 
 
-def _cast(values: Sequence[Any]) -> list[Any]:
-    check_real(values)
-    strong = [
+def _choose_precision(values: Sequence[Numbers | None]) -> np.dtype:
+    """Float32 if there are float arrays and none is wider; otherwise the widest that JAX allows.
+
+    Python's own numbers, and the weakly typed arrays that JAX makes of them, have no say.
+    """
+    float_types = [
         leaf.dtype
         for leaf in jax.tree.leaves(values)
         if isinstance(leaf, jax.Array | np.ndarray | np.generic)
         and jnp.issubdtype(leaf.dtype, jnp.floating)
         and not getattr(leaf, "weak_type", False)
     ]
-    narrow = strong and all(dtype.itemsize <= 4 for dtype in strong)
-    dtype = jax.dtypes.canonicalize_dtype(np.float32 if narrow else np.float64)
+    are_all_narrow = bool(float_types) and all(dtype.itemsize <= 4 for dtype in float_types)
+    return jax.dtypes.canonicalize_dtype(np.float32 if are_all_narrow else np.float64)
 
-    def cast(value: Any) -> Any:
+
+def _cast_to_floats(values: Sequence[Numbers | None]) -> list[jax.Array | np.ndarray | None]:
+    """Checks the values and casts them to one float type. What is on the host stays there."""
+    check_real(values)
+    dtype = _choose_precision(values)
+
+    def cast_leaf(leaf: ArrayLike) -> jax.Array | np.ndarray:
+        return jnp.asarray(leaf, dtype) if isinstance(leaf, jax.Array) else np.asarray(leaf, dtype)
+
+    def cast(value: Numbers | None) -> jax.Array | np.ndarray | None:
+        """One argument as a single array: JAX's if it holds any, else NumPy's. None stays."""
         if value is None:
             return None
         if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
@@ -91,45 +112,58 @@ def _cast(values: Sequence[Any]) -> list[Any]:
         # NumPy is quicker for host values, and takes integers beyond 32 bits.
         return np.asarray(value, dtype)
 
-    def cast_leaf(leaf: Any) -> Any:
-        return jnp.asarray(leaf, dtype) if isinstance(leaf, jax.Array) else np.asarray(leaf, dtype)
-
     return [cast(value) for value in values]
 
 
-def _make_hashable(value: Any) -> Any:
+def _make_hashable(value: Any) -> Hashable:
+    """A static argument as `jit` needs it: a list or an array becomes a tuple."""
     return value if np.ndim(value) == 0 else tuple(np.asarray(value).tolist())
 
 
-def compiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Jits a function of numbers, which are checked and cast first.
+def jit_with_floats(
+    function: Callable[_BoundArguments, _BoundResult],
+) -> Callable[_BoundArguments, _BoundResult]:
+    """Jits a function of numbers, whose arguments are first checked and cast to one float type.
 
-    So it compiles once for each shape and precision. The keyword arguments in `_STATIC` are static.
+    So it compiles once for each shape and precision, whether it is given integers, floats or lists.
+    The keyword arguments in `_STATIC_KEYWORDS` are static, and are not cast.
     """
 
     @functools.partial(jax.jit, static_argnums=0)
-    def run(static: tuple[tuple[str, Any], ...], args: Any, kwargs: Any) -> _R:
-        with standard_promotion():
+    def run(static: tuple[tuple[str, Any], ...], args: Any, kwargs: Any) -> _BoundResult:
+        with allow_promotion():
             return function(*args, **kwargs, **dict(static))
 
     @functools.wraps(function)
-    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        names = [name for name in _STATIC if name in kwargs]
-        static = tuple((name, _make_hashable(kwargs.pop(name))) for name in names)
-        values = _cast([*args, *kwargs.values()])
-        return run(static, values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True)))
+    def wrapper(*args: _BoundArguments.args, **kwargs: _BoundArguments.kwargs) -> _BoundResult:
+        """Sets the static keywords apart, casts all other arguments, and runs the function."""
+        static = []
+        for name in _STATIC_KEYWORDS:
+            if name in kwargs:
+                static.append((name, _make_hashable(kwargs.pop(name))))
+        given: list[Any] = [*args, *kwargs.values()]
+        floats = _cast_to_floats(given)
+        float_args = floats[: len(args)]
+        float_kwargs = dict(zip(kwargs, floats[len(args) :], strict=True))
+        return run(tuple(static), float_args, float_kwargs)
 
     return wrapper
 
 
 def is_probability(*values: jax.Array) -> jax.Array:
-    """Whether every argument lies in [0, 1]. NaN does not."""
-    return functools.reduce(jnp.logical_and, [(value >= 0) & (value <= 1) for value in values])
+    """Elementwise, whether every argument lies in [0, 1]. NaN does not."""
+    are_in_range = [(value >= 0) & (value <= 1) for value in values]
+    return functools.reduce(jnp.logical_and, are_in_range)
 
 
 def is_size(n: jax.Array) -> jax.Array:
-    """Whether n can be the size of a sample."""
+    """Elementwise, whether n can be the size of a sample: finite and at least 1."""
     return (n >= 1) & jnp.isfinite(n)
+
+
+def has_no_fraction(x: jax.Array) -> jax.Array:
+    """Elementwise, whether a float is a whole number or infinite. NaN is neither."""
+    return x == jnp.floor(x)
 
 
 def nan_unless(valid: jax.Array, value: jax.Array) -> jax.Array:
@@ -149,20 +183,6 @@ def broadcast_together(*values: jax.Array) -> list[jax.Array]:
     return [value + zeros for value in values]
 
 
-def size_as_float(values: jax.Array, axis: int) -> jax.Array:
-    """The length of an axis, which may be symbolic, in the type of the values."""
+def count_along(values: jax.Array, axis: int) -> jax.Array:
+    """The length of an axis, which may be symbolic, as a float of the values' type."""
     return jnp.ones((), values.dtype) * values.shape[axis]
-
-
-def tails(side: Side) -> int:
-    """The number of one-sided statements that `side` asks for."""
-    return 2 if side == "both" else 1
-
-
-def on_side(side: Side, bound: Callable[[bool], jax.Array]) -> jax.Array:
-    """Calls `bound(upper)`. For "both", stacks lower and upper on a new first axis."""
-    if side == "both":
-        return jnp.stack([bound(False), bound(True)])
-    if side not in ("upper", "lower"):
-        raise RpbError(f"side must be 'upper', 'lower' or 'both', not {side!r}.")
-    return bound(side == "upper")

@@ -10,6 +10,7 @@ a division by a constant, which XLA turns into a product.
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,61 +23,102 @@ _BITS_OF_ROOT_HALF = int(np.float32(0.5**0.5).view(np.int32))
 # ln 2 in two parts. The first is so short that its product with any exponent is exact.
 _LN2_HEAD = 355 / 512
 _LN2_TAIL = math.log(2) - _LN2_HEAD
-# The coefficients of (x − ln(1 + x))/x² for 1 + x in [√½, √2], and of (eˣ − 1)/x for |x| ≤ ln √2.
+# The coefficients of (x − ln(1 + x))/x² for 1 + x in [√½, √2], the lowest power first.
 _LOG_FIT = np.polynomial.Chebyshev.interpolate(
     lambda x: (x - np.log1p(x)) / x**2, 9, [0.5**0.5 - 1, 2**0.5 - 1]
 )
 _LOG_SERIES = np.asarray(_LOG_FIT.convert(kind=np.polynomial.Polynomial).coef, float).tolist()
+# Taylor's coefficients of (x + ln(1 − x))/−x², which are exact to float64 for |x| < ¼.
+_FLOAT64_LOG_SERIES = [1 / power for power in range(2, 26)]
+# Taylor's coefficients of (eˣ − 1)/x, for |x| ≤ ln √2.
 _EXP_SERIES = [1 / math.factorial(power) for power in range(1, 8)]
 
 
+class _LogParts(NamedTuple):
+    """The logarithm of x = (1 + r)·2^k in parts: ln x = remainder − shortfall + log_of_power.
+
+    Attributes:
+      remainder: r, with 1 + r in [√½, √2).
+      shortfall: r − ln(1 + r), which is never negative.
+      log_of_power: k·ln 2.
+    """
+
+    remainder: jax.Array
+    shortfall: jax.Array
+    log_of_power: jax.Array
+
+
 def divide(numerator: jax.Array | float, denominator: jax.Array | float) -> jax.Array:
-    """The quotient, corrected by one step of Newton's method."""
+    """The quotient, which in float32 is corrected by one step of Newton's method."""
     quotient = jnp.divide(numerator, denominator)
     if quotient.dtype == jnp.float64:
         return quotient
-    return _correct(quotient, quotient + (numerator - quotient * denominator) / denominator)
+    residual = numerator - quotient * denominator
+    return _correct_value(quotient, quotient + residual / denominator)
 
 
 def log(x: jax.Array) -> jax.Array:
     """ln x."""
-    return jnp.log(x) if x.dtype == jnp.float64 else _correct(jnp.log(x), _log(x, x - 1))
+    rough = jnp.log(x)
+    if x.dtype == jnp.float64:
+        return rough
+    return _correct_value(rough, _compute_float32_log(x, x - 1))
 
 
 def log1p(x: jax.Array) -> jax.Array:
     """ln(1 + x), which keeps its digits near x = 0."""
-    return jnp.log1p(x) if x.dtype == jnp.float64 else _correct(jnp.log1p(x), _log(1 + x, x))
-
-
-def log_shortfall(x: jax.Array, less_one: jax.Array) -> jax.Array:
-    """x − 1 − ln x ≥ 0, where x − 1 is given apart so that it keeps its digits."""
+    rough = jnp.log1p(x)
     if x.dtype == jnp.float64:
-        series = _evaluate_series([1 / power for power in range(2, 26)], -less_one)
-        return jnp.where(jnp.abs(less_one) < 1 / 4, -less_one * series, less_one - jnp.log(x))
+        return rough
+    return _correct_value(rough, _compute_float32_log(1 + x, x))
+
+
+def compute_log_shortfall(x: jax.Array, x_minus_one: jax.Array) -> jax.Array:
+    """x − 1 − ln x, which is never negative and does not cancel near x = 1.
+
+    The caller gives x − 1 apart, since it may know more of its digits than x holds. The result is
+    infinite at x = 0, and NaN below.
+    """
+    if x.dtype == jnp.float64:
+        series = _evaluate_series(_FLOAT64_LOG_SERIES, -x_minus_one)
+        is_near_one = jnp.abs(x_minus_one) < 1 / 4
+        return jnp.where(is_near_one, -x_minus_one * series, x_minus_one - jnp.log(x))
     # Training computes this for every weight at every step, so XLA's logarithm is left out.
-    reduced, shortfall, rest = _split_log(x, less_one)
-    value = jnp.where(rest == 0, shortfall, less_one - reduced - rest + shortfall)
-    return jnp.where(x >= _SMALLEST_NORMAL, value, jnp.where(x >= 0, x + jnp.inf, jnp.nan))
+    parts = _split_log(x, x_minus_one)
+    is_near_one = parts.log_of_power == 0
+    far_from_one = x_minus_one - parts.remainder - parts.log_of_power + parts.shortfall
+    value = jnp.where(is_near_one, parts.shortfall, far_from_one)
+    is_normal = x >= _SMALLEST_NORMAL
+    below_normal = jnp.where(x >= 0, x + jnp.inf, jnp.nan)
+    return jnp.where(is_normal, value, below_normal)
 
 
 def exp(x: jax.Array) -> jax.Array:
     """eˣ."""
-    return jnp.exp(x) if x.dtype == jnp.float64 else _correct(jnp.exp(x), _exp_and_expm1(x)[0])
+    rough = jnp.exp(x)
+    if x.dtype == jnp.float64:
+        return rough
+    accurate, _ = _compute_float32_exp_and_expm1(x)
+    return _correct_value(rough, accurate)
 
 
 def expm1(x: jax.Array) -> jax.Array:
     """eˣ − 1, which keeps its digits near x = 0."""
-    return jnp.expm1(x) if x.dtype == jnp.float64 else _correct(jnp.expm1(x), _exp_and_expm1(x)[1])
+    rough = jnp.expm1(x)
+    if x.dtype == jnp.float64:
+        return rough
+    _, accurate = _compute_float32_exp_and_expm1(x)
+    return _correct_value(rough, accurate)
 
 
 def logsumexp(x: jax.Array) -> jax.Array:
-    """ln Σ eˣ over the last axis."""
-    top = jax.lax.stop_gradient(x.max(-1))
-    top = jnp.where(jnp.isfinite(top), top, 0)
-    return top + log(exp(x - top[..., None]).sum(-1))
+    """ln Σ eˣ over the last axis. The largest x is taken out first, so that nothing overflows."""
+    largest = jax.lax.stop_gradient(x.max(-1))
+    largest = jnp.where(jnp.isfinite(largest), largest, 0)
+    return largest + log(exp(x - largest[..., None]).sum(-1))
 
 
-def _correct(rough: jax.Array, accurate: jax.Array) -> jax.Array:
+def _correct_value(rough: jax.Array, accurate: jax.Array) -> jax.Array:
     """The accurate value, with the derivatives, infinities and NaN of XLA's rough one."""
     # The two are so close that their difference is exact.
     error = jax.lax.stop_gradient(accurate - rough)
@@ -84,47 +126,50 @@ def _correct(rough: jax.Array, accurate: jax.Array) -> jax.Array:
 
 
 def _evaluate_series(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
-    """x·(c₀ + c₁x + c₂x² + …)."""
+    """x·(c₀ + c₁x + c₂x² + …), by Horner's rule."""
     total = coefficients[-1] * x
     for coefficient in reversed(coefficients[:-1]):
         total = (total + coefficient) * x
     return total
 
 
-def _power_of_two(exponent: jax.Array) -> jax.Array:
-    """2^exponent in float32. It is 0 at −127, and infinite at 128."""
+def _build_power_of_two(exponent: jax.Array) -> jax.Array:
+    """2^exponent in float32, made from its bits. It is 0 at −127, and infinite at 128."""
     bits = (exponent.astype(jnp.int32) + _EXPONENT_BIAS) << _MANTISSA_BITS
     return jax.lax.bitcast_convert_type(bits, jnp.float32)
 
 
-def _split_log(x: jax.Array, less_one: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For a normal float32 x = (1 + r)·2^k with 1 + r in [√½, √2): r, r − ln(1 + r), and k·ln 2.
+def _split_log(x: jax.Array, x_minus_one: jax.Array) -> _LogParts:
+    """The parts of ln x, for a positive normal float32 x.
 
-    At k = 0, r is `less_one`, which is x − 1 with all its digits.
+    Near x = 1, where no power of two is split off, the remainder is `x_minus_one` itself, and so
+    keeps all the digits that the caller knows.
     """
     bits = jax.lax.bitcast_convert_type(x, jnp.int32)
     exponent = (bits - _BITS_OF_ROOT_HALF) >> _MANTISSA_BITS
     # Scaled in two steps, since 2⁻¹²⁷ and 2⁻¹²⁸ are no normal numbers.
-    reduced = x * _power_of_two(-(exponent >> 1)) * _power_of_two((exponent >> 1) - exponent) - 1
-    reduced = jnp.where(exponent == 0, less_one, reduced)
-    shortfall = reduced * _evaluate_series(_LOG_SERIES, reduced)
-    return reduced, shortfall, exponent.astype(x.dtype) * math.log(2)
+    half_scaled = x * _build_power_of_two(-(exponent >> 1))
+    remainder = half_scaled * _build_power_of_two((exponent >> 1) - exponent) - 1
+    remainder = jnp.where(exponent == 0, x_minus_one, remainder)
+    shortfall = remainder * _evaluate_series(_LOG_SERIES, remainder)
+    return _LogParts(remainder, shortfall, exponent.astype(x.dtype) * math.log(2))
 
 
 @jax.jit
-def _log(x: jax.Array, less_one: jax.Array) -> jax.Array:
-    """ln x in float32 where x is a positive normal number, and NaN elsewhere."""
-    reduced, shortfall, rest = _split_log(x, less_one)
-    return jnp.where(x >= _SMALLEST_NORMAL, reduced - shortfall + rest, jnp.nan)
+def _compute_float32_log(x: jax.Array, x_minus_one: jax.Array) -> jax.Array:
+    """ln x where x is a positive normal number, and NaN elsewhere."""
+    parts = _split_log(x, x_minus_one)
+    is_normal = x >= _SMALLEST_NORMAL
+    return jnp.where(is_normal, parts.remainder - parts.shortfall + parts.log_of_power, jnp.nan)
 
 
 @jax.jit
-def _exp_and_expm1(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """eˣ and eˣ − 1 in float32. The first is 0 below x = −87.7, and infinite above 88.4."""
-    # eˣ = 2^exponent·e^reduced.
+def _compute_float32_exp_and_expm1(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """eˣ and eˣ − 1. The first is 0 below x = −87.7, and infinite above 88.4."""
     x = jnp.clip(x, -_EXPONENT_BIAS * math.log(2), (_EXPONENT_BIAS + 1) * math.log(2))
+    # eˣ = 2^exponent·e^remainder.
     exponent = jnp.round(x * (1 / math.log(2)))
-    reduced = x - exponent * _LN2_HEAD - exponent * _LN2_TAIL
-    rise = _evaluate_series(_EXP_SERIES, reduced)
-    value = _power_of_two(exponent) * (1 + rise)
-    return value, jnp.where(exponent == 0, rise, value - 1)
+    remainder = x - exponent * _LN2_HEAD - exponent * _LN2_TAIL
+    expm1_of_remainder = _evaluate_series(_EXP_SERIES, remainder)
+    value = _build_power_of_two(exponent) * (1 + expm1_of_remainder)
+    return value, jnp.where(exponent == 0, expm1_of_remainder, value - 1)

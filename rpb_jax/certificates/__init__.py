@@ -6,6 +6,7 @@ from rpb_jax.certificates.asking import questions
 from rpb_jax.certificates.base_certificate import closing_words
 from rpb_jax.certificates.bets import Bets
 from rpb_jax.certificates.certificate import StageCertificate
+from rpb_jax.certificates.chunks import chunk_sizes
 from rpb_jax.certificates.claims import Claim
 from rpb_jax.certificates.comparison import Candidate, ComparisonCertificate, OldBound
 from rpb_jax.certificates.confusion import Confusion, tabulate
@@ -18,7 +19,6 @@ from rpb_jax.certificates.evidence import (
 )
 from rpb_jax.certificates.ledger import Ledger, Share, deltas_for
 from rpb_jax.certificates.methods import (
-    chunk_sizes,
     holdout,
     informed,
     informed_excess,
@@ -26,7 +26,7 @@ from rpb_jax.certificates.methods import (
     uninformed,
 )
 from rpb_jax.certificates.plan import Plan, PriorGrid, Span, Stage
-from rpb_jax.certificates.predictions import certify_tables
+from rpb_jax.certificates.prediction_claims import certify_tables
 from rpb_jax.certificates.stream import certify_update
 from rpb_jax.certificates.stream_records import (
     BatchEvidence,

@@ -4,14 +4,14 @@ import dataclasses
 import math
 from typing import Literal
 
-from rpb_jax.certificates.wording import UNTOUCHED, Worded, terms_of
+from rpb_jax.certificates.wording import UNTOUCHED, RecordWithTerms, get_terms
 
 # How often a test set that agrees with a true bound may raise the alarm by chance.
 FALSE_ALARM_RATE = 0.001
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Alarm(Worded):
+class Alarm(RecordWithTerms):
     """An error on new examples that is significantly above the bound, or a doubt about the data.
 
     Attributes:
@@ -36,15 +36,15 @@ class Alarm(Worded):
     cause: str | None = None
 
     def statement(self) -> str:
-        """The alarm and what to do about it, in words."""
+        """Returns the alarm and what to do about it, in words."""
         if self.cause is not None:
             return f"ALARM: the certificate's assumptions are in doubt. {self.cause}"
-        terms = terms_of(self)
+        terms = get_terms(self)
         seen = "an error" if self.loss is None else "a mean loss"
         name = f"stage {self.stage}" if self.stage else f"the {UNTOUCHED}"
         facts = (
-            f"{name} was certified at {terms.at_most(self.bound)}, but has {seen} of "
-            f"{terms.seen(self.error)} on"
+            f"{name} was certified at {terms.format_bound(self.bound)}, but has {seen} of "
+            f"{terms.format_mean(self.error)} on"
         )
         if self.kind == "drift":
             return (
@@ -62,14 +62,25 @@ class Alarm(Worded):
         return self.statement()
 
 
-def contradicts(error: float, n: int, bound: float, level: float = FALSE_ALARM_RATE) -> bool:
+def is_bound_contradicted(
+    error: float, n: int, bound: float, level: float = FALSE_ALARM_RATE
+) -> bool:
     """Whether a true error of at most `bound` gives `error` on n examples less often than `level`.
 
-    This is Chernoff's bound, which covers losses in [0, 1] and several draws for each example. No
-    guarantee rests on it, so it needs neither outward rounding nor a compiled program.
+    By Chernoff's bound that chance is at most exp(−n·kl(error‖bound)), also for losses in [0, 1]
+    and several draws for each example. No guarantee rests on this test, so it needs neither outward
+    rounding nor a compiled program.
     """
     if not error > bound:
         return False
-    pairs = (min(error, 1), max(bound, math.ulp(0))), (1 - error, 1 - bound)
-    divergence = sum(p * (math.log(p) - math.log(q)) for p, q in pairs if p > 0 and q > 0)
-    return n * divergence > -math.log(level)
+    # The smallest float stands in for a bound of 0, which has no logarithm.
+    of_errors = _compute_kl_term(min(error, 1), max(bound, math.ulp(0)))
+    of_right_answers = _compute_kl_term(1 - error, 1 - bound)
+    return n * (of_errors + of_right_answers) > -math.log(level)
+
+
+def _compute_kl_term(p: float, q: float) -> float:
+    """Returns p·ln(p/q), or 0 unless both are positive."""
+    if p > 0 and q > 0:
+        return p * (math.log(p) - math.log(q))
+    return 0.0

@@ -1,4 +1,7 @@
-"""The certificate of a run or of stored predictions, as it is stored."""
+"""The certificate of a run or of stored predictions, as it is stored.
+
+Pickles name these classes by this module, and stored files hold the names of their fields.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -14,7 +17,7 @@ from rpb_jax.certificates.base_certificate import (
     BaseCertificate,
     CertificateKind,
     Rows,
-    stage_number,
+    resolve_stage,
 )
 from rpb_jax.certificates.bets import Bets
 from rpb_jax.certificates.claims import Baseline, Claim
@@ -24,13 +27,13 @@ from rpb_jax.certificates.ledger import Share
 from rpb_jax.certificates.plan import Reference, Span
 from rpb_jax.certificates.wording import (
     UNTOUCHED,
-    Worded,
-    classifier_name,
-    percent,
-    quoted,
-    rounded_up,
-    table_cell,
-    terms_of,
+    RecordWithTerms,
+    format_percent,
+    format_rounded_up,
+    format_table_cell,
+    get_terms,
+    name_stage_classifier,
+    quote_name,
 )
 
 
@@ -51,7 +54,7 @@ class StageCertificate:
       empirical_excess: The mean of ℓ − γℓ′ over the counts.
       excess_bound: E_t, the bound on the true excess loss.
       reference_bound: The bound on the reference's error that B_t builds on.
-      bound: B_t, at the plan's γ.
+      bound: B_t = E_t + γ·B_{t−1} at the plan's γ, the paper's equation (3).
       tightest: The bound from the same evidence at the best γ.
       test_error: The posterior's error on the test set. It is no guarantee.
       log_ratio: What a single network pays in place of the KL.
@@ -83,9 +86,16 @@ class StageCertificate:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class UntouchedBound:
-    """The test of the model's given weights. Its fields are those of a `StageCertificate`.
+    """The test of the model's given weights, before any training.
 
-    `is_certified` says that its bound is below the last stage's, so that it takes that one's place.
+    Attributes:
+      evaluate: The examples that it was tested on, as positions in the shuffled data.
+      counts: Its outcomes on them.
+      values: The values of a real-valued loss, if the bets are on those and not on `counts`.
+      loss_bets: Those bets. Without them the bound is the exact binomial tail.
+      tightest: Its bound.
+      test_error: Its error on the test set. It is no guarantee.
+      is_certified: Whether its bound is below the last stage's, so that it takes that one's place.
     """
 
     evaluate: Span
@@ -98,8 +108,17 @@ class UntouchedBound:
 
 
 @dataclasses.dataclass(frozen=True)
-class MeanNetworkBound(Worded):
-    """A separate statement: a test-set bound on the network of the posterior's mean weights."""
+class MeanNetworkBound(RecordWithTerms):
+    """A separate statement: a test-set bound on the network of the posterior's mean weights.
+
+    It has a δ + δ′ of its own, and does not hold together with the rest of the certificate.
+
+    Attributes:
+      n_test: The number of test examples.
+      test_error: The network's error on them, or its mean loss as a part of 1.
+      bound: The bound on its true error, or expected loss.
+      confidence: The probability with which that holds.
+    """
 
     n_test: int
     test_error: float
@@ -107,13 +126,13 @@ class MeanNetworkBound(Worded):
     confidence: float
 
     def statement(self) -> str:
-        """The statement in words."""
-        terms = terms_of(self)
+        """Returns the statement in words."""
+        terms = get_terms(self)
         return (
             "The network of mean weights is not the certified classifier. As a separate statement "
-            f"at {percent(self.confidence)} confidence, its {terms.measured} of "
-            f"{terms.seen(self.test_error)} on {self.n_test} test {terms.units} bounds its own "
-            f"true {terms.noun} by {terms.at_most(self.bound)}{terms.weighing}."
+            f"at {format_percent(self.confidence)} confidence, its {terms.measured} of "
+            f"{terms.format_mean(self.test_error)} on {self.n_test} test {terms.units} bounds its "
+            f"own true {terms.noun} by {terms.format_bound(self.bound)}{terms.weighing}."
         )
 
 
@@ -127,6 +146,16 @@ class Certificate(BaseCertificate):
         the last stage's, unless `serves_untouched`.
       bound: The last stage's B_T, which is never lower.
       test_error: The certified classifier's error on the test set. It is no guarantee.
+      train_error: Its error on all examples. It is no guarantee either.
+      method: The name of the plan's method.
+      delta: δ, the probability with which the sampling of examples may mislead.
+      delta_mc: δ′, likewise for the sampling of classifiers.
+      loss: The name of the certified loss.
+      n: The number of examples, or of groups.
+      n_reserved: How many of them, the first, were read beforehand and are used by no bound.
+      prior_index: π_0's index in the plan's prior grid, if it has one.
+      mean_network: A separate statement on the network of mean weights, from the test set.
+      fingerprints: Hashes of the data.
       stages: Every stage's evidence and bounds. A certificate of stored predictions has none.
       best_stage: The stage with the lowest bound. It may be used in place of the last.
       classifier: "randomized", or "single" for a classifier that always answers the same.
@@ -192,30 +221,31 @@ class Certificate(BaseCertificate):
     @property
     def is_pass_fail(self) -> bool:
         """Whether it was made from columns of pass or fail, which have no labels and no classes."""
-        return self.kind == "predictions" and terms_of(self).loss is None and not self.classes
+        return self.kind == "predictions" and get_terms(self).loss is None and not self.classes
 
     def with_margin(self, margin: float | None) -> Self:
-        """The certificate with the verdict on its first model against its second.
+        """Returns the certificate with the verdict on its first model against its second.
 
         The margin is only compared with the bounds, so it may be chosen afterwards.
         """
         if margin is None:
             return self
-        leads = self._advantages()
+        leads = self._list_advantages()
         if not leads:
             raise RpbError("--margin compares two models: give two columns, the new one first")
-        margin = verdicts.check_margin(margin, terms_of(self))
+        margin = verdicts.check_margin(margin, get_terms(self))
         verdict = verdicts.decide(leads[0], leads[1], margin)
         return dataclasses.replace(self, margin=margin, verdict=verdict)
 
     def state_verdict(self) -> list[str]:
-        """The sentence that follows the guarantee, if two models were held against a margin."""
+        """Returns the sentence after the guarantee, if two models were held against a margin."""
         if self.margin is None:
             return []
-        leads = self._advantages()
+        leads = self._list_advantages()
         return [verdicts.state_verdict(self, leads[0], leads[1], self.margin)]
 
-    def _advantages(self) -> list[Claim]:
+    def _list_advantages(self) -> list[Claim]:
+        """Returns the first model's lead over the second and the reverse; none for one model."""
         return [claim for claim in self.claims if claim.metric == "advantage"]
 
     @property
@@ -224,64 +254,92 @@ class Certificate(BaseCertificate):
         return self.untouched is not None and self.untouched.is_certified
 
     def means_untouched(self, stage: int | None) -> bool:
-        """Whether this `stage` argument stands for the untouched model, which is stage 0."""
-        return self.serves_untouched if stage is None else stage == 0 and bool(self.untouched)
+        """Whether this `stage` argument stands for the untouched model, which is stage 0.
+
+        That is the user's model before any training. None stands for the certified classifier.
+        """
+        if stage is None:
+            return self.serves_untouched
+        return stage == 0 and self.untouched is not None
 
     def guarantee(self, stage: int | None = None) -> str:
-        """What is certified of a stage, by default of the certified classifier, in one sentence."""
+        """States in one sentence what is certified of a stage, by default the certified one."""
         if self.kind == "predictions":
-            name = f"the model behind {quoted(self.claims[0].classifier)}"
+            name = f"the model behind {quote_name(self.claims[0].classifier)}"
             if any(rule.class_name is not None for rule in self.rules):
                 name += ", with its threshold,"
-            return self._guarantee(name, self.tightest)
-        if self.untouched and self.means_untouched(stage):
+            return self._state_guarantee(name, self.tightest)
+        if self.untouched is not None and self.means_untouched(stage):
             name = f"the {UNTOUCHED} (its weights as given)"
-            return self._guarantee(name, self.untouched.tightest)
-        t = stage_number(stage, len(self.stages), self.stages)
+            return self._state_guarantee(name, self.untouched.tightest)
+        t = resolve_stage(stage, len(self.stages), self.stages)
         chosen = self.stages[t - 1]
         if chosen.kl is None:
-            return self._guarantee("the trained network", chosen.tightest)
+            return self._state_guarantee("the trained network", chosen.tightest)
         classifier = "randomized" if chosen.log_ratio is None else "single"
-        return self._guarantee(classifier_name(t, classifier), chosen.tightest)
+        return self._state_guarantee(name_stage_classifier(t, classifier), chosen.tightest)
 
-    def _advice(self) -> Iterator[str]:
-        yield from (str(rule) for rule in self.rules if rule.is_met)
-        if any(rule.is_met and rule.metric == "answered_error" for rule in self.rules):
+    def _give_advice(self) -> Iterator[str]:
+        """Says how to apply the thresholds, and which run and which classifier may be used."""
+        met = [rule for rule in self.rules if rule.is_met]
+        for rule in met:
+            yield str(rule)
+        if any(rule.metric == "answered_error" for rule in met):
             yield "The claims that do not speak of abstaining count every row as answered."
         if self.best_of > 1:
             yield (
                 f"This is one of {self.best_of} runs of which the best may be used. The stated "
                 "confidence is that with which all of them hold."
             )
-        terms, t = terms_of(self), self.best_stage
-        if self.untouched and self.serves_untouched:
-            yield (
+        if self.untouched is not None:
+            yield self._describe_untouched(self.untouched)
+        if self._has_lower_earlier_stage() and not self.alarms:
+            yield self._describe_best_stage()
+
+    def _describe_untouched(self, untouched: UntouchedBound) -> str:
+        """Says whether the given weights or the trained ones are certified, and the other bound."""
+        terms = get_terms(self)
+        if untouched.is_certified:
+            return (
                 f"Training did not lower the bound, so the {UNTOUCHED} is what is certified and "
-                f"what predicts. It was tested on {len(self.untouched.evaluate):,} {terms.units}. "
-                f"The trained network's bound is {terms.at_most(self.stages[-1].tightest)} "
+                f"what predicts. It was tested on {len(untouched.evaluate):,} {terms.units}. "
+                f"The trained network's bound is {terms.format_bound(self.stages[-1].tightest)} "
                 f"(--stage={len(self.stages)})."
             )
-        elif self.untouched:
-            bound = terms.at_most(self.untouched.tightest)
-            yield f"The {UNTOUCHED} was tested too, and its bound is no lower: {bound} (--stage=0)."
-        is_lower = 0 < t < len(self.stages) and self.stages[t - 1].tightest < self.tightest
-        if is_lower and not self.alarms:
-            bound = terms.at_most(self.stages[t - 1].tightest)
-            yield (
-                f"Stage {t} has a lower bound, {bound}, and may be used in place of the last "
-                f"(--stage={t})." + " The other claims are not about it." * (len(self.claims) > 1)
-            )
+        bound = terms.format_bound(untouched.tightest)
+        return f"The {UNTOUCHED} was tested too, and its bound is no lower: {bound} (--stage=0)."
 
-    def _own_columns(self) -> Rows:
-        return [("excess", "KL/n", "E_t", "B_t", "tightest", "test")] + [
-            (
-                table_cell(stage.empirical_excess),
-                table_cell(
-                    stage.kl / stage.n_eval if stage.kl is not None and stage.n_eval else None
-                ),
-                "-" if stage.excess_bound is None else rounded_up(stage.excess_bound),
-                *map(rounded_up, (stage.bound, stage.tightest)),
-                table_cell(stage.test_error),
+    def _has_lower_earlier_stage(self) -> bool:
+        """Whether a stage before the last has a lower bound than the certified classifier."""
+        is_earlier = 0 < self.best_stage < len(self.stages)
+        return is_earlier and self.stages[self.best_stage - 1].tightest < self.tightest
+
+    def _describe_best_stage(self) -> str:
+        """Says that an earlier stage has a lower bound, and how to use it in place of the last."""
+        t = self.best_stage
+        bound = get_terms(self).format_bound(self.stages[t - 1].tightest)
+        text = (
+            f"Stage {t} has a lower bound, {bound}, and may be used in place of the last "
+            f"(--stage={t})."
+        )
+        if len(self.claims) > 1:
+            text += " The other claims are not about it."
+        return text
+
+    def _tabulate_own_columns(self) -> Rows:
+        """Returns a run's columns of the table of stages, the header first."""
+        rows: Rows = [("excess", "KL/n", "E_t", "B_t", "tightest", "test")]
+        for stage in self.stages:
+            kl_per_example = None
+            if stage.kl is not None and stage.n_eval:
+                kl_per_example = stage.kl / stage.n_eval
+            row = (
+                format_table_cell(stage.empirical_excess),
+                format_table_cell(kl_per_example),
+                "-" if stage.excess_bound is None else format_rounded_up(stage.excess_bound),
+                format_rounded_up(stage.bound),
+                format_rounded_up(stage.tightest),
+                format_table_cell(stage.test_error),
             )
-            for stage in self.stages
-        ]
+            rows.append(row)
+        return rows

@@ -10,9 +10,12 @@ import numpy as np
 
 from rpb_jax.certificates.confusion import UNKNOWN
 
+# Scores are clipped to this size where an infinity must rank above or below all of them.
+_LARGEST_SCORE = 1e300
 
-def probabilities(logits: np.ndarray) -> np.ndarray:
-    """A network's scores, in float64 and of shape (rows, classes)."""
+
+def compute_class_probabilities(logits: np.ndarray) -> np.ndarray:
+    """Computes the softmax of logits of shape (rows, classes), in float64: a network's scores."""
     with np.errstate(invalid="ignore"):
         odds = np.exp(logits.astype(np.float64) - logits.max(axis=1, keepdims=True))
     return odds / odds.sum(axis=1, keepdims=True)
@@ -48,7 +51,11 @@ class Decision(NamedTuple):
 
     @classmethod
     def of(cls, thresholds: Iterable[tuple[str, int | None, float | None]]) -> "Decision":
-        """From each aim's metric, the index of its class if it has one, and its threshold."""
+        """Builds the decision from each aim's metric, and its class index and threshold if any.
+
+        An aim is a level for which a threshold was chosen. "coverage" sets `covering`, an aim with
+        a class sets `target`, and any other sets `confident`.
+        """
         decision = cls()
         for metric, label, threshold in thresholds:
             if metric == "coverage":
@@ -59,46 +66,52 @@ class Decision(NamedTuple):
                 decision = decision._replace(target=(label, threshold))
         return decision
 
-    def answers(self, scores: np.ndarray) -> np.ndarray:
-        """Class indices, whether or not the model abstains; −1 where a score is NaN."""
+    def choose_answers(self, scores: np.ndarray) -> np.ndarray:
+        """Chooses each row's class index, even where the model abstains; −1 if a score is NaN."""
         ranked = scores
         if self.target is not None:
-            (label, threshold), ranked = self.target, scores.clip(-1e300, 1e300)
+            label, threshold = self.target
+            ranked = scores.clip(-_LARGEST_SCORE, _LARGEST_SCORE)
             ranked[:, label] = np.where(scores[:, label] >= threshold, np.inf, -np.inf)
-        return np.where(np.isnan(scores).any(axis=1), UNKNOWN, ranked.argmax(axis=1))
+        has_nan = np.isnan(scores).any(axis=1)
+        return np.where(has_nan, UNKNOWN, ranked.argmax(axis=1))
 
-    def confidence(self, scores: np.ndarray) -> np.ndarray:
-        """The score of each row's answer; NaN where it has none."""
-        answers = self.answers(scores)
+    def score_answers(self, scores: np.ndarray) -> np.ndarray:
+        """Returns the score of each row's answer; NaN where it has none."""
+        answers = self.choose_answers(scores)
         return np.where(answers == UNKNOWN, np.nan, scores[np.arange(len(scores)), answers])
 
-    def answered(self, scores: np.ndarray) -> np.ndarray:
-        """Whether the model answers each row, and does not abstain."""
+    def is_answered(self, scores: np.ndarray) -> np.ndarray:
+        """Returns for each row whether the model answers, and does not abstain."""
         assert self.confident is not None
-        return self.confidence(scores) >= self.confident
+        return self.score_answers(scores) >= self.confident
 
-    def sets(self, scores: np.ndarray) -> np.ndarray:
-        """Whether each class is in each row's set."""
+    def build_sets(self, scores: np.ndarray) -> np.ndarray:
+        """Returns for each row and class whether the class is in the row's set."""
         assert self.covering is not None
         return scores >= self.covering
 
-    def intervals(self, outputs: np.ndarray) -> np.ndarray:
-        """Each row's lowest and highest value, in shape (rows, 2)."""
+    def build_intervals(self, outputs: np.ndarray) -> np.ndarray:
+        """Returns the two ends of each row's interval, in shape (rows, 2)."""
         assert self.covering is not None
         return outputs.astype(np.float64) + np.array([-self.covering, self.covering])
 
     def covers(self, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """Whether each row's set holds its class index, or its interval its number."""
-        if labels.dtype.kind == "f":
-            low, high = self.intervals(scores).T
+        """Returns for each row whether its set holds its class, or its interval its target."""
+        is_regression = labels.dtype.kind == "f"
+        if is_regression:
+            low, high = self.build_intervals(scores).T
             return (low <= labels) & (labels <= high)
-        return self.sets(scores)[np.arange(len(labels)), labels] & (labels >= 0)
+        is_in_set = self.build_sets(scores)[np.arange(len(labels)), labels]
+        is_declared = labels >= 0
+        return is_in_set & is_declared
 
     def mark(self, scores: np.ndarray, labels: np.ndarray) -> Marks:
-        """Applies all thresholds to these rows."""
-        all_rows = np.ones(len(scores), bool)
+        """Finds for each labelled row whether it is wrong, answered and covered by its set."""
+        every_row = np.ones(len(scores), bool)
+        no_row = np.zeros(len(scores), bool)
         return Marks(
-            is_wrong=self.answers(scores) != labels,
-            is_answered=all_rows if self.confident is None else self.answered(scores),
-            is_covered=~all_rows if self.covering is None else self.covers(scores, labels),
+            is_wrong=self.choose_answers(scores) != labels,
+            is_answered=every_row if self.confident is None else self.is_answered(scores),
+            is_covered=no_row if self.covering is None else self.covers(scores, labels),
         )

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Annotated
 
 import msgspec
@@ -13,29 +13,43 @@ from numpy.typing import ArrayLike
 from rpb_jax import bounds
 from rpb_jax.base import compiling
 from rpb_jax.base.arguments import (
-    Natural,
-    Whole,
+    NaturalNumber,
+    WholeNumber,
     as_number,
     check_fields,
 )
 from rpb_jax.base.errors import RpbError
-from rpb_jax.bounds._values import STEPS
+from rpb_jax.bounds._values import VALUE_GRID_STEPS
 from rpb_jax.certificates.claims import Baseline
-from rpb_jax.certificates.confusion import Confusion, merged
+from rpb_jax.certificates.confusion import Confusion, merge_tables
 from rpb_jax.certificates.thresholds import Trial
 from rpb_jax.certificates.wording import UNTOUCHED
 
 MEAN_NETWORK = "the mean network"
-_PIECE = 2**15
-_Loss = Annotated[int, msgspec.Meta(ge=0, le=STEPS)]
-_Excess = Annotated[int, msgspec.Meta(ge=-STEPS, le=STEPS)]
-_count = compiling.jit(compiling.Runs.ONCE)(bounds.excess_counts)
-_count_values = compiling.jit(compiling.Runs.ONCE)(bounds.value_counts)
+
+# Outcomes are counted in pieces of one length, so that the counting is compiled once.
+_PIECE_LENGTH = 2**15
+# A loss in [0, 1] and an excess loss in [−1, 1], each as a whole number of steps of 1/STEPS.
+_LossSteps = Annotated[int, msgspec.Meta(ge=0, le=VALUE_GRID_STEPS)]
+_ExcessSteps = Annotated[int, msgspec.Meta(ge=-VALUE_GRID_STEPS, le=VALUE_GRID_STEPS)]
+
+_count_outcomes_of_piece = compiling.jit(compiling.Runs.ONCE)(bounds.excess_counts)
+_count_values_of_piece = compiling.jit(compiling.Runs.ONCE)(bounds.value_counts)
 
 
 @dataclasses.dataclass(frozen=True)
 class Counts:
-    """How many pairs of draws had each outcome: who erred, the posterior or its reference."""
+    """How many pairs of draws had each outcome: who erred, the posterior or its reference.
+
+    A pair is one classifier from the posterior and one from the reference, on the same example.
+    Without a reference, the last two counts are 0. The counts of further examples add with `+`.
+
+    Attributes:
+      neither: Both classifiers were right.
+      posterior_only: Only the posterior's erred.
+      reference_only: Only the reference's erred.
+      both: Both erred.
+    """
 
     neither: int = 0
     posterior_only: int = 0
@@ -43,6 +57,7 @@ class Counts:
     both: int = 0
 
     def __post_init__(self) -> None:
+        """Makes each count an int, and refuses one that is negative or not whole."""
         for name, count in vars(self).items():
             value = as_number(name, count)
             if not (value >= 0 and value.is_integer()):
@@ -51,13 +66,20 @@ class Counts:
 
     @classmethod
     def of(cls, posterior_errs: np.ndarray, reference_errs: np.ndarray) -> "Counts":
-        """Counts the outcomes in two boolean arrays of one shape, with `bounds.excess_counts`."""
-        pieces = _in_pieces(posterior_errs, reference_errs)
-        return sum((cls(*_count(*piece).tolist()) for piece in pieces), cls())
+        """Counts the outcomes in two boolean arrays that broadcast to one shape."""
+        total = cls()
+        for own, other, mask in _pad_into_pieces(posterior_errs, reference_errs):
+            total += cls(*_count_outcomes_of_piece(own, other, mask).tolist())
+        return total
 
     def __add__(self, other: "Counts") -> "Counts":
-        pairs = zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)
-        return Counts(*(mine + theirs for mine, theirs in pairs))
+        """The counts of both samples together, outcome by outcome."""
+        return Counts(
+            neither=self.neither + other.neither,
+            posterior_only=self.posterior_only + other.posterior_only,
+            reference_only=self.reference_only + other.reference_only,
+            both=self.both + other.both,
+        )
 
     @property
     def total(self) -> int:
@@ -84,13 +106,16 @@ class Counts:
 class LossValues:
     """How often a real-valued loss had each value, rounded up to a multiple of 1/4096.
 
+    The rounded loss is never below the true one, so a bound on it holds for both. The values of
+    further examples add with `+`.
+
     Attributes:
       loss: For each number of 4096ths, how many draws had that loss ℓ.
       excess: The same for ℓ − γℓ′, which is rounded as a whole. Empty without a reference.
     """
 
-    loss: dict[_Loss, Whole] = dataclasses.field(default_factory=dict)
-    excess: dict[_Excess, Whole] = dataclasses.field(default_factory=dict)
+    loss: dict[_LossSteps, WholeNumber] = dataclasses.field(default_factory=dict)
+    excess: dict[_ExcessSteps, WholeNumber] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -101,35 +126,27 @@ class LossValues:
     def of(
         cls, losses: ArrayLike, reference_losses: ArrayLike | None = None, gamma: float = 0.0
     ) -> "LossValues":
-        """Counts float32 losses in [0, 1] with `bounds.value_counts`, and their excess if γ > 0."""
-
-        def counted(others: ArrayLike, gamma: float) -> dict[int, int]:
-            total = np.zeros(len(bounds.value_grid()), np.int64)
-            for piece in _in_pieces(losses, others):
-                own, other, mask = piece.astype(np.float32)
-                counts = np.asarray(_count_values(own, other, gamma=np.float32(gamma), mask=mask))
-                if counts[0] < 0:
-                    raise RpbError("only losses in [0, 1] can be counted: clip or rescale them")
-                total += counts
-            return {int(at) - STEPS: int(total[at]) for at in np.flatnonzero(total)}
-
+        """Counts float32 losses in [0, 1], and with a reference and γ > 0 their excess too."""
+        plain = _count_rounded_excess(losses, reference_losses=0, gamma=0)
         if reference_losses is None or not gamma:
-            return cls(counted(0, 0))
-        return cls(counted(0, 0), counted(reference_losses, gamma))
+            return cls(plain)
+        return cls(plain, _count_rounded_excess(losses, reference_losses, gamma))
 
     def __add__(self, other: "LossValues") -> "LossValues":
-        pairs = (self.loss, other.loss), (self.excess, other.excess)
-        return LossValues(*(collections.Counter(a) + collections.Counter(b) for a, b in pairs))
+        return LossValues(
+            loss=collections.Counter(self.loss) + collections.Counter(other.loss),
+            excess=collections.Counter(self.excess) + collections.Counter(other.excess),
+        )
 
     def distance(self, other: "LossValues") -> float:
-        """The least sum of changes to single losses, or excesses, that gives the other values."""
+        """Returns by how much single losses must change, in all, to give the other values.
 
-        def below(counts: dict[int, int]) -> np.ndarray:
-            places = np.fromiter(counts, int, len(counts)) + STEPS
-            return np.bincount(places, list(counts.values()), 2 * STEPS + 1).cumsum()
-
-        pairs = (self.loss, other.loss), (self.excess, other.excess)
-        return max(float(np.abs(below(a) - below(b)).sum()) for a, b in pairs) / STEPS
+        That is the earth mover's distance. It is taken of the losses and of the excesses, and the
+        larger one is returned.
+        """
+        of_losses = _count_steps_between(self.loss, other.loss)
+        of_excesses = _count_steps_between(self.excess, other.excess)
+        return max(of_losses, of_excesses) / VALUE_GRID_STEPS
 
     @property
     def total(self) -> int:
@@ -139,21 +156,21 @@ class LossValues:
     @property
     def mean(self) -> float:
         """The mean of the rounded losses."""
-        return _moment(self.loss, 1)
+        return _compute_moment(self.loss, power=1)
 
     @property
     def variance(self) -> float:
-        """Their variance."""
-        return max(0.0, _moment(self.loss, 2) - self.mean**2)
+        """The variance of the rounded losses."""
+        return max(0.0, _compute_moment(self.loss, power=2) - self.mean**2)
 
     @property
     def mean_excess(self) -> float:
         """The mean of the rounded excess, which at γ = 0 is the loss."""
-        return _moment(self.excess or self.loss, 1)
+        return _compute_moment(self.excess or self.loss, power=1)
 
 
-def mean_loss(counts: Counts, values: LossValues | None) -> float:
-    """The mean loss that was measured: from its values if they were kept, else from its coins."""
+def compute_measured_loss(counts: Counts, values: LossValues | None) -> float:
+    """Returns the measured mean loss: from its values if they were kept, else from the counts."""
     return counts.posterior_error if values is None else values.mean
 
 
@@ -181,7 +198,17 @@ class StageEvidence:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Tally:
-    """What was counted of one classifier. The fields are as in `StageEvidence` and `Evidence`."""
+    """What was counted of one classifier.
+
+    Attributes:
+      counts: Its outcomes on its evaluation examples, over all draws.
+      values: The losses behind `counts`, if their values are kept.
+      confusions: The same outcomes by label and answer, from `tabulate`.
+      train_error: Its error on all examples. No bound uses it.
+      test_error: Its error on the test set. No bound uses it.
+      baseline: For a regression, the best constant on its evaluation examples.
+      trials: The evidence for each aim that chooses a threshold.
+    """
 
     counts: Counts = Counts()
     values: LossValues | None = None
@@ -195,12 +222,12 @@ class Tally:
         check_fields(self)
 
     def __add__(self, other: "Tally") -> "Tally":
-        """The counts, values and tables of further examples or draws, added to these."""
-        kept = [each.values for each in (self, other) if each.values is not None]
+        """Adds the counts, values and tables of further examples or draws. The rest is dropped."""
+        kept = [tally.values for tally in (self, other) if tally.values is not None]
         return Tally(
             counts=self.counts + other.counts,
             values=sum(kept, LossValues()) if kept else None,
-            confusions=merged((*self.confusions, *other.confusions)),
+            confusions=merge_tables((*self.confusions, *other.confusions)),
         )
 
 
@@ -221,7 +248,7 @@ class Measured:
     key: str
 
     def differences(self, other: "Measured") -> list[str]:
-        """The names, in words, of the things whose hashes differ."""
+        """Lists the things whose hashes differ, by names that can stand in a message."""
         names = [name for name, digest in vars(self).items() if digest != getattr(other, name)]
         return [name.replace("_", " ") for name in names]
 
@@ -254,7 +281,7 @@ class Evidence:
 
     stages: tuple[StageEvidence, ...]
     train_error: float | None = None
-    prior_index: Natural | None = None
+    prior_index: NaturalNumber | None = None
     mean_network: Counts | None = None
     loss: str = "zero_one"
     fingerprints: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -273,63 +300,116 @@ class Evidence:
         check_fields(self)
 
     def tallies(self) -> dict[str, Tally]:
-        """All that was counted, by the name of the classifier."""
-        found = {
-            f"stage {t}": Tally(
-                counts=s.counts or Counts(), values=s.values, test_error=s.test_error
+        """Returns all that was counted of each classifier, by its name, such as "stage 2"."""
+        by_name = {}
+        for t, stage in enumerate(self.stages, 1):
+            by_name[f"stage {t}"] = Tally(
+                counts=stage.counts or Counts(), values=stage.values, test_error=stage.test_error
             )
-            for t, s in enumerate(self.stages, 1)
-        }
         last = f"stage {len(self.stages)}"
-        found[last] = dataclasses.replace(
-            found[last],
+        by_name[last] = dataclasses.replace(
+            by_name[last],
             confusions=self.confusions,
             train_error=self.train_error,
             baseline=self.baseline,
             trials=self.trials,
         )
         if self.untouched is not None:
-            found[f"the {UNTOUCHED}"] = self.untouched
+            by_name[f"the {UNTOUCHED}"] = self.untouched
         if self.mean_network is not None:
-            found[MEAN_NETWORK] = Tally(counts=self.mean_network, values=self.mean_network_values)
-        return found
+            by_name[MEAN_NETWORK] = Tally(counts=self.mean_network, values=self.mean_network_values)
+        return by_name
 
 
-def check_divergence(t: int, kl: float, log_ratio: float | None, *, single: bool) -> None:
-    """Refuses a number that is no KL, and a log-ratio that is missing, not finite or not due."""
+def choose_divergence(kl: float | None, log_ratio: float | None) -> float:
+    """Returns what a stage's bounds pay for its training: a drawn network's log-ratio, or the KL.
+
+    A deterministic stage has neither, and pays 0.
+    """
+    divergence = kl if log_ratio is None else log_ratio
+    return divergence or 0.0
+
+
+def check_divergence(t: int, kl: float, log_ratio: float | None, *, is_drawn: bool) -> None:
+    """Refuses a KL of stage t that is negative or not finite, and a log-ratio that does not fit.
+
+    The stage needs a finite log-ratio if one network `is_drawn` from it, and must have none else.
+    """
     if not 0 <= kl < math.inf:
         raise RpbError(f"the KL of stage {t} is {kl}: it must be finite and at least 0")
-    if single != (log_ratio is not None):
+    if is_drawn != (log_ratio is not None):
         raise RpbError(f"stage {t} needs a log-ratio exactly if one drawn network is certified")
     if log_ratio is not None and not math.isfinite(log_ratio):
         raise RpbError(f"the log-ratio of stage {t} is {log_ratio}: it must be finite")
 
 
 def check_counts(t: int, counts: Counts, expected: int, *, has_reference: bool) -> None:
-    """Refuses counts that the stage's draws cannot have given."""
+    """Refuses counts that the `expected` draws of stage t cannot have given."""
     if counts.total != expected:
         raise RpbError(f"the counts of stage {t} sum to {counts.total}, not to {expected}")
-    if not has_reference and counts.reference_only + counts.both:
+    reference_errors = counts.reference_only + counts.both
+    if reference_errors and not has_reference:
         raise RpbError(f"the counts of stage {t} show errors of a reference, but it has none")
 
 
 def check_values(
     t: int, values: LossValues | None, expected: int, *, are_kept: bool, has_excess: bool = False
 ) -> None:
-    """Refuses values that are missing, not due, or not those of `expected` draws."""
+    """Refuses loss values of stage t that are not those of its `expected` draws.
+
+    They must be there exactly if they `are_kept`, and their excess exactly if it `has_excess`.
+    """
     if (values is not None) != are_kept:
         raise RpbError(f"stage {t} needs the values of its losses exactly if they are to be kept")
-    if values and (values.total, sum(values.excess.values())) != (expected, expected * has_excess):
+    if values is None:
+        return
+    expected_excesses = expected if has_excess else 0
+    if values.total != expected or sum(values.excess.values()) != expected_excesses:
         raise RpbError(f"the values of stage {t} are not those of {expected} draws")
 
 
-def _in_pieces(one: ArrayLike, other: ArrayLike) -> Iterator[np.ndarray]:
-    """Both arrays and a mask of the padding, in pieces of one length, which are compiled once."""
-    rows = np.stack(np.broadcast_arrays(one, other, True)).reshape(3, -1)
-    rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % _PIECE)))
-    return (rows[:, start : start + _PIECE] for start in range(0, rows.shape[1], _PIECE))
+def _pad_into_pieces(own: ArrayLike, other: ArrayLike) -> Iterator[np.ndarray]:
+    """Flattens two arrays that broadcast, and yields them in pieces of shape (3, _PIECE_LENGTH).
+
+    The rows of a piece are `own`, `other`, and a mask that is 0 where the last piece is padded.
+    """
+    rows = np.stack(np.broadcast_arrays(own, other, True)).reshape(3, -1)
+    padding = -rows.shape[1] % _PIECE_LENGTH
+    rows = np.pad(rows, ((0, 0), (0, padding)))
+    for start in range(0, rows.shape[1], _PIECE_LENGTH):
+        yield rows[:, start : start + _PIECE_LENGTH]
 
 
-def _moment(counts: dict[int, int], power: int) -> float:
+def _count_rounded_excess(
+    losses: ArrayLike, reference_losses: ArrayLike, gamma: float
+) -> dict[int, int]:
+    """Counts the values of ℓ − γℓ′ by their number of steps, rounded up. Zeros are left out."""
+    total = np.zeros(len(bounds.value_grid()), np.int64)
+    for piece in _pad_into_pieces(losses, reference_losses):
+        own, other, mask = piece.astype(np.float32)
+        counts = np.asarray(_count_values_of_piece(own, other, gamma=np.float32(gamma), mask=mask))
+        is_marked_invalid = counts[0] < 0
+        if is_marked_invalid:
+            raise RpbError("only losses in [0, 1] can be counted: clip or rescale them")
+        total += counts
+    # The grid starts at −1, which is −STEPS steps.
+    return {int(index) - VALUE_GRID_STEPS: int(total[index]) for index in np.flatnonzero(total)}
+
+
+def _count_steps_between(one: Mapping[int, int], other: Mapping[int, int]) -> float:
+    """Returns the earth mover's distance between two sets of counted values, in steps."""
+    return float(np.abs(_accumulate_over_grid(one) - _accumulate_over_grid(other)).sum())
+
+
+def _accumulate_over_grid(counts: Mapping[int, int]) -> np.ndarray:
+    """Returns for each value of the grid from −1 to 1 how many counted values are at most that."""
+    indices = np.fromiter(counts, int, len(counts)) + VALUE_GRID_STEPS
+    return np.bincount(
+        indices, weights=list(counts.values()), minlength=2 * VALUE_GRID_STEPS + 1
+    ).cumsum()
+
+
+def _compute_moment(counts: Mapping[int, int], power: int) -> float:
+    """Returns the mean of value**power, where `counts` has the values by their number of steps."""
     total = sum(step**power * count for step, count in counts.items())
-    return total / (sum(counts.values()) * STEPS**power)
+    return total / (sum(counts.values()) * VALUE_GRID_STEPS**power)

@@ -1,13 +1,13 @@
-"""The methods. Each is a plan for the one stage engine.
+"""The methods: Recursive PAC-Bayes and its baselines. Each is a function that makes a `Plan`.
 
 The arguments that they have in common are described in `recursive`.
 """
 
 import itertools
-import math
 import numbers
+import typing
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal
 
 from rpb_jax.base.arguments import (
     FromZeroToOne,
@@ -15,21 +15,23 @@ from rpb_jax.base.arguments import (
     as_tuple,
     as_whole,
     check_choice,
-    checked,
+    convert_argument,
 )
 from rpb_jax.base.errors import RpbError
 from rpb_jax.bounds._stages import INEQUALITIES
-from rpb_jax.certificates.ledger import DELTA, DELTA_MC, EVENTS, Ledger, Use
-from rpb_jax.certificates.plan import Plan, PriorGrid, Span, Stage, with_bets
+from rpb_jax.certificates.chunks import ChunkSplit, chunk_sizes
+from rpb_jax.certificates.ledger import DELTA, DELTA_MC, EVENTS, Ledger, Use, WeightedUse
+from rpb_jax.certificates.plan import Plan, PriorGrid, Span, Stage, place_stage_bets
 
-Split = str | Sequence[float]
+# The deepest recursion in the paper's experiments.
+_DEFAULT_STAGES = 6
 
 
 def recursive(
     n: int,
     *,
     stages: int | None = None,
-    split: Split = "geometric",
+    split: ChunkSplit = "geometric",
     gamma: float | Sequence[float] = 0.5,
     shares: Sequence[float] | None = None,
     reference_share: float = 0.0,
@@ -42,7 +44,10 @@ def recursive(
     delta_mc: float = DELTA_MC,
     n_reserved: int = 0,
 ) -> Plan:
-    """Recursive PAC-Bayes: Theorem 5 of Wu, Zhang, Chérief-Abdellatif and Seldin (2024).
+    """Plans Recursive PAC-Bayes: Theorem 5 of Wu, Zhang, Chérief-Abdellatif and Seldin (2024).
+
+    Stage t trains on the t-th chunk, from the posterior of stage t − 1, and is evaluated on that
+    chunk and all later ones. Its bound is the paper's equation (3): B_t = E_t + γ·B_{t−1}.
 
     Args:
       n: The number of examples.
@@ -61,36 +66,43 @@ def recursive(
       delta: δ, the probability with which the sampling of examples may mislead.
       delta_mc: δ′, likewise for the sampling of classifiers.
       n_reserved: The first examples, which preprocessing or a pilot has read. None is evaluated.
+
+    >>> [(len(stage.train), stage.n_eval) for stage in recursive(8000, stages=3).stages]
+    [(2000, 8000), (2000, 6000), (4000, 4000)]
     """
     if stages is None and isinstance(split, str):
-        stages = 6
-    chunks = _chunks(n, split, stages)
-    gammas = _per_stage("gamma", gamma, len(chunks))
-    weights = _per_stage("shares", 1.0 if shares is None else shares, len(chunks))
+        stages = _DEFAULT_STAGES
+    chunks = _cut_chunks(n, split, stages)
+    gammas = _list_for_each_stage("gamma", gamma, len(chunks))
+    weights = _list_for_each_stage("shares", 1.0 if shares is None else shares, len(chunks))
     if not all(weight >= 0 for weight in weights) or not weights[-1] > 0:
         raise RpbError(f"shares cannot be negative, and the last must be positive: {weights}")
     if not 0 <= as_number("reference_share", reference_share) < 1:
         raise RpbError(f"reference_share must lie in [0, 1), not {reference_share}")
 
     planned = []
-    entries: list[tuple[int, Use, float]] = []
+    entries: list[WeightedUse] = []
     for t, (chunk, stage_gamma, weight) in enumerate(zip(chunks, gammas, weights, strict=True), 1):
-        evaluate = _from(chunk.start, n, n_reserved) if weight else None
+        evaluate = _choose_evaluation_span(chunk.start, n, n_reserved) if weight else None
         planned.append(Stage(chunk, evaluate, "previous" if t > 1 else "none", stage_gamma))
-        if not weight:
-            continue
-        if t > 1 and reference_share and stage_gamma:
-            entries.append((t, "reference_test_set", weight * reference_share))
-            weight *= 1 - reference_share
-        uses = uses_for(inequality, stage_gamma if t > 1 else None)
-        entries += [(t, use, weight / len(uses)) for use in uses]
-    if reference_share and all(claim != "reference_test_set" for _, claim, _ in entries):
+        if weight:
+            entries += _divide_stage_weight(t, weight, stage_gamma, inequality, reference_share)
+    tests_a_reference = any(use == "reference_test_set" for _, use, _ in entries)
+    if reference_share and not tests_a_reference:
         raise RpbError(
             "reference_share needs an evaluated stage after the first with gamma above 0"
         )
-    ledger = Ledger.divide(delta, delta_mc, entries)
-    measuring = classifier, error_guess, draws, n_reserved
-    return _plan("recursive", n, planned, ledger, *measuring, prior_grid=prior_grid)
+    return _assemble_plan(
+        "recursive",
+        n,
+        planned,
+        Ledger.divide(delta, delta_mc, entries),
+        classifier=classifier,
+        error_guess=error_guess,
+        draws=draws,
+        n_reserved=n_reserved,
+        prior_grid=prior_grid,
+    )
 
 
 def uninformed(
@@ -105,17 +117,31 @@ def uninformed(
     delta_mc: float = DELTA_MC,
     n_reserved: int = 0,
 ) -> Plan:
-    """One stage from a data-free prior, bounded on all examples. Arguments as for `recursive`."""
-    stage = Stage(Span(0, as_whole("n", n)), _from(0, n, n_reserved))
-    ledger = Ledger.divide(delta, delta_mc, [(1, _plain_use("uninformed", inequality), 1)])
-    measuring = classifier, error_guess, draws, n_reserved
-    return _plan("uninformed", n, [stage], ledger, *measuring, prior_grid=prior_grid)
+    """Plans one stage from a prior that saw no data, with a bound on all examples.
+
+    By default that is PAC-Bayes-kl, the paper's Theorem 1. The arguments are those of `recursive`.
+    """
+    stage = Stage(
+        Span(0, as_whole("n", n)), _choose_evaluation_span(start=0, n=n, n_reserved=n_reserved)
+    )
+    use = _choose_plain_use("uninformed", inequality)
+    return _assemble_plan(
+        "uninformed",
+        n,
+        [stage],
+        Ledger.divide(delta, delta_mc, [(1, use, 1)]),
+        classifier=classifier,
+        error_guess=error_guess,
+        draws=draws,
+        n_reserved=n_reserved,
+        prior_grid=prior_grid,
+    )
 
 
 def informed(
     n: int,
     *,
-    split: Split = "uniform",
+    split: ChunkSplit = "uniform",
     inequality: str = "split_kl",
     classifier: str = "randomized",
     error_guess: float | None = None,
@@ -124,18 +150,30 @@ def informed(
     delta_mc: float = DELTA_MC,
     n_reserved: int = 0,
 ) -> Plan:
-    """A prior learnt on the first part, and a bound on the second. Arguments as for `recursive`."""
-    first, second = _two_parts("informed", n, split)
-    stages = (Stage(first, None), Stage(second, _from(second.start, n, n_reserved)))
-    ledger = Ledger.divide(delta, delta_mc, [(2, _plain_use("informed", inequality), 1)])
-    measuring = classifier, error_guess, draws, n_reserved
-    return _plan("informed", n, stages, ledger, *measuring)
+    """Plans two stages: a prior is learnt on the first chunk, and a posterior on the second.
+
+    Only the second stage gets a bound, on its own chunk and with all of δ and δ′. The arguments are
+    those of `recursive`.
+    """
+    first, second = _cut_two_chunks("informed", n, split)
+    evaluate = _choose_evaluation_span(second.start, n, n_reserved)
+    use = _choose_plain_use("informed", inequality)
+    return _assemble_plan(
+        "informed",
+        n,
+        [Stage(first, evaluate=None), Stage(second, evaluate)],
+        Ledger.divide(delta, delta_mc, [(2, use, 1)]),
+        classifier=classifier,
+        error_guess=error_guess,
+        draws=draws,
+        n_reserved=n_reserved,
+    )
 
 
 def informed_excess(
     n: int,
     *,
-    split: Split = "uniform",
+    split: ChunkSplit = "uniform",
     inequality: str = "split_kl",
     classifier: str = "randomized",
     error_guess: float | None = None,
@@ -144,149 +182,148 @@ def informed_excess(
     delta_mc: float = DELTA_MC,
     n_reserved: int = 0,
 ) -> Plan:
-    """As `informed`, but bounds the excess over a network h* fitted on the first part."""
-    first, second = _two_parts("informed_excess", n, split)
-    stages = (
-        Stage(first, None),
-        Stage(second, _from(second.start, n, n_reserved), "deterministic", gamma=1.0),
+    """Plans the stages of `informed`, but bounds the excess loss over one network h*.
+
+    h* is fitted on the first chunk. Half of δ pays for the bound on the excess, at γ = 1, and half
+    for a test-set bound on h*; the certificate is their sum. The arguments are those of
+    `recursive`.
+    """
+    first, second = _cut_two_chunks("informed_excess", n, split)
+    evaluate = _choose_evaluation_span(second.start, n, n_reserved)
+    uses = list_uses(inequality, gamma=1.0)
+    entries: list[WeightedUse] = [(2, use, 1) for use in uses]
+    entries.append((2, "reference_test_set", len(uses)))
+    return _assemble_plan(
+        "informed_excess",
+        n,
+        [Stage(first, evaluate=None), Stage(second, evaluate, "deterministic", gamma=1.0)],
+        Ledger.divide(delta, delta_mc, entries),
+        classifier=classifier,
+        error_guess=error_guess,
+        draws=draws,
+        n_reserved=n_reserved,
+        reference_train=first,
     )
-    uses = uses_for(inequality, 1.0)
-    entries: list[tuple[int, Use, float]] = [(2, use, 1) for use in uses]
-    ledger = Ledger.divide(delta, delta_mc, [*entries, (2, "reference_test_set", len(uses))])
-    measuring = classifier, error_guess, draws, n_reserved
-    return _plan("informed_excess", n, stages, ledger, *measuring, reference_train=first)
 
 
 def holdout(
     n: int,
     *,
-    split: Split = (0.7, 0.3),
+    split: ChunkSplit = (0.7, 0.3),
     delta: float = DELTA,
     delta_mc: float = DELTA_MC,
     n_reserved: int = 0,
 ) -> Plan:
-    """One network fitted on the first part, and the exact binomial tail on the second."""
-    first, second = _two_parts("holdout", n, split)
-    stage = Stage(first, _from(second.start, n, n_reserved), deterministic=True)
+    """Plans one network that is fitted on the first chunk and tested on the second.
+
+    Its bound is the exact binomial tail, with δ + δ′. The arguments are those of `recursive`.
+    """
+    first, second = _cut_two_chunks("holdout", n, split)
+    evaluate = _choose_evaluation_span(second.start, n, n_reserved)
+    stage = Stage(first, evaluate, deterministic=True)
     ledger = Ledger.divide(delta, delta_mc, [(1, "holdout", 1)])
     return Plan("holdout", n, (stage,), ledger, n_reserved=n_reserved)
 
 
-def chunk_sizes(n: int, split: Split = "geometric", stages: int | None = None) -> tuple[int, ...]:
-    """Divides `n` examples into chunks that are never empty, whatever their values.
+def list_uses(inequality: str, gamma: float | None) -> tuple[Use, ...]:
+    """Lists the bounds among which a stage's share is divided equally.
 
-    Args:
-      n: The number of examples.
-      split: "geometric" (the last chunk is half of all, the one before it half of the rest, and
-        so on), "uniform", sizes that sum to `n`, or fractions that sum to 1.
-      stages: The number of chunks. A list of sizes or fractions implies it.
-
-    >>> chunk_sizes(60000, "geometric", 4)
-    (7500, 7500, 15000, 30000)
-    >>> chunk_sizes(10, (0.7, 0.3))
-    (7, 3)
+    `gamma` is None for a stage without a reference. A term that has no weight in B_t at this γ gets
+    no share. `bounds.stage_bounds`, whose γ may be traced, differs in this: under "split_kl" it
+    pays for all three events at every γ.
     """
-    as_whole("the number of examples", n, least=0)
-    if not isinstance(split, str):
-        split = [as_number("each part of split", x) for x in as_tuple("split", split)]
-        if stages not in (None, len(split)):
-            raise RpbError(f"split lists {len(split)} chunks, but stages is {stages}")
-        return _listed(n, split)
-    if split not in ("geometric", "uniform"):
-        raise RpbError(f"split must be geometric, uniform or a list of sizes, not {split!r}")
-    stages = as_whole("stages", stages)
-    _require_enough(n, stages)
-    if split == "uniform":
-        return _between([n * t // stages for t in range(1, stages)], n)
-    return _between([n >> (stages - t) for t in range(1, stages)], n)
-
-
-def uses_for(inequality: str, gamma: float | None) -> tuple[Use, ...]:
-    """The inequalities that divide a stage's share. `gamma` is None if it has no reference."""
     check_choice("inequality", inequality, INEQUALITIES)
     if inequality == "bernstein" and gamma is not None:
         return ("bernstein_excess",)
-    # Whatever has no weight in B_t at this γ needs no share.
-    if inequality == "betting":
-        both: tuple[Use, ...] = ("betting_loss", "betting_excess")
-        return both[:1] if not gamma else both[1:] if gamma == 1 else both
-    return EVENTS[1:2] if not gamma else EVENTS[::2] if gamma == 1 else EVENTS
+    is_betting = inequality == "betting"
+    if gamma is None or gamma == 0:
+        return ("betting_loss",) if is_betting else ("posterior_errs",)
+    if gamma == 1:
+        return ("betting_excess",) if is_betting else ("not_reference_only", "posterior_only")
+    return ("betting_loss", "betting_excess") if is_betting else EVENTS
 
 
-def _plain_use(method: str, inequality: str) -> Use:
-    (use,) = uses_for(inequality, None)
+def _divide_stage_weight(
+    t: int, weight: float, gamma: float, inequality: str, reference_share: float
+) -> list[WeightedUse]:
+    """Divides the weight of stage t among its bounds and any test of its reference."""
+    entries: list[WeightedUse] = []
+    has_reference = t > 1
+    if has_reference and reference_share and gamma:
+        entries.append((t, "reference_test_set", weight * reference_share))
+        weight *= 1 - reference_share
+    uses = list_uses(inequality, gamma if has_reference else None)
+    return entries + [(t, use, weight / len(uses)) for use in uses]
+
+
+def _choose_plain_use(method: str, inequality: str) -> Use:
+    """Returns the name of the one bound on which a method without an excess loss spends δ."""
+    (use,) = list_uses(inequality, gamma=None)
     if inequality == "bernstein":
         raise RpbError(f"bernstein bounds an excess loss, and {method} has none: use betting")
     return use
 
 
-def _plan(
+def _assemble_plan(
     method: str,
     n: int,
     stages: Sequence[Stage],
     ledger: Ledger,
+    *,
     classifier: str,
     error_guess: float | None,
     draws: int,
     n_reserved: int,
-    **others: Any,
+    prior_grid: PriorGrid | None = None,
+    reference_train: Span | None = None,
 ) -> Plan:
+    """Places the stages' bets and makes the plan, without any setting that it has no use for."""
     as_whole("draws", draws)
-    draws = 1 if classifier == "single" else draws
-    guess = None if error_guess is None else checked("error_guess", error_guess, FromZeroToOne)
-    stages = with_bets(stages, ledger, draws, classifier, guess)
+    if classifier == "single":
+        draws = 1
+    if error_guess is not None:
+        error_guess = convert_argument("error_guess", error_guess, FromZeroToOne)
+    stages = place_stage_bets(stages, ledger, draws, classifier, error_guess)
     has_bets = any(stage.loss_bets or stage.excess_bets for stage in stages)
-    others |= {"classifier": classifier, "error_guess": guess if has_bets else None}
-    return Plan(method, n, stages, ledger, draws, n_reserved, **others)
+    return Plan(
+        method,
+        n,
+        stages,
+        ledger,
+        draws=draws,
+        n_reserved=n_reserved,
+        reference_train=reference_train,
+        prior_grid=prior_grid,
+        # The plan refuses any other name.
+        classifier=typing.cast(Literal["randomized", "single"], classifier),
+        error_guess=error_guess if has_bets else None,
+    )
 
 
-def _chunks(n: int, split: Split, stages: int | None) -> list[Span]:
+def _cut_chunks(n: int, split: ChunkSplit, stages: int | None) -> list[Span]:
+    """Returns the positions of the chunks whose sizes `chunk_sizes` gives."""
     edges = itertools.accumulate(chunk_sizes(n, split, stages), initial=0)
     return [Span(start, stop) for start, stop in itertools.pairwise(edges)]
 
 
-def _two_parts(method: str, n: int, split: Split) -> list[Span]:
+def _cut_two_chunks(method: str, n: int, split: ChunkSplit) -> list[Span]:
     if not isinstance(split, str) and len(as_tuple("split", split)) != 2:
         raise RpbError(f"{method} splits the data in two, but split has {len(split)} parts")
-    return _chunks(n, split, 2)
+    return _cut_chunks(n, split, stages=2)
 
 
-def _from(start: int, n: int, n_reserved: int) -> Span:
+def _choose_evaluation_span(start: int, n: int, n_reserved: int) -> Span:
+    """Returns the examples from `start` to n, without those that are reserved for preprocessing."""
     if as_whole("n_reserved", n_reserved, least=0) >= n:
         raise RpbError(f"preprocessing was fitted on all {n} examples: none is left to evaluate")
     return Span(max(start, n_reserved), n)
 
 
-def _per_stage(name: str, value: float | Sequence[float], stages: int) -> list[float]:
-    is_one = isinstance(value, numbers.Number | str) or getattr(value, "shape", None) == ()
-    values = (value,) * stages if is_one else as_tuple(name, value)
+def _list_for_each_stage(name: str, value: float | Sequence[float], stages: int) -> list[float]:
+    """Returns one number for each stage, from a setting that gives one for all or one for each."""
+    is_scalar_array = getattr(value, "shape", None) == ()
+    is_one_value = isinstance(value, numbers.Number | str) or is_scalar_array
+    values = (value,) * stages if is_one_value else as_tuple(name, value)
     if len(values) != stages:
         raise RpbError(f"{name} lists {len(values)} values for {stages} stages")
     return [as_number(name, item) for item in values]
-
-
-def _listed(n: int, split: Sequence[float]) -> tuple[int, ...]:
-    if len(split) == 0 or not all(0 < part < math.inf for part in split):
-        raise RpbError(f"every part of split must be positive, but it is {list(split)}")
-    if sum(split) == n and all(part == int(part) for part in split):
-        return tuple(int(part) for part in split)
-    if not math.isclose(sum(split), 1):
-        raise RpbError(
-            f"split sums to {sum(split):g}: give whole sizes that sum to the {n} examples, "
-            "or fractions that sum to 1"
-        )
-    _require_enough(n, len(split))
-    return _between([round(n * done) for done in itertools.accumulate(split[:-1])], n)
-
-
-def _require_enough(n: int, stages: int) -> None:
-    if stages > n:
-        raise RpbError(f"more stages ({stages}) than examples ({n}): every stage needs one")
-
-
-def _between(cuts: Sequence[int], n: int) -> tuple[int, ...]:
-    """The sizes between `cuts`, each moved as little as leaves every chunk an example."""
-    edges = [0]
-    for index, cut in enumerate(cuts):
-        edges.append(min(max(cut, edges[-1] + 1), n - (len(cuts) - index)))
-    return tuple(int(stop - start) for start, stop in itertools.pairwise([*edges, n]))

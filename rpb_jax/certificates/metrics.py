@@ -1,28 +1,49 @@
-"""The metrics that can be claimed. All that is known of one is its entry in `METRICS`."""
+"""The metrics that can be claimed. All that is known of one is its entry in `CLAIMABLE_METRICS`."""
 
 import collections
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 from rpb_jax.certificates.confusion import UNKNOWN, Confusion
 
-# The outcomes that count against a metric, and all that bear on it.
-Part = tuple[int, int]
+
+class MistakeCount(NamedTuple):
+    """A rate of mistakes within a part of the examples, such as those of one class.
+
+    Attributes:
+      mistakes: The outcomes that count against a metric.
+      outcomes: All outcomes that bear on it.
+    """
+
+    mistakes: int
+    outcomes: int
 
 
-class Margins:
-    """The sums of a confusion table that every metric is made of. `UNKNOWN` is a key like any."""
+class TableSums:
+    """The sums of a confusion table that every metric is made of. `UNKNOWN` is a key like any.
+
+    Attributes:
+      total: The number of outcomes.
+      errors: The number of wrong ones.
+      n_classes: The number of classes.
+      by_label: How many outcomes have each label.
+      by_answer: How many have each answer.
+      by_cell: How many have each pair of a label and an answer.
+    """
 
     def __init__(self, table: Confusion, n_classes: int) -> None:
-        self.total, self.errors, self.n_classes = table.total, table.errors, n_classes
-        self.labelled: collections.Counter[int] = collections.Counter()
-        self.answered: collections.Counter[int] = collections.Counter()
-        self.cell: collections.Counter[tuple[int, int]] = collections.Counter()
+        """Adds up the table's cells by label, by answer and by both."""
+        self.total = table.total
+        self.errors = table.errors
+        self.n_classes = n_classes
+        self.by_label: collections.Counter[int] = collections.Counter()
+        self.by_answer: collections.Counter[int] = collections.Counter()
+        self.by_cell: collections.Counter[tuple[int, int]] = collections.Counter()
         for label, answer, count in table.cells:
-            self.labelled[label] += count
-            self.answered[answer] += count
-            self.cell[label, answer] += count
+            self.by_label[label] += count
+            self.by_answer[answer] += count
+            self.by_cell[label, answer] += count
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,18 +51,19 @@ class Metric:
     """A rate of mistakes within a part of the examples, or the mean of several such rates.
 
     Attributes:
-      parts: `parts(margins, class)` counts each rate. An output of NaN and an undeclared label must
-        count against it wherever they might.
+      count_rates: Counts each of those rates, from the `TableSums` and a class's index, which is
+        None unless the metric is `by_class`. An output of NaN and an undeclared label must count as
+        mistakes wherever they might be.
       is_lower: Whether it is stated as 1 minus that rate, and so as "at least".
       by_class: Whether it is about one class.
       depends_on_answers: Whether the answers decide which examples bear on it. A randomized
         classifier's change from draw to draw, so only one fixed network can claim it.
-      heading: That of its bars in a report.
+      heading: The heading of its bars in a report.
       sentence: Its claim in words. `claims.py` fills in the fields.
       can_be_target: Whether `thresholds.py` and `engine/offsets.py` can choose a threshold for it.
     """
 
-    parts: Callable[[Margins, Any], list[Part]]
+    count_rates: Callable[..., list[MistakeCount]]
     is_lower: bool
     by_class: bool
     depends_on_answers: bool
@@ -50,25 +72,38 @@ class Metric:
     can_be_target: bool = False
 
 
-def _missed(sums: Margins, c: int) -> Part:
-    return sums.labelled[c] - sums.cell[c, c], sums.labelled[c]
+def _count_missed_cases(sums: TableSums, label: int) -> MistakeCount:
+    """Counts, among the examples of a class, those that got another answer."""
+    cases = sums.by_label[label]
+    return MistakeCount(cases - sums.by_cell[label, label], cases)
 
 
-def _wrong_answers(sums: Margins, c: int) -> Part:
-    # An output of NaN might be read as any class, so it counts as a wrong answer c.
-    answered = sums.answered[c] + sums.answered[UNKNOWN]
-    return answered - sums.cell[c, c], answered
+def _count_wrong_answers(sums: TableSums, label: int) -> MistakeCount:
+    """Counts, among the answers that name a class, those that are wrong."""
+    # An output of NaN might be read as any class, so it counts as a wrong answer of this one.
+    answers = sums.by_answer[label] + sums.by_answer[UNKNOWN]
+    return MistakeCount(answers - sums.by_cell[label, label], answers)
 
 
-def _false_positives(sums: Margins, c: int) -> Part:
-    false = _wrong_answers(sums, c)[0] - sums.cell[c, UNKNOWN]
-    undeclared = sums.labelled[UNKNOWN] - sums.cell[UNKNOWN, c] - sums.cell[UNKNOWN, UNKNOWN]
-    return false + undeclared, sums.total - sums.labelled[c]
+def _count_false_positives(sums: TableSums, label: int) -> MistakeCount:
+    """Counts, among the examples of other classes, those that were taken for this class.
+
+    An output of NaN is taken for it, and an example with an undeclared label is always a mistake.
+    """
+    own_cases_without_answer = sums.by_cell[label, UNKNOWN]
+    taken_for_it = _count_wrong_answers(sums, label).mistakes - own_cases_without_answer
+    undeclared_counted_already = sums.by_cell[UNKNOWN, label] + sums.by_cell[UNKNOWN, UNKNOWN]
+    other_undeclared = sums.by_label[UNKNOWN] - undeclared_counted_already
+    return MistakeCount(taken_for_it + other_undeclared, sums.total - sums.by_label[label])
 
 
-METRICS = {
+def _count_missed_cases_of_each_class(sums: TableSums, _: None) -> list[MistakeCount]:
+    return [_count_missed_cases(sums, label) for label in range(sums.n_classes)]
+
+
+CLAIMABLE_METRICS = {
     "error": Metric(
-        parts=lambda sums, _: [(sums.errors, sums.total)],
+        count_rates=lambda sums, _: [MistakeCount(sums.errors, sums.total)],
         is_lower=False,
         by_class=False,
         depends_on_answers=False,
@@ -76,7 +111,7 @@ METRICS = {
         sentence="It is wrong on {verdict} of the examples{where}",
     ),
     "balanced_error": Metric(
-        parts=lambda sums, _: [_missed(sums, c) for c in range(sums.n_classes)],
+        count_rates=_count_missed_cases_of_each_class,
         is_lower=False,
         by_class=False,
         depends_on_answers=False,
@@ -84,7 +119,7 @@ METRICS = {
         sentence="Its error, averaged over the classes{among}, is {verdict}",
     ),
     "recall": Metric(
-        parts=lambda sums, c: [_missed(sums, c)],
+        count_rates=lambda sums, label: [_count_missed_cases(sums, label)],
         is_lower=True,
         by_class=True,
         depends_on_answers=False,
@@ -93,7 +128,7 @@ METRICS = {
         can_be_target=True,
     ),
     "precision": Metric(
-        parts=lambda sums, c: [_wrong_answers(sums, c)],
+        count_rates=lambda sums, label: [_count_wrong_answers(sums, label)],
         is_lower=True,
         by_class=True,
         depends_on_answers=True,
@@ -102,7 +137,7 @@ METRICS = {
         can_be_target=True,
     ),
     "false_positive_rate": Metric(
-        parts=lambda sums, c: [_false_positives(sums, c)],
+        count_rates=lambda sums, label: [_count_false_positives(sums, label)],
         is_lower=False,
         by_class=True,
         depends_on_answers=False,
@@ -114,4 +149,4 @@ METRICS = {
         can_be_target=True,
     ),
 }
-TARGETS = tuple(name for name, metric in METRICS.items() if metric.can_be_target)
+TARGETS = tuple(name for name, metric in CLAIMABLE_METRICS.items() if metric.can_be_target)

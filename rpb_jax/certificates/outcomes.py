@@ -5,7 +5,7 @@ through here.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,13 +30,14 @@ class Outcomes(NamedTuple):
     answers: np.ndarray | None = None
     labels: np.ndarray = np.zeros(0)
     n_classes: int = 0
-    subgroups: Mapping[str, tuple[Sequence[Any], np.ndarray]] = {}
+    subgroups: Mapping[str, tuple[Sequence[object], np.ndarray]] = {}
     marks: Marks | None = None
 
-    def confusions(self) -> tuple[Confusion, ...]:
-        """The tables of labels against answers, overall and by subgroup."""
+    def tabulate_answers(self) -> tuple[Confusion, ...]:
+        """Counts the confusion tables, overall and by subgroup. Without classes there are none."""
         if not self.n_classes:
             return ()
+        assert self.answers is not None
         return tabulate(self.labels, self.answers, self.n_classes, self.subgroups)
 
     def tally(
@@ -56,14 +57,15 @@ class Outcomes(NamedTuple):
           gamma: The weight of the reference in the values of the excess loss.
           keeps_values: Whether the losses' values are counted too.
         """
-        other = 0 if reference is None else reference
+        posterior_errs = coins < self.losses
+        reference_errs = np.less(coins, 0 if reference is None else reference)
         return Tally(
-            counts=Counts.of(coins < self.losses, np.less(coins, other)),
+            counts=Counts.of(posterior_errs, reference_errs),
             values=LossValues.of(self.losses, reference, gamma) if keeps_values else None,
-            confusions=self.confusions(),
+            confusions=self.tabulate_answers(),
         )
 
 
-def zero_one_losses(labels: np.ndarray, answers: np.ndarray) -> np.ndarray:
-    """1 where the answer is not the label, or the label is no class."""
+def compute_zero_one_losses(labels: np.ndarray, answers: np.ndarray) -> np.ndarray:
+    """Returns 1 where the answer is not the label or the label is no class, and 0 elsewhere."""
     return ((answers != labels) | (labels == UNKNOWN)).astype(np.float32)

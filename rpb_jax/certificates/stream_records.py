@@ -1,4 +1,7 @@
-"""A stream's budget, evidence and certificate, as they are stored."""
+"""A stream's budget, evidence and certificate, as they are stored.
+
+Pickles name these classes by this module, and stored files hold the names of their fields.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -7,8 +10,8 @@ from typing import Literal
 
 from rpb_jax.base.arguments import (
     FromZeroToOne,
-    Natural,
-    Whole,
+    NaturalNumber,
+    WholeNumber,
     check_fields,
     check_instance,
 )
@@ -19,15 +22,20 @@ from rpb_jax.certificates.base_certificate import (
     BaseCertificate,
     CertificateKind,
     Rows,
-    stage_number,
+    resolve_stage,
 )
 from rpb_jax.certificates.bets import Bets
 from rpb_jax.certificates.claims import Baseline, Claim
 from rpb_jax.certificates.evidence import Counts, LossValues
-from rpb_jax.certificates.ledger import DELTA, DELTA_MC, check_budget, confidence_of
-from rpb_jax.certificates.wording import classifier_name, rounded_up, table_cell, terms_of
+from rpb_jax.certificates.ledger import DELTA, DELTA_MC, check_budget, compute_confidence
+from rpb_jax.certificates.wording import (
+    format_rounded_up,
+    format_table_cell,
+    get_terms,
+    name_stage_classifier,
+)
 
-ASSUMPTIONS = (
+_STREAM_ASSUMPTIONS = (
     "The examples of all batches are independent draws from one distribution, and so are future "
     "ones.",
     "The budget, the model, its first prior and the seed were fixed before any result on these "
@@ -50,20 +58,21 @@ class StreamBudget:
       gamma: The γ of B_t.
       inequality: "split_kl" or "betting".
       classifier: "randomized", or "single" for one network drawn from each posterior.
-      keeps_values: Whether the bets are on the values of a real-valued loss, and not on coins.
-        A stream's first batch sets it, from the loss's type alone.
+      keeps_values: Whether the bets are on the values of a real-valued loss, as in `Plan`. A
+        stream's first batch sets it, from the loss's type alone.
     """
 
-    horizon: Natural | None = None
+    horizon: NaturalNumber | None = None
     delta: float = DELTA
     delta_mc: float = DELTA_MC
-    draws: Natural = 1
+    draws: NaturalNumber = 1
     gamma: FromZeroToOne = 0.5
     inequality: Literal["split_kl", "betting"] = "split_kl"
     classifier: Literal["randomized", "single"] = "randomized"
     keeps_values: bool = False
 
     def __post_init__(self) -> None:
+        """Refuses settings that do not fit, and sets `draws` to 1 for a single network."""
         check_fields(self)
         check_budget(self.delta, self.delta_mc)
         if self.keeps_values and self.inequality != "betting":
@@ -72,7 +81,7 @@ class StreamBudget:
             object.__setattr__(self, "draws", 1)
 
     def weight(self, t: int) -> Fraction:
-        """Stage t's fraction of δ and δ′. Refuses a stage past the horizon."""
+        """Returns stage t's fraction of δ and δ′. Refuses a stage past the horizon."""
         if self.horizon is None:
             return Fraction(1, t * (t + 1))
         if t > self.horizon:
@@ -103,13 +112,13 @@ class BatchEvidence:
       baseline: For a regression, how the stream's constant answer did on this batch.
     """
 
-    n: Natural
-    n_reserved: Whole = 0
+    n: NaturalNumber
+    n_reserved: WholeNumber = 0
     kl: float | None
     counts: dict[int, Counts]
     test_error: float | None = None
     log_ratio: float | None = None
-    deployed_errors: Whole | None = None
+    deployed_errors: WholeNumber | None = None
     class_counts: dict[str, int] = dataclasses.field(default_factory=dict)
     fingerprint: str | None = None
     values: dict[int, LossValues] = dataclasses.field(default_factory=dict)
@@ -173,9 +182,14 @@ class StreamStage:
 
 @dataclasses.dataclass(frozen=True)
 class Update:
-    """One line of a stream's history: the examples seen so far, and the best stage then.
+    """One line of a stream's history: how things stood after one batch.
 
-    `error` is what the stage that was the best before the batch showed on it.
+    Attributes:
+      n_seen: The examples in this batch and all before it.
+      best_stage: The stage with the lowest bound at that date.
+      tightest: That bound.
+      test_error: That stage's error on a test set, if it had one.
+      error: The error on this batch of the stage that was the best before it; None if unknown.
     """
 
     n_seen: int
@@ -187,11 +201,23 @@ class Update:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StreamCertificate(BaseCertificate):
-    """With probability `confidence`, all bounds of all stages and dates hold together.
+    """A stream's certificate. With probability `confidence`, all bounds of all dates hold together.
 
-    `bound`, `tightest` and `test_error` repeat those of `best_stage`, the one to deploy, and
-    `claims` holds its error. An alarm stays in `alarms` for good: after it, rely on no bound.
-    `baseline` and `unit` are as in `Certificate`.
+    Attributes:
+      best_stage: The stage with the lowest bound, which is the one to deploy; 0 before any batch.
+      tightest: Its certified error, or expected loss as a part of 1.
+      bound: Its B_t, which is never lower.
+      test_error: Its error on a test set. It is no guarantee.
+      claims: The claim on its error.
+      alarms: Evidence of drift, or a doubt about the data. An alarm stays for good: after it, rely
+        on no bound.
+      budget: What the stream declared before its first batch.
+      stages: Every stage's sums and bounds.
+      history: One entry for each batch.
+      class_counts: How many of all the examples have each class.
+      baseline: How always giving the best single answer does on them.
+      assumptions: What is taken on trust, in sentences.
+      files: The SHA-256 of every file of the stream's directory that the statement rests on.
     """
 
     format_version: int = FORMAT_VERSION
@@ -209,7 +235,7 @@ class StreamCertificate(BaseCertificate):
     budget: StreamBudget
     stages: tuple[StreamStage, ...] = ()
     history: tuple[Update, ...] = ()
-    assumptions: tuple[str, ...] = ASSUMPTIONS
+    assumptions: tuple[str, ...] = _STREAM_ASSUMPTIONS
     versions: dict[str, str] = dataclasses.field(default_factory=dict)
     files: dict[str, str] = dataclasses.field(default_factory=dict)
     claims: tuple[Claim, ...] = ()
@@ -220,12 +246,12 @@ class StreamCertificate(BaseCertificate):
 
     @classmethod
     def empty(cls, budget: StreamBudget) -> "StreamCertificate":
-        """The certificate before the first batch."""
+        """Returns the certificate of a stream that has had no batch yet."""
         check_instance("budget", budget, StreamBudget)
         return cls(
             delta=budget.delta,
             delta_mc=budget.delta_mc,
-            confidence=confidence_of(budget.delta, budget.delta_mc),
+            confidence=compute_confidence(budget.delta, budget.delta_mc),
             budget=budget,
         )
 
@@ -235,31 +261,50 @@ class StreamCertificate(BaseCertificate):
         return self.budget.classifier
 
     def guarantee(self, stage: int | None = None) -> str:
-        """What is certified of a stage, by default the best, in one sentence."""
+        """States what is certified of a stage, by default the best, in one sentence."""
         if not self.stages:
             return "The stream has had no batch yet, and certifies nothing."
-        t = stage_number(stage, self.best_stage, self.stages)
-        name, bound = classifier_name(t, self.classifier), self.stages[t - 1].tightest
-        return self._guarantee(name, bound)
+        t = resolve_stage(stage, self.best_stage, self.stages)
+        return self._state_guarantee(
+            name_stage_classifier(t, self.classifier), self.stages[t - 1].tightest
+        )
 
-    def _advice(self) -> Iterator[str]:
+    def _give_advice(self) -> Iterator[str]:
+        """Says which stage to deploy, and how the one deployed so far did on the newest batch."""
+        if not self.history:
+            return
+        newest = self.history[-1]
         if self.best_stage and not self.alarms:
-            batches, n = len(self.history), self.history[-1].n_seen
-            yield f"After batch {batches} and {n} examples, deploy stage {self.best_stage}."
-        if len(self.history) > 1 and (error := self.history[-1].error) is not None:
-            before, terms = self.history[-2], terms_of(self)
+            yield (
+                f"After batch {len(self.history)} and {newest.n_seen} examples, deploy stage "
+                f"{self.best_stage}."
+            )
+        if len(self.history) > 1 and newest.error is not None:
+            before = self.history[-2]
+            terms = get_terms(self)
             yield (
                 f"On the newest batch, stage {before.best_stage} had the {terms.measured} "
-                f"{terms.seen(error)}. Its bound before that was {terms.at_most(before.tightest)}."
+                f"{terms.format_mean(newest.error)}. Its bound before that was "
+                f"{terms.format_bound(before.tightest)}."
             )
 
-    def _own_columns(self) -> Rows:
-        return [("KL", "B_t", "held_out", "tightest", "test", "")] + [
-            (
+    def _tabulate_own_columns(self) -> Rows:
+        """Returns a stream's columns of the table of stages, the header first."""
+        rows: Rows = [("KL", "B_t", "held_out", "tightest", "test", "")]
+        for t, stage in enumerate(self.stages, 1):
+            if t == self.best_stage and not self.alarms:
+                status = "best"
+            elif stage.retired:
+                status = "retired"
+            else:
+                status = ""
+            row = (
                 f"{stage.kl:.1f}",
-                *map(rounded_up, (stage.bound, stage.held_out_bound, stage.tightest)),
-                table_cell(stage.test_error),
-                "best" if t == self.best_stage and not self.alarms else "retired" * stage.retired,
+                format_rounded_up(stage.bound),
+                format_rounded_up(stage.held_out_bound),
+                format_rounded_up(stage.tightest),
+                format_table_cell(stage.test_error),
+                status,
             )
-            for t, stage in enumerate(self.stages, 1)
-        ]
+            rows.append(row)
+        return rows

@@ -1,23 +1,18 @@
 """Picks the command, parses its flags, and turns a refusal into one line and an exit status."""
 
-import contextlib
 import gc
-import glob
 import importlib
-import os
-import pathlib
-import re
-import signal
 import sys
+import types
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from absl import flags
 
-from rpb_jax.base.errors import AlarmError, DoubtsError, RpbError, printable
-from rpb_jax.base.files import resolve_path
-from rpb_jax.cli import terminal
+from rpb_jax.base.errors import AlarmError, DoubtsError, RpbError, make_printable
+from rpb_jax.cli import compilation_cache, exit_status, help_text, process, terminal
+from rpb_jax.cli.flag_files import expand_flag_files
+from rpb_jax.cli.flags import define_flags
 
 # Each is a module of this package. It is imported only once Ctrl-C is handled.
 COMMANDS = (
@@ -32,16 +27,15 @@ COMMANDS = (
     "update",
     "report",
 )
-_HELP = {"-h", "--help", "-help", "help"}
-_REFUSED, _MISUSED = 1, 2
-_DAMAGED_PROGRAM = re.compile(r"Error reading persistent compilation cache entry for '(\w+)'")
+_HELP_FLAGS = {"-h", "--help", "-help"}
+_FULL_HELP_FLAGS = {"--helpfull", "-helpfull"}
 
 
 def run() -> None:
-    """The entry point of `rpb`."""
-    terminal.stop_at_once_on_ctrl_c()
-    terminal.guard_streams()
-    _cache_compilations()
+    """The entry point of `rpb`. It sets up the process, runs the command, and exits."""
+    process.stop_at_once_on_ctrl_c()
+    process.guard_standard_streams()
+    compilation_cache.enable_compilation_cache()
     # Importing and tracing make millions of objects that last, so looking for garbage seldom pays.
     gc.set_threshold(100_000)
     status = main(sys.argv[1:])
@@ -50,140 +44,89 @@ def run() -> None:
 
 
 def main(arguments: Sequence[str]) -> int:
-    """Runs one command and returns its exit status."""
+    """Runs one command and returns its exit status. A refusal is printed, and not raised."""
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             status = _run_command(arguments)
         sys.stdout.flush()
     except AlarmError as error:
-        return _fail(str(error), terminal.ALARM)
+        return _print_error(str(error), exit_status.ALARM)
     except DoubtsError as error:
         print(f"rpb: error: {error}", file=sys.stderr)  # Its lines are printable already.
-        return _REFUSED
+        return exit_status.REFUSED
+    except process.OutputLostError as error:
+        if isinstance(error.__cause__, BrokenPipeError):
+            # A reader such as `head` has gone on purpose, and needs no message.
+            return exit_status.REFUSED
+        return _print_error(str(error), exit_status.REFUSED)
     except RpbError as error:
-        # A reader such as `head` has gone on purpose, and needs no message.
-        is_quiet = isinstance(error.__cause__, BrokenPipeError)
-        return (
-            _REFUSED
-            if is_quiet and isinstance(error, terminal.OutputLostError)
-            else _fail(str(error), _REFUSED)
-        )
+        return _print_error(str(error), exit_status.REFUSED)
     except MemoryError:
-        return _fail("the memory ran out: use a part of the data, or a .npy file", _REFUSED)
+        message = "the memory ran out: use a part of the data, or a .npy file"
+        return _print_error(message, exit_status.REFUSED)
     except KeyboardInterrupt:
-        return _fail(terminal.INTERRUPTED_MESSAGE, terminal.INTERRUPTED)
+        return _print_error(process.INTERRUPTED_MESSAGE, exit_status.INTERRUPTED)
     except SystemExit as stop:
-        if stop.code != 128 + signal.SIGTERM:
+        if stop.code != exit_status.TERMINATED:
             raise
-        return _fail("terminated: the same command goes on from here", 128 + signal.SIGTERM)
+        message = "terminated: the same command goes on from here"
+        return _print_error(message, exit_status.TERMINATED)
     return status
 
 
-def flags_of(name: str) -> flags.FlagValues:
-    """A command's flags, not yet parsed."""
-    from rpb_jax.cli.flags import defined
-
-    return defined(_module(name).FLAGS)
+def import_command(name: str) -> types.ModuleType:
+    """The module of one of `COMMANDS`."""
+    return importlib.import_module(f"rpb_jax.cli.{name}")
 
 
 def _run_command(arguments: Sequence[str]) -> int:
-    if not arguments or arguments[0] in _HELP:
-        print(_overview())
-        return 0 if arguments else _MISUSED
-    name, *rest = arguments
+    """Prints the help that was asked for, or parses the flags and calls the command's `run`."""
+    if not arguments or arguments[0] in {"help", *_HELP_FLAGS, *_FULL_HELP_FLAGS}:
+        print(help_text.format_overview({name: import_command(name) for name in COMMANDS}))
+        return 0 if arguments else exit_status.MISUSED
+    name, *flag_arguments = arguments
     if name not in COMMANDS:
-        return _fail(f"there is no command {name!r}: choose from {', '.join(COMMANDS)}", _MISUSED)
-    values = flags_of(name)
-    if _HELP.intersection(rest) - {"help"}:
-        print(_help(name, values))
+        message = f"there is no command {name!r}: choose from {', '.join(COMMANDS)}"
+        return _print_error(message, exit_status.MISUSED)
+    if _FULL_HELP_FLAGS.intersection(flag_arguments):
+        print(help_text.format_full_help(name, import_command(name)))
+        return 0
+    if _HELP_FLAGS.intersection(flag_arguments):
+        print(help_text.format_help(name, import_command(name)))
         return 0
     try:
-        if extra := values([name, *_without_flag_files(rest)])[1:]:
-            raise flags.Error(f"unexpected argument {extra[0]!r}: flags look like --name=value")
+        given = _parse_flags(name, flag_arguments)
     except flags.Error as error:
-        return _fail(f"{error} (see `rpb {name} --help`)", _MISUSED)
+        return _print_error(f"{error} (see `rpb {name} --helpfull`)", exit_status.MISUSED)
     if name != "train":  # That one may have to find its other processes before JAX starts.
-        from rpb_jax.base.compiling import host_device
+        from rpb_jax.base.compiling import get_host_device
 
-        host_device()
-    with terminal.showing_what_is_read():
-        given = {n: value for n, value in values.flag_values_dict().items() if value is not None}
-        return _module(name).run(**given)
-
-
-def _without_flag_files(arguments: Iterable[str], above: tuple[str, ...] = ()) -> Iterator[str]:
-    """The arguments with the lines of each --flagfile, which absl reads in one encoding only."""
-    for argument in (arguments := iter(arguments)):
-        flag, has_value, name = argument.partition("=")
-        if flag not in ("--flagfile", "-flagfile"):
-            yield argument
-            continue
-        name = str(resolve_path(name if has_value else next(arguments, "")))
-        if not os.path.isfile(name):  # A pipe can be read only once; absl names an absent file.
-            yield f"--flagfile={name}"
-        elif name not in above:
-            yield from _without_flag_files(_flags_in(pathlib.Path(name)), (*above, name))
+        get_host_device()
+    with terminal.show_accounts_of_data():
+        return import_command(name).run(**given)
 
 
-def _flags_in(path: pathlib.Path) -> list[str]:
-    from rpb_jax.data import doubts, limits
-    from rpb_jax.data.messages import Notes
-    from rpb_jax.data.readers import files
-
-    try:
-        with open(path, "rb") as file:
-            text = b"".join(files.text(file, path, None, notes := Notes(), limits.MAX_LINE_BYTES))
-        doubts.refuse(notes.doubts, {})
-    except (RpbError, OSError) as error:
-        raise flags.Error(f"--flagfile={path} cannot be read: save it as UTF-8") from error
-    lines = text.decode().split("\n")
-    return [line.strip() for line in lines if line.strip() and not line.startswith(("#", "//"))]
+def _parse_flags(name: str, arguments: Sequence[str]) -> dict[str, object]:
+    """The command's flags that were given or have a default, with their values."""
+    values = define_flags(import_command(name).FLAGS)
+    _, *positional = values([name, *expand_flag_files(arguments)])
+    if positional:
+        raise flags.Error(f"unexpected argument {positional[0]!r}: flags look like --name=value")
+    return {flag: value for flag, value in values.flag_values_dict().items() if value is not None}
 
 
-def _module(command: str) -> Any:
-    return importlib.import_module(f"rpb_jax.cli.{command}")
-
-
-def _overview() -> str:
-    lines = [f"  rpb {name:<8} {_module(name).__doc__}" for name in COMMANDS]
-    head = "Train a classifier and certify its true error with Recursive PAC-Bayes."
-    return "\n".join([head, "", *lines, "", "`rpb COMMAND --help` lists a command's flags."])
-
-
-def _help(name: str, values: flags.FlagValues) -> str:
-    lines = [f"rpb {name}: {_module(name).__doc__}", ""]
-    for flag in (values[flag_name] for flag_name in values):
-        default = "" if flag.default in (None, False) else f" Default: {flag.default}."
-        text = flags.text_wrap(flag.help + default, 100, indent=" " * 6)
-        lines += [f"  --{flag.name}", text]
-    return "\n".join([*lines, "  --flagfile", "      A file of further flags, one on each line."])
-
-
-def _fail(message: str, status: int) -> int:
-    print(f"rpb: error: {printable(' '.join(message.split()))}", file=sys.stderr)
+def _print_error(message: str, status: int) -> int:
+    """Prints the message as one line on standard error, and passes the status on."""
+    print(f"rpb: error: {_as_one_line(message)}", file=sys.stderr)
     return status
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    if damaged := _DAMAGED_PROGRAM.match(str(message)):  # JAX would never replace it.
-        folder = pathlib.Path(os.environ.get("JAX_COMPILATION_CACHE_DIR", os.devnull))
-        for entry in folder.glob(f"{glob.escape(damaged[1])}-*-cache"):
-            with contextlib.suppress(OSError):
-                entry.unlink()
-    print(f"rpb: warning: {printable(' '.join(str(message).split()))}", file=sys.stderr)
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    """Takes the place of `warnings.showwarning`: one line, without a place in the source."""
+    compilation_cache.remove_damaged_program(str(message))
+    print(f"rpb: warning: {_as_one_line(str(message))}", file=sys.stderr)
 
 
-def _cache_compilations() -> None:
-    """Keeps compiled programs between commands, unless the user has configured JAX's cache."""
-    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
-        return
-    try:
-        home = os.environ.get("XDG_CACHE_HOME") or pathlib.Path.home() / ".cache"
-        cache = pathlib.Path(home, "rpb_jax", "compiled")
-        cache.mkdir(parents=True, exist_ok=True)
-    except (OSError, RuntimeError):
-        return
-    if os.access(cache, os.W_OK):
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache)
-        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.02")
+def _as_one_line(message: str) -> str:
+    return make_printable(" ".join(message.split()))

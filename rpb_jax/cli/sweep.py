@@ -3,55 +3,110 @@
 import csv
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import rpb_jax
 from rpb_jax.base.errors import RpbError
 from rpb_jax.base.records import to_json
-from rpb_jax.cli.flags import JSON, REPEATED, RUN, RUNS, TEXT, Flag, Flags, defined, run_setting
+from rpb_jax.cli.exit_status import choose_alarm_status
+from rpb_jax.cli.flags import (
+    REPEATED,
+    TEXT,
+    Flag,
+    FlagGroup,
+    Flags,
+    define_flags,
+)
 from rpb_jax.cli.progress_bar import ProgressBar
-from rpb_jax.cli.terminal import say, say_result, status_of
+from rpb_jax.cli.shared_flags import (
+    JSON,
+    RUN,
+    RUNS,
+    parse_run_setting,
+)
+from rpb_jax.cli.terminal import print_json, print_lines, print_text
+
+if TYPE_CHECKING:
+    from rpb_jax.reports.sweep import Sweep
 
 FLAGS: Flags = {
     **RUNS,
     "vary": Flag(
         REPEATED,
-        "NAME=A,B,C: a flag and its values. Repeat it to run all combinations of several. Where "
-        "the method is varied, a flag such as stages applies to the methods that take it.",
+        FlagGroup.SEEDS,
+        "Names a flag and the values to run, as in stages=2,4,6; a value with commas stands in "
+        "quotes. Repeat it to run all combinations. Where the method is varied, a flag such as "
+        "--stages applies to the methods that take it.",
     ),
-    "shard": Flag(TEXT, "I/N runs every Nth run, from the Ith on and counting from 0.", "0/1"),
+    "shard": Flag(
+        TEXT,
+        FlagGroup.SEEDS,
+        "Runs only a part of the sweep: I/N is every Nth run, from the Ith on and counting from "
+        "0. Shards may share one directory.",
+        default="0/1",
+    ),
     **JSON,
 }
+MAIN_FLAGS = (
+    "workdir",
+    "dataset",
+    "vary",
+    "seeds",
+    "label_column",
+    "preset",
+    "method",
+    "model",
+    "stages",
+    "confidence",
+)
 
 
 def run(dataset: str, json: bool, vary: Sequence[str] = (), **given: Any) -> int:
+    """Runs the sweep, and prints its table and its best run."""
+    fixed = set(given)
+    if dataset != FLAGS["dataset"].default:
+        fixed.add("dataset")
     varied: dict[str, list[Any]] = {}
-    taken = {*given, *["dataset"] * (dataset != FLAGS["dataset"].default)}
-    for name, choices in map(_varied, vary):
-        if varied.setdefault(name, choices) is not choices or name in taken:
+    for text in vary:
+        name, values = _parse_vary_flag(text)
+        if name in varied or name in fixed:
             raise RpbError(f"--{name} is varied, and given once more: leave one of them out")
+        varied[name] = values
     if "seed" in varied and "seeds" in given:
         raise RpbError("--seeds varies the seed already: leave one of them out")
-    settings = {name: run_setting(name, value) for name, value in given.items()}
+    settings = {name: parse_run_setting(name, value) for name, value in given.items()}
+
     with ProgressBar() as progress:
-        found = rpb_jax.sweep(dataset, vary=varied, progress=progress, **settings)
-    say(progress.summary(), f"The results are in {found.workdir}.", "", file=sys.stderr)
-    rows = [vars(row) | {"folder": str(row.folder), "status": row.status} for row in found.rows]
-    best = found.best and {**found.best._asdict(), "row": found.rows.index(found.best.row)}
-    say_result(to_json({"rows": rows, "best": best}) if json else str(found), as_json=json)
-    if all(row.reason for row in found.rows):
+        sweep = rpb_jax.sweep(dataset, vary=varied, progress=progress, **settings)
+    where = f"The results are in {sweep.workdir}."
+    print_lines(progress.summarize_time(), where, "", file=sys.stderr)
+    if json:
+        print_json(_format_sweep_json(sweep))
+    else:
+        print_text(str(sweep))
+    if all(row.reason for row in sweep.rows):
         raise RpbError("every run failed")
-    return status_of(row.certificate for row in found.rows if row.certificate)
+    return choose_alarm_status(row.certificate for row in sweep.rows if row.certificate)
 
 
-def _varied(text: str) -> tuple[str, list[Any]]:
+def _parse_vary_flag(text: str) -> tuple[str, list[Any]]:
     """The flag that one `--vary` names, and its values. A value with commas stands in quotes."""
     name, _, listed = text.partition("=")
-    if (name := name.strip().removeprefix("--")) not in ("dataset", *RUN) or not listed:
+    name = name.strip().removeprefix("--")
+    if name not in ("dataset", *RUN) or not listed:
         raise RpbError(f"--vary={text} must name a flag of a run and values, as in stages=2,4,6")
-    parser = defined({name: FLAGS[name]})[name].parser
+    parser = define_flags({name: FLAGS[name]})[name].parser
     try:
-        texts = next(csv.reader([listed], skipinitialspace=True, strict=True))
-        return name, [run_setting(name, parser.parse(each)) for each in texts]
+        values = next(csv.reader([listed], skipinitialspace=True, strict=True))
+        return name, [parse_run_setting(name, parser.parse(value)) for value in values]
     except (csv.Error, ValueError) as error:
         raise RpbError(f"--vary={text} has a value that --{name} does not take ({error})") from None
+
+
+def _format_sweep_json(sweep: "Sweep") -> str:
+    """Every run under "rows"; and under "best" the index of the best, with its certificate."""
+    rows = [vars(row) | {"folder": str(row.folder), "status": row.status} for row in sweep.rows]
+    best = None
+    if sweep.best is not None:
+        best = {"row": sweep.rows.index(sweep.best.row), "certificate": sweep.best.certificate}
+    return to_json({"rows": rows, "best": best})

@@ -1,179 +1,133 @@
-"""The process around a command: what it prints, Ctrl-C, and streams that are closed or full."""
+"""What the commands print: lines, JSON, certificates, and the accounts of the data they read."""
 
 import contextlib
 import dataclasses
 import logging
-import os
 import re
-import signal
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TextIO
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TextIO
 
-from rpb_jax.base import files
-from rpb_jax.base.errors import RpbError, printable
+from rpb_jax.base.errors import make_printable
 
-ALARM = 3
-INTERRUPTED = 130
-_STATUS_OF_VERDICT = {"not_worse": 0, "worse": 3, "undecided": 4}
-INTERRUPTED_MESSAGE = "interrupted: the same command goes on from here"
+if TYPE_CHECKING:
+    from rpb_jax.certificates.asking import Aim
+    from rpb_jax.certificates.base_certificate import BaseCertificate
 
 
-class OutputLostError(RpbError):
-    """Standard output cannot be written."""
+def print_lines(*lines: object, file: TextIO | None = None) -> None:
+    """Prints each on its own line. No name from the user's data can steer the terminal."""
+    print(*(make_printable(str(line)) for line in lines), sep="\n", file=file, flush=True)
 
 
-def status_of(certificates: Iterable[Any]) -> int:
-    """The exit status of a command that has met these certificates."""
-    return ALARM if any(certificate.alarms for certificate in certificates) else 0
+def print_text(text: str) -> None:
+    """Prints a text of several lines, as safely as `print_lines`."""
+    print_lines(*text.split("\n"))
 
 
-def status_of_verdict(certificate: Any) -> int:
-    """The exit status that gates a release: 0 only if the new model is not worse."""
-    return status_of([certificate]) or _STATUS_OF_VERDICT[certificate.verdict]
+def print_json(text: str) -> None:
+    """Prints JSON, with JSON's own escapes for the characters that could steer a terminal."""
+
+    def escape(match: re.Match[str]) -> str:
+        character = match[0]
+        return character if make_printable(character) == character else f"\\u{ord(character):04x}"
+
+    print_text(re.sub(r"[^\n -~]", escape, text).rstrip())
 
 
-def say(*lines: object, file: TextIO | None = None) -> None:
-    """Prints lines, in which no name from the user's data can steer the terminal."""
-    print(*(printable(str(line)) for line in lines), sep="\n", file=file, flush=True)
+def print_certificate(
+    certificate: "BaseCertificate", target: "Aim | None" = None, *, as_json: bool
+) -> None:
+    """Prints the table of bounds and the sentences that sum it up; or the JSON alone.
 
-
-def say_result(text: str, *, as_json: bool) -> None:
-    """Prints lines of text; or JSON, with escapes for the control characters that it may hold."""
-
-    def escaped(match: re.Match[str]) -> str:
-        return match[0] if printable(match[0]) == match[0] else f"\\u{ord(match[0]):04x}"
-
-    say(*(re.sub(r"[^\n -~]", escaped, text).rstrip() if as_json else text).split("\n"))
-
-
-def show(certificate: Any, *, as_json: bool) -> None:
-    """Prints the table, any remark, and last the guarantee; or the certificate's JSON alone."""
-    from rpb_jax.certificates.base_certificate import closing_words, stage_table, units_note
+    `target` is the claim that the run's threshold was moved for, such as a recall of 80%. If it was
+    met, that is said first.
+    """
+    from rpb_jax.certificates.base_certificate import (
+        closing_words,
+        state_met_target,
+        state_table_units,
+        tabulate_certificate,
+    )
+    from rpb_jax.reports.table_formats import align_columns
 
     if as_json:
-        say_result(certificate.to_json(), as_json=True)
+        print_json(certificate.to_json())
         return
-    rows = stage_table(certificate)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.rjust, row, widths)).rstrip() for row in rows]
-    lines += units_note(certificate)
-    if mean_network := getattr(certificate, "mean_network", None):
+    met_target = state_met_target(certificate, target)
+    lines = [*met_target, ""] if met_target else []
+    lines += align_columns(tabulate_certificate(certificate), str.rjust)
+    lines += state_table_units(certificate)
+    mean_network = getattr(certificate, "mean_network", None)
+    if mean_network is not None:
         lines += ["", mean_network.statement()]
-    say(*lines, "", *closing_words(certificate))
+    if not lines or lines[-1] != "":
+        lines.append("")
+    lines += [line for line in closing_words(certificate, target) if line not in met_target]
+    print_lines(*lines)
 
 
 @contextlib.contextmanager
-def showing_what_is_read() -> Iterator[None]:
-    """Prints the library's accounts of data on standard error; once, if several seeds share one.
+def show_accounts_of_data() -> Iterator[None]:
+    """While it lasts, prints what the library says it has read on standard error, each text once.
 
-    A person sees them at once. A log gets them when training starts, or else just before the
-    result, so that there a refusal stays one line.
+    An account is one such text, on a file's rows and columns. A person at a terminal sees it at
+    once. A log gets it when training starts, or else just before the result, so that there a
+    refusal stays one line.
     """
-    from rpb_jax.data.inspection import LOG
+    from rpb_jax.data.readings import LOG
 
-    was_shown: dict[str, bool] = {}
-
-    def show() -> None:
-        for text in [text for text in was_shown if not was_shown[text]]:
-            was_shown[text] = True
-            say(*text.split("\n"), file=sys.stderr)
-
-    def hear(record: logging.LogRecord) -> bool:
-        was_shown.setdefault(record.getMessage(), False)
-        if sys.stderr.isatty():
-            show()
-        return False
-
+    accounts = _AccountsOfData()
     level = LOG.level
     LOG.setLevel(logging.DEBUG)
-    LOG.addFilter(hear)
+    LOG.addFilter(accounts.intercept)
     try:
-        with contextlib.redirect_stdout(_Preceded(sys.stdout, show)):  # type: ignore[type-var]
+        stdout = _StreamWithHook(sys.stdout, before_write=accounts.print_waiting)
+        with contextlib.redirect_stdout(stdout):  # type: ignore[type-var]
             yield
     finally:
-        LOG.removeFilter(hear)
+        LOG.removeFilter(accounts.intercept)
         LOG.setLevel(level)
 
 
-def show_waiting_accounts() -> None:
-    """Prints the accounts that `showing_what_is_read` has held back."""
-    if isinstance(sys.stdout, _Preceded):
-        sys.stdout.first()
+def print_waiting_accounts() -> None:
+    """Prints the texts on the data read that `show_accounts_of_data` has held back."""
+    if isinstance(sys.stdout, _StreamWithHook):
+        sys.stdout.before_write()
 
 
-def stop_at_once_on_ctrl_c() -> None:
-    """Has Ctrl-C end the process wherever it is. All files are safe against that.
+class _AccountsOfData:
+    """The different texts that the library has logged, and how many of them were printed."""
 
-    A `KeyboardInterrupt` would be swallowed when it is raised in an import, a finalizer or a
-    callback of the garbage collector, which is where JAX spends its first seconds.
-    """
+    def __init__(self) -> None:
+        self._texts: list[str] = []
+        self._printed = 0
 
-    def stop(*_: Any) -> None:
-        files.remove_unfinished()
-        with contextlib.suppress(OSError):
-            os.write(2, f"\nrpb: error: {INTERRUPTED_MESSAGE}\n".encode())
-        os._exit(INTERRUPTED)
+    def intercept(self, record: logging.LogRecord) -> bool:
+        """A logging filter that keeps the text, and lets no handler have it."""
+        if record.getMessage() not in self._texts:
+            self._texts.append(record.getMessage())
+        if sys.stderr.isatty():
+            self.print_waiting()
+        return False
 
-    # A background job ignores the signal, and should go on doing so.
-    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
-        signal.signal(signal.SIGINT, stop)
-
-
-def guard_streams() -> None:
-    """Makes lost messages harmless, and a lost result an error with a cause."""
-    for descriptor in range(3):
-        try:
-            os.fstat(descriptor)
-        except OSError:
-            # Otherwise the next file to be opened would get this number, and stray output with it.
-            os.open(os.devnull, os.O_RDWR)
-    sys.stdout = _Guarded(sys.stdout, is_result=True)  # type: ignore[assignment]
-    sys.stderr = _Guarded(sys.stderr, is_result=False)  # type: ignore[assignment]
+    def print_waiting(self) -> None:
+        waiting = self._texts[self._printed :]
+        self._printed = len(self._texts)
+        for text in waiting:
+            print_lines(*text.split("\n"), file=sys.stderr)
 
 
 @dataclasses.dataclass
-class _Preceded:
-    """A stream that calls `first` before each write."""
+class _StreamWithHook:
+    """Wraps a stream, and calls `before_write` each time that it is written to."""
 
     stream: TextIO
-    first: Callable[[], None]
+    before_write: Callable[[], None]
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stream, name)
 
     def write(self, text: str) -> int:
-        self.first()
+        self.before_write()
         return self.stream.write(text)
-
-
-class _Guarded:
-    """A standard stream. Once writing has failed, all that follows is dropped."""
-
-    def __init__(self, stream: TextIO | None, *, is_result: bool) -> None:
-        self._stream = stream or open(os.devnull, "w")  # noqa: SIM115 (open until the exit)
-        self._is_result = is_result
-        # A user's label or a Greek letter must not end a run on a terminal that lacks it.
-        self._stream.reconfigure(errors="backslashreplace")  # type: ignore[attr-defined]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-    def write(self, text: str) -> int:
-        self._attempt(self._stream.write, text)
-        return len(text)
-
-    def flush(self) -> None:
-        self._attempt(self._stream.flush)
-
-    def _attempt(self, action: Any, *arguments: str) -> None:
-        try:
-            action(*arguments)
-        except OSError as error:
-            # Python flushes once more at the exit, which must not fail again.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
-            if self._is_result:
-                raise OutputLostError(
-                    f"cannot print the result ({error.strerror}). Nothing is lost: the same "
-                    "command shows it again"
-                ) from error

@@ -4,41 +4,40 @@ import dataclasses
 import os
 import pathlib
 from collections.abc import Mapping
-from typing import Any
-
-import numpy as np
+from typing import Any, Unpack
 
 from rpb_jax.base import files
 from rpb_jax.base.errors import AlarmError, RpbError
-from rpb_jax.certificates.base_certificate import missed_aims
-from rpb_jax.commands.serving import open_trained, read_inputs
-from rpb_jax.data import Encoder, Reading, inspection, roles
-from rpb_jax.data.encoding import anonymity
-from rpb_jax.data.encoding.anonymity import FEWEST_HOLDERS
-from rpb_jax.data.encoding.categories import CategoricalFeature
-from rpb_jax.data.encoding.tables import TableEncoding
+from rpb_jax.certificates.base_certificate import closing_words, state_met_target, state_missed_aims
+from rpb_jax.commands.serving import open_trained, read_inputs_file
+from rpb_jax.data import Encoder, Reading, readings
 from rpb_jax.data.inputs import Inputs
-from rpb_jax.data.spelling import column_key
+from rpb_jax.data.read_keywords import ReadKeywords
+from rpb_jax.data.spelling import make_column_key
 from rpb_jax.data.table import Table
+from rpb_jax.engine.keywords import ModelLike
 from rpb_jax.engine.predicting import Predictor
 from rpb_jax.engine.stages import FixedNetwork
-from rpb_jax.exporting import PRODUCER, refusal
+from rpb_jax.exporting import PRODUCER, make_export_error
+from rpb_jax.exporting.rare_values import check_holds_no_rare_value
 from rpb_jax.run import Run
 from rpb_jax.store import sweeps
+from rpb_jax.store.targets import find_run_target
 from rpb_jax.training.losses import reads_best_class_only
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Export:
-    """A file that was written, and how it compared with `predict`.
+    """What `export` returns: the file that was written, and how it compared with `predict`.
 
     Attributes:
       path: The file.
       inputs: The names of its inputs.
-      outputs: Those of its outputs. The first is the prediction.
+      outputs: The names of its outputs. The first is the prediction.
       rows: How many of the user's rows it was tried on.
-      made_up_rows: How many made-up ones.
-      near_ties: On how many of all those rounding changed a label, an abstention or a set.
+      made_up_rows: How many made-up rows it was tried on.
+      near_ties: On how many of all those rows rounding changed a label, an abstention or a set.
+      met_target: The claim that meets the run's target, in words; None if no target was met.
       missed_aims: What the certificate says of each aim that was missed.
       public_columns: The columns whose values the file may hold however rare they are.
     """
@@ -49,121 +48,120 @@ class Export:
     rows: int
     made_up_rows: int
     near_ties: int
+    met_target: str | None = None
     missed_aims: tuple[str, ...] = ()
     public_columns: tuple[str, ...] = ()
 
 
 def export(
-    certified: Any,
+    certified: Predictor | str | os.PathLike[str],
     output: str | os.PathLike[str],
     data: Any = None,
-    model: Any = None,
+    model: ModelLike | None = None,
     *,
     overwrite: bool = False,
-    **options: Any,
+    **options: Unpack[ReadKeywords],
 ) -> Export:
     """Writes the certified classifier as one ONNX file, with its encoder and its certificate.
 
-    The file is run against `predict` first, and is refused if they differ by more than rounding.
-    It is refused too if the certificate holds an alarm. It keeps no cell of `data`.
+    It needs the extra `onnx`. For a table, the file has an input under each column's own name:
+    numbers as doubles with NaN for a missing value, dates likewise as seconds since 1970 in UTC,
+    and categories as strings with "" for a missing value. For an array it has `x`, as doubles.
+    Its outputs are `label`, `probabilities`, and any `answered` and `label_set`; for a regression
+    `prediction` and any `interval`; and last the network's `outputs`. An output whose name a
+    column has taken gains "_". Its metadata hold the `guarantee` in words and, as JSON, the
+    `certificate`, the `classes`, a description of the `inputs`, and any `public_columns`.
+
+    The file reads a category as `predict` does: in any case, with stray spaces, and with accents
+    in either Unicode form. Where it cannot be sure to, as with invisible marks, ligatures or
+    unusual numerals, its call fails with a message that names the column. It also fails on pixels
+    of another scale. It holds no cell of `data`, and no rare value outside the public columns.
 
     Args:
-      certified: A `Run` or a `Stream` with one fixed network, or its directory.
+      certified: A `Run` or a `Stream` with one fixed network, or its directory. A model of your
+        own may have dense layers, convolutions, pooling, normalization, attention, embeddings and
+        the usual activations.
       output: The file, whose name ends in .onnx. An earlier export is replaced.
       data: Inputs to try it on, beside made-up ones: a file, or anything that `predict` takes.
       model: The model of a directory, unless that is a built-in model.
       overwrite: Replaces `output` whatever it holds.
-      **options: Further options for reading the file of inputs.
+      **options: Options for reading the file of inputs, as for `data.load_inputs`.
+
+    Raises:
+      AlarmError: If the certificate holds an alarm.
+      RpbError: If the file, which is run against `predict` first, differs from it by more than
+        about a thousandth of the outputs' spread. Also for a randomized classifier, a backbone,
+        hashed text, picture files, a model with several inputs, and a classifier's loss of your
+        own: serve those with `predict`.
     """
     try:
-        from rpb_jax.exporting import trying
+        from rpb_jax.exporting.trial import build_and_try
     except ImportError as error:
         raise RpbError("exporting needs the extra `onnx`: pip install 'rpb_jax[onnx]'") from error
-    path = _checked_output(output, overwrite)
-    trained = open_trained(certified, model)
-    if isinstance(trained, Run) and trained.workdir is not None:
-        records = trained.manifest, trained.evidence, trained.certificate
-        trained = dataclasses.replace(
-            trained, certificate=sweeps.paid_for(trained.workdir, *records)
-        )
-    reading = trained.reading
+    path = _resolve_onnx_path(output, overwrite)
+    trained = _pay_for_being_picked(open_trained(certified, model))
     _check_exportable(trained)
-    given = _given_rows(trained.encoder, data, options)
-    _check_holds_no_rare_value(trained, given)
-    tried = trying.build_and_try(trained, _column_names(reading, given), given)
-    with files.replacing(path) as file:
+    user_rows = _read_user_rows(trained.encoder, data, options)
+    check_holds_no_rare_value(trained, user_rows)
+    certificate = trained.certificate
+    target = None
+    if isinstance(trained, Run):
+        target = find_run_target(trained.manifest, certificate.classes)
+    guarantee = "\n".join(closing_words(certificate, target))
+    input_names = _choose_input_names(trained.reading, user_rows)
+    tried = build_and_try(trained, input_names, guarantee, user_rows)
+    with files.open_replacement(path) as file:
         file.write(tried.content)
     return Export(
         path=path,
         inputs=tried.inputs,
         outputs=tried.outputs,
-        rows=0 if given is None else len(given),
+        rows=0 if user_rows is None else len(user_rows),
         made_up_rows=tried.made_up_rows,
         near_ties=tried.near_ties,
-        missed_aims=tuple(missed_aims(trained.certificate)),
+        met_target=" ".join(state_met_target(certificate, target)) or None,
+        missed_aims=tuple(state_missed_aims(certificate)),
         public_columns=trained.encoder.public_columns,
     )
 
 
-def _check_holds_no_rare_value(trained: Predictor, given: Inputs | None) -> None:
-    """Refuses an encoder from before the rule on rare values, unless it is shown to keep it."""
-    encoding = trained.encoder._encoding
-    if trained.encoder.is_anonymous or not isinstance(encoding, TableEncoding):
-        return
-    group_column = trained.certificate.unit
-    for statistic in encoding.statistics:
-        # Its counts are of rows, and say nothing of groups.
-        if group_column is not None or statistic.fewest_rows < FEWEST_HOLDERS:
-            raise _rare_values_error(statistic.columns[0], "train again in a new directory")
-    for feature in encoding.features:
-        if not isinstance(feature, CategoricalFeature) or not feature.categories:
-            continue
-        if not _are_all_common(feature, given, group_column):
-            holders = "rows" if group_column is None else "groups"
-            raise _rare_values_error(
-                feature.name,
-                f"show with --dataset that {FEWEST_HOLDERS} {holders} have each of its "
-                "categories, or train again in a new directory",
-            )
+def _resolve_onnx_path(output: str | os.PathLike[str], overwrite: bool) -> pathlib.Path:
+    """The path to write to. Without `overwrite`, it may hold nothing but an earlier export."""
+    path = files.resolve_path(output, "--output")
+    if path.suffix.lower() != ".onnx":
+        raise RpbError(f"--output must be a path that ends in .onnx, not {output!r}")
+    if not overwrite:
+        names_producer_early = rb"\A.{0,24}" + PRODUCER.encode()
+        files.check_replaceable(path, names_producer_early, "an earlier export", "pass --overwrite")
+    return path
 
 
-def _are_all_common(
-    feature: CategoricalFeature, given: Inputs | None, group_column: str | None
-) -> bool:
-    """Whether enough of the given rows, or of their groups, have each of a column's categories."""
-    if not isinstance(given, Table):
-        return False
-    rows = np.arange(len(given))
-    if group_column is None:
-        units = rows
-    elif column_key(group_column) in given.raw.by_key:
-        units = roles.groups_in(given.raw, column_key(group_column)).codes
-    else:
-        return False
-    slots = feature.codes(given.columns[feature.name], rows)
-    return set(anonymity.common(slots, units)) >= set(range(len(feature.categories)))
-
-
-def _rare_values_error(column: str, fix: str) -> RpbError:
-    return RpbError(
-        "the run cannot be exported, since an earlier release may have stored rare values of the "
-        f"column {column!r}, which can name single people: {fix}"
+def _pay_for_being_picked(trained: Predictor) -> Predictor:
+    """Gives a run of a sweep the certificate that holds although it was picked from several."""
+    if not isinstance(trained, Run) or trained.workdir is None:
+        return trained
+    certificate = sweeps.certify_as_picked(
+        trained.workdir, trained.manifest, trained.evidence, trained.certificate
     )
+    return dataclasses.replace(trained, certificate=certificate)
 
 
 def _check_exportable(trained: Predictor) -> None:
-    for alarm in trained.certificate.alarms:
-        raise AlarmError(f"nothing was exported, since the certificate holds an alarm. {alarm}")
-    encoder, loss = trained.encoder, trained.certificate.loss
-    if not isinstance(trained._classifier(None), FixedNetwork):
+    """Refuses a contradicted certificate, and a classifier that no ONNX file can stand for."""
+    alarms = trained.certificate.alarms
+    if alarms:
+        raise AlarmError(f"nothing was exported, since the certificate holds an alarm. {alarms[0]}")
+    if not isinstance(trained._get_classifier(stage=None), FixedNetwork):
         raise RpbError(
             "a randomized classifier cannot be exported, since it needs fresh weights for every "
             "row: train with --method=holdout or --classifier=single"
         )
+    encoder = trained.encoder
     if encoder.packing is not None:
-        raise refusal("its model takes several inputs")
+        raise make_export_error("its model takes several inputs")
+    loss = trained.certificate.loss
     if encoder.classes is not None and not reads_best_class_only(loss):
-        raise refusal(f"the loss {loss!r} may decide in a way of its own")
+        raise make_export_error(f"the loss {loss!r} may decide in a way of its own")
     if encoder.mapping is not None:
         raise RpbError(
             "the run cannot be exported, since ONNX cannot hold its features exactly "
@@ -172,28 +170,27 @@ def _check_exportable(trained: Predictor) -> None:
         )
 
 
-def _given_rows(encoder: Encoder, data: Any, options: Mapping[str, Any]) -> Inputs | None:
-    if not isinstance(data, str | os.PathLike):
-        for name in options:
-            raise RpbError(f"--{name} is for reading a file of rows, which needs --dataset")
-        return None if data is None else encoder.read(data)
-    x, reading = read_inputs(data, encoder, options)
-    inspection.announced(reading)
-    return x
+def _read_user_rows(encoder: Encoder, data: Any, options: Mapping[str, Any]) -> Inputs | None:
+    """The inputs that the user gave to try the file on, as the encoder reads them; or None."""
+    if isinstance(data, str | os.PathLike):
+        x, reading = read_inputs_file(data, encoder, options)
+        readings.log_reading(reading)
+        return x
+    if options:
+        name = next(iter(options))
+        raise RpbError(f"--{name} is for reading a file of rows, which needs --dataset")
+    return None if data is None else encoder.read(data)
 
 
-def _column_names(reading: Reading | None, given: Inputs | None) -> dict[str, str]:
-    """By key, the columns as the training data spelled them; or else as the given rows do."""
-    names = list(given.raw.names) if isinstance(given, Table) else []
-    names += [name for some in (reading.columns.values() if reading else ()) for name in some]
-    return {column_key(name): name for name in names}
+def _choose_input_names(training: Reading | None, user_rows: Inputs | None) -> dict[str, str]:
+    """By key, each column's name as the training data spelled it, or else as the user's rows do.
 
-
-def _checked_output(output: Any, overwrite: bool) -> pathlib.Path:
-    path = files.resolve_path(output, "--output")
-    if path.suffix.lower() != ".onnx":
-        raise RpbError(f"--output must be a path that ends in .onnx, not {output!r}")
-    if not overwrite:
-        mark = rb"\A.{0,24}" + PRODUCER.encode()
-        files.check_replaceable(path, mark, "an earlier export", "pass --overwrite")
-    return path
+    `training` is the stored account of how the training data were read, which older runs lack. A
+    key is a column's name in the normal form by which names are compared.
+    """
+    names = list(user_rows.raw.names) if isinstance(user_rows, Table) else []
+    if training is not None:
+        for names_of_one_kind in training.columns.values():
+            names += names_of_one_kind
+    # Of two spellings, the later wins.
+    return {make_column_key(name): name for name in names}

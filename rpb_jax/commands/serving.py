@@ -6,34 +6,45 @@ from typing import Any
 
 from rpb_jax.base.errors import RpbError
 from rpb_jax.base.files import resolve_path
-from rpb_jax.data import Encoder, Reading, inspection
+from rpb_jax.data import Encoder, Reading, readings
 from rpb_jax.data.inputs import Inputs
 from rpb_jax.data.readers import sources
+from rpb_jax.engine.keywords import BackboneLike, FeatureMapLike, ModelLike
 from rpb_jax.engine.predicting import Predictor
 from rpb_jax.run import load_run
 from rpb_jax.store import streams
-from rpb_jax.store.directory import Directory, Kind
+from rpb_jax.store.directory import Directory, DirectoryKind
 
 
 def open_trained(
-    source: Any, model: Any = None, *, feature_map: Any = None, backbone: Any = None
+    source: Predictor | str | os.PathLike[str],
+    model: ModelLike | None = None,
+    *,
+    feature_map: FeatureMapLike | None = None,
+    backbone: BackboneLike | None = None,
 ) -> Predictor:
-    """The `Run` or `Stream` itself, or that of a directory. `load_run` has the other arguments."""
+    """Opens the run or the stream in a directory, or passes on one that is in memory already.
+
+    The other arguments are those of `load_run`, and only for a directory. A stream that has had
+    no batch is refused, since it cannot predict.
+    """
     if isinstance(source, Predictor):
         if any(given is not None for given in (model, feature_map, backbone)):
             raise RpbError("a run in memory has its model and its feature map: leave them out")
         trained = source
+    elif Directory.at(source).kind is DirectoryKind.STREAM:
+        trained = streams.load(source, model, feature_map=feature_map, backbone=backbone)
     else:
-        load = streams.load if Directory.at(source).kind is Kind.STREAM else load_run
-        trained = load(source, model, feature_map=feature_map, backbone=backbone)
+        trained = load_run(source, model, feature_map=feature_map, backbone=backbone)
     if trained.encoder is None:
         raise RpbError("the stream has had no batch yet: run `rpb update` first")
     return trained
 
 
-def read_inputs(
-    path: str | os.PathLike, encoder: Encoder, options: Mapping[str, Any]
+def read_inputs_file(
+    path: str | os.PathLike[str], encoder: Encoder, options: Mapping[str, Any]
 ) -> tuple[Inputs, Reading]:
-    """What the encoder uses of a file, and the account of it."""
-    x = encoder.read(sources.read_inputs(path, options, encoder))
-    return x, inspection.of_inputs(resolve_path(path).absolute().name, x, encoder)
+    """Reads the inputs that the encoder needs from a file, with an account of how it was read."""
+    x = encoder.read(sources.read_source_inputs(path, options, encoder))
+    file_name = resolve_path(path).absolute().name
+    return x, readings.make_reading_of_inputs(file_name, x, encoder)

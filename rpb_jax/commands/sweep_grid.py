@@ -6,15 +6,13 @@ from typing import Any, NamedTuple
 
 from rpb_jax.base.errors import RpbError
 from rpb_jax.engine import inputs
-from rpb_jax.engine.config import method_takes
-from rpb_jax.store.sweeps import as_text, is_plain
+from rpb_jax.engine.config import is_taken_by_method
+from rpb_jax.store.sweeps import format_setting, is_plain_setting
 
-Settings = Mapping[str, Any]
-
-_NO_SETTINGS = (*inputs.PROCESS_OPTIONS, "workdir", "progress", "seeds", "data")
+_NOT_SETTINGS_OF_RUNS = (*inputs.PROCESS_OPTIONS, "workdir", "progress", "seeds", "data")
 
 
-class Choice(NamedTuple):
+class SweepCell(NamedTuple):
     """One cell of the grid.
 
     Attributes:
@@ -26,74 +24,88 @@ class Choice(NamedTuple):
     shared: dict[str, Any]
 
 
-def list_choices(vary: object, shared: Settings) -> list[Choice]:
-    """The cells of the grid. Where the method is varied, each gets only the settings that it takes.
+def list_sweep_cells(vary: object, shared: Mapping[str, Any]) -> list[SweepCell]:
+    """Lists the cells of the grid from `vary`, a dict of lists or a list of dicts.
 
-    A setting that none of the methods takes is kept, so that it is refused like any other mistake.
-    So is one that a list of settings gives to a method in so many words.
+    Where the method is varied, each cell gets only those `shared` settings that its method takes. A
+    setting that none of the methods takes is kept, so that it is refused like any other mistake. So
+    is one that a list of dicts gives to a method explicitly.
     """
-    if isinstance(vary, Mapping):
-        cells = _combine(vary)
-    elif isinstance(vary, list | tuple) and vary and all(isinstance(c, Mapping) for c in vary):
-        cells = [dict(cell) for cell in vary]
-    else:
-        raise RpbError(f"vary must be a dict of lists or a list of dicts, not {vary!r}")
-    _check_names({name for cell in cells for name in cell}, shared)
-
-    methods = [_find_method(cell) for cell in cells]
-    choices = []
-    for cell, method in zip(cells, methods, strict=True):
+    variations = _list_variations(vary)
+    _check_sweep_names({name for varied in variations for name in varied}, shared)
+    methods = [_find_cell_method(varied) for varied in variations]
+    cells = []
+    for varied, method in zip(variations, methods, strict=True):
         applicable = {
             name: value
             for name, value in shared.items()
             if not _is_for_other_methods(name, [value], method, methods)
         }
-        choices.append(Choice(cell, applicable))
-    return choices
+        cells.append(SweepCell(varied, applicable))
+    return cells
 
 
-def describe_choices(choices: Sequence[Choice]) -> list[dict[str, str]]:
-    """The varied settings but the seed, as texts. Objects that read alike are numbered in order."""
-    alike: dict[tuple[str, str], list[int]] = {}
+def describe_cells(cells: Sequence[SweepCell]) -> list[dict[str, str]]:
+    """Returns each cell's varied settings as texts, without the seed.
+
+    Different objects that read alike, such as two lambdas, get " (2)", " (3)" and so on.
+    """
+    ids_by_text: dict[tuple[str, str], list[int]] = {}
 
     def describe(name: str, value: object) -> str:
-        text = as_text(value)
-        if is_plain(value):
+        """Returns a value's text, with a number if an earlier object had the same text."""
+        text = format_setting(value)
+        if is_plain_setting(value):
             return text
-        seen = alike.setdefault((name, text), [])
+        seen = ids_by_text.setdefault((name, text), [])
         if id(value) not in seen:
             seen.append(id(value))
         number = seen.index(id(value)) + 1
         return text if number == 1 else f"{text} ({number})"
 
     return [
-        {name: describe(name, value) for name, value in choice.varied.items() if name != "seed"}
-        for choice in choices
+        {name: describe(name, value) for name, value in cell.varied.items() if name != "seed"}
+        for cell in cells
     ]
 
 
-def _combine(vary: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """All combinations of the values. A method runs once for all values that it has no use for."""
+def _list_variations(vary: object) -> list[dict[str, Any]]:
+    """Lists each cell's own settings, from either form of `vary`."""
+    if isinstance(vary, Mapping):
+        return _combine_varied_values(vary)
+    if isinstance(vary, list | tuple) and vary and all(isinstance(each, Mapping) for each in vary):
+        return [dict(each) for each in vary]
+    raise RpbError(f"vary must be a dict of lists or a list of dicts, not {vary!r}")
+
+
+def _combine_varied_values(vary: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Lists all combinations of the values.
+
+    A method that has no use for a setting gets one cell without it, and not one for each value.
+    """
     for name, values in vary.items():
-        if isinstance(values, str) or not hasattr(values, "__len__") or not len(values):
+        is_list = hasattr(values, "__len__") and not isinstance(values, str)
+        if not is_list or not len(values):
             raise RpbError(f"vary needs a list of values for {name}, not {values!r}")
     lists = {name: list(values) for name, values in vary.items()}
     methods = lists.get("method", [])
     cells = []
-    for numbers in itertools.product(*(range(len(values)) for values in lists.values())):
-        number_of = dict(zip(lists, numbers, strict=True))
-        cell = {name: lists[name][number] for name, number in number_of.items()}
-        method = _find_method(cell)
+    index_ranges = [range(len(values)) for values in lists.values()]
+    for indices in itertools.product(*index_ranges):
+        index_of = dict(zip(lists, indices, strict=True))
+        cell = {name: lists[name][index] for name, index in index_of.items()}
+        method = _find_cell_method(cell)
         unused = [
             name for name in cell if _is_for_other_methods(name, lists[name], method, methods)
         ]
-        if all(number_of[name] == 0 for name in unused):
+        is_first_of_equals = all(index_of[name] == 0 for name in unused)
+        if is_first_of_equals:
             cells.append({name: value for name, value in cell.items() if name not in unused})
     return cells
 
 
-def _find_method(cell: Settings) -> object:
-    """The built-in method that a cell names; None for the default, and for the user's own plan."""
+def _find_cell_method(cell: Mapping[str, Any]) -> object:
+    """Returns the built-in method that a cell names; None for the default or the user's plan."""
     return cell.get("method") if cell.get("plan") is None else None
 
 
@@ -103,14 +115,15 @@ def _is_for_other_methods(
     """Whether this method has no use for the setting, and another of the sweep's methods has."""
 
     def takes_all(method: object) -> bool:
-        return all(method_takes(method, name, value) for value in values)
+        return all(is_taken_by_method(method, name, value) for value in values)
 
     return not takes_all(method) and any(map(takes_all, methods))
 
 
-def _check_names(varied: set[str], shared: Settings) -> None:
+def _check_sweep_names(varied: set[str], shared: Mapping[str, Any]) -> None:
+    """Refuses a name that is no setting of a run, or that is both varied and shared."""
     for name in varied | shared.keys():
-        if name in _NO_SETTINGS:
+        if name in _NOT_SETTINGS_OF_RUNS:
             raise RpbError(f"{name} is no setting of a sweep's runs; shards divide its work")
         if name in shared and name in varied:
             raise RpbError(f"{name} is varied, and also given one value: leave one of them out")

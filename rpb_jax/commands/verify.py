@@ -5,33 +5,40 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from rpb_jax.backend.processes import without_users_mesh
+from rpb_jax.backend.processes import suspend_users_mesh
 from rpb_jax.base.errors import RpbError
 from rpb_jax.certificates.accounting import certify
+from rpb_jax.certificates.base_certificate import BaseCertificate
 from rpb_jax.certificates.certificate import Certificate
-from rpb_jax.certificates.recounting import disagreements
-from rpb_jax.certificates.wording import terms_of
-from rpb_jax.commands.certify import model_file_of
+from rpb_jax.certificates.recounting import describe_recount_differences
+from rpb_jax.certificates.wording import get_terms
 from rpb_jax.commands.verify_comparison import verify_comparison
-from rpb_jax.data import inspection, stored_outcomes
+from rpb_jax.commands.verify_predictions import verify_predictions
+from rpb_jax.data.features.feature_map import FeatureMap
 from rpb_jax.data.messages import warn
 from rpb_jax.engine import inputs
-from rpb_jax.engine.stored_predictions import counted, read_like
+from rpb_jax.engine.keywords import BackboneLike, DataLike, FeatureMapLike, ModelLike
 from rpb_jax.run import Run, open_run
 from rpb_jax.store import results, start, upgrade
-from rpb_jax.store.directory import Directory, Kind
+from rpb_jax.store.directory import Directory, DirectoryKind
 from rpb_jax.training.losses import ZERO_ONE, Loss
 
+# Stored passes and answers may come as arrays in these options, in place of `data`.
+_DATA_AS_OPTION: dict[DirectoryKind | None, str] = {
+    DirectoryKind.PREDICTIONS: "passed",
+    DirectoryKind.COMPARISON: "old",
+}
 
-@without_users_mesh()
+
+@suspend_users_mesh()
 def verify(
     workdir: str | os.PathLike[str],
     data: Any = None,
-    model: Any = None,
+    model: ModelLike | None = None,
     *,
     loss: Loss | str = ZERO_ONE,
-    feature_map: Any = None,
-    backbone: Any = None,
+    feature_map: FeatureMapLike | None = None,
+    backbone: BackboneLike | None = None,
     model_file: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Any:
@@ -42,6 +49,10 @@ def verify(
     A certificate that checks out may still hold `alarms`: evidence against its assumptions. A
     test set that is not the run's own is measured, and any alarm that it raises is added to them.
     So is whatever would get the data refused today.
+
+    Other hardware may round a near tie the other way. So in measuring again, 2 + m/5000 of the m
+    outcomes in each table of counts may differ. No check can show that training or the
+    preprocessing kept to the plan, or that the assumptions hold.
 
     Args:
       workdir: The directory of a run, a stream, stored predictions or a comparison.
@@ -55,83 +66,76 @@ def verify(
       model_file: For stored predictions, a file that must have the hash which they recorded.
       **options: Further options for reading the file. A comparison takes its `labels` or
         `labels_file`, and `old` and `new` if they were in memory or have moved.
+
+    Returns:
+      A `Certificate`; for a stream a `StreamCertificate`, and for a comparison a
+      `ComparisonCertificate`.
     """
-    directory, feature_map = Directory.at(workdir), inputs.given_feature_map(feature_map, backbone)
-    # Stored answers and passes may come as arrays, which are data of their own.
-    as_arrays = {Kind.PREDICTIONS: "passed", Kind.COMPARISON: "old"}
-    has_data = data is not None or (directory.kind and as_arrays.get(directory.kind)) in options
+    directory = Directory.at(workdir)
+    given_map = inputs.as_optional_feature_map(feature_map, backbone)
+    kind = directory.kind
+    has_data = data is not None or _DATA_AS_OPTION.get(kind) in options
     if options and not has_data:
-        raise RpbError(f"--{next(iter(options))} is for measuring again, which needs --dataset")
-    if directory.kind is Kind.COMPARISON:
-        if feature_map is not None or model_file is not None:
+        name = next(iter(options))
+        raise RpbError(f"--{name} is for measuring again, which needs --dataset")
+    if kind is DirectoryKind.COMPARISON:
+        if given_map is not None or model_file is not None:
             raise RpbError(f"{directory} holds a comparison: give only its pool and its models")
         return verify_comparison(directory, data, model, loss, options)
-    if directory.kind is Kind.PREDICTIONS:
-        if model is not None or feature_map is not None:
+    if kind is DirectoryKind.PREDICTIONS:
+        if model is not None or given_map is not None:
             raise RpbError(f"{directory} is about stored predictions, which need no model")
-        return _of_predictions(directory, data, loss, model_file, options)
+        return verify_predictions(directory, data, loss, model_file, options)
     if model_file is not None:
         raise RpbError(
             f"--model_file is for stored predictions, and {directory} holds its own model"
         )
-    if data is not None:
-        if directory.kind is Kind.STREAM:
-            raise RpbError("a stream cannot be measured again: leave --dataset and its options out")
-        return _measured_again(
-            directory, open_run(directory, model, feature_map), data, loss, options
-        )
-    manifest, certificate = results.read(directory)
+    if data is None:
+        return _verify_without_data(directory, model, given_map)
+    if kind is DirectoryKind.STREAM:
+        raise RpbError("a stream cannot be measured again: leave --dataset and its options out")
+    run = open_run(directory, model, given_map)
+    return _verify_on_data(directory, run, data, loss, options)
+
+
+def _verify_without_data(
+    directory: Directory, model: ModelLike | None, feature_map: FeatureMap | None
+) -> BaseCertificate:
+    """Checks the files of a run or a stream, and that any given model or feature map is its own."""
+    manifest, certificate = results.read_stored_result(directory)
     if model is not None:
-        start.read(directory, manifest, model, feature_map)
-    elif (mapping := start.read_encoder(directory, feature_map).mapping) and feature_map is None:
-        mapping.recorded.check_files()
+        start.restore_start(directory, manifest, model, feature_map)
+        return certificate
+    encoder = start.read_encoder(directory, feature_map)  # This refuses another feature map.
+    if feature_map is None and encoder.mapping is not None:
+        encoder.mapping.recorded.check_files()
     return certificate
 
 
-def _measured_again(
-    directory: Directory, run: Run, data: Any, loss: Loss | str, options: Mapping[str, Any]
+def _verify_on_data(
+    directory: Directory, run: Run, data: DataLike, loss: Loss | str, options: Mapping[str, Any]
 ) -> Certificate:
-    again, sample = run._measured(data, None, run._certified_loss(loss), options)
-    as_then = upgrade.counted_as_then(run.manifest, run.evidence, again)
-    # Where a test set's groups are unknown, every row is measured.
-    directory.refuse(disagreements(run.evidence, as_then, run.plan.n, len(sample.test or ())))
+    """Measures a run again, and refuses it if the counts disagree with the stored ones.
+
+    Returns its certificate, with an alarm for whatever would get these data refused today, and for
+    any contradiction by another test set.
+    """
+    evidence, sample = run._measure_again(
+        data, key=None, loss=run._find_certified_loss(loss), options=options
+    )
+    comparable = upgrade.restrict_to_release(run.manifest, run.evidence, evidence)
+    # Not `sample.n_test`: where a test set's groups are unknown, every row is measured even so.
+    n_test_rows = 0 if sample.test is None else len(sample.test)
+    directory.refuse(
+        describe_recount_differences(run.evidence, comparable, run.plan.n, n_test_rows)
+    )
     certificate = run.certificate.with_doubts(sample.doubts)
-    if sample.test is None or again.fingerprints == certificate.fingerprints:
+    if sample.test is None or evidence.fingerprints == certificate.fingerprints:
         return certificate
-    measured, terms = certify(run.plan, again), terms_of(certificate)
-    found = f"the {terms.measured} is {terms.seen(measured.test_error or 0.0)}"
-    warn(f"The test set is not the run's own. On it, {found}.")
-    alarms = dict.fromkeys((*certificate.alarms, *measured.alarms))
-    return dataclasses.replace(certificate, alarms=tuple(alarms))
 
-
-def _of_predictions(
-    directory: Directory, data: Any, loss: Loss | str, model_file: Any, options: Mapping[str, Any]
-) -> Certificate:
-    record, certificate = results.read(directory)
-    if model_file is not None:
-        if certificate.model_file is None:
-            raise RpbError("the certificate records no model's file: leave out --model_file")
-        if model_file_of(model_file)["sha256"] != certificate.model_file["sha256"]:
-            raise RpbError(f"{model_file} is not the model that was certified: its hash differs")
-    if data is None and not options:
-        return certificate
-    loss, wanted = inputs.certified_loss(loss, record.loss), list(record.questions.subgroups)
-    with upgrade.reading_again(record):
-        columns, classes = read_like(record, data, options, loss, same_data=True)
-        reading, rows, doubted, _ = stored_outcomes.inspected(
-            columns, classes, record.declared_classes, record.copy_rule
-        )
-        inspection.announced(reading)
-        # What the columns are called this time is no matter, but each must be there.
-        if len(wanted) != len(columns.subgroups):
-            raise RpbError(f"the certificate is about the subgroups {wanted}: pass the same ones")
-        named = dict(zip(wanted, columns.subgroups.values(), strict=True))
-        columns = dataclasses.replace(columns, subgroups=named)
-        kept = stored_outcomes.counted_rows(columns, classes, record.seed, rows)
-        if kept.fingerprint != record.fingerprint:
-            raise RpbError(f"this is not the data that was certified ({record.dataset})")
-    found = counted(kept, record.questions, loss, (record.delta, record.delta_mc))
-    again = dataclasses.replace(record, rows=len(columns.labels.codes), **found)
-    directory.refuse(f"its record has {difference}" for difference in record.differences(again))
-    return certificate.with_doubts(doubted)
+    on_other_test = certify(run.plan, evidence)
+    terms = get_terms(certificate)
+    test_error = terms.format_mean(on_other_test.test_error or 0.0)
+    warn(f"The test set is not the run's own. On it, the {terms.measured} is {test_error}.")
+    distinct_alarms = dict.fromkeys((*certificate.alarms, *on_other_test.alarms))
+    return dataclasses.replace(certificate, alarms=tuple(distinct_alarms))

@@ -15,7 +15,10 @@ PerExample = Callable[[jax.Array, PyTree], PyTree]
 
 
 def zero_one(outputs: jax.Array, label: jax.Array) -> jax.Array:
-    """Whether the largest output is not the label's. NaN outputs err too. It has no gradient."""
+    """The 0-1 loss of one example: whether its largest output is not the label's.
+
+    NaN outputs count as an error. It has no gradient.
+    """
     if outputs.ndim != 1:
         raise RpbError(
             f"the 0-1 loss needs one output for each class, not outputs of shape {outputs.shape} "
@@ -45,7 +48,10 @@ def widen_label(label: jax.Array) -> jax.Array:
 
 
 def evaluate_loss(name: str, loss: PerExample, outputs: jax.Array, label: PyTree) -> jax.Array:
-    """A user's function of one example, as a truth value or a float without axes."""
+    """Calls a user's loss on one example, and checks that it gives one truth value or real number.
+
+    The result has no axes. Errors call the function `name`.
+    """
     if not callable(loss):
         raise RpbError(f"{name} must be a function of (outputs, label), not {loss!r:.80}")
     value = jnp.asarray(loss(outputs, label))

@@ -44,7 +44,7 @@ Count = Callable[[Losses, ArrayLike], jax.Array]
 
 
 class Measurement(NamedTuple):
-    """How stages are measured. See `measure_stage`."""
+    """How stages are measured: the arguments of `measure_stage`, and what counts their losses."""
 
     apply: sampling.Apply
     loss: PerExample
@@ -103,7 +103,9 @@ def measure_stage(
       every bound turns them, and any sum that they are in, into NaN.
     """
     measurement = Measurement(apply, loss, count_errors, draws, block_bytes)
-    return _measure(key, measurement, posterior, prior, x, y, start, 0.0, axis_name)
+    return _measure_on_shards(
+        key, measurement, posterior, prior, x, y, start, gamma=0.0, axis_name=axis_name
+    )
 
 
 def measure_values(
@@ -130,10 +132,10 @@ def measure_values(
       Shape (2, values): `bounds.value_counts` of the loss ℓ and of the excess ℓ − γℓ′.
     """
     measurement = Measurement(apply, loss, count_values, draws, block_bytes)
-    return _measure(key, measurement, posterior, prior, x, y, start, gamma, axis_name)
+    return _measure_on_shards(key, measurement, posterior, prior, x, y, start, gamma, axis_name)
 
 
-def _measure(
+def _measure_on_shards(
     key: jax.Array,
     measurement: Measurement,
     posterior: Posterior,
@@ -144,10 +146,11 @@ def _measure(
     gamma: ArrayLike,
     axis_name: AxisName,
 ) -> jax.Array:
-    rows = inputs.read_rows(x, y)
-    n = Shards.named(axis_name).count * sharding.count_rows(rows)
+    """Checks the arguments of either public function, and counts wherever the rows are."""
+    rows = inputs.read_inputs_and_labels(x, y)
+    n = Shards.from_axis_name(axis_name).count * sharding.count_rows(rows)
     shared = (
-        keys.threefry_key(key),
+        keys.convert_to_threefry_key(key),
         inputs.read_posterior("posterior", posterior),
         None if prior is None else inputs.read_posterior("prior", prior),
         inputs.read_row_numbers(n, start=read_number("start", start), n=n),
@@ -155,6 +158,7 @@ def _measure(
     )
 
     def run(shards: Shards, shared: tuple, rows: PyTree) -> jax.Array:
+        """Counts on one shard, with a key that depends on the rows of all shards."""
         key, posterior, prior, span, gamma = shared
         data_key = shuffling.bind_key_to_rows(shards, key, rows)
         counts = count_in_blocks(
@@ -166,7 +170,10 @@ def _measure(
 
 
 def count_errors(losses: Losses, gamma: ArrayLike) -> jax.Array:
-    """The `Count` of `measure_stage`. Its events are the same for every γ."""
+    """Counts who errs in a block, for `measure_stage`. The counts are the same for every γ.
+
+    A fractional loss becomes an error by the toss of a coin with that probability.
+    """
     own = losses.posterior
     other = losses.reference
     if own.dtype != bool:
@@ -176,7 +183,7 @@ def count_errors(losses: Losses, gamma: ArrayLike) -> jax.Array:
 
 
 def count_values(losses: Losses, gamma: ArrayLike) -> jax.Array:
-    """The `Count` of `measure_values`."""
+    """Counts a block's values of the loss and of the excess loss, for `measure_values`."""
     mask = jnp.broadcast_to(losses.mask, losses.posterior.shape)
     count = functools.partial(bounds.value_counts, losses.posterior, losses.reference, mask=mask)
     return jnp.stack([count(gamma=0.0), count(gamma=gamma)])
@@ -204,13 +211,14 @@ def count_in_blocks(
     own_rows = sharding.count_rows(rows)
     counts_fit = _check_counts_fit(shards.count * own_rows, draws)
     size = _choose_block_size(measurement, posterior, rows[0], draws)
-    first_row = shards.first_row(rows)
+    first_row = shards.find_first_row(rows)
     own_start = jnp.clip(start - first_row, 0, own_rows)
-    labels = keys.Label.COIN, keys.Label.POSTERIOR, keys.Label.REFERENCE
-    # As words, since JAX's check for reuse takes it for one to index keys in a loop.
-    key_words = jax.random.key_data(keys.labelled(data_key, labels, start))
+    labels = keys.KeyLabel.COIN, keys.KeyLabel.POSTERIOR, keys.KeyLabel.REFERENCE
+    # As words, since JAX's check for the reuse of keys would object to indexing them in a loop.
+    key_words = jax.random.key_data(keys.derive_labelled_keys(data_key, labels, start))
 
     def score_block(block: jax.Array) -> Losses:
+        """The losses of one block of this shard's rows. Block 0 holds the last rows."""
         # Blocks are counted from the end, so that the rows before `start` need not be visited.
         places = own_rows - (block + 1) * size + jnp.arange(size, dtype=np.int32)
         block_rows = sharding.take_rows(rows, jnp.maximum(places, 0))
@@ -218,10 +226,12 @@ def count_in_blocks(
 
         def score(side: tuple[jax.Array, Posterior]) -> jax.Array:
             words, drawn_from = side
-            return _score_draws(keys.key_of(words), measurement, drawn_from, block_rows, positions)
+            return _score_draws(
+                keys.wrap_key_words(words), measurement, drawn_from, block_rows, positions
+            )
 
         own, other = _score_sides(score, key_words[1:], posterior, reference)
-        coin_keys = jax.vmap(noise.fold_in, (None, 0))(keys.key_of(key_words[0]), positions)
+        coin_keys = jax.vmap(noise.fold_in, (None, 0))(keys.wrap_key_words(key_words[0]), positions)
         return Losses(own, other, (places >= own_start)[:, None], coin_keys)
 
     def add_block(block: jax.Array, total: jax.Array) -> jax.Array:
@@ -229,14 +239,16 @@ def count_in_blocks(
         return bounds.mark_invalid(total + counts, (counts >= 0).all() & (total >= 0).all())
 
     zeros = sharding.vary(
-        _count_nothing(measurement.count_block, data_key), sharding.varying_axes(rows)
+        _make_zero_counts(measurement.count_block, data_key), sharding.find_varying_axes(rows)
     )
-    needed = -((own_start - own_rows) // size)
-    total = compiling.repeat(add_block, zeros, -(-own_rows // size), needed)
+    # Both divisions round up.
+    needed_blocks = -((own_start - own_rows) // size)
+    all_blocks = -(-own_rows // size)
+    total = compiling.repeat(add_block, zeros, all_blocks, needed_blocks)
     return bounds.mark_invalid(shards.sum(total), counts_fit)
 
 
-def outputs_of_draws(
+def draw_outputs_by_position(
     key: jax.Array,
     network: sampling.PerExampleModel,
     posterior: Posterior,
@@ -253,12 +265,12 @@ def outputs_of_draws(
     still counting each as a draw, would make the bound false.
     """
 
-    def of_draw(draw: jax.Array) -> jax.Array:
+    def draw_once(draw: jax.Array) -> jax.Array:
         own_keys = jax.vmap(noise.fold_in, (None, 0))(noise.fold_in(key, draw), positions)
-        return sampling.fresh_outputs(own_keys, network, posterior, x, platform=platform)
+        return sampling.draw_fresh_outputs(own_keys, network, posterior, x, platform=platform)
 
     # All that comes before the first noise is the same for every draw, and `vmap` computes it once.
-    return jax.vmap(of_draw)(draws).swapaxes(0, 1)
+    return jax.vmap(draw_once)(draws).swapaxes(0, 1)
 
 
 def scores_of(score: PerExample, outputs: jax.Array, y: PyTree) -> PyTree:
@@ -281,10 +293,10 @@ def _score_draws(
         return jnp.where(jnp.isnan(outputs).any(), jnp.ones_like(value), value)
 
     x, y = rows
-    network, random = sampling.as_network(measurement.apply, posterior, x)
+    network, random = sampling.make_per_example_model(measurement.apply, posterior, x)
     draws = jnp.arange(measurement.draws, dtype=np.uint32)
     platform = jax.default_backend()
-    outputs = outputs_of_draws(key, network, random, x, positions, draws, platform=platform)
+    outputs = draw_outputs_by_position(key, network, random, x, positions, draws, platform=platform)
     return scores_of(score, outputs, y)
 
 
@@ -294,7 +306,10 @@ def _score_sides(
     posterior: Posterior,
     reference: Posterior | None,
 ) -> tuple[jax.Array, jax.Array]:
-    """The posterior's losses and the reference's, each from the words of its own key."""
+    """The posterior's losses and the reference's, each drawn with its own key.
+
+    `side_keys` holds the two keys as raw 32-bit words. Without a reference its losses are 0.
+    """
     if reference is None:
         own = score((side_keys[0], posterior))
         return own, jnp.zeros_like(own)
@@ -309,12 +324,13 @@ def _score_sides(
 
 
 def _describe_types(tree: PyTree) -> tuple:
+    """The tree's structure, shapes and types. Trees that agree in them can be stacked."""
     leaves, structure = jax.tree.flatten(tree)
     return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
 
 
-def _count_nothing(count: Count, key: jax.Array) -> jax.Array:
-    """Zeros of the shape of the counts."""
+def _make_zero_counts(count: Count, key: jax.Array) -> jax.Array:
+    """Zeros in the shape that `count` gives for a block, to start a sum from."""
     no_loss = jnp.zeros((1, 1), bool)
     counts = jax.eval_shape(count, Losses(no_loss, no_loss, no_loss, key[None]), 0.0)
     return jnp.zeros(counts.shape, np.int32)
@@ -337,11 +353,12 @@ def _choose_block_size(
     if budget is not None:
         budget = inputs.read_size("block_bytes", budget)
     platform = jax.default_backend()
-    network, random = sampling.as_network(measurement.apply, posterior, x)
-    each = draws * sampling.bytes_per_example(network, platform, sampling.is_factorized(random))
+    network, random = sampling.make_per_example_model(measurement.apply, posterior, x)
+    samples_activations = sampling.is_factorized(random)
+    each = draws * sampling.estimate_bytes_per_example(network, platform, samples_activations)
     n = sharding.count_rows(x)
     if jax.export.is_symbolic_dim(n):
-        return sampling.at_once(1, each, platform, budget)[0]
-    fitting, _ = sampling.at_once(n, each, platform, budget)
+        return sampling.choose_portion(examples=1, each=each, platform=platform, budget=budget).rows
+    fitting = sampling.choose_portion(n, each, platform, budget).rows
     blocks = -(-n // fitting)
     return -(-n // blocks)

@@ -1,8 +1,9 @@
 """What a stage minimizes: its own bound, with a differentiable stand-in for the loss."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax.typing import ArrayLike
 
 from rpb_jax import sampling
 from rpb_jax.base import compiling
-from rpb_jax.base.arrays import as_float, float_type, read_array
+from rpb_jax.base.arrays import as_float, choose_float_type, read_array
 from rpb_jax.base.errors import RpbError
 from rpb_jax.base.trees import PyTree
 from rpb_jax.core import inputs, losses, sharding, surrogates
@@ -43,11 +44,18 @@ class Goal(NamedTuple):
     gamma: ArrayLike = 0.0
     kl_weight: ArrayLike = 1.0
     delta: ArrayLike = 0.025
-    regularizers: Any = None
+    regularizers: PyTree = None
 
 
 class Batch(NamedTuple):
-    """Inputs and labels; `weight` 0 marks padding; `reference` is the reference's loss."""
+    """The rows of one step.
+
+    Attributes:
+      x: The inputs: an array of shape (rows, ...), or a PyTree of such arrays.
+      y: Their labels, likewise.
+      weight: Shape (rows,). Each row's weight in the risk: 1 by default, and 0 for padding.
+      reference: Shape (rows,). The reference's loss on each row, if that was drawn ahead.
+    """
 
     x: PyTree
     y: PyTree
@@ -62,7 +70,14 @@ class Batch(NamedTuple):
 
 
 class Info(NamedTuple):
-    """Diagnostics of a step, in float32 and before its update. No certificate reads them."""
+    """Diagnostics of a step, in float32 and before its update. No certificate reads them.
+
+    Attributes:
+      objective: The estimate of the bound.
+      risk: The surrogate's excess loss on the batch, or its plain loss if γ is 0.
+      kl: KL(π_t‖π_{t−1}), as training computes it.
+      error: The mean on the batch of the loss that will be certified.
+    """
 
     objective: jax.Array
     risk: jax.Array
@@ -90,10 +105,11 @@ def read_batch(batch: Batch) -> Batch:
     """The batch as arrays that all have the same rows."""
     if not isinstance(batch, Batch):
         raise RpbError(f"batch must be a core.Batch(x, y), not a {type(batch).__name__}")
-    x, y = inputs.read_rows(batch.x, batch.y)
+    x, y = inputs.read_inputs_and_labels(batch.x, batch.y)
     shape = (sharding.count_rows(y),)
 
-    def read_column(name: str, column: ArrayLike | None) -> Any:
+    def read_column(name: str, column: ArrayLike | None) -> PyTree:
+        """An optional field of the batch as an array with one number for each row, or None."""
         if column is None:
             return None
         array = read_array(f"batch.{name}", column)
@@ -106,7 +122,10 @@ def read_batch(batch: Batch) -> Batch:
 
 
 def read_goal(goal: Goal) -> Goal:
-    """The goal with one number in each place. Three would be spread over the three events."""
+    """Checks that each setting is one number in its range.
+
+    An array of three would silently be spread over the three events.
+    """
     if not isinstance(goal, Goal):
         raise RpbError(f"goal must be a core.Goal(n_eval, steps), not a {type(goal).__name__}")
     return goal._replace(
@@ -128,13 +147,13 @@ def draw_outputs(key: jax.Array, apply: sampling.Apply, posterior: Posterior, x:
     if isinstance(apply, DividedApply):
         shards = apply.shards
         apply = apply.apply
-    key = keys.threefry_key(key)
+    key = keys.convert_to_threefry_key(key)
 
     def draw(rows: tuple[PyTree, jax.Array]) -> Outputs:
         (x, numbers), own_posterior = sharding.vary_alike((rows, posterior))
-        network, random = sampling.as_network(apply, own_posterior, x)
+        network, random = sampling.make_per_example_model(apply, own_posterior, x)
         platform = jax.default_backend()
-        return sampling.training_outputs(key, network, random, x, numbers, platform=platform)
+        return sampling.draw_training_outputs(key, network, random, x, numbers, platform=platform)
 
     return shards.map_rows(draw, (x, jnp.arange(sharding.count_rows(x), dtype=np.uint32)))
 
@@ -185,16 +204,18 @@ def objective(
     Returns:
       The value, and diagnostics for `jax.grad(..., has_aux=True)`.
     """
-    key = keys.threefry_key(key)
+    key = keys.convert_to_threefry_key(key)
     batch = jax.tree.map(jnp.asarray, read_batch(batch))
     posterior = inputs.read_posterior("posterior", posterior)
     prior = inputs.read_posterior("prior", prior)
     if sharding.find_mesh(batch) is not None:
-        options = {"surrogate": surrogate, "bound": bound, "loss": loss, "outputs": outputs}
+        with_options = functools.partial(
+            objective, surrogate=surrogate, bound=bound, loss=loss, outputs=outputs
+        )
         numbers = {"goal": read_goal(goal), "kl": kl, "class_weights": class_weights}
-        return _divide_objective(key, apply, posterior, prior, batch, numbers, options)
-    stand_in = surrogates.named(surrogate)
-    reference_key = noise.training_fold_in(key, _REFERENCE_KEY)
+        return _divide_objective(with_options, key, apply, posterior, prior, batch, numbers)
+    stand_in = surrogates.get_surrogate(surrogate)
+    reference_key = noise.fold_in_for_training(key, _REFERENCE_KEY)
 
     drawn = _read_outputs(outputs(key, apply, posterior, batch.x), batch)
     if callable(surrogate):
@@ -208,7 +229,7 @@ def objective(
         kl = posterior.pure_kl(prior)  # type: ignore[attr-defined]
 
     def cast(number: ArrayLike) -> jax.Array:
-        return jnp.asarray(number, float_type(own_losses))
+        return jnp.asarray(number, choose_float_type(own_losses))
 
     shares = cast(batch.shares())
     error = jnp.sum(shares * cast(_report_losses(loss, drawn.values, batch.y, own_losses)))
@@ -216,7 +237,11 @@ def objective(
         weight = shares * cast(_weigh_classes(class_weights, drawn.values, batch.y))
         shares = weight / jnp.sum(weight)
 
-    n_eval, _, gamma, kl_weight, delta = map(cast, read_goal(goal)[:5])
+    goal = read_goal(goal)
+    n_eval = cast(goal.n_eval)
+    gamma = cast(goal.gamma)
+    kl_weight = cast(goal.kl_weight)
+    delta = cast(goal.delta)
     # With γ = 0 only the middle event has weight, and the plain loss takes its place.
     events = jnp.where(
         gamma > 0,
@@ -226,28 +251,32 @@ def objective(
     risks = jnp.sum(shares[:, None] * events, axis=0)
     epsilon = (kl_weight * cast(kl) + jnp.log(2 * jnp.sqrt(n_eval) / delta)) / n_eval
     weights = jnp.stack([gamma, 1 - gamma, gamma])
-    value = jnp.sum(weights * _bound_named(bound)(risks, epsilon)) - gamma
+    value = jnp.sum(weights * _get_training_bound(bound)(risks, epsilon)) - gamma
     return value, Info(value, jnp.sum(weights * risks) - gamma, cast(kl), error)
 
 
 def _divide_objective(
+    with_options: Callable[..., tuple[jax.Array, Info]],
     key: jax.Array,
     apply: sampling.Apply,
     posterior: Posterior,
     prior: Posterior,
     batch: Batch,
-    numbers: dict[str, Any],
-    options: dict[str, Any],
+    numbers: dict[str, PyTree],
 ) -> tuple[jax.Array, Info]:
-    """`objective` for a batch on a mesh. Its other arguments are `numbers` or static `options`."""
+    """Computes `objective` for a batch on a mesh, whose devices share the work.
+
+    `with_options` is `objective` with its static keywords set. `numbers` are its other keywords,
+    which may be traced.
+    """
 
     def run(shards: Shards, shared: tuple, batch: Batch) -> tuple[jax.Array, Info]:
         key, posterior, prior, numbers = shared
         divided = divide_among(shards, apply)
-        return objective(key, divided, posterior, prior, shards.gather(batch), **numbers, **options)
+        return with_options(key, divided, posterior, prior, shards.gather(batch), **numbers)
 
     shared = key, posterior, prior, numbers
-    return sharding.run_on_shards(compiling.Runs.LONG, run, shared, batch, None)
+    return sharding.run_on_shards(compiling.Runs.LONG, run, shared, batch, axis_name=None)
 
 
 def _read_outputs(drawn: Outputs | jax.Array, batch: Batch) -> Outputs:
@@ -289,7 +318,8 @@ def _weigh_classes(class_weights: ArrayLike, outputs: jax.Array, y: PyTree) -> j
     return weights[y.astype(np.int32)]
 
 
-def _bound_named(bound: str | Callable) -> Callable[[jax.Array, jax.Array], jax.Array]:
+def _get_training_bound(bound: str | Callable) -> Callable[[jax.Array, jax.Array], jax.Array]:
+    """The function from the three events' risks and ε to their bounds: built-in, or a user's."""
     if callable(bound):
         return jax.vmap(bound, (0, None))
     if bound not in OBJECTIVES:
@@ -297,37 +327,43 @@ def _bound_named(bound: str | Callable) -> Callable[[jax.Array, jax.Array], jax.
     return OBJECTIVES[bound]
 
 
-# Unlike the functions of `rpb_jax.bounds`, those below are not clipped at 1 and take risks above
-# it, so that they keep a gradient while the bound is still vacuous.
+# Each function below estimates a bound from an empirical risk and ε = (KL + ln(2√n/δ))/n. Unlike
+# those of `rpb_jax.bounds` they are not clipped at 1 and take risks above it, so that they keep a
+# gradient while the bound is still vacuous.
 
 
-def _mcallester(risk: jax.Array, epsilon: jax.Array) -> jax.Array:
+def _estimate_mcallester(risk: jax.Array, epsilon: jax.Array) -> jax.Array:
+    """McAllester's bound, which relaxes the kl by Pinsker's inequality."""
     return risk + jnp.sqrt(epsilon / 2)
 
 
-def _quadratic(risk: jax.Array, epsilon: jax.Array) -> jax.Array:
+def _estimate_quadratic(risk: jax.Array, epsilon: jax.Array) -> jax.Array:
+    """The quadratic bound, which relaxes the kl by the refined Pinsker inequality."""
     return (jnp.sqrt(risk + epsilon / 2) + jnp.sqrt(epsilon / 2)) ** 2
 
 
-def _lambda(risk: jax.Array, epsilon: jax.Array) -> jax.Array:
+def _estimate_lambda(risk: jax.Array, epsilon: jax.Array) -> jax.Array:
+    """The PAC-Bayes-λ bound, at its best λ."""
     best = 2 / (jnp.sqrt(2 * risk / epsilon + 1) + 1)
     return (risk + epsilon / best) / (1 - best / 2)
 
 
-def _bayes_by_backprop(risk: jax.Array, epsilon: jax.Array) -> jax.Array:
+def _estimate_bayes_by_backprop(risk: jax.Array, epsilon: jax.Array) -> jax.Array:
+    """The risk plus ε, as in variational inference. It is no bound."""
     return risk + epsilon
 
 
-def _kl(risk: jax.Array, epsilon: jax.Array) -> jax.Array:
+def _estimate_kl_inverse(risk: jax.Array, epsilon: jax.Array) -> jax.Array:
+    """kl⁺(risk, ε), the upper inverse of the binary kl, as in the paper's equation (4)."""
     # Where the inverse is undefined or flat, the objective goes on with slope 1.
     inner_risk = jnp.clip(risk, 1e-4, 1 - 1e-4)
     inner_epsilon = jnp.clip(epsilon, 1e-12, 1)
-    inverse = inner_risk + _kl_gap(inner_risk, inner_epsilon)
+    inverse = inner_risk + _solve_kl_gap(inner_risk, inner_epsilon)
     return inverse + (risk - inner_risk) + (epsilon - inner_epsilon)
 
 
 @jax.custom_jvp
-def _kl_gap(p: jax.Array, e: jax.Array) -> jax.Array:
+def _solve_kl_gap(p: jax.Array, e: jax.Array) -> jax.Array:
     """kl⁺(p, e) − p by Newton's method.
 
     `bounds.kl_inverse_upper` proves its rounding, and for that would be a third of all that is
@@ -350,20 +386,21 @@ def _kl_gap(p: jax.Array, e: jax.Array) -> jax.Array:
     return jax.lax.fori_loop(0, _NEWTON_STEPS, improve, jnp.minimum(near, far), unroll=unroll)
 
 
-@_kl_gap.defjvp
-def _kl_gap_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    """By implicit differentiation. It calls `_kl_gap` again, so that all orders are right."""
+@_solve_kl_gap.defjvp
+def _solve_kl_gap_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    """By implicit differentiation. It calls `_solve_kl_gap` again, so that all orders are right."""
     p, e = primals
-    gap = _kl_gap(p, e)
+    p_tangent, e_tangent = tangents
+    gap = _solve_kl_gap(p, e)
     by_epsilon = (p + gap) * (1 - p - gap) / gap
     by_risk = by_epsilon * (jnp.log1p(gap / p) - jnp.log1p(-gap / (1 - p)))
-    return gap, (by_risk - 1) * tangents[0] + by_epsilon * tangents[1]
+    return gap, (by_risk - 1) * p_tangent + by_epsilon * e_tangent
 
 
 OBJECTIVES: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
-    "kl": _kl,
-    "mcallester": _mcallester,
-    "quadratic": _quadratic,
-    "lambda": _lambda,
-    "bbb": _bayes_by_backprop,
+    "kl": _estimate_kl_inverse,
+    "mcallester": _estimate_mcallester,
+    "quadratic": _estimate_quadratic,
+    "lambda": _estimate_lambda,
+    "bbb": _estimate_bayes_by_backprop,
 }

@@ -20,9 +20,9 @@ from rpb_jax.bounds._rounding import round_up
 from rpb_jax.core import inputs, measuring, sharding, shuffling, training
 from rpb_jax.core.losses import PerExample, zero_one
 from rpb_jax.core.objectives import Goal, Info
-from rpb_jax.core.settings import Settings, read_settings
+from rpb_jax.core.settings import RecursionSettings, read_settings
 from rpb_jax.core.sharding import AxisName, Shards
-from rpb_jax.core.training import Descent, Objective
+from rpb_jax.core.training import Objective, StageProgram
 from rpb_jax.posteriors import Gaussian, Parameterization, Posterior, leaves
 from rpb_jax.randomness import keys
 from rpb_jax.sampling import Apply
@@ -61,8 +61,18 @@ class Recursion(NamedTuple):
     networks: PyTree
 
 
-class _Task(NamedTuple):
-    """The numbers of a stage, which may be traced. With a first axis, those of all stages."""
+class _StageNumbers(NamedTuple):
+    """The numbers of a stage, which may be traced. With a first axis, those of all stages.
+
+    Attributes:
+      start: The first row of its chunk.
+      stop: The first row after that.
+      gamma: The γ of its bound.
+      share: Its weight in δ and δ′. With 0 it is not measured.
+      training_gamma: The γ of its objective.
+      training_delta: The δ of its objective.
+      kl_weight: The objective's factor on the KL.
+    """
 
     start: Array
     stop: Array
@@ -73,8 +83,11 @@ class _Task(NamedTuple):
     kl_weight: Array
 
 
-class _Stage(NamedTuple):
-    """What a stage gives, or with a first axis all. The last two are for a single network."""
+class _StageResult(NamedTuple):
+    """What a stage gives, named as in `Recursion`. With a first axis, what all stages give.
+
+    `network` and `log_ratio` are None unless a single network is certified.
+    """
 
     posterior: Posterior
     prior: Posterior
@@ -123,6 +136,11 @@ def recursion(
     The arguments from `optimizer` to `objective`, `gamma` and `shares` take one value for all
     stages, or a list with one for each. A call that traces to the same program as an earlier one
     is not compiled again.
+
+    Like the other functions of the core, it refuses complex weights, masked arrays, numbers that
+    overflow JAX's 32 bits, and shapes that would broadcast into something else. A `jit` of your own
+    narrows its arguments before they can be checked. Under `jax.enable_x64(True)`, float64 weights
+    are trained and certified in float64.
 
     Source: Wu et al., Recursive PAC-Bayes (2024), Theorem 5 and equation (3), which rest on the
     decomposition (2). Unequal shares, other inequalities and the single network go beyond it.
@@ -185,18 +203,18 @@ def recursion(
         draws=draws,
         loss=loss,
         clip_at=clip_at,
-        shard_count=Shards.named(axis_name).count,
+        shard_count=Shards.from_axis_name(axis_name).count,
     )
     count = measuring.count_values if inequality == "betting" else measuring.count_errors
     measurement = measuring.Measurement(apply, settings.loss, count, settings.draws, block_bytes)
     stages, order = sharding.run_on_shards(
         compiling.Runs.OFTEN,
         functools.partial(_run_stages, settings, measurement),
-        (keys.threefry_key(key), settings.prior, _list_tasks(settings)),
+        (keys.convert_to_threefry_key(key), settings.prior, _list_stage_numbers(settings)),
         (settings.x, settings.y),
         axis_name,
     )
-    kl, found, upper = _certify(settings, stages)
+    kl, found, upper = _certify_stage_results(settings, stages)
     return Recursion(
         posteriors=stages.posterior,
         counts=stages.counts,
@@ -212,9 +230,10 @@ def recursion(
     )
 
 
-def _list_tasks(settings: Settings) -> _Task:
+def _list_stage_numbers(settings: RecursionSettings) -> _StageNumbers:
+    """The numbers of all stages, each field of shape (T,)."""
     xp = jnp if is_traced(settings.ends) else np
-    return _Task(
+    return _StageNumbers(
         start=xp.pad(settings.ends[:-1], (1, 0)),
         stop=settings.ends,
         gamma=settings.stage_gammas,
@@ -226,29 +245,36 @@ def _list_tasks(settings: Settings) -> _Task:
 
 
 def _run_stages(
-    settings: Settings,
+    settings: RecursionSettings,
     measurement: measuring.Measurement,
     shards: Shards,
-    shared: tuple[jax.Array, Posterior, _Task],
+    shared: tuple[jax.Array, Posterior, _StageNumbers],
     rows: tuple[PyTree, PyTree],
-) -> tuple[_Stage, jax.Array]:
+) -> tuple[_StageResult, jax.Array]:
     """Shuffles, trains and measures, on one shard. Gives all stages and the order of the rows."""
     key, first_prior, tasks = shared
     n = shards.count * sharding.count_rows(rows)
     data_key = shuffling.bind_key_to_rows(shards, key, rows)
     rows, order = shuffling.shuffle_rows(shards, data_key, rows)
     is_single = settings.classifier == "single"
-    most_steps = max(descent.steps for descent in settings.descents)
+    most_steps = max(program.steps for program in settings.programs)
 
-    def run_stage(descent: Descent, before: tuple, task: _Task) -> tuple[tuple, _Stage]:
+    def run_stage(
+        program: StageProgram, before: tuple, task: _StageNumbers
+    ) -> tuple[tuple, _StageResult]:
+        """Trains and measures one stage, as a step of `jax.lax.scan`.
+
+        `before` and the first result are a posterior with its single network, or with None: those
+        of the stage before, and those of this one.
+        """
         prior, previous_network = before
         n_eval = n - jnp.asarray(task.start)
-        goal = Goal(n_eval, descent.steps, task.training_gamma, task.kl_weight, task.training_delta)
-        posterior, info = training.descend(
+        goal = Goal(n_eval, program.steps, task.training_gamma, task.kl_weight, task.training_delta)
+        posterior, info = training.train_on_shard(
             shards,
             key,
             measurement.apply,
-            descent,
+            program,
             prior,
             rows,
             jnp.stack([task.start, task.stop]),
@@ -257,27 +283,28 @@ def _run_stages(
         )
         network = None
         log_ratio = None
-        sides = posterior, prior
+        sides = (posterior, prior)  # What is measured, and its reference.
         if is_single:
-            network_key = keys.labelled(data_key, keys.Label.NETWORK, task.start)
+            network_key = keys.derive_labelled_keys(data_key, keys.KeyLabel.NETWORK, task.start)
             network, log_ratio = posterior.pure_sample_with_log_ratio(network_key, prior)  # type: ignore[attr-defined]
-            sides = _as_point(network), _as_point(previous_network)
+            sides = _make_point_mass(network), _make_point_mass(previous_network)
         first_counted = jnp.where(task.share == 0, n, task.start)
         counts = measuring.count_in_blocks(
             shards, data_key, measurement, *sides, rows, first_counted, task.gamma
         )
         info = Info(*(_pad_with_nan(curve, most_steps) for curve in info))
-        stage = _Stage(posterior, prior, counts, n_eval, info, network, log_ratio)
+        stage = _StageResult(posterior, prior, counts, n_eval, info, network, log_ratio)
         return (posterior, network), stage
 
     # Stages in a row that are trained alike share one compiled loop.
-    carry = first_prior, first_prior.mean if is_single else None
+    first_network = first_prior.mean if is_single else None
+    carry = (first_prior, first_network)
     parts = []
     done = 0
-    for descent, alike in itertools.groupby(settings.descents):
+    for program, alike in itertools.groupby(settings.programs):
         count = len(list(alike))
-        own_tasks = _Task(*(column[done : done + count] for column in tasks))
-        carry, part = jax.lax.scan(functools.partial(run_stage, descent), carry, own_tasks)
+        own_tasks = _StageNumbers(*(column[done : done + count] for column in tasks))
+        carry, part = jax.lax.scan(functools.partial(run_stage, program), carry, own_tasks)
         parts.append(part)
         done += count
     stages = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)
@@ -290,27 +317,31 @@ def _run_stages(
     return stages._replace(counts=bounds.mark_invalid(counts, is_split)), order
 
 
-def _as_point(network: PyTree) -> Gaussian:
+def _make_point_mass(network: PyTree) -> Gaussian:
     """The distribution whose every draw is this network."""
-    return Gaussian(network, jax.tree.map(lambda _: leaves.FROZEN, network))
+    return Gaussian(network, jax.tree.map(lambda _: leaves.FROZEN_STD, network))
 
 
 def _pad_with_nan(curve: jax.Array, length: int) -> jax.Array:
     return jnp.pad(curve, (0, length - len(curve)), constant_values=jnp.nan)
 
 
-def _certify(settings: Settings, stages: _Stage) -> tuple[jax.Array, bounds.StageBounds, jax.Array]:
+def _certify_stage_results(
+    settings: RecursionSettings, stages: _StageResult
+) -> tuple[jax.Array, bounds.StageBounds, jax.Array]:
     """Each stage's KL, its bounds, and the tightest in the loss's own units.
 
-    They are a program of their own, which runs once and so is compiled with little effort.
+    The bounds are the E_t and B_t of Theorem 5 and equation (3). They are a program of their own,
+    which runs once and so is compiled with little effort.
     """
     known_kl = stages.log_ratio
     if known_kl is None and not hasattr(settings.prior, "pure_kl"):
         known_kl = _compute_kl_on_host(settings.prior, stages.posterior)
 
     def account(
-        stages: _Stage, kl: jax.Array | None, budget: dict[str, Array]
+        stages: _StageResult, kl: jax.Array | None, budget: dict[str, Array]
     ) -> tuple[jax.Array, bounds.StageBounds, jax.Array]:
+        """Computes any missing KL and then the bounds. `budget` holds γ, δ, δ′ and the shares."""
         if kl is None:
             # Never the KL of training, which a family may approximate.
             kl = jax.vmap(lambda own, prior: own.pure_kl(prior))(stages.posterior, stages.prior)
@@ -334,10 +365,11 @@ def _certify(settings: Settings, stages: _Stage) -> tuple[jax.Array, bounds.Stag
         "delta_mc": settings.delta_mc,
         "shares": settings.shares,
     }
-    return program_cache.run(compiling.Runs.ONCE, account, stages, known_kl, budget)
+    return program_cache.run_as_one_program(compiling.Runs.ONCE, account, stages, known_kl, budget)
 
 
 def _compute_kl_on_host(first_prior: Posterior, posteriors: Posterior) -> jax.Array:
+    """Each stage's KL, rounded up to float32, for a family whose KL cannot be traced."""
     if is_traced(posteriors):
         raise RpbError(
             f"{type(posteriors).__name__} has no pure_kl(prior), and its kl is for the host: give "

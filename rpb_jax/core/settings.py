@@ -1,6 +1,7 @@
 """Reads the arguments of `recursion`: one value for all stages, or one for each."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,14 +12,21 @@ import optax
 from jax.typing import ArrayLike
 
 from rpb_jax import bounds, sampling
-from rpb_jax.base.arrays import Array, as_float, float_type, is_complex, is_traced, read_array
+from rpb_jax.base.arrays import (
+    Array,
+    as_float,
+    choose_float_type,
+    is_complex,
+    is_traced,
+    read_array,
+)
 from rpb_jax.base.errors import RpbError
 from rpb_jax.base.trees import PyTree
 from rpb_jax.bounds._stages import INEQUALITIES
 from rpb_jax.core import inputs, losses, objectives, sharding
 from rpb_jax.core.losses import PerExample, zero_one
 from rpb_jax.core.objectives import Batch, Goal, Info
-from rpb_jax.core.training import Descent, Objective, read_descent
+from rpb_jax.core.training import Objective, StageProgram, read_stage_program
 from rpb_jax.posteriors import Parameterization, Posterior
 
 _CLASSIFIERS = ("randomized", "single")
@@ -26,12 +34,12 @@ _BETTING_DRAWS = 10
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings:
+class RecursionSettings:
     """The arguments of `recursion`, checked. Arrays that were not traced are NumPy's.
 
     Attributes:
       ends: Shape (T,), as are `gamma`, `shares` and `kl_weight`.
-      descents: For each stage, what shapes its program.
+      programs: For each stage, what shapes its program.
       loss: The loss in [0, 1], which is the user's after clipping.
     """
 
@@ -39,7 +47,7 @@ class Settings:
     x: PyTree
     y: PyTree
     ends: Array
-    descents: tuple[Descent, ...]
+    programs: tuple[StageProgram, ...]
     kl_weight: Array
     excess: bool
     gamma: Array
@@ -71,9 +79,9 @@ class Settings:
         parts = xp.where(shares > 0, shares / shares.sum(), 1 / len(shares))
         return self.delta.astype(np.float32) * parts
 
-    def training(self, stage: int) -> dict[str, Any]:
+    def get_training_keywords(self, stage: int) -> dict[str, Any]:
         """The keywords with which `train_stage` trains this stage, counted from 0, but its rows."""
-        return self.descents[stage]._asdict() | {
+        return self.programs[stage]._asdict() | {
             "gamma": self.training_gammas[stage],
             "delta": self.training_deltas[stage],
             "kl_weight": self.kl_weight[stage],
@@ -104,10 +112,10 @@ def read_settings(
     loss: PerExample,
     clip_at: ArrayLike | None,
     shard_count: int = 1,
-) -> Settings:
+) -> RecursionSettings:
     """Checks the arguments of `recursion`. `x` and `y` are one of `shard_count` equal parts."""
     prior = inputs.read_prior(prior)
-    x, y = inputs.read_rows(x, y)
+    x, y = inputs.read_inputs_and_labels(x, y)
     if not (callable(apply) or hasattr(apply, "apply_parts")):
         raise RpbError(f"apply must be a function of (params, x), not a {type(apply).__name__}")
     if not callable(loss):
@@ -116,14 +124,14 @@ def read_settings(
         raise RpbError(f"ends must list one row number for each stage, not {ends}")
     ends = inputs.read_row_numbers(shard_count * sharding.count_rows(y), start=0, ends=ends)[1:]
     stages = len(ends)
-    _check_accounting(prior, inequality, classifier)
+    _check_inequality_and_classifier(prior, inequality, classifier)
 
     if clip_at is not None:
         clip_at = inputs.read_setting("clip_at", clip_at, inputs.POSITIVE)
     default_objective = _make_objective(loss, clip_at)
     objectives_given = _list_for_stages("objective", objective, stages)
-    descents = map(
-        Descent,
+    programs = map(
+        StageProgram,
         _list_for_stages("optimizer", optimizer, stages),
         _list_for_stages("steps", steps, stages),
         _list_for_stages("batch_size", batch_size, stages),
@@ -133,16 +141,15 @@ def read_settings(
 
     # Elsewhere δ′ joins δ, so that it may be 0.
     samples_classifiers = classifier == "randomized" and inequality in ("split_kl", "bernstein")
-    delta = inputs.read_setting("delta", delta, inputs.BETWEEN)
-    delta_mc = inputs.read_setting(
-        "delta_mc", delta_mc, inputs.BETWEEN if samples_classifiers else inputs.BELOW_ONE
-    )
-    return Settings(
+    delta_mc_range = inputs.BETWEEN_ZERO_AND_ONE if samples_classifiers else inputs.BELOW_ONE
+    delta = inputs.read_setting("delta", delta, inputs.BETWEEN_ZERO_AND_ONE)
+    delta_mc = inputs.read_setting("delta_mc", delta_mc, delta_mc_range)
+    return RecursionSettings(
         prior=prior,
         x=x,
         y=y,
         ends=ends,
-        descents=tuple(map(read_descent, descents)),
+        programs=tuple(map(read_stage_program, programs)),
         kl_weight=_read_for_stages("kl_weight", kl_weight, stages, inputs.NOT_NEGATIVE),
         excess=_read_flag("excess", excess),
         gamma=_read_for_stages("gamma", gamma, stages, inputs.FROM_ZERO_TO_ONE),
@@ -157,18 +164,20 @@ def read_settings(
     )
 
 
-def _list_for_stages(name: str, value: Any, stages: int) -> list[Any]:
+def _list_for_stages(name: str, value: object, stages: int) -> list[Any]:
     """One value for each stage. An optimizer is a named tuple, and so counts as one value."""
     if isinstance(value, np.ndarray):
         value = value.tolist()
-    if type(value) not in (list, tuple):
+    if type(value) is not list and type(value) is not tuple:
         return [value] * stages
     if len(value) != stages:
         raise RpbError(f"{name} must be one value or {stages}, not {len(value)}")
     return list(value)
 
 
-def _read_for_stages(name: str, value: Any, stages: int, allowed: inputs.Range) -> Array:
+def _read_for_stages(
+    name: str, value: ArrayLike | Sequence[float], stages: int, allowed: inputs.AllowedRange
+) -> Array:
     """One float for each stage."""
     numbers = read_array(name, value)
     if numbers.shape not in ((), (stages,)):
@@ -178,16 +187,17 @@ def _read_for_stages(name: str, value: Any, stages: int, allowed: inputs.Range) 
     inputs.check_range(name, numbers, allowed)
     if is_traced(numbers):
         return jnp.broadcast_to(as_float(numbers), (stages,))
-    return np.broadcast_to(np.asarray(numbers, float_type(numbers)), (stages,))
+    return np.broadcast_to(np.asarray(numbers, choose_float_type(numbers)), (stages,))
 
 
-def _read_flag(name: str, value: Any) -> bool:
+def _read_flag(name: str, value: bool) -> bool:
     if is_traced(value) or np.ndim(value) or value not in (True, False):
         raise RpbError(f"{name} must be True or False for all stages, not {value!r:.80}")
     return bool(value)
 
 
 def _read_shares(shares: ArrayLike | Sequence[float] | None, stages: int) -> Array:
+    """Each stage's weight in δ and δ′. They are equal by default, and cannot all be 0."""
     if shares is None:
         return np.ones(stages, np.float32)
     weights = _read_for_stages("shares", shares, stages, inputs.NOT_NEGATIVE)
@@ -196,7 +206,10 @@ def _read_shares(shares: ArrayLike | Sequence[float] | None, stages: int) -> Arr
     return weights
 
 
-def _check_accounting(prior: Posterior, inequality: str | Callable, classifier: str) -> None:
+def _check_inequality_and_classifier(
+    prior: Posterior, inequality: str | Callable, classifier: str
+) -> None:
+    """Refuses an unknown inequality or classifier, and a single network that cannot be drawn."""
     if not callable(inequality) and inequality not in INEQUALITIES:
         raise RpbError(
             f"inequality must be {', '.join(INEQUALITIES)} or a function, not {inequality!r}"
@@ -211,6 +224,7 @@ def _check_accounting(prior: Posterior, inequality: str | Callable, classifier: 
 
 
 def _read_draws(draws: int | None, inequality: str | Callable, classifier: str) -> int:
+    """The number of classifiers that are drawn for each row."""
     if draws is None:
         return _BETTING_DRAWS if inequality == "betting" and classifier == "randomized" else 1
     draws = inputs.read_size("draws", draws)
@@ -220,27 +234,31 @@ def _read_draws(draws: int | None, inequality: str | Callable, classifier: str) 
 
 
 def _clip_loss(loss: PerExample, clip_at: Array | None) -> PerExample:
+    """The loss that is certified: min(loss, clip_at) / clip_at, or without a limit the loss."""
     if clip_at is None:
         return loss
 
-    def clipped_loss(outputs: jax.Array, label: PyTree) -> jax.Array:
+    def compute_clipped_loss(outputs: jax.Array, label: PyTree) -> jax.Array:
         value = as_float(losses.evaluate_loss("loss", loss, outputs, label))
         return bounds.clipped_loss(value, jnp.asarray(clip_at, value.dtype))  # type: ignore[arg-type]
 
-    return clipped_loss
+    return compute_clipped_loss
 
 
 def _make_objective(loss: PerExample, clip_at: Array | None) -> Objective:
-    """Classes are learnt by the usual surrogate. Any other loss is trained on as it is."""
+    """The default objective for this loss.
+
+    Classes are learnt by the usual surrogate. Any other loss is trained on as it is.
+    """
     if loss is zero_one:
         return objectives.objective
 
     # Not clipped, or far-off outputs would have no gradient.
-    def scaled_loss(outputs: jax.Array, label: PyTree) -> jax.Array:
+    def compute_scaled_loss(outputs: jax.Array, label: PyTree) -> jax.Array:
         value = as_float(losses.evaluate_loss("loss", loss, outputs, label))
         return value if clip_at is None else value / jnp.asarray(clip_at, value.dtype)
 
-    def reported_loss(outputs: jax.Array, label: PyTree) -> jax.Array:
+    def compute_reported_loss(outputs: jax.Array, label: PyTree) -> jax.Array:
         """For a loss that is not trained on, and that JAX may be unable to differentiate."""
         return loss(jax.lax.stop_gradient(outputs), label)
 
@@ -254,19 +272,22 @@ def _make_objective(loss: PerExample, clip_at: Array | None) -> Objective:
         *,
         kl: jax.Array,
     ) -> tuple[jax.Array, Info]:
-        options: dict[str, Any] = {"surrogate": scaled_loss, "loss": _clip_loss(loss, clip_at)}
-        if clip_at is None and _are_classes(apply, posterior, batch):
-            options = {"loss": reported_loss}
-        return objectives.objective(key, apply, posterior, prior, batch, goal, kl=kl, **options)
+        """`core.objective`, with the usual surrogate for classes and else the loss itself."""
+        evaluate = functools.partial(
+            objectives.objective, key, apply, posterior, prior, batch, goal, kl=kl
+        )
+        if clip_at is None and _are_labels_classes(apply, posterior, batch):
+            return evaluate(loss=compute_reported_loss)
+        return evaluate(surrogate=compute_scaled_loss, loss=_clip_loss(loss, clip_at))
 
     return objective
 
 
-def _are_classes(apply: sampling.Apply, posterior: Posterior, batch: Batch) -> bool:
+def _are_labels_classes(apply: sampling.Apply, posterior: Posterior, batch: Batch) -> bool:
     """Whether the labels are whole numbers, and the model gives scores of classes for them."""
     if not jax.tree_util.all_leaves([batch.y]) or not jnp.issubdtype(batch.y.dtype, jnp.integer):
         return False
-    network, random = sampling.as_network(apply, posterior, batch.x)
+    network, random = sampling.make_per_example_model(apply, posterior, batch.x)
     outputs = jax.eval_shape(
         lambda: network.apply_parts(random.mean, network.frozen, network.example)
     )

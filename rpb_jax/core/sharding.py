@@ -35,7 +35,7 @@ class Shards:
     axes: tuple[Hashable, ...] = ()
 
     @classmethod
-    def named(cls, axis_name: AxisName) -> "Shards":
+    def from_axis_name(cls, axis_name: AxisName) -> "Shards":
         """The shards along a user's `axis_name`."""
         if axis_name is None:
             return cls()
@@ -59,7 +59,7 @@ class Shards:
         """The number of this device's shard."""
         return jax.lax.axis_index(self.axes) if self.axes else 0
 
-    def first_row(self, rows: PyTree) -> jax.Array:
+    def find_first_row(self, rows: PyTree) -> jax.Array:
         """The position in the whole at which this shard's rows begin."""
         return self.index * jnp.asarray(count_rows(rows), np.int32)
 
@@ -79,7 +79,7 @@ class Shards:
         """The rows of all shards, on every device."""
         return jax.lax.all_gather(rows, self.axes, tiled=True) if self.axes else rows
 
-    def own_part(self, rows: PyTree) -> PyTree:
+    def take_own_part(self, rows: PyTree) -> PyTree:
         """This device's part of rows that every device holds. The last row pads a short one."""
         if not self.axes:
             return rows
@@ -95,7 +95,7 @@ class Shards:
         """
         if not self.axes:
             return function(rows)
-        results, structure = jax.tree.flatten(function(self.own_part(rows)))
+        results, structure = jax.tree.flatten(function(self.take_own_part(rows)))
         gathered = self.gather(jnp.stack(results, 1))[: count_rows(rows)]
         return jax.tree.unflatten(structure, jnp.unstack(gathered, axis=1))
 
@@ -107,6 +107,7 @@ class Shards:
         is_own = positions // size == self.index
 
         def fetch_leaf(leaf: jax.Array) -> jax.Array:
+            """One array's rows, as a sum over shards to which all but a row's owner add 0."""
             if is_key(leaf):
                 words = fetch_leaf(jax.random.key_data(leaf))
                 return jax.random.wrap_key_data(words, impl=jax.random.key_impl(leaf))
@@ -126,7 +127,7 @@ class Shards:
         if not self.axes:
             return take_rows(rows, order)
         size = count_rows(rows)
-        wanted = self.own_part(order)
+        wanted = self.take_own_part(order)
         ring = [(device, (device + 1) % self.count) for device in range(self.count)]
         # JAX wants them in the mesh's order. Any ring will do, since each shard says whose it is.
         mesh_axes = jax.sharding.get_abstract_mesh().axis_names
@@ -134,6 +135,7 @@ class Shards:
         ring_axes = tuple(dict.fromkeys((*of_mesh, *self.axes)))
 
         def pass_on(carry: tuple, _: None) -> tuple[tuple, None]:
+            """Passes the travelling rows to the next device, and picks from those that arrive."""
             picked, passing = carry
             owner, their_rows = jax.lax.ppermute(passing, ring_axes, ring)
             is_theirs = wanted // size == owner
@@ -170,20 +172,20 @@ def run_on_shards(
     """
     mesh = find_mesh((rows, shared))
     if mesh is None or axis_name is not None:
-        shards = Shards.named(axis_name)
+        shards = Shards.from_axis_name(axis_name)
         _check_divided(shards, rows)
         # Whatever varies over the other axes is a problem of its own on each of their devices.
-        apart = (varying_axes(rows) - set(shards.axes)) | varying_axes(shared)
+        apart = (find_varying_axes(rows) - set(shards.axes)) | find_varying_axes(shared)
 
         def run_here(shared: PyTree, rows: PyTree) -> Result:
             return function(shards, vary(shared, apart), vary(rows, apart | set(shards.axes)))
 
-        return program_cache.run(runs, run_here, shared, rows)
+        return program_cache.run_as_one_program(runs, run_here, shared, rows)
 
     axes = _choose_axes(mesh, rows)
     by_rows = PartitionSpec(axes)
     everywhere = PartitionSpec()
-    on_each = jax.shard_map(
+    run_on_each = jax.shard_map(
         lambda shared, rows: function(Shards(axes), shared, rows),
         mesh=mesh,
         in_specs=(everywhere, by_rows),
@@ -193,10 +195,10 @@ def run_on_shards(
     )
 
     def run_on_mesh(shared: PyTree, rows: PyTree) -> Result:
-        return on_each(_reshard(shared, mesh, ()), _reshard(rows, mesh, axes))
+        return run_on_each(_reshard(shared, mesh, axes=()), _reshard(rows, mesh, axes))
 
     try:
-        return program_cache.run(runs, run_on_mesh, shared, rows)
+        return program_cache.run_as_one_program(runs, run_on_mesh, shared, rows)
     except NotImplementedError as error:
         if "Closing over" not in str(error):
             raise
@@ -222,8 +224,8 @@ def select_rows(mask: jax.Array, one: jax.Array, other: jax.Array) -> jax.Array:
     return jnp.where(jnp.expand_dims(mask, range(1, one.ndim)), one, other)
 
 
-def varying_axes(tree: PyTree) -> set[Hashable]:
-    """The axes over which `shard_map` knows a leaf to differ. None, unless it checks types."""
+def find_varying_axes(tree: PyTree) -> set[Hashable]:
+    """The axes over which `shard_map` knows a leaf to differ. Empty, unless it checks types."""
     types = (jax.typeof(leaf).manual_axis_type for leaf in jax.tree.leaves(tree))
     return {axis for kind in types for axis in kind.varying}
 
@@ -233,15 +235,18 @@ def vary(tree: PyTree, axes: set[Hashable]) -> PyTree:
     of_mesh = [axis for axis in jax.sharding.get_abstract_mesh().manual_axes if axis in axes]
 
     def vary_leaf(leaf: jax.Array) -> jax.Array:
-        missing = tuple(axis for axis in of_mesh if axis not in varying_axes(leaf))
+        missing = tuple(axis for axis in of_mesh if axis not in find_varying_axes(leaf))
         return jax.lax.pcast(leaf, missing, to="varying") if missing else leaf
 
     return jax.tree.map(vary_leaf, tree) if of_mesh else tree
 
 
 def vary_alike(tree: PyTree) -> PyTree:
-    """All leaves with the axes of any, as a loop's carry and a traced program's inputs need."""
-    return vary(tree, varying_axes(tree))
+    """Marks every leaf as varying over all the axes that any of them varies over.
+
+    A loop's carry and a traced program's inputs need that under `shard_map`. No value changes.
+    """
+    return vary(tree, find_varying_axes(tree))
 
 
 def find_mesh(tree: PyTree) -> AbstractMesh | None:
@@ -252,7 +257,9 @@ def find_mesh(tree: PyTree) -> AbstractMesh | None:
         placement = jax.typeof(leaf).sharding
         # An array's type shows only how it is sharded along explicit axes.
         mesh = placement.mesh
-        if any(placement.spec) or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
+        is_sharded = any(placement.spec)
+        may_be_sharded = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+        if is_sharded or may_be_sharded:
             return mesh
     return None
 
@@ -263,7 +270,8 @@ def _choose_axes(mesh: AbstractMesh, rows: PyTree) -> tuple[Hashable, ...]:
     current = current if isinstance(current, tuple) else (current,)
     axes: list[Hashable] = []
     for axis in dict.fromkeys((*current, *mesh.axis_names)):
-        if count_rows(rows) % math.prod(mesh.shape[each] for each in (*axes, axis)) == 0:
+        shards = math.prod(mesh.shape[each] for each in (*axes, axis))
+        if count_rows(rows) % shards == 0:
             axes.append(axis)
     return tuple(axes)
 
@@ -279,7 +287,7 @@ def _reshard(tree: PyTree, mesh: AbstractMesh, axes: tuple[Hashable, ...]) -> Py
 
 def _check_divided(shards: Shards, rows: PyTree) -> None:
     """Refuses rows of which every shard has the same copy: they would pass for a larger sample."""
-    copied = varying_axes(shards.index) - varying_axes(rows)
+    copied = find_varying_axes(shards.index) - find_varying_axes(rows)
     if copied:
         raise RpbError(
             f"axis_name has the axis {copied.pop()!r}, but the rows are not divided along it: each "

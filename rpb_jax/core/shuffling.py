@@ -41,8 +41,8 @@ def shuffle(key: jax.Array, x: PyTree, y: PyTree, *, axis_name: AxisName = None)
     (x, y), order = sharding.run_on_shards(
         compiling.Runs.OFTEN,
         run,
-        keys.threefry_key(key),
-        inputs.read_rows(x, y),
+        keys.convert_to_threefry_key(key),
+        inputs.read_inputs_and_labels(x, y),
         axis_name,
         gives_rows=True,
     )
@@ -51,15 +51,15 @@ def shuffle(key: jax.Array, x: PyTree, y: PyTree, *, axis_name: AxisName = None)
 
 def bind_key_to_rows(shards: Shards, key: jax.Array, rows: PyTree) -> jax.Array:
     """A key that changes with every bit of all shards' rows, but not with how they are divided."""
-    own = keys.hash_rows(jax.tree.leaves(rows), shards.first_row(rows))
-    return keys.with_hash(key, shards.sum(own))
+    own = keys.hash_rows(jax.tree.leaves(rows), shards.find_first_row(rows))
+    return keys.bind_key_to_hash(key, shards.sum(own))
 
 
 def shuffle_rows(shards: Shards, data_key: jax.Array, rows: PyTree) -> tuple[PyTree, jax.Array]:
     """This shard's shuffled rows and the whole order, from the key of `bind_key_to_rows`."""
-    first, second = jax.random.key_data(keys.labelled(data_key, keys.Label.SHUFFLE))
+    first, second = jax.random.key_data(keys.derive_labelled_keys(data_key, keys.KeyLabel.SHUFFLE))
     numbers = jax.lax.iota(np.uint32, shards.count * sharding.count_rows(rows))
     # Threefry is one to one, so no two rows get the same 64 bits to be sorted by.
-    lots = noise.threefry(first, second, np.uint32(0), numbers)
-    *_, order = jax.lax.sort((*lots, numbers.astype(np.int32)), num_keys=2)
+    sort_keys = noise.encipher_threefry(first, second, np.uint32(0), numbers)
+    *_, order = jax.lax.sort((*sort_keys, numbers.astype(np.int32)), num_keys=2)
     return shards.permute(rows, order), order

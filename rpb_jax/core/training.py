@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,14 @@ Objective = Callable[..., tuple[jax.Array, Info]]
 
 
 class State(NamedTuple):
-    """The state of a stage between steps."""
+    """The state of a stage between steps.
+
+    Attributes:
+      variables: What the optimizer moves. `posterior_of` turns them into a distribution.
+      optimizer: The optimizer's state.
+      steps_done: How many steps the stage has taken.
+      goal: The stage's numbers.
+    """
 
     variables: Variables
     optimizer: optax.OptState
@@ -34,7 +41,7 @@ class State(NamedTuple):
     goal: Goal
 
 
-class Descent(NamedTuple):
+class StageProgram(NamedTuple):
     """The arguments of `train_stage` that shape its program, and so cannot be traced."""
 
     optimizer: optax.GradientTransformation
@@ -44,16 +51,16 @@ class Descent(NamedTuple):
     objective: Objective
 
 
-def read_descent(descent: Descent) -> Descent:
+def read_stage_program(program: StageProgram) -> StageProgram:
     """Refuses sizes and an objective that cannot be used. `init` tries the optimizer."""
-    if not callable(descent.objective):
+    if not callable(program.objective):
         raise RpbError(
             "objective must be a function, such as functools.partial(core.objective, "
-            f'bound="mcallester"), not {descent.objective!r:.80}'
+            f'bound="mcallester"), not {program.objective!r:.80}'
         )
-    return descent._replace(
-        steps=inputs.read_size("steps", descent.steps),
-        batch_size=inputs.read_size("batch_size", descent.batch_size),
+    return program._replace(
+        steps=inputs.read_size("steps", program.steps),
+        batch_size=inputs.read_size("batch_size", program.batch_size),
     )
 
 
@@ -74,13 +81,15 @@ def init(
         the prior's σ, so that one learning rate suits every σ₀; "softplus" is the paper's.
     """
     prior = inputs.read_prior(prior)
-    variables = _named(parameterization, prior).start(prior)
+    variables = _get_parameterization(parameterization, prior).start(prior)
     goal = jax.tree.map(lambda value: jnp.asarray(value, jnp.float32), objectives.read_goal(goal))
-    jax.eval_shape(functools.partial(first_update, optimizer), variables)
+    jax.eval_shape(functools.partial(try_optimizer, optimizer), variables)
     return State(variables, optimizer.init(variables), jnp.zeros((), jnp.int32), goal)
 
 
-def first_update(optimizer: optax.GradientTransformation, variables: Variables) -> Any:
+def try_optimizer(
+    optimizer: optax.GradientTransformation, variables: Variables
+) -> tuple[Variables, optax.OptState]:
     """The optimizer's update for a made-up gradient. Refuses one that needs more than that."""
     try:
         return _call_optimizer(
@@ -107,11 +116,16 @@ def step(
     objective: Objective = objectives.objective,
     axis_name: AxisName = None,
 ) -> tuple[State, Info]:
-    """One update from one batch, which may be sharded. The keywords are those of `train_stage`."""
+    """One update from one batch, which may be sharded. The keywords are those of `train_stage`.
+
+    It descends on equation (4) of Wu et al., Recursive PAC-Bayes (2024), and returns the new state
+    with the step's diagnostics.
+    """
 
     def run(shards: Shards, shared: tuple, batch: Batch) -> tuple[State, Info]:
+        """Takes the step on one shard, after gathering the whole batch on it."""
         key, state, prior = shared
-        return update(
+        return update_on_shard(
             key,
             objectives.divide_among(shards, apply),
             state,
@@ -123,12 +137,12 @@ def step(
             shards=shards,
         )
 
-    shared = keys.threefry_key(key), state, inputs.read_posterior("prior", prior)
+    shared = keys.convert_to_threefry_key(key), state, inputs.read_posterior("prior", prior)
     batch = objectives.read_batch(batch)
     return sharding.run_on_shards(compiling.Runs.LONG, run, shared, batch, axis_name)
 
 
-def update(
+def update_on_shard(
     key: jax.Array,
     apply: Apply,
     state: State,
@@ -146,15 +160,15 @@ def update(
     this copy. So the mean of the gradients is the true one, whether or not the objective divides
     its work by `shards.map_rows`.
     """
-    free = _named(parameterization, prior)
+    mapping = _get_parameterization(parameterization, prior)
 
-    def value(variables: Variables) -> tuple[jax.Array, Info]:
-        posterior = free.posterior(variables, prior)
-        kl = free.kl(variables, posterior, prior)
+    def evaluate(variables: Variables) -> tuple[jax.Array, Info]:
+        posterior = mapping.posterior(variables, prior)
+        kl = mapping.kl(variables, posterior, prior)
         return objective(key, apply, posterior, prior, batch, state.goal, kl=kl)
 
     own_copy = sharding.vary(state.variables, set(shards.axes))
-    gradient, info = shards.average(jax.grad(value, has_aux=True)(own_copy))
+    gradient, info = shards.average(jax.grad(evaluate, has_aux=True)(own_copy))
     updates, optimizer_state = _call_optimizer(
         optimizer, gradient, state.optimizer, state.variables, info.objective
     )
@@ -167,27 +181,28 @@ def posterior_of(
 ) -> Posterior:
     """The distribution that the state stands for: the next stage's prior."""
     prior = inputs.read_posterior("prior", prior)
-    return _named(parameterization, prior).posterior(state.variables, prior)
+    return _get_parameterization(parameterization, prior).posterior(state.variables, prior)
 
 
 def take_steps(
     key: jax.Array,
     take_step: Callable[[jax.Array, State, Batch], tuple[State, Info]],
     state: State,
-    batch_at: Callable[[jax.Array], Batch],
+    get_batch: Callable[[jax.Array], Batch],
     most: int,
     count: ArrayLike | None = None,
 ) -> tuple[State, Info]:
-    """The one training loop: a step on `batch_at(i)` for each i below `count`, or below `most`.
+    """The one training loop: a step on `get_batch(i)` for each i below `count`, or below `most`.
 
     A step's noise depends on its number in the stage, so it does not matter into how many calls a
     stage is cut. The diagnostics have shape (most,).
     """
 
     def turn(index: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
+        """Takes one step, and writes its diagnostics into row `index`."""
         state, infos = carry
-        own_key = noise.training_fold_in(key, state.steps_done)
-        state, info = take_step(own_key, state, batch_at(index))
+        own_key = noise.fold_in_for_training(key, state.steps_done)
+        state, info = take_step(own_key, state, get_batch(index))
         row = jnp.stack([jnp.asarray(number, jnp.float32) for number in info])
         return sharding.vary_alike((state, infos.at[index].set(row)))
 
@@ -253,9 +268,11 @@ def train_stage(
     Returns:
       π_t, a PyTree like the prior, and the diagnostics of each step, of shape (steps,).
     """
-    rows = inputs.read_rows(x, y)
-    n = Shards.named(axis_name).count * sharding.count_rows(rows)
-    descent = read_descent(Descent(optimizer, steps, batch_size, parameterization, objective))
+    rows = inputs.read_inputs_and_labels(x, y)
+    n = Shards.from_axis_name(axis_name).count * sharding.count_rows(rows)
+    program = read_stage_program(
+        StageProgram(optimizer, steps, batch_size, parameterization, objective)
+    )
     chunk = inputs.read_row_numbers(
         n, start=read_number("start", start), stop=read_number("stop", stop)
     )
@@ -267,17 +284,19 @@ def train_stage(
 
     def run(shards: Shards, shared: tuple, rows: PyTree) -> tuple[Posterior, Info]:
         key, prior, chunk, goal = shared
-        return descend(shards, key, apply, descent, prior, rows, chunk, goal, is_plain=is_plain)
+        return train_on_shard(
+            shards, key, apply, program, prior, rows, chunk, goal, is_plain=is_plain
+        )
 
-    shared = keys.threefry_key(key), inputs.read_prior(prior), chunk, goal
+    shared = keys.convert_to_threefry_key(key), inputs.read_prior(prior), chunk, goal
     return sharding.run_on_shards(compiling.Runs.LONG, run, shared, rows, axis_name)
 
 
-def descend(
+def train_on_shard(
     shards: Shards,
     key: jax.Array,
     apply: Apply,
-    descent: Descent,
+    program: StageProgram,
     prior: Posterior,
     rows: tuple[PyTree, PyTree],
     chunk: jax.Array,
@@ -286,17 +305,18 @@ def descend(
     is_plain: bool,
 ) -> tuple[Posterior, Info]:
     """`train_stage` on one shard, for arguments that have been read. `chunk` is start and stop."""
-    optimizer, steps, batch_size, parameterization, objective = descent
+    optimizer, steps, batch_size, parameterization, objective = program
     start, stop = chunk
     reference = jnp.zeros(batch_size, jnp.float32) if is_plain else None
 
-    def batch_at(index: jax.Array) -> Batch:
+    def get_batch(index: jax.Array) -> Batch:
         numbers = index * batch_size + jnp.arange(batch_size, dtype=np.int32)
         x, y = shards.fetch(rows, start + numbers % (stop - start))
         return Batch(x, y, reference=reference)
 
     def take_step(key: jax.Array, state: State, batch: Batch) -> tuple[State, Info]:
-        return update(
+        """One update of the state, with this stage's model, prior and optimizer."""
+        return update_on_shard(
             key,
             objectives.divide_among(shards, apply),
             state,
@@ -309,11 +329,11 @@ def descend(
         )
 
     first = init(prior, goal, optimizer=optimizer, parameterization=parameterization)
-    stage_key = keys.labelled(key, keys.Label.TRAIN, start)
-    state, info = take_steps(stage_key, take_step, first, batch_at, steps)
+    stage_key = keys.derive_labelled_keys(key, keys.KeyLabel.TRAIN, start)
+    state, info = take_steps(stage_key, take_step, first, get_batch, steps)
     is_chunk = inputs.are_in_order(chunk, shards.count * sharding.count_rows(rows))
     variables = jax.tree.map(lambda leaf: jnp.where(is_chunk, leaf, jnp.nan), state.variables)
-    return _named(parameterization, prior).posterior(variables, prior), info
+    return _get_parameterization(parameterization, prior).posterior(variables, prior), info
 
 
 def _call_optimizer(
@@ -323,13 +343,17 @@ def _call_optimizer(
     variables: Variables,
     value: jax.Array,
 ) -> tuple[Variables, optax.OptState]:
+    """The optimizer's updates and its next state. It also gets the objective's value."""
     # Optax mixes its count of steps with floats, which strict promotion forbids.
     with jax.numpy_dtype_promotion("standard"):
         optimizer = optax.with_extra_args_support(optimizer)
         return optimizer.update(gradient, state, variables, value=value)
 
 
-def _named(parameterization: str | Parameterization, prior: Any) -> Parameterization:
+def _get_parameterization(
+    parameterization: str | Parameterization, prior: Posterior
+) -> Parameterization:
+    """The parameterization itself, or the one that the prior's family knows by this name."""
     if isinstance(parameterization, Parameterization):
         return parameterization
     if not hasattr(prior, "parameterization"):

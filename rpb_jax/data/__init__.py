@@ -8,12 +8,12 @@ from rpb_jax.data.dataset import Dataset, from_arrays
 from rpb_jax.data.encoding.encoder import Encoder, Examples
 from rpb_jax.data.features.backbone import Backbone
 from rpb_jax.data.hashing import row_hashes
-from rpb_jax.data.inspection import Reading
+from rpb_jax.data.named_columns import load_columns
 from rpb_jax.data.options import ReadOptions
-from rpb_jax.data.predictions import write_predictions
+from rpb_jax.data.output_files import write_predictions
 from rpb_jax.data.readers.sources import load, load_inputs, options_for
+from rpb_jax.data.readings import Reading
 from rpb_jax.data.sample import Sample, prepare
-from rpb_jax.data.stored_predictions import load_columns
 
 __all__ = [
     "Backbone",

@@ -10,31 +10,48 @@ import functools
 import math
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from rpb_jax.base.errors import encodable
+from rpb_jax.base.errors import make_encodable
 from rpb_jax.data import dates, labels
 from rpb_jax.data.labels import Coded
-from rpb_jax.data.messages import quote, refusing
-from rpb_jax.data.spelling import clean_text, number_text
+from rpb_jax.data.messages import quote, refuse_on
+from rpb_jax.data.spelling import clean_text, format_exactly
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+ArrowColumn: TypeAlias = "pa.Array | pa.ChunkedArray"
 
 # Among texts, a cell that its source stores as a number starts with this, which no text file has.
 # Its point is Python's and not the user's, so --decimal must not apply to it.
 STORED_NUMBER = "\0"
 
-_EXCEL_TEXT = re.compile(r'="(.*)"')
+# Excel keeps ="007" as the text 007.
+_TEXT_AS_FORMULA = re.compile(r'="(.*)"')
+# Python is done with so many cells before one of Arrow's kernels has started.
+_MOST_CELLS_FOR_PYTHON = 100
 
 
-def cell_text(value: object) -> str:
-    """A Python value as a cell among texts; a missing one is empty."""
-    if isinstance(value, float | np.floating):
-        return "" if math.isnan(value) else STORED_NUMBER + number_text(float(str(value)))
-    return "" if value is None else encodable(str(value))
+def format_cell(value: object) -> str:
+    """Turns a Python value into a cell of a column of texts.
+
+    A missing value becomes "", and a float gets the prefix `STORED_NUMBER`.
+    """
+    if value is None:
+        return ""
+    if not isinstance(value, float | np.floating):
+        return make_encodable(str(value))
+    if math.isnan(value):
+        return ""
+    # By way of its digits, 0.1 in float32 is 0.1.
+    return STORED_NUMBER + format_exactly(float(str(value)))
 
 
-def text_array(texts: Sequence[str]) -> Any:
+def make_text_array(texts: Sequence[str]) -> "pa.LargeStringArray":
+    """Makes an Arrow array of texts. Unlike `pyarrow.array`, it does not import pandas."""
     import pyarrow as pa
 
     pieces = [text.encode() for text in texts]
@@ -43,131 +60,175 @@ def text_array(texts: Sequence[str]) -> Any:
     return pa.Array.from_buffers(pa.large_string(), len(texts), buffers)
 
 
-def as_arrow(values: np.ndarray) -> Any:
-    """A vector of positions or of truth values, to take or filter Arrow's arrays with."""
+def as_arrow(values: np.ndarray) -> "pa.Array":
+    """Converts a contiguous vector of positions or truth values, for Arrow's `take` or `filter`."""
     import pyarrow as pa
 
     content = np.packbits(values, bitorder="little") if values.dtype == bool else values
-    kind = pa.from_numpy_dtype(values.dtype)
-    return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(content)])
+    arrow_type = pa.from_numpy_dtype(values.dtype)
+    return pa.Array.from_buffers(arrow_type, len(values), [None, pa.py_buffer(content)])
 
 
-def without_views(column: Any) -> Any:
-    """An Arrow column, with views of texts or bytes made plain: Arrow cannot take their rows."""
+def as_numpy(values: ArrowColumn) -> np.ndarray:
+    """Converts an Arrow array of numbers, none of which may be missing."""
+    chunks = getattr(values, "chunks", [values])
+    return np.concatenate([np.from_dlpack(chunk) for chunk in chunks])
+
+
+def replace_view_type(arrow_type: "pa.DataType") -> "pa.DataType":
+    """Replaces Arrow's `string_view` and `binary_view` by plain types. Other types stay.
+
+    Arrow can neither take rows of a view nor cast codes to one.
+    """
     import pyarrow as pa
 
-    if column.type == pa.string_view():
-        return column.cast(pa.large_string())
-    if column.type == pa.binary_view():
-        return column.cast(pa.large_binary())
-    return column
+    if arrow_type == pa.string_view():
+        return pa.large_string()
+    if arrow_type == pa.binary_view():
+        return pa.large_binary()
+    return arrow_type
 
 
-def as_numpy(values: Any) -> np.ndarray:
-    """An Arrow array of numbers, none of which is missing."""
-    return np.concatenate([np.from_dlpack(part) for part in getattr(values, "chunks", [values])])
+def cast_views(column: ArrowColumn) -> ArrowColumn:
+    """Casts a column of `string_view` or `binary_view` to a plain type. Others stay as they are."""
+    plain_type = replace_view_type(column.type)
+    return column if plain_type == column.type else column.cast(plain_type)
 
 
-def matching(texts: Any, pattern: str) -> np.ndarray:
-    """Which of an Arrow array's texts are of this form as a whole."""
+def match_fully(texts: ArrowColumn, pattern: str) -> np.ndarray:
+    """Marks the texts that an RE2 pattern matches from start to end. A null matches nothing."""
     import pyarrow.compute as pc
 
-    found = pc.match_substring_regex(texts, f"^(?:{pattern})$")
-    return as_numpy(pc.and_kleene(found, found.is_valid()).cast("int8")) > 0
+    matches = pc.match_substring_regex(texts, f"^(?:{pattern})$")
+    without_nulls = pc.and_kleene(matches, matches.is_valid())
+    return as_numpy(without_nulls.cast("int8")) > 0
 
 
-def tidied(text: str) -> str:
-    """A cell without stray spaces, and without the ="…" that makes Excel keep it as a text."""
-    return match[1] if (match := _EXCEL_TEXT.fullmatch(text := clean_text(text))) else text
+def tidy_cell(text: str) -> str:
+    """Strips a cell of stray spaces, and of the ="…" that makes Excel keep it as a text."""
+    text = clean_text(text)
+    formula = _TEXT_AS_FORMULA.fullmatch(text)
+    return formula[1] if formula else text
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Cells:
-    """A column that is not parsed.
+    """A column that is not parsed yet.
 
     Attributes:
       name: As the source spells it.
-      values: An Arrow array.
+      values: The cells.
       source: The file's name, for messages.
       row_numbers: The rows as the user counts them, for messages.
       is_typed: The source has types and missing values of its own, so its texts mean what they say.
     """
 
     name: str
-    values: Any
+    values: "pa.ChunkedArray"
     source: str
     row_numbers: np.ndarray
     is_typed: bool
 
-    def at(self, rows: slice) -> "Cells":
+    def slice_rows(self, rows: slice) -> "Cells":
         numbers = self.row_numbers[rows]
         return Cells(self.name, self.values[rows], self.source, numbers, self.is_typed)
 
-    def place(self, row: int | np.integer) -> str:
+    def describe_place(self, row: int | np.integer) -> str:
+        """Names the file, row and column of the cell at a position, for a message."""
         return f"{self.source}, row {self.row_numbers[row]}, column {quote(self.name)}"
+
+    @property
+    def value_type(self) -> "pa.DataType":
+        """The Arrow type of the cells, whether or not they are stored as codes."""
+        return getattr(self.values.type, "value_type", self.values.type)
 
     @functools.cached_property
     def kind(self) -> str:
-        """What the source stores, as codes or not. Whatever is of no other kind is "text"."""
+        """One of "integer", "floating", "decimal", "boolean" and "duration", or else "text"."""
         import pyarrow as pa
 
-        stored = getattr(self.values.type, "value_type", self.values.type)
-        kinds = ("integer", "floating", "decimal", "boolean", "duration")
-        return next((kind for kind in kinds if getattr(pa.types, f"is_{kind}")(stored)), "text")
+        tests = {
+            "integer": pa.types.is_integer,
+            "floating": pa.types.is_floating,
+            "decimal": pa.types.is_decimal,
+            "boolean": pa.types.is_boolean,
+            "duration": pa.types.is_duration,
+        }
+        value_type = self.value_type
+        for kind, is_of_kind in tests.items():
+            if is_of_kind(value_type):
+                return kind
+        return "text"
 
     @property
     def holds_numbers(self) -> bool:
         """Whether the source stores numbers here, which have no spelling of their own."""
         return self.kind in ("integer", "floating", "decimal")
 
-    def distinct(self) -> Coded:
-        """The different cells as Arrow's texts, in order of appearance."""
-        import pyarrow as pa
-
-        values, known = self.values, None
-        problem = f"{self.source}: column {quote(self.name)} has the type {values.type}"
-        with refusing((pa.ArrowException,), problem, "convert it or pass --ignore_columns"):
-            if pa.types.is_dictionary(values.type):
-                known = (values := values.unify_dictionaries()).chunk(0).dictionary
-                values = pa.chunked_array([chunk.indices for chunk in values.chunks])
-            else:
-                values = values.cast(pa.large_string())
-            chunks = [c for c in values.dictionary_encode(null_encoding="encode").chunks if len(c)]
-            found = chunks[-1].dictionary if known is None else known.take(chunks[-1].dictionary)
-            codes = np.concatenate([as_numpy(chunk.indices) for chunk in chunks])
-            return Coded(found.cast(pa.large_string()), codes)
-
-    def texts(self, distinct: Any) -> list[str]:
-        """Some of the `distinct` cells in Python. Those that are stored as fractions are marked."""
-        texts = [text or "" for text in distinct.to_pylist()]
-        if self.kind == "floating":
-            return [cell_text(float(text or "nan")) for text in texts]
-        return (
-            [text and STORED_NUMBER + text for text in texts] if self.kind == "decimal" else texts
-        )
-
     @property
     def are_few(self) -> bool:
-        """Whether Python is done with them before one of Arrow's kernels has started."""
-        return len(self.values) <= 100
+        """Whether Python reads these cells faster than Arrow would."""
+        return len(self.values) <= _MOST_CELLS_FOR_PYTHON
+
+    def find_distinct(self) -> Coded:
+        """Finds the different cells, as an Arrow array of texts in the order of their appearance.
+
+        A null is one of them. A column whose type has no text is refused.
+        """
+        import pyarrow as pa
+
+        problem = f"{self.source}: column {quote(self.name)} has the type {self.values.type}"
+        with refuse_on((pa.ArrowException,), problem, "convert it or pass --ignore_columns"):
+            if not pa.types.is_dictionary(self.values.type):
+                return _encode_by_appearance(self.values.cast(pa.large_string()))
+            # The source's own codes may be in any order, and some may be unused.
+            unified = self.values.unify_dictionaries()
+            dictionary = unified.chunk(0).dictionary
+            source_codes = pa.chunked_array([chunk.indices for chunk in unified.chunks])
+            used_codes, codes = _encode_by_appearance(source_codes)
+            return Coded(dictionary.take(used_codes).cast(pa.large_string()), codes)
+
+    def convert_to_texts(self, distinct: "pa.Array") -> list[str]:
+        """Converts some of its distinct cells to Python's texts, with "" for a missing one.
+
+        Floats and decimals get the prefix `STORED_NUMBER`.
+        """
+        texts = [text or "" for text in distinct.to_pylist()]
+        if self.kind == "floating":
+            return [format_cell(float(text or "nan")) for text in texts]
+        if self.kind == "decimal":
+            return [STORED_NUMBER + text if text else "" for text in texts]
+        return texts
 
     @functools.cached_property
-    def coded(self) -> Coded:
-        """The `texts` of all `distinct` cells."""
+    def marked_texts(self) -> Coded:
+        """The different cells as texts, of which floats and decimals start with `STORED_NUMBER`."""
         if self.are_few and "string" in str(self.values.type):
-            return labels.coded([text or "" for text in self.values.to_pylist()])
-        distinct, which = self.distinct()
-        return Coded(self.texts(distinct), which)
+            return labels.encode_distinct([text or "" for text in self.values.to_pylist()])
+        distinct, codes = self.find_distinct()
+        return Coded(self.convert_to_texts(distinct), codes)
 
     @property
-    def written(self) -> Coded:
-        """The cells exactly as the source holds them; "" for a missing one."""
-        texts, which = self.coded
-        return Coded(tuple(text.removeprefix(STORED_NUMBER) for text in texts), which)
+    def written_texts(self) -> Coded:
+        """The different cells exactly as the source holds them; "" for a missing one."""
+        texts, codes = self.marked_texts
+        return Coded(tuple(text.removeprefix(STORED_NUMBER) for text in texts), codes)
 
     @functools.cached_property
-    def spelled(self) -> Coded:
-        """The same without what a file adds: stray spaces, and its own way to write a time."""
-        texts, which = self.written
-        tidy = texts if self.is_typed else map(tidied, texts)
-        return Coded(tuple(map(dates.plain_time, tidy)), which)
+    def tidy_texts(self) -> Coded:
+        """The cells without what a file adds: stray spaces, and its own way to write a time.
+
+        So one text may stand under several codes.
+        """
+        texts, codes = self.written_texts
+        if not self.is_typed:
+            texts = map(tidy_cell, texts)
+        return Coded(tuple(map(dates.normalize_timestamp, texts)), codes)
+
+
+def _encode_by_appearance(values: "pa.ChunkedArray") -> Coded:
+    """Returns the different values in the order of their appearance, and each row's among them."""
+    encoded = values.dictionary_encode(null_encoding="encode")
+    chunks = [chunk for chunk in encoded.chunks if len(chunk)]
+    codes = np.concatenate([as_numpy(chunk.indices) for chunk in chunks])
+    return Coded(chunks[-1].dictionary, codes)

@@ -11,13 +11,15 @@ from rpb_jax.data.table import Column
 _MOST_DEPENDENT = 64
 _MOST_PARENTS = 24
 _FEWEST_SHOWN = 5  # values with which one column must be seen to decide another
-_RECURRING = 0.25  # The share of a column's values that different rows have, if it lists things.
-_LONGEST_CATEGORY = 40
+_RECURRING_SHARE = (
+    0.25  # The share of a column's values that different rows have, if it lists things.
+)
+_LONGEST_CATEGORY = 40  # characters
 _MOST_DIGITS = 8
-_NEGLIGIBLE = 1e-30
+_NEGLIGIBLE_CHANCE = 1e-30
 
 
-class _Rows(NamedTuple):
+class _RowRoles(NamedTuple):
     """The parts that the rows of the columns play.
 
     Attributes:
@@ -50,11 +52,11 @@ def estimate_chances(
       total: The number of rows that the sample was drawn from.
     """
     sampled = hashes[n_judged:]
-    rows = _Rows(
+    rows = _RowRoles(
         judged=slice(n_judged),
         sample=slice(n_judged, None),
         distinct=n_judged + np.unique(sampled, return_index=True)[1],
-        equals=_count_in(hashes[:n_judged], sampled),
+        equals=_count_occurrences(hashes[:n_judged], sampled),
         total=total,
     )
     coded = [np.unique(column.identities, return_inverse=True)[1] for column in columns]
@@ -62,25 +64,27 @@ def estimate_chances(
     most_parents = _MOST_PARENTS if len(columns) <= _MOST_DEPENDENT else 0
 
     chances = np.ones(n_judged)
-    parents: list[_Parent] = []
+    parents: list[_ParentColumn] = []
     for index in most_varied_first:
         codes = coded[index]
         is_empty = _is_zero_or_missing(columns[index], rows)
-        if not any(
-            _decides(parent.codes[rows.distinct], codes[rows.distinct]) for parent in parents
-        ):
-            chance = _chance_alone(columns[index], codes, rows)
+        is_decided = any(
+            _determines_column(parent.codes[rows.distinct], codes[rows.distinct])
+            for parent in parents
+        )
+        if not is_decided:
+            chance = _estimate_chance_alone(columns[index], codes, rows)
             for parent in parents:
-                chance = np.maximum(chance, _chance_given(parent, codes, is_empty, rows))
+                chance = np.maximum(chance, _estimate_chance_given(parent, codes, is_empty, rows))
             chances *= chance
-        if chances.max() < _NEGLIGIBLE:
+        if chances.max() < _NEGLIGIBLE_CHANCE:
             break
         if len(parents) < most_parents:
-            parents.append(_Parent(codes, _count_sharing(codes, rows), is_empty))
+            parents.append(_ParentColumn(codes, _count_sharing(codes, rows), is_empty))
     return chances
 
 
-class _Parent(NamedTuple):
+class _ParentColumn(NamedTuple):
     """A column that others may depend on.
 
     Attributes:
@@ -94,11 +98,12 @@ class _Parent(NamedTuple):
     is_empty: np.ndarray
 
 
-def _is_zero_or_missing(column: Column, rows: _Rows) -> np.ndarray:
+def _is_zero_or_missing(column: Column, rows: _RowRoles) -> np.ndarray:
+    """For each judged row, whether its cell is 0 or a missing value."""
     return (column.codes[rows.judged] < 0) & (np.nan_to_num(column.numbers[rows.judged]) == 0)
 
 
-def _chance_alone(column: Column, codes: np.ndarray, rows: _Rows) -> np.ndarray:
+def _estimate_chance_alone(column: Column, codes: np.ndarray, rows: _RowRoles) -> np.ndarray:
     """The chance of each judged row's cell, whatever the other columns hold."""
     texts = column.codes[rows.judged]
     is_text = texts >= 0
@@ -107,22 +112,27 @@ def _chance_alone(column: Column, codes: np.ndarray, rows: _Rows) -> np.ndarray:
     is_category = is_text & (lengths < _LONGEST_CATEGORY) & (not column.declared_text)
 
     # A value that only the row's own copies have is as rare as its digits or letters make it.
-    least = np.where(is_text, 0.5**lengths, _resolution(column.numbers[rows.sample]))
+    least = np.where(is_text, 0.5**lengths, _measure_resolution(column.numbers[rows.sample]))
     times = np.unique(codes[rows.distinct], return_counts=True)[1]
-    if np.mean(times > 1) > _RECURRING:  # As the coordinates of shops recur.
+    if np.mean(times > 1) > _RECURRING_SHARE:  # As the coordinates of shops recur.
         least = np.maximum(least, 1 / rows.total)
     least = np.where(is_category, 1 / rows.total, least)
 
     sampled = codes[rows.sample]
-    seen = _count_in(codes[rows.judged], sampled)
-    seen = np.where(is_category | _is_zero_or_missing(column, rows), seen, seen - rows.equals)
+    seen = _count_occurrences(codes[rows.judged], sampled)
+    # The row's own copies do not make a measured value common.
+    may_be_common = is_category | _is_zero_or_missing(column, rows)
+    seen = np.where(may_be_common, seen, seen - rows.equals)
     return np.maximum(seen / len(sampled), least)
 
 
-def _chance_given(
-    parent: _Parent, codes: np.ndarray, is_empty: np.ndarray, rows: _Rows
+def _estimate_chance_given(
+    parent: _ParentColumn, codes: np.ndarray, is_empty: np.ndarray, rows: _RowRoles
 ) -> np.ndarray:
-    """The chance of each judged row's cell among the rows that share its cell of the parent."""
+    """The chance of each judged row's cell among the rows that share its cell of the parent.
+
+    The parent is an earlier column, on which the column with these `codes` may depend.
+    """
     both = _count_sharing(parent.codes * len(codes) + codes, rows)
     trials = parent.sharing + 1
     # Less a deviation, or the luckiest of many parents would explain any copy.
@@ -132,38 +142,46 @@ def _chance_given(
     return np.where(are_empty_together, 1, (both - deviation) / trials)
 
 
-def _count_sharing(codes: np.ndarray, rows: _Rows) -> np.ndarray:
+def _count_sharing(codes: np.ndarray, rows: _RowRoles) -> np.ndarray:
     """For each judged row, how many different rows of the sample have its code, beside itself."""
-    sharing = _count_in(codes[rows.judged], codes[rows.distinct]) - (rows.equals > 0)
+    sharing = _count_occurrences(codes[rows.judged], codes[rows.distinct]) - (rows.equals > 0)
     # Rows are equal in float32, so an equal one may have other digits, and so another code.
     return np.maximum(sharing, 0)
 
 
-def _decides(parent: np.ndarray, codes: np.ndarray) -> bool:
-    """Whether different rows show, with several values, that one column decides another."""
+def _determines_column(parent: np.ndarray, codes: np.ndarray) -> bool:
+    """Whether rows that are equal in the column `parent` are always equal in `codes` too.
+
+    It takes evidence: several values of `codes` must belong to a parent value that recurs.
+    """
     _, first, which, times = np.unique(
         parent, return_index=True, return_inverse=True, return_counts=True
     )
     shown = np.unique(codes[first[times > 1]])
-    return len(shown) >= _FEWEST_SHOWN and np.array_equal(codes[first][which], codes)
+    if len(shown) < _FEWEST_SHOWN:
+        return False
+    code_by_parent_value = codes[first]
+    return np.array_equal(code_by_parent_value[which], codes)
 
 
-def _resolution(numbers: np.ndarray) -> float:
+def _measure_resolution(numbers: np.ndarray) -> float:
     """The step between a column's values, as a part of the range that most of them lie in."""
     numbers = numbers[np.isfinite(numbers)]
     if not numbers.size:
         return 1.0
     digits = 0
-    while digits < _MOST_DIGITS and not np.allclose(numbers.round(digits), numbers, 1e-7, 0):
+    while digits < _MOST_DIGITS and not np.allclose(
+        numbers.round(digits), numbers, rtol=1e-7, atol=0
+    ):
         digits += 1
-    unit = 0.1**digits
-    units = (numbers / unit).round().clip(-(2**62), 2**62).astype(np.int64)
-    step = unit * max(1, np.gcd.reduce(units))
+    last_place = 0.1**digits
+    multiples = (numbers / last_place).round().clip(-(2**62), 2**62).astype(np.int64)
+    step = last_place * max(1, np.gcd.reduce(multiples))
     lower, upper = np.quantile(numbers, [0.25, 0.75])
     return step / (step + 2 * (upper - lower))
 
 
-def _count_in(values: np.ndarray, sample: np.ndarray) -> np.ndarray:
+def _count_occurrences(values: np.ndarray, sample: np.ndarray) -> np.ndarray:
     """How often each of the values occurs in the sample."""
     sample = np.sort(sample)
     return np.searchsorted(sample, values, "right") - np.searchsorted(sample, values)

@@ -10,16 +10,18 @@ import numpy as np
 from rpb_jax.data import clusters, hashing, overlap, shuffling
 from rpb_jax.data.dataset import Dataset
 from rpb_jax.data.labels import Coded
-from rpb_jax.data.messages import Doubt, listing, quote
-from rpb_jax.data.options import items_of
+from rpb_jax.data.messages import Doubt, itemize, quote
+from rpb_jax.data.options import split_items
 from rpb_jax.data.repeats import Repeats, have_repeats, select_impossible
 from rpb_jax.data.table import Table
-from rpb_jax.data.views import View, views_of
+from rpb_jax.data.views import View, make_views
 
-Split = TypeVar("Split")
+_GivenSplit = TypeVar("_GivenSplit")
 
-_MOST_SHOWN = 5  # of the commonest rows, and of the classes
-_MOST_CLASSES = 100  # More labels are taken for measurements, which have no shares to show.
+_MOST_REPEATS_SHOWN = 5  # of the commonest rows, and of the classes
+_MOST_CLASSES_WITH_SHARES = (
+    100  # More labels are taken for measurements, which have no shares to show.
+)
 _TOO_FEW_TO_BOUND = 6  # rows of a test set
 _CAUSES = "from oversampling, a join, repeated measurements or writing twice"
 _WITHOUT_COPIES = (
@@ -27,6 +29,8 @@ _WITHOUT_COPIES = (
     "row would make common rows rare)"
 )
 _NO_ROWS = np.zeros(0, int)
+# Which copy is kept depends on the data alone, and not on the seed of a run.
+_SEED_OF_CHOICE = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +60,7 @@ class Copies(NamedTuple):
     Attributes:
       rows: Those that count.
       test_rows: Those of the test set that count.
-      doubts: What today's rule has against the data, or against a stored choice of rows.
+      doubts: Why today's rule would refuse the data, or a stored choice of rows.
       digest: A hash of the rows that count, in any order; None if nothing could be compared.
       rule: Finds these rows again.
       hashes: The `row_hashes` of all rows, if they could be compared.
@@ -71,17 +75,18 @@ class Copies(NamedTuple):
 
     def have_digest(self, digest: str | None) -> bool:
         """Whether these are the rows of an earlier `digest`, by any rule that it may have had."""
+        # The rows that count, all rows, and one of each, as `CopyRule.keeps_first` counted them.
         choices = (self.hashes[self.rows], self.hashes, np.unique(self.hashes))
-        return any(_digest(hashes) == digest for hashes in choices)
+        return any(hashing.compute_hex_digest(hashes) == digest for hashes in choices)
 
 
-class _Selection(NamedTuple):
+class _RowSelection(NamedTuple):
     """The rows of training, or of a test set.
 
     Attributes:
       declared: Those that count by the user's declaration: all, or one of each.
       left_out: The handful of copies among them.
-      doubts: Against counting the others.
+      doubts: The reasons to refuse the rows that remain.
       hashes: The `row_hashes` of all rows.
     """
 
@@ -92,10 +97,11 @@ class _Selection(NamedTuple):
 
     @property
     def rows(self) -> np.ndarray:
+        """The rows that count."""
         return self.declared[~np.isin(self.declared, self.left_out)]
 
 
-def search(
+def search_for_copies(
     dataset: Dataset, rule: CopyRule | None = None, views: Sequence[View] | None = None
 ) -> Copies:
     """Looks for copies among the rows, in the test set, and between the two.
@@ -107,54 +113,74 @@ def search(
     """
     if views is None:
         has_inputs = not isinstance(dataset.x, Table) or bool(dataset.x.columns)
-        views = views_of(dataset.x) if has_inputs else ()
+        views = make_views(dataset.x) if has_inputs else ()
     if not views:
         every = np.arange(len(dataset.y))
-        train = _Selection(every, _NO_ROWS, (), _NO_ROWS)
+        train = _RowSelection(declared=every, left_out=_NO_ROWS, doubts=(), hashes=_NO_ROWS)
     else:
-        train = _select(dataset, views)
-    test_set = _test_set_of(dataset)
+        train = _select_by_current_rule(dataset, views)
+    test_set = _extract_test_set(dataset)
     test = None
     if test_set is not None and views:
-        lacks_groups = dataset.groups is not None and test_set.groups is None
-        test = _select_test(test_set, views[0], train, lacks_groups=lacks_groups)
-    test_digest = None if test is None else _digest_in_order(test.hashes)
+        test = _select_test_rows(test_set, views[0], train, lacks_groups=dataset.lacks_test_groups)
+    test_digest = None if test is None else _hash_in_order(test.hashes)
 
     if rule is not None:
-        train = _as_stored(dataset, train, rule.keeps_first, rule.left_out)
+        train = _select_as_stored(dataset, train, rule.keeps_first, rule.left_out)
         # Any other test set than the stored one follows today's rule.
-        if test_set and test and (rule.keeps_first or rule.test_digest == test_digest):
-            test = _as_stored(test_set, test, rule.keeps_first, rule.test_left_out)
+        follows_stored_rule = rule.keeps_first or rule.test_digest == test_digest
+        if test_set is not None and test is not None and follows_stored_rule:
+            test = _select_as_stored(test_set, test, rule.keeps_first, rule.test_left_out)
     else:
-        test_left_out = () if test is None else tuple(test.left_out.tolist())
-        rule = CopyRule(False, tuple(train.left_out.tolist()), test_left_out, test_digest)
+        rule = CopyRule(
+            left_out=tuple(train.left_out.tolist()),
+            test_left_out=() if test is None else tuple(test.left_out.tolist()),
+            test_digest=test_digest,
+        )
 
-    doubts = (*train.doubts, *overlap.find_shared_groups(dataset), *(test.doubts if test else ()))
+    doubts = (*train.doubts, *overlap.find_shared_groups(dataset))
+    if test is not None:
+        doubts += test.doubts
     n_test = 0 if dataset.y_test is None else len(dataset.y_test)
     return Copies(
         rows=train.rows,
         test_rows=np.arange(n_test) if test is None else test.rows,
         doubts=doubts,
-        digest=_digest(train.hashes[train.rows]) if views else None,
+        digest=hashing.compute_hex_digest(train.hashes[train.rows]) if views else None,
         rule=rule,
         hashes=train.hashes,
     )
 
 
-def shrink_last_chunk(split: Split, dataset: Dataset, n: int) -> Split | tuple[float, ...]:
-    """A split for the n units that count, if its sizes still include a handful of copies."""
+def shrink_last_chunk(
+    split: _GivenSplit, dataset: Dataset, n: int
+) -> _GivenSplit | tuple[float, ...]:
+    """Fits the chunks' sizes that the user gave to the n rows, or groups, that count.
+
+    If the sizes add up to all of them, but a handful of copies were left out unasked, the last
+    chunk shrinks by those. Any other split is returned as it is.
+    """
     if not isinstance(split, list | tuple) or "copies" in dataset.read_options:
         return split
     n_given = len(dataset.y if dataset.groups is None else dataset.groups.values)
-    if n == n_given or not all(isinstance(size, Real) for size in split) or sum(split) != n_given:
+    are_sizes = all(isinstance(size, Real) for size in split)
+    if n == n_given or not are_sizes or sum(split) != n_given:
         return split
     return (*split[:-1], split[-1] - (n_given - n))
 
 
-def _select(dataset: Dataset, views: Sequence[View]) -> _Selection:
-    """Today's rule for one set of rows."""
+def _select_by_current_rule(dataset: Dataset, views: Sequence[View]) -> _RowSelection:
+    """Decides which rows count, by the user's declaration and by what chance explains.
+
+    Under --copies=once, one row of each set with equal inputs counts, unless that would merge
+    independent rows. Then, in each view, too many unexplained repeats give a doubt. A handful of
+    them count once, unless they are declared independent.
+
+    A view is one way to compare rows, the first being by all inputs. A doubt is a reason to refuse
+    the data.
+    """
     declaration = dataset.read_options.get("copies")
-    hashes = hashing.with_labels(views[0].hashes, dataset.y)
+    hashes = hashing.mix_in_labels(views[0].hashes, dataset.y)
     rows = np.arange(len(hashes))
     if declaration == "once":
         exact, *views = views
@@ -162,7 +188,7 @@ def _select(dataset: Dataset, views: Sequence[View]) -> _Selection:
         rows = _keep_one_of_each(exact.hashes, rows, hashes, dataset.groups)
         lost = repeats.count_lost()
         if lost:
-            return _Selection(rows, _NO_ROWS, (_refuse_once(repeats, lost),), hashes)
+            return _RowSelection(rows, _NO_ROWS, (_make_doubt_against_once(repeats, lost),), hashes)
 
     left_out = _NO_ROWS
     for view in views:
@@ -171,7 +197,9 @@ def _select(dataset: Dataset, views: Sequence[View]) -> _Selection:
             continue
         repeats = Repeats.among(view, remaining, dataset.y, dataset.groups)
         if repeats.are_too_many():
-            return _Selection(rows, left_out, (_refuse_copies(dataset, views, repeats),), hashes)
+            return _RowSelection(
+                rows, left_out, (_make_copies_doubt(dataset, views, repeats),), hashes
+            )
         if declaration == "independent":
             continue
         copied = remaining[np.isin(view.hashes[remaining], repeats.find_copies())]
@@ -179,7 +207,7 @@ def _select(dataset: Dataset, views: Sequence[View]) -> _Selection:
             copied = _select_with_one_label(view.hashes, copied, dataset.y)
         kept = _keep_one_of_each(view.hashes, copied, hashes, dataset.groups)
         left_out = np.union1d(left_out, np.setdiff1d(copied, kept))
-    return _Selection(rows, left_out, (), hashes)
+    return _RowSelection(rows, left_out, doubts=(), hashes=hashes)
 
 
 def _select_with_one_label(inputs: np.ndarray, rows: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -190,7 +218,7 @@ def _select_with_one_label(inputs: np.ndarray, rows: np.ndarray, y: np.ndarray) 
     """
     if not len(rows):
         return rows
-    first = np.unique(hashing.with_labels(inputs[rows], y[rows]), return_index=True)[1]
+    first = np.unique(hashing.mix_in_labels(inputs[rows], y[rows]), return_index=True)[1]
     distinct, n_labels = np.unique(inputs[rows[first]], return_counts=True)
     return rows[np.isin(inputs[rows], distinct[n_labels == 1])]
 
@@ -201,26 +229,29 @@ def _keep_one_of_each(
     """Of these rows, a random one of each set with equal `inputs`; with groups, a group's rows.
 
     The first would not do: in a sorted file it has the lowest label. The choice is keyed by the
-    `hashes` of all rows, and picks the same examples in whatever order the rows stand.
+    `hashes` of all rows. Without groups it picks the same examples in any order of the rows.
+    `inputs` has one hash for each row.
     """
     if not len(rows):
         return rows
-    key = f"copies {_digest(hashes)}"
+    key = f"copies {hashing.compute_hex_digest(hashes)}"
     if groups is None:
         ranks = np.empty(len(rows), int)
-        ranks[np.argsort(hashes[rows], kind="stable")] = shuffling.permutation(len(rows), 0, key)
+        ranks[np.argsort(hashes[rows], kind="stable")] = shuffling.draw_permutation(
+            len(rows), _SEED_OF_CHOICE, key
+        )
     else:
-        # One rank for a whole group, so that a group which came again goes whole.
+        # One rank for a whole group, so that a repeated group is kept or dropped as a whole.
         _, first, which = np.unique(groups.codes[rows], return_index=True, return_inverse=True)
         by_appearance = np.argsort(np.argsort(first))
-        ranks = shuffling.permutation(len(first), 0, key)[by_appearance[which]]
+        ranks = shuffling.draw_permutation(len(first), _SEED_OF_CHOICE, key)[by_appearance[which]]
     distinct, sets = np.unique(inputs[rows], return_inverse=True)
     lowest = np.full(len(distinct), len(rows))
     np.minimum.at(lowest, sets, ranks)
     return rows[ranks == lowest[sets]]
 
 
-def _test_set_of(dataset: Dataset) -> Dataset | None:
+def _extract_test_set(dataset: Dataset) -> Dataset | None:
     """The test set with the columns of training; None if there is none that an encoder takes."""
     x = dataset.x_test
     if x is None or dataset.y_test is None:
@@ -228,19 +259,26 @@ def _test_set_of(dataset: Dataset) -> Dataset | None:
     if isinstance(dataset.x, Table) and isinstance(x, Table):
         if dataset.x.columns.keys() - x.columns.keys():
             return None
-        x = x.only(dataset.x.columns)
+        x = x.select_columns(dataset.x.columns)
     return dataclasses.replace(dataset, x=x, y=dataset.y_test, groups=dataset.groups_test)
 
 
-def _select_test(
-    test_set: Dataset, training: View, train: _Selection, *, lacks_groups: bool
-) -> _Selection:
-    """As `_select`. A handful of test rows that are copies of training rows are left out too.
+def _select_test_rows(
+    test_set: Dataset, training: View, train: _RowSelection, *, lacks_groups: bool
+) -> _RowSelection:
+    """Decides which test rows count: as for training, but also without copies of training rows.
 
-    No bound or alarm rests on a test set that `lacks_groups`, so its own repeats do no harm.
+    More than a handful of those give a doubt.
+
+    Args:
+      test_set: The test examples, in the place of a data set's training examples.
+      training: The view of all inputs of the training rows.
+      train: Which of those count.
+      lacks_groups: Whether the test rows form unknown groups. No bound or alarm then rests on
+        them, so their own repeats do no harm.
     """
-    views = views_of(test_set.x)
-    test = _select(test_set, views)
+    views = make_views(test_set.x)
+    test = _select_by_current_rule(test_set, views)
     own_doubts = () if lacks_groups else test.doubts
     doubts = [doubt._replace(cause=f"In the test set, {doubt.cause}") for doubt in own_doubts]
     rows = test.rows
@@ -263,14 +301,21 @@ def _select_test(
 def are_declared_new(dataset: Dataset) -> bool:
     """Whether the user has declared rows that equal earlier ones to be independent of them."""
     options = dataset.read_options
-    assumed = [item.strip() for item in items_of(options.get("assume"))]
+    assumed = [item.strip() for item in split_items(options.get("assume"))]
     return options.get("copies") == "independent" or "new_rows" in assumed
 
 
-def _as_stored(
-    dataset: Dataset, today: _Selection, keeps_first: bool, left_out: Sequence[int]
-) -> _Selection:
-    """The rows that a stored result counted, with a doubt if today's rule does not bear it out."""
+def _select_as_stored(
+    dataset: Dataset, today: _RowSelection, keeps_first: bool, left_out: Sequence[int]
+) -> _RowSelection:
+    """The rows that a stored result counted, with a reason to refuse if today's rule differs.
+
+    Args:
+      dataset: The result's data.
+      today: What today's rule selects of them.
+      keeps_first: That of the result's `CopyRule`.
+      left_out: The copies that it lists for these rows.
+    """
     declaration = dataset.read_options.get("copies")
     if declaration == "independent":
         return today
@@ -280,8 +325,9 @@ def _as_stored(
         stored = stored._replace(declared=first)
     n_stored = len(stored.rows)
     n_today = len(today.rows)
-    is_far_off = abs(n_stored - n_today) > clusters.handful(n_stored)
-    if today.doubts or (np.isin(left_out, today.left_out).all() and not is_far_off):
+    is_far_off = abs(n_stored - n_today) > clusters.count_tolerated_repeats(n_stored)
+    is_borne_out = np.isin(left_out, today.left_out).all() and not is_far_off
+    if today.doubts or is_borne_out:
         return stored
     doubt = Doubt(
         f"The certificate counted {n_stored:,} rows, but by their inputs, and under `certify` "
@@ -292,24 +338,25 @@ def _as_stored(
 
 
 def _keep_first_of_each(hashes: np.ndarray, groups: Coded | None) -> np.ndarray:
-    """See `CopyRule.keeps_first`. Within a group, rows may be alike."""
+    """Keeps the first of the rows with equal hashes, and any others of them in its group."""
     _, first, sets = np.unique(hashes, return_index=True, return_inverse=True)
     units = np.arange(len(sets)) if groups is None else groups.codes
     return np.flatnonzero(units == units[first[sets]])
 
 
-def _digest(hashes: np.ndarray) -> str:
-    return f"{hashing.digest(hashes):016x}"
+def _hash_in_order(hashes: np.ndarray) -> str:
+    """One hash of the hashes of some rows, which also depends on their order."""
+    return hashing.compute_hex_digest(hashing.mix_in_numbers(hashes, np.arange(len(hashes))))
 
 
-def _digest_in_order(hashes: np.ndarray) -> str:
-    return _digest(hashing.with_numbers(hashes, np.arange(len(hashes))))
+def _make_copies_doubt(dataset: Dataset, views: Sequence[View], repeats: Repeats) -> Doubt:
+    """Makes the reason to refuse rows that repeat more often than chance explains.
 
-
-def _refuse_copies(dataset: Dataset, views: Sequence[View], repeats: Repeats) -> Doubt:
-    """The doubt about repeats that nothing settles. It offers only what would work."""
+    It advises only what would work for these data. `views` are all ways to compare the rows, and
+    `repeats` are the equal rows under one of them.
+    """
     view = repeats.view
-    disregarded = [f"column {listing(view.own_numbers)}"] if view.own_numbers else []
+    disregarded = [f"column {itemize(view.own_numbers)}"] if view.own_numbers else []
     if view.disregards_outputs:
         disregarded.append("their predictions")
     likeness = f"but for {' and '.join(disregarded)}" if disregarded else "exactly"
@@ -317,13 +364,12 @@ def _refuse_copies(dataset: Dataset, views: Sequence[View], repeats: Repeats) ->
 
     # With "independent" this doubt is settled, and nobody reads its advice.
     is_declared = "copies" in dataset.read_options
-    as_once = dataclasses.replace(dataset, read_options={"copies": "once"})
     may_be_independent = True
     if view.disregards_outputs:
         remedy = "give each case once, or name its column with --group_column in the command"
     elif view.own_numbers and not repeats.count_lost():
-        remedy = f"leave out {listing(view.own_numbers)} and add --copies=once to count each once"
-    elif not (is_declared or view.own_numbers or _select(as_once, views).doubts):
+        remedy = f"leave out {itemize(view.own_numbers)} and add --copies=once to count each once"
+    elif not is_declared and not view.own_numbers and _would_accept_once(dataset, views):
         remedy = "add --copies=once to count each once"
     else:
         remedy = _WITHOUT_COPIES
@@ -333,30 +379,37 @@ def _refuse_copies(dataset: Dataset, views: Sequence[View], repeats: Repeats) ->
         advice += ". If each was drawn by itself, add --copies=independent to count them all"
     return Doubt(
         f"{repeats.count:,} of {len(dataset.y):,} examples repeat {other} {likeness}, which chance "
-        f"does not explain. {_describe(repeats)} {advice}",
+        f"does not explain. {_describe_repeats(repeats)} {advice}",
         "copies",
     )
 
 
-def _refuse_once(repeats: Repeats, lost: int) -> Doubt:
+def _would_accept_once(dataset: Dataset, views: Sequence[View]) -> bool:
+    """Whether the data would pass under --copies=once."""
+    as_once = dataclasses.replace(dataset, read_options={"copies": "once"})
+    return not _select_by_current_rule(as_once, views).doubts
+
+
+def _make_doubt_against_once(repeats: Repeats, lost: int) -> Doubt:
+    """Makes the reason to refuse --copies=once: it would merge about `lost` independent rows."""
     return Doubt(
         f"--copies=once would drop {repeats.count:,} of {len(repeats.rows):,} rows, but about "
-        f"{lost:,} examples among them may be equal by chance. {_describe(repeats)} Leave the flag "
-        f"out, and {_WITHOUT_COPIES}"
+        f"{lost:,} examples among them may be equal by chance. {_describe_repeats(repeats)} "
+        f"Leave the flag out, and {_WITHOUT_COPIES}"
     )
 
 
-def _describe(repeats: Repeats) -> str:
+def _describe_repeats(repeats: Repeats) -> str:
     """How often the commonest rows occur, and what counting them once does to the classes."""
-    commonest = np.sort(repeats.times[repeats.times > 1])[::-1][:_MOST_SHOWN]
+    commonest = np.sort(repeats.times[repeats.times > 1])[::-1][:_MOST_REPEATS_SHOWN]
     subject = "rows occur" if len(commonest) > 1 else "row occurs"
     sentence = f"The commonest {subject} {', '.join(f'{times:,}' for times in commonest)} times."
-    if repeats.classes is None or len(repeats.classes.values) > _MOST_CLASSES:
+    if repeats.classes is None or len(repeats.classes.values) > _MOST_CLASSES_WITH_SHARES:
         return sentence
     values, codes = repeats.classes
     with_repeats = np.bincount(codes) / len(codes)
     without = np.bincount(codes, 1 / repeats.times[repeats.sets]) / len(repeats.times)
-    most_changed = np.argsort(-np.abs(with_repeats - without), kind="stable")[:_MOST_SHOWN]
+    most_changed = np.argsort(-np.abs(with_repeats - without), kind="stable")[:_MOST_REPEATS_SHOWN]
     shares = ", ".join(
         f"{quote(values[code])} {with_repeats[code]:.1%} and {without[code]:.1%}"
         for code in np.sort(most_changed)

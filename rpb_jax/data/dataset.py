@@ -2,20 +2,30 @@
 
 import dataclasses
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, Protocol, Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rpb_jax.base.errors import RpbError
 from rpb_jax.data import doubts, roles, unlabelled
-from rpb_jax.data.inputs import Inputs, Several, are_several, as_inputs, check_finite, notes_of
+from rpb_jax.data.inputs import (
+    GivenInputs,
+    Inputs,
+    SeveralInputs,
+    are_several,
+    as_inputs,
+    check_finite_entries,
+    get_reader_notes,
+)
 from rpb_jax.data.labels import Coded, Label, MissingLabelsError, as_labels
 from rpb_jax.data.messages import Doubt
 from rpb_jax.data.options import CELL_OPTIONS, ReadOptions
-from rpb_jax.data.parsing import labels_by_value
+from rpb_jax.data.parsing import read_labels_by_value
 from rpb_jax.data.pictures import Pictures, as_pictures
+from rpb_jax.data.read_keywords import DataKeywords, ReadKeywords
 from rpb_jax.data.readers import frames
-from rpb_jax.data.spelling import column_key
+from rpb_jax.data.spelling import make_column_key
 from rpb_jax.data.table import CellRules, Table
 
 
@@ -36,7 +46,7 @@ class Dataset:
       group_column: What the groups are called, or None.
       subgroups: For each subgroup column, the value of each row.
       read_options: The `ReadOptions` that it was read with.
-      doubts: What was ambiguous about its source.
+      doubts: Reasons to refuse its source as ambiguous, unless a declaration settles them.
       n_unlabelled: How many rows of arrays were left out for want of a label.
     """
 
@@ -56,23 +66,41 @@ class Dataset:
     _frame_columns: tuple[str, ...] = ()
     doubts: tuple[Doubt, ...] = ()
     n_unlabelled: int = 0
-    # What `inspection.inspect` found: a sweep prepares its data many times.
+    # What `inspection.inspect_dataset` found: a sweep prepares its data many times.
     _inspections: dict[tuple, Any] = dataclasses.field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
         n_test = 0 if self.y_test is None else len(self.y_test)
         return f"<Dataset {self.name!r}: {len(self.y)} examples, {n_test} test examples>"
 
+    @property
+    def unit_noun(self) -> str:
+        """What messages call its independent units: "examples" or "groups"."""
+        return "examples" if self.groups is None else "groups"
+
+    @property
+    def lacks_test_groups(self) -> bool:
+        """Whether the rows form groups, but none are known for a test set."""
+        return self.groups is not None and self.groups_test is None
+
     @classmethod
     def of(
         cls, name: str, train: roles.Parts, test: roles.Parts, options: ReadOptions, *, prefix: str
     ) -> "Dataset":
-        """A checked data set. `prefix` starts each message, to say where the arrays came from."""
+        """Checks the inputs and labels that a reader found, and makes a data set of them.
+
+        Args:
+          name: The data set's name.
+          train: The training examples.
+          test: The test examples, or empty parts.
+          options: Those that they were read with.
+          prefix: Starts each message, to say where the arrays came from.
+        """
         if (test.x is None) != (test.y is None):
             raise RpbError(f"{prefix}x_test and y_test belong together: give both or neither.")
-        train = _check(train, prefix, "")
+        train = _validate_parts(train, prefix, suffix="")
         if test.x is not None:
-            test = _check(test, prefix, "_test")
+            test = _validate_parts(test, prefix, suffix="_test")
         return cls(
             name,
             train.x,
@@ -90,15 +118,15 @@ class Dataset:
 
 
 def from_arrays(
-    x: Any,
-    y: Any,
-    x_test: Any = None,
-    y_test: Any = None,
+    x: GivenInputs,
+    y: ArrayLike | None,
+    x_test: GivenInputs = None,
+    y_test: ArrayLike | None = None,
     *,
-    groups: Any = None,
-    subgroups: Any = None,
-    groups_test: Any = None,
-    **options: Any,
+    groups: ArrayLike | None = None,
+    subgroups: ArrayLike | Mapping[str, ArrayLike] | None = None,
+    groups_test: ArrayLike | None = None,
+    **options: Unpack[ReadKeywords],
 ) -> Dataset:
     """Makes a data set of examples that are in memory or memory-mapped, without copying arrays.
 
@@ -106,181 +134,265 @@ def from_arrays(
       x: One example a row: an array, sparse matrix or nested list of numbers, a table (a pandas
         or polars frame, a pyarrow table or a dict of columns), or a list of texts, of Pillow
         images or of paths of pictures. NaN and None are missing. For a model with several inputs, a
-        tuple or dict of arrays.
+        tuple or dict of arrays. Your own model or feature map gets a polars frame of numbers as
+        one array, in its columns' order.
       y: A number or string for each row; None if `label_column` names them.
       x_test: Test inputs, like `x`.
       y_test: Their labels.
       groups: A number or string for each row. Rows that share one, such as a patient's visits,
         are not independent, and are split and counted together.
       subgroups: A value for each row, or a dict or frame of such columns, for claims of their own.
-      groups_test: The groups of the test rows.
+      groups_test: The groups of the test rows. If `groups` are given without these, the test error
+        is shown, but no bound or alarm rests on it.
       **options: For a table, the fields of `ReadOptions` about its columns and cells, such as
         `ignore_columns`, `categorical_columns`, `group_column` and `subgroup_columns`. For any
         data, `copies` and `assume`.
+
+    Raises:
+      RpbError: Also if rows have no label, or if the pandas indexes of the arguments disagree. Rows
+        are always paired by position. `assume="missing_at_random"` leaves the unlabelled rows out,
+        and `assume="same_order"` accepts the indexes.
     """
-    given = {"groups": groups, "subgroups": subgroups, "groups_test": groups_test}
-    dataset = of_arrays(x, y, x_test, y_test, **given, **options)
+    dataset = make_dataset_from_arrays(
+        x, y, x_test, y_test, groups=groups, subgroups=subgroups, groups_test=groups_test, **options
+    )
     # Classes may yet be declared.
-    doubts.refuse(dataset.doubts, dataset.read_options, has_classes=True)
+    doubts.refuse_open_doubts(dataset.doubts, dataset.read_options, has_classes=True)
     return dataset
 
 
-def of_arrays(x: Any, y: Any, x_test: Any = None, y_test: Any = None, **options: Any) -> Dataset:
-    """`from_arrays`, which leaves its doubts to the inspection."""
-    groups, subgroups, groups_test = (
-        options.pop(name, None) for name in ("groups", "subgroups", "groups_test")
-    )
-    settings = ReadOptions.parse(options)
-    unpaired = (
-        *frames.other_indexes(x=x, y=y, groups=groups, subgroups=subgroups),
-        *frames.other_indexes(x_test=x_test, y_test=y_test, groups_test=groups_test),
+def make_dataset_from_arrays(
+    x: GivenInputs,
+    y: ArrayLike | None,
+    x_test: GivenInputs = None,
+    y_test: ArrayLike | None = None,
+    **options: Unpack[DataKeywords],
+) -> Dataset:
+    """Makes a data set as `from_arrays` does, but does not refuse ambiguous data yet.
+
+    The reasons to do so are kept in its `doubts`, so that one later error can list them together
+    with those that the inspection finds.
+    """
+    groups = options.pop("groups", None)
+    subgroups = options.pop("subgroups", None)
+    groups_test = options.pop("groups_test", None)
+    read_options = ReadOptions.parse(options)
+    index_doubts = (
+        *frames.doubt_differing_indexes(x=x, y=y, groups=groups, subgroups=subgroups),
+        *frames.doubt_differing_indexes(x_test=x_test, y_test=y_test, groups_test=groups_test),
     )
     if y is not None and are_several(x, y):
-        x, x_test = Several.of(x, "x"), None if x_test is None else Several.of(x_test, "x_test")
-    usable = CELL_OPTIONS if frames.is_frame(x) else ("image_size",) if as_pictures(x) else ()
-    for name in sorted(settings.given().keys() - {*usable, *doubts.OPTIONS}):
-        kind = "a table in memory" if frames.is_frame(x) else "an array or list"
-        raise RpbError(f"{name} has no meaning for {kind}: leave it out.")
+        x = SeveralInputs.of(x, "x")
+        if x_test is not None:
+            x_test = SeveralInputs.of(x_test, "x_test")
+    _check_options_apply(x, read_options)
     if groups_test is not None and (groups is None or x_test is None):
         raise RpbError("groups_test belongs with groups and x_test: give them too.")
-    train = _parts(x, y, settings, "x")
-    test = roles.Parts(y=y_test) if x_test is None else _parts(x_test, y_test, settings, "x_test")
-    train = _with_groups(train, groups, subgroups)
+
+    train = _split_into_parts(x, y, read_options, "x")
+    if x_test is None:
+        test = roles.Parts(y=y_test)
+    else:
+        test = _split_into_parts(x_test, y_test, read_options, "x_test")
+    train = _add_group_arrays(train, groups, subgroups, "groups")
     if groups_test is not None:
-        test = _with_groups(
-            dataclasses.replace(test, groups=None), groups_test, None, "groups_test"
-        )
-    group_column = settings.group_column or None
-    if groups is not None:
-        group_column = frames.name_of(groups, "groups")
-    dataset = Dataset.of("arrays", train, test, settings, prefix="")
+        test = dataclasses.replace(test, groups=None)
+        test = _add_group_arrays(test, groups_test, subgroups=None, argument="groups_test")
+
+    dataset = Dataset.of("arrays", train, test, read_options, prefix="")
     return dataclasses.replace(
         dataset,
-        group_column=group_column,
-        doubts=(*dataset.doubts, *unpaired),
+        group_column=dataset.group_column
+        if groups is None
+        else frames.get_series_name(groups, "groups"),
+        doubts=(*dataset.doubts, *index_doubts),
         _frame_columns=tuple(x.columns) if frames.is_polars(x) else (),
     )
 
 
-def _parts(x: Any, y: Any, options: ReadOptions, where: str) -> roles.Parts:
+def _check_options_apply(x: GivenInputs, options: ReadOptions) -> None:
+    """Refuses an option that has no meaning for inputs of this kind in memory."""
+    usable = set(doubts.DECLARATION_OPTIONS)
+    if frames.is_frame(x):
+        usable.update(CELL_OPTIONS)
+    elif as_pictures(x):
+        usable.add("image_size")
+    unusable = options.given().keys() - usable
+    if unusable:
+        kind = "a table in memory" if frames.is_frame(x) else "an array or list"
+        raise RpbError(f"{min(unusable)} has no meaning for {kind}: leave it out.")
+
+
+def _split_into_parts(
+    x: GivenInputs, y: ArrayLike | None, options: ReadOptions, where: str
+) -> roles.Parts:
+    """Reads the user's inputs. Those in a table may bring their labels and groups as columns."""
     if not frames.is_frame(x):
         return roles.Parts(as_inputs(x, where), y)
-    parts = roles.split(frames.read(x, where, options))
-    if y is not None and parts.y is not None:
+    parts = roles.split_by_roles(frames.read_frame(x, where, options))
+    if y is None:
+        return parts
+    if parts.y is not None:
         raise RpbError("y and label_column both name the labels: pass None for y.")
-    return parts if y is None else dataclasses.replace(parts, y=y)
+    return dataclasses.replace(parts, y=y)
 
 
-def _with_groups(
-    parts: roles.Parts, groups: Any, subgroups: Any, name: str = "groups"
+def _add_group_arrays(
+    parts: roles.Parts, groups: object, subgroups: object, argument: str
 ) -> roles.Parts:
-    """The parts with these arrays, which have entries for a frame's unlabelled rows too."""
-    dropped = notes_of(parts.x).left_out[unlabelled.REASON]
-    n = len(parts.x) + dropped
+    """Adds the groups and subgroups that the user gave beside the inputs; each may be None.
 
-    def kept(column: Coded) -> Coded:
-        return column.at(parts.x.raw.row_numbers) if dropped else column
+    These arrays also have entries for any unlabelled rows that were left out of a frame. Messages
+    call the groups `argument`.
+    """
+    n_left_out = get_reader_notes(parts.x).left_out[unlabelled.UNLABELLED_REASON]
 
-    given = with_given_columns(roles.Parts(groups=parts.groups), n, groups, subgroups, name)
-    added = {column: kept(values) for column, values in given["subgroups"].items()}
-    coded = kept(given["groups"]) if "groups" in given else parts.groups
-    return dataclasses.replace(parts, groups=coded, subgroups=parts.subgroups | added)
+    def drop_left_out_rows(column: Coded) -> Coded:
+        return column.at(parts.x.raw.row_numbers) if n_left_out else column
+
+    n_given = len(parts.x) + n_left_out
+    given = join_given_groups(
+        roles.Parts(groups=parts.groups), n_given, groups, subgroups, argument
+    )
+    if groups is not None:
+        parts = dataclasses.replace(parts, groups=drop_left_out_rows(given["groups"]))
+    added = {name: drop_left_out_rows(column) for name, column in given["subgroups"].items()}
+    return dataclasses.replace(parts, subgroups=parts.subgroups | added)
 
 
-def with_given_columns(
-    own: Any, n: int, groups: Any, subgroups: Any, argument: str = "groups"
+class _HasGroups(Protocol):
+    """Examples whose table may have columns of groups and of subgroups."""
+
+    @property
+    def groups(self) -> Coded | None: ...
+
+    @property
+    def subgroups(self) -> Mapping[str, Coded]: ...
+
+
+def join_given_groups(
+    own: _HasGroups, n: int, groups: object, subgroups: object, argument: str = "groups"
 ) -> dict[str, Any]:
-    """The fields for groups and subgroups, once these arrays have joined a table's `own`."""
-    fields: dict[str, Any] = {"subgroups": dict(own.subgroups)}
+    """Joins the groups and subgroups that the user gave as arrays with those of a table.
+
+    Args:
+      own: What the table's own columns gave. If it has groups, `groups` must be None.
+      n: How many rows the arrays must have.
+      groups: A number or string for each row, or None.
+      subgroups: A value for each row, a dict or frame of such columns, or None.
+      argument: What messages call `groups`.
+
+    Returns:
+      The fields to replace in `own`: "subgroups" and, given `groups`, "groups" and "group_column".
+    """
+    fields: dict[str, Any] = {}
     if groups is not None:
         if own.groups is not None:
             raise RpbError("groups and group_column both name the groups: give one of them.")
-        name = frames.name_of(groups, "groups")
-        fields |= {"groups": given_groups(groups, n, argument), "group_column": name}
-    for name, values in frames.named({} if subgroups is None else subgroups, "subgroup").items():
-        raw = frames.one_column(values, name, n)
-        fields["subgroups"][name] = roles.subgroups_in(raw, column_key(name))
+        fields["groups"] = read_given_groups(groups, n, argument)
+        fields["group_column"] = frames.get_series_name(groups, "groups")
+    fields["subgroups"] = dict(own.subgroups)
+    if subgroups is not None:
+        for name, values in frames.collect_named_arrays(subgroups, "subgroup").items():
+            table = frames.read_as_one_column(values, name, n)
+            fields["subgroups"][name] = roles.parse_subgroups(table, make_column_key(name))
     return fields
 
 
-def given_groups(groups: Any, n: int, name: str) -> Coded:
-    return roles.groups_in(frames.one_column(groups, name, n), column_key(name))
+def read_given_groups(groups: object, n: int, name: str) -> Coded:
+    """Reads the user's array of a group for each of n rows. Messages call it `name`."""
+    return roles.parse_groups(frames.read_as_one_column(groups, name, n), make_column_key(name))
 
 
-def read_by(rules: CellRules, dataset: Dataset, *, regression: bool = False) -> Dataset:
-    """The data set as an encoder with these rules sees it."""
+def parse_by_rules(rules: CellRules, dataset: Dataset, *, regression: bool = False) -> Dataset:
+    """Parses a data set's tables again, if an encoder with these rules reads them otherwise.
 
-    def pair(x: Any, y: Any) -> tuple[Any, Any]:
+    Under the oldest rules, and for a regression, labels count by value and not by spelling.
+    """
+    are_labels_by_value = regression or rules is CellRules.BY_VALUE
+
+    def parse_again(x: Any, y: Any) -> tuple[Any, Any]:
+        """Reads inputs and labels under `rules`. An absent test set stays None."""
         if isinstance(x, Table) and x.parsing.rules != rules:
-            x = roles.inputs_of(x, rules)
-        is_by_value = y is not None and (regression or rules is CellRules.BY_VALUE)
-        return x, labels_by_value(x, y) if is_by_value else y
+            x = roles.parse_inputs(x, rules)
+        if y is not None and are_labels_by_value:
+            y = read_labels_by_value(x, y)
+        return x, y
 
-    x, y = pair(dataset.x, dataset.y)
-    x_test, y_test = pair(dataset.x_test, dataset.y_test)
+    x, y = parse_again(dataset.x, dataset.y)
+    x_test, y_test = parse_again(dataset.x_test, dataset.y_test)
     return dataclasses.replace(dataset, x=x, y=y, x_test=x_test, y_test=y_test)
 
 
-def with_inputs(dataset: Dataset, keys: Collection[str]) -> Dataset:
-    """The data set in which these columns are inputs too, as they were for a stored run."""
-
-    def widen(x: Any) -> Any:
-        return roles.inputs_of(x, x.parsing.rules, wanted=keys) if isinstance(x, Table) else x
-
-    if not isinstance(dataset.x, Table) or dataset.x.columns.keys() >= set(keys):
+def add_input_columns(dataset: Dataset, keys: Collection[str]) -> Dataset:
+    """Makes inputs of the columns with these keys too, as they were for a stored run."""
+    x = dataset.x
+    if not isinstance(x, Table) or x.columns.keys() >= set(keys):
         return dataset
-    return dataclasses.replace(dataset, x=widen(dataset.x), x_test=widen(dataset.x_test))
+    x = roles.parse_inputs(x, x.parsing.rules, wanted=keys)
+    x_test = dataset.x_test
+    if isinstance(x_test, Table):
+        x_test = roles.parse_inputs(x_test, x_test.parsing.rules, wanted=keys)
+    return dataclasses.replace(dataset, x=x, x_test=x_test)
 
 
-def _check(parts: roles.Parts, prefix: str, suffix: str) -> roles.Parts:
-    """The parts with checked inputs and labels, and with the doubts about them."""
-    inputs = as_inputs(parts.x, f"{prefix}x{suffix}")
-    parts = dataclasses.replace(parts, x=inputs, doubts=tuple(notes_of(inputs).doubts))
-    where = f"{prefix}y{suffix}"
+def _validate_parts(parts: roles.Parts, prefix: str, suffix: str) -> roles.Parts:
+    """Returns the parts with checked inputs and labels, and any reasons to refuse them.
+
+    Rows without a label are left out, with a doubt. Messages call the inputs `{prefix}x{suffix}`.
+    """
+    x_name = f"{prefix}x{suffix}"
+    y_name = f"{prefix}y{suffix}"
+    inputs = as_inputs(parts.x, x_name)
+    parts = dataclasses.replace(parts, x=inputs, doubts=tuple(get_reader_notes(inputs).doubts))
     try:
-        labels = as_labels(parts.y, where)
+        labels = as_labels(parts.y, y_name)
     except MissingLabelsError as error:
         if len(error.is_missing) != len(inputs) or error.is_missing.all():
             raise
-        parts = _without_unlabelled(parts, error.is_missing, where)
+        parts = _drop_unlabelled_rows(parts, error.is_missing, y_name)
         inputs = parts.x
-        labels = as_labels(parts.y, where)
+        labels = as_labels(parts.y, y_name)
     if len(inputs) != len(labels):
         raise RpbError(
-            f"{prefix}x{suffix} has {len(inputs):,} rows but y{suffix} has {len(labels):,}: give "
-            "one label for each example."
+            f"{x_name} has {len(inputs):,} rows but y{suffix} has {len(labels):,}: give one label "
+            "for each example."
         )
     if isinstance(inputs, Table):
         for column in inputs.columns.values():
             if not column.declared_categorical:
                 column.check_finite()
     elif isinstance(inputs, np.ndarray):
-        check_finite(inputs, f"{prefix}x{suffix}", allow_missing=True)
+        check_finite_entries(inputs, x_name, allow_missing=True)
     return dataclasses.replace(parts, y=labels)
 
 
-def _without_unlabelled(parts: roles.Parts, is_missing: np.ndarray, where: str) -> roles.Parts:
+def _drop_unlabelled_rows(parts: roles.Parts, is_missing: np.ndarray, y_name: str) -> roles.Parts:
+    """Leaves out the rows where `is_missing` is true, and adds a doubt: a reason to refuse."""
     rows = np.flatnonzero(~is_missing)
-    count = len(is_missing) - len(rows)
-    first = f"{where}[{is_missing.argmax()}]: the label is missing or infinite"
+    n_unlabelled = len(is_missing) - len(rows)
+    about_first = f"{y_name}[{is_missing.argmax()}]: the label is missing or infinite"
+    doubt = unlabelled.make_unlabelled_doubt(about_first, n_unlabelled, len(is_missing))
+    # As objects, since NumPy would turn the numbers of a mixed list into texts.
     y = np.array(parts.y, object) if isinstance(parts.y, list | tuple) else np.asarray(parts.y)
     return roles.Parts(
-        _inputs_at(parts.x, rows),
-        y[rows].tolist() if y.dtype == object else y[rows],
-        parts.groups and parts.groups.at(rows),
-        {name: column.at(rows) for name, column in parts.subgroups.items()},
-        (*parts.doubts, unlabelled.doubt_about(first, count, len(is_missing))),
-        count,
+        x=_take_input_rows(parts.x, rows),
+        y=y[rows].tolist() if y.dtype == object else y[rows],
+        groups=None if parts.groups is None else parts.groups.at(rows),
+        subgroups={name: column.at(rows) for name, column in parts.subgroups.items()},
+        doubts=(*parts.doubts, doubt),
+        n_unlabelled=n_unlabelled,
     )
 
 
-def _inputs_at(x: Inputs, rows: np.ndarray) -> Inputs:
+def _take_input_rows(x: Inputs, rows: np.ndarray) -> Inputs:
+    """The rows at these positions, of inputs of any kind."""
     if isinstance(x, Table):
-        return roles.inputs_of(x.raw.at(rows))
-    if isinstance(x, Several):
-        return Several(tuple(array[rows] for array in x.arrays), x.names)
+        return roles.parse_inputs(x.raw.take_rows(rows))
+    if isinstance(x, SeveralInputs):
+        return SeveralInputs(tuple(array[rows] for array in x.arrays), x.names)
     if isinstance(x, Pictures):
-        sources = x.sources
-        kept = tuple(sources[row] for row in rows) if isinstance(sources, tuple) else sources[rows]
-        return Pictures(kept, x.notes)
+        if isinstance(x.sources, tuple):
+            return Pictures(tuple(x.sources[row] for row in rows), x.notes)
+        return Pictures(x.sources[rows], x.notes)
     return x[rows]

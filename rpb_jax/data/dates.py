@@ -5,51 +5,64 @@ import datetime
 import math
 import re
 
-ORDERS = ("dmy", "mdy")
+# The two ways to read 01/02/2024: the day first, or the month first.
+DATE_ORDERS = ("dmy", "mdy")
 
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
+# As in POSIX, a year of two digits lies between 1969 and 2068.
+_FIRST_SHORT_YEAR_OF_1900S = 69
 _MONTH_NAMES = (
     "january february march april may june july august september october november december"
 )
+# By a month's name, or its first three or four letters, its number.
 _MONTHS = {
     name[:length]: number
     for number, name in enumerate(_MONTH_NAMES.split(), 1)
     for length in (3, 4, len(name))
 }
-_YEAR, _DAY, _NAME = r"(?P<y>\d{4}|\d\d)", r"(?P<d>\d\d?)(?:st|nd|rd|th)?", r"(?P<m>[a-z]{3,9})\.?"
-_TIME = (
-    r"(?:(?:t|,? )(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:\.\d+)?))?"
-    r" ?(?P<half>[ap]m)? ?(?:z|utc|gmt)?(?P<offset>[+-]\d\d(?::?\d\d)?)?)?"
-)
-_LAYOUTS = [
-    re.compile(r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?" + layout + _TIME, re.ASCII)
-    for layout in (
-        r"(?P<y>\d{4})(?P<mark>[-/.])(?P<m>\d\d?|[a-z]{3})(?P=mark)(?P<d>\d\d?)",
-        # With points the year has four digits, or else all parts have two: 1.2.10 is a version.
-        r"(?!\d\.\d+\.\d\d\b|\d\d\.\d\.\d\d\b)"
-        rf"(?P<first>\d\d?)(?P<mark>[-/.])(?P<other>\d\d?)(?P=mark){_YEAR}",
-        rf"{_DAY}\.?[-/ ]?{_NAME},?[-/ ]?{_YEAR}",
-        rf"{_NAME}[- ]{_DAY},?[- ]{_YEAR}",
-        r"(?P<y>\d{4})-(?P<m>\d\d)",
-        rf"{_NAME}[- ](?P<y>\d{{4}})",
-    )
-]
 
+# The parts of a date in lower case.
+_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
+_YEAR = r"(?P<year>\d{4}|\d\d)"
+_LONG_YEAR = r"(?P<year>\d{4})"
+_DAY = r"(?P<day>\d\d?)(?:st|nd|rd|th)?"
+_MONTH_NAME = r"(?P<month>[a-z]{3,9})\.?"
+_CLOCK = r"(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:\.\d+)?))? ?(?P<half>[ap]m)?"
+_ZONE = r"(?:z|utc|gmt)?(?P<offset>[+-]\d\d(?::?\d\d)?)?"
+_OPTIONAL_TIME = rf"(?:(?:t|,? ){_CLOCK} ?{_ZONE})?"
+# With points the year has four digits, or else all parts have two: 1.2.10 is a version.
+_NO_VERSION = r"(?!\d\.\d+\.\d\d\b|\d\d\.\d\.\d\d\b)"
+_DATE_FORMS = (
+    # 2024-12-31, 2024/dec/31
+    rf"{_LONG_YEAR}(?P<mark>[-/.])(?P<month>\d\d?|[a-z]{{3}})(?P=mark)(?P<day>\d\d?)",
+    # 31.12.2024, 12/31/24
+    rf"{_NO_VERSION}(?P<first>\d\d?)(?P<mark>[-/.])(?P<other>\d\d?)(?P=mark){_YEAR}",
+    # 31st december 2024, 31-dec-24
+    rf"{_DAY}\.?[-/ ]?{_MONTH_NAME},?[-/ ]?{_YEAR}",
+    # dec 31, 2024
+    rf"{_MONTH_NAME}[- ]{_DAY},?[- ]{_YEAR}",
+    # 2024-12
+    rf"{_LONG_YEAR}-(?P<month>\d\d)",
+    # dec 2024
+    rf"{_MONTH_NAME}[- ]{_LONG_YEAR}",
+)
+_DATE_PATTERNS = [re.compile(_WEEKDAY + form + _OPTIONAL_TIME, re.ASCII) for form in _DATE_FORMS]
 
 # As pandas, Python and NumPy print a duration, or a time of day: 2 days 03:00:00, 5 hours, 9:30 pm.
 _DURATION = re.compile(
-    r"(?:(-?\d{1,12}) (week|day|hour|minute|second)s?(?:,? \+?|$))?"
-    r"(?:(\d{1,4}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))? ?([ap]m)?)?$",
+    r"(?:(-?\d{1,12}) (week|day|hour|minute|second)s?(?:,? \+?|$))?"  # a count and its unit
+    r"(?:(\d{1,4}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))? ?([ap]m)?)?$",  # a clock's time
     re.ASCII,
 )
-_SECONDS = {"": 0, "second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
+_SECONDS_IN_UNIT = {"": 0, "second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
 
 _ZONED_TIME = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:[\d:.]+(Z|[+-]\d\d(:?\d\d)?)", re.ASCII)
+# Its groups are the day, the clock's time, and any fraction of a second without its final zeros.
 _ISO_TIME = re.compile(r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)(?:\.0+|(\.\d*[1-9])0*)?", re.ASCII)
 
 
-def in_utc(text: str) -> str:
-    """One spelling for an instant, in whichever zone it was written. Other texts stay."""
+def convert_to_utc(text: str) -> str:
+    """Rewrites an ISO timestamp that has a zone as one in UTC without. Other texts stay."""
     if _ZONED_TIME.fullmatch(text):
         with contextlib.suppress(ValueError, OverflowError):
             instant = datetime.datetime.fromisoformat(text).astimezone(datetime.UTC)
@@ -57,60 +70,82 @@ def in_utc(text: str) -> str:
     return text
 
 
-def plain_time(text: str) -> str:
-    """One spelling for a time, whichever program wrote it: no T, and no zeros at its end."""
-    if not (match := _ISO_TIME.fullmatch(text)):
+def normalize_timestamp(text: str) -> str:
+    """Gives an ISO timestamp without a zone one spelling, whichever program wrote it.
+
+    That has no T, no zeros at the end of a fraction, and no time at midnight. Other texts stay.
+    """
+    match = _ISO_TIME.fullmatch(text)
+    if match is None:
         return text
     day, clock, fraction = match.groups("")
     return f"{day} {clock}{fraction}".removesuffix(" 00:00:00")
 
 
-def seconds(text: str) -> float:
-    """A duration in seconds, which for a time of day are those since midnight; otherwise NaN."""
-    if not (text and (match := _DURATION.match(text.lower()))):
+def parse_duration(text: str) -> float:
+    """Reads a duration in seconds, or a time of day in seconds since midnight; otherwise NaN."""
+    match = _DURATION.match(text.lower())
+    if not text or match is None:
         return math.nan
     count, unit, hour, minute, second, half = match.groups("")
-    hours = int(hour or 0) % 12 + 12 * (half == "pm") if half else int(hour or 0)
+    hours = _convert_to_24_hours(int(hour or 0), half)
     clock = 3600 * hours + 60 * int(minute or 0) + float(second or 0)
-    return int(count or 0) * _SECONDS[unit] + clock
+    return int(count or 0) * _SECONDS_IN_UNIT[unit] + clock
 
 
-def readings(text: str) -> tuple[float, float]:
-    """Days since 1970 in UTC, for each of `ORDERS`; NaN where the text is no date in that order.
+def parse_date(text: str) -> tuple[float, float]:
+    """Reads a date, with any time, as days since 1970 in UTC, once for each of `DATE_ORDERS`.
 
-    The two differ only for texts such as 01/02/2024.
+    Each is NaN if the text is no date in that order. The two differ only for texts such as
+    01/02/2024.
     """
-    text = text.lower()
-    match = next(filter(None, (layout.fullmatch(text) for layout in _LAYOUTS)), None)
-    if match is None:
+    parts = _match_date(text.lower())
+    if parts is None:
         return math.nan, math.nan
-    parts = match.groupdict()
-    if "first" not in parts:
-        days = _days(parts, parts.get("d", "1"), parts["m"])
+    is_order_open = "first" in parts
+    if not is_order_open:
+        days = _count_days(parts, day=parts.get("day", "1"), month=parts["month"])
         return days, days
-    day_first = _days(parts, parts["first"], parts["other"])
+    day_first = _count_days(parts, day=parts["first"], month=parts["other"])
     # Wherever dates are written with points, the day comes first.
     if parts["mark"] == "." and not math.isnan(day_first):
         return day_first, day_first
-    return day_first, _days(parts, parts["other"], parts["first"])
+    month_first = _count_days(parts, day=parts["other"], month=parts["first"])
+    return day_first, month_first
 
 
-def _days(parts: dict[str, str], day: str, month: str) -> float:
-    year = int(parts["y"])
-    if len(parts["y"]) == 2:
-        year += 2000 if year < 69 else 1900
-    hour = int(parts["hour"] or 0)
-    if parts["half"]:
-        hour = hour % 12 + 12 * (parts["half"] == "pm")
+def _match_date(text: str) -> dict[str, str] | None:
+    """Returns the named parts of the first form of date that fits a text in lower case."""
+    for pattern in _DATE_PATTERNS:
+        match = pattern.fullmatch(text)
+        if match:
+            return match.groupdict()
+    return None
+
+
+def _count_days(parts: dict[str, str], day: str, month: str) -> float:
+    """Counts the days from 1970 to this day and month, at the year, time and zone in `parts`.
+
+    The result is NaN if there is no such moment.
+    """
+    year = int(parts["year"])
+    if len(parts["year"]) == 2:
+        year += 2000 if year < _FIRST_SHORT_YEAR_OF_1900S else 1900
+    month_number = int(month) if month.isdigit() else _MONTHS.get(month, 0)
+    hour = _convert_to_24_hours(int(parts["hour"] or 0), parts["half"])
+    minute = int(parts["minute"] or 0)
+    offset = parts["offset"] or "Z"
     try:
-        moment = datetime.datetime(
-            year,
-            int(month) if month.isdigit() else _MONTHS.get(month, 0),
-            int(day),
-            hour,
-            int(parts["minute"] or 0),
-            tzinfo=datetime.time.fromisoformat(f"00:00{parts['offset'] or 'Z'}").tzinfo,
-        )
+        zone = datetime.time.fromisoformat(f"00:00{offset}").tzinfo
+        moment = datetime.datetime(year, month_number, int(day), hour, minute, tzinfo=zone)
     except ValueError:
         return math.nan
-    return ((moment - _EPOCH).total_seconds() + float(parts["second"] or 0)) / 86400
+    seconds = (moment - _EPOCH).total_seconds() + float(parts["second"] or 0)
+    return seconds / _SECONDS_IN_UNIT["day"]
+
+
+def _convert_to_24_hours(hour: int, half: str | None) -> int:
+    """Applies "am" or "pm" to an hour. Without either, the hour stays as it is."""
+    if not half:
+        return hour
+    return hour % 12 + 12 if half == "pm" else hour % 12

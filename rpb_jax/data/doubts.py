@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from rpb_jax.base.errors import DoubtsError, RpbError
 from rpb_jax.data.messages import Doubt
-from rpb_jax.data.options import items_of, joined
-from rpb_jax.data.spelling import clean_text, column_key
+from rpb_jax.data.options import join_items, split_items
+from rpb_jax.data.spelling import clean_text, make_column_key
 
 # The options that hold declarations. They apply to data of every kind.
-OPTIONS = ("copies", "assume")
+DECLARATION_OPTIONS = ("copies", "assume")
 # The options that new data for a trained model cannot change.
 FIXED_BY_TRAINING = ("group_column", "ignore_columns")
 # What each item of --assume declares. Those with a {column} are written as in known:COLUMN.
@@ -31,7 +31,7 @@ _DECLARATIONS = {
     "missing_at_random": "the rows without a label, which are left out, are a random part of all",
     "fitted_elsewhere": "the encoder or the fitted classifier that was given never saw these rows",
 }
-_COPIES = {
+_DECLARATIONS_OF_COPIES = {
     "once": (
         "equal rows, as told by their inputs, are copies of one example, which counts once, and "
         "that new examples are drawn as the different rows were"
@@ -48,33 +48,38 @@ class _Declaration(NamedTuple):
 
     @property
     def item(self) -> str:
+        """As it is written in --assume."""
         return self.name if self.column is None else f"{self.name}:{self.column}"
 
     @property
     def key(self) -> tuple[str, str | None]:
         """The form in which declarations are compared."""
-        return self.name, self.column and column_key(self.column)
+        if self.column is None:
+            return self.name, None
+        return self.name, make_column_key(self.column)
 
     @property
     def sentence(self) -> str:
+        """What it declares, as a clause."""
         return _DECLARATIONS[self.name].format(column=f"the column {self.column!r}")
 
 
-def unsettled(
+def describe_open_doubts(
     doubts: Iterable[Doubt], options: Mapping[str, str], *, has_classes: bool = False
 ) -> tuple[str, ...]:
-    """In words, the doubts that neither these read options nor declared classes settle."""
-    return tuple(_describe(doubt, options) for doubt in _still_open(doubts, options, has_classes))
+    """Describes each reason to refuse that neither read options nor declared classes settle."""
+    still_open = _select_open_doubts(doubts, options, has_classes)
+    return tuple(_describe_doubt(doubt, options) for doubt in still_open)
 
 
-def refuse(
+def refuse_open_doubts(
     doubts: Iterable[Doubt],
     options: Mapping[str, str],
     *,
     has_classes: bool = False,
     unusable: Collection[str] = (),
 ) -> None:
-    """Raises one error that lists every doubt which is not settled.
+    """Raises one error that lists every reason to refuse the data which the user has not settled.
 
     Args:
       doubts: All that were raised.
@@ -82,86 +87,102 @@ def refuse(
       has_classes: Whether the classes are declared.
       unusable: Options that the command does not take, and that are therefore not advised.
     """
-    still_open = _still_open(doubts, options, has_classes)
-    descriptions = [_describe(doubt, options, unusable) for doubt in still_open]
+    still_open = _select_open_doubts(doubts, options, has_classes)
+    descriptions = [_describe_doubt(doubt, options, unusable) for doubt in still_open]
     if descriptions:
         raise DoubtsError(descriptions)
 
 
-def assumptions(options: Mapping[str, str]) -> tuple[str, ...]:
-    """What these read options declare, in sentences for a certificate."""
-    declared = [_COPIES[options["copies"]]] if "copies" in options else []
-    declared += [declaration.sentence for declaration in _declarations(options)]
-    return tuple(f"The user declares that {each}." for each in declared)
+def describe_declarations(options: Mapping[str, str]) -> tuple[str, ...]:
+    """Says what these read options declare, in sentences for a certificate."""
+    clauses = []
+    if "copies" in options:
+        clauses.append(_DECLARATIONS_OF_COPIES[options["copies"]])
+    clauses += [declaration.sentence for declaration in _parse_declarations(options)]
+    return tuple(f"The user declares that {clause}." for clause in clauses)
 
 
-def remembered(options: Mapping[str, str], *, same_data: bool) -> dict[str, str]:
-    """The declarations that apply again.
+def select_lasting_declarations(options: Mapping[str, str], *, same_data: bool) -> dict[str, str]:
+    """Picks from a run's read options the declarations that a later command applies again.
 
-    For other data, those about columns do, and that equal rows are independent draws.
+    For the same data, all do. For new data, only those that name a column do, and that equal rows
+    are independent draws.
     """
-    kept = {name: options[name] for name in OPTIONS if name in options}
+    kept = {name: options[name] for name in DECLARATION_OPTIONS if name in options}
     if same_data:
         return kept
     if kept.get("copies") == "once":
         del kept["copies"]
     if "assume" in kept:
-        kept["assume"] = joined(item for item in items_of(kept["assume"]) if ":" in item)
+        about_columns = [item for item in split_items(kept["assume"]) if ":" in item]
+        kept["assume"] = join_items(about_columns)
     return kept
 
 
-def _declarations(options: Mapping[str, str]) -> list[_Declaration]:
-    """The items of --assume, each once."""
-    forms = [name + ":COLUMN" if "{" in text else name for name, text in _DECLARATIONS.items()]
-    found = []
-    for item in items_of(options.get("assume")):
+def _parse_declarations(options: Mapping[str, str]) -> list[_Declaration]:
+    """The items of --assume, each once. It refuses one that is unknown or has the wrong form."""
+    forms = [
+        f"{name}:COLUMN" if "{column}" in clause else name for name, clause in _DECLARATIONS.items()
+    ]
+    declarations = []
+    for item in split_items(options.get("assume")):
         name, _, column = item.strip().partition(":")
         form = f"{name}:COLUMN" if column else name
         if form not in forms:
             raise RpbError(f"--assume takes {', '.join(forms)}, not {options['assume']!r}.")
-        found.append(_Declaration(name, column or None))
-    return list(dict.fromkeys(found))
+        declarations.append(_Declaration(name, column or None))
+    return list(dict.fromkeys(declarations))
 
 
-def _still_open(
+def _select_open_doubts(
     doubts: Iterable[Doubt], options: Mapping[str, str], has_classes: bool
 ) -> list[Doubt]:
-    declared = {declaration.key for declaration in _declarations(options)}
+    """The reasons to refuse, each once, that no read option or declaration of classes settles."""
+    declared = {declaration.key for declaration in _parse_declarations(options)}
     if options.get("copies") == "independent":
-        declared.add(("copies", None))
+        declared.add(_Declaration("copies").key)
     if has_classes:
-        declared.add(("classes", None))
+        declared.add(_Declaration("classes").key)
 
     def is_settled(doubt: Doubt) -> bool:
-        names = filter(None, (doubt.declaration, doubt.other_declaration))
+        names = [name for name in (doubt.declaration, doubt.other_declaration) if name]
         return any(_Declaration(name, doubt.column).key in declared for name in names)
 
     return [doubt for doubt in dict.fromkeys(doubts) if not is_settled(doubt)]
 
 
-def _describe(doubt: Doubt, options: Mapping[str, str], unusable: Collection[str] = ()) -> str:
-    """The cause, and each way out with its flag. No mark touches a flag, so it can be pasted."""
+def _describe_doubt(
+    doubt: Doubt, options: Mapping[str, str], unusable: Collection[str] = ()
+) -> str:
+    """Describes a reason to refuse the data: its cause, and each way out with its flag.
+
+    No punctuation touches a flag, so that it can be pasted.
+    """
     sentences = [f"{doubt.cause}."]
     for remedy in doubt.remedies:
         if remedy.option not in unusable:
-            flag = _flag(remedy.option, remedy.column, options)
+            flag = _format_remedy_flag(remedy.option, remedy.column, options)
             sentences.append(f"{remedy.advice} add {flag} to the command.")
     if doubt.declaration in _DECLARATIONS:
         declaration = _Declaration(doubt.declaration, doubt.column)
-        flag = _flag("assume", declaration.item, options)
+        flag = _format_remedy_flag("assume", declaration.item, options)
         sentences.append(f"If {declaration.sentence}, add {flag} to declare that.")
     return " ".join(sentences)
 
 
-def _flag(option: str, value: str, options: Mapping[str, str]) -> str:
+def _format_remedy_flag(option: str, value: str, options: Mapping[str, str]) -> str:
     """The flag that sets an option. A list keeps the items that it has already."""
     if option in ("assume", "ignore_columns"):
-        return flag_for(option, [*items_of(options.get(option)), value])
-    return f"--{option}={shlex.quote(clean_text(value)) if value else ''}"
+        return format_list_flag(option, [*split_items(options.get(option)), value])
+    if not value:
+        return f"--{option}="
+    return f"--{option}={shlex.quote(clean_text(value))}"
 
 
-def flag_for(option: str, items: Sequence[str]) -> str:
-    """The flag for a list, as a shell takes it, and with quotes only where they are needed."""
-    cleaned = map(clean_text, items)
-    texts = (joined([item]) if "," in item or '"' in item else item for item in cleaned)
+def format_list_flag(option: str, items: Sequence[str]) -> str:
+    """Writes the flag for a list as a shell takes it, with quotes only where they are needed."""
+    texts = []
+    for item in map(clean_text, items):
+        needs_quotes = "," in item or '"' in item
+        texts.append(join_items([item]) if needs_quotes else item)
     return f"--{option}={shlex.quote(','.join(texts))}"

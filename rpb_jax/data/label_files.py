@@ -1,6 +1,5 @@
 """The file in which a user labels rows of a pool: written blind, and read as people save it."""
 
-import contextlib
 import csv
 import dataclasses
 import io
@@ -13,38 +12,59 @@ import numpy as np
 
 from rpb_jax.base import files
 from rpb_jax.base.errors import RpbError
-from rpb_jax.data.cells import tidied
-from rpb_jax.data.messages import listing, quote, refusing, warn
+from rpb_jax.data.cells import tidy_cell
+from rpb_jax.data.messages import itemize, quote, refuse_on, warn
 from rpb_jax.data.options import ReadOptions
-from rpb_jax.data.parsing import parse
-from rpb_jax.data.pool import Pool, Values, read_column
-from rpb_jax.data.predictions import inert
+from rpb_jax.data.output_files import escape_formula
+from rpb_jax.data.parsing import parse_columns
+from rpb_jax.data.pool import Pool, PoolValues, read_pool_column
 from rpb_jax.data.readers import kinds, table_files
-from rpb_jax.data.spelling import MISSING_INPUTS, column_key
+from rpb_jax.data.spelling import MISSING_INPUTS, make_column_key
 from rpb_jax.data.table import Parsing, RawTable
 
 ROW_COLUMN = "row"
 # A spreadsheet opens no more than about ten times as many, and nobody labels so many at a sitting.
-MOST_ROWS = 100_000
-_ROWS_COMPARED = 10_000
-_THOUSANDS = re.compile(r"\d([.,])(?!000)\d{3}$")
+MOST_ROWS_TO_LABEL = 100_000
+# So many lines of a returned file are compared with the pool, the labelled ones first.
+_LINES_COMPARED = 10_000
+# A number that ends in a point or comma and three digits, which are not all 0.
+_GROUPED_THOUSANDS = re.compile(r"\d([.,])(?!000)\d{3}$")
 # Cells that a spreadsheet leaves alone: whole numbers, and texts that start with a letter.
 _STABLE_CELL = re.compile(r"0*(?P<whole>\d{1,15})(\.0+)?|(?P<text>[^\W\d].*)", re.DOTALL)
+# How every file to label starts, after any byte-order mark.
+_START_OF_LABEL_FILE = rb'\A(\xef\xbb\xbf)?"row",'
 
 
 class LabelFile(NamedTuple):
-    """What a user has entered: for each line, the row of the pool and its label."""
+    """What a user has entered.
+
+    Attributes:
+      source: The file's name.
+      rows: For each of its lines that names a row of the pool, that row's position.
+      labels: The label on each of those lines, which may be missing.
+    """
 
     source: str
     rows: np.ndarray
-    labels: Values
+    labels: PoolValues
 
 
-def check_output(path: pathlib.Path, pool: Pool) -> None:
-    """Refuses to replace anything but an empty file, or a file to label that nobody has touched."""
+class _ShownColumn(NamedTuple):
+    """A column's name, and the texts of some of its cells."""
+
+    name: str
+    texts: list[str]
+
+
+def check_label_output(path: pathlib.Path, pool: Pool) -> None:
+    """Refuses to replace anything but an empty file, or a file to label that nobody has touched.
+
+    A file to label is the CSV file in which a user enters labels for some rows of the pool, the
+    rows on which models are compared.
+    """
     if path.suffix.lower() != ".csv":
         raise RpbError(f"{path} cannot hold the rows to label: end --output in .csv.")
-    if column_key(pool.label_column) == ROW_COLUMN:
+    if make_column_key(pool.label_column) == ROW_COLUMN:
         raise RpbError(f"The file to label numbers its rows in {ROW_COLUMN!r}: rename the labels.")
     if os.path.lexists(path) and not _is_untouched(path, pool):
         raise RpbError(
@@ -54,15 +74,15 @@ def check_output(path: pathlib.Path, pool: Pool) -> None:
 
 
 def write_rows_to_label(path: pathlib.Path, pool: Pool, rows: np.ndarray) -> None:
-    """Writes the first of these rows with an empty label, and without the models' answers."""
-    check_output(path, pool)
-    content = _render(pool, rows[:MOST_ROWS])
+    """Writes up to `MOST_ROWS_TO_LABEL` of these rows, with no label and no model's answer."""
+    check_label_output(path, pool)
+    content = _render_label_file(pool, rows[:MOST_ROWS_TO_LABEL])
     if pool.table is not None:
-        shown = {*_read_visible_cells(pool, rows[:1]), *pool.hidden_keys}
-        absent = [name for name in pool.table.names if column_key(name) not in shown]
+        accounted_for = {*_read_visible_cells(pool, rows[:1]), *pool.hidden_keys}
+        absent = [name for name in pool.table.names if make_column_key(name) not in accounted_for]
         if absent:
-            warn(f"{path} lacks the columns {listing(absent)}, whose cells cannot be shown.")
-    with files.replacing(path) as file:
+            warn(f"{path} lacks the columns {itemize(absent)}, whose cells cannot be shown.")
+    with files.open_replacement(path) as file:
         file.write(content)
 
 
@@ -71,67 +91,70 @@ def read_label_file(
 ) -> LabelFile | None:
     """Reads a file to label in any order and format, and checks that it is about this pool.
 
-    It is None if the file has just its header, as it has when no row needed a label.
+    Args:
+      path: The file, as the user saved it.
+      pool: The rows on which the models are compared, from which it was written.
+      wanted_rows: The positions of the rows that need a label.
+      is_regression: Whether the labels are numbers, and not classes.
+
+    Returns:
+      None if the file has just its header, as it has when no row needed a label.
     """
-    if kinds.kind_of(path) not in kinds.TABLES:
+    if kinds.detect_source_kind(path) not in kinds.TABLE_KINDS:
         raise RpbError(f"--labels_file={path} is no table: give the file that --output wrote.")
-    if _is_untouched(path, pool) and not _list_rows(path.read_bytes()):
+    if _is_untouched(path, pool) and not _list_written_rows(path.read_bytes()):
         return None
-    table = _read_table(path, pool)
-    labels = read_column(table, column_key(pool.label_column), is_regression)
-    texts, codes = table.cells(column_key(pool.label_column)).spelled
-    is_filled = np.array([bool(text.strip()) for text in texts])[codes]
+    table = _read_label_table(path, pool)
+    label_key = make_column_key(pool.label_column)
+    labels = read_pool_column(table, label_key, is_regression)
+    texts, codes = table.get_cells(label_key).tidy_texts
+    is_labelled = np.array([bool(text.strip()) for text in texts])[codes]
+
     numbers = _read_row_numbers(table)
-    is_row = (numbers >= 0) & (numbers < pool.rows) & (np.floor(numbers) == numbers)
-    is_astray = is_filled & ~is_row
+    names_a_row = (numbers >= 0) & (numbers < pool.rows) & (np.floor(numbers) == numbers)
+    is_astray = is_labelled & ~names_a_row
     if is_astray.any():
         raise RpbError(
-            f"{table.cells(ROW_COLUMN).place(is_astray.argmax())}: this is no row of the pool, "
-            f"whose rows are 0 to {pool.rows - 1}. Restore the number, or remove the label."
+            f"{table.get_cells(ROW_COLUMN).describe_place(is_astray.argmax())}: this is no row of "
+            f"the pool, whose rows are 0 to {pool.rows - 1}. Restore the number, or remove the "
+            "label."
         )
-    lines = np.flatnonzero(is_row)
+    lines = np.flatnonzero(names_a_row)
     rows = numbers[lines].astype(np.int64)
-    if is_filled.any():
-        first_lines = lines[np.argsort(~is_filled[lines], kind="stable")[:_ROWS_COMPARED]]
-        is_confirmed = _compare_cells(table, first_lines, numbers[first_lines].astype(int), pool)
-        is_foreign = np.isin(rows, wanted_rows).mean() < 0.5 and len(rows) < pool.rows
-        if is_foreign and not is_confirmed:
+
+    if is_labelled.any():
+        compared = np.argsort(~is_labelled[lines], kind="stable")[:_LINES_COMPARED]
+        is_confirmed = _check_cells_against_pool(table, lines[compared], rows[compared], pool)
+        are_most_unwanted = np.isin(rows, wanted_rows).mean() < 0.5
+        is_whole_pool = len(rows) >= pool.rows
+        if are_most_unwanted and not is_whole_pool and not is_confirmed:
             raise RpbError(
                 f"Most rows of {path} are not those on which the models disagree, so it seems to "
                 "be about another pool: give the file that --output wrote for this comparison."
             )
+
+    if not isinstance(labels, np.ndarray):
+        return LabelFile(str(path), rows, labels._replace(codes=labels.codes[lines]))
     if is_regression:
-        _warn_of_words(table, is_filled & ~np.isfinite(labels[:, 0]), pool)  # type: ignore[call-overload]
-    return LabelFile(str(path), rows, _take(labels, lines))
+        _warn_of_words(table, label_key, is_labelled & ~np.isfinite(labels[:, 0]))
+    return LabelFile(str(path), rows, labels[lines])
 
 
-def _read_row_numbers(table: RawTable) -> np.ndarray:
-    """They are whole, so a mark before three digits that are not all 0 groups thousands."""
-    matches = map(_THOUSANDS.search, table.cells(ROW_COLUMN).spelled.values)
-    marks = {match[1] for match in matches if match}
-    decimal = "," if marks == {"."} else "." if marks else None
-    return parse(table, [ROW_COLUMN], Parsing(decimal=decimal)).columns[ROW_COLUMN].numbers
+def _read_label_table(path: pathlib.Path, pool: Pool) -> RawTable:
+    """Reads the user's file of labels, which must have the columns of row numbers and labels.
 
-
-def _take(values: Values, lines: np.ndarray) -> Values:
-    if isinstance(values, np.ndarray):
-        return values[lines]
-    return values._replace(codes=values.codes[lines])
-
-
-def _warn_of_words(table: RawTable, is_word: np.ndarray, pool: Pool) -> None:
-    if is_word.any():
-        place = table.cells(column_key(pool.label_column)).place(is_word.argmax())
-        warn(f"Labels that are no number count as missing: {is_word.sum():,}, from {place} on.")
-
-
-def _read_table(path: pathlib.Path, pool: Pool) -> RawTable:
-    plain = ReadOptions(label_column=pool.label_column, decimal=pool.options.decimal)
-    as_the_pool = dataclasses.replace(plain, encoding=pool.options.encoding)
-    expected = (ROW_COLUMN, column_key(pool.label_column))
-    table = table_files.read(path, list(dict.fromkeys([plain, as_the_pool])), expected=expected)
-    for key, name in zip(expected, (ROW_COLUMN, pool.label_column), strict=True):
-        if key not in table.by_key:
+    Its encoding is detected, or else taken from `pool`, the data that it was written from.
+    """
+    detected = ReadOptions(label_column=pool.label_column, decimal=pool.options.decimal)
+    layouts = [detected]
+    if pool.options.encoding is not None:
+        layouts.append(dataclasses.replace(detected, encoding=pool.options.encoding))
+    needed = (ROW_COLUMN, pool.label_column)
+    table = table_files.read_table_file(
+        path, layouts, expected=[make_column_key(name) for name in needed]
+    )
+    for name in needed:
+        if make_column_key(name) not in table.by_key:
             raise RpbError(
                 f"{path} has no column {quote(name)}: keep the columns {ROW_COLUMN!r} and "
                 f"{quote(pool.label_column)} that --output wrote."
@@ -139,97 +162,148 @@ def _read_table(path: pathlib.Path, pool: Pool) -> RawTable:
     return table
 
 
-def _compare_cells(table: RawTable, lines: np.ndarray, rows: np.ndarray, pool: Pool) -> bool:
-    """Refuses a line that holds another row's cell. Returns whether some column clearly agrees.
+def _read_row_numbers(table: RawTable) -> np.ndarray:
+    """Reads the column of rows as floats, with NaN for what is no number.
+
+    They are whole numbers, so the point or comma in 1.234 or 1,234 groups thousands.
+    """
+    thousands_marks = set()
+    for text in table.get_cells(ROW_COLUMN).tidy_texts.values:
+        match = _GROUPED_THOUSANDS.search(text)
+        if match:
+            thousands_marks.add(match[1])
+    if "," in thousands_marks:
+        decimal = "."
+    elif "." in thousands_marks:
+        decimal = ","
+    else:
+        decimal = None
+    return parse_columns(table, [ROW_COLUMN], Parsing(decimal=decimal)).columns[ROW_COLUMN].numbers
+
+
+def _warn_of_words(table: RawTable, label_key: str, is_word: np.ndarray) -> None:
+    """Warns of a regression's labels that are no numbers. `is_word` is true for their lines."""
+    if is_word.any():
+        place = table.get_cells(label_key).describe_place(is_word.argmax())
+        warn(f"Labels that are no number count as missing: {is_word.sum():,}, from {place} on.")
+
+
+def _check_cells_against_pool(
+    table: RawTable, lines: np.ndarray, rows: np.ndarray, pool: Pool
+) -> bool:
+    """Refuses a line that holds another row's cell, as after sorting only some columns.
 
     A spreadsheet rewrites dates and fractions, so a cell that merely differs proves nothing.
+
+    Args:
+      table: The user's file.
+      lines: The positions of some of its lines.
+      rows: The row of the pool that each of them names.
+      pool: The rows on which the models are compared, from which the file was written.
+
+    Returns:
+      Whether the file is confirmed: some column that varies agrees with the pool in most lines.
     """
-    in_file = _read_cells(table, lines)
+    file_columns = _read_cells_as_written(table, lines)
     is_confirmed = False
-    for key, pool_cells in _read_visible_cells(pool, rows).items():
-        if key == ROW_COLUMN or key not in in_file or not table.is_readable(key):
+    for key, pool_column in _read_visible_cells(pool, rows).items():
+        if key == ROW_COLUMN or key not in file_columns or not table.is_readable(key):
             continue
-        expected = list(map(_stable_form, pool_cells.texts))
-        found = list(map(_stable_form, in_file[key].texts))
-        elsewhere = set(expected) - {None}
-        for line, row, own, cell in zip(lines, rows, expected, found, strict=True):
-            if own is not None and cell != own and cell in elsewhere:
+        pool_cells = [_reduce_to_stable_form(text) for text in pool_column.texts]
+        file_cells = [_reduce_to_stable_form(text) for text in file_columns[key].texts]
+        pool_values = set(pool_cells) - {None}
+        n_agreeing = 0
+        for line, row, in_pool, in_file in zip(lines, rows, pool_cells, file_cells, strict=True):
+            if in_pool is None:
+                continue
+            if in_file == in_pool:
+                n_agreeing += 1
+            elif in_file in pool_values:
                 raise RpbError(
-                    f"{table.cells(key).place(line)}: this is not the cell of the pool's row "
-                    f"{row}, so its label may be another row's. Sort all columns together, and "
-                    "give this pool's file. If you edited this column on purpose, delete it."
+                    f"{table.get_cells(key).describe_place(line)}: this is not the cell of the "
+                    f"pool's row {row}, so its label may be another row's. Sort all columns "
+                    "together, and give this pool's file. If you edited this column on purpose, "
+                    "delete it."
                 )
-        agreeing = sum(
-            own is not None and own == cell for own, cell in zip(expected, found, strict=True)
-        )
-        is_confirmed |= len(elsewhere) > 1 and 2 * agreeing > len(rows)
+        if len(pool_values) > 1 and 2 * n_agreeing > len(rows):
+            is_confirmed = True
     return is_confirmed
 
 
-def _stable_form(text: str) -> str | None:
-    """What stays of a cell in any spreadsheet; None if it may be rewritten or is missing."""
-    text = tidied(text).removeprefix("'").casefold()
+def _reduce_to_stable_form(text: str) -> str | None:
+    """Returns what stays of a cell in any spreadsheet; None if it may change or is missing."""
+    text = tidy_cell(text).removeprefix("'").casefold()
     match = _STABLE_CELL.fullmatch(text)
     if match is None or text in MISSING_INPUTS:
         return None
-    return match["whole"] or match["text"]
+    return match["text"] if match["whole"] is None else match["whole"]
 
 
-class _Column(NamedTuple):
-    name: str
-    texts: list[str]
-
-
-def _read_cells(table: RawTable, rows: np.ndarray) -> dict[str, _Column]:
-    """By key, these rows of each column that can be shown, as they are written."""
-    taken = rows if len(rows) else np.zeros(1, int)  # A table cannot be empty.
-    part = table.at(np.ascontiguousarray(taken))
+def _read_cells_as_written(table: RawTable, rows: np.ndarray) -> dict[str, _ShownColumn]:
+    """Reads these rows of each column that can be shown as text, by the column's key."""
+    n_rows = len(rows)
+    taken = rows if n_rows else np.zeros(1, int)  # A table cannot be empty.
+    part = table.take_rows(np.ascontiguousarray(taken))
     columns = {}
-    for key, (place, *_) in part.by_key.items():
-        name = part.names[place]
+    for key, positions in part.by_key.items():
+        name = part.names[positions[0]]
+        values = part.arrow.column(positions[0])
         if part.is_readable(key):
-            texts, codes = part.cells(key).written
-            columns[key] = _Column(name, [texts[code] for code in codes[: len(rows)].tolist()])
-        elif part.arrow[place].type.num_fields:  # Lists and records, such as a chat's messages.
-            cells = part.arrow[place][: len(rows)].to_pylist()
-            columns[key] = _Column(name, ["" if cell is None else str(cell) for cell in cells])
+            texts, codes = part.get_cells(key).written_texts
+            columns[key] = _ShownColumn(name, [texts[code] for code in codes[:n_rows].tolist()])
+        elif values.type.num_fields:  # Lists and records, such as a chat's messages.
+            cells = values[:n_rows].to_pylist()
+            columns[key] = _ShownColumn(name, ["" if cell is None else str(cell) for cell in cells])
     return columns
 
 
-def _read_visible_cells(pool: Pool, rows: np.ndarray) -> dict[str, _Column]:
-    columns = {} if pool.table is None else _read_cells(pool.table, rows)
+def _read_visible_cells(pool: Pool, rows: np.ndarray) -> dict[str, _ShownColumn]:
+    """Reads these rows of the pool's columns that whoever labels may see, by the column's key."""
+    if pool.table is None:
+        return {}
+    columns = _read_cells_as_written(pool.table, rows)
     return {key: column for key, column in columns.items() if key not in pool.hidden_keys}
 
 
-def _render(pool: Pool, rows: np.ndarray) -> bytes:
-    header = [ROW_COLUMN, inert(pool.label_column)]
-    columns = [list(map(str, rows.tolist())), [""] * len(rows)]
+def _render_label_file(pool: Pool, rows: np.ndarray) -> bytes:
+    """Makes the CSV file for these rows: each one's position, an empty label, and its cells."""
+    header = [ROW_COLUMN, escape_formula(pool.label_column)]
+    row_numbers = [str(row) for row in rows.tolist()]
+    empty_labels = [""] * len(rows)
+    columns = [row_numbers, empty_labels]
     for key, column in _read_visible_cells(pool, rows).items():
-        header.append(f"{column.name} in the pool" if key == ROW_COLUMN else inert(column.name))
-        columns.append(list(map(inert, column.texts)))
-    text = io.StringIO()
+        header.append(
+            f"{column.name} in the pool" if key == ROW_COLUMN else escape_formula(column.name)
+        )
+        columns.append(list(map(escape_formula, column.texts)))
+
+    buffer = io.StringIO()
     # Quoted, so that a spreadsheet that splits at semicolons finds no formula inside a text.
-    writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_ALL)
+    writer = csv.writer(buffer, lineterminator="\n", quoting=csv.QUOTE_ALL)
     writer.writerow(header)
     writer.writerows(zip(*columns, strict=True))
+    text = buffer.getvalue()
     # Without the mark at its start, Excel would read other letters in a local code page.
-    return text.getvalue().encode("ascii" if text.getvalue().isascii() else "utf-8-sig")
+    return text.encode("ascii" if text.isascii() else "utf-8-sig")
 
 
-def _list_rows(content: bytes) -> list[int]:
-    """The row numbers in a file that is still as it was written."""
+def _list_written_rows(content: bytes) -> list[int]:
+    """Lists the row numbers in a file that is still as it was written."""
     lines = list(csv.reader(io.StringIO(content.decode("utf-8-sig"), newline="")))
     return [int(line[0]) for line in lines[1:]]
 
 
 def _is_untouched(path: pathlib.Path, pool: Pool) -> bool:
     """Whether the file is empty, or to the byte what would be written for its rows."""
-    if not files.has_mark(path, rb'\A(\xef\xbb\xbf)?"row",'):
+    if not files.has_mark(path, _START_OF_LABEL_FILE):
         return False
-    with refusing((OSError,), f"{path} cannot be read", "check its permissions"):
+    with refuse_on((OSError,), f"{path} cannot be read", "check its permissions"):
         content = path.read_bytes()
-    with contextlib.suppress(ValueError, IndexError, OverflowError, csv.Error):
-        rows = np.array(_list_rows(content), np.int64)
-        is_inside = np.all((rows >= 0) & (rows < pool.rows))
-        return not content or bool(is_inside and content == _render(pool, rows))
-    return False
+    if not content:
+        return True
+    try:
+        rows = np.array(_list_written_rows(content), np.int64)
+        are_in_pool = bool(np.all((rows >= 0) & (rows < pool.rows)))
+        return are_in_pool and content == _render_label_file(pool, rows)
+    except (ValueError, IndexError, OverflowError, csv.Error):
+        return False

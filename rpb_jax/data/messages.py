@@ -9,6 +9,9 @@ from typing import NamedTuple
 
 from rpb_jax.base.errors import RpbError, RpbWarning
 
+_LONGEST_QUOTE = 60
+_LONGEST_REASON = 200
+
 
 class Remedy(NamedTuple):
     """An option that removes the cause of a doubt.
@@ -25,7 +28,9 @@ class Remedy(NamedTuple):
 
 
 class Doubt(NamedTuple):
-    """Something that may void a certificate. `doubts.py` says what becomes of it.
+    """A reason to refuse data, since it may void a certificate. The user may settle it.
+
+    `doubts.py` says what becomes of it.
 
     Attributes:
       cause: What was found, and how to mend it. It may be stored, so it quotes no cell.
@@ -68,38 +73,50 @@ class Notes:
         warn(message)
 
 
-def ignoring(column: str) -> Remedy:
-    """The remedy of hiding a table's column from the model."""
+def suggest_ignoring(column: str) -> Remedy:
+    """Makes the remedy of hiding a table's column from the model."""
     return Remedy("To leave it out,", "ignore_columns", column)
 
 
 def warn(message: str) -> None:
+    """Issues an `RpbWarning`."""
     warnings.warn(message, RpbWarning, stacklevel=2)
 
 
 def quote(value: object) -> str:
-    """A value from the user's file, short and without line breaks or control characters."""
+    """Shows a user's value in a message: short, and without line breaks or control characters."""
     text = repr(value)
-    return text if len(text) <= 60 else text[:57] + "..."
+    if len(text) <= _LONGEST_QUOTE:
+        return text
+    return text[: _LONGEST_QUOTE - len("...")] + "..."
 
 
-def listing(values: Iterable[object], most: int = 8) -> str:
+def itemize(values: Iterable[object], most: int = 8) -> str:
+    """Quotes the first values, with commas between them, and says how many more there are."""
     values = list(values)
-    rest = f" and {len(values) - most:,} more" if len(values) > most else ""
-    return ", ".join(map(quote, values[:most])) + rest
+    shown = ", ".join(map(quote, values[:most]))
+    if len(values) <= most:
+        return shown
+    return f"{shown} and {len(values) - most:,} more"
 
 
-def first_line(error: BaseException) -> str:
+def shorten_error(error: BaseException) -> str:
+    """Shortens an exception to a reason within a message: its first line, or else its type."""
     text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
-    return (text.strip().splitlines() or [type(error).__name__])[0][:200].rstrip(".")
+    lines = text.strip().splitlines()
+    reason = lines[0] if lines else type(error).__name__
+    return reason[:_LONGEST_REASON].rstrip(".")
 
 
 @contextlib.contextmanager
-def refusing(kinds: tuple[type[Exception], ...], problem: str, fix: str) -> Iterator[None]:
-    """Turns a library's exceptions into "problem (its reason): fix."."""
+def refuse_on(kinds: tuple[type[Exception], ...], problem: str, fix: str) -> Iterator[None]:
+    """Turns exceptions of these kinds into an `RpbError` that says "problem (its reason): fix.".
+
+    An `RpbError` passes through as it is.
+    """
     try:
         yield
     except RpbError:
         raise
     except kinds as error:
-        raise RpbError(f"{problem} ({first_line(error)}): {fix}.") from error
+        raise RpbError(f"{problem} ({shorten_error(error)}): {fix}.") from error

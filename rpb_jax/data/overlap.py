@@ -26,27 +26,39 @@ def count_overlap(old: np.ndarray, times: np.ndarray, new: np.ndarray) -> int:
     shared = int(np.isin(new, old).sum())
     if is_handful(shared, len(new)):
         return 0
-    which = np.unique(np.concatenate([old, new]), return_inverse=True)[1]
-    before = np.bincount(which[: len(old)], times, which.max() + 1)
-    now = np.bincount(which[len(old) :], minlength=len(before))
-    part = len(new) / (len(new) + times.sum())
-    chances = 1 - part ** (before + now) - (1 - part) ** (before + now)
-    tells = (before + now > 1) & (chances < 0.9)
-    if not tells.any():
+    distinct, value_index_of_row = np.unique(np.concatenate([old, new]), return_inverse=True)
+    old_counts = np.bincount(value_index_of_row[: len(old)], times, len(distinct))
+    new_counts = np.bincount(value_index_of_row[len(old) :], minlength=len(distinct))
+    counts = old_counts + new_counts
+    share_of_new = len(new) / (len(new) + times.sum())
+    # A value is in both samples unless all its rows are new, or all are old.
+    chance_of_both = 1 - share_of_new**counts - (1 - share_of_new) ** counts
+    # A value that is nearly sure to be in both says nothing.
+    is_telling = (counts > 1) & (chance_of_both < 0.9)
+    if not is_telling.any():
         return 0
-    seen = np.mean((before * now > 0)[tells])
-    due = chances[tells].mean()
-    return shared if clusters.exceeds(seen, due, tells.sum(), _FALSE_OVERLAP) else 0
+    is_in_both = (old_counts > 0) & (new_counts > 0)
+    observed = np.mean(is_in_both[is_telling])
+    expected = chance_of_both[is_telling].mean()
+    return (
+        shared
+        if clusters.is_significantly_above(observed, expected, is_telling.sum(), _FALSE_OVERLAP)
+        else 0
+    )
 
 
 def is_handful(shared: float, n: int) -> bool:
     """Whether so few of n new rows came before that they are no reason to refuse the others."""
-    return shared <= min(clusters.handful(n), n / 2)
+    return shared <= min(clusters.count_tolerated_repeats(n), n / 2)
 
 
 def find_shared_rows(trained: np.ndarray, tested: np.ndarray) -> Iterator[Doubt]:
-    """A test set whose hashes are among those of training more often than chance explains."""
-    shared = count_overlap(*np.unique(trained, return_counts=True), tested)
+    """Yields a reason to refuse if more test rows equal training rows than chance explains.
+
+    `trained` and `tested` have a hash for each row.
+    """
+    distinct, times = np.unique(trained, return_counts=True)
+    shared = count_overlap(distinct, times, tested)
     if shared:
         yield Doubt(
             f"{shared:,} of {len(tested):,} test examples are also training examples, which chance "
@@ -56,11 +68,11 @@ def find_shared_rows(trained: np.ndarray, tested: np.ndarray) -> Iterator[Doubt]
 
 
 def find_shared_groups(dataset: Dataset) -> Iterator[Doubt]:
-    """Groups of the test set that training has too."""
+    """Yields a reason to refuse if the test set has groups that training has too."""
     if dataset.groups is None or dataset.groups_test is None:
         return
-    trained = clusters.folded_names(dataset.groups)
-    is_known = np.isin(clusters.folded_names(dataset.groups_test), trained)
+    trained = clusters.fold_group_names(dataset.groups)
+    is_known = np.isin(clusters.fold_group_names(dataset.groups_test), trained)
     if is_known.any():
         yield Doubt(
             f"{is_known.sum():,} of the test set's {len(is_known):,} groups also occur in "

@@ -9,9 +9,10 @@ import numpy as np
 from rpb_jax.base.errors import RpbError
 from rpb_jax.data import labels, limits
 from rpb_jax.data.labels import Coded, Label
-from rpb_jax.data.messages import Doubt, listing, quote, warn
-from rpb_jax.data.pool import Values
-from rpb_jax.data.spelling import MISSING_LABELS, as_number, is_marker
+from rpb_jax.data.messages import Doubt, itemize, quote, warn
+from rpb_jax.data.named_columns import is_missing_class
+from rpb_jax.data.pool import PoolValues
+from rpb_jax.data.spelling import parse_float
 
 # What a labeller writes if the truth is no class, so that both models err.
 NONE_OF_THESE = "none of these"
@@ -19,25 +20,31 @@ NONE_OF_THESE = "none of these"
 NO_CLASS = -1
 # A labeller's way to skip a row, which must not make a model that says the same look right.
 _HESITATIONS = ("unsure", "not sure", "unclear", "skip")
+# The first values of a column show whether it holds numbers. It may have millions.
+_VALUES_LOOKED_AT = 1000
 
 
-def classes_in_answers(answers: Mapping[str, Coded]) -> tuple[Label, ...]:
-    """The classes that the models name. Labels have no say: a typo among them is no class."""
+def find_answered_classes(answers: Mapping[str, Coded]) -> tuple[Label, ...]:
+    """Returns the classes that the models answer. A typo among the labels must make no class."""
     found: dict[str, Label] = {}
     for name, column in answers.items():
-        _check_for_numbers(name, column)
+        _refuse_measurements(name, column)
         for value in column.values:
-            if not _is_blank(value):
-                found.setdefault(labels.class_key(value), value)
+            if not is_missing_class(value):
+                found.setdefault(labels.make_class_key(value), value)
     if not found:
-        raise RpbError(f"{listing(answers)} hold no answer.")
+        raise RpbError(f"{itemize(answers)} hold no answer.")
     values = list(found.values())
-    return tuple(values) if len(values) == 1 else labels.classes_of(labels.label_array(values))
+    return (
+        tuple(values)
+        if len(values) == 1
+        else labels.determine_classes(labels.make_label_array(values))
+    )
 
 
 def doubt_classes(classes: Sequence[Label]) -> Iterator[Doubt]:
-    """Classes that were read from the answers, and may be none."""
-    yield from labels.doubts_about(classes)
+    """Yields reasons to refuse values that the models answer, but that may not be classes."""
+    yield from labels.find_doubtful_classes(classes)
     hesitations = [name for name in classes if str(name).casefold() in _HESITATIONS]
     if hesitations:
         yield Doubt(
@@ -48,12 +55,16 @@ def doubt_classes(classes: Sequence[Label]) -> Iterator[Doubt]:
 
 
 def index_answers(column: Coded, classes: Sequence[Label]) -> np.ndarray:
-    """Each row's answer as a class index, or `NO_CLASS`."""
-    return _find_classes(column.values, classes)[column.codes]
+    """Returns each row's answer as a class index, or `NO_CLASS`."""
+    return _index_classes(column.values, classes)[column.codes]
 
 
 def doubt_failures(name: str, has_failed: np.ndarray, expected: str) -> Iterator[Doubt]:
-    """Stored answers that are missing or unreadable. As errors, lost ones would skew the result."""
+    """Yields a reason to refuse if any of a model's stored answers are missing or unreadable.
+
+    They may have been lost on the way, and would then skew the result if they counted as errors.
+    `expected` says in words what an answer should be.
+    """
     if has_failed.any():
         yield Doubt(
             f"{has_failed.sum():,} of the answers in {quote(name)} are missing or not {expected}, "
@@ -66,9 +77,15 @@ def doubt_failures(name: str, has_failed: np.ndarray, expected: str) -> Iterator
 
 
 def index_labels(
-    column: Values, rows: np.ndarray, classes: Sequence[Label], further: Sequence[Label], where: str
+    column: PoolValues,
+    rows: np.ndarray,
+    classes: Sequence[Label],
+    further: Sequence[Label],
+    where: str,
 ) -> np.ndarray:
-    """The labels of some rows as class indices or a regression's numbers; NaN where missing.
+    """Returns some rows' labels as class indices or a regression's numbers; NaN where missing.
+
+    "None of these" becomes `NO_CLASS`. Any other text that is no class is missing, with a warning.
 
     Args:
       column: The labels as they were read.
@@ -82,56 +99,77 @@ def index_labels(
         return np.where(np.isfinite(numbers), numbers, np.nan)
     used, codes = np.unique(column.codes[rows], return_inverse=True)
     values = [column.values[code] for code in used.tolist()]
-    extra = [*further, NONE_OF_THESE]
-    is_new = _find_classes(extra, classes) < 0
-    known = [*classes, *itertools.compress(extra, is_new)]
-    exact = _find_classes(values, known)
-    by_folded = _index_without_case(known)
-    indices = np.full(len(values), np.nan)
-    for place, value in enumerate(values):
-        index = exact[place] if exact[place] >= 0 else by_folded.get(_fold(value), -1)
-        if index >= 0:
-            indices[place] = index if index < len(classes) else NO_CLASS
-    is_stray = np.isnan(indices) & ~np.array([_is_blank(value) for value in values], bool)
+    indices = _match_entered_labels(values, classes, further)
+    is_blank = np.array([is_missing_class(value) for value in values], bool)
+    is_stray = np.isnan(indices) & ~is_blank
     if is_stray.any():
         strays = [values[place] for place in np.flatnonzero(is_stray)]
         warn(
             f"{where}: labels that are no class count as missing: {is_stray[codes].sum():,} "
-            f"({listing(strays, 4)}). The classes are {listing(classes)}. If the truth is none of "
-            f"them, write {quote(NONE_OF_THESE)}, or list it in --classes."
+            f"({itemize(strays, most=4)}). The classes are {itemize(classes)}. If the truth is "
+            f"none of them, write {quote(NONE_OF_THESE)}, or list it in --classes."
         )
     return indices[codes]
 
 
-def _find_classes(values: Sequence[Label | None], classes: Sequence[Label]) -> np.ndarray:
+def _match_entered_labels(
+    values: Sequence[Label | None], classes: Sequence[Label], further: Sequence[Label]
+) -> np.ndarray:
+    """Returns each value's index among `classes`, in whatever case it was typed.
+
+    "None of these" and a `further` class get `NO_CLASS`, and anything else gets NaN.
+    """
+    others = [*further, NONE_OF_THESE]
+    is_new = _index_classes(others, classes) < 0
+    known = [*classes, *itertools.compress(others, is_new)]
+    exact_indices = _index_classes(values, known)
+    index_by_folded = _index_without_case(known)
+    indices = np.full(len(values), np.nan)
+    for place, value in enumerate(values):
+        index = exact_indices[place]
+        if index < 0:
+            index = index_by_folded.get(_fold_label(value), -1)
+        if index >= len(classes):
+            indices[place] = NO_CLASS
+        elif index >= 0:
+            indices[place] = index
+    return indices
+
+
+def _index_classes(values: Sequence[Label | None], classes: Sequence[Label]) -> np.ndarray:
+    """Returns each value's index among the classes, or `NO_CLASS`."""
     positions = np.full(len(values), NO_CLASS, np.int32)
     is_given = np.array([value is not None for value in values], bool)
     given = [value for value in values if value is not None]
-    positions[is_given] = labels.class_positions(labels.label_array(given), classes)
+    positions[is_given] = labels.find_class_positions(labels.make_label_array(given), classes)
     return positions
 
 
 def _index_without_case(classes: Sequence[Label]) -> dict[str, int]:
-    """A spreadsheet capitalises what is typed. That is undone where it can mean only one class."""
-    times = collections.Counter(map(_fold, classes))
-    return {_fold(name): index for index, name in enumerate(classes) if times[_fold(name)] == 1}
+    """Maps each class in lower case to its index, since a spreadsheet capitalises what is typed.
+
+    Classes that differ only in case are left out: those must be typed exactly.
+    """
+    times = collections.Counter(map(_fold_label, classes))
+    return {
+        _fold_label(name): index
+        for index, name in enumerate(classes)
+        if times[_fold_label(name)] == 1
+    }
 
 
-def _fold(value: Label | None) -> str:
-    return "" if value is None else labels.label_key(value).removeprefix("'").casefold()
+def _fold_label(value: Label | None) -> str:
+    """Returns the label in lower case, without the apostrophe that guards against formulas."""
+    return "" if value is None else labels.make_label_key(value).removeprefix("'").casefold()
 
 
-def _is_blank(value: Label | None) -> bool:
-    return value is None or is_marker(str(value), MISSING_LABELS)
-
-
-def _check_for_numbers(name: str, column: Coded) -> None:
+def _refuse_measurements(name: str, column: Coded) -> None:
     """Refuses scores and measurements, before millions of them are taken for classes."""
-    first = [value for value in column.values[:1000] if not _is_blank(value)]
-    numbers = np.array([as_number(str(value).replace(",", ".")) for value in first])
+    first = [value for value in column.values[:_VALUES_LOOKED_AT] if not is_missing_class(value)]
+    numbers = np.array([parse_float(str(value).replace(",", ".")) for value in first])
     has_fractions = bool(first) and np.isfinite(numbers).all() and np.any(numbers % 1 > 0)
     if has_fractions or len(column.values) > limits.MAX_CLASSES:
         raise RpbError(
-            f"{quote(name)} seems to hold no classes ({listing(first, 3)}): turn scores into "
+            f"{quote(name)} seems to hold no classes ({itemize(first, most=3)}): turn scores into "
             "classes first, give a regression its --loss, or list the classes in --classes."
         )

@@ -1,46 +1,58 @@
-"""Shuffling a data set and fitting its encoding on rows that no stage is evaluated on."""
+"""Shuffling a data set and fitting its encoding on rows that no stage is evaluated on.
+
+`prepare` does both. A run takes the two steps apart, since it may try several encoders on one
+shuffle. The parts are elsewhere: `encoding/choosing.py` picks the encoding, `seen_rows.py` knows an
+encoder's rows again, `held_out.py` makes the test set, and `assumptions.py` has the assumptions.
+"""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rpb_jax.base import same_values
-from rpb_jax.base.arguments import Positive, as_whole, check_choice, check_instance, checked
+from rpb_jax.base.arguments import (
+    Positive,
+    as_whole,
+    check_choice,
+    check_instance,
+    convert_argument,
+)
 from rpb_jax.base.errors import RpbError
-from rpb_jax.data import doubts, hashing, inspection, labels, overlap, shuffling
+from rpb_jax.data import (
+    assumptions,
+    doubts,
+    hashing,
+    held_out,
+    inspection,
+    labels,
+    readings,
+    seen_rows,
+    shuffling,
+)
 from rpb_jax.data.copies import CopyRule
-from rpb_jax.data.dataset import Dataset, read_by
+from rpb_jax.data.dataset import Dataset, parse_by_rules
 from rpb_jax.data.encoding.anonymity import FEWEST_HOLDERS, Reserved
-from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding, is_image_array
-from rpb_jax.data.encoding.encoder import Encoder, Encoding, Examples
+from rpb_jax.data.encoding.arrays import choose_pixel_moments
+from rpb_jax.data.encoding.choosing import depends_on_reserved_rows, fit_encoding
+from rpb_jax.data.encoding.encoder import Encoder, Examples
 from rpb_jax.data.encoding.feature import Fitting
 from rpb_jax.data.encoding.label_statistics import Targets
-from rpb_jax.data.encoding.numbers import bins_for_each, is_wide
-from rpb_jax.data.encoding.origin import FittedOn
-from rpb_jax.data.encoding.packed import PackedEncoding
-from rpb_jax.data.encoding.profile import profile_of
+from rpb_jax.data.encoding.profile import profile_columns
 from rpb_jax.data.encoding.tables import TableEncoding
+from rpb_jax.data.features.feature_map import FeatureMap
 from rpb_jax.data.features.mapping import InputMapping
-from rpb_jax.data.inputs import Inputs, Several
-from rpb_jax.data.labels import Coded
-from rpb_jax.data.messages import Doubt, listing, warn
+from rpb_jax.data.inputs import Inputs
+from rpb_jax.data.inspection import Inspection
+from rpb_jax.data.labels import Coded, Label
+from rpb_jax.data.messages import warn
+from rpb_jax.data.readings import Reading
 from rpb_jax.data.shuffling import Units
-from rpb_jax.data.spelling import column_key
+from rpb_jax.data.spelling import make_column_key
 from rpb_jax.data.table import CellRules, Table
-
-_AS_GIVEN = "The inputs are used as given; nothing in their making was fitted on this data."
-_FIXED_PIXELS = (
-    "Pixels in [0, 1] are standardised with the constants {} and {}, which are taken as fixed "
-    "beforehand."
-)
-_NO_TEST_GROUPS = (
-    "The test rows have no groups, so they cannot count as independent: the test error is shown, "
-    "but no bound or alarm rests on it. Pass groups_test."
-)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,13 +73,13 @@ class Sample:
       test_fingerprint: That of the test examples, or None.
       assumptions: What a certificate takes for granted about labels and preprocessing.
       declares_classes: Whether the user declared the classes.
-      by_seed_alone: Whether the order and the keys ignore the data, as those of format 1 did.
+      by_seed_alone: Whether the shuffle and the random keys follow from the seed alone, as in
+        runs of format 1. Otherwise they also depend on the fingerprint.
       group_column: What the groups are called, or None.
       subgroups: For each subgroup column, its values as texts and the index of the value at each
         position of `train`.
-      reading: What was understood of the source, with the warnings about it.
       doubts: Why these data would be refused, were they not those of a stored run.
-      copy_rule: Finds the rows that count again, where some are copies.
+      copy_rule: What a run stores so that it later leaves out the same copies.
     """
 
     name: str
@@ -83,27 +95,44 @@ class Sample:
     by_seed_alone: bool = False
     group_column: str | None = None
     subgroups: Mapping[str, Coded] = dataclasses.field(default_factory=dict)
-    # The rows of training and their units, where those are not `train`.
-    _grouped: tuple[Examples, Units] | None = dataclasses.field(default=None, repr=False)
-    reading: inspection.Reading | None = None
+    # The value of `rows`, where that is not `train`.
+    _training_rows: Examples | None = dataclasses.field(default=None, repr=False)
+    # With groups, where each starts in `rows`.
+    _groups: Units | None = dataclasses.field(default=None, repr=False)
+    # `reading` without its profile, and how many first units the encoder was fitted on.
+    _reading: Reading | None = dataclasses.field(default=None, repr=False)
+    _n_fitted: int = dataclasses.field(default=0, repr=False)
     _lacks_test_groups: bool = dataclasses.field(default=False, repr=False)
     doubts: tuple[str, ...] = ()
     copy_rule: CopyRule = dataclasses.field(default_factory=CopyRule)
 
+    @functools.cached_property
+    def reading(self) -> Reading | None:
+        """What was understood of the source, with the warnings about it."""
+        if self._reading is None:
+            return None
+        # A run tries several encoders and keeps one, so the others' columns are never profiled.
+        profile = profile_columns(self.train, n_fitted=self._n_fitted)
+        return dataclasses.replace(self._reading, profile=profile)
+
     @property
     def fingerprints(self) -> dict[str, str]:
-        """The hashes of the data that a certificate is about."""
-        named = {"train": self.fingerprint, "test": self.test_fingerprint}
-        return {name: digest for name, digest in named.items() if digest is not None}
+        """The hashes of the data that a certificate is about, under "train" and perhaps "test"."""
+        fingerprints = {"train": self.fingerprint}
+        if self.test_fingerprint is not None:
+            fingerprints["test"] = self.test_fingerprint
+        return fingerprints
 
     def reserving(self, n: int) -> "Sample":
-        """The sample with at least its first n units kept out of evaluation."""
+        """Returns the sample with at least its first n rows, or groups, kept out of evaluation."""
         return dataclasses.replace(self, n_reserved=max(self.n_reserved, n))
 
     @property
     def n_test(self) -> int:
         """How many independent units `test` has; 0 if its rows form groups that are unknown."""
-        return 0 if self.test is None or self._lacks_test_groups else len(self.test)
+        if self.test is None or self._lacks_test_groups:
+            return 0
+        return len(self.test)
 
     @property
     def rows(self) -> Examples:
@@ -112,25 +141,26 @@ class Sample:
         It is `train` unless there are groups or label statistics. Those of a reserved row leave
         out its own label here, while `train` has every row as a prediction would see it.
         """
-        return self.train if self._grouped is None else self._grouped[0]
+        return self.train if self._training_rows is None else self._training_rows
 
     def first_units(self, n: int) -> Examples:
-        """The first n examples of `train`, as they are trained on."""
-        starts = None if self._grouped is None else self._grouped[1].starts
-        return (self.rows if starts is None else self.rows.at(starts[:-1])).first(n)
+        """The first n examples of `train`, but with the label statistics of `rows`."""
+        if self._groups is None:
+            return self.rows.first(n)
+        return _take_one_row_of_each_unit(self.rows, self._groups).first(n)
 
     def rows_before(self, position: int) -> int:
         """How many of `rows` belong to the first `position` units."""
-        if self._grouped is None:
+        if self._groups is None:
             return min(position, len(self.train))
-        return self._grouped[1].rows_before(position)
+        return self._groups.rows_before(position)
 
 
 def prepare(
     dataset: Dataset,
     *,
     seed: int = 0,
-    classes: Sequence[Any] | None = None,
+    classes: Sequence[Label] | None = None,
     scaling: str = "auto",
     regression: bool = False,
     n_reserved: int | None = None,
@@ -138,21 +168,54 @@ def prepare(
     label_statistics: bool = False,
     text_weight: float = 1.0,
     encoder: Encoder | None = None,
-    feature_map: Any = None,
+    feature_map: FeatureMap | Callable[..., Any] | None = None,
 ) -> Sample:
     """Shuffles a data set and fits its preprocessing on a reserved first slice.
+
+    Stages may train on the reserved examples, but must never be evaluated on them. `Encoder` says
+    what each kind of array and column becomes.
+
+    The data are inspected first. A column is taken to say whose row it is, even if it is ignored,
+    in these cases. Rows are called alike by their intraclass correlation, which counts only if it
+    lies 4.5 standard errors above chance.
+
+    - It is named like an identifier, its values repeat, and rows that share one are alike in
+      anything (above 0.1).
+    - It has many values, which recur and fix the label (above 0.9).
+    - Labels are alike within its values (above 0.1), and another column, such as the year, never
+      repeats within one.
+    - Rows that share a value are much alike in the label and, if it is an input, in most other
+      inputs (above 0.5).
+
+    The last two rules pass dates, and names such as store_id or postcode, since new rows come from
+    the same places. Labels that are merely alike (above 0.02) narrow the certificate's sentence
+    to the same values of that column. A long table is judged by up to 65,536 random rows, and those
+    that share their rare values.
+
+    An input is taken to give the label away if it has many values that recur and fix the label, if
+    it has one value for each class, if it numbers the rows and successive ones have like labels,
+    or if it holds paths that are read as text. One that merely explains three quarters of the
+    labels' variance is named in the report, and not refused.
+
+    Rows with equal inputs are compared with their chance, which is estimated from the frequencies
+    of their cells. Of n rows, up to about √n/2 repeats beyond chance count once each, and more
+    need `copies`. "once" is refused if chance explains more than a quarter of the rows that it
+    would drop, or more than √n/4 of the n that it would keep, in all or in a class. Copies among
+    rows of a few common values can go unseen, and honest rows can be refused where many columns are
+    computed from a few others. Later commands remember `copies="independent"` and the declarations
+    that name a column. The other declarations hold for one file.
 
     Args:
       dataset: From `load` or `from_arrays`.
       seed: The shuffle depends on this and on the fingerprint of the whole data set.
       classes: The possible labels. By default those that the data set defines, or else those
-        that occur among the training examples.
+        that occur among the training examples. Any other label counts as an error.
       scaling: "auto" scales uint8 images by constants and standardises other arrays; "none"
-        leaves arrays as they are. Tables are encoded in the same way under both.
+        leaves arrays as they are, and refuses NaN. Tables are encoded in the same way under both.
       regression: Keep the labels as float32 numbers; there are no classes.
-      n_reserved: Fit on this many first units. By default √(6n) of n, and at most a fifth.
+      n_reserved: Fit on this many first rows, or groups. By default √(6n) of n, at most a fifth.
       bins: If above 0, each column of numbers, in a table or in a 2-D array under "auto", is also
-        cut into up to this many ranges.
+        cut into up to this many ranges. Data with more than 106 columns get no bins.
       label_statistics: Whether a table's columns with many values also become the mean label of
         each value, if `n_reserved` is above its default. Train on the sample's `rows` then.
       text_weight: A factor on the features of a text that stands beside other columns.
@@ -160,11 +223,19 @@ def prepare(
         on these data under this seed, its rows stay reserved; under another seed it is refused.
       feature_map: A `FeatureMap`, `Backbone` or function that was not fitted on these examples.
         Its outputs take the place of the arrays, the pictures or a table's columns of text.
+
+    Returns:
+      The sample. A test set is left out of it, with a warning, if none of its labels is a class or
+      if it marks unlabelled examples by −1 or −100.
+
+    Raises:
+      RpbError: If the data would probably void a certificate, as copies of rows or a column that
+        gives the label away would. The message lists every such doubt, and what settles it.
     """
     check_instance("The data for prepare", dataset, Dataset)
     if encoder is not None:
         check_instance("encoder", encoder, Encoder)
-    shuffled = shuffle(
+    shuffled = shuffle_dataset(
         dataset,
         seed=seed,
         classes=classes,
@@ -173,117 +244,160 @@ def prepare(
         rules=CellRules.CURRENT if encoder is None else encoder.cell_rules,
     )
     if encoder is not None:
-        return shuffled.encoded_by(encoder, shuffled.count_seen_by(encoder))
-    sample = shuffled.encoded(
+        n_seen = seen_rows.count_seen_units(
+            encoder, shuffled.dataset, shuffled.findings.copies, shuffled.seed, shuffled.fingerprint
+        )
+        return shuffled.encode_with(encoder, n_seen)
+    sample = shuffled.fit_and_encode(
         scaling=scaling,
         n_reserved=n_reserved,
         bins=bins,
-        label_statistics=checked("label_statistics", label_statistics, bool),
-        text_weight=checked("text_weight", text_weight, Positive),
+        label_statistics=convert_argument("label_statistics", label_statistics, bool),
+        text_weight=convert_argument("text_weight", text_weight, Positive),
     )
-    return shuffled.with_inputs(sample)
+    return shuffled.require_inputs(sample)
 
 
-def shuffle(
+def shuffle_dataset(
     dataset: Dataset,
     *,
     seed: int = 0,
     sample_size: int | None = None,
-    classes: Sequence[Any] | None = None,
+    classes: Sequence[Label] | None = None,
     regression: bool = False,
-    feature_map: Any = None,
+    feature_map: FeatureMap | Callable[..., Any] | None = None,
     rules: CellRules = CellRules.CURRENT,
     by_seed_alone: bool = False,
     copy_rule: CopyRule | None = None,
     is_stored: bool = False,
     unusable: Collection[str] = (),
-) -> "Shuffled":
-    """Inspects, hashes and shuffles a data set: the first half of `prepare`, which see.
+) -> "ShuffledDataset":
+    """Inspects, hashes and shuffles a data set. This is the first half of `prepare`.
 
-    With a `sample_size`, only that many first units are kept: a random subset of them all.
-
-    The data of a run that `is_stored` are not refused for a doubt. Its samples list that instead.
-    Such a run also brings its encoder's `rules`, and the `by_seed_alone` and `copy_rule` of
-    its `Sample`. A refusal advises none of the `unusable` options.
+    Args:
+      dataset: As for `prepare`.
+      seed: As for `prepare`.
+      sample_size: Keep only this many first rows, or groups, which are a random subset.
+      classes: As for `prepare`.
+      regression: As for `prepare`.
+      feature_map: As for `prepare`.
+      rules: How cells are read. A stored encoder brings its own.
+      by_seed_alone: Shuffle by the seed without the data's hash, for a stored run of format 1.
+      copy_rule: That of a stored run, so that the same rows count again.
+      is_stored: Whether these are the data of a stored run. They are not refused for what may
+        void a certificate; their samples list that in `doubts` instead.
+      unusable: The options that the command does not take, which a refusal must not advise.
     """
     if regression and classes is not None:
         raise RpbError("A regression has no classes: declare none.")
     seed = as_whole("--seed", seed, least=0)
-    as_given = dataset
-    found = inspection.inspect(dataset, copy_rule=copy_rule)
-    dataset = read_by(rules, dataset, regression=regression)
-    has_classes, raised = classes is not None or dataset.classes is not None, list(found.doubts)
-    if not (regression or has_classes):
-        raised += labels.doubts_about(labels.classes_of(dataset.y))
+    findings = inspection.inspect_dataset(dataset, copy_rule=copy_rule)
+    parsed = parse_by_rules(rules, dataset, regression=regression)
+
+    has_classes = classes is not None or parsed.classes is not None
+    raised = list(findings.doubts)
+    if not regression and not has_classes:
+        raised += labels.find_doubtful_classes(labels.determine_classes(parsed.y))
     if not is_stored:
-        doubts.refuse(raised, dataset.read_options, has_classes=has_classes, unusable=unusable)
-    fingerprint = fingerprint_with(dataset, found.rows)
-    if not by_seed_alone:
-        units = shuffling.shuffled(found.rows, dataset.groups, seed, fingerprint)
-    elif dataset.groups is None and not dataset.subgroups:
-        units = Units(shuffling.permutation_by_seed_alone(len(dataset.y), seed))
+        doubts.refuse_open_doubts(
+            raised, parsed.read_options, has_classes=has_classes, unusable=unusable
+        )
+
+    fingerprint = fingerprint_counted_rows(parsed, findings.rows)
+    if by_seed_alone:
+        all_units = _shuffle_as_format_1(parsed, seed)
     else:
-        raise RpbError("A run of format 1 has no groups or subgroups: start a new run.")
-    n_units = len(units)
-    if sample_size is not None:
-        if sample_size > n_units:
-            noun = "examples" if dataset.groups is None else "groups"
-            raise RpbError(f"sample_size is {sample_size:,}, but there are only {n_units:,} {noun}")
-        units = units.first(sample_size)
-    left = doubts.unsettled(raised, dataset.read_options, has_classes=has_classes)
-    return Shuffled(
-        dataset,
-        seed,
-        by_seed_alone,
-        fingerprint,
-        units,
-        n_units,
-        left,
-        as_given,
-        found,
-        classes,
-        regression,
-        feature_map,
+        all_units = shuffling.shuffle_units(findings.rows, parsed.groups, seed, fingerprint)
+    if sample_size is not None and sample_size > len(all_units):
+        raise RpbError(
+            f"sample_size is {sample_size:,}, but there are only {len(all_units):,} "
+            f"{parsed.unit_noun}"
+        )
+    return ShuffledDataset(
+        dataset=parsed,
+        given_dataset=dataset,
+        findings=findings,
+        doubts=doubts.describe_open_doubts(raised, parsed.read_options, has_classes=has_classes),
+        seed=seed,
+        by_seed_alone=by_seed_alone,
+        fingerprint=fingerprint,
+        units=all_units if sample_size is None else all_units.first(sample_size),
+        n_units=len(all_units),
+        declared_classes=classes,
+        is_regression=regression,
+        feature_map=feature_map,
     )
 
 
-@dataclasses.dataclass(eq=False, repr=False)
-class Shuffled:
+def _shuffle_as_format_1(dataset: Dataset, seed: int) -> Units:
+    """Shuffles all rows by the seed alone, as runs of format 1 did. Those had no groups."""
+    if dataset.groups is not None or dataset.subgroups:
+        raise RpbError("A run of format 1 has no groups or subgroups: start a new run.")
+    return Units(shuffling.permute_by_seed_alone(len(dataset.y), seed))
+
+
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class ShuffledDataset:
     """A data set in its random order, for which a run may fit several encoders.
 
     What does not depend on the encoder is computed once: the features, the classes and the test
     set's fingerprint.
 
     Attributes:
-      dataset: The examples as they were parsed, in their source's order.
+      dataset: The examples in their source's order, parsed by the encoder's rules.
+      given_dataset: The same as the caller gave them, parsed by today's rules.
+      findings: What the inspection found in those.
+      doubts: The reasons to refuse that no declaration settles. Only a stored run has any.
       seed: The seed of the shuffle.
-      by_seed_alone: See `Sample`.
+      by_seed_alone: Whether the order follows from the seed without `fingerprint`, as in format 1.
       fingerprint: The SHA-256 of the parsed training examples.
-      units: The order of those that count.
+      units: The shuffled independent units, rows or groups, that the run uses.
       n_units: How many units the data have. With a `sample_size`, `units` has fewer.
-      doubts: See `Sample`.
+      declared_classes: The user's, if they gave any.
+      is_regression: Whether the labels are amounts, and no classes.
       feature_map: The user's, if they gave one.
     """
 
     dataset: Dataset
+    given_dataset: Dataset
+    findings: Inspection
+    doubts: tuple[str, ...]
     seed: int
     by_seed_alone: bool
     fingerprint: str
     units: Units
     n_units: int
-    doubts: tuple[str, ...]
-    _as_given: Dataset
-    _inspection: inspection.Inspection
-    _declared_classes: Sequence[Any] | None
-    _regression: bool
-    feature_map: Any
+    declared_classes: Sequence[Label] | None
+    is_regression: bool
+    feature_map: FeatureMap | Callable[..., Any] | None
 
     @functools.cached_property
     def mapping(self) -> InputMapping | None:
         """The feature map in front of the encoding, if there is one."""
         return InputMapping.choose(self.dataset, self.feature_map)
 
-    def encoded(
+    @functools.cached_property
+    def mapped_inputs(self) -> Inputs:
+        """The training inputs after the feature map, in their source's order."""
+        if self.mapping is None:
+            return self.dataset.x
+        return self.mapping.apply(self.dataset.x, "x")
+
+    @functools.cached_property
+    def classes(self) -> tuple[Label, ...] | None:
+        """The user's classes, or else the data set's, or else its labels; None for a regression."""
+        if self.is_regression:
+            return None
+        if self.declared_classes is None and self.dataset.classes is not None:
+            return self.dataset.classes
+        return labels.determine_classes(self.dataset.y, self.declared_classes)
+
+    @functools.cached_property
+    def test_fingerprint(self) -> str:
+        """The SHA-256 of the test set, which must exist."""
+        return held_out.fingerprint_test_set(self.dataset)
+
+    def fit_and_encode(
         self,
         *,
         scaling: str = "auto",
@@ -292,68 +406,40 @@ class Shuffled:
         label_statistics: bool = False,
         text_weight: float = 1.0,
     ) -> Sample:
-        """The sample under an encoder that is fitted on the first units. See `prepare`."""
+        """Fits an encoder on the first rows, or groups, and returns the sample. See `prepare`."""
         check_choice("--scaling", scaling, ("auto", "none"))
         bins = as_whole("bins", bins, least=0)
-        n_reserved = reserved_count(n_reserved, len(self.units))
+        n_reserved = count_reserved_units(n_reserved, len(self.units))
         # The default slice is too small to say much about rare values.
-        label_statistics &= n_reserved > reserved_count(None, len(self.units))
-        dataset, classes = self.dataset, self._classes
-        encoder = Encoder(
-            self._fitted(scaling, n_reserved, bins, label_statistics, text_weight),
-            classes,
-            CellRules.CURRENT,
-            dict(dataset.read_options),
-            None if classes is None else labels.narrow_float_dtype(dataset.y, classes),
-            self.mapping,
-            dataset._frame_columns,
-            dataset.y.shape[1:] if classes is None else (),
-            is_anonymous=True,
+        is_above_default = n_reserved > count_reserved_units(asked=None, n=len(self.units))
+        encoder = _fit_encoder(
+            self,
+            n_reserved,
+            scaling=scaling,
+            bins=bins,
+            has_statistics=label_statistics and is_above_default,
+            text_weight=text_weight,
         )
-        return self._under(self._with_origin(encoder, n_reserved), self._inputs, n_reserved)
+        return _build_sample(self, encoder, self.mapped_inputs, n_reserved)
 
-    def _with_origin(self, encoder: Encoder, n_reserved: int) -> Encoder:
-        """The encoder with a record of the rows that it depends on, if there are any."""
-        if not self._about(encoder, n_reserved)[0]:
-            return encoder
-        copies = self._inspection.copies
-        seen_rows = copies.hashes[self._reserved(n_reserved).rows]
-        origin = FittedOn(self.seed, n_reserved, self._digest_of_first(self.units, n_reserved))
-        return dataclasses.replace(
-            encoder, fitted_on=origin, seen_rows=seen_rows, data_digest=copies.digest
-        )
+    def encode_with(self, encoder: Encoder, n_fitted: int | None) -> Sample:
+        """Returns the sample under an encoder that was fitted before.
 
-    def _digest_of_first(self, units: Units, n: int) -> str:
-        hashes = self._inspection.copies.hashes[units.rows[: units.rows_before(n)]]
-        return f"{hashing.digest(hashes):016x}"
+        Args:
+          encoder: A stored one, or that of other data.
+          n_fitted: How many first rows, or groups, it was fitted on: None for the default number,
+            and 0 if it was fitted on other data.
+        """
+        if self.feature_map is not None:
+            encoder = encoder.with_feature_map(self.feature_map)
+        x = encoder.read(self.dataset.x)
+        if encoder.mapping is not None:
+            x = encoder.mapping.apply(x, "x")
+        n_reserved = 0 if n_fitted == 0 else count_reserved_units(n_fitted, len(self.units))
+        return _build_sample(self, encoder, x, n_reserved)
 
-    def count_seen_by(self, encoder: Encoder) -> int:
-        """How many first units a given encoder was fitted on. It is refused if it saw others."""
-        origin = encoder.fitted_on
-        if origin is None:
-            return 0
-        copies = self._inspection.copies
-        as_then = shuffling.shuffled(
-            copies.rows, self.dataset.groups, origin.seed, self.fingerprint
-        )
-        has_seen_rows = self._digest_of_first(as_then, origin.n_reserved) == origin.digest
-        if has_seen_rows and origin.seed == self.seed:
-            return origin.n_reserved
-        has_seen_rows |= copies.have_digest(encoder.data_digest)
-        if encoder.seen_rows is not None:
-            seen, times = np.unique(encoder.seen_rows, return_counts=True)
-            has_seen_rows |= overlap.count_overlap(seen, times, copies.hashes[copies.rows]) > 0
-        if has_seen_rows:
-            doubt = Doubt(
-                "The encoder was fitted on some of these rows, which would then be evaluated on: "
-                "leave it out, or fit it on other data",
-                "fitted_elsewhere",
-            )
-            doubts.refuse([doubt], self.dataset.read_options)
-        return 0
-
-    def with_inputs(self, sample: Sample) -> Sample:
-        """A sample of `encoded`, unless its encoder has left a model nothing to learn from."""
+    def require_inputs(self, sample: Sample) -> Sample:
+        """Returns the sample, but refuses it if its encoder gives a model no inputs at all."""
         if sample.encoder.input_shape == (0,):
             raise RpbError(
                 f"{sample.name} has no column of numbers, of dates, or of categories that "
@@ -362,231 +448,206 @@ class Shuffled:
             )
         return sample
 
-    def encoded_by(self, encoder: Encoder, n_fitted: int | None) -> Sample:
-        """The sample under an encoder that was fitted before.
 
-        Args:
-          encoder: A stored one, or that of other data.
-          n_fitted: The first units that it was fitted on: None for the default slice, and 0 if it
-            is of other data.
-        """
-        if self.feature_map is not None:
-            encoder = encoder.with_feature_map(self.feature_map)
-        x = encoder.read(self.dataset.x)
-        x = x if encoder.mapping is None else encoder.mapping.apply(x, "x")
-        return self._under(encoder, x, fitted_count(n_fitted, len(self.units)))
+def _fit_encoder(
+    shuffled: ShuffledDataset,
+    n_reserved: int,
+    *,
+    scaling: str,
+    bins: int,
+    has_statistics: bool,
+    text_weight: float,
+) -> Encoder:
+    """Fits an encoder on the first `n_reserved` shuffled rows, or groups.
 
-    @functools.cached_property
-    def _inputs(self) -> Inputs:
-        """The inputs after the feature map."""
-        return self.dataset.x if self.mapping is None else self.mapping.apply(self.dataset.x, "x")
-
-    @functools.cached_property
-    def _classes(self) -> tuple[labels.Label, ...] | None:
-        if self._regression:
-            return None
-        if self._declared_classes is None and self.dataset.classes is not None:
-            return self.dataset.classes
-        return labels.classes_of(self.dataset.y, self._declared_classes)
-
-    def _about_classes(self, classes: Sequence[labels.Label]) -> str:
-        origin = "were read from the training labels and are taken as known beforehand"
-        if self._declared_classes is not None:
-            origin = "were declared by the user"
-        elif self.dataset.classes is not None:
-            origin = "are those that the data set defines"
-        return f"The {len(classes):,} classes {origin}."
-
-    def _reserved(self, n_reserved: int) -> Reserved:
-        """The rows of the first units."""
-        n, starts = self.units.rows_before(n_reserved), self.units.starts
-        units = np.arange(n) if starts is None else np.searchsorted(starts, np.arange(n), "right")
-        return Reserved(self.units.rows[:n], units)
-
-    def _targets(self, reserved: Reserved, classes: Sequence[labels.Label] | None) -> Targets:
-        y = self.dataset.y[reserved.rows]
-        y = labels.regression_targets(y) if classes is None else labels.class_indices(y, classes)
-        return Targets.of(y, reserved.units)
-
-    def _fitted(
-        self, scaling: str, n_reserved: int, bins: int, statistics: bool, text_weight: float
-    ) -> Encoding:
-        x, reserved = self._inputs, self._reserved(n_reserved)
-        kind = "" if self.mapping is None else self.mapping.recorded.record.kind
-        fitting = Fitting(reserved, bins, 1, scaling, kind, text_weight, statistics)
-        if isinstance(x, Table):
-            are_texts = all(column.declared_text for column in x.columns.values())
-            weight = 1.0 if are_texts else text_weight
-            fitting = fitting._replace(n_columns=len(x.columns), text_weight=weight)
-            targets = self._targets(reserved, self._classes) if statistics else None
-            return TableEncoding.fit(x, fitting, targets)
-        if isinstance(x, Several):
-            return PackedEncoding.of(x, self._pixel_moments if scaling == "auto" else None)
-        assert isinstance(x, np.ndarray)
-        if kind:
-            return ArrayEncoding.of_features(x, fitting)
-        if scaling == "none":
-            return ArrayEncoding.unscaled(x)
-        if is_image_array(x):
-            return ArrayEncoding.pixels(x, *self._pixel_moments)
-        if x.ndim == 2 and bins_for_each(bins, x.shape[1]):
-            return MatrixEncoding.fit(x, fitting._replace(n_columns=x.shape[1]))
-        sparse = x.ndim == 2 and is_wide(bins, x.shape[1])
-        return ArrayEncoding.fit(x, reserved, sparse=sparse)
-
-    @property
-    def _pixel_moments(self) -> tuple[float, float]:
-        return self.dataset.pixel_moments or (0.5, 0.25)
-
-    def _about(self, encoder: Encoder, n_reserved: int) -> tuple[int, str]:
-        """How many of the reserved units the encoding depends on, and a sentence that says so."""
-        encoding, unit = encoder._encoding, "examples" if self.dataset.groups is None else "groups"
-        fitted = (
-            f"fitted on the first {n_reserved:,} shuffled {unit}, on which no stage is evaluated."
-            if n_reserved
-            else "given, and taken as fitted on other data."
-        )
-        if isinstance(encoding, TableEncoding):
-            parts = "Column types, scaling, categories"
-            parts += ", label statistics" * encoder.has_statistics
-            return n_reserved, f"{parts} and the filling of gaps were {fitted}"
-        if isinstance(encoding, PackedEncoding):
-            return 0, "Nothing in the making or the scaling of the inputs was fitted on this data."
-        if isinstance(encoding, MatrixEncoding) or encoding.kind == "standardized":
-            whose = "inputs'" if encoder.mapping is None else "features'"
-            return n_reserved, f"The {whose} scaling was {fitted}"
-        if encoder.mapping is not None:
-            return 0, "Nothing in the scaling of the features was fitted on this data."
-        if encoding.kind == "pixels":
-            return 0, _FIXED_PIXELS.format(*self._pixel_moments)
-        return 0, _AS_GIVEN
-
-    def _under(self, encoder: Encoder, x: Inputs, n_reserved: int) -> Sample:
-        """The sample under an encoder that was fitted on its first units. `x` is mapped."""
-        n_reserved, sentence = self._about(encoder, n_reserved)
-        about_features = () if encoder.mapping is None else (encoder.mapping.assumption(),)
-        about_labels = () if encoder.classes is None else (self._about_classes(encoder.classes),)
-        assumptions = (*about_labels, sentence, *about_features, *self._about_rows())
-        rows = encoder.mapped_examples(x, self.dataset.y, self.units.rows)
-        sample = self._sample(encoder, rows, n_reserved, assumptions)
-        encoding = encoder._encoding
-        if not (n_reserved and isinstance(encoding, TableEncoding) and encoding.statistics):
-            return sample
-        reserved = self._reserved(n_reserved)
-        targets = self._targets(reserved, encoder.classes)
-        training = dataclasses.replace(
-            rows, _x=encoding.out_of_fold(rows._x, reserved.rows, targets)
-        )
-        return dataclasses.replace(sample, _grouped=(training, self.units))
-
-    def _sample(
-        self, encoder: Encoder, rows: Examples, n_reserved: int, assumptions: tuple[str, ...]
-    ) -> Sample:
-        """Adds the test set and the account of what was read, and gives the warnings on both."""
-        dataset, units = self.dataset, self.units
-        reading = inspection.of_examples(self._as_given, encoder, self._inspection)
-        remarks = [] if self._declared_classes else [*labels.lone_labels(reading.classes)]
-        if len(units) < self.n_units:
-            reading = inspection.narrow_to_subset(reading, dataset, encoder, units)
-        if encoder.cell_rules is CellRules.CURRENT:  # Runs under the others measured any test set.
-            dataset, about_test = without_unlabelled_test(dataset, encoder)
-            remarks += about_test
-        if lacks_groups := dataset.groups is not None and dataset.groups_test is None:
-            remarks += [_NO_TEST_GROUPS] * (dataset.y_test is not None)
-        for message in remarks:
-            warn(message)
-        train = rows if units.starts is None else rows.at(units.starts[:-1])
-        test = None if dataset.y_test is None else self._test_examples(encoder)
-        return Sample(
-            name=dataset.name,
-            seed=self.seed,
-            train=train,
-            test=test,
-            n_reserved=n_reserved,
-            encoder=encoder,
-            fingerprint=self.fingerprint,
-            test_fingerprint=None if test is None else self._test_fingerprint,
-            assumptions=assumptions,
-            declares_classes=self._declared_classes is not None,
-            by_seed_alone=self.by_seed_alone,
-            group_column=dataset.group_column,
-            subgroups={
-                name: Coded(values, codes[units.representatives])
-                for name, (values, codes) in dataset.subgroups.items()
-            },
-            _grouped=None if units.starts is None else (rows, units),
-            _lacks_test_groups=lacks_groups,
-            doubts=self.doubts,
-            copy_rule=self._inspection.copies.rule,
-            reading=dataclasses.replace(
-                reading,
-                test_rows=0 if dataset.y_test is None else reading.test_rows,
-                warnings=(*reading.warnings, *remarks),
-                profile=profile_of(train, n_fitted=n_reserved),
-            ),
-        )
-
-    @functools.cached_property
-    def _test_fingerprint(self) -> str:
-        x, y, groups = self.dataset.x_test, self.dataset.y_test, self.dataset.groups_test
-        assert x is not None and y is not None
-        others = {} if groups is None else {"groups": groups}
-        return hashing.with_columns(hashing.fingerprint(x, y), others)
-
-    def _test_examples(self, encoder: Encoder) -> Examples:
-        """The test examples in their own order; with groups, one random row of each."""
-        dataset = self.dataset
-        try:
-            test = encoder.examples(dataset.x_test, dataset.y_test)
-        except RpbError as error:
-            raise RpbError(f"In the test set: {error}") from error
-        rows = self._inspection.copies.test_rows
-        if dataset.groups_test is None:
-            return test.at(rows)
-        units = shuffling.shuffled(rows, dataset.groups_test, self.seed, self._test_fingerprint)
-        return test.at(np.sort(units.representatives))
-
-    def _about_rows(self) -> tuple[str, ...]:
-        dataset, units, sentences = self.dataset, self.units, []
-        if len(units) < self.n_units:
-            noun = "examples" if dataset.groups is None else "groups"
-            sentences.append(
-                f"A random subset of {len(units):,} of the {self.n_units:,} {noun} was used."
-            )
-        if dataset.groups is not None:
-            sentences.append(
-                f"The {len(units.rows):,} rows form {len(units):,} groups by "
-                f"{dataset.group_column!r}, and the groups are taken as independent. Every claim "
-                "is about a random row of a new group, every group weighing the same."
-            )
-        if dataset.subgroups:
-            sentences.append(
-                f"The subgroups of {listing(dataset.subgroups)} were read from the training "
-                "examples and are taken as known beforehand."
-            )
-        sentences += same_values.assume(inspection.inspect(self._as_given).alike_within)
-        return (*sentences, *doubts.assumptions(dataset.read_options))
-
-
-def without_unlabelled_test(dataset: Dataset, encoder: Encoder) -> tuple[Dataset, list[str]]:
-    """Leaves out, with a warning to give, a test set whose labels only say that there are none."""
-    if dataset.y_test is None or encoder.classes is None or dataset.y_test.ndim > 1:
-        return dataset, []
-    values = np.unique(dataset.y_test)
-    unknown = values[labels.class_positions(values, encoder.classes) < 0].tolist()
-    marks = [label for label in unknown if labels.label_from_text(str(label)) in labels.UNLABELLED]
-    if not marks and len(unknown) < len(values):
-        return dataset, []
-    message = (
-        "The test set is left out, since it seems to be unlabelled: "
-        + (f"it has the label {listing(marks)}, which is not" if marks else "none of its labels is")
-        + f" among the classes ({listing(encoder.classes, 3)})."
+    It must look at no others: bounds are evaluated on those, and would no longer hold.
+    """
+    dataset = shuffled.dataset
+    classes = shuffled.classes
+    x = shuffled.mapped_inputs
+    reserved = _select_reserved_rows(shuffled.units, n_reserved)
+    fitting = Fitting(
+        reserved,
+        bins=bins,
+        scaling=scaling,
+        map_kind="" if shuffled.mapping is None else shuffled.mapping.recorded.record.kind,
+        text_weight=text_weight,
+        has_statistics=has_statistics,
     )
-    return dataclasses.replace(dataset, x_test=None, y_test=None), [message]
+    targets = None
+    if has_statistics and isinstance(x, Table):
+        targets = _read_reserved_labels(dataset, reserved, classes)
+    encoder = Encoder(
+        fit_encoding(x, fitting, targets, choose_pixel_moments(dataset.pixel_moments)),
+        classes,
+        cell_rules=CellRules.CURRENT,
+        read_options=dict(dataset.read_options),
+        _label_dtype=None if classes is None else labels.find_narrow_dtype(dataset.y, classes),
+        mapping=shuffled.mapping,
+        _frame_columns=dataset._frame_columns,
+        label_shape=dataset.y.shape[1:] if classes is None else (),
+        is_anonymous=True,
+    )
+    if not depends_on_reserved_rows(encoder._encoding):
+        return encoder
+    return seen_rows.record_seen_rows(
+        encoder, shuffled.findings.copies, shuffled.units, shuffled.seed, n_reserved
+    )
 
 
-def reserved_count(asked: int | None, n: int) -> int:
-    """How many of n first units are set aside for fitting: those asked for, or the default."""
+def _select_reserved_rows(units: Units, n_reserved: int) -> Reserved:
+    """The rows of the first `n_reserved` groups, each with a number for its group.
+
+    Without groups, each row counts as one.
+    """
+    rows = units.take_rows_of_first(n_reserved)
+    positions = np.arange(len(rows))
+    if units.starts is None:
+        return Reserved(rows, units=positions)
+    return Reserved(rows, units=np.searchsorted(units.starts, positions, "right"))
+
+
+def _read_reserved_labels(
+    dataset: Dataset, reserved: Reserved, classes: Sequence[Label] | None
+) -> Targets:
+    """The labels of the reserved rows, in the form that label statistics are fitted on."""
+    y = dataset.y[reserved.rows]
+    if classes is None:
+        return Targets.of(labels.as_regression_targets(y), reserved.units)
+    return Targets.of(labels.encode_classes(y, classes), reserved.units)
+
+
+def _build_sample(
+    shuffled: ShuffledDataset, encoder: Encoder, x: Inputs, n_reserved: int
+) -> Sample:
+    """Puts a sample together, and gives the warnings about its labels and its test set.
+
+    Args:
+      shuffled: The data.
+      encoder: Their encoder.
+      x: The training inputs, as the encoder reads them and after its feature map.
+      n_reserved: How many first rows, or groups, the encoder was allowed to look at.
+    """
+    if not depends_on_reserved_rows(encoder._encoding):
+        n_reserved = 0
+    units = shuffled.units
+    sentences = _list_data_assumptions(shuffled, encoder, n_reserved)
+    all_rows = encoder.mapped_examples(x, shuffled.dataset.y, units.rows)
+    train = _take_one_row_of_each_unit(all_rows, units)
+
+    reading = readings.make_reading_of_examples(shuffled.given_dataset, encoder, shuffled.findings)
+    warnings = (
+        list(labels.describe_lone_labels(reading.classes))
+        if shuffled.declared_classes is None
+        else []
+    )
+    if len(units) < shuffled.n_units:
+        reading = readings.narrow_to_subset(reading, shuffled.dataset, encoder, units)
+    dataset, test_warnings = held_out.review_test_set(shuffled.dataset, encoder)
+    warnings += test_warnings
+    for message in warnings:
+        warn(message)
+
+    test = None if dataset.y_test is None else _encode_scored_test_rows(shuffled, encoder)
+    reading = dataclasses.replace(
+        reading,
+        test_rows=0 if test is None else reading.test_rows,
+        warnings=(*reading.warnings, *warnings),
+    )
+    subgroups = {
+        name: Coded(column.values, column.codes[units.representatives])
+        for name, column in dataset.subgroups.items()
+    }
+    return Sample(
+        name=dataset.name,
+        seed=shuffled.seed,
+        train=train,
+        test=test,
+        n_reserved=n_reserved,
+        encoder=encoder,
+        fingerprint=shuffled.fingerprint,
+        test_fingerprint=None if test is None else shuffled.test_fingerprint,
+        assumptions=sentences,
+        declares_classes=shuffled.declared_classes is not None,
+        by_seed_alone=shuffled.by_seed_alone,
+        group_column=dataset.group_column,
+        subgroups=subgroups,
+        _training_rows=_make_training_rows(shuffled, encoder, all_rows, n_reserved),
+        _groups=None if units.starts is None else units,
+        _reading=reading,
+        _n_fitted=n_reserved,
+        _lacks_test_groups=dataset.lacks_test_groups,
+        doubts=shuffled.doubts,
+        copy_rule=shuffled.findings.copies.rule,
+    )
+
+
+def _list_data_assumptions(
+    shuffled: ShuffledDataset, encoder: Encoder, n_reserved: int
+) -> tuple[str, ...]:
+    """What a certificate takes for granted about the classes, the preprocessing and the rows."""
+    dataset = shuffled.dataset
+    sentences = []
+    if encoder.classes is not None:
+        sentences.append(
+            assumptions.describe_origin_of_classes(
+                dataset, len(encoder.classes), are_declared=shuffled.declared_classes is not None
+            )
+        )
+    sentences.append(assumptions.describe_preprocessing(dataset, encoder, n_reserved))
+    if encoder.mapping is not None:
+        sentences.append(encoder.mapping.state_assumption())
+    sentences += assumptions.describe_units(dataset, shuffled.units, shuffled.n_units)
+    # By today's rule on copies, also where `findings` follow that of a stored run.
+    sentences += same_values.state_same_values_assumptions(
+        inspection.inspect_dataset(shuffled.given_dataset).alike_within
+    )
+    sentences += doubts.describe_declarations(dataset.read_options)
+    return tuple(sentences)
+
+
+def _take_one_row_of_each_unit(all_rows: Examples, units: Units) -> Examples:
+    """Of examples that stand group after group, the first of each. Without groups, all."""
+    if units.starts is None:
+        return all_rows
+    return all_rows.at(units.starts[:-1])
+
+
+def _encode_scored_test_rows(shuffled: ShuffledDataset, encoder: Encoder) -> Examples:
+    """The test examples without copies; with groups, one random row of each."""
+    test = held_out.encode_test_set(shuffled.dataset, encoder)
+    rows = held_out.select_test_rows(
+        shuffled.dataset,
+        shuffled.findings.copies.test_rows,
+        shuffled.seed,
+        shuffled.test_fingerprint,
+    )
+    return test.at(rows)
+
+
+def _make_training_rows(
+    shuffled: ShuffledDataset, encoder: Encoder, all_rows: Examples, n_reserved: int
+) -> Examples | None:
+    """The examples to train on; None if they are the same as those that are evaluated.
+
+    They differ where a group has several rows, and where label statistics were fitted on the
+    reserved rows: in training, such a row must not find its own label among its inputs.
+    """
+    if n_reserved == 0 or not encoder.has_statistics:
+        return None if shuffled.units.starts is None else all_rows
+    encoding = encoder._encoding
+    assert isinstance(encoding, TableEncoding)
+    reserved = _select_reserved_rows(shuffled.units, n_reserved)
+    targets = _read_reserved_labels(shuffled.dataset, reserved, encoder.classes)
+    entries = encoding.hide_own_labels(all_rows._x, reserved.rows, targets)
+    return dataclasses.replace(all_rows, _x=entries)
+
+
+def count_reserved_units(asked: int | None, n: int) -> int:
+    """How many of n shuffled rows, or groups, are set aside for fitting the encoder.
+
+    They are as many as were asked for. By default they are √(6n), and at most a fifth.
+    """
     if asked is None:
         return max(1, min(math.isqrt(6 * n), n // 5))
     if as_whole("n_reserved", asked) > n:
@@ -594,30 +655,32 @@ def reserved_count(asked: int | None, n: int) -> int:
     return int(asked)
 
 
-def fitted_count(stored: int | None, n: int) -> int:
-    """How many of n first units an encoder was fitted on, from the number that a run stores."""
-    return 0 if stored == 0 else reserved_count(stored, n)
-
-
-def fingerprint_of(
+def fingerprint_all_rows(
     dataset: Dataset, rules: CellRules = CellRules.CURRENT, *, regression: bool = False
 ) -> str:
-    """The fingerprint that a run would have on these data, if all their rows counted."""
-    rows = np.arange(len(dataset.y))
-    return fingerprint_with(read_by(rules, dataset, regression=regression), rows)
+    """The fingerprint that a run would have on these data, if no copies were left out."""
+    all_rows = np.arange(len(dataset.y))
+    return fingerprint_counted_rows(parse_by_rules(rules, dataset, regression=regression), all_rows)
 
 
-def fingerprint_with(dataset: Dataset, rows: np.ndarray) -> str:
-    """The hash that keys the shuffle. `rows` are those that count."""
-    # A subgroup column that is an input is covered already, so asking about it changes no model.
-    inputs = dataset.x.columns if isinstance(dataset.x, Table) else ()
-    others = {
-        f"subgroup {column_key(name)}": column
-        for name, column in dataset.subgroups.items()
-        if column_key(name) not in inputs
-    }
+def fingerprint_counted_rows(dataset: Dataset, rows: np.ndarray) -> str:
+    """The hash that keys the shuffle: of the examples, their groups and subgroups, and `rows`.
+
+    Args:
+      dataset: The training data.
+      rows: The rows that count: all but the copies that are left out.
+    """
+    input_keys = dataset.x.columns if isinstance(dataset.x, Table) else ()
+    other_columns = {}
+    for name, column in dataset.subgroups.items():
+        # A column that is an input is covered already, so asking about it changes no model.
+        if make_column_key(name) not in input_keys:
+            other_columns[f"subgroup {make_column_key(name)}"] = column
     if dataset.groups is not None:
-        others["groups"] = dataset.groups
+        other_columns["groups"] = dataset.groups
     if len(rows) < len(dataset.y):
-        others["counted"] = Coded((0, 1), np.isin(np.arange(len(dataset.y)), rows).astype(int))
-    return hashing.with_columns(hashing.fingerprint(dataset.x, dataset.y), others)
+        is_counted = np.isin(np.arange(len(dataset.y)), rows)
+        other_columns["counted"] = Coded(values=(0, 1), codes=is_counted.astype(int))
+    return hashing.extend_fingerprint(
+        hashing.compute_fingerprint(dataset.x, dataset.y), other_columns
+    )

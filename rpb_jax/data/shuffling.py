@@ -1,4 +1,7 @@
-"""The order of a sample's independent units: its rows, or its groups of rows."""
+"""The order of a sample's independent units: its rows, or its groups of rows.
+
+Stored runs are measured again from their seed, so these orders belong to the format.
+"""
 
 import dataclasses
 import hashlib
@@ -9,21 +12,22 @@ import numpy as np
 from rpb_jax.data.labels import Coded
 
 
-def permutation(n: int, seed: int, fingerprint: str) -> np.ndarray:
-    """A random order of n units, which is another one for every seed and every data set.
+def draw_permutation(n: int, seed: int, fingerprint: str) -> np.ndarray:
+    """Draws a permutation of `range(n)`, which is another for every seed and every data set.
 
     An order made from the seed alone would be unlucky for some sorted files every time, and could
     repeat the very numbers that the user drew the data from.
     """
-    return np.argsort(_random_words("shuffle", n, seed, fingerprint), kind="stable")
+    return np.argsort(_draw_sort_keys("shuffle", n, seed, fingerprint), kind="stable")
 
 
-def permutation_by_seed_alone(n: int, seed: int) -> np.ndarray:
-    """The order that runs of format 1 were made with."""
+def permute_by_seed_alone(n: int, seed: int) -> np.ndarray:
+    """Draws the order of n rows as runs of format 1 did: from the seed, without the data's hash."""
     return np.argsort(np.random.PCG64(seed).random_raw(n), kind="stable")
 
 
-def _random_words(purpose: str, n: int, seed: int, fingerprint: str) -> np.ndarray:
+def _draw_sort_keys(purpose: str, n: int, seed: int, fingerprint: str) -> np.ndarray:
+    """Draws n random uint64, which are independent of those for any other purpose."""
     key = hashlib.sha256(json.dumps([f"rpb_jax {purpose}", seed, fingerprint]).encode()).digest()
     # NumPy keeps the raw stream the same in every version, unlike that of `Generator.permutation`.
     return np.random.PCG64(int.from_bytes(key, "big")).random_raw(n)
@@ -31,11 +35,14 @@ def _random_words(purpose: str, n: int, seed: int, fingerprint: str) -> np.ndarr
 
 @dataclasses.dataclass(frozen=True)
 class Units:
-    """Rows arranged unit after unit. A group's rows are in random order; its first stands for it.
+    """Shuffled rows, arranged by independent unit: a group of rows or, without groups, one row.
+
+    A group's rows are in random order, and its first stands for it.
 
     Attributes:
-      rows: Every row of the source, in the new order.
-      starts: Where each unit starts in `rows`, and then their length; None if each row is a unit.
+      rows: The positions in the source of all rows, in the new order.
+      starts: Where each unit starts in `rows`, and last the length of `rows`. None if each row is
+        a unit.
     """
 
     rows: np.ndarray
@@ -50,29 +57,43 @@ class Units:
         return self.rows if self.starts is None else self.rows[self.starts[:-1]]
 
     def rows_before(self, position: int) -> int:
+        """How many rows the first `position` units have together."""
         position = min(position, len(self))
         return position if self.starts is None else int(self.starts[position])
+
+    def take_rows_of_first(self, n: int) -> np.ndarray:
+        """The source rows of the first n units."""
+        return self.rows[: self.rows_before(n)]
 
     def first(self, n: int) -> "Units":
         """The first n units, each with all its rows."""
         starts = None if self.starts is None else self.starts[: n + 1]
-        return Units(self.rows[: self.rows_before(n)], starts)
+        return Units(self.take_rows_of_first(n), starts)
 
 
-def shuffled(rows: np.ndarray, groups: Coded | None, seed: int, fingerprint: str) -> Units:
-    """These rows of a source in random order, group by group if it has groups."""
+def shuffle_units(rows: np.ndarray, groups: Coded | None, seed: int, fingerprint: str) -> Units:
+    """Puts some rows of a source in random order, group by group if it has groups.
+
+    Args:
+      rows: Their positions in the source.
+      groups: The group of every row of the source, or None.
+      seed: With `fingerprint`, it decides the order.
+      fingerprint: A hash of the data.
+    """
     if groups is None:
-        return Units(rows[permutation(len(rows), seed, fingerprint)])
-    units = _shuffled_groups(groups.codes[rows], seed, fingerprint)
+        return Units(rows[draw_permutation(len(rows), seed, fingerprint)])
+    units = _shuffle_groups(groups.codes[rows], seed, fingerprint)
     return Units(rows[units.rows], units.starts)
 
 
-def _shuffled_groups(codes: np.ndarray, seed: int, fingerprint: str) -> Units:
-    """Shuffles whole groups. `codes` numbers the group of each row."""
-    # Numbered by their first rows, so that the order does not depend on how a reader coded them.
-    _, first_rows, which = np.unique(codes, return_index=True, return_inverse=True)
-    order = np.argsort(first_rows)[permutation(len(first_rows), seed, fingerprint)]
-    positions = np.argsort(order)[which]
-    rows = np.lexsort((_random_words("row of a group", len(codes), seed, fingerprint), positions))
-    starts = np.concatenate([[0], np.cumsum(np.bincount(positions))])
+def _shuffle_groups(codes: np.ndarray, seed: int, fingerprint: str) -> Units:
+    """Shuffles whole groups, and the rows within each. `codes` numbers the group of each row."""
+    _, first_rows, group_of_row = np.unique(codes, return_index=True, return_inverse=True)
+    # By their first rows, so that the order does not depend on how a reader numbered the groups.
+    by_appearance = np.argsort(first_rows)
+    shuffled_groups = by_appearance[draw_permutation(len(first_rows), seed, fingerprint)]
+    unit_of_row = np.argsort(shuffled_groups)[group_of_row]
+    order_within_unit = _draw_sort_keys("row of a group", len(codes), seed, fingerprint)
+    rows = np.lexsort((order_within_unit, unit_of_row))
+    starts = np.concatenate([[0], np.cumsum(np.bincount(unit_of_row))])
     return Units(rows, starts)

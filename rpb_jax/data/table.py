@@ -5,39 +5,48 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
 from rpb_jax.base.errors import RpbError
 from rpb_jax.data import dates, labels, limits
-from rpb_jax.data.cells import Cells, as_arrow, without_views
-from rpb_jax.data.messages import Notes, listing, quote, warn
+from rpb_jax.data.cells import Cells, as_arrow, cast_views
+from rpb_jax.data.messages import Notes, itemize, quote, warn
 from rpb_jax.data.numerals import NumeralReader
-from rpb_jax.data.options import ReadOptions, items_of
+from rpb_jax.data.options import ReadOptions, split_items
 from rpb_jax.data.spelling import (
     FLOAT32_MAX,
     MISSING_INPUTS,
     clean_text,
-    code_text,
-    column_key,
-    declared_markers,
+    format_exactly,
     is_marker,
-    number_text,
+    make_column_key,
+    normalize_code,
+    parse_missing_markers,
 )
 
-NESTED = "holds lists or records: give one value a cell, or pass --ignore_columns"
-NO_NUMBER, NO_TEXT = np.float64("nan"), np.int32(-1)
-SKIPPED = "was skipped, as the table is large"
+if TYPE_CHECKING:
+    import pyarrow as pa
 
-# Whether a reader keeps the column of some name, in a table of at least so many cells.
+# Why a column cannot be used; see `RawTable.faults`.
+NESTED_FAULT = "holds lists or records: give one value a cell, or pass --ignore_columns"
+SKIPPED_FAULT = "was skipped, as the table is large"
+
+# What a `Column` has among its numbers where a cell is none, and among its codes likewise.
+NO_NUMBER = np.float64("nan")
+NO_TEXT = np.int32(-1)
+# The numbers that stand for texts are multiples of this, which lies far beyond float32's range.
+_TEXT_IDENTITY_STEP = 2.0**200
+
+# `is_kept(name, n_cells)`: whether a reader keeps this column of a table of at least so many cells.
 KeptColumns = Callable[[str, int], bool]
-# Is shown a block of a table's rows, in Arrow, after the position of the block's first row.
-Visit = Callable[[int, Any], None]
+# `visit(first_row, block)`: is shown a block of a table's rows, and the position of its first.
+Visit = Callable[[int, "pa.Table"], None]
 
 
-def constant(value: np.generic, n: int) -> np.ndarray:
-    """A vector that takes no memory: most columns hold only numbers, or only texts."""
+def repeat_without_memory(value: np.generic, n: int) -> np.ndarray:
+    """Makes a read-only vector of n equal values: most columns hold only numbers, or only texts."""
     return np.ndarray(n, value.dtype, value.tobytes(), strides=(0,))
 
 
@@ -61,7 +70,7 @@ class RawTable:
     """
 
     source: str
-    arrow: Any
+    arrow: "pa.Table"
     row_numbers: np.ndarray
     notes: Notes
     options: ReadOptions
@@ -77,13 +86,13 @@ class RawTable:
     def __len__(self) -> int:
         return len(self.row_numbers)
 
-    def at(self, rows: np.ndarray) -> Self:
-        """The table of the rows at these positions."""
+    def take_rows(self, rows: np.ndarray) -> Self:
+        """Returns the table of the rows at these positions, in that order."""
         arrow = self.arrow
-        for place, column in enumerate(arrow.columns):
-            plain = without_views(column)
+        for position, column in enumerate(arrow.columns):
+            plain = cast_views(column)
             if plain is not column:
-                arrow = arrow.set_column(place, self.names[place], plain)
+                arrow = arrow.set_column(position, self.names[position], plain)
         are_few = 0 < 2 * len(rows) < len(self)
         if are_few and not self.is_typed:
             arrow = _take_from_chunks(arrow, rows)
@@ -97,83 +106,98 @@ class RawTable:
 
     @functools.cached_property
     def by_key(self) -> dict[str, list[int]]:
-        """The columns' places by `column_key`. Two under one key are refused if they are used."""
-        found: dict[str, list[int]] = {}
-        for place, name in enumerate(self.names):
-            found.setdefault(column_key(name), []).append(place)
-        return found
+        """The columns' positions by `make_column_key`. Two under one key are refused when used."""
+        positions: dict[str, list[int]] = {}
+        for position, name in enumerate(self.names):
+            positions.setdefault(make_column_key(name), []).append(position)
+        return positions
 
-    def key_of(self, name: str, flag: str) -> str:
-        """The key of the column that an option names."""
-        if column_key(name) not in self.by_key:
-            raise (NoLabelsError if flag == "label_column" else RpbError)(
+    def find_key(self, name: str, flag: str) -> str:
+        """Returns the key of the column that the option `flag` names, or refuses an absent one."""
+        key = make_column_key(name)
+        if key not in self.by_key:
+            error_type = NoLabelsError if flag == "label_column" else RpbError
+            raise error_type(
                 f"{self.source} has no column {quote(name)}: set --{flag} to one of {self.choices}."
             )
-        return column_key(name)
+        return key
 
-    def check_has(self, keys: Iterable[str]) -> None:
-        if absent := [key for key in keys if key not in self.by_key]:
+    def check_has_columns(self, keys: Iterable[str]) -> None:
+        """Refuses a table that lacks any of the columns with these keys."""
+        absent = [key for key in keys if key not in self.by_key]
+        if absent:
             raise RpbError(
-                f"{self.source} lacks the columns {listing(absent)}; it has {self.choices}."
+                f"{self.source} lacks the columns {itemize(absent)}; it has {self.choices}."
             )
 
     @property
     def choices(self) -> str:
-        """Its columns, for a message about one that it lacks."""
-        layout = ", or check --delimiter and --header_row (0 for none)"
-        return listing(self.names, 12) + layout * (not self.is_typed)
+        """Its columns' names, as the end of a message about one that it lacks."""
+        names = itemize(self.names, most=12)
+        if self.is_typed:
+            return names
+        return f"{names}, or check --delimiter and --header_row (0 for none)"
 
-    def cells(self, key: str) -> Cells:
-        place, *others = self.by_key[key]
-        written, values = self.names[place], self.arrow.column(place)
-        name = written if self.is_typed else clean_text(written)
-        if others:
+    def get_cells(self, key: str) -> Cells:
+        """Returns a column's cells. Refuses one that has a fault, is nested, or shares its name."""
+        position, *namesakes = self.by_key[key]
+        written_name = self.names[position]
+        name = written_name if self.is_typed else clean_text(written_name)
+        if namesakes:
             raise RpbError(f"{self.source} has two columns named {quote(name)}: rename one.")
-        if fault := self.faults.get(written, NESTED * (values.type.num_fields > 0)):
+        values = self.arrow.column(position)
+        fault = self.faults.get(written_name)
+        if fault is None and values.type.num_fields > 0:
+            fault = NESTED_FAULT
+        if fault is not None:
             raise RpbError(f"{self.source}: column {quote(name)} {fault}.")
         return Cells(name, values, self.source, self.row_numbers, self.is_typed)
 
     def is_readable(self, key: str) -> bool:
         """Whether a column holds plain values, and has its name to itself."""
         try:
-            cells = self.cells(key)
+            cells = self.get_cells(key)
             # Texts and numbers are always readable, and there may be ten million of them.
-            stored = getattr(cells.values.type, "value_type", cells.values.type)
-            if not cells.holds_numbers and str(stored) not in ("string", "large_string"):
-                cells.distinct()
+            holds_texts = str(cells.value_type) in ("string", "large_string")
+            if not holds_texts and not cells.holds_numbers:
+                cells.find_distinct()  # It refuses a type that cannot be turned into texts.
         except RpbError:
             return False
         return True
 
     @functools.cached_property
     def index_keys(self) -> frozenset[str]:
-        """The columns that pandas noted as the index of a frame."""
-        names = (self.arrow.schema.pandas_metadata or {}).get("index_columns", ())
-        return frozenset(column_key(name) for name in names if isinstance(name, str))
+        """The keys of the columns that pandas noted as the index of a frame."""
+        names = self._pandas_metadata.get("index_columns", ())
+        return frozenset(make_column_key(name) for name in names if isinstance(name, str))
 
     @functools.cached_property
     def categorical_keys(self) -> frozenset[str]:
-        """Likewise its categorical columns, which Parquet may store as plain numbers."""
-        noted = (self.arrow.schema.pandas_metadata or {}).get("columns", ())
-        coded = (column for column in noted if column.get("pandas_type") == "categorical")
-        return frozenset(column_key(str(column.get("field_name"))) for column in coded)
+        """The keys of the columns that pandas noted as categorical, even if they hold numbers."""
+        columns = self._pandas_metadata.get("columns", ())
+        categorical = [column for column in columns if column.get("pandas_type") == "categorical"]
+        return frozenset(make_column_key(str(column.get("field_name"))) for column in categorical)
+
+    @property
+    def _pandas_metadata(self) -> dict[str, Any]:
+        return self.arrow.schema.pandas_metadata or {}
 
 
-def _take_from_chunks(arrow: Any, rows: np.ndarray) -> Any:
-    """Some rows of a text file's table. Arrow would first merge all chunks and their codes."""
+def _take_from_chunks(arrow: "pa.Table", rows: np.ndarray) -> "pa.Table":
+    """Takes rows of a text file's table chunk by chunk. Arrow would first merge all their codes."""
     import pyarrow as pa
 
-    wanted, places = np.unique(rows, return_inverse=True)
+    sorted_rows, order = np.unique(rows, return_inverse=True)
     columns = []
     for column in arrow.columns:
         parts = []
         first_row = 0
         for chunk in column.chunks:
-            start, stop = np.searchsorted(wanted, [first_row, first_row + len(chunk)])
-            part = chunk.take(as_arrow(wanted[start:stop] - first_row))
+            start, stop = np.searchsorted(sorted_rows, [first_row, first_row + len(chunk)])
+            part = chunk.take(as_arrow(sorted_rows[start:stop] - first_row))
             parts.append(part.dictionary_decode() if pa.types.is_dictionary(part.type) else part)
             first_row += len(chunk)
-        columns.append(pa.chunked_array(parts).take(as_arrow(places)))
+        columns.append(pa.chunked_array(parts).take(as_arrow(order)))
     return pa.table(columns, arrow.column_names)
 
 
@@ -192,7 +216,16 @@ class CellRules(enum.IntEnum):
 
 
 class Parsing(NamedTuple):
-    """All that decides how a table's cells are parsed: the rules, and five of the `ReadOptions`."""
+    """All that decides how a table's cells are parsed.
+
+    Attributes:
+      rules: Today's, or those of a stored encoder.
+      decimal: The option --decimal.
+      date_order: The option --date_order.
+      missing: The markers that --missing lists, in lower case; None if it is not given.
+      categorical: The keys of the --categorical_columns.
+      free_text: The keys of the --text_columns.
+    """
 
     rules: CellRules = CellRules.CURRENT
     decimal: str | None = None
@@ -202,10 +235,28 @@ class Parsing(NamedTuple):
     free_text: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, options: ReadOptions, rules: CellRules = CellRules.CURRENT) -> "Parsing":
-        lists = options.categorical_columns, options.text_columns
-        keys = (frozenset(map(column_key, items_of(names))) for names in lists)
-        return cls(rules, options.decimal, options.date_order, declared_markers(options), *keys)
+    def from_options(cls, options: ReadOptions, rules: CellRules = CellRules.CURRENT) -> "Parsing":
+        """Takes the read options that concern parsing."""
+        return cls(
+            rules=rules,
+            decimal=options.decimal,
+            date_order=options.date_order,
+            missing=parse_missing_markers(options),
+            categorical=frozenset(map(make_column_key, split_items(options.categorical_columns))),
+            free_text=frozenset(map(make_column_key, split_items(options.text_columns))),
+        )
+
+    @property
+    def missing_markers(self) -> tuple[str, ...]:
+        """The texts that mark a missing input, in lower case: the declared ones, or the usual."""
+        return MISSING_INPUTS if self.missing is None else self.missing
+
+
+class _DateCache(NamedTuple):
+    """By a column's codes, each text's date with the day and with the month first, once read."""
+
+    readings: np.ndarray
+    is_read: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -217,8 +268,8 @@ class Column:
       numbers: Float64; NaN at texts and missing values.
       codes: Positions in `texts`; -1 at numbers and missing values.
       texts: The different cells that are no numbers, without stray spaces.
-      cells: What they were parsed from, for their spelling; None for the column of an array.
-      parsing: How.
+      cells: The `Cells` that they came from, for their spelling; None for an array's column.
+      parsing: How they were parsed.
       declared_categorical: By the user, or by the source's type.
       declared_text: Every cell is free text, even one that spells a number or a marker.
       features: For free text, a feature map's outputs for each row, once they are computed.
@@ -228,93 +279,142 @@ class Column:
     numbers: np.ndarray
     codes: np.ndarray
     texts: tuple[str, ...] = ()
-    cells: Any = None
+    cells: Cells | None = None
     parsing: Parsing = Parsing()  # noqa: RUF009
     declared_categorical: bool = False
     declared_text: bool = False
     features: np.ndarray | None = None
 
     @classmethod
-    def of_numbers(cls, name: str, numbers: np.ndarray) -> Self:
-        return cls(name, numbers, constant(NO_TEXT, len(numbers)))
+    def from_numbers(cls, name: str, numbers: np.ndarray) -> Self:
+        """Makes a column that holds only numbers, and has no source."""
+        return cls(name, numbers, repeat_without_memory(NO_TEXT, len(numbers)))
+
+    @property
+    def table_cells(self) -> Cells:
+        """`cells`, for a column that is known to come from a table."""
+        assert self.cells is not None
+        return self.cells
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return MISSING_INPUTS if self.parsing.missing is None else self.parsing.missing
+        """The texts that mark a missing value here, in lower case."""
+        return self.parsing.missing_markers
 
     @functools.cached_property
     def identities(self) -> np.ndarray:
-        """A number for each cell, equal only where the cells are. Those of texts are far out."""
+        """A number for each cell, equal only where the cells are.
+
+        A number stands for itself, a missing value is infinity, and each text gets a huge number.
+        """
         # Cells that differed in stray spaces alone have one text under several codes.
-        used, which = np.unique(self.codes, return_inverse=True)
-        texts = labels.coded([self.texts[code] if code >= 0 else None for code in used.tolist()])
-        of_texts = (texts.codes[which] + 1) * 2.0**200
-        return np.where(self.codes >= 0, of_texts, np.nan_to_num(self.numbers, nan=np.inf))
+        used_codes, which = np.unique(self.codes, return_inverse=True)
+        merged = labels.encode_distinct(self._look_up_texts(used_codes))
+        text_identities = (merged.codes[which] + 1) * _TEXT_IDENTITY_STEP
+        return np.where(self.codes >= 0, text_identities, np.nan_to_num(self.numbers, nan=np.inf))
 
     def is_filled(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """Marks those of the rows that hold a text or a number, and so no missing value."""
         return (self.codes[rows] >= 0) | ~np.isnan(self.numbers[rows])
 
-    def dates(self, rows: np.ndarray | slice) -> np.ndarray:
-        """Shape (rows, 2): each cell's `dates.readings`."""
+    def read_dates(self, rows: np.ndarray | slice) -> np.ndarray:
+        """Reads the rows as days since 1970, with NaN where a cell is no date.
+
+        Returns:
+          Shape (rows, 2): each cell read with the day first, and with the month first.
+        """
         codes = self.codes[rows]
-        readings, is_read = self._dates
+        cache = self._date_cache
         # Only on demand: most columns are asked about their few reserved rows alone.
-        for code in np.unique(codes[~is_read[codes]]):
-            readings[code], is_read[code] = dates.readings(self.texts[code]), True
-        return readings[codes]
+        for code in np.unique(codes[~cache.is_read[codes]]):
+            cache.readings[code] = dates.parse_date(self.texts[code])
+            cache.is_read[code] = True
+        return cache.readings[codes]
 
     @functools.cached_property
-    def _dates(self) -> tuple[np.ndarray, np.ndarray]:
-        """The readings of each text, and which are done. The last entry serves the code -1."""
-        count = len(self.texts)
-        return np.full((count + 1, 2), np.nan), np.arange(count + 1) == count
+    def _date_cache(self) -> _DateCache:
+        n_entries = len(self.texts) + 1
+        is_read = np.zeros(n_entries, bool)
+        is_read[NO_TEXT] = True  # The extra entry, at -1, stays NaN.
+        return _DateCache(np.full((n_entries, 2), np.nan), is_read)
 
-    def spellings(self, rows: np.ndarray | None = None) -> tuple[list[str | None], np.ndarray]:
-        """As `values`, but as written: 007 is not 7, and only declared markers are missing."""
-        texts, which = self.cells.spelled
+    def list_spellings(self, rows: np.ndarray | None = None) -> tuple[list[str | None], np.ndarray]:
+        """Lists the different cells of some rows, or of all, as they are written: 007 is not 7.
+
+        Returns:
+          Their texts, and which of them each row holds. An empty cell and a marker that --missing
+          lists are None.
+        """
+        texts, which = self.table_cells.tidy_texts
         if rows is not None:
-            distinct, which = np.unique(which[rows], return_inverse=True)
-            texts = [texts[code] for code in distinct.tolist()]
+            used, which = np.unique(which[rows], return_inverse=True)
+            texts = [texts[code] for code in used.tolist()]
         markers = ("", *(self.parsing.missing or ()))
-        return [None if is_marker(text, markers) else code_text(text) for text in texts], which
+        return [None if is_marker(text, markers) else normalize_code(text) for text in texts], which
 
-    def values(self, rows: np.ndarray | slice) -> tuple[list[str | None], np.ndarray]:
-        """The distinct cells of `rows` as text (None if missing), and which one each row holds."""
-        codes, numbers = self.codes[rows], self.numbers[rows]
-        distinct_codes, by_code = np.unique(codes, return_inverse=True)
-        distinct_numbers, by_number = np.unique(numbers, return_inverse=True)
-        values = [self.texts[code] if code >= 0 else None for code in distinct_codes]
-        values += [None if np.isnan(x) else number_text(x) for x in distinct_numbers.tolist()]
-        return values, np.where(codes >= 0, by_code, len(distinct_codes) + by_number)
+    def list_values(self, rows: np.ndarray | slice) -> tuple[list[str | None], np.ndarray]:
+        """Lists the different cells of some rows as they were parsed: 007 is 7.
+
+        Returns:
+          Their texts, with None for a missing value, and which of them each row holds.
+        """
+        codes = self.codes[rows]
+        used_codes, which_code = np.unique(codes, return_inverse=True)
+        used_numbers, which_number = np.unique(self.numbers[rows], return_inverse=True)
+        words = self._look_up_texts(used_codes)
+        numerals = [None if np.isnan(x) else format_exactly(x) for x in used_numbers.tolist()]
+        return words + numerals, np.where(codes >= 0, which_code, len(words) + which_number)
+
+    def _look_up_texts(self, codes: np.ndarray) -> list[str | None]:
+        return [self.texts[code] if code >= 0 else None for code in codes.tolist()]
 
     def check_finite(self) -> None:
-        (rows,) = (np.abs(self.numbers) > FLOAT32_MAX).nonzero()
+        """Refuses a number that is infinite, or would be in float32."""
+        rows = np.flatnonzero(np.abs(self.numbers) > FLOAT32_MAX)
         if rows.size:
             raise RpbError(
-                f"{self.cells.place(rows[0])}: {self.numbers[rows[0]]} is infinite or too large "
-                "for float32; correct it, leave the cell empty or list it in --missing."
+                f"{self.table_cells.describe_place(rows[0])}: {self.numbers[rows[0]]} is infinite "
+                "or too large for float32; correct it, leave the cell empty or list it in "
+                "--missing."
             )
 
     def warn_of_unread(self, unread: np.ndarray, expected: str, flags: str) -> None:
-        """Warns of cells that do not fit the column's kind. `unread` marks their rows."""
-        # Not refused: a rare word may first show up late, and no row may be dropped.
-        if (rows := np.flatnonzero(unread)).size:
-            values, which = self.values(rows[:1])
-            warn(
-                f"{self.cells.place(rows[0])}: {quote(values[which[0]])} is not {expected} and "
-                f"counts as missing ({rows.size:,} of {len(unread):,} cells); correct it, or pass "
-                f"{flags}."
-            )
+        """Warns of cells that do not fit the column's kind, and so count as missing.
+
+        They are not refused: a rare word may first show up late, and no row may be dropped.
+
+        Args:
+          unread: Marks their rows.
+          expected: What they should be, such as "a number".
+          flags: Those that may help, for the message.
+        """
+        rows = np.flatnonzero(unread)
+        if rows.size == 0:
+            return
+        values, which = self.list_values(rows[:1])
+        warn(
+            f"{self.table_cells.describe_place(rows[0])}: {quote(values[which[0]])} is not "
+            f"{expected} and counts as missing ({rows.size:,} of {len(unread):,} cells); correct "
+            f"it, or pass {flags}."
+        )
+
+
+class SpelledColumn(NamedTuple):
+    """A column's key, its name, and its cells as texts without stray spaces."""
+
+    key: str
+    name: str
+    cells: labels.Coded
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Table:
-    """Some columns of a file or a frame, as `parse` returns them.
+    """Some columns of a file or a frame, parsed.
 
     Attributes:
       raw: Their source.
       parsing: How they were parsed.
-      columns: By `column_key`. Inputs are sorted by it, so that a file's own order has no effect.
+      columns: By their keys. Inputs are sorted by them, so that a file's own order has no effect.
       numerals: What they showed of the decimal mark.
     """
 
@@ -329,12 +429,13 @@ class Table:
     def __len__(self) -> int:
         return len(self.raw)
 
-    def spelled(self, keys: Iterable[str], rows: slice) -> Iterator[tuple[str, str, labels.Coded]]:
-        """The key, name and spelling of any of its source's columns that hold plain values."""
+    def spell_columns(self, keys: Iterable[str], rows: slice) -> Iterator[SpelledColumn]:
+        """Yields these rows of the source's columns, parsed or not. Unreadable ones are skipped."""
         for key in keys:
             with contextlib.suppress(RpbError):
-                cells = self.raw.cells(key)
-                yield key, cells.name, cells.at(rows).spelled
+                cells = self.raw.get_cells(key)
+                yield SpelledColumn(key, cells.name, cells.slice_rows(rows).tidy_texts)
 
-    def only(self, keys: Iterable[str]) -> Self:
+    def select_columns(self, keys: Iterable[str]) -> Self:
+        """Returns the table with these of its parsed columns alone, in that order."""
         return dataclasses.replace(self, columns={key: self.columns[key] for key in keys})

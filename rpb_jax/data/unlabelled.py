@@ -1,20 +1,28 @@
 """Rows without a label. They are left out, with a doubt that only a declaration settles."""
 
 import dataclasses
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rpb_jax.data import spelling
-from rpb_jax.data.cells import STORED_NUMBER, as_arrow, matching, tidied
+from rpb_jax.data.cells import STORED_NUMBER, Cells, as_arrow, match_fully, tidy_cell
 from rpb_jax.data.messages import Doubt, Remedy, quote
-from rpb_jax.data.parsing import label_markers
+from rpb_jax.data.parsing import get_label_markers
 from rpb_jax.data.table import RawTable
 
-REASON = "without a label"
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+# Under this reason a `Reading` counts them among the rows that were left out.
+UNLABELLED_REASON = "without a label"
+_IF_MARKER_IS_A_CLASS = Remedy("If that is a class, and marks nothing,", "missing", "")
 
 
-def doubt_about(first: str, count: int, total: int, remedies: tuple[Remedy, ...] = ()) -> Doubt:
-    """The doubt about `count` rows without a label, where `first` describes the first of them."""
+def make_unlabelled_doubt(
+    first: str, count: int, total: int, remedies: tuple[Remedy, ...] = ()
+) -> Doubt:
+    """Makes the reason to refuse `count` of `total` rows without a label. `first` describes one."""
     cause = (
         f"{first}, and {count:,} of {total:,} rows have no label for that reason. Label them, "
         "since a certificate on the others may not hold for new examples"
@@ -22,38 +30,53 @@ def doubt_about(first: str, count: int, total: int, remedies: tuple[Remedy, ...]
     return Doubt(cause, "missing_at_random", remedies=remedies)
 
 
-def leave_out(raw: RawTable, key: str) -> RawTable:
-    """The table without the rows in which this column is empty, or marks a missing value.
+def leave_out_unlabelled(raw: RawTable, key: str) -> RawTable:
+    """Leaves out the rows in which the column of labels is empty, or marks a missing value.
 
-    If no row has a label, all stay, for the parser to refuse.
+    The table's notes then count them, and have a reason to refuse the data unless the user declares
+    them a random part. If no row has a label, all stay, for the parser to refuse.
     """
-    cells = raw.cells(key)
-    distinct, which = cells.distinct()
-    markers = label_markers(raw)
-    is_suspect = np.ones(len(distinct), bool)
-    if not spelling.marked_numbers(markers):  # Spares reading millions of numbers one by one.
-        is_suspect = ~matching(distinct, r"-?\d[\d.,]*")
-    suspects = np.flatnonzero(is_suspect)
-    written = cells.texts(distinct.take(as_arrow(suspects)))
-    texts = {
-        code: tidied(text.removeprefix(STORED_NUMBER))
-        for code, text in zip(suspects.tolist(), written, strict=True)
-    }
-    is_empty = np.isin(which, [code for code, text in texts.items() if not text])
-    marked = [code for code, text in texts.items() if text and spelling.is_marker(text, markers)]
-    is_marked = np.isin(which, marked)
+    cells = raw.get_cells(key)
+    distinct, codes = cells.find_distinct()
+    markers = get_label_markers(raw)
+    texts = _read_possible_markers(cells, distinct, markers)
+    empty_codes = [code for code, text in texts.items() if not text]
+    marker_codes = [
+        code for code, text in texts.items() if text and spelling.is_marker(text, markers)
+    ]
+    is_empty = np.isin(codes, empty_codes)
+    is_marked = np.isin(codes, marker_codes)
     is_missing = is_empty | is_marked
     if is_missing.all() or not is_missing.any():
         return raw
 
+    def make_doubt(is_affected: np.ndarray, remedies: tuple[Remedy, ...]) -> Doubt:
+        row = np.argmax(is_affected)
+        first = f"{cells.describe_place(row)}: {quote(texts[codes[row]])} is a missing value"
+        return make_unlabelled_doubt(first, int(is_affected.sum()), len(raw), remedies)
+
     doubts = list(raw.notes.doubts)
-    as_a_class = (Remedy("If that is a class, and marks nothing,", "missing", ""),)
-    for is_such, remedies in ((is_empty, ()), (is_marked, as_a_class)):
-        if is_such.any():
-            row = np.argmax(is_such)
-            first = f"{cells.place(row)}: {quote(texts[which[row]])} is a missing value"
-            doubts.append(doubt_about(first, int(is_such.sum()), len(raw), remedies))
+    if is_empty.any():
+        doubts.append(make_doubt(is_empty, remedies=()))
+    if is_marked.any():
+        doubts.append(make_doubt(is_marked, remedies=(_IF_MARKER_IS_A_CLASS,)))
     left_out = raw.notes.left_out.copy()
-    left_out[REASON] = int(is_missing.sum())
+    left_out[UNLABELLED_REASON] = int(is_missing.sum())
     notes = dataclasses.replace(raw.notes, left_out=left_out, doubts=doubts)
-    return dataclasses.replace(raw.at(np.flatnonzero(~is_missing)), notes=notes)
+    return dataclasses.replace(raw.take_rows(np.flatnonzero(~is_missing)), notes=notes)
+
+
+def _read_possible_markers(
+    cells: Cells, distinct: "pa.Array", markers: tuple[str, ...]
+) -> dict[int, str]:
+    """By their positions, the texts of those `distinct` cells that may be empty or a marker."""
+    if spelling.parse_marker_numbers(markers):
+        positions = np.arange(len(distinct))
+    else:
+        # No number is a marker, which spares reading millions of them one by one.
+        positions = np.flatnonzero(~match_fully(distinct, r"-?\d[\d.,]*"))
+    written = cells.convert_to_texts(distinct.take(as_arrow(positions)))
+    return {
+        position: tidy_cell(text.removeprefix(STORED_NUMBER))
+        for position, text in zip(positions.tolist(), written, strict=True)
+    }

@@ -1,4 +1,8 @@
-"""Inputs of any kind as the search for copies sees them: a hash of each row, and their cells."""
+"""Inputs of any kind as the search for copies sees them: a hash of each row, and their cells.
+
+A column of "own numbers" has another whole number or text in every row, as a line number does. It
+would hide that two rows are copies, so rows are compared both with such columns and without.
+"""
 
 import dataclasses
 import functools
@@ -13,14 +17,16 @@ from rpb_jax.data.labels import Coded
 from rpb_jax.data.pictures import Pictures
 from rpb_jax.data.table import Column, Table
 
+# So many rows show how common each value is.
 ROWS_SAMPLED = 4096
 _MOST_OWN_NUMBERS = 3
-_MOST_CANDIDATES = 16
+# So many columns that look like own numbers in the first rows are read in all rows.
+_MOST_COLUMNS_READ_WHOLE = 16
 
 
 @dataclasses.dataclass(frozen=True)
 class View:
-    """One way to compare rows.
+    """One way to compare rows in the search for copies: by all inputs, or without some.
 
     Attributes:
       hashes: Equal where the rows are.
@@ -49,59 +55,77 @@ class View:
         return chance.estimate_chances(columns, self.hashes[both], len(judged), len(rows))
 
 
-def exact_view_of(x: Inputs) -> View:
-    """The rows as they are."""
-    hashes = hashing.input_hashes(x)
+def make_exact_view(x: Inputs) -> View:
+    """Makes the view in which rows are compared by all their inputs."""
+    hashes = hashing.hash_input_rows(x)
     if isinstance(x, Pictures):
-        return View(hashes, None, MOST_COLUMNS)
-    width = len(_columns_at(x, (), np.arange(1)))
-    return View(hashes, functools.partial(_columns_at, x, ()), width)
+        return View(hashes, columns_at=None, width=MOST_COLUMNS)
+    width = len(_take_compared_columns(x, disregarded=(), rows=np.arange(1)))
+    return View(hashes, functools.partial(_take_compared_columns, x, ()), width)
 
 
-def views_of(x: Inputs) -> list[View]:
-    """The rows as they are; and without their own numbers, if they have any."""
-    exact = exact_view_of(x)
-    width = exact.width
-    own = _find_own_numbers(x, exact.hashes, width)
-    if not own:
+def make_views(x: Inputs) -> list[View]:
+    """Makes the ways to compare rows in the search for copies: one `View`, or two.
+
+    The first compares all inputs. If a few columns have another value in every row, as a line
+    number does, a second disregards those.
+    """
+    exact = make_exact_view(x)
+    own_numbers = _find_own_numbers(x, exact.hashes, exact.width)
+    if not own_numbers:
         return [exact]
     if isinstance(x, Table):
-        hashes = hashing.input_hashes(x.only(key for key in x.columns if key not in own))
+        hashes = hashing.hash_input_rows(
+            x.select_columns(key for key in x.columns if key not in own_numbers)
+        )
     else:
-        hashes = hashing.input_hashes(x, np.delete(np.arange(width), list(map(int, own))))
-    columns_at = functools.partial(_columns_at, x, tuple(own))
-    return [exact, View(hashes, columns_at, width - len(own), tuple(own.values()))]
+        other_entries = np.delete(np.arange(exact.width), [int(key) for key in own_numbers])
+        hashes = hashing.hash_input_rows(x, other_entries)
+    without_own_numbers = View(
+        hashes,
+        columns_at=functools.partial(_take_compared_columns, x, tuple(own_numbers)),
+        width=exact.width - len(own_numbers),
+        own_numbers=tuple(own_numbers.values()),
+    )
+    return [exact, without_own_numbers]
 
 
 def select_own_numbers(columns: Iterable[tuple[str, Column]]) -> dict[str, str]:
     """By key, the names of the columns in which each row has its own whole number or text."""
-    return {
-        key: column.name
-        for key, column in columns
-        if not np.any(column.numbers % 1 > 0)
-        and len(np.unique(column.identities)) == len(column.numbers)
-    }
+    names = {}
+    for key, column in columns:
+        has_fractions = np.any(column.numbers % 1 > 0)
+        if not has_fractions and len(np.unique(column.identities)) == len(column.numbers):
+            names[key] = column.name
+    return names
 
 
-def are_few(own_numbers: Mapping[str, str] | Sequence[str], width: int) -> bool:
-    """Whether these columns leave enough others to compare. Many are measurements, not numbers."""
+def are_few_enough_to_disregard(own_numbers: Mapping[str, str] | Sequence[str], width: int) -> bool:
+    """Whether these of `width` columns leave enough others to compare rows by.
+
+    Where many columns differ in every row, they are measurements and number nothing.
+    """
     return len(own_numbers) <= min(_MOST_OWN_NUMBERS, width - 2, width // 2)
 
 
-def _columns_at(x: Inputs, disregarded: Sequence[str], rows: np.ndarray) -> list[Column]:
-    return [column for key, column in clusters.columns_of(x, rows) if key not in disregarded]
+def _take_compared_columns(x: Inputs, disregarded: Sequence[str], rows: np.ndarray) -> list[Column]:
+    """These rows of all columns but those with the `disregarded` keys."""
+    return [column for key, column in clusters.take_columns(x, rows) if key not in disregarded]
 
 
 def _find_own_numbers(x: Inputs, hashes: np.ndarray, width: int) -> dict[str, str]:
-    """Those of a table or a matrix. A row that was copied with its number is looked at once."""
+    """By key, the names of the few columns that differ in every row, as a line number does.
+
+    Rows with equal `hashes` are looked at once, since a row may have been copied with its number.
+    """
     is_matrix = isinstance(x, np.ndarray) and x.shape[1:] == (width,)
     if not (is_matrix or isinstance(x, Table)):
         return {}
     distinct = np.sort(np.unique(hashes, return_index=True)[1])
     # The first rows rule out most columns.
-    likely = select_own_numbers(clusters.columns_of(x, distinct[:ROWS_SAMPLED]))
-    candidates = list(likely)[:_MOST_CANDIDATES]
+    likely = select_own_numbers(clusters.take_columns(x, distinct[:ROWS_SAMPLED]))
+    candidates = list(likely)[:_MOST_COLUMNS_READ_WHOLE]
     if not candidates:
         return {}
-    own = select_own_numbers(clusters.columns_of(x, distinct, candidates))
-    return own if are_few(own, width) else {}
+    own = select_own_numbers(clusters.take_columns(x, distinct, candidates))
+    return own if are_few_enough_to_disregard(own, width) else {}

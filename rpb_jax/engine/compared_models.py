@@ -3,31 +3,31 @@
 import dataclasses
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from rpb_jax.base.errors import RpbError
-from rpb_jax.base.trees import by_path
+from rpb_jax.base.trees import flatten_by_path
 from rpb_jax.certificates.decisions import Decision
 from rpb_jax.data import Examples, labels, pool_classes
-from rpb_jax.data.encoding.profile import ColumnProfile, profile_of
+from rpb_jax.data.encoding.profile import ColumnProfile, profile_columns
 from rpb_jax.data.inputs import Inputs
 from rpb_jax.data.labels import Coded, Label
-from rpb_jax.data.messages import Doubt, listing, quote
+from rpb_jax.data.messages import Doubt, itemize, quote
+from rpb_jax.data.named_columns import FILE_OPTIONS
 from rpb_jax.data.pool import Pool, fingerprint_answers
 from rpb_jax.data.readers import sources
-from rpb_jax.data.stored_predictions import FILE_OPTIONS
 from rpb_jax.engine.identity import hash_arrays, hash_encoder, hash_records
 from rpb_jax.engine.predicting import Predictor
+from rpb_jax.engine.prediction_counts import encode_one_hot
 from rpb_jax.engine.stages import FixedNetwork
-from rpb_jax.engine.stored_predictions import encode_one_hot
-from rpb_jax.randomness.keys import seed_key
+from rpb_jax.randomness.keys import make_seed_key
 from rpb_jax.training.losses import ZERO_ONE, Loss, reads_best_class_only
 
 # How the fingerprint of a run starts, unlike that of stored answers.
-OF_WEIGHTS = "weights"
+WEIGHTS_FINGERPRINT_PREFIX = "weights"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,13 +49,13 @@ class ComparedModel:
     workdir: str | None = None
 
 
-class Answers(NamedTuple):
+class PoolAnswers(NamedTuple):
     """What all models answered on every row of a pool.
 
     Attributes:
       by_model: Class indices, with −1 for a failure. If the loss reads more than the class, float64
         outputs of shape (rows, outputs), with NaN for a failure.
-      doubts: What may void the comparison.
+      doubts: Findings that may void the comparison, unless the user settles them by a declaration.
     """
 
     by_model: tuple[np.ndarray, ...]
@@ -63,43 +63,48 @@ class Answers(NamedTuple):
 
 
 def fingerprint_model(model: ComparedModel, pool: Pool) -> str:
-    """A hash of a run's weights, which fix its answers; or else of the stored answers."""
+    """Hashes a run's weights, which fix its answers; or else the stored answers."""
     if model.trained is None:
         return fingerprint_answers(pool.answers[model.name])
     return fingerprint_weights(model.trained)
 
 
 def fingerprint_weights(trained: Predictor) -> str:
-    """A hash of the certified classifier, which is the same in memory and in a directory."""
-    classifier = trained._classifier(None)
-    weights = (
-        by_path(classifier.params)
-        if isinstance(classifier, FixedNetwork)
-        else classifier.to_arrays()
-    )
-    parts = hash_arrays(weights), hash_arrays(by_path(trained.network.frozen))
-    return f"{OF_WEIGHTS} {hash_records(*parts, hash_encoder(trained.encoder))}"
+    """Hashes the certified classifier and its encoder, alike in memory and from a directory."""
+    classifier = trained._get_classifier(stage=None)
+    weights: Mapping[str, np.ndarray]
+    if isinstance(classifier, FixedNetwork):
+        weights = flatten_by_path(classifier.params)
+    else:
+        weights = classifier.to_arrays()
+    frozen = flatten_by_path(trained.network.frozen)
+    digest = hash_records(hash_arrays(weights), hash_arrays(frozen), hash_encoder(trained.encoder))
+    return f"{WEIGHTS_FINGERPRINT_PREFIX} {digest}"
 
 
-def find_classes(
+def find_comparison_classes(
     models: Sequence[ComparedModel], pool: Pool, declared: Sequence[object] | None
 ) -> tuple[tuple[Label, ...], tuple[Doubt, ...]]:
-    """The declared classes; or those of the runs; or those in the answers, with any doubts."""
+    """Returns the declared classes, or else the runs', or else the answers'; and any doubts.
+
+    A doubt is a reason to refuse the classes, which the user can settle by a declaration.
+    """
     if declared is not None:
-        return labels.checked_classes(declared), ()
-    of_runs: dict[str, Label] = {}
+        return labels.validate_classes(declared), ()
+    run_classes: dict[str, Label] = {}
     for model in models:
         if model.trained is not None:
             for label in model.trained.encoder.classes or ():
-                of_runs.setdefault(labels.label_key(label), label)
-    if of_runs:
-        return tuple(of_runs.values()), tuple(labels.doubts_about(list(of_runs.values())))
+                run_classes.setdefault(labels.make_label_key(label), label)
+    if run_classes:
+        classes = tuple(run_classes.values())
+        return classes, tuple(labels.find_doubtful_classes(classes))
     columns = {name: own for name, own in pool.answers.items() if isinstance(own, Coded)}
-    classes = pool_classes.classes_in_answers(columns)
+    classes = pool_classes.find_answered_classes(columns)
     return classes, tuple(pool_classes.doubt_classes(classes))
 
 
-def check_task(models: Sequence[ComparedModel], loss: Loss) -> None:
+def check_loss_fits_runs(models: Sequence[ComparedModel], loss: Loss) -> None:
     """Refuses a run whose answers this loss cannot judge."""
     for model in models:
         if model.trained is None:
@@ -129,90 +134,118 @@ def collect_answers(
     classes: Sequence[Label],
     loss: Loss,
     key: str,
-) -> Answers:
-    """Runs each run once, with fresh draws from `key`, and matches all answers with the classes."""
+) -> PoolAnswers:
+    """Gets every model's answer on every row of the pool.
+
+    Args:
+      models: The old model and the candidates. A run or a stream predicts once.
+      data: The pool as the user gave it, which each run reads in its own way.
+      pool: The pool as it was read, with the stored answers.
+      classes: The comparison's classes; none for a regression.
+      loss: Decides whether the class is enough, or all outputs are needed.
+      key: A text from which a randomized classifier's draws are derived.
+    """
     has_run = any(model.trained is not None for model in models)
     needs_outputs = loss.regression or (has_run and not reads_best_class_only(loss.name))
-    index_type = np.min_scalar_type(-len(classes) - 1)
+    smallest_signed_type = np.min_scalar_type(-len(classes) - 1)
+    dtype = np.float64 if needs_outputs else smallest_signed_type
     by_model = []
     doubts: list[Doubt] = []
     for index, model in enumerate(models):
         if model.trained is None:
-            answers = _read_answers(model.name, pool, classes, doubts)
+            answers, raised = _index_stored_answers(model.name, pool, classes)
+            doubts += raised
             if needs_outputs and not loss.regression:
                 answers = encode_one_hot(answers, len(classes))
         else:
-            examples = _read_examples(model.trained, data, pool)
-            doubts += _doubt_novelty(model, examples, pool)
-            seed = int.from_bytes(hashlib.sha256(f"{key} model {index}".encode()).digest()[:8])
-            places = np.array([*_place_classes(model, classes, loss), pool_classes.NO_CLASS])
-            blocks = model.trained._output_blocks(seed_key(seed), examples, None)
+            examples = _read_pool_examples(model.trained, data, pool)
+            doubts += _doubt_pool_of_training_rows(model, examples, pool)
+            digest = hashlib.sha256(f"{key} model {index}".encode()).digest()
+            seed = int.from_bytes(digest[:8])
+            # The last entry is for a row on which the run gives no class.
+            class_indices = np.array(
+                [*_index_run_classes(model, classes, loss), pool_classes.NO_CLASS]
+            )
+            blocks = model.trained._compute_output_blocks(make_seed_key(seed), examples, stage=None)
             if not needs_outputs:
-                blocks = (places[Decision().answers(block)] for block in blocks)
+                blocks = (class_indices[Decision().choose_answers(block)] for block in blocks)
             answers = np.concatenate(list(blocks))
-        by_model.append(answers.astype(np.float64 if needs_outputs else index_type, copy=False))
+        by_model.append(answers.astype(dtype, copy=False))
     if len({answers.shape for answers in by_model}) > 1:
         shapes = [answers.shape for answers in by_model]
-        raise RpbError(f"the models' answers must have one shape, not {listing(shapes)}")
-    return Answers(tuple(by_model), tuple(doubts))
+        raise RpbError(f"the models' answers must have one shape, not {itemize(shapes)}")
+    return PoolAnswers(tuple(by_model), tuple(doubts))
 
 
-def _read_answers(
-    name: str, pool: Pool, classes: Sequence[Label], doubts: list[Doubt]
-) -> np.ndarray:
+def _index_stored_answers(
+    name: str, pool: Pool, classes: Sequence[Label]
+) -> tuple[np.ndarray, list[Doubt]]:
+    """Returns a model's stored answers as in `PoolAnswers`, and a doubt if some are missing.
+
+    An answer is missing if it is none of the classes, or for a regression no finite number. A doubt
+    is a reason to refuse the data, which the user can settle by a declaration.
+    """
     stored = pool.answers[name]
     if isinstance(stored, Coded):
         answers = pool_classes.index_answers(stored, classes)
         has_failed = answers == pool_classes.NO_CLASS
-        expected = f"among the classes ({listing(classes, 4)})"
+        expected = f"among the classes ({itemize(classes, most=4)})"
     else:
         has_failed = np.asarray(~np.isfinite(stored).all(axis=1))
         answers = np.where(has_failed[:, None], np.nan, stored)
         expected = "a number"
     if has_failed.all():
         raise RpbError(f"no answer in {quote(name)} is {expected}")
-    doubts += pool_classes.doubt_failures(name, has_failed, expected)
-    return answers
+    return answers, list(pool_classes.doubt_failures(name, has_failed, expected))
 
 
-def read_inputs(trained: Predictor, data: object, pool: Pool) -> Inputs:
-    """The pool as this run reads it when it predicts."""
+def read_pool_inputs(trained: Predictor, data: object, pool: Pool) -> Inputs:
+    """Reads the pool's inputs as this run does when it predicts."""
     if isinstance(data, str | os.PathLike):
         given = pool.options.given()
         options = {name: given[name] for name in (*FILE_OPTIONS, "assume") if name in given}
-        data = sources.read_inputs(data, options, trained.encoder)
+        data = sources.read_source_inputs(data, options, trained.encoder)
     return trained.encoder.read(data)
 
 
-def _read_examples(trained: Predictor, data: object, pool: Pool) -> Examples:
-    examples = trained.encoder.examples_to_predict(read_inputs(trained, data, pool))
+def _read_pool_examples(trained: Predictor, data: object, pool: Pool) -> Examples:
+    """Reads and encodes the pool for this run, which must find as many rows as the others."""
+    examples = trained.encoder.examples_to_predict(read_pool_inputs(trained, data, pool))
     if len(examples) != pool.rows:
         raise RpbError(f"one model reads {len(examples):,} rows of the pool, another {pool.rows:,}")
     return examples
 
 
-def _place_classes(model: ComparedModel, classes: Sequence[Label], loss: Loss) -> np.ndarray:
-    """For each of a run's outputs, the index of its class among the comparison's."""
+def _index_run_classes(model: ComparedModel, classes: Sequence[Label], loss: Loss) -> np.ndarray:
+    """Returns, for each of a run's outputs, the index of its class among the comparison's."""
     assert model.trained is not None
     own = model.trained.encoder.classes or ()
-    places = labels.class_positions(labels.label_array(own), classes)
+    places = labels.find_class_positions(labels.make_label_array(own), classes)
     if loss != ZERO_ONE and not np.array_equal(places, np.arange(len(classes))):
         raise RpbError(
             f"the loss knows classes by their order, and those of {quote(model.name)} are "
-            f"{listing(own)}, not {listing(classes)}"
+            f"{itemize(own)}, not {itemize(classes)}"
         )
     return places
 
 
-def _doubt_novelty(model: ComparedModel, examples: Examples, pool: Pool) -> Iterator[Doubt]:
-    """A pool that is a run's training data. Without labels, its size, name and ranges tell."""
+def _doubt_pool_of_training_rows(
+    model: ComparedModel, examples: Examples, pool: Pool
+) -> Iterator[Doubt]:
+    """Yields a doubt if the pool seems to be the data that this run was trained on.
+
+    A doubt is a reason to refuse data, which a declaration in `--assume` can settle. The training
+    data's hashes cover their labels, which the pool of rows to compare on lacks. So the pool is
+    judged by its number of rows, together with its file's name or the ranges of its columns.
+    """
     assert model.trained is not None
     reading = model.trained.reading
     if reading is None or not reading.rows <= pool.rows <= reading.rows_found:
         return
     ranges = _list_ranges(reading.profile)
-    has_same_ranges = bool(ranges) and ranges == _list_ranges(profile_of(examples))
-    if has_same_ranges or reading.source == pool.source != "arrays":
+    has_same_ranges = bool(ranges) and ranges == _list_ranges(profile_columns(examples))
+    has_same_file_name = pool.source != "arrays" and reading.source == pool.source
+    if has_same_ranges or has_same_file_name:
         yield Doubt(
             f"The pool seems to be the rows that {quote(model.name)} was trained on, and they show "
             "nothing of new ones: give rows that neither model has seen",
@@ -221,4 +254,9 @@ def _doubt_novelty(model: ComparedModel, examples: Examples, pool: Pool) -> Iter
 
 
 def _list_ranges(profile: dict[str, ColumnProfile]) -> dict[str, tuple[float | None, ...]]:
-    return {name: (c.low, c.high) for name, c in profile.items() if c.low is not None}
+    """Returns the least and the greatest value of each column of numbers."""
+    return {
+        name: (column.low, column.high)
+        for name, column in profile.items()
+        if column.low is not None
+    }

@@ -1,4 +1,8 @@
-"""The steps of a comparison: fix the order of the rows to label, and count what the labels show."""
+"""The steps of a comparison: fix the order of the rows to label, and count what the labels show.
+
+The pool is the sample of rows that all models answer. The queue is those of its rows on which they
+disagree, in the order in which to label them.
+"""
 
 import dataclasses
 import hashlib
@@ -22,18 +26,18 @@ from rpb_jax.data.labels import Label
 from rpb_jax.data.messages import Doubt, quote
 from rpb_jax.data.pool import Pool, fingerprint_pool
 from rpb_jax.data.pool_inspection import inspect_pool
-from rpb_jax.data.stored_predictions import doubt_picked_rows
+from rpb_jax.data.prediction_inspection import doubt_picked_rows
 from rpb_jax.engine import compared_models
 from rpb_jax.engine.compared_models import ComparedModel
-from rpb_jax.engine.stored_predictions import compute_losses
+from rpb_jax.engine.prediction_counts import compute_stored_losses
 from rpb_jax.training.losses import ZERO_ONE, Loss
 
-DECLARATION = (
+COMPARISON_DECLARATION = (
     "The user declares that no model named here ever saw the pool's rows, not even without labels: "
     "not in training, distillation or calibration, nor when it was tuned or chosen."
 )
-_ASSUMPTIONS = (
-    DECLARATION,
+_COMPARISON_ASSUMPTIONS = (
+    COMPARISON_DECLARATION,
     "The pool's examples are independent draws from one distribution, and so are future ones. None "
     "was picked or dropped for the models' answers.",
     "Each answer was made from its own row alone, and without its label.",
@@ -45,7 +49,13 @@ _ASSUMPTIONS = (
 
 @dataclasses.dataclass(frozen=True)
 class ModelRecord:
-    """One model of a comparison: its name, its hash, and its column or directory if it has one."""
+    """What is stored of one model of a comparison.
+
+    Attributes:
+      name: What sentences call it.
+      fingerprint: The hash of its weights, or of its stored answers.
+      given_as: Its column or its directory; None if it was given in memory.
+    """
 
     name: str
     fingerprint: str
@@ -54,20 +64,21 @@ class ModelRecord:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ComparisonRecord:
-    """What the first call fixes. It holds no row.
+    """What the first call of `compare` fixes. It holds no row.
 
     Attributes:
+      format_version: The version of the format in which it was stored.
       dataset: The pool's name, for the reader; `fingerprint` identifies it.
       read_options: The options that it was read with.
       rows: The number of its rows.
-      copy_rule: Finds those that count again, where some are copies.
+      copy_rule: The rule by which copies were left out, which finds the same rows again.
       input_columns: The keys of the columns that `fingerprint` covers, beside the groups.
       fingerprint: The hash of its rows, without labels and answers.
       models: The old model, and then the candidates.
-      seed: Keys the order, together with the pool and the models.
+      seed: Decides the order of the rows, together with the pool and the models.
       classes: The classes; none for a regression.
       plan: What the bounds rest on.
-      reading: What was understood of the source.
+      reading: The account of how the pool was read: its rows, columns and form.
     """
 
     format_version: int = FORMAT_VERSION
@@ -86,7 +97,7 @@ class ComparisonRecord:
     def certify(
         self, evidence: Sequence[Disagreements], margin: float, old_bound: OldBound | None
     ) -> ComparisonCertificate:
-        """The certificate that this evidence gives."""
+        """Computes the certificate from each candidate's evidence."""
         fingerprints = {"pool": self.fingerprint}
         fingerprints |= {f"model {model.name}": model.fingerprint for model in self.models}
         return certify_comparison(
@@ -100,7 +111,7 @@ class Queue(NamedTuple):
     Attributes:
       rows: Their numbers in the pool as it was given.
       positions: Their places in the shuffled pool.
-      answers: For the old model and then each candidate, its `Answers` on them.
+      answers: For the old model and then each candidate, its `PoolAnswers` on them.
     """
 
     rows: np.ndarray
@@ -108,7 +119,7 @@ class Queue(NamedTuple):
     answers: tuple[np.ndarray, ...]
 
 
-class Labels(NamedTuple):
+class QueueLabels(NamedTuple):
     """The labels of a `Queue`.
 
     Attributes:
@@ -120,16 +131,25 @@ class Labels(NamedTuple):
     is_entered: np.ndarray
 
 
-class Settings(NamedTuple):
-    """What the user fixes with the first call. `budget` is δ and δ′."""
+class ComparisonSettings(NamedTuple):
+    """What the user fixes with the first call of `compare`.
+
+    Attributes:
+      loss: The loss by which the models are compared.
+      classes: The declared classes, or None.
+      seed: Decides the order of the rows, together with the pool and the models.
+      delta: δ.
+      delta_mc: δ′.
+    """
 
     loss: Loss
     classes: Sequence[object] | None
     seed: int
-    budget: tuple[float, float]
+    delta: float
+    delta_mc: float
 
 
-class Start(NamedTuple):
+class ComparisonStart(NamedTuple):
     """A new comparison, and in words the doubts about it that the user has not settled."""
 
     record: ComparisonRecord
@@ -141,18 +161,25 @@ def start_comparison(
     models: Sequence[ComparedModel],
     data: object,
     pool: Pool,
-    settings: Settings,
+    settings: ComparisonSettings,
     copy_rule: CopyRule | None = None,
-) -> Start:
-    """Gets the answers, inspects the pool and shuffles it. No label has any part in that.
+) -> ComparisonStart:
+    """Gets the answers, inspects the pool, and fixes the order in which its rows are labelled.
 
-    `copy_rule` is that of a stored comparison, which is being made again.
+    No label has any part in that: the bounds hold only for an order that is independent of them.
+
+    Args:
+      models: The old model, and then the candidates.
+      data: The pool as the user gave it, which each run reads in its own way.
+      pool: The pool as it was read.
+      settings: What the user chose.
+      copy_rule: That of a stored comparison that is being verified, so that the same rows count.
     """
     loss = settings.loss
     classes: tuple[Label, ...] = ()
     raised: tuple[Doubt, ...] = ()
     if not loss.regression:
-        classes, raised = compared_models.find_classes(models, pool, settings.classes)
+        classes, raised = compared_models.find_comparison_classes(models, pool, settings.classes)
     fingerprint = fingerprint_pool(pool)
     described = describe_models(models, pool)
     hashed = [settings.seed, fingerprint, *(model.fingerprint for model in described)]
@@ -163,10 +190,11 @@ def start_comparison(
     differs = np.logical_or.reduce([find_disagreements(old, new) for new in candidates])
     reading, found = inspect_pool(pool, [old, differs], copy_rule)
     raised += (*answers.doubts, *pool.doubts, *found.doubts)
-    if old.ndim == 1:
+    are_classes = old.ndim == 1  # Real-valued outputs may well differ on every row.
+    if are_classes:
         raised += tuple(doubt_picked_rows([model.name for model in models], differs))
 
-    order = shuffling.shuffled(found.rows, pool.groups, settings.seed, key).representatives
+    order = shuffling.shuffle_units(found.rows, pool.groups, settings.seed, key).representatives
     positions = np.flatnonzero(differs[order])
     rows = order[positions]
     options = pool.options.given()
@@ -176,13 +204,13 @@ def start_comparison(
         n=len(order),
         loss=loss.name,
         unit=pool.options.group_column,
-        delta=settings.budget[0],
-        delta_mc=settings.budget[1],
+        delta=settings.delta,
+        delta_mc=settings.delta_mc,
         bets=choose_bets(loss == ZERO_ONE),
         assumptions=(
-            *_ASSUMPTIONS,
-            *_assume_groups(pool, len(order)),
-            *doubts.assumptions(options),
+            *_COMPARISON_ASSUMPTIONS,
+            *_list_group_assumptions(pool, len(order)),
+            *doubts.describe_declarations(options),
             *reading.assumptions,
         ),
     )
@@ -199,12 +227,12 @@ def start_comparison(
         plan=plan,
         reading=reading,
     )
-    queue = Queue(rows, positions, tuple(own[rows] for own in answers.by_model))
-    return Start(record, queue, doubts.unsettled(raised, options))
+    queue = Queue(rows, positions, tuple(of_model[rows] for of_model in answers.by_model))
+    return ComparisonStart(record, queue, doubts.describe_open_doubts(raised, options))
 
 
 def describe_models(models: Sequence[ComparedModel], pool: Pool) -> tuple[ModelRecord, ...]:
-    """What is stored of each model."""
+    """Returns what is stored of each model: its name, its hash, and where to find it again."""
     return tuple(
         ModelRecord(
             model.name,
@@ -215,10 +243,10 @@ def describe_models(models: Sequence[ComparedModel], pool: Pool) -> tuple[ModelR
     )
 
 
-def list_changes(
+def list_pool_changes(
     record: ComparisonRecord, models: Sequence[ComparedModel], pool: Pool
 ) -> Iterator[str]:
-    """How the pool and the models differ from the stored ones. Each would give another order."""
+    """Says how the pool and the models differ from the stored ones, which changes the order."""
     if (pool.groups is None) != (record.plan.unit is None):
         yield f"the groups {record.plan.unit!r}, not {pool.options.group_column!r}"
     if pool.rows != record.rows:
@@ -233,48 +261,63 @@ def list_changes(
 
 
 def find_disagreements(one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """Where two models' `Answers` differ in anything that the loss reads. Two failures do not."""
+    """Returns for each row whether two models' answers differ. Two failures to answer do not.
+
+    The answers are class indices of shape (rows,), or outputs of shape (rows, k) with NaN for a
+    failure.
+    """
     if one.ndim == 1:
         return one != other
     both_failed = np.isnan(one).any(axis=1) & np.isnan(other).any(axis=1)
     return (one != other).any(axis=1) & ~both_failed
 
 
-def count_evidence(
+def count_comparison_evidence(
     record: ComparisonRecord, queue: Queue, labels: np.ndarray, loss: Loss
 ) -> tuple[Disagreements, ...]:
-    """Each candidate's evidence, from the queue's label `values`."""
+    """Counts for each candidate what the labels show on its disagreements with the old model.
+
+    The queue holds the rows on which any candidate disagrees. `labels` has an entry for each of
+    them, with NaN where the label is missing.
+    """
     is_labelled = ~np.isnan(labels)
-    old_losses, *new_losses = _score_models(record, queue, labels, loss)
+    old_losses, *new_losses = _compute_labelled_losses(record, queue, labels, loss)
     old, *candidates = queue.answers
     evidence = []
-    for new, own_losses in zip(candidates, new_losses, strict=True):
+    for new, losses in zip(candidates, new_losses, strict=True):
         differs = find_disagreements(old, new)
         counted = differs[is_labelled]
         positions = queue.positions[differs]
         evidence.append(
             tally_disagreements(
-                positions, is_labelled[differs], own_losses[counted], old_losses[counted]
+                positions, is_labelled[differs], losses[counted], old_losses[counted]
             )
         )
     return tuple(evidence)
 
 
-def _score_models(
+def _compute_labelled_losses(
     record: ComparisonRecord, queue: Queue, labels: np.ndarray, loss: Loss
 ) -> np.ndarray:
-    """Each model's losses on the labelled rows. One call for all compiles the loss once."""
+    """Computes every model's loss on the queue's labelled rows, in shape (models, labelled rows).
+
+    All models go through the loss in one call, so that it is compiled once.
+    """
     is_labelled = ~np.isnan(labels)
     n_models = len(queue.answers)
     if not is_labelled.any():
         return np.zeros((n_models, 0), np.float32)
-    known = labels[is_labelled] if loss.regression else labels[is_labelled].astype(np.int32)
-    answers = np.concatenate([own[is_labelled] for own in queue.answers])
+    known = labels[is_labelled]
+    if not loss.regression:
+        known = known.astype(np.int32)
+    answers = np.concatenate([of_model[is_labelled] for of_model in queue.answers])
     n_classes = len(record.classes) if answers.ndim == 1 else 0
-    return compute_losses(np.tile(known, n_models), answers, n_classes, loss).reshape(n_models, -1)
+    losses = compute_stored_losses(np.tile(known, n_models), answers, n_classes, loss)
+    return losses.reshape(n_models, -1)
 
 
-def _assume_groups(pool: Pool, n: int) -> list[str]:
+def _list_group_assumptions(pool: Pool, n: int) -> list[str]:
+    """Returns the assumption that the pool's `n` groups are independent; none without groups."""
     if pool.groups is None:
         return []
     return [

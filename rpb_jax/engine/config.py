@@ -6,7 +6,13 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rpb_jax.base.arguments import BelowOne, Natural, check_fields, check_instance, checked
+from rpb_jax.base.arguments import (
+    BelowOne,
+    NaturalNumber,
+    check_fields,
+    check_instance,
+    convert_argument,
+)
 from rpb_jax.base.errors import RpbError
 from rpb_jax.certificates import methods
 from rpb_jax.certificates.ledger import deltas_for
@@ -36,7 +42,9 @@ PLAN_SETTINGS = (
     "delta_mc",
 )
 RECIPE_SETTINGS = tuple(field.name for field in dataclasses.fields(Recipe))
+# The fields of `Pilot` that may be given as settings.
 PILOT_SETTINGS = ("class_weights", "target")
+# The fields that ask for a threshold with a guarantee of its own.
 AIM_SETTINGS = ("answered_error", "coverage")
 # With fewer draws for each example, betting pays more for them than the kl inequality does.
 _DRAWS_FOR_BETTING = 10
@@ -79,6 +87,8 @@ class RunConfig:
         best may be used. The certificate states the confidence with which all of them hold.
       untouched_share: The part of δ and δ′ that tests the model's given weights as they are. It
         applies where one fixed network is certified and the model brings all its weights.
+        Under "tight" it is 0.8 below 200 examples, 0.5 below 2,000, and 0.25 above. Both bounds
+        hold together, so either model may be used: the untouched one is stage 0.
       metrics: What is claimed beside the error, such as "recall" or "precision:Yes".
       answered_error: The most error among the answers, for a hold-out's model that may abstain.
       coverage: How often a hold-out's label sets, or its intervals, are to hold the truth.
@@ -88,7 +98,7 @@ class RunConfig:
     preset: str | None = None
     model: str = "mlp"
     seed: int = 0
-    sample_size: Natural | None = None
+    sample_size: NaturalNumber | None = None
     classes: tuple[Any, ...] | None = None
     scaling: str | None = None
     bins: int = 0
@@ -120,31 +130,43 @@ class RunConfig:
             raise RpbError(f"method must be one of {', '.join(METHODS)}, not {self.method!r}")
 
     def with_settings(self, **settings: Any) -> "RunConfig":
-        """A copy with these settings changed, and with those that they contradict given way.
+        """Returns a copy with these settings changed.
+
+        Other settings that would contradict them are adjusted: a number of `stages` replaces a
+        list of chunks, for example. The pilot leaves the given settings alone.
 
         Args:
           **settings: Fields of `RunConfig`, fields of `Recipe`, `class_weights` and `target` (see
             `Pilot`), or `confidence`, which stands for `delta` and `delta_mc` together.
             None leaves a setting as it is.
         """
-        settings = normalized(settings)
-        for name in settings.keys() - SETTINGS:
-            close = difflib.get_close_matches(name, SETTINGS, 1)
-            raise RpbError(f"there is no setting {name}" + "".join(f": try {c}" for c in close))
-        own = {name: value for name, value in settings.items() if name not in RECIPE_SETTINGS}
-        check_instance("recipe", recipe := own.get("recipe", self.recipe), Recipe)
-        own["recipe"] = recipe.with_settings({n: settings[n] for n in settings.keys() - own})
-        aims = {name: own.pop(name) for name in PILOT_SETTINGS if name in own}
-        changed = dataclasses.replace(self, **own)
-        if aims:
-            pilot = dataclasses.replace(changed.pilot or Pilot(effort="none"), **aims)
-            changed = dataclasses.replace(changed, pilot=pilot)
-        if changed.pilot is not None:
-            changed = dataclasses.replace(changed, pilot=changed.pilot.keeping(settings))
-        return dataclasses.replace(changed, **changed._giving_way(settings))
+        settings = normalize_settings(settings)
+        _check_setting_names(settings)
+        recipe_changes = {}
+        pilot_changes = {}
+        own_changes = {}
+        for name, value in settings.items():
+            if name in RECIPE_SETTINGS:
+                recipe_changes[name] = value
+            elif name in PILOT_SETTINGS:
+                pilot_changes[name] = value
+            else:
+                own_changes[name] = value
+
+        recipe = own_changes.get("recipe", self.recipe)
+        check_instance("recipe", recipe, Recipe)
+        own_changes["recipe"] = recipe.with_settings(recipe_changes)
+        changed = dataclasses.replace(self, **own_changes)
+
+        pilot = changed.pilot
+        if pilot_changes:
+            pilot = dataclasses.replace(pilot or Pilot(effort="none"), **pilot_changes)
+        if pilot is not None:
+            changed = dataclasses.replace(changed, pilot=pilot.keeping(settings))
+        return dataclasses.replace(changed, **changed._resolve_conflicts(settings))
 
     def plan(self, n: int, n_reserved: int = 0, error_guess: float | None = None) -> Plan:
-        """The method's plan. A setting that the method would ignore is refused.
+        """Makes the method's plan. A setting that the method would ignore is refused.
 
         Args:
           n: The number of examples.
@@ -153,34 +175,46 @@ class RunConfig:
         """
         method = METHODS[self.method]
         accepted = inspect.signature(method).parameters
-        settings = {name: getattr(self, name) for name in PLAN_SETTINGS}
-        settings = {name: value for name, value in settings.items() if value is not None}
-        refused = [name for name in settings if not method_takes(self.method, name, settings[name])]
-        if refused:
-            takes = ", ".join(sorted(accepted.keys() & PLAN_SETTINGS))
-            raise RpbError(
-                f"the method {self.method} has no setting {refused[0]}; it takes {takes}"
-            )
-        settings = {name: value for name, value in settings.items() if name in accepted}
+        arguments = {}
+        for name in PLAN_SETTINGS:
+            value = getattr(self, name)
+            if not is_taken_by_method(self.method, name, value):
+                takes = ", ".join(sorted(accepted.keys() & PLAN_SETTINGS))
+                raise RpbError(f"the method {self.method} has no setting {name}; it takes {takes}")
+            if value is not None and name in accepted:
+                arguments[name] = value
         if self.inequality == "betting":
-            settings["error_guess"] = error_guess
-            settings.setdefault("draws", 1 if self.classifier == "single" else _DRAWS_FOR_BETTING)
-        return dataclasses.replace(
-            method(n, n_reserved=n_reserved, **settings), best_of=self.best_of
-        )
+            arguments["error_guess"] = error_guess
+            arguments.setdefault("draws", 1 if self.classifier == "single" else _DRAWS_FOR_BETTING)
+        plan = method(n, n_reserved=n_reserved, **arguments)
+        return dataclasses.replace(plan, best_of=self.best_of)
 
-    def _giving_way(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """New values for the settings that were not given, where the given ones contradict them."""
+    def _resolve_conflicts(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """New values for the settings that were not given, where the given ones contradict them.
+
+        The config must have the given values already.
+        """
         changes: dict[str, Any] = {}
-        listed = self.split if isinstance(self.split, tuple) else None
-        if listed and "split" in given:
+        # A list of chunks says how many stages there are. Of the two, the given one counts.
+        chunks = self.split if isinstance(self.split, tuple) else None
+        if chunks and "split" in given:
             changes["stages"] = None
-        elif listed and self.stages not in (None, len(listed)):
-            changes["split"] = listed = None
-        if self.shares and not any(self.shares[:-1]) and given.keys() & {"stages", "split"}:
-            stages = len(listed) if listed else self.stages or len(self.shares)
-            changes["shares"] = (0,) * (stages - 1) + (1,)
-            changes["stages"] = None if listed else stages
+        elif chunks and self.stages not in (None, len(chunks)):
+            changes["split"] = None
+            chunks = None
+
+        # If all of δ went to the last stage, it goes to the new last stage.
+        shares = self.shares or ()
+        bounds_last_stage_only = bool(shares) and not any(shares[:-1])
+        if bounds_last_stage_only and ("stages" in given or "split" in given):
+            if chunks:
+                n_stages = len(chunks)
+                changes["stages"] = None
+            else:
+                n_stages = self.stages or len(shares)
+                changes["stages"] = n_stages
+            changes["shares"] = (0,) * (n_stages - 1) + (1,)
+
         if given.get("label_statistics"):
             changes["encode_first_chunk"] = True
         if given.get("classifier") == "single":
@@ -188,6 +222,7 @@ class RunConfig:
         return {name: value for name, value in changes.items() if name not in given}
 
 
+# Every name that `RunConfig.with_settings` takes, once the shorthands are written out.
 SETTINGS = (
     *(field.name for field in dataclasses.fields(RunConfig)),
     *RECIPE_SETTINGS,
@@ -195,27 +230,50 @@ SETTINGS = (
 )
 
 
-def method_takes(method: object, name: str, value: object) -> bool:
-    """False if this is a setting of the plan that the built-in method would have to ignore."""
-    is_built_in = isinstance(method, str) and method in METHODS
-    if not is_built_in or name not in PLAN_SETTINGS or value is None:
+def is_taken_by_method(method: object, name: str, value: object) -> bool:
+    """Whether a method can take a setting at this value.
+
+    It cannot if it is built in, and the setting is one of the plan that it would have to ignore.
+    """
+    if not isinstance(method, str) or method not in METHODS:
         return True
-    if (method, name) == ("holdout", "classifier"):
+    if name not in PLAN_SETTINGS or value is None:
+        return True
+    if method == "holdout" and name == "classifier":
         return value == "single"  # That is what hold-out certifies anyway.
-    return name in inspect.signature(METHODS[str(method)]).parameters
+    return name in inspect.signature(METHODS[method]).parameters
 
 
-def normalized(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings without those that are None, and with shorthands written out."""
+def normalize_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings without those that are None, and with the shorthands written out.
+
+    The shorthands are `confidence`, `prior_grid=True`, and `metrics` as one text with commas.
+    """
     # For prior_std, None is a value: a σ₀ of its own for each array.
-    given = {n: value for n, value in settings.items() if value is not None or n == "prior_std"}
+    given = {
+        name: value for name, value in settings.items() if value is not None or name == "prior_std"
+    }
     if "confidence" in given:
-        if given.keys() & {"delta", "delta_mc"}:
+        if "delta" in given or "delta_mc" in given:
             raise RpbError("confidence stands for delta and delta_mc: give either it or them")
-        confidence = checked("confidence", given.pop("confidence"), float)
+        confidence = convert_argument("confidence", given.pop("confidence"), float)
         given["delta"], given["delta_mc"] = deltas_for(confidence)
-    if isinstance(given.get("prior_grid"), bool) and given.pop("prior_grid"):
-        given["prior_grid"] = PriorGrid()
+    if isinstance(given.get("prior_grid"), bool):
+        wants_grid = given.pop("prior_grid")
+        if wants_grid:
+            given["prior_grid"] = PriorGrid()
     if isinstance(given.get("metrics"), str):
         given["metrics"] = given["metrics"].split(",")
     return given
+
+
+def _check_setting_names(settings: Mapping[str, Any]) -> None:
+    """Refuses a name that is no setting, and suggests the closest one that is."""
+    unknown = [name for name in settings if name not in SETTINGS]
+    if not unknown:
+        return
+    message = f"there is no setting {unknown[0]}"
+    closest = difflib.get_close_matches(unknown[0], SETTINGS, n=1)
+    if closest:
+        message += f": try {closest[0]}"
+    raise RpbError(message)

@@ -16,15 +16,17 @@ from rpb_jax.certificates.evidence import LossValues, Tally
 from rpb_jax.certificates.outcomes import Outcomes
 from rpb_jax.data import Examples, Sample
 from rpb_jax.engine.stages import Classifier, FixedNetwork
-from rpb_jax.randomness.keys import Purpose, derive, host_generator
+from rpb_jax.randomness.keys import Purpose, derive_key, make_host_generator
 from rpb_jax.training.losses import Loss
 
 # Draws are scored this many at a time, which bounds the memory and the time between checkpoints.
 _DRAWS_AT_ONCE = 32
+# A coin takes as many of a random word's 64 bits as a float64 holds.
+_BITS_OF_A_COIN = 53
 
 
-class Comparison(NamedTuple):
-    """What is counted of one classifier. Classifiers go by their stage's number.
+class CountRequest(NamedTuple):
+    """What is to be counted of one classifier. Classifiers go by their stage's number.
 
     Attributes:
       stage: The classifier.
@@ -42,23 +44,33 @@ class Comparison(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """Losses and predicted classes (-1 for NaN outputs), shaped (draw, row), on some rows."""
+    """A classifier's results on consecutive rows.
+
+    Attributes:
+      rows: Their positions.
+      losses: Shape (draws, rows).
+      answers: The predicted classes, likewise; `UNKNOWN` for NaN outputs.
+    """
 
     rows: range
     losses: np.ndarray
     answers: np.ndarray
 
-    def on(self, rows: range, sample: Sample | None = None) -> Outcomes:
-        """The outcomes on some of the rows, with what the sample knows of them, if it is given."""
+    def select(self, rows: range, sample: Sample | None = None) -> Outcomes:
+        """The outcomes on some of the rows. With the sample, also their labels and subgroups."""
         part = slice(rows.start - self.rows.start, rows.stop - self.rows.start)
-        found = Outcomes(self.losses[:, part], self.answers[:, part])
+        outcomes = Outcomes(self.losses[:, part], self.answers[:, part])
         if sample is None:
-            return found
-        at = np.arange(rows.start, rows.stop)
-        return found._replace(
-            labels=sample.train.at(at).labels,
+            return outcomes
+        positions = np.arange(rows.start, rows.stop)
+        subgroups = {
+            name: (column.values, column.codes[positions])
+            for name, column in sample.subgroups.items()
+        }
+        return outcomes._replace(
+            labels=sample.train.at(positions).labels,
             n_classes=len(sample.encoder.classes or ()),
-            subgroups={name: (c.values, c.codes[at]) for name, c in sample.subgroups.items()},
+            subgroups=subgroups,
         )
 
 
@@ -82,76 +94,96 @@ class Meter:
     keeps_values: bool
     is_test: bool = False
 
-    def on_test_set(self, test: Examples) -> "Meter":
+    def switch_to_test_set(self, test: Examples) -> "Meter":
         """The same meter for a test set."""
         examples = DeviceExamples(test, self.examples.devices, resident=False)
         return dataclasses.replace(self, examples=examples, is_test=True)
 
-    def scores(
+    def score_classifiers(
         self,
         classifiers: Mapping[int, Classifier],
-        comparisons: Iterable[Comparison],
+        comparisons: Iterable[CountRequest],
         draws: range = range(1),
     ) -> dict[int, Scores]:
         """Scores each classifier once, on all the rows that the comparisons need of it.
 
         So a stage's own draws serve again as the next one's reference.
         """
-        needed: dict[int, list[int]] = collections.defaultdict(list)
-        for each in comparisons:
-            for t in (each.stage, each.reference):
-                if t is not None and each.rows:
-                    needed[t] += each.rows.start, each.rows.stop
-        return {
-            t: self._scores(t, classifiers[t], range(min(ends), max(ends)), draws)
-            for t, ends in needed.items()
-        }
+        needed: dict[int, list[range]] = collections.defaultdict(list)
+        for comparison in comparisons:
+            if not comparison.rows:
+                continue
+            needed[comparison.stage].append(comparison.rows)
+            if comparison.reference is not None:
+                needed[comparison.reference].append(comparison.rows)
+        scores = {}
+        for t, parts in needed.items():
+            rows = range(min(part.start for part in parts), max(part.stop for part in parts))
+            scores[t] = self._score_rows(t, classifiers[t], rows, draws)
+        return scores
 
     def tally(
-        self, scores: Mapping[int, Scores], comparison: Comparison, draws: range = range(1)
+        self, scores: Mapping[int, Scores], comparison: CountRequest, draws: range = range(1)
     ) -> Tally:
         """Counts who errs in one comparison, from the `scores` of these draws."""
-        t, rows, reference, gamma, sample = comparison
+        rows = comparison.rows
         if not rows:
             return Tally(values=LossValues() if self.keeps_values else None)
-        key = derive(self.key, Purpose.COIN_TEST if self.is_test else Purpose.COIN, t)
-        words = [host_generator(key, d).advance(rows.start).random_raw(len(rows)) for d in draws]
-        outcomes = scores[t].on(rows, sample)
+        outcomes = scores[comparison.stage].select(rows, comparison.sample)
+        reference_losses = None
+        if comparison.reference is not None:
+            reference_losses = scores[comparison.reference].select(rows).losses
         return outcomes.tally(
-            None if reference is None else scores[reference].on(rows).losses,
-            coins=(np.stack(words) >> 11) * 2.0**-53,
-            gamma=gamma,
+            reference_losses,
+            coins=self._draw_coins(comparison.stage, rows, draws),
+            gamma=comparison.gamma,
             keeps_values=self.keeps_values,
         )
 
-    def mean_loss(self, t: int, classifier: Classifier) -> float:
+    def measure_mean_loss(self, t: int, classifier: Classifier) -> float:
         """A classifier's mean loss on all of the examples. No bound uses it."""
-        scores = self._scores(t, classifier, range(len(self.examples)), range(1))
+        scores = self._score_rows(t, classifier, range(len(self.examples)), range(1))
         return float(scores.losses.mean(dtype=np.float64))
 
-    def _scores(self, t: int, classifier: Classifier, rows: range, draws: range) -> Scores:
+    def _draw_coins(self, t: int, rows: range, draws: range) -> np.ndarray:
+        """Uniform numbers in [0, 1), shaped (draws, rows), that turn fractional losses into errors.
+
+        Each depends on the key, the stage, its draw and its row alone.
+        """
+        key = derive_key(self.key, Purpose.COIN_TEST if self.is_test else Purpose.COIN, t)
+        words = [
+            make_host_generator(key, d).advance(rows.start).random_raw(len(rows)) for d in draws
+        ]
+        return (np.stack(words) >> (64 - _BITS_OF_A_COIN)) * 2.0**-_BITS_OF_A_COIN
+
+    def _score_rows(self, t: int, classifier: Classifier, rows: range, draws: range) -> Scores:
         """Scores a fresh classifier for each draw and row. Refuses a loss outside [0, 1]."""
         score = _LossAndClass(self.loss)
         if isinstance(classifier, FixedNetwork):
-            once = self.scorer.fixed_scores(classifier.params, self.examples, rows, score)
+            once = self.scorer.score_fixed_network(classifier.params, self.examples, rows, score)
             losses, answers = (np.tile(array, (len(draws), 1)) for array in once)
         else:
-            key = derive(self.key, Purpose.MEASURE_TEST if self.is_test else Purpose.MEASURE, t)
-            losses, answers = self.scorer.scores_of_draws(
+            key = derive_key(self.key, Purpose.MEASURE_TEST if self.is_test else Purpose.MEASURE, t)
+            losses, answers = self.scorer.score_draws(
                 key, classifier, self.examples, rows, score, draws
             )
         return Scores(rows, self.loss.in_range(losses), answers)
 
 
-def in_groups(draws: int) -> list[range]:
-    """The first draw on its own, then the others a few at a time."""
-    starts = range(1, draws, _DRAWS_AT_ONCE)
-    return [range(1), *(range(start, min(start + _DRAWS_AT_ONCE, draws)) for start in starts)]
+def group_draws(draws: int) -> list[range]:
+    """Splits the numbers of so many draws into groups: the first alone, then a few at a time."""
+    groups = [range(1)]
+    for start in range(1, draws, _DRAWS_AT_ONCE):
+        groups.append(range(start, min(start + _DRAWS_AT_ONCE, draws)))
+    return groups
 
 
 @dataclasses.dataclass(frozen=True)
 class _LossAndClass:
-    """Equal for equal losses, so that `jit` compiles it once."""
+    """Scores one example with its loss and its predicted class.
+
+    Unlike a closure it is equal for equal losses, so that `jit` compiles it once.
+    """
 
     loss: Loss
 

@@ -15,25 +15,25 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from rpb_jax.base.records import as_plain, to_json
-from rpb_jax.base.trees import by_path
+from rpb_jax.base.trees import flatten_by_path
 from rpb_jax.certificates.evidence import Measured
 from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Encoder, Sample
 from rpb_jax.networks.network import Network
 from rpb_jax.networks.pinning import Pinned
 from rpb_jax.posteriors import Posterior
-from rpb_jax.randomness.keys import words_of
+from rpb_jax.randomness.keys import read_key_words
 from rpb_jax.training.losses import Loss
 
-Record = TypeVar("Record")
+AnyManifest = TypeVar("AnyManifest")
 
 # These fields of a manifest only tell a reader where the data came from.
 _DESCRIPTIONS = ("dataset", "reading")
 
 
 def add_identity(
-    manifest: Record, encoder: Encoder, network: Network, loss: Loss, prior: Posterior
-) -> Record:
+    manifest: AnyManifest, encoder: Encoder, network: Network, loss: Loss, prior: Posterior
+) -> AnyManifest:
     """Returns a new run's or stream's manifest with its `identity` filled in.
 
     Args:
@@ -49,10 +49,10 @@ def add_identity(
     identity = hash_records(
         decided,
         hash_encoder(encoder),
-        hash_arrays(by_path(network.frozen)),
+        hash_arrays(flatten_by_path(network.frozen)),
         hash_arrays(prior.to_arrays()),
-        _program_hash(network.adapted.apply),
-        _program_hash(loss.function),
+        _hash_program(network.adapted.apply),
+        _hash_program(loss.function),
     )
     return dataclasses.replace(manifest, identity=identity)  # type: ignore[type-var]
 
@@ -65,23 +65,27 @@ def describe_measurement(
     loss: Loss,
     distributions: Sequence[Posterior],
 ) -> Measured:
-    """Hashes each argument of `measure`. The network and the loss must be pinned."""
-    order = sample.seed, sample.by_seed_alone
+    """Hashes each argument of `measure`.
+
+    The network and the loss must come from `pinned`, which gives a user's function the
+    hash of its traced program.
+    """
+    order = (sample.seed, sample.by_seed_alone)
     return Measured(
         weights=hash_weights([each.to_arrays() for each in distributions]),
-        frozen_arrays=hash_arrays(by_path(network.frozen)),
+        frozen_arrays=hash_arrays(flatten_by_path(network.frozen)),
         encoder=hash_encoder(sample.encoder),
-        model=hash_records(network.name, _program_hash(network.adapted.apply)),
-        loss=hash_records(loss.name, _program_hash(loss.function)),
+        model=hash_records(network.name, _hash_program(network.adapted.apply)),
+        loss=hash_records(loss.name, _hash_program(loss.function)),
         sample=hash_records(sample.fingerprints, order, hash_subgroups(sample)),
         plan=hash_records(as_plain(plan)),
-        key=hash_records(words_of(key).tolist()),
+        key=hash_records(read_key_words(key).tolist()),
     )
 
 
 def hash_weights(distributions: Sequence[Mapping[str, ArrayLike]]) -> str:
     """Hashes the arrays of π_0 … π_T, and after them those of any deterministic reference."""
-    return hash_records(*map(hash_arrays, distributions))
+    return hash_records(*(hash_arrays(arrays) for arrays in distributions))
 
 
 def hash_encoder(encoder: Encoder) -> str:
@@ -117,6 +121,6 @@ def hash_records(*records: object) -> str:
     return hashlib.sha256(to_json(records).encode()).hexdigest()
 
 
-def _program_hash(function: Callable[..., object]) -> str | None:
+def _hash_program(function: Callable[..., object]) -> str | None:
     """The hash of what a user's function computes. A built-in one is known by its name."""
     return function.digest if isinstance(function, Pinned) else None

@@ -18,7 +18,8 @@ from rpb_jax.networks.network import Network
 from rpb_jax.networks.pinning import Pinned
 from rpb_jax.training.learner import Learner
 
-_PLAIN = numbers.Number | str | bytes | range | enum.Enum | os.PathLike | None
+# The values that are known by their `repr`.
+_SIMPLE_VALUE = numbers.Number | str | bytes | range | enum.Enum | os.PathLike | None
 
 
 def hash_fields(learner: Learner) -> dict[str, str]:
@@ -31,20 +32,20 @@ def hash_fields(learner: Learner) -> dict[str, str]:
     """
     own_module = type(learner).__module__
     return {
-        name: hash_records(_describe(value, own_module, (id(learner),)))
-        for name, value in _fields_of(learner).items()
+        name: hash_records(_describe_field(value, own_module, (id(learner),)))
+        for name, value in _collect_fields(learner).items()
     }
 
 
-def _describe(value: object, own_module: str, above: tuple[int, ...]) -> object:
-    """The value as plain data.
+def _describe_field(value: object, own_module: str, holders: tuple[int, ...]) -> object:
+    """Describes a value as plain data, which differ if the value does.
 
     Args:
       value: A field, or a part of one.
       own_module: The module of the learner's class, whose objects are the user's own.
-      above: The ids of the objects that hold the value, by which a cycle is noticed.
+      holders: The ids of the objects that hold the value, by which a cycle is noticed.
     """
-    if isinstance(value, _PLAIN):
+    if isinstance(value, _SIMPLE_VALUE):
         return repr(value)
     if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
@@ -54,15 +55,17 @@ def _describe(value: object, own_module: str, above: tuple[int, ...]) -> object:
         return value.digest
     name = getattr(value, "__qualname__", type(value).__qualname__)
     # The run knows its network by other means.
-    if id(value) in above or isinstance(value, Network | type):
+    if id(value) in holders or isinstance(value, Network | type):
         return str(name)
-    path = (*above, id(value))
-    parts = [_describe(part, own_module, path) for part in _parts_of(value, own_module)]
-    return str(name), sorted(parts, key=repr) if isinstance(value, Set | Mapping) else parts
+    holders = (*holders, id(value))
+    parts = [_describe_field(part, own_module, holders) for part in _list_parts(value, own_module)]
+    if isinstance(value, Set | Mapping):  # Their order is no part of their value.
+        parts.sort(key=repr)
+    return str(name), parts
 
 
-def _parts_of(value: object, own_module: str) -> list[object]:
-    """What decides the value of a container, a function or an object."""
+def _list_parts(value: object, own_module: str) -> list[object]:
+    """The parts that decide the value of a container, a function or an object."""
     if isinstance(value, Mapping):
         return list(value.items())
     if isinstance(value, list | tuple | Set):
@@ -72,7 +75,10 @@ def _parts_of(value: object, own_module: str) -> list[object]:
     if isinstance(value, types.MethodType):
         return [value.__func__, value.__self__]
     if isinstance(value, types.FunctionType):
-        return [value.__code__, value.__defaults__, value.__kwdefaults__, *_closed_over(value)]
+        # The code of this package changes with each release, and a run must resume under the next.
+        if (value.__module__ or "").startswith("rpb_jax."):
+            return _list_closure(value)
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, *_list_closure(value)]
     if isinstance(value, types.CodeType):
         return [value.co_consts, value.co_names]
     if callable(value) and hasattr(value, "__wrapped__"):  # Such as a jitted function.
@@ -80,11 +86,12 @@ def _parts_of(value: object, own_module: str) -> list[object]:
     is_compared_by_value = type(value).__eq__ is not object.__eq__
     is_own = type(value).__module__ == own_module or isinstance(value, Learner)
     if is_compared_by_value or is_own or dataclasses.is_dataclass(value):
-        return [_fields_of(value)]
+        return [_collect_fields(value)]
     return []
 
 
-def _closed_over(function: types.FunctionType) -> list[object]:
+def _list_closure(function: types.FunctionType) -> list[object]:
+    """The values of the variables that a function closes over."""
     values = []
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # The variable has no value yet.
@@ -92,7 +99,7 @@ def _closed_over(function: types.FunctionType) -> list[object]:
     return values
 
 
-def _fields_of(instance: object) -> dict[str, object]:
+def _collect_fields(instance: object) -> dict[str, object]:
     """A dataclass's compared fields; or an object's attributes, and its class's constants."""
     if dataclasses.is_dataclass(instance):
         names = [field.name for field in dataclasses.fields(instance) if field.compare]

@@ -18,7 +18,7 @@ from rpb_jax.engine.identity import hash_subgroups
 from rpb_jax.engine.pilot import Choices
 from rpb_jax.engine.provenance import Origin, Trainer
 from rpb_jax.networks.network import Network
-from rpb_jax.randomness.keys import key_of, seed_key
+from rpb_jax.randomness.keys import make_seed_key, wrap_key_words
 from rpb_jax.training import own_functions
 from rpb_jax.training.losses import Loss
 from rpb_jax.training.recursion_learner import RecursionLearner
@@ -34,11 +34,13 @@ LEARNER_NAMES = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Manifest:
-    """What both record. It is written first, and never changes.
+    """What a run and a stream both record. It is written first, and never changes.
 
     Attributes:
+      format_version: The version of the format that the directory was begun in.
       seed: The seed of the shuffle and of all keys.
-      by_seed_alone: See `data.Sample`.
+      by_seed_alone: Whether the shuffle and the random keys come from the seed alone, as in format
+        1. Later formats mix in a hash of the data.
       copy_rule: Finds the rows that count again; for a stream, those of its first batch.
       model: The model's name.
       stock_model: Whether that names a built-in model. Any other is never imported from here.
@@ -62,21 +64,21 @@ class RunManifest(Manifest):
     """All that was decided about a run.
 
     Attributes:
-      key_words: Its key, if that is not the seed's.
+      key_words: The two numbers of its JAX key, if that is not the seed's.
       dataset: The data's name, for the reader; `fingerprints` identify it.
       fingerprints: The hashes of the data.
       subgroups: A hash of each subgroup column, if they were recorded.
-      scaling: The argument of `prepare`.
+      scaling: How the inputs were scaled: "auto" or "none".
       declared_classes: Whether the user declared the classes.
       n_encoded: The first examples that the encoding was fitted on; None for the default slice.
-      plan: The plan.
-      plan_alone: For a run of a sweep, the plan before it paid for being one of several.
+      plan: Which examples train and evaluate each stage, and the shares of δ.
+      plan_alone: For a run of a sweep, the plan before its δ was divided among the runs.
       recipe: The fields of the recipe that was used.
       learner: The name of the user's own learner, if one took the recipe's place.
       learner_fields: A hash of each of that learner's fields, if they were recorded.
       choices: What the pilot chose.
       config: The config as it was asked for. A run that was made step by step has none.
-      reading: What was understood of the data's source.
+      reading: The account of how the data were read: their rows, columns and form.
     """
 
     key_words: tuple[int, int] | None = None
@@ -96,8 +98,8 @@ class RunManifest(Manifest):
     reading: Reading | None = None
 
     @classmethod
-    def of(cls, sample: Sample, **fields: Any) -> "RunManifest":
-        """The manifest of a run on this sample."""
+    def for_sample(cls, sample: Sample, **fields: Any) -> "RunManifest":
+        """The manifest of a run on this sample, with these values of the other fields."""
         return cls(
             seed=sample.seed,
             by_seed_alone=sample.by_seed_alone,
@@ -113,8 +115,9 @@ class RunManifest(Manifest):
     @property
     def key(self) -> jax.Array:
         """The key that `fit` and `measure` get."""
-        words = self.key_words
-        return seed_key(self.seed) if words is None else key_of(np.array(words, np.uint32))
+        if self.key_words is None:
+            return make_seed_key(self.seed)
+        return wrap_key_words(np.array(self.key_words, np.uint32))
 
     @property
     def origin(self) -> Origin:
@@ -127,18 +130,28 @@ class RunManifest(Manifest):
         trainers = {name: trainer for trainer, name in LEARNER_NAMES.items()}
         return trainers.get(self.learner, Trainer.OWN_LEARNER)
 
-    def run_config(self) -> RunConfig:
-        """The config. It only names the functions of the user's own."""
+    def restore_config(self) -> RunConfig:
+        """The config as it was asked for. Of a function of the user's own it has only a name."""
         if self.config is None:
             raise RpbError("the run was made step by step, and so has no config to go on from")
         settings = dict(self.config)
-        settings["recipe"] = own_functions.recipe_from_record(settings["recipe"])
+        settings["recipe"] = own_functions.restore_recipe(settings["recipe"])
         return RunConfig(**settings)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StreamManifest(Manifest):
-    """All that a stream was started with. `settings` are its own defaults for the recipe."""
+    """All that a stream was started with.
+
+    Attributes:
+      budget: How δ and δ′ are spent, for all stages and dates together.
+      frozen: The patterns of the parameters that are neither trained nor random.
+      preset: The name of the preset that gives each update its recipe.
+      scaling: The setting of that name.
+      classes: The classes as texts, if the user declared them.
+      settings: The stream's own defaults for the recipe.
+      assumptions: What its certificates take on trust.
+    """
 
     budget: StreamBudget
     frozen: tuple[str, ...]
@@ -149,7 +162,7 @@ class StreamManifest(Manifest):
     assumptions: tuple[str, ...]
 
 
-def config_record(config: RunConfig, network: Network, loss: Loss) -> dict[str, Any]:
-    """A config as a manifest holds it."""
-    recipe = own_functions.recipe_record(config.recipe, network, loss)
+def record_config(config: RunConfig, network: Network, loss: Loss) -> dict[str, Any]:
+    """The config as plain data, in which a function of the user's own is known by its hash."""
+    recipe = own_functions.dump_recipe(config.recipe, network, loss)
     return as_plain(vars(config) | {"recipe": recipe})

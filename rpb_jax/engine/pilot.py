@@ -6,39 +6,38 @@ examples alone, and every stage's evaluation starts after them.
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterable
+from typing import Any, Literal
 
 import jax
 import numpy as np
 
-from rpb_jax.backend.device_examples import DeviceExamples
-from rpb_jax.base.arguments import Between, Natural, check_fields
+from rpb_jax.base.arguments import NaturalNumber, StrictlyBetweenZeroAndOne, check_fields
 from rpb_jax.base.errors import RpbError
 from rpb_jax.certificates.plan import Plan
-from rpb_jax.data import Examples
-from rpb_jax.engine import tuning
+from rpb_jax.engine.cross_validation import FOLDS, Validation, count_fold_training_examples
+from rpb_jax.engine.learning_curve import LearningCurve
 from rpb_jax.engine.offsets import (
     ClassWeights,
+    choose_target_offsets,
+    compute_weight_offsets,
+    make_too_few_error,
+    parse_class_weights,
     parse_target,
-    plain_class_weights,
-    target_aim,
-    target_offsets,
-    too_few_examples,
-    weight_offsets,
+    parse_target_aim,
 )
-from rpb_jax.engine.tuning import FOLDS, LearningCurve, Validation
-from rpb_jax.networks import Network
-from rpb_jax.training.loop import DivergedError
-from rpb_jax.training.losses import ZERO_ONE, Loss
-from rpb_jax.training.recipe import Recipe
+from rpb_jax.engine.pilot_search import PilotSearch, PilotTask, PilotTrial, select_settings
+from rpb_jax.training.divergence import DivergedError
+from rpb_jax.training.losses import ZERO_ONE
 from rpb_jax.training.regularizers import Regularizers
 
 # With fewer examples cross-validation tells nothing. With more validated ones, it tells no more.
 _FEWEST_EXAMPLES = 40
 _ENOUGH_VALIDATED = 1000
+# The least part of the sample to train on. A slightly lower bound is not worth a much worse model.
+_SMALLEST_FIRST_CHUNK = 0.5
 # Label statistics gain from more rows, which the learning curve cannot see: they never overfit.
-_CUT_WITH_STATISTICS = 0.7
+_SMALLEST_FIRST_CHUNK_WITH_STATISTICS = 0.7
 # For each setting that the pilot may choose, the settings by which a user has decided it.
 _DECIDED_BY = {
     "model": {"model"},
@@ -46,7 +45,8 @@ _DECIDED_BY = {
     "split": {"split", "stages", "shares", "plan"},
     "point_epochs": {"point_epochs", "epochs", "recipe", "per_stage"},
     "point_min_steps": {"point_min_steps", "min_steps", "point_epochs", "epochs", "recipe"},
-    **{name: {name, "recipe"} for name in ("point_learning_rate", *Regularizers._fields)},
+    "point_learning_rate": {"point_learning_rate", "recipe"},
+    **{name: {name, "recipe"} for name in Regularizers._fields},
 }
 
 
@@ -69,45 +69,6 @@ class Choices:
     offsets: tuple[float, ...] | None = None
 
 
-class PilotTask(NamedTuple):
-    """All that a pilot may know.
-
-    Attributes:
-      examples: The examples that it may read: one for each of the first independent units.
-      plan: The plan that the run would follow without it.
-      classes: The classes; None for a regression.
-      model: The built-in model's name, or None if the model is the user's own.
-      candidate: `candidate(settings)` gives the network, and the same examples as it would get
-        them, if the run's model or `label_statistics` were changed so.
-      recipe: The run's recipe.
-      loss: The loss that will be certified.
-      tunable: Whether the run's first stage is one network from the built-in learner, as in the
-        pilot's own trials. If not, they say nothing about its settings.
-      keeps_values: Whether the loss is real-valued, and the bound will be on its values.
-      has_statistics: Whether `examples` have label statistics.
-    """
-
-    examples: Examples
-    plan: Plan
-    classes: tuple[Any, ...] | None
-    model: str | None
-    candidate: Callable[[tuning.Settings], tuple[Network, Examples]]
-    recipe: Recipe
-    loss: Loss
-    tunable: bool
-    keeps_values: bool
-    has_statistics: bool
-
-
-class _Trial(NamedTuple):
-    """A candidate, by its changes to the run, at one rung of its ladder; and how it did."""
-
-    changes: tuning.Settings
-    ladder: tuning.Ladder
-    strength: float
-    validation: Validation
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Pilot:
     """Settings of the pilot.
@@ -127,15 +88,15 @@ class Pilot:
 
     effort: Literal["search", "glance", "none"] = "search"
     models: tuple[str, ...] = ()
-    fraction: Between = 0.5
-    most_examples: Natural = 8000
-    most_steps: Natural = 400
+    fraction: StrictlyBetweenZeroAndOne = 0.5
+    most_examples: NaturalNumber = 8000
+    most_steps: NaturalNumber = 400
     class_weights: ClassWeights | None = None
     target: str | None = None
     keeps: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "class_weights", plain_class_weights(self.class_weights))
+        object.__setattr__(self, "class_weights", parse_class_weights(self.class_weights))
         check_fields(self)
         if self.target is not None:
             parse_target(self.target)
@@ -143,150 +104,172 @@ class Pilot:
                 raise RpbError("class_weights and target both set the threshold: give one of them")
 
     def keeping(self, names: Iterable[str]) -> "Pilot":
-        """The pilot that leaves these settings alone too."""
-        relevant = set(names) & set().union(*_DECIDED_BY.values())
-        return dataclasses.replace(self, keeps=tuple(sorted(relevant.union(self.keeps))))
+        """A copy that also leaves these settings alone, and all that they decide.
+
+        Names that bear on none of its choices are ignored.
+        """
+        deciding_names = set().union(*_DECIDED_BY.values())
+        keeps = (set(names) & deciding_names) | set(self.keeps)
+        return dataclasses.replace(self, keeps=tuple(sorted(keeps)))
 
     def reads(self, plan: Plan) -> int:
-        """How many of the first examples it reads, given the plan that would hold without it."""
-        starts = [stage.evaluate.start for stage in plan.stages if stage.evaluate]
-        spare, most = min(starts), self.most_examples
+        """How many of the first examples it reads, given the plan that would hold without it.
+
+        As a rule it reads only examples on which that plan evaluates no stage.
+        """
+        evaluation_starts = [stage.evaluate.start for stage in plan.stages if stage.evaluate]
+        n_spare = min(evaluation_starts)
+        most_examples = self.most_examples
+        # A threshold needs examples even if earlier stages' bounds must give them up.
         if self.target is not None:
-            # A threshold needs examples even if earlier stages' bounds must give them up.
-            spare, most = max(starts[-1], plan.n // 4), 3 * most
+            n_spare = max(evaluation_starts[-1], plan.n // 4)
+            most_examples = 3 * self.most_examples
         elif self.class_weights == "balanced":
-            spare = max(starts[-1], plan.n // 10)
-        return min(int(self.fraction * plan.n), spare, most)
+            n_spare = max(evaluation_starts[-1], plan.n // 10)
+        return min(int(self.fraction * plan.n), n_spare, most_examples)
 
     def choose(self, key: jax.Array, task: PilotTask) -> Choices:
-        """Makes the choices."""
+        """Chooses the run's settings and its decision threshold from the task's examples.
+
+        Raises:
+          RpbError: If the examples are too few for the target, or if the best trial diverged.
+        """
         n_read = len(task.examples)
-        offsets, choices = None, Choices(n_read=n_read)
+        has_enough_examples = n_read >= _FEWEST_EXAMPLES
+        choices = Choices(n_read=n_read)
+        offsets = None
         if self.class_weights is not None:
-            offsets = weight_offsets(self.class_weights, task.classes, task.examples.labels)
-        if self.target is not None and n_read < _FEWEST_EXAMPLES:
-            raise too_few_examples(f"{n_read} can be spared for it")
-        tunes = self.effort != "none" and task.tunable and n_read >= _FEWEST_EXAMPLES
-        if tunes or self.target is not None:
-            trial = self._best_trial(key, task, self.effort == "search" and tunes)
-            validation, cut = trial.validation, None
-            if not math.isfinite(validation.score):
-                raise DivergedError("in the pilot")
-            if tunes:
-                cut, choices = self._tuned(task, trial)
-            if self.target is not None:
-                assert task.classes is not None
-                last = task.plan.stages[-1].evaluate or ()
-                n_eval = len(last) if cut is None else task.plan.n - cut
-                offsets = target_offsets(
-                    target_aim(self.target, task.classes),
-                    task.classes,
-                    validation.outputs,
-                    validation.labels,
-                    n_eval,
-                    _nats(task.plan),
-                )
-            if tunes and offsets is not None:
-                errs = np.argmax(validation.outputs + offsets, axis=1) != validation.labels
-                guess = (float(errs.sum()) + 1) / (len(errs) + 2)
-                choices = dataclasses.replace(choices, error_guess=guess, variance_guess=None)
-        if offsets is None:
-            return choices
-        return dataclasses.replace(choices, offsets=tuple(offsets.round(4).tolist()))
+            offsets = compute_weight_offsets(self.class_weights, task.classes, task.examples.labels)
+        if self.target is not None and not has_enough_examples:
+            raise make_too_few_error(f"{n_read} can be spared for it")
+        tunes = self.effort != "none" and task.tunable and has_enough_examples
+        if not tunes and self.target is None:
+            return _add_offsets(choices, offsets)
 
-    def _may_choose(self, name: str) -> bool:
-        return _DECIDED_BY[name].isdisjoint(self.keeps)
-
-    def _allowed(self, settings: tuning.Settings) -> tuning.Settings:
-        return {name: value for name, value in settings.items() if self._may_choose(name)}
-
-    def _best_trial(self, key: jax.Array, task: PilotTask, searches: bool) -> _Trial:
-        size = tuning.training_size(len(task.examples))
-        folds = min(FOLDS, math.ceil(_ENOUGH_VALIDATED * FOLDS / len(task.examples)))
+        trial = self._run_trials(key, task, searches=tunes and self.effort == "search")
+        if not math.isfinite(trial.validation.score):
+            raise DivergedError("in the pilot")
+        if tunes:
+            choices = self._choose_settings(task, trial)
         if self.target is not None:
-            folds = FOLDS
-        elif not searches:
+            offsets = _aim_at_target(self.target, task, trial.validation, choices)
+        if tunes and offsets is not None:
+            # Another threshold has another error than the one that the learning curve gave.
+            error_guess = _guess_error_with_offsets(trial.validation, offsets)
+            choices = dataclasses.replace(choices, error_guess=error_guess, variance_guess=None)
+        return _add_offsets(choices, offsets)
+
+    @property
+    def _open_settings(self) -> frozenset[str]:
+        """The settings that it may choose, since the user has not decided them."""
+        return frozenset(name for name in _DECIDED_BY if _DECIDED_BY[name].isdisjoint(self.keeps))
+
+    def _run_trials(self, key: jax.Array, task: PilotTask, *, searches: bool) -> PilotTrial:
+        """The best trial of a search, or without `searches` the one of the run as it is."""
+        if self.target is not None:
+            folds = FOLDS  # The threshold is chosen on the validated examples, so all are used.
+        elif searches:
+            folds = min(FOLDS, math.ceil(_ENOUGH_VALIDATED * FOLDS / len(task.examples)))
+        else:
             folds = 1
+        search = PilotSearch(
+            key=key,
+            task=task,
+            open_settings=self._open_settings,
+            folds=folds,
+            most_steps=self.most_steps,
+        )
+        return search.find_best_trial(self.models) if searches else search.try_run_as_it_is()
 
-        def climbed(changes: tuning.Settings, rung: float | None = None) -> _Trial:
-            model = changes.get("model", task.model)
-            ladder, most_steps = tuning.UNCHANGED, float(self.most_steps)
-            ladders = tuning.ladders(task.loss)
-            if searches and model in ladders:
-                ladder = ladders[model]
-            elif searches:
-                ladder, most_steps = tuning.lengths(task.recipe), math.inf
-            network, encoded = task.candidate(changes)
-            examples = DeviceExamples(encoded)
-            tried: dict[Recipe, Validation] = {}
-
-            def validate(strength: float) -> Validation:
-                recipe = task.recipe.with_settings(self._allowed(ladder.settings(strength, size)))
-                if (recipe := recipe.for_stage(1)) not in tried:
-                    steps = int(min(recipe.steps(size, point=True), most_steps))
-                    tried[recipe] = tuning.cross_validate(
-                        key, network, recipe, task.loss, examples, steps=steps, folds=folds
-                    )
-                return tried[recipe]
-
-            found = ladder.climb(validate) if rung is None else (rung, validate(rung))
-            return _Trial(changes, ladder, *found)
-
-        compares = searches and self.models and task.model and self._may_choose("model")
-        models = self.models if compares else [task.model]
-        trials = [climbed({} if model == task.model else {"model": model}) for model in models]
-        # Scores are the less noisy, but label smoothing distorts them.
-        smooths = any("label_smoothing" in trial.ladder.usual(size) for trial in trials)
-        best = min(trials, key=lambda t: t.validation.error if smooths else t.validation.score)
-        is_open = searches and task.model and self._may_choose("label_statistics")
-        if not (is_open and task.has_statistics):
-            return best
-        # A statistic may only repeat, with noise, what the network finds in the other columns.
-        plain = climbed(best.changes | {"label_statistics": False}, best.strength)
-        return min(best, plain, key=lambda trial: trial.validation.score)
-
-    def _tuned(self, task: PilotTask, trial: _Trial) -> tuple[int | None, Choices]:
-        """Where the first chunk ends if the pilot moves that, and all choices but the offsets."""
-        plan, n_read, validation = task.plan, len(task.examples), trial.validation
-        baseline, dispersion = validation.error, None
+    def _choose_settings(self, task: PilotTask, trial: PilotTrial) -> Choices:
+        """All choices but the offsets: the trial's settings, the split, and the guesses."""
+        plan = task.plan
+        n_read = len(task.examples)
+        validation = trial.validation
+        curve = _estimate_learning_curve(task, validation)
+        # The loss's variance, as a part of that of a 0-1 loss with the same mean.
+        dispersion = 1.0
         if task.keeps_values:
-            dispersion = validation.variance / max(baseline * (1 - baseline), 1e-12)
-        elif task.loss.name == ZERO_ONE.name:
-            baseline = 1 - np.unique(validation.labels, return_counts=True)[1].max() / len(
-                validation.labels
-            )
-        curve = LearningCurve.through(
-            tuning.training_size(n_read),
-            validation.error,
-            validation.training_error,
-            baseline,
-        )
+            dispersion = validation.variance / max(validation.error * (1 - validation.error), 1e-12)
+
         settings = dict(trial.changes)
-        has_statistics = settings.get("label_statistics", task.has_statistics)
-        cut, first_chunk = None, len(plan.stages[0].train)
-        if self._may_choose("split") and len(plan.stages) <= 2:
-            # Never before the half: a slightly lower bound is not worth a much worse model.
-            earliest = _CUT_WITH_STATISTICS if has_statistics else 0.5
-            cut = first_chunk = curve.best_cut(
-                plan.n, max(n_read, int(earliest * plan.n)), 1 if dispersion is None else dispersion
+        first_chunk = len(plan.stages[0].train)
+        if "split" in self._open_settings and len(plan.stages) <= 2:
+            has_statistics = settings.get("label_statistics", task.has_statistics)
+            part = (
+                _SMALLEST_FIRST_CHUNK_WITH_STATISTICS if has_statistics else _SMALLEST_FIRST_CHUNK
             )
-            settings["split"] = [cut, plan.n - cut]
-        settings |= self._allowed(trial.ladder.settings(trial.strength, first_chunk))
-        guess = round(float(curve.error(first_chunk)), 6)
-        variance = None if dispersion is None else round(dispersion * guess * (1 - guess), 8)
-        return cut, Choices(
-            n_read=n_read, settings=settings, error_guess=guess, variance_guess=variance
+            fewest = max(n_read, int(part * plan.n))
+            first_chunk = curve.choose_first_chunk(plan.n, fewest, dispersion)
+            settings["split"] = [first_chunk, plan.n - first_chunk]
+        recipe_settings = trial.ladder.make_settings(trial.strength, first_chunk)
+        settings |= select_settings(recipe_settings, self._open_settings)
+
+        error_guess = round(float(curve.predict_error(first_chunk)), 6)
+        variance_guess = None
+        if task.keeps_values:
+            variance_guess = round(dispersion * error_guess * (1 - error_guess), 8)
+        return Choices(
+            n_read=n_read, settings=settings, error_guess=error_guess, variance_guess=variance_guess
         )
 
 
-def _nats(plan: Plan) -> float:
-    """About what a claim's bound pays, for its share of δ and its inequality."""
+def _estimate_learning_curve(task: PilotTask, validation: Validation) -> LearningCurve:
+    """The learning curve through the error that cross-validation measured."""
+    if task.loss.name == ZERO_ONE.name and not task.keeps_values:
+        _, class_counts = np.unique(validation.labels, return_counts=True)
+        baseline = 1 - class_counts.max() / len(validation.labels)
+    else:
+        # The loss of a constant answer is not known, so the task never counts as nearly solved.
+        baseline = validation.error
+    n_train = count_fold_training_examples(len(task.examples))
+    return LearningCurve.estimate(n_train, validation.error, validation.training_error, baseline)
+
+
+def _aim_at_target(
+    target: str, task: PilotTask, validation: Validation, choices: Choices
+) -> np.ndarray:
+    """Offsets of the logits with which the last stage is likely to prove the target."""
+    assert task.classes is not None
+    if "split" in choices.settings:
+        _, n_eval = choices.settings["split"]
+    else:
+        n_eval = len(task.plan.stages[-1].evaluate or ())
+    return choose_target_offsets(
+        parse_target_aim(target, task.classes),
+        task.classes,
+        validation.outputs,
+        validation.labels,
+        n_eval,
+        _estimate_claim_nats(task.plan),
+    )
+
+
+def _estimate_claim_nats(plan: Plan) -> float:
+    """About how large n · kl(observed rate ‖ bound) will be for a claim under this plan.
+
+    That is what the claim's bound pays for its share of δ and for its inequality.
+    """
     ledger = plan.ledger
-    claims = plan.questions.count if plan.questions else 1
-    confidence = math.log(2 * claims / (ledger.delta + ledger.delta_mc))
-    if plan.stages[-1].deterministic:
-        return confidence - 1  # The exact binomial tail is narrower than the kl bound.
-    if plan.stages[-1].loss_bets is not None:
-        return confidence + 1.5
+    last_stage = plan.stages[-1]
+    n_claims = plan.questions.count if plan.questions else 1
+    confidence_term = math.log(2 * n_claims / (ledger.delta + ledger.delta_mc))
+    if last_stage.deterministic:
+        return confidence_term - 1  # The exact binomial tail is narrower than the kl bound.
+    if last_stage.loss_bets is not None:
+        return confidence_term + 1.5
     # The kl inequality pays ln(2√n) more, and as much again for its draws and its KL.
-    return 3 * (confidence + math.log(2 * math.sqrt(plan.n)))
+    return 3 * (confidence_term + math.log(2 * math.sqrt(plan.n)))
+
+
+def _guess_error_with_offsets(validation: Validation, offsets: np.ndarray) -> float:
+    """The validated error once the logits are moved, smoothed so that it is neither 0 nor 1."""
+    is_wrong = np.argmax(validation.outputs + offsets, axis=1) != validation.labels
+    return (float(is_wrong.sum()) + 1) / (len(is_wrong) + 2)
+
+
+def _add_offsets(choices: Choices, offsets: np.ndarray | None) -> Choices:
+    """The choices with these offsets, if there are any, rounded as they will be stored."""
+    if offsets is None:
+        return choices
+    return dataclasses.replace(choices, offsets=tuple(offsets.round(4).tolist()))

@@ -12,14 +12,14 @@ from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Sample
 from rpb_jax.engine.identity import hash_records, hash_weights
 from rpb_jax.posteriors import Posterior
-from rpb_jax.randomness.keys import private_key
+from rpb_jax.randomness.keys import derive_private_key
 
-OWN_LEARNER = "The user's own learner used no examples but those that it was handed."
-_RECURSION = (
+OWN_LEARNER_ASSUMPTION = "The user's own learner used no examples but those that it was handed."
+_RECURSION_ASSUMPTION = (
     "The first prior, with any frozen weights, and the recursion's other arguments are taken as "
     "chosen without these examples."
 )
-_DECLARATION = (
+_OUTSIDE_ASSUMPTION = (
     "The posteriors were made outside rpb_jax. The user declares that the first prior depends on "
     "no example that a stage is evaluated on, and that each stage and reference depends only on "
     "the chunks that the plan gives it and those before them."
@@ -30,14 +30,14 @@ class Trainer(enum.Enum):
     """Who trained a run's posteriors. The value is what a certificate then takes on trust."""
 
     BUILT_IN = ()
-    OWN_LEARNER = (OWN_LEARNER,)
-    RECURSION = (_RECURSION,)
-    OUTSIDE = (_DECLARATION,)
+    OWN_LEARNER = (OWN_LEARNER_ASSUMPTION,)
+    RECURSION = (_RECURSION_ASSUMPTION,)
+    OUTSIDE = (_OUTSIDE_ASSUMPTION,)
 
 
 @dataclasses.dataclass(frozen=True)
 class Provenance:
-    """How posteriors were made. Of those from outside, nothing but that is known.
+    """How posteriors were made. Of those from outside rpb_jax, only the trainer is known.
 
     Attributes:
       trainer: Who trained them.
@@ -53,7 +53,14 @@ class Provenance:
 
 
 class Origin(NamedTuple):
-    """What decides the order of the examples."""
+    """What decides the order of the examples.
+
+    Attributes:
+      fingerprint: The hash of the training data.
+      seed: The seed of the shuffle.
+      by_seed_alone: Whether the shuffle and the random keys come from the seed alone, as in format
+        1. Later formats mix in the fingerprint.
+    """
 
     fingerprint: str
     seed: int
@@ -61,11 +68,15 @@ class Origin(NamedTuple):
 
     @classmethod
     def of(cls, sample: Sample) -> "Origin":
+        """The origin of this sample's order."""
         return cls(sample.fingerprint, sample.seed, sample.by_seed_alone)
 
-    def measuring_key(self, key: jax.Array) -> jax.Array:
-        """The root of all draws that a bound's confidence is over. Any other data give another."""
-        return key if self.by_seed_alone else private_key(key, self.fingerprint)
+    def derive_measuring_key(self, key: jax.Array) -> jax.Array:
+        """Derives from a run's key the one that draws the classifiers which are measured.
+
+        It depends on the data too, so that runs with one seed on other data draw independently.
+        """
+        return key if self.by_seed_alone else derive_private_key(key, self.fingerprint)
 
 
 class Posteriors(NamedTuple):
@@ -145,8 +156,9 @@ def check_posteriors(posteriors: Posteriors, plan: Plan, sample: Sample) -> None
             "the posteriors were fitted on other data, in another order, or under a plan with "
             "other chunks or another prior grid: for those of a stored run, use `run.measure(data)`"
         )
-    if len(stages) != len(plan.stages) + 1 or not all(isinstance(s, Posterior) for s in stages):
-        raise RpbError(f"the plan needs {len(plan.stages) + 1} posteriors, from the first prior on")
+    n_needed = len(plan.stages) + 1
+    if len(stages) != n_needed or not all(isinstance(stage, Posterior) for stage in stages):
+        raise RpbError(f"the plan needs {n_needed} posteriors, from the first prior on")
     if plan.reference_train is not None and reference is None:
         raise RpbError("the plan has a deterministic reference, but the posteriors have none")
     if is_declared:
@@ -165,6 +177,7 @@ def check_posteriors(posteriors: Posteriors, plan: Plan, sample: Sample) -> None
 
 
 def _hash_chunks(plan: Plan, origin: Origin) -> str:
+    """Hashes which examples each stage and the reference may see, and any grid of priors."""
     ends = [stage.train.stop for stage in plan.stages]
     reference_end = plan.reference_train.stop if plan.reference_train else None
     grid = [] if plan.prior_grid is None else dataclasses.astuple(plan.prior_grid)

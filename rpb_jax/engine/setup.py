@@ -6,52 +6,48 @@ That happens once, before any training. A run that is resumed takes it all from 
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 
-from rpb_jax.backend.processes import from_first_process
-from rpb_jax.base.arguments import check_instance
-from rpb_jax.base.errors import RpbError
+from rpb_jax.backend.processes import broadcast_from_first_process
 from rpb_jax.base.records import as_plain
-from rpb_jax.certificates.asking import Questions, questions
 from rpb_jax.certificates.plan import Plan
-from rpb_jax.data import Examples, Sample, inspection
-from rpb_jax.data.copies import shrink_last_chunk
-from rpb_jax.data.sample import shuffle
-from rpb_jax.data.table import Table
-from rpb_jax.engine import presets, stages, tuning
-from rpb_jax.engine.config import AIM_SETTINGS, PLAN_SETTINGS, RunConfig
-from rpb_jax.engine.fitting import training_work
+from rpb_jax.data import Encoder, Examples, Sample
+from rpb_jax.data.sample import shuffle_dataset
+from rpb_jax.engine import configuring, planning, stages, tuning
+from rpb_jax.engine.config import RunConfig
+from rpb_jax.engine.fitting import estimate_training_work
 from rpb_jax.engine.identity import add_identity
 from rpb_jax.engine.inputs import Given
 from rpb_jax.engine.learner_fields import hash_fields
-from rpb_jax.engine.manifests import RunManifest, config_record
-from rpb_jax.engine.measuring import measuring_work
-from rpb_jax.engine.offsets import target_aim
-from rpb_jax.engine.pilot import Choices, PilotTask
-from rpb_jax.engine.preparing import Preparer, seen_by_model
+from rpb_jax.engine.manifests import RunManifest, record_config
+from rpb_jax.engine.measuring import estimate_measuring_work
+from rpb_jax.engine.pilot import Choices
+from rpb_jax.engine.pilot_search import PilotTask
+from rpb_jax.engine.preparing import Preparer
 from rpb_jax.networks.model import Model
 from rpb_jax.networks.network import Network
 from rpb_jax.posteriors import Posterior
-from rpb_jax.randomness.keys import Purpose, derive, private_key, seed_key
+from rpb_jax.randomness.keys import Purpose, derive_key, derive_private_key, make_seed_key
 from rpb_jax.training import own_functions
 from rpb_jax.training.learner import Learner
 from rpb_jax.training.losses import Loss
 
-# What decides the plain sample, whose size and shape a preset is told.
-_BEFORE_THE_PRESET = ("seed", "sample_size", "classes", "scaling", "method")
-_CHOOSE_A_METHOD = {"preset", "method", "classifier"}
-_HOLDS_OUT = (
-    "A table is trained with --preset=tight --method=holdout, which gives the lowest bound. For "
-    "Recursive PAC-Bayes, pass --preset=fast."
-)
-
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """A run that is ready for `fit`: its manifest, and the objects that this describes."""
+    """A run that is ready for `fit`.
+
+    Attributes:
+      manifest: All that was decided about the run, as it is stored.
+      sample: The shuffled and encoded examples.
+      network: The model as a pure function, with its starting weights.
+      learner: What trains each stage.
+      first_prior: π_0.
+      loss: The loss to certify, pinned to the network.
+      model: The model as the user handed it in.
+    """
 
     manifest: RunManifest
     sample: Sample
@@ -63,6 +59,7 @@ class Setup:
 
     @property
     def key(self) -> jax.Array:
+        """The key that `fit` and `measure` get."""
         return self.manifest.key
 
     @property
@@ -70,224 +67,163 @@ class Setup:
         """The manifest's plan; but a sweep's run trains as it would alone, at the whole of δ."""
         return self.manifest.plan_alone or self.manifest.plan
 
-    def work(self) -> float:
-        """All the run's work, in the units of `Progress`."""
+    @property
+    def total_work(self) -> float:
+        """The work of training and measuring, in the units of `Progress`."""
         plan = self.training_plan
-        return training_work(plan, self.sample, self.learner) + measuring_work(plan)
+        return estimate_training_work(plan, self.sample, self.learner) + estimate_measuring_work(
+            plan
+        )
 
 
 def set_up(
     given: Given, *, paying: Callable[[Plan], Plan] | None = None, is_draft: bool = False
 ) -> Setup:
-    """Shuffles, decides the config, lets the pilot choose, and makes sample, network and plan.
+    """Decides everything about a new run, short of training it.
 
-    The manifest keeps the config as it was asked for, and the pilot's choices beside it. Both the
-    pilot and the encoder see only first examples, which the plan then keeps out of evaluation.
+    A run has two configs. The asked one is the preset with the user's changes, and is what the
+    manifest stores. The final one also has the pilot's choices, and is what the run follows.
+
+    Both the pilot and the encoder see only the first shuffled examples, which the plan then keeps
+    out of evaluation.
 
     Args:
-      given: From `inputs.read`.
-      paying: Gives a plan the budget under which its run may be picked among several.
+      given: What the user gave to `train`.
+      paying: For a run that may be picked as the best of several, a function that shrinks a plan's
+        δ and δ′ to this run's part of them.
       is_draft: For a caller that only checks the settings: the pilot trains nothing, and doubts
-        about the data are left in the sample.
+        about the data are listed in the sample instead of being raised.
     """
-    given = given.changed(**_for_a_table(given))
-    preparer, config = _shuffled_and_configured(given, is_draft)
-    asked, choices = _questions(config, preparer.plain), Choices()
-    if config.pilot is not None:
-        draft = plan_of(given, config, len(preparer.plain.train), preparer.plain.n_reserved).asking(
-            asked
-        )
-        choices = _pilot_choices(
-            given, preparer, config, paying(draft) if paying else draft, is_draft
-        )
-    chosen = config.with_settings(**choices.settings) if choices.settings else config
+    given = configuring.add_table_defaults(given)
+    early_settings = configuring.read_early_settings(given)
+    preparer = _make_preparer(given, early_settings, is_draft)
+    asked_config = configuring.decide_config(given, preparer, early_settings.method)
+    questions = planning.collect_questions(asked_config, preparer.plain_sample)
 
-    n_encoded = _examples_for_encoder(given, chosen, choices, preparer.plain)
-    network, sample = preparer.prepare(chosen, n_encoded)
+    choices = Choices()
+    if asked_config.pilot is not None:
+        draft_plan = planning.make_draft_plan(given, asked_config, preparer.plain_sample, questions)
+        if paying is not None:
+            draft_plan = paying(draft_plan)
+        choices = _run_pilot(given, preparer, asked_config, draft_plan, is_draft)
+    final_config = asked_config
+    if choices.settings:
+        final_config = asked_config.with_settings(**choices.settings)
+
+    n_encoded = _count_examples_for_encoder(given, final_config, choices, preparer.plain_sample)
+    network, sample = preparer.prepare(final_config, n_encoded)
     if choices.offsets is not None:
         network = network.with_offsets(np.array(choices.offsets))
-    network = dataclasses.replace(network, frozen=from_first_process(network.frozen))
+    network = dataclasses.replace(network, frozen=broadcast_from_first_process(network.frozen))
     loss = given.loss.pinned(network)
+    plan = planning.make_final_plan(given, final_config, choices, questions, network, sample, loss)
+    learner = stages.choose_learner(given.learner, network, final_config.recipe, loss)
 
-    plan = _final_plan(given, chosen, choices, asked, network, sample, loss)
-    learner = stages.learner_for(given.learner, network, chosen.recipe, loss)
-    manifest = RunManifest.of(
+    has_own_learner = given.learner is not None
+    manifest = RunManifest.for_sample(
         sample,
-        model=preparer.built_in_model(chosen) or network.name,
+        model=preparer.name_built_in_model(final_config) or network.name,
         stock_model=given.model.is_built_in,
         loss=loss.name,
-        scaling=preparer.scaling,
+        scaling=preparer.choose_scaling(network),
         n_encoded=n_encoded,
         plan=plan if paying is None else paying(plan),
         plan_alone=None if paying is None else plan,
-        recipe=own_functions.recipe_record(chosen.recipe, network, loss),
-        learner=None if given.learner is None else type(learner).__qualname__,
-        learner_fields=None if given.learner is None else hash_fields(learner),
+        recipe=own_functions.dump_recipe(final_config.recipe, network, loss),
+        learner=type(learner).__qualname__ if has_own_learner else None,
+        learner_fields=hash_fields(learner) if has_own_learner else None,
         choices=choices,
-        config=config_record(config, network, loss)
-        | {"classes": config.classes and as_plain(sample.encoder.classes)},
+        config=_record_asked_config(asked_config, sample.encoder, network, loss),
     )
-    prior = stages.first_prior(manifest.key, learner)
+    prior = stages.make_first_prior(manifest.key, learner)
     manifest = add_identity(manifest, sample.encoder, network, loss, prior)
     return Setup(manifest, sample, network, learner, prior, loss, given.model)
 
 
-def config_as_asked(start: RunConfig, given: Given) -> RunConfig:
-    """The config with the user's changes. The pilot leaves alone what they have decided."""
-    settings, name = dict(given.settings), given.model.definition
-    if isinstance(name, str):
-        settings["model"] = presets.built_in_model_in(start.preset, name)
-    config = start.with_settings(**settings)
-    if config.pilot is None:
-        return config
-    decided = ["plan"] * (given.plan is not None) + ["model"] * bool(given.model.frozen)
-    return dataclasses.replace(config, pilot=config.pilot.keeping(decided))
-
-
-def plan_of(
-    given: Given, config: RunConfig, n: int, n_reserved: int, error_guess: float | None = None
-) -> Plan:
-    """The plan of the user's own method, or else of the config's. See `RunConfig.plan`."""
-
-    def fit_split(split: Any) -> Any:
-        return split if config.sample_size else shrink_last_chunk(split, given.dataset, n)
-
-    if given.plan is None:
-        fitted = dataclasses.replace(config, split=fit_split(config.split))
-        return fitted.plan(n, n_reserved, error_guess)
-    settings = dict(getattr(given.plan, "keywords", {}))
-    if "split" in settings:
-        settings["split"] = fit_split(settings["split"])
-    plan = given.plan(n, **settings | {"n_reserved": n_reserved})
-    check_instance("the result of plan", plan, Plan)
-    return dataclasses.replace(plan, best_of=max(plan.best_of, config.best_of))
-
-
-def _shuffled_and_configured(given: Given, is_draft: bool) -> tuple[Preparer, RunConfig]:
-    """The shuffled data, and the config: the user's, or that of the preset for such data."""
-    settings = {name: given.settings[name] for name in given.settings.keys() & _BEFORE_THE_PRESET}
-    early = dataclasses.replace(given.config or RunConfig(), **settings)
-    shuffled = shuffle(
+def _make_preparer(given: Given, settings: configuring.EarlySettings, is_draft: bool) -> Preparer:
+    """Inspects and shuffles the data, and returns what encodes them and builds the network."""
+    shuffled = shuffle_dataset(
         given.dataset,
-        seed=early.seed,
-        sample_size=early.sample_size,
-        classes=early.classes,
+        seed=settings.seed,
+        sample_size=settings.sample_size,
+        classes=settings.classes,
         regression=given.loss.regression,
         feature_map=given.feature_map,
         copy_rule=given.copy_rule,
         is_stored=is_draft,
     )
-    preparer = Preparer(seed_key(early.seed), shuffled, given.model, given.loss, early.scaling)
-    preset = given.settings.get("preset", "fast")
-    start = given.config or presets.preset_for(preset, preparer.problem(), early.method)
-    return preparer, config_as_asked(start, given)
+    return Preparer(
+        make_seed_key(settings.seed), shuffled, given.model, given.loss, settings.scaling
+    )
 
 
-def _examples_for_encoder(
-    given: Given, config: RunConfig, choices: Choices, plain: Sample
-) -> int | None:
-    """How many first examples the encoder is fitted on; None for the default slice."""
-    n = max(plain.n_reserved, choices.n_read)
-    if config.encode_first_chunk:
-        n = plan_of(given, config, len(plain.train), n).first_evaluated
-    return None if n == plain.n_reserved else n
-
-
-def _for_a_table(given: Given) -> dict[str, str]:
-    """The preset and method with the lowest bound on a table, if the settings leave them open."""
-    x, settings = given.dataset.x, given.settings
-    is_open = (given.config, given.plan, given.learner) == (None,) * 3
-    if not is_open or settings.keys() & _CHOOSE_A_METHOD or not isinstance(x, Table):
-        return {}
-    if x.raw.options.text_columns and not given.dataset.read_options:  # A plain list of texts.
-        return {}
-    try:
-        about_plan = {name: settings[name] for name in settings.keys() & set(PLAN_SETTINGS)}
-        RunConfig(method="holdout").with_settings(**about_plan).plan(len(x))
-    except RpbError:
-        return {}
-    inspection.LOG.debug("%s", _HOLDS_OUT)
-    return {"preset": "tight", "method": "holdout"}
-
-
-def _questions(config: RunConfig, sample: Sample) -> Questions:
-    """The claims and aims. A target adds the claim that shows whether it was met."""
-    classes, metrics, target = sample.encoder.classes, config.metrics, None
-    if config.pilot is not None and config.pilot.target is not None:
-        target = target_aim(config.pilot.target, classes)
-        assert classes is not None and target.label is not None
-        metrics = (*metrics, f"{target.metric}:{classes[target.label]}")
-    subgroups = {column: coded.values for column, coded in sample.subgroups.items()}
-    aims = {name: getattr(config, name) for name in AIM_SETTINGS}
-    return dataclasses.replace(questions(metrics, classes or (), subgroups, **aims), target=target)
-
-
-def _pilot_choices(
-    given: Given, preparer: Preparer, config: RunConfig, draft: Plan, is_draft: bool
+def _run_pilot(
+    given: Given, preparer: Preparer, config: RunConfig, draft_plan: Plan, is_draft: bool
 ) -> Choices:
-    """Shows the pilot the first examples, and no others."""
+    """Shows the config's pilot the first examples, and no others, and returns its choices.
+
+    The pilot is a trial training that chooses settings, such as the model. `draft_plan` is the plan
+    without its choices. With `is_draft`, it only checks the class weights and trains nothing.
+    """
     pilot = config.pilot
     assert pilot is not None
     if is_draft:
         if pilot.class_weights is None:
             return Choices()
-        pilot = dataclasses.replace(pilot, effort="none")
-    n_read, first = pilot.reads(draft), draft.stages[0]
-
-    def candidate(changes: tuning.Settings) -> tuple[Network, Examples]:
-        network, sample = preparer.prepare(dataclasses.replace(config, **changes), n_read or None)
-        return network, sample.first_units(n_read)
-
-    network, sample = preparer.prepare(config, n_read or None)
+        pilot = dataclasses.replace(pilot, effort="none")  # It still checks the class weights.
+    n_read = pilot.reads(draft_plan)
+    n_encoded = n_read or None
+    network, sample = preparer.prepare(config, n_encoded)
     loss = given.loss.pinned(network)
-    is_warm_start = config.recipe.warm_start and not first.evaluate
+    examples = sample.first_units(n_read)
+
+    def prepare_candidate(changes: tuning.Settings) -> tuple[Network, Examples]:
+        if not changes:
+            return network, examples
+        changed_config = dataclasses.replace(config, **changes)
+        changed_network, changed_sample = preparer.prepare(changed_config, n_encoded)
+        return changed_network, changed_sample.first_units(n_read)
+
+    first_stage = draft_plan.stages[0]
+    is_warm_start = config.recipe.warm_start and not first_stage.evaluate
+    starts_with_one_network = first_stage.deterministic or is_warm_start
     task = PilotTask(
-        examples=sample.first_units(n_read),
-        plan=draft,
+        examples=examples,
+        plan=draft_plan,
         classes=sample.encoder.classes,
-        model=preparer.built_in_model(config),
-        candidate=lambda changes: candidate(changes) if changes else (network, task.examples),
+        model=preparer.name_built_in_model(config),
+        candidate=prepare_candidate,
         recipe=config.recipe,
         loss=loss,
-        tunable=given.learner is None and (first.deterministic or is_warm_start),
-        keeps_values=loss.is_real_valued(network) and draft.keeping_values().keeps_values,
+        tunable=given.learner is None and starts_with_one_network,
+        keeps_values=loss.is_real_valued(network) and draft_plan.keeping_values().keeps_values,
         has_statistics=sample.encoder.has_statistics,
     )
-    choices = pilot.choose(derive(private_key(seed_key(config.seed)), Purpose.PILOT), task)
-    return dataclasses.replace(choices, n_read=n_read)  # What it was shown, whatever it says.
+    key = derive_key(derive_private_key(make_seed_key(config.seed)), Purpose.PILOT)
+    choices = pilot.choose(key, task)
+    # What the pilot was shown counts, whatever it says that it read.
+    return dataclasses.replace(choices, n_read=n_read)
 
 
-def _final_plan(
-    given: Given,
-    config: RunConfig,
-    choices: Choices,
-    asked: Questions,
-    network: Network,
-    sample: Sample,
-    loss: Loss,
-) -> Plan:
-    """The plan with its bets, its claims and any test of the untouched model."""
-    if asked.aims and loss.regression and (loss.label_shape or loss.arguments(network)[0].size > 1):
-        raise RpbError(
-            "--coverage gives intervals for a model that predicts one number: leave it out"
-        )
-    n_reserved = max(sample.n_reserved, choices.n_read)
-    plan = plan_of(given, config, len(sample.train), n_reserved, choices.error_guess)
-    if loss.is_real_valued(network):
-        plan = plan.keeping_values(choices.error_guess, choices.variance_guess)
-    plan = plan.asking(asked)
-    if plan.first_evaluated < choices.n_read:
-        raise RpbError(
-            f"the pilot has read the first {choices.n_read} examples, but the plan evaluates from "
-            f"example {plan.first_evaluated} on: evaluate on none of the n_reserved it is given"
-        )
-    # A plan or a learner of the user's own keeps its budget, and may start from other weights.
-    is_given = network.brings_weights and given.plan is None and given.learner is None
-    if config.untouched_share and is_given and plan.is_one_network:
-        return plan.testing_untouched(config.untouched_share, seen_by_model(plan, network, sample))
-    if given.settings.get("untouched_share"):
-        raise RpbError(
-            "untouched_share is for a model that brings all its weights, with the built-in plans "
-            "and learner, under --method=holdout or --classifier=single: leave it out"
-        )
-    return plan
+def _count_examples_for_encoder(
+    given: Given, config: RunConfig, choices: Choices, plain_sample: Sample
+) -> int | None:
+    """How many first examples the encoder is fitted on; None for the default slice.
+
+    It gets those that the pilot has read, and with `encode_first_chunk` all that no bound uses.
+    """
+    n_encoded = max(plain_sample.n_reserved, choices.n_read)
+    if config.encode_first_chunk:
+        plan = planning.make_method_plan(given, config, len(plain_sample.train), n_encoded)
+        n_encoded = plan.first_evaluated
+    return None if n_encoded == plain_sample.n_reserved else n_encoded
+
+
+def _record_asked_config(
+    config: RunConfig, encoder: Encoder, network: Network, loss: Loss
+) -> dict[str, object]:
+    """The config as plain data, with any declared classes as the encoder spells and orders them."""
+    record = record_config(config, network, loss)
+    if config.classes:
+        record["classes"] = as_plain(encoder.classes)
+    return record

@@ -2,7 +2,8 @@
 
 import dataclasses
 import inspect
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -12,18 +13,19 @@ from rpb_jax.base.errors import RpbError
 from rpb_jax.base.trees import PyTree
 from rpb_jax.networks.network import Network
 from rpb_jax.posteriors import Gaussian, Posterior
-from rpb_jax.randomness.keys import Purpose, derive, private_key
+from rpb_jax.randomness.keys import Purpose, derive_key, derive_private_key
+from rpb_jax.training.divergence import DivergedError
 from rpb_jax.training.gradient_learner import GradientLearner
 from rpb_jax.training.learner import Learner, StageTask
-from rpb_jax.training.loop import DivergedError
 from rpb_jax.training.losses import Loss
 from rpb_jax.training.recipe import Recipe
 
 Tree = TypeVar("Tree")
 
 # A KL of one nat for each example is vacuous already. This much for each example, and for each
-# weight too, is a runaway optimizer.
+# weight too, is a runaway optimizer. A small problem counts as one of the least size.
 _RUNAWAY_KL_PER_EXAMPLE = 1000
+_LEAST_PROBLEM_SIZE = 1000
 
 
 class FixedNetwork(NamedTuple):
@@ -50,14 +52,30 @@ class StageClassifier(NamedTuple):
     log_ratio: float | None = None
 
 
-def learner_for(given: Any, network: Network, recipe: Recipe, loss: Loss) -> Learner:
+class LearnerArguments(NamedTuple):
+    """The arguments of `Learner.fit`, in order."""
+
+    key: jax.Array
+    prior: Posterior
+    examples: DeviceExamples
+    stage: StageTask
+
+
+def choose_learner(
+    given: Learner | Callable[[Network], Learner] | None,
+    network: Network,
+    recipe: Recipe,
+    loss: Loss,
+) -> Learner:
     """The user's learner, the one that their class or function makes, or else the built-in one."""
     built_in = GradientLearner(network, recipe, loss)
     built_in.check()
     if given is None:
         return built_in
-    is_factory = inspect.isclass(given) or (callable(given) and not isinstance(given, Learner))
-    learner = given(network) if is_factory else given
+    learner: object = given
+    # A learner's class has the methods of a learner too.
+    if callable(given) and (inspect.isclass(given) or not isinstance(given, Learner)):
+        learner = given(network)
     if not isinstance(learner, Learner):
         raise RpbError(
             "a learner has the methods initial(key) and fit(key, prior, examples, stage), which "
@@ -66,12 +84,12 @@ def learner_for(given: Any, network: Network, recipe: Recipe, loss: Loss) -> Lea
     return learner
 
 
-def first_prior(key: jax.Array, learner: Learner) -> Posterior:
+def make_first_prior(key: jax.Array, learner: Learner) -> Posterior:
     """The learner's π_0, from the run's key."""
-    prior = learner.initial(derive(private_key(key), Purpose.FIRST_PRIOR))
+    prior = learner.initial(derive_key(derive_private_key(key), Purpose.FIRST_PRIOR))
     if not isinstance(prior, Posterior):
         raise RpbError(f"a learner's first prior must be a Posterior, not a {type(prior).__name__}")
-    return _copy(prior)
+    return _copy_to_host(prior)
 
 
 def learn(
@@ -82,42 +100,60 @@ def learn(
     Raises:
       DivergedError: The result is not finite, or absurdly far from the prior.
     """
-    return accepted(learner.fit(*as_shown(key, prior, examples, task)), prior, task)
+    arguments = make_learner_arguments(key, prior, examples, task)
+    return validate_posterior(learner.fit(*arguments), prior, task)
 
 
-def as_shown(
+def make_learner_arguments(
     key: jax.Array, prior: Posterior, examples: DeviceExamples, task: StageTask
-) -> tuple[jax.Array, Posterior, DeviceExamples, StageTask]:
-    """What the learner gets: a key of the stage's own, no later example, and copies.
+) -> LearnerArguments:
+    """What the learner gets: a key of the stage's own, and no example after the stage's chunk.
 
-    A learner that changed the prior in place would hide its own KL, and the reference is often the
-    prior itself.
+    The prior and the reference are copies. A learner that changed the prior in place would hide its
+    own KL, and the reference is often the prior itself.
     """
-    task = dataclasses.replace(task, reference=_copy(task.reference))
-    key = derive(key, Purpose.TRAIN, task.number)
-    return key, _copy(prior), examples.first(task.chunk.stop), task
+    task = dataclasses.replace(task, reference=_copy_to_host(task.reference))
+    key = derive_key(key, Purpose.TRAIN, task.number)
+    return LearnerArguments(key, _copy_to_host(prior), examples.first(task.chunk.stop), task)
 
 
-def accepted(posterior: Posterior, prior: Posterior, task: StageTask) -> Posterior:
-    """A copy of what a learner returned, if that is a finite distribution of the right family."""
-    if not isinstance(posterior, Posterior if task.deterministic else type(prior)):
+def validate_posterior(posterior: Posterior, prior: Posterior, task: StageTask) -> Posterior:
+    """A copy of what a learner returned, which must be a distribution of the prior's family.
+
+    Of a deterministic stage only the mean is kept, so any family will do there.
+
+    Raises:
+      DivergedError: It is not finite, or absurdly far from the prior.
+    """
+    family = Posterior if task.deterministic else type(prior)
+    if not isinstance(posterior, family):
         raise RpbError(
             f"the learner must return a {type(prior).__name__}, like its prior, not a "
             f"{type(posterior).__name__}"
         )
-    posterior = _copy(Gaussian.around(posterior.mean, 0) if task.deterministic else posterior)
-    is_sane = all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(posterior))
-    if is_sane and not task.deterministic:
-        weights = sum(leaf.size for leaf in jax.tree.leaves(prior.mean))
-        limit = _RUNAWAY_KL_PER_EXAMPLE * max(task.n_eval, weights, 1000)
-        is_free = not task.has_bound or task.prior_grid is not None
-        is_sane = posterior.kl(prior) < (np.inf if is_free else limit)
-    if not is_sane:
+    if task.deterministic:
+        posterior = Gaussian.around(posterior.mean, std=0)
+    posterior = _copy_to_host(posterior)
+    if not _has_stayed_finite(posterior, prior, task):
         raise DivergedError(f"in stage {task.number}")
     return posterior
 
 
-def classifier_of(
+def _has_stayed_finite(posterior: Posterior, prior: Posterior, task: StageTask) -> bool:
+    """Whether the weights and the KL are finite, and a KL that a bound pays for is not absurd."""
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(posterior)):
+        return False
+    if task.deterministic:
+        return True
+    kl = posterior.kl(prior)
+    is_paid_for = task.has_bound and task.prior_grid is None
+    if not is_paid_for:
+        return kl < np.inf
+    n_weights = sum(leaf.size for leaf in jax.tree.leaves(prior.mean))
+    return kl < _RUNAWAY_KL_PER_EXAMPLE * max(task.n_eval, n_weights, _LEAST_PROBLEM_SIZE)
+
+
+def make_stage_classifier(
     key: jax.Array, t: int, posterior: Posterior, prior: Posterior, kind: str
 ) -> StageClassifier:
     """Stage t's classifier, with its KL recomputed from the parameters as they are stored.
@@ -134,10 +170,12 @@ def classifier_of(
     kl = float(posterior.kl(prior))
     if kind == "randomized":
         return StageClassifier(posterior, kl)
-    params, ratio = posterior.sample_with_log_ratio(derive(key, Purpose.FIXED_NETWORK, t), prior)
-    return StageClassifier(FixedNetwork(_copy(params)), kl, float(ratio))
+    params, ratio = posterior.sample_with_log_ratio(
+        derive_key(key, Purpose.FIXED_NETWORK, t), prior
+    )
+    return StageClassifier(FixedNetwork(_copy_to_host(params)), kl, float(ratio))
 
 
-def _copy(tree: Tree) -> Tree:
+def _copy_to_host(tree: Tree) -> Tree:
     """The same arrays on the host, shared with nobody."""
     return jax.tree.map(np.array, tree)

@@ -1,197 +1,298 @@
-"""An encoder as ONNX nodes: from numbers, strings and seconds to the inputs of the network."""
+"""An encoder as ONNX nodes: from numbers, strings and seconds to the inputs of the network.
+
+Each function here repeats, node by node, what a class in `data/encoding` computes with NumPy.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rpb_jax.data import Encoder
 from rpb_jax.data.encoding.arrays import BRIGHT, BRIGHT_SHARE, ArrayEncoding, MatrixEncoding
+from rpb_jax.data.encoding.categories import CategoricalFeature
 from rpb_jax.data.encoding.dates import SECONDS_A_DAY, DateFeature
 from rpb_jax.data.encoding.feature import Feature
 from rpb_jax.data.encoding.label_statistics import PAIR, LabelStatistic
 from rpb_jax.data.encoding.numbers import CLIP, BinnedFeature, NumericFeature
 from rpb_jax.data.encoding.tables import TableEncoding
-from rpb_jax.data.spelling import marked_numbers
+from rpb_jax.data.spelling import parse_marker_numbers
 from rpb_jax.exporting.categories import add_slots
-from rpb_jax.exporting.graph import Graph, integers
+from rpb_jax.exporting.graph import Graph, as_int64
+
+# What a network's input is computed from: a feature by its name, or a label statistic by its index.
+_Owner = str | int
 
 
-def used_features(encoding: TableEncoding) -> list[Feature]:
-    """Those of the columns that the network sees."""
-    in_statistics = {name for each in encoding.statistics for name in each.columns}
+class GraphInput(NamedTuple):
+    """One input of the ONNX file, as its metadata describe it.
+
+    Attributes:
+      name: A table's column, or "x" for an array.
+      kind: "numbers", "categories" or "dates".
+      shape: That of one example, for an array.
+      values: The known categories, for a column of those.
+    """
+
+    name: str
+    kind: str
+    shape: Sequence[int] | None = None
+    values: Sequence[str] | None = None
+
+
+class _EncodedBlock(NamedTuple):
+    """Some of the network's inputs.
+
+    Attributes:
+      value: Doubles of shape (rows, inputs).
+      places: For each input, its owner and its position among that owner's inputs.
+    """
+
+    value: str
+    places: list[tuple[_Owner, int]]
+
+    @classmethod
+    def of_one_owner(cls, value: str, owner: _Owner, width: int) -> "_EncodedBlock":
+        """The block that holds all `width` inputs of one owner, in their order."""
+        return cls(value, [(owner, position) for position in range(width)])
+
+
+def list_used_features(encoding: TableEncoding) -> list[Feature]:
+    """The features that reach the network, directly or through a label statistic."""
+    in_statistics = {name for statistic in encoding.statistics for name in statistic.columns}
     return [each for each in encoding.features if each.width or each.name in in_statistics]
 
 
-def add_encoder(graph: Graph, encoder: Encoder, names: Mapping[str, str]) -> tuple[str, list[dict]]:
-    """The network's inputs, and a description of the graph's. `names` has those of the columns."""
+def add_encoder(
+    graph: Graph, encoder: Encoder, input_names: Mapping[str, str]
+) -> tuple[str, list[GraphInput]]:
+    """Adds the graph's inputs and encodes them. Returns the network's inputs, and the graph's.
+
+    Args:
+      graph: An empty graph.
+      encoder: The run's encoder.
+      input_names: For a table, the name to give each column's input, by the column's key.
+    """
     encoding = encoder._encoding
     if isinstance(encoding, TableEncoding):
-        return _table(graph, encoder, encoding, names)
+        return _add_table(graph, encoder, encoding, input_names)
     if isinstance(encoding, MatrixEncoding):
         shape: tuple[int, ...] = (len(encoding.features),)
-        parts = _numbers(graph, graph.input("x", np.float64, shape), encoding.features)
-        encoded = _in_order(graph, parts, [(f.name, f.width) for f in encoding.features])
+        x = graph.add_input("x", np.float64, shape)
+        blocks = _add_number_blocks(graph, x, encoding.features)
+        widths: dict[_Owner, int] = {each.name: each.width for each in encoding.features}
+        encoded = _arrange_blocks(graph, blocks, widths)
     else:
         assert isinstance(encoding, ArrayEncoding)
-        encoded = _array(graph, graph.input("x", np.float64, shape := encoding.shape), encoding)
-    return encoded, [{"name": "x", "kind": "numbers", "shape": list(shape)}]
+        shape = encoding.shape
+        encoded = _add_array(graph, graph.add_input("x", np.float64, shape), encoding)
+    return encoded, [GraphInput("x", "numbers", shape=shape)]
 
 
-class _Part(NamedTuple):
-    """Doubles of shape (rows, inputs), and for each input its feature and its place in that."""
-
-    value: str
-    places: list[tuple[Any, int]]
-
-
-def _array(graph: Graph, x: str, encoding: ArrayEncoding) -> str:
-    mean, scale = np.array(encoding.mean), np.array(encoding.scale)
-    if white := encoding.pixel_range:
+def _add_array(graph: Graph, x: str, encoding: ArrayEncoding) -> str:
+    """Scales an array as its encoding does. Pixels on another scale make the run fail."""
+    mean = np.array(encoding.mean)
+    scale = np.array(encoding.scale)
+    white = encoding.pixel_range
+    if white:
         message = f"x has pixels on another scale than the model's, which is from 0 to {white}"
-        x = graph.unless(_is_on_another_scale(graph, x, white), message, x, np.float64)
+        x = graph.fail_if(_add_pixel_scale_test(graph, x, white), message, x, np.float64)
     if encoding.kind == "pixels":
         x = graph("Div", graph("Sub", x, mean), scale)
     elif encoding.kind == "standardized":
-        x = _standardized(graph, x, mean, scale)
+        x = _add_standard_scores(graph, x, mean, scale)
     return graph.cast(x, encoding.dtype)
 
 
-def _is_on_another_scale(graph: Graph, pixels: str, white: int) -> str:
-    """The encoder's own test, on all rows together."""
+def _add_pixel_scale_test(graph: Graph, pixels: str, white: int) -> str:
+    """Tests, on all rows together, whether the pixels are on another scale than 0 to `white`."""
 
-    def share(condition: str) -> str:
+    def share_of(condition: str) -> str:
         return graph("ReduceMean", graph.cast(condition, np.float64), keepdims=0)
 
     if white == 1:
-        bright = share(graph("Greater", pixels, np.float64(BRIGHT)))
+        bright = share_of(graph("Greater", pixels, np.float64(BRIGHT)))
         return graph("Greater", bright, np.float64(BRIGHT_SHARE))
-    bright = share(graph("Greater", graph("Abs", pixels), np.float64(BRIGHT)))
-    fractional = share(graph("Less", graph("Floor", pixels), pixels))
-    return graph("And", graph("Equal", bright, np.float64(0)), graph("Less", bright, fractional))
+    bright = share_of(graph("Greater", graph("Abs", pixels), np.float64(BRIGHT)))
+    fractional = share_of(graph("Less", graph("Floor", pixels), pixels))
+    none_is_bright = graph("Equal", bright, np.float64(0))
+    return graph("And", none_is_bright, graph("Less", bright, fractional))
 
 
-def _table(
-    graph: Graph, encoder: Encoder, encoding: TableEncoding, names: Mapping[str, str]
-) -> tuple[str, list[dict]]:
-    features, entries, described, parts = used_features(encoding), {}, [], []
+def _add_table(
+    graph: Graph, encoder: Encoder, encoding: TableEncoding, input_names: Mapping[str, str]
+) -> tuple[str, list[GraphInput]]:
+    """`add_encoder` for a table: one input for each column that is used."""
+    features = list_used_features(encoding)
+    inputs = []
+    blocks = []
+    # By feature: each row's slot, its date in days, or its number.
+    entries: dict[str, str] = {}
     for feature in features:
-        name = names.get(feature.name, feature.name)
-        entries[feature.name], own, more = _COLUMNS[feature.kind](graph, name, encoder, feature)
-        parts += own
-        described.append({"name": name, "kind": feature.kind} | more)
-    if numeric := [feature for feature in features if isinstance(feature, NumericFeature)]:
-        block = graph("Concat", *(graph.reshape(entries[f.name], [1]) for f in numeric), axis=1)
-        parts += _numbers(graph, block, numeric)
-    widths: list[tuple[Any, int]] = [(feature.name, feature.width) for feature in features]
+        name = input_names.get(feature.name, feature.name)
+        categories = None
+        if isinstance(feature, CategoricalFeature):
+            entries[feature.name] = add_slots(graph, name, encoder, feature)
+            blocks.append(_add_one_hot_block(graph, entries[feature.name], feature))
+            categories = feature.categories
+        elif isinstance(feature, DateFeature):
+            seconds = graph.add_input(name, np.float64)
+            entries[feature.name] = graph("Div", seconds, np.float64(SECONDS_A_DAY))
+            blocks.append(_add_date_block(graph, entries[feature.name], feature))
+        else:
+            assert isinstance(feature, NumericFeature)
+            entries[feature.name] = _add_number_input(graph, name, encoding)
+        inputs.append(GraphInput(name, feature.kind, values=categories))
+
+    numeric = [feature for feature in features if isinstance(feature, NumericFeature)]
+    if numeric:
+        columns = [graph.reshape(entries[feature.name], [1]) for feature in numeric]
+        blocks += _add_number_blocks(graph, graph("Concat", *columns, axis=1), numeric)
+
+    widths: dict[_Owner, int] = {feature.name: feature.width for feature in features}
     for index, statistic in enumerate(encoding.statistics):
-        parts.append(_whole(_statistic(graph, statistic, entries), index, statistic.width))
-        widths.append((index, statistic.width))
-    return _in_order(graph, parts, widths), described
+        value = _add_label_statistic(graph, statistic, entries)
+        blocks.append(_EncodedBlock.of_one_owner(value, index, statistic.width))
+        widths[index] = statistic.width
+    return _arrange_blocks(graph, blocks, widths), inputs
 
 
-# For the input of some name: its entries, the parts that they give, and more for its description.
-_Nodes = tuple[str, list[_Part], dict[str, Any]]
+def _add_one_hot_block(graph: Graph, slots: str, feature: CategoricalFeature) -> _EncodedBlock:
+    """Turns `slots`, each row's index of a category, into the feature's 0-1 indicators."""
+    one_hot = graph("Equal", graph.reshape(slots, [1]), feature.indicators.astype(np.int64))
+    return _EncodedBlock.of_one_owner(graph.cast(one_hot, np.float64), feature.name, feature.width)
 
 
-def _of_categories(graph: Graph, name: str, encoder: Encoder, feature: Any) -> _Nodes:
-    slots = add_slots(graph, name, encoder, feature)
-    is_each = graph("Equal", graph.reshape(slots, [1]), feature.indicators.astype(np.int64))
-    part = _whole(graph.cast(is_each, np.float64), feature.name, feature.width)
-    return slots, [part], {"values": feature.categories}
-
-
-def _of_dates(graph: Graph, name: str, encoder: Encoder, feature: Any) -> _Nodes:
-    days = graph("Div", graph.input(name, np.float64), np.float64(SECONDS_A_DAY))
-    return days, [_dates(graph, graph.reshape(days, [1]), feature)], {}
-
-
-def _of_numbers(graph: Graph, name: str, encoder: Any, feature: Any) -> _Nodes:
-    """Without parts: `_numbers` makes those of all such columns together."""
-    numbers = graph.input(name, np.float64)
-    for marker in marked_numbers(encoder._encoding.missing or ()):
+def _add_number_input(graph: Graph, name: str, encoding: TableEncoding) -> str:
+    """Adds an input of doubles, and turns the numbers that mark a missing value into NaN."""
+    numbers = graph.add_input(name, np.float64)
+    for marker in parse_marker_numbers(encoding.missing or ()):
         is_missing = graph("Equal", numbers, np.float64(marker))
         numbers = graph("Where", is_missing, np.float64("nan"), numbers)
-    return numbers, [], {}
+    return numbers
 
 
-_COLUMNS = {"categories": _of_categories, "dates": _of_dates, "numbers": _of_numbers}
+def _arrange_blocks(
+    graph: Graph, blocks: Sequence[_EncodedBlock], widths: Mapping[_Owner, int]
+) -> str:
+    """Joins the blocks as float32, with the owners' inputs in the order of `widths`.
+
+    An owner is the feature or label statistic that some of the network's inputs are computed from.
+    """
+    blocks = [block for block in blocks if block.places]
+    places = [place for block in blocks for place in block.places]
+    index_of = {place: index for index, place in enumerate(places)}
+    order = []
+    for owner, width in widths.items():
+        order += [index_of[owner, position] for position in range(width)]
+    joined = graph("Concat", *(block.value for block in blocks), axis=1)
+    return graph("Gather", graph.cast(joined, np.float32), as_int64(*order), axis=1)
 
 
-def _whole(value: str, feature: Any, width: int) -> _Part:
-    return _Part(value, [(feature, place) for place in range(width)])
+def _add_standard_scores(graph: Graph, x: str, mean: ArrayLike, scale: ArrayLike) -> str:
+    """(x − mean) / scale, clipped at ±`CLIP`, and 0 where x is missing."""
+    centred = graph("Sub", x, np.asarray(mean, np.float64))
+    scores = graph("Div", centred, np.asarray(scale, np.float64))
+    return _zero_where_missing(graph, x, _add_clip(graph, scores, -CLIP, CLIP))
 
 
-def _in_order(graph: Graph, parts: Sequence[_Part], widths: Sequence[tuple[Any, int]]) -> str:
-    """The parts side by side as float32, in the order of the features that have these widths."""
-    parts = [part for part in parts if part.places]
-    found = {place: i for i, place in enumerate(p for part in parts for p in part.places)}
-    order = [found[feature, place] for feature, width in widths for place in range(width)]
-    side_by_side = graph.cast(graph("Concat", *(part.value for part in parts), axis=1), np.float32)
-    return graph("Gather", side_by_side, integers(*order), axis=1)
-
-
-def _standardized(graph: Graph, x: str, mean: Any, scale: Any) -> str:
-    scores = graph("Div", graph("Sub", x, np.float64(mean)), np.float64(scale))
-    return _zero_at_gaps(graph, x, _clipped(graph, scores, -CLIP, CLIP))
-
-
-def _clipped(graph: Graph, x: str, low: float, high: float) -> str:
+def _add_clip(graph: Graph, x: str, low: float, high: float) -> str:
     return graph("Clip", x, np.float64(low), np.float64(high))
 
 
-def _zero_at_gaps(graph: Graph, x: str, value: str) -> str:
+def _zero_where_missing(graph: Graph, x: str, value: str) -> str:
+    """`value`, but 0 wherever `x` is NaN."""
     return graph("Where", graph("IsNaN", x), np.float64(0), value)
 
 
-def _numbers(graph: Graph, x: str, features: Sequence[NumericFeature]) -> list[_Part]:
-    """What `NumericBlock` makes of doubles of shape (rows, features)."""
-    moments = np.array([(feature.mean, feature.scale) for feature in features]).T
-    parts = [_Part(_standardized(graph, x, *moments), [(f.name, 0) for f in features])]
-    if gapped := [i for i, feature in enumerate(features) if feature.marks_gaps]:
-        gaps = graph("IsNaN", graph("Gather", x, integers(*gapped), axis=1))
-        parts.append(_Part(graph.cast(gaps, np.float64), [(features[i].name, 1) for i in gapped]))
+def _add_number_blocks(
+    graph: Graph, x: str, features: Sequence[NumericFeature]
+) -> list[_EncodedBlock]:
+    """Encodes doubles of shape (rows, features).
+
+    A feature's inputs are its standard score, then any 0-1 indicator of a missing value, then any
+    bins.
+    """
+    means = [feature.mean for feature in features]
+    scales = [feature.scale for feature in features]
+    scores = _add_standard_scores(graph, x, means, scales)
+    blocks = [_EncodedBlock(scores, [(feature.name, 0) for feature in features])]
+
+    marked = [index for index, feature in enumerate(features) if feature.marks_gaps]
+    if marked:
+        is_missing = graph("IsNaN", graph("Gather", x, as_int64(*marked), axis=1))
+        marks = graph.cast(is_missing, np.float64)
+        blocks.append(_EncodedBlock(marks, [(features[index].name, 1) for index in marked]))
+
     for index, feature in enumerate(features):
-        if not isinstance(feature, BinnedFeature):
-            continue
-        column, edges = graph("Gather", x, integers(index), axis=1), np.array(feature.edges)
-        rises = _clipped(
-            graph, graph("Div", graph("Sub", column, edges[:-1]), np.diff(edges)), 0, 1
-        )
-        ramps = graph(
-            "Mul", graph("Sub", rises, np.array(feature.centers)), np.float64(feature.height)
-        )
-        values = [_zero_at_gaps(graph, column, ramps)]
-        if feature.spikes:
-            if feature.in_float32:
-                column = graph.cast(graph.cast(column, np.float32), np.float64)
-            values.append(graph.cast(graph("Equal", column, np.array(feature.spikes)), np.float64))
-        places = [(feature.name, place) for place in range(1 + feature.marks_gaps, feature.width)]
-        parts.append(_Part(graph("Concat", *values, axis=1), places))
-    return parts
+        if isinstance(feature, BinnedFeature):
+            column = graph("Gather", x, as_int64(index), axis=1)
+            blocks.append(_add_bin_block(graph, column, feature))
+    return blocks
 
 
-def _dates(graph: Graph, days: str, feature: DateFeature) -> _Part:
-    within = days if feature.span is None else _clipped(graph, days, *feature.span)
-    trend = _zero_at_gaps(graph, days, _standardized(graph, within, feature.mean, feature.scale))
+def _add_bin_block(graph: Graph, column: str, feature: BinnedFeature) -> _EncodedBlock:
+    """Encodes a column of shape (rows, 1) by its bins and its frequent values.
+
+    Each bin gives a ramp that rises across it, and each frequent value a 0-1 indicator.
+    """
+    edges = np.array(feature.edges)
+    share_of_bin = graph("Div", graph("Sub", column, edges[:-1]), np.diff(edges))
+    centred = graph("Sub", _add_clip(graph, share_of_bin, low=0, high=1), np.array(feature.centers))
+    ramps = graph("Mul", centred, np.float64(feature.height))
+    values = [_zero_where_missing(graph, column, ramps)]
+    if feature.spikes:
+        if feature.in_float32:
+            column = graph.cast(graph.cast(column, np.float32), np.float64)
+        values.append(graph.cast(graph("Equal", column, np.array(feature.spikes)), np.float64))
+    first = 2 if feature.marks_gaps else 1
+    places: list[tuple[_Owner, int]] = [(feature.name, i) for i in range(first, feature.width)]
+    return _EncodedBlock(graph("Concat", *values, axis=1), places)
+
+
+def _add_date_block(graph: Graph, days: str, feature: DateFeature) -> _EncodedBlock:
+    """Encodes days since 1970 as a trend, and the sine and cosine of each period.
+
+    If the feature has an indicator of missing values, that comes last.
+    """
+    days = graph.reshape(days, [1])
+    within_span = days if feature.span is None else _add_clip(graph, days, *feature.span)
+    trend = _add_standard_scores(graph, within_span, feature.mean, feature.scale)
+    values = [_zero_where_missing(graph, days, trend)]
+
     turns = graph("Mod", graph("Div", days, np.array(feature.periods)), np.float64(1), fmod=1)
     angles = graph.cast(graph("Mul", turns, np.float64(2 * math.pi)), np.float32)
-    circles = (graph.cast(graph(name, angles), np.float64) for name in ("Sin", "Cos"))
-    values = [trend, *(_zero_at_gaps(graph, days, circle) for circle in circles)]
-    values += [graph.cast(graph("IsNaN", days), np.float64)] * feature.marks_gaps
-    return _whole(graph("Concat", *values, axis=1), feature.name, feature.width)
+    for operator in ("Sin", "Cos"):
+        wave = graph.cast(graph(operator, angles), np.float64)
+        values.append(_zero_where_missing(graph, days, wave))
+
+    if feature.marks_gaps:
+        values.append(graph.cast(graph("IsNaN", days), np.float64))
+    joined = graph("Concat", *values, axis=1)
+    return _EncodedBlock.of_one_owner(joined, feature.name, feature.width)
 
 
-def _statistic(graph: Graph, statistic: LabelStatistic, entries: Mapping[str, str]) -> str:
-    keys, wanted = None, np.zeros(len(statistic.cells[0]), np.int64)
+def _add_label_statistic(
+    graph: Graph, statistic: LabelStatistic, entries: Mapping[str, str]
+) -> str:
+    """Looks up the statistic of each row's value, or pair of values.
+
+    A slot is the index of a value among those of its column. The slots of the columns are joined
+    into one key, as digits of base `PAIR`. A key that is not stored gets the last row of the
+    statistic's table.
+    """
+    keys = None
+    stored_keys = np.zeros(len(statistic.cells[0]), np.int64)
     for name, codes, cells in zip(statistic.columns, statistic.codes, statistic.cells, strict=True):
         slots = entries[name]
-        if codes is not None:
-            found = graph.look_up(slots, np.array(codes), np.arange(len(codes)), -1)
-            slots = graph("Where", graph("IsNaN", slots), np.int64(len(codes)), found)
-        # A slot of −1 gives a key that no cell has, since no column has that many values.
+        if codes is not None:  # A column of numbers, which get their slots here.
+            known = graph.look_up(slots, np.array(codes), np.arange(len(codes)), default=-1)
+            slots = graph("Where", graph("IsNaN", slots), np.int64(len(codes)), known)
+        # A slot of −1 gives a key that is not stored, since no column has `PAIR` values.
         keys = slots if keys is None else graph("Add", graph("Mul", keys, np.int64(PAIR)), slots)
-        wanted = wanted * PAIR + np.array(cells, np.int64)
-    rows = graph.look_up(str(keys), wanted, np.arange(len(wanted)), len(wanted))
+        stored_keys = stored_keys * PAIR + np.array(cells, np.int64)
+    assert keys is not None
+    rows = graph.look_up(keys, stored_keys, np.arange(len(stored_keys)), default=len(stored_keys))
     return graph.cast(graph("Gather", statistic.table, rows, axis=0), np.float64)

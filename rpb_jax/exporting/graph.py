@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper, numpy_helper
 
 from rpb_jax.exporting import PRODUCER
 
-# The first versions in which a table can be keyed by doubles.
+# The first versions in which a look-up table can be keyed by doubles.
 _OPSETS = {"": 20, "ai.onnx.ml": 4}
 _IR_VERSION = 9
 
@@ -19,74 +20,90 @@ Operand = str | np.ndarray | np.generic
 
 
 class Graph:
-    """Nodes in the order in which they run. Every value that is no constant has the rows first."""
+    """Collects ONNX nodes in the order in which they run.
+
+    A value of the graph is passed around as its name, a `str`. Every such value that is no
+    constant has the rows as its first axis, and a `shape` here is that of one row.
+    """
 
     def __init__(self) -> None:
         self._nodes: list[onnx.NodeProto] = []
         self._constants: list[onnx.TensorProto] = []
         self._inputs: list[onnx.ValueInfoProto] = []
         self._outputs: list[onnx.ValueInfoProto] = []
-        self._names = (f"rpb_jax/{number}" for number in itertools.count())
+        self._fresh_names = (f"rpb_jax/{number}" for number in itertools.count())
 
-    def input(self, name: str, dtype: type, shape: Sequence[int] = ()) -> str:
-        self._inputs.append(_described(name, dtype, shape))
+    def add_input(self, name: str, dtype: DTypeLike, shape: Sequence[int] = ()) -> str:
+        """Declares an input, and returns its name for use as a value."""
+        self._inputs.append(_make_value_info(name, dtype, shape))
         return name
 
-    def output(self, name: str, value: str, dtype: Any, shape: Sequence[int] = ()) -> str:
-        """Makes a value an output. Its name gains underscores if a column has taken it."""
-        while name in (each.name for each in self._inputs):
+    def add_output(
+        self, name: str, value: str, dtype: DTypeLike, shape: Sequence[int] = ()
+    ) -> None:
+        """Makes a value an output. Its name gains underscores if an input has taken it."""
+        input_names = {each.name for each in self._inputs}
+        while name in input_names:
             name += "_"
         self._nodes.append(helper.make_node("Identity", [value], [name]))
-        self._outputs.append(_described(name, dtype, shape))
-        return name
+        self._outputs.append(_make_value_info(name, dtype, shape))
 
     def __call__(self, operator: str, *operands: Operand, **attributes: Any) -> str:
-        """Adds a node, and returns the name of its result."""
-        names = [each if type(each) is str else self.constant(each) for each in operands]
-        result = next(self._names)
+        """Adds a node of this ONNX operator, and returns the name of its result."""
+        # Not `isinstance`: a NumPy string is a constant, and no name.
+        names = [each if type(each) is str else self.add_constant(each) for each in operands]
+        result = next(self._fresh_names)
         self._nodes.append(helper.make_node(operator, names, [result], **attributes))
         return result
 
-    def constant(self, value: Any) -> str:
-        self._constants.append(_tensor(value, name := next(self._names)))
+    def add_constant(self, value: ArrayLike) -> str:
+        """Stores an array in the graph, and returns its name."""
+        name = next(self._fresh_names)
+        self._constants.append(_make_tensor(value, name))
         return name
 
-    def cast(self, value: str, dtype: Any) -> str:
-        return self("Cast", value, to=_element_type(dtype))
+    def cast(self, value: str, dtype: DTypeLike) -> str:
+        return self("Cast", value, to=_find_element_type(dtype))
 
     def reshape(self, value: str, shape: Sequence[int]) -> str:
-        """The value with this shape for each row."""
-        return self("Reshape", value, integers(-1, *shape))
+        """Gives each row of the value this shape."""
+        return self("Reshape", value, as_int64(-1, *shape))
 
-    def matches(self, texts: str, pattern: str) -> str:
-        """Whether each string matches this regular expression as a whole."""
+    def match(self, texts: str, pattern: str) -> str:
+        """Tests whether each string matches this regular expression (RE2) as a whole."""
         return self("RegexFullMatch", texts, pattern=pattern)
 
-    def unless(self, condition: str, message: str, value: str, dtype: type) -> str:
-        """The value, but the run fails with this message if the condition holds anywhere."""
-        # ONNX has no assertion. A runtime's error names the node whose index is out of range.
+    def fail_if(self, condition: str, message: str, value: str, dtype: DTypeLike) -> str:
+        """Passes `value` on, but the run fails with this message if the condition holds anywhere.
+
+        ONNX has no assertion. So the condition indexes an array of length 1, and the message is
+        the name of that node, which a runtime's error quotes. The result must be used in place of
+        `value`, or the runtime would drop the test.
+        """
         zeros = self("Gather", np.zeros(1, dtype), self.cast(condition, np.int64))
         self._nodes[-1].name = message
         return self("Add", value, zeros)
 
-    def look_up(self, value: str, keys: np.ndarray, values: Any, default: int) -> str:
-        """For each entry, the integer that stands at its key."""
-        if not len(keys):  # A table may not be empty.
-            keys, values = np.zeros(1, str if keys.dtype == object else keys.dtype), [default]
+    def look_up(self, value: str, keys: np.ndarray, integers: ArrayLike, default: int) -> str:
+        """Maps each entry that is among `keys` to that key's integer, and others to `default`."""
+        if not len(keys):  # ONNX allows no empty table.
+            keys = np.zeros(1, str if keys.dtype == object else keys.dtype)
+            integers = [default]
         return self(
             "LabelEncoder",
             value,
             domain="ai.onnx.ml",
-            keys_tensor=_tensor(keys),
-            values_tensor=_tensor(np.asarray(values, np.int64)),
-            default_tensor=_tensor(integers(default)),
+            keys_tensor=_make_tensor(keys),
+            values_tensor=_make_tensor(np.asarray(integers, np.int64)),
+            default_tensor=_make_tensor(as_int64(default)),
         )
 
-    def model(self, metadata: Mapping[str, str]) -> onnx.ModelProto:
+    def to_model(self, metadata: Mapping[str, str]) -> onnx.ModelProto:
+        """The finished ONNX model, with these texts as its metadata."""
         graph = helper.make_graph(
             self._nodes, "certified", self._inputs, self._outputs, self._constants
         )
-        opsets = [helper.make_opsetid(*each) for each in _OPSETS.items()]
+        opsets = [helper.make_opsetid(domain, version) for domain, version in _OPSETS.items()]
         model = helper.make_model(
             graph, producer_name=PRODUCER, opset_imports=opsets, ir_version=_IR_VERSION
         )
@@ -94,20 +111,24 @@ class Graph:
         return model
 
 
-def integers(*values: int) -> np.ndarray:
+def as_int64(*values: int) -> np.ndarray:
     """A shape, some axes or some indices, as ONNX takes them."""
     return np.array(values, np.int64)
 
 
-def _tensor(value: Any, name: str | None = None) -> onnx.TensorProto:
+def _make_tensor(value: ArrayLike, name: str | None = None) -> onnx.TensorProto:
     array = np.asarray(value)
-    return numpy_helper.from_array(array.astype(object) if array.dtype.kind == "U" else array, name)
+    if array.dtype.kind == "U":
+        array = array.astype(object)
+    return numpy_helper.from_array(array, name)
 
 
-def _element_type(dtype: Any) -> int:
-    is_text = np.dtype(dtype).kind in "UO"
-    return onnx.TensorProto.STRING if is_text else helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+def _find_element_type(dtype: DTypeLike) -> int:
+    """ONNX's number for a NumPy type. Objects are taken to be strings."""
+    if np.dtype(dtype).kind in "UO":
+        return onnx.TensorProto.STRING
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
-def _described(name: str, dtype: Any, shape: Sequence[int]) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, _element_type(dtype), ["rows", *shape])
+def _make_value_info(name: str, dtype: DTypeLike, shape: Sequence[int]) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, _find_element_type(dtype), ["rows", *shape])

@@ -6,7 +6,8 @@ probe, and a model is checked with it before it has seen any example.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection
+import operator
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 import jax
@@ -15,8 +16,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from rpb_jax.base import compiling
+from rpb_jax.base.arrays import Array
 from rpb_jax.base.errors import RpbError
-from rpb_jax.base.trees import PyTree, by_path, path_name
+from rpb_jax.base.trees import PyTree, flatten_by_path, format_leaf_path
 from rpb_jax.networks.adapters import Adapted
 from rpb_jax.networks.packing import Packing
 from rpb_jax.networks.pinning import Pinned, pin
@@ -24,17 +26,24 @@ from rpb_jax.randomness import keys, noise
 
 # A part of the largest output: above rounding on other hardware, below a change of code.
 _PROBE_TOLERANCE = 1e-3
-_PROBE_EXAMPLES = 4
+# Stored runs hold their probe, so these three can never change.
+_PROBED_EXAMPLES = 4
+_SPREAD_OF_PROBE_NOISE = 0.05
+_ROUNDS_OF_PROBE_NOISE = 8
 # How a jaxpr's text names the types with few digits, and their relative rounding error.
-_SHORT_FLOATS = {":bf16[": 2.0**-8, ":f16[": 2.0**-11}
+_ROUNDING_OF_SHORT_FLOATS = {":bf16[": 2.0**-8, ":f16[": 2.0**-11}
+# So many other roundings of the weights are tried, to see how far they move the outputs.
+_ROUNDINGS_TRIED = 4
 
 
 class TargetUnits(NamedTuple):
-    """How a last layer's weights in a target's own units come from those for a standard target.
+    """How to scale a last layer from predicting a standardized target to the target's own units.
+
+    A weight in the target's units is `factor × standard weight + shift`.
 
     Attributes:
-      shifts: By path, what is added.
-      factors: By path, what multiplies first.
+      shifts: By path, what is added. Other parameters have no shift.
+      factors: By path, what multiplies first. Other parameters have no factor.
       loss: How much lower the loss of exact answers is than that of a constant one.
     """
 
@@ -42,25 +51,31 @@ class TargetUnits(NamedTuple):
     factors: dict[str, np.ndarray]
     loss: ArrayLike
 
-    def own(self, params: PyTree) -> PyTree:
-        """Standard weights in the target's own units."""
-        return _where(self.shifts, lambda leaf, by: leaf + by, self.widened(params))
+    def convert_to_target(self, params: PyTree) -> PyTree:
+        """Converts weights for a standardized target to the target's own units."""
+        scaled = _combine_by_path(operator.mul, params, self.factors)
+        return _combine_by_path(operator.add, scaled, self.shifts)
 
-    def widened(self, deviations: PyTree) -> PyTree:
-        """Standard deviations of standard weights, likewise."""
-        return _where(self.factors, lambda leaf, by: leaf * by, deviations)
+    def convert_std_to_target(self, deviations: PyTree) -> PyTree:
+        """Converts the standard deviations of such weights to the target's own units."""
+        return _combine_by_path(operator.mul, deviations, self.factors)
 
-    def standard(self, params: PyTree) -> PyTree:
-        """Undoes `own`."""
-        centred = _where(self.shifts, lambda leaf, by: leaf - by, params)
-        return _where(self.factors, lambda leaf, by: leaf / by, centred)
+    def convert_to_standard(self, params: PyTree) -> PyTree:
+        """Converts weights in the target's own units to those for a standardized target."""
+        centred = _combine_by_path(operator.sub, params, self.shifts)
+        return _combine_by_path(operator.truediv, centred, self.factors)
 
 
-def _where(numbers: dict[str, np.ndarray], change: Callable, params: PyTree) -> PyTree:
-    def changed(path: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:
-        return change(leaf, numbers[name]) if (name := path_name(path)) in numbers else leaf
+def _combine_by_path(
+    combine: Callable[[Array, Array], Array], params: PyTree, numbers: Mapping[str, np.ndarray]
+) -> PyTree:
+    """The parameters with `combine(leaf, numbers[path])` for each leaf whose path has numbers."""
 
-    return jax.tree.map_with_path(changed, params)
+    def update(path: jax.tree_util.KeyPath, leaf: Array) -> Array:
+        name = format_leaf_path(path)
+        return combine(leaf, numbers[name]) if name in numbers else leaf
+
+    return jax.tree.map_with_path(update, params)
 
 
 @functools.partial(
@@ -71,6 +86,9 @@ def _where(numbers: dict[str, np.ndarray], change: Callable, params: PyTree) -> 
 @dataclasses.dataclass(frozen=True)
 class Network:
     """A model as a pure function of one example. Every leaf is either random or frozen.
+
+    Make one with `build_network`. The random parameters are those that priors and posteriors are
+    over, and `params` in the methods is a value for them, shaped like `mean`.
 
     Attributes:
       mean: The starting values of the random parameters, with None for frozen ones.
@@ -100,11 +118,19 @@ class Network:
         return jax.vmap(lambda example: self.apply_parts(params, self.frozen, example))(x)
 
     def apply_parts(self, params: PyTree, frozen: PyTree, example: jax.Array) -> jax.Array:
-        """The outputs on one example. The model never sees two, so none can affect another."""
-        outputs = self.adapted.apply(
-            _merged(params, frozen["params"]), frozen["state"], example[None]
-        )
-        if not isinstance(outputs, jax.Array) or outputs.shape[:1] not in ((), (1,)):
+        """The outputs on one example, as a float32 vector with any offsets added.
+
+        The model never sees two examples at once, so none can affect another.
+
+        Args:
+          params: The values of the random parameters.
+          frozen: The network's `frozen`. It is an argument so that JAX can trace it.
+          example: One encoded input, without an axis for the batch.
+        """
+        all_params = _fill_in_frozen(params, frozen["params"])
+        outputs = self.adapted.apply(all_params, frozen["state"], example[None])
+        is_one_row = isinstance(outputs, jax.Array) and outputs.shape[:1] in ((), (1,))
+        if not is_one_row:
             raise RpbError(
                 "the model must return one array with a row for each input, but for a batch of "
                 f"one it returns {jax.tree.map(jnp.shape, outputs)}"
@@ -114,7 +140,7 @@ class Network:
 
     def all_params(self, params: PyTree) -> PyTree:
         """These values of the random parameters, with the frozen ones filled in."""
-        return _merged(params, self.frozen["params"])
+        return _fill_in_frozen(params, self.frozen["params"])
 
     def variables(self, params: PyTree) -> PyTree:
         """These values of the random parameters with all frozen arrays, as your model takes them.
@@ -126,14 +152,15 @@ class Network:
         return self.adapted.variables(self.all_params(params), self.frozen["state"])
 
     def restarted(self, key: jax.Array) -> PyTree:
-        """Another start for the random parameters; the same one if the model brought it."""
-        start = partition(self.adapted.init(key)[0], set(by_path(self.mean)).__contains__)[0]
-        return start if self.units is None else self.units.own(start)
+        """The random parameters as this key initialises them, or as the model brought them."""
+        params, _ = self.adapted.init(key)
+        start, _ = split_random_and_frozen(params, flatten_by_path(self.mean).keys())
+        return start if self.units is None else self.units.convert_to_target(start)
 
     def with_random(self, paths: Collection[str]) -> "Network":
-        """The same model with these parameters random, and all others frozen."""
+        """The same model with the parameters at these paths random, and all others frozen."""
         params = jax.tree.map(np.asarray, self.all_params(self.mean))
-        mean, frozen = partition(params, paths.__contains__)
+        mean, frozen = split_random_and_frozen(params, paths)
         return dataclasses.replace(self, mean=mean, frozen={**self.frozen, "params": frozen})
 
     def with_offsets(self, offsets: ArrayLike) -> "Network":
@@ -148,10 +175,15 @@ class Network:
         return dataclasses.replace(self, frozen={**self.frozen, "offsets": offsets})
 
     def pinned(self) -> "Network":
-        """The network keyed by what the model computes now, so that JAX reuses no older trace."""
+        """The network with a digest of what its model computes now.
+
+        JAX knows a function by its identity, and would go on running an old trace of a model that
+        reads a global variable which has changed since. With the digest it traces the model anew,
+        and `check_unchanged` notices later changes. A built-in model needs none.
+        """
         if self.is_built_in:
             return self
-        params = jax.eval_shape(_merged, self.mean, self.frozen["params"])
+        params = jax.eval_shape(_fill_in_frozen, self.mean, self.frozen["params"])
         batch = jax.ShapeDtypeStruct((1, *self.example.shape), self.example.dtype)
         apply = pin(self.adapted.apply, params, self.frozen["state"], batch)
         return dataclasses.replace(self, adapted=self.adapted._replace(apply=apply))
@@ -170,54 +202,65 @@ class Network:
         The shape is (2, inputs, outputs): first each input alone, then all as one batch.
         Offsets are left out, since they may be chosen after the probe is stored.
         """
-        params, x = synthetic(self)
-        frozen = {name: self.frozen[name] for name in ("params", "state")}
-        return np.asarray(_probed(dataclasses.replace(self, mean=params, frozen=frozen), x))
+        params, x = make_probe_arguments(self)
+        without_offsets = {"params": self.frozen["params"], "state": self.frozen["state"]}
+        probed = dataclasses.replace(self, mean=params, frozen=without_offsets)
+        return np.asarray(_apply_alone_and_together(probed, x))
 
     def matches_probe(self, stored: np.ndarray) -> bool:
-        """Whether `stored`, an earlier `probe()[0]`, differs from today's by rounding alone."""
+        """Whether `stored`, an earlier `probe()[0]`, differs from today's by rounding alone.
+
+        That is by at most 0.1% of the largest output, and more if the model computes in 16 bits. A
+        probe is the network's outputs on fixed synthetic inputs.
+        """
         return agrees_with_probe(self, stored, _PROBE_TOLERANCE)
 
 
-def partition(params: PyTree, is_random: Callable[[str], bool]) -> tuple[PyTree, PyTree]:
-    """The random parameters, in float32, and the frozen ones. Each has None for the others."""
-    random = jax.tree.map_with_path(
-        lambda path, leaf: np.asarray(leaf, np.float32) if is_random(path_name(path)) else None,
-        params,
-    )
-    frozen = jax.tree.map_with_path(
-        lambda path, leaf: None if is_random(path_name(path)) else leaf, params
-    )
+def split_random_and_frozen(params: PyTree, random_paths: Collection[str]) -> tuple[PyTree, PyTree]:
+    """The parameters at these paths, in float32, and all others. Each tree has None elsewhere."""
+
+    def keep_if_random(path: jax.tree_util.KeyPath, leaf: Array) -> Array | None:
+        return np.asarray(leaf, np.float32) if format_leaf_path(path) in random_paths else None
+
+    def keep_if_frozen(path: jax.tree_util.KeyPath, leaf: Array) -> Array | None:
+        return None if format_leaf_path(path) in random_paths else leaf
+
+    random = jax.tree.map_with_path(keep_if_random, params)
+    frozen = jax.tree.map_with_path(keep_if_frozen, params)
     return random, frozen
 
 
-def _merged(random: PyTree, frozen: PyTree) -> PyTree:
-    return jax.tree.map(
-        lambda one, other: one if other is None else jnp.asarray(other),
-        random,
-        frozen,
-        is_leaf=lambda node: node is None,
-    )
+def _fill_in_frozen(random: PyTree, frozen: PyTree) -> PyTree:
+    """Joins the two trees of `split_random_and_frozen`. The frozen leaves become JAX arrays."""
+
+    def choose(random_leaf: Array | None, frozen_leaf: Array | None) -> Array | None:
+        return random_leaf if frozen_leaf is None else jnp.asarray(frozen_leaf)
+
+    return jax.tree.map(choose, random, frozen, is_leaf=lambda node: node is None)
 
 
-def synthetic(network: Network) -> tuple[PyTree, np.ndarray]:
-    """Weights and inputs made of noise. The weights are moved, as zeros would hide layers.
+def make_probe_arguments(network: Network) -> tuple[PyTree, np.ndarray]:
+    """The random parameters and the synthetic inputs on which a network is probed.
 
-    Stored runs hold the outputs on them, so they can never change. They are drawn on the host,
-    which is quicker than compiling a generator for each leaf.
+    The parameters are the network's own plus a little noise, since zeros would hide layers. Stored
+    runs hold the outputs on them, so they can never change. They are drawn on the host, which is
+    quicker than compiling a generator for each leaf. To probe a network is to compute its outputs
+    on these, by which a stored run recognises it.
     """
-    key = keys.seed_key(0)
+    key = keys.make_seed_key(0)
     leaves, structure = jax.tree.flatten(network.mean)
-    moved = [
-        leaf + 0.05 * noise.host_normal(key, 1 + index, leaf.shape, rounds=8)
-        for index, leaf in enumerate(leaves)
-    ]
+    moved = []
+    for stream, leaf in enumerate(leaves, 1):
+        standard = noise.draw_normal_on_host(key, stream, leaf.shape, _ROUNDS_OF_PROBE_NOISE)
+        moved.append(leaf + _SPREAD_OF_PROBE_NOISE * standard)
+    params = jax.tree.unflatten(structure, moved)
     if network.packing is None:
-        x = _synthetic_inputs(key, network.example)
-    else:
-        parts = enumerate(network.packing.parts)
-        x = network.packing.pack([_synthetic_inputs(keys.fold_in(key, i), a) for i, a in parts])
-    return jax.tree.unflatten(structure, moved), x
+        return params, _draw_synthetic_inputs(key, network.example)
+    batches = [
+        _draw_synthetic_inputs(keys.fold_in_eagerly(key, index), part)
+        for index, part in enumerate(network.packing.parts)
+    ]
+    return params, network.packing.pack(batches)
 
 
 def agrees_with_probe(network: Network, other: np.ndarray, tolerance: float) -> bool:
@@ -228,58 +271,70 @@ def agrees_with_probe(network: Network, other: np.ndarray, tolerance: float) -> 
       other: Outputs of shape (inputs, outputs).
       tolerance: The room for float32's rounding, as a part of the largest output.
     """
-    now = network.probe()[0]
-    if other.shape != now.shape:
+    outputs = network.probe()[0]
+    if other.shape != outputs.shape:
         return False
-    room = tolerance * _largest(now)
-    return np.allclose(other, now, 0, room, equal_nan=True) or np.allclose(
-        other, now, 0, room + _room_for_short_floats(network, now), equal_nan=True
-    )
+    room = tolerance * _find_largest_finite_size(outputs)
+    if np.allclose(other, outputs, rtol=0, atol=room, equal_nan=True):
+        return True
+    room += _estimate_short_float_error(network, outputs)
+    return np.allclose(other, outputs, rtol=0, atol=room, equal_nan=True)
 
 
-def _synthetic_inputs(key: jax.Array, example: jax.ShapeDtypeStruct) -> np.ndarray:
-    x = noise.host_normal(key, 0, (_PROBE_EXAMPLES, *example.shape))
+def _draw_synthetic_inputs(key: jax.Array, example: jax.ShapeDtypeStruct) -> np.ndarray:
+    """A small batch of random inputs of this shape and type, which any model should accept."""
+    x = noise.draw_normal_on_host(key, stream=0, shape=(_PROBED_EXAMPLES, *example.shape))
     if jnp.issubdtype(example.dtype, jnp.floating):
         # Half lie in (0, 1), for models that take a root or a logarithm.
         x[::2] = 1 / (1 + np.exp(-x[::2]))
     else:
         x = x > 0  # The indices 0 and 1 are in every vocabulary.
-        if not example.shape:
+        if example.shape == ():
             x[::2] = True  # It may be a length, which is divided by.
     return x.astype(example.dtype)
 
 
 @compiling.jit(compiling.Runs.ONCE)
-def _probed(network: Network, x: jax.Array) -> jax.Array:
+def _apply_alone_and_together(network: Network, x: jax.Array) -> jax.Array:
+    """The outputs at the network's mean, stacked: for each input alone, and for all as a batch."""
     with jax.default_matmul_precision("highest"):
-        alone = together = network.apply(network.mean, x)
-        if not network.is_built_in:  # Built-in models never mix the examples of a batch.
+        alone = network.apply(network.mean, x)
+        if network.is_built_in:
+            together = alone  # Built-in models never mix the examples of a batch.
+        else:
             params = network.all_params(network.mean)
             together = network.adapted.apply(params, network.frozen["state"], x)
     return jnp.stack([alone, together.reshape(alone.shape).astype(alone.dtype)])
 
 
-def _room_for_short_floats(network: Network, now: np.ndarray) -> float:
-    """Twice the distance that the outputs move when every weight is rounded another way.
+def _estimate_short_float_error(network: Network, outputs: np.ndarray) -> float:
+    """How far rounding to 16 bits may move the probe's `outputs`; 0 if the model does none.
 
-    Rounding grows with a model's depth, so no one tolerance would suit all models.
+    It is twice the distance that they move when every weight is rounded another way. Rounding grows
+    with a model's depth, so no one tolerance would suit all models. The probe is the network's
+    outputs on fixed synthetic inputs.
     """
-    program = str(
-        jax.make_jaxpr(network.apply_parts)(network.mean, network.frozen, network.example)
-    )
-    error = max((error for name, error in _SHORT_FLOATS.items() if name in program), default=0)
-    if not error:
+    program = jax.make_jaxpr(network.apply_parts)(network.mean, network.frozen, network.example)
+    text = str(program)
+    errors = [error for name, error in _ROUNDING_OF_SHORT_FLOATS.items() if name in text]
+    if not errors:
         return 0.0
+    error = max(errors)
     generator = np.random.default_rng(0)
 
-    def shaken(leaf: np.ndarray) -> np.ndarray:
+    def round_another_way(leaf: np.ndarray) -> np.ndarray:
         if not jnp.issubdtype(leaf.dtype, jnp.floating):
             return leaf
         return (leaf * (1 + error * generator.normal(size=leaf.shape))).astype(leaf.dtype)
 
-    moves = [_largest(jax.tree.map(shaken, network).probe()[0] - now) for _ in range(4)]
-    return 2 * max(*moves, error * _largest(now))
+    moves = []
+    for _ in range(_ROUNDINGS_TRIED):
+        other_outputs = jax.tree.map(round_another_way, network).probe()[0]
+        moves.append(_find_largest_finite_size(other_outputs - outputs))
+    rounding_of_outputs = error * _find_largest_finite_size(outputs)
+    return 2 * max(*moves, rounding_of_outputs)
 
 
-def _largest(values: np.ndarray) -> float:
+def _find_largest_finite_size(values: np.ndarray) -> float:
+    """The largest absolute value among the finite ones; 0 if there is none."""
     return float(np.max(np.abs(values), where=np.isfinite(values), initial=0))

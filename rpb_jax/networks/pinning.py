@@ -11,13 +11,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from rpb_jax.base.trees import PyTree
 from rpb_jax.sampling.program import is_literal
 
-# Part of the key of all JAX's caches, so also of a `jit` or `scan` inside the user's function.
-_version = jax.make_user_context(None)
+# A context whose value is part of the key of all JAX's caches, so also of a `jit` or `scan` inside
+# the user's function.
+_cache_context = jax.make_user_context(None)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,7 +39,7 @@ class Pinned:
     arguments: tuple[PyTree, ...]
 
     def __call__(self, *args: Any) -> Any:
-        with _version(self.digest):
+        with _cache_context(self.digest):
             return self.function(*args)
 
     def __eq__(self, other: object) -> bool:
@@ -50,43 +52,51 @@ class Pinned:
 
     def has_changed(self) -> bool:
         """Whether the function computes something else now. It is traced again to find out."""
-        return _digest(self.function, self.arguments) != self.digest
+        return _hash_traced_program(self.function, self.arguments) != self.digest
 
 
 def pin(function: Callable[..., Any], *args: PyTree) -> Pinned:
-    """The function, keyed by what it computes right now.
+    """The function with a digest of what it computes right now, by which JAX's caches know it.
 
     Args:
       function: A function that JAX can trace. A `Pinned` one is pinned anew.
       *args: Its arguments, as arrays or `jax.ShapeDtypeStruct`s. Their values do not matter.
     """
-    function = function.function if isinstance(function, Pinned) else function
+    if isinstance(function, Pinned):
+        function = function.function
     arguments = jax.tree.map(
-        lambda leaf: jax.ShapeDtypeStruct(np.shape(leaf), jax.numpy.result_type(leaf)), args
+        lambda leaf: jax.ShapeDtypeStruct(np.shape(leaf), jnp.result_type(leaf)), args
     )
-    return Pinned(function, _digest(function, arguments), arguments)
+    return Pinned(function, _hash_traced_program(function, arguments), arguments)
 
 
-def _digest(function: Callable[..., Any], arguments: tuple[PyTree, ...]) -> str:
-    with _version(object()):
+def _hash_traced_program(function: Callable[..., Any], arguments: tuple[PyTree, ...]) -> str:
+    """Traces the function afresh, and hashes the program's text and the values of its constants."""
+    # With a new context and a new lambda, no cache of JAX's has an older trace to offer.
+    with _cache_context(object()):
         program = jax.make_jaxpr(lambda *args: function(*args))(*arguments)
     # The text names callbacks by their address, and leaves the values of arrays out.
-    digest = hashlib.sha256(re.sub(r" at 0x[0-9a-f]+", "", str(program)).encode())
-    for constant in _constants(program):
-        constant = constant[...] if isinstance(constant, jax.Ref) else constant
-        if jax.dtypes.issubdtype(jax.numpy.result_type(constant), jax.dtypes.prng_key):
+    text = re.sub(r" at 0x[0-9a-f]+", "", str(program))
+    digest = hashlib.sha256(text.encode())
+    for constant in _find_program_constants(program):
+        if isinstance(constant, jax.Ref):
+            constant = constant[...]
+        if jax.dtypes.issubdtype(jnp.result_type(constant), jax.dtypes.prng_key):
             constant = jax.random.key_data(constant)
         digest.update(np.asarray(constant).tobytes())
     return digest.hexdigest()
 
 
-def _constants(program: Any) -> Iterator[Any]:
-    """The constants of a jaxpr, closed or not, and of all that are nested in it."""
+def _find_program_constants(program: Any) -> Iterator[Any]:
+    """The constants and literals of a jaxpr, closed or not, and of all that are nested in it."""
     yield from getattr(program, "consts", ())
     body = getattr(program, "jaxpr", program)
     operands = [variable for operation in body.eqns for variable in operation.invars]
-    yield from (var.val for var in (*operands, *body.outvars) if is_literal(var))
+    for variable in (*operands, *body.outvars):
+        if is_literal(variable):
+            yield variable.val
     for operation in body.eqns:
         for setting in jax.tree.leaves(list(operation.params.values())):
-            if hasattr(setting, "eqns"):
-                yield from _constants(setting)
+            is_nested_program = hasattr(setting, "eqns")
+            if is_nested_program:
+                yield from _find_program_constants(setting)

@@ -7,17 +7,18 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from rpb_jax.base.trees import PyTree, by_path, shaped_like
+from rpb_jax.base.trees import PyTree, flatten_by_path, unflatten_like
 from rpb_jax.networks.network import Network
 
-# Flax's default. With another, `absorbed` is off only for channels that hardly vary.
-_EPSILON = 1e-5
+# What Flax adds to a variance by default. With another value, moving statistics into the weights is
+# off only for channels that hardly vary.
+_BATCH_NORM_EPSILON = 1e-5
 
-# Random parameters and encoded inputs. All batches of one call have the same size.
-Batches = Iterable[tuple[PyTree, np.ndarray]]
+# Pairs of random parameters and a batch of encoded inputs. All batches have the same size.
+_ParamsAndInputs = Iterable[tuple[PyTree, np.ndarray]]
 
 
-class _Layer(NamedTuple):
+class _NormalizationPaths(NamedTuple):
     """The paths of one normalization's arrays: two in the state, two among the parameters."""
 
     mean: str
@@ -28,73 +29,115 @@ class _Layer(NamedTuple):
 
 def are_unfitted(network: Network) -> bool:
     """Whether the model has batch statistics, and all still have mean 0 and variance 1."""
-    state, layers = by_path(network.frozen["state"]), _layers(network)
-    return bool(layers) and all(
+    state = flatten_by_path(network.frozen["state"])
+    layers = _find_normalizations(network)
+    if not layers:
+        return False
+    return all(
         np.all(state[layer.mean] == 0) and np.all(state[layer.variance] == 1) for layer in layers
     )
 
 
 def can_be_absorbed(network: Network) -> bool:
-    """Whether every normalization has a scale and a bias, and both are trained."""
-    needed = {path for layer in _layers(network) for path in (layer.scale, layer.bias)}
-    return needed <= by_path(network.mean).keys()
+    """Whether every normalization has a trained scale and bias, to take up its statistics."""
+    trained = flatten_by_path(network.mean)
+    return all(
+        layer.scale in trained and layer.bias in trained for layer in _find_normalizations(network)
+    )
 
 
-def batch_outputs(network: Network, params: PyTree, x: jax.Array) -> jax.Array:
+def compute_batch_outputs(network: Network, params: PyTree, x: jax.Array) -> jax.Array:
     """The outputs (n, outputs) when `x` is normalized by its own statistics. For training only."""
-    outputs = _apply_batch(network, params, x)[0].reshape(len(x), -1).astype(np.float32)
+    outputs, _ = _apply_with_batch_statistics(network, params, x)
+    outputs = outputs.reshape(len(x), -1).astype(np.float32)
     return outputs + network.frozen.get("offsets", 0)
 
 
-def fitted(network: Network, batches: Batches) -> Network:
-    """The network with the means and variances that its layers see on these batches."""
+def fit_batch_statistics(network: Network, batches: _ParamsAndInputs) -> Network:
+    """The network with the means and variances that its normalizations see on these batches.
+
+    The batches may hold no example that will evaluate the network.
+    """
     state = network.frozen["state"]
-    state = shaped_like(state, by_path(state) | _pooled(network, batches))
+    state = unflatten_like(state, flatten_by_path(state) | _pool_batch_statistics(network, batches))
     return dataclasses.replace(network, frozen={**network.frozen, "state": state})
 
 
-def absorbed(network: Network, params: PyTree, inputs: Iterable[np.ndarray]) -> PyTree:
+def absorb_batch_statistics(
+    network: Network, params: PyTree, inputs: Iterable[np.ndarray]
+) -> PyTree:
     """Parameters that do with the frozen statistics what `params` do with those of `inputs`.
 
     A normalization computes scale · (x − mean) / deviation + bias, so a change of its statistics
     can be moved into its scale and bias. The frozen arrays can then stay as they were stored.
+
+    Args:
+      network: One for which `can_be_absorbed` holds.
+      params: Its random parameters, as they were trained with each batch's own statistics.
+      inputs: Batches of encoded inputs, all of one size.
     """
-    old, new = by_path(network.frozen["state"]), _pooled(network, ((params, x) for x in inputs))
-    moved = {path: np.asarray(leaf) for path, leaf in by_path(params).items()}
-    for mean, variance, scale, bias in _layers(network):
-        slope = moved[scale] / np.sqrt(new[variance].astype(np.float32) + _EPSILON)
-        moved[scale] = slope * np.sqrt(old[variance].astype(np.float32) + _EPSILON)
-        moved[bias] = moved[bias] + slope * (old[mean].astype(np.float32) - new[mean])
-    return shaped_like(params, {path: leaf.astype(np.float32) for path, leaf in moved.items()})
+    frozen = flatten_by_path(network.frozen["state"])
+    seen = _pool_batch_statistics(network, ((params, x) for x in inputs))
+    weights = {path: np.asarray(leaf) for path, leaf in flatten_by_path(params).items()}
+    for layer in _find_normalizations(network):
+        seen_deviation = np.sqrt(seen[layer.variance].astype(np.float32) + _BATCH_NORM_EPSILON)
+        frozen_deviation = np.sqrt(frozen[layer.variance].astype(np.float32) + _BATCH_NORM_EPSILON)
+        change_of_mean = frozen[layer.mean].astype(np.float32) - seen[layer.mean]
+        slope = weights[layer.scale] / seen_deviation
+        weights[layer.scale] = slope * frozen_deviation
+        weights[layer.bias] = weights[layer.bias] + slope * change_of_mean
+    return unflatten_like(params, {path: leaf.astype(np.float32) for path, leaf in weights.items()})
 
 
-def _layers(network: Network) -> list[_Layer]:
-    state, layers = by_path(network.frozen["state"]), []
+def _find_normalizations(network: Network) -> list[_NormalizationPaths]:
+    """The layers whose state has a "mean" and a "var". Their scale and bias need not exist."""
+    state = flatten_by_path(network.frozen["state"])
+    layers = []
     for path in state:
-        owner = path.removesuffix("mean")
-        if path.rpartition("/")[2] == "mean" and owner + "var" in state:
-            of_params = owner.removeprefix("batch_stats/")  # Linen's collection.
-            layers.append(_Layer(path, owner + "var", of_params + "scale", of_params + "bias"))
+        is_mean = path.rpartition("/")[2] == "mean"
+        prefix = path.removesuffix("mean")
+        if is_mean and prefix + "var" in state:
+            # Linen keeps the statistics in a collection of their own.
+            prefix_in_params = prefix.removeprefix("batch_stats/")
+            layer = _NormalizationPaths(
+                mean=path,
+                variance=prefix + "var",
+                scale=prefix_in_params + "scale",
+                bias=prefix_in_params + "bias",
+            )
+            layers.append(layer)
     return layers
 
 
-def _pooled(network: Network, batches: Batches) -> dict[str, np.ndarray]:
-    """Each layer's mean and variance over all batches together, by path."""
-    seen = [by_path(jax.device_get(_state_after(network, *batch))) for batch in batches]
-    like, pooled = by_path(network.frozen["state"]), {}
-    for mean, variance, _, _ in _layers(network):
-        means, variances = (np.array([s[path] for s in seen], float) for path in (mean, variance))
-        pooled[mean] = means.mean(0).astype(like[mean].dtype)
-        pooled[variance] = (variances.mean(0) + means.var(0)).astype(like[variance].dtype)
+def _pool_batch_statistics(network: Network, batches: _ParamsAndInputs) -> dict[str, np.ndarray]:
+    """Each normalization's mean and variance over all batches together, by path in the state."""
+    states = []
+    for params, x in batches:
+        state = _compute_batch_state(network, params, x)
+        states.append(flatten_by_path(jax.device_get(state)))
+    frozen = flatten_by_path(network.frozen["state"])
+    pooled = {}
+    for layer in _find_normalizations(network):
+        means = np.array([state[layer.mean] for state in states], float)
+        variances = np.array([state[layer.variance] for state in states], float)
+        # The variance within the batches, and that between them.
+        variance = variances.mean(0) + means.var(0)
+        pooled[layer.mean] = means.mean(0).astype(frozen[layer.mean].dtype)
+        pooled[layer.variance] = variance.astype(frozen[layer.variance].dtype)
     return pooled
 
 
-def _apply_batch(network: Network, params: PyTree, x: jax.Array) -> tuple[jax.Array, PyTree]:
+def _apply_with_batch_statistics(
+    network: Network, params: PyTree, x: jax.Array
+) -> tuple[jax.Array, PyTree]:
+    """The outputs when `x` is normalized by its own statistics, and a state that holds those."""
     assert network.adapted.apply_batch is not None, "only modules have state"
     return network.adapted.apply_batch(network.all_params(params), network.frozen["state"], x)
 
 
 @jax.jit
-def _state_after(network: Network, params: PyTree, x: jax.Array) -> PyTree:
+def _compute_batch_state(network: Network, params: PyTree, x: jax.Array) -> PyTree:
+    """The model's state with the statistics of this batch, in full float32 precision."""
     with jax.default_matmul_precision("highest"):
-        return _apply_batch(network, params, x)[1]
+        _, state = _apply_with_batch_statistics(network, params, x)
+    return state

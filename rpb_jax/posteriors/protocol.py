@@ -16,6 +16,9 @@ Variables = PyTree
 class Posterior(Protocol):
     """A distribution over the random parameters of a model. It must be a JAX PyTree of arrays.
 
+    The paper's π_0 … π_T are all of one such class, since each posterior is the next stage's prior.
+    To store runs with a class of your own, give it a name with `register`.
+
     A certificate is only as true as `kl` and `sample_with_log_ratio`. A family may also offer
     `factorized()`, which returns the means and standard deviations of independent normal weights:
     dense layers are then sampled exactly without drawing their weights, which is far faster. For
@@ -30,7 +33,7 @@ class Posterior(Protocol):
         """One draw of the parameters. It is called under `jit` and `vmap`."""
 
     def kl(self, prior: Self) -> float:
-        """KL(self‖prior) in float64, never below the true value."""
+        """KL(self‖prior) in float64, never below the true value: the KL in Theorem 5."""
 
     def sample_with_log_ratio(self, key: jax.Array, prior: Self) -> tuple[PyTree, float]:
         """One draw h, and ln(d self / d prior) at h in float64, never below the true value.
@@ -44,7 +47,13 @@ class Posterior(Protocol):
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray], like: PyTree | None = None) -> Self:
-        """Undoes `to_arrays`. `like` is the model's parameters; without it they stay by path."""
+        """The distribution that `to_arrays` gave these arrays for.
+
+        Args:
+          arrays: By name, as they were stored.
+          like: The model's parameters, whose structure the result takes. Without them, the
+            parameters are a flat dict by path.
+        """
 
 
 class Parameterization(NamedTuple):
@@ -53,7 +62,8 @@ class Parameterization(NamedTuple):
     Attributes:
       start: `start(prior)` gives the variables that stand for the prior itself.
       posterior: `posterior(variables, prior)` gives the distribution that they stand for.
-      kl: `kl(variables, posterior, prior)`, differentiable. No certificate reads it.
+      kl: `kl(variables, posterior, prior)` is the differentiable KL in the training objective, the
+        paper's equation (4). No certificate reads it.
     """
 
     start: Callable[..., Variables]
@@ -67,7 +77,13 @@ class TrainablePosterior(Posterior, Protocol):
 
     @classmethod
     def start(cls, key: jax.Array, mean: PyTree, std: PyTree) -> Self:
-        """A first prior around `mean`, spread about as widely as `std` says for each weight."""
+        """A first prior around `mean`, spread about as widely as `std` says for each weight.
+
+        Args:
+          key: For whatever is random in the making of the prior.
+          mean: The model's starting parameters.
+          std: σ₀ for each weight, shaped like `mean`.
+        """
 
     def moved_to(self, mean: PyTree) -> Self:
         """The same distribution around another centre, for a warm start."""

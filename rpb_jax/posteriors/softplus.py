@@ -5,11 +5,17 @@ import math
 import jax
 import jax.numpy as jnp
 
-from rpb_jax.randomness.noise import horner
+from rpb_jax.randomness.noise import evaluate_polynomial
 
-# A rational fit of ln(1 + e)/e on [0, 1], with a relative error of about 1e-9.
+# A rational fit of ln(1 + x)/x on [0, 1], with a relative error of about 1e-9.
 _LOG1P_NUMERATOR = (0.00342781197, 0.23854507, 1.06692508, 1.0)
 _LOG1P_DENOMINATOR = (0.0754337863, 0.688676871, 1.56692498, 1.0)
+# Taylor's coefficients of eˣ, the highest power first.
+_EXP_POLYNOMIAL = [1 / math.factorial(power) for power in range(6, -1, -1)]
+# The start of ln 2. It is so short that its product with any exponent of a float32 is exact.
+_SHORT_LN2 = 0.693359375
+# At this x, eˣ is below the normal float32 numbers, and comes out as 0.
+_UNDERFLOW_OF_EXP = -88
 
 
 @jax.custom_jvp
@@ -17,22 +23,31 @@ def softplus(rho: jax.Array) -> jax.Array:
     """ln(1 + e^ρ), without overflow or underflow."""
     if rho.dtype != jnp.float32:
         return jax.nn.softplus(rho)
-    e = _exp_of_negative(-jnp.abs(rho))
-    below = horner(_LOG1P_DENOMINATOR, e)
-    return (jnp.maximum(rho, 0) * below + e * horner(_LOG1P_NUMERATOR, e)) / below
+    # It is max(ρ, 0) + ln(1 + x) for x = e^−|ρ|, here over the fit's denominator.
+    x = _exponentiate_negative(-jnp.abs(rho))
+    denominator = evaluate_polynomial(_LOG1P_DENOMINATOR, x)
+    numerator = jnp.maximum(rho, 0) * denominator + x * evaluate_polynomial(_LOG1P_NUMERATOR, x)
+    return numerator / denominator
 
 
-def _exp_of_negative(x: jax.Array) -> jax.Array:
-    """e^x. XLA would store the results of its own `exp` before it went on with them."""
-    twos = jnp.floor(jnp.maximum(x, -88) * math.log2(math.e) + 0.5)
-    # ln 2 in two parts, of which the first has an exact product.
-    rest = jnp.maximum(x, -88) - twos * 0.693359375 - twos * (math.log(2) - 0.693359375)
-    power = jax.lax.bitcast_convert_type((twos.astype(jnp.int32) + 127) << 23, jnp.float32)
-    return power * horner([1 / math.factorial(k) for k in range(6, -1, -1)], rest)
+def _exponentiate_negative(x: jax.Array) -> jax.Array:
+    """eˣ for float32 x ≤ 0, in operations that XLA fuses. It would store those of its own `exp`."""
+    x = jnp.maximum(x, _UNDERFLOW_OF_EXP)
+    # eˣ = 2^exponent·e^remainder.
+    exponent = jnp.floor(x * math.log2(math.e) + 0.5)
+    remainder = x - exponent * _SHORT_LN2 - exponent * (math.log(2) - _SHORT_LN2)
+    # A float32 holds its exponent plus 127, above its 23 bits of mantissa.
+    bits = (exponent.astype(jnp.int32) + 127) << 23
+    power_of_two = jax.lax.bitcast_convert_type(bits, jnp.float32)
+    return power_of_two * evaluate_polynomial(_EXP_POLYNOMIAL, remainder)
 
 
 @softplus.defjvp
-def _softplus_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    std = softplus(*primals)
-    # The slope e^ρ/(1 + e^ρ), from the value that is at hand.
-    return std, jnp.exp(primals[0] - std) * tangents[0]
+def _differentiate_softplus(
+    primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    """Softplus and its tangent. The slope e^ρ/(1 + e^ρ) comes from the value that is at hand."""
+    (rho,) = primals
+    (rho_tangent,) = tangents
+    value = softplus(rho)
+    return value, jnp.exp(rho - value) * rho_tangent

@@ -1,32 +1,32 @@
 """What a check on new data found, as a record and as tables for a terminal."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from rpb_jax.base.errors import printable
+from rpb_jax.base.errors import make_printable
 from rpb_jax.base.records import to_json
 from rpb_jax.certificates import claims
 from rpb_jax.certificates.claims import Claim
 from rpb_jax.certificates.findings import Finding
-from rpb_jax.certificates.wording import percent, terms_of
+from rpb_jax.certificates.wording import format_percent, get_terms
 from rpb_jax.data import Reading
 from rpb_jax.data.encoding.profile import ColumnProfile
 
 _COLUMNS_SHOWN = 30
-_SHARES = {"gaps": "gaps", "unknown": "unknown categories", "outside": "out of range"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Check:
-    """What new data showed. Printing it gives the tables and the verdict.
+    """What `check` returns: what new data showed. Printing it gives the tables and the verdict.
 
     Attributes:
       alarm: Whether the certificate is contradicted: by a finding, or by an alarm of its own.
       findings: One for each claim; without labels, for those that need none.
       false_alarm_rate: How often the findings hold an alarm although all claims are true.
-      reading: What was understood of the rows. Its `profile` describes their columns.
+      reading: The account of how the rows were read. Its `profile` describes their columns.
       training_profile: The same columns in training, if the run recorded them.
-      earlier_alarms: The certificate's own, in words.
+      earlier_alarms: The certificate's own alarms, in words.
     """
 
     alarm: bool
@@ -37,88 +37,169 @@ class Check:
     earlier_alarms: tuple[str, ...]
 
     def to_json(self) -> str:
-        """All its fields, for a program."""
+        """All its fields as JSON, for a program."""
         return to_json(self)
 
     def __str__(self) -> str:
-        parts = self._columns(), self._claims(), [*self.earlier_alarms, self._verdict()]
-        return "\n\n".join(filter(None, map("\n".join, parts)))
+        """The columns that changed, each claim beside what was seen, and the verdict."""
+        paragraphs = [
+            _describe_column_changes(self.reading.profile, self.training_profile),
+            _tabulate_findings(self.findings),
+            [*self.earlier_alarms, self._state_outcome()],
+        ]
+        return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
 
-    def _claims(self) -> Iterator[str]:
-        rows = [("", "certified", "seen", "on", "claim")] if self.findings else []
-        several = len({finding.claim.classifier for finding in self.findings}) > 1
-        for finding in self.findings:
-            claim, seen = finding.claim, finding.seen
-            shown = "-" if seen is None else f"{seen:.2%}" if claim.loss is None else f"{seen:.5g}"
-            about = _about(claim, several)
-            rows.append(("ALARM" * finding.is_alarm, _bound(claim), shown, f"{finding.n:,}", about))
-        return _aligned(rows)
-
-    def _columns(self) -> Iterator[str]:
-        def shares(name: str, field: str) -> tuple[float | None, float | None]:
-            before = getattr(self.training_profile.get(name), field, None)
-            return getattr(self.reading.profile[name], field), before
-
-        def change(name: str) -> float:
-            return max(
-                abs((now or 0) - (was or 0)) for now, was in (shares(name, f) for f in _SHARES)
-            )
-
-        def cell(now: float | None, was: float | None) -> str:
-            return "-" if now is None else f"{now:.1%}" + ("" if was is None else f" ({was:.1%})")
-
-        def is_notable(name: str) -> bool:
-            # The range leaves out training's most extreme rows, so some lie outside it anyway.
-            now, was = shares(name, "outside")
-            is_further = (now or 0) > 2 * (was or 0) + 0.01
-            return is_further or any((*shares(name, "gaps"), *shares(name, "unknown")))
-
-        notable = list(filter(is_notable, self.reading.profile))
-        shown = sorted(notable, key=change, reverse=True)[:_COLUMNS_SHOWN]
-        if shown:
-            yield "The columns, with the shares in training in brackets:"
-            rows = [(*(cell(*shares(name, f)) for f in _SHARES), printable(name)) for name in shown]
-            yield from _aligned([(*_SHARES.values(), "column"), *rows])
-        if len(notable) > len(shown):
-            yield f"… and {len(notable) - len(shown):,} more, which changed less."
-        elif self.reading.profile:
-            ranges = ", or unusually many numbers out of training's range" * bool(
-                self.training_profile
-            )
-            yield f"No {'other ' * bool(shown)}column has gaps or unknown categories{ranges}."
-        if self.reading.profile and not self.training_profile:
-            yield "No shares or ranges of the training data are at hand to compare with."
-
-    def _verdict(self) -> str:
+    def _state_outcome(self) -> str:
+        """The verdict in words: whether the rows contradict a claim, and what follows."""
         if not self.findings:
             return "Without labels, no claim could be tested."
-        if count := sum(finding.is_alarm for finding in self.findings):
+        contradicted = sum(finding.is_alarm for finding in self.findings)
+        if contradicted:
             return (
-                f"ALARM: these rows contradict {count} of {len(self.findings)} claims, which "
-                f"chance alone does in at most {percent(self.false_alarm_rate)} of checks. Unless "
-                "the rows were picked, or are not independent, the data have changed or the "
-                "certificate's assumptions were false: do not rely on it."
+                f"ALARM: these rows contradict {contradicted} of {len(self.findings)} claims, "
+                f"which chance alone does in at most {format_percent(self.false_alarm_rate)} of "
+                "checks. Unless the rows were picked, or are not independent, the data have "
+                "changed or the certificate's assumptions were false: do not rely on it."
             )
         return (
             "These rows contradict no claim. That proves nothing, and changes no bound. A check "
-            f"raises a false alarm with a probability of at most {percent(self.false_alarm_rate)}, "
-            "which adds up over repeated checks."
+            "raises a false alarm with a probability of at most "
+            f"{format_percent(self.false_alarm_rate)}, which adds up over repeated checks."
         )
 
 
-def _bound(claim: Claim) -> str:
+class _ShareOfCells(NamedTuple):
+    """A share of a column's cells, in the new data and in training. None where it is not known."""
+
+    now: float | None
+    in_training: float | None
+
+    @property
+    def change(self) -> float:
+        return abs((self.now or 0) - (self.in_training or 0))
+
+    def __str__(self) -> str:
+        if self.now is None:
+            return "-"
+        if self.in_training is None:
+            return f"{self.now:.1%}"
+        return f"{self.now:.1%} ({self.in_training:.1%})"
+
+
+class _ColumnChange(NamedTuple):
+    """One column's missing values, unknown categories and numbers out of training's range."""
+
+    name: str
+    missing: _ShareOfCells
+    unknown: _ShareOfCells
+    outside: _ShareOfCells
+
+    @classmethod
+    def between(
+        cls, name: str, now: ColumnProfile, training: ColumnProfile | None
+    ) -> "_ColumnChange":
+        """Pairs a column's shares in the new data with those in training, if they are known."""
+        return cls(
+            name,
+            missing=_ShareOfCells(now.gaps, training.gaps if training else None),
+            unknown=_ShareOfCells(now.unknown, training.unknown if training else None),
+            outside=_ShareOfCells(now.outside, training.outside if training else None),
+        )
+
+    @property
+    def largest_change(self) -> float:
+        return max(self.missing.change, self.unknown.change, self.outside.change)
+
+    @property
+    def is_notable(self) -> bool:
+        """Whether it has or had missing or unknown values, or has far more numbers out of range."""
+        # The range leaves out training's most extreme rows, so some lie outside it anyway.
+        usual_outside = 2 * (self.outside.in_training or 0) + 0.01
+        is_far_outside = (self.outside.now or 0) > usual_outside
+        return is_far_outside or any(self.missing) or any(self.unknown)
+
+
+def _describe_column_changes(
+    profile: dict[str, ColumnProfile], training_profile: dict[str, ColumnProfile]
+) -> list[str]:
+    """Lines with a table of the notable columns, the most changed first, and a word on the rest."""
+    if not profile:
+        return []
+    columns = [
+        _ColumnChange.between(name, now, training_profile.get(name))
+        for name, now in profile.items()
+    ]
+    notable = [column for column in columns if column.is_notable]
+    notable.sort(key=lambda column: column.largest_change, reverse=True)
+    shown = notable[:_COLUMNS_SHOWN]
+
+    lines = []
+    if shown:
+        table = [("missing", "unknown categories", "out of range", "column")]
+        for column in shown:
+            name = make_printable(column.name)
+            table.append((str(column.missing), str(column.unknown), str(column.outside), name))
+        lines.append("The columns, with the shares in training in brackets:")
+        lines += _align_all_but_last_column(table)
+    if len(notable) > len(shown):
+        lines.append(f"… and {len(notable) - len(shown):,} more, which changed less.")
+    else:
+        subject = "No other column" if shown else "No column"
+        flaws = "missing values or unknown categories"
+        if training_profile:
+            flaws += ", or unusually many numbers out of training's range"
+        lines.append(f"{subject} has {flaws}.")
+    if not training_profile:
+        lines.append("No shares or ranges of the training data are at hand to compare with.")
+    return lines
+
+
+def _tabulate_findings(findings: Sequence[Finding]) -> list[str]:
+    """The lines of a table with each claim's bound beside what was seen; none without findings."""
+    if not findings:
+        return []
+    has_several_classifiers = len({finding.claim.classifier for finding in findings}) > 1
+    table = [("", "certified", "seen", "on", "claim")]
+    for finding in findings:
+        row = (
+            "ALARM" if finding.is_alarm else "",
+            _format_certified(finding.claim),
+            _format_seen(finding),
+            f"{finding.n:,}",
+            _name_claim(finding.claim, has_several_classifiers),
+        )
+        table.append(row)
+    return _align_all_but_last_column(table)
+
+
+def _format_certified(claim: Claim) -> str:
+    """The claim's bound with its side, such as "at most 5.23%"."""
     if claim.metric == "advantage" and claim.loss is not None:
-        return f"at least {terms_of(claim).at_least(claim.lower or 0.0)}"
-    return claims.verdict(claim)
+        return f"at least {get_terms(claim).format_own_lower(claim.lower or 0.0)}"
+    return claims.format_claim_with_side(claim)
 
 
-def _about(claim: Claim, is_named: bool) -> str:
-    where = "".join(f", {column} = {value}" for column, value in (claim.subgroup or {}).items())
-    text = claims.heading(claim) + where
-    return printable(f"{claim.classifier}: {text}" if is_named else text)
+def _format_seen(finding: Finding) -> str:
+    if finding.seen is None:
+        return "-"
+    return f"{finding.seen:.2%}" if finding.claim.loss is None else f"{finding.seen:.5g}"
 
 
-def _aligned(rows: Sequence[tuple[str, ...]]) -> Iterator[str]:
-    """Lines in which every column but the last, which holds the user's names, is aligned right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)][:-1]
-    return ("  ".join([*map(str.rjust, row, widths), row[-1]]) for row in rows)
+def _name_claim(claim: Claim, names_classifier: bool) -> str:
+    """What a claim is about in a few words, with any subgroup."""
+    text = claims.write_claim_heading(claim)
+    for column, value in (claim.subgroup or {}).items():
+        text += f", {column} = {value}"
+    if names_classifier:
+        text = f"{claim.classifier}: {text}"
+    return make_printable(text)
+
+
+def _align_all_but_last_column(table: Sequence[Sequence[str]]) -> list[str]:
+    """The table's lines, aligned right. The last column holds the user's names, of any width."""
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = []
+    for *cells, name in table:
+        aligned = [cell.rjust(width) for cell, width in zip(cells, widths[:-1], strict=True)]
+        lines.append("  ".join([*aligned, name]))
+    return lines

@@ -1,343 +1,238 @@
-"""The report's first screen: the task, the headline, the claims as bars, and the confusions."""
+"""The words of a report's first screen: the task, the large figures, the notes, what was read."""
 
-import collections
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from rpb_jax.base import same_values
-from rpb_jax.certificates import Claim, Confusion, StreamCertificate, claims
+from rpb_jax.certificates import Claim, claims
 from rpb_jax.certificates.asking import Aim
-from rpb_jax.certificates.base_certificate import headline, missed_aims, remarks
+from rpb_jax.certificates.base_certificate import (
+    get_headline_claim,
+    list_remarks,
+    state_missed_aims,
+)
 from rpb_jax.certificates.certificate import Certificate
-from rpb_jax.certificates.confusion import UNKNOWN
-from rpb_jax.certificates.wording import percent, quoted, terms_of
+from rpb_jax.certificates.wording import format_percent, get_terms, quote_name
 from rpb_jax.reports import review
-from rpb_jax.reports.subject import Subject
+from rpb_jax.reports.pieces import Tile
+from rpb_jax.reports.subject import Subject, SubjectCertificate
 
 _CLASSES_NAMED = 10
 _COLUMNS_NAMED = 8
-_DECISIVE_NAMED = 3
-_LARGEST_MATRIX = 10
-_CONFUSIONS_LISTED = 10
+_DECISIVE_INPUTS_NAMED = 3
 _SHUFFLED_BY_SEED_ALONE = (
     "This was made by an earlier release, which shuffled by the seed alone. If the file was "
     "sorted, or the data were generated from the same seed, start it again in a new directory."
 )
-_AXIS_ENDS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
-# More bars than this are folded away, so that the first screen stays one.
-_BARS_IN_VIEW = 8
 
 
-class Tile(NamedTuple):
-    """One large figure, with the words above and below it."""
+class ReadingSummary(NamedTuple):
+    """What was understood of one file or batch: a first line, further lines, and warnings."""
 
-    lead: str
-    figure: str
-    note: str
-    is_guaranteed: bool = True
-
-
-class Bar(NamedTuple):
-    """A claim, drawn as long as its bound. The baseline has only an estimate.
-
-    Bars are part of the page rather than an image, so that they fit a phone and show any script.
-    """
-
-    label: str
-    verdict: str
-    seen: str
-    estimate: float | None
-    bound: float = 0
+    heading: str
+    lines: list[str]
+    warnings: tuple[str, ...]
 
 
-class Block(NamedTuple):
-    """The bars of one quantity. `more_is_better` holds for recall and precision."""
-
-    title: str
-    bars: list[Bar]
-    more_is_better: bool = False
-    # For a loss: what 1 on its axis is in its own units.
-    scale: float | None = None
-
-
-class Part(NamedTuple):
-    """The blocks of all examples, or those within the subgroups of one column."""
-
-    title: str
-    blocks: list[Block]
-    is_open: bool
-
-    @property
-    def end(self) -> float:
-        """Where the axis of all rates of mistakes ends, so that their lengths can be compared."""
-        bars = [bar for block in self.blocks if not block.more_is_better for bar in block.bars]
-        largest = max((max(bar.bound, bar.estimate or 0) for bar in bars), default=1)
-        return next((end for end in _AXIS_ENDS if largest <= end), 1.0)
-
-
-class Cell(NamedTuple):
-    """A count of a confusion matrix, its share of its row, and whether those answers are right."""
-
-    text: str
-    share: float
-    is_right: bool
-
-
-class Matrix(NamedTuple):
-    """A classifier's confusions: a whole matrix, or for many classes the commonest mistakes."""
-
-    classifier: str
-    answers: list[str]
-    rows: list[tuple[str, list[Cell]]]
-    mistakes: list[tuple[str, ...]]
-
-
-def task(subject: Subject) -> str:
-    """What is predicted from what, and how much data that rests on."""
-    target = "numbers" if subject.encoder and subject.encoder.label_shape else "a number"
-    if subject.classes:
-        target = _listed(subject.classes, _CLASSES_NAMED, "or")
-        if len(subject.classes) > _CLASSES_NAMED:
-            target = f"one of {len(subject.classes):,} classes"
-    if subject.label_column not in (None, "label"):
-        reading = subject.readings[0]
-        target = f'"{(reading and reading.label) or subject.label_column}" ({target})'
-    unit = subject.certificate.unit
-    data = f"{subject.n:,} examples" if unit is None else f'{subject.n:,} groups ("{unit}")'
-    data += "" if subject.dataset in (None, "arrays") else f" from {subject.dataset}"
+def describe_task(subject: Subject) -> str:
+    """Says what is predicted from what, and how much data that rests on."""
+    predicted = _describe_predicted(subject)
+    data = _describe_sample(subject)
     if subject.encoder is not None:
-        return f"The model predicts {target} from {_inputs(subject)}. It rests on {data}."
-    models = tuple(dict.fromkeys(claim.classifier for claim in subject.certificate.claims))
-    names = _listed(models, 2, "and")
-    if isinstance(subject.certificate, Certificate) and subject.certificate.is_pass_fail:
+        inputs = _describe_model_inputs(subject)
+        return f"The model predicts {predicted} from {inputs}. It rests on {data}."
+    certificate = subject.certificate
+    models = list(dict.fromkeys(claim.classifier for claim in certificate.claims))
+    names = _join_quoted_names(models, most=2, conjunction="and")
+    if isinstance(certificate, Certificate) and certificate.is_pass_fail:
         return f"Each case is a pass or a fail, and a fail is an error: {names}, on {data}."
-    who, whose = "A model that was trained elsewhere predicts", "Its"
     if len(models) > 1:
-        who, whose = "Two models that were trained elsewhere predict", "Their"
-    return f"{who} {target}. {whose} answers, {names}, were checked on {data}."
-
-
-def tiles(subject: Subject) -> list[Tile]:
-    """Any target and aims, the certified error, the baseline and the confidence."""
-    certificate = subject.certificate
-    terms, first = terms_of(certificate), headline(certificate)
-    overall = [
-        c for c in certificate.claims[1:] if c.metric in ("error", "loss") and not c.subgroup
-    ]
-    made = [Tile(*claims.in_short(claim, named=bool(overall))) for claim in (first, *overall)]
-    if terms.loss is None and (baseline := certificate.baseline):
-        lead, note = (
-            f"Always answering {quoted(baseline.label)} is wrong on",
-            f"of these {terms.units}",
-        )
-        made.append(Tile(lead, f"{baseline.error:.2%}", note, is_guaranteed=False))
-    elif (baseline := certificate.baseline) and baseline.loss is not None:
-        lead, note = (
-            f"Always answering {baseline.label} loses",
-            f"on average on these {terms.units}",
-        )
-        made.append(Tile(lead, terms.seen(baseline.error), note, is_guaranteed=False))
-    note = "that all guarantees here hold"
-    return [*_aims(subject), *made, Tile("Confidence", percent(certificate.confidence), note)]
-
-
-def _aims(subject: Subject) -> Iterator[Tile]:
-    """What the user asked for, and whether it is certified."""
-    certificate = subject.certificate
-    asked = [(rule.metric, rule.class_name, rule.level) for rule in certificate.rules]
-    if (target := subject.target) and target.label is not None:
-        asked.insert(0, (target.metric, certificate.classes[target.label], target.level))
-    overall = {(c.metric, c.class_): c for c in certificate.claims if not c.subgroup}
-    for metric, name, level in dict.fromkeys(asked):
-        aim = f"the aim was {percent(level)}"
-        if (claim := overall.get((metric, name))) is None:
-            unclaimed = Claim(
-                metric=metric, class_=name, n=0, estimate=None, delta=0, classifier=""
-            )
-            yield Tile(claims.heading(unclaimed), "missed", aim, is_guaranteed=False)
-            continue
-        is_met = Aim(metric, level).is_met_by(claim.bound)
-        note = aim + (", and is met" if is_met else ", and is missed")
-        if metric == "answered_error":
-            note = f"and it answers {claims.verdict(overall['answered', None])} of the cases"
-        side = "at least" if claim.upper is None else "at most"
-        yield Tile(f"{claims.heading(claim)}: {side}", claims.figure(claim), note)
-
-
-def overall_claims(certificate: Certificate | StreamCertificate) -> list[Part]:
-    """The claims about all examples: those on the first screen, and any that are folded away."""
-    blocks = _blocks(certificate)
-    shown = _BARS_IN_VIEW // len(blocks[0].bars)
-    if terms_of(certificate).loss is None and (baseline := certificate.baseline):
-        label = f'always answering "{baseline.label}"'
-        blocks[0].bars.append(Bar(label, "", f"seen: {baseline.error:.2%}", baseline.error))
-    elif (baseline := certificate.baseline) and baseline.loss is not None:
-        seen = f"seen: {terms_of(certificate).seen(baseline.error)}"
-        blocks[0].bars.append(Bar(f"always answering {baseline.label}", "", seen, baseline.error))
-    rest = blocks[shown:]
-    folded = [Part(f"More claims: {_count(rest):,}", rest, False)] if rest else []
-    return [Part("", blocks[:shown], True), *folded]
-
-
-def subgroup_claims(certificate: Certificate | StreamCertificate) -> list[Part]:
-    """The claims within the subgroups, column by column."""
-    parts = []
-    for column in dict.fromkeys(key for c in certificate.claims for key in c.subgroup or ()):
-        count = _count(blocks := _blocks(certificate, column))
-        parts.append(Part(f'By "{column}": {count:,} claims', blocks, count <= 3 * _BARS_IN_VIEW))
-    return parts
-
-
-def weighing(certificate: Certificate | StreamCertificate) -> str:
-    """With groups, a sentence on what the bars count, with a space before it."""
-    terms = terms_of(certificate)
-    population = terms.population_under(certificate.assumptions)
-    return "" if terms.unit is None else f" All figures are about {population}."
-
-
-def notes(subject: Subject) -> list[str]:
-    """What a reader should know before acting on the headline."""
-    comparisons = [claim for claim in subject.certificate.claims if claim.versus]
-    # Once one model is shown to be better, that the other is not needs no saying.
-    winners = {c.classifier for c in comparisons if c.metric == "wins" and (c.lower or 0) > 0.5}
-    verdicts = [c.statement() for c in comparisons if c.versus not in winners]
-    lines = [*missed_aims(subject.certificate), *remarks(subject.certificate), *verdicts]
-    narrowed = same_values.narrowing(subject.certificate.assumptions)
-    if narrowed:
-        lines.append(f"The guarantees are about new rows {narrowed}.")
-    lines += [
-        f"The input {quoted(each.name)} nearly decides the label alone. Check that it will be "
-        "known before the label is."
-        for each in review.decisive_inputs(subject)[:_DECISIVE_NAMED]
-    ]
-    if subject.by_seed_alone:
-        lines.append(_SHUFFLED_BY_SEED_ALONE)
-    count = sum(len(reading.warnings) for reading in subject.readings if reading)
-    if count:
-        noun = "warning" if count == 1 else "warnings"
-        lines.append(f'Reading the data gave {count} {noun}: see "What was read".')
-    return lines
-
-
-def readings(subject: Subject) -> list[tuple[str, list[str], tuple[str, ...]]]:
-    """A heading, lines and warnings; of a stream, for its first, last and doubtful batches."""
-    last, shown = len(subject.readings), []
-    for number, reading in enumerate(subject.readings, 1):
-        if reading is not None and (number in (1, last) or reading.warnings):
-            first, *lines = map(str.strip, str(reading).splitlines())
-            shown.append((f"Batch {number}. " * (last > 1) + first, lines, reading.warnings))
-    return shown
-
-
-def matrices(subject: Subject) -> list[Matrix]:
-    """The confusions of each classifier, as counts of examples."""
-    stages = subject.certificate.stages
-    draws = stages[-1].draws if stages else 1
-    return [
-        _matrix(name, table, subject.classes, draws) for name, table in subject.confusions.items()
-    ]
-
-
-def matrix_caption(subject: Subject) -> str:
-    """Which examples the confusions were counted on."""
-    text = "What was seen, not what is guaranteed."
-    if subject.certificate.kind == "predictions":
-        return text
-    certificate, last = subject.certificate, subject.certificate.stages[-1]
-    units = terms_of(certificate).units
-    if isinstance(certificate, Certificate) and certificate.serves_untouched:
         return (
-            f"{text} Counted for the untouched model, on its {certificate.claims[0].n:,} {units}."
+            f"Two models that were trained elsewhere predict {predicted}. "
+            f"Their answers, {names}, were checked on {data}."
         )
-    text += f" Counted on the {last.n_eval:,} {units} that the guarantees were computed from"
-    text += f", and averaged over {last.draws} draws of the weights." if last.draws > 1 else "."
-    if last.kl is not None:
-        text += " Training saw them too, which the guarantees allow for."
-    return text
+    return (
+        f"A model that was trained elsewhere predicts {predicted}. "
+        f"Its answers, {names}, were checked on {data}."
+    )
 
 
-def _inputs(subject: Subject) -> str:
+def list_tiles(subject: Subject) -> list[Tile]:
+    """The large figures: any target and aims, each certified error, baseline and confidence."""
+    certificate = subject.certificate
+    of_other_models = [
+        claim
+        for claim in certificate.claims[1:]
+        if claim.metric in ("error", "loss") and not claim.subgroup
+    ]
+    tiles = _list_aim_tiles(subject)
+    for claim in (get_headline_claim(certificate), *of_other_models):
+        tiles.append(Tile(*claims.abbreviate_claim(claim, named=bool(of_other_models))))
+    baseline = _make_baseline_tile(certificate)
+    if baseline is not None:
+        tiles.append(baseline)
+    confidence = format_percent(certificate.confidence)
+    return [*tiles, Tile("Confidence", confidence, "that all guarantees here hold")]
+
+
+def list_notes(subject: Subject) -> list[str]:
+    """The sentences that a reader should know before acting on the large figures."""
+    certificate = subject.certificate
+    notes = [*state_missed_aims(certificate), *list_remarks(certificate, subject.target)]
+    notes += _state_which_is_better(certificate.claims)
+    narrowed = same_values.describe_same_values_limit(certificate.assumptions)
+    if narrowed:
+        notes.append(f"The guarantees are about new rows {narrowed}.")
+    for column in review.list_decisive_inputs(subject)[:_DECISIVE_INPUTS_NAMED]:
+        notes.append(
+            f"The input {quote_name(column.name)} nearly decides the label alone. Check that it "
+            "will be known before the label is."
+        )
+    if subject.by_seed_alone:
+        notes.append(_SHUFFLED_BY_SEED_ALONE)
+    warning_count = sum(len(reading.warnings) for reading in subject.readings if reading)
+    if warning_count:
+        noun = "warning" if warning_count == 1 else "warnings"
+        notes.append(f'Reading the data gave {warning_count} {noun}: see "What was read".')
+    return notes
+
+
+def summarize_readings(subject: Subject) -> list[ReadingSummary]:
+    """What was read. Of a stream: the first batch, the last, and those that gave warnings."""
+    batch_count = len(subject.readings)
+    summaries = []
+    for number, reading in enumerate(subject.readings, 1):
+        if reading is None:
+            continue
+        if number in (1, batch_count) or reading.warnings:
+            heading, *lines = [line.strip() for line in str(reading).splitlines()]
+            if batch_count > 1:
+                heading = f"Batch {number}. {heading}"
+            summaries.append(ReadingSummary(heading, lines, reading.warnings))
+    return summaries
+
+
+def _describe_predicted(subject: Subject) -> str:
+    """The possible answers, after the label column's name unless that is the default."""
+    if len(subject.classes) > _CLASSES_NAMED:
+        answers = f"one of {len(subject.classes):,} classes"
+    elif subject.classes:
+        answers = _join_quoted_names(subject.classes, most=_CLASSES_NAMED, conjunction="or")
+    elif subject.encoder and subject.encoder.label_shape:
+        answers = "numbers"
+    else:
+        answers = "a number"
+    if subject.label_column in (None, "label"):
+        return answers
+    reading = subject.readings[0]
+    as_in_file = reading.label if reading else None
+    return f'"{as_in_file or subject.label_column}" ({answers})'
+
+
+def _describe_sample(subject: Subject) -> str:
+    """The number of examples or groups, and their source if it has a name."""
+    unit = subject.certificate.unit
+    size = f"{subject.n:,} examples" if unit is None else f'{subject.n:,} groups ("{unit}")'
+    if subject.dataset in (None, "arrays"):
+        return size
+    return f"{size} from {subject.dataset}"
+
+
+def _describe_model_inputs(subject: Subject) -> str:
+    """What a model that was trained here sees: named columns, features, or an array."""
     assert subject.encoder is not None
-    shape = subject.encoder.input_shape
-    columns = tuple(each.name for kind in review.inputs(subject).values() for each in kind)
-    if columns:
-        counted = "the column" if len(columns) == 1 else f"{len(columns):,} columns:"
-        return f"{counted} {_listed(columns, _COLUMNS_NAMED, 'and')}"
+    names = [column.name for column in review.list_inputs(subject)]
+    if names:
+        count = "the column" if len(names) == 1 else f"{len(names):,} columns:"
+        return f"{count} {_join_quoted_names(names, most=_COLUMNS_NAMED, conjunction='and')}"
     if subject.encoder.feature_map is not None:
         return "fixed features of its inputs"
-    # A vector's length here is that after encoding, which the reader would not recognise.
-    return "a row of numbers" if len(shape) == 1 else f"{' × '.join(map(str, shape))} values"
+    shape = subject.encoder.input_shape
+    if len(shape) == 1:
+        # A vector's length here is that after encoding, which the reader would not recognise.
+        return "a row of numbers"
+    return f"{' × '.join(map(str, shape))} values"
 
 
-def _listed(names: tuple[str, ...], most: int, conjunction: str) -> str:
-    quoted = [f'"{name}"' for name in names[:most]]
-    *first, last = quoted + [f"{len(names) - most:,} more"] * (len(names) > most)
-    return f"{', '.join(first)} {conjunction} {last}" if first else last
+def _join_quoted_names(names: Sequence[str], *, most: int, conjunction: str) -> str:
+    """Lists at least one name as in `"a", "b" and 3 more`."""
+    items = [f'"{name}"' for name in names[:most]]
+    if len(names) > most:
+        items.append(f"{len(names) - most:,} more")
+    if len(items) == 1:
+        return items[0]
+    return f"{', '.join(items[:-1])} {conjunction} {items[-1]}"
 
 
-def _matrix(classifier: str, table: Confusion, classes: tuple[str, ...], draws: int) -> Matrix:
-    counts = collections.Counter({(label, answer): n for label, answer, n in table.cells})
-    totals: collections.Counter[int] = collections.Counter()
-    for label, _, n in table.cells:
-        totals[label] += n
-    label_names = dict(enumerate(classes)) | {UNKNOWN: "(no declared class)"}
-    answer_names = dict(enumerate(classes)) | {len(classes): "(no class)", UNKNOWN: "(no answer)"}
+def _list_aim_tiles(subject: Subject) -> list[Tile]:
+    """A tile for a run's target and for each other aim, whether it was met or missed.
 
-    def cell(label: int, answer: int) -> Cell:
-        n = counts[label, answer]
-        text = f"{n / draws:,.1f}" if draws > 1 and 0 < n < 10 * draws else f"{n / draws:,.0f}"
-        return Cell(text, n / max(1, totals[label]), label == answer != UNKNOWN)
-
-    if len(classes) > _LARGEST_MATRIX:
-        wrong = [pair for pair, _ in counts.most_common() if not cell(*pair).is_right]
-        mistakes = [
-            (label_names[label], answer_names[answer], cell(label, answer).text)
-            for label, answer in wrong[:_CONFUSIONS_LISTED]
-        ]
-        return Matrix(classifier, [], [], [("true class", "answer", "examples"), *mistakes])
-    given = {answer for _, answer in counts}
-    answers = [a for a in answer_names if a in given or a in range(len(classes))]
-    labels = [label for label in label_names if totals[label] or label != UNKNOWN]
-    rows = [(label_names[label], [cell(label, a) for a in answers]) for label in labels]
-    return Matrix(classifier, [answer_names[a] for a in answers], rows, [])
+    An aim is a level for which a threshold was chosen, such as a coverage of 90%. A target is an
+    aim about one class, such as its recall. A tile is one large number on the first screen.
+    """
+    certificate = subject.certificate
+    aims: list[tuple[str, str | None, float]] = []
+    target = subject.target
+    if target is not None and target.label is not None:
+        aims.append((target.metric, certificate.classes[target.label], target.level))
+    aims += [(rule.metric, rule.class_name, rule.level) for rule in certificate.rules]
+    # A target that was missed is among the rules too.
+    return [_make_aim_tile(certificate, *aim) for aim in dict.fromkeys(aims)]
 
 
-def _count(blocks: list[Block]) -> int:
-    return sum(len(block.bars) for block in blocks)
+def _make_aim_tile(
+    certificate: SubjectCertificate, metric: str, class_name: str | None, level: float
+) -> Tile:
+    """The certified figure for an aim beside its level, or "missed" if nothing is claimed of it.
 
-
-def _blocks(certificate: Certificate | StreamCertificate, column: str = "") -> list[Block]:
-    """One block for each metric and class, with a bar for each classifier and value of `column`."""
-    several = len({claim.classifier for claim in certificate.claims}) > 1
-    blocks: dict[str, dict[str, list[Bar]]] = {}
-    about: dict[str, Claim] = {}
-    for claim in (headline(certificate), *certificate.claims[1:]):
-        ((own_column, value),) = (claim.subgroup or {"": ""}).items()
-        if claim.versus is None and own_column == column:
-            label = ", ".join(
-                filter(None, [column and f"{column} = {value}", claim.classifier * several])
-            )
-            about[title := claims.heading(claim)] = claim
-            blocks.setdefault(title, {}).setdefault(value, []).append(_bar(label, claim))
-    return [
-        Block(
-            title,
-            [bar for some in by_value.values() for bar in some],
-            more_is_better=about[title].upper is None,
-            scale=None if about[title].loss is None else terms_of(about[title]).scale,
+    An aim is the `level` of a `metric` for which a threshold was chosen. `class_name` is None
+    unless the metric is that of one class.
+    """
+    overall = {(each.metric, each.class_): each for each in certificate.claims if not each.subgroup}
+    claim = overall.get((metric, class_name))
+    aim = f"the aim was {format_percent(level)}"
+    if claim is None:
+        for_heading = Claim(
+            metric=metric, class_=class_name, n=0, estimate=None, delta=0, classifier=""
         )
-        for title, by_value in blocks.items()
-    ]
+        return Tile(claims.write_claim_heading(for_heading), "missed", aim, is_guaranteed=False)
+    if metric == "answered_error":
+        answered = claims.format_claim_with_side(overall["answered", None])
+        note = f"and it answers {answered} of the cases"
+    elif Aim(metric, level).is_met_by(claim.bound):
+        note = f"{aim}, and is met"
+    else:
+        note = f"{aim}, and is missed"
+    side = "at least" if claim.upper is None else "at most"
+    return Tile(
+        f"{claims.write_claim_heading(claim)}: {side}", claims.format_claim_bound(claim), note
+    )
 
 
-def _bar(label: str, claim: Claim) -> Bar:
-    terms = terms_of(claim)
-    bound = ((claim.lower or 0.0) if claim.upper is None else claim.upper) / terms.scale
-    if claim.estimate is None:
-        if bound in (0, 1):
-            return Bar(label, "nothing is guaranteed", "no example bears on it", None)
-        return Bar(label, claims.verdict(claim), "", None, bound)  # A stream of format 1.
-    estimate = claim.estimate / terms.scale
-    seen = f"{estimate:.2%} of" if claim.loss is None else f"{terms.seen(estimate)} on"
-    count = f"{claim.n:,}" + " groups" * (claim.unit is not None)
-    return Bar(label, claims.verdict(claim), f"seen: {seen} {count}", estimate, bound)
+def _make_baseline_tile(certificate: SubjectCertificate) -> Tile | None:
+    """How always giving the best single answer does, if that is known for the certified loss."""
+    baseline = certificate.baseline
+    terms = get_terms(certificate)
+    if baseline is None:
+        return None
+    if terms.loss is None:
+        lead = f"Always answering {quote_name(baseline.label)} is wrong on"
+        return Tile(lead, f"{baseline.error:.2%}", f"of these {terms.units}", is_guaranteed=False)
+    if baseline.loss is None:
+        return None
+    lead = f"Always answering {baseline.label} loses"
+    note = f"on average on these {terms.units}"
+    return Tile(lead, terms.format_mean(baseline.error), note, is_guaranteed=False)
+
+
+def _state_which_is_better(all_claims: Sequence[Claim]) -> list[str]:
+    """The claims that compare two models, as sentences.
+
+    Once one model is shown to be the better, that the other is not needs no saying.
+    """
+    comparisons = [claim for claim in all_claims if claim.versus]
+    winners = set()
+    for claim in comparisons:
+        if claim.metric == "wins" and (claim.lower or 0) > 0.5:
+            winners.add(claim.classifier)
+    return [claim.statement() for claim in comparisons if claim.versus not in winners]

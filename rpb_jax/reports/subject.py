@@ -13,18 +13,22 @@ from rpb_jax.certificates.asking import Aim
 from rpb_jax.certificates.certificate import Certificate
 from rpb_jax.data import Encoder, Reading
 from rpb_jax.engine.manifests import Manifest, RunManifest, StreamManifest
-from rpb_jax.engine.offsets import target_aim
-from rpb_jax.engine.stored_predictions import PredictionRecord
+from rpb_jax.engine.prediction_record import PredictionRecord
 from rpb_jax.store import results, start, streams
 from rpb_jax.store.directory import METRICS, Directory
+from rpb_jax.store.targets import find_run_target
 
+# The certificate of a run, of stored predictions or of a stream.
+SubjectCertificate = Certificate | StreamCertificate
 # For each piece of training, such as "stage_1": the metrics at each of its reports.
-Curves = dict[str, list[dict[str, float]]]
+TrainingCurves = dict[str, list[dict[str, float]]]
+
+_LONGEST_SHORT_NAME = 29
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Subject:
-    """A run, a stream or stored predictions that passed `verify`.
+    """What a report is about: a run, a stream or stored predictions that passed `verify`.
 
     Attributes:
       name: The directory, as the user named it.
@@ -37,13 +41,14 @@ class Subject:
       confusions: The confusion table of all examples, for each classifier that has one.
       settings: The settings to show.
       curves: The training metrics.
-      by_seed_alone: See `data.Sample`.
-      readings: What was understood of the data; for a stream, of each batch.
+      by_seed_alone: Whether an earlier release shuffled the data by the seed alone.
+      readings: The account of how the data were read; for a stream, one for each batch. An entry is
+        None where an earlier release did not store that.
       target: The claim that a run's threshold was moved for, if any.
     """
 
     name: str
-    certificate: Certificate | StreamCertificate
+    certificate: SubjectCertificate
     n: int
     dataset: str | None = None
     label_column: str | None
@@ -51,30 +56,43 @@ class Subject:
     encoder: Encoder | None = None
     confusions: dict[str, Confusion] = dataclasses.field(default_factory=dict)
     settings: dict[str, Any]
-    curves: Curves = dataclasses.field(default_factory=dict)
+    curves: TrainingCurves = dataclasses.field(default_factory=dict)
     by_seed_alone: bool = False
     readings: tuple[Reading | None, ...]
     target: Aim | None = None
 
     @property
     def short_name(self) -> str:
-        """The end of the name, for a row of a comparison."""
-        return self.name if len(self.name) < 30 else f"…{self.name[-28:]}"
+        """The name, or its end if it is too long for a row of a table."""
+        if len(self.name) <= _LONGEST_SHORT_NAME:
+            return self.name
+        return "…" + self.name[-(_LONGEST_SHORT_NAME - 1) :]
 
 
 def read_subject(directory: Directory) -> Subject:
-    """Refuses a directory whose hashes, KLs or bounds do not hold."""
-    record, certificate = results.read(directory)
+    """Collects what a report shows of a finished directory.
+
+    Refuses one whose hashes, KLs or bounds do not hold.
+    """
+    record, certificate = results.read_stored_result(directory)
     if isinstance(record, PredictionRecord):
-        return _predictions(directory, record, certificate)
+        return _make_predictions_subject(directory, record, certificate)
     if isinstance(record, StreamManifest):
-        return _stream(directory, record, certificate)
-    return _run(directory, record, certificate)
+        return _make_stream_subject(directory, record, certificate)
+    return _make_run_subject(directory, record, certificate)
 
 
-def _predictions(
+def _make_predictions_subject(
     directory: Directory, record: PredictionRecord, certificate: Certificate
 ) -> Subject:
+    """Collects what a report shows of a certificate for stored predictions."""
+    confusions = {}
+    if not certificate.is_pass_fail:
+        for name, tables in record.confusions.items():
+            confusions[name] = next(table for table in tables if table.subgroup is None)
+    settings: dict[str, Any] = dict(record.read_options)
+    if record.group_column:  # The seed chose the row of each group.
+        settings["seed"] = record.seed
     return Subject(
         name=str(directory),
         certificate=certificate,
@@ -82,73 +100,91 @@ def _predictions(
         dataset=record.dataset,
         label_column=record.label_column,
         classes=certificate.classes,
-        confusions={
-            name: next(table for table in tables if table.subgroup is None)
-            for name, tables in record.confusions.items()
-            if not certificate.is_pass_fail
-        },
-        settings=record.read_options | ({"seed": record.seed} if record.group_column else {}),
+        confusions=confusions,
+        settings=settings,
         readings=(record.reading,),
     )
 
 
-def _stream(
+def _make_stream_subject(
     directory: Directory, manifest: StreamManifest, certificate: StreamCertificate
 ) -> Subject:
+    """Collects what a report shows of a stream, which must have had a batch.
+
+    Its `readings` are the stored accounts of how each batch was read. `by_seed_alone` is set for a
+    stream of format 1, whose shuffle came from the seed without a hash of the data.
+    """
     settings = {"preset": manifest.preset, **dataclasses.asdict(manifest.budget)}
-    readings = tuple(streams.reading_of(directory, i + 1) for i in range(len(certificate.history)))
-    n = certificate.history[-1].n_seen
-    return _trained(directory, manifest, settings, certificate=certificate, n=n, readings=readings)
+    batch_numbers = range(1, len(certificate.history) + 1)
+    readings = tuple(streams.read_batch_reading(directory, number) for number in batch_numbers)
+    encoder = start.read_encoder(directory)
+    return Subject(
+        name=str(directory),
+        certificate=certificate,
+        n=certificate.history[-1].n_seen,
+        label_column=encoder.label_column,
+        classes=_name_classes(encoder),
+        encoder=encoder,
+        settings=_choose_shown_settings(manifest, settings),
+        by_seed_alone=manifest.by_seed_alone,
+        readings=readings,
+    )
 
 
-def _run(directory: Directory, manifest: RunManifest, certificate: Certificate) -> Subject:
+def _make_run_subject(
+    directory: Directory, manifest: RunManifest, certificate: Certificate
+) -> Subject:
+    """Collects what a report shows of a finished run, with its training curves."""
     settings: dict[str, Any] = {"method": certificate.method}
     if manifest.learner is not None:
         settings["learner"] = manifest.learner
     elif certificate.stages[-1].kl is not None:  # Most of a recipe is about distributions.
         settings |= manifest.recipe
-    target = ((manifest.config or {}).get("pilot") or {}).get("target")
-    return _trained(
-        directory,
-        manifest,
-        settings,
-        target=target and target_aim(target, certificate.classes),
+    encoder = start.read_encoder(directory)
+    return Subject(
+        name=str(directory),
         certificate=certificate,
         n=certificate.n,
         dataset=manifest.dataset,
-        readings=(manifest.reading,),
-        confusions={"": certificate.confusion} if certificate.confusion else {},
-        curves=_curves(directory.path / METRICS),
-    )
-
-
-def _trained(
-    directory: Directory, manifest: Manifest, settings: dict[str, Any], **fields: Any
-) -> Subject:
-    encoder = start.read_encoder(directory)
-    settings = {"model": manifest.model, "seed": manifest.seed, **settings}
-    return Subject(
-        name=str(directory),
         label_column=encoder.label_column,
-        classes=tuple(map(str, encoder.classes or ())),
+        classes=_name_classes(encoder),
         encoder=encoder,
-        settings={name: value for name, value in settings.items() if value not in (None, {}, [])},
+        confusions={"": certificate.confusion} if certificate.confusion else {},
+        settings=_choose_shown_settings(manifest, settings),
+        curves=_read_training_curves(directory.path / METRICS),
         by_seed_alone=manifest.by_seed_alone,
-        **fields,
+        readings=(manifest.reading,),
+        target=find_run_target(manifest, certificate.classes),
     )
 
 
-def _curves(path: pathlib.Path) -> Curves:
-    """Whatever finite numbers a learner reported. No certificate rests on them."""
-    curves: Curves = {}
+def _name_classes(encoder: Encoder) -> tuple[str, ...]:
+    return tuple(str(label) for label in encoder.classes or ())
+
+
+def _choose_shown_settings(manifest: Manifest, others: dict[str, Any]) -> dict[str, Any]:
+    """The model, the seed and the other settings, without those that are empty."""
+    settings = {"model": manifest.model, "seed": manifest.seed, **others}
+    return {name: value for name, value in settings.items() if value not in (None, {}, [])}
+
+
+def _read_training_curves(path: pathlib.Path) -> TrainingCurves:
+    """Reads the finite numbers that a learner reported, from a file of JSON lines.
+
+    No certificate rests on them, so a damaged file only gives a warning.
+    """
+    curves: TrainingCurves = {}
     try:
-        for line in path.read_text(encoding="utf-8").splitlines() if path.exists() else ():
+        text = path.read_text(encoding="utf-8") if path.exists() else ""
+        for line in text.splitlines():
             record = dict(json.loads(line))
             name = str(record.pop("name"))
-            numbers = {key: x for key, x in record.items() if isinstance(x, int | float)}
-            curves.setdefault(name, []).append(
-                {key: float(x) for key, x in numbers.items() if math.isfinite(x)}
-            )
+            point = {
+                metric: float(value)
+                for metric, value in record.items()
+                if isinstance(value, int | float) and math.isfinite(value)
+            }
+            curves.setdefault(name, []).append(point)
     except (OSError, ValueError, KeyError, TypeError, OverflowError):
         message = f"{path} is damaged, so the report has no training curves."
         warnings.warn(message, RpbWarning, stacklevel=2)

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from rpb_jax.certificates.accounting import Branch, branches_of_tightest
+from rpb_jax.certificates.bound_parts import Branch, find_tightest_branches
 from rpb_jax.certificates.certificate import Certificate
-from rpb_jax.certificates.evidence import mean_loss
+from rpb_jax.certificates.evidence import compute_measured_loss
 
 
 class StageRow(NamedTuple):
@@ -44,7 +44,7 @@ class StageRow(NamedTuple):
 
 def list_stages(certificate: Certificate) -> list[StageRow]:
     """The rows of all of a run's stages."""
-    branches = branches_of_tightest(certificate)
+    branches = find_tightest_branches(certificate)
     return [
         StageRow(
             stage=t,
@@ -53,7 +53,9 @@ def list_stages(certificate: Certificate) -> list[StageRow]:
             gamma_t=None if stage.reference == "none" else stage.gamma,
             kl=stage.kl,
             log_ratio=stage.log_ratio,
-            empirical_error=mean_loss(stage.counts, stage.values) if stage.counts else None,
+            empirical_error=compute_measured_loss(stage.counts, stage.values)
+            if stage.counts
+            else None,
             empirical_excess=stage.empirical_excess,
             excess_bound=stage.excess_bound,
             bound=stage.bound,

@@ -5,27 +5,29 @@ program, sample activations in place of weights where that is exact, and swap in
 """
 
 from rpb_jax.sampling.activations import Outputs
-from rpb_jax.sampling.network import Apply, PerExampleModel, as_network
+from rpb_jax.sampling.network import Apply, PerExampleModel, make_per_example_model
 from rpb_jax.sampling.outputs import (
-    at_once,
-    bytes_per_example,
+    Portion,
+    choose_portion,
+    compute_point_outputs,
+    draw_fresh_outputs,
+    draw_training_outputs,
+    estimate_bytes_per_example,
     exactly_sampled,
-    fresh_outputs,
     is_factorized,
-    point_outputs,
-    training_outputs,
 )
 
 __all__ = [
     "Apply",
     "Outputs",
     "PerExampleModel",
-    "as_network",
-    "at_once",
-    "bytes_per_example",
+    "Portion",
+    "choose_portion",
+    "compute_point_outputs",
+    "draw_fresh_outputs",
+    "draw_training_outputs",
+    "estimate_bytes_per_example",
     "exactly_sampled",
-    "fresh_outputs",
     "is_factorized",
-    "point_outputs",
-    "training_outputs",
+    "make_per_example_model",
 ]

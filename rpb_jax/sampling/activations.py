@@ -20,14 +20,27 @@ from rpb_jax.sampling.program import Program, Replacement, Values, Variable
 # layers one by one, in the cache.
 _ONE_BY_ONE_BYTES = 64 * 2**10
 
-# The means and the standard deviations of independent normal weights.
-Factors = tuple[PyTree, PyTree]
+_FLOAT32_BYTES = 4
 # Standard normal noise, by the index of the leaf that it is for.
 Noise = Mapping[int, jax.Array]
 
 
+class Factors(NamedTuple):
+    """The means and the standard deviations of independent normal weights."""
+
+    mean: PyTree
+    std: PyTree
+
+
 class Outputs(NamedTuple):
-    """Sampled outputs, with the Gaussian that the last layer drew them from, where it did."""
+    """A model's sampled outputs, each array of shape (rows, ...).
+
+    Attributes:
+      values: The outputs.
+      mean: If the last layer's activations were sampled, the mean of the Gaussian that they were
+        drawn from, given the layer before. Else None.
+      std: That Gaussian's standard deviation, likewise.
+    """
 
     values: jax.Array
     mean: jax.Array | None = None
@@ -51,36 +64,38 @@ class Layout:
     products: dict[int, exactness.ExactProduct]
 
     @classmethod
-    def of(cls, network: PerExampleModel, *, sample_activations: bool = True) -> "Layout":
+    def trace(cls, network: PerExampleModel, *, sample_activations: bool = True) -> "Layout":
         """Traces the network. Without `sample_activations`, every leaf is drawn."""
         program = programs.trace(network.apply_parts, network.mean, network.frozen, network.example)
         leaves = program.inputs[: len(jax.tree.leaves(network.mean))]
-        exact = exactness.exact_products(program, leaves) if sample_activations else {}
+        exact = exactness.find_exact_products(program, leaves) if sample_activations else {}
         example = program.inputs[-len(jax.tree.leaves(network.example)) :]
         return cls(program, leaves, example, exact)
 
     @property
     def drawn(self) -> list[int]:
-        """The leaves that are drawn weight by weight."""
+        """The indices of the random leaves that are drawn weight by weight."""
         undrawn = {product.leaf for product in self.products.values()}
         return [leaf for leaf in range(len(self.leaves)) if leaf not in undrawn]
 
     @property
     def first_product(self) -> int:
-        """Where examples begin to share matrix products."""
+        """The index of the first sampled product. From there on, examples share matrix products."""
         return min(self.products, default=len(self.program.operations))
 
     @property
     def drawn_convolutions(self) -> list[int]:
         """The indices of the convolutions whose kernel differs from draw to draw."""
         operations = self.program.operations
-        random = programs.dependents(operations, self.leaves)
-        return [
-            index
-            for index, operation in enumerate(operations)
-            if operation.primitive.name == "conv_general_dilated"
-            and not random.isdisjoint(programs.variables(operation.invars[1:]))
-        ]
+        random = programs.find_dependents(operations, self.leaves)
+        indices = []
+        for index, operation in enumerate(operations):
+            if operation.primitive.name != "conv_general_dilated":
+                continue
+            kernel = operation.invars[1]
+            if not programs.is_literal(kernel) and kernel in random:
+                indices.append(index)
+        return indices
 
     @property
     def weight_shapes(self) -> dict[int, noise.Shape]:
@@ -90,41 +105,50 @@ class Layout:
     @property
     def product_shapes(self) -> dict[int, noise.Shape]:
         """The shape of each other leaf's noise, which is that of its product's result."""
-        operations = self.program.operations
-        return {p.leaf: operations[i].outvars[0].aval.shape for i, p in self.products.items()}
+        shapes = {}
+        for index, product in self.products.items():
+            (result,) = self.program.operations[index].outvars
+            shapes[product.leaf] = result.aval.shape
+        return shapes
 
-    def fixed_values(self, network: PerExampleModel) -> Values:
-        """The program's constants and the network's frozen arrays."""
-        frozen = self.program.inputs[len(self.leaves) : -len(self.example)]
-        return self.program.constants | dict(
-            zip(frozen, jax.tree.leaves(network.frozen), strict=True)
-        )
+    def assign_fixed(self, network: PerExampleModel) -> Values:
+        """The program's constants and the network's frozen arrays, by their variables."""
+        variables = self.program.inputs[len(self.leaves) : -len(self.example)]
+        frozen = dict(zip(variables, jax.tree.leaves(network.frozen), strict=True))
+        return self.program.constants | frozen
 
-    def example_values(self, example: PyTree) -> Values:
-        """One example, as values of the program."""
+    def assign_example(self, example: PyTree) -> Values:
+        """The arrays of one example, by their variables."""
         return dict(zip(self.example, jax.tree.leaves(example), strict=True))
 
-    def bytes_per_example(self, stop: int | None = None) -> int:
-        """An upper estimate of the memory for one example, in the operations before `stop`."""
-        results = [out for op in self.program.operations[:stop] for out in op.outvars]
-        drawn = [self.leaves[leaf] for leaf in self.drawn]
-        return 4 * sum(map(exactness.size_of, [*results, *drawn, *self.example]))
+    def assign_weights(self, weights: list[jax.Array]) -> Values:
+        """One draw of the `drawn` leaves, by their variables."""
+        variables = [self.leaves[leaf] for leaf in self.drawn]
+        return dict(zip(variables, weights, strict=True))
 
-    def patch_bytes(self) -> int:
+    def estimate_bytes(self, stop: int | None = None) -> int:
+        """An upper estimate of the memory for one example, in the operations before `stop`."""
+        results = [var for operation in self.program.operations[:stop] for var in operation.outvars]
+        drawn = [self.leaves[leaf] for leaf in self.drawn]
+        return _FLOAT32_BYTES * sum(map(exactness.count_entries, [*results, *drawn, *self.example]))
+
+    def estimate_patch_bytes(self) -> int:
         """The further memory for one example where convolutions are patches times a matrix."""
-        total = 0
+        entries = 0
         for index in self.drawn_convolutions:
             operation = self.program.operations[index]
-            kernel, (outputs,) = operation.invars[1], operation.outvars
-            filters = kernel.aval.shape[operation.params["dimension_numbers"].rhs_spec[0]]
-            per_place = (
-                exactness.size_of(kernel) // filters * operation.params["feature_group_count"]
-            )
-            total += 4 * per_place * exactness.size_of(outputs) // filters
-        return total
+            kernel = operation.invars[1]
+            (outputs,) = operation.outvars
+            filter_axis = operation.params["dimension_numbers"].rhs_spec[0]
+            filters = kernel.aval.shape[filter_axis]
+            groups = operation.params["feature_group_count"]
+            patch_size = exactness.count_entries(kernel) // filters * groups
+            places = exactness.count_entries(outputs) // filters
+            entries += patch_size * places
+        return _FLOAT32_BYTES * entries
 
 
-def fresh_outputs(
+def sample_independently(
     keys: jax.Array,
     network: PerExampleModel,
     factors: Factors,
@@ -132,41 +156,50 @@ def fresh_outputs(
     platform: str,
     layout: Layout,
 ) -> jax.Array:
-    """Independent classifiers' outputs; NaN where float32 cannot hold a product's variance."""
+    """The outputs of an independent classifier for each row of `x`, drawn with that row's key.
+
+    A row's outputs are NaN if float32 cannot hold the variance of one of its products.
+    """
     as_products = layout.drawn_convolutions if platform != "cpu" else ()
-    sampler = _Sampler(layout, factors, products.moments, as_products)
-    program, cut = layout.program, layout.first_product
-    fixed = layout.fixed_values(network)
-    later = [var for op in program.operations[cut:] for var in op.invars] + [program.output]
-    needed = programs.variables(later)
+    sampler = _Sampler(layout, factors, products.compute_moments, as_products)
+    program = layout.program
+    # The program runs in two parts, so that the first may take the examples one by one.
+    cut = layout.first_product
+    fixed = layout.assign_fixed(network)
+    later_operands = [var for operation in program.operations[cut:] for var in operation.invars]
+    read_later = programs.list_variables([*later_operands, program.output])
+    # The variables that the first part hands to the second. They are found while it is traced.
     handed_on: list[Variable] = []
 
-    def noise_and_weights(key: jax.Array) -> tuple[Noise, list[jax.Array]]:
-        standard = noise.for_leaves(key, layout.weight_shapes | layout.product_shapes, noise.bits)
-        return standard, sampler.weights(standard)
+    def draw(key: jax.Array) -> tuple[Noise, list[jax.Array]]:
+        standard = noise.draw_leaf_noise(
+            key, layout.weight_shapes | layout.product_shapes, noise.draw_words
+        )
+        return standard, sampler.make_weights(standard)
 
-    def before_products(weights: list[jax.Array], example: PyTree) -> list[jax.Array]:
-        values = fixed | sampler.by_variable(weights) | layout.example_values(example)
-        sampler.run({}, values, range(cut))
-        handed_on[:] = [var for var in needed if var in values and var not in fixed]
+    def run_first_part(weights: list[jax.Array], example: PyTree) -> list[jax.Array]:
+        values = fixed | layout.assign_weights(weights) | layout.assign_example(example)
+        sampler.run(standard={}, values=values, indices=range(cut))
+        handed_on[:] = [var for var in read_later if var in values and var not in fixed]
         return [values[var] for var in handed_on]
 
-    def from_products(standard: Noise, handed: list[jax.Array]) -> jax.Array:
+    def run_second_part(standard: Noise, handed: list[jax.Array]) -> jax.Array:
+        """Runs one example from the first sampled product on, with the noise `standard`."""
         values = fixed | dict(zip(handed_on, handed, strict=True))
         sampled = sampler.run(standard, values, range(cut, len(program.operations)))
         # At the end, because a comparison inside the model would swallow a NaN.
         trusted = jnp.all(jnp.array([moments.trusted for moments in sampled], bool))
-        return jnp.where(trusted, programs.read(values, program.output), jnp.nan)
+        return jnp.where(trusted, programs.read_variable(values, program.output), jnp.nan)
 
-    standard, weights = jax.vmap(noise_and_weights)(keys)
-    if platform == "cpu" and layout.bytes_per_example(cut) > _ONE_BY_ONE_BYTES:
-        handed = lax.map(lambda row: before_products(*row), (weights, x))
+    standard, weights = jax.vmap(draw)(keys)
+    if platform == "cpu" and layout.estimate_bytes(cut) > _ONE_BY_ONE_BYTES:
+        handed = lax.map(lambda row: run_first_part(*row), (weights, x))
     else:
-        handed = jax.vmap(before_products)(weights, x)
-    return jax.vmap(from_products)(standard, handed)
+        handed = jax.vmap(run_first_part)(weights, x)
+    return jax.vmap(run_second_part)(standard, handed)
 
 
-def training_outputs(
+def sample_with_shared_weights(
     key: jax.Array,
     network: PerExampleModel,
     factors: Factors,
@@ -175,76 +208,99 @@ def training_outputs(
     rules: Mapping[str, Replacement],
     layout: Layout,
 ) -> Outputs:
-    """Outputs for which activations are sampled row by row, and other weights drawn once."""
-    sampler, program = _Sampler(layout, factors, products.plain_moments), layout.program
-    weights = sampler.weights(noise.for_leaves(key, layout.weight_shapes, noise.training_bits))
-    shared = layout.fixed_values(network) | sampler.by_variable(weights)
+    """Outputs for training: activations are sampled row by row, and other weights are drawn once.
+
+    `rows` numbers the rows of `x`, and a row's noise depends on its number. `rules` replace JAX's
+    own operations.
+    """
+    sampler = _Sampler(layout, factors, products.compute_unscaled_moments)
+    program = layout.program
+    weights = sampler.make_weights(
+        noise.draw_leaf_noise(key, layout.weight_shapes, noise.draw_training_words)
+    )
+    shared = layout.assign_fixed(network) | layout.assign_weights(weights)
     last = max(layout.products, default=None)
 
-    def one(row: jax.Array, example: PyTree) -> jax.Array:
-        values = shared | layout.example_values(example)
-        own_key = noise.training_fold_in(key, row)
-        standard = noise.for_leaves(own_key, layout.product_shapes, noise.training_bits)
+    def sample_row(row: jax.Array, example: PyTree) -> jax.Array:
+        """The fields of the row's `Outputs`, stacked, since a `Program` returns one array."""
+        values = shared | layout.assign_example(example)
+        own_key = noise.fold_in_for_training(key, row)
+        standard = noise.draw_leaf_noise(own_key, layout.product_shapes, noise.draw_training_words)
         sampled = sampler.run(standard, values, range(len(program.operations)))
-        outputs = programs.read(values, program.output)
+        outputs = programs.read_variable(values, program.output)
         if last is None or not exactness.gives_outputs(program, last, layout.example):
             return outputs[None]
         std = sampled[-1].std.reshape(outputs.shape)
-        z = standard[layout.products[last].leaf].reshape(outputs.shape)
-        return jnp.stack([outputs, outputs - std * z, std])
+        last_noise = standard[layout.products[last].leaf].reshape(outputs.shape)
+        mean = outputs - std * last_noise
+        return jnp.stack([outputs, mean, std])
 
-    stacked = programs.call(rules, jax.vmap(one), rows, x, inline=False)
+    stacked = programs.call_with_rules(rules, jax.vmap(sample_row), rows, x, inline=False)
     return Outputs(*jnp.moveaxis(stacked, 1, 0))
 
 
 class _Sampler:
-    """Runs a layout's operations on one example."""
+    """Runs a layout's operations on one example, and samples the results of its exact products.
+
+    Args:
+      layout: The traced program.
+      factors: The distribution of the random leaves.
+      compute_moments: `products.compute_moments`, or its unscaled form.
+      as_products: The indices of the convolutions that are computed as matrix products.
+    """
 
     def __init__(
         self,
         layout: Layout,
         factors: Factors,
-        moments: Callable[..., products.Moments],
+        compute_moments: Callable[..., products.Moments],
         as_products: Iterable[int] = (),
     ) -> None:
-        self._layout, self._moments_of = layout, moments
-        rule = {"conv_general_dilated": accelerator_kernels.convolution_as_product}
+        self._layout = layout
+        self._compute_moments = compute_moments
+        rule = {"conv_general_dilated": accelerator_kernels.convolve_by_product}
         self._rules = dict.fromkeys(as_products, rule)
-        self._means, self._stds = map(jax.tree.leaves, factors)
+        self._means = jax.tree.leaves(factors.mean)
+        self._stds = jax.tree.leaves(factors.std)
+        # These act on weights that are never drawn. `_find_moments` applies them to the moments.
         self._skipped = {i for product in layout.products.values() for i in product.rearrangements}
 
-    def weights(self, standard: Noise) -> list[jax.Array]:
-        """One draw of the leaves that are drawn weight by weight."""
+    def make_weights(self, standard: Noise) -> list[jax.Array]:
+        """The values that this noise gives the leaves that are drawn weight by weight."""
         return [
             shift_weights(self._means[i], self._stds[i], standard[i]) for i in self._layout.drawn
         ]
 
-    def by_variable(self, weights: list[jax.Array]) -> Values:
-        """Those weights, as values of the program."""
-        return dict(zip((self._layout.leaves[i] for i in self._layout.drawn), weights, strict=True))
-
     def run(
         self, standard: Noise, values: Values, indices: Iterable[int]
     ) -> list[products.Moments]:
-        """Adds the results to `values`, and returns each sampled product's moments."""
-        operations = self._layout.program.operations
+        """Runs the operations with these indices, and adds their results to `values`.
+
+        Returns the moments of each product among them that was sampled, with the noise `standard`.
+        """
         sampled = []
         for index in indices:
-            if index in self._skipped:
-                continue
-            if (product := self._layout.products.get(index)) is None:
-                programs.run([operations[index]], values, self._rules.get(index, {}))
-                continue
-            moments = self._moments(index, values)
-            values[operations[index].outvars[0]] = moments.sample(standard[product.leaf])
-            sampled.append(moments)
+            operation = self._layout.program.operations[index]
+            if index in self._layout.products:
+                moments = self._find_moments(index, values)
+                leaf = self._layout.products[index].leaf
+                values[operation.outvars[0]] = moments.sample(standard[leaf])
+                sampled.append(moments)
+            elif index not in self._skipped:
+                programs.run_operations([operation], values, self._rules.get(index, {}))
         return sampled
 
-    def _moments(self, index: int, values: Values) -> products.Moments:
-        operations, product = self._layout.program.operations, self._layout.products[index]
-        mean, std = self._means[product.leaf], self._stds[product.leaf]
+    def _find_moments(self, index: int, values: Values) -> products.Moments:
+        """The distribution of the product at this index, given its inputs in `values`."""
+        operations = self._layout.program.operations
+        product = self._layout.products[index]
+        mean = self._means[product.leaf]
+        std = self._stds[product.leaf]
         for rearrangement in product.rearrangements:
-            (mean,), (std,) = (programs.bind(operations[rearrangement], a) for a in (mean, std))
-        inputs = jnp.asarray(programs.read(values, operations[index].invars[1 - product.side]))
+            (mean,) = programs.bind(operations[rearrangement], mean)
+            (std,) = programs.bind(operations[rearrangement], std)
+        inputs = jnp.asarray(
+            programs.read_variable(values, operations[index].invars[1 - product.side])
+        )
         axes = operations[index].params["dimension_numbers"]
-        return self._moments_of(inputs, mean, std, product.side, axes)
+        return self._compute_moments(inputs, mean, std, product.side, axes)

@@ -19,12 +19,12 @@ _REARRANGEMENTS = ("reshape", "transpose", "squeeze")
 
 
 class ExactProduct(NamedTuple):
-    """The one way by which a leaf enters the program.
+    """A random leaf's only way into the program: some rearrangements, then a matrix product.
 
     Attributes:
       leaf: Its index among the random leaves.
       rearrangements: The indices of the operations between it and the product.
-      side: Which operand of the product it is.
+      side: 0 if it is the product's left operand, 1 if it is the right one.
     """
 
     leaf: int
@@ -32,9 +32,16 @@ class ExactProduct(NamedTuple):
     side: int
 
 
-def exact_products(program: Program, leaves: Sequence[Variable]) -> dict[int, ExactProduct]:
+class _Use(NamedTuple):
+    """A place where a variable is read: an operation's index, and which of its operands it is."""
+
+    operation: int
+    side: int
+
+
+def find_exact_products(program: Program, leaves: Sequence[Variable]) -> dict[int, ExactProduct]:
     """The matrix products that may be sampled exactly, by their index in the program."""
-    uses = _uses(program)
+    uses = _find_uses(program)
     products: dict[int, ExactProduct] = {}
     for leaf, variable in enumerate(leaves):
         rearrangements: list[int] = []
@@ -52,13 +59,12 @@ def exact_products(program: Program, leaves: Sequence[Variable]) -> dict[int, Ex
 
 
 def gives_outputs(program: Program, index: int, example: Sequence[Variable]) -> bool:
-    """Whether the program's outputs are that operation's results plus a bias, one for one."""
-    uses = _uses(program)
-    biases = set(program.inputs) - set(example)
-    for operation in program.operations:
-        spreads = operation.primitive.name in ("reshape", "broadcast_in_dim")
-        if spreads and not is_literal(operation.invars[0]) and operation.invars[0] in biases:
-            biases.update(operation.outvars)
+    """Whether each of the program's outputs is one result of that operation, plus a bias at most.
+
+    `index` is the operation's place in the program, and `example` are the input's variables.
+    """
+    uses = _find_uses(program)
+    biases = _find_biases(program, example)
     (variable,) = program.operations[index].outvars
     while variable is not program.output:
         if len(uses[variable]) != 1:
@@ -71,33 +77,48 @@ def gives_outputs(program: Program, index: int, example: Sequence[Variable]) -> 
                 return False
         elif operation.primitive.name not in ("reshape", "squeeze"):
             return False
-        if size_of(operation.outvars[0]) != size_of(variable):
+        if count_entries(operation.outvars[0]) != count_entries(variable):
             return False
         (variable,) = operation.outvars
     return True
 
 
-def size_of(variable: Variable) -> int:
+def count_entries(variable: Variable) -> int:
     """The number of entries of a variable."""
     return math.prod(getattr(variable.aval, "shape", ()))
 
 
-def _uses(program: Program) -> dict[Variable, list[tuple[int, int]]]:
+def _find_biases(program: Program, example: Sequence[Variable]) -> set[Variable]:
+    """The program's inputs other than the example, and what reshapes or broadcasts one of them."""
+    biases = set(program.inputs) - set(example)
+    for operation in program.operations:
+        if operation.primitive.name not in ("reshape", "broadcast_in_dim"):
+            continue
+        source = operation.invars[0]
+        if not is_literal(source) and source in biases:
+            biases.update(operation.outvars)
+    return biases
+
+
+def _find_uses(program: Program) -> dict[Variable, list[_Use]]:
+    """All places where each variable is read."""
     uses = collections.defaultdict(list)
     for index, operation in enumerate(program.operations):
         for side, variable in enumerate(operation.invars):
             if not is_literal(variable):
-                uses[variable].append((index, side))
+                uses[variable].append(_Use(index, side))
     return uses
 
 
 def _meets_one_vector(operation: Operation, side: int) -> bool:
+    """Whether this is a float32 product in which each entry of operand `side` meets one number."""
     if operation.primitive.name != "dot_general":
         return False
-    arrays: list = [variable.aval for variable in (*operation.invars, *operation.outvars)]
+    arrays = [variable.aval for variable in (*operation.invars, *operation.outvars)]
     if any(array.dtype != np.float32 for array in arrays):
         return False
+    other = 1 - side
     contracted, batched = operation.params["dimension_numbers"]
-    paired = {*contracted[1 - side], *batched[1 - side]}
-    # Along any other axis of the second operand, each weight would meet several inputs.
-    return all(size == 1 for axis, size in enumerate(arrays[1 - side].shape) if axis not in paired)
+    paired = {*contracted[other], *batched[other]}
+    # Along any further axis of the other operand, each weight would meet several inputs.
+    return all(size == 1 for axis, size in enumerate(arrays[other].shape) if axis not in paired)

@@ -7,7 +7,7 @@ changes no bit of a result in the ordinary range.
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,11 @@ from jax import lax
 _LEAST_VARIANCE_PER_TERM = np.float32(2.0**-98)
 # Below this, a standard deviation times ordinary noise would be flushed to zero.
 _LEAST_STD = np.float32(2.0**-110)
+
+# The layout of a float32: a sign bit, an exponent of 8 bits with a bias, and a fraction.
+_WITHOUT_SIGN = 0x7FFFFFFF
+_FRACTION_BITS = 23
+_FLOAT32_EXPONENT_BIAS = 127
 
 
 class Moments(NamedTuple):
@@ -42,8 +47,10 @@ class Moments(NamedTuple):
         return (self.mean + self.std * standard) * self.unit
 
 
-def moments(inputs: jax.Array, mean: jax.Array, std: jax.Array, side: int, axes: Any) -> Moments:
-    """The distribution of a `lax.dot_general` in which every weight meets one input.
+def compute_moments(
+    inputs: jax.Array, mean: jax.Array, std: jax.Array, side: int, axes: lax.DotDimensionNumbers
+) -> Moments:
+    """The distribution of a `lax.dot_general` in which every Gaussian weight meets one input.
 
     Args:
       inputs: The operand that is given.
@@ -52,67 +59,83 @@ def moments(inputs: jax.Array, mean: jax.Array, std: jax.Array, side: int, axes:
       side: 0 if the weights are the left operand, 1 if they are the right one.
       axes: The product's `dimension_numbers`.
     """
-    multiply = functools.partial(_multiply, side, axes)
-    contracted, batched = (pair[1 - side] for pair in axes)
-    largest_input, largest_std = _largest(inputs, contracted), _largest(std, range(std.ndim))
-    unit, per_unit = _power_of_two(largest_input)
-    std_unit, per_std_unit = (power.reshape(()) for power in _power_of_two(largest_std))
+    multiply = functools.partial(_multiply_by_weights, side, axes)
+    contracted, batched = (pair[1 - side] for pair in axes)  # The inputs' axes.
+    largest_input = _find_largest_bits(inputs, contracted)
+    largest_std = _find_largest_bits(std, range(std.ndim))
+    unit, per_unit = _find_power_of_two(largest_input)
+    std_unit, per_std_unit = (power.reshape(()) for power in _find_power_of_two(largest_std))
     inputs = inputs * per_unit
     variance = multiply(inputs**2, (std * per_std_unit) ** 2)
 
-    def per_output(array: jax.Array) -> jax.Array:
-        """The result starts with the batched axes, and the inputs have no other long axis left."""
+    def align_with_result(array: jax.Array) -> jax.Array:
+        """Reshapes one number for each vector of inputs, to broadcast against the result.
+
+        The result starts with the batched axes, and the array has no other axis longer than 1.
+        """
         array = jnp.moveaxis(array, batched, range(len(batched)))
-        return array.reshape(*array.shape[: len(batched)], *[1] * (variance.ndim - len(batched)))
+        further_axes = (1,) * (variance.ndim - len(batched))
+        return array.reshape(*array.shape[: len(batched)], *further_axes)
 
-    spread = _safe_sqrt(variance) * std_unit
+    spread = _take_safe_root(variance) * std_unit
     terms = inputs.size // max(largest_input.size, 1)
-    resolved = (variance >= terms * _LEAST_VARIANCE_PER_TERM) & (spread >= _LEAST_STD)
+    is_resolved = (variance >= terms * _LEAST_VARIANCE_PER_TERM) & (spread >= _LEAST_STD)
     # The mean's product flushes subnormal inputs too, as the model's own would.
-    no_input = per_output(largest_input) < _bits(np.finfo(np.float32).tiny)
-    trusted = jnp.all(resolved | no_input | (largest_std.reshape(()) == 0))
-    return Moments(multiply(inputs, mean), spread, per_output(unit), trusted)
+    has_no_input = align_with_result(largest_input) < _view_as_bits(np.finfo(np.float32).tiny)
+    trusted = jnp.all(is_resolved | has_no_input | (largest_std.reshape(()) == 0))
+    return Moments(multiply(inputs, mean), spread, align_with_result(unit), trusted)
 
 
-def plain_moments(
-    inputs: jax.Array, mean: jax.Array, std: jax.Array, side: int, axes: Any
+def compute_unscaled_moments(
+    inputs: jax.Array, mean: jax.Array, std: jax.Array, side: int, axes: lax.DotDimensionNumbers
 ) -> Moments:
-    """`moments` without the care for float32's range, which a gradient can do without."""
-    variance = _multiply(side, axes, inputs**2, std**2)
-    return Moments(_multiply(side, axes, inputs, mean), _safe_sqrt(variance))
+    """`compute_moments` without the care for float32's range, which a gradient can do without."""
+    variance = _multiply_by_weights(side, axes, inputs**2, std**2)
+    return Moments(_multiply_by_weights(side, axes, inputs, mean), _take_safe_root(variance))
 
 
 def can_be_drawn(std: jax.Array) -> jax.Array:
     """False if these standard deviations are so small that float32 would lose their noise."""
-    largest = _largest(std, range(std.ndim)).reshape(())
-    return (largest == 0) | (largest >= _bits(_LEAST_STD))
+    largest = _find_largest_bits(std, range(std.ndim)).reshape(())
+    return (largest == 0) | (largest >= _view_as_bits(_LEAST_STD))
 
 
-def _multiply(side: int, axes: Any, inputs: jax.Array, weights: jax.Array) -> jax.Array:
+def _multiply_by_weights(
+    side: int, axes: lax.DotDimensionNumbers, inputs: jax.Array, weights: jax.Array
+) -> jax.Array:
+    """The product of the two, with the weights on the left if `side` is 0, else on the right."""
     # Not in the model's own precision: a rounded variance would be another distribution.
-    return lax.dot_general(*((inputs, weights) if side else (weights, inputs)), axes)
+    if side == 0:
+        return lax.dot_general(weights, inputs, axes)
+    return lax.dot_general(inputs, weights, axes)
 
 
-def _bits(number: np.floating) -> np.ndarray:
+def _view_as_bits(number: np.floating) -> np.ndarray:
+    """A float32's bits as an integer. For positive numbers these have the same order."""
     return np.asarray(number, np.float32).view(np.int32)
 
 
-def _largest(array: jax.Array, axes: Sequence[int]) -> jax.Array:
+def _find_largest_bits(array: jax.Array, axes: Sequence[int]) -> jax.Array:
     """The bits of the largest magnitude. As integers, subnormal numbers are not taken for 0."""
     words = lax.bitcast_convert_type(lax.stop_gradient(array).astype(np.float32), np.int32)
-    return jnp.max(words & 0x7FFFFFFF, tuple(axes), keepdims=True, initial=0)
+    return jnp.max(words & _WITHOUT_SIGN, tuple(axes), keepdims=True, initial=0)
 
 
-def _power_of_two(bits: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The power of two at or below a magnitude, and its inverse. Both are normal numbers."""
-    exponent = jnp.where(bits == 0, 127, jnp.clip(bits >> 23, 1, 253))
-    power, inverse = (
-        lax.bitcast_convert_type(e << 23, np.float32) for e in (exponent, 254 - exponent)
-    )
+def _find_power_of_two(bits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The power of two at or below the float32 with these bits, and its inverse. For 0 both are 1.
+
+    The exponent is limited so that both are normal numbers.
+    """
+    is_zero = bits == 0
+    limited = jnp.clip(bits >> _FRACTION_BITS, 1, 2 * _FLOAT32_EXPONENT_BIAS - 1)
+    exponent = jnp.where(is_zero, _FLOAT32_EXPONENT_BIAS, limited)
+    inverse_exponent = 2 * _FLOAT32_EXPONENT_BIAS - exponent
+    power = lax.bitcast_convert_type(exponent << _FRACTION_BITS, np.float32)
+    inverse = lax.bitcast_convert_type(inverse_exponent << _FRACTION_BITS, np.float32)
     return power, inverse
 
 
-def _safe_sqrt(variance: jax.Array) -> jax.Array:
+def _take_safe_root(variance: jax.Array) -> jax.Array:
     """A square root whose gradient at 0 (an input of all zeros) is 0, not NaN."""
     zero = variance == 0
     return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, variance)))

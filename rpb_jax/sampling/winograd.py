@@ -6,28 +6,50 @@ its transforms move so much memory that it is slower on a CPU.
 """
 
 import functools
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-_COLUMNS = np.arange(2, dtype=np.float32)[None, :, None]
+# The places in a pooling tile are numbered row by row. These are those of its upper row.
+_UPPER_PLACES = np.arange(2, dtype=np.float32)[None, :, None]
+
+
+class _Saved(NamedTuple):
+    """What the gradient needs: the operands, and the place in each tile of its largest output."""
+
+    groups: jax.Array
+    kernels: list[jax.Array]
+    winners: jax.Array
 
 
 def convolve_and_pool(groups: jax.Array, kernel: jax.Array) -> jax.Array:
-    """`groups` has the axes (group, image, row, column, channel); one group fits the cache."""
+    """Convolves images with a 3×3 kernel at stride 1, and takes the maximum of each 2×2 tile.
+
+    Args:
+      groups: Padded images, with the axes (group, image, row, column, channel). One group should
+        fit the cache.
+      kernel: Shape (3, 3, channels, filters).
+
+    Returns:
+      The axes (image, row, column, filter), with the images of all groups in turn.
+    """
     count, size, height, width, _ = groups.shape
     top, middle, bottom = kernel.reshape(3, -1, kernel.shape[-1])
     kernels = [top, (top + middle + bottom) / 2, (top - middle + bottom) / 2, -bottom]
     # Pooling drops an odd last row and column.
-    pooled = _pooled(groups[:, :, : height // 2 * 2, : width // 2 * 2], kernels)
+    pooled = _pool_products(groups[:, :, : height // 2 * 2, : width // 2 * 2], kernels)
     return pooled.reshape(count * size, height // 2 - 1, width // 2 - 1, -1)
 
 
-def runs_of_pixels(images: jax.Array, starts: np.ndarray, length: int) -> jax.Array:
-    """A row for each start, with so many pixels from there on. Pixels count through the batch."""
+def gather_pixel_runs(images: jax.Array, starts: np.ndarray, length: int) -> jax.Array:
+    """A matrix with a row for each start: the channels of `length` pixels from there on.
+
+    `images` has the axes (image, row, column, channel). `starts` number the pixels of the whole
+    batch in that order.
+    """
     channels = images.shape[-1]
     # They are contiguous in memory, so the gather copies them whole.
     return lax.gather(
@@ -39,83 +61,116 @@ def runs_of_pixels(images: jax.Array, starts: np.ndarray, length: int) -> jax.Ar
     )
 
 
-def _patches(images: jax.Array) -> list[jax.Array]:
-    """The left operands of the four products, with a row for each pair of outputs."""
+def _transform_patches(images: jax.Array) -> list[jax.Array]:
+    """Winograd's transform of patches of four rows by three pixels, one for each pair of outputs.
+
+    These are the left operands of the four products.
+    """
     count, height, width, _ = images.shape
     image, row, column = np.ix_(range(count), range(0, height - 3, 2), range(width - 2))
 
-    def three_pixels(down: int) -> jax.Array:
-        return runs_of_pixels(images, (image * height + row + down) * width + column, 3)
+    def gather_row(down: int) -> jax.Array:
+        return gather_pixel_runs(images, (image * height + row + down) * width + column, length=3)
 
-    first, second, third, fourth = map(three_pixels, range(4))
+    first, second, third, fourth = map(gather_row, range(4))
     return [first - third, second + third, third - second, second - fourth]
 
 
-def _spread(of_patches: list[jax.Array], shape: tuple[int, ...]) -> jax.Array:
-    """The transpose of `_patches`, as sums of shifted arrays, which beat a scatter."""
+def _spread_over_pixels(of_patches: list[jax.Array], shape: tuple[int, ...]) -> jax.Array:
+    """Turns the gradients for the four `_transform_patches` into that for images of this shape.
+
+    It adds up shifted arrays, which is quicker than a scatter.
+    """
     count, _, width, channels = shape
 
-    def shifted(array: jax.Array, axis: int, before: int, after: int) -> jax.Array:
-        return jnp.pad(array, [(before, after) if a == axis else (0, 0) for a in range(4)])
+    def pad(array: jax.Array, axis: int, before: int, after: int) -> jax.Array:
+        widths = [(0, 0)] * array.ndim
+        widths[axis] = (before, after)
+        return jnp.pad(array, widths)
 
-    def along_rows(of_patch: jax.Array) -> jax.Array:
+    def spread_along_rows(of_patch: jax.Array) -> jax.Array:
         pixels = of_patch.reshape(count, -1, width - 2, 3, channels)
-        return functools.reduce(
-            jnp.add, (shifted(pixels[..., i, :], 2, i, 2 - i) for i in range(3))
-        )
+        shifted = (pad(pixels[..., i, :], axis=2, before=i, after=2 - i) for i in range(3))
+        return functools.reduce(jnp.add, shifted)
 
-    a, b, c, d = map(along_rows, of_patches)
-    even = shifted(a, 1, 0, 1) + shifted(b + c - a, 1, 1, 0)
-    odd = shifted(b - c + d, 1, 0, 1) - shifted(d, 1, 1, 0)
-    return jnp.stack([even, odd], 2).reshape(shape)
+    def as_upper_pair(rows: jax.Array) -> jax.Array:
+        return pad(rows, axis=1, before=0, after=1)
+
+    def as_lower_pair(rows: jax.Array) -> jax.Array:
+        return pad(rows, axis=1, before=1, after=0)
+
+    # A patch covers two pairs of rows, and the next patch begins at its lower pair.
+    a, b, c, d = map(spread_along_rows, of_patches)
+    even_rows = as_upper_pair(a) + as_lower_pair(b + c - a)
+    odd_rows = as_upper_pair(b - c + d) - as_lower_pair(d)
+    return jnp.stack([even_rows, odd_rows], 2).reshape(shape)
 
 
 @jax.custom_vjp
-def _pooled(groups: jax.Array, kernels: list[jax.Array]) -> jax.Array:
-    return _forward(groups, kernels)[0]
+def _pool_products(groups: jax.Array, kernels: list[jax.Array]) -> jax.Array:
+    """The pooled outputs, as (group, tile, filter), from Winograd's four transformed kernels."""
+    return _pool_products_forward(groups, kernels)[0]
 
 
-def _forward(groups: jax.Array, kernels: list[jax.Array]) -> tuple[jax.Array, Any]:
-    def one(images: jax.Array) -> tuple[jax.Array, jax.Array]:
-        pairs = zip(_patches(images), kernels, strict=True)
+def _pool_products_forward(groups: jax.Array, kernels: list[jax.Array]) -> tuple[jax.Array, _Saved]:
+    """The result of `_pool_products`, and what its gradient needs."""
+
+    def pool_group(images: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """For one group of images, each tile's largest output and its place in the tile."""
+        pairs = zip(_transform_patches(images), kernels, strict=True)
+        # Each has the axes (tile, column in the tile, filter).
         a, b, c, d = ((patch @ kernel).reshape(-1, 2, kernel.shape[1]) for patch, kernel in pairs)
-        upper, lower = a + b + c, b - c + d
-        return first_largest([upper[:, 0], upper[:, 1], lower[:, 0], lower[:, 1]])
+        upper = a + b + c
+        lower = b - c + d
+        return find_first_largest([upper[:, 0], upper[:, 1], lower[:, 0], lower[:, 1]])
 
-    largest, winner = lax.map(one, groups)
-    return largest, (groups, kernels, winner)
+    largest, winners = lax.map(pool_group, groups)
+    return largest, _Saved(groups, kernels, winners)
 
 
-def _backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
-    groups, kernels, winners = saved
-    # Or each product would transpose its kernel again.
-    transposed = lax.optimization_barrier([kernel.T for kernel in kernels])
+def _pool_products_backward(
+    saved: _Saved, cotangent: jax.Array
+) -> tuple[jax.Array, list[jax.Array]]:
+    """The gradients for the images and the kernels. A name `of_x` is the gradient for x."""
+    # Without the barrier, each product would transpose its kernel again.
+    transposed = lax.optimization_barrier([kernel.T for kernel in saved.kernels])
+    over_rows = (((0,), (0,)), ((), ()))
 
-    def one(of_kernels: list[jax.Array], group: tuple) -> tuple[list[jax.Array], jax.Array]:
-        images, winner, outer = group[0], group[1][:, None], group[2][:, None]
-        upper, lower = (
-            jnp.where(winner == _COLUMNS + first, outer, 0).reshape(-1, outer.shape[-1])
-            for first in (0, 2)
-        )
-        of_products = [upper, upper + lower, upper - lower, lower]
-        of_kernels = [
-            total + lax.dot_general(patch, of_product, (((0,), (0,)), ((), ())))
-            for total, patch, of_product in zip(
-                of_kernels, _patches(images), of_products, strict=True
-            )
-        ]
-        return of_kernels, _spread(list(map(jnp.matmul, of_products, transposed)), images.shape)
+    def add_group(
+        totals: list[jax.Array], group: tuple[jax.Array, jax.Array, jax.Array]
+    ) -> tuple[list[jax.Array], jax.Array]:
+        """Adds one group's gradients for the kernels to the totals, and gives its images'."""
+        images, winners, of_tiles = group
+        winners = winners[:, None]
+        of_tiles = of_tiles[:, None]
 
-    zeros = list(map(jnp.zeros_like, kernels))
-    of_kernels, of_groups = lax.scan(one, zeros, (groups, winners, cotangent))
+        def pass_to_winners(places: np.ndarray) -> jax.Array:
+            return jnp.where(winners == places, of_tiles, 0).reshape(-1, of_tiles.shape[-1])
+
+        of_upper = pass_to_winners(_UPPER_PLACES)
+        of_lower = pass_to_winners(_UPPER_PLACES + 2)
+        of_products = [of_upper, of_upper + of_lower, of_upper - of_lower, of_lower]
+        new_totals = []
+        for total, patch, of_product in zip(
+            totals, _transform_patches(images), of_products, strict=True
+        ):
+            new_totals.append(total + lax.dot_general(patch, of_product, over_rows))
+        of_patches = list(map(jnp.matmul, of_products, transposed))
+        return new_totals, _spread_over_pixels(of_patches, images.shape)
+
+    zeros = [jnp.zeros_like(kernel) for kernel in saved.kernels]
+    of_kernels, of_groups = lax.scan(add_group, zeros, (saved.groups, saved.winners, cotangent))
     return of_groups, of_kernels
 
 
-_pooled.defvjp(_forward, _backward)
+_pool_products.defvjp(_pool_products_forward, _pool_products_backward)
 
 
-def first_largest(entries: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    """The elementwise maximum, and the first entry that has it, as in XLA's pooling gradient."""
+def find_first_largest(entries: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """The elementwise maximum, and the index of the first entry that has it, as a float.
+
+    Ties go to the first, as in the gradient of XLA's own pooling.
+    """
     largest = functools.reduce(jnp.maximum, entries)
     winner = jnp.zeros_like(largest)
     for index, entry in reversed(list(enumerate(entries))):

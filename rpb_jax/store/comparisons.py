@@ -13,101 +13,126 @@ from rpb_jax.base.records import to_json
 from rpb_jax.certificates.comparison import ComparisonCertificate
 from rpb_jax.certificates.evidence import Counts
 from rpb_jax.certificates.replacement import Disagreements
-from rpb_jax.engine.comparing import ComparisonRecord, Labels, Queue
-from rpb_jax.store.directory import CERTIFICATE, Directory, Kind
+from rpb_jax.engine.comparing import ComparisonRecord, Queue, QueueLabels
+from rpb_jax.store.directory import CERTIFICATE, Directory, DirectoryKind
 
-_RECORD = Kind.COMPARISON.manifest
-_ORDER = "order.npz"
+_COMPARISON_RECORD = DirectoryKind.COMPARISON.manifest
+_ORDER_FILE = "order.npz"
 # Named by its content, so that the certificate's own file is there whenever a process is killed.
-_EVIDENCE = re.compile(r"evidence_[0-9a-f]{16}\.npz")
-_ARRAYS = ("positions", "labelled", "excess", "saving")
+_EVIDENCE_FILE_PATTERN = re.compile(r"evidence_[0-9a-f]{16}\.npz")
+_DISAGREEMENT_ARRAYS = ("positions", "labelled", "excess", "saving")
 
 
 class StoredComparison(NamedTuple):
-    """All that a comparison's directory holds."""
+    """All that a comparison's directory holds.
+
+    Attributes:
+      record: From comparison.json: the settings, and hashes of the pool and the models.
+      queue: From order.npz: the disagreements in the order to label them, with the answers.
+      labels: From evidence_<hash>.npz: the labels of those rows.
+      evidence: From the same file: for each candidate, what the labels show.
+      certificate: From certificate.json: the bounds and the verdict.
+    """
 
     record: ComparisonRecord
     queue: Queue
-    labels: Labels
+    labels: QueueLabels
     evidence: tuple[Disagreements, ...]
     certificate: ComparisonCertificate
 
 
-def read(directory: Directory) -> StoredComparison:
-    """Checks the files' hashes, and recomputes every bound from the evidence."""
-    stated = directory.certificate(Kind.COMPARISON, ComparisonCertificate)
-    record = directory.record(_RECORD, ComparisonRecord)
-    names = [name for name in stated.files if _EVIDENCE.fullmatch(name)]
+def read_comparison(directory: Directory) -> StoredComparison:
+    """Reads a comparison. Checks the files' hashes, and recomputes every bound."""
+    stated = directory.read_certificate(DirectoryKind.COMPARISON, ComparisonCertificate)
+    record = directory.read_record(_COMPARISON_RECORD, ComparisonRecord)
+    names = [name for name in stated.files if _EVIDENCE_FILE_PATTERN.fullmatch(name)]
     if len(names) != 1:
         directory.refuse(["it does not name its one file of evidence"])
-    directory.check_hashes([_ORDER, *names], stated.files)
-    order = directory.arrays(_ORDER)
-    arrays = directory.arrays(names[0])
+    directory.check_hashes([_ORDER_FILE, *names], stated.files)
+    order = directory.read_arrays(_ORDER_FILE)
+    arrays = directory.read_arrays(names[0])
     try:
         answers = tuple(order[f"answers/{index}"] for index in range(len(record.models)))
         queue = Queue(order["rows"], order["positions"], answers)
-        labels = Labels(arrays["labels"], arrays["is_entered"])
-        evidence = tuple(_unpack(arrays, index) for index in range(len(record.plan.candidates)))
+        labels = QueueLabels(arrays["labels"], arrays["is_entered"])
+        n_candidates = len(record.plan.candidates)
+        evidence = tuple(_unpack_disagreements(arrays, index) for index in range(n_candidates))
     except KeyError as error:
         raise RpbError(f"{directory} is damaged: it lacks the array {error}") from error
     recomputed = record.certify(evidence, stated.margin, stated.old_bound)
-    directory.confirmed(stated, recomputed)
+    directory.confirm_certificate(stated, recomputed)
     return StoredComparison(record, queue, labels, evidence, stated)
 
 
 def read_if_finished(directory: Directory) -> StoredComparison | None:
-    """The comparison, or None if no call has ended here yet. Refuses a directory in other use."""
-    if directory.kind is not Kind.COMPARISON:
-        directory.refuse_foreign_files(also=[_ORDER])
+    """Reads the comparison, or returns None if no call of `compare` has ended here yet.
+
+    A directory that holds anything else is refused.
+    """
+    if directory.kind is not DirectoryKind.COMPARISON:
+        directory.refuse_foreign_files(also=[_ORDER_FILE])
         return None
     if directory.has(CERTIFICATE):
-        return read(directory)
+        return read_comparison(directory)
     return None
 
 
-def write_start(directory: Directory, record: ComparisonRecord, queue: Queue) -> None:
-    """Stores what the first call fixes. After a call that was cut off, it must be the same."""
-    if directory.kind is Kind.COMPARISON:
+def write_comparison_start(directory: Directory, record: ComparisonRecord, queue: Queue) -> None:
+    """Stores the record and the order of the rows, which the first call of `compare` fixes.
+
+    If a call that was cut off left a record, this must have the same pool, models and settings.
+    """
+    if directory.kind is DirectoryKind.COMPARISON:
         try:
-            begun = directory.record(_RECORD, ComparisonRecord)
+            begun = directory.read_record(_COMPARISON_RECORD, ComparisonRecord)
         except RpbError as error:
             raise RpbError(f"{error}. If it is your own, choose another directory") from error
-        if _identify(begun) != _identify(record):
-            raise directory.holding_another(Kind.COMPARISON, "another pool, models or settings")
-    directory.write(_RECORD, to_json(record))
-    answers = {f"answers/{index}": own for index, own in enumerate(queue.answers)}
-    directory.write_arrays(_ORDER, {"rows": queue.rows, "positions": queue.positions, **answers})
+        if _identify_comparison(begun) != _identify_comparison(record):
+            raise directory.make_mismatch_error(
+                DirectoryKind.COMPARISON, "another pool, models or settings"
+            )
+    directory.write(_COMPARISON_RECORD, to_json(record))
+    answers = {f"answers/{index}": of_model for index, of_model in enumerate(queue.answers)}
+    directory.write_arrays(
+        _ORDER_FILE, {"rows": queue.rows, "positions": queue.positions, **answers}
+    )
 
 
-def write_result(
+def write_comparison_result(
     directory: Directory,
-    labels: Labels,
+    labels: QueueLabels,
     evidence: Sequence[Disagreements],
     certificate: ComparisonCertificate,
 ) -> ComparisonCertificate:
-    """Replaces the earlier result. Returns the certificate with its files' hashes."""
+    """Stores the labels, the evidence and the certificate in place of earlier ones.
+
+    The earlier evidence is removed last, so a process that is killed leaves one whole result.
+    Returns the certificate with its files' hashes.
+    """
     arrays = {"labels": labels.values, "is_entered": labels.is_entered}
-    for index, own in enumerate(evidence):
-        arrays |= {f"{name}/{index}": getattr(own, name) for name in _ARRAYS}
-        arrays[f"counts/{index}"] = np.array(dataclasses.astuple(own.counts), np.int64)
+    for index, of_model in enumerate(evidence):
+        arrays |= {f"{name}/{index}": getattr(of_model, name) for name in _DISAGREEMENT_ARRAYS}
+        arrays[f"counts/{index}"] = np.array(dataclasses.astuple(of_model.counts), np.int64)
     digest = hashlib.sha256()
     for array in arrays.values():
         digest.update(np.ascontiguousarray(array).data)
     name = f"evidence_{digest.hexdigest()[:16]}.npz"
     directory.write_arrays(name, arrays)
-    sealed = directory.write_certificate(certificate, [_RECORD, _ORDER, name])
+    sealed = directory.write_certificate(certificate, [_COMPARISON_RECORD, _ORDER_FILE, name])
     for path in directory.path.iterdir():
-        if _EVIDENCE.fullmatch(path.name) and path.name != name:
+        if _EVIDENCE_FILE_PATTERN.fullmatch(path.name) and path.name != name:
             directory.remove(path.name)
     return sealed
 
 
-def _identify(record: ComparisonRecord) -> tuple[object, ...]:
+def _identify_comparison(record: ComparisonRecord) -> tuple[object, ...]:
+    """Returns what two records must share to be of the same comparison."""
     models = [model.fingerprint for model in record.models]
     plan = record.plan
     return record.fingerprint, models, record.seed, plan.loss, plan.delta, plan.delta_mc
 
 
-def _unpack(arrays: dict[str, np.ndarray], index: int) -> Disagreements:
-    fields = {name: arrays[f"{name}/{index}"] for name in _ARRAYS}
+def _unpack_disagreements(arrays: dict[str, np.ndarray], index: int) -> Disagreements:
+    """Takes the evidence of the candidate with this index from the file's arrays."""
+    fields = {name: arrays[f"{name}/{index}"] for name in _DISAGREEMENT_ARRAYS}
     return Disagreements(**fields, counts=Counts(*arrays[f"counts/{index}"].tolist()))

@@ -16,24 +16,28 @@ import pathlib
 import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import filelock
 import msgspec
 import numpy as np
+from jax.typing import ArrayLike
 
 from rpb_jax.backend import processes
 from rpb_jax.base import files
 from rpb_jax.base.errors import RpbError
-from rpb_jax.base.records import as_plain, differences
-from rpb_jax.base.trees import PyTree, alike, by_path, shaped_like
+from rpb_jax.base.records import as_plain, find_changed_entries
+from rpb_jax.base.trees import PyTree, are_within_tolerance, flatten_by_path, unflatten_like
+from rpb_jax.certificates.evidence import StageEvidence
+from rpb_jax.certificates.stream_records import BatchEvidence
 from rpb_jax.engine.stages import FixedNetwork, StageClassifier
-from rpb_jax.engine.workspace import stage_name
+from rpb_jax.engine.workspace import name_stage
 from rpb_jax.posteriors import families
 from rpb_jax.posteriors.protocol import Posterior
 from rpb_jax.store import upgrade
 
-Record = TypeVar("Record")
+FileRecord = TypeVar("FileRecord")
+AnyCertificate = TypeVar("AnyCertificate")
 
 CERTIFICATE = "certificate.json"
 EVIDENCE = "evidence.json"
@@ -43,19 +47,38 @@ CHECKPOINT = "checkpoint.npz"
 PENDING = "pending.json"
 POSTERIORS = "posteriors"
 BATCHES = "batches"
+_WRITTEN_NAMES = (
+    CERTIFICATE,
+    EVIDENCE,
+    PREPROCESSING,
+    METRICS,
+    CHECKPOINT,
+    PENDING,
+    POSTERIORS,
+    BATCHES,
+)
 _LOCK = ".lock"
-# Ours is empty or, without flock, names its process.
+# Our lock file is empty or, where there is no flock, names its process and host.
 _OWN_LOCK = re.compile(rb"(\d+\n.+\n(.*\n)*)?")
 # The array that names a posterior's family. A Gaussian's file has none.
-_FAMILY, _UNNAMED = "family", "gaussian"
+_FAMILY_ARRAY = "family"
+_DEFAULT_FAMILY = "gaussian"
 # Other hardware and versions may round a bound or a KL differently by far less than this.
-_TOLERANCE = 1e-9
+_BOUND_TOLERANCE = 1e-9
+# The same for the float32 weights of a drawn network, relative to an array's largest entry.
+_WEIGHT_TOLERANCE = 1e-6
 _PROBLEMS_SHOWN = 4
 _IDENTITY_LENGTH = 2 * hashlib.sha256().digest_size
 
 
-class Kind(enum.Enum):
-    """What a directory holds: the file that is written first, words for it, and its command."""
+class DirectoryKind(enum.Enum):
+    """What a directory holds.
+
+    Attributes:
+      manifest: The name of the file that is written first, by which the kind is known.
+      words: What a message calls it.
+      command: The verb of `rpb` that makes it.
+    """
 
     COMPARISON = "comparison.json", "a comparison of models", "compare"
     PREDICTIONS = "stored_predictions.json", "a certificate of stored predictions", "certify"
@@ -64,12 +87,39 @@ class Kind(enum.Enum):
     SWEEP = "sweep.json", "a sweep", "sweep"
 
     def __init__(self, manifest: str, words: str, command: str) -> None:
-        self.manifest, self.words, self.command = manifest, words, command
+        self.manifest = manifest
+        self.words = words
+        self.command = command
 
 
 @dataclasses.dataclass(frozen=True)
 class _CertifiedFiles:
+    """The field of any certificate that has the hashes of its files, by their names."""
+
     files: dict[str, str]
+
+
+class StoredDistribution(NamedTuple):
+    """The content of a distribution's file.
+
+    Attributes:
+      path: The file, for messages.
+      family: The name that the distribution's class is registered under.
+      arrays: What its `to_arrays` gave.
+    """
+
+    path: pathlib.Path
+    family: str
+    arrays: dict[str, np.ndarray]
+
+    def to_posterior(self, like: PyTree | None = None) -> Posterior:
+        """The distribution, in the shape of the parameters `like`, or else as arrays by path."""
+        family = families.get_family(self.family)
+        try:
+            # A copy, since a family of the user's own may take arrays out of it.
+            return family.from_arrays(dict(self.arrays), like)
+        except (KeyError, ValueError) as error:
+            raise RpbError(f"{self.path} cannot be used: {error}") from error
 
 
 class BusyError(RpbError):
@@ -95,7 +145,7 @@ class Directory:
     identity: str | None = None
 
     @classmethod
-    def at(cls, workdir: Any, *, is_shared: bool = False) -> "Directory":
+    def at(cls, workdir: str | os.PathLike[str], *, is_shared: bool = False) -> "Directory":
         """The directory that a `workdir` argument names."""
         return cls(files.resolve_path(workdir, "workdir"), is_shared)
 
@@ -103,42 +153,52 @@ class Directory:
         return str(self.path)
 
     @property
-    def kind(self) -> Kind | None:
+    def kind(self) -> DirectoryKind | None:
         """What was begun here, if anything. A certificate tells, if the first file was lost."""
-        begun = [kind for kind in Kind if self.has(kind.manifest)]
+        begun = [kind for kind in DirectoryKind if self.has(kind.manifest)]
         if not begun and self.has(CERTIFICATE):
             with contextlib.suppress(RpbError):  # It may be a file of the user's.
-                certified = self.record(CERTIFICATE, _CertifiedFiles).files
-                begun = [kind for kind in Kind if kind.manifest in certified]
+                certified = self.read_record(CERTIFICATE, _CertifiedFiles).files
+                begun = [kind for kind in DirectoryKind if kind.manifest in certified]
         return begun[0] if begun else None
 
     def with_identity(self, identity: str | None) -> "Directory":
         """The same directory, for the files of the run or stream that has this identity."""
         return dataclasses.replace(self, identity=identity)
 
-    def seed_folders(self) -> list["Directory"]:
+    def list_seed_folders(self) -> list["Directory"]:
         """The runs of a directory that `train_seeds` filled, in the order of their seeds."""
-        found = [] if self.kind else [p.parent for p in self.path.glob("seed_*/run.json")]
-        return list(map(Directory, sorted(found, key=lambda path: (len(path.name), path.name))))
+        if self.kind is not None:
+            return []
+        folders = [manifest.parent for manifest in self.path.glob("seed_*/run.json")]
+        folders.sort(key=lambda folder: (len(folder.name), folder.name))
+        return [Directory(folder) for folder in folders]
 
     def has(self, name: str) -> bool:
         """Whether something of this name is there. Refuses a directory that cannot be read."""
         path = self.path / name
-        with self._reading(name):
-            return self._as_first_sees(lambda: b"" if path.exists() else None) is not None
+        with self._explain_read_errors(name):
+            # Processes share bytes or None, so empty bytes stand for "it is there".
+            answer = self._read_once_for_all(lambda: b"" if path.exists() else None)
+        return answer is not None
 
     def read(self, name: str) -> bytes:
+        """The content of a file. Refuses one that is missing or cannot be read."""
         path = self.path / name
-        with self._reading(name):
-            content = self._as_first_sees(lambda: path.read_bytes() if path.is_file() else None)
+        with self._explain_read_errors(name):
+            content = self._read_once_for_all(lambda: path.read_bytes() if path.is_file() else None)
         if content is None:
-            raise RpbError(f"{path} is {'not a file' if self.has(name) else 'missing'}")
+            problem = "not a file" if self.has(name) else "missing"
+            raise RpbError(f"{path} is {problem}")
         return content
 
-    def identity_of(self, name: str) -> str | None:
-        """The identity that a JSON file has as a field, or an `.npz` as its archive's comment."""
+    def _read_identity(self, name: str) -> str | None:
+        """Reads the hash that says which run or stream a file belongs to; None if it has none.
+
+        A JSON file has it as a field, and an `.npz` as the comment at the very end of its archive.
+        """
         content = self.read(name)
-        with self._reading(name):
+        with self._explain_read_errors(name):
             if name.endswith(".json"):
                 return msgspec.json.decode(content).get("identity")
             comment = zipfile.ZipFile(io.BytesIO(content)).comment.decode()
@@ -148,55 +208,56 @@ class Directory:
 
     def check_identity(self, names: Iterable[str]) -> None:
         """Refuses a file that was made for another run or stream than this directory's."""
-        strangers = [name for name in names if self.identity_of(name) != self.identity]
-        if strangers:
+        foreign = [name for name in names if self._read_identity(name) != self.identity]
+        if foreign:
             raise RpbError(
-                f"{self.path / strangers[0]} was made with other data or settings, and does not "
+                f"{self.path / foreign[0]} was made with other data or settings, and does not "
                 "belong to this result: restore the right file, or choose another directory"
             )
 
-    def weights(self, name: str) -> dict[str, np.ndarray]:
-        """The arrays of a stored distribution, as its `to_arrays` gave them."""
-        arrays = self.arrays(weights_file(name))
-        arrays.pop(_FAMILY, None)
-        return arrays
-
-    def record(self, name: str, kind: type[Record]) -> Record:
+    def read_record(self, name: str, kind: type[FileRecord]) -> FileRecord:
         """A JSON file as today's record. Refuses one that is damaged, or of a newer format."""
         content = self.read(name)
-        with self._reading(name):
+        with self._explain_read_errors(name):
             plain = msgspec.json.decode(content)
         upgrade.check_version(plain, self.path / name)
-        with self._reading(name):
-            return upgrade.upgraded(plain, kind)
+        with self._explain_read_errors(name):
+            return upgrade.convert_record(plain, kind)
 
-    def arrays(self, name: str) -> dict[str, np.ndarray]:
-        content = self.read(name)
-        with self._reading(name), np.load(io.BytesIO(content), allow_pickle=False) as archive:
+    def read_arrays(self, name: str) -> dict[str, np.ndarray]:
+        """Reads an `.npz`. Refuses one that is damaged, or holds a pickle."""
+        content = io.BytesIO(self.read(name))
+        with self._explain_read_errors(name), np.load(content, allow_pickle=False) as archive:
             return dict(archive)
 
-    def posterior(self, name: str, like: PyTree | None = None) -> Posterior:
-        """A stored distribution, in the shape of the parameters `like`, or else by path."""
-        arrays = self.arrays(weights_file(name))
-        family = families.family_named(str(arrays.pop(_FAMILY, _UNNAMED)))
-        try:
-            return family.from_arrays(arrays, like)
-        except (KeyError, ValueError) as error:
-            raise RpbError(f"{self.path / weights_file(name)} cannot be used: {error}") from error
+    def read_distribution(self, name: str) -> StoredDistribution:
+        """Reads the arrays of the distribution with this name, such as "stage_1"."""
+        file = locate_weights(name)
+        arrays = self.read_arrays(file)
+        family = str(arrays.pop(_FAMILY_ARRAY, _DEFAULT_FAMILY))
+        return StoredDistribution(self.path / file, family, arrays)
 
-    def network(self, t: int, like: PyTree) -> FixedNetwork:
-        """The one network that was drawn from π_t."""
-        return FixedNetwork(shaped_like(like, self.arrays(network_file(t))))
+    def read_posterior(self, name: str, like: PyTree | None = None) -> Posterior:
+        """Reads a distribution, in the shape of the parameters `like`, or else by path."""
+        return self.read_distribution(name).to_posterior(like)
+
+    def read_network(self, t: int, like: PyTree) -> FixedNetwork:
+        """Reads the one network that was drawn from π_t, in the shape of the parameters `like`."""
+        return FixedNetwork(unflatten_like(like, self.read_arrays(locate_network(t))))
 
     def write(self, name: str, text: str) -> None:
-        if self._writes:
+        """Writes a text file, whole or not at all."""
+        if self._may_write:
             files.write_text(self.path / name, text)
 
-    def write_arrays(self, name: str, arrays: Mapping[str, Any]) -> None:
+    def write_arrays(self, name: str, arrays: Mapping[str, ArrayLike]) -> None:
         """Writes an `.npz` whose bytes depend on the arrays alone, not on the time."""
-        if not self._writes:
+        if not self._may_write:
             return
-        with files.replacing(self.path / name) as file, zipfile.ZipFile(file, "w") as archive:
+        with (
+            files.open_replacement(self.path / name) as file,
+            zipfile.ZipFile(file, "w") as archive,
+        ):
             archive.comment = (self.identity or "").encode()
             for key, array in arrays.items():
                 array = np.asarray(array)
@@ -207,46 +268,54 @@ class Directory:
 
     def write_posterior(self, name: str, posterior: Posterior) -> None:
         """Stores a distribution of any registered family."""
-        family = families.name_of(posterior)
-        named = {} if family == _UNNAMED else {_FAMILY: family}
-        self.write_arrays(weights_file(name), {**posterior.to_arrays(), **named})
+        family = families.get_family_name(posterior)
+        arrays = dict(posterior.to_arrays())
+        if family != _DEFAULT_FAMILY:
+            arrays[_FAMILY_ARRAY] = np.asarray(family)
+        self.write_arrays(locate_weights(name), arrays)
 
     def remove(self, name: str) -> None:
-        if self._writes:
+        """Removes a file, if it is there."""
+        if self._may_write:
             files.remove(self.path / name)
 
     @contextlib.contextmanager
-    def locked(self, *, wait: bool = False) -> Iterator[None]:
+    def lock(self, *, wait: bool = False) -> Iterator[None]:
         """Creates the directory and keeps other processes out. The lock dies with its process."""
-        with contextlib.ExitStack() as held:
-            if self._writes:
-                held.enter_context(self._acquired(wait))
+        with contextlib.ExitStack() as stack:
+            if self._may_write:
+                stack.enter_context(self._acquire_lock(wait))
             yield
 
     def refuse_foreign_files(self, also: Iterable[str] = ()) -> None:
-        """Refuses to start beside another result, or where a name that we write is taken."""
-        if not self._writes:
+        """Refuses to start beside another result, or where a name that we write is taken.
+
+        `also` has further names that the caller will write.
+        """
+        if not self._may_write:
             return
-        owners = {kind.manifest: kind.words for kind in Kind}
+        owners = {kind.manifest: kind.words for kind in DirectoryKind}
         # Only the first process is here, so it must not wait for the others to read with it.
-        seeds = Directory(self.path).seed_folders()
-        owners |= {folder.path.name: "a run of several seeds" for folder in seeds}
-        names = [*owners, CERTIFICATE, EVIDENCE, PREPROCESSING, METRICS, CHECKPOINT, PENDING]
-        for name in (*names, POSTERIORS, BATCHES, *also):
+        for folder in Directory(self.path).list_seed_folders():
+            owners[folder.path.name] = "a run of several seeds"
+        for name in (*owners, *_WRITTEN_NAMES, *also):
             if self._is_taken(name):
+                owner = owners.get(name, "something else")
                 raise RpbError(
-                    f"{self} holds {name}, which is of {owners.get(name, 'something else')} and "
-                    "might be overwritten: choose another directory"
+                    f"{self} holds {name}, which is of {owner} and might be overwritten: choose "
+                    "another directory"
                 )
 
-    def holding_another(self, kind: Kind, difference: object) -> RpbError:
-        """The refusal of a directory that was begun with other data or settings."""
+    def make_mismatch_error(self, kind: DirectoryKind, difference: object) -> RpbError:
+        """Makes the error for a directory that was begun with other data or settings."""
         return RpbError(
             f"{self} holds {kind.words} with {difference}: choose another directory. (Settings "
             "that are chosen after seeing a result need new examples.)"
         )
 
-    def write_certificate(self, certificate: Record, names: Iterable[str]) -> Record:
+    def write_certificate(
+        self, certificate: AnyCertificate, names: Iterable[str]
+    ) -> AnyCertificate:
         """Adds these files' hashes to the certificate and writes it, which finishes the work."""
         sealed: Any = certificate
         hashes = sealed.files | {name: self._hash(name) for name in names}
@@ -254,10 +323,13 @@ class Directory:
         self.write(CERTIFICATE, sealed.to_json())
         return sealed
 
-    def certificate(self, kind: Kind, record: type[Record]) -> Record:
-        """The certificate as it is stated, if this is a finished directory of that kind."""
+    def read_certificate(self, kind: DirectoryKind, record: type[AnyCertificate]) -> AnyCertificate:
+        """Reads the certificate as it is stated, and checks only the hash of the manifest.
+
+        Refuses a directory that is unfinished, or of another kind.
+        """
         found = self.kind
-        if found is Kind.SWEEP or (found is None and self.seed_folders()):
+        if found is DirectoryKind.SWEEP or (found is None and self.list_seed_folders()):
             raise RpbError(f"{self} holds several runs: name the folder of one, such as seed_0")
         if found not in (kind, None):
             raise RpbError(f"{self} holds {found.words} (`rpb {found.command}`), not {kind.words}")
@@ -265,7 +337,7 @@ class Directory:
             if found is None:
                 raise RpbError(f"{self} holds no {kind.name.lower()}: there is no {CERTIFICATE}")
             raise RpbError(f"the work in {self} is unfinished: repeat `rpb {kind.command}`")
-        stated: Any = self.record(CERTIFICATE, record)
+        stated: Any = self.read_record(CERTIFICATE, record)
         self.check_hashes([kind.manifest], stated.files)
         return stated
 
@@ -274,62 +346,83 @@ class Directory:
         changed = [name for name in names if self._hash(name) != stated.get(name)]
         self.refuse(f"{name} is not the file that was certified" for name in changed)
 
-    def check_stage(self, t: int, stated: Any, recomputed: StageClassifier) -> None:
+    def check_stage(
+        self, t: int, stated: StageEvidence | BatchEvidence, recomputed: StageClassifier
+    ) -> None:
         """Refuses a stage's `kl`, `log_ratio` or drawn network, unless its weights give them."""
         for name in ("kl", "log_ratio"):
-            if not _close(said := getattr(stated, name), found := getattr(recomputed, name)):
-                problem = (
-                    f"stage {t} {name} is {said} in the evidence, but the weights give {found}"
+            said = getattr(stated, name)
+            found = getattr(recomputed, name)
+            if not _is_same_but_for_rounding(said, found):
+                self.refuse(
+                    [f"stage {t} {name} is {said} in the evidence, but the weights give {found}"]
                 )
-                self.refuse([problem])
-        if recomputed.log_ratio is not None and isinstance(recomputed.classifier, FixedNetwork):
-            stored, drawn = self.arrays(network_file(t)), by_path(recomputed.classifier.params)
-            if stored.keys() != drawn.keys() or not all(
-                alike(stored[p], drawn[p], 1e-6) for p in drawn
-            ):
-                self.refuse([f"the network of stage {t} is not the one that its seed draws"])
+        if recomputed.log_ratio is None or not isinstance(recomputed.classifier, FixedNetwork):
+            return
+        stored = self.read_arrays(locate_network(t))
+        drawn = flatten_by_path(recomputed.classifier.params)
+        is_same_network = stored.keys() == drawn.keys() and all(
+            are_within_tolerance(stored[path], drawn[path], _WEIGHT_TOLERANCE) for path in drawn
+        )
+        if not is_same_network:
+            self.refuse([f"the network of stage {t} is not the one that its seed draws"])
 
-    def confirmed(self, stated: Record, recomputed: Record) -> Record:
-        """The stated certificate, if it is what its evidence gives."""
-        stated = upgrade.completed(stated, self.record(CERTIFICATE, dict), recomputed)
-        said, found = as_plain(stated), as_plain(recomputed)
-        # No evidence gives these.
+    def confirm_certificate(
+        self, stated: AnyCertificate, recomputed: AnyCertificate
+    ) -> AnyCertificate:
+        """Returns the stated certificate, and refuses it unless its evidence gives the same."""
+        stated = upgrade.complete_certificate(
+            stated, self.read_record(CERTIFICATE, dict), recomputed
+        )
+        said = as_plain(stated)
+        found = as_plain(recomputed)
+        # No evidence gives the alarms that are doubts about the data, nor the following fields.
         said["alarms"] = [alarm for alarm in said["alarms"] if alarm["cause"] is None]
-        found |= {name: said[name] for name in ("format_version", "versions", "files")}
+        for name in ("format_version", "versions", "files"):
+            found[name] = said[name]
         self.refuse(
             f"{where} is {one} in the certificate, but the evidence gives {other}"
-            for where, one, other in differences(said, found)
-            if not _close(one, other)
+            for where, one, other in find_changed_entries(said, found)
+            if not _is_same_but_for_rounding(one, other)
         )
         return stated
 
     def refuse(self, problems: Iterable[str]) -> None:
         """Raises if there is any problem with the certificate, and names the first few."""
-        if problems := list(problems):
-            more = len(problems) - _PROBLEMS_SHOWN
-            named = "; ".join(problems[:_PROBLEMS_SHOWN]) + f"; and {more} more" * (more > 0)
-            raise RpbError(f"the certificate in {self} does not check out: {named}")
+        problems = list(problems)
+        if not problems:
+            return
+        shown = "; ".join(problems[:_PROBLEMS_SHOWN])
+        if len(problems) > _PROBLEMS_SHOWN:
+            shown += f"; and {len(problems) - _PROBLEMS_SHOWN} more"
+        raise RpbError(f"the certificate in {self} does not check out: {shown}")
 
     @property
-    def _writes(self) -> bool:
+    def _may_write(self) -> bool:
         return not self.is_shared or processes.is_first_process()
 
-    def _as_first_sees(self, read: Callable[[], bytes | None]) -> bytes | None:
+    def _read_once_for_all(self, read: Callable[[], bytes | None]) -> bytes | None:
+        """Calls `read`. In a shared directory the first process does, and tells the others."""
         return processes.read_by_first(read) if self.is_shared else read()
 
     def _is_taken(self, name: str) -> bool:
+        """Whether anything has this name, but for an empty folder where we would make one."""
         path = self.path / name
-        with self._reading(name):
+        with self._explain_read_errors(name):
             is_empty_folder = path.is_dir() and not path.suffix and not any(path.iterdir())
         return os.path.lexists(path) and not is_empty_folder
 
     def _hash(self, name: str) -> str:
         return hashlib.sha256(self.read(name)).hexdigest()
 
-    def _acquired(self, wait: bool) -> Any:
+    def _acquire_lock(self, wait: bool) -> filelock.AcquireReturnProxy:
+        """Creates the directory and locks it. Unless it is to `wait`, refuses one that is busy.
+
+        Also refuses a directory whose `.lock` file has content that we did not write.
+        """
         path = self.path / _LOCK
-        # Locking would empty a file of the user's.
-        with self._reading(_LOCK):
+        # `filelock` truncates the file that it locks, which must not be one of the user's.
+        with self._explain_read_errors(_LOCK):
             is_foreign = path.is_file() and not _OWN_LOCK.fullmatch(path.read_bytes())
         if is_foreign:
             raise RpbError(f"{self} holds a {_LOCK} of something else: choose another")
@@ -348,7 +441,8 @@ class Directory:
             ) from error
 
     @contextlib.contextmanager
-    def _reading(self, name: str) -> Iterator[None]:
+    def _explain_read_errors(self, name: str) -> Iterator[None]:
+        """Turns any error in reading or parsing this file into an `RpbError` that names it."""
         try:
             yield
         except Exception as error:
@@ -359,29 +453,29 @@ class Directory:
             raise RpbError(f"{self.path / name} is damaged: {cause}") from error
 
 
-def weights_file(name: str) -> str:
-    """Where the arrays of this name are kept."""
+def locate_weights(name: str) -> str:
+    """The file, within a directory, that holds the arrays of this name."""
     return f"{POSTERIORS}/{name}.npz"
 
 
-def posterior_file(t: int) -> str:
-    """Where π_t is kept."""
-    return weights_file(stage_name(t))
+def locate_posterior(t: int) -> str:
+    """The file that holds π_t."""
+    return locate_weights(name_stage(t))
 
 
-def network_file(t: int) -> str:
-    """Where the one network that was drawn from π_t is kept."""
-    return weights_file(f"network_{t}")
+def locate_network(t: int) -> str:
+    """The file that holds the one network that was drawn from π_t."""
+    return locate_weights(f"network_{t}")
 
 
-def with_versions(certificate: Record) -> Record:
+def with_versions(certificate: AnyCertificate) -> AnyCertificate:
     """The certificate with the versions of the packages that a result depends on."""
     return dataclasses.replace(certificate, versions=dict(_read_versions()))  # type: ignore[type-var]
 
 
 @functools.cache
 def _read_versions() -> dict[str, str]:
-    """Read once: it takes a third of the time of a small comparison."""
+    """The installed versions. Reading them takes a third of the time of a small comparison."""
     found = {}
     for package in ("rpb_jax", "jax", "flax", "optax", "numpy"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -389,7 +483,7 @@ def _read_versions() -> dict[str, str]:
     return found
 
 
-def _close(one: Any, other: Any) -> bool:
+def _is_same_but_for_rounding(one: object, other: object) -> bool:
     if isinstance(one, float) and isinstance(other, float):
-        return math.isclose(one, other, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE / 1000)
+        return math.isclose(one, other, rel_tol=_BOUND_TOLERANCE, abs_tol=_BOUND_TOLERANCE / 1000)
     return one == other

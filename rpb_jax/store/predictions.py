@@ -1,4 +1,4 @@
-"""The files of a certificate for stored predictions: one record of counts, and the result."""
+"""The directory of a certificate for stored predictions: a record of counts, and the result."""
 
 import contextlib
 import dataclasses
@@ -6,55 +6,60 @@ import dataclasses
 from rpb_jax.base.errors import RpbError
 from rpb_jax.base.records import to_json
 from rpb_jax.certificates.certificate import Certificate
-from rpb_jax.certificates.predictions import consistent
+from rpb_jax.certificates.prediction_claims import reconcile_claims
 from rpb_jax.data.copies import CopyRule
-from rpb_jax.engine.stored_predictions import PredictionRecord
-from rpb_jax.store.directory import CERTIFICATE, Directory, Kind
+from rpb_jax.engine.prediction_record import PredictionRecord
+from rpb_jax.store.directory import CERTIFICATE, Directory, DirectoryKind
 
-_RECORD = Kind.PREDICTIONS.manifest
+_PREDICTION_RECORD = DirectoryKind.PREDICTIONS.manifest
 
 
-def write(directory: Directory, record: PredictionRecord, certificate: Certificate) -> Certificate:
-    """Stores both, or checks that they are there. Returns the certificate with its file's hash.
+def write_certified_predictions(
+    directory: Directory, record: PredictionRecord, certificate: Certificate
+) -> Certificate:
+    """Stores the record and its certificate, and returns the latter with the record's hash.
 
-    Only the margin of a finished certificate may change.
+    If the directory holds a record already, it must be of the same data and settings, and its
+    certificate is returned. Only the margin of that may change.
     """
-    is_finished = directory.kind is Kind.PREDICTIONS and directory.has(CERTIFICATE)
+    is_finished = directory.kind is DirectoryKind.PREDICTIONS and directory.has(CERTIFICATE)
     only_reads = is_finished and certificate.margin is None
-    with contextlib.nullcontext() if only_reads else directory.locked():
-        if directory.kind is Kind.PREDICTIONS:
-            for difference in _read_record(directory).differences(record):
-                raise directory.holding_another(Kind.PREDICTIONS, difference)
+    with contextlib.nullcontext() if only_reads else directory.lock():
+        if directory.kind is DirectoryKind.PREDICTIONS:
+            difference = next(_read_prediction_record(directory).list_differences(record), None)
+            if difference is not None:
+                raise directory.make_mismatch_error(DirectoryKind.PREDICTIONS, difference)
         else:
             directory.refuse_foreign_files()
-            directory.write(_RECORD, to_json(record))
+            directory.write(_PREDICTION_RECORD, to_json(record))
         if directory.has(CERTIFICATE):
-            stated = read(directory)[1]
+            _, stated = read_certified_predictions(directory)
             if certificate.margin in (None, stated.margin):
                 return stated
             certificate = stated.with_margin(certificate.margin)
-        return directory.write_certificate(certificate, [_RECORD])
+        return directory.write_certificate(certificate, [_PREDICTION_RECORD])
+
+
+def read_certified_predictions(directory: Directory) -> tuple[PredictionRecord, Certificate]:
+    """Reads the record and the certificate. Checks the hash, and recomputes every bound."""
+    stated = directory.read_certificate(DirectoryKind.PREDICTIONS, Certificate)
+    record = directory.read_record(_PREDICTION_RECORD, PredictionRecord)
+    # An earlier release may have stated a claim more weakly, or twice.
+    reconciled = dataclasses.replace(stated, claims=reconcile_claims(stated.claims))
+    directory.confirm_certificate(reconciled, record.certify().with_margin(stated.margin))
+    return record, stated
 
 
 def read_copy_rule(directory: Directory | None) -> CopyRule | None:
-    """The rule by which the directory's rows were counted; None if it holds no predictions."""
-    if directory is None or directory.kind is not Kind.PREDICTIONS:
+    """Reads the rule by which copies were left out; None if no predictions are stored here."""
+    if directory is None or directory.kind is not DirectoryKind.PREDICTIONS:
         return None
-    return _read_record(directory).copy_rule
+    return _read_prediction_record(directory).copy_rule
 
 
-def _read_record(directory: Directory) -> PredictionRecord:
+def _read_prediction_record(directory: Directory) -> PredictionRecord:
+    """Reads the record alone. A file of that name that is none may be the user's own."""
     try:
-        return directory.record(_RECORD, PredictionRecord)
+        return directory.read_record(_PREDICTION_RECORD, PredictionRecord)
     except RpbError as error:
         raise RpbError(f"{error}. If it is your own, choose another directory") from error
-
-
-def read(directory: Directory) -> tuple[PredictionRecord, Certificate]:
-    """Checks the record's hash, and recomputes every bound from its counts."""
-    stated = directory.certificate(Kind.PREDICTIONS, Certificate)
-    record = directory.record(_RECORD, PredictionRecord)
-    # An earlier release may have stated a claim more weakly, or twice.
-    tidied = dataclasses.replace(stated, claims=consistent(stated.claims))
-    directory.confirmed(tidied, record.certificate().with_margin(stated.margin))
-    return record, stated

@@ -7,7 +7,7 @@ ends by moving those of its examples into the layers' scales and biases.
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -20,14 +20,17 @@ from rpb_jax.posteriors import Posterior
 from rpb_jax.sampling import cpu_kernels
 from rpb_jax.sampling import program as programs
 
-# The frozen array that says where the statistics come from: a number of examples, and their mark.
+# The name of the frozen array that says what the statistics were fitted on: a number of examples,
+# and the mark of their data set.
 FITTED_ON = "fitted_on"
-_BATCH_SIZE = 128
-_DRAWS = 4
+# The statistics of π_0 come from so many drawn networks.
+_NETWORKS_DRAWN = 4
+# Those of a trained network come from at most so many batches of this size.
 _MOST_BATCHES = 16
+_BATCH_SIZE = 128
 
 
-def frozen_on(
+def freeze_statistics(
     key: jax.Array, network: Network, prior: Posterior, x: np.ndarray, mark: int
 ) -> Network:
     """The network with the statistics that networks drawn from π_0 have on these inputs.
@@ -40,13 +43,12 @@ def frozen_on(
       mark: 31 bits that tell their data set and its order from others.
     """
     draw = jax.jit(type(prior).sample)
-    network = statistics.fitted(
-        network, ((draw(prior, k), x) for k in jax.random.split(key, _DRAWS))
-    )
-    return with_source(network, np.array([len(x), mark], np.int32))
+    batches = ((draw(prior, own_key), x) for own_key in jax.random.split(key, _NETWORKS_DRAWN))
+    network = statistics.fit_batch_statistics(network, batches)
+    return record_statistics_source(network, np.array([len(x), mark], np.int32))
 
 
-def with_source(network: Network, source: np.ndarray) -> Network:
+def record_statistics_source(network: Network, source: np.ndarray) -> Network:
     """The network with a record of what its statistics were fitted on."""
     return dataclasses.replace(network, frozen={**network.frozen, FITTED_ON: source})
 
@@ -57,20 +59,37 @@ def are_used_in_training(network: Network) -> bool:
     return is_ours and statistics.can_be_absorbed(network)
 
 
-def without_padding(x: jax.Array, weight: jax.Array) -> jax.Array:
-    """The batch with its examples repeated over the padding, which would distort its statistics."""
+def fill_padding(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """The batch with its examples repeated over the padding, which would distort its statistics.
+
+    The padding is the rows at the end of `x`, which have the weight 0.
+    """
     return x[jnp.arange(len(x)) % jnp.count_nonzero(weight)]
 
 
-def outputs(network: Network, params: PyTree, x: jax.Array, platform: str) -> jax.Array:
+def apply_with_batch_statistics(
+    network: Network, params: PyTree, x: jax.Array, platform: str
+) -> jax.Array:
     """One network's outputs with the statistics of the whole batch, on however many devices."""
-    apply = functools.partial(statistics.batch_outputs, network, params)
-    return programs.call(cpu_kernels.rules_for(platform), apply, x)
+    apply = functools.partial(statistics.compute_batch_outputs, network, params)
+    return programs.call_with_rules(cpu_kernels.make_cpu_rules(platform), apply, x)
 
 
-def absorbed(network: Network, params: PyTree, examples: DeviceExamples, positions: Any) -> PyTree:
-    """`params`, which were trained with real batch statistics, made to work with frozen ones."""
+def adapt_to_frozen_statistics(
+    network: Network,
+    params: PyTree,
+    examples: DeviceExamples,
+    positions: Sequence[int] | np.ndarray,
+) -> PyTree:
+    """Adapts parameters that were trained with each batch's statistics to the frozen statistics.
+
+    The statistics of the first examples at `positions` move into the layers' scales and biases.
+    """
     size = min(_BATCH_SIZE, len(positions))
     starts = range(0, len(positions) - size + 1, size)[:_MOST_BATCHES]
-    inputs = (examples.take(np.asarray(positions[start : start + size]))[0] for start in starts)
-    return statistics.absorbed(network, params, inputs)
+
+    def take_inputs(start: int) -> np.ndarray:
+        x, _ = examples.take(np.asarray(positions[start : start + size]))
+        return x
+
+    return statistics.absorb_batch_statistics(network, params, map(take_inputs, starts))

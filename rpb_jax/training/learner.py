@@ -10,7 +10,8 @@ from rpb_jax.backend.device_examples import DeviceExamples
 from rpb_jax.certificates.plan import PriorGrid
 from rpb_jax.posteriors import Posterior
 
-State = TypeVar("State")
+CheckpointState = TypeVar("CheckpointState")
+# A stage's training metrics: a dict of numbers for each point, with its "step".
 Curve = Sequence[Mapping[str, float]]
 
 
@@ -25,7 +26,7 @@ class StageLog:
           curve: All of the stage's training metrics so far: dicts of numbers, each with a "step".
         """
 
-    def restore(self, start: State) -> State:
+    def restore(self, start: CheckpointState) -> CheckpointState:
         """The last checkpoint of an interrupted stage, shaped like `start`; or else `start`."""
         return start
 

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import re
 import warnings
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
@@ -12,74 +13,96 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from rpb_jax.base.errors import RpbError, RpbWarning, users_code
-from rpb_jax.core.training import first_update
+from rpb_jax.base.errors import RpbError, RpbWarning, wrap_user_errors
+from rpb_jax.core.training import try_optimizer
 from rpb_jax.networks import Network
 from rpb_jax.networks.pinning import pin
 from rpb_jax.training.losses import Loss
 from rpb_jax.training.recipe import Recipe
 
-# In units of the prior's σ: with smaller steps, that add up to less, nothing is learnt.
-_TINY_STEP, _SHORT_WAY = 0.005, 3.0
+# In units of the prior's σ. Smaller steps that add up to a shorter way learn next to nothing.
+_TINY_STEP = 0.005
+_SHORT_WAY = 3.0
 _STEPS_TRIED = 2000
+_HASH_DIGITS = 12
 
 
 @dataclasses.dataclass(frozen=True)
 class Recorded:
-    """Stands for a function of the user's own in a recipe that was read from a file."""
+    """Stands for a function of the user's own in a recipe that was read from a file.
+
+    Calling it, or using it as an optimizer, asks the user to pass the function again.
+
+    Attributes:
+      setting: The recipe's field that held the function.
+      description: What was stored of it: its kind, and perhaps a hash.
+    """
 
     setting: str
     description: str
 
-    def __call__(self, *_: Any, **__: Any) -> NoReturn:
+    def __call__(self, *_: object, **__: object) -> NoReturn:
         raise RpbError(f"a stored run only names its {self.setting}: pass that function again")
 
     init = update = __call__
 
 
-def is_own(value: Any) -> bool:
+def is_own(value: object) -> bool:
     """Whether a recipe's setting is a function or an optimizer, which JSON cannot hold."""
     return callable(value) or hasattr(value, "update")
 
 
-def kind_of(setting: str) -> str:
+def name_function_kind(setting: str) -> str:
     """The word that stands for such a setting in a stored record."""
     return "optax" if setting == "optimizer" else "function"
 
 
-def is_description(value: Any) -> bool:
-    """Whether a stored setting stands for a function: that word, and perhaps a hash."""
+def is_description(value: object) -> bool:
+    """Whether a stored setting stands for a function: "optax" or "function", and perhaps a hash."""
     return isinstance(value, str) and bool(re.fullmatch(r"(optax|function)( \w+)?", value))
 
 
-def described(recipe: Recipe, network: Network, loss: Loss) -> dict[str, str]:
-    """For each function in the recipe, its kind and a hash of what it computes now."""
-    return {
-        name: value.description
-        if isinstance(value, Recorded)
-        else f"{kind_of(name)} {_digest(name, value, network, loss)[:12]}"
-        for name, value in vars(recipe).items()
-        if is_own(value)
-    }
+def describe_own_functions(recipe: Recipe, network: Network, loss: Loss) -> dict[str, str]:
+    """For each function in the recipe, its kind and a hash of what it computes now.
+
+    Raises an error if one of them does not fit the network or the loss.
+    """
+    descriptions = {}
+    for name, value in vars(recipe).items():
+        if isinstance(value, Recorded):
+            descriptions[name] = value.description
+        elif is_own(value):
+            digest = _hash_own_function(name, value, network, loss)
+            descriptions[name] = f"{name_function_kind(name)} {digest[:_HASH_DIGITS]}"
+    return descriptions
 
 
-def recipe_record(recipe: Recipe, network: Network, loss: Loss) -> dict[str, Any]:
-    """The recipe as plain data."""
+def dump_recipe(recipe: Recipe, network: Network, loss: Loss) -> dict[str, Any]:
+    """The recipe as plain data for JSON, with a description in place of each function."""
     per_stage = {}
     for t, settings in recipe.per_stage:
-        own = described(recipe.for_stage(t), network, loss)
+        own = describe_own_functions(recipe.for_stage(t), network, loss)
         per_stage[str(t)] = {name: own.get(name, value) for name, value in settings}
-    return vars(recipe) | {"per_stage": per_stage} | described(recipe, network, loss)
+    return vars(recipe) | {"per_stage": per_stage} | describe_own_functions(recipe, network, loss)
 
 
-def recipe_from_record(record: dict[str, Any]) -> Recipe:
-    """Undoes `recipe_record`, as far as plain data can."""
+def restore_recipe(record: dict[str, Any]) -> Recipe:
+    """The recipe that was stored as this record, with a `Recorded` in place of each function."""
+    per_stage = {
+        int(t): _replace_function_descriptions(own)
+        for t, own in record.get("per_stage", {}).items()
+    }
+    return dataclasses.replace(
+        Recipe(), **_replace_function_descriptions(record | {"per_stage": per_stage})
+    )
 
-    def restored(settings: dict[str, Any]) -> dict[str, Any]:
-        return {n: Recorded(n, v) if is_description(v) else v for n, v in settings.items()}
 
-    per_stage = {int(t): restored(own) for t, own in record.get("per_stage", {}).items()}
-    return dataclasses.replace(Recipe(), **restored(record | {"per_stage": per_stage}))
+def _replace_function_descriptions(settings: dict[str, Any]) -> dict[str, Any]:
+    """Stored settings, with a `Recorded` in place of each text that stands for a function."""
+    return {
+        name: Recorded(name, value) if is_description(value) else value
+        for name, value in settings.items()
+    }
 
 
 def warn_of_tiny_steps(network: Network, recipe: Recipe, steps: int, stage: int) -> None:
@@ -87,9 +110,11 @@ def warn_of_tiny_steps(network: Network, recipe: Recipe, steps: int, stage: int)
     if stage != 1 or recipe.parameterization != "relative":
         return
     if is_own(recipe.optimizer) or callable(recipe.learning_rate):
-        step = _mean_step(network, recipe, min(steps, _STEPS_TRIED))
+        step = _estimate_mean_step(network, recipe, min(steps, _STEPS_TRIED))
+    elif recipe.optimizer == "adam":
+        step = recipe.learning_rate
     else:
-        step = recipe.learning_rate if recipe.optimizer == "adam" else np.inf
+        return  # The steps of other optimizers depend on the size of the gradient.
     if step < _TINY_STEP and step * steps < _SHORT_WAY:
         warnings.warn(
             f"The optimizer's steps are about {step:.1g}, in units of the prior's σ, so stage 1 "
@@ -101,36 +126,62 @@ def warn_of_tiny_steps(network: Network, recipe: Recipe, steps: int, stage: int)
         )
 
 
-def _mean_step(network: Network, recipe: Recipe, steps: int) -> float:
+def _estimate_mean_step(network: Network, recipe: Recipe, steps: int) -> float:
     """The mean of the optimizer's largest update, if every gradient were 1."""
     optimizer = optax.with_extra_args_support(recipe.make_optimizer(point=False))
     ones = jax.tree.map(lambda leaf: np.ones((1,) * leaf.ndim, np.float32), network.mean)
     gradient = {"mean": ones, "std": ones}
 
-    def step(state: optax.OptState, _: None) -> tuple[optax.OptState, jax.Array]:
+    def take_step(state: optax.OptState, _: None) -> tuple[optax.OptState, jax.Array]:
         updates, state = optimizer.update(gradient, state, gradient, value=jnp.ones(()))
-        return state, jnp.max(jnp.stack([jnp.abs(u).max() for u in jax.tree.leaves(updates)]))
+        largest = [jnp.abs(update).max() for update in jax.tree.leaves(updates)]
+        return state, jnp.max(jnp.stack(largest))
 
-    sizes = jax.jit(lambda: jax.lax.scan(step, optimizer.init(gradient), length=steps)[1])()
+    def list_step_sizes() -> jax.Array:
+        _, sizes = jax.lax.scan(take_step, optimizer.init(gradient), length=steps)
+        return sizes
+
+    sizes = jax.jit(list_step_sizes)()
     return float(np.mean(sizes))
 
 
-def _digest(name: str, function: Any, network: Network, loss: Loss) -> str:
-    """Refuses a function that fails, or that returns the wrong shape."""
+def _hash_own_function(name: str, function: Any, network: Network, loss: Loss) -> str:
+    """A hash of what the function or optimizer in the recipe's field `name` computes.
+
+    Refuses one that fails, or that returns the wrong shape. A family of posteriors is known by its
+    name alone.
+    """
     if name == "posterior":
         return hashlib.sha256(getattr(function, "__qualname__", "").encode()).hexdigest()
     if name == "optimizer":
         variables = {"mean": network.mean, "std": network.mean}
-        return pin(functools.partial(first_update, function), variables).digest
-    arguments = {
-        "objective": (np.float32(0.5), np.float32(0.5)),
-        "surrogate": loss.arguments(network),
-        "augment": (jax.random.key(0, impl="threefry2x32"), network.example),
-    }.get(name, (np.int32(0),))
-    with users_code(f"the recipe's {name} fails"):
+        return pin(functools.partial(try_optimizer, function), variables).digest
+    arguments = _make_up_arguments(name, network, loss)
+    with wrap_user_errors(f"the recipe's {name} fails"):
         pinned = pin(function, *arguments)
-    shapes = [result.shape for result in jax.tree.leaves(jax.eval_shape(pinned, *arguments))]
-    if shapes != [network.example.shape if name == "augment" else ()]:
-        wanted = "one example of the same shape" if name == "augment" else "one number"
-        raise RpbError(f"the recipe's {name} must return {wanted}, but gives shapes {shapes}")
+    _check_result_shape(name, pinned, arguments, network)
     return pinned.digest
+
+
+def _make_up_arguments(name: str, network: Network, loss: Loss) -> tuple:
+    """Arguments on which the function in the recipe's field `name` can be traced."""
+    if name == "objective":
+        return np.float32(0.5), np.float32(0.5)  # A risk and an ε.
+    if name == "surrogate":
+        return loss.arguments(network)
+    if name == "augment":
+        return jax.random.key(0, impl="threefry2x32"), network.example
+    return (np.int32(0),)  # A schedule takes the number of a step.
+
+
+def _check_result_shape(name: str, function: Callable, arguments: tuple, network: Network) -> None:
+    """Refuses an augmentation that gives no example, or another function that gives no number."""
+    if name == "augment":
+        wanted_shape = network.example.shape
+        wanted = "one example of the same shape"
+    else:
+        wanted_shape = ()
+        wanted = "one number"
+    shapes = [result.shape for result in jax.tree.leaves(jax.eval_shape(function, *arguments))]
+    if shapes != [wanted_shape]:
+        raise RpbError(f"the recipe's {name} must return {wanted}, but gives shapes {shapes}")

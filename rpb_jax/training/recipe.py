@@ -10,14 +10,27 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from rpb_jax.base.arguments import BelowOne, Natural, NotNegative, Positive, Whole, check_fields
+from rpb_jax.base.arguments import (
+    BelowOne,
+    NaturalNumber,
+    NotNegative,
+    Positive,
+    WholeNumber,
+    check_fields,
+)
 from rpb_jax.base.errors import RpbError
 from rpb_jax.networks import Network
-from rpb_jax.networks.prior_std import prior_std
+from rpb_jax.networks.prior_std import choose_prior_std
 from rpb_jax.posteriors.gaussian import Gaussian
 from rpb_jax.training.regularizers import Regularizers
 
+# These settings make the first prior or span the stages, so `per_stage` cannot hold them.
 _SAME_IN_ALL_STAGES = ("prior_std", "prior_scale", "posterior", "per_stage")
+# The momentum of the paper's optimizer.
+_SGD_MOMENTUM = 0.95
+
+# Pairs of a stage's number and its own settings, which are pairs of a name and a value.
+_SettingsByStage = tuple[tuple[int, tuple[tuple[str, Any], ...]], ...]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,7 +64,8 @@ class Recipe:
       prior_std: σ₀, the standard deviation of every weight under π_0. By default each array of
         weights gets its own, from `prior_scale`.
       prior_scale: σ₀ as a multiple of the spread of an array's starting values. Deep models and
-        those that bring their own weights get a part of it.
+        those that bring their own weights get a part of it. The last layer of a deep model gets
+        more than the others, and an array that starts near constant gets a size that suits it.
       epochs: The passes over a stage's training examples.
       point_epochs: Those for a single network.
       min_steps: Small chunks get more passes, until they have had this many steps.
@@ -92,11 +106,11 @@ class Recipe:
     parameterization: Literal["relative", "softplus"] = "relative"
     prior_std: Positive | None = None
     prior_scale: Positive = 2.0
-    epochs: Natural = 10
-    point_epochs: Natural = 20
-    min_steps: Whole = 0
-    point_min_steps: Whole | None = None
-    batch_size: Natural = 128
+    epochs: NaturalNumber = 10
+    point_epochs: NaturalNumber = 20
+    min_steps: WholeNumber = 0
+    point_min_steps: WholeNumber | None = None
+    batch_size: NaturalNumber = 128
     sample_activations: bool = True
     revisit: bool = False
     kl_weight: Positive = 1.0
@@ -105,97 +119,122 @@ class Recipe:
     output_noise: NotNegative = 0.0
     ignore_kl: bool = False
     bfloat16: bool = False
-    shift: Whole = 0
+    shift: WholeNumber = 0
     augment: Callable | None = None
     posterior: str | Callable = "gaussian"
     per_stage: Any = ()
 
     def __post_init__(self) -> None:
         check_fields(self)
-        if self.optimizer not in ("adam", "sgd") and not (
-            hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")
-        ):
+        is_from_optax = hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")
+        if self.optimizer not in ("adam", "sgd") and not is_from_optax:
             raise RpbError(f"optimizer must be adam, sgd or from optax, not {self.optimizer!r}")
-        object.__setattr__(self, "per_stage", _hashable(self.per_stage))
+        object.__setattr__(self, "per_stage", _freeze_per_stage(self.per_stage))
         for t, _ in self.per_stage:
-            self.for_stage(t)
+            self.for_stage(t)  # Making a stage's recipe checks its settings.
 
     def with_settings(self, settings: Mapping[str, Any]) -> "Recipe":
-        """A copy with these fields changed. `epochs` alone means exactly that many passes."""
-        if "epochs" in settings:
-            settings = {"min_steps": 0, "point_epochs": settings["epochs"], **settings}
-        if settings.keys() & {"min_steps", "point_epochs"}:
-            settings = {"point_min_steps": None, **settings}
-        if settings.get("prior_std") or "prior_scale" in settings:  # A given σ₀ is meant as it is.
-            settings = {"output_noise": 0.0, **settings}
-        return dataclasses.replace(self, **settings)
+        """A copy with these fields changed, and those reset that would override them.
+
+        Unless they are given too: `epochs` sets `point_epochs` and clears the minimum of steps, so
+        that it means exactly that many passes; `min_steps` and `point_epochs` clear
+        `point_min_steps`; and a given σ₀ clears `output_noise`, so that it is not narrowed.
+        """
+        changes = dict(settings)
+        if "epochs" in changes:
+            changes.setdefault("min_steps", 0)
+            changes.setdefault("point_epochs", changes["epochs"])
+        if "min_steps" in changes or "point_epochs" in changes:
+            changes.setdefault("point_min_steps", None)
+        if changes.get("prior_std") or "prior_scale" in changes:
+            changes.setdefault("output_noise", 0.0)
+        return dataclasses.replace(self, **changes)
 
     @property
     def regularizers(self) -> Regularizers | None:
-        """Those of single networks, if there are any."""
-        strengths = Regularizers(*(getattr(self, name) for name in Regularizers._fields))
+        """The strengths of a single network's regularizers, or None if all are 0."""
+        strengths = Regularizers(self.sparsity, self.ridge, self.dropout, self.label_smoothing)
         return strengths if any(strengths) else None
 
     def for_stage(self, t: int) -> "Recipe":
-        """The recipe of stage t, with its entry of `per_stage` applied."""
+        """The recipe of stage t, counted from 1, with its entry of `per_stage` applied."""
         if not self.per_stage:
             return self
-        return self.with_settings({**dict(dict(self.per_stage).get(t, ())), "per_stage": ()})
+        settings_by_stage = dict(self.per_stage)
+        own_settings = dict(settings_by_stage.get(t, ()))
+        return self.with_settings(own_settings | {"per_stage": ()})
 
     def first_prior(self, network: Network) -> Gaussian:
-        """π_0. It depends on the model's starting values alone."""
-        if self.prior_std is not None:
-            prior = Gaussian.around(network.mean, self.prior_std)
-            return (
-                prior
-                if network.units is None
-                else prior._replace(std=network.units.widened(prior.std))
-            )
-        return Gaussian(network.mean, prior_std(network, self.prior_scale))
+        """π_0: a Gaussian with σ₀ around the model's starting values. It depends on them alone."""
+        if self.prior_std is None:
+            return Gaussian(network.mean, choose_prior_std(network, self.prior_scale))
+        prior = Gaussian.around(network.mean, self.prior_std)
+        if network.units is None:
+            return prior
+        return prior._replace(std=network.units.convert_std_to_target(prior.std))
 
     def steps(self, examples: int, *, point: bool = False) -> int:
-        """The steps of a stage with this many training examples: always whole passes."""
-        per_epoch = -(-examples // self.batch_size)
+        """The steps of a stage with this many training examples: always whole passes.
+
+        With `point` they are those of a single network, and otherwise those of a distribution.
+        """
+        steps_per_epoch = math.ceil(examples / self.batch_size)
         epochs = self.point_epochs if point else self.epochs
-        return per_epoch * max(epochs, -(-self.fewest_steps(point=point) // per_epoch))
+        fewest_epochs = math.ceil(self.fewest_steps(point=point) / steps_per_epoch)
+        return steps_per_epoch * max(epochs, fewest_epochs)
 
     def fewest_steps(self, *, point: bool) -> int:
-        """The steps that even the smallest chunk gets."""
-        return self.min_steps if self.point_min_steps is None or not point else self.point_min_steps
+        """The steps that even the smallest chunk gets; with `point`, for a single network."""
+        if point and self.point_min_steps is not None:
+            return self.point_min_steps
+        return self.min_steps
 
-    def make_optimizer(self, *, point: bool, **numbers: Any) -> optax.GradientTransformation:
-        """The optimizer for a distribution, or for a single network.
+    def make_optimizer(self, *, point: bool, **numbers: ArrayLike) -> optax.GradientTransformation:
+        """The optimizer for a distribution, or with `point` for a single network.
 
-        `numbers`, which may be traced, take the place of its rates and its decay of those names.
+        `numbers` may hold a `learning_rate`, a `point_learning_rate` and a `weight_decay`, which
+        take the place of the recipe's and may be traced.
         """
-        given = vars(self) | numbers
-        rate, decay = (
-            given["point_learning_rate" if point else "learning_rate"],
-            given["weight_decay"],
-        )
+        settings = vars(self) | numbers
+        rate = settings["point_learning_rate" if point else "learning_rate"]
+        if self.optimizer == "adam" and point:
+            return optax.adamw(rate, weight_decay=settings["weight_decay"])
         if self.optimizer == "adam":
-            return optax.adamw(rate, weight_decay=decay) if point else optax.adam(rate)
-        return optax.sgd(rate, momentum=0.95) if self.optimizer == "sgd" else self.optimizer
+            return optax.adam(rate)
+        if self.optimizer == "sgd":
+            return optax.sgd(rate, momentum=_SGD_MOMENTUM)
+        return self.optimizer
 
     def step_factor(self, step: jax.Array, steps: ArrayLike, *, point: bool) -> jax.Array | None:
-        """What multiplies the optimizer's update at this step of the stage, if anything."""
+        """What `schedule` multiplies the update by at this step of a stage of `steps` steps.
+
+        It is None if the schedule is constant, or if the learning rate is a schedule itself.
+        """
         if callable(self.schedule):
             return self.schedule(step)
         rate = self.point_learning_rate if point else self.learning_rate
         if self.schedule == "constant" or callable(rate):
             return None
-        return (1 + jnp.cos(math.pi * step / steps)) / 2
+        # XLA would take a cosine into the loops over the weights, which it then cannot vectorize.
+        # It never does that with a division, so the factor ends in one.
+        return steps * (1 + jnp.cos(math.pi * step / steps)) / (2 * steps)
 
 
-def _hashable(per_stage: Any) -> tuple[tuple[int, tuple[tuple[str, Any], ...]], ...]:
-    """Settings by stage as nested tuples, since `jit` keys its programs by the recipe."""
+def _freeze_per_stage(per_stage: Any) -> _SettingsByStage:
+    """Checks a user's `per_stage`, and makes it sorted, nested tuples.
+
+    A recipe must be hashable, since `jit` looks up its programs by it.
+    """
     try:
         by_stage = {t: dict(settings) for t, settings in dict(per_stage).items()}
     except (TypeError, ValueError):
-        by_stage = {None: {}}
-    if not all(isinstance(t, int) and t >= 1 for t in by_stage):
+        by_stage = None
+    if by_stage is None or not all(isinstance(t, int) and t >= 1 for t in by_stage):
         raise RpbError(f"per_stage must look like {{1: {{'epochs': 50}}}}, not {per_stage!r}")
+
     allowed = {field.name for field in dataclasses.fields(Recipe)} - set(_SAME_IN_ALL_STAGES)
-    for name in {name for settings in by_stage.values() for name in settings} - allowed:
-        raise RpbError(f"{name} is no setting that one stage can have for itself")
+    for settings in by_stage.values():
+        refused = [name for name in settings if name not in allowed]
+        if refused:
+            raise RpbError(f"{refused[0]} is no setting that one stage can have for itself")
     return tuple((t, tuple(sorted(by_stage[t].items()))) for t in sorted(by_stage))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rpb_jax.backend.device_examples import DeviceExamples
-from rpb_jax.base.trees import PyTree, by_path, merge
+from rpb_jax.base.trees import PyTree, flatten_by_path, merge_trees
 from rpb_jax.core.objectives import Info
 from rpb_jax.core.training import train_stage
 from rpb_jax.networks.network import Network
@@ -30,7 +30,7 @@ class RowFormat:
     one_row: PyTree
 
     @classmethod
-    def of(cls, rows: PyTree) -> "RowFormat":
+    def from_rows(cls, rows: PyTree) -> "RowFormat":
         """The format of an array with a first axis over rows, or of a PyTree of such arrays."""
 
         def describe(leaf: jax.Array) -> jax.ShapeDtypeStruct:
@@ -40,10 +40,12 @@ class RowFormat:
 
     def restore(self, held: PyTree) -> PyTree:
         """Gives rows that a run holds the user's structure, shapes and types again."""
-        formats = by_path(self.one_row)
-        arrays = (
-            held if isinstance(held, dict) else dict(zip(formats, _as_tuple(held), strict=True))
-        )
+        formats = flatten_by_path(self.one_row)
+        if isinstance(held, dict):
+            arrays = held
+        else:
+            in_order = held if isinstance(held, tuple) else (held,)
+            arrays = dict(zip(formats, in_order, strict=True))
         leaves = [
             arrays[path].reshape(-1, *row.shape).astype(row.dtype) for path, row in formats.items()
         ]
@@ -54,6 +56,7 @@ class RestoringApply:
     """A user's `apply(params, x)` as a run's model: it gets `x` in the user's own format."""
 
     def __init__(self, apply: Callable[[PyTree, PyTree], jax.Array], inputs: RowFormat) -> None:
+        """Takes its `__name__` from the function, or from the object whose method that is."""
         self.apply = apply
         self.inputs = inputs
         module = getattr(apply, "__self__", None)  # Of a Flax module's `apply`.
@@ -85,29 +88,31 @@ class RecursionLearner:
     longest_chunk: int
 
     def initial(self, key: jax.Array) -> Posterior:
+        """The user's π_0."""
         return self.prior
 
     def fit(
         self, key: jax.Array, prior: Posterior, examples: DeviceExamples, stage: StageTask
     ) -> Posterior:
+        """Trains one stage from its prior. `Learner.fit` describes the arguments."""
         # There is no state within a stage, but a request to terminate is honoured here.
-        stage.log.checkpoint(())
+        stage.log.checkpoint(state=())
         positions = np.resize(stage.chunk, max(self.longest_chunk, len(stage.chunk)))
         x, y = examples.take(positions)
         packing = self.network.packing
-        x = self.model.inputs.restore(x if packing is None else packing.unpack(jnp.asarray(x)))
+        held = x if packing is None else packing.unpack(jnp.asarray(x))
         posterior, info = train_stage(
             key,
             self.model.apply,
             self._add_frozen_leaves(prior),
-            x,
+            self.model.inputs.restore(held),
             self.labels.restore(y),
             start=0,
             stop=len(stage.chunk),
             n_eval=stage.n_eval,
             **self.stages[stage.number - 1],
         )
-        stage.log.report(1.0, _thin_out(info))
+        stage.log.report(done=1.0, curve=_average_diagnostics(info))
         return posterior.split_frozen()[0] if isinstance(posterior, Gaussian) else posterior
 
     def work(self, stage: StageTask) -> float:
@@ -116,22 +121,20 @@ class RecursionLearner:
         return settings["steps"] * settings["batch_size"]
 
     def _add_frozen_leaves(self, prior: Posterior) -> Posterior:
+        """The prior over all leaves, as the user's `apply` needs it. A run keeps some apart."""
         if not isinstance(prior, Gaussian):
             return prior
         frozen = self.network.frozen["params"]
         no_spread = jax.tree.map(lambda _: 0, frozen)
-        return Gaussian.around(merge(prior.mean, frozen), merge(prior.std, no_spread))
+        return Gaussian.around(merge_trees(prior.mean, frozen), merge_trees(prior.std, no_spread))
 
 
-def _as_tuple(held: PyTree) -> tuple:
-    return held if isinstance(held, tuple) else (held,)
-
-
-def _thin_out(info: Info) -> Curve:
+def _average_diagnostics(info: Info) -> Curve:
     """The means of a stage's diagnostics over a few runs of consecutive steps."""
     curves = {name: np.asarray(values, np.float64) for name, values in info._asdict().items()}
     steps = np.arange(len(info.objective))
-    return [
-        {"step": int(run[-1]) + 1} | {name: curve[run].mean() for name, curve in curves.items()}
-        for run in np.array_split(steps, min(len(steps), _POINTS_OF_A_CURVE))
-    ]
+    points = []
+    for run in np.array_split(steps, min(len(steps), _POINTS_OF_A_CURVE)):
+        means = {name: curve[run].mean() for name, curve in curves.items()}
+        points.append({"step": int(run[-1]) + 1} | means)
+    return points

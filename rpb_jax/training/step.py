@@ -4,18 +4,19 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import ArrayLike
 
 from rpb_jax import core, sampling
 from rpb_jax.backend.devices import Devices
 from rpb_jax.backend.fixed_layers import LaterLayers
 from rpb_jax.core import Batch, Goal, Info, State, surrogates
-from rpb_jax.core.training import update
+from rpb_jax.core.training import update_on_shard
 from rpb_jax.networks.network import Network, TargetUnits
 from rpb_jax.posteriors.gaussian import Gaussian
 from rpb_jax.posteriors.protocol import Parameterization, Posterior, Variables
@@ -24,13 +25,24 @@ from rpb_jax.training.losses import Loss
 from rpb_jax.training.recipe import Recipe
 from rpb_jax.training.regularizers import Regularizers
 
-_AS_THEY_ARE = TargetUnits({}, {}, 1.0)
-_OPTIMIZERS_NUMBERS = ("learning_rate", "point_learning_rate", "weight_decay")
+# For a network whose weights need no conversion to the units of a regression's target.
+_UNCHANGED_UNITS = TargetUnits({}, {}, 1.0)
+# These settings reach the optimizer as arrays, unless they are functions.
+_OPTIMIZER_NUMBERS = ("learning_rate", "point_learning_rate", "weight_decay")
 # These settings reach the step as arrays, or not at all. Runs that differ in no others share one
 # compiled step. A setting that is not listed here is compiled in, which is always right.
 _NOT_COMPILED = (
-    *("epochs", "point_epochs", "min_steps", "point_min_steps", "revisit", "output_noise"),
-    *("kl_weight", "kl_discount", "prior_std", "prior_scale", *Regularizers._fields),
+    "epochs",
+    "point_epochs",
+    "min_steps",
+    "point_min_steps",
+    "revisit",
+    "output_noise",
+    "kl_weight",
+    "kl_discount",
+    "prior_std",
+    "prior_scale",
+    *Regularizers._fields,
 )
 
 
@@ -40,18 +52,20 @@ class RecipeStep:
     """The pure functions of a stage: `init`, `step` and `posterior`. It can pass through `jit`.
 
     Attributes:
-      network: What is trained.
-      recipe: How.
+      network: The model that is trained.
+      recipe: The settings that are compiled in. `of` resets the others to their defaults.
       loss: The loss that will be certified.
       devices: They divide each batch among them.
-      kind: "posterior"; "posterior_and_prior_std", where the prior's one σ follows the posterior;
-        or "point", a single network fitted by its plain loss.
+      kind: What is trained: a "posterior"; "posterior_and_prior_std", where the prior's one σ
+        follows the posterior; or a "point", which is a single network fitted by its plain loss.
       widest_prior_std: The limit of the prior's σ, where it follows the posterior.
       revision: Any text that changes when a function in the recipe does, so that `jit` notices.
-      features: If not 0, batches hold so many outputs of the network's fixed leading layers.
       normalizes_batches: Whether a single network's batch normalization uses each batch's own
         statistics in place of the frozen ones.
-      numbers: See `Recipe.make_optimizer`. Unlike the recipe's, they cause no new compiling.
+      n_features: If not 0, a batch holds so many outputs of the network's fixed leading layers
+        for each example, in place of its input.
+      optimizer_numbers: The learning rates and the weight decay, by their names in `Recipe`. They
+        are traced, so other values need no new compiling.
     """
 
     network: Network
@@ -64,25 +78,29 @@ class RecipeStep:
     widest_prior_std: float = dataclasses.field(default=math.inf, metadata={"static": True})
     revision: str = dataclasses.field(default="", metadata={"static": True})
     normalizes_batches: bool = dataclasses.field(default=False, metadata={"static": True})
-    features: int = dataclasses.field(default=0, metadata={"static": True})
-    numbers: dict[str, Any] = dataclasses.field(default_factory=dict)
+    n_features: int = dataclasses.field(default=0, metadata={"static": True})
+    optimizer_numbers: dict[str, ArrayLike] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(
         cls, network: Network, recipe: Recipe, loss: Loss, devices: Devices, *, point: bool
     ) -> "RecipeStep":
-        """The step of a distribution or a single network, as alike for all recipes as can be."""
-        names = [name for name in _OPTIMIZERS_NUMBERS if not callable(getattr(recipe, name))]
-        defaults = {name: getattr(Recipe, name) for name in (*names, *_NOT_COMPILED)}
+        """The step that trains a distribution, or with `point` a single network.
+
+        Settings that need not be compiled in are taken out of the recipe, so that as many recipes
+        as possible share one compiled step.
+        """
+        traced = [name for name in _OPTIMIZER_NUMBERS if not callable(getattr(recipe, name))]
+        defaults = {name: getattr(Recipe, name) for name in (*traced, *_NOT_COMPILED)}
         return cls(
             network,
             dataclasses.replace(recipe, **defaults),
             loss,
             devices,
             kind="point" if point else "posterior",
-            revision=str(own_functions.described(recipe, network, loss)),
+            revision=str(own_functions.describe_own_functions(recipe, network, loss)),
             normalizes_batches=point and batch_statistics.are_used_in_training(network),
-            numbers={name: np.float32(getattr(recipe, name)) for name in names},
+            optimizer_numbers={name: np.float32(getattr(recipe, name)) for name in traced},
         )
 
     @property
@@ -91,96 +109,122 @@ class RecipeStep:
         return bool(self.recipe.shift or self.recipe.augment or self.normalizes_batches)
 
     @property
-    def on_batches(self) -> sampling.PerExampleModel:
-        """The network, or with `features` the part of it that follows them."""
-        return LaterLayers(self.network, self.features) if self.features else self.network
+    def model_on_batches(self) -> sampling.PerExampleModel:
+        """What is applied to a batch: the network, or with `n_features` its later layers."""
+        return LaterLayers(self.network, self.n_features) if self.n_features else self.network
 
     @property
     def surrogate(self) -> str | Callable:
         """The recipe's own function; else the loss's own surrogate; else the recipe's named one."""
-        named, own = self.recipe.surrogate, self.loss.stand_in()
-        return named if callable(named) or own is None else own
+        surrogate_of_loss = self.loss.stand_in()
+        if callable(self.recipe.surrogate) or surrogate_of_loss is None:
+            return self.recipe.surrogate
+        return surrogate_of_loss
+
+    @property
+    def _is_point(self) -> bool:
+        return self.kind == "point"
+
+    @property
+    def _units(self) -> TargetUnits:
+        return self.network.units or _UNCHANGED_UNITS
+
+    @property
+    def _optimizer(self) -> optax.GradientTransformation:
+        return self.recipe.make_optimizer(point=self._is_point, **self.optimizer_numbers)
 
     def init(self, prior: Posterior, goal: Goal) -> State:
         """Starts at the prior, with a fresh optimizer."""
-        free = self._parameterization(prior)
-        state = core.init(prior, goal, optimizer=self._optimizer, parameterization=free)
-        return state._replace(optimizer=_without_typed_keys(state.optimizer))
+        parameterization = self._choose_parameterization(prior)
+        state = core.init(prior, goal, optimizer=self._optimizer, parameterization=parameterization)
+        return state._replace(optimizer=_unwrap_optimizer_keys(state.optimizer))
 
     def step(
         self, key: jax.Array, state: State, prior: Posterior, batch: Batch
     ) -> tuple[State, Info]:
-        """One update from one batch."""
-        return self.devices.on_each(RecipeStep._step, self, key, state, prior, batch)
+        """Makes one update from one batch, which the devices divide among them."""
+        return self.devices.run_on_each(RecipeStep._step_on_device, self, key, state, prior, batch)
 
     def posterior(self, state: State, prior: Posterior) -> Posterior:
         """The distribution that the state stands for: the next stage's prior."""
-        return core.posterior_of(state, prior, parameterization=self._parameterization(prior))
+        parameterization = self._choose_parameterization(prior)
+        return core.posterior_of(state, prior, parameterization=parameterization)
 
-    def _step(
+    def _step_on_device(
         self, key: jax.Array, state: State, prior: Posterior, batch: Batch
     ) -> tuple[State, Info]:
-        is_point = self.kind == "point"
+        """One device's part of `step`: the core's update, with this recipe's ingredients."""
 
-        def scheduled(gradient: Variables, *_: Any, value: jax.Array) -> tuple:
-            updates, optimizer = self._update(gradient, state, value)
-            factor = self.recipe.step_factor(state.steps_done, state.goal.steps, point=is_point)
-            if factor is not None:
-                updates = jax.tree.map(lambda change: factor * change, updates)
-            return updates, optimizer
+        def update(
+            gradient: Variables, *_: object, value: jax.Array
+        ) -> tuple[optax.Updates, optax.OptState]:
+            # The schedule needs the whole state, of which optax passes only parts.
+            return self._compute_updates(gradient, state, value)
 
         if self.normalizes_batches and batch.weight is not None:
-            batch = batch._replace(x=batch_statistics.without_padding(batch.x, batch.weight))
-        return update(
+            batch = batch._replace(x=batch_statistics.fill_padding(batch.x, batch.weight))
+        optimizer = optax.GradientTransformationExtraArgs(self._optimizer.init, update)  # type: ignore[arg-type]
+        return update_on_shard(
             key,
-            self.on_batches,
+            self.model_on_batches,
             state,
             prior,
             batch,
-            optimizer=optax.GradientTransformationExtraArgs(self._optimizer.init, scheduled),  # type: ignore[arg-type]
-            parameterization=self._parameterization(prior),
-            objective=self._point_objective if is_point else self._objective(),
+            optimizer=optimizer,
+            parameterization=self._choose_parameterization(prior),
+            objective=self._choose_objective(),
             shards=self.devices.shards,
         )
 
-    def _update(self, gradient: Variables, state: State, value: jax.Array) -> tuple:
-        def typed(like: jax.ShapeDtypeStruct, leaf: jax.Array) -> jax.Array:
-            return jax.random.wrap_key_data(leaf, dtype=like.dtype) if _is_key(like) else leaf
+    def _compute_updates(
+        self, gradient: Variables, state: State, value: jax.Array
+    ) -> tuple[optax.Updates, optax.OptState]:
+        """The optimizer's updates, scaled by the recipe's schedule, and its next state.
 
+        `value` is that of the objective, which some optimizers ask for.
+        """
         layout = jax.eval_shape(self._optimizer.init, state.variables)
-        updates, optimizer = optax.with_extra_args_support(self._optimizer).update(
-            gradient, jax.tree.map(typed, layout, state.optimizer), state.variables, value=value
+        optimizer_state = _wrap_optimizer_keys(state.optimizer, layout)
+        optimizer = optax.with_extra_args_support(self._optimizer)
+        updates, optimizer_state = optimizer.update(
+            gradient, optimizer_state, state.variables, value=value
         )
-        return updates, _without_typed_keys(optimizer)
+        optimizer_state = _unwrap_optimizer_keys(optimizer_state)
+        factor = self.recipe.step_factor(state.steps_done, state.goal.steps, point=self._is_point)
+        if factor is not None:
+            updates = jax.tree.map(lambda change: factor * change, updates)
+        return updates, optimizer_state
 
-    def _parameterization(self, prior: Any) -> Parameterization:
-        if self.kind == "point":
-            return _point(self.network.units or _AS_THEY_ARE)
-        free = prior.parameterization(self.recipe.parameterization)
+    def _choose_parameterization(self, prior: Posterior) -> Parameterization:
+        """How the trained variables stand for a posterior, and which KL they pay."""
+        if self._is_point:
+            return _parameterize_point(self._units)
+        parameterization = prior.parameterization(self.recipe.parameterization)  # type: ignore[attr-defined]
         if self.kind == "posterior":
-            return free
-        return free._replace(kl=functools.partial(prior_grid.least_kl, self.widest_prior_std))
+            return parameterization
+        least_kl = functools.partial(prior_grid.compute_least_kl, self.widest_prior_std)
+        return parameterization._replace(kl=least_kl)
 
-    @property
-    def _optimizer(self) -> optax.GradientTransformation:
-        return self.recipe.make_optimizer(point=self.kind == "point", **self.numbers)
-
-    def _objective(self) -> Callable[..., tuple[jax.Array, Info]]:
-        # Offsets are the logarithms of class weights. Without these, training would undo them.
+    def _choose_objective(self) -> Callable[..., tuple[jax.Array, Info]]:
+        """What is minimised: the plain loss for a single network, and otherwise a bound."""
+        if self._is_point:
+            return self._compute_point_objective
+        # Offsets are the logarithms of class weights. Unweighted training would undo them.
         offsets = self.network.frozen.get("offsets")
+        class_weights = None if offsets is None else jnp.exp(offsets - jnp.max(offsets))
         return functools.partial(
             core.objective,
             surrogate=self.surrogate,
             bound=self.recipe.objective,
             loss=self.loss,
-            class_weights=None if offsets is None else jnp.exp(offsets - jnp.max(offsets)),
-            outputs=self._outputs,
+            class_weights=class_weights,
+            outputs=self._compute_outputs,
         )
 
-    def _point_objective(
+    def _compute_point_objective(
         self,
         key: jax.Array,
-        on_batches: sampling.PerExampleModel,
+        model: sampling.PerExampleModel,
         point: Gaussian,
         prior: Posterior,
         batch: Batch,
@@ -188,87 +232,130 @@ class RecipeStep:
         *,
         kl: jax.Array,
     ) -> tuple[jax.Array, Info]:
-        """In place of `core.objective`: the plain loss of one network, and its regularizers."""
-        network, regularizers, shares = self.network, goal.regularizers, batch.shares()
-        penalty, smoothing, units = jnp.zeros((), jnp.float32), 0.0, network.units or _AS_THEY_ARE
+        """In place of `core.objective`: the plain loss of one network, plus its penalties.
+
+        The network's weights are `point.mean`. `prior` is not used, and `kl` is only reported.
+        """
+        network = self.network
+        regularizers = goal.regularizers
+        shares = batch.shares()
+        penalty = jnp.zeros((), jnp.float32)
+        smoothing = 0.0
         if regularizers is not None:
-            dropout_key, key = jax.random.split(key)
-            penalty = regularizers.penalty(units.standard(point.mean), network.example.shape)
+            standard_weights = self._units.convert_to_standard(point.mean)
+            penalty = regularizers.compute_penalty(standard_weights, network.example.shape)
             smoothing = regularizers.label_smoothing
-            shape = jax.eval_shape(network.apply_parts, point.mean, network.frozen, network.example)
-            point = point._replace(mean=regularizers.thinned(dropout_key, point.mean, shape.size))
-        outputs = self._outputs(key, on_batches, point, batch.x)
+            output = jax.eval_shape(
+                network.apply_parts, point.mean, network.frozen, network.example
+            )
+            point = point._replace(mean=regularizers.apply_dropout(key, point.mean, output.size))
+
+        outputs = self._compute_outputs(key, model, point, batch.x)
         error = jnp.sum(shares * jax.vmap(self.loss)(outputs.values, batch.y))
         # The network learns the plain probabilities, and the offsets then move its decisions.
-        plain = outputs.values - network.frozen.get("offsets", 0)
-        stand_in = self.surrogate
-        if not callable(stand_in):
-            stand_in = functools.partial(surrogates.cross_entropy, smoothing=smoothing)
-        risk = jnp.sum(shares * jax.vmap(stand_in)(plain, batch.y).reshape(shares.shape))
-        value = risk / units.loss + penalty
+        plain_outputs = outputs.values - network.frozen.get("offsets", 0)
+        surrogate = self.surrogate
+        if not callable(surrogate):
+            surrogate = functools.partial(surrogates.cross_entropy, smoothing=smoothing)
+        losses = jax.vmap(surrogate)(plain_outputs, batch.y).reshape(shares.shape)
+        risk = jnp.sum(shares * losses)
+        value = risk / self._units.loss + penalty
         return value, Info(value, risk, kl, error)
 
-    def _outputs(
-        self, key: jax.Array, network: sampling.PerExampleModel, posterior: Posterior, x: jax.Array
+    def _compute_outputs(
+        self, key: jax.Array, model: sampling.PerExampleModel, posterior: Posterior, x: jax.Array
     ) -> sampling.Outputs:
-        """The core's outputs, after augmenting the inputs and with the batch divided."""
+        """The outputs for a batch's augmented inputs, with the rows divided among the devices.
+
+        They are those of the mean network for a point, and otherwise drawn from the posterior.
+        """
         platform = self.devices.platform
-        options: dict[str, Any] = {"platform": platform, "bfloat16": self.recipe.bfloat16}
+        bfloat16 = self.recipe.bfloat16
         if self.recipe.shift and x.ndim >= 3:
             shift_key, key = jax.random.split(key)
-            x = _shifted(shift_key, x, self.recipe.shift)
+            x = _shift_images(shift_key, x, self.recipe.shift)
         if self.recipe.augment is not None:
             augment_key, key = jax.random.split(key)
             x = jax.vmap(self.recipe.augment)(jax.random.split(augment_key, len(x)), x)
         if self.normalizes_batches:
-            values = batch_statistics.outputs(self.network, posterior.mean, x, platform)
+            values = batch_statistics.apply_with_batch_statistics(
+                self.network, posterior.mean, x, platform
+            )
             return sampling.Outputs(values)
 
-        def on_device(part: tuple) -> sampling.Outputs:
-            x, rows = part
-            if self.kind == "point":
-                values = sampling.point_outputs(network, posterior.mean, x, **options)
+        def compute_on_device(part: tuple[jax.Array, jax.Array]) -> sampling.Outputs:
+            own_x, own_rows = part
+            if self._is_point:
+                values = sampling.compute_point_outputs(
+                    model, posterior.mean, own_x, platform=platform, bfloat16=bfloat16
+                )
                 return sampling.Outputs(values)
-            return sampling.training_outputs(
+            return sampling.draw_training_outputs(
                 key,
-                network,
+                model,
                 posterior,
-                x,
-                rows,
+                own_x,
+                own_rows,
                 sample_activations=self.recipe.sample_activations,
-                **options,
+                platform=platform,
+                bfloat16=bfloat16,
             )
 
         rows = np.arange(len(x), dtype=np.uint32)
-        return self.devices.shards.map_rows(on_device, (x, rows))
+        return self.devices.shards.map_rows(compute_on_device, (x, rows))
 
 
-def _point(units: TargetUnits) -> Parameterization:
-    """A single network: only the mean moves, in standard units, and there is no KL to pay."""
-    return Parameterization(
-        lambda prior: {"mean": units.standard(prior.mean)},
-        lambda variables, prior: prior._replace(
-            mean=units.own(variables["mean"]), std=jax.tree.map(jnp.zeros_like, prior.std)
-        ),
-        lambda *_: jnp.zeros((), jnp.float32),
-    )
+def _parameterize_point(units: TargetUnits) -> Parameterization:
+    """For a single network: only the mean moves, in standard units, and there is no KL to pay."""
+
+    def start(prior: Gaussian) -> Variables:
+        return {"mean": units.convert_to_standard(prior.mean)}
+
+    def make_point(variables: Variables, prior: Gaussian) -> Gaussian:
+        mean = units.convert_to_target(variables["mean"])
+        return prior._replace(mean=mean, std=jax.tree.map(jnp.zeros_like, prior.std))
+
+    def pay_no_kl(*_: object) -> jax.Array:
+        return jnp.zeros((), jnp.float32)
+
+    return Parameterization(start, make_point, pay_no_kl)
 
 
-def _is_key(leaf: Any) -> bool:
+def _is_random_key(leaf: jax.Array | jax.ShapeDtypeStruct) -> bool:
     return jax.dtypes.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key)
 
 
-def _without_typed_keys(optimizer: optax.OptState) -> optax.OptState:
-    """An optimizer's random keys as plain words, which a checkpoint can hold."""
-    return jax.tree.map(
-        lambda leaf: jax.random.key_data(leaf) if _is_key(leaf) else leaf, optimizer
-    )
+def _unwrap_optimizer_keys(state: optax.OptState) -> optax.OptState:
+    """An optimizer's state with its random keys as plain integers, which a checkpoint can hold."""
+
+    def unwrap(leaf: jax.Array) -> jax.Array:
+        return jax.random.key_data(leaf) if _is_random_key(leaf) else leaf
+
+    return jax.tree.map(unwrap, state)
 
 
-def _shifted(key: jax.Array, images: jax.Array, most: int) -> jax.Array:
-    """Moves each image by up to `most` pixels each way, repeating its edge."""
-    margins = [(0, 0), (most, most), (most, most)] + [(0, 0)] * (images.ndim - 3)
+def _wrap_optimizer_keys(state: optax.OptState, layout: optax.OptState) -> optax.OptState:
+    """Undoes `_unwrap_optimizer_keys`. `layout` has the shapes and types of the original state."""
+
+    def wrap(like: jax.ShapeDtypeStruct, leaf: jax.Array) -> jax.Array:
+        return jax.random.wrap_key_data(leaf, dtype=like.dtype) if _is_random_key(like) else leaf
+
+    return jax.tree.map(wrap, layout, state)
+
+
+def _shift_images(key: jax.Array, images: jax.Array, most: int) -> jax.Array:
+    """Moves each image at random by up to `most` pixels each way, repeating its edge.
+
+    `images` has shape (examples, height, width, ...).
+    """
+    channel_axes = images.ndim - 3
+    # Each image is padded on all four sides, and a piece of its old size is cut out.
     corners = jax.random.randint(key, (len(images), 2), 0, 2 * most + 1, jnp.int32)
-    corners = jnp.pad(corners, ((0, 0), (0, images.ndim - 3)))
-    crop = jax.vmap(lambda image, corner: jax.lax.dynamic_slice(image, corner, images.shape[1:]))
-    return crop(jnp.pad(images, margins, mode="edge"), corners)
+    corners = jnp.pad(corners, ((0, 0), (0, channel_axes)))
+    margins = [(0, 0), (most, most), (most, most)] + [(0, 0)] * channel_axes
+    padded = jnp.pad(images, margins, mode="edge")
+
+    def crop(image: jax.Array, corner: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_slice(image, corner, images.shape[1:])
+
+    return jax.vmap(crop)(padded, corners)

@@ -23,7 +23,7 @@ RECIPE = Recipe(optimizer="sgd", batch_size=50, epochs=2, point_epochs=2)
 passed = []
 
 
-def counted(x):
+def count_calls(x):
     """The inputs, whose number is added to `passed` whenever a program computes them."""
 
     def count(x):
@@ -40,7 +40,7 @@ class Backbone(nn.Module):
 
     @nn.compact
     def __call__(self, x):
-        hidden = jnp.tanh(nn.Dense(6, name="first")(counted(x)))
+        hidden = jnp.tanh(nn.Dense(6, name="first")(count_calls(x)))
         head = nn.Dense(6, name="head")(hidden)
         mixed = jax.lax.select_n((hidden > 0).astype(self.mask_type), 0 * head, head)
         return nn.Dense(3, name="last")(mixed) + x[:, :3]
@@ -83,7 +83,7 @@ def test_features_are_computed_once_and_change_neither_training_nor_any_draw(net
 
 
 def test_features_that_would_not_fit_are_not_computed():
-    wide = nn.Sequential([counted, nn.Dense(2**14), jnp.tanh, nn.Dense(3)])
+    wide = nn.Sequential([count_calls, nn.Dense(2**14), jnp.tanh, nn.Dense(3)])
     network = build_network(KEY, Model(wide, frozen="layers_1"), (4,), 3)
     # Their features would take 1.3 GB.
     (examples,) = handed(*blobs(20_000))
@@ -112,7 +112,8 @@ def test_other_frozen_values_give_other_features(network):
 
 
 def test_a_constant_that_has_changed_gives_other_features():
-    (examples,), matrix = handed(X, Y), np.ones((4, 3), np.float32)
+    (examples,) = handed(X, Y)
+    matrix = np.ones((4, 3), np.float32)
     model = Model(lambda params, x: (x @ matrix) * params, np.ones(3, "f"), never_saw_data=True)
     for sign in (1, -1):
         matrix = sign * matrix

@@ -15,12 +15,13 @@ from tests.training.learning import fitted, handed
 
 def test_draws_depend_on_position_and_not_on_chunks_or_feeding():
     network, x = network_of("dense")
-    source, gaussian = Arrays(np.tile(x, (300, 1))), uneven(network)
+    source = Arrays(np.tile(x, (300, 1)))
+    gaussian = uneven(network)
 
     def scores(positions, resident=True, chunk_bytes=None, draw=0):
         feed = DeviceExamples(source, resident=resident)
         scorer = Scorer(network, feed.devices, chunk_bytes=chunk_bytes)
-        return scorer.scores(KEY, gaussian, feed, positions, first_output, draw=draw)
+        return scorer.score_once(KEY, gaussian, feed, positions, first_output, draw=draw)
 
     everything = scores(range(300))
     assert len(np.unique(everything)) == 300  # Equal inputs, but a classifier for each.
@@ -32,9 +33,10 @@ def test_draws_depend_on_position_and_not_on_chunks_or_feeding():
 def test_draws_from_one_pass_are_those_made_one_by_one():
     network, x = network_of("dense")
     feed = DeviceExamples(Arrays(np.tile(x, (300, 1))))
-    scorer, work = Scorer(network, feed.devices), (KEY, uneven(network), feed, range(3, 300))
-    together = scorer.scores_of_draws(*work, first_output, range(2, 8))
-    apart = [scorer.scores(*work, first_output, draw=draw) for draw in range(2, 8)]
+    scorer = Scorer(network, feed.devices)
+    work = (KEY, uneven(network), feed, range(3, 300))
+    together = scorer.score_draws(*work, first_output, range(2, 8))
+    apart = [scorer.score_once(*work, first_output, draw=draw) for draw in range(2, 8)]
     np.testing.assert_allclose(together, apart, atol=1e-5)
 
 

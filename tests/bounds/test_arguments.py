@@ -76,12 +76,12 @@ def test_second_derivatives_are_right_even_where_jax_is_strict(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", BOUNDS_OF_A_RISK)
 def test_a_second_derivative_through_a_scan_is_right_or_raises(name):
-    def looped(x):
+    def run_in_loop(x):
         return jax.lax.scan(lambda x, _: (BOUNDS_OF_A_RISK[name](x), None), x, length=1)[0]
 
     with jax.enable_x64(True):
         try:
-            found = jax.jit(jax.hessian(looped))(0.2)
+            found = jax.jit(jax.hessian(run_in_loop))(0.2)
         except NotImplementedError:
             return
         assert found == pytest.approx(float(jax.hessian(BOUNDS_OF_A_RISK[name])(0.2)))

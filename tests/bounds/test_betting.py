@@ -114,12 +114,14 @@ def test_gradients_are_those_of_differences_under_jit_and_vmap():
         changed = {"counts": [1000 - errors, errors], "kl": kl, "bets": [bet, 0.6]}
         return bounds.betting_bound(**(GIVEN | changed))
 
-    point, steps = np.array([100, 1, 0.3]), 1e-4 * np.eye(3)
+    point = np.array([100, 1, 0.3])
+    steps = 1e-4 * np.eye(3)
     with jax.enable_x64(True):
         values, slopes = jax.jit(jax.vmap(jax.value_and_grad(of)))(
             np.vstack([point + steps, point - steps, point, [0, np.inf, 0.3]])
         )
-    values, slopes = np.asarray(values), np.asarray(slopes)
+    values = np.asarray(values)
+    slopes = np.asarray(slopes)
     np.testing.assert_allclose(slopes[6], (values[:3] - values[3:6]) / 2e-4, rtol=1e-4)
     assert (slopes[7] == 0).all()
 

@@ -10,7 +10,9 @@ from rpb_jax import bounds
 
 pytestmark = pytest.mark.slow  # Nearly all of its time is compiling.
 
-N, KL, DELTA = 50, 2.0, 0.05
+N = 50
+KL = 2.0
+DELTA = 0.05
 RATES = np.arange(N + 1) / N
 
 
@@ -23,7 +25,8 @@ def test_catonis_comparator_gives_catonis_bound_and_its_gradient():
         return bounds.comparator_bound(catoni, risk, kl=kl, n=N, delta=delta)
 
     risk = np.array([0, 0.1, 0.5, 1, 0.1, 0.1, np.nan, 1.1, 0.1])
-    kl, delta = np.array([KL] * 5 + [np.inf, KL, KL, -1]), np.where(np.arange(9) == 4, 0, DELTA)
+    kl = np.array([KL] * 5 + [np.inf, KL, KL, -1])
+    delta = np.where(np.arange(9) == 4, 0, DELTA)
     value, slope = map(np.asarray, jax.jit(jax.vmap(jax.value_and_grad(bound)))(risk, kl, delta))
     survival = np.exp(-risk[:3] - (KL - np.log(DELTA)) / N)
     expected = (1 - survival) / -np.expm1(-1)

@@ -10,9 +10,11 @@ from rpb_jax.bounds import finite
 
 pytestmark = pytest.mark.slow  # Nearly all of its time is compiling.
 
-CHUNKS, DELTA = (50, 50, 200), 0.05
+CHUNKS = (50, 50, 200)
+DELTA = 0.05
 LOSSES = (np.random.default_rng(0).random((6, 300)) < np.linspace(0.1, 0.6, 6)[:, None]) * 1.0
-RISKS, PRIOR = LOSSES.mean(1), np.array([1, 2, 3, 2, 2, 0]) / 10
+RISKS = LOSSES.mean(1)
+PRIOR = np.array([1, 2, 3, 2, 2, 0]) / 10
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +49,9 @@ def test_kl_is_rounded_up_and_never_negative():
 
 
 def test_localized_bound_uses_the_divergence_from_the_localized_prior():
-    lam, xi, posterior = 60.0, 0.3, np.array([0.7, 0.2, 0.1, 0, 0, 0])
+    lam = 60.0
+    xi = 0.3
+    posterior = np.array([0.7, 0.2, 0.1, 0, 0, 0])
     prior = np.asarray(finite.localized_prior(LOSSES, lam=lam, xi=xi, prior=PRIOR))
     numerator = (1 - xi) * lam * posterior @ RISKS + special.rel_entr(posterior, prior).sum()
     numerator += (1 + xi) * np.log(2 / DELTA)
@@ -58,12 +62,15 @@ def test_localized_bound_uses_the_divergence_from_the_localized_prior():
 
 def test_recursion_matches_sums_over_all_pairs_of_classifiers():
     chain = np.vstack([PRIOR, np.random.default_rng(1).dirichlet(np.ones(5), 3) @ np.eye(5, 6)])
-    expected, tightest = [], []
+    expected = []
+    tightest = []
     for stage, start in enumerate([0, 50, 100]):
-        posterior, reference = chain[stage + 1], chain[stage]
+        posterior = chain[stage + 1]
+        reference = chain[stage]
         excess = LOSSES[:, None, start:] - 0.5 * LOSSES[None, :, start:]
         tails = [posterior @ (excess >= b).mean(-1) @ reference for b in (0, 0.5, 1)]
-        kl, share = special.rel_entr(posterior, reference).sum(), DELTA / (9 if stage else 3)
+        kl = special.rel_entr(posterior, reference).sum()
+        share = DELTA / (9 if stage else 3)
         u = np.asarray(bounds.pac_bayes_kl_bound(tails, kl=kl, n=300 - start, delta=share))
         expected.append(min(1, (u.sum() - 1 + expected[-1]) / 2) if stage else u[1])
         tightest.append(min(u[1], u[0] + u[2] - 1 + tightest[-1]) if stage else u[1])

@@ -24,7 +24,8 @@ def kl_plus(p, epsilon):
         beyond = (
             -special.xlog1py(p, (q - p) / p) - special.xlog1py(1 - p, (p - q) / (1 - p)) > epsilon
         )
-        low, high = np.where(beyond, low, q), np.where(beyond, q, high)
+        low = np.where(beyond, low, q)
+        high = np.where(beyond, q, high)
     return low
 
 
@@ -42,19 +43,26 @@ def best_lambda(p, kl, n, delta):
 
 
 def unexpected(p, second_moment, kl, n, delta, max_loss):
-    b, eta = max_loss, 0.75 * HALVINGS / max_loss
+    b = max_loss
+    eta = 0.75 * HALVINGS / max_loss
     weight = (-eta * b - np.log1p(-eta * b)) / (eta * b**2)
     return p + (weight * second_moment + (kl + np.log(12 / delta)) / (eta * n)).min(0)
 
 
 def empirical(p, variance, kl, n, delta):
-    cost, mu, eta = kl + np.log(24 / delta), HALVINGS, 2 * HALVINGS
+    cost = kl + np.log(24 / delta)
+    mu = HALVINGS
+    eta = 2 * HALVINGS
     variance = np.minimum(((variance + cost / ((n - 1) * mu)) / (1 - mu / 2)).min(0), 0.25)
     return p + ((np.expm1(eta) - eta) / eta * variance + cost / (eta * n)).min(0)
 
 
 def localized(p, kl, n, delta, rate, xi, log_partition):
-    lam, g = rate * 1000, lambda x: (np.expm1(x) - x) / x**2
+    lam = rate * 1000
+
+    def g(x):
+        return (np.expm1(x) - x) / x**2
+
     divergence = kl + xi * lam * p + log_partition
     numerator = (1 - xi) * lam * p + divergence + (1 + xi) * np.log(2 / delta)
     denominator = (1 - xi) * lam - (1 + xi) * g(lam / n) * lam**2 / n
@@ -178,7 +186,8 @@ def evaluate(case, x64=True, **changed):
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize(("x64", "tolerance"), [(True, 1e-9), (False, 3e-3)])
 def test_is_the_formula_rounded_up(case, x64, tolerance):
-    result, expected = evaluate(case, x64), CASES[case][2](**arguments(case))
+    result = evaluate(case, x64)
+    expected = CASES[case][2](**arguments(case))
     assert (result >= expected).all()
     useful = expected < 2
     np.testing.assert_allclose(result[useful], expected[useful], tolerance, tolerance / 100)

@@ -28,13 +28,13 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_has_an_example_that_runs_and_an_entry_in_the_docs(name):
+def test_has_an_example_that_runs_and_an_entry_in_the_guide(name):
     function = FUNCTIONS[name]
     scope = dict(vars(sys.modules[function.__module__]))
     example = doctest.DocTestParser().get_doctest(function.__doc__, scope, name, None, None)
     failed, attempted = doctest.DocTestRunner(verbose=False).run(example)
     assert attempted and not failed
-    assert f"`{name}`" in (ROOT / "docs/bounds.md").read_text(encoding="utf-8")
+    assert f"`{name}`" in bounds.__doc__
 
 
 def test_importing_is_light_and_changes_nothing():

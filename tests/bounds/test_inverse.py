@@ -22,7 +22,8 @@ SIZE = 2048
 
 def exact_kl(p, q):
     with mpmath.workprec(1200):
-        p, q = mpmath.mpf(float(p)), mpmath.mpf(float(q))
+        p = mpmath.mpf(float(p))
+        q = mpmath.mpf(float(q))
         pairs = [(a, b) for a, b in [(p, q), (1 - p, 1 - q)] if a > 0]
         return sum(a * mpmath.log(a / b) if b > 0 else mpmath.inf for a, b in pairs)
 
@@ -58,7 +59,9 @@ def test_inverse_is_just_beyond_the_exact_root(sign, dtype, tolerance):
         # Safe for the float64 input, though float32 rounded it, and tight for the rounded input.
         assert sign * (q - p_hat) >= 0 and 0 <= q <= 1
         assert q == (sign > 0) or exact_kl(p_hat, q) >= radius, (p_hat, radius)
-        p_hat, radius, inside = float(dtype(p_hat)), float(dtype(radius)), q - sign * tolerance
+        p_hat = float(dtype(p_hat))
+        radius = float(dtype(radius))
+        inside = q - sign * tolerance
         assert sign * (inside - p_hat) <= 0 or exact_kl(p_hat, inside) <= radius, (p_hat, radius)
 
 
@@ -91,8 +94,10 @@ def test_nonsense_gives_nan_and_leaves_the_batch_alone(sign, dtype):
 def test_bisection_does_not_trust_its_starting_guess(monkeypatch, estimate):
     p, epsilon = (x[-64:].astype(np.float32) for x in inputs())
     expected = invert(1, p, epsilon, np.float32)
-    monkeypatch.setattr(_inverse, "_estimate", lambda a, b, epsilon: jnp.full_like(a, estimate))
-    result = jax.jit(lambda *args: _inverse._solve(*args, upper=True))(p, epsilon)
+    monkeypatch.setattr(
+        _inverse, "_estimate_exponent", lambda a, b, epsilon: jnp.full_like(a, estimate)
+    )
+    result = jax.jit(lambda *args: _inverse._solve_kl(*args, upper=True))(p, epsilon)
     np.testing.assert_allclose(result, expected, atol=3e-6)
 
 

@@ -66,7 +66,9 @@ def test_wrong_shapes_are_refused(counts):
 
 def test_tightest_is_the_minimum_over_gamma():
     rng = np.random.default_rng(0)
-    tails, previous, gamma = rng.random((200, 3)), rng.random(200), np.linspace(0, 1, 11)[:, None]
+    tails = rng.random((200, 3))
+    previous = rng.random(200)
+    gamma = np.linspace(0, 1, 11)[:, None]
     excess = np.asarray(bounds.excess_bound(tails, gamma=gamma))
     exact = -gamma + gamma * tails[:, 0] + (1 - gamma) * tails[:, 1] + gamma * tails[:, 2]
     assert (excess > exact).all() and (excess < exact + 1e-11).all() and excess.min() < 0
@@ -82,16 +84,15 @@ def test_steps_refuse_nonsense_even_in_a_term_that_is_not_used():
     assert np.isnan(
         bounds.tightest_step([*tails, [1, 0, 1], [1, 0, 1]], [1, 1, 1, np.nan, -1])
     ).all()
-    excess, previous, gamma = (
-        [0.1, 0.1, -0.6, np.nan, 0.1],
-        [np.nan, -1, 1, 1, 1],
-        [0, 0, 0.5, 0, 2],
-    )
+    excess = [0.1, 0.1, -0.6, np.nan, 0.1]
+    previous = [np.nan, -1, 1, 1, 1]
+    gamma = [0, 0, 0.5, 0, 2]
     assert np.isnan(bounds.recursion_step(excess, previous, gamma=gamma)).all()
 
 
 def test_bernstein_excess_is_unexpected_bernstein_at_the_raised_frequencies():
-    counts, gamma = np.array([25200, 1500, 1515, 1785]), np.array([0, 0.3, 0.5, 1])
+    counts = np.array([25200, 1500, 1515, 1785])
+    gamma = np.array([0, 0.3, 0.5, 1])
     given = {"kl": 74.2, "n": 10_000, "delta": 0.005}
     result = bounds.bernstein_excess_bound(counts, gamma=gamma, delta_mc=0.002, **given)
     first, second, third = np.asarray(
@@ -103,7 +104,8 @@ def test_bernstein_excess_is_unexpected_bernstein_at_the_raised_frequencies():
     )
     losses = np.stack([-gamma, 1 - gamma, np.ones(4)])
     masses = np.stack([1 - first, second - third, third])
-    mean, moment = (masses * losses).sum(0), (masses * losses**2).sum(0)
+    mean = (masses * losses).sum(0)
+    moment = (masses * losses**2).sum(0)
     expected = bounds.unexpected_bernstein_bound(mean, moment, **given)
     np.testing.assert_allclose(result, expected, atol=1e-11)
 

@@ -29,7 +29,8 @@ def float64():
 @pytest.mark.parametrize("single", [False, True])
 @pytest.mark.parametrize("inequality", ["split_kl", "bernstein", "betting"])
 def test_it_gives_the_bounds_of_a_certificate(inequality, single):
-    shares, draws = [1, 2, 5], 1 if single else 10
+    shares = [1, 2, 5]
+    draws = 1 if single else 10
     divergences = [12.0, -0.4, 1.0] if single else GIVEN["kl"]
     plan = certificates.recursive(
         8000,

@@ -26,7 +26,8 @@ def test_a_loss_that_is_not_0_or_1_cannot_be_counted_into_a_bound(loss):
 
 def bounds_from(counts, n):
     """Every bound that takes the four counts, for one stage."""
-    counts, n = counts[..., None, :], np.asarray(n)[..., None]
+    counts = counts[..., None, :]
+    n = np.asarray(n)[..., None]
     given = {"kl": 0, "n": n, "delta": 0.1, "delta_mc": 0.1}
     return [
         bounds.recursive_bound(counts, gamma=0.5, **given),
@@ -66,8 +67,10 @@ def test_coins_keep_the_means_and_refuse_other_losses():
 @pytest.mark.parametrize("change", [0, 1e-7, 1e-4, 0.3, 30])
 def test_gaussian_kl_keeps_its_digits_in_float32(change):
     rng = np.random.default_rng(0)
-    prior_mean, prior_std = rng.normal(size=50).astype("f"), rng.uniform(0.01, 1, 50).astype("f")
-    mean, std = prior_mean + np.float32(change / 9), prior_std * np.float32(1 + change)
+    prior_mean = rng.normal(size=50).astype("f")
+    prior_std = rng.uniform(0.01, 1, 50).astype("f")
+    mean = prior_mean + np.float32(change / 9)
+    std = prior_std * np.float32(1 + change)
     with mpmath.workdps(50):
         rows = (map(mpmath.mpf, row) for row in np.c_[mean, std, prior_mean, prior_std].tolist())
         exact = sum(
@@ -88,7 +91,8 @@ def test_gaussian_kl_has_a_gradient_at_the_prior_and_refuses_bad_scales():
 
 @pytest.mark.slow
 def test_binomial_tails_on_both_sides_are_scipys():
-    errors, n = np.array([0, 1, 30, 199, 200]), 200
+    errors = np.array([0, 1, 30, 199, 200])
+    n = 200
     with jax.enable_x64(True):
         low, high = np.asarray(bounds.binomial_tail_bound(errors, n=n, delta=0.1, side="both"))
     exact = np.array([stats.binomtest(k, n).proportion_ci(0.9) for k in errors.tolist()]).T

@@ -97,10 +97,12 @@ def cases():
 
 
 def test_the_imitation_reaches_into_loops():
-    def looped(x):
+    def run_in_loop(x):
         return [jax.lax.fori_loop(0, 1, lambda _, y: jnp.log(y), x)]
 
-    assert on_a_tpu(looped, [np.float32(np.e)], -1)[0] == pytest.approx(1 - 4031 * 2**-23, 1e-6)
+    assert on_a_tpu(run_in_loop, [np.float32(np.e)], -1)[0] == pytest.approx(
+        1 - 4031 * 2**-23, 1e-6
+    )
 
 
 @pytest.mark.slow

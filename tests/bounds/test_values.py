@@ -39,7 +39,8 @@ def test_counted_losses_give_the_exact_bound_or_at_most_a_step_more(
 
 def test_no_loss_and_no_excess_is_rounded_down():
     own, other = np.random.default_rng(0).random((2, 5000), np.float32)
-    own[:2000], other[:1000] = np.round(own[:2000] * 8) / 8, 1e-9
+    own[:2000] = np.round(own[:2000] * 8) / 8
+    other[:1000] = 1e-9
     for gamma in (0, 0.3, 1):
         exact = np.sort(own.astype(float) - gamma * other.astype(float))
         rounded = np.repeat(GRID, bounds.value_counts(own, other, gamma=gamma))

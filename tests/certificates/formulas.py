@@ -26,7 +26,8 @@ def three_events(counts, **sizes):
 
 def betting(counts, bets, *, kl, d, gamma=0, draws=None):
     outcomes = counts.neither, counts.posterior_only, counts.reference_only, counts.both
-    sizes, n = np.array(bets.sizes), counts.total / (draws or 1)
+    sizes = np.array(bets.sizes)
+    n = counts.total / (draws or 1)
     costs = -np.log1p(-np.outer(sizes, [0, 1, -gamma, 1 - gamma]))
     if draws:
         costs = -np.log1p(-costs / draws)

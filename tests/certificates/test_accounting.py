@@ -23,7 +23,7 @@ def close(value):
     return pytest.approx(value, abs=1e-10)
 
 
-def certified(plan, *stages, **more):
+def certify_stages(plan, *stages, **more):
     return certify(plan, Evidence(stages, **more))
 
 
@@ -33,7 +33,7 @@ def test_the_recursion_is_theorem_5(gamma, delta, delta_mc):
     first = raised(400, kl=300, n=2000, m=2000, d=delta / 2, d_mc=delta_mc / 2)
     u = three_events(SECOND.counts, kl=9, n=1000, d=delta / 6, d_mc=delta_mc / 6)
     excess = -gamma + gamma * u[0] + (1 - gamma) * u[1] + gamma * u[2]
-    certificate = certified(plan, FIRST, SECOND)
+    certificate = certify_stages(plan, FIRST, SECOND)
     assert [stage.bound for stage in certificate.stages] == close([first, excess + gamma * first])
     assert certificate.stages[1].excess_bound == close(excess)
     assert certificate.tightest == close(min(u[1], u[0] + u[2] - 1 + first))
@@ -44,7 +44,7 @@ def test_the_recursion_is_theorem_5(gamma, delta, delta_mc):
 def test_tightest_carries_the_earlier_bound_where_that_is_better():
     plan = certificates.recursive(200_000, split=(199_000, 1000))
     same = StageEvidence(0.0, Counts(600, 0, 0, 400))
-    certificate = certified(plan, StageEvidence(1.0, Counts(120_000, 80_000)), same)
+    certificate = certify_stages(plan, StageEvidence(1.0, Counts(120_000, 80_000)), same)
     sizes = {"kl": 0, "n": 1000, "m": 1000, "d": 0.025 / 6, "d_mc": 0.01 / 6}
     assert certificate.tightest == close(certificate.stages[0].bound + raised(0, **sizes))
     assert certificate.tightest < raised(400, **sizes)
@@ -52,12 +52,12 @@ def test_tightest_carries_the_earlier_bound_where_that_is_better():
 
 def test_more_draws_shrink_only_the_sampling_term():
     plan = certificates.uninformed(2000, draws=5)
-    certificate = certified(plan, StageEvidence(30.0, Counts(8000, 2000)))
+    certificate = certify_stages(plan, StageEvidence(30.0, Counts(8000, 2000)))
     assert certificate.bound == close(raised(2000, kl=30, n=2000, m=10000, d=0.025, d_mc=0.01))
 
 
 def test_informed_spends_everything_on_the_second_half():
-    certificate = certified(
+    certificate = certify_stages(
         certificates.informed(2000), UNSCORED, StageEvidence(9.0, Counts(900, 100))
     )
     assert certificate.stages[0].bound == 1
@@ -67,7 +67,7 @@ def test_informed_spends_everything_on_the_second_half():
 
 def test_informed_excess_adds_a_test_set_bound_over_examples_not_draws():
     counts = SECOND.counts + SECOND.counts
-    certificate = certified(
+    certificate = certify_stages(
         certificates.informed_excess(2000, draws=2), UNSCORED, StageEvidence(9.0, counts)
     )
     u = three_events(counts, kl=9, n=1000, d=0.025 / 4, d_mc=0.005)
@@ -76,27 +76,27 @@ def test_informed_excess_adds_a_test_set_bound_over_examples_not_draws():
 
 
 def test_holdout_is_clopper_pearson_with_both_budgets():
-    certificate = certified(certificates.holdout(1000), StageEvidence(None, Counts(280, 20)))
+    certificate = certify_stages(certificates.holdout(1000), StageEvidence(None, Counts(280, 20)))
     assert certificate.bound == pytest.approx(stats.beta.ppf(0.965, 21, 280), abs=1e-8)
     assert "the trained network" in certificate.statement()
 
 
 def test_a_paid_test_set_bound_replaces_a_worse_previous_bound():
     plan = certificates.recursive(2000, stages=2, reference_share=0.25)
-    stage = certified(plan, FIRST, SECOND).stages[1]
+    stage = certify_stages(plan, FIRST, SECOND).stages[1]
     assert stage.reference_bound == close(upper(0.19, math.log(8 / 0.025) / 1000))
     assert stage.bound == close(stage.excess_bound + stage.reference_bound / 2)
 
 
 def test_a_stage_without_a_share_is_carried_as_one():
     plan = certificates.recursive(2000, stages=2, shares=(0, 1))
-    stage = certified(plan, UNSCORED, SECOND).stages[1]
+    stage = certify_stages(plan, UNSCORED, SECOND).stages[1]
     assert stage.bound == close(stage.excess_bound + 0.5)
 
 
 def test_bernstein_holds_at_the_plans_gamma_alone():
     plan = certificates.recursive(2000, stages=2, inequality="bernstein")
-    certificate = certified(plan, FIRST, SECOND)
+    certificate = certify_stages(plan, FIRST, SECOND)
     with jax.enable_x64(True):
         excess = bounds.bernstein_excess_bound(
             [790, 20, 110, 80], gamma=0.5, kl=9.0, n=1000, delta=0.0125, delta_mc=0.005
@@ -108,11 +108,11 @@ def test_bernstein_holds_at_the_plans_gamma_alone():
 def test_choosing_the_prior_from_a_grid_is_paid_for():
     plan = certificates.uninformed(2000, prior_grid=certificates.PriorGrid())
     d = 0.025 * 6 / (math.pi * 300) ** 2
-    assert certified(plan, FIRST, prior_index=300).bound == close(
+    assert certify_stages(plan, FIRST, prior_index=300).bound == close(
         raised(400, kl=300, n=2000, m=2000, d=d, d_mc=0.01)
     )
     with pytest.raises(RpbError, match="prior index"):
-        certified(plan, FIRST)
+        certify_stages(plan, FIRST)
 
 
 @pytest.mark.parametrize(
@@ -129,11 +129,11 @@ def test_choosing_the_prior_from_a_grid_is_paid_for():
 )
 def test_evidence_that_does_not_fit_gives_no_certificate(change, cause):
     with pytest.raises(RpbError, match=cause):
-        certified(certificates.uninformed(2000), dataclasses.replace(FIRST, **change))
+        certify_stages(certificates.uninformed(2000), dataclasses.replace(FIRST, **change))
 
 
 def test_printed_bounds_are_rounded_up():
-    certificate = certified(certificates.recursive(2000, stages=2), FIRST, SECOND)
+    certificate = certify_stages(certificates.recursive(2000, stages=2), FIRST, SECOND)
 
     def printed(value):
         stage = dataclasses.replace(certificate.stages[1], excess_bound=value)
@@ -156,7 +156,7 @@ def test_certify_gives_the_values_of_the_authors_code(run):
     draws = sum(run["counts"][0]) // run["n"][0]
     plan = certificates.recursive(run["n"][0], split=sizes, draws=draws, **settings)
     stages = map(StageEvidence, run["kl"], (Counts(*counts) for counts in run["counts"]))
-    found = [stage.bound for stage in certified(plan, *stages).stages]
+    found = [stage.bound for stage in certify_stages(plan, *stages).stages]
     assert found == pytest.approx(run["expected"], abs=1e-8)
 
 
@@ -168,12 +168,17 @@ def test_the_quickly_compiled_programs_round_outwards_too(n):
     holdout = certificates.holdout(2 * n, split="uniform", delta=1 / 64, delta_mc=1 / 64)
     with mpmath.workdps(40):
         for k in hits:
-            last = certified(excess, UNSCORED, StageEvidence(0.0, Counts(n - k, 0, k))).stages[1]
+            last = certify_stages(excess, UNSCORED, StageEvidence(0.0, Counts(n - k, 0, k))).stages[
+                1
+            ]
             q = last.reference_bound
-            p, q = mpmath.mpf(k) / n, mpmath.mpf(q)
+            p = mpmath.mpf(k) / n
+            q = mpmath.mpf(q)
             kl = (p * mpmath.log(p / q) if k else 0) + (1 - p) * mpmath.log((1 - p) / (1 - q))
             assert 1 <= n * kl / mpmath.log(32) < 1 + 1e-5
-    tails = {k: certified(holdout, StageEvidence(None, Counts(n - k, k))).bound for k in hits[:4]}
+    tails = {
+        k: certify_stages(holdout, StageEvidence(None, Counts(n - k, k))).bound for k in hits[:4]
+    }
     assert all(0.9999 < 32 * stats.binom.cdf(k, n, p) <= 1 for k, p in tails.items())
 
 
@@ -183,5 +188,6 @@ def test_a_stage_without_a_reference_has_the_same_bounds_with_and_without_a_recu
     two = certificates.recursive(
         2000, stages=2, inequality=inequality, delta=1 / 32, delta_mc=1 / 32
     )
-    one, other = certified(alone, FIRST).stages[0], certified(two, FIRST, SECOND).stages[0]
+    one = certify_stages(alone, FIRST).stages[0]
+    other = certify_stages(two, FIRST, SECOND).stages[0]
     assert (one.bound, one.tightest) == (other.bound, other.tightest)

@@ -18,7 +18,8 @@ from rpb_jax.certificates import (
 )
 from tests.certificates.formulas import betting, upper
 
-FIRST, SECOND = Counts(1600, 400), Counts(790, 20, 110, 80)
+FIRST = Counts(1600, 400)
+SECOND = Counts(790, 20, 110, 80)
 UNSCORED = StageEvidence(300.0, None)
 
 
@@ -129,10 +130,12 @@ def test_a_stream_keeps_the_bets_that_it_placed_first(classifier, k):
         batch = BatchEvidence(n=2000, kl=50.0, log_ratio=log_ratio, counts={1: times(k, counts)})
         return certify_update(StreamCertificate.empty(budget), batch)
 
-    before, later = start(FIRST), Counts(410, 90)
+    before = start(FIRST)
+    later = Counts(410, 90)
     assert before.stages[0].loss_bets == start(Counts(2000)).stages[0].loss_bets
     after = certify_update(before, BatchEvidence(n=500, kl=None, counts={1: times(k, later)}))
-    (old,), (new,) = before.stages, after.stages
+    (old,) = before.stages
+    (new,) = after.stages
     given = {"kl": log_ratio or 50, "d": 0.035 / 40, "draws": None if log_ratio else k}
     assert new.bound == close(betting(times(k, FIRST + later), old.loss_bets, **given))
     assert new.held_out_bound == close(betting(later, old.held_out_bets, kl=0, d=0.035 * 0.9 / 4))

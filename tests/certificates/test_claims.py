@@ -44,7 +44,8 @@ def run(plan, metrics, answers=ANSWERS[0], **measured):
 
 
 def scipy_bound(events, delta):
-    k, n = int(events.sum()), len(events)
+    k = int(events.sum())
+    n = len(events)
     return 1.0 if k == n else stats.beta.ppf(1 - delta, k + 1, n - k)
 
 
@@ -68,7 +69,9 @@ def test_exact_claims_are_scipys_at_their_shares(source):
     assert 0.0349999 < sum(claim.delta for claim in certificate.claims) <= 0.035
     for claim in certificate.claims:
         rows = SITES.index(claim.subgroup["site"]) == SITE if claim.subgroup else np.ones(N, bool)
-        y, answer, c = Y[rows], ANSWERS[0, rows], CLASSES.index(claim.class_ or "No")
+        y = Y[rows]
+        answer = ANSWERS[0, rows]
+        c = CLASSES.index(claim.class_ or "No")
         parts = {
             "error": [answer != y],
             "balanced_error": [answer[y == label] != label for label in range(3)],
@@ -86,7 +89,8 @@ def test_exact_claims_are_scipys_at_their_shares(source):
 def test_a_randomized_classifiers_claims_count_examples_and_pay_the_kl():
     plan = certificates.uninformed(N, draws=3)
     claim = find(run(plan, "recall:Yes", ANSWERS, kl=4.0), "recall", "Yes")
-    n, missed = int((Y == 1).sum()), (ANSWERS[:, Y == 1] != 1).sum()
+    n = int((Y == 1).sum())
+    missed = (ANSWERS[:, Y == 1] != 1).sum()
     bound = raised(missed, kl=4, n=n, m=3 * n, d=0.025 / 14, d_mc=0.01 / 14)
     assert (claim.n, claim.lower) == (n, pytest.approx(1 - bound))
 
@@ -106,7 +110,8 @@ def test_unknown_labels_and_outputs_count_against_every_claim():
         made = certify_tables({"m": tabulate(labels, answers, 2)}, questions(ALL, ["A", "B"]))
         return [find(made, m, "A").estimate for m in ("recall", "precision", "false_positive_rate")]
 
-    labels, answers = [0, 0, 1, 1], [0, 0, 1, 1]
+    labels = [0, 0, 1, 1]
+    answers = [0, 0, 1, 1]
     assert estimates(labels, answers) == [1, 1, 0]
     assert estimates([*labels, 0, 1], [*answers, -1, -1]) == [2 / 3, 1 / 2, 1 / 3]
     assert estimates([*labels, 7, -1], [*answers, 0, 1]) == [1, 2 / 3, 1 / 2]
@@ -124,7 +129,8 @@ def test_tables_of_draws_add_up():
 def test_two_classifiers_are_compared_in_both_directions():
     better = np.where(np.arange(N) % 2, Y, ANSWERS[1])
     paired = Counts.of(better != Y, ANSWERS[0] != Y)
-    asked, both = questions("error", CLASSES), {"new": tables(better), "old": tables()}
+    asked = questions("error", CLASSES)
+    both = {"new": tables(better), "old": tables()}
     certificate = certify_tables(both, asked, paired=paired)
     new, old, wins, advantage, loses, deficit = certificate.claims
     assert (new.classifier, old.classifier, new.delta) == ("new", "old", old.delta)
@@ -172,7 +178,8 @@ def test_refused_questions(arguments, cause):
 
 
 def test_claims_without_shares_or_with_other_tables_are_refused():
-    plan, asked = certificates.uninformed(N), questions("recall", CLASSES)
+    plan = certificates.uninformed(N)
+    asked = questions("recall", CLASSES)
     with pytest.raises(RpbError, match="its own share"):
         dataclasses.replace(plan, questions=asked)
     for confusions, cause in (

@@ -139,7 +139,8 @@ def test_a_messy_table_gives_the_clean_ones_certificate_and_predicts_by_column_n
         [f"{1000 * a:.1f}", f"{b:.3f}", ["café", "y"][int(c > 1)], ["low", "=mid", "high"][k]]
         for (a, b, c, _), k in zip(x, y, strict=True)
     ]
-    rows[200][1], rows[250][2] = "", "new"
+    rows[200][1] = ""
+    rows[250][2] = "new"
     rows.sort(key=lambda row: row[-1])
     (tmp_path / "clean.csv").write_text(
         "".join(",".join(row) + "\n" for row in [["a", "b", "c", "kind"], *rows]), "utf-8"

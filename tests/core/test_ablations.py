@@ -62,7 +62,8 @@ def test_an_inequality_of_ones_own_gets_its_stages_shares_and_a_fixed_gamma():
 
 def test_single_networks_are_counted_against_each_other_and_pay_their_log_ratios():
     result = recursion(classifier="single")
-    x, y = X[result.order], Y[result.order]
+    x = X[result.order]
+    y = Y[result.order]
     errs = [np.asarray(apply(stage(result.networks, t), x).argmax(1) != y) for t in range(3)]
     assert_same(result.counts[2], bounds.excess_counts(errs[2][400:], errs[1][400:]))
 
@@ -124,7 +125,8 @@ def test_a_limit_on_the_blocks_saves_memory_under_vmap_and_changes_no_count():
         return jax.jit(jax.vmap(measure)).lower(keys).compile()
 
     keys = jax.random.split(KEY, 4)
-    usual, small = compile_for_keys(), compile_for_keys(block_bytes=2**16)
+    usual = compile_for_keys()
+    small = compile_for_keys(block_bytes=2**16)
     assert_same(usual(keys), small(keys))
     memory = [each.memory_analysis().temp_size_in_bytes for each in (usual, small)]
     assert memory[1] < memory[0] / 5

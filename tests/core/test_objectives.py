@@ -11,11 +11,13 @@ from rpb_jax.posteriors import Gaussian
 
 def objective(name):
     """The objective of this name as a function of the risk and ε."""
-    posterior, x = Gaussian.around(np.zeros(2, "f"), 0.1), np.zeros((1, 2), "f")
+    posterior = Gaussian.around(np.zeros(2, "f"), 0.1)
+    x = np.zeros((1, 2), "f")
 
     def of(risk, epsilon):
         # The label is the loss; with n = 1 and δ = 2, ε is the KL.
-        batch, goal = core.Batch(x, jnp.reshape(risk, 1)), core.Goal(1, 1, delta=2)
+        batch = core.Batch(x, jnp.reshape(risk, 1))
+        goal = core.Goal(1, 1, delta=2)
         options = {
             "kl": epsilon,
             "surrogate": lambda outputs, label: label + 0 * outputs[0],

@@ -53,14 +53,19 @@ def test_the_bound_is_theorem_5_on_the_counts_and_never_below_float64():
 def test_a_stage_is_train_stage_on_the_shuffled_rows(excess, gamma):
     result = core.recursion(KEY, apply, prior(), X, Y, ends=ENDS, excess=excess, **TRAINING)
     assert sorted(result.order.tolist()) == list(range(800))
-    x, y, first = X[result.order], Y[result.order], stage(result.posteriors, 0)
+    x = X[result.order]
+    y = Y[result.order]
+    first = stage(result.posteriors, 0)
     settings = TRAINING | {"start": 200, "stop": 400, "gamma": gamma, "delta": 0.025 / 3}
     second, _ = core.train_stage(KEY, apply, first, x, y, **settings)
     assert_same(second, stage(result.posteriors, 1), 1e-3)
 
 
 def test_the_shuffle_changes_with_the_key_and_with_every_bit_of_the_data():
-    nudged, swapped, balanced, relabelled = X.copy(), X.copy(), X.copy(), Y.copy()
+    nudged = X.copy()
+    swapped = X.copy()
+    balanced = X.copy()
+    relabelled = Y.copy()
     nudged.view(np.uint32)[777, 3] ^= 1
     swapped[[0, 1]] = X[[1, 0]]
     balanced.view(np.int32)[5, :2] += np.array([1, -1], np.int32)
@@ -170,7 +175,8 @@ def test_the_pure_kl_and_log_ratio_agree_with_the_densities(family):
     def log_ratio(by, key):
         return moved(by).pure_sample_with_log_ratio(key, first)[1]
 
-    exact, keys = moved(0.2).kl(first), jax.random.split(KEY, 4000)
+    exact = moved(0.2).kl(first)
+    keys = jax.random.split(KEY, 4000)
     kl, slope = jax.jit(jax.value_and_grad(lambda by: moved(by).pure_kl(first)))(0.2)
     ratios, slopes = jax.jit(jax.vmap(jax.value_and_grad(log_ratio), (None, 0)))(0.2, keys)
     assert exact <= kl <= exact * 1.0001
@@ -184,7 +190,8 @@ def test_the_pure_kl_and_log_ratio_agree_with_the_densities(family):
 @pytest.mark.parametrize("change", [0, 1e-4, 0.12, 0.13, -0.9, 30])
 def test_the_pure_log_ratio_rounds_up(change):
     zero = np.zeros(3000, np.float32)
-    first, posterior = Gaussian.around(zero, 0.3), Gaussian.around(zero + 0.01, 0.3 + 0.3 * change)
+    first = Gaussian.around(zero, 0.3)
+    posterior = Gaussian.around(zero + 0.01, 0.3 + 0.3 * change)
     z = np.float64(Gaussian.around(zero, 1).sample(KEY))
     mean, std, scale = map(np.float64, (*posterior, first.std))
     exact = np.sum(np.log(scale / std) - z**2 / 2 + ((mean + std * z) / scale) ** 2 / 2)

@@ -23,7 +23,8 @@ X, Y = problem(808)
 # The batch is no multiple of the devices, and the chunk ends inside a shard.
 TRAINING = {"optimizer": optax.sgd(1.0), "steps": 8, "batch_size": 50}
 CHUNK = {"start": 150, "stop": 420, "gamma": 0.5}
-AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
+AUTO = AxisType.Auto
+EXPLICIT = AxisType.Explicit
 LAYOUTS = {
     "explicit": ((8,), (EXPLICIT,), P("a")),
     "automatic": ((2, 4), (AUTO, AUTO), P("a")),

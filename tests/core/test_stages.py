@@ -18,36 +18,37 @@ X, Y = problem()
 
 
 @jax.jit
-def trained(x=X, y=Y, start=100, stop=400, gamma=0.5, std=0.5, rate=0.1):
+def train_stage_with(x=X, y=Y, start=100, stop=400, gamma=0.5, std=0.5, rate=0.1):
     settings = TRAINING | {"optimizer": optax.adam(rate), "gamma": gamma}
     return core.train_stage(KEY, apply, prior(std), x, y, start=start, stop=stop, **settings)
 
 
-def traced(**changes):
-    return trained(**{"x": X, "y": Y, "start": 100, "stop": 400} | changes)
+def trace_stage(**changes):
+    return train_stage_with(**{"x": X, "y": Y, "start": 100, "stop": 400} | changes)
 
 
 @functools.partial(jax.jit, static_argnames=("draws", "loss"))
-def counted(posterior, reference, x=X, y=Y, start=0, **options):
+def count_losses(posterior, reference, x=X, y=Y, start=0, **options):
     return core.measure_stage(KEY, apply, posterior, reference, x, y, start=start, **options)
 
 
 def test_a_stage_learns_and_returns_a_next_prior():
-    posterior, info = traced()
+    posterior, info = trace_stage()
     assert jax.tree.structure(posterior) == jax.tree.structure(prior())
     assert info.objective.shape == (60,) and info.error[-10:].mean() < 0.15 < info.error[0]
     assert info.kl[0] < 1e-6 and info.kl[-1] == pytest.approx(posterior.kl(prior()), rel=0.1)
 
 
 def test_no_row_outside_the_chunk_is_read():
-    x, y = X.copy(), Y.copy()
+    x = X.copy()
+    y = Y.copy()
     x[:100] = x[400:] = np.nan
     y[:100] = y[400:] = -7
-    assert_same(traced(x=x, y=y), traced())
+    assert_same(trace_stage(x=x, y=y), trace_stage())
     for row in (100, 399):
         x = X.copy()
         x[row] = np.nan
-        assert np.isnan(traced(x=x)[0].mean["w"]).all()
+        assert np.isnan(trace_stage(x=x)[0].mean["w"]).all()
 
 
 def test_settings_can_be_mapped_over():
@@ -58,8 +59,8 @@ def test_settings_can_be_mapped_over():
         "std": np.array([0.2, 0.5], np.float32),
         "rate": np.array([0.05, 0.1], np.float32),
     }
-    together, _ = jax.vmap(lambda own: trained(**own))(settings)
-    assert_same(stage(together, 1), traced()[0], 1e-3)
+    together, _ = jax.vmap(lambda own: train_stage_with(**own))(settings)
+    assert_same(stage(together, 1), trace_stage()[0], 1e-3)
     assert not np.allclose(together.mean["w"][0], together.mean["w"][1], atol=0.1)
 
 
@@ -67,7 +68,7 @@ def test_settings_can_be_mapped_over():
 def test_rows_out_of_order_are_refused_or_give_nan(start, stop):
     with pytest.raises(RpbError, match="rise from 0 to at most 800"):
         core.train_stage(KEY, apply, prior(), X, Y, start=start, stop=stop, **TRAINING)
-    assert all(np.isnan(a).all() for a in jax.tree.leaves(traced(start=start, stop=stop)[0]))
+    assert all(np.isnan(a).all() for a in jax.tree.leaves(trace_stage(start=start, stop=stop)[0]))
 
 
 def test_init_and_step_scan_with_an_objective_of_ones_own():
@@ -86,7 +87,7 @@ def test_init_and_step_scan_with_an_objective_of_ones_own():
 
 def test_the_objective_has_the_gradient_of_its_differences():
     def value(shift, std, gamma):
-        posterior = Gaussian.around(jax.tree.map(lambda m: m + shift, traced()[0].mean), 0.3)
+        posterior = Gaussian.around(jax.tree.map(lambda m: m + shift, trace_stage()[0].mean), 0.3)
         goal = core.Goal(800, 1, gamma)
         return core.objective(KEY, apply, posterior, prior(std), core.Batch(X, Y), goal)[0]
 
@@ -99,11 +100,12 @@ def test_the_objective_has_the_gradient_of_its_differences():
 
 def test_every_row_gets_its_own_draws_and_the_reference_has_others():
     # On identical rows, shared weights would give all errors or none; shared noise, no "only".
-    x, y = np.ones((4000, 4), np.float32), np.zeros(4000, np.int32)
+    x = np.ones((4000, 4), np.float32)
+    y = np.zeros(4000, np.int32)
     for draws in (1, 3):
-        counts = counted(prior(), prior(), x, y, draws=draws)
+        counts = count_losses(prior(), prior(), x, y, draws=draws)
         assert counts.sum() == 4000 * draws and stats.chisquare(np.array(counts)).pvalue > 1e-3
-    assert not np.array_equal(counts, 3 * counted(prior(), prior(), x, y))
+    assert not np.array_equal(counts, 3 * count_losses(prior(), prior(), x, y))
 
 
 @pytest.mark.parametrize(
@@ -114,14 +116,16 @@ def test_every_row_gets_its_own_draws_and_the_reference_has_others():
 @pytest.mark.parametrize("kind", ["numbers", "bits", "int4", "keys"])
 def test_batches_that_are_measured_with_one_key_get_independent_draws(measure, kind):
     # The weights alone decide, so batches that shared their draws would all count alike.
-    rng, shape = np.random.default_rng(0), (400, 64)
+    rng = np.random.default_rng(0)
+    shape = (400, 64)
     x = {
         "numbers": rng.normal(size=shape),
         "bits": rng.random(shape) < 0.5,
         "int4": jnp.asarray(rng.integers(8, size=shape), jnp.int4),
         "keys": jax.random.split(KEY, shape),
     }[kind]
-    coin, y = Gaussian.around(jnp.zeros(2), 1.0), np.zeros(64, np.int32)
+    coin = Gaussian.around(jnp.zeros(2), 1.0)
+    y = np.zeros(64, np.int32)
 
     def errors(batch):
         counts = measure(KEY, lambda w, x: jnp.tile(w, (len(x), 1)), coin, None, batch, y, start=0)
@@ -131,16 +135,17 @@ def test_batches_that_are_measured_with_one_key_get_independent_draws(measure, k
 
 
 def test_counts_follow_the_exact_probabilities_from_start_on():
-    posterior, x = traced()[0], X.copy()
+    posterior = trace_stage()[0]
+    x = X.copy()
     x[:333] = np.nan
     mean = apply(posterior.mean, X)
     std = np.sqrt(apply(jax.tree.map(np.square, posterior.std), X**2).sum(1))
     errs = stats.norm.cdf((mean[:, 1] - mean[:, 0]) * (1 - 2 * Y) / std)[333:].mean()
-    counts = np.array(counted(posterior, prior(), x, Y, 333, draws=50))
+    counts = np.array(count_losses(posterior, prior(), x, Y, 333, draws=50))
     assert counts.sum() == 50 * 467
     expected = np.array([1 - errs, errs, 1 - errs, errs]) / 2 * counts.sum()
     assert np.all(np.abs(counts - expected) < 4 * np.sqrt(expected))
-    assert counted(posterior, None, x, Y, 333, draws=50).tolist() == [
+    assert count_losses(posterior, None, x, Y, 333, draws=50).tolist() == [
         *(counts[:2] + counts[2:]),
         *(0, 0),
     ]
@@ -148,12 +153,12 @@ def test_counts_follow_the_exact_probabilities_from_start_on():
 
 def test_nan_counts_as_an_error_and_nonsense_gives_no_bound():
     lost = Gaussian.around(jax.tree.map(lambda m: m * np.nan, prior().mean), 0.5)
-    assert counted(lost, None).tolist() == [0, 800, 0, 0]
-    assert counted(lost, None, loss=lambda outputs, label: 0.0).tolist() == [0, 800, 0, 0]
+    assert count_losses(lost, None).tolist() == [0, 800, 0, 0]
+    assert count_losses(lost, None, loss=lambda outputs, label: 0.0).tolist() == [0, 800, 0, 0]
     for counts in (
-        counted(prior(), prior(), start=800),
-        counted(prior(), prior(), start=-1),
-        counted(prior(), prior(), loss=lambda outputs, label: 1.5 * label),
+        count_losses(prior(), prior(), start=800),
+        count_losses(prior(), prior(), start=-1),
+        count_losses(prior(), prior(), loss=lambda outputs, label: 1.5 * label),
     ):
         options = {"kl": 0, "n": 1, "gamma": 0, "delta": 0.1, "delta_mc": 0.1}
         assert (counts < 0).any() and np.isnan(bounds.recursive_bound([counts], **options))
@@ -165,14 +170,16 @@ def test_a_batch_with_a_loss_above_1_spoils_the_sum_of_all_batches():
 
     def bound(y):
         batches = zip(np.split(X, 8), np.split(y, 8), strict=True)
-        counts = sum(counted(prior(), prior(), *batch, draws=10, loss=loss) for batch in batches)
+        counts = sum(
+            count_losses(prior(), prior(), *batch, draws=10, loss=loss) for batch in batches
+        )
         return bounds.tightest_bound([counts], kl=0, n=800, delta=0.1, delta_mc=0.1)[0]
 
     assert bound(Y) < 1 and np.isnan(bound(np.where(np.arange(800) == 5, -1, Y)))
 
 
 def test_a_fractional_loss_keeps_its_mean():
-    counts = counted(prior(), None, draws=20, loss=lambda outputs, label: 0.3)
+    counts = count_losses(prior(), None, draws=20, loss=lambda outputs, label: 0.3)
     assert counts.sum() == 16_000 and counts[1] / 16_000 == pytest.approx(0.3, abs=0.015)
 
 
@@ -187,7 +194,8 @@ def test_one_key_gives_each_stage_other_noise_than_a_user_can_split_off():
             jax.debug.callback(lambda w: seen.append(tuple(w.tolist())), jax.random.key_data(key))
             return self.mean
 
-    seen, told = [], Telling(*prior())
+    seen = []
+    told = Telling(*prior())
     for start in (0, 1):
         jax.block_until_ready(
             core.measure_stage(KEY, apply, told, told, X[:3], Y[:3], start=start, draws=2)
@@ -248,7 +256,7 @@ def test_a_users_loss_is_measured_in_full_precision():
     def loss(outputs, label):
         return jax.nn.sigmoid(jnp.ones(2) @ outputs)
 
-    program = str(jax.make_jaxpr(lambda: counted(prior(), None, loss=loss))())
+    program = str(jax.make_jaxpr(lambda: count_losses(prior(), None, loss=loss))())
     assert program.count("dot_general") == program.count("Precision.HIGHEST, Precision.HIGHEST")
 
 

@@ -49,7 +49,8 @@ def test_the_betting_recursion_spends_each_stages_share_once(gamma):
     result = jax.jit(lambda key: core.recursion(key, apply, prior(), X, Y, **settings))(KEY)
 
     def bound(t, which, share):
-        n, counts = (800, 600)[t], result.counts[t, which]
+        n = (800, 600)[t]
+        counts = result.counts[t, which]
         given = {"kl": result.kl[t], "n": n, "draws": 10, "bets": bounds.bets_for_values(n, 10)}
         return bounds.betting_bound(counts, GRID, delta=0.035 / 2 * share, **given)
 
@@ -65,7 +66,8 @@ def test_an_episode_keeps_one_draw_of_the_weights_for_all_its_steps():
         signs = jax.lax.scan(lambda _, step: (None, (weight @ step) > 0), None, episode)[1]
         return signs.mean(keepdims=True)
 
-    policy, episodes = Gaussian.around(jnp.zeros(2), 1.0), np.ones((500, 9, 2), np.float32)
+    policy = Gaussian.around(jnp.zeros(2), 1.0)
+    episodes = np.ones((500, 9, 2), np.float32)
     loss, _ = core.measure_values(
         *(KEY, jax.vmap(play, (None, 0)), policy, None, episodes, np.zeros(500)),
         start=0,

@@ -1,10 +1,12 @@
-"""Small files for the tests of readers."""
+"""Small files for the tests of readers, and encoders as they are stored."""
 
 import gzip
+import json
 
 import numpy as np
 import pytest
 
+from rpb_jax import data
 from tests.helpers import hold_shuffle
 from tests.stand_ins import idx_bytes
 
@@ -53,8 +55,15 @@ def write_idx(digits):
         for name, array in digits.items():
             content = idx_bytes(array)
             if zipped:
-                name, content = f"{name}.gz", gzip.compress(content)
+                name = f"{name}.gz"
+                content = gzip.compress(content)
             (folder / name).write_bytes(content)
         return folder
 
     return write
+
+
+@pytest.fixture
+def restored():
+    """An encoder as a stored run gives it back."""
+    return lambda encoder: data.Encoder.from_json(json.loads(json.dumps(encoder.to_json())))

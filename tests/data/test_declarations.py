@@ -23,7 +23,8 @@ def noise(n=600, seed=0):
 
 def visits(name, each=6):
     """Rows that are much alike within a person, but never equal."""
-    rng, people = np.random.default_rng(1), noise(600 // each)
+    rng = np.random.default_rng(1)
+    people = noise(600 // each)
     rows = people.assign(**{name: rng.permutation(len(people)) + 1000}).sample(
         600, replace=True, random_state=0
     )
@@ -32,7 +33,7 @@ def visits(name, each=6):
     )
 
 
-def prepared(rows, *test, **options):
+def prepare_sample(rows, *test, **options):
     return data.prepare(data.from_arrays(rows, None, *test, label_column="label", **options))
 
 
@@ -52,8 +53,8 @@ REFUSED = {
 @pytest.mark.parametrize("declaration", REFUSED)
 def test_a_refusal_names_its_declaration_which_becomes_an_assumption(declaration):
     with pytest.raises(RpbError, match=f"--assume=new_rows,known:x0,{declaration} to"):
-        prepared(REFUSED[declaration], assume="new_rows,known:x0")
-    declared = prepared(REFUSED[declaration], assume=declaration).assumptions[-1]
+        prepare_sample(REFUSED[declaration], assume="new_rows,known:x0")
+    declared = prepare_sample(REFUSED[declaration], assume=declaration).assumptions[-1]
     assert declared.startswith("The user declares") and declaration.partition(":")[2] in declared
 
 
@@ -66,7 +67,7 @@ def test_a_last_row_without_a_label_is_named(tmp_path):
 @pytest.mark.parametrize("text", ["independent", "new_rows:x0", "everything"])
 def test_an_unknown_declaration_is_refused(text):
     with pytest.raises(RpbError, match="--assume takes independent:COLUMN"):
-        prepared(noise(), assume=text)
+        prepare_sample(noise(), assume=text)
 
 
 def test_copies_count_once_or_all_as_declared_and_are_verified_so(tmp_path):
@@ -89,8 +90,10 @@ def test_copies_count_once_or_all_as_declared_and_are_verified_so(tmp_path):
 
 
 def test_counting_once_drops_a_group_that_came_again_and_copies_in_the_test_set():
-    rows, test = pd.concat([noise(100)] * 4), pd.concat([noise(50, seed=1)] * 2)
-    x, groups = rows.drop(columns="label"), np.r_[np.arange(200) % 100, 100 + np.arange(200) % 100]
+    rows = pd.concat([noise(100)] * 4)
+    test = pd.concat([noise(50, seed=1)] * 2)
+    x = rows.drop(columns="label")
+    groups = np.r_[np.arange(200) % 100, 100 + np.arange(200) % 100]
     arrays = x, rows.label, test.drop(columns="label"), test.label
     groups = {"groups": groups, "groups_test": 500 + np.arange(100)}
     sample = data.prepare(data.from_arrays(*arrays, **groups, copies="once"))
@@ -100,9 +103,9 @@ def test_counting_once_drops_a_group_that_came_again_and_copies_in_the_test_set(
 def test_copies_in_a_rare_class_alone_are_refused():
     rows = noise(10_000).assign(label=0)
     rare = noise(12, seed=1).assign(label=1)
-    prepared(pd.concat([rows, rare, rows[:12]]))
+    prepare_sample(pd.concat([rows, rare, rows[:12]]))
     with pytest.raises(RpbError, match="--copies"):
-        prepared(pd.concat([rows, rare, rare]))
+        prepare_sample(pd.concat([rows, rare, rare]))
 
 
 @pytest.mark.parametrize(
@@ -111,7 +114,8 @@ def test_copies_in_a_rare_class_alone_are_refused():
 )
 def test_any_estimator_has_its_rows_inspected(form):
     rows = noise(150).sample(600, replace=True, random_state=0)
-    x, y = form(rows.drop(columns="label").to_numpy()), rows.label.to_numpy()
+    x = form(rows.drop(columns="label").to_numpy())
+    y = rows.label.to_numpy()
     with pytest.raises(RpbError, match="--copies"):
         CertifiedClassifier(estimator=DummyClassifier()).fit(x, y)
     model = CertifiedClassifier(estimator=DummyClassifier(), settings={"copies": "once"}).fit(x, y)
@@ -140,7 +144,8 @@ def test_two_models_that_always_differ_need_a_declaration():
 
 def test_a_stream_records_a_declared_overlap_and_asks_again_for_the_next(tmp_path):
     rows = noise(400)
-    x, y = rows.drop(columns="label").to_numpy(), rows.label.to_numpy()
+    x = rows.drop(columns="label").to_numpy()
+    y = rows.label.to_numpy()
     streams.update_stored(tmp_path, (x[:200], y[:200]), "linear", epochs=1)
     with pytest.raises(RpbError, match="came in earlier batches"):
         streams.update_stored(tmp_path, (x[150:300], y[150:300]))
@@ -153,7 +158,8 @@ def test_a_stream_records_a_declared_overlap_and_asks_again_for_the_next(tmp_pat
 
 
 def test_the_training_rows_are_no_later_rows_in_any_order(tmp_path):
-    (rows := noise()).to_csv(tmp_path / "t.csv", index=False)
+    rows = noise()
+    rows.to_csv(tmp_path / "t.csv", index=False)
     run = rpb_jax.train(tmp_path / "t.csv", workdir=tmp_path / "run", **QUICK)
     with pytest.raises(RpbError, match="trained on"):
         rpb_jax.check(run, rows[::-1])
@@ -162,19 +168,22 @@ def test_the_training_rows_are_no_later_rows_in_any_order(tmp_path):
 
 
 def test_honest_rows_with_redundant_columns_shops_and_stray_spaces_pass_in_silence():
-    rng, n = np.random.default_rng(0), 3000
+    rng = np.random.default_rng(0)
+    n = 3000
     shop = rng.zipf(1.5, n) % 300
     about_shop = {name: rng.normal(size=300).round(4)[shop] for name in ("lat", "lon", "size")}
     rows = pd.DataFrame({"store_id": shop, "postcode": 10001 + 7 * shop, **about_shop})
-    rows["customer_id"], rows["rating"] = (
-        rng.integers(900, size=n),
-        rng.choice(["poor", "average"], n),
-    )
+    rows["customer_id"] = rng.integers(900, size=n)
+    rows["rating"] = rng.choice(["poor", "average"], n)
     rows["label"] = np.where((shop % 2 == 0) ^ (rng.random(n) < 0.1), "yes", "no")
-    rows.loc[5, "label"], rows.loc[n - 1, "rating"] = " yes", "average"
+    rows.loc[5, "label"] = " yes"
+    rows.loc[n - 1, "rating"] = "average"
     for ignored in ("customer_id", "customer_id,postcode"):
-        assert prepared(rows, ignore_columns=ignored).encoder.classes == ("no", "yes")
-    assert prepared(noise().assign(label=np.arange(600) % 2 * 2 - 1)).encoder.classes == (-1, 1)
+        assert prepare_sample(rows, ignore_columns=ignored).encoder.classes == ("no", "yes")
+    assert prepare_sample(noise().assign(label=np.arange(600) % 2 * 2 - 1)).encoder.classes == (
+        -1,
+        1,
+    )
 
 
 @pytest.mark.parametrize("nothing", [0.0, np.nan])
@@ -182,13 +191,15 @@ def test_a_kind_of_row_that_has_no_amount_is_no_copy(nothing):
     rng = np.random.default_rng(0)
     plan = rng.choice(["free", "basic", "plus"], 900)
     paid = np.where(plan == "free", nothing, rng.random(900))
-    prepared(pd.DataFrame({"plan": plan, "paid": paid, "label": plan == "free"}))
+    prepare_sample(pd.DataFrame({"plan": plan, "paid": paid, "label": plan == "free"}))
     with pytest.raises(RpbError, match="--copies"):  # Padding is.
-        prepared(pd.concat([noise(), noise(200).assign(label=0) * 0]))
+        prepare_sample(pd.concat([noise(), noise(200).assign(label=0) * 0]))
 
 
 def test_a_table_gets_a_hold_out_unless_the_settings_ask_for_something_else(tmp_path, capsys):
-    (rows := noise(120)).to_csv(path := tmp_path / "t.csv", index=False)
+    rows = noise(120)
+    path = tmp_path / "t.csv"
+    rows.to_csv(path, index=False)
     assert rpb("train", f"--workdir={tmp_path / 'run'}", f"--dataset={path}", "--model=linear") == 0
     assert "--preset=tight --method=holdout" in capsys.readouterr().err
 

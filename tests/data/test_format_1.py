@@ -39,7 +39,8 @@ def workdir(tmp_path):
 
 
 def test_the_released_fingerprint_and_classes_are_found_again(table):
-    run, new = rpb_jax.load_run(FOLDER / "run"), data.prepare(data.load(table))
+    run = rpb_jax.load_run(FOLDER / "run")
+    new = data.prepare(data.load(table))
     again = run.measure(table)
     assert again.fingerprints == read_json("run/run.json")["fingerprints"] != new.fingerprints
     assert set(again.assumptions) <= set(read_json("run/certificate.json")["assumptions"])
@@ -49,7 +50,8 @@ def test_the_released_fingerprint_and_classes_are_found_again(table):
 
 def test_it_measures_again_and_predicts_as_it_did(table, workdir):
     rpb_jax.verify(workdir, table)
-    run, expected = rpb_jax.load_run(workdir), read_json("expected.json")
+    run = rpb_jax.load_run(workdir)
+    expected = read_json("expected.json")
     for inputs in (data.load_inputs(table), data.load_inputs(FOLDER / "table.csv")):
         np.testing.assert_array_equal(run.encoder.encode_inputs(inputs)[:8], expected["inputs"])
         assert run.predict(jax.random.key(0), inputs).tolist() == expected["predictions"]

@@ -10,7 +10,8 @@ pytestmark = pytest.mark.filterwarnings("error")
 # Patient p has 1 + p % 4 rows, which are scattered over the table.
 PATIENTS = np.random.default_rng(0).permutation(np.repeat(np.arange(100), 1 + np.arange(100) % 4))
 N = len(PATIENTS)
-ROWS, Y = np.arange(N), np.arange(N) % 2
+ROWS = np.arange(N)
+Y = np.arange(N) % 2
 TABLE = {"dose": np.sin(ROWS), "patient": PATIENTS, "sex": np.array(["M", None, "F"])[ROWS % 3]}
 
 
@@ -24,7 +25,8 @@ def numbered(seed=0, **keywords):
 
 def test_groups_stay_together_and_count_once():
     sample = numbered(groups=PATIENTS)
-    units, rows = PATIENTS[source_rows(sample.train)], source_rows(sample.rows)
+    units = PATIENTS[source_rows(sample.train)]
+    rows = source_rows(sample.rows)
     assert sorted(units) == list(range(100)) and sorted(rows) == list(ROWS)
     for position in (0, 1, 37, 100):
         cut = sample.rows_before(position)
@@ -82,13 +84,13 @@ def test_subgroups_follow_the_row_that_stands_for_a_group():
 
 
 def test_a_subgroup_column_stays_an_input_unless_it_is_ignored():
-    def prepared(**options):
+    def prepare_sample(**options):
         return data.prepare(data.from_arrays(TABLE, Y, group_column="patient", **options))
 
-    assert prepared(subgroup_columns="sex").fingerprint == prepared().fingerprint
-    hidden = prepared(subgroup_columns=["sex"], ignore_columns="sex")
+    assert prepare_sample(subgroup_columns="sex").fingerprint == prepare_sample().fingerprint
+    hidden = prepare_sample(subgroup_columns=["sex"], ignore_columns="sex")
     assert hidden.encoder.columns == ("dose",) and list(hidden.subgroups) == ["sex"]
-    assert hidden.fingerprint != prepared(ignore_columns="sex").fingerprint
+    assert hidden.fingerprint != prepare_sample(ignore_columns="sex").fingerprint
 
 
 def test_a_test_set_keeps_one_row_of_each_group():

@@ -55,7 +55,8 @@ TRAINING = [as_frame, as_array, as_file, as_later_batch]
 
 @pytest.mark.parametrize("route", [*TRAINING, as_predictions])
 def test_a_few_copies_of_measured_rows_are_refused_with_or_without_a_number(route, tmp_path):
-    route(rows := noise(1000), tmp_path)
+    rows = noise(1000)
+    route(rows, tmp_path)
     copied = pd.concat([rows, rows[:20]], ignore_index=True)
     with pytest.raises(RpbError, match=f"20 of 1,020 {COPIES} exactly"):
         route(copied, tmp_path)
@@ -115,7 +116,8 @@ def test_a_column_that_rises_or_falls_is_refused(route, number, tmp_path):
 
 
 def test_rising_dates_are_refused_only_if_the_labels_are_in_order_too(tmp_path):
-    rows, days = noise(300), pd.date_range("2020-01-01", periods=300)
+    rows = noise(300)
+    days = pd.date_range("2020-01-01", periods=300)
     as_file(rows.assign(day=days, hour=np.arange(300) % 24), tmp_path)
     with pytest.raises(RpbError, match="'day' numbers the rows"):
         as_file(rows.sort_values("label").assign(day=days), tmp_path)
@@ -135,7 +137,9 @@ def test_the_label_under_other_names_and_in_paths(tmp_path):
 
 def test_indexes_that_disagree_are_refused_by_every_route():
     rows = noise(60)
-    x, y, mixed = rows[["x0"]], rows.label, rows.label.sample(frac=1, random_state=0)
+    x = rows[["x0"]]
+    y = rows.label
+    mixed = rows.label.sample(frac=1, random_state=0)
     for call in (
         lambda: data.from_arrays(x, mixed),
         lambda: data.from_arrays(x, y, x, mixed),

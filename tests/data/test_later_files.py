@@ -35,13 +35,15 @@ def test_a_later_file_is_read_as_the_first(save, content):
 
 
 def test_the_decimal_mark_needs_no_merging_and_can_be_overridden(save):
-    encoder, path = encoder_of(save(GERMAN), **OPTIONS), save("price\n7.311\n", "new.tsv")
+    encoder = encoder_of(save(GERMAN), **OPTIONS)
+    path = save("price\n7.311\n", "new.tsv")
     assert encoder.encode_inputs(data.load_inputs(path)) == encoder.encode_inputs({"price": [7311]})
     assert read_for(encoder, path, decimal=".") == encoder.encode_inputs({"price": [7.311]})
 
 
 def test_only_options_that_fit_are_applied(save, tmp_path):
-    path, test = save(GERMAN), save("Test\nid\tprice\tlabel\nr\t5\t1\n", "test.tsv")
+    path = save(GERMAN)
+    test = save("Test\nid\tprice\tlabel\nr\t5\t1\n", "test.tsv")
     encoder = encoder_of(path, **OPTIONS, test_file=test)
     assert data.options_for(path, encoder, same_data=True) == encoder.read_options
     assert "test_file" not in data.options_for(path, encoder)
@@ -88,7 +90,8 @@ def test_predictions_are_text_and_never_formulas(tmp_path):
 
 
 def test_outputs_are_numbered_or_named_by_class(tmp_path):
-    path, outputs = tmp_path / "p.csv", np.float32([[0.1, -2]])
+    path = tmp_path / "p.csv"
+    outputs = np.float32([[0.1, -2]])
     data.write_predictions(path, outputs)
     assert path.read_text() == "prediction_0,prediction_1\n0.1,-2.0\n"
     data.write_predictions(path, outputs, ids={"=id": ["=A1"]}, classes=["no", "a,b"])

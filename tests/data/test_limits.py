@@ -111,7 +111,8 @@ def test_half_an_emoji_is_replaced(save):
     save("\n".join(map(json.dumps, records)), "t.jsonl")
     assert rpb(*TRAIN, "--dataset=t.jsonl") == 0
     assert rpb_jax.verify("run", "t.jsonl").classes == ("a", "\ufffd")
-    x, y = {half: [half, "b", "c"] * 20}, ["a", half] * 30
+    x = {half: [half, "b", "c"] * 20}
+    y = ["a", half] * 30
     rpb_jax.train((x, y), "linear", method="holdout", workdir="frame")
     assert rpb_jax.verify("frame", (x, y)).classes == ("\\ud83d", "a")
 
@@ -123,7 +124,8 @@ def test_names_that_are_not_utf_8_are_escaped(save):
     assert rpb(*TRAIN, f"--dataset={table}", f"--test_file={test}") == 0
     assert rpb_jax.load_run("run").reading.source == "caf\\xe9.csv"
     for i in range(40):
-        os.makedirs(folder := b"pets/\xe9%d" % (i % 2), exist_ok=True)
+        folder = b"pets/\xe9%d" % (i % 2)
+        os.makedirs(folder, exist_ok=True)
         Image.new("L", (4, 4), i).save(os.fsdecode(folder + b"/caf\xe9%d.png" % i))
     assert rpb(*TRAIN, "--workdir=pics", "--dataset=pets", "--image_size=4") == 0
     assert rpb("predict", "--workdir=pics", "--dataset=pets", "--output=p.csv") == 0

@@ -38,7 +38,8 @@ def test_data_drawn_from_the_runs_own_seed_is_not_sorted(seed):
 
 
 def test_no_row_of_a_sorted_file_keeps_its_half():
-    y, rng = np.arange(40) < 4, np.random.default_rng(0)
+    y = np.arange(40) < 4
+    rng = np.random.default_rng(0)
     samples = [data.prepare(data.from_arrays(rng.normal(size=40), y)) for _ in range(200)]
     late = [sample.train.labels[20:].sum() for sample in samples]
     # Hypergeometric: a fixed permutation would give the same count every time.
@@ -91,7 +92,9 @@ def test_later_rows_never_change_a_tables_encoding(shuffle, encoded):
     table = {"size": X[:, 2].tolist(), "doors": [2, 4] * (N // 2), "color": ["a", "b", "c"] * 200}
     sample = data.prepare(data.from_arrays(table, Y))
     for row in shuffle(N)[RESERVED:]:
-        table["size"][row], table["doors"][row], table["color"][row] = None, f"x{row}", f"new{row}"
+        table["size"][row] = None
+        table["doors"][row] = f"x{row}"
+        table["color"][row] = f"new{row}"
     table["color"][shuffle(N)[RESERVED]] = None
     with pytest.warns(RpbWarning, match=r"'doors': 'x\d+' is not a number|unknown categories"):
         other = data.prepare(data.from_arrays(table, Y))
@@ -268,7 +271,8 @@ def test_row_hashes_follow_the_content_alone():
 @pytest.mark.parametrize("as_table", [False, True])
 def test_a_run_that_encodes_its_data_twice_ends_with_the_sample_of_prepare(as_table):
     rng = np.random.default_rng(0)
-    x, y = rng.normal(size=(400, 3)), rng.integers(3, size=400)
+    x = rng.normal(size=(400, 3))
+    y = rng.integers(3, size=400)
     parts = [dict(zip("abc", p.T, strict=True)) if as_table else p for p in (x[:300], x[300:])]
     groups = {"groups": np.arange(300) // 2, "groups_test": 1000 + np.arange(100) // 2}
     dataset = data.from_arrays(parts[0], y[:300], parts[1], y[300:], **groups)

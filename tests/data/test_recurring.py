@@ -30,14 +30,14 @@ def noise(rng, n):
     return pd.DataFrame(rng.normal(size=(n, 4)).round(4)).add_prefix("x")
 
 
-def prepared(rows, **options):
+def prepare_sample(rows, **options):
     return data.prepare(data.from_arrays(rows, None, label_column="label", **options))
 
 
-def doubted(rows, **options):
+def find_doubt(rows, **options):
     """The columns that a refusal names."""
     try:
-        prepared(rows, **options)
+        prepare_sample(rows, **options)
     except RpbError as error:
         return re.findall(r"Column '(.*?)' ", str(error)) or [str(error)]
     return []
@@ -58,8 +58,8 @@ def test_a_subject_that_fixes_the_label_is_refused_however_it_is_numbered(rng, n
     diets = rng.permutation(60) if numbering == "at random" else np.arange(60)
     rows = noise(rng, len(calf)).assign(calf=calf, label=diets[calf] // 20)
     rows["x0"] += 1.5 * rng.normal(size=60)[calf]
-    assert doubted(rows, **options) == ["calf"]
-    assert len(prepared(rows, group_column="calf").train) == 60
+    assert find_doubt(rows, **options) == ["calf"]
+    assert len(prepare_sample(rows, group_column="calf").train) == 60
 
 
 @pytest.mark.parametrize("spell", [int, "level {:02}".format])
@@ -68,40 +68,40 @@ def test_a_measurement_that_defines_the_label_is_a_doubt_only_as_an_input(rng, s
     rows = noise(rng, 3000).assign(
         score=list(map(spell, score)), label=np.digitize(score, [42, 48])
     )
-    assert doubted(rows) == ["score"]
-    assert prepared(rows, ignore_columns="score").reading.alike_within == ()
-    assert doubted(rows.sort_values("score"), ignore_columns="score") == []
-    assert prepared(rows, assume="known:score").reading.decisive == ("score",)
+    assert find_doubt(rows) == ["score"]
+    assert prepare_sample(rows, ignore_columns="score").reading.alike_within == ()
+    assert find_doubt(rows.sort_values("score"), ignore_columns="score") == []
+    assert prepare_sample(rows, assume="known:score").reading.decisive == ("score",)
 
 
 def test_a_panel_is_refused_unless_it_is_of_places(rng):
     firm = np.repeat(np.arange(80), 10)
     label = rng.random(800) < rng.beta(0.8, 0.8, 80)[firm]
     rows = noise(rng, 800).assign(firm=firm, year=np.tile(np.arange(10), 80), label=label)
-    assert doubted(rows) == ["firm"]
-    assert prepared(rows.rename(columns={"firm": "shop"})).reading.alike_within == ("shop",)
-    assert prepared(rows.drop(columns="year")).reading.alike_within == ("firm",)
+    assert find_doubt(rows) == ["firm"]
+    assert prepare_sample(rows.rename(columns={"firm": "shop"})).reading.alike_within == ("shop",)
+    assert prepare_sample(rows.drop(columns="year")).reading.alike_within == ("firm",)
 
 
 @pytest.mark.parametrize("name", ["rat", "rat_id"])
 def test_a_small_panel_is_refused(rng, name):
     rat = np.repeat(np.arange(14), 9)
     rows = noise(rng, 126).assign(day=np.tile(np.arange(9), 14), label=rat % 2, **{name: rat})
-    assert doubted(rows) == [name]
+    assert find_doubt(rows) == [name]
 
 
 def test_what_goes_with_a_subject_gets_no_doubt_of_its_own_but_a_wider_unit_does(rng):
     pupil = np.repeat(np.arange(300), 3)
     rows = noise(rng, 900).assign(pupil=pupil, born=rng.integers(9000, size=300)[pupil])
     rows = rows.assign(teacher=pupil // 10, label=rng.integers(2, size=30)[pupil // 10])
-    assert doubted(rows) == ["pupil", "teacher"]
-    assert doubted(rows, group_column="pupil") == ["teacher"]
-    assert doubted(rows, group_column="teacher") == []
+    assert find_doubt(rows) == ["pupil", "teacher"]
+    assert find_doubt(rows, group_column="pupil") == ["teacher"]
+    assert find_doubt(rows, group_column="teacher") == []
 
 
 def test_copies_that_are_declared_independent_are_no_subjects(rng):
     rows = (1000 * noise(rng, 150)).round().assign(label=rng.integers(2, size=150))
-    assert doubted(rows.sample(700, replace=True, random_state=0), copies="independent") == []
+    assert find_doubt(rows.sample(700, replace=True, random_state=0), copies="independent") == []
 
 
 @pytest.mark.parametrize("name", ["user_id", "chart"])
@@ -110,7 +110,7 @@ def test_repeats_that_lie_far_apart_in_a_long_table_are_seen(rng, name):
     rows = {"x": rng.normal(size=len(person)), name: person}
     rows["label"] = rng.integers(2, size=120_000)[person]
     with pytest.raises(RpbError, match=f"^Column '{name}' has 120,000 different values in 240,000"):
-        prepared(rows)
+        prepare_sample(rows)
 
 
 @pytest.mark.parametrize("options", [{}, {"ignore_columns": "card"}])
@@ -119,27 +119,27 @@ def test_subjects_with_19_digits_are_told_apart(rng, kind, options):
     person = np.repeat(np.arange(60), 5)
     card = pa.array(2**62 + person).cast(pa.string()).cast(kind)
     columns = {"x": rng.normal(size=300), "card": card, "label": rng.integers(2, size=60)[person]}
-    assert doubted(pa.table(columns), **options) == ["card"]
+    assert find_doubt(pa.table(columns), **options) == ["card"]
 
 
 def test_only_a_column_that_numbers_the_rows_is_said_to(rng):
     rows = noise(rng, 200).assign(label=np.repeat(["a", "b"], 100))
     pay = np.sort(rng.integers(20_000, 90_000, (2, 100))).ravel()
-    assert doubted(rows.assign(pay=pay, dose=np.tile(np.arange(100), 2))) == []
-    assert doubted(rows.assign(pay=np.sort(pay))) == ["pay"]
-    assert doubted(rows.assign(seq=range(200)).sample(frac=1, random_state=0)) == ["seq"]
+    assert find_doubt(rows.assign(pay=pay, dose=np.tile(np.arange(100), 2))) == []
+    assert find_doubt(rows.assign(pay=np.sort(pay))) == ["pay"]
+    assert find_doubt(rows.assign(seq=range(200)).sample(frac=1, random_state=0)) == ["seq"]
 
 
 def test_row_names_are_left_out_unless_their_kind_is_declared(rng):
     rows = noise(rng, 200).assign(rownames=range(200), label=np.repeat(["a", "b"], 100))
-    assert prepared(rows).reading.columns["ignored"] == ("rownames",)
-    assert doubted(rows, categorical_columns="rownames") == ["rownames"]
+    assert prepare_sample(rows).reading.columns["ignored"] == ("rownames",)
+    assert find_doubt(rows, categorical_columns="rownames") == ["rownames"]
 
 
 def test_a_trend_in_a_measurement_narrows_nothing(rng):
     age = rng.integers(18, 80, 5000)
     rows = noise(rng, 5000).assign(age=age, label=rng.random(5000) < (age - 15) / 70)
-    assert prepared(rows).reading.alike_within == ()
+    assert prepare_sample(rows).reading.alike_within == ()
 
 
 def test_every_kind_of_certificate_speaks_of_the_same_wards(rng, tmp_path):

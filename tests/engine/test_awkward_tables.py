@@ -29,7 +29,8 @@ def test_a_wide_sparse_table_gets_a_hidden_layer():
 
 
 def test_only_wide_data_keep_the_size_of_their_rare_values():
-    x, y = (np.random.default_rng(0).random((2000, 200)) < 0.02) * 5.0, np.arange(2000) % 2
+    x = (np.random.default_rng(0).random((2000, 200)) < 0.02) * 5.0
+    y = np.arange(2000) % 2
 
     def largest(x, bins=8):
         sample = data.prepare(data.from_arrays(x, y), n_reserved=1000, bins=bins)

@@ -10,7 +10,7 @@ import rpb_jax
 from rpb_jax import Loss, RpbError, streams
 
 # Private: nothing public shows the keys that measuring draws its classifiers with.
-from rpb_jax.randomness.keys import Purpose, derive, private_key
+from rpb_jax.randomness.keys import Purpose, derive_key, derive_private_key
 from tests.helpers import QUICK, blobs
 
 KEY = jax.random.key(0)
@@ -27,7 +27,9 @@ def test_labels_drawn_from_the_runs_own_seed_are_not_sorted_by_the_shuffle(seed)
 
 
 def test_sorted_files_give_no_more_false_hold_out_bounds_than_allowed():
-    rng, x, false = np.random.default_rng(1), np.zeros((2000, 4), "f"), 0
+    rng = np.random.default_rng(1)
+    x = np.zeros((2000, 4), "f")
+    false = 0
     for _ in range(20):
         x[:, 0] = rng.normal(size=2000)
         y = np.sort(rng.random(2000) < 0.1).astype(int)
@@ -42,16 +44,17 @@ def test_no_key_is_within_three_splits_of_the_users():
     def words(key):
         return tuple(np.asarray(jax.random.key_data(key)).tolist())
 
-    users, frontier = set(), KEY[None]
+    users = set()
+    frontier = KEY[None]
     for _ in range(3):
         frontier = jax.vmap(lambda key: jax.random.split(key, 16))(frontier).ravel()
         users |= set(map(tuple, np.asarray(jax.random.key_data(frontier)).tolist()))
 
     def derived(root):
-        return {words(derive(root, purpose, t)) for purpose in Purpose for t in range(3)}
+        return {words(derive_key(root, purpose, t)) for purpose in Purpose for t in range(3)}
 
     def ours(fingerprint=""):
-        return derived(private_key(KEY, fingerprint))
+        return derived(derive_private_key(KEY, fingerprint))
 
     assert derived(KEY) <= users
     assert not ours() & users
@@ -61,7 +64,8 @@ def test_no_key_is_within_three_splits_of_the_users():
 @pytest.mark.slow
 def test_inputs_too_small_to_square_do_not_certify_random_labels():
     rng = np.random.default_rng(0)
-    x, y = 1e-23 * np.eye(200, dtype="f"), rng.integers(2, size=200)
+    x = 1e-23 * np.eye(200, dtype="f")
+    y = rng.integers(2, size=200)
     model = rpb_jax.Model(lambda w, x: 1e23 * (x @ w), np.zeros((200, 2), "f"), never_saw_data=True)
     run = rpb_jax.train((x, y), model, method="uninformed", prior_std=1.0, epochs=20)
     assert run.certificate.tightest > 0.5

@@ -23,7 +23,7 @@ def linear():
     return build_network(KEY, MLP(3, ()), (4,), 3)
 
 
-def prepared(x, y, **options):
+def prepare_sample(x, y, **options):
     return data.prepare(data.from_arrays(x, y), **{"scaling": "none", **options})
 
 
@@ -44,15 +44,18 @@ def test_later_chunks_leave_earlier_posteriors_bit_for_bit(method, settings, mon
     order = np.random.default_rng(1).permutation(600)
     hold_shuffle(monkeypatch, lambda n: order)
 
-    def fitted(changed_from):
+    def fit_changed(changed_from):
         x, y = blobs()
         later = order[changed_from:]
-        x[later], y[later] = 100 * x[later], (y[later] + 1) % 3
-        sample = prepared(x, y, scaling="auto")
+        x[later] = 100 * x[later]
+        y[later] = (y[later] + 1) % 3
+        sample = prepare_sample(x, y, scaling="auto")
         plan = getattr(certificates, method)(600, n_reserved=sample.n_reserved, **settings)
         return rpb_jax.fit(KEY, plan, linear(), sample, RECIPE)
 
-    original, changed, one_more = fitted(600), fitted(250), fitted(249)
+    original = fit_changed(600)
+    changed = fit_changed(250)
+    one_more = fit_changed(249)
     untouched = 3 if method == "recursive" else 2
     assert equal(original.stages[:untouched], changed.stages[:untouched])
     assert equal(original.reference, changed.reference)
@@ -60,7 +63,8 @@ def test_later_chunks_leave_earlier_posteriors_bit_for_bit(method, settings, mon
 
 
 def test_one_compilation_serves_all_stages_and_epochs(compilations):
-    network, sample = build_network(KEY, MLP(3, ()), (4,), 3), prepared(*blobs())
+    network = build_network(KEY, MLP(3, ()), (4,), 3)
+    sample = prepare_sample(*blobs())
     plan = certificates.recursive(600, stages=5, gamma=(0.5, 0.1, 0, 1, 0.7), draws=2)
     posteriors = rpb_jax.fit(
         KEY, plan, network, sample, dataclasses.replace(RECIPE, excess="later")
@@ -80,7 +84,7 @@ def test_feeding_in_pieces_and_in_other_calls_changes_nothing(monkeypatch):
     plan = certificates.recursive(600, stages=2)
 
     def result():
-        sample = prepared(*blobs())
+        sample = prepare_sample(*blobs())
         posteriors = rpb_jax.fit(KEY, plan, linear(), sample, RECIPE)
         evidence = rpb_jax.measure(KEY, plan, linear(), sample, posteriors)
         return posteriors.stages, [stage.counts for stage in evidence.stages]
@@ -100,7 +104,8 @@ def with_stages(plan, sample, *stages):
 
 
 def test_counts_are_those_of_independent_draws_with_known_error_rates():
-    x, y = np.zeros((600, 4), np.float32), np.zeros(600, int)
+    x = np.zeros((600, 4), np.float32)
+    y = np.zeros(600, int)
     dataset = data.from_arrays(x, y, copies="independent")
     sample = data.prepare(dataset, classes=[0, 1, 2], scaling="none")
     plan = certificates.recursive(600, stages=2, draws=40)
@@ -121,7 +126,8 @@ def test_counts_are_those_of_independent_draws_with_known_error_rates():
 
 
 def test_a_fractional_loss_keeps_its_mean_and_one_outside_the_range_is_refused():
-    sample, plan = prepared(*blobs()), certificates.uninformed(600, draws=20)
+    sample = prepare_sample(*blobs())
+    plan = certificates.uninformed(600, draws=20)
     posteriors = rpb_jax.fit(KEY, plan, linear(), sample, RECIPE)
 
     def measured(value):
@@ -135,14 +141,15 @@ def test_a_fractional_loss_keeps_its_mean_and_one_outside_the_range_is_refused()
 
 
 def test_measuring_refuses_another_order_other_chunks_and_unreserved_rows():
-    sample, plan = prepared(*blobs()), certificates.recursive(600, stages=2)
+    sample = prepare_sample(*blobs())
+    plan = certificates.recursive(600, stages=2)
     posteriors = rpb_jax.fit(KEY, plan, linear(), sample, RECIPE)
     for other_plan, other_sample, cause in (
-        (plan, prepared(*blobs(), seed=1), "another order"),
+        (plan, prepare_sample(*blobs(), seed=1), "another order"),
         (certificates.recursive(600, split=(100, 500)), sample, "other chunks"),
         (dataclasses.replace(plan, prior_grid=certificates.PriorGrid()), sample, "prior grid"),
-        (plan, prepared(*blobs(), scaling="auto"), "n_reserved"),
-        (plan, prepared(*blobs(500)), "for 600 examples"),
+        (plan, prepare_sample(*blobs(), scaling="auto"), "n_reserved"),
+        (plan, prepare_sample(*blobs(500)), "for 600 examples"),
     ):
         with pytest.raises(RpbError, match=cause):
             rpb_jax.measure(KEY, other_plan, linear(), other_sample, posteriors)

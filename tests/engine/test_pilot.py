@@ -42,22 +42,25 @@ def unshuffled(monkeypatch):
 )
 @pytest.mark.slow
 def test_later_rows_change_no_choice_and_earlier_ones_do(unshuffled, aim):
-    def trained(x, y):
+    def train_on(x, y):
         return rpb_jax.train((x, y), **TIGHT, **aim)
 
     x, y = band()
-    first = trained(x, y)
+    first = train_on(x, y)
     choices = first.manifest.choices
-    n_read, start = choices.n_read, first.plan.stages[-1].evaluate.start
+    n_read = choices.n_read
+    start = first.plan.stages[-1].evaluate.start
     assert 0 < n_read <= start
 
-    other_x, other_y = x.copy(), y.copy()
-    other_x[n_read:], other_y[n_read:] = 100 * x[n_read:] + 7, y[n_read:][::-1]
-    assert trained(other_x, other_y).manifest.choices == choices
+    other_x = x.copy()
+    other_y = y.copy()
+    other_x[n_read:] = 100 * x[n_read:] + 7
+    other_y[n_read:] = y[n_read:][::-1]
+    assert train_on(other_x, other_y).manifest.choices == choices
     other_x[:start] = x[:start]
-    assert trained(other_x, y).encoder == first.encoder
+    assert train_on(other_x, y).encoder == first.encoder
     other_y[: n_read // 4] = "Yes"
-    assert trained(x, other_y).manifest.choices != choices
+    assert train_on(x, other_y).manifest.choices != choices
 
 
 @pytest.mark.parametrize(
@@ -215,7 +218,8 @@ def test_a_threshold_is_the_ideal_one_with_a_margin_that_shrinks(unshuffled, tex
 
 
 def test_a_hopeless_target_gets_a_warning():
-    labels, scores = np.arange(400) % 2, np.random.default_rng(0).normal(size=400)
+    labels = np.arange(400) % 2
+    scores = np.random.default_rng(0).normal(size=400)
     with pytest.warns(RpbWarning, match="No threshold"):
         offsets_for("precision:1>=0.9", scores, labels, 201)
 
@@ -247,3 +251,8 @@ def test_the_papers_presets_have_no_pilot_and_own_models_no_bins():
     assert [preset(problem).pilot for preset in (presets.paper, presets.fast)] == [None, None]
     own = dataclasses.replace(problem, own_model=True)
     assert presets.tight(problem).bins > presets.tight(own).bins == presets.fast(own).bins == 0
+
+
+def test_texts_with_few_features_of_the_users_own_get_a_linear_model():
+    problem = rpb_jax.presets.Problem(n=1000, input_shape=(64,), is_table=True, is_text=True)
+    assert rpb_jax.presets.tight(problem).pilot.models == ("linear",)

@@ -39,7 +39,8 @@ class ClassMeans:
 
 
 def test_a_learner_is_shown_its_own_and_earlier_chunks_alone(tmp_path):
-    learner, reports = ClassMeans(), []
+    learner = ClassMeans()
+    reports = []
     run = rpb_jax.train(
         blobs(), learner=learner, workdir=tmp_path, progress=reports.append, **QUICK
     )
@@ -109,7 +110,8 @@ def test_the_low_rank_family_is_trained_stored_and_verified(classifier, tmp_path
     settings = {**QUICK, "model": "mlp", "posterior": "low_rank", "classifier": classifier}
     run = rpb_jax.train(blobs(), workdir=tmp_path, **settings)
     assert rpb_jax.verify(tmp_path, blobs()) == run.certificate
-    loaded, (x, y) = rpb_jax.load_run(tmp_path), blobs(5000, seed=9)
+    loaded = rpb_jax.load_run(tmp_path)
+    x, y = blobs(5000, seed=9)
     assert isinstance(loaded.posteriors.stages[-1], LowRank)
     assert np.mean(loaded.predict(KEY, x) != y) < run.certificate.tightest < 0.6
 
@@ -178,7 +180,8 @@ def test_a_confidence_stands_for_both_deltas():
 
 
 def test_a_run_in_memory_can_be_saved_and_pickled(tmp_path):
-    run, x = rpb_jax.train(blobs(), **QUICK), blobs()[0]
+    run = rpb_jax.train(blobs(), **QUICK)
+    x = blobs()[0]
     saved = run.save(tmp_path)
     assert rpb_jax.verify(tmp_path, blobs()) == saved
     assert dataclasses.replace(saved, files={}) == run.certificate

@@ -36,7 +36,8 @@ class Layers(nn.Module):
 @pytest.mark.parametrize("model", [Layers(), Layers(outputs=1), Layers(has_bias=False)])
 def test_parameters_hold_the_offsets_or_are_refused(model):
     run = rpb_jax.train((X, Y), model, method="holdout", class_weights={1: 9})
-    inputs, served = run.encoder.encode_inputs(X), run.predict(X, outputs=True)
+    inputs = run.encoder.encode_inputs(X)
+    served = run.predict(X, outputs=True)
 
     def margins(logits):
         return logits[:, 0] if logits.shape[1] == 1 else np.diff(logits)[:, 0]
@@ -58,7 +59,8 @@ def test_a_number_has_one_encoding_in_both_precisions(frequent, trained):
     x[::9, 0] = np.nextafter(x[::9, 0], 1)
     for as_given in (lambda x: x, lambda x: pd.DataFrame(x, columns=["a", "b"])):
         encode = encoder_of(as_given(x.astype(trained)), Y, bins=8).encode_inputs
-        narrow, wide = encode(as_given(x.astype(np.float32))), encode(as_given(x))
+        narrow = encode(as_given(x.astype(np.float32)))
+        wide = encode(as_given(x))
         np.testing.assert_allclose(narrow, wide, atol=1e-4)
         assert any(np.array_equal(column, X[:, 1] > 0) for column in narrow.T)
 
@@ -146,7 +148,8 @@ class Reader(nn.Module):
 
 def test_a_token_past_the_vocabulary_is_named():
     tokens = np.random.default_rng(0).integers(10, size=(200, 8))
-    labels, cause = tokens[:, 0] % 2, "NaN .* past its vocabulary"
+    labels = tokens[:, 0] % 2
+    cause = "NaN .* past its vocabulary"
     run = rpb_jax.train((tokens, labels), Reader(), method="holdout")
     tokens[3::10, 1] = 10
     with pytest.warns(RpbWarning, match=f"20 rows, from row 3 on .*{cause}"):

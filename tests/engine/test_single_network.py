@@ -39,7 +39,8 @@ def test_the_network_that_predicts_is_the_one_that_was_counted(workdir):
 
 
 def test_its_parameters_and_probabilities_are_the_users_own_models(workdir):
-    run, x = rpb_jax.load_run(workdir), blobs(50, seed=3)[0]
+    run = rpb_jax.load_run(workdir)
+    x = blobs(50, seed=3)[0]
     expected = jax.nn.softmax(MLP(3, ()).apply(run.parameters(), x))
     np.testing.assert_allclose(run.predict_proba(x), expected, atol=1e-5)
     mean = run.posteriors.stages[-1].mean["Dense_0"]["kernel"]
@@ -47,7 +48,8 @@ def test_its_parameters_and_probabilities_are_the_users_own_models(workdir):
 
 
 def test_a_randomized_classifier_names_the_way_out(finished_run):
-    run, x = rpb_jax.load_run(finished_run), blobs()[0]
+    run = rpb_jax.load_run(finished_run)
+    x = blobs()[0]
     for call in (lambda: run.predict(x), lambda: run.predict_proba(x), run.parameters):
         with pytest.raises(RpbError, match="--classifier=single"):
             call()
@@ -60,7 +62,8 @@ def test_verify_recomputes_the_log_ratio_and_the_draw(workdir, tmp_path):
     with pytest.raises(RpbError, match=r"stage 3 log_ratio is 0\.0 .* but the weights give"):
         rpb_jax.verify(copy)
 
-    copy, name = shutil.copytree(workdir, tmp_path / "draw"), "posteriors/network_3.npz"
+    copy = shutil.copytree(workdir, tmp_path / "draw")
+    name = "posteriors/network_3.npz"
     run = rpb_jax.load_run(copy)
     np.savez(copy / name, **by_path(run.posteriors.stages[3].mean))
     rehash(copy, name)

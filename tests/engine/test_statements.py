@@ -22,7 +22,7 @@ def page(workdir):
     return html.unescape(rpb_jax.report(workdir).read_text("utf-8"))
 
 
-def saved_with(run, folder, **changes):
+def save_with(run, folder, **changes):
     """Stores the run with other evidence, and with the certificate that follows from that."""
     evidence = dataclasses.replace(run.evidence, **changes)
     certificate = rpb_jax.certify(run.plan, evidence)
@@ -32,7 +32,8 @@ def saved_with(run, folder, **changes):
 
 def test_the_best_of_several_seeds_states_their_joint_confidence_everywhere(tmp_path, capsys):
     runs = rpb_jax.train_seeds(blobs(), seeds=range(3), keep_best=True, workdir=tmp_path, **HOLDOUT)
-    best, run = tmp_path / f"seed_{runs.best_seed}", runs.runs[runs.best_seed]
+    best = tmp_path / f"seed_{runs.best_seed}"
+    run = runs.runs[runs.best_seed]
     assert runs.confidence == read_json(best / "certificate.json")["confidence"] == 0.965
     assert rpb_jax.certify(run.plan, run.evidence).confidence == 0.965
     assert rpb_jax.train(blobs(), config=run.config).certificate.confidence == 0.965
@@ -59,7 +60,8 @@ def test_a_stored_seed_of_format_2_is_told_what_holds_of_the_best():
 
 
 def test_a_cost_is_not_worded_as_an_error_rate(tmp_path):
-    (x, y), (x_test, y_test) = blobs(), blobs(300, seed=1)
+    x, y = blobs()
+    x_test, y_test = blobs(300, seed=1)
     settings = {"loss": released.COSTS, "stages": 1, "metrics": "recall:0", "workdir": tmp_path}
     run = rpb_jax.train((x, y, x_test, (y_test + 2) % 3), "linear", **settings)
     stream = rpb_jax.streams.update_stored(tmp_path / "stream", (x, y), **released.STREAM)
@@ -84,7 +86,8 @@ def test_a_clipped_error_is_stated_in_the_targets_units(tmp_path):
     y = x[:, 0] + 10 * rng.normal(size=6000)
     loss = rpb_jax.Loss.clipped_error(100)
     run = rpb_jax.train((x[:2000], y[:2000]), loss=loss, workdir=tmp_path, **HOLDOUT)
-    claim, error = run.certificate.claims[0], np.abs(run.predict(x[2000:]) - y[2000:]).mean()
+    claim = run.certificate.claims[0]
+    error = np.abs(run.predict(x[2000:]) - y[2000:]).mean()
     assert error < claim.upper == pytest.approx(100 * run.certificate.tightest)
     figure = f"at most {np.ceil(claim.upper * 1e4) / 1e4:.4f}"
     assert all(figure in text for text in (str(claim), str(run.certificate), page(tmp_path)))
@@ -112,9 +115,11 @@ def test_every_claim_about_groups_says_how_they_are_counted(tmp_path):
 
 
 def test_test_rows_count_by_their_groups_or_not_at_all():
-    (x, y), (x_test, y_test) = blobs(), blobs(10, seed=1)
+    x, y = blobs()
+    x_test, y_test = blobs(10, seed=1)
     rows = np.repeat(np.arange(10), 30)
-    data, groups = (x, y, x_test[rows], (y_test[rows] + 1) % 3), np.arange(600) // 2
+    data = (x, y, x_test[rows], (y_test[rows] + 1) % 3)
+    groups = np.arange(600) // 2
     settings = {"model": "linear", "stages": 1, "groups": groups}
     with pytest.warns(RpbWarning, match="Pass groups_test"):
         unknown = rpb_jax.train(data, **settings).certificate
@@ -141,7 +146,7 @@ def test_verify_compares_the_test_error_and_measures_another_test_set(tmp_path):
         with pytest.raises(
             RpbError, match=r"test error of stage 1|300 independent|on all examples"
         ):
-            rpb_jax.verify(saved_with(run, tmp_path / name, **{name: change}), data)
+            rpb_jax.verify(save_with(run, tmp_path / name, **{name: change}), data)
     rpb_jax.train(blobs(), workdir=tmp_path / "without", **HOLDOUT)
     with pytest.warns(RpbWarning, match=r"not the run's own. On it, the error is 0.9"):
         assert rpb_jax.verify(tmp_path / "without", data).alarms
@@ -159,7 +164,7 @@ def test_verifys_tolerance_holds_for_all_cells_together(moved, tmp_path):
         counts[0, answer] -= 1
         counts[1, answer] = counts.get((1, answer), 0) + 1
     cells = tuple((*cell, count) for cell, count in sorted(counts.items()))
-    saved_with(run, tmp_path, confusions=(dataclasses.replace(table, cells=cells),))
+    save_with(run, tmp_path, confusions=(dataclasses.replace(table, cells=cells),))
     if moved == 2:
         assert rpb_jax.verify(tmp_path, data).claims[1] != run.certificate.claims[1]
     else:

@@ -10,7 +10,8 @@ import rpb_jax
 from rpb_jax import Posteriors, Recipe, RpbError, Run, certificates, data, networks
 from tests.helpers import QUICK, blobs, blobs_with_test
 
-KEY, MODEL = jax.random.key(7), networks.MLP(3, ())
+KEY = jax.random.key(7)
+MODEL = networks.MLP(3, ())
 
 
 def steps(scaling="auto", **settings):
@@ -24,7 +25,8 @@ def steps(scaling="auto", **settings):
 
 @pytest.mark.parametrize("settings", [{"scaling": "none"}, {"classifier": "single"}])
 def test_the_steps_are_saved_verified_and_pickled(settings, tmp_path):
-    run, x = Run.of(*steps(**settings), model=MODEL), blobs(seed=5)[0]
+    run = Run.of(*steps(**settings), model=MODEL)
+    x = blobs(seed=5)[0]
     saved = run.save(tmp_path)
     assert rpb_jax.verify(tmp_path, blobs_with_test(), MODEL) == saved
     assert saved.tightest == rpb_jax.certify(run.plan, run.evidence).tightest < 0.5

@@ -14,11 +14,10 @@ from rpb_jax import Model, RpbError, certificates
 from tests.helpers import blobs
 
 X, Y = blobs(50)
-GOOD, POOR = np.eye(4, 3, dtype=np.float32), np.eye(4, 3, k=1, dtype=np.float32)
-HOLDOUT, SINGLE = (
-    {"preset": "tight", "method": "holdout"},
-    {"preset": "tight", "classifier": "single"},
-)
+GOOD = np.eye(4, 3, dtype=np.float32)
+POOR = np.eye(4, 3, k=1, dtype=np.float32)
+HOLDOUT = {"preset": "tight", "method": "holdout"}
+SINGLE = {"preset": "tight", "classifier": "single"}
 
 
 def linear(params, x):
@@ -32,7 +31,8 @@ def given(weights):
 @pytest.mark.parametrize("settings", [HOLDOUT, SINGLE])
 def test_with_few_examples_it_is_certified_and_served_as_it_was_given(settings, tmp_path):
     run = rpb_jax.train((X, Y, *blobs(300, 1)), given(GOOD), workdir=tmp_path, **settings)
-    certificate, errors = run.certificate, np.sum((X @ GOOD).argmax(1) != Y)
+    certificate = run.certificate
+    errors = np.sum((X @ GOOD).argmax(1) != Y)
     assert certificate.tightest == pytest.approx(
         stats.beta.isf(0.8 * 0.035, errors + 1, 50 - errors)
     )
@@ -57,7 +57,8 @@ def test_with_few_examples_it_is_certified_and_served_as_it_was_given(settings, 
 def test_a_poor_one_gives_way_to_the_trained_network_which_has_paid_for_the_test():
     x, y = blobs()
     run = rpb_jax.train((x, y), given(POOR), **HOLDOUT)
-    certificate, counts = run.certificate, run.certificate.stages[0].counts
+    certificate = run.certificate
+    counts = run.certificate.stages[0].counts
     assert not certificate.serves_untouched and certificate.untouched.tightest > 0.8
     assert certificate.tightest == pytest.approx(
         stats.beta.isf(0.035 / 2, counts.errors + 1, counts.total - counts.errors)
@@ -69,7 +70,8 @@ def test_a_poor_one_gives_way_to_the_trained_network_which_has_paid_for_the_test
 def test_its_other_claims_are_its_own_and_have_their_own_shares():
     run = rpb_jax.train((X, Y), given(GOOD), metrics="recall:0,precision:1", **SINGLE)
     _, recall, precision = run.certificate.claims
-    found, n = np.sum((X @ GOOD).argmax(1)[Y == 0] == 0), np.sum(Y == 0)
+    found = np.sum((X @ GOOD).argmax(1)[Y == 0] == 0)
+    n = np.sum(Y == 0)
     assert (recall.n, precision.classifier) == (n, "untouched model")
     assert recall.lower == pytest.approx(stats.beta.ppf(0.035 * 0.8 / 4, found, n - found + 1))
     assert sum(share.total for share in run.plan.ledger.shares) <= 0.035

@@ -36,8 +36,15 @@ def stored(name):
 
 @pytest.mark.slow
 def test_bounds_survive_the_overfitting_that_exposes_the_planted_faults():
-    chosen = checks.exact_averages, checks.exact_recursion, checks.dropped_kl, checks.leaked_prior
-    outcomes = validity.measure(validity.noise_problem(40), dict.fromkeys(chosen, checks.DELTA))
+    chosen = (
+        checks.check_exact_averages,
+        checks.check_exact_recursion,
+        checks.check_dropped_kl,
+        checks.check_leaked_prior,
+    )
+    outcomes = validity.run_checks(
+        validity.draw_noise_problem(40), dict.fromkeys(chosen, checks.DELTA)
+    )
     exceeded = {name for name, outcome in outcomes.items() if outcome.rate > outcome.allowed}
     assert exceeded == {FAULT + "dropped KL term", FAULT + "prior that saw the evaluation data"}
     assert all(outcomes[name].is_caught for name in exceeded)
@@ -46,15 +53,15 @@ def test_bounds_survive_the_overfitting_that_exposes_the_planted_faults():
 @pytest.mark.slow
 def test_shared_draws_are_caught_only_when_counted_as_independent():
     both = dict.fromkeys(
-        [checks.shared_draws, checks.miscounted_draws], checks.DELTA + checks.DELTA_MC
+        [checks.check_shared_draws, checks.check_miscounted_draws], checks.DELTA + checks.DELTA_MC
     )
-    honest, miscounted = validity.measure(validity.graded_problem(100), both).values()
+    honest, miscounted = validity.run_checks(validity.draw_graded_problem(100), both).values()
     assert honest.rate <= honest.allowed and miscounted.is_caught
 
 
 @pytest.mark.slow
 def test_exact_failure_probabilities_reach_delta_and_do_not_pass_it():
-    outcomes = validity.single_classifier(12, ["upper"])
+    outcomes = validity.measure_single_classifier(12, ["upper"])
     assert not any(outcome.is_caught for outcome in outcomes.values())
     assert outcomes["binomial_tail_bound, upper"].rate > 0.999 * checks.DELTA
 
@@ -67,7 +74,7 @@ def assert_only_faults_fail(outcomes):
 
 
 def test_the_worst_posterior_brings_a_drawn_network_to_delta_and_each_fault_beyond():
-    outcomes = worst_cases.drawn_network(n=8, steps=8)
+    outcomes = worst_cases.measure_drawn_network(n=8, steps=8)
     assert_only_faults_fail(outcomes)
     assert outcomes["single network, betting"].rate > 0.9 * worst_cases.DELTA
 
@@ -77,7 +84,7 @@ def test_the_worst_posterior_brings_a_drawn_network_to_delta_and_each_fault_beyo
     "name", ["best_of_draws", "pilot", "sampled_posterior", "all_dates", "real_values", "untouched"]
 )
 def test_exact_failure_probabilities_are_the_stored_ones_and_only_faults_pass_delta(name):
-    outcomes = getattr(worst_cases, name)()
+    outcomes = getattr(worst_cases, f"measure_{name}")()
     assert_only_faults_fail(outcomes)
     for title, outcome in outcomes.items():
         rate = stored("validity")[f"worst cases: {title}"]["rate"]
@@ -86,18 +93,18 @@ def test_exact_failure_probabilities_are_the_stored_ones_and_only_faults_pass_de
 
 @pytest.mark.slow
 def test_claims_hold_together_and_miscounted_shares_and_groups_are_caught():
-    assert_only_faults_fail(claims.run(40))
+    assert_only_faults_fail(claims.measure_claims(40))
 
 
 def test_enumeration_lists_every_sample_with_its_probability():
-    problem = problems.enumerated((0.5, 0.35, 0.15), (2, 3))
+    problem = problems.enumerate_samples((0.5, 0.35, 0.15), (2, 3))
     means = problem.probabilities @ problem.losses.astype(float).mean(-1)
     np.testing.assert_allclose(means, problem.risks)
 
 
 @pytest.mark.slow
 def test_bounds_in_expectation_are_above_the_exact_regret():
-    results = two_classifiers.run()
+    results = two_classifiers.compute_results()
     for sweep in "by_n", "by_gap":
         for name, values in results[sweep].items():
             assert (values >= results[sweep]["exact regret"]).all()
@@ -107,19 +114,20 @@ def test_bounds_in_expectation_are_above_the_exact_regret():
 
 @pytest.mark.slow
 def test_variance_study_reproduces_its_stored_results():
-    results = variance.run()
+    results = variance.compute_results()
     for title in variance.PANELS:
         for name, values in results[title].items():
             np.testing.assert_allclose(values, stored("variance")[title][name], atol=1e-5)
     variance.plot(results)
 
 
-@pytest.mark.parametrize("problem", [localized_prior.thresholds, localized_prior.needle])
+@pytest.mark.parametrize("problem", localized_prior.PROBLEMS)
 @pytest.mark.slow
 def test_localized_study_gives_a_certificate_for_every_stored_curve(problem):
+    draw_losses = localized_prior.PROBLEMS[problem]
     shapes = jax.eval_shape(
-        lambda key: localized_prior.certificates(problem(key, 128)), jax.random.key(0)
+        lambda key: localized_prior.certify_by_each_method(draw_losses(key, 128)), jax.random.key(0)
     )
-    assert shapes.keys() == stored("localized_prior")[problem.__name__].keys()
+    assert shapes.keys() == stored("localized_prior")[problem].keys()
     assert all(shape.shape == () for shape in shapes.values())
     localized_prior.plot(stored("localized_prior"))

@@ -1,4 +1,4 @@
-"""Runs the manual's `python -m experiments…` commands in a copy of the checkout."""
+"""Runs the studies in a copy of the checkout, with the flags that the manual gives them."""
 
 import json
 import os
@@ -56,8 +56,9 @@ def checkout(tmp_path):
 
 
 def run(checkout, name, *flags, status=0):
+    command = COMMANDS.get(name, ["-m", f"experiments.{name}"])
     done = subprocess.run(
-        [sys.executable, *COMMANDS[name], *flags],
+        [sys.executable, *command, *flags],
         cwd=checkout,
         env={**os.environ, "PYTHONPATH": str(ROOT)},
         capture_output=True,
@@ -73,7 +74,7 @@ def result_of(checkout, name):
 
 
 def test_every_command_has_a_test():
-    assert COMMANDS.keys() == {
+    assert COMMANDS.keys() <= {
         *ENTRY_TO_COMPUTE,
         *SMALL_FLAGS,
         "paper.grid",
@@ -95,7 +96,8 @@ def test_every_command_has_a_test():
 @pytest.mark.studies
 @pytest.mark.parametrize(("name", "entry"), ENTRY_TO_COMPUTE.items())
 def test_a_study_computes_the_entry_that_it_lacks(checkout, name, entry):
-    path, digits = result_of(checkout, name), stand_ins.write_mnist(checkout / "digits")
+    path = result_of(checkout, name)
+    digits = stand_ins.write_mnist(checkout / "digits")
     stored = read_json(path)
     edit_json(path, lambda entries: entries.pop(entry))
     run(checkout, name, f"--mnist_dir={digits}", f"--fashion_dir={digits}")
@@ -118,7 +120,8 @@ def test_a_study_writes_all_its_results(checkout, name, flags):
 @pytest.mark.studies
 @pytest.mark.skipif(not stand_ins.HAS_BACKBONES, reason="needs the extra `pretrained`")
 def test_the_study_of_backbones_adds_the_entries_that_it_lacks(checkout):
-    path, pets = result_of(checkout, "pretrained"), stand_ins.write_pets(checkout / "pets")
+    path = result_of(checkout, "pretrained")
+    pets = stand_ins.write_pets(checkout / "pets")
     stored = read_json(path)
     run(checkout, "pretrained", f"--cifar={pets}", "--cifar_train=30", "--seeds=1")
     added = [entry for name, entry in read_json(path).items() if name not in stored]
@@ -192,7 +195,7 @@ def test_the_grid_skips_a_stored_cell_and_takes_no_other_data_for_mnist(checkout
 
 @pytest.mark.parametrize(
     ("name", "page"),
-    [("paper.tables", "experiments/results/paper/tables.md"), ("doc_tables", "README.md")],
+    [("paper.tables", "experiments/results/paper/tables.md"), ("doc_tables", "docs/results.md")],
 )
 @pytest.mark.slow
 def test_tables_are_written_from_the_stored_results(checkout, name, page):
@@ -234,10 +237,10 @@ def test_the_check_of_an_accelerator_runs_on_a_cpu_and_can_fail(checkout):
     assert 0 < agreement["bounds"]["device"]["the core with key 1"] < 0.6
     agreement["checks"]["on the CPU"]["edges"]["refusal"] = "other counts"
     agreement["bounds"]["cpu"]["edges"] += 0.2
-    assert len(accelerator.faults(agreement)) == 2
+    assert len(accelerator.list_faults(agreement)) == 2
 
 
 def test_the_check_of_an_accelerator_leaves_mnist_out_without_tfds(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow_datasets", None)
     monkeypatch.setattr(common, "load", lambda name: data.load(name, data_dir=str(tmp_path)))
-    assert "tensorflow_datasets" in accelerator.paper_run()["left_out"]
+    assert "tensorflow_datasets" in accelerator.time_paper_run()["left_out"]

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from experiments.gpu import costs, summary
+from experiments.gpu import costs
 from tests.helpers import ROOT, edit_json, read_json
 
 needs_compiler = pytest.mark.skipif(
@@ -31,7 +31,7 @@ def compile_again(folder, gpus, *names):
 
 
 def training_step(run):
-    return summary.find_step([each for each in run["programs"] if each["name"] == "run_steps"])
+    return costs.find_step([each for each in run["programs"] if each["name"] == "run_steps"])
 
 
 @pytest.mark.studies
@@ -57,9 +57,9 @@ def test_the_core_compiles_for_a_gpu_and_keeps_to_its_blocks_under_vmap(tmp_path
     stored_recursion = stored["recursion, linear"]
     # The bounds search until they converge, so their loops do wait.
     assert 0 < costs.count_waits(recursion) <= costs.count_waits(stored_recursion)
-    step = summary.find_step([recursion])
+    step = costs.find_step([recursion])
     assert step["turns"] == 1000
-    assert step["kernels"] <= 1.1 * summary.find_step([stored_recursion])["kernels"]
+    assert step["kernels"] <= 1.1 * costs.find_step([stored_recursion])["kernels"]
     assert 2**27 < found[in_blocks]["temporary_bytes"] <= 8 * 2**27
 
 

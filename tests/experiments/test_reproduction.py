@@ -22,7 +22,7 @@ def stored(dataset, row):
 
 
 @functools.cache
-def recomputed(dataset, row):
+def recompute(dataset, row):
     """Each stored cell's certificate from its counts and KLs, under the preset's full plan."""
     settings = dict(grid.ROWS[row])
     problem = presets.Problem(name=dataset, n=N, input_shape=(28, 28, 1))
@@ -35,7 +35,7 @@ def recomputed(dataset, row):
 
 
 def mean_bound(dataset, row):
-    return statistics.mean(certificate.bound for certificate in recomputed(dataset, row))
+    return statistics.mean(certificate.bound for certificate in recompute(dataset, row))
 
 
 ROWS_RUN = [row for row in itertools.product(common.DATA_DIRS, grid.ROWS) if stored(*row)]
@@ -43,19 +43,19 @@ ROWS_RUN = [row for row in itertools.product(common.DATA_DIRS, grid.ROWS) if sto
 
 @pytest.mark.parametrize(("dataset", "row"), ROWS_RUN)
 def test_a_cell_is_what_its_counts_give_under_the_full_plan(dataset, row):
-    for cell, again in zip(stored(dataset, row), recomputed(dataset, row), strict=True):
+    for cell, again in zip(stored(dataset, row), recompute(dataset, row), strict=True):
         assert again.bound == pytest.approx(cell.bound, rel=1e-9)
         assert again.tightest == pytest.approx(cell.tightest, rel=1e-9)
         assert cell.test_error < again.tightest
 
 
-# These stored cells miss the mark, and docs/results/paper.md says why.
-MISSED = [("mnist", "informed_excess"), ("fashion_mnist", "informed_excess")]
+# This stored cell was trained at a constant rate: see docs/results.md.
+MISSED = [("fashion_mnist", "informed_excess")]
 MISSES = pytest.mark.xfail(strict=True, reason="its last step left it above the paper's bound")
 
 
 @pytest.mark.parametrize(
-    ("dataset", "row"), [pytest.param(*r, marks=[MISSES] * (r in MISSED)) for r in ROWS_RUN]
+    ("dataset", "row"), [pytest.param(*r, marks=[MISSES] if r in MISSED else []) for r in ROWS_RUN]
 )
 def test_a_bound_is_near_the_papers_or_below_it(dataset, row):
     assert mean_bound(dataset, row) <= published.OVERALL[dataset][row][-1] + 0.02

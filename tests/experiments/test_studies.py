@@ -23,17 +23,18 @@ def test_the_holdout_beside_tight_is_that_of_the_holdout_method():
     dataset = rpb_jax.data.from_arrays(*blobs_with_test())
     single = rpb_jax.train(dataset, preset="tight", classifier="single")
     holdout = rpb_jax.train(dataset, preset="tight", method="holdout").certificate
-    assert warm_start.holdout_of_warm_start(single, dataset) == pytest.approx(
+    assert warm_start.measure_holdout_of_warm_start(single, dataset) == pytest.approx(
         {"holdout": holdout.bound, "holdout_test_error": holdout.test_error}
     )
 
 
 def test_shards_cover_the_grid_once():
-    shards = [grid.chosen("", f"{index}/3") for index in range(3)]
-    assert sorted(cell for shard in shards for cell in shard) == sorted(grid.chosen("", "0/1"))
+    shards = [grid.choose_cells("", f"{index}/3") for index in range(3)]
+    whole = grid.choose_cells("", "0/1")
+    assert sorted(cell for shard in shards for cell in shard) == sorted(whole)
     assert sum(map(len, shards)) == 70
     with pytest.raises(app.UsageError):
-        grid.chosen("", "3/3")
+        grid.choose_cells("", "3/3")
 
 
 def test_the_grid_skips_finished_cells_and_the_tables_say_what_was_not_run(results, monkeypatch):

@@ -13,7 +13,7 @@ from tests.helpers import ROOT
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["noise, uninformed", "noise, uninformed, single"])
 def test_no_run_is_false_where_a_planted_fault_makes_nearly_all_false(name):
-    outcomes = pipeline_validity.outcomes(name, range(8))
+    outcomes = pipeline_validity.measure_case(name, range(8))
     # These bounds fail far less often than they may, so even one false run in eight is a defect.
     assert outcomes.pop(name).rate == 0
     assert outcomes and all(outcome.is_caught for outcome in outcomes.values())
@@ -24,7 +24,7 @@ def test_no_run_is_false_where_a_planted_fault_makes_nearly_all_false(name):
     "name", ["sorted file, holdout", "data from the run's seed, holdout", "shops, holdout"]
 )
 def test_no_order_of_the_rows_and_no_label_statistic_makes_a_hold_out_lucky(name):
-    outcomes = pipeline_validity.outcomes(name, range(30))
+    outcomes = pipeline_validity.measure_case(name, range(30))
     # The exact tail uses its δ in full. Were it to fail twice as often, 40% would seldom be met.
     assert outcomes.pop(name).rate <= 0.4
     assert outcomes and all(outcome.is_caught for outcome in outcomes.values())
@@ -33,7 +33,7 @@ def test_no_order_of_the_rows_and_no_label_statistic_makes_a_hold_out_lucky(name
 @pytest.mark.slow
 @pytest.mark.parametrize("name", validity.CASES)
 def test_streams_hold_and_a_broken_accounting_is_caught(name):
-    outcome = validity.outcome(name, 40)
+    outcome = validity.measure_case(name, 40)
     assert outcome.is_caught if name.startswith(FAULT) else outcome.rate <= outcome.allowed
 
 

@@ -18,7 +18,8 @@ from tests.networks import models
 
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32)
-TOKENS, LENGTHS = np.array([[1, 2, 4], [3, 0, 0]], np.int32), np.array([3, 1], np.int32)
+TOKENS = np.array([[1, 2, 4], [3, 0, 0]], np.int32)
+LENGTHS = np.array([3, 1], np.int32)
 INPUTS = {"tokens": TOKENS, "lengths": LENGTHS}
 
 
@@ -37,7 +38,8 @@ class Recurrent(nnx.Module):
 
 class TakesRngs(nnx.Module):
     def __init__(self, rngs):
-        self.layer, self.dropout = nnx.Linear(4, 3, rngs=rngs), nnx.Dropout(0.5)
+        self.layer = nnx.Linear(4, 3, rngs=rngs)
+        self.dropout = nnx.Dropout(0.5)
 
     def __call__(self, *, inputs, rngs):
         return self.dropout(self.layer(inputs), rngs=rngs)
@@ -63,7 +65,8 @@ class Compiled(nnx.Module):
 )
 @pytest.mark.slow
 def test_nnx_modules_give_what_they_give_in_evaluation_mode(kind, call):
-    network, module = build_network(KEY, kind, (4,), 3), kind(nnx.Rngs(KEY))
+    network = build_network(KEY, kind, (4,), 3)
+    module = kind(nnx.Rngs(KEY))
     module.eval()
     np.testing.assert_allclose(jax.jit(network.apply)(network.mean, X), call(module), atol=1e-5)
 
@@ -117,7 +120,8 @@ def pooled(table, tokens, lengths):
     ],
 )
 def test_several_inputs_reach_the_model_as_it_asks_for_them(apply_fn, names):
-    packing, table = packing_for([TOKENS, LENGTHS], names), jnp.asarray(X[:, :3])
+    packing = packing_for([TOKENS, LENGTHS], names)
+    table = jnp.asarray(X[:, :3])
     model = Model(apply_fn, table, never_saw_data=True)
     network = build_network(KEY, model, (packing.size,), 3, packing=packing)
     outputs = jax.jit(network.apply)(
@@ -175,7 +179,8 @@ def test_fitted_statistics_are_those_of_all_batches_together(model):
         recipe=rpb_jax.Recipe(optimizer=adding, prior_std=1e-7, batch_size=256, point_epochs=1),
         progress=lambda now: metrics.append(now.metrics),
     )
-    network, sample = run.network, data.prepare(data.from_arrays(x, y), scaling="none")
+    network = run.network
+    sample = data.prepare(data.from_arrays(x, y), scaling="none")
     x, y = sample.train.take(np.arange(256))
 
     def statistics(params, x):

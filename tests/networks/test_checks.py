@@ -60,7 +60,8 @@ def test_a_bfloat16_model_is_known_despite_rounding_but_not_after_a_change():
         return build_network(KEY, Model(apply_fn, weights, never_saw_data=True), (16,), 16)
 
     # Other hardware may keep more digits between operations, at the most all of float32's.
-    short, full = network(jnp.bfloat16), network(jnp.float32)
+    short = network(jnp.bfloat16)
+    full = network(jnp.float32)
     assert short.matches_probe(full.probe()[0])
     assert not full.matches_probe(short.probe()[0])
     assert not short.matches_probe(network(jnp.bfloat16, slope=0.1).probe()[0])

@@ -4,10 +4,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from scipy import stats
 
 import rpb_jax
 from rpb_jax import Model, RpbError
-from rpb_jax.networks import MLP, build_network
+from rpb_jax.networks import CNN, MLP, build_network
 from tests.helpers import BUILT_IN_MODELS, by_path
 from tests.networks import models
 
@@ -144,7 +145,8 @@ class Pair(nn.Module):
 
 class RunningMean(nnx.Module):
     def __init__(self, rngs):
-        self.layer, self.mean = nnx.Linear(4, 3, rngs=rngs), nnx.Variable(jnp.zeros(4))
+        self.layer = nnx.Linear(4, 3, rngs=rngs)
+        self.mean = nnx.Variable(jnp.zeros(4))
 
     def __call__(self, x):
         self.mean[...] = self.mean[...] + x.mean(0)
@@ -183,7 +185,8 @@ def test_variables_are_what_the_users_own_model_takes():
     assert set(linen.variables(moved)) == {"params", "batch_stats"}
     np.testing.assert_array_equal(linen.variables(moved)["params"]["Dense_1"]["bias"], np.ones(3))
 
-    network, module = build(models.RegularisedNnx), models.RegularisedNnx(3, nnx.Rngs(5))
+    network = build(models.RegularisedNnx)
+    module = models.RegularisedNnx(3, nnx.Rngs(5))
     nnx.update(module, network.variables(network.mean))
     module.eval()
     np.testing.assert_allclose(module(X), network.apply(network.mean, X), atol=1e-5)
@@ -199,7 +202,20 @@ def test_offsets_move_the_outputs_and_leave_the_probe():
         network.with_offsets([1, 2])
 
 
-def test_a_built_in_model_starts_as_its_module_does():
-    jax.tree.map(
-        np.testing.assert_array_equal, built_in("mlp", (4,), 3).restarted(KEY), build(MLP(3)).mean
-    )
+def test_a_built_in_convolutional_model_starts_as_its_module_does():
+    start = built_in("cnn", (4,), 3).restarted(KEY)
+    jax.tree.map(np.testing.assert_array_equal, start, build(CNN(3)).mean)
+
+
+def test_a_built_in_dense_model_starts_from_the_distribution_of_its_module():
+    network = built_in("mlp", (4,), 3)
+    start = network.restarted(KEY)
+    for name, layer in build(MLP(3)).mean.items():
+        kernel = start[name]["kernel"]
+        assert kernel.dtype == np.float32 and kernel.shape == layer["kernel"].shape
+        assert stats.ks_2samp(kernel.ravel(), layer["kernel"].ravel()).pvalue > 0.01
+        assert 1.8 < np.abs(kernel).max() * len(kernel) ** 0.5 < 2
+        np.testing.assert_array_equal(start[name]["bias"], layer["bias"])
+    jax.tree.map(np.testing.assert_array_equal, start, network.restarted(KEY))
+    other = network.restarted(jax.random.fold_in(KEY, 1))
+    assert not np.array_equal(other["Dense_0"]["kernel"], start["Dense_0"]["kernel"])

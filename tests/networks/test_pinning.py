@@ -23,7 +23,8 @@ def in_scan(function):
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint, in_scan])
 def test_a_changed_number_or_array_is_seen_through_jaxs_own_caches(wrap):
-    setting, table = {"factor": 2.0}, np.zeros(3000, np.float32)
+    setting = {"factor": 2.0}
+    table = np.zeros(3000, np.float32)
     function = wrap(lambda x: setting["factor"] * x + jnp.asarray(table)[1500:1503])
     model = Model(lambda p, x: function(x @ p), np.eye(3), never_saw_data=True)
     first = build_network(jax.random.key(0), model, (3,), 3)

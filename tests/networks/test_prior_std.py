@@ -39,7 +39,9 @@ class StartsNearZero(nn.Module):
 def test_parameters_are_told_by_their_use_and_none_is_left_without_room():
     network = build_network(KEY, StartsNearZero(), (3,), 3, np.int32)
     # Six layers: a hidden one gets 3^-1.5 of the room, and the last one 2.5 times as much.
-    std, hidden, of_a_layer = stds(network), 3**-1.5, 0.5 / np.sqrt(4)
+    std = stds(network)
+    hidden = 3**-1.5
+    of_a_layer = 0.5 / np.sqrt(4)
     expected = {
         "words/embedding": np.std(network.mean["words"]["embedding"]),
         "places": 0.25,
@@ -97,7 +99,8 @@ def network_of(apply_fn, params):
 
 def looks_fresh(network):
     """Whether its matrices get the room of fresh weights, and not a fifth of it."""
-    std, start = stds(network), by_path(network.mean)
+    std = stds(network)
+    start = by_path(network.mean)
     return all(std[path] > np.std(start[path]) for path in start if path.endswith("w"))
 
 

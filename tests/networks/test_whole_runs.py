@@ -81,7 +81,8 @@ class Reader(nnx.Module):
 
 
 def test_a_recurrent_model_learns_from_tokens_and_lengths(tmp_path):
-    tokens, lengths = RNG.integers(6, size=(600, 4)), RNG.integers(1, 5, size=600)
+    tokens = RNG.integers(6, size=(600, 4))
+    lengths = RNG.integers(1, 5, size=600)
     y = tokens[np.arange(600), lengths - 1] % 2  # Only the last real token tells.
     run = rpb_jax.train(((tokens, lengths), y), Reader, workdir=tmp_path, stages=3, min_steps=200)
     assert run.certificate.tightest < 0.3

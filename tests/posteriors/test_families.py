@@ -31,7 +31,8 @@ def pair(family):
 
 def run_of(posterior, prior):
     """A run that certifies one network drawn from this posterior."""
-    x, y = np.random.default_rng(0).normal(size=(240, 3)), np.arange(240) % 12
+    x = np.random.default_rng(0).normal(size=(240, 3))
+    y = np.arange(240) % 12
     sample = data.prepare(data.from_arrays(x, y), scaling="none")
     plan = certificates.uninformed(240, classifier="single", n_reserved=sample.n_reserved)
     stages = Posteriors.from_outside([prior, posterior], kept_to_plan=True)
@@ -95,7 +96,8 @@ def test_a_family_needs_a_name_of_its_own_to_be_stored(tmp_path):
 
 
 def test_a_low_rank_prior_starts_from_a_traced_key():
-    traced, eager = jax.jit(LowRank.start)(KEY, *PRIOR), LowRank.start(KEY, *PRIOR)
+    traced = jax.jit(LowRank.start)(KEY, *PRIOR)
+    eager = LowRank.start(KEY, *PRIOR)
     np.testing.assert_allclose(traced.directions["w"], eager.directions["w"], atol=1e-6)
     np.testing.assert_allclose(
         eager.directions["w"] @ eager.directions["w"].T, np.eye(8), atol=1e-5

@@ -18,14 +18,15 @@ from tests.certificates.formulas import upper
 from tests.helpers import QUICK, ROOT, blobs, contents, edit_json, rpb, save_npz
 
 HOSTILE = "<script>$\\bad$ 猫"
-PAC_BAYES_WORDS = ("γ", "KL", "prior", "posterior", "δ′", "tage")
+PAC_BAYES_WORDS = ("γ", "KL", "prior", "posterior", "δ′", "tage", "edger")
 ONE_STAGE = {name: value for name, value in QUICK.items() if name != "stages"}
 
 
 class Page(html.parser.HTMLParser):
     def __init__(self, path):
         super().__init__()
-        self.tags, self.text = [], ""
+        self.tags = []
+        self.text = ""
         self.feed(path.read_text(encoding="utf-8"))
         self.text = " ".join(self.text.split())
         self.first_screen = self.text.partition("For specialists")[0]
@@ -36,7 +37,8 @@ class Page(html.parser.HTMLParser):
         self.tags.append((tag, dict(attrs)))
 
     def handle_data(self, data):
-        self.text += f" {data}" * (self.lasttag != "style")
+        if self.lasttag != "style":
+            self.text += f" {data}"
 
 
 def page_of(*workdirs, output=None):
@@ -46,7 +48,8 @@ def page_of(*workdirs, output=None):
 @pytest.fixture
 def drawn(monkeypatch):
     """`drawn(workdir, name)` is the Matplotlib figure behind that image of the report, if any."""
-    by_image, savefig = {}, Figure.savefig
+    by_image = {}
+    savefig = Figure.savefig
 
     def remember(figure, file, **options):
         savefig(figure, file, **options)
@@ -77,7 +80,8 @@ def predictions(tmp_path):
 
 def test_one_page_holds_everything_and_needs_no_other_file(run_copy):
     assert rpb("report", f"--workdir={run_copy}") == 0
-    page, certificate = Page(run_copy / "report.html"), rpb_jax.verify(run_copy)
+    page = Page(run_copy / "report.html")
+    certificate = rpb_jax.verify(run_copy)
     for text in (
         'predicts "0", "1" or "2"',
         f"Wrong on at most {math.ceil(certificate.tightest * 1e4) / 1e4:.2%}",
@@ -94,7 +98,8 @@ def test_one_page_holds_everything_and_needs_no_other_file(run_copy):
 
 
 def test_stored_predictions_show_their_claims_and_names_stay_text(predictions):
-    page, certificate = page_of(predictions), rpb_jax.verify(predictions)
+    page = page_of(predictions)
+    certificate = rpb_jax.verify(predictions)
     recall = certificate.claims[1]
     lower = math.floor(recall.lower * 1e4) / 1e4
     assert f'"{HOSTILE}" that it finds (recall) at least {lower:.2%}' in page.text
@@ -115,7 +120,8 @@ def test_many_classes_and_claims_of_two_models_are_folded_away(tmp_path):
     for text in ("one of 30 classes", '"new" has a lower error than "old"', "examples 7 8 20 "):
         assert text in page.first_screen
     assert [attrs for tag, attrs in page.tags if tag == "details"] == [{}]
-    assert page.text.count("that it finds") == 30 and "claim, each of 64" in page.text
+    assert page.text.count("that it finds") == 30 and "another guarantee above 64 " in page.text
+    assert [attrs for tag, attrs in page.tags if tag == "table"][:2] == [{"class": "mistakes"}] * 2
 
 
 def test_a_holdout_shows_nothing_of_stages_or_divergences(tmp_path):
@@ -131,7 +137,8 @@ def test_one_bet_on_a_single_network_shows_neither_recursion_nor_sampling(tmp_pa
     page = page_of(tmp_path)
     assert page.figures == {"parts", "training", "data"} and "log-ratio" in page.text
     assert not any(word in page.text for word in ("γ", "B_t", "δ′"))
-    [axes] = (figure := drawn(tmp_path, "parts")).axes
+    figure = drawn(tmp_path, "parts")
+    [axes] = figure.axes
     assert {text.get_text() for text in figure.legends[0].texts} <= {
         "error",
         "confidence",
@@ -213,7 +220,8 @@ def test_a_file_that_is_no_report_is_never_replaced(run_copy, name):
 
 
 def test_a_released_report_is_replaced_and_only_its_own_figures_go(predictions):
-    folder, figure = predictions / "report_figures", b"\x89PNG as the release drew it"
+    folder = predictions / "report_figures"
+    figure = b"\x89PNG as the release drew it"
     folder.mkdir()
     for name, image in (("stages", figure), ("my_copy", figure), ("data", b"mine")):
         (folder / f"{name}.png").write_bytes(image)
@@ -252,7 +260,8 @@ def test_any_learners_metrics_are_drawn_or_left_out(run_copy, drawn):
 
 def test_the_parts_are_those_of_the_bound(run_copy, drawn):
     rpb_jax.report(run_copy)
-    first, bars = rpb_jax.verify(run_copy).stages[0], drawn(run_copy, "parts").axes[0].containers
+    first = rpb_jax.verify(run_copy).stages[0]
+    bars = drawn(run_copy, "parts").axes[0].containers
     error, sampled, confident, bound = np.cumsum([part[0].get_width() for part in bars])
     assert (error, bound) == pytest.approx((first.counts.posterior_error, first.bound))
     assert sampled == pytest.approx(upper(error, np.log(3 / 0.01) / 600), abs=1e-6)
@@ -268,12 +277,13 @@ def test_every_inequality_is_explained(tmp_path):
         "split_kl": {"stages": 2},
         "bernstein": {"stages": 2, "inequality": "bernstein", "reference_share": 0.2},
         "betting": {"stages": 2, "inequality": "betting"},
-        "holdout": {"method": "holdout", "metrics": "recall"},
+        "claims": {"stages": 2, "metrics": "recall"},
     }.items():
         rpb_jax.train(blobs(), workdir=tmp_path / name, **ONE_STAGE, **settings)
         text += page_of(tmp_path / name).text
     uses = typing.get_args(typing.get_type_hints(certificates.Share)["claim"])
-    assert uses and [use for use in uses if f" {use} bounds " not in text] == []
+    # A hold-out's report has no ledger.
+    assert [use for use in uses if f" {use} bounds " not in text] == ["holdout"]
 
 
 @pytest.mark.parametrize("arguments", [(None,), ([],), ([3],), ("a", 3), ("a", "a.pdf")])

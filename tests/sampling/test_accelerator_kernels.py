@@ -22,7 +22,8 @@ def test_a_kernel_for_each_example_is_a_batched_product(
 ):
     rng = np.random.default_rng(0)
     x, mean = (rng.normal(size=shape).astype("f") for shape in ((3, *images), kernel))
-    gaussian, outputs = Gaussian.around(mean, 0.5), {}
+    gaussian = Gaussian.around(mean, 0.5)
+    outputs = {}
 
     def apply(kernel, x):
         convolved = jax.lax.conv_general_dilated(x[0], kernel, strides, padding, **options)

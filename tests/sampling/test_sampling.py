@@ -60,7 +60,8 @@ def test_activations_are_sampled_only_where_that_is_exact(name):
 @pytest.mark.parametrize("name", ["dense", slow("convolution")])
 def test_the_fast_and_the_plain_path_agree_and_the_comparison_can_fail(name):
     network, x = network_of(name)
-    gaussian, sampled = uneven(network), measurer(network)
+    gaussian = uneven(network)
+    sampled = measurer(network)
     plain = sampled(Opaque(*gaussian), copies(x))
     assert agreement(sampled(gaussian, copies(x)), plain) > 1e-3
     narrower = Gaussian(gaussian.mean, jax.tree.map(lambda std: 0.8 * std, gaussian.std))
@@ -71,7 +72,9 @@ def test_the_fast_and_the_plain_path_agree_and_the_comparison_can_fail(name):
 def test_no_leaf_is_left_unsampled(name):
     network, x = network_of(name)
     # Positive weights and inputs, so that no unit is dead.
-    mean, x, sampled = jax.tree.map(np.abs, network.mean), np.abs(x), measurer(network)
+    mean = jax.tree.map(np.abs, network.mean)
+    x = np.abs(x)
+    sampled = measurer(network)
     still = sampled(Gaussian.around(mean, 0), copies(x))
     np.testing.assert_allclose(still[0], network.apply(mean, x[None])[0], atol=1e-5)
     for path in by_path(mean):
@@ -85,7 +88,8 @@ def test_examples_with_their_own_weights_give_the_same_one_by_one(monkeypatch):
     # So large that a CPU takes them one by one.
     x = np.random.default_rng(0).normal(size=(4, 48, 48, 1)).astype("f")
     network = build_network(KEY, CNN(3, (8,), 3, hidden=5), x.shape[1:], 3)
-    gaussian, outputs = Gaussian.around(network.mean, 0.03), {}
+    gaussian = Gaussian.around(network.mean, 0.03)
+    outputs = {}
     for platform in ("cpu", "gpu"):
         monkeypatch.setattr(jax, "default_backend", lambda platform=platform: platform)
         outputs[platform] = measurer(network)(gaussian, x)

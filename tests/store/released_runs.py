@@ -45,8 +45,10 @@ CLIPPED = rpb_jax.Loss.clipped_error(20)
 
 with np.load(DATA / "arrays.npz") as stored:
     X, Y, TOKENS, AMOUNT = (stored[name] for name in ("x", "y", "tokens", "amount"))
-SEEN, LATER = slice(400), slice(400, None)
-BLOBS, SEVERAL = (X[SEEN], Y[SEEN]), {"tokens": TOKENS, "age": X[:, 0]}
+SEEN = slice(400)
+LATER = slice(400, None)
+BLOBS = (X[SEEN], Y[SEEN])
+SEVERAL = {"tokens": TOKENS, "age": X[:, 0]}
 SHORT = {"model": "linear", "stages": 2, "epochs": 5}
 HOLDOUT = {"model": "linear", "method": "holdout"}
 TIGHT = {"model": "linear", "preset": "tight", "classifier": "single"}

@@ -42,7 +42,8 @@ def test_a_run_verifies_with_its_data_and_predicts_the_same(name, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(CASES.keys() - {"own_model"}))
 def test_the_command_of_a_run_shows_it_again_and_measures_it_if_that_was_cut_short(name, tmp_path):
-    workdir, case = shutil.copytree(FOLDER / name, tmp_path / name), CASES[name]
+    workdir = shutil.copytree(FOLDER / name, tmp_path / name)
+    case = CASES[name]
     run, resumed = shown_and_measured_again(case, workdir, FOLDER / name)
     assert resumed.evidence.confusions == run.evidence.confusions
     assert rpb_jax.verify(workdir).tightest == pytest.approx(run.certificate.tightest)
@@ -50,7 +51,8 @@ def test_the_command_of_a_run_shows_it_again_and_measures_it_if_that_was_cut_sho
 
 @pytest.mark.slow
 def test_an_interrupted_run_keeps_its_finished_stage(tmp_path):
-    workdir, case = shutil.copytree(FOLDER / "interrupted", tmp_path / "run"), released.INTERRUPTED
+    workdir = shutil.copytree(FOLDER / "interrupted", tmp_path / "run")
+    case = released.INTERRUPTED
     run = rpb_jax.train(case.data, workdir=workdir, **case.settings)
     for name in ("posteriors/stage_1.npz", "run.json", "preprocessing.json"):
         assert contents(workdir)[name] == contents(FOLDER / "interrupted")[name]
@@ -91,7 +93,8 @@ def test_posteriors_are_measured_again_part_by_part():
 
 
 def test_stored_predictions(tmp_path):
-    workdir, table = shutil.copytree(FOLDER / "predictions", tmp_path / "p"), DATA / "scored.csv"
+    workdir = shutil.copytree(FOLDER / "predictions", tmp_path / "p")
+    table = DATA / "scored.csv"
     assert_is_stored(rpb_jax.verify(workdir, table), "predictions")
     again = rpb_jax.certify_predictions(table, workdir=workdir, **released.PREDICTIONS)
     assert_is_stored(again, "predictions")
@@ -100,7 +103,8 @@ def test_stored_predictions(tmp_path):
 
 def test_a_stream_with_a_loss_and_an_alarm_goes_on(tmp_path):
     workdir = shutil.copytree(FOLDER / "stream", tmp_path / "stream")
-    assert_is_stored(before := rpb_jax.streams.verify(workdir), "stream")
+    before = rpb_jax.streams.verify(workdir)
+    assert_is_stored(before, "stream")
     assert_outputs("stream", released.outputs(rpb_jax.streams.load(workdir), X[LATER]))
     after = rpb_jax.streams.update_stored(workdir, (X[LATER], Y[LATER]), **released.STREAM)
     assert after.history[:-1] == before.history and after.alarms == before.alarms != ()
@@ -109,7 +113,8 @@ def test_a_stream_with_a_loss_and_an_alarm_goes_on(tmp_path):
 
 @pytest.mark.parametrize("name", ["messy_table", "own_model", "feature_map"])
 def test_a_pickled_run(name, tmp_path):
-    run, case = pickle.loads((FOLDER / f"{name}.pickle").read_bytes()), CASES[name]
+    run = pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
+    case = CASES[name]
     assert_is_stored(run.certificate, name)
     assert_outputs(name, released.outputs(run, case.later))
     assert pickle.loads(pickle.dumps(run)).certificate == run.certificate

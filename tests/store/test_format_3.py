@@ -39,15 +39,17 @@ def assert_is_stored(certificate, name):
     assert certificate.files == stored["files"] and certificate.format_version == 3
 
 
-def copied(name, tmp_path):
+def copy_folder(name, tmp_path):
     return shutil.copytree(FOLDER / name, tmp_path / name)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_run_verifies_counts_and_predicts_the_same(name):
-    case, run = CASES[name], rpb_jax.load_run(FOLDER / name)
+    case = CASES[name]
+    run = rpb_jax.load_run(FOLDER / name)
     assert run.certificate.to_json() == (FOLDER / name / "certificate.json").read_text("utf-8")
-    assert_is_stored(verified := rpb_jax.verify(FOLDER / name, case.data), name)
+    verified = rpb_jax.verify(FOLDER / name, case.data)
+    assert_is_stored(verified, name)
     assert DOUBTS[name] in str(verified.alarms) if name in DOUBTS else not verified.alarms
     again = run.measure(case.data)
     assert [s.counts for s in again.stages] == [s.counts for s in run.evidence.stages]
@@ -58,7 +60,8 @@ def test_a_run_verifies_counts_and_predicts_the_same(name):
 def test_what_verify_newly_finds_is_an_alarm_that_a_declaration_settles(capsys):
     command = "verify", f"--workdir={FOLDER / 'copies'}", f"--dataset={DATA / 'copies.csv'}"
     assert rpb(*command) == 3
-    assert "checks out" in (said := capsys.readouterr().out) and "ALARM" in said
+    said = capsys.readouterr().out
+    assert "checks out" in said and "ALARM" in said
     assert rpb(*command, "--copies=independent") == 0
 
 
@@ -66,7 +69,8 @@ def test_what_verify_newly_finds_is_an_alarm_that_a_declaration_settles(capsys):
     "name", ["aims", "target", "shortest_command", "label_statistics", "copies"]
 )
 def test_the_command_of_a_run_shows_it_again_and_measures_it_if_that_was_cut_short(name, tmp_path):
-    workdir, case = copied(name, tmp_path), CASES[name]
+    workdir = copy_folder(name, tmp_path)
+    case = CASES[name]
     run, resumed = shown_and_measured_again(case, workdir, FOLDER / name)
     assert resumed.evidence.confusions == run.evidence.confusions
     assert resumed.certificate.alarms == run.certificate.alarms == rpb_jax.verify(workdir).alarms
@@ -75,7 +79,8 @@ def test_the_command_of_a_run_shows_it_again_and_measures_it_if_that_was_cut_sho
 
 @pytest.mark.parametrize("name", released.INTERRUPTED)
 def test_an_interrupted_run_keeps_its_stage_its_encoder_and_its_method(name, tmp_path):
-    workdir, case = copied(name, tmp_path), released.INTERRUPTED[name]
+    workdir = copy_folder(name, tmp_path)
+    case = released.INTERRUPTED[name]
     run = rpb_jax.train(case.data, workdir=workdir, **case.settings)
     for file in ("posteriors/stage_1.npz", "run.json", "preprocessing.json"):
         assert contents(workdir)[file] == contents(FOLDER / name)[file]
@@ -87,7 +92,8 @@ def test_an_interrupted_run_keeps_its_stage_its_encoder_and_its_method(name, tmp
 
 @pytest.mark.parametrize("name", released.PREDICTIONS)
 def test_stored_predictions(name, tmp_path):
-    workdir, table = copied(name, tmp_path), DATA / "scored.csv"
+    workdir = copy_folder(name, tmp_path)
+    table = DATA / "scored.csv"
     stored = (workdir / "certificate.json").read_text("utf-8")
     assert rpb_jax.verify(workdir, table).to_json() == stored
     again = rpb_jax.certify_predictions(table, workdir=workdir, **released.PREDICTIONS[name])
@@ -95,7 +101,8 @@ def test_stored_predictions(name, tmp_path):
 
 
 def test_a_stream_goes_on(tmp_path):
-    before = streams.verify(workdir := copied("stream", tmp_path))
+    workdir = copy_folder("stream", tmp_path)
+    before = streams.verify(workdir)
     assert_outputs("stream", outputs(streams.load(workdir), DATA / "batch_3.csv"))
     with pytest.raises(RpbError, match="those of batch 2"):
         streams.update_stored(workdir, DATA / "batch_2.csv")
@@ -104,7 +111,7 @@ def test_a_stream_goes_on(tmp_path):
 
 
 def test_an_interrupted_first_update_keeps_its_encoder(tmp_path):
-    workdir = copied("interrupted_stream", tmp_path)
+    workdir = copy_folder("interrupted_stream", tmp_path)
     finished = streams.update_stored(workdir, DATA / "batch_1.csv", **released.STREAM)
     name = "preprocessing.json"
     assert contents(workdir)[name] == contents(FOLDER / "stream")[name]
@@ -114,7 +121,7 @@ def test_an_interrupted_first_update_keeps_its_encoder(tmp_path):
 
 
 def test_a_sweep_opens_and_its_export_pays_for_picking(tmp_path):
-    workdir = copied("sweep", tmp_path)
+    workdir = copy_folder("sweep", tmp_path)
     found = rpb_jax.sweep(DATA / "loans.csv", workdir=workdir, **released.SWEEP)
     assert contents(workdir)["results.csv"] == contents(FOLDER / "sweep")["results.csv"]
     row, paid = found.best
@@ -124,7 +131,7 @@ def test_a_sweep_opens_and_its_export_pays_for_picking(tmp_path):
 
 
 def test_seeds(tmp_path):
-    workdir = copied("seeds", tmp_path)
+    workdir = copy_folder("seeds", tmp_path)
     runs = rpb_jax.train_seeds(DATA / "loans.csv", workdir=workdir, **released.SEEDS)
     assert (runs.best_seed, runs.confidence) == (1, 0.965)
     assert contents(workdir) == contents(FOLDER / "seeds")

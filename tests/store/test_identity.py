@@ -12,7 +12,7 @@ import pytest
 import rpb_jax
 from rpb_jax import Loss, Recipe, RpbError, Run, certificates, data, networks
 from rpb_jax.posteriors import Gaussian
-from rpb_jax.store import runs
+from rpb_jax.store import run_stores
 from tests.helpers import QUICK, blobs, contents, rehash
 
 KEY = jax.random.key(7)
@@ -28,7 +28,7 @@ def interrupt(workdir, activity="measuring", **settings):
             raise Stop
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Stop):
-        patch.setattr(runs, "CHECKPOINT_SECONDS", 0)
+        patch.setattr(run_stores, "CHECKPOINT_SECONDS", 0)
         rpb_jax.train(blobs(), workdir=workdir, progress=stop, **QUICK | settings)
     return workdir
 
@@ -130,7 +130,8 @@ def test_run_of_takes_only_what_was_measured(argument, other, named, steps):
 
 
 def test_posteriors_remember_how_many_examples_their_preprocessing_saw(steps):
-    dataset, network = data.from_arrays(*blobs()), steps["network"]
+    dataset = data.from_arrays(*blobs())
+    network = steps["network"]
     wide, narrow = (data.prepare(dataset, n_reserved=n) for n in (200, 20))
     plans = [certificates.recursive(600, split=(300, 300), n_reserved=n) for n in (200, 20)]
     posteriors = rpb_jax.fit(KEY, plans[0], network, wide, Recipe(epochs=1))
@@ -140,7 +141,8 @@ def test_posteriors_remember_how_many_examples_their_preprocessing_saw(steps):
 
 @pytest.mark.parametrize("is_finished", [True, False])
 def test_other_subgroups_are_refused(is_finished, tmp_path):
-    halves, thirds = np.arange(600) % 2, np.arange(600) % 3
+    halves = np.arange(600) % 2
+    thirds = np.arange(600) % 3
     rpb_jax.train(blobs(), workdir=tmp_path, subgroups={"site": halves}, **QUICK)
     if not is_finished:
         (tmp_path / "certificate.json").unlink()
@@ -158,7 +160,8 @@ class Unmoved:
     """Centres π_0 away from the network's start, and learns nothing."""
 
     def __init__(self, network, setting):
-        self.network, self.setting = network, setting
+        self.network = network
+        self.setting = setting
 
     def initial(self, key):
         return Gaussian.around(jax.tree.map(lambda w: w + 1, self.network.mean), START["std"])

@@ -94,7 +94,8 @@ def test_a_stream_never_overwrites_a_batch(made, tmp_path):
 @pytest.mark.parametrize("read", [streams.load, streams.verify])
 def test_a_stream_is_read_while_an_update_finishes(read, made, tmp_path, monkeypatch):
     folder = shutil.copytree(made / "stream", tmp_path / "stream")
-    read_bytes, due = pathlib.Path.read_bytes, [True]
+    read_bytes = pathlib.Path.read_bytes
+    due = [True]
 
     def overtaken(path):
         if path.name == "stage_0.npz" and due and due.pop():

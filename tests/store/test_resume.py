@@ -8,7 +8,7 @@ import pytest
 
 import rpb_jax
 from rpb_jax import RpbError
-from rpb_jax.store import runs
+from rpb_jax.store import run_stores
 from tests import helpers
 from tests.helpers import QUICK, QUICK_FLAGS, contents, finish, killed_at_write, rpb, spawn
 
@@ -38,7 +38,7 @@ class Stop(Exception):
     pass
 
 
-def interrupted(workdir, data_file, activity):
+def interrupt_run(workdir, data_file, activity):
     def stop(progress):
         if progress.activity == activity:
             raise Stop(progress.done)
@@ -50,8 +50,8 @@ def interrupted(workdir, data_file, activity):
 
 @pytest.mark.parametrize("activity", ["training stage 3/3", "measuring"])
 def test_work_goes_on_from_the_checkpoint(activity, tmp_path, data_file, finished_run, monkeypatch):
-    monkeypatch.setattr(runs, "CHECKPOINT_SECONDS", 0)
-    reached = interrupted(tmp_path, data_file, activity)
+    monkeypatch.setattr(run_stores, "CHECKPOINT_SECONDS", 0)
+    reached = interrupt_run(tmp_path, data_file, activity)
     reports = []
     rpb_jax.train(data_file, workdir=tmp_path, progress=reports.append, **QUICK)
     assert reports[0].activity == activity
@@ -75,8 +75,8 @@ def test_a_full_disk_loses_nothing(tmp_path, data_file, finished_run, monkeypatc
 
 
 def test_a_damaged_checkpoint_is_refused_with_the_way_out(tmp_path, data_file, monkeypatch):
-    monkeypatch.setattr(runs, "CHECKPOINT_SECONDS", 0)
-    interrupted(tmp_path, data_file, "training stage 2/3")
+    monkeypatch.setattr(run_stores, "CHECKPOINT_SECONDS", 0)
+    interrupt_run(tmp_path, data_file, "training stage 2/3")
     checkpoint = tmp_path / "checkpoint.npz"
     checkpoint.write_bytes(checkpoint.read_bytes()[:-40])
     with pytest.raises(RpbError, match=r"checkpoint.npz is damaged.*delete it"):
@@ -118,7 +118,7 @@ def test_a_start_that_other_hardware_rounded_differently_is_resumed(tmp_path, da
         arrays["mean/Dense_0/kernel"] *= np.float32(1 + by)
         np.savez(path, **arrays)
 
-    interrupted(tmp_path, data_file, "training stage 2/3")
+    interrupt_run(tmp_path, data_file, "training stage 2/3")
     nudge(1.0)
     with pytest.raises(RpbError, match="starting weights have changed"):
         rpb_jax.train(data_file, workdir=tmp_path, **QUICK)
@@ -131,7 +131,8 @@ def test_a_run_and_a_sweep_from_before_a_setting_existed_go_on(tmp_path, data_fi
     def forget(config):
         del config["recipe"]["shift"], config["untouched_share"]
 
-    interrupted(run := tmp_path / "run", data_file, "training stage 2/3")
+    run = tmp_path / "run"
+    interrupt_run(run, data_file, "training stage 2/3")
     helpers.edit_json(run / "run.json", lambda manifest: forget(manifest["config"]))
     with pytest.raises(RpbError, match="shift = 0, not 1"):
         rpb_jax.train(data_file, workdir=run, shift=1, **QUICK)

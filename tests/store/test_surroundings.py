@@ -51,7 +51,8 @@ def test_a_finished_run_needs_no_lock(run_copy, data_file, monkeypatch):
 
 
 def test_of_two_writers_of_one_file_the_one_that_succeeds_has_written_it(tmp_path, monkeypatch):
-    path, fsync = tmp_path / "labels.npy", os.fsync
+    path = tmp_path / "labels.npy"
+    fsync = os.fsync
 
     def overtaken(descriptor):
         monkeypatch.setattr(os, "fsync", fsync)

@@ -28,7 +28,8 @@ class Keeper:
 
 def handed(x, y, **settings):
     """The examples that a learner is handed in each stage; by default there is only one."""
-    sample, keeper = data.prepare(data.from_arrays(x, y), scaling="none"), Keeper()
+    sample = data.prepare(data.from_arrays(x, y), scaling="none")
+    keeper = Keeper()
     plan = certificates.recursive(len(y), n_reserved=sample.n_reserved, **settings or {"stages": 1})
     rpb_jax.fit(KEY, plan, build_network(KEY, MLP(3, ()), (4,), 3), sample, keeper)
     return keeper.examples
@@ -41,7 +42,8 @@ class Log(StageLog):
 
 def fitted(network, recipe, examples, chunk=None, **task):
     """One stage's posterior from the recipe's first prior, and its training metrics."""
-    learner, log = GradientLearner(network, recipe), Log()
+    learner = GradientLearner(network, recipe)
+    log = Log()
     task = {"chunk": chunk or range(len(examples)), "n_eval": 1000, "log": log} | task
     return learner.fit(KEY, learner.initial(KEY), examples, StageTask(number=1, **task)), log.curve
 

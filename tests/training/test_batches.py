@@ -15,7 +15,9 @@ def test_each_pass_shows_every_example_exactly_once():
     model = Model(lambda params, x: x @ params, np.zeros((140, 2), "f"), never_saw_data=True)
     network = build_network(KEY, model, (140,), 2)
     (examples,) = handed(np.eye(140, dtype="f"), np.arange(140) % 2)
-    order, read, gradients = examples.take(np.arange(140))[0].argmax(1), [], []
+    order = examples.take(np.arange(140))[0].argmax(1)
+    read = []
+    gradients = []
 
     def update(gradient, state, params):
         jax.debug.callback(lambda own: gradients.append(np.array(own)), gradient["mean"][order, 0])
@@ -47,7 +49,8 @@ def test_each_pass_shows_every_example_exactly_once():
 
 
 def test_shifts_reach_every_offset_and_no_further():
-    images, seen = np.zeros((300, 7, 7, 1), np.float32), []
+    images = np.zeros((300, 7, 7, 1), np.float32)
+    seen = []
     images[:, 3, 3] = np.arange(1, 301)[:, None]
     recipe = Recipe(shift=1, augment=recorder(seen), batch_size=10, point_epochs=1)
     network = build_network(KEY, MLP(2, ()), (7, 7, 1), 2)

@@ -35,7 +35,8 @@ def network():
 
 def test_softplus_and_its_inverse_do_not_overflow():
     prior = Gaussian(np.zeros(4), jnp.array([1e-20, 0.03, 1.0, 1000.0]))
-    free, rho = prior.parameterization("softplus"), jnp.array([-40.0, -3.5, 0.0, 1000.0])
+    free = prior.parameterization("softplus")
+    rho = jnp.array([-40.0, -3.5, 0.0, 1000.0])
 
     def softplus(rho):
         return free.posterior({"mean": 0.0, "std": rho}, prior).std
@@ -47,7 +48,8 @@ def test_softplus_and_its_inverse_do_not_overflow():
 
 
 def test_the_kls_gradient_is_that_of_the_certified_kl():
-    prior, at = Gaussian(np.array([0.5]), np.array([0.3])), np.array([[0.7], [0.2]])
+    prior = Gaussian(np.array([0.5]), np.array([0.3]))
+    at = np.array([[0.7], [0.2]])
     slopes = jax.grad(lambda point: Gaussian(*point).pure_kl(prior))(at)
     for slope, step in zip(slopes, 1e-6 * np.eye(2)[..., None], strict=True):
         rise = Gaussian.kl(Gaussian(*(at + step)), prior) - Gaussian.kl(Gaussian(*at), prior)
@@ -73,7 +75,8 @@ def test_the_objective_is_the_papers(network, name):
 
     @jax.jit
     def objective(gamma):
-        batch, goal = Batch(4 * X, Y, reference=reference), Goal(n_eval=5000, steps=1, gamma=gamma)
+        batch = Batch(4 * X, Y, reference=reference)
+        goal = Goal(n_eval=5000, steps=1, gamma=gamma)
         options = {"kl": 0.0, "surrogate": name, "bound": "mcallester"}
         return core.objective(KEY, network, prior, prior, batch, goal, **options)[0]
 
@@ -105,7 +108,8 @@ def test_steps_start_at_the_prior_and_report_the_true_kl(network, parameterizati
     state = core.init(prior, Goal(n_eval=1e5, steps=100), **options)
     assert Gaussian.kl(posterior(state), prior) < 1e-9
     for key in jax.random.split(KEY, 100):
-        before, (state, info) = state, step(key, network, state, prior, Batch(X, Y))
+        before = state
+        state, info = step(key, network, state, prior, Batch(X, Y))
     assert float(info.kl) == pytest.approx(Gaussian.kl(posterior(before), prior), rel=1e-3)
 
 
@@ -123,7 +127,8 @@ def test_the_learner_learns_and_reports_the_true_kl(network, recipe):
 
 
 def test_padding_has_no_influence(network):
-    prior, optimizer = Gaussian.around(network.mean, 0.3), optax.adam(0.03)
+    prior = Gaussian.around(network.mean, 0.3)
+    optimizer = optax.adam(0.03)
     step = jax.jit(functools.partial(core.step, optimizer=optimizer))
     state = core.init(prior, Goal(1000, 10), optimizer=optimizer)
     weight = (np.arange(32) < 5).astype(np.float32)
@@ -133,7 +138,8 @@ def test_padding_has_no_influence(network):
 
 
 def test_losses():
-    zero_one, costs = Loss.named("zero_one"), Loss.from_costs([[0, 0.25], [1, 0]])
+    zero_one = Loss.named("zero_one")
+    costs = Loss.from_costs([[0, 0.25], [1, 0]])
     outputs = jnp.array([0.0, 1.0])
     assert [float(zero_one(outputs, label)) for label in (0, 1, -1)] == [1, 0, 1]
     assert [float(costs(outputs, label)) for label in (0, 1, -1)] == [0.25, 0, 1]

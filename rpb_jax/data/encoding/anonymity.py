@@ -3,6 +3,8 @@
 This keeps names and single cells out of directories and exports. It is no differential privacy:
 weights and means still depend on every row. The user may exempt the categories and codes of some
 columns, by declaring them public.
+
+A unit is a row or, with groups, a group. The holders of a value are the units that have it.
 """
 
 from typing import NamedTuple
@@ -13,54 +15,100 @@ FEWEST_HOLDERS = 5
 
 
 class Reserved(NamedTuple):
-    """The rows that an encoder is fitted on, and the number of each one's row or group."""
+    """The only rows that an encoder is fitted on.
+
+    Attributes:
+      rows: Their positions in the source.
+      units: For each of them, a number that the rows of one group share, and no others.
+    """
 
     rows: np.ndarray
     units: np.ndarray
 
 
-def fewest_holders(is_public: bool) -> int:
-    """How many units must have a category or a code of a column for it to be stored."""
+def choose_fewest_holders(is_public: bool) -> int:
+    """How many rows, or groups, must have a category or a code for it to be stored."""
     return 1 if is_public else FEWEST_HOLDERS
 
 
-def common(values: np.ndarray, units: np.ndarray, fewest: int = FEWEST_HOLDERS) -> np.ndarray:
-    """The different values, rising, that `fewest` units have. `units` has an entry for each."""
-    distinct, which = np.unique(values, return_inverse=True)
+def find_common_values(
+    values: np.ndarray, units: np.ndarray, fewest: int = FEWEST_HOLDERS
+) -> np.ndarray:
+    """Finds the different values that at least `fewest` units have, in ascending order.
+
+    `values` and `units` have an entry for each row. The rows of a group are one unit, and any
+    other row is a unit of its own.
+    """
+    distinct, value_index_of_row = np.unique(values, return_inverse=True)
+    pair_of_row = units.astype(np.int64) * len(distinct) + value_index_of_row
     # With the counts NumPy sorts. Its hashing slows down as the values outgrow the cache.
-    pairs, _ = np.unique_counts(units.astype(np.int64) * len(distinct) + which)
-    holders = np.bincount(pairs % max(len(distinct), 1), minlength=len(distinct))
-    return distinct[holders >= fewest]
+    pairs, _ = np.unique_counts(pair_of_row)
+    value_index_of_pair = pairs % max(len(distinct), 1)
+    n_holders = np.bincount(value_index_of_pair, minlength=len(distinct))
+    return distinct[n_holders >= fewest]
 
 
-def inner_range(numbers: np.ndarray, units: np.ndarray) -> tuple[float, float] | None:
-    """The lowest and the highest number that enough units reach, `blurred`, if there are any."""
-    numbers, units = numbers[~np.isnan(numbers)], units[~np.isnan(numbers)]
-    order, ends = np.argsort(numbers), []
-    for rows in (order, order[::-1]):
-        firsts = np.sort(np.unique(units[rows], return_index=True)[1])
-        if len(firsts) < FEWEST_HOLDERS:
-            return None
-        ends.append(numbers[rows[firsts[FEWEST_HOLDERS - 1]]])
+def find_inner_range(numbers: np.ndarray, units: np.ndarray) -> tuple[float, float] | None:
+    """Finds a range that may be stored: from the fifth lowest row or group to the fifth highest.
+
+    `units` numbers the row or group of each number. Missing values are ignored, and an end that
+    few share is moved inwards. The range is None if there are too few rows or groups.
+    """
+    is_present = ~np.isnan(numbers)
+    numbers = numbers[is_present]
+    units = units[is_present]
+    if len(numbers) == 0:
+        return None
+    # Each unit's lowest and highest number; NaN for a unit that has none.
+    lowest = np.full(units.max() + 1, np.nan)
+    highest = lowest.copy()
+    np.fmin.at(lowest, units, numbers)
+    np.fmax.at(highest, units, numbers)
+    has_number = ~np.isnan(lowest)
+    if np.count_nonzero(has_number) < FEWEST_HOLDERS:
+        return None
+    ends = np.array(
+        [
+            np.sort(lowest[has_number])[FEWEST_HOLDERS - 1],
+            np.sort(highest[has_number])[-FEWEST_HOLDERS],
+        ],
+        numbers.dtype,
+    )
     if ends[0] > ends[1]:
         return None
-    low, high = blurred(np.array(ends), numbers, units).tolist()
+    low, high = blur_rare_points(ends, numbers, units).tolist()
     return low, high
 
 
-def blurred(points: np.ndarray, numbers: np.ndarray, units: np.ndarray) -> np.ndarray:
-    """Some of the numbers. One that few units have moves halfway to the next towards the middle."""
-    values, is_point = np.unique(numbers), np.isin(numbers, points)
-    places = np.searchsorted(values, points)
-    inner = (places + np.where(2 * places < len(values), 1, -1)).clip(0, len(values) - 1)
-    is_common = np.isin(points, common(numbers[is_point], units[is_point]))
-    return np.where(is_common, points, points / 2 + values[inner] / 2)
+def blur_rare_points(points: np.ndarray, numbers: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """Moves each point that few units have halfway to the next number towards the middle.
+
+    Args:
+      points: Some of the numbers, which are to be stored.
+      numbers: A column without missing values.
+      units: For each number, the index of its row or, with groups, of its group.
+    """
+    distinct = np.unique(numbers)
+    places = np.searchsorted(distinct, points)
+    step_inwards = np.where(2 * places < len(distinct), 1, -1)
+    neighbours = distinct[(places + step_inwards).clip(0, len(distinct) - 1)]
+    is_common = [count_units(units[numbers == point]) >= FEWEST_HOLDERS for point in points]
+    return np.where(is_common, points, points / 2 + neighbours / 2)
 
 
-def coarse_moments(
-    mean: np.ndarray, scale: np.ndarray, holders: np.ndarray
+def count_units(units: np.ndarray) -> int:
+    """Counts the different ones among these indices of rows or groups."""
+    return int(np.count_nonzero(np.bincount(units)))
+
+
+def coarsen_rare_moments(
+    mean: np.ndarray, scale: np.ndarray, n_holders: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Means and scales, but only an order of magnitude where few units have a number besides 0."""
-    is_rare = holders < FEWEST_HOLDERS
-    size = 2.0 ** np.round(np.log2(np.maximum(scale, np.abs(mean))))
-    return np.where(is_rare, 0, mean), np.where(is_rare, size, scale)
+    """Returns the means and scales of some columns, as far as they may be stored.
+
+    `n_holders` counts the rows or groups with a number other than 0 in each column. Where they are
+    few, the mean would give their cells away. It becomes 0, and the scale a power of two.
+    """
+    is_rare = n_holders < FEWEST_HOLDERS
+    magnitude = 2.0 ** np.round(np.log2(np.maximum(scale, np.abs(mean))))
+    return np.where(is_rare, 0, mean), np.where(is_rare, magnitude, scale)

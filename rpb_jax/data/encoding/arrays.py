@@ -4,136 +4,215 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import msgspec
 import numpy as np
 
 from rpb_jax.base.errors import RpbError
 from rpb_jax.data import limits
-from rpb_jax.data.encoding.anonymity import Reserved, coarse_moments
+from rpb_jax.data.encoding.anonymity import Reserved, coarsen_rare_moments
 from rpb_jax.data.encoding.feature import Fitting
-from rpb_jax.data.encoding.numbers import (
-    NumericBlock,
-    NumericFeature,
-    fit_moments,
-    standardize,
-)
+from rpb_jax.data.encoding.numbers import NumericBlock, NumericFeature, fit_moments, standardize
 from rpb_jax.data.encoding.restoring import (
-    Count,
     Finite,
+    PositiveCount,
     Scale,
-    StoredColumns,
-    damaged,
-    restored,
-    without_unset,
+    StoredFeatures,
+    dump_without_unset,
+    make_damage_error,
+    restore_encoder_part,
 )
-from rpb_jax.data.inputs import Inputs, check_finite, description
+from rpb_jax.data.inputs import Inputs, check_finite_entries, describe_input_kind
 from rpb_jax.data.table import Column
 
-# On a scale from 0 to 1, no picture has this share of its pixels above this value.
-BRIGHT_SHARE, BRIGHT = 0.02, 10
+# On a scale from 0 to 1, no picture has the share BRIGHT_SHARE of its pixels above BRIGHT.
+BRIGHT = 10
+BRIGHT_SHARE = 0.02
+# A shorter row of a matrix is not taken for a flattened picture.
 _FEWEST_PIXELS_IN_A_ROW = 256
 _SMALLEST_SHARE_OF_TYPICAL_SCALE = 0.05
+
+
+class PixelMoments(NamedTuple):
+    """The constants with which pixels on a scale from 0 to 1 are standardized."""
+
+    mean: float
+    deviation: float
+
+
+_DEFAULT_PIXEL_MOMENTS = PixelMoments(mean=0.5, deviation=0.25)
+
+
+def choose_pixel_moments(published: tuple[float, float] | None) -> PixelMoments:
+    """Takes a data set's published mean and deviation, or else those that suit any picture."""
+    return _DEFAULT_PIXEL_MOMENTS if published is None else PixelMoments(*published)
 
 
 def is_image_array(x: np.ndarray) -> bool:
     return x.dtype == np.uint8 and x.ndim >= 3
 
 
-def checked_array(x: Inputs, shape: tuple[int, ...], where: str, allow_missing: bool) -> np.ndarray:
-    """Finite examples of this shape, or flattened. Equal sizes would confuse axes of channels."""
-    if isinstance(x, np.ndarray) and math.prod(x.shape[1:]) == math.prod(shape):
-        given, wanted = ([n for n in each if n != 1] for each in (x.shape[1:], shape))
-        if given == wanted or min(len(given), len(wanted)) <= 1:
-            check_finite(x, where, allow_missing=allow_missing)
-            return x
-    raise RpbError(
-        f"{where} is {description(x)}, but the model takes arrays of shape "
-        f"({', '.join(map(str, ('n', *shape)))}): give one example a row, even if it is alone."
-    )
+def _validate_array(
+    x: Inputs, shape: tuple[int, ...], where: str, *, allow_missing: bool
+) -> np.ndarray:
+    """Returns `x` if it is an array of finite examples that fit `shape`, and refuses it if not."""
+    if not isinstance(x, np.ndarray) or not _can_reshape_safely(x.shape[1:], shape):
+        raise RpbError(
+            f"{where} is {describe_input_kind(x)}, but the model takes arrays of shape "
+            f"({', '.join(map(str, ('n', *shape)))}): give one example a row, even if it is alone."
+        )
+    check_finite_entries(x, where, allow_missing=allow_missing)
+    return x
 
 
-def _first_rows(x: np.ndarray) -> np.ndarray:
-    return np.asarray(x[next(limits.row_blocks(len(x), math.prod(x.shape[1:])))])
+def _can_reshape_safely(given: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    """Whether two shapes differ only in axes of length 1, or one is the other flattened.
+
+    Equal sizes are not enough: channels first would be taken for channels last.
+    """
+    if math.prod(given) != math.prod(wanted):
+        return False
+    given_axes = [length for length in given if length != 1]
+    wanted_axes = [length for length in wanted if length != 1]
+    return given_axes == wanted_axes or len(given_axes) <= 1 or len(wanted_axes) <= 1
 
 
-def _white_of(x: np.ndarray) -> Literal[1, 255] | None:
-    """No encoding depends on this. It only decides which other inputs are refused."""
-    first = _first_rows(x)
-    if (x.ndim < 3 and x.shape[1] < _FEWEST_PIXELS_IN_A_ROW) or not first.min() >= 0:
+def _read_first_block(x: np.ndarray) -> np.ndarray:
+    """As many first rows as are held in memory at a time."""
+    rows = next(limits.make_row_blocks(len(x), math.prod(x.shape[1:])))
+    return np.asarray(x[rows])
+
+
+def _guess_white_level(x: np.ndarray) -> Literal[1, 255] | None:
+    """Guesses the value of a white pixel; None if the array does not look like pictures.
+
+    It may read rows that are not reserved, since no encoding depends on it. It only decides which
+    new data are refused.
+    """
+    if x.ndim < 3 and x.shape[1] < _FEWEST_PIXELS_IN_A_ROW:
         return None
+    first_rows = _read_first_block(x)
+    if not first_rows.min() >= 0:  # Also if any is NaN.
+        return None
+    brightest = first_rows.max()
+    if 0.5 < brightest <= 1:
+        return 1
     are_levels = x.dtype.kind == "f" or x.dtype == np.uint8  # Other integers are indices.
-    return 1 if 0.5 < first.max() <= 1 else 255 if are_levels and 127 < first.max() <= 255 else None
+    if are_levels and 127 < brightest <= 255:
+        return 255
+    return None
 
 
-def _is_on_another_scale(pixels: np.ndarray, white: int) -> bool:
+def _are_pixels_on_another_scale(pixels: np.ndarray, white: int) -> bool:
+    """Whether these pixels plainly do not run from 0 to `white`, which is 1 or 255."""
     if white == 1:
         return bool(np.mean(pixels > BRIGHT) > BRIGHT_SHARE)
+    if pixels.dtype.kind != "f":
+        return False
     # Fractions that stay small were scaled to [0, 1], or standardized.
-    return pixels.dtype.kind == "f" and bool(np.abs(pixels).max() <= BRIGHT and np.any(pixels % 1))
+    return bool(np.abs(pixels).max() <= BRIGHT and np.any(pixels % 1))
+
+
+def _count_units_with_nonzero(x: np.ndarray, reserved: Reserved) -> np.ndarray:
+    """For each entry of the last axis, counts the reserved rows that are not all 0 there.
+
+    Of a group, only the first row counts.
+    """
+    first_rows = reserved.rows[np.unique(reserved.units, return_index=True)[1]]
+    middle_axes = tuple(range(1, x.ndim - 1))
+    counts = np.zeros(x.shape[-1], int)
+    for block in limits.make_row_blocks(len(first_rows), math.prod(x.shape[1:])):
+        is_nonzero = np.abs(x[first_rows[block]]) > 0
+        counts += is_nonzero.any(axis=middle_axes).sum(axis=0)
+    return counts
+
+
+def _check_fits_int32(x: np.ndarray, where: str) -> None:
+    """Refuses an array that a cast to int32 would change. Messages call it `where`."""
+    for rows in limits.make_row_blocks(len(x), math.prod(x.shape[1:])):
+        with np.errstate(invalid="ignore"):
+            is_unchanged = np.array_equal(x[rows].astype(np.int32), x[rows])
+        if not is_unchanged:
+            raise RpbError(
+                f"{where} has values that are not 32-bit integers, which the model takes: "
+                "renumber them from 0."
+            )
 
 
 @dataclasses.dataclass(frozen=True)
 class ArrayEncoding:
-    """Floats and integers pass as they are; the other kinds become (x - mean) / scale.
+    """The encoding of an array that keeps its shape.
 
-    Pixels have one mean and scale; standardized arrays have one for each entry of the last axis.
-    `white` is 1 or 255 if the other kinds were given what looks like pixels on that scale.
+    Attributes:
+      kind: "floats" and "integers" pass as they are. "pixels" and "standardized" become
+        (x − mean) / scale. Only "standardized" is fitted on the data.
+      shape: That of one example.
+      mean: One number for "pixels"; one for each entry of the last axis for "standardized".
+      scale: Likewise.
+      white: 1 or 255 if a kind other than "pixels" was given what looks like pixels on that scale.
     """
 
     kind: Literal["floats", "integers", "pixels", "standardized"]
-    shape: Annotated[tuple[Count, ...], msgspec.Meta(min_length=1)]
+    shape: Annotated[tuple[PositiveCount, ...], msgspec.Meta(min_length=1)]
     mean: tuple[Finite, ...] = ()
     scale: tuple[Scale, ...] = ()
     white: Literal[1, 255] | None = None
 
     def __post_init__(self) -> None:
         length = {"pixels": 1, "standardized": self.shape[-1]}.get(self.kind, 0)
-        if not len(self.mean) == len(self.scale) == length:
+        if len(self.mean) != length or len(self.scale) != length:
             raise ValueError(f"`mean` and `scale` must have {length} entries")
 
     @classmethod
-    def unscaled(cls, x: np.ndarray) -> Self:
-        is_index = x.dtype.kind in "iu" and not is_image_array(x)
-        return cls("integers" if is_index else "floats", x.shape[1:], white=_white_of(x))
+    def without_scaling(cls, x: np.ndarray) -> Self:
+        """Makes the encoding that keeps the values: images and floats as float32, others int32."""
+        holds_indices = x.dtype.kind in "iu" and not is_image_array(x)
+        return cls(
+            "integers" if holds_indices else "floats", x.shape[1:], white=_guess_white_level(x)
+        )
 
     @classmethod
-    def pixels(cls, x: np.ndarray, mean: float, std: float) -> Self:
-        """For constants that refer to pixels in [0, 1]."""
-        return cls("pixels", x.shape[1:], (255 * mean,), (255 * std,))
+    def for_pixels(cls, x: np.ndarray, moments: PixelMoments) -> Self:
+        """Makes the encoding that standardizes uint8 images by constants."""
+        return cls(
+            "pixels", x.shape[1:], mean=(255 * moments.mean,), scale=(255 * moments.deviation,)
+        )
 
     @classmethod
     def fit(cls, x: np.ndarray, reserved: Reserved, *, sparse: bool = False) -> Self:
-        rows = reserved.rows
+        """Fits a mean and a scale for each entry of the last axis. See `fit_moments`."""
 
-        def blocks() -> Iterator[np.ndarray]:
-            for block in limits.row_blocks(len(rows), math.prod(x.shape[1:])):
-                yield np.ascontiguousarray(x[rows[block]], np.float64).reshape(-1, x.shape[-1])
+        def read_reserved_blocks() -> Iterator[np.ndarray]:
+            for block in limits.make_row_blocks(len(reserved.rows), math.prod(x.shape[1:])):
+                values = np.ascontiguousarray(x[reserved.rows[block]], np.float64)
+                yield values.reshape(-1, x.shape[-1])
 
-        firsts = rows[np.unique(reserved.units, return_index=True)[1]]
-        holders = sum(
-            (np.abs(x[firsts[block]]) > 0).any(axis=tuple(range(1, x.ndim - 1))).sum(axis=0)
-            for block in limits.row_blocks(len(firsts), math.prod(x.shape[1:]))
+        mean, scale = fit_moments(read_reserved_blocks, sparse=sparse)
+        mean, scale = coarsen_rare_moments(mean, scale, _count_units_with_nonzero(x, reserved))
+        return cls(
+            "standardized",
+            x.shape[1:],
+            mean=tuple(mean.tolist()),
+            scale=tuple(scale.tolist()),
+            white=_guess_white_level(x),
         )
-        moments = coarse_moments(*fit_moments(blocks, sparse=sparse), np.asarray(holders))
-        mean, scale = (tuple(each.tolist()) for each in moments)
-        return cls("standardized", x.shape[1:], mean, scale, _white_of(x))
 
     @classmethod
-    def of_features(cls, features: np.ndarray, fitting: Fitting) -> Self:
-        """The scaling for the outputs of a feature map."""
+    def fit_on_features(cls, features: np.ndarray, fitting: Fitting) -> Self:
+        """Chooses and fits the scaling for the outputs of a feature map."""
         if fitting.scaling == "none" or fitting.map_kind == "hashed_ngrams":
-            return cls.unscaled(features)
+            return cls.without_scaling(features)
         if is_image_array(features):
-            return cls.pixels(features, 0.5, 0.25)
-        check_finite(features, "features", allow_missing=True)
-        fitted = cls.fit(features, fitting.reserved)
+            return cls.for_pixels(features, _DEFAULT_PIXEL_MOMENTS)
+        check_finite_entries(features, "features", allow_missing=True)
+        encoding = cls.fit(features, fitting.reserved)
         if fitting.map_kind != "backbone":
-            return fitted
+            return encoding
         # Embeddings have dead entries, whose rounding errors must not be blown up into inputs.
-        least = _SMALLEST_SHARE_OF_TYPICAL_SCALE * np.median(fitted.scale)
-        return dataclasses.replace(fitted, scale=tuple(np.maximum(fitted.scale, least).tolist()))
+        smallest_scale = _SMALLEST_SHARE_OF_TYPICAL_SCALE * np.median(encoding.scale)
+        scale = np.maximum(encoding.scale, smallest_scale)
+        return dataclasses.replace(encoding, scale=tuple(scale.tolist()))
 
     @property
     def pixel_range(self) -> int | None:
@@ -144,17 +223,14 @@ class ArrayEncoding:
     def dtype(self) -> np.dtype:
         return np.dtype(np.int32 if self.kind == "integers" else np.float32)
 
-    def checked(self, x: Inputs, where: str) -> np.ndarray:
-        x = checked_array(x, self.shape, where, allow_missing=self.kind == "standardized")
+    def validate(self, x: Inputs, where: str) -> np.ndarray:
+        """Returns inputs that `encode` takes, and refuses others. Messages call them `where`."""
+        x = _validate_array(x, self.shape, where, allow_missing=self.kind == "standardized")
         if self.kind == "integers":
-            for rows in limits.row_blocks(len(x), math.prod(self.shape)):
-                with np.errstate(invalid="ignore"):
-                    if not np.array_equal(x[rows].astype(np.int32), x[rows]):
-                        raise RpbError(
-                            f"{where} has values that are not 32-bit integers, which the model "
-                            "takes: renumber them from 0."
-                        )
-        if self.pixel_range and _is_on_another_scale(_first_rows(x), self.pixel_range):
+            _check_fits_int32(x, where)
+        if self.pixel_range and _are_pixels_on_another_scale(
+            _read_first_block(x), self.pixel_range
+        ):
             raise RpbError(
                 f"{where} has pixels on another scale than the model's, which is from 0 to "
                 f"{self.pixel_range}: scale them as its training data were."
@@ -162,10 +238,12 @@ class ArrayEncoding:
         return x
 
     def encode(self, x: Inputs, rows: np.ndarray) -> np.ndarray:
+        """Computes the model's inputs for some rows of a validated array."""
         assert isinstance(x, np.ndarray)
         encoded = np.empty((len(rows), *self.shape), self.dtype)
-        mean, scale = np.array(self.mean), np.array(self.scale)
-        for block in limits.row_blocks(len(rows), math.prod(self.shape)):
+        mean = np.array(self.mean)
+        scale = np.array(self.scale)
+        for block in limits.make_row_blocks(len(rows), math.prod(self.shape)):
             values = np.asarray(x[rows[block]]).reshape(-1, *self.shape)
             if self.kind == "pixels":
                 np.subtract(values, self.mean[0], out=encoded[block], dtype=np.float32)
@@ -177,25 +255,37 @@ class ArrayEncoding:
         return encoded
 
     def to_json(self) -> dict[str, Any]:
-        return without_unset(self, "white")
+        return dump_without_unset(self, "white")
 
     @classmethod
     def from_json(cls, record: object) -> Self:
-        return restored(record, cls)
+        return restore_encoder_part(record, cls)
 
 
 @dataclasses.dataclass(frozen=True)
 class MatrixEncoding:
-    """Each column of a 2-D array, encoded like a table's column of numbers."""
+    """The encoding of a 2-D array in which each column is treated like a table's numbers.
+
+    Attributes:
+      features: One for each column, in their order.
+    """
 
     features: tuple[NumericFeature, ...]
 
     @classmethod
     def fit(cls, x: np.ndarray, fitting: Fitting) -> Self:
+        """Fits a standard score and bins for each column, on the reserved rows."""
         rows, units = fitting.reserved
+        reserved_numbers = np.asarray(x[rows], float)
+        # The columns below hold the reserved rows and no others.
         fitting = fitting._replace(reserved=Reserved(np.arange(len(rows)), units))
-        columns = (Column.of_numbers(str(i), c) for i, c in enumerate(np.asarray(x[rows], float).T))
-        return cls(tuple(filter(None, (NumericFeature.fit(c.name, c, fitting) for c in columns))))
+        features = []
+        for index, numbers in enumerate(reserved_numbers.T):
+            name = str(index)
+            feature = NumericFeature.fit(name, Column.from_numbers(name, numbers), fitting)
+            assert feature is not None  # The column has no texts.
+            features.append(feature)
+        return cls(tuple(features))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -205,13 +295,15 @@ class MatrixEncoding:
     def dtype(self) -> np.dtype:
         return np.dtype(np.float32)
 
-    def checked(self, x: Inputs, where: str) -> np.ndarray:
-        return checked_array(x, (len(self.features),), where, allow_missing=True)
+    def validate(self, x: Inputs, where: str) -> np.ndarray:
+        """Returns inputs that `encode` takes, and refuses others. Messages call them `where`."""
+        return _validate_array(x, (len(self.features),), where, allow_missing=True)
 
     def encode(self, x: Inputs, rows: np.ndarray) -> np.ndarray:
+        """Computes the model's inputs for some rows of a validated array."""
         assert isinstance(x, np.ndarray)
         numbers = np.asarray(x[rows], np.float64).reshape(len(rows), len(self.features))
-        return self._block.encode(numbers)
+        return np.ascontiguousarray(self._block.encode(numbers))
 
     @functools.cached_property
     def _block(self) -> NumericBlock:
@@ -222,7 +314,11 @@ class MatrixEncoding:
 
     @classmethod
     def from_json(cls, record: object) -> Self:
-        features = list(map(NumericFeature.from_json, restored(record, StoredColumns).columns))
-        if not all(features):
-            raise damaged("an array has only columns of numbers")
-        return cls(tuple(filter(None, features)))
+        """Restores what `to_json` wrote, and refuses a column that is not one of numbers."""
+        features = []
+        for column in restore_encoder_part(record, StoredFeatures).columns:
+            feature = NumericFeature.from_json(column)
+            if feature is None:
+                raise make_damage_error("an array has only columns of numbers")
+            features.append(feature)
+        return cls(tuple(features))

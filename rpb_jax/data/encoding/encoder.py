@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rpb_jax.base.errors import RpbError
 from rpb_jax.base.files import FORMAT_VERSION
@@ -13,16 +14,16 @@ from rpb_jax.data import doubts, labels
 from rpb_jax.data.encoding.arrays import ArrayEncoding, MatrixEncoding
 from rpb_jax.data.encoding.origin import FittedOn
 from rpb_jax.data.encoding.packed import PackedEncoding
-from rpb_jax.data.encoding.restoring import Count, restored
+from rpb_jax.data.encoding.restoring import PositiveCount, restore_encoder_part
 from rpb_jax.data.encoding.tables import TableEncoding
-from rpb_jax.data.features.feature_map import as_feature_map
+from rpb_jax.data.features.feature_map import FeatureMap, as_feature_map
 from rpb_jax.data.features.mapping import InputMapping
-from rpb_jax.data.inputs import Inputs, Several, as_inputs
-from rpb_jax.data.options import ReadOptions, items_of
-from rpb_jax.data.parsing import labels_by_value, parse
+from rpb_jax.data.inputs import GivenInputs, Inputs, SeveralInputs, as_inputs
+from rpb_jax.data.options import ReadOptions, split_items
+from rpb_jax.data.parsing import parse_columns, read_labels_by_value
 from rpb_jax.data.pictures import is_list_like
 from rpb_jax.data.readers import frames
-from rpb_jax.data.spelling import column_key
+from rpb_jax.data.spelling import make_column_key
 from rpb_jax.data.table import CellRules, Parsing, RawTable, Table
 
 if TYPE_CHECKING:
@@ -30,12 +31,12 @@ if TYPE_CHECKING:
 
 Encoding = ArrayEncoding | MatrixEncoding | PackedEncoding | TableEncoding
 # By the "kind" in their JSON form; the other kinds are those of `ArrayEncoding`.
-_ENCODINGS: dict[str, type[Encoding]] = {
+_ENCODING_BY_KIND: dict[str, type[Encoding]] = {
     "matrix": MatrixEncoding,
     "several": PackedEncoding,
     "table": TableEncoding,
 }
-_SHAPE_AN_ENCODER = (
+_OPTIONS_THAT_SHAPE_AN_ENCODER = (
     "categorical_columns",
     "text_columns",
     "public_columns",
@@ -43,22 +44,28 @@ _SHAPE_AN_ENCODER = (
     "missing",
     "image_size",
 )
+# New data are parsed with these options of training, unless they have their own.
+_OPTIONS_KEPT_FOR_NEW_DATA = ("decimal", "date_order", "categorical_columns")
 
 
 @dataclasses.dataclass(frozen=True)
 class _StoredVersion:
-    format_version: Count
+    """What is read of a stored encoder first, since a later format may differ in all else."""
+
+    format_version: PositiveCount
 
 
 @dataclasses.dataclass(frozen=True)
 class _StoredEncoder:
+    """The JSON form of an `Encoder`. `inputs` is that of its encoding."""
+
     inputs: dict[str, Any]
     classes: list[Any] | None
     read_options: dict[str, str] = dataclasses.field(default_factory=dict)
     label_dtype: Literal["float16", "float32"] | None = None
     feature_map: dict[str, Any] | None = None
     frame_columns: tuple[str, ...] = ()
-    label_shape: tuple[Count, ...] = ()
+    label_shape: tuple[PositiveCount, ...] = ()
     is_anonymous: bool = False
     fitted_on: FittedOn | None = None
 
@@ -68,8 +75,11 @@ class Examples:
     """Examples in a fixed order, encoded only when taken. `Encoder.examples` makes them."""
 
     _encoding: Encoding
-    _x: Any  # what the encoding's `checked` returned
+    # All raw inputs, in the form that this kind of encoding has validated and can encode.
+    _x: Any
+    # All encoded labels.
     _y: np.ndarray
+    # The row of `_x` and `_y` that stands at each position.
     _order: np.ndarray
 
     def __len__(self) -> int:
@@ -80,10 +90,12 @@ class Examples:
 
     @property
     def input_shape(self) -> tuple[int, ...]:
+        """The shape of one encoded example."""
         return self._encoding.shape
 
     @property
     def input_dtype(self) -> np.dtype:
+        """Float32, or int32 for indices."""
         return self._encoding.dtype
 
     @property
@@ -109,7 +121,29 @@ class Examples:
 class Encoder:
     """A run's preprocessing. Each example's encoding depends on its own row alone.
 
-    `prepare` fits one, and `from_json` restores one.
+    `prepare` fits one on the reserved rows, and `from_json` restores one.
+
+    Under `scaling="auto"`, uint8 images become (pixel/255 − 0.5)/0.25, or use the published
+    constants of a named data set. Other arrays become standard scores for each entry of their last
+    axis, with 0 for NaN.
+
+    A table is encoded column by column, in alphabetical order. The reserved cells decide the kind:
+
+    - Numbers, or mostly numbers with more than 10 different ones, become a standard score that is
+      clipped to ±10. With bins, they also get a ramp for each quantile bin, and indicators of their
+      frequent values if one fills 30% of the column.
+    - More than four fifths dates become a standard score that stops just outside their range, and a
+      sine and a cosine for the year, the week and, with times, the day.
+    - Anything else gets an indicator for each of its 100 most frequent values, if five rows or
+      groups have it or the column is declared public. Other values give zeros.
+
+    With label statistics, a column with more than 24 categories, a column of codes, or a pair of
+    columns that say more together also gets each value's mean label, shrunk towards the overall
+    mean, and its count. They are kept only if they predict the label on other reserved rows. In
+    training, a reserved row gets statistics that were fitted without it.
+
+    A column with a missing value in the reserved rows also gets an indicator of those. In new data,
+    a cell that is no number or date where one is expected counts as missing, with a warning.
 
     Attributes:
       classes: The user's labels in the order of the model's outputs; None for a regression.
@@ -145,8 +179,8 @@ class Encoder:
         """What is recorded about the feature map in front of the scaling; None without one."""
         return None if self.mapping is None else self.mapping.to_json()
 
-    def with_feature_map(self, feature_map: Any = None) -> Self:
-        """The encoder with its feature map at hand, and checked to be the recorded one.
+    def with_feature_map(self, feature_map: FeatureMap | Callable[..., Any] | None = None) -> Self:
+        """Returns the encoder with its feature map at hand, and checked to be the recorded one.
 
         Args:
           feature_map: A `FeatureMap` or function. It is needed only for a function of the user's,
@@ -157,7 +191,7 @@ class Encoder:
                 raise RpbError("The run has no backbone or feature map: leave it out.")
             return self
         given = None if feature_map is None else as_feature_map(feature_map)
-        return dataclasses.replace(self, mapping=self.mapping.using(given))
+        return dataclasses.replace(self, mapping=self.mapping.attach_map(given))
 
     @functools.cached_property
     def columns(self) -> tuple[str, ...] | None:
@@ -174,7 +208,7 @@ class Encoder:
     @property
     def public_columns(self) -> tuple[str, ...]:
         """The columns whose values it may hold however rare they are, as the user named them."""
-        return tuple(items_of(self.read_options.get("public_columns")))
+        return tuple(split_items(self.read_options.get("public_columns")))
 
     @property
     def hidden_values(self) -> dict[str, int]:
@@ -188,6 +222,7 @@ class Encoder:
 
     @property
     def input_dtype(self) -> np.dtype:
+        """Float32, or int32 for indices."""
         return self._encoding.dtype
 
     @property
@@ -195,27 +230,31 @@ class Encoder:
         """How an encoded example holds a model's several inputs; None if there is only one."""
         return self._encoding.packing if isinstance(self._encoding, PackedEncoding) else None
 
-    def encode_inputs(self, raw_x: Any) -> np.ndarray:
+    def encode_inputs(self, raw_x: GivenInputs) -> np.ndarray:
         """Encodes rows of any kind that `from_arrays` takes or `load_inputs` returns."""
         examples = self.examples(raw_x)
-        return examples.take(np.arange(len(examples)))[0]
+        inputs, _ = examples.take(np.arange(len(examples)))
+        return inputs
 
     @property
     def _kinds(self) -> dict[str, str]:
-        """What each column of a table became, by its key."""
-        features = self._encoding.features if isinstance(self._encoding, TableEncoding) else ()
-        return {feature.name: feature.kind for feature in features if feature.width}
+        """By key, the kind of each column of a table that gives the model any input."""
+        if not isinstance(self._encoding, TableEncoding):
+            return {}
+        return {feature.name: feature.kind for feature in self._encoding.features if feature.width}
 
     @property
     def has_statistics(self) -> bool:
+        """Whether any column of a table has a label statistic."""
         return isinstance(self._encoding, TableEncoding) and bool(self._encoding.statistics)
 
     @functools.cached_property
-    def _labels(self) -> np.ndarray:
-        return np.asarray(labels.label_array(self.classes or ()), self._label_dtype)
+    def _class_array(self) -> np.ndarray:
+        """The classes, in the dtype in which predictions are returned."""
+        return np.asarray(labels.make_label_array(self.classes or ()), self._label_dtype)
 
-    def encode_labels(self, raw_y: Any) -> np.ndarray:
-        """Int32 class indices, -1 for a label outside the classes; float32 for a regression."""
+    def encode_labels(self, raw_y: ArrayLike) -> np.ndarray:
+        """Encodes labels as int32 class indices, −1 for no class; as float32 for a regression."""
         y = labels.as_labels(raw_y, "y")
         if self.classes is None:
             if y.shape[1:] != self.label_shape:
@@ -223,19 +262,21 @@ class Encoder:
                     f"Each label has the shape {y.shape[1:]}, but those of the training data had "
                     f"{self.label_shape}."
                 )
-            return labels.regression_targets(y)
-        return labels.class_indices(y, self.classes)
+            return labels.as_regression_targets(y)
+        return labels.encode_classes(y, self.classes)
 
-    def decode_labels(self, indices: Any) -> np.ndarray:
+    def decode_labels(self, indices: ArrayLike) -> np.ndarray:
         """The user's labels for class indices. A regression's values come back as they are."""
         indices = np.asarray(indices)
         if self.classes is None:
             return indices
-        if indices.dtype.kind not in "iu" or np.any((indices < 0) | (indices >= len(self.classes))):
+        if not _are_indices_below(indices, len(self.classes)):
             raise RpbError(f"Class indices must be integers from 0 to {len(self.classes) - 1}.")
-        return self._labels[indices]
+        return self._class_array[indices]
 
-    def examples(self, raw_x: Any, raw_y: Any = None, order: Any = None) -> Examples:
+    def examples(
+        self, raw_x: GivenInputs, raw_y: ArrayLike | None = None, order: ArrayLike | None = None
+    ) -> Examples:
         """Checks raw rows now and encodes them when they are taken.
 
         Args:
@@ -248,93 +289,132 @@ class Encoder:
             inputs = self.mapping.apply(inputs, "x")
         return self.mapped_examples(inputs, raw_y, order)
 
-    def examples_to_predict(self, raw_x: Any) -> Examples:
-        """As `examples`, but a column that is no longer written as in training is refused."""
+    def examples_to_predict(self, raw_x: GivenInputs) -> Examples:
+        """As `examples`, but refuses a column that can be read far less well than in training.
+
+        That is one of numbers or dates in another notation, or one with nine tenths of at least 20
+        cells empty or unknown. The declaration `assume="expected:COLUMN"` accepts it.
+        """
         examples = self.examples(raw_x)
         if isinstance(self._encoding, TableEncoding):
-            own = examples._x.table.raw.options.given()
-            declared = doubts.remembered(self.read_options, same_data=False) | own
-            doubts.refuse(self._encoding.lost_columns(examples._x), declared)
+            own_options = examples._x.table.raw.options.given()
+            declarations = (
+                doubts.select_lasting_declarations(self.read_options, same_data=False) | own_options
+            )
+            doubts.refuse_open_doubts(self._encoding.find_lost_columns(examples._x), declarations)
         return examples
 
-    def read(self, raw_x: Any) -> Inputs:
-        """Raw rows as the training data's were read, without the columns that it does not take."""
+    def read(self, raw_x: GivenInputs) -> Inputs:
+        """Reads raw rows as the training data were read, without the columns that are not used."""
         if self.packing is not None:
-            return Several.of(raw_x, "x")
-        names = self._frame_columns
+            return SeveralInputs.of(raw_x, "x")
         if self.columns is None:
-            return as_inputs(frames.in_order(raw_x, names), "x")
-        if self.mapping and len(self.columns) == 1 and is_list_like(raw_x):
-            raw_x = dict.fromkeys(self.mapping.text_columns, raw_x)
-        if not (isinstance(raw_x, RawTable) or frames.is_frame(raw_x)):
-            raw_x = as_inputs(raw_x, "x")
-            if isinstance(raw_x, np.ndarray) and raw_x.shape[1:] == (len(names),):
-                raw_x = dict(zip(names, raw_x.T, strict=True))
-        x = frames.read(raw_x, "x") if frames.is_frame(raw_x) else raw_x
+            return as_inputs(frames.stack_columns(raw_x, self._frame_columns), "x")
+        x = self._convert_to_table(raw_x)
         if not isinstance(x, RawTable | Table):
-            return x
+            return x  # The encoding refuses it, and names the columns that it takes.
         raw = x.raw if isinstance(x, Table) else x
         if raw.options.header_row == "0":
-            self._check_places(raw)
-        return parse(x, self.columns, self._parsing_for(raw.options))
+            self._check_headerless_width(raw)
+        return parse_columns(x, self.columns, self._choose_parsing(raw.options))
 
-    def mapped_examples(self, inputs: Inputs, raw_y: Any, order: Any) -> Examples:
+    def _convert_to_table(self, raw_x: GivenInputs) -> RawTable | Inputs:
+        """Makes a table of a frame, or of what may stand for one. Other inputs stay as they are.
+
+        A list may stand for the only column of free text, and a matrix for a polars frame.
+        """
+        has_one_column = self.columns is not None and len(self.columns) == 1
+        if self.mapping is not None and has_one_column and is_list_like(raw_x):
+            return frames.read_frame(dict.fromkeys(self.mapping.text_columns, raw_x), "x")
+        if isinstance(raw_x, RawTable):
+            return raw_x
+        if frames.is_frame(raw_x):
+            return frames.read_frame(raw_x, "x")
+        x = as_inputs(raw_x, "x")
+        if isinstance(x, np.ndarray) and x.shape[1:] == (len(self._frame_columns),):
+            return frames.read_frame(dict(zip(self._frame_columns, x.T, strict=True)), "x")
+        return x
+
+    def mapped_examples(
+        self, inputs: Inputs, raw_y: ArrayLike | None, order: ArrayLike | None
+    ) -> Examples:
         """As `examples`, for inputs that are read and have been through the feature map."""
-        x = self._encoding.checked(inputs, "x" if self.mapping is None else "features")
+        x = self._encoding.validate(inputs, "x" if self.mapping is None else "features")
         if raw_y is None:
             y = np.zeros(len(x), np.float32 if self.classes is None else np.int32)
         else:
             y = labels.as_labels(raw_y, "y")
-            by_value = self.cell_rules is CellRules.BY_VALUE or self.classes is None
-            y = self.encode_labels(labels_by_value(inputs, y) if by_value else y)
+            if self.cell_rules is CellRules.BY_VALUE or self.classes is None:
+                y = read_labels_by_value(inputs, y)
+            y = self.encode_labels(y)
         if len(y) != len(x):
             raise RpbError(f"There are {len(x):,} inputs but {len(y):,} labels: give one for each.")
         if order is None:
             return Examples(self._encoding, x, y, np.arange(len(x)))
         rows = np.asarray(order)
-        if rows.ndim != 1 or rows.dtype.kind not in "iu" or np.any((rows < 0) | (rows >= len(x))):
+        if rows.ndim != 1 or not _are_indices_below(rows, len(x)):
             raise RpbError(f"order must be a vector of row numbers from 0 to {len(x) - 1}.")
         return Examples(self._encoding, x, y, rows)
 
-    def _parsing_for(self, options: ReadOptions) -> Parsing:
-        """As in training, where a table has no options of its own. Markers add to each other."""
+    def _choose_parsing(self, options: ReadOptions) -> Parsing:
+        """Decides how to parse a table: by its own `options`, and else by those of training.
+
+        The markers of missing values are those of both.
+        """
         assert isinstance(self._encoding, TableEncoding)
-        names = self.read_options.keys() & {"decimal", "date_order", "categorical_columns"}
-        remembered = {name: self.read_options[name] for name in names}
-        parsing = Parsing.of(ReadOptions(**remembered | options.given()), self.cell_rules)
-        if (markers := self._encoding.missing) is not None:
-            parsing = parsing._replace(missing=tuple(sorted({*markers, *(parsing.missing or ())})))
-        return parsing._replace(
-            free_text=frozenset(self.mapping.text_columns if self.mapping else ())
+        remembered = {
+            name: value
+            for name, value in self.read_options.items()
+            if name in _OPTIONS_KEPT_FOR_NEW_DATA
+        }
+        parsing = Parsing.from_options(
+            ReadOptions(**(remembered | options.given())), self.cell_rules
         )
+        if self._encoding.missing is not None:
+            markers = set(self._encoding.missing).union(parsing.missing or ())
+            parsing = parsing._replace(missing=tuple(sorted(markers)))
+        text_columns = () if self.mapping is None else self.mapping.text_columns
+        return parsing._replace(free_text=frozenset(text_columns))
 
     def check_options(self, options: Mapping[str, str]) -> None:
         """Refuses options that would have given another encoder, and that no fingerprint shows."""
-        # An encoder of the oldest rules has no record of its options.
-        for name in _SHAPE_AN_ENCODER if self.cell_rules > CellRules.BY_VALUE else ():
-            was, now = self.read_options.get(name), options.get(name)
-            if {*map(column_key, items_of(was))} != {*map(column_key, items_of(now))}:
-                raise RpbError(f"the directory was begun with {name} = {was}, not {now}")
+        if self.cell_rules is CellRules.BY_VALUE:
+            return  # An encoder of the oldest rules has no record of its options.
+        for name in _OPTIONS_THAT_SHAPE_AN_ENCODER:
+            before = self.read_options.get(name)
+            now = options.get(name)
+            if set(map(make_column_key, split_items(before))) != set(
+                map(make_column_key, split_items(now))
+            ):
+                raise RpbError(f"the directory was begun with {name} = {before}, not {now}")
 
-    def _check_places(self, table: RawTable) -> None:
-        """Without a header, a column more or less further left would move the inputs."""
-        inputs = [int(name) for name in self.columns or () if name.isdigit()]
-        options = ("label_column", "group_column", "ignore_columns")
-        others = [name for role in options for name in items_of(self.read_options.get(role))]
-        if not inputs or self.read_options.get("header_row") != "0":
+    def _check_headerless_width(self, table: RawTable) -> None:
+        """Refuses a table without a header if its inputs may not be where they were in training.
+
+        Such columns are named by their places, from 1. A narrower table is taken only if the inputs
+        were the first columns, so that what it lacks came after them.
+        """
+        input_places = [int(name) for name in self.columns or () if name.isdigit()]
+        if not input_places or self.read_options.get("header_row") != "0":
             return
+        other_places = []
+        for option in ("label_column", "group_column", "ignore_columns"):
+            names = split_items(self.read_options.get(option))
+            other_places += [int(name) for name in names if name.isdigit()]
+        training_width = max(input_places + other_places)
         width = len(table.names)
-        trained = max(inputs + [int(name) for name in others if name.isdigit()])
-        unclear = (
-            f"{table.source} has no header and {'only ' * (width < trained)}{width} columns, where "
-            f"the training file had {trained}, so it is unclear which is which: keep every column "
-            "in its place, even if it is empty."
+        were_inputs_first = len(input_places) >= max(input_places)
+        if width == training_width or (width < training_width and were_inputs_first):
+            return
+        how_many = f"only {width}" if width < training_width else str(width)
+        raise RpbError(
+            f"{table.source} has no header and {how_many} columns, where the training file had "
+            f"{training_width}, so it is unclear which is which: keep every column in its place, "
+            "even if it is empty."
         )
-        if width > trained or (width < trained and len(inputs) < max(inputs)):
-            raise RpbError(unclear)
 
     def to_json(self) -> dict[str, Any]:
-        """Plain data for `json.dumps`, in a format that every later release reads."""
+        """Converts the encoder to plain data for `json.dumps`, which later releases read."""
         is_current = self.cell_rules is CellRules.CURRENT
         record = {
             "format_version": FORMAT_VERSION if is_current else int(self.cell_rules),
@@ -360,18 +440,30 @@ class Encoder:
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> Self:
         """Restores an encoder from the result of `to_json`, and refuses a damaged one."""
-        version = restored(record, _StoredVersion).format_version
+        version = restore_encoder_part(record, _StoredVersion).format_version
         if not 1 <= version <= FORMAT_VERSION:
             raise RpbError(
                 f"The stored encoder has format {version}, and this release reads up to "
                 f"{FORMAT_VERSION}: upgrade rpb_jax."
             )
-        stored = restored(record, _StoredEncoder)
+        stored = restore_encoder_part(record, _StoredEncoder)
         mapping = None if stored.feature_map is None else InputMapping.from_json(stored.feature_map)
-        kind = _ENCODINGS.get(str(stored.inputs.get("kind")), ArrayEncoding)
-        classes = None if stored.classes is None else labels.checked_classes(stored.classes)
-        encoding = kind.from_json(stored.inputs)
-        rest = stored.read_options, stored.label_dtype, mapping, stored.frame_columns
-        rules = CellRules(min(version, CellRules.CURRENT))
-        encoder = cls(encoding, classes, rules, *rest, stored.label_shape, stored.is_anonymous)
-        return dataclasses.replace(encoder, fitted_on=stored.fitted_on)
+        encoding_class = _ENCODING_BY_KIND.get(str(stored.inputs.get("kind")), ArrayEncoding)
+        classes = None if stored.classes is None else labels.validate_classes(stored.classes)
+        return cls(
+            encoding_class.from_json(stored.inputs),
+            classes,
+            cell_rules=CellRules(min(version, CellRules.CURRENT)),
+            read_options=stored.read_options,
+            _label_dtype=stored.label_dtype,
+            mapping=mapping,
+            _frame_columns=stored.frame_columns,
+            label_shape=stored.label_shape,
+            is_anonymous=stored.is_anonymous,
+            fitted_on=stored.fitted_on,
+        )
+
+
+def _are_indices_below(values: np.ndarray, stop: int) -> bool:
+    """Whether all are integers from 0 up to, but not including, `stop`."""
+    return values.dtype.kind in "iu" and not np.any((values < 0) | (values >= stop))

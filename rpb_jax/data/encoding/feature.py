@@ -1,4 +1,4 @@
-"""What every kind of feature does. Each kind has its own file, and a place in `tables.KINDS`."""
+"""What every kind of feature does. Each has its own file, and a place in `tables.FEATURE_KINDS`."""
 
 from typing import Any, ClassVar, NamedTuple
 
@@ -9,19 +9,24 @@ from rpb_jax.data.encoding.anonymity import Reserved
 from rpb_jax.data.messages import quote
 from rpb_jax.data.table import Column
 
-# A column is lost if so many of at least so many rows have nothing that the encoder knows.
-LOST, FEWEST_ROWS = 0.9, 20
+# A column of new data is lost if this share of its cells hold nothing that the encoder knows,
+# provided that it has enough rows to tell.
+LOST_SHARE = 0.9
+FEWEST_ROWS_TO_BE_LOST = 20
 # How often rows like those of training may be refused for their unreadable cells.
 _FALSE_REFUSAL = 1e-4
+# An old encoder does not record how many cells were unreadable in training. Any of the missing
+# values that it met may have been such a cell, so this share is assumed if it met some.
+_UNRECORDED_UNREAD_SHARE = 0.3
 
 
 class Fitting(NamedTuple):
     """What a feature is fitted on, and how.
 
     Attributes:
-      reserved: The only rows that it may look at.
+      reserved: The only rows that it may look at. No bound is evaluated on them.
       bins: The most bins for a column of numbers, if there are few columns.
-      n_columns: How many there are.
+      n_columns: How many columns the data have.
       scaling: "auto" or "none", for an array or the outputs of a feature map.
       map_kind: The kind of that map; "" without one.
       text_weight: A factor on the features of a text.
@@ -40,25 +45,31 @@ class Fitting(NamedTuple):
 
 
 class Feature:
-    """The fitted encoding of one column, which is a frozen dataclass.
+    """The fitted encoding of one column. Each subclass is a frozen dataclass.
 
     `read` gives an entry for each row, which depends on that row's cell alone: a float (NaN if it
-    is missing), an integer slot (−1 if it is unknown), or an array. `write` makes `width` inputs
-    of each entry.
+    is missing), the position of its category (−1 if it is unknown), or an array. `write` makes
+    `width` inputs of each entry.
+
+    Attributes:
+      kind: What a `Reading` and an export call such columns, as a plural such as "numbers".
+      name: The column's key.
+      marks_gaps: Whether one of its inputs indicates missing values. It does if the reserved rows
+        had any.
     """
 
-    kind: ClassVar[str]  # what the account of the data, and an export, call such columns
-    name: str  # the column's key
-    marks_gaps: bool  # whether an input indicates missing values
+    kind: ClassVar[str]
+    name: str
+    marks_gaps: bool
 
     @classmethod
     def fit(cls, name: str, column: Column, fitting: Fitting) -> "Feature | None":
-        """The feature, if the reserved rows show that the column is of this kind."""
+        """Fits the feature; returns None if the reserved rows show another kind of column."""
         raise NotImplementedError
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "Feature | None":
-        """The feature that `to_json` described, if it is of this kind."""
+        """Restores what `to_json` wrote; returns None if that is another kind of feature."""
         raise NotImplementedError
 
     def to_json(self) -> dict[str, Any]:
@@ -66,14 +77,15 @@ class Feature:
 
     @property
     def width(self) -> int:
+        """How many inputs it gives the model."""
         raise NotImplementedError
 
     def read(self, column: Column) -> np.ndarray:
-        """The entries of all rows. It refuses or warns of cells that do not fit."""
+        """Reads the entries of all rows. It refuses or warns of cells that do not fit."""
         raise NotImplementedError
 
     def write(self, entries: np.ndarray, out: np.ndarray) -> None:
-        """Fills `out`, of shape (len(entries), width)."""
+        """Fills `out`, of shape (len(entries), width), with the inputs for these entries."""
         raise NotImplementedError
 
     @property
@@ -81,26 +93,42 @@ class Feature:
         """Whether its inputs are integers that must stay so."""
         return False
 
-    def codes(self, column: Column, rows: np.ndarray) -> np.ndarray | None:
-        """The entries of some rows, if label statistics may be kept for them."""
+    def read_codes(self, column: Column, rows: np.ndarray) -> np.ndarray | None:
+        """Reads the entries of some rows; None if this kind can have no label statistics."""
         return None
 
-    def quantities(self, column: Column, rows: np.ndarray) -> np.ndarray | None:
-        """What some rows measure, NaN where that cannot be read; None for other kinds of column."""
+    def read_quantities(self, column: Column, rows: np.ndarray) -> np.ndarray | None:
+        """Reads the numbers or days of some rows, NaN where there is none; None for other kinds."""
         return None
 
-    def why_lost(self, column: Column, entries: np.ndarray, usual: float | None) -> str | None:
-        """Why far less can be read of it than in training, where `usual` was the unread share."""
-        filled, n, name = column.is_filled(), len(entries), quote(column.name)
-        unread = int(np.count_nonzero(filled & np.isnan(entries)))
-        # An encoder without this record may have met words wherever it met missing values.
-        usual = 0.3 * self.marks_gaps if usual is None else usual
-        if clusters.exceeds(unread / n, min(2 * usual + 0.05, 0.9), n, _FALSE_REFUSAL):
-            return f"{unread:,} of {n:,} cells of column {name} are no {self.kind[:-1]}"
-        if not self.marks_gaps and n >= FEWEST_ROWS and np.mean(~filled) >= LOST:
-            return f"{np.sum(~filled):,} of {n:,} cells of column {name} are empty"
+    def explain_if_lost(
+        self, column: Column, entries: np.ndarray, usual_unread: float | None
+    ) -> str | None:
+        """Says why far less can be read of a column of new data than in training; or None.
+
+        Args:
+          column: The new cells.
+          entries: What `read` made of them.
+          usual_unread: The share of training's cells that were filled but unreadable, if known.
+        """
+        n_rows = len(entries)
+        name = quote(column.name)
+        is_filled = column.is_filled()
+        n_unread = int(np.count_nonzero(is_filled & np.isnan(entries)))
+        if usual_unread is None:
+            usual_unread = _UNRECORDED_UNREAD_SHARE if self.marks_gaps else 0.0
+        tolerated_share = min(2 * usual_unread + 0.05, 0.9)
+        if clusters.is_significantly_above(
+            n_unread / n_rows, tolerated_share, n_rows, _FALSE_REFUSAL
+        ):
+            singular = self.kind[:-1]
+            return f"{n_unread:,} of {n_rows:,} cells of column {name} are no {singular}"
+        if self.marks_gaps or n_rows < FEWEST_ROWS_TO_BE_LOST:
+            return None
+        if np.mean(~is_filled) >= LOST_SHARE:
+            return f"{np.sum(~is_filled):,} of {n_rows:,} cells of column {name} are empty"
         return None
 
-    def served(self, column: Column, entries: np.ndarray) -> np.ndarray:
-        """The cells as a program hands them to an export."""
+    def convert_for_export(self, column: Column, entries: np.ndarray) -> np.ndarray:
+        """Converts a column and its entries to the form in which an exported model takes it."""
         return entries

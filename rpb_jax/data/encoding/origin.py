@@ -9,7 +9,7 @@ class FittedOn:
 
     Attributes:
       seed: The seed of the shuffle.
-      n_reserved: How many first units of that shuffle it was fitted on.
+      n_reserved: How many first rows, or groups, of that shuffle it was fitted on.
       digest: One hash of all their rows.
     """
 

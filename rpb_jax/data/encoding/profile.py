@@ -1,7 +1,7 @@
 """What the columns of some examples are like, as their encoder sees them, to compare them."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -9,12 +9,14 @@ from rpb_jax.data.encoding import anonymity
 from rpb_jax.data.encoding.encoder import Examples
 from rpb_jax.data.encoding.tables import TableEncoding
 
-_MOST_ARRAY_COLUMNS, _MOST_ARRAY_NUMBERS = 1000, 2**22
+# A wider array gets no profile, and a longer one is judged by its first examples.
+_MOST_ARRAY_COLUMNS = 1000
+_MOST_ARRAY_NUMBERS = 2**22
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ColumnProfile:
-    """One column. What does not apply to its kind is None.
+    """What one column is like. What does not apply to its kind is None.
 
     Attributes:
       gaps: The share of its cells that are empty, or that cannot be read.
@@ -31,46 +33,69 @@ class ColumnProfile:
     high: float | None = None
 
 
-def profile_of(
+def profile_columns(
     examples: Examples, earlier: Mapping[str, ColumnProfile] | None = None, *, n_fitted: int = 0
 ) -> dict[str, ColumnProfile]:
-    """By key, the used columns of a table but its free text; or by number those of an array.
+    """Profiles a table's used columns but free text, by key; or a 2-D array's, by number.
 
     Args:
       examples: One row of each group. Of a large array, only the first count.
       earlier: A profile whose ranges the numbers are compared with.
-      n_fitted: The first rows, which the encoder was fitted on. It knows their categories better
-        than those of new rows, so they do not count for the unknown ones.
+      n_fitted: How many first rows the encoder was fitted on. It knows their categories better
+        than those of new rows, so they do not count for the unknown ones, unless they are all.
     """
-    profile, later = {}, slice(n_fitted if n_fitted < len(examples) else 0, None)
-    for name, entries, is_filled in _columns(examples):
-        if is_filled is None:
-            profile[name] = _of_numbers(entries, (earlier or {}).get(name))
-        else:
-            unknown = _share((is_filled & (entries < 0))[later])
-            profile[name] = ColumnProfile(gaps=_share(~is_filled), unknown=unknown)
+    earlier = earlier or {}
+    if isinstance(examples._encoding, TableEncoding):
+        n_skipped = n_fitted if n_fitted < len(examples) else 0
+        return _profile_table(examples, examples._encoding, earlier, n_skipped)
+    x = examples._x
+    if not isinstance(x, np.ndarray) or x.ndim != 2 or x.shape[1] > _MOST_ARRAY_COLUMNS:
+        return {}
+    rows = np.sort(examples._order[: _MOST_ARRAY_NUMBERS // x.shape[1]])
+    profile = {}
+    for index, numbers in enumerate(x[rows].T):
+        name = str(index)
+        profile[name] = _profile_numbers(numbers.astype(np.float64), earlier.get(name))
     return profile
 
 
-def _columns(examples: Examples) -> Iterator[tuple[str, np.ndarray, np.ndarray | None]]:
-    """Each column's numbers; or its slots of categories, and which of its cells are filled."""
-    x, rows = examples._x, examples._order
-    if isinstance(examples._encoding, TableEncoding):
-        for feature, entries in zip(examples._encoding.features, x.columns, strict=True):
-            if feature.width and entries.ndim == 1:
-                column, are_slots = x.table.columns[feature.name], entries.dtype.kind == "i"
-                yield feature.name, entries[rows], column.is_filled(rows) if are_slots else None
-    elif isinstance(x, np.ndarray) and x.ndim == 2 and x.shape[1] <= _MOST_ARRAY_COLUMNS:
-        for index, numbers in enumerate(x[np.sort(rows[: _MOST_ARRAY_NUMBERS // x.shape[1]])].T):
-            yield str(index), numbers.astype(np.float64), None
+def _profile_table(
+    examples: Examples,
+    encoding: TableEncoding,
+    earlier: Mapping[str, ColumnProfile],
+    n_skipped: int,
+) -> dict[str, ColumnProfile]:
+    """Profiles a table's columns. Unknown categories are counted after `n_skipped` first rows."""
+    rows = examples._order
+    profile = {}
+    for feature, entries in zip(encoding.features, examples._x.columns, strict=True):
+        is_free_text = entries.ndim > 1
+        if feature.width == 0 or is_free_text:
+            continue
+        are_categories = entries.dtype.kind == "i"
+        if are_categories:
+            is_filled = examples._x.table.columns[feature.name].is_filled(rows)
+            is_unknown = is_filled & (entries[rows] < 0)
+            profile[feature.name] = ColumnProfile(
+                gaps=_compute_true_share(~is_filled),
+                unknown=_compute_true_share(is_unknown[n_skipped:]),
+            )
+        else:
+            profile[feature.name] = _profile_numbers(entries[rows], earlier.get(feature.name))
+    return profile
 
 
-def _of_numbers(numbers: np.ndarray, earlier: ColumnProfile | None) -> ColumnProfile:
-    low, high = anonymity.inner_range(numbers, np.arange(len(numbers))) or (None, None)
-    ends = (low, high) if earlier is None else (earlier.low, earlier.high)
-    outside = None if None in ends else _share((numbers < ends[0]) | (numbers > ends[1]))
-    return ColumnProfile(gaps=_share(np.isnan(numbers)), outside=outside, low=low, high=high)
+def _profile_numbers(numbers: np.ndarray, earlier: ColumnProfile | None) -> ColumnProfile:
+    """Profiles numbers or days. They count as outside by the `earlier` range, or else their own."""
+    each_row_a_unit = np.arange(len(numbers))
+    low, high = anonymity.find_inner_range(numbers, each_row_a_unit) or (None, None)
+    profile = ColumnProfile(gaps=_compute_true_share(np.isnan(numbers)), low=low, high=high)
+    reference = earlier or profile
+    if reference.low is None or reference.high is None:
+        return profile
+    is_outside = (numbers < reference.low) | (numbers > reference.high)
+    return dataclasses.replace(profile, outside=_compute_true_share(is_outside))
 
 
-def _share(flags: np.ndarray) -> float:
+def _compute_true_share(flags: np.ndarray) -> float:
     return float(np.count_nonzero(flags) / len(flags))

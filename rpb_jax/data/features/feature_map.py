@@ -5,18 +5,25 @@ import hashlib
 import json
 import types
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rpb_jax.base.errors import RpbError
-from rpb_jax.data.messages import first_line, quote
+from rpb_jax.data.messages import quote, shorten_error
 from rpb_jax.data.pictures import Pictures
 
-# Far above float32's rounding, since other libraries may multiply matrices with fewer digits.
-_TOLERANCE = 5e-3
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
-Raw = np.ndarray | Pictures | list[str]
+# Far above float32's rounding, since other libraries may multiply matrices with fewer digits.
+_FEATURE_TOLERANCE = 5e-3
+
+RawInputs = np.ndarray | Pictures | list[str]
+RawKind = Literal["arrays", "pictures", "texts"]
+# What a feature map's function is given at once.
+RawBatch: TypeAlias = "np.ndarray | list[Image] | list[str]"
 
 
 class FeatureMap:
@@ -25,6 +32,15 @@ class FeatureMap:
     It is computed once for each example and cached on disk. It must not have been fitted on, or
     chosen by looking at, the examples that it is certified with.
 
+    A run never stores the function. It records its name, its version and its outputs for a few
+    probe inputs, and later refuses one that differs. Probes miss a change that touches only rare
+    inputs, so raise `version` with every change. An input's features must not depend on its batch
+    or on chance, which is tested on a few inputs.
+
+    The cache is the folder `features` under $RPB_CACHE_DIR, by default ~/.cache/rpb_jax, and may be
+    deleted at any time. Each use computes a few examples again, and discards the cache if they
+    differ. Features reveal much about the examples, so guard them like the data.
+
     Args:
       function: Takes a batch of raw inputs: an array with one example a row, a list of Pillow
         images in RGB, or a list of texts. Returns an array with one row for each, which depends
@@ -32,10 +48,12 @@ class FeatureMap:
       name: What the run calls it; by default the function's own name.
       version: Change it whenever the function changes. Most changes are noticed without it, by
         the function's outputs for a few probe inputs.
-      probe: A few raw inputs to use as those probes, if the function cannot take made-up ones.
+      probe: Two or more raw inputs to use as those probes, if the function cannot take made-up
+        ones: an array, or a list of texts, paths or Pillow images.
       batch_size: The most inputs that it is given at once.
     """
 
+    # "function" for a user's own. The subclasses have their own kinds.
     kind = "function"
     is_cached = True
     # So many cached examples are computed again each time, to see whether the cache is stale.
@@ -49,7 +67,7 @@ class FeatureMap:
         *,
         name: str | None = None,
         version: str | int = "",
-        probe: Any = None,
+        probe: ArrayLike | Sequence[object] | None = None,
         batch_size: int = 64,
     ) -> None:
         if not callable(function):
@@ -68,10 +86,14 @@ class FeatureMap:
     def __repr__(self) -> str:
         return f"<FeatureMap {self.name!r}>"
 
-    def __call__(self, batch: Any) -> np.ndarray:
-        """The features of one batch, uncached. Bytes stay uint8; the rest is int32 or float32."""
+    def __call__(self, batch: RawBatch) -> np.ndarray:
+        """Computes the features of one batch, without the cache.
+
+        Returns:
+          A row for each input. Bytes stay uint8, other integers are int32, and the rest is float32.
+        """
         try:
-            with self._full_precision():
+            with self._force_full_precision():
                 result = self._function(batch)
             features = np.asarray(result.toarray() if hasattr(result, "toarray") else result)
             if features.dtype.name == "bfloat16":
@@ -81,7 +103,7 @@ class FeatureMap:
         except Exception as error:
             raise RpbError(
                 f"The feature map {self.name!r} failed on a batch of {len(batch)} "
-                f"({type(error).__name__}: {first_line(error)}): it must take any number of raw "
+                f"({type(error).__name__}: {shorten_error(error)}): it must take any number of raw "
                 "inputs and return an array."
             ) from error
         if features.dtype.kind not in "biuf" or features.shape[:1] != (len(batch),):
@@ -91,7 +113,12 @@ class FeatureMap:
             )
         if features.size == 0:
             raise RpbError(f"The feature map {self.name!r} returned empty rows: return numbers.")
-        features = features[:, None] if features.ndim == 1 else features
+        if features.ndim == 1:
+            features = features[:, None]
+        return self._cast_features(features)
+
+    def _cast_features(self, features: np.ndarray) -> np.ndarray:
+        """Keeps uint8, and casts other integers to int32 if they fit, and the rest to float32."""
         if features.dtype == np.uint8:
             return features
         if features.dtype.kind in "iu":
@@ -103,8 +130,8 @@ class FeatureMap:
         with np.errstate(over="ignore"):
             return features.astype(np.float32)
 
-    def _full_precision(self) -> contextlib.AbstractContextManager[Any]:
-        """Keeps a user's JAX code from multiplying with fewer digits, as accelerators would."""
+    def _force_full_precision(self) -> contextlib.AbstractContextManager[object]:
+        """Makes a context in which a user's JAX code multiplies with all of float32's digits."""
         if self.kind != "function":
             return contextlib.nullcontext()
         import jax  # Not above: reading data must not wait for it.
@@ -117,28 +144,34 @@ class FeatureMap:
         return hashlib.sha256(json.dumps(self.identity(), sort_keys=True).encode()).hexdigest()
 
     def identity(self) -> dict[str, Any]:
-        """What the fingerprint covers. It must be the same on every machine."""
+        """Returns what the fingerprint covers. It must be the same on every machine."""
         return {"kind": self.kind, "name": self.name, "version": self.version}
 
     def _as_in_format_2(self) -> "FeatureMap":
-        """The map as runs of format 2 computed it. Only this package's own maps have changed."""
+        """Returns the map as runs of format 2 computed it. A user's function has not changed."""
         return self
 
     def describe(self) -> dict[str, Any]:
-        """What a run records about it."""
+        """Returns what a run records about it."""
         return {"name": self.name, **self.identity(), "fingerprint": self.fingerprint}
 
     def cache_name(self, probe_outputs: np.ndarray) -> str:
-        """A name that changes with the function's code, and with any bit of its probe outputs."""
+        """Makes a name that changes with the function's code, and with any bit of its outputs.
+
+        `probe_outputs` are its features for the few fixed inputs by which it is recognised.
+        """
         digest = hashlib.sha256(self.fingerprint.encode() + probe_outputs.tobytes())
-        digest.update(_instructions(getattr(self._function, "__code__", None)).encode())
+        digest.update(_format_bytecode(getattr(self._function, "__code__", None)).encode())
         return digest.hexdigest()
 
-    def check_rows_alone(self, x: Raw, rows: np.ndarray, features: np.ndarray) -> None:
-        """Refuses a function that gives these rows other features when each comes alone."""
-        alone = [self(batch_of(x, [row])) for row in rows]
+    def check_rows_alone(self, x: RawInputs, rows: np.ndarray, features: np.ndarray) -> None:
+        """Refuses a function that gives these rows other features alone than in a batch.
+
+        `features` are those that it gave `rows` of `x` in a batch.
+        """
+        alone = [self(take_raw_batch(x, [row])) for row in rows]
         same_shape = all(single.shape[1:] == features.shape[1:] for single in alone)
-        if not same_shape or not nearly_equal(np.concatenate(alone), features):
+        if not same_shape or not are_nearly_equal(np.concatenate(alone), features):
             raise RpbError(
                 f"The feature map {self.name!r} gives an input other features alone than in a "
                 "batch, so it is no fixed function: switch off dropout, random crops, batch "
@@ -147,37 +180,46 @@ class FeatureMap:
 
 
 def as_feature_map(given: Any) -> FeatureMap:
-    """A plain function as a `FeatureMap`, which stays as it is."""
+    """Wraps a plain function in a `FeatureMap`. One that is such already is returned as it is."""
     return given if isinstance(given, FeatureMap) else FeatureMap(given)
 
 
-def nearly_equal(first: np.ndarray, second: np.ndarray) -> bool:
+def are_nearly_equal(first: np.ndarray, second: np.ndarray) -> bool:
     """Whether the features of the same few examples differ by no more than rounding."""
     if first.shape != second.shape:
         return False
-    first, second = (x.reshape(len(x), -1).astype(np.float64) for x in (first, second))
+    first = first.reshape(len(first), -1).astype(np.float64)
+    second = second.reshape(len(second), -1).astype(np.float64)
     # Each feature is judged by its own size, but one that is nearly zero by the typical size.
     sizes = np.abs(np.nan_to_num(second, posinf=0, neginf=0)).max(axis=0)
-    typical = np.median(sizes[sizes > 0]) if sizes.any() else 0.0
-    allowed = _TOLERANCE * np.maximum(sizes, typical)
+    typical_size = np.median(sizes[sizes > 0]) if sizes.any() else 0.0
+    allowed = _FEATURE_TOLERANCE * np.maximum(sizes, typical_size)
     return bool(np.isclose(first, second, rtol=0, atol=allowed, equal_nan=True).all())
 
 
-def _instructions(code: object) -> str:
-    """Compiled code as text, without its file, line numbers and addresses."""
-    if not isinstance(code, types.CodeType):
-        return repr(sorted(map(repr, code)) if isinstance(code, frozenset) else code)
-    return repr((code.co_code, code.co_names, [_instructions(c) for c in code.co_consts]))
-
-
-def kind_of_raw(x: Raw) -> Literal["arrays", "pictures", "texts"]:
+def get_raw_kind(x: RawInputs) -> RawKind:
     if isinstance(x, np.ndarray):
         return "arrays"
     return "pictures" if isinstance(x, Pictures) else "texts"
 
 
-def batch_of(x: Raw, rows: Sequence[int] | np.ndarray) -> Any:
-    """Some rows as a function gets them: a new array, or a list of RGB images or of texts."""
+def take_raw_batch(x: RawInputs, rows: Sequence[int] | np.ndarray) -> RawBatch:
+    """Takes rows as a feature map gets them: a new array, or a list of RGB images or of texts."""
     if isinstance(x, np.ndarray):
         return np.array(x[np.asarray(rows)])
-    return [x.open(row) if isinstance(x, Pictures) else x[row] for row in rows]
+    if isinstance(x, Pictures):
+        return [x.open(row) for row in rows]
+    return [x[row] for row in rows]
+
+
+def _format_bytecode(code: object) -> str:
+    """Writes compiled code, or one of its constants, as a text that is the same in every process.
+
+    So it has no file, line numbers or addresses, and a set's items are sorted.
+    """
+    if isinstance(code, types.CodeType):
+        constants = [_format_bytecode(constant) for constant in code.co_consts]
+        return repr((code.co_code, code.co_names, constants))
+    if isinstance(code, frozenset):
+        return repr(sorted(map(repr, code)))
+    return repr(code)

@@ -4,39 +4,48 @@ import dataclasses
 import hashlib
 import weakref
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import msgspec
 import numpy as np
 
 from rpb_jax.base.errors import RpbError
-from rpb_jax.data.features import hub
+from rpb_jax.data.features import hub, probes
 from rpb_jax.data.features.backbone import Backbone
 from rpb_jax.data.features.built_in import MAX_SIZES, HashedNgrams, Resizing
-from rpb_jax.data.features.computing import compute_features
-from rpb_jax.data.features.feature_map import FeatureMap, Raw, batch_of, kind_of_raw, nearly_equal
-from rpb_jax.data.messages import warn
-from rpb_jax.data.pictures import Pictures, as_pictures
-
-# A probe's features are stored as at most this many sums. Stored runs rely on the value.
-_SUMS = 251
-# Stored runs hold their feature map's outputs for these, so they cannot change.
-_PROBE_TEXTS = (
-    "Hello.",
-    "I did not like it at all: the service was slow, and my order never arrived!",
-    "How much does a transfer of $1,250.50 to Zürich cost? See https://example.org/FAQ #help",
-    "The new study, published on 3 May, found that children who sleep well are happy and good "
-    "at school. Very GOOD news, thank you :)",
+from rpb_jax.data.features.computing import compute_features, hash_raw_inputs
+from rpb_jax.data.features.feature_map import (
+    FeatureMap,
+    RawInputs,
+    RawKind,
+    are_nearly_equal,
+    get_raw_kind,
 )
+from rpb_jax.data.messages import warn
 
 
 @dataclasses.dataclass(frozen=True)
 class Record:
-    """What is stored. A backbone's name and revision only say where to look for its files."""
+    """What a run stores of its feature map.
+
+    Attributes:
+      kind: "function" is a user's own.
+      fingerprint: The map's `fingerprint`.
+      takes: The kind of its inputs.
+      name: For a backbone it only says where to look for its files, so it is not compared.
+      probe_sums: Its outputs for each probe input, folded into a few sums. They may differ by
+        rounding, so `RecordedMap` compares them.
+      version: Empty for a backbone or built-in map that computes as it did in format 2.
+      revision: A backbone's commit on the hub, which is not compared either.
+      files: The SHA-256 of each of a backbone's files, by name.
+      size: That of a built-in map.
+      input_shape: If it takes arrays, the shape of one example.
+      input_dtype: If it takes arrays, the name of their dtype.
+    """
 
     kind: Literal["function", "backbone", "resizing", "hashed_ngrams"]
     fingerprint: str
-    takes: Literal["arrays", "pictures", "texts"]
+    takes: RawKind
     name: str = dataclasses.field(compare=False)
     probe_sums: tuple[tuple[float, ...], ...] = dataclasses.field(compare=False)
     version: str = ""
@@ -45,6 +54,13 @@ class Record:
     size: Annotated[int, msgspec.Meta(gt=0)] | None = None
     input_shape: tuple[Annotated[int, msgspec.Meta(gt=0)], ...] = ()
     input_dtype: Annotated[str, msgspec.Meta(pattern=r"^(|bool|(u?int|float)\d+)$")] = ""
+
+
+class _CheckedMap(NamedTuple):
+    """A feature map that was found to be the recorded one, and its outputs for the probes."""
+
+    feature_map: FeatureMap
+    probe_outputs: np.ndarray
 
 
 class RecordedMap:
@@ -64,19 +80,19 @@ class RecordedMap:
         self._in_use: weakref.WeakValueDictionary[bytes, np.ndarray] = weakref.WeakValueDictionary()
 
     @classmethod
-    def of(cls, feature_map: FeatureMap, x: Raw) -> Self:
+    def create(cls, feature_map: FeatureMap, x: RawInputs) -> Self:
         """Records a feature map for inputs like `x`, and refuses one that is no fixed function."""
-        record = Record(takes=kind_of_raw(x), probe_sums=(), **feature_map.describe())
+        record = Record(takes=get_raw_kind(x), probe_sums=(), **feature_map.describe())
         if isinstance(x, np.ndarray):
             record = dataclasses.replace(record, input_shape=x.shape[1:], input_dtype=x.dtype.name)
-        probes, outputs = _probed(feature_map, record)
-        feature_map.check_rows_alone(probes, np.arange(len(probes)), outputs)
+        inputs, outputs = _probe_as_recorded(feature_map, record)
+        feature_map.check_rows_alone(inputs, np.arange(len(inputs)), outputs)
         if (outputs == outputs[0]).all() or not np.isfinite(outputs).any():
             warn(
                 f"The feature map {feature_map.name!r} has the same outputs for all its probe "
                 "inputs, so a change to it may go unnoticed: give it a few typical ones as probe."
             )
-        sums = tuple(tuple(float(f"{s:.6g}") for s in row) for row in _sums(outputs))
+        sums = tuple(_round_to_six_digits(row) for row in probes.fold_into_sums(outputs))
         recorded = cls(dataclasses.replace(record, probe_sums=sums), feature_map)
         recorded._probe_outputs = outputs
         return recorded
@@ -86,15 +102,18 @@ class RecordedMap:
             return NotImplemented
         return self.record == other.record and _has_sums(self.record, other.record.probe_sums)
 
-    def __call__(self, x: Raw) -> np.ndarray:
-        """The features of all the examples."""
-        (feature_map, probe_outputs), keys = self._checked(), content_keys(x)
+    def __call__(self, x: RawInputs) -> np.ndarray:
+        """Computes the features of all the examples, or returns those that are still in use."""
+        feature_map, probe_outputs = self._check_map()
+        keys = hash_raw_inputs(x)
         digest = hashlib.sha256(b"".join([probe_outputs.tobytes(), *keys])).digest()
-        if (features := self._in_use.get(digest)) is None:
-            features = self._in_use[digest] = compute_features(feature_map, probe_outputs, x, keys)
+        features = self._in_use.get(digest)
+        if features is None:
+            features = compute_features(feature_map, probe_outputs, x, keys)
+            self._in_use[digest] = features
         return features
 
-    def __reduce__(self) -> tuple[type, tuple]:
+    def __reduce__(self) -> tuple[type, tuple[Record, FeatureMap | None]]:
         return RecordedMap, (self.record, self.users_function)
 
     @property
@@ -104,153 +123,102 @@ class RecordedMap:
 
     @property
     def dtype(self) -> np.dtype:
-        """That of the features."""
-        return self._checked()[1].dtype
+        """The dtype of the features."""
+        return self._check_map().probe_outputs.dtype
 
     def check_files(self) -> None:
         """Refuses a backbone whose files have changed. It downloads nothing and runs nothing."""
-        if self.record.kind != "backbone":
+        record = self.record
+        if record.kind != "backbone":
             return
+        source = hub.format_model_source(record.name, record.revision)
         try:
-            found = hub.find_model(_source(self.record), download=False)
+            found = hub.find_model(source, download=False)
         except RpbError:
-            warn(f"The backbone {self.record.name} is not on this machine and was not checked.")
+            warn(f"The backbone {record.name} is not on this machine and was not checked.")
             return
-        hashes = found.used(follows_steps=bool(self.record.version))
-        if hashes != self.record.files:
-            described = {"name": found.name, "files": hashes}
-            raise _another(self.record, _difference(self.record, described))
+        hashes = found.get_recorded_hashes(follows_steps=bool(record.version))
+        if hashes != record.files:
+            difference = _describe_other_map(record, {"name": found.name, "files": hashes})
+            raise _make_other_map_error(record, difference)
 
-    def using(self, feature_map: FeatureMap | None) -> "RecordedMap":
-        """The record with the given map, or else its own, which must be the recorded one."""
+    def attach_map(self, feature_map: FeatureMap | None) -> "RecordedMap":
+        """Returns the record with the given map, or else its own. It must be the recorded one."""
         recorded = self if feature_map is None else RecordedMap(self.record, feature_map)
-        recorded._checked()
+        recorded._check_map()
         return recorded
 
-    def _checked(self) -> tuple[FeatureMap, np.ndarray]:
+    def _check_map(self) -> _CheckedMap:
+        """Builds the map if none is at hand, and refuses one that is not the recorded one.
+
+        It compares the fingerprint, and the outputs for the probes: a few fixed inputs.
+        """
         record = self.record
-        feature_map = self._feature_map or _from_record(record)
+        feature_map = self._feature_map or _build_recorded_map(record)
         if not record.version:
             feature_map = feature_map._as_in_format_2()
         self._feature_map = feature_map
         # A user's function may read variables that have changed since it was last called.
         if self._probe_outputs is None or record.kind == "function":
             if feature_map.fingerprint != record.fingerprint:
-                raise _another(record, _difference(record, feature_map.describe()))
-            outputs = _probed(feature_map, record)[1]
-            if not _has_sums(record, _sums(outputs)):
-                raise _another(record, "it computes other features for the probe inputs")
+                difference = _describe_other_map(record, feature_map.describe())
+                raise _make_other_map_error(record, difference)
+            outputs = _probe_as_recorded(feature_map, record).outputs
+            if not _has_sums(record, probes.fold_into_sums(outputs)):
+                difference = "it computes other features for the probe inputs"
+                raise _make_other_map_error(record, difference)
             self._probe_outputs = outputs
-        return feature_map, self._probe_outputs
+        return _CheckedMap(feature_map, self._probe_outputs)
 
 
-def _from_record(record: Record) -> FeatureMap:
+def _build_recorded_map(record: Record) -> FeatureMap:
+    """Builds a backbone or built-in map from its record. Refuses that of a user's function."""
     if record.kind == "function":
         raise RpbError(
             f"The run takes the features of a function of yours, {record.name!r}, which it does "
             "not store: use it from Python, and pass that as feature_map."
         )
     if record.kind == "backbone":
-        return Backbone(_source(record))
+        return Backbone(hub.format_model_source(record.name, record.revision))
     if record.size is None or record.size > MAX_SIZES[record.kind]:
         raise RpbError("The stored feature map has no usable size: restore the run's files.")
     return Resizing(record.size) if record.kind == "resizing" else HashedNgrams(record.size)
 
 
-def _source(record: Record) -> str:
-    return f"{record.name}@{record.revision}" if record.revision else record.name
+def _probe_as_recorded(feature_map: FeatureMap, record: Record) -> probes.Probing:
+    return probes.run_probes(feature_map, record.takes, record.input_shape, record.input_dtype)
 
 
-def _probed(feature_map: FeatureMap, record: Record) -> tuple[Raw, np.ndarray]:
-    """The probe inputs and their features."""
-    if feature_map.probe is not None:
-        probes = _given_probes(feature_map.probe, record.takes)
-        return probes, feature_map(batch_of(probes, range(len(probes))))
-    probes = _made_up_probes(record.takes, record.input_shape, record.input_dtype)
-    try:
-        return probes, feature_map(batch_of(probes, range(len(probes))))
-    except RpbError as error:
-        if feature_map.kind != "function":
-            raise
-        raise RpbError(
-            f"{error} These were made-up {record.takes}; if it cannot take such, give it a few "
-            "real ones, as FeatureMap(function, probe=...)."
-        ) from error
+def _round_to_six_digits(values: np.ndarray) -> tuple[float, ...]:
+    return tuple(float(f"{value:.6g}") for value in values)
 
 
-def _sums(outputs: np.ndarray) -> np.ndarray:
-    """Each row folded into a few sums, so that wide features do not swell the run's files."""
-    rows = outputs.reshape(len(outputs), -1).astype(np.float64)
-    rows = np.nan_to_num(rows, posinf=0, neginf=0)
-    return np.stack([rows[:, i::_SUMS].sum(axis=1) for i in range(min(_SUMS, rows.shape[1]))], 1)
+def _has_sums(record: Record, sums: np.ndarray | Sequence[Sequence[float]]) -> bool:
+    """Whether these sums of features for the fixed test inputs are the record's, up to rounding."""
+    widths = [len(row) for row in sums]
+    recorded_widths = [len(row) for row in record.probe_sums]
+    # A damaged record may have rows of different lengths, or none.
+    if widths != recorded_widths or len(set(widths)) != 1:
+        return False
+    return are_nearly_equal(np.array(sums), np.array(record.probe_sums))
 
 
-def _has_sums(record: Record, sums: Any) -> bool:
-    shapes = [[len(row) for row in rows] for rows in (sums, record.probe_sums)]
-    is_matrix = shapes[0] == shapes[1] and len(set(shapes[0])) == 1
-    return is_matrix and nearly_equal(np.array(sums), np.array(record.probe_sums))
-
-
-def _difference(record: Record, found: dict[str, Any]) -> str:
+def _describe_other_map(record: Record, found: dict[str, Any]) -> str:
+    """Says how a map differs from the record. `found` has its name, and any files and version."""
     if record.files and "files" in found:
         changed = sorted(name for name, _ in record.files.items() ^ found["files"].items())
         if changed:
-            weights = (name for name in changed if name.endswith(".safetensors"))
-            return f"{next(weights, changed[0])} differs in {found['name']}"
-    given, stored = found.get("version", ""), record.version
-    if found["name"] == record.name and given != stored:
-        return f"its version is {given!r}, not {stored!r}"
+            weights = [name for name in changed if name.endswith(".safetensors")]
+            example = weights[0] if weights else changed[0]
+            return f"{example} differs in {found['name']}"
+    version = found.get("version", "")
+    if found["name"] == record.name and version != record.version:
+        return f"its version is {version!r}, not {record.version!r}"
     return f"it is {found['name']!r}"
 
 
-def _another(record: Record, difference: str) -> RpbError:
+def _make_other_map_error(record: Record, difference: str) -> RpbError:
     return RpbError(
         f"This is not the feature map that the run was certified with, {record.name!r} "
         f"({difference}): supply that one, or train a new run."
     )
-
-
-def content_keys(x: Raw) -> list[bytes]:
-    """A SHA-256 for each example, which depends on that example alone."""
-    if isinstance(x, Pictures):
-        return x.digests
-    if isinstance(x, list):
-        return [hashlib.sha256(text.encode("utf-8", "surrogatepass")).digest() for text in x]
-    layout = f"{x.dtype.str}{x.shape[1:]}".encode()
-    return [hashlib.sha256(layout + row.tobytes()).digest() for row in x]
-
-
-def _given_probes(probe: Any, kind: str) -> Raw:
-    """The user's own probe inputs, which must be of this kind."""
-    probes: Raw | None = as_pictures(probe)
-    if isinstance(probe, list | tuple) and all(isinstance(item, str) for item in probe):
-        probes = list(probe)
-    elif hasattr(probe, "__array__") and np.ndim(probe):
-        probes = np.asarray(probe)
-    if probes is None or kind_of_raw(probes) != kind or len(probes) < 2:
-        form = "an array with two or more rows" if kind == "arrays" else f"a list of some {kind}"
-        raise RpbError(f"A feature map's probe must be like its inputs: give {form}.")
-    return probes
-
-
-def _made_up_probes(kind: str, shape: Sequence[int] = (), dtype: str = "") -> Raw:
-    """Made-up inputs, the same on every machine. Arrays need one example's shape and dtype."""
-    if kind == "texts":
-        return list(_PROBE_TEXTS)
-    if kind == "pictures":
-        from PIL import Image
-
-        sizes = ((6, 6), (8, 5), (7, 12), (16, 16))
-        patches = (Image.fromarray(_noise((*size, 3), "uint8")) for size in sizes)
-        nearest = Image.Resampling.NEAREST
-        return Pictures(tuple(p.resize((16 * p.width, 16 * p.height), nearest) for p in patches))
-    return _noise((4, *shape), dtype)
-
-
-def _noise(shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    """Values that most functions take: any byte, integers 0 and 1, or floats within (0, 1)."""
-    # NumPy keeps the raw stream the same in every version.
-    values = (np.random.PCG64(0).random_raw(int(np.prod(shape))) >> 56).reshape(shape)
-    if np.dtype(dtype).kind == "f":
-        return ((values + 1) / 257).astype(dtype)
-    return (values if dtype == "uint8" else values % 2).astype(dtype)

@@ -1,69 +1,103 @@
-"""Reading tables in memory: pandas and polars frames, Arrow tables and dicts of columns."""
+"""Reading tables in memory: pandas and polars frames, Arrow tables and dicts of columns.
 
+pandas and polars are never imported here, so their objects are recognised by their attributes, and
+are annotated as `Any`. A pandas series is known by `iloc`.
+"""
+
+import contextlib
 import itertools
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rpb_jax.base.errors import RpbError, encodable
-from rpb_jax.data.cells import cell_text, text_array
+from rpb_jax.base.errors import RpbError, make_encodable
+from rpb_jax.data.cells import ArrowColumn, format_cell, make_text_array
 from rpb_jax.data.labels import is_scalar_array
-from rpb_jax.data.messages import Doubt, Notes, listing, quote, refusing
+from rpb_jax.data.messages import Doubt, Notes, itemize, quote, refuse_on
 from rpb_jax.data.options import ReadOptions
-from rpb_jax.data.table import NESTED, RawTable
+from rpb_jax.data.table import NESTED_FAULT, RawTable
 
-_BRACKETS = {"left": "[{}, {})", "right": "({}, {}]", "both": "[{}, {}]", "neither": "({}, {})"}
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+# How pandas prints an interval, by the side on which it is closed.
+_INTERVAL_FORMATS = {
+    "left": "[{}, {})",
+    "right": "({}, {}]",
+    "both": "[{}, {}]",
+    "neither": "({}, {})",
+}
+_DEFAULT_READ_OPTIONS = ReadOptions()
 
 
-def is_frame(x: Any) -> bool:
+def is_frame(x: object) -> bool:
     """Whether it is a pandas or polars frame, a pyarrow table or a dict of columns."""
-    # Whoever holds a frame has imported its library; arrays must not pay for that import.
-    libraries = (("pandas", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch"))
-    frames = tuple(getattr(sys.modules[m], name) for m, name in libraries if m in sys.modules)
-    return is_polars(x) or (isinstance(x, (Mapping, *frames)) and not is_sparse(x))
+    if isinstance(x, Mapping):
+        return not is_sparse(x)  # One of SciPy's formats is a dict.
+    return (
+        is_polars(x)
+        or _is_instance_of(x, "pandas", "DataFrame")
+        or _is_instance_of(x, "pyarrow", "Table")
+        or _is_instance_of(x, "pyarrow", "RecordBatch")
+    )
 
 
-def is_polars(x: Any) -> bool:
-    return "polars" in sys.modules and isinstance(x, sys.modules["polars"].DataFrame)
+def is_polars(x: object) -> bool:
+    return _is_instance_of(x, "polars", "DataFrame")
 
 
-def is_sparse(x: Any) -> bool:
+def is_sparse(x: object) -> bool:
     return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(x)
 
 
-def column_names(frame: Any) -> list[Any]:
-    """The names of the columns of anything that `is_frame`."""
-    return list(frame.columns if is_polars(frame) else getattr(frame, "column_names", frame))
+def _is_instance_of(x: object, library: str, class_name: str) -> bool:
+    """Tests for a library's class without importing it: whoever holds an instance has done that."""
+    return library in sys.modules and isinstance(x, getattr(sys.modules[library], class_name))
 
 
-def in_order(x: Any, names: tuple[str, ...]) -> Any:
-    """A frame as an array of these columns, or without names of all. Other inputs stay the same."""
-    if not (is_polars(x) or (names and is_frame(x))):
+def list_column_names(frame: Any) -> list[Any]:
+    """Lists the names of the columns of anything that `is_frame`. They need not be texts."""
+    if is_polars(frame):
+        return list(frame.columns)
+    # A pandas frame and a dict iterate over their names.
+    return list(getattr(frame, "column_names", frame))
+
+
+def stack_columns(x: Any, names: tuple[str, ...]) -> Any:
+    """Stacks the named columns of a frame into one array, in that order.
+
+    Without names, a polars frame gives all its columns, and another frame stays as it is. So do
+    inputs that are no frame.
+    """
+    if not names:
+        return np.asarray(x) if is_polars(x) else x
+    if not is_frame(x):
         return x
-    if absent := [name for name in names if name not in column_names(x)]:
-        raise RpbError(f"x lacks the columns {listing(absent)}: add them.")
+    present = list_column_names(x)
+    absent = [name for name in names if name not in present]
+    if absent:
+        raise RpbError(f"x lacks the columns {itemize(absent)}: add them.")
     if is_polars(x):
-        return np.asarray(x.select(names) if names else x)
+        return np.asarray(x.select(names))
     return np.stack([np.asarray(x[name]) for name in names], axis=1)
 
 
-def other_indexes(**arguments: Any) -> Iterator[Doubt]:
-    """Rows are paired by position. pandas would pair them by their index, which users rely on."""
-    indexes: dict[str, Any] = {}
-    for name, value in arguments.items():
-        columns = value.items() if isinstance(value, Mapping) else [(None, value)]
-        for key, column in enumerate(value) if isinstance(value, tuple) else columns:
-            if hasattr(column, "iloc") and not any(map(column.index.equals, indexes.values())):
-                indexes[name if key is None else f"{name}[{key!r}]"] = column.index
-    for (name, one), (other_name, other) in itertools.combinations(indexes.items(), 2):
-        if len(one) != len(other):
+def doubt_differing_indexes(**arguments: object) -> Iterator[Doubt]:
+    """Yields a reason to refuse if two pandas arguments of equal length differ in their index.
+
+    Rows are paired by position here. pandas would pair them by their index, which users rely on.
+    """
+    indexes = _collect_distinct_indexes(arguments)
+    for (name, index), (other_name, other) in itertools.combinations(indexes.items(), 2):
+        if len(index) != len(other):
             continue
-        # An array that was put into a series is numbered from 0, which says nothing of its rows.
-        is_fresh = any(list(index) == list(range(len(index))) for index in (one, other))
-        if not is_fresh or set(one) == set(other):
+        # An array that was put into a series is numbered from 0, which says nothing of its rows,
+        # unless the other index has the same numbers in another order.
+        is_one_default = _is_default_index(index) or _is_default_index(other)
+        if not is_one_default or set(index) == set(other):
             yield Doubt(
                 f"The indexes of {name} and {other_name} disagree, but rows are paired by their "
                 "position: put both in one order, as with .loc[index]",
@@ -72,150 +106,213 @@ def other_indexes(**arguments: Any) -> Iterator[Doubt]:
             return
 
 
-def name_of(values: Any, default: str) -> str:
-    """A pandas or polars column's own name."""
-    return name if isinstance(name := getattr(values, "name", None), str) and name else default
+def _collect_distinct_indexes(arguments: Mapping[str, object]) -> dict[str, Any]:
+    """Names each different pandas index in the arguments, or in their dicts and tuples."""
+    indexes: dict[str, Any] = {}
+    for name, argument in arguments.items():
+        for item_name, item in _name_items(name, argument):
+            if not hasattr(item, "iloc"):
+                continue
+            if not any(item.index.equals(known) for known in indexes.values()):
+                indexes[item_name] = item.index
+    return indexes
 
 
-def named(arrays: Any, default: str) -> dict[str, Any]:
-    """A dict or frame of arrays by their names, or one array by its own."""
+def _name_items(name: str, argument: object) -> list[tuple[str, Any]]:
+    """Lists the items of a dict or tuple under names such as x['age'], or else the argument."""
+    if isinstance(argument, tuple):
+        return [(f"{name}[{position}]", item) for position, item in enumerate(argument)]
+    if isinstance(argument, Mapping):
+        return [(name if k is None else f"{name}[{k!r}]", item) for k, item in argument.items()]
+    return [(name, argument)]
+
+
+def _is_default_index(index: Any) -> bool:
+    return list(index) == list(range(len(index)))
+
+
+def get_series_name(values: object, default: str) -> str:
+    """Returns a pandas or polars column's own name, or the default if it has none."""
+    name = getattr(values, "name", None)
+    return name if isinstance(name, str) and name else default
+
+
+def collect_named_arrays(arrays: Any, default: str) -> dict[str, Any]:
+    """Returns the columns of a dict or frame by name, or one array under its own or the default."""
     if not is_frame(arrays):
-        return {name_of(arrays, default): arrays}
-    return {encodable(str(name)): arrays[name] for name in column_names(arrays)}
+        return {get_series_name(arrays, default): arrays}
+    return {make_encodable(str(name)): arrays[name] for name in list_column_names(arrays)}
 
 
-def shape_of(values: Any) -> tuple[int, ...]:
-    """That of an array, or of a list of rows."""
+def find_shape(values: object) -> tuple[int, ...]:
+    """Returns the shape of an array, or of a list of rows by its first; () for anything else."""
     if isinstance(values, list) and values and isinstance(values[0], list | tuple | np.ndarray):
         return len(values), len(values[0])
     return tuple(getattr(values, "shape", ()))
 
 
-def one_column(values: Any, name: str, n: int | None = None) -> RawTable:
-    """A vector of labels, predictions, groups or subgroups as a table, which must have n rows."""
-    if shape_of(values)[1:] == (1,):
+def read_as_one_column(values: Any, name: str, n: int | None = None) -> RawTable:
+    """Reads a vector of labels, predictions, groups or subgroups as a table of one column.
+
+    The shape (n, 1) serves too. If `n` is given, another number of rows is refused.
+    """
+    if find_shape(values)[1:] == (1,):
         values = [row[0] for row in values] if isinstance(values, list) else np.ravel(values)
-    if len(raw := read({name: values}, "The table")) != (n or len(raw)):
+    raw = read_frame({name: values}, "The table")
+    if n and len(raw) != n:
         raise RpbError(f"{quote(name)} has {len(raw):,} values for {n:,} rows: give one for each.")
     return raw
 
 
-def read(x: Any, where: str, options: ReadOptions = ReadOptions()) -> RawTable:  # noqa: B008
-    """The columns of anything that `is_frame`. Messages call it `where`."""
+def read_frame(x: Any, where: str, options: ReadOptions = _DEFAULT_READ_OPTIONS) -> RawTable:
+    """Reads the columns of anything that `is_frame`. Messages call it `where`."""
     import pyarrow as pa
 
-    notes, x = Notes(["a table in memory"]), x.to_arrow() if hasattr(type(x), "to_arrow") else x
+    notes = Notes(["a table in memory"])
+    if hasattr(type(x), "to_arrow"):
+        x = x.to_arrow()
     if isinstance(x, pa.Table | pa.RecordBatch):
-        table = with_plain_intervals(pa.table(x))
+        table = format_intervals(pa.table(x))
         return RawTable(where, table, np.arange(len(x)), notes, options, is_typed=True)
-    columns = [(encodable(str(name)), values) for name, values in _columns(x)]
-    arrays = [(name, _as_arrow(values, f"{where}[{name!r}]")) for name, values in columns]
-    if len(lengths := {len(values) for _, values in columns}) > 1:
+
+    columns = []
+    lengths = set()
+    for key, values in _iterate_frame_columns(x):
+        name = make_encodable(str(key))
+        columns.append((name, _convert_frame_column(values, f"{where}[{name!r}]")))
+        lengths.add(len(values))
+    if len(lengths) > 1:
         raise RpbError(
-            f"{where} has columns of the lengths {listing(sorted(lengths))}: make them equal."
+            f"{where} has columns of the lengths {itemize(sorted(lengths))}: make them equal."
         )
-    return of_columns(where, arrays, np.arange(max(lengths, default=0)), notes, options)
+    return make_typed_table(where, columns, np.arange(max(lengths, default=0)), notes, options)
 
 
-def of_columns(
+def make_typed_table(
     source: str,
-    columns: list[tuple[str, Any]],
-    rows: np.ndarray,
+    columns: "list[tuple[str, ArrowColumn | None]]",
+    row_numbers: np.ndarray,
     notes: Notes,
     options: ReadOptions,
 ) -> RawTable:
-    """A table of named Arrow arrays, among which None stands for one of lists or the like."""
+    """Makes a table of named Arrow arrays. None stands for a column of lists or records."""
     import pyarrow as pa
 
-    arrays = [pa.nulls(len(rows)) if values is None else values for _, values in columns]
+    arrays = [pa.nulls(len(row_numbers)) if values is None else values for _, values in columns]
     table = pa.Table.from_arrays(arrays, [name for name, _ in columns])
-    faults = {name: NESTED for name, values in columns if values is None}
-    return RawTable(source, table, rows, notes, options, is_typed=True, faults=faults)
+    faults = {name: NESTED_FAULT for name, values in columns if values is None}
+    return RawTable(source, table, row_numbers, notes, options, is_typed=True, faults=faults)
 
 
-def _columns(x: Any) -> Iterator[tuple[Any, Any]]:
-    """The names and columns of a pandas frame or a dict."""
-    # For a row or two, wrapping each column in a series would take longer than reading it.
+def _iterate_frame_columns(x: Any) -> Iterator[tuple[object, Any]]:
+    """Yields the names and columns of a pandas frame or a dict."""
     if not hasattr(type(x), "_iter_column_arrays"):
         yield from x.items()
         return
-    arrays = map(_plain_array, x._iter_column_arrays())
-    for index, (name, plain) in enumerate(zip(x.columns.tolist(), arrays, strict=True)):
-        yield name, x.iloc[:, index] if plain is None else plain
+    # For a row or two, wrapping each column in a series would take longer than reading it.
+    columns = zip(x.columns.tolist(), x._iter_column_arrays(), strict=True)
+    for position, (name, array) in enumerate(columns):
+        unwrapped = _unwrap_pandas_array(array)
+        yield name, x.iloc[:, position] if unwrapped is None else unwrapped
 
 
-def _plain_array(array: Any) -> Any:
-    """The array behind a pandas column as one of NumPy or Arrow; None if it needs its series."""
+def _unwrap_pandas_array(array: Any) -> Any:
+    """Returns the array behind a pandas column as one of NumPy or Arrow, if that is simple.
+
+    It is for numbers, texts, and categories of texts. Others give None, and need their series.
+    """
     import pyarrow as pa
 
     if isinstance(array, np.ndarray):
-        return array if array.dtype.kind in "biuf" or set(map(type, array)) == {str} else None
+        is_simple = array.dtype.kind in "biuf" or set(map(type, array)) == {str}
+        return array if is_simple else None
     if getattr(array.dtype, "storage", None) == "pyarrow":
         return array.__arrow_array__()
     if array.dtype.name != "category":
         return None
-    texts = _plain_array(array.categories.values)
-    if getattr(texts, "num_chunks", 0) != 1 or not pa.types.is_large_string(texts.type):
+    categories = _unwrap_pandas_array(array.categories.values)
+    is_one_chunk = getattr(categories, "num_chunks", 0) == 1
+    if not is_one_chunk or not pa.types.is_large_string(categories.type):
         return None
     codes = pa.array(array.codes, mask=array.codes < 0)
-    return pa.DictionaryArray.from_arrays(codes, texts.chunk(0), safe=False)
+    return pa.DictionaryArray.from_arrays(codes, categories.chunk(0), safe=False)
 
 
-def _as_arrow(values: Any, where: str) -> Any:
+def _convert_frame_column(values: Any, where: str) -> "ArrowColumn | None":
+    """Converts a column to Arrow, or to None if it holds lists. Refuses what is no column."""
     import pyarrow as pa
 
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
-    is_single = not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0
-    if is_single or isinstance(values, str | bytes | Mapping | set):
+    is_scalar = not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0
+    if is_scalar or isinstance(values, str | bytes | Mapping | set):
         raise RpbError(f"{where} is a single value: give a list for each column.")
     errors = (pa.ArrowException, TypeError, ValueError)
-    with refusing(errors, f"{where} is no column", "give one value a row"):
+    with refuse_on(errors, f"{where} is no column", "give one value a row"):
         if hasattr(values, "iloc"):
-            values = _plain_series(values)
+            values = _simplify_series(values)
         elif not isinstance(values, list | tuple | np.ndarray):
             values = np.asarray(values)
-        return python_column(values)
+        return convert_python_values(values)
 
 
-def _plain_series(series: Any) -> Any:
-    """A pandas column in a type that Arrow can turn into text."""
+def _simplify_series(series: Any) -> Any:
+    """Makes a sparse pandas column dense, and texts of intervals and periods, for Arrow's sake."""
     if hasattr(series, "sparse"):
         return series.sparse.to_dense()
-    kind = series.cat.categories.dtype if hasattr(series, "cat") else series.dtype
-    if kind.name.startswith(("interval", "period")):
-        texts = series.astype(object).map(str, na_action="ignore")
-        return texts.astype("category") if hasattr(series, "cat") else texts
-    return series
+    is_categorical = hasattr(series, "cat")
+    dtype = series.cat.categories.dtype if is_categorical else series.dtype
+    if not dtype.name.startswith(("interval", "period")):
+        return series
+    texts = series.astype(object).map(str, na_action="ignore")
+    return texts.astype("category") if is_categorical else texts
 
 
-def python_column(values: Any) -> Any:
-    """Python's values as an Arrow array: as texts if their types differ, and None for lists."""
+def convert_python_values(values: Any) -> "ArrowColumn | None":
+    """Converts a list, vector or series to Arrow. Values of mixed types become texts.
+
+    Returns:
+      None if Arrow cannot take the values and some are lists or records.
+    """
     import pyarrow as pa
 
-    try:
+    with contextlib.suppress(pa.ArrowException, TypeError, ValueError, OverflowError):
         return pa.array(values, from_pandas=True)
-    except (pa.ArrowException, TypeError, ValueError, OverflowError):
-        if hasattr(series := values, "iloc"):
-            values = series.astype(object).where(series.notna(), None)
+    if hasattr(values, "iloc"):  # pandas has several missing values, which all become None.
+        values = values.astype(object).where(values.notna(), None)
     if any(map(is_scalar_array, values)):
-        return python_column([np.asarray(v)[()] if is_scalar_array(v) else v for v in values])
+        scalars = [np.asarray(value)[()] if is_scalar_array(value) else value for value in values]
+        return convert_python_values(scalars)
     if any(isinstance(value, list | tuple | Mapping | np.ndarray) for value in values):
         return None
-    return text_array(list(map(cell_text, values)))
+    return make_text_array([format_cell(value) for value in values])
 
 
-def with_plain_intervals(table: Any) -> Any:
-    """An Arrow table whose intervals, such as `pandas.cut` makes, are the texts that it prints."""
+def format_intervals(table: "pa.Table") -> "pa.Table":
+    """Replaces each column of intervals, such as `pandas.cut` makes, with the texts it prints."""
+    for position, field in enumerate(table.schema):
+        closed_side = _find_closed_side(field)
+        if closed_side is None:
+            continue
+        template = _INTERVAL_FORMATS[closed_side]
+        intervals = table.column(position).to_pylist()
+        texts = [template.format(*ends.values()) if ends else "" for ends in intervals]
+        table = table.set_column(position, field.name, make_text_array(texts))
+    return table
+
+
+def _find_closed_side(field: "pa.Field") -> str | None:
+    """Returns the side on which a column's intervals are closed, or None if it holds none."""
     import pyarrow as pa
 
-    for place, field in enumerate(table.schema):
-        kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
-        storage = getattr(kind, "storage_type", kind)
-        if pa.types.is_struct(storage) and [part.name for part in storage] == ["left", "right"]:
-            # Arrow only knows the extension type once pandas has registered it.
-            note = re.search(r'"closed": "(\w+)"', str(field.metadata))
-            layout = _BRACKETS[getattr(kind, "closed", note[1] if note else "right")]
-            texts = [layout.format(*v.values()) if v else "" for v in table[place].to_pylist()]
-            table = table.set_column(place, field.name, text_array(texts))
-    return table
+    value_type = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+    storage_type = getattr(value_type, "storage_type", value_type)
+    if not pa.types.is_struct(storage_type):
+        return None
+    if [part.name for part in storage_type] != ["left", "right"]:
+        return None
+    if hasattr(value_type, "closed"):
+        return value_type.closed
+    # Arrow only knows the extension type once pandas has registered it.
+    noted = re.search(r'"closed": "(\w+)"', str(field.metadata))
+    return noted[1] if noted else "right"

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from rpb_jax.base.errors import RpbError
 from rpb_jax.base.files import resolve_path
 from rpb_jax.data import pictures
-from rpb_jax.data.messages import refusing
+from rpb_jax.data.messages import refuse_on
 from rpb_jax.data.options import CELL_OPTIONS
 from rpb_jax.data.readers import array_files, files, named
 
@@ -20,7 +20,7 @@ _TABLE_SUFFIXES = {
 }
 _OTHER_SUFFIXES = {".npy": "npy", ".npz": "npz", ".zip": "archive"}
 _TEXT_OPTIONS = ("test_file", *CELL_OPTIONS, "delimiter", "quotes", "encoding", "header_row")
-_OPTIONS = {
+_OPTIONS_BY_KIND = {
     "idx": (),
     "pictures": ("test_file", "image_size"),
     "npy": ("labels_file", "test_file", "test_labels_file"),
@@ -31,42 +31,49 @@ _OPTIONS = {
     "text": _TEXT_OPTIONS,
     "archive": (*_TEXT_OPTIONS, "sheet"),
 }
-_SPLITS = {
+_SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("test", "testing", "holdout", "heldout"), "test"),
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "validation"),
 }
+# A word of a name in snake_case, camelCase or CAPITALS.
+_WORD_IN_NAME = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 DELTA_LOG = "_delta_log"
-TABLES = frozenset({*_TABLE_SUFFIXES.values(), "archive"})
+# The kinds of source that are tables.
+TABLE_KINDS = frozenset({*_TABLE_SUFFIXES.values(), "archive"})
 
 
-def usable_options(source: str | os.PathLike[str]) -> tuple[str, ...]:
-    if (kind := kind_of(source)) != "name":
-        return _OPTIONS[kind]
+def list_usable_options(source: str | os.PathLike[str]) -> tuple[str, ...]:
+    """Lists the read options that have a meaning for a source, apart from the declarations."""
+    kind = detect_source_kind(source)
+    if kind != "name":
+        return _OPTIONS_BY_KIND[kind]
     if source == "mnist_sample":
         return ()
-    return ("data_dir", "mirror") if source in named.BUILT_IN else ("data_dir",)
+    if source in named.BUILT_IN_DATASETS:
+        return ("data_dir", "mirror")
+    return ("data_dir",)
 
 
-def kind_of(source: str | os.PathLike[str]) -> str:
-    """One of `TABLES`, or "npy", "npz", "idx", "pictures", or "name" for a named data set."""
+def detect_source_kind(source: str | os.PathLike[str]) -> str:
+    """Tells a source's kind, or refuses a file that is absent, empty or of an unknown type.
+
+    Returns:
+      One of `TABLE_KINDS`, or "npy", "npz", "idx" or "pictures". It is "name" for a built-in data
+      set, and for any other text that neither exists as a path nor has a known suffix.
+    """
     if not isinstance(source, str | os.PathLike):
         raise RpbError(f"A source is a name or a path, not {type(source)}: use from_arrays.")
-    if source in named.BUILT_IN:
+    if source in named.BUILT_IN_DATASETS:
         return "name"
     errors = (OSError, RuntimeError, ValueError)
-    with refusing(errors, f"{source} cannot be read", "check the path, or copy it again"):
+    with refuse_on(errors, f"{source} cannot be read", "check the path, or copy it again"):
         path = resolve_path(source)
-        if path.is_dir() and array_files.find_idx_files(path):
-            return "idx"
         if path.is_dir():
-            is_table = (path / DELTA_LOG).is_dir() or any(parquet_parts(path))
-            return "parquet" if is_table else "pictures"
-        suffix = path.suffix.lower()
-        kind = "pictures" if suffix in pictures.SUFFIXES else _OTHER_SUFFIXES.get(suffix)
-        kind = kind or table_kind(path.name)
-        if isinstance(source, str) and not (kind or path.exists()):
+            return _detect_folder_kind(path)
+        kind = _get_kind_by_suffix(path)
+        if isinstance(source, str) and kind is None and not path.exists():
             return "name"
         if not path.is_file():
             raise RpbError(f"There is no file {path}: check the path.")
@@ -80,36 +87,66 @@ def kind_of(source: str | os.PathLike[str]) -> str:
     return kind
 
 
-def table_kind(name: str) -> str | None:
-    path = pathlib.PurePath(name.lower())
+def _detect_folder_kind(folder: pathlib.Path) -> str:
+    """Returns "idx" or "parquet" for a folder that has such files, and otherwise "pictures"."""
+    if array_files.find_idx_files(folder):
+        return "idx"
+    if (folder / DELTA_LOG).is_dir() or any(find_parquet_files(folder)):
+        return "parquet"
+    return "pictures"
+
+
+def _get_kind_by_suffix(path: pathlib.Path) -> str | None:
+    """Returns the kind of source that a file's suffix stands for, or None for an unknown one."""
+    suffix = path.suffix.lower()
+    if suffix in pictures.PICTURE_SUFFIXES:
+        return "pictures"
+    if suffix in _OTHER_SUFFIXES:
+        return _OTHER_SUFFIXES[suffix]
+    return get_table_kind(path.name)
+
+
+def get_table_kind(file_name: str) -> str | None:
+    """Returns the kind of table that a file's suffix stands for, before any .gz, .bz2 or .xz."""
+    path = pathlib.PurePath(file_name.lower())
     if path.suffix in files.COMPRESSED_SUFFIXES:
         path = path.with_suffix("")
     return _TABLE_SUFFIXES.get(path.suffix)
 
 
-def split_of(name: str) -> str | None:
-    """The split that a word in the name of a file or folder stands for, if any."""
-    words = (word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name))
-    return next(filter(None, (_SPLITS.get(re.sub("(set|data)$", "", w)) for w in words)), None)
+def detect_split(name: str) -> str | None:
+    """Returns "train", "test" or "validation" if a word in a file's or folder's name says so."""
+    for word in _WORD_IN_NAME.findall(name):
+        stem = re.sub("(set|data)$", "", word.lower())
+        if stem in _SPLIT_WORDS:
+            return _SPLIT_WORDS[stem]
+    return None
 
 
-def parquet_parts(folder: pathlib.Path) -> Iterator[pathlib.Path]:
-    """The Parquet files below a folder, without the hidden ones and those of unfinished jobs."""
+def find_parquet_files(folder: pathlib.Path) -> Iterator[pathlib.Path]:
+    """Yields the Parquet files below a folder, without hidden ones and those of unfinished jobs."""
     for path in folder.rglob("*"):
         if not is_hidden(path.relative_to(folder)) and is_parquet(path):
             yield path
 
 
 def is_hidden(path: pathlib.Path) -> bool:
-    """As for Spark: a name may start with an underscore only in a partition, such as _day=1."""
-    return any(name[0] == "." or (name[0] == "_" and "=" not in name) for name in path.parts)
+    """Whether Spark would pass over a relative path: some name in it starts with a point or a _.
+
+    The folder of a partition, such as _day=1, may start with an underscore.
+    """
+    for name in path.parts:
+        is_partition = "=" in name
+        if name.startswith(".") or (name.startswith("_") and not is_partition):
+            return True
+    return False
 
 
 def is_parquet(path: pathlib.Path) -> bool:
-    """By its name or, since Hive and others name their parts as they like, by its first bytes."""
-    if path.suffix.lower() in pictures.SUFFIXES or not path.is_file():
+    """Whether a file is Parquet: by its name or, as Hive's parts have any, by its first bytes."""
+    if path.suffix.lower() in pictures.PICTURE_SUFFIXES or not path.is_file():
         return False
-    if table_kind(path.name) == "parquet":
+    if get_table_kind(path.name) == "parquet":
         return True
     with open(path, "rb") as file:
         return file.read(4) == b"PAR1"

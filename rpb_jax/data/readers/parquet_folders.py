@@ -11,16 +11,19 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rpb_jax.base.errors import RpbError
-from rpb_jax.data.messages import Doubt, Notes, listing, refusing
+from rpb_jax.data.messages import Doubt, Notes, itemize, refuse_on
 from rpb_jax.data.readers import delta_lake, kinds
 
 # Hidden files, the folders of logs and unfinished jobs, and summaries of the parts.
 _NO_PART = re.compile(r"(^|/)(\.|_[^/=]*/|_(common_)?metadata$)")
 _OTHER_TABLE = re.compile(r"(?i)\.(csv|tsv|jsonl|xlsx|orc|avro|arrow|feather)(\.\w+)?$")
+# The user may have named a partition, or Iceberg's folder of data, so the marks of an Iceberg or
+# Hudi table are looked for so many folders higher too.
+_LEVELS_ABOVE = 3
 
 
-class Parts(NamedTuple):
-    """The parts of a folder's table.
+class ParquetParts(NamedTuple):
+    """The files that make up a folder's table.
 
     Attributes:
       plain: Those that belong to no Delta Lake table.
@@ -33,32 +36,40 @@ class Parts(NamedTuple):
     in_order: list[pathlib.Path]
 
 
-def find_parts(folder: pathlib.Path, notes: Notes) -> Parts:
-    """The current parts. What speaks against their being one table is refused, or is a doubt."""
-    roots = delta_lake.roots_at(folder)
-    lakes = [delta_lake.open_table(root, folder) for root in roots]
-    plain = _plain_parts(folder, roots, notes)
-    parts = [*plain, *(part for lake in lakes for part in lake.parts)]
-    # A shallow clone has parts elsewhere.
+def find_parquet_parts(folder: pathlib.Path, notes: Notes) -> ParquetParts:
+    """Finds the current parts. What speaks against their being one table is refused, or noted."""
+    roots = delta_lake.find_lake_roots(folder)
+    lakes = [delta_lake.open_lake(root, folder) for root in roots]
+    plain = _find_plain_parts(folder, roots, notes)
+    parts = list(plain)
+    for lake in lakes:
+        parts += lake.parts
+    # A shallow clone has parts outside its folder. They come last.
     parts.sort(key=lambda part: (not part.is_relative_to(folder), part))
-    _check_one_table(folder, parts, notes)
-    return Parts(plain, lakes, parts)
+    _check_one_split(folder, parts, notes)
+    _note_twin_parts(parts, notes)
+    return ParquetParts(plain, lakes, parts)
 
 
-def _plain_parts(
-    folder: pathlib.Path, lakes: Sequence[pathlib.Path], notes: Notes
+def _find_plain_parts(
+    folder: pathlib.Path, lake_roots: Sequence[pathlib.Path], notes: Notes
 ) -> list[pathlib.Path]:
-    """The parts that lie in none of these Delta Lake tables. Other tables there are a doubt."""
-    if any(lake in folder.resolve().parents for lake in lakes):
-        return []  # The folder is a partition of one.
+    """Finds the Parquet files that lie in no Delta Lake table.
 
-    def is_plain(path: pathlib.Path) -> bool:
-        return not any(map(path.is_relative_to, lakes))
+    `notes` gets a reason to refuse the folder if other tables lie beside them, or if they belong to
+    an Iceberg or Hudi table.
+    """
+    is_partition_of_lake = any(root in folder.resolve().parents for root in lake_roots)
+    if is_partition_of_lake:
+        return []
 
-    parts = sorted(filter(is_plain, kinds.parquet_parts(folder)))
-    others = set(filter(is_plain, folder.rglob("*"))) - set(parts)
-    names = (path.relative_to(folder).as_posix() for path in others)
-    strays = sorted(name for name in names if _may_be_a_part(folder, name))
+    def is_outside_lakes(path: pathlib.Path) -> bool:
+        return not any(path.is_relative_to(root) for root in lake_roots)
+
+    parts = sorted(filter(is_outside_lakes, kinds.find_parquet_files(folder)))
+    others = set(filter(is_outside_lakes, folder.rglob("*"))) - set(parts)
+    names = [path.relative_to(folder).as_posix() for path in others]
+    strays = sorted(name for name in names if _may_hold_rows(folder, name))
     if _is_iceberg_or_hudi(folder, parts):
         cause = (
             f"{folder} is an Iceberg or Hudi table, whose outdated parts cannot be told from the "
@@ -67,17 +78,22 @@ def _plain_parts(
         notes.doubts.append(Doubt(cause))
     elif strays:
         cause = (
-            f"{folder} has {listing(strays, 3)} beside its Parquet parts: save that as a part if "
-            "its rows belong to the table, and move it elsewhere if not"
+            f"{folder} has {itemize(strays, most=3)} beside its Parquet parts: save that as a "
+            "part if its rows belong to the table, and move it elsewhere if not"
         )
         notes.doubts.append(Doubt(cause))
     return parts
 
 
-def _check_one_table(folder: pathlib.Path, parts: Sequence[pathlib.Path], notes: Notes) -> None:
-    """Refuses parts of several splits. A part that was written twice is a doubt."""
-    inside = [part.relative_to(folder) for part in parts if part.is_relative_to(folder)]
-    splits = {kinds.split_of(name) for part in inside for name in part.parts}
+def _check_one_split(folder: pathlib.Path, parts: Sequence[pathlib.Path], notes: Notes) -> None:
+    """Refuses parts whose paths name both training and held-out data.
+
+    If they name both test and validation data, `notes` gets that as a reason to refuse.
+    """
+    splits: set[str | None] = set()
+    for part in parts:
+        if part.is_relative_to(folder):
+            splits.update(kinds.detect_split(name) for name in part.relative_to(folder).parts)
     if "train" in splits and splits & {"test", "validation"}:
         raise RpbError(
             f"{folder} holds both training and test examples: name the former in --dataset and the "
@@ -86,28 +102,41 @@ def _check_one_table(folder: pathlib.Path, parts: Sequence[pathlib.Path], notes:
     if splits >= {"test", "validation"}:
         cause = f"{folder} holds both test and validation examples: name the folder of one kind"
         notes.doubts.append(Doubt(cause))
+
+
+def _note_twin_parts(parts: Sequence[pathlib.Path], notes: Notes) -> None:
+    """Notes a reason to refuse if two parts that are neighbours in size have the same bytes."""
     by_size = sorted(parts, key=lambda part: (part.parent, part.stat().st_size))
-    twins = next(filter(_are_twins, itertools.pairwise(by_size)), None)
-    if twins is not None:
-        fix = "delete one if the table was written twice, or else pass --copies=independent"
-        notes.doubts.append(Doubt(f"{twins[0]} and {twins[1]} are the same: {fix}", "copies"))
+    for first, second in itertools.pairwise(by_size):
+        if _are_twins(first, second):
+            fix = "delete one if the table was written twice, or else pass --copies=independent"
+            notes.doubts.append(Doubt(f"{first} and {second} are the same: {fix}", "copies"))
+            return
+
+
+def _are_twins(first: pathlib.Path, second: pathlib.Path) -> bool:
+    """Whether two parts lie in one folder, have the same bytes, and hold any rows."""
+    if first.parent != second.parent or not filecmp.cmp(first, second, shallow=False):
+        return False
+    problem = f"{first} is no complete Parquet file"
+    with refuse_on((pa.ArrowException, OSError), problem, "copy or save it again"):
+        return pq.read_metadata(first).num_rows > 0
 
 
 def _is_iceberg_or_hudi(folder: pathlib.Path, parts: Sequence[pathlib.Path]) -> bool:
-    # The user may have named a partition, or Iceberg's folder of data.
-    places = {place for part in parts for place in part.resolve().parents}
-    near = places - set(folder.resolve().parents[3:])
-    return any((p / ".hoodie").is_dir() or any(p.glob("metadata/*.metadata.json")) for p in near)
+    """Whether a folder around the parts, not far above `folder`, has such a table's metadata."""
+    around_parts: set[pathlib.Path] = set()
+    for part in parts:
+        around_parts.update(part.resolve().parents)
+    far_above = set(folder.resolve().parents[_LEVELS_ABOVE:])
+    for place in around_parts - far_above:
+        if (place / ".hoodie").is_dir() or any(place.glob("metadata/*.metadata.json")):
+            return True
+    return False
 
 
-def _may_be_a_part(folder: pathlib.Path, name: str) -> bool:
-    is_table = _OTHER_TABLE.search(name) or kinds.is_parquet(folder / name)
-    return bool(is_table) and (folder / name).is_file() and not _NO_PART.search(name)
-
-
-def _are_twins(pair: tuple[pathlib.Path, pathlib.Path]) -> bool:
-    if pair[0].parent != pair[1].parent or not filecmp.cmp(*pair, shallow=False):
-        return False
-    problem = f"{pair[0]} is no complete Parquet file"
-    with refusing((pa.ArrowException, OSError), problem, "copy or save it again"):
-        return pq.read_metadata(pair[0]).num_rows > 0
+def _may_hold_rows(folder: pathlib.Path, name: str) -> bool:
+    """Whether a file that is not taken as a part is a table all the same, and no by-product."""
+    path = folder / name
+    is_table = bool(_OTHER_TABLE.search(name)) or kinds.is_parquet(path)
+    return is_table and path.is_file() and not _NO_PART.search(name)

@@ -4,146 +4,214 @@ import collections
 import os
 import pathlib
 import unicodedata
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-
-from rpb_jax.base.errors import RpbError, encodable
+from rpb_jax.base.errors import RpbError, make_encodable
 from rpb_jax.data import labels
-from rpb_jax.data.messages import Doubt, Notes, listing, refusing, warn
-from rpb_jax.data.pictures import SUFFIXES, Pictures
-from rpb_jax.data.readers.kinds import split_of
+from rpb_jax.data.messages import Doubt, Notes, itemize, refuse_on, warn
+from rpb_jax.data.pictures import PICTURE_SUFFIXES, Pictures
+from rpb_jax.data.readers.kinds import detect_split
+from rpb_jax.data.roles import Parts
 
 # What operating systems and archivers leave behind, besides hidden files.
 _LITTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir", "__pycache__")
 
 
-def read_folder(folder: pathlib.Path) -> dict[str, Any]:
-    """The pictures x and their labels y; x_test and y_test if it has folders of splits."""
+class _SplitFolders(NamedTuple):
+    """The subfolders to train and to test on, and the names of those that are left out."""
+
+    train: pathlib.Path
+    test: pathlib.Path | None
+    unused: list[str]
+
+
+class _FoundFiles(NamedTuple):
+    """The files below some paths, each list in the order of the paths."""
+
+    pictures: list[pathlib.Path]
+    others: list[pathlib.Path]
+
+
+def read_picture_folder(folder: pathlib.Path) -> tuple[Parts, Parts]:
+    """Reads a folder of classes, or one of splits that each hold such folders.
+
+    Returns:
+      The training examples and the test examples, which may be empty.
+    """
     if not folder.is_dir():
-        raise _no_classes(folder)
-    folder = _unwrapped(folder)
-    subfolders = _subfolders(folder)
-    splits = {path: split for path in subfolders if (split := split_of(path.name))}
+        raise _make_no_classes_error(folder)
+    folder = _skip_wrapping_folders(folder)
+    splits = _find_split_folders(folder)
+    if splits is None:
+        return _read_class_folders(folder), Parts()
+
+    train = _read_class_folders(_skip_wrapping_folders(splits.train))
+    if splits.unused:
+        train.x.notes.warn(
+            f"In {folder}, {itemize(splits.unused)} is left out: only {splits.train.name!r} is "
+            "trained on."
+        )
+    if splits.test is None:
+        return train, Parts()
+    return train, _read_class_folders(_skip_wrapping_folders(splits.test))
+
+
+def read_unlabelled_pictures(path: pathlib.Path) -> Pictures:
+    """Reads one picture, or all in a folder and its subfolders, in the order of their paths."""
+    found = _find_files([path])
+    if not found.pictures:
+        raise RpbError(f"{path} holds no pictures ({', '.join(PICTURE_SUFFIXES)}): check the path.")
+    return Pictures(tuple(found.pictures), _note_stray_files(path, found.others))
+
+
+def _find_split_folders(folder: pathlib.Path) -> _SplitFolders | None:
+    """Finds the splits among a folder's subfolders. Returns None if those are classes instead."""
+    subfolders = _list_subfolders(folder)
+    split_by_folder = {}
+    for path in subfolders:
+        split = detect_split(path.name)
+        if split is not None:
+            split_by_folder[path] = split
+    named_train = [path for path, split in split_by_folder.items() if split == "train"]
+
     # "train" is also a class of vehicles, but then it holds pictures and no subfolders.
-    nested = [path for path in splits if _subfolders(path)]
-    trains = [path for path in nested if splits[path] == "train"]
-    plain = [path for path in trains if path.name.casefold() in ("train", "training")]
-    if not plain and (not nested or 2 * len(splits) <= len(subfolders)):
-        if len(splits) == len(subfolders) and "train" in splits.values():
-            raise _no_classes(next(path for path in splits if splits[path] == "train"))
-        return dict(zip(("x", "y"), _labelled(folder), strict=True))
-    if len(trains := plain[:1] or trains) != 1:
+    with_classes = [path for path in split_by_folder if _list_subfolders(path)]
+    trains = [path for path in with_classes if path in named_train]
+    exact_trains = [path for path in trains if path.name.casefold() in ("train", "training")]
+    are_most_named_as_splits = 2 * len(split_by_folder) > len(subfolders)
+    holds_splits = bool(exact_trains) or (bool(with_classes) and are_most_named_as_splits)
+    if not holds_splits:
+        if named_train and len(split_by_folder) == len(subfolders):
+            raise _make_no_classes_error(named_train[0])
+        return None
+
+    if not exact_trains and len(trains) != 1:
+        split_names = itemize(path.name for path in split_by_folder)
         raise RpbError(
-            f"{folder} holds the splits {listing(path.name for path in splits)}, and not one for "
-            "training: name the folder of classes in --dataset, and any other in --test_file."
+            f"{folder} holds the splits {split_names}, and not one for training: name the folder "
+            "of classes in --dataset, and any other in --test_file."
         )
-    # In a competition the test pictures have no labels, and so no subfolders.
-    held_out = [path for path in nested if splits[path] != "train"]
-    test = min(held_out, key=lambda path: (splits[path], len(path.name)), default=None)
-    x, y = _labelled(_unwrapped(trains[0]))
-    if unused := [path.name for path in subfolders if path not in (*trains, test)]:
-        x.notes.warn(
-            f"In {folder}, {listing(unused)} is left out: only {trains[0].name!r} is trained on."
-        )
-    x_test, y_test = (None, None) if test is None else _labelled(_unwrapped(test))
-    return {"x": x, "y": y, "x_test": x_test, "y_test": y_test}
+    train = exact_trains[0] if exact_trains else trains[0]
+    # In a competition the test pictures have no labels, and so no subfolders. Of those that have,
+    # "test" goes before "validation", and a short name before a long one.
+    held_out = [path for path in with_classes if path not in trains]
+    test = min(held_out, key=lambda path: (split_by_folder[path], len(path.name)), default=None)
+    unused = [path.name for path in subfolders if path not in (train, test)]
+    return _SplitFolders(train, test, unused)
 
 
-def read_unlabelled(path: pathlib.Path) -> Pictures:
-    """One picture, or all those in a folder and its subfolders, in the order of their paths."""
-    pictures, others = _sorted_files([path])
-    if not pictures:
-        raise RpbError(f"{path} holds no pictures ({', '.join(SUFFIXES)}): check the path.")
-    return Pictures(tuple(pictures), _notes(path, others))
+def _skip_wrapping_folders(folder: pathlib.Path) -> pathlib.Path:
+    """Goes down through lone subfolders, as unpacking an archive makes, to one that has several.
 
-
-def _unwrapped(folder: pathlib.Path) -> pathlib.Path:
-    """The folder of splits or classes, which unpacking an archive may have put into another."""
-    below = _subfolders(folder)
-    if (
-        len(below) != 1
-        or below[0].is_symlink()
-        or split_of(below[0].name) == "train" != split_of(folder.name)
-    ):
+    If there is none such, it returns the folder itself.
+    """
+    subfolders = _list_subfolders(folder)
+    if len(subfolders) != 1 or subfolders[0].is_symlink():
         return folder
-    return inner if len(_subfolders(inner := _unwrapped(below[0]))) > 1 else folder
+    only = subfolders[0]
+    is_lone_split = detect_split(only.name) == "train" and detect_split(folder.name) != "train"
+    if is_lone_split:
+        return folder
+    inner = _skip_wrapping_folders(only)
+    return inner if len(_list_subfolders(inner)) > 1 else folder
 
 
-def _labelled(folder: pathlib.Path) -> tuple[Pictures, np.ndarray]:
+def _read_class_folders(folder: pathlib.Path) -> Parts:
+    """Labels all pictures below each subfolder with that subfolder's name."""
     pictures: list[pathlib.Path] = []
-    names: list[labels.Label] = []
+    picture_labels: list[labels.Label] = []
     strays = []
-    for entry in _entries(folder):
+    for entry in _list_entries(folder):
         if not entry.is_dir():
             strays.append(entry)
             continue
-        own, others = _sorted_files([entry])
-        strays += others if own else [entry]
-        pictures += own
-        names += [labels.label_from_text(encodable(_name(entry)))] * len(own)
+        found = _find_files([entry])
+        strays += found.others if found.pictures else [entry]
+        label = labels.parse_label_text(make_encodable(_normalize_file_name(entry)))
+        pictures += found.pictures
+        picture_labels += [label] * len(found.pictures)
     if not pictures:
-        raise _no_classes(folder)
-    notes = _notes(folder, strays)
-    inside = [tuple(path.name for path in _subfolders(entry)) for entry in _subfolders(folder)]
-    shared = [each for each, times in collections.Counter(inside).items() if each[1:] and times > 1]
-    if doubtful := shared or [each for each in inside if any(map(split_of, each))]:
-        notes.doubts.append(
-            Doubt(
-                f"The folders {listing(dict.fromkeys(names), 3)} have subfolders such as "
-                f"{listing(doubtful[0], 3)}: arrange {folder} as split/class/picture if those are "
-                "the classes or the splits, and otherwise list the classes in --classes",
-                "classes",
-            )
+        raise _make_no_classes_error(folder)
+
+    notes = _note_stray_files(folder, strays)
+    inner_names = _find_doubtful_subfolders(folder)
+    if inner_names:
+        cause = (
+            f"The folders {itemize(dict.fromkeys(picture_labels), most=3)} have subfolders such as "
+            f"{itemize(inner_names, most=3)}: arrange {folder} as split/class/picture if those are "
+            "the classes or the splits, and otherwise list the classes in --classes"
         )
-    return Pictures(tuple(pictures), notes), labels.label_array(names)
+        notes.doubts.append(Doubt(cause, "classes"))
+    return Parts(Pictures(tuple(pictures), notes), labels.make_label_array(picture_labels))
 
 
-def _sorted_files(
-    paths: list[pathlib.Path], above: frozenset[pathlib.Path] = frozenset()
-) -> tuple[list[pathlib.Path], list[pathlib.Path]]:
-    """The pictures and the other files at and below these paths. Links are followed, not loops."""
-    pictures: list[pathlib.Path] = []
-    others: list[pathlib.Path] = []
+def _find_doubtful_subfolders(folder: pathlib.Path) -> tuple[str, ...]:
+    """Returns the names of one class's subfolders if they may be the true classes, or splits.
+
+    They may if they are several and another class has the same ones, or if one is named as a split.
+    """
+    names_by_class = []
+    for class_folder in _list_subfolders(folder):
+        names_by_class.append(tuple(path.name for path in _list_subfolders(class_folder)))
+    for names, n_classes in collections.Counter(names_by_class).items():
+        if len(names) > 1 and n_classes > 1:
+            return names
+    for names in names_by_class:
+        if any(map(detect_split, names)):
+            return names
+    return ()
+
+
+def _find_files(
+    paths: list[pathlib.Path], ancestors: frozenset[pathlib.Path] = frozenset()
+) -> _FoundFiles:
+    """Finds the files at and below these paths. Links are followed, except to the `ancestors`."""
+    found = _FoundFiles([], [])
     for path in paths:
-        if not path.is_dir():
-            (pictures if path.suffix.lower() in SUFFIXES else others).append(path)
-        elif (real := path.resolve()) not in above:
-            below = _sorted_files(_entries(path), above | {real})
-            pictures += below[0]
-            others += below[1]
-    return pictures, others
+        if path.is_dir():
+            real_path = path.resolve()
+            if real_path not in ancestors:
+                below = _find_files(_list_entries(path), ancestors | {real_path})
+                found.pictures.extend(below.pictures)
+                found.others.extend(below.others)
+        elif path.suffix.lower() in PICTURE_SUFFIXES:
+            found.pictures.append(path)
+        else:
+            found.others.append(path)
+    return found
 
 
-def _entries(folder: pathlib.Path) -> list[pathlib.Path]:
-    """What a user sees in a folder, in the same order on every system."""
-    with refusing((OSError,), f"{folder} cannot be read", "check the path and its permissions"):
+def _list_entries(folder: pathlib.Path) -> list[pathlib.Path]:
+    """Lists what a user sees in a folder, in the same order on every system."""
+    with refuse_on((OSError,), f"{folder} cannot be read", "check the path and its permissions"):
         names = os.listdir(folder)
-    visible = (name for name in names if name[0] != "." and name.casefold() not in _LITTER)
-    return sorted((folder / name for name in visible), key=_name)
+    visible = [name for name in names if name[0] != "." and name.casefold() not in _LITTER]
+    return sorted((folder / name for name in visible), key=_normalize_file_name)
 
 
-def _subfolders(folder: pathlib.Path) -> list[pathlib.Path]:
-    return [path for path in _entries(folder) if path.is_dir()]
+def _list_subfolders(folder: pathlib.Path) -> list[pathlib.Path]:
+    return [path for path in _list_entries(folder) if path.is_dir()]
 
 
-def _name(path: pathlib.Path) -> str:
-    # macOS stores accents apart from their letters.
+def _normalize_file_name(path: pathlib.Path) -> str:
+    """Returns a file's name with its accents joined to their letters: macOS stores them apart."""
     return unicodedata.normalize("NFC", path.name)
 
 
-def _notes(folder: pathlib.Path, strays: list[pathlib.Path]) -> Notes:
+def _note_stray_files(folder: pathlib.Path, strays: list[pathlib.Path]) -> Notes:
+    """Starts the notes on a folder of pictures, and warns of the files that are left out."""
     notes = Notes([f"pictures in {folder.absolute().name!r}"])
     if strays:
         notes.left_out["no pictures, or in no class"] = len(strays)
+        names = [str(path.relative_to(folder)) for path in strays]
         warn(
             f"{folder} has files that are no pictures, or in no class, and are left out: "
-            f"{listing((str(p.relative_to(folder)) for p in strays), 3)}."
+            f"{itemize(names, most=3)}."
         )
     return notes
 
 
-def _no_classes(folder: pathlib.Path) -> RpbError:
+def _make_no_classes_error(folder: pathlib.Path) -> RpbError:
     return RpbError(
         f"{folder} has no subfolders of pictures, no Parquet parts and no IDX files: put the "
         "pictures of each class into a subfolder that is named after it, or name one file."

@@ -1,138 +1,70 @@
-"""What text files and sheets share: finding the header, and the rows below it that are no data."""
+"""The rows of a text file or a sheet, with the numbers under which the user finds them."""
 
-import collections
-import pathlib
-import re
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from rpb_jax.base.errors import RpbError
-from rpb_jax.data.cells import STORED_NUMBER, as_arrow, matching, text_array
-from rpb_jax.data.messages import Notes, listing
-from rpb_jax.data.options import DEFAULT_LABEL_COLUMN, ReadOptions
-from rpb_jax.data.spelling import clean_text, column_key
+from rpb_jax.data.cells import ArrowColumn, as_arrow, make_text_array, match_fully
+from rpb_jax.data.messages import Notes
 
-HEAD_ROWS = 100  # in which the header is looked for
+if TYPE_CHECKING:
+    import pyarrow as pa
+
 # Joins a row's cells, so that one of Arrow's kernels can look at all of them.
-JOINT = "\x1f"
-_SPACE = r"\s\pZ\v\x1c-\x1f\x85"
-BLANK = f"[{_SPACE}]*"
-NUMERAL = re.compile(r"[+-]?\d*[.,]?\d+(e[+-]?\d+)?")
-
-Record = tuple[int, list[str]]  # the number of its first line, and its cells
+CELL_SEPARATOR = "\x1f"
+# What `str.strip` removes, for RE2. The separator is among it.
+_ONLY_WHITESPACE = r"[\s\pZ\v\x1c-\x1f\x85]*"
 
 
-def header_row(options: ReadOptions) -> int | None:
-    option = options.header_row
-    if option is not None and not re.fullmatch(r"[0-9]{1,9}", option):
-        raise RpbError(f"--header_row must be a line number, or 0 for none, not {option!r}.")
-    return None if option is None else int(option)
+class NumberedRow(NamedTuple):
+    """A row's cells, and its number from 1: in a text file, that of the line on which it starts."""
+
+    number: int
+    cells: list[str]
 
 
-def label_column_key(options: ReadOptions) -> str:
-    return column_key(options.label_column or DEFAULT_LABEL_COLUMN)
+class NumberedTable(NamedTuple):
+    """An Arrow table, and for each of its rows the number that a `NumberedRow` would have."""
+
+    table: "pa.Table"
+    numbers: np.ndarray
 
 
-def trimmed(records: Iterable[Record]) -> list[Record]:
-    """The records without blank ones, and without empty cells at their ends."""
-    kept = []
-    for number, cells in records:
-        if filled := [index for index, cell in enumerate(cells, 1) if cell.strip()]:
-            kept.append((number, cells[: filled[-1]]))
-    return kept
-
-
-def without_hash(cell: str) -> str:
-    """numpy.savetxt writes a header as a comment."""
-    return cell.removeprefix("# ")
-
-
-def _keys_of(cell: str) -> tuple[str, str]:
-    return column_key(cell), column_key(without_hash(cell))
-
-
-def names_label(cells: list[str], label: str) -> bool:
-    return len(cells) > 1 and any(label in _keys_of(cell) for cell in cells)
-
-
-def usual_width(records: list[Record]) -> tuple[int, int]:
-    """The most common number of cells above one, and how many records have it."""
-    widths = collections.Counter(len(cells) for _, cells in records if len(cells) > 1)
-    return max(widths.items(), key=lambda item: (item[1], item[0]), default=(1, 0))
-
-
-def header_line(records: list[Record], label: str) -> int:
-    """The first line that is as wide as the data, preferably one that names the label column."""
-    width, _ = usual_width(records)
-    wide = [record for record in records if len(record[1]) >= width]
-    naming = [record for record in (*wide, *records) if names_label(record[1], label)]
-    return next((number for number, _ in (*naming, *wide)), 1)
-
-
-def is_blank(cells: Iterable[str]) -> bool:
+def is_blank_row(cells: Iterable[str]) -> bool:
     return not "".join(cells).strip()
 
 
-def names_from(
-    head: Sequence[Record],
-    path: pathlib.Path,
-    options: ReadOptions,
-    notes: Notes,
-    titles: int,
-    expected: Collection[str],
-) -> list[str]:
-    """The columns' names, given the first records from the header on and the filled rows above.
-
-    The first keeps a leading "# " only if it is so in an option or among the `expected` keys.
-    """
-    if not head:
-        raise RpbError(f"{path} has no rows: copy or save it again, or check --header_row.")
-    (number, cells), asked = head[0], header_row(options)
-    notes.form.append("no header" if asked == 0 else f"the header in row {number}")
-    notes.left_out["above the header"] += titles
-    if asked == 0:
-        return [str(place) for place in range(1, len(cells) + 1)]
-    names = [cell.removeprefix(STORED_NUMBER) for cell in cells]
-    if column_key(names[0]) not in {*expected, *map(column_key, options.named_columns())}:
-        names[0] = without_hash(names[0])
-    if asked is None and _looks_like_data(tidy := list(map(clean_text, names))):
-        # Such a row passes for a header if its own label is given as the label column.
-        for place in (i for i, n in enumerate(tidy) if column_key(n) == label_column_key(options)):
-            if any(tidy[place] in map(clean_text, row[place : place + 1]) for _, row in head[1:]):
-                raise RpbError(
-                    f"{path}, row {number} ({listing(tidy, 4)}) looks like data: pass "
-                    f"--header_row=0 --label_column={place + 1}, or --header_row={number}."
-                )
-    return names
+def trim_rows(rows: Iterable[NumberedRow]) -> list[NumberedRow]:
+    """Drops the blank rows, and the blank cells at the end of each other row."""
+    trimmed = []
+    for number, cells in rows:
+        filled = [position for position, cell in enumerate(cells) if cell.strip()]
+        if filled:
+            trimmed.append(NumberedRow(number, cells[: filled[-1] + 1]))
+    return trimmed
 
 
-def _looks_like_data(names: list[str]) -> bool:
-    """Whether a header holds numbers, other than a count such as 0, 1, 2 or a run of years."""
-    numerals = list(filter(NUMERAL.fullmatch, names))
-    counts = [int(name) for name in numerals if re.fullmatch("[0-9]{1,9}", name)]
-    is_count = len(counts) == len(numerals) > 1 and set(np.diff(counts).tolist()) == {1}
-    return bool(numerals) and not is_count
-
-
-def as_rows(columns: Sequence[Any]) -> Any:
-    """Each row of these Arrow arrays as one text."""
+def join_cells(columns: Sequence[ArrowColumn]) -> ArrowColumn:
+    """Makes one text of each row of these columns, with `CELL_SEPARATOR` between its cells."""
     import pyarrow.compute as pc
 
-    return pc.binary_join_element_wise(*columns, text_array([JOINT])[0])
+    separator = make_text_array([CELL_SEPARATOR])[0]
+    return pc.binary_join_element_wise(*columns, separator)
 
 
-def are_blank(rows: Any) -> np.ndarray:
-    """Which of `as_rows` have no filled cell."""
-    return matching(rows, BLANK)
+def are_blank(texts: ArrowColumn) -> np.ndarray:
+    """Marks the cells, or the rows from `join_cells`, that hold nothing but whitespace."""
+    return match_fully(texts, _ONLY_WHITESPACE)
 
 
-def without(table: Any, numbers: np.ndarray, notes: Notes, *marks: np.ndarray) -> tuple[Any, Any]:
-    """A table and its rows' numbers, without the marked blank rows, headers and comments."""
-    for reason, are_such in zip(("blank", "the header again", "comments"), marks, strict=False):
-        notes.left_out[reason] += int(are_such.sum())
-    are_kept = ~np.any(marks, axis=0)
+def drop_rows(
+    rows: NumberedTable, masks_by_reason: Mapping[str, np.ndarray], notes: Notes
+) -> NumberedTable:
+    """Drops the rows that any of the masks marks, and counts them in the notes, by reason."""
+    for reason, is_marked in masks_by_reason.items():
+        notes.left_out[reason] += int(is_marked.sum())
+    are_kept = ~np.any(list(masks_by_reason.values()), axis=0)
     if are_kept.all():
-        return table, numbers
-    return table.filter(as_arrow(are_kept)), numbers[are_kept]
+        return rows
+    return NumberedTable(rows.table.filter(as_arrow(are_kept)), rows.numbers[are_kept])

@@ -8,34 +8,63 @@ import pathlib
 import re
 import unicodedata
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from rpb_jax.base.errors import RpbError
-from rpb_jax.data.cells import STORED_NUMBER, as_arrow, matching
-from rpb_jax.data.readers.records import JOINT, NUMERAL, without_hash
-from rpb_jax.data.spelling import column_key
+from rpb_jax.data.cells import STORED_NUMBER, ArrowColumn, as_arrow, match_fully
+from rpb_jax.data.readers.headers import SIMPLE_NUMERAL, strip_comment_mark
+from rpb_jax.data.readers.records import CELL_SEPARATOR
+from rpb_jax.data.spelling import make_column_key
 
 # What may stand around and between the words of a name without making it another.
 _FILLER = r"[\s\pZ_#\x00\x{feff}\x{200b}]*"
+_REST_OF_CELL = f"[^{CELL_SEPARATOR}]*"
 # RE2 limits the size of a pattern.
 _NAMES_SOUGHT = 200
 _CHARACTERS_SOUGHT = 40
 
 
-def find(rows: Any, names: Sequence[str], numbers: np.ndarray, path: pathlib.Path) -> np.ndarray:
-    """Which of `records.as_rows` repeat the header. `numbers` are theirs, for a refusal."""
-    keys = list(map(_key, names))
-    named = [key for key in dict.fromkeys(keys) if key]
-    known = set(named)
-    are_headers = np.zeros(len(rows), bool)
-    suspects, are_names_values = _rows_with_names(rows, named)
-    for row, text in zip(suspects, rows.take(as_arrow(suspects)).to_pylist(), strict=True):
-        cells = list(map(_key, text.split(JOINT)[: len(keys)]))
+class _SuspectRows(NamedTuple):
+    """The rows that may be headers.
+
+    Attributes:
+      positions: Theirs among all rows.
+      are_names_also_values: Whether a column's name is an ordinary value in other rows, as when the
+        column "spam" holds "spam" and "ham".
+    """
+
+    positions: np.ndarray
+    are_names_also_values: bool = False
+
+
+def find_repeated_headers(
+    joined: ArrowColumn, names: Sequence[str], numbers: np.ndarray, path: pathlib.Path
+) -> np.ndarray:
+    """Marks the rows that repeat the header, and refuses a header that differs from the first.
+
+    Args:
+      joined: The rows, from `records.join_cells`.
+      names: The first header's.
+      numbers: The rows' numbers, for messages.
+      path: The file, for messages.
+    """
+    keys = [_make_cell_key(name) for name in names]
+    distinct_keys = [key for key in dict.fromkeys(keys) if key]
+    known = set(distinct_keys)
+    suspects = _find_rows_with_names(joined, distinct_keys)
+    texts = joined.take(as_arrow(suspects.positions)).to_pylist()
+
+    are_headers = np.zeros(len(joined), bool)
+    for row, text in zip(suspects.positions, texts, strict=True):
+        cells = [_make_cell_key(cell) for cell in text.split(CELL_SEPARATOR)[: len(keys)]]
         if cells == keys[: len(cells)]:
             are_headers[row] = True
-        elif known <= set(cells) or (not are_names_values and _is_mostly_names(cells, known)):
+            continue
+        is_reordered = known <= set(cells)
+        is_partly_renamed = not suspects.are_names_also_values and _is_mostly_names(cells, known)
+        if is_reordered or is_partly_renamed:
             raise RpbError(
                 f"{path}, row {numbers[row]} is a second header, with other columns or another "
                 "order than the first: join the files by their columns' names."
@@ -43,42 +72,49 @@ def find(rows: Any, names: Sequence[str], numbers: np.ndarray, path: pathlib.Pat
     return are_headers
 
 
-def _rows_with_names(rows: Any, keys: Sequence[str]) -> tuple[np.ndarray, bool]:
-    """The rows that may be headers, and whether a name is an ordinary value in other rows.
+def _find_rows_with_names(joined: ArrowColumn, keys: Sequence[str]) -> _SuspectRows:
+    """Finds the rows that have a column's name in one of their first three cells, and one more.
 
-    It is so if the column "spam" has the values "spam" and "ham". Arrow does this search, which
-    need only look at the start of most rows, so that Python sees few of them.
+    One name is enough if the table has only one. Arrow does this search, which need only look at
+    the start of most rows, so that Python sees few of them.
     """
     # Under the header 0, 1, 2 a row that equals it may well be data.
-    if not any(character.isalpha() for key in keys for character in key):
-        return np.zeros(0, int), False
-    name = "|".join(map(_pattern_of, keys[:_NAMES_SOUGHT]))
-    named_cell = f"{_FILLER}(?:{name}){_FILLER}(?:{JOINT}|$)"
-    any_cell = f"[^{JOINT}]*{JOINT}"
-    (found,) = matching(rows, f"(?is)(?:{any_cell}){{0,2}}{named_cell}.*").nonzero()
-    if len(keys) == 1 or not len(found):
-        return found, False
-    have_two = matching(rows.take(as_arrow(found)), f"(?is)(?:(?:{any_cell})*{named_cell}){{2}}.*")
-    return found[have_two], not have_two.all()
+    has_letters = any(character.isalpha() for character in "".join(keys))
+    if not has_letters:
+        return _SuspectRows(np.zeros(0, int))
+    any_name = "|".join(_make_name_pattern(key) for key in keys[:_NAMES_SOUGHT])
+    named_cell = f"{_FILLER}(?:{any_name}){_FILLER}(?:{CELL_SEPARATOR}|$)"
+    any_cell = _REST_OF_CELL + CELL_SEPARATOR
+
+    name_near_start = f"(?is)(?:{any_cell}){{0,2}}{named_cell}.*"
+    positions = np.flatnonzero(match_fully(joined, name_near_start))
+    if len(keys) == 1 or len(positions) == 0:
+        return _SuspectRows(positions)
+    two_names = f"(?is)(?:(?:{any_cell})*{named_cell}){{2}}.*"
+    have_two = match_fully(joined.take(as_arrow(positions)), two_names)
+    return _SuspectRows(positions[have_two], are_names_also_values=not have_two.all())
 
 
-def _pattern_of(key: str) -> str:
-    """Matches a name in any case, and with its accents in either form."""
+def _make_name_pattern(key: str) -> str:
+    """Makes a pattern for the name with this key, with its accents in either Unicode form."""
     words = key[:_CHARACTERS_SOUGHT].split()
-    forms = {
-        _FILLER.join(re.escape(unicodedata.normalize(form, word)) for word in words)
-        for form in ("NFC", "NFD")
-    }
-    rest = f"[^{JOINT}]*" if len(key) > _CHARACTERS_SOUGHT else ""
+    spellings = set()
+    for form in ("NFC", "NFD"):
+        escaped_words = [re.escape(unicodedata.normalize(form, word)) for word in words]
+        spellings.add(_FILLER.join(escaped_words))
+    pattern = f"(?:{'|'.join(sorted(spellings))})"
+    if len(key) > _CHARACTERS_SOUGHT:
+        pattern += _REST_OF_CELL
     # In a key, ß has become ss.
-    return f"(?:{'|'.join(sorted(forms))}){rest}".replace("ss", "(?:ss|ß)")
+    return pattern.replace("ss", "(?:ss|ß)")
 
 
-def _key(cell: str) -> str:
-    return column_key(without_hash(cell.removeprefix(STORED_NUMBER).strip()))
+def _make_cell_key(cell: str) -> str:
+    """Returns the key that a column would have if this cell were its name."""
+    return make_column_key(strip_comment_mark(cell.removeprefix(STORED_NUMBER).strip()))
 
 
 def _is_mostly_names(cells: Sequence[str], known: set[str]) -> bool:
-    """As the header of a file in which a column has another name."""
-    has_numbers = any(NUMERAL.fullmatch(cell) for cell in cells if cell not in known)
+    """Whether a row holds more than half of the known names, and no numbers beside them."""
+    has_numbers = any(SIMPLE_NUMERAL.fullmatch(cell) for cell in cells if cell not in known)
     return 2 * len(known.intersection(cells)) > len(known) and not has_numbers

@@ -1,9 +1,7 @@
 """Reading a table's file once, in any format. Each format's library is imported if it is needed."""
 
-import collections
 import contextlib
 import dataclasses
-import functools
 import io
 import math
 import pathlib
@@ -12,21 +10,21 @@ from typing import IO
 
 from rpb_jax.base.errors import RpbError
 from rpb_jax.data import limits
-from rpb_jax.data.messages import Notes, quote, refusing, warn
+from rpb_jax.data.messages import Notes, quote, refuse_on, warn
 from rpb_jax.data.options import ReadOptions
 from rpb_jax.data.readers import encodings, files, json_records, kinds
-from rpb_jax.data.spelling import column_key
-from rpb_jax.data.table import RawTable, Visit
+from rpb_jax.data.readers.files import FileLimits
+from rpb_jax.data.spelling import make_column_key
+from rpb_jax.data.table import KeptColumns, RawTable, Visit
 
-# By kind, the limits that `files.check_size` takes.
-_LIMITS = {
-    "workbook": (limits.MAX_WORKBOOK_BYTES, b"", limits.MAX_BYTES),
-    "json": (math.inf, b",", limits.MAX_JSON_LINE_BYTES),
-    "text": (math.inf, b"\t;|,", limits.MAX_LINE_BYTES),
+_LIMITS_BY_KIND = {
+    "workbook": FileLimits(limits.MAX_WORKBOOK_BYTES, limits.MAX_BYTES, separators=b""),
+    "json": FileLimits(math.inf, limits.MAX_JSON_LINE_BYTES, separators=b","),
+    "text": FileLimits(math.inf, limits.MAX_LINE_BYTES, separators=b"\t;|,"),
 }
 
 
-def read(
+def read_table_file(
     path: pathlib.Path,
     layouts: Sequence[ReadOptions],
     *,
@@ -34,103 +32,177 @@ def read(
     keep_blank_rows: bool = False,
     is_needed: Callable[[str], bool] | None = None,
 ) -> RawTable:
-    """The file's columns.
+    """Reads the columns of a table in any format, and issues its reader's warnings.
 
     Args:
-      path: A file or folder whose kind is among `kinds.TABLES`.
+      path: A file or folder whose kind is among `kinds.TABLE_KINDS`.
       layouts: Ways to read it, of which the first that fits is taken, or else the first.
       expected: The keys of the columns that a layout must show to fit.
       keep_blank_rows: A row of empty cells is an example whose inputs are all missing.
       is_needed: By their names, the columns to keep even of a large table; by default all.
     """
-    from rpb_jax.data.readers import delimited
-
-    parts = filter(pathlib.Path.is_file, (path, *path.rglob("*")) if is_needed else ())
-    size = sum(part.stat().st_size for part in parts)
-
-    def is_kept(name: str, cells: int) -> bool:
-        return not (is_needed and limits.is_large(cells, size)) or is_needed(name)
-
-    with _open_table(path) as (file, kind):
+    is_kept = _make_column_filter(path, is_needed)
+    with _open_table_file(path) as (file, kind):
         if file is None or kind == "parquet":
             from rpb_jax.data.readers import parquet
 
-            return parquet.read(file, path, layouts[0], is_kept)
-        most, marks, longest = _LIMITS[kind]
+            return parquet.read_parquet(file, path, layouts[0], is_kept)
+        allowed = _LIMITS_BY_KIND[kind]
         if is_needed and kind == "text":
             # Skipped columns do not count, so a line is two cells: a label and a prediction.
-            marks = b"\n"
-        files.check_size(file, path, most, marks, longest)
-        # The bytes are kept only if they may be needed again.
-        content = file.read() if layouts[1:] or kind == "workbook" else None
+            allowed = allowed._replace(separators=b"\n")
+        files.check_file_size(file, path, allowed)
+        reader = _TableReader(file, path, kind, expected, keep_blank_rows, is_kept)
+        raw = reader.read_first_fitting(layouts)
 
-        def text_of(options: ReadOptions, notes: Notes) -> Iterator[bytes]:
-            source = file if content is None else io.BytesIO(content)
-            return files.text(source, path, options.encoding, notes, longest)
-
-        @functools.cache
-        def table_of(options: ReadOptions) -> RawTable:
-            notes = Notes()
-            if kind == "workbook":
-                from rpb_jax.data.readers import workbooks
-
-                return workbooks.read(
-                    content or b"", path, options, notes, keep_blank_rows, expected
-                )
-            if kind == "json":
-                return json_records.read(text_of(options, notes), path, options, notes)
-            text = text_of(options, notes)
-            return delimited.read(text, path, options, notes, keep_blank_rows, is_kept, expected)
-
-        def fits(options: ReadOptions) -> bool:
-            """A text's header decides, so that a broken row is refused, and not read otherwise."""
-            try:
-                if kind != "text":
-                    return table_of(options).by_key.keys() >= set(expected)
-                text = text_of(options, Notes())
-                header = delimited.find_header(text, path, options, Notes(), expected)
-                if has_columns := set(map(column_key, header.names)) >= set(expected):
-                    collections.deque(header.text, maxlen=0)  # The rest must decode too.
-                return has_columns
-            except RpbError:
-                return False
-
-        raw = table_of(next(filter(fits, layouts if layouts[1:] else ()), layouts[0]))
     for message in raw.notes.warnings:
         warn(message)
     if raw.notes.code_page is None:
         return raw
     # A run keeps the guess with its options, so that no other version of chardet changes its rows.
-    encoding = encodings.unless_unicode(raw.notes.code_page)
+    encoding = encodings.prefer_unicode(raw.notes.code_page)
     return dataclasses.replace(raw, options=dataclasses.replace(raw.options, encoding=encoding))
 
 
-def scan(path: pathlib.Path, options: ReadOptions, visit: Visit) -> None:
-    """Shows a table that `read` has skipped columns of, block by block and with all its columns.
+def scan_table_file(path: pathlib.Path, options: ReadOptions, visit: Visit) -> None:
+    """Shows `visit` a CSV or Parquet table with all its columns, block by block.
 
-    Each row is in one block. The blocks of a Delta Lake table may come in any order.
+    It serves a table so large that columns were skipped in reading it. Each row is in one block.
+    The blocks of a Delta Lake table may come in any order.
     """
     from rpb_jax.data.readers import delimited, parquet
 
-    with _open_table(path) as (file, kind):
+    with _open_table_file(path) as (file, kind):
         if file is None or kind == "parquet":
-            parquet.scan(file, path, visit)
+            parquet.scan_parquet(file, path, visit)
         else:
             assert kind == "text", "Other formats are read whole."
-            text = files.text(file, path, options.encoding, Notes(), limits.MAX_LINE_BYTES)
-            delimited.scan(text, path, options, visit)
+            text = files.read_text_blocks(
+                file, path, options.encoding, Notes(), limits.MAX_LINE_BYTES
+            )
+            delimited.scan_delimited(text, path, options, visit)
+
+
+@dataclasses.dataclass
+class _TableReader:
+    """Reads an open text file, JSON file or workbook under one or several layouts.
+
+    Attributes:
+      file: The unpacked file.
+      path: Its name, for messages.
+      kind: "text", "json" or "workbook".
+      expected: The keys of the columns that a layout must show to fit.
+      keep_blank_rows: Whether a row of empty cells is an example.
+      is_kept: Says which columns of a text file to keep.
+    """
+
+    file: IO[bytes]
+    path: pathlib.Path
+    kind: str
+    expected: Collection[str]
+    keep_blank_rows: bool
+    is_kept: KeptColumns
+
+    def read_first_fitting(self, layouts: Sequence[ReadOptions]) -> RawTable:
+        """Reads the table under the first layout that shows the expected columns, or the first."""
+        if len(layouts) == 1:
+            return self._read(self.file, layouts[0])
+        content = self.file.read()
+        if self.kind == "text":
+            return self._read_by_header(content, layouts)
+        return self._read_by_trial(content, layouts)
+
+    def _read_by_header(self, content: bytes, layouts: Sequence[ReadOptions]) -> RawTable:
+        """Lets a text's header choose the layout, so that a broken row is refused under it."""
+        for layout in layouts:
+            if self._has_expected_header(io.BytesIO(content), layout):
+                return self._read(io.BytesIO(content), layout)
+        return self._read(io.BytesIO(content), layouts[0])
+
+    def _read_by_trial(self, content: bytes, layouts: Sequence[ReadOptions]) -> RawTable:
+        """Reads the whole table under one layout after the other, until one fits."""
+        misfits = {}
+        for layout in layouts:
+            try:
+                raw = self._read(io.BytesIO(content), layout)
+            except RpbError:
+                continue
+            if raw.by_key.keys() >= set(self.expected):
+                return raw
+            misfits[layout] = raw
+        if layouts[0] in misfits:
+            return misfits[layouts[0]]
+        return self._read(io.BytesIO(content), layouts[0])  # It raises its refusal again.
+
+    def _read(self, file: IO[bytes], options: ReadOptions) -> RawTable:
+        """Reads the whole table under one set of options, with the reader for its kind of file."""
+        notes = Notes()
+        if self.kind == "workbook":
+            from rpb_jax.data.readers import workbooks
+
+            return workbooks.read_workbook(
+                file.read(),
+                self.path,
+                options,
+                notes,
+                keep_blank_rows=self.keep_blank_rows,
+                expected=self.expected,
+            )
+        text = self._decode(file, options, notes)
+        if self.kind == "json":
+            return json_records.read_json_table(text, self.path, options, notes)
+
+        from rpb_jax.data.readers import delimited
+
+        return delimited.read_delimited(
+            text,
+            self.path,
+            options,
+            notes,
+            keep_blank_rows=self.keep_blank_rows,
+            is_kept=self.is_kept,
+            expected=self.expected,
+        )
+
+    def _has_expected_header(self, file: IO[bytes], options: ReadOptions) -> bool:
+        """Whether a text file's header has the expected columns, and all of the file decodes."""
+        from rpb_jax.data.readers import delimited
+
+        text = self._decode(file, options, Notes())
+        try:
+            body = delimited.read_up_to_body(text, self.path, options, Notes(), self.expected)
+            keys = {make_column_key(name) for name in body.parser.names}
+            if not keys >= set(self.expected):
+                return False
+            for _ in body.blocks:
+                pass  # Taking a block decodes it.
+        except RpbError:
+            return False
+        return True
+
+    def _decode(self, file: IO[bytes], options: ReadOptions, notes: Notes) -> Iterator[bytes]:
+        longest = _LIMITS_BY_KIND[self.kind].most_line_bytes
+        return files.read_text_blocks(file, self.path, options.encoding, notes, longest)
+
+
+def _make_column_filter(path: pathlib.Path, is_needed: Callable[[str], bool] | None) -> KeptColumns:
+    """Makes the rule that keeps all columns of a small table, and the needed ones of a large."""
+    if is_needed is None:
+        return lambda name, n_cells: True
+    size = sum(part.stat().st_size for part in (path, *path.rglob("*")) if part.is_file())
+    return lambda name, n_cells: not limits.is_large(n_cells, size) or is_needed(name)
 
 
 @contextlib.contextmanager
-def _open_table(path: pathlib.Path) -> Iterator[tuple[IO[bytes] | None, str]]:
-    """The unpacked file, or None for a folder, and its kind."""
-    with refusing(files.READ_ERRORS, f"{path} cannot be read", "check the path, or copy it again"):
+def _open_table_file(path: pathlib.Path) -> Iterator[tuple[IO[bytes] | None, str]]:
+    """Gives the unpacked file, or None for a folder, and its kind. Refuses errors in reading it."""
+    with refuse_on(files.READ_ERRORS, f"{path} cannot be read", "check the path, or copy it again"):
         if path.is_dir():
             yield None, "parquet"
             return
-        with files.opened(path) as file:
+        with files.open_unpacked(path) as file:
             name = file.name if path.suffix.lower() == ".zip" else path.name
-            kind = kinds.table_kind(name)
+            kind = kinds.get_table_kind(name)
             if kind is None:
                 raise RpbError(f"{path} holds {quote(name)}, which is no table: unpack it.")
             yield file, kind

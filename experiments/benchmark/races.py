@@ -1,0 +1,67 @@
+"""Whole processes against a rival's, in turns, so that a slow minute of the machine hits both."""
+
+import functools
+import json
+import pathlib
+import statistics
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+from experiments.benchmark import cost
+from experiments.command_cost import measure_command
+from experiments.tables import sources
+
+# Runs a process, and gives its `seconds` and its `certificate`.
+Contender = Callable[..., dict[str, Any]]
+
+_MOST_ROUNDS = 5
+# A race that has taken this long starts no further round.
+_ENOUGH_SECONDS = 60
+_CATBOOST = pathlib.Path(__file__).with_name("catboost_process.py")
+
+
+def race_catboost(table: str) -> dict[str, Any]:
+    """The default of `rpb train` on one of the benchmark's tables, against CatBoost's."""
+    source = sources.TABLES[table]
+    x, y, _, _ = sources.split_table(table, seed=0)
+    options = source.declarations() | {"text_columns": source.text}
+    flags = [f"--{name}={value}" for name, value in options.items() if value]
+    with tempfile.TemporaryDirectory() as folder:
+        file = cost.TableFile(f"{folder}/{table}.csv", source.label)
+        x.assign(**{source.label: y}).to_csv(file.path, index=False)
+        ours = functools.partial(cost.measure_training, *file.flags, *flags)
+        theirs = functools.partial(_measure_catboost, file, source.text)
+        return _race(ours, theirs) | {"rows": len(y), "columns": x.shape[1]}
+
+
+def race_checkout(contender: Contender, checkout: pathlib.Path) -> dict[str, Any]:
+    """One of the measurements of `cost` with this version of the package, against another's."""
+    return _race(contender, functools.partial(contender, checkout=checkout))
+
+
+def _measure_catboost(file: cost.TableFile, text_column: str | None) -> dict[str, Any]:
+    arguments = [file.path, file.label]
+    if text_column is not None:
+        arguments.append(text_column)
+    process = measure_command(arguments, script=_CATBOOST)
+    return process.to_json() | {"certificate": json.loads(process.printed)}
+
+
+def _race(ours: Contender, theirs: Contender) -> dict[str, Any]:
+    """The seconds of each round, each side's bound, and the median of the rounds' speed-ups."""
+    seconds: list[float] = []
+    rival_seconds: list[float] = []
+    while len(seconds) < _MOST_ROUNDS and sum(seconds + rival_seconds) < _ENOUGH_SECONDS:
+        our_run = ours()
+        their_run = theirs()
+        seconds.append(our_run["seconds"])
+        rival_seconds.append(their_run["seconds"])
+    speedups = [rival / own for own, rival in zip(seconds, rival_seconds, strict=True)]
+    return {
+        "speedup": round(statistics.median(speedups), 2),
+        "seconds": seconds,
+        "rival_seconds": rival_seconds,
+        "bound": our_run["certificate"]["bound"],
+        "rival_bound": their_run["certificate"]["bound"],
+    }
