@@ -20,7 +20,8 @@ class Block(NamedTuple):
     @property
     def commands(self):
         lines = self.code.replace("\\\n", "").splitlines() if self.language == "sh" else []
-        return [words for line in lines if (words := shlex.split(line, comments=True))]
+        commands = [shlex.split(line, comments=True) for line in lines]
+        return [words for words in commands if words]
 
 
 def blocks(page):
