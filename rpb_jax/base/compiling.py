@@ -18,7 +18,7 @@ from rpb_jax.base.errors import RpbError
 
 Carry = TypeVar("Carry")
 # The name of one of XLA's options, and its value.
-_Option = tuple[str, bool | int]
+_Option = tuple[str, bool | int | str]
 
 # XLA's older code generator compiles much faster, and its code is about as quick.
 _OLDER_GENERATOR = ("xla_cpu_use_fusion_emitters", False)
@@ -26,12 +26,21 @@ _OLDER_GENERATOR = ("xla_cpu_use_fusion_emitters", False)
 _WIDE_VECTORS = ("xla_cpu_prefer_vector_width", 512)
 # XLA would cut a program into 32 modules however few cores compile them, and each has its cost.
 _MODULE_PER_CORE = ("xla_cpu_parallel_codegen_split_count", min(32, os.cpu_count() or 1))
+# The older generator updates weights in place one number at a time. XLA's library of ready-made
+# kernels uses vectors for that, and leaves less to compile. Only the first kind is not its default.
+_LIBRARY_KINDS = ("ELTWISE", "REDUCE", "INDIVIDUAL_DOT", "INDIVIDUAL_CONVOLUTION")
+_LIBRARY_KERNELS = (
+    "xla_cpu_experimental_ynn_fusion_type",
+    ",".join(f"LIBRARY_FUSION_TYPE_{kind}" for kind in _LIBRARY_KINDS),
+)
 
 
 class Runs(enum.Enum):
     """How much a program runs, with the options of XLA's CPU compiler that suit it.
 
     `ONCE` is hardly optimized, and `OFTEN` a little. `LONG` runs long enough to repay all of it.
+    `OFTEN_TO_TRAIN` is quicker than `OFTEN` but rounds in another way, so it is not for measuring,
+    whose counts stored runs must get again.
     """
 
     ONCE = (
@@ -46,9 +55,10 @@ class Runs(enum.Enum):
         _OLDER_GENERATOR,
         ("xla_backend_optimization_level", 1),
     )
+    OFTEN_TO_TRAIN = (*OFTEN, _LIBRARY_KERNELS)
     LONG = (_WIDE_VECTORS,)
 
-    def options(self) -> dict[str, bool | int]:
+    def options(self) -> dict[str, bool | int | str]:
         """The options that this version of XLA has, as `compiler_options` for a CPU's program."""
         if _are_options_known(*self.value):
             return dict(self.value)

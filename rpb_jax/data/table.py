@@ -307,11 +307,14 @@ class Column:
 
         A number stands for itself, a missing value is infinity, and each text gets a huge number.
         """
+        number_identities = np.nan_to_num(self.numbers, nan=np.inf)
+        if not self.texts:
+            return number_identities
         # Cells that differed in stray spaces alone have one text under several codes.
         used_codes, which = np.unique(self.codes, return_inverse=True)
         merged = labels.encode_distinct(self._look_up_texts(used_codes))
         text_identities = (merged.codes[which] + 1) * _TEXT_IDENTITY_STEP
-        return np.where(self.codes >= 0, text_identities, np.nan_to_num(self.numbers, nan=np.inf))
+        return np.where(self.codes >= 0, text_identities, number_identities)
 
     def is_filled(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         """Marks those of the rows that hold a text or a number, and so no missing value."""

@@ -73,8 +73,9 @@ def run_steps(
     return step.devices.gather_everywhere(results)
 
 
-_run_small_steps = compiling.jit(compiling.Runs.OFTEN, donate_argnums=0)(run_steps)
-_run_large_steps = compiling.jit(compiling.Runs.LONG, donate_argnums=0)(run_steps)
+_COMPILED_STEPS = {
+    runs: compiling.jit(runs, donate_argnums=0)(run_steps) for runs in compiling.Runs
+}
 
 
 @keep_programs_identical()
@@ -147,10 +148,20 @@ def _start_call(
     count = np.int32(n_steps)
     arguments = [(descent.state, *own) for descent, own in zip(group, inputs, strict=True)]
     if len(group) == 1:
-        run = _run_small_steps if group[0].is_small else _run_large_steps
+        run = _COMPILED_STEPS[_choose_compiling(group[0])]
         return [run(*arguments[0], count)]
     leaves = [jax.tree.leaves(own) for own in arguments]
     return _vmapped(jax.tree.structure(arguments[0]), leaves, count)
+
+
+def _choose_compiling(descent: Descent) -> compiling.Runs:
+    """How the descent's steps are compiled on a CPU."""
+    if not descent.is_small:
+        return compiling.Runs.LONG
+    # `OFTEN_TO_TRAIN` rests on an experimental part of XLA, which was not tried on users' models.
+    if descent.step.network.is_built_in:
+        return compiling.Runs.OFTEN_TO_TRAIN
+    return compiling.Runs.OFTEN
 
 
 def _choose_steps_per_call(descent: Descent, steps: int, seconds: float) -> int:

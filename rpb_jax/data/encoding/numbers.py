@@ -70,9 +70,10 @@ def standardize(
     """Computes clipped standard scores in float32, with 0 (the mean) for a missing value."""
     # Float64 first: a timestamp loses its variation in float32.
     with np.errstate(over="ignore"):
-        scores = (values.astype(np.float64) - mean) / scale
+        scores = np.subtract(values, mean, dtype=np.float64)
+        scores /= scale
     scores[np.isnan(scores)] = 0.0
-    return scores.clip(-CLIP, CLIP).astype(np.float32)
+    return scores.clip(-CLIP, CLIP, out=scores).astype(np.float32)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from rpb_jax.base.errors import RpbError
+from rpb_jax.data import limits
 from rpb_jax.data.encoding.categories import CategoricalFeature
 from rpb_jax.data.encoding.dates import DateFeature
 from rpb_jax.data.encoding.feature import Feature, Fitting
@@ -147,6 +148,13 @@ class TableEncoding:
 
     def encode(self, x: TableEntries, rows: np.ndarray) -> np.ndarray:
         """Computes the model's inputs for some rows of a table."""
+        encoded = np.empty((len(rows), *self.shape), self.dtype)
+        for block in limits.make_row_blocks(len(rows), *self.shape):
+            encoded[block] = self._encode_by_column(x, rows[block])
+        return encoded
+
+    def _encode_by_column(self, x: TableEntries, rows: np.ndarray) -> np.ndarray:
+        """The inputs in float32, laid out column after column, as the features write them."""
         encoded = np.empty((len(rows), *self.shape), np.float32, order="F")
         numbers = []
         start = 0
@@ -163,7 +171,7 @@ class TableEncoding:
             start = stop
         if numbers:
             encoded[:, self._numeric_outputs] = self._numeric_block.encode(np.array(numbers).T)
-        return encoded.astype(self.dtype, order="C", copy=False)
+        return encoded
 
     @functools.cached_property
     def _numeric_block(self) -> NumericBlock:
