@@ -41,7 +41,7 @@ class Alarm(RecordWithTerms):
             return f"ALARM: the certificate's assumptions are in doubt. {self.cause}"
         terms = get_terms(self)
         seen = "an error" if self.loss is None else "a mean loss"
-        name = f"stage {self.stage}" if self.stage else f"the {UNTOUCHED}"
+        name = self._name_classifier()
         facts = (
             f"{name} was certified at {terms.format_bound(self.bound)}, but has {seen} of "
             f"{terms.format_mean(self.error)} on"
@@ -60,6 +60,14 @@ class Alarm(RecordWithTerms):
 
     def __str__(self) -> str:
         return self.statement()
+
+    def _name_classifier(self) -> str:
+        if self.stage == 0:
+            return f"the {UNTOUCHED}"
+        # The first stage may be a hold-out's only one, and its user knows of no stages.
+        if self.kind == "test_error" and self.stage == 1:
+            return "the classifier"
+        return f"stage {self.stage}"
 
 
 def is_bound_contradicted(

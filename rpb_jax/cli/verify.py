@@ -61,7 +61,8 @@ def run(workdir: str, json: bool, dataset: str | None = None, **given: Any) -> i
     if json:
         print_json(certificate.to_json())
         return choose_alarm_status([certificate])
-    checked = "its files, every KL" if certificate.kind in ("run", "stream") else "its files"
+    has_kl = certificate.kind in ("run", "stream") and not certificate.is_holdout
+    checked = "its files, every KL" if has_kl else "its files"
     print_lines(f"The certificate checks out: {checked} and every bound.")
     if dataset is None:
         print_lines("The counts were taken as stored: only the data can confirm them.")

@@ -13,7 +13,7 @@ from rpb_jax.backend import processes
 from rpb_jax.backend.device_examples import DeviceExamples
 from rpb_jax.base.arguments import check_instance, convert_argument
 from rpb_jax.base.errors import RpbError
-from rpb_jax.certificates.base_certificate import state_missed_aims
+from rpb_jax.certificates.base_certificate import state_met_target, state_missed_aims
 from rpb_jax.certificates.ledger import DELTA, DELTA_MC, compute_joint_confidence, divide_among_runs
 from rpb_jax.certificates.wording import get_terms
 from rpb_jax.commands.train import complete_run, make_store
@@ -28,6 +28,7 @@ from rpb_jax.engine.workspace import Progress
 from rpb_jax.run import Run
 from rpb_jax.store.directory import Directory
 from rpb_jax.store.run_stores import RunStore
+from rpb_jax.store.targets import find_run_target
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +69,8 @@ class SeededRuns:
         for seed, run in self.runs.items():
             lines.append(f"seed {seed}: {terms.format_bound(run.certificate.tightest)}")
             lines += [str(alarm) for alarm in run.certificate.alarms]
+            target = find_run_target(run.manifest, run.certificate.classes)
+            lines += state_met_target(run.certificate, target)
             lines += state_missed_aims(run.certificate)
         mean = terms.format_mean(self.mean)
         deviation = terms.format_mean(self.deviation)

@@ -12,6 +12,7 @@ from rpb_jax.certificates.findings import Finding
 from rpb_jax.certificates.wording import format_percent, get_terms
 from rpb_jax.data import Reading
 from rpb_jax.data.encoding.profile import ColumnProfile
+from rpb_jax.data.spelling import make_column_key
 
 _COLUMNS_SHOWN = 30
 
@@ -43,7 +44,7 @@ class Check:
     def __str__(self) -> str:
         """The columns that changed, each claim beside what was seen, and the verdict."""
         paragraphs = [
-            _describe_column_changes(self.reading.profile, self.training_profile),
+            _describe_column_changes(self.reading, self.training_profile),
             _tabulate_findings(self.findings),
             [*self.earlier_alarms, self._state_outcome()],
         ]
@@ -120,14 +121,16 @@ class _ColumnChange(NamedTuple):
 
 
 def _describe_column_changes(
-    profile: dict[str, ColumnProfile], training_profile: dict[str, ColumnProfile]
+    reading: Reading, training_profile: dict[str, ColumnProfile]
 ) -> list[str]:
     """Lines with a table of the notable columns, the most changed first, and a word on the rest."""
-    if not profile:
+    if not reading.profile:
         return []
+    # A profile knows a column by its key, and the reader by the name that the file gives it.
+    names = {make_column_key(name): name for kind in reading.columns.values() for name in kind}
     columns = [
-        _ColumnChange.between(name, now, training_profile.get(name))
-        for name, now in profile.items()
+        _ColumnChange.between(names.get(key, key), now, training_profile.get(key))
+        for key, now in reading.profile.items()
     ]
     notable = [column for column in columns if column.is_notable]
     notable.sort(key=lambda column: column.largest_change, reverse=True)

@@ -67,7 +67,7 @@ def make_confidence_section(certificate: Certificate) -> Section:
     noun = get_terms(certificate).noun
     shares = []
     for share in certificate.ledger:
-        guarantee = "another guarantee above" if share.claim == "claim" else f"the {noun}"
+        guarantee = "a further claim" if share.claim == "claim" else f"the {noun}"
         if certificate.untouched is not None:
             owner = UNTOUCHED if share.stage == 0 else "trained network"
             guarantee += f", for the {owner}"

@@ -21,8 +21,8 @@ _BATCH_FILES = {r"batches/batch_(\d+)\.json": r"Batch \1"}
 _TRAINED_FILE = r"posteriors/stage_([1-9]\d*)\.npz"
 _MODEL_FILES = {
     r"preprocessing\.json": "Preprocessing",
-    r"posteriors/frozen\.npz": "Fixed weights",
-    r"posteriors/stage_0\.npz": "Starting weights",
+    r"posteriors/frozen\.npz": "Weights that are never trained",
+    r"posteriors/stage_0\.npz": "Weights before training",
     _TRAINED_FILE: r"Trained weights \1",
     r"posteriors/network_(\d+)\.npz": r"Drawn network \1",
 }

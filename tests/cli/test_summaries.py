@@ -93,6 +93,31 @@ def test_a_met_target_is_said_first_and_the_baseline_is_not(run, train_command, 
         assert text.count(MET) == 1 and BASELINE_REMARK not in text
 
 
+def test_each_seed_says_that_it_met_the_target(table, train_command, tmp_path, capsys):
+    _, _, *settings = train_command
+    printed = capture_output(capsys, "train", f"--workdir={tmp_path}", *settings, "--seeds=0,2")
+    assert printed.count(MET) == 2
+
+
+def test_verifying_a_holdout_speaks_of_no_kl_and_no_stage(run, capsys):
+    printed = capture_output(capsys, "verify", f"--workdir={run.workdir}")
+    assert "checks out: its files and every bound" in printed and "stage" not in printed
+
+
+def test_a_holdouts_alarm_speaks_of_no_stage(table):
+    rows = pd.read_csv(table)
+    x, y = rows[["risk"]].to_numpy(), rows.label.to_numpy(str)
+    contradicting = (x[:3000], y[:3000], x[3000:], np.full(1000, "yes"))
+    (alarm,) = rpb_jax.train(contradicting, "linear", method="holdout").certificate.alarms
+    assert "the classifier was certified at" in str(alarm)
+
+
+def test_a_check_spells_a_column_as_its_file_does(run, table):
+    rows = pd.read_csv(table).rename(columns={"risk": "Risk"})
+    checked = rpb_jax.check(run, rows.assign(Risk=rows.Risk + 100))
+    assert "%)  Risk\n" in str(checked)
+
+
 def test_only_a_target_that_stored_scores_met_is_said_to_be(table):
     def certify_at(level):
         target = f"recall:yes>={level}"

@@ -120,7 +120,7 @@ def test_many_classes_and_claims_of_two_models_are_folded_away(tmp_path):
     for text in ("one of 30 classes", '"new" has a lower error than "old"', "examples 7 8 20 "):
         assert text in page.first_screen
     assert [attrs for tag, attrs in page.tags if tag == "details"] == [{}]
-    assert page.text.count("that it finds") == 30 and "another guarantee above 64 " in page.text
+    assert page.text.count("that it finds") == 30 and "a further claim 64 " in page.text
     assert [attrs for tag, attrs in page.tags if tag == "table"][:2] == [{"class": "mistakes"}] * 2
 
 
