@@ -80,9 +80,9 @@ def tabulate_ratios() -> Iterator[Sequence[object]]:
 
 
 def tabulate_bounds_on_tables() -> Iterator[Sequence[object]]:
-    """For each table, every way's bound with its true error, and the time that it took."""
+    """For each table, every way's bound with its true error."""
     ways = "scikit-learn", "CatBoost", "hold-out", "`tight`"
-    yield "table", "half", "rows given", *ways, "first chunk", "core-seconds: CatBoost, `tight`"
+    yield "table", "half", "rows given", *ways, "first chunk"
     scikit_learn = _average_seeds("rival")
     catboost = _average_seeds("catboost")
     for table, ours in _average_seeds("tight").items():
@@ -96,5 +96,4 @@ def tabulate_bounds_on_tables() -> Iterator[Sequence[object]]:
             _format_bound_and_error(held_out),
             _format_bound_and_error(ours),
             f"{ours['first_chunk'] / ours['rows']:.0%}",
-            f"{catboost[table]['cpu_seconds']:.0f}, {ours['cpu_seconds']:.0f}",
         )
