@@ -31,12 +31,12 @@ CertificateKind = Literal["error", "loss", "groups"]
 
 
 def _list_tied_scores(ties: int) -> np.ndarray:
-    """Returns so many evenly spaced scores in (0, 1)."""
+    """Returns `ties` evenly spaced scores in (0, 1)."""
     return (np.arange(ties) + 0.5) / ties
 
 
 def _draw_scores(rng: np.random.Generator, n: int, ties: int | None) -> np.ndarray:
-    """Draws n uniform scores in (0, 1), which take only so many values if `ties` is given."""
+    """Draws n uniform scores in (0, 1), which take only `ties` values if that is given."""
     if ties is None:
         return rng.random(n)
     return _list_tied_scores(ties)[rng.integers(ties, size=n)]
@@ -204,7 +204,7 @@ CASES = {
 
 
 def measure_case(name: str, samples: int) -> dict[str, Outcome]:
-    """Tries a case on so many samples. Returns its outcome, and those of its faults."""
+    """Tries a case on `samples` data sets. Returns its outcome, and those of its faults."""
     case = CASES[name]
     rng = np.random.default_rng(list(CASES).index(name))
     with warnings.catch_warnings():

@@ -102,7 +102,7 @@ class Stage:
         return cls({"dense": dense_network, "convolutional": convolutional_network}[name]())
 
     def training(self, x: np.ndarray, y: np.ndarray, steps: int) -> Callable[[], float]:
-        """Work to time: so many steps on these images, which have their channels last."""
+        """Work to time: a number of steps on these images, which have their channels last."""
         batch = _tensors(x, y)
 
         def work() -> float:

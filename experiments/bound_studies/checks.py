@@ -216,7 +216,7 @@ def check_sampled_recursion(problem: Problem, key: jax.Array, losses: jax.Array)
 def _is_false_with_shared_draws(
     problem: Problem, key: jax.Array, losses: jax.Array, counted_draws: int
 ) -> jax.Array:
-    """Scores a few classifiers from the prior on all examples, and counts them as so many draws."""
+    """Scores a few classifiers from the prior on all examples, but claims `counted_draws`."""
     classifiers, n = losses.shape
     drawn = jax.random.randint(key, (_SHARED_DRAWS,), 0, classifiers)
     bound = bounds.sampled_pac_bayes_kl_bound(

@@ -185,7 +185,7 @@ def simulate_group_means(seed: int) -> dict[str, bool]:
 
 
 def measure_claims(samples: int) -> dict[str, Outcome]:
-    """Runs each of these simulations on so many samples."""
+    """Runs each of these simulations on `samples` data sets."""
     failed = collections.defaultdict(list)
     for simulate in (simulate_many_claims, simulate_unequal_groups, simulate_group_means):
         for seed in range(samples):

@@ -51,7 +51,7 @@ def save(name: str, results: dict[str, Any], figure: Figure | None = None) -> No
 
 
 def make_panels(count: int) -> tuple[Figure, list[Axes]]:
-    """Makes a figure with a row of so many empty plots."""
+    """Makes a figure with a row of `count` empty plots."""
     figure = Figure(figsize=(5.2 * count, 4.2), layout="constrained")
     axes = list(figure.subplots(1, count, squeeze=False)[0])
     for panel in axes:

@@ -28,7 +28,7 @@ class Problem:
 
 
 def list_counts(n: int, outcomes: int) -> np.ndarray:
-    """Lists every way to divide n examples among so many outcomes, one way to a row."""
+    """Lists every way to divide n examples among a number of outcomes, one way to a row."""
     rows = []
     for all_but_last in itertools.product(range(n + 1), repeat=outcomes - 1):
         last = n - sum(all_but_last)

@@ -110,7 +110,7 @@ def _measure_ternary_losses(n: int, sides: Sequence[Side]) -> dict[str, Outcome]
 
 
 def draw_noise_problem(samples: int) -> problems.Problem:
-    """Draws so many samples of 24 examples, for 2,048 classifiers that each flip a coin.
+    """Draws data sets of 24 examples, for 2,048 classifiers that each flip a coin.
 
     Every true risk is ½, so all that can be learnt is overfitting.
     """
@@ -120,14 +120,14 @@ def draw_noise_problem(samples: int) -> problems.Problem:
 
 
 def draw_graded_problem(samples: int) -> problems.Problem:
-    """Draws so many samples of 1,000 examples, for 32 classifiers with risks from 0.02 to 0.9."""
+    """Draws data sets of 1,000 examples, for 32 classifiers with risks from 0.02 to 0.9."""
     return problems.draw_independent(
         seed=1, risks=np.linspace(0.02, 0.9, 32), chunks=(250, 250, 500), samples=samples
     )
 
 
 def draw_halves_problem(samples: int) -> problems.Problem:
-    """Draws so many samples of 200 examples, for 128 classifiers whose losses are mostly ½."""
+    """Draws data sets of 200 examples, for 128 classifiers whose losses are mostly ½."""
     return problems.draw_independent(
         seed=2, risks=np.linspace(0, 0.5, 128), chunks=(100, 100), samples=samples, halves=0.8
     )

@@ -51,7 +51,7 @@ def find_worst_posterior(rule: BoundRule, n: int, steps: int) -> Outcome:
     """Returns the largest probability with which any posterior's drawn network gets a false bound.
 
     The networks with k errors on n examples have prior mass Binomial(k). If their bound is false up
-    to the log-ratio r, a posterior can give them e^r times that mass. So many steps of bisection
+    to the log-ratio r, a posterior can give them e^r times that mass. `steps` steps of bisection
     find each r from below.
     """
     total = 0.0
@@ -113,7 +113,7 @@ def measure_best_of_draws(n: int = 60, draws: int = 100) -> dict[str, Outcome]:
 
 
 def _compute_fewest_error_chances(candidates: int, n: int) -> np.ndarray:
-    """Returns the chance that the best of so many independent classifiers errs 0, 1, … n times."""
+    """Returns the chance that the best of the independent `candidates` errs 0, 1, … n times."""
     all_err_more = stats.binom.sf(np.arange(-1, n + 1), n, RISK) ** candidates
     return -np.diff(all_err_more)
 

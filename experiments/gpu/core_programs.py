@@ -73,7 +73,7 @@ PROGRAMS_UNDER_VMAP = {
 
 
 def compile_program(network: str, function: Callable[..., Any], devices: int) -> costs.Cost:
-    """The cost of one of `PROGRAMS` on so many H100s."""
+    """The cost of one of `PROGRAMS` on a number of H100s."""
     model = _NETWORKS[network]
     x = jax.ShapeDtypeStruct((_ROWS, 28, 28, 1), np.float32)
     y = jax.ShapeDtypeStruct((_ROWS,), np.int32)

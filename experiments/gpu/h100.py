@@ -65,7 +65,7 @@ def trace_for_gpu() -> Iterator[None]:
 
 @functools.cache
 def make_mesh(devices: int) -> Mesh:
-    """So many H100s in one host, along the axis "examples"."""
+    """A number of H100s in one host, along the axis "examples"."""
     figures = " ".join(f"{name}: {value}" for name, value in _FIGURES.items())
     description = (
         f"gpu_device_info {{ {figures} }} "

@@ -184,7 +184,7 @@ CASES = {
 
 
 def measure_case(name: str, pools: int) -> dict[str, Outcome]:
-    """Tries a case on so many pools. Returns its outcome, and those of its faults."""
+    """Tries a case on a number of pools. Returns its outcome, and those of its faults."""
     case = CASES[name]
     rng = np.random.default_rng(list(CASES).index(name))
     with warnings.catch_warnings():

@@ -164,7 +164,7 @@ def is_ever_false(seed: int, case: Case) -> bool:
 
 
 def measure_case(name: str, streams: int) -> Outcome:
-    """Returns how many of so many streams are ever false."""
+    """Returns how many of the simulated streams are ever false."""
     failed = [is_ever_false(seed, CASES[name]) for seed in range(streams)]
     return Outcome.from_failures(failed, DELTA + DELTA_MC)
 

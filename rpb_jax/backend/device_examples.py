@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from rpb_jax.backend.devices import Devices
 from rpb_jax.base.errors import RpbError
 
-# Examples are encoded so many at a time, as they are copied to the devices.
+# Examples are encoded this many at a time, as they are copied to the devices.
 _ROWS_PER_COPY = 8192
 # All data up to this size share one compiled step, as a pilot's examples and its run's do.
 _SMALLEST_POOL_BYTES = 32 * 2**20

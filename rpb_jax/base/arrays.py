@@ -85,12 +85,12 @@ def is_key(array: Array) -> bool:
 
 
 def choose_float_type(array: ArrayLike) -> np.dtype:
-    """The type to compute in: float64 if JAX takes the array for one, and otherwise float32."""
+    """The type to compute in: float64 for such an array if JAX allows it, and otherwise float32."""
     return np.dtype(np.float64 if jnp.result_type(array) == np.float64 else np.float32)
 
 
 def as_float(array: ArrayLike) -> jax.Array:
-    """The array in float64 if JAX takes it for such, and otherwise in float32."""
+    """The array in float32, or in float64 if it is that already and JAX has 64 bits enabled."""
     return jnp.asarray(array, choose_float_type(array))
 
 

@@ -231,7 +231,7 @@ def examples_needed(target: float, *, error: float = 0.0, delta: float) -> int:
     rate = Fraction(str(error))
 
     def reaches_target(errors: int, n: int) -> bool:
-        """Whether so many errors among n examples give a bound of at most the target."""
+        """Whether this many errors among n examples give a bound of at most the target."""
         if n > _MOST_EXAMPLES_NEEDED:
             raise RpbError(
                 f"a target of {target} at an error of {error} needs billions of examples"

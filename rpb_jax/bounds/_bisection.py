@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-# The loop ends after a step for each bit of the mantissa and so many more, even if a bracket is
+# The loop ends after a step for each bit of the mantissa and this many more, even if a bracket is
 # still open. Its outer end is valid all the same.
 _SPARE_BISECTION_STEPS = 40
 

@@ -24,7 +24,7 @@ from rpb_jax.bounds._rounding import get_relative_margin, round_up
 def compute_complexity(
     kl: jax.Array | float, delta: jax.Array, inequalities: jax.Array | float = 1
 ) -> jax.Array:
-    """KL + ln(inequalities/δ), rounded up, for one of so many inequalities that share δ equally.
+    """KL + ln(inequalities/δ), rounded up, for one of several inequalities that share δ equally.
 
     It is infinite at δ = 0, and NaN for a negative KL or a δ outside [0, 1].
     """

@@ -16,7 +16,7 @@ from rpb_jax.bounds._rounding import get_relative_margin, round_up, sum_accurate
 
 # Below this relative change of σ, its logarithm is taken from the change, which has more digits.
 _SMALL_STD_CHANGE = 1 / 4
-# Up to so many terms are added in any order at first, for a sixth of the margin for rounding.
+# Up to this many terms are added in any order at first, for a sixth of the margin for rounding.
 _MOST_TERMS_IN_ANY_ORDER = 32
 
 

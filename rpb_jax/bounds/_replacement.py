@@ -40,7 +40,7 @@ REPLACEMENT_BETS = (
 )
 REPLACEMENT_WEIGHTS = tuple(part / 128 for part in (2, 2, 4, 6, 9, 12, 14, 16, 16, 15, 13, 9, 6, 4))
 
-# Beyond so many disagreements, the pool is cut only at steps of this ratio, which saves time.
+# Beyond this many disagreements, the pool is cut only at steps of this ratio, which saves time.
 _MOST_CONSECUTIVE_CUTS = 4096
 _CUT_RATIO = 1.005
 _NEWTON_STEPS_FOR_CUT = 8

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 # can be over 100 units off. In float32 the bounds use the functions of `_elementary` instead.
 _FLOAT64_MARGIN_UNITS = 1024
 _FLOAT32_MARGIN_UNITS = 32
-# `sum_accurately` adds so many terms at a time.
+# `sum_accurately` adds this many terms at a time.
 _TERMS_AT_ONCE = 4
 # An axis of symbolic length gets this many levels of sums, enough for 2³² terms.
 _MOST_SUM_LEVELS = 15

@@ -115,7 +115,7 @@ def find_majority_baseline(table: Confusion, classes: Sequence[str]) -> Baseline
 
 
 def check_tables(tables: Sequence[Confusion], asked: Questions, outcomes: int) -> Confusion:
-    """Refuses tables that cannot come from so many outcomes, and returns that of all examples."""
+    """Refuses tables whose counts do not fit `outcomes`, and returns the table of all examples."""
     by_subgroup = {table.subgroup: table for table in tables}
     if None not in by_subgroup or len(by_subgroup) < len(tables):
         raise RpbError("claims need one confusion table of all examples, and one for each subgroup")

@@ -33,7 +33,7 @@ _SMALLER_STAKES = 6
 _WEIGHT_OF_A_SMALLER_STAKE = 0.01
 _WEIGHT_BESIDE_SMALLER_STAKES = 0.94
 
-# The best stake for a guess is sought among so many, each smaller than the last by this factor.
+# The best stake for a guess is sought among this many, each smaller than the last by this factor.
 _STAKES_TRIED = 600
 _STAKE_RATIO = 1.02
 # A last stage's KL is small, but seldom 0.

@@ -48,7 +48,7 @@ def describe_recount_differences(
 
 
 def _count_allowed_ties(outcomes: int) -> float:
-    """Returns how many of so many outcomes may come out differently on other hardware.
+    """Returns how many of the `outcomes` may come out differently on other hardware.
 
     Those are near-ties: two outputs so close that rounding decides which is the larger.
     """
@@ -124,7 +124,7 @@ def _compare_means(name: str, stated: Tally, again: Tally, n: int, test_rows: in
 
 
 def _are_means_alike(said: float | None, found: float | None, rows: int) -> bool:
-    """Whether two mean losses on so many rows differ by no more than ties, or are both missing."""
+    """Whether two mean losses on `rows` rows differ by no more than ties, or are both missing."""
     if said is None or found is None:
         return said is None and found is None
     return abs(said - found) * rows <= _count_allowed_ties(rows) + _ROUNDING_OF_A_COUNT

@@ -22,9 +22,9 @@ from rpb_jax.certificates.outcomes import Outcomes
 
 # Disagreements are padded to this length times a power of four: each is a compiled program.
 _SHORTEST_PADDED_LENGTH = 256
-# A trace looks at so many disagreements at least.
+# A trace looks at this many disagreements at least.
 _FEWEST_TRACED = 1024
-# A forecast takes the models for equally good, with the weight of so many labels.
+# A forecast takes the models for equally good, with the weight of this many labels.
 _PRIOR_LABELS = 20
 # Real-valued losses may differ by very little, which calls for large bets. These weigh one half.
 _LARGE_BETS = (0.65, 0.85, 0.9975)

@@ -168,8 +168,8 @@ def _place_pac_bayes_bets(budget: StreamBudget, n: int, share: Share | None) -> 
 def _place_held_out_bets(budget: StreamBudget, t: int, stage: StreamStage, delta: float) -> Bets:
     """Places the bets of the held-out bound of a new stage t.
 
-    That bound starts with the next batch, so its bets may look at the stage's own. The held-out
-    bound uses only the batches after the stage's own, which it has never seen.
+    That bound uses only later batches, which the stage has never seen. So its bets may be tuned on
+    the batch that the stage was trained on.
     """
     counts = stage.counts
     error_guess = None
@@ -367,8 +367,11 @@ def _compute_deployed_error(previous: StreamCertificate, batch: BatchEvidence) -
     deployed = previous.best_stage
     if deployed in batch.values:
         return batch.values[deployed].mean
+    if not previous.stages:
+        return None
+    # A retired stage has no counts for the bounds, so its errors are recorded apart.
     errors = batch.counts[deployed].errors if deployed in batch.counts else batch.deployed_errors
-    if errors is None or not previous.stages:
+    if errors is None:
         return None
     return errors / (batch.n * previous.budget.draws)
 

@@ -19,7 +19,7 @@ from rpb_jax.certificates.asking import Aim
 from rpb_jax.certificates.confusion import UNKNOWN
 from rpb_jax.certificates.decisions import Decision
 
-# One row in so many is set aside to make the list, up to the limit.
+# One row in this many is set aside to make the list, up to the limit.
 _SET_ASIDE_ONE_IN = 5
 _MOST_SET_ASIDE = 5000
 # A claim that depends on the chosen threshold divides its share by the length of the list.

@@ -158,7 +158,7 @@ def _doubt_training_rows(
     has_same_digest = trained.reading is not None and copies.have_digest(trained.reading.digest)
     if has_same_digest or fingerprint == trained.certificate.fingerprints["train"]:
         cause = "These are the rows that the run was trained on, and they show nothing of new ones"
-        yield Doubt(f"{cause}: give new rows", "new_rows")
+        yield Doubt(f"{cause}: give new rows", declaration="new_rows")
 
 
 def _run_classifier(

@@ -126,7 +126,7 @@ def _verify_on_data(
     comparable = upgrade.restrict_to_release(run.manifest, run.evidence, evidence)
     # Not `sample.n_test`: where a test set's groups are unknown, every row is measured even so.
     n_test_rows = 0 if sample.test is None else len(sample.test)
-    directory.refuse(
+    directory.refuse_if_any(
         describe_recount_differences(run.evidence, comparable, run.plan.n, n_test_rows)
     )
     certificate = run.certificate.with_doubts(sample.doubts)

@@ -67,11 +67,13 @@ def verify_comparison(
     again = comparing.start_comparison(models, data, pool, settings, record.copy_rule)
     readings.log_reading(again.record.reading)
     if again.record.plan.n != record.plan.n or not _are_queues_alike(again.queue, stored.queue):
-        directory.refuse(["the pool gives other disagreements, or another order, than it holds"])
+        directory.refuse_if_any(
+            ["the pool gives other disagreements, or another order, than it holds"]
+        )
     given = LabelReader(pool, stored.queue, record.classes).gather(
         labels, label_paths, earlier=None
     )
-    directory.refuse(_list_label_problems(stored, given, settings.loss))
+    directory.refuse_if_any(_list_label_problems(stored, given, settings.loss))
     return stored.certificate.with_doubts(again.doubts)
 
 

@@ -56,7 +56,7 @@ def verify_predictions(
     counts = count_predictions(rows, record.questions, loss, record.delta, record.delta_mc)
     recounted = dataclasses.replace(record, rows=columns.n_rows, **counts._asdict())
     differences = record.list_differences(recounted)
-    directory.refuse(f"its record has {difference}" for difference in differences)
+    directory.refuse_if_any(f"its record has {difference}" for difference in differences)
     return certificate.with_doubts(inspected.doubts)
 
 

@@ -11,7 +11,7 @@ from rpb_jax.data.cells import as_arrow, as_numpy
 if TYPE_CHECKING:
     import pyarrow as pa
 
-# A text of up to so many bytes is padded to that length, and hashed as words of eight bytes.
+# A text of up to this many bytes is padded to that length, and hashed as words of eight bytes.
 _SHORT_TEXT_BYTES = 48
 
 

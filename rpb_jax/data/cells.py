@@ -31,7 +31,7 @@ STORED_NUMBER = "\0"
 
 # Excel keeps ="007" as the text 007.
 _TEXT_AS_FORMULA = re.compile(r'="(.*)"')
-# Python is done with so many cells before one of Arrow's kernels has started.
+# Python is done with this many cells before one of Arrow's kernels has started.
 _MOST_CELLS_FOR_PYTHON = 100
 
 

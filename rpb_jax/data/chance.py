@@ -7,7 +7,7 @@ import numpy as np
 
 from rpb_jax.data.table import Column
 
-# Dependence is looked for among at most so many columns, and on so many of them.
+# Dependence is looked for among at most this many columns, and on this many of them.
 _MOST_DEPENDENT = 64
 _MOST_PARENTS = 24
 _FEWEST_SHOWN = 5  # values with which one column must be seen to decide another

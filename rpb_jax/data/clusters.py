@@ -134,7 +134,7 @@ def find_groups_spelled_twice(groups: Coded) -> Iterator[Doubt]:
             f"{np.sum(times > 1):,} groups have a second spelling, which differs in case, spaces "
             f"or leading zeros, as in examples {one:,} and {other:,} (counted from 1). Each would "
             "count as two independent ones: spell it in one way",
-            "distinct_groups",
+            declaration="distinct_groups",
         )
 
 

@@ -338,10 +338,11 @@ def _select_as_stored(
 
 
 def _keep_first_of_each(hashes: np.ndarray, groups: Coded | None) -> np.ndarray:
-    """Keeps the first of the rows with equal hashes, and any others of them in its group."""
-    _, first, sets = np.unique(hashes, return_index=True, return_inverse=True)
-    units = np.arange(len(sets)) if groups is None else groups.codes
-    return np.flatnonzero(units == units[first[sets]])
+    """The rows to keep: the first with each hash, and its copies within its own group."""
+    _, first_rows, hash_codes = np.unique(hashes, return_index=True, return_inverse=True)
+    units = np.arange(len(hash_codes)) if groups is None else groups.codes
+    unit_of_first_copy = units[first_rows[hash_codes]]
+    return np.flatnonzero(units == unit_of_first_copy)
 
 
 def _hash_in_order(hashes: np.ndarray) -> str:
@@ -380,7 +381,7 @@ def _make_copies_doubt(dataset: Dataset, views: Sequence[View], repeats: Repeats
     return Doubt(
         f"{repeats.count:,} of {len(dataset.y):,} examples repeat {other} {likeness}, which chance "
         f"does not explain. {_describe_repeats(repeats)} {advice}",
-        "copies",
+        declaration="copies",
     )
 
 

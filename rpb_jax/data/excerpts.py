@@ -19,7 +19,7 @@ from rpb_jax.data.table import Column, Parsing, RawTable, Table
 
 # Of a wider array, evenly spaced columns are looked at.
 MOST_COLUMNS = 1024
-# Of an array, a rule follows so many columns through all rows. Each takes a pass over it.
+# Of an array, a rule follows this many columns through all rows. Each takes a pass over it.
 MOST_ARRAY_PASSES = 16
 
 _FEWEST_ROWS_IN_AN_EXCERPT = 4096

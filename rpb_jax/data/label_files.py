@@ -25,7 +25,7 @@ from rpb_jax.data.table import Parsing, RawTable
 ROW_COLUMN = "row"
 # A spreadsheet opens no more than about ten times as many, and nobody labels so many at a sitting.
 MOST_ROWS_TO_LABEL = 100_000
-# So many lines of a returned file are compared with the pool, the labelled ones first.
+# This many lines of a returned file are compared with the pool, the labelled ones first.
 _LINES_COMPARED = 10_000
 # A number that ends in a point or comma and three digits, which are not all 0.
 _GROUPED_THOUSANDS = re.compile(r"\d([.,])(?!000)\d{3}$")
@@ -89,7 +89,10 @@ def write_rows_to_label(path: pathlib.Path, pool: Pool, rows: np.ndarray) -> Non
 def read_label_file(
     path: pathlib.Path, pool: Pool, wanted_rows: np.ndarray, *, is_regression: bool
 ) -> LabelFile | None:
-    """Reads a file to label in any order and format, and checks that it is about this pool.
+    """Reads the file in which the user labelled rows, and checks that it is about this pool.
+
+    The user may have sorted it, or saved it in another format. A *line* is a position in the file,
+    and a *row* is one in the pool.
 
     Args:
       path: The file, as the user saved it.

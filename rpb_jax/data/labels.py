@@ -358,7 +358,7 @@ def find_doubtful_classes(classes: Sequence[Label]) -> Iterator[Doubt]:
         yield Doubt(
             f"The labels {itemize(spellings)} differ only in case, or as True and 1 do: "
             "spell each class in one way, or list both in --classes if they are two",
-            "classes",
+            declaration="classes",
         )
     numbers = [parse_float(make_label_key(label)) for label in classes]
     if len(numbers) <= 2 or any(map(math.isnan, numbers)):
@@ -368,7 +368,7 @@ def find_doubtful_classes(classes: Sequence[Label]) -> Iterator[Doubt]:
         yield Doubt(
             f"The label {lowest:.0f} often marks unlabelled examples: label them, or list it "
             f"in --classes if it is a class. {LEAVING_OUT}",
-            "classes",
+            declaration="classes",
         )
 
 

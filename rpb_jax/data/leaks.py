@@ -14,7 +14,7 @@ from rpb_jax.data.table import Column, Table
 
 _FEWEST_ROWS_FOR_A_COUNTER = 20
 _FEWEST_ROWS_FOR_A_TWIN = 50
-# Labels are compared within ranges of so many successive values.
+# Labels are compared within ranges of this many successive values.
 _SHORT_RANGE = 4
 _MOST_ROWS_COMPARED = 2**16
 # The shares of the labels' variance that such ranges explain.
@@ -37,9 +37,9 @@ def find_label_leaks(excerpt: Excerpt) -> Iterator[Doubt]:
             "away, which it will not do for new examples"
         )
         if is_table:
-            yield Doubt(cause, "known", name, (suggest_ignoring(name),))
+            yield Doubt(cause, declaration="known", column=name, remedies=(suggest_ignoring(name),))
         else:
-            yield Doubt(f"{cause}: leave it out", "known", name)
+            yield Doubt(f"{cause}: leave it out", declaration="known", column=name)
     if isinstance(excerpt.x, Table):
         yield from _find_twins_of_the_label(excerpt)
         for column in excerpt.x.columns.values():
@@ -184,11 +184,11 @@ def _find_twins_of_the_label(excerpt: Excerpt) -> Iterator[Doubt]:
         if n_pairs_of_class_and_value == n_classes:
             name = heading.name
             cause = f"Column {quote(name)} has one value for each class, so it gives the label away"
-            yield Doubt(cause, "known", name, (suggest_ignoring(name),))
+            yield Doubt(cause, declaration="known", column=name, remedies=(suggest_ignoring(name),))
 
 
 def _find_paths_read_as_text(column: Column) -> Iterator[Doubt]:
-    """Yields a reason to refuse if most first cells of a column of free text are paths of files."""
+    """Yields a reason to refuse if a column of free text begins mostly with paths of files."""
     first = [column.texts[code] for code in column.codes[:100]]
     paths = [
         text
@@ -199,6 +199,6 @@ def _find_paths_read_as_text(column: Column) -> Iterator[Doubt]:
         yield Doubt(
             f"Column {quote(column.name)} holds paths, which are read as text and may give the "
             "label away: for pictures, give their folder, or a list of pictures' paths alone",
-            "known",
-            column.name,
+            declaration="known",
+            column=column.name,
         )

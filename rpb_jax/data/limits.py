@@ -29,7 +29,7 @@ def check_bytes(size: int, where: object, most: float = MAX_BYTES) -> None:
 
 
 def is_large(cells: int, size: int = 0) -> bool:
-    """Whether a table of so many cells and bytes is read in blocks, keeping only needed columns."""
+    """Whether a table of this size is read in blocks, keeping only the needed columns."""
     return cells > _LARGE_TABLE_CELLS or size > _LARGE_TABLE_BYTES
 
 

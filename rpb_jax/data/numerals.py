@@ -49,7 +49,7 @@ _DECORATIONS = [
     (re.compile(r"(?i)^false$", re.ASCII), "0"),
 ]
 _SHORT_EXPONENT = r"([eE][+-]?\d\d?)?"
-# Compiling the patterns for Arrow takes as long as Python needs for so many different cells.
+# Compiling the patterns for Arrow takes as long as Python needs for this many different cells.
 _MOST_NUMERALS_FOR_PYTHON = 200
 
 
@@ -72,11 +72,12 @@ class NumeralReader:
     _needs_proof: str | None = None
 
     def read_plain(self, texts: "pa.Array") -> np.ndarray:
-        """Reads at once those of a column's different texts that are as plain as -12.5.
+        """Parses, in one vectorized pass, a column's distinct texts that are as plain as -12.5.
 
-        The others get NaN and are left to `read`. So is, for each decimal mark, the first numeral
-        that can only be a fraction (1,5) and the first that may be thousands too (1,234): `read`
-        notes what they show, and the rest show the same.
+        NaN in the result means that the text is left to `read`, as all of a short column are.
+        `read` also collects the evidence on which mark is the decimal one. So two plain numerals
+        are left to it for each mark: the first that proves it (1,5), and the first in which it
+        could separate thousands too (1,234). Later ones would add no evidence.
         """
         import pyarrow.compute as pc
 

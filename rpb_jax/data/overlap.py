@@ -13,7 +13,7 @@ _FALSE_OVERLAP = 1e-5
 
 
 def count_overlap(old: np.ndarray, times: np.ndarray, new: np.ndarray) -> int:
-    """How many `new` hashes came before, if chance does not explain so many; or else 0.
+    """How many `new` hashes came before, or 0 if chance can explain them.
 
     If all rows are independent draws, which of the equal ones are the new ones is a matter of
     chance. So they should meet within a sample as readily as across the two.
@@ -63,7 +63,7 @@ def find_shared_rows(trained: np.ndarray, tested: np.ndarray) -> Iterator[Doubt]
         yield Doubt(
             f"{shared:,} of {len(tested):,} test examples are also training examples, which chance "
             "does not explain: give a test set that training has not seen, or none",
-            "new_rows",
+            declaration="new_rows",
         )
 
 
@@ -77,5 +77,5 @@ def find_shared_groups(dataset: Dataset) -> Iterator[Doubt]:
         yield Doubt(
             f"{is_known.sum():,} of the test set's {len(is_known):,} groups also occur in "
             "training, so it does not show the error on new groups: keep each group on one side",
-            "new_rows",
+            declaration="new_rows",
         )

@@ -37,7 +37,7 @@ _START_OF_NO_NUMBER = re.compile(
 # A whole number without leading zeros that fits into int64.
 _PLAIN_INTEGER = r"0|-?[1-9]\d{0,17}"
 _UNITS_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
-# Texts become Python's objects in blocks, in which each counts as so many values.
+# Texts become Python's objects in blocks, in which each counts as this many values.
 _VALUES_PER_TEXT = 64
 
 

@@ -50,7 +50,7 @@ def doubt_classes(classes: Sequence[Label]) -> Iterator[Doubt]:
         yield Doubt(
             f"A model answers {quote(hesitations[0])}, which a labeller may write for a row that "
             "is skipped: list the true classes in --classes",
-            "classes",
+            declaration="classes",
         )
 
 
@@ -71,8 +71,8 @@ def doubt_failures(name: str, has_failed: np.ndarray, expected: str) -> Iterator
             f"the first in row {has_failed.argmax():,} (counted from 0). Restore any that were "
             "lost, and list any further class in --classes: only a model's own failures to answer "
             "may count as its errors",
-            "expected",
-            name,
+            declaration="expected",
+            column=name,
         )
 
 

@@ -87,7 +87,7 @@ def doubt_picked_rows(models: Collection[str], differs: np.ndarray) -> Iterator[
         yield Doubt(
             f"The predictions {itemize(models)} differ on every row, so the rows seem to be "
             "picked: give all rows of the sample, also those on which they agree",
-            "random_sample",
+            declaration="random_sample",
         )
 
 

@@ -25,7 +25,7 @@ from rpb_jax.data.table import Column, Table
 _FEWEST_VALUES = 20
 _FEWEST_IN_A_PANEL = 10
 _FEWEST_PEOPLE = 5
-# So many pairs of rows must be due to share both a subject and a wave, for their absence to tell.
+# This many pairs of rows must be due to share both a subject and a wave, for their absence to tell.
 _FEWEST_PAIRS = 20
 # The shares of the rows that must repeat an earlier value. Measurements tie by chance, too.
 _MANY_REPEATS = 0.2
@@ -315,7 +315,7 @@ def _is_of_a_panel(candidate: _RecurringColumn) -> bool:
         if not (varies_within_subject and has_fewer_values):
             continue
         waves = codes[found.rows]
-        # So many pairs of rows would share both a subject and a wave, were the two unrelated.
+        # This many pairs of rows would share both a subject and a wave, were the two unrelated.
         expected = share_in_clusters * _count_pairs(np.bincount(waves))
         cell_sizes = np.unique(found.codes * len(found) + waves, return_counts=True)[1]
         if expected >= _FEWEST_PAIRS and _count_pairs(cell_sizes) < 0.05 * expected:
@@ -402,8 +402,20 @@ def _make_column_doubt(finding: _ColumnFinding, followers: Sequence[str]) -> Dou
     if kind is not _Verdict.LEAK:
         # A breed fixes the species as a pig's number fixes its feed, and is known beforehand.
         may_be_known = fixes_label and candidate.heading.is_input
-        return Doubt(cause, "independent", name, tuple(remedies), "known" if may_be_known else None)
+        return Doubt(
+            cause,
+            declaration="independent",
+            column=name,
+            remedies=tuple(remedies),
+            other_declaration="known" if may_be_known else None,
+        )
     cause += ". If the label was made from it, it gives the label away"
     if is_table:
         remedies.insert(0, suggest_ignoring(name))
-    return Doubt(cause, "known", name, tuple(remedies), "independent")
+    return Doubt(
+        cause,
+        declaration="known",
+        column=name,
+        remedies=tuple(remedies),
+        other_declaration="independent",
+    )

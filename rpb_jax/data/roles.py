@@ -20,7 +20,7 @@ from rpb_jax.data.table import CellRules, Parsing, RawTable, Table
 _UNNAMED_KEY = re.compile(r"|unnamed: \d+|index level \d+")
 _R_ROW_NAMES = "rownames"
 _MISSING_SUBGROUP = "(missing)"
-# An unnamed column is left out silently if it is empty in so many rows.
+# An unnamed column is left out silently if it is empty in this many rows.
 _ROWS_CHECKED_FOR_CONTENT = 1000
 
 

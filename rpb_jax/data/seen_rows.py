@@ -15,7 +15,7 @@ from rpb_jax.data.shuffling import Units
 _ENCODER_SAW_ROWS = Doubt(
     "The encoder was fitted on some of these rows, which would then be evaluated on: "
     "leave it out, or fit it on other data",
-    "fitted_elsewhere",
+    declaration="fitted_elsewhere",
 )
 
 
@@ -27,9 +27,9 @@ def record_seen_rows(
     Args:
       encoder: It was fitted on the first `n_reserved` of `units`.
       copies: What the search for copies found, which has a hash of each row.
-      units: The shuffled rows.
+      units: The shuffled groups of rows. Without groups, each row is a unit.
       seed: The seed of that shuffle.
-      n_reserved: See `encoder`.
+      n_reserved: How many units were set aside for fitting.
     """
     seen_rows = copies.hashes[units.take_rows_of_first(n_reserved)]
     return dataclasses.replace(

@@ -39,7 +39,7 @@ NO_TEXT = np.int32(-1)
 # The numbers that stand for texts are multiples of this, which lies far beyond float32's range.
 _TEXT_IDENTITY_STEP = 2.0**200
 
-# `is_kept(name, n_cells)`: whether a reader keeps this column of a table of at least so many cells.
+# `is_kept(name, n_cells)`: whether a reader keeps this column of a table of `n_cells` or more.
 KeptColumns = Callable[[str, int], bool]
 # `visit(first_row, block)`: is shown a block of a table's rows, and the position of its first.
 Visit = Callable[[int, "pa.Table"], None]

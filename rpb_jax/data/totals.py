@@ -8,7 +8,7 @@ import numpy as np
 from rpb_jax.data.messages import Doubt, quote
 from rpb_jax.data.table import Column, Table
 
-# A summary is looked for in so many rows at a table's end, if they have enough rows above them.
+# A summary is looked for in this many rows at a table's end, if they have enough rows above them.
 _LAST_ROWS = 3
 _FEWEST_ROWS_ABOVE = 3
 
@@ -20,12 +20,12 @@ _AVERAGE_WORD = re.compile(
     r"(?i)((grand|overall) )?(averages?|avg\.?|means?|median|mittelwert|durchschnitt|moyenne|"
     r"promedio|gemiddelde|среднее|平均值?):?"
 )
-# Such a word is an ordinary value if it is common among so many rows above. Subtotals may stand
+# Such a word is an ordinary value if it is common among this many rows above. Subtotals may stand
 # above a total, up to this share of the rows. An average that does is a rating, as "good" is.
 _ROWS_SEARCHED_FOR_WORD = 2000
 _MOST_SUBTOTALS = 0.05
 
-# A number is compared with the sum and the mean of at least so many.
+# A number is compared with the sum and the mean of at least this many.
 _FEWEST_NUMBERS = 10
 _SUM_TOLERANCE = 1e-6
 _MOST_DECIMALS = 6
@@ -46,7 +46,7 @@ def doubt_rows_of_totals(table: Table) -> Iterator[Doubt]:
             yield Doubt(
                 f"{table.raw.source}, row {table.raw.row_numbers[row]} {finding}, so it seems to "
                 "be no example: delete it, and any other row of totals or averages",
-                "no_totals",
+                declaration="no_totals",
             )
             return
 

@@ -27,7 +27,7 @@ def make_unlabelled_doubt(
         f"{first}, and {count:,} of {total:,} rows have no label for that reason. Label them, "
         "since a certificate on the others may not hold for new examples"
     )
-    return Doubt(cause, "missing_at_random", remedies=remedies)
+    return Doubt(cause, declaration="missing_at_random", remedies=remedies)
 
 
 def leave_out_unlabelled(raw: RawTable, key: str) -> RawTable:

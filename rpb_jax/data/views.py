@@ -17,10 +17,10 @@ from rpb_jax.data.labels import Coded
 from rpb_jax.data.pictures import Pictures
 from rpb_jax.data.table import Column, Table
 
-# So many rows show how common each value is.
+# This many rows show how common each value is.
 ROWS_SAMPLED = 4096
 _MOST_OWN_NUMBERS = 3
-# So many columns that look like own numbers in the first rows are read in all rows.
+# This many columns that look like own numbers in the first rows are read in all rows.
 _MOST_COLUMNS_READ_WHOLE = 16
 
 

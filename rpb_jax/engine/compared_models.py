@@ -249,7 +249,7 @@ def _doubt_pool_of_training_rows(
         yield Doubt(
             f"The pool seems to be the rows that {quote(model.name)} was trained on, and they show "
             "nothing of new ones: give rows that neither model has seen",
-            "new_rows",
+            declaration="new_rows",
         )
 
 

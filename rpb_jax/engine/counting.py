@@ -171,7 +171,7 @@ class Meter:
 
 
 def group_draws(draws: int) -> list[range]:
-    """Splits the numbers of so many draws into groups: the first alone, then a few at a time."""
+    """Splits the indices 0 … draws − 1 into groups: the first alone, then a few at a time."""
     groups = [range(1)]
     for start in range(1, draws, _DRAWS_AT_ONCE):
         groups.append(range(start, min(start + _DRAWS_AT_ONCE, draws)))

@@ -47,7 +47,7 @@ class LearningCurve(NamedTuple):
         )
 
     def predict_error(self, n_train: np.ndarray | int) -> np.ndarray:
-        """The expected error after training on so many examples."""
+        """The expected error after training on `n_train` examples."""
         return self.floor + self.reducible / np.sqrt(n_train)
 
     def choose_first_chunk(self, n: int, fewest: int, dispersion: float) -> int:

@@ -28,7 +28,7 @@ _TARGET_PATTERN = re.compile(
     """,
     re.DOTALL | re.VERBOSE,
 )
-# A threshold needs so many examples of the class, and so many of the others.
+# A threshold needs this many examples of the class, and this many of the others.
 _FEWEST_ON_EACH_SIDE = 5
 # The pilot's examples may flatter a threshold, and those of the evaluation may be unkind to it.
 # The margin for both together is this many standard errors. More can cost a great deal of

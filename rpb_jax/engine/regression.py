@@ -13,7 +13,7 @@ from rpb_jax.networks import Network
 from rpb_jax.networks.units import scale_last_layer
 from rpb_jax.training.losses import Loss
 
-# The best constant answer is sought among so many quantiles, of at most so many targets.
+# The best constant answer is sought among this many quantiles, of at most this many targets.
 _CONSTANTS_TRIED = 257
 _TARGETS_TRIED = 4096
 # A normal distribution's standard deviation, over its mean distance from the median.

@@ -54,7 +54,7 @@ def doubt_fitted_parts(estimator: Any) -> Iterator[Doubt]:
         yield Doubt(
             f"The estimator holds a {type(estimator).__name__} that stays fitted when it is "
             "cloned, so it may have seen the rows that are held out: pass it unfitted",
-            "fitted_elsewhere",
+            declaration="fitted_elsewhere",
         )
         return
     is_transformer = hasattr(estimator, "transform") and not is_classifier(estimator)

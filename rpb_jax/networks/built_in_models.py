@@ -12,7 +12,7 @@ import numpy as np
 from rpb_jax.base.trees import PyTree
 from rpb_jax.randomness.keys import make_host_generator
 
-# The edges of an image are measured in so many directions.
+# The edges of an image are measured in this many directions.
 _EDGE_DIRECTIONS = 8
 
 

@@ -57,5 +57,5 @@ class Model:
 
     @property
     def is_built_in(self) -> bool:
-        """Whether the definition is the name of a built-in model, or None for the preset's."""
+        """Whether the model is built in: its definition is a name, or is left to the preset."""
         return isinstance(self.definition, str | None)

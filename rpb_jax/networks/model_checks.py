@@ -23,9 +23,9 @@ from rpb_jax.sampling import program as programs
 _BATCH_TOLERANCE = 0.05
 # Red, green, blue and alpha.
 _MOST_IMAGE_CHANNELS = 4
-# A model is called with so many keys, to see whether its outputs depend on them.
+# A model is called with this many keys, to see whether its outputs depend on them.
 _KEYS_TRIED = 4
-# So many sets of random weights of this spread are tried, to see whether outputs leave [0, 1].
+# This many sets of random weights of this spread are tried, to see whether outputs leave [0, 1].
 _LARGE_WEIGHTS_TRIED = 8
 _SPREAD_OF_LARGE_WEIGHTS = 3
 

@@ -32,7 +32,7 @@ _SPREAD_OF_PROBE_NOISE = 0.05
 _ROUNDS_OF_PROBE_NOISE = 8
 # How a jaxpr's text names the types with few digits, and their relative rounding error.
 _ROUNDING_OF_SHORT_FLOATS = {":bf16[": 2.0**-8, ":f16[": 2.0**-11}
-# So many other roundings of the weights are tried, to see how far they move the outputs.
+# This many other roundings of the weights are tried, to see how far they move the outputs.
 _ROUNDINGS_TRIED = 4
 
 

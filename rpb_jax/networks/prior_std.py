@@ -26,7 +26,7 @@ _SPREAD_OF_CONSTANTS = 0.1
 _LEAST_SIZE_OF_POSITIONS = 0.25
 # A gain that starts below this is meant to switch a residual branch off.
 _SWITCHED_OFF_GAIN = 0.01
-# However deep a model is, its last layer gets at most so many times its own size.
+# However deep a model is, its last layer gets at most this many times its own size.
 _LARGEST_FACTOR_OF_LAST_LAYER = 2.5
 
 

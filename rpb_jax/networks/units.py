@@ -45,7 +45,7 @@ def scale_last_layer(
 
 
 def _find_candidate_last_layers(network: Network, outputs: int) -> Iterator[tuple[str, str]]:
-    """The paths of each random kernel and bias that could give so many outputs, the last first."""
+    """The paths of each random kernel and bias whose width is `outputs`, the last layer first."""
     leaves = flatten_by_path(network.mean)
     paths_by_layer = collections.defaultdict(list)
     for path in leaves:

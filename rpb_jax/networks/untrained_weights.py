@@ -10,9 +10,9 @@ import numpy as np
 
 from rpb_jax.base.trees import PyTree, flatten_by_path
 
-# A test's statistic must be so many of its standard deviations under independent draws.
+# A test's statistic must be this many of its standard deviations under independent draws.
 _SIGNIFICANT_DEVIATIONS = 6
-# At most so many columns of a matrix are compared with each other.
+# At most this many columns of a matrix are compared with each other.
 _MOST_COMPARED_COLUMNS = 256
 # An array with a larger share of exact zeros was not drawn by one of the usual initialisers.
 _LARGEST_SHARE_OF_ZEROS = 0.1

@@ -158,8 +158,10 @@ class Gaussian(NamedTuple):
         """One draw, and ln(d self/d prior) at it, rounded up: what certifying that network costs.
 
         Both come from float64 noise on the host. The log-ratio's mean is the KL, but it may be
-        negative. It is that of the draw before it is rounded to float32: rounding is part of the
-        classifier. Draw once: a second draw that is kept because it is better voids the bound.
+        negative. It is NaN if the prior has other frozen weights. It is taken at the float64 draw:
+        the cast to float32 counts as part of the classifier.
+
+        Draw once: a second draw that is kept because it is better voids the bound.
         """
         generator = make_host_generator(key)
         have_same_frozen = _have_same_frozen_leaves(self, prior)

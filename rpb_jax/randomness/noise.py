@@ -27,7 +27,7 @@ WordSource = Callable[[jax.Array, ArrayLike, ArrayLike], jax.Array]
 # An array or scalar of uint32, in JAX or NumPy. Their types' operators have no common annotation.
 Words = Any
 
-# Arrays of up to so many entries are drawn together, which is much quicker to trace and to compile.
+# Arrays of up to this many entries are drawn together, which is much quicker to trace and compile.
 _MOST_ENTRIES_OF_SMALL_LEAF = 1024
 # The constants of Salmon, Moraes, Dror and Shaw (2011).
 _THREEFRY_ROUNDS = 20

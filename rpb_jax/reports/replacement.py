@@ -165,9 +165,11 @@ def _format_upper_difference(bound: float, terms: Terms) -> str:
 
 
 def _format_lower_difference(bound: float, terms: Terms) -> str:
-    """A lower bound on a difference, in percentage points or in the loss's own units."""
-    return (
-        format_percent_down(bound).removesuffix("%")
-        if terms.loss is None
-        else terms.format_own_lower(bound)
-    )
+    """Formats a lower bound on a difference, rounding down.
+
+    A difference of error rates becomes percentage points. One of losses is in the loss's own units
+    already, and stays in them.
+    """
+    if terms.loss is None:
+        return format_percent_down(bound).removesuffix("%")
+    return terms.format_own_lower(bound)

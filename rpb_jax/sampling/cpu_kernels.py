@@ -22,7 +22,7 @@ _PATCH_BYTES = 10 * 2**20
 _WINOGRAD_SHARE = 0.5
 # With fewer input channels, Winograd's transforms cost more than they save.
 _WINOGRAD_CHANNELS = 16
-# With so many inputs for each output, it pays to transpose a layer's gradient and not its inputs.
+# With this many inputs for each output, it pays to transpose a layer's gradient and not its inputs.
 _NARROW = 4
 # Larger pooling tiles are left to XLA.
 _MOST_PLACES_IN_A_TILE = 16

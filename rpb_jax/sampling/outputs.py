@@ -36,7 +36,7 @@ _LIMITS_ON_ACCELERATORS = _DeviceLimits(bytes=2**30, least_rows=1024, most_rows=
 
 
 class Portion(NamedTuple):
-    """What is scored at a time: so many examples, and at most so many draws for each."""
+    """What is scored at a time: a number of examples, and the most draws for each."""
 
     rows: int
     draws: int

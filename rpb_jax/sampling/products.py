@@ -95,7 +95,10 @@ def compute_unscaled_moments(
 
 
 def can_be_drawn(std: jax.Array) -> jax.Array:
-    """False if these standard deviations are so small that float32 would lose their noise."""
+    """False if even the largest standard deviation is so small that float32 would lose its noise.
+
+    If all are 0, there is no noise to lose. Bits are compared, since XLA takes subnormals for 0.
+    """
     largest = _find_largest_bits(std, range(std.ndim)).reshape(())
     return (largest == 0) | (largest >= _view_as_bits(_LEAST_STD))
 

@@ -47,7 +47,7 @@ def read_comparison(directory: Directory) -> StoredComparison:
     record = directory.read_record(_COMPARISON_RECORD, ComparisonRecord)
     names = [name for name in stated.files if _EVIDENCE_FILE_PATTERN.fullmatch(name)]
     if len(names) != 1:
-        directory.refuse(["it does not name its one file of evidence"])
+        directory.refuse_if_any(["it does not name its one file of evidence"])
     directory.check_hashes([_ORDER_FILE, *names], stated.files)
     order = directory.read_arrays(_ORDER_FILE)
     arrays = directory.read_arrays(names[0])

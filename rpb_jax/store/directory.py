@@ -344,7 +344,7 @@ class Directory:
     def check_hashes(self, names: Iterable[str], stated: Mapping[str, str]) -> None:
         """Refuses files that have changed since they were certified."""
         changed = [name for name in names if self._hash(name) != stated.get(name)]
-        self.refuse(f"{name} is not the file that was certified" for name in changed)
+        self.refuse_if_any(f"{name} is not the file that was certified" for name in changed)
 
     def check_stage(
         self, t: int, stated: StageEvidence | BatchEvidence, recomputed: StageClassifier
@@ -354,7 +354,7 @@ class Directory:
             said = getattr(stated, name)
             found = getattr(recomputed, name)
             if not _is_same_but_for_rounding(said, found):
-                self.refuse(
+                self.refuse_if_any(
                     [f"stage {t} {name} is {said} in the evidence, but the weights give {found}"]
                 )
         if recomputed.log_ratio is None or not isinstance(recomputed.classifier, FixedNetwork):
@@ -365,7 +365,7 @@ class Directory:
             are_within_tolerance(stored[path], drawn[path], _WEIGHT_TOLERANCE) for path in drawn
         )
         if not is_same_network:
-            self.refuse([f"the network of stage {t} is not the one that its seed draws"])
+            self.refuse_if_any([f"the network of stage {t} is not the one that its seed draws"])
 
     def confirm_certificate(
         self, stated: AnyCertificate, recomputed: AnyCertificate
@@ -380,14 +380,14 @@ class Directory:
         said["alarms"] = [alarm for alarm in said["alarms"] if alarm["cause"] is None]
         for name in ("format_version", "versions", "files"):
             found[name] = said[name]
-        self.refuse(
+        self.refuse_if_any(
             f"{where} is {one} in the certificate, but the evidence gives {other}"
             for where, one, other in find_changed_entries(said, found)
             if not _is_same_but_for_rounding(one, other)
         )
         return stated
 
-    def refuse(self, problems: Iterable[str]) -> None:
+    def refuse_if_any(self, problems: Iterable[str]) -> None:
         """Raises if there is any problem with the certificate, and names the first few."""
         problems = list(problems)
         if not problems:

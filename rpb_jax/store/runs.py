@@ -179,7 +179,7 @@ def _check_weights(
         problems.append("the prior index is not that of the weights of stage 0")
     if evidence.fingerprints != manifest.fingerprints or evidence.loss != manifest.loss:
         problems.append("the evidence is of other data or another loss than the run started with")
-    directory.refuse(problems)
+    directory.refuse_if_any(problems)
 
 
 def _has_random_weights(posterior: Posterior) -> bool:
@@ -197,13 +197,13 @@ def _check_measured(
 ) -> None:
     """Refuses evidence of another run, or of other arrays than those that are stored."""
     if evidence.identity != manifest.identity:
-        directory.refuse([f"{EVIDENCE} is of another run"])
+        directory.refuse_if_any([f"{EVIDENCE} is of another run"])
     if evidence.measured is None:  # Earlier formats do not say what was measured.
         return
     weights = [distribution.arrays for distribution in distributions]
     frozen = directory.read_arrays(start.FROZEN)
     encoder = start.read_encoder(directory)
-    directory.refuse(_find_unmeasured(evidence.measured, weights, frozen, encoder))
+    directory.refuse_if_any(_find_unmeasured(evidence.measured, weights, frozen, encoder))
 
 
 def _find_unmeasured(

@@ -317,7 +317,7 @@ def _read_stated(directory: Directory) -> StreamRecords:
     manifest = directory.read_record(DirectoryKind.STREAM.manifest, StreamManifest)
     is_too_old = stated.format_version < manifest.format_version
     if not stated.history or stated.budget != manifest.budget or is_too_old:
-        directory.refuse(["its budget, its history or its format is not the stream's"])
+        directory.refuse_if_any(["its budget, its history or its format is not the stream's"])
     return StreamRecords(manifest, stated)
 
 

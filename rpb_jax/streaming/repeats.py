@@ -26,11 +26,11 @@ _HASH_SAMPLE_SIZE = 2**14
 _LOG_CHANCE_TO_REFUSE = math.log(1e-12)
 # A repeat whose chance lies between the two is refused only until the user declares its rows new.
 _LOG_CHANCE_TO_DOUBT = math.log(1e-3)
-# A batch is encoded and hashed in blocks of about so many numbers, to bound the memory.
+# A batch is encoded and hashed in blocks of about this many numbers, to bound the memory.
 _VALUES_HASHED_AT_ONCE = 2**22
-# A batch needs so many different rows to be refused for good on an estimate from earlier batches.
+# A batch needs this many different rows to be refused for good on an estimate from earlier batches.
 _FEWEST_TO_TRUST_THE_PAST = 5
-# A column is followed across batches once so many of its values are in the sample.
+# A column is followed across batches once this many of its values are in the sample.
 _FEWEST_KNOWN_IDENTIFIERS = 5
 # The last byte of an identifier's hash stands for its column.
 _COLUMN_BITS = np.uint64(0xFF)
@@ -163,7 +163,7 @@ def _find_repeated_batch(seen: RowHashes, hashes: np.ndarray) -> Iterator[Doubt]
     if log_chance < _LOG_CHANCE_TO_REFUSE:
         yield Doubt(f"{repeat}: a batch that is sent again is no new sample")
     elif estimated_log_chance < _LOG_CHANCE_TO_DOUBT:
-        yield Doubt(f"{repeat}, and seem to have been sent again", "new_rows")
+        yield Doubt(f"{repeat}, and seem to have been sent again", declaration="new_rows")
 
 
 def _find_overlap(old: np.ndarray, times: np.ndarray, new: np.ndarray) -> Iterator[Doubt]:
@@ -177,7 +177,7 @@ def _find_overlap(old: np.ndarray, times: np.ndarray, new: np.ndarray) -> Iterat
         yield Doubt(
             f"About {shared / len(sampled):.0%} of these rows came in earlier batches, an overlap "
             "that chance does not explain: give only the rows that are new",
-            "new_rows",
+            declaration="new_rows",
         )
 
 
@@ -207,8 +207,8 @@ def _find_known_identifiers(seen: RowHashes, batch: BatchHashes) -> Iterator[Dou
             "came in an earlier batch. If it says whose row it is, as a patient's number does, "
             "they are not independent: give each only once, or use `rpb train` with "
             "--group_column on all rows",
-            "independent",
-            name,
+            declaration="independent",
+            column=name,
         )
 
 
@@ -268,7 +268,7 @@ def _add_to_sample(
 
 
 def _bound_log_chance_of_rows(times: np.ndarray) -> float:
-    """Bounds the log of the chance that a fresh sample has these rows, each so many `times`.
+    """Bounds the log of the chance that a fresh sample has these rows as often as `times` says.
 
     It is their multinomial probability under their own frequencies, which no distribution exceeds.
     """

@@ -23,9 +23,9 @@ from rpb_jax.sampling import program as programs
 # The name of the frozen array that says what the statistics were fitted on: a number of examples,
 # and the mark of their data set.
 FITTED_ON = "fitted_on"
-# The statistics of π_0 come from so many drawn networks.
+# The statistics of π_0 come from this many drawn networks.
 _NETWORKS_DRAWN = 4
-# Those of a trained network come from at most so many batches of this size.
+# Those of a trained network come from at most this many batches of this size.
 _MOST_BATCHES = 16
 _BATCH_SIZE = 128
 
@@ -81,9 +81,10 @@ def adapt_to_frozen_statistics(
     examples: DeviceExamples,
     positions: Sequence[int] | np.ndarray,
 ) -> PyTree:
-    """Adapts parameters that were trained with each batch's statistics to the frozen statistics.
+    """Corrects batch normalization after a training that used each batch's own statistics.
 
-    The statistics of the first examples at `positions` move into the layers' scales and biases.
+    Prediction uses the frozen means and variances. So each layer's scale and bias are changed, to
+    give with those what they gave with the statistics of the first examples at `positions`.
     """
     size = min(_BATCH_SIZE, len(positions))
     starts = range(0, len(positions) - size + 1, size)[:_MOST_BATCHES]

@@ -62,7 +62,7 @@ class RecipeStep:
       revision: Any text that changes when a function in the recipe does, so that `jit` notices.
       normalizes_batches: Whether a single network's batch normalization uses each batch's own
         statistics in place of the frozen ones.
-      n_features: If not 0, a batch holds so many outputs of the network's fixed leading layers
+      n_features: If not 0, a batch holds this many outputs of the network's fixed leading layers
         for each example, in place of its input.
       optimizer_numbers: The learning rates and the weight decay, by their names in `Recipe`. They
         are traced, so other values need no new compiling.

@@ -24,7 +24,7 @@ from rpb_jax.data.spelling import MISSING_INPUTS, clean_text, parse_float
 from rpb_jax.data.table import Column
 
 MAX_CATEGORIES = 100
-# Where label statistics speak for the rest, a category needs so many rows for an indicator.
+# Where label statistics speak for the rest, a category needs this many rows for an indicator.
 _ROWS_FOR_AN_INDICATOR = 50
 # Assumed for an encoder of format 1, which does not record the share of unknown categories.
 _UNRECORDED_UNKNOWN_SHARE = 0.2
@@ -68,7 +68,7 @@ class CategoricalFeature(Feature):
         distinct, codes = encode_distinct(values)
 
         def find_values_held_by(n_units: int) -> set[str | None]:
-            """The values that at least so many of the reserved rows, or groups, have."""
+            """The values that at least `n_units` of the reserved rows, or groups, have."""
             held_codes = anonymity.find_common_values(codes[value_index_of_row], units, n_units)
             return {distinct[code] for code in held_codes}
 

@@ -35,7 +35,7 @@ PAIR = 2**32
 _N_FOLDS = 5
 _MOST_NUMBERS_IN_A_STATISTIC = 2_000_000
 _MOST_TARGETS = 100
-# A cell's mean counts as if it had so many more rows with the overall mean. The best one is chosen.
+# A cell's mean counts as if it had this many more rows at the overall mean. The best is chosen.
 _SHRINKAGES = (0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
 # Means are not standardized: a weak statistic stays small, so that penalties can switch it off.
 _MEANS_SCALE = 3.0
@@ -265,7 +265,7 @@ class FoldSums:
         return np.hstack([mean_inputs, count_inputs]).round(4)
 
     def measure_gain(self, standard_errors: float) -> float:
-        """The mean squared error that `predict` removes; 0 if within so many standard errors."""
+        """The mean squared error that `predict` removes; 0 if within `standard_errors` of 0."""
         residuals = self._values - self.predict()
         gains = (self._values**2 - residuals**2).sum(axis=1, dtype=np.float64)
         luck = standard_errors * gains.std() / math.sqrt(len(gains))

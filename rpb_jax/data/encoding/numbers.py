@@ -265,7 +265,7 @@ def count_affordable_bins(bins: int, n_columns: int) -> int:
 
 
 def is_too_wide_for_bins(bins: int, n_columns: int) -> bool:
-    """Whether bins were asked for that so many columns cannot have. They may be sparse instead."""
+    """Whether the bins asked for are too many for `n_columns`. They may be sparse instead."""
     return bins > 0 and count_affordable_bins(bins, n_columns) == 0
 
 

@@ -142,8 +142,8 @@ class TableEncoding:
                 yield Doubt(
                     f"{x.table.raw.source}: {cause}, far more than in training, so the certificate "
                     "does not cover these rows: write the column as it was then",
-                    "expected",
-                    column.name,
+                    declaration="expected",
+                    column=column.name,
                 )
 
     def encode(self, x: TableEntries, rows: np.ndarray) -> np.ndarray:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _MOST_BYTES_IN_MEMORY = 2**26
 # A batch of photographs is cut short at this many pixels, some 400 MB when decoded.
 _MOST_PIXELS_AT_ONCE = 10**8
-# So many rows of the first batch are computed alone too, to see that their batch has no effect.
+# This many rows of the first batch are computed alone too, to see that their batch has no effect.
 _ROWS_CHECKED_ALONE = 2
 
 

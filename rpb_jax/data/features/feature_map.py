@@ -56,7 +56,7 @@ class FeatureMap:
     # "function" for a user's own. The subclasses have their own kinds.
     kind = "function"
     is_cached = True
-    # So many cached examples are computed again each time, to see whether the cache is stale.
+    # This many cached examples are computed again each time, to see whether the cache is stale.
     n_rechecked = 32
     # Whether arrays of bytes are pictures to it, of whatever size.
     takes_pictures = False

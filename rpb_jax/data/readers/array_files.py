@@ -172,7 +172,7 @@ class CifarLayout:
       folder: The folder that it unpacks to.
       train_files: The files of training examples in it, in their order.
       test_file: That of the test examples.
-      label_bytes: A record has so many labels, the finest last, and then its pixels.
+      label_bytes: A record has this many labels, the finest last, and then its pixels.
       n_classes: The number of the finest classes.
     """
 

@@ -22,7 +22,7 @@ DELIMITER_STAND_IN = "\x1e"
 _DIGITS_AND_MARKS = re.compile(r"\s*[+-]?[\d.,]+\s*")
 # Prose holds none of these delimiters, but it does hold commas, semicolons and spaces.
 _NOT_IN_PROSE = "\t|"
-# Lines of prose may split evenly by chance. With so many delimiters in all they count as rows.
+# Lines of prose may split evenly by chance. With this many delimiters in all they count as rows.
 _DELIMITERS_BEYOND_CHANCE = 6
 
 

@@ -24,7 +24,7 @@ _DELIMITERS = "\t;|,"
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 # A first line such as `sep=;` tells Excel the delimiter.
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
-# Of a file with very long lines, fewer are looked at: about so many bytes, but at least so many.
+# If lines are very long, fewer are looked at: about this many bytes, and at least this many lines.
 _HEAD_BYTES = 2**20
 _FEWEST_HEAD_LINES = 5
 

@@ -101,7 +101,7 @@ def doubt_differing_indexes(**arguments: object) -> Iterator[Doubt]:
             yield Doubt(
                 f"The indexes of {name} and {other_name} disagree, but rows are paired by their "
                 "position: put both in one order, as with .loc[index]",
-                "same_order",
+                declaration="same_order",
             )
             return
 

@@ -15,7 +15,7 @@ from rpb_jax.data.options import DEFAULT_LABEL_COLUMN, ReadOptions
 from rpb_jax.data.readers.records import NumberedRow
 from rpb_jax.data.spelling import clean_text, make_column_key
 
-# The header is looked for in so many rows.
+# The header is looked for in this many rows.
 HEAD_ROWS = 100
 # The value of --header_row for a table without a header.
 NO_HEADER = 0

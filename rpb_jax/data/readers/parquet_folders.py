@@ -18,7 +18,7 @@ from rpb_jax.data.readers import delta_lake, kinds
 _NO_PART = re.compile(r"(^|/)(\.|_[^/=]*/|_(common_)?metadata$)")
 _OTHER_TABLE = re.compile(r"(?i)\.(csv|tsv|jsonl|xlsx|orc|avro|arrow|feather)(\.\w+)?$")
 # The user may have named a partition, or Iceberg's folder of data, so the marks of an Iceberg or
-# Hudi table are looked for so many folders higher too.
+# Hudi table are looked for this many folders higher too.
 _LEVELS_ABOVE = 3
 
 
@@ -110,7 +110,9 @@ def _note_twin_parts(parts: Sequence[pathlib.Path], notes: Notes) -> None:
     for first, second in itertools.pairwise(by_size):
         if _are_twins(first, second):
             fix = "delete one if the table was written twice, or else pass --copies=independent"
-            notes.doubts.append(Doubt(f"{first} and {second} are the same: {fix}", "copies"))
+            notes.doubts.append(
+                Doubt(f"{first} and {second} are the same: {fix}", declaration="copies")
+            )
             return
 
 

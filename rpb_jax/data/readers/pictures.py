@@ -141,7 +141,7 @@ def _read_class_folders(folder: pathlib.Path) -> Parts:
             f"{itemize(inner_names, most=3)}: arrange {folder} as split/class/picture if those are "
             "the classes or the splits, and otherwise list the classes in --classes"
         )
-        notes.doubts.append(Doubt(cause, "classes"))
+        notes.doubts.append(Doubt(cause, declaration="classes"))
     return Parts(Pictures(tuple(pictures), notes), labels.make_label_array(picture_labels))
 
 

@@ -297,7 +297,8 @@ def _fill_merged_cells(
 ) -> None:
     """Copies each merged cell's value down its first column in `rows`, except into blank rows.
 
-    Cells that are merged sideways, or in an .ods file, stay empty and get a warning.
+    A merged cell's other columns stay empty, and get a warning. So do the merged cells of an .ods
+    file, which are those in `sheet.findings.merged`.
     """
     margin = _count_margin_columns(sheet.cells)
     unfilled = [place for place in sheet.findings.merged if place.row >= header_number]
