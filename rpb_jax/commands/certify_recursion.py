@@ -56,6 +56,9 @@ def certify_recursion(
     inputs stay unscaled. The certificate assumes that the prior and all other arguments were
     chosen without these rows.
 
+    To open the run again, give `load_run` or `verify` the linen module whose `apply` this was, or
+    `Model(apply, prior.mean)`, or the run's own `model`.
+
     Args:
       key: A JAX key, which becomes the run's seed.
       apply: `apply(params, x)` gives the model's outputs for a batch of inputs.

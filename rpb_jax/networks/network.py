@@ -163,6 +163,26 @@ class Network:
         mean, frozen = split_random_and_frozen(params, paths)
         return dataclasses.replace(self, mean=mean, frozen={**self.frozen, "params": frozen})
 
+    def with_variables_as_params(self) -> "Network":
+        """A linen module's network as a function of all its variables, as `module.apply` is."""
+        adapted = self.adapted
+
+        def apply(variables: PyTree, _: PyTree, x: jax.Array) -> jax.Array:
+            state = {name: value for name, value in variables.items() if name != "params"}
+            return adapted.apply(variables["params"], state, x)
+
+        def init(key: jax.Array) -> tuple[PyTree, PyTree]:
+            return adapted.variables(*adapted.init(key)), {}
+
+        variables = self.variables(self.mean)
+        mean, frozen = split_random_and_frozen(variables, flatten_by_path(variables).keys())
+        return dataclasses.replace(
+            self,
+            mean=mean,
+            frozen={"params": frozen, "state": {}},
+            adapted=Adapted(apply, init, variables=lambda params, _: params),
+        ).pinned()
+
     def with_offsets(self, offsets: ArrayLike) -> "Network":
         """The same model with fixed numbers, one for each output, added to its outputs.
 

@@ -5,7 +5,7 @@ by its probe: the values that it gave on made-up inputs at the start.
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 import jax
@@ -173,6 +173,8 @@ def load_starting_values(directory: Directory, network: Network) -> Network:
     arrays = directory.read_arrays(FROZEN)
     # First the network gets the stored structure: which weights are random, and what was added.
     random_paths = directory.read_posterior(name_stage(0)).mean.keys()
+    if _are_paths_of_variables(random_paths, network):
+        network = network.with_variables_as_params()
     network = network.with_random(random_paths)
     if "offsets" in arrays:
         network = network.with_offsets(arrays["offsets"])
@@ -192,6 +194,17 @@ def load_starting_values(directory: Directory, network: Network) -> Network:
             "weights have changed"
         )
     return network
+
+
+def _are_paths_of_variables(paths: Set[str], network: Network) -> bool:
+    """Whether stored weights are named as a linen module's variables, such as "params/kernel".
+
+    They are if the run got `module.apply` as a plain function, as `certify_recursion` does.
+    """
+    params = flatten_by_path(network.all_params(network.mean))
+    if paths <= params.keys():
+        return False
+    return paths <= flatten_by_path(network.variables(network.mean)).keys()
 
 
 def _start_at_prior(network: Network, prior: Posterior) -> Network:

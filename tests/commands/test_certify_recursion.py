@@ -63,6 +63,32 @@ def test_the_run_verifies_predicts_and_reports(stored, tmp_path):
     assert "96.5%" in rpb_jax.report(folder, tmp_path / "page.html").read_text()
 
 
+class Normalized(nn.Module):
+    outputs: int = 3
+    slope: float = 1.0
+
+    @nn.compact
+    def __call__(self, x):
+        x = nn.BatchNorm(use_running_average=True)(x)
+        return nn.Dense(self.outputs)(self.slope * x)
+
+
+def test_a_linen_module_opens_the_run_that_its_apply_made(tmp_path):
+    module = Normalized()
+    variables = module.init(KEY, X[:1])
+    std = jax.tree.map(lambda leaf: np.full_like(leaf, 0.3), variables)
+    std["batch_stats"] = jax.tree.map(np.zeros_like, std["batch_stats"])
+    run = certify(apply=module.apply, prior=Gaussian.around(variables, std), workdir=tmp_path)
+    for model in (module, rpb_jax.Model(module.apply, variables), lambda: module):
+        opened = rpb_jax.load_run(tmp_path, model)
+        np.testing.assert_array_equal(opened.predict(KEY, X), run.predict(KEY, X))
+    assert rpb_jax.verify(tmp_path, (X, Y), module) == run.certificate
+    with pytest.raises(RpbError, match="not the one"):
+        rpb_jax.load_run(tmp_path, Normalized(slope=2.0)).predict(KEY, X)
+    with pytest.raises(RpbError, match="does not fit"):
+        rpb_jax.load_run(tmp_path, nn.Dense(3)).predict(KEY, X)
+
+
 def test_the_same_call_returns_the_run_and_any_other_is_refused(stored):
     folder, run = stored
     before = contents(folder)
