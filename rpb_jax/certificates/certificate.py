@@ -320,7 +320,7 @@ class Certificate(BaseCertificate):
         bound = get_terms(self).format_bound(self.stages[t - 1].tightest)
         text = (
             f"Stage {t} has a lower bound, {bound}, and may be used in place of the last "
-            f"(--stage={t})."
+            f"(predict --stage={t})."
         )
         if len(self.claims) > 1:
             text += " The other claims are not about it."

@@ -178,7 +178,7 @@ def _read_user_rows(encoder: Encoder, data: Any, options: Mapping[str, Any]) -> 
         return x
     if options:
         name = next(iter(options))
-        raise RpbError(f"--{name} is for reading a file of rows, which needs --dataset")
+        raise RpbError(f"{name} has no use without a file: give --dataset, or `data` in Python")
     return None if data is None else encoder.read(data)
 
 

@@ -77,7 +77,7 @@ def verify(
     has_data = data is not None or _DATA_AS_OPTION.get(kind) in options
     if options and not has_data:
         name = next(iter(options))
-        raise RpbError(f"--{name} is for measuring again, which needs --dataset")
+        raise RpbError(f"{name} has no use without data: give --dataset, or `data` in Python")
     if kind is DirectoryKind.COMPARISON:
         if given_map is not None or model_file is not None:
             raise RpbError(f"{directory} holds a comparison: give only its pool and its models")

@@ -330,7 +330,9 @@ class Directory:
         """
         found = self.kind
         if found is DirectoryKind.SWEEP or (found is None and self.list_seed_folders()):
-            raise RpbError(f"{self} holds several runs: name the folder of one, such as seed_0")
+            manifests = sorted(self.path.glob("**/seed_*/run.json"))
+            example = f", such as {manifests[0].parent}" if manifests else ""
+            raise RpbError(f"{self} holds several runs: name the folder of one{example}")
         if found not in (kind, None):
             raise RpbError(f"{self} holds {found.words} (`rpb {found.command}`), not {kind.words}")
         if not self.has(CERTIFICATE):

@@ -205,8 +205,9 @@ def test_the_report_of_a_sweep_states_the_corrected_bound_alone(done, tmp_path):
     assert str(done.cells[0].spreads["bound"]) in page
     page = rpb_jax.report(row.folder.parent, tmp_path / "seeds.html").read_text("utf-8")
     assert page.count("<article") == 2 and "Over these 2 seeds" in page
-    with pytest.raises(RpbError, match="holds several runs"):
+    with pytest.raises(RpbError, match="holds several runs") as refusal:
         rpb_jax.verify(done.workdir)
+    assert rpb_jax.verify(str(refusal.value).partition("such as ")[2]).stages
 
 
 def test_the_command_reads_its_file_once_and_parses_values_as_their_flags(
