@@ -49,14 +49,7 @@ def test_a_cell_is_what_its_counts_give_under_the_full_plan(dataset, row):
         assert cell.test_error < again.tightest
 
 
-# This stored cell was trained at a constant rate: see docs/results.md.
-MISSED = [("fashion_mnist", "informed_excess")]
-MISSES = pytest.mark.xfail(strict=True, reason="its last step left it above the paper's bound")
-
-
-@pytest.mark.parametrize(
-    ("dataset", "row"), [pytest.param(*r, marks=[MISSES] if r in MISSED else []) for r in ROWS_RUN]
-)
+@pytest.mark.parametrize(("dataset", "row"), ROWS_RUN)
 def test_a_bound_is_near_the_papers_or_below_it(dataset, row):
     assert mean_bound(dataset, row) <= published.OVERALL[dataset][row][-1] + 0.02
 
