@@ -1,7 +1,7 @@
 """Which files of a folder are Parquet parts, and what speaks against their being one table."""
 
-import filecmp
-import itertools
+import collections
+import hashlib
 import pathlib
 import re
 from collections.abc import Sequence
@@ -105,24 +105,28 @@ def _check_one_split(folder: pathlib.Path, parts: Sequence[pathlib.Path], notes:
 
 
 def _note_twin_parts(parts: Sequence[pathlib.Path], notes: Notes) -> None:
-    """Notes a reason to refuse if two parts that are neighbours in size have the same bytes."""
-    by_size = sorted(parts, key=lambda part: (part.parent, part.stat().st_size))
-    for first, second in itertools.pairwise(by_size):
-        if _are_twins(first, second):
+    """Notes a reason to refuse if two parts in one folder have the same bytes, and hold rows."""
+    places = {part: (part.parent, part.stat().st_size) for part in parts}
+    n_alike = collections.Counter(places.values())
+    # Only parts that share their folder and size with another are read.
+    suspects = [part for part, place in places.items() if n_alike[place] > 1]
+    first_by_content: dict[tuple[pathlib.Path, bytes], pathlib.Path] = {}
+    for part in suspects:
+        with part.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").digest()
+        first = first_by_content.setdefault((part.parent, digest), part)
+        if first != part and _holds_rows(part):
             fix = "delete one if the table was written twice, or else pass --copies=independent"
             notes.doubts.append(
-                Doubt(f"{first} and {second} are the same: {fix}", declaration="copies")
+                Doubt(f"{first} and {part} are the same: {fix}", declaration="copies")
             )
             return
 
 
-def _are_twins(first: pathlib.Path, second: pathlib.Path) -> bool:
-    """Whether two parts lie in one folder, have the same bytes, and hold any rows."""
-    if first.parent != second.parent or not filecmp.cmp(first, second, shallow=False):
-        return False
-    problem = f"{first} is no complete Parquet file"
+def _holds_rows(part: pathlib.Path) -> bool:
+    problem = f"{part} is no complete Parquet file"
     with refuse_on((pa.ArrowException, OSError), problem, "copy or save it again"):
-        return pq.read_metadata(first).num_rows > 0
+        return pq.read_metadata(part).num_rows > 0
 
 
 def _is_iceberg_or_hudi(folder: pathlib.Path, parts: Sequence[pathlib.Path]) -> bool:

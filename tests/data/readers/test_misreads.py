@@ -284,6 +284,17 @@ def test_parquet_parts_are_known_by_their_content():
         data.load(parts("_d.parquet"))
 
 
+def test_a_part_that_was_written_twice_is_found_among_others_of_its_size():
+    os.mkdir("parts")
+    for name, seed in (("a", 0), ("b", 1), ("c", 0)):
+        x = np.random.default_rng(seed).normal(size=40)
+        pq.write_table(pa.table({"x": x, "label": [0, 1] * 20}), f"parts/{name}.parquet")
+    assert len({entry.stat().st_size for entry in os.scandir("parts")}) == 1
+    with pytest.raises(RpbError, match=r"a\.parquet and .*c\.parquet are the same"):
+        data.prepare(data.load("parts"))
+    assert len(data.prepare(data.load("parts", copies="independent")).train) == 120
+
+
 @pytest.mark.parametrize(
     "names",
     [("train", "val"), ("train-0", "dev-0"), ("training/a", "testing/a"), ("xTrain", "holdout")],
