@@ -5,6 +5,7 @@ change a result.
 """
 
 import contextlib
+import queue
 from collections.abc import Iterator
 from concurrent import futures
 
@@ -22,20 +23,43 @@ from rpb_jax.engine.stages import FixedNetwork
 from rpb_jax.networks.network import Network
 from rpb_jax.posteriors import Gaussian
 from rpb_jax.randomness.keys import make_seed_key
+from rpb_jax.training import loop
 from rpb_jax.training.losses import ZERO_ONE, Loss
+
+# What JAX reports when Python's work on the training step is done, and XLA is about to compile it.
+_LOWERED = "/jax/core/compile/jaxpr_to_mlir_module_duration"
+_TRAINING_STEP = f"jit({loop.run_steps.__name__})"
 
 
 @contextlib.contextmanager
 def compile_during_training(
     plan: Plan, network: Network, sample: Sample, loss: Loss
 ) -> Iterator[None]:
-    """Compiles in a thread while the block runs, and waits for that thread at the block's end."""
-    with futures.ThreadPoolExecutor(1) as thread:
+    """Compiles in a thread while the block trains, and waits for that thread at the block's end.
+
+    The thread starts once XLA has the training step. Any earlier, the two threads would trace in
+    turns, and training would start later. If the block compiles no step, the thread does nothing.
+    """
+    has_step: queue.SimpleQueue[bool] = queue.SimpleQueue()
+
+    def listen(event: str, duration_secs: float, **details: str | int) -> None:
+        if event == _LOWERED and details.get("fun_name") == _TRAINING_STEP:
+            has_step.put(True)
+
+    def wait_and_compile() -> None:
         # The programs of several devices must all start in one order, which two threads would mix.
-        if jax.device_count() == 1:
-            # Whatever fails here will fail again in the real work, which reports it.
-            thread.submit(_compile_measuring_and_bounds, plan, network, sample, loss)
-        yield
+        if has_step.get() and jax.device_count() == 1:
+            _compile_measuring_and_bounds(plan, network, sample, loss)
+
+    with futures.ThreadPoolExecutor(1) as thread:
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        try:
+            # Whatever fails there will fail again in the real work, which reports it.
+            thread.submit(wait_and_compile)
+            yield
+        finally:
+            has_step.put(False)
+            jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def _compile_measuring_and_bounds(plan: Plan, network: Network, sample: Sample, loss: Loss) -> None:

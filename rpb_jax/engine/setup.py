@@ -16,6 +16,7 @@ from rpb_jax.certificates.plan import Plan
 from rpb_jax.data import Encoder, Examples, Sample
 from rpb_jax.data.sample import shuffle_dataset
 from rpb_jax.engine import configuring, planning, stages, tuning
+from rpb_jax.engine.compiling_ahead import compile_during_training
 from rpb_jax.engine.config import RunConfig
 from rpb_jax.engine.fitting import estimate_training_work
 from rpb_jax.engine.identity import add_identity
@@ -200,7 +201,8 @@ def _run_pilot(
         has_statistics=sample.encoder.has_statistics,
     )
     key = derive_key(derive_private_key(make_seed_key(config.seed)), Purpose.PILOT)
-    choices = pilot.choose(key, task)
+    with compile_during_training(draft_plan, network, sample, loss):
+        choices = pilot.choose(key, task)
     # What the pilot was shown counts, whatever it says that it read.
     return dataclasses.replace(choices, n_read=n_read)
 
