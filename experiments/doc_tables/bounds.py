@@ -61,14 +61,12 @@ def read_paper_runs(dataset: str, row: str) -> list[dict[str, Any]]:
 
 
 def _format_paper_cell(dataset: str, row: str) -> str:
-    """Writes "mean bound (seeds) [the paper's]". A dagger marks a mean with runs of format 1."""
+    """Writes "mean bound (seeds) [the paper's]"."""
     theirs = published.OVERALL[dataset][row][-1]
     runs = read_paper_runs(dataset, row)
     if not runs:
         return f"not run [{theirs:.3f}]"
-    has_format_1 = any(run["format_version"] == 1 for run in runs)
-    mark = "†" if has_format_1 else ""
-    return f"{_average(runs, 'bound'):.3f}{mark} ({len(runs)}) [{theirs:.3f}]"
+    return f"{_average(runs, 'bound'):.3f} ({len(runs)}) [{theirs:.3f}]"
 
 
 def tabulate_unsampled() -> Rows:
