@@ -10,7 +10,7 @@ from experiments import common
 Rows = Iterator[Sequence[object]]
 
 RESULTS = common.ROOT / "experiments/results"
-_SECONDS_BY_UNIT = {"h": 3600, "s": 1, "ms": 1e-3, "µs": 1e-6}
+_SECONDS_BY_UNIT = {"h": 3600, "min": 60, "s": 1, "ms": 1e-3, "µs": 1e-6}
 
 
 def read_results(study: str) -> dict[str, Any]:
