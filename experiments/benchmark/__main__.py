@@ -23,7 +23,7 @@ def list_parts() -> dict[str, Callable[[], dict[str, Any]]]:
     parts: dict[str, Callable[[], dict[str, Any]]] = {
         "default_run": cost.measure_training,
         "predict_one_row": partial(cost.measure_in_warm_process, "predict_one_row"),
-        "second_train": partial(cost.measure_in_warm_process, "second_train"),
+        "later_train": partial(cost.measure_in_warm_process, "later_train"),
         "small_sweep": partial(cost.measure_sweep, 1000),
         "sweep": cost.measure_sweep,
         "verbs small": verbs.measure_on_customers,

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import pathlib
 import statistics
 import tempfile
@@ -15,9 +16,11 @@ from experiments.tables import sources
 # Runs a process, and gives its `seconds` and its `certificate`.
 Contender = Callable[..., dict[str, Any]]
 
+# A race against CatBoost starts no further round after so many rounds or seconds.
 _MOST_ROUNDS = 5
-# A race that has taken this long starts no further round.
 _ENOUGH_SECONDS = 60
+# Two releases may differ by less than two runs of one do, so their race takes longer.
+_ROUNDS_AGAINST_A_CHECKOUT = 15
 _CATBOOST = pathlib.Path(__file__).with_name("catboost_process.py")
 
 
@@ -32,12 +35,14 @@ def race_catboost(table: str) -> dict[str, Any]:
         x.assign(**{source.label: y}).to_csv(file.path, index=False)
         ours = functools.partial(cost.measure_training, *file.flags, *flags)
         theirs = functools.partial(_measure_catboost, file, source.text)
-        return _race(ours, theirs) | {"rows": len(y), "columns": x.shape[1]}
+        race = _race(ours, theirs, _MOST_ROUNDS, _ENOUGH_SECONDS)
+    return race | {"rows": len(y), "columns": x.shape[1]}
 
 
 def race_checkout(contender: Contender, checkout: pathlib.Path) -> dict[str, Any]:
     """One of the measurements of `cost` with this version of the package, against another's."""
-    return _race(contender, functools.partial(contender, checkout=checkout))
+    theirs = functools.partial(contender, checkout=checkout)
+    return _race(contender, theirs, _ROUNDS_AGAINST_A_CHECKOUT)
 
 
 def _measure_catboost(file: cost.TableFile, text_column: str | None) -> dict[str, Any]:
@@ -48,11 +53,13 @@ def _measure_catboost(file: cost.TableFile, text_column: str | None) -> dict[str
     return process.to_json() | {"certificate": json.loads(process.printed)}
 
 
-def _race(ours: Contender, theirs: Contender) -> dict[str, Any]:
+def _race(
+    ours: Contender, theirs: Contender, most_rounds: int, enough_seconds: float = math.inf
+) -> dict[str, Any]:
     """The seconds of each round, each side's bound, and the median of the rounds' speed-ups."""
     seconds: list[float] = []
     rival_seconds: list[float] = []
-    while len(seconds) < _MOST_ROUNDS and sum(seconds + rival_seconds) < _ENOUGH_SECONDS:
+    while len(seconds) < most_rounds and sum(seconds + rival_seconds) < enough_seconds:
         our_run = ours()
         their_run = theirs()
         seconds.append(our_run["seconds"])

@@ -1,6 +1,7 @@
 """Times work inside a warm process, and prints it as JSON: python warm_process.py WORK TABLE."""
 
 import dataclasses
+import functools
 import json
 import statistics
 import sys
@@ -53,12 +54,17 @@ def _read_table(path: str) -> tuple[Any, Any]:
     return frame.drop(columns=LABEL), frame[LABEL].to_numpy()
 
 
-def time_second_train(path: str) -> dict[str, float]:
-    """`train` on a table after `train` on all but its last 100 rows."""
+def time_later_trains(path: str) -> dict[str, float]:
+    """`train` on a table that grows by 100 rows five times. The median leaves out the first run.
+
+    A run compiles again only if its rows are encoded in a width that no earlier run had.
+    """
     x, y = _read_table(path)
-    first = time_work(lambda: rpb_jax.train((x[:-100], y[:-100]), preset="fast"))
-    second = time_work(lambda: rpb_jax.train((x, y), preset="fast"))
-    return {"seconds": second, "first_seconds": first}
+    times = []
+    for n in range(len(y) - 500, len(y) + 1, 100):
+        times.append(time_work(functools.partial(rpb_jax.train, (x[:n], y[:n]), preset="fast")))
+    first, *later = times
+    return {"seconds": statistics.median(later), "most_seconds": max(later), "first_seconds": first}
 
 
 def time_one_prediction(path: str) -> dict[str, float]:
@@ -72,7 +78,7 @@ def time_one_prediction(path: str) -> dict[str, float]:
 
 
 WORKS: dict[str, Callable[..., dict[str, float]]] = {
-    "second_train": time_second_train,
+    "later_train": time_later_trains,
     "predict_one_row": time_one_prediction,
 }
 

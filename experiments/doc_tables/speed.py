@@ -6,13 +6,14 @@ from typing import Any
 
 from experiments.benchmark.speed import extrapolate_run
 from experiments.doc_tables.stored import Rows, format_time, read_results
+from experiments.tables import sources
 
 _BASELINES = ("pytorch", "pacbb")
 _COMMAND_TITLES = {
     "default_run": "`rpb train` with no flags, on 10,000 digits",
     "tight": "`tight`, MNIST",
     "whole_run": "`paper`, MNIST, T = 6",
-    "second_train": "a second `train` in one process, under `fast`, on 7,043 rows",
+    "later_train": "a later `train` in one process, under `fast`, on about 7,000 rows",
     "predict_one_row": "`predict` for one row, by one fixed network in a warm process",
 }
 _RELEASE_TITLES = {
@@ -25,10 +26,9 @@ _RELEASE_TITLES = {
 def tabulate_catboost_times() -> Rows:
     """The time of the default on each table of the benchmark, beside CatBoost's."""
     yield "table", "rows", "columns", "rpb_jax", "CatBoost", "times faster"
-    for part, race in read_results("benchmark").items():
-        rival, _, table = part.partition(" ")
-        if rival == "catboost":
-            yield table, f"{race['rows']:,}", f"{race['columns']:,}", *_format_race(race)
+    for table in sources.TABLES:
+        race = read_results("benchmark")[f"catboost {table}"]
+        yield table, f"{race['rows']:,}", f"{race['columns']:,}", *_format_race(race)
 
 
 def tabulate_release_times() -> Rows:
